@@ -1,0 +1,137 @@
+//! The one error type of the core.
+
+use core::fmt;
+use core::time::Duration;
+
+/// A result whose error is the core's [`Error`].
+pub type Result<T, E = Error> = core::result::Result<T, E>;
+
+/// Why a call failed. [`Error::loss`] says how much is lost with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// A PE number, or a rank within a team, is too large.
+    #[error("there is no PE {pe}: use a number below {size}")]
+    BadPe { pe: usize, size: usize },
+    /// A range of offsets does not lie within one segment of the target.
+    #[error("{len} bytes at offset {offset:#x} are not symmetric memory of PE {pe}")]
+    NotSymmetric { pe: usize, offset: u64, len: u64 },
+    /// An index or a length does not fit a symmetric object or a local slice.
+    #[error("the call needs {need} elements, but the array has {len}")]
+    OutOfBounds { need: usize, len: usize },
+    /// An atomic or a scalar is not at a multiple of its size.
+    #[error("offset {offset:#x} is misaligned: use a multiple of {align}")]
+    Misaligned { offset: u64, align: usize },
+    /// A ring holds something that is not a command.
+    #[error("opcode {opcode} is not a command here: rebuild the kernel with this version's header")]
+    BadOpcode { opcode: u32 },
+    /// A command names a local buffer that the proxy may not touch.
+    #[error("{len} bytes at address {address:#x} are not memory that the proxy was given")]
+    BadBuffer { address: u64, len: u64 },
+    /// An argument breaks the rule that the text states.
+    #[error("{rule}")]
+    Invalid { rule: &'static str },
+    /// This path cannot do what was asked.
+    #[error("{what} is not supported: {remedy}")]
+    Unsupported { what: &'static str, remedy: &'static str },
+    /// More of something was needed than there is.
+    #[error("{what}: {need} needed, but the limit is {limit}; {remedy}")]
+    Limit { what: &'static str, need: u64, limit: u64, remedy: &'static str },
+    /// The symmetric heap has no free block of that size.
+    #[error(
+        "the symmetric heap has no room for {need} bytes (its largest free block is {largest}): \
+         free something, or raise FARPUT_HEAP_SIZE"
+    )]
+    HeapFull { need: u64, largest: u64 },
+    /// Two values that must agree do not.
+    #[error("{what} must be the same everywhere, but both {one} and {other} were given")]
+    Mismatch { what: &'static str, one: u64, other: u64 },
+    /// Members of a team made different collective calls.
+    #[error(
+        "PE {pe} and another member made different collective calls: \
+         all must make the same call, with the same objects, sizes and root"
+    )]
+    CallMismatch { pe: usize },
+    /// Another PE's part of a collective call failed; its own error says why.
+    #[error("this collective call failed on PE {pe}, whose error gives the cause")]
+    FailedElsewhere { pe: usize },
+    /// A peer died or cannot be reached.
+    #[error("PE {pe} has failed; the other PEs can still be reached")]
+    PeerFailed { pe: usize },
+    /// A peer ended in good order while this call still needed it.
+    #[error("PE {pe} has already finished, but this call needs it")]
+    PeerFinished { pe: usize },
+    /// A deadline passed.
+    #[error("timed out after {after:?} waiting for {awaited}")]
+    Timeout { awaited: Awaited, after: Duration },
+    /// The context gave up on operations in flight, so it takes no more.
+    #[error("this context stopped after an earlier error: open a new one")]
+    Stopped,
+    /// The operating system, a driver or a network library refused.
+    #[error("{what} failed with {source_name} error {code}")]
+    System { what: &'static str, source_name: &'static str, code: i32 },
+}
+
+/// How much an [`Error`] takes with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Loss {
+    /// Only this call.
+    Call,
+    /// Everything that needs this PE.
+    Peer(usize),
+    /// The context: operations in flight on it may or may not have happened.
+    Context,
+    /// The whole instance: drop it and start another.
+    Instance,
+}
+
+impl Error {
+    /// What is lost with this error.
+    pub fn loss(&self) -> Loss {
+        match *self {
+            Self::PeerFailed { pe } | Self::PeerFinished { pe } => Loss::Peer(pe),
+            Self::Stopped | Self::BadOpcode { .. } | Self::BadBuffer { .. } => Loss::Context,
+            Self::System { .. } => Loss::Instance,
+            _ => Loss::Call,
+        }
+    }
+
+    /// A system call named `what` failed with `errno`.
+    pub const fn os(what: &'static str, errno: i32) -> Self {
+        Self::System { what, source_name: "OS", code: errno }
+    }
+}
+
+/// What a wait that timed out was waiting for, and from whom.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's text explains its fields")]
+pub enum Awaited {
+    /// Any PE to change the local variable at `offset`.
+    Variable { offset: u64 },
+    /// Operations to complete at `pe`.
+    Completion { pe: usize },
+    /// `pe` to do its part of a collective.
+    Collective { pe: usize },
+    /// A lock to be released by its `holder`, if that is known.
+    Lock { holder: Option<usize> },
+    /// This PE's proxy to take or finish commands.
+    Proxy,
+}
+
+impl fmt::Display for Awaited {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Variable { offset } => {
+                write!(f, "any PE to change the variable at offset {offset:#x}")
+            }
+            Self::Completion { pe } => write!(f, "operations to complete at PE {pe}"),
+            Self::Collective { pe } => write!(f, "PE {pe} to join a collective"),
+            Self::Lock { holder: Some(pe) } => write!(f, "PE {pe} to release a lock"),
+            Self::Lock { holder: None } => f.write_str("a lock that is changing hands"),
+            Self::Proxy => f.write_str("this PE's proxy to finish commands"),
+        }
+    }
+}

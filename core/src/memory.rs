@@ -1,0 +1,82 @@
+//! Access to memory that a peer or a GPU may be changing at the same moment.
+//!
+//! A program with a missing wait races with its peers. That must give it wrong numbers and nothing
+//! worse, so all such memory is reached through these functions and [`Atomic`](crate::Atomic).
+
+use core::ptr::NonNull;
+use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+/// Writes the low `len` bytes of `value` at once, after this thread's earlier writes.
+///
+/// # Safety
+///
+/// `len` is 1, 2, 4 or 8, and `target` is aligned to it and valid for writes.
+#[inline(always)]
+pub(crate) unsafe fn store(target: NonNull<u8>, value: u64, len: usize) {
+    let target = target.as_ptr();
+    // SAFETY: the caller vouches for the address, and each arm matches the length.
+    unsafe {
+        match len {
+            8 => AtomicU64::from_ptr(target.cast()).store(value, Release),
+            4 => AtomicU32::from_ptr(target.cast()).store(value as u32, Release),
+            2 => AtomicU16::from_ptr(target.cast()).store(value as u16, Release),
+            _ => AtomicU8::from_ptr(target).store(value as u8, Release),
+        }
+    }
+}
+
+/// Reads `len` bytes at once, before this thread's later reads, and zero-extends them.
+///
+/// # Safety
+///
+/// `len` is 1, 2, 4 or 8, and `source` is aligned to it and valid for reads and writes.
+#[inline(always)]
+pub(crate) unsafe fn load(source: NonNull<u8>, len: usize) -> u64 {
+    let source = source.as_ptr();
+    // SAFETY: the caller vouches for the address, and each arm matches the length.
+    unsafe {
+        match len {
+            8 => AtomicU64::from_ptr(source.cast()).load(Acquire),
+            4 => AtomicU32::from_ptr(source.cast()).load(Acquire).into(),
+            2 => AtomicU16::from_ptr(source.cast()).load(Acquire).into(),
+            _ => AtomicU8::from_ptr(source).load(Acquire).into(),
+        }
+    }
+}
+
+/// Copies `len` bytes as if each were a relaxed atomic. The ranges may overlap.
+///
+/// Rust has no atomic `memmove`, and a plain one that races is undefined behaviour. Calling the
+/// platform's from assembly keeps its speed and hides it from the optimiser: what the machine then
+/// does is what some order of relaxed byte accesses would do.
+///
+/// # Safety
+///
+/// `source` is valid for reads and `destination` for writes of `len` bytes.
+#[inline(always)]
+pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: usize) {
+    unsafe extern "C" {
+        fn memmove(destination: *mut u8, source: *const u8, len: usize) -> *mut u8;
+    }
+    let routine: unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8 = memmove;
+    let (source, destination) = (source.as_ptr(), destination.as_ptr());
+    cfg_if::cfg_if! {
+        if #[cfg(all(target_arch = "x86_64", not(windows)))] {
+            // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
+            unsafe {
+                core::arch::asm!("call {}", in(reg) routine, in("rdi") destination,
+                    in("rsi") source, in("rdx") len, clobber_abi("C"));
+            }
+        } else if #[cfg(target_arch = "aarch64")] {
+            // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
+            unsafe {
+                core::arch::asm!("blr {}", in(reg) routine, in("x0") destination,
+                    in("x1") source, in("x2") len, clobber_abi("C"));
+            }
+        } else {
+            // SAFETY: the ranges are valid, and the volatile read hides which routine this is.
+            unsafe { (&raw const routine).read_volatile()(destination, source, len) };
+        }
+    }
+}
