@@ -1,0 +1,149 @@
+//! The all-gather of a job whose PEs each have a link to every other. It has no leader, and it
+//! ends as soon as a PE that it needs has gone.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use farput_core::{Awaited, Bootstrap, Error, PeerState, Result, Wait};
+
+use super::deadline::Deadline;
+use crate::liveness::{Departure, Liveness, lock};
+
+/// The most bytes in one part. Longer contributions take several rounds.
+pub(super) const LONGEST_PART: usize = 32 << 10;
+
+/// How a PE's parts reach its peers' mailboxes.
+pub(super) trait Links: Send {
+    /// Gives up in silence when `pe` has gone or the deadline passes: the wait that follows tells.
+    fn send(&self, pe: usize, part: &[u8], deadline: Deadline);
+}
+
+/// Where news from a PE's peers arrives.
+#[derive(Debug)]
+pub(super) struct Mailbox {
+    pub rank: usize,
+    pub liveness: Arc<Liveness>,
+    parts: Mutex<Vec<VecDeque<Vec<u8>>>>,
+    news: Condvar,
+}
+
+impl Mailbox {
+    pub fn new(rank: usize, size: usize, liveness: Liveness) -> Self {
+        let parts = Mutex::new(vec![VecDeque::new(); size]);
+        Self { rank, liveness: Arc::new(liveness), parts, news: Condvar::new() }
+    }
+
+    pub fn deliver(&self, from: usize, part: Vec<u8>) {
+        let mut parts = lock(&self.parts);
+        parts[from].push_back(part);
+        if parts.iter().all(|queue| !queue.is_empty()) {
+            self.news.notify_all();
+        }
+    }
+
+    /// Records that `pe` has gone, and first the failure that it knew of, so that errors name the
+    /// PE that died and not one that left because of it.
+    pub fn depart(&self, pe: usize, departure: Departure) {
+        if let Some(cause) = departure.cause.filter(|cause| *cause != self.rank) {
+            self.liveness.record(cause, PeerState::Failed);
+        }
+        self.liveness.record(pe, departure.state);
+        // A collector holds the lock from looking until sleeping, so it cannot miss this.
+        let _parts = lock(&self.parts);
+        self.news.notify_all();
+    }
+
+    /// Takes one part from every PE.
+    fn collect(&self, deadline: Deadline) -> Result<Vec<Vec<u8>>> {
+        let mut parts = lock(&self.parts);
+        loop {
+            let awaited = || (0..parts.len()).filter(|pe| parts[*pe].is_empty());
+            let Some(late) = awaited().next() else {
+                return Ok(parts.iter_mut().filter_map(VecDeque::pop_front).collect());
+            };
+            if let Some(pe) = awaited().find(|pe| self.liveness.peer(*pe) != PeerState::Running) {
+                return Err(match self.liveness.first_failure() {
+                    Some(pe) => Error::PeerFailed { pe },
+                    None if self.liveness.peer(pe) == PeerState::Failed => Error::PeerFailed { pe },
+                    None => Error::PeerFinished { pe },
+                });
+            }
+            if deadline.has_passed() {
+                let awaited = Awaited::Collective { pe: late };
+                return Err(Error::Timeout { awaited, after: deadline.limit });
+            }
+            let woken = self.news.wait_timeout(parts, deadline.left());
+            parts = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+}
+
+/// The [`Bootstrap`] that a job keeps.
+pub(super) struct Gather<L> {
+    pub mailbox: Arc<Mailbox>,
+    pub links: L,
+    pub size: usize,
+    pub patience: Patience,
+    /// After an error the PEs are out of step, so every later call gives it again.
+    pub broken: Option<Error>,
+}
+
+/// How long an all-gather waits: the start-up deadline at first, and later the job's own.
+#[derive(Clone, Debug)]
+pub(crate) struct Patience(Arc<Mutex<Duration>>);
+
+impl Patience {
+    pub(super) fn new(limit: Duration) -> Self {
+        Self(Arc::new(Mutex::new(limit)))
+    }
+
+    pub fn set(&self, limit: Option<Duration>) {
+        *lock(&self.0) = limit.unwrap_or(Duration::MAX);
+    }
+}
+
+impl<L: Links> Gather<L> {
+    fn exchange(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        let deadline = Deadline::after(*lock(&self.patience.0));
+        let rank = self.mailbox.rank;
+        // The last part is always short, perhaps empty, so PEs that differ in length find out.
+        for start in (0..=mine.len()).step_by(LONGEST_PART) {
+            let part = &mine[start..mine.len().min(start + LONGEST_PART)];
+            self.mailbox.deliver(rank, part.into());
+            for step in 1..self.size {
+                self.links.send((rank + step) % self.size, part, deadline);
+            }
+            for (pe, theirs) in self.mailbox.collect(deadline)?.iter().enumerate() {
+                if theirs.len() != part.len() {
+                    return Err(Error::CallMismatch { pe });
+                }
+                all[pe * mine.len() + start..][..part.len()].copy_from_slice(theirs);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<L: Links> Bootstrap for Gather<L> {
+    fn rank(&self) -> usize {
+        self.mailbox.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        if all.len() != mine.len() * self.size {
+            return Err(Error::OutOfBounds { need: mine.len() * self.size, len: all.len() });
+        }
+        if self.mailbox.liveness.is_forked() {
+            return Err(Error::Invalid { rule: "a forked child cannot use its parent's job" });
+        }
+        if self.broken.is_none() {
+            self.broken = self.exchange(mine, all).err();
+        }
+        self.broken.map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,124 @@
+//! PEs that are threads of one process.
+
+use std::sync::{Arc, Mutex};
+
+use farput_core::{MAX_PES, PeerState};
+
+use super::deadline::Deadline;
+use super::gather::{Links, Mailbox};
+use super::{Membership, Neighbours};
+use crate::liveness::{Departure, lock};
+use crate::settings::Settings;
+use crate::{Error, Result};
+
+/// One thread's place in a job whose PEs are all threads of this process.
+///
+/// A seat that is dropped unused counts as a failed PE, so the others do not wait for it.
+///
+/// ```
+/// let seats = farput::ThreadSeat::group(2);
+/// assert_eq!((seats[1].rank(), seats[1].size()), (1, 2));
+/// ```
+#[derive(Debug)]
+pub struct ThreadSeat {
+    rank: usize,
+    group: Arc<Group>,
+    taken: bool,
+}
+
+#[derive(Debug)]
+struct Group {
+    places: Vec<Mutex<Place>>,
+    cores: usize,
+}
+
+/// A PE's mailbox depends on its settings, so news that comes before the PE does is kept.
+#[derive(Debug)]
+enum Place {
+    Awaited(Vec<(usize, News)>),
+    Taken(Arc<Mailbox>),
+}
+
+#[derive(Debug)]
+enum News {
+    Part(Vec<u8>),
+    Gone(Departure),
+}
+
+impl News {
+    fn deliver(self, from: usize, mailbox: &Mailbox) {
+        match self {
+            Self::Part(part) => mailbox.deliver(from, part),
+            Self::Gone(departure) => mailbox.depart(from, departure),
+        }
+    }
+}
+
+impl Group {
+    fn tell(&self, from: usize, to: usize, news: News) {
+        match &mut *lock(&self.places[to]) {
+            Place::Awaited(kept) => kept.push((from, news)),
+            Place::Taken(mailbox) => news.deliver(from, mailbox),
+        }
+    }
+
+    fn depart(&self, from: usize, departure: Departure) {
+        for to in (0..self.places.len()).filter(|to| *to != from) {
+            self.tell(from, to, News::Gone(departure));
+        }
+    }
+}
+
+impl ThreadSeat {
+    /// The seats of a job with `size` PEs, in rank order. Give each to its own thread.
+    pub fn group(size: usize) -> Vec<Self> {
+        let places = (0..size).map(|_| Mutex::new(Place::Awaited(Vec::new()))).collect();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let group = Arc::new(Group { places, cores });
+        (0..size).map(|rank| Self { rank, group: group.clone(), taken: false }).collect()
+    }
+
+    /// The number of the PE that takes this seat.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many seats the group has.
+    pub fn size(&self) -> usize {
+        self.group.places.len()
+    }
+
+    pub(super) fn take(mut self, settings: &Settings) -> Result<Membership> {
+        let (rank, size) = (self.rank, self.size());
+        if size > MAX_PES {
+            return Err(Error::Start(format!("a job has at most {MAX_PES} PEs, not {size}")));
+        }
+        let neighbours = Neighbours { count: size, rank, cores: self.group.cores };
+        let mailbox = neighbours.mailbox(rank, size, settings);
+        let group = self.group.clone();
+        mailbox.liveness.on_leave(Box::new(move |departure| group.depart(rank, departure)));
+        self.taken = true;
+
+        let mut place = lock(&self.group.places[rank]);
+        if let Place::Awaited(kept) = std::mem::replace(&mut *place, Place::Taken(mailbox.clone()))
+        {
+            kept.into_iter().for_each(|(from, news)| news.deliver(from, &mailbox));
+        }
+        drop(place);
+        Ok(Membership::new(mailbox, self, size, neighbours, settings))
+    }
+}
+
+impl Links for ThreadSeat {
+    fn send(&self, pe: usize, part: &[u8], _: Deadline) {
+        self.group.tell(self.rank, pe, News::Part(part.into()));
+    }
+}
+
+impl Drop for ThreadSeat {
+    fn drop(&mut self) {
+        if !self.taken {
+            self.group.depart(self.rank, Departure { state: PeerState::Failed, cause: None });
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Why a job could not start, or a call failed.
+
+use std::fmt::Write as _;
+use std::io;
+use std::time::Duration;
+
+use farput_core::Loss;
+
+/// A result whose error is farput's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a job could not start, or a call failed. [`Error::loss`] says how much is lost with it.
+///
+/// ```
+/// use farput::{Error, Loss};
+///
+/// let error = Error::from(farput_core::Error::PeerFailed { pe: 3 });
+/// assert_eq!(error.loss(), Loss::Peer(3));
+/// ```
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// An operation failed, or a peer has gone.
+    #[error(transparent)]
+    Core(#[from] farput_core::Error),
+    /// A setting has a value that it cannot have.
+    #[error("{name}={value:?} {problem}: use {form}")]
+    Setting { name: String, value: String, problem: String, form: &'static str },
+    /// An environment variable is nearly the name of a setting.
+    #[error("{name:?} is not a setting: did you mean {meant}, which takes {form}?")]
+    Misspelt { name: String, meant: &'static str, form: &'static str },
+    /// Some PEs had not arrived at the start-up deadline.
+    #[error(
+        "{} did not arrive within {after:?}: see that every rank was started and can reach the \
+         others, or raise FARPUT_START_TIMEOUT",
+        name_pes(pes)
+    )]
+    Missing { pes: Vec<usize>, after: Duration },
+    /// Two PEs differ in something that they must share. Each is given with its value.
+    #[error(
+        "{what} must be the same on every PE, but PE {} has {} and PE {} has {}",
+        one.0, one.1, other.0, other.1
+    )]
+    Disagreement { what: String, one: (usize, String), other: (usize, String) },
+    /// The job cannot start, for the reason in the text.
+    #[error("{0}")]
+    Start(String),
+    /// The operating system refused.
+    #[error("could not {action}: {cause}")]
+    Os { action: String, cause: io::Error },
+}
+
+impl Error {
+    /// What is lost with this error. [`Loss::Peer`] names a PE that has gone.
+    pub fn loss(&self) -> Loss {
+        match self {
+            Self::Core(error) => error.loss(),
+            _ => Loss::Instance,
+        }
+    }
+
+    /// For `map_err`: the operating system refused to do `action`, such as "open a socket".
+    pub(crate) fn os<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
+        move |cause| Self::Os { action: action.into(), cause: cause.into() }
+    }
+}
+
+/// "PE 3", or "PEs 1, 4-6", from ascending numbers.
+pub(crate) fn name_pes(pes: &[usize]) -> String {
+    let mut text = String::from(if pes.len() == 1 { "PE" } else { "PEs" });
+    for (index, run) in pes.chunk_by(|a, b| a + 1 == *b).enumerate() {
+        let comma = if index == 0 { "" } else { "," };
+        let _ = match run {
+            [first, .., last] => write!(text, "{comma} {first}-{last}"),
+            _ => write!(text, "{comma} {}", run[0]),
+        };
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::name_pes;
+
+    #[test]
+    fn runs_of_pes_are_folded() {
+        assert_eq!(name_pes(&[3]), "PE 3");
+        assert_eq!(name_pes(&[1, 4, 5, 6, 9]), "PEs 1, 4-6, 9");
+    }
+}

@@ -1,0 +1,141 @@
+//! Which peers have gone, and how to wait for those that have not.
+
+mod pause;
+
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use farput_core::{PeerState, Wait};
+pub(crate) use pause::Pause;
+
+type Listener = Box<dyn Fn() + Send + Sync>;
+type Farewell = Box<dyn FnOnce(Departure) + Send>;
+
+/// What a PE tells its peers as it leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Departure {
+    pub state: PeerState,
+    /// The first peer that it knew to have failed, which may be why it leaves.
+    pub cause: Option<usize>,
+}
+
+/// One PE's knowledge of its peers.
+pub(crate) struct Liveness {
+    /// Empty while the PE runs.
+    gone: Box<[OnceLock<PeerState>]>,
+    failures: AtomicUsize,
+    first_failure: OnceLock<usize>,
+    pause: Pause,
+    epoch: Instant,
+    /// `None` once this PE has left.
+    listeners: Mutex<Option<Vec<Listener>>>,
+    farewell: Mutex<Option<Farewell>>,
+    process: u32,
+}
+
+/// Locks `mutex` even if a holder panicked: a PE's panic must still reach its peers.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Liveness {
+    pub fn new(size: usize, pause: Pause) -> Self {
+        Self {
+            gone: (0..size).map(|_| OnceLock::new()).collect(),
+            failures: AtomicUsize::new(0),
+            first_failure: OnceLock::new(),
+            pause,
+            epoch: Instant::now(),
+            listeners: Mutex::new(Some(Vec::new())),
+            farewell: Mutex::new(None),
+            process: std::process::id(),
+        }
+    }
+
+    /// Calls `listener` after each peer leaves `Running`, and at once if one already has.
+    ///
+    /// It runs on another thread, never after [`leave`](Self::leave) has returned, and must not
+    /// call `leave` or `on_change`.
+    pub fn on_change(&self, listener: Listener) {
+        if let Some(listeners) = lock(&self.listeners).as_mut() {
+            if self.gone.iter().any(|state| state.get().is_some()) {
+                listener();
+            }
+            listeners.push(listener);
+        }
+    }
+
+    /// Tells the peers that this PE has gone, and stops watching them. Only the first call counts,
+    /// and none in a forked child, which does not speak for its parent.
+    pub fn leave(&self, state: PeerState) {
+        if self.is_forked() {
+            return;
+        }
+        let listeners = lock(&self.listeners).take();
+        drop(listeners);
+        let farewell = lock(&self.farewell).take();
+        if let Some(farewell) = farewell {
+            farewell(Departure { state, cause: self.first_failure() });
+        }
+    }
+
+    /// Whether the caller is a forked child of the process that holds this PE.
+    pub fn is_forked(&self) -> bool {
+        std::process::id() != self.process
+    }
+
+    /// The peer whose failure was noticed first.
+    pub fn first_failure(&self) -> Option<usize> {
+        self.first_failure.get().copied()
+    }
+
+    /// Sets what [`leave`](Self::leave) does to tell the peers.
+    pub fn on_leave(&self, farewell: Farewell) {
+        *lock(&self.farewell) = Some(farewell);
+    }
+
+    /// Records that `pe` has gone, unless that is known.
+    pub fn record(&self, pe: usize, state: PeerState) {
+        if self.gone[pe].set(state).is_err() {
+            return;
+        }
+        if state == PeerState::Failed {
+            self.first_failure.get_or_init(|| pe);
+            // Release: a waiter that sees the count rise also sees the state.
+            self.failures.fetch_add(1, Ordering::Release);
+        }
+        for listener in lock(&self.listeners).iter().flatten() {
+            listener();
+        }
+    }
+}
+
+impl Wait for Liveness {
+    #[inline]
+    fn pause(&self, rounds: u32) {
+        self.pause.pause(rounds);
+    }
+
+    fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    #[inline]
+    fn peer(&self, pe: usize) -> PeerState {
+        self.gone.get(pe).and_then(OnceLock::get).copied().unwrap_or(PeerState::Running)
+    }
+
+    #[inline]
+    fn failures(&self) -> usize {
+        self.failures.load(Ordering::Acquire)
+    }
+}
+
+impl fmt::Debug for Liveness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let gone = self.gone.iter().enumerate().filter_map(|(pe, state)| Some((pe, state.get()?)));
+        f.debug_map().entries(gone).finish()
+    }
+}

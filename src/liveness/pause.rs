@@ -1,0 +1,49 @@
+//! How a waiting thread passes the time.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use crate::Spin;
+
+/// Some tens of microseconds: longer than a reply from a peer that has a core.
+const SPIN_ROUNDS: u32 = 1024;
+
+/// Polling this often costs about 1% of a core.
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+
+thread_local! {
+    /// When this thread's current wait stopped spinning.
+    static SINCE: Cell<Instant> = Cell::new(Instant::now());
+}
+
+/// Spins, then yields, then sleeps.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pause {
+    spin_rounds: u32,
+    spin: Spin,
+}
+
+impl Pause {
+    /// Where `pes` outnumber their `cores`, the awaited PE may need this very core.
+    pub fn new(spin: Spin, pes: usize, cores: usize) -> Self {
+        Self { spin_rounds: if pes > cores { 0 } else { SPIN_ROUNDS }, spin }
+    }
+
+    #[inline]
+    pub fn pause(&self, rounds: u32) {
+        if rounds < self.spin_rounds { std::hint::spin_loop() } else { self.give_way(rounds) }
+    }
+
+    #[cold]
+    fn give_way(&self, rounds: u32) {
+        let Spin::For(spin) = self.spin else { return std::thread::yield_now() };
+        if rounds == self.spin_rounds {
+            SINCE.set(Instant::now());
+        }
+        match SINCE.get().elapsed().checked_sub(spin) {
+            None => std::thread::yield_now(),
+            // Oversleeping then adds at most an eighth to the wait.
+            Some(idle) => std::thread::sleep((idle / 8).min(LONGEST_SLEEP)),
+        }
+    }
+}

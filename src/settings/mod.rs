@@ -1,0 +1,164 @@
+//! Settings: defaults, then the environment, then the builder.
+
+mod choice;
+pub(crate) mod parse;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use choice::{Backend, HeapKind, Spin};
+pub(crate) use table::{Row, TABLE};
+
+use crate::{Error, Result};
+
+/// Every setting's value. A new one needs a field here and a row in [`TABLE`], which gives its
+/// meaning and its default.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    pub backend: Option<Backend>,
+    pub heap_size: usize,
+    pub heap: HeapKind,
+    pub timeout: Option<Duration>,
+    pub start_timeout: Duration,
+    pub gpu: Option<usize>,
+    pub proxy_threads: usize,
+    pub proxy_cores: Vec<usize>,
+    pub spin: Spin,
+    pub ring_size: usize,
+    pub direct: bool,
+    pub interface: Option<String>,
+    pub root_address: Option<(String, Option<u16>)>,
+    pub secret: Option<Secret>,
+    pub log: Option<log::Level>,
+    pub rank: Option<usize>,
+    pub size: Option<usize>,
+    pub job: Option<String>,
+}
+
+/// Text that is never shown.
+#[derive(Clone)]
+pub(crate) struct Secret(pub String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(hidden)")
+    }
+}
+
+/// What a builder has set. A setting that is here is not read from the environment.
+#[derive(Clone, Default)]
+pub(crate) struct Overrides(Vec<(&'static Row, Change)>);
+
+type Change = Arc<dyn Fn(&mut Settings) -> Result<()> + Send + Sync>;
+
+impl Overrides {
+    /// Sets the setting `name`, as in `set("FARPUT_GPU", move |s| s.gpu = Some(gpu))`. The value
+    /// must keep to the same limits as one from the environment.
+    pub fn set(&mut self, name: &str, change: impl Fn(&mut Settings) + Send + Sync + 'static) {
+        let row = Row::named(name).expect("a builder method names a row of the table");
+        let checked = move |settings: &mut Settings| {
+            change(settings);
+            row.apply(row.name, &(row.show)(settings), &mut settings.clone())
+        };
+        self.0.push((row, Arc::new(checked)));
+    }
+
+    /// Sets the setting `name` from text, as the environment would.
+    pub fn set_text(&mut self, name: &str, text: impl Into<String>) {
+        let row = Row::named(name).expect("a builder method names a row of the table");
+        let text = text.into();
+        self.0.push((row, Arc::new(move |settings| row.apply(row.name, &text, settings))));
+    }
+
+    fn last(&self, row: &Row) -> Option<&Change> {
+        self.0.iter().rev().find(|(set, _)| set.name == row.name).map(|(_, change)| change)
+    }
+}
+
+impl fmt::Debug for Overrides {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|(row, _)| row.name)).finish()
+    }
+}
+
+/// A copy of the environment's variables.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Environment(Vec<(String, String)>);
+
+impl Environment {
+    pub fn of_process() -> Self {
+        let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
+        Self(std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect())
+    }
+
+    #[cfg(test)]
+    pub fn of(pairs: &[(&str, &str)]) -> Self {
+        Self(pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect())
+    }
+
+    /// The value without surrounding space. An empty variable counts as unset.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        let (_, value) = self.0.iter().find(|(known, _)| known == name)?;
+        Some(value.trim()).filter(|value| !value.is_empty())
+    }
+
+    /// The variables that start like a setting and are none.
+    pub fn strangers(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| name.as_str()).filter(|name| {
+            parse::word(name).starts_with("farput") && TABLE.iter().all(|row| row.name != *name)
+        })
+    }
+}
+
+impl Settings {
+    /// The defaults, changed by this process's environment and then by `overrides`.
+    pub fn resolve(overrides: &Overrides) -> Result<Self> {
+        Self::resolve_in(&Environment::of_process(), overrides)
+    }
+
+    /// The defaults alone.
+    pub fn defaults() -> Self {
+        let mut settings = Self::default();
+        for row in TABLE {
+            row.apply(row.name, row.default, &mut settings).expect("the defaults are well formed");
+        }
+        settings
+    }
+
+    pub fn resolve_in(environment: &Environment, overrides: &Overrides) -> Result<Self> {
+        for name in environment.strangers() {
+            check_spelling(name)?;
+            log::warn!("{name:?} is not a setting, and is ignored: `farput info` lists them");
+        }
+        let mut settings = Self::defaults();
+        for row in TABLE {
+            if let Some(change) = overrides.last(row) {
+                change(&mut settings)?;
+            } else if let Some((name, text)) = row.find_in(environment) {
+                row.apply(name, text, &mut settings)?;
+            }
+        }
+        Ok(settings)
+    }
+}
+
+/// Refuses a name that is close to a setting's. Others, such as `FARPUT_HOME`, are the user's own.
+pub(crate) fn check_spelling(name: &str) -> Result<()> {
+    let typed = parse::word(name);
+    let near = TABLE.iter().filter_map(|row| {
+        let known = parse::word(row.name);
+        let distance = strsim::osa_distance(&typed, &known);
+        let letters = known.len() - "farput".len();
+        (distance <= letters.div_ceil(4)).then_some((distance, row))
+    });
+    match near.min_by_key(|(distance, _)| *distance) {
+        Some((_, row)) => {
+            Err(Error::Misspelt { name: name.into(), meant: row.name, form: row.form })
+        }
+        None => Ok(()),
+    }
+}
