@@ -6,7 +6,9 @@ mod error;
 mod liveness;
 mod settings;
 
-pub use bootstrap::ThreadSeat;
+#[doc(hidden)]
+pub use bootstrap::mark_ended;
+pub use bootstrap::{ThreadSeat, UniqueId};
 pub use error::{Error, Result};
 pub use farput_core::{Bootstrap, Loss, PeerState};
 pub use settings::{Backend, HeapKind, Spin};

@@ -2,8 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+/// How often start-up looks for what sends no signal, such as the end of a PE that never called.
+pub(super) const TICK: Duration = Duration::from_millis(50);
+
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Deadline {
+pub(crate) struct Deadline {
     from: Instant,
     /// `Duration::MAX` never passes.
     pub limit: Duration,
@@ -12,6 +15,22 @@ pub(super) struct Deadline {
 impl Deadline {
     pub fn after(limit: Duration) -> Self {
         Self { from: Instant::now(), limit }
+    }
+
+    /// For what must succeed at once or not at all.
+    pub fn now() -> Self {
+        Self::after(Duration::ZERO)
+    }
+
+    /// This deadline, or `limit` from now if that is sooner.
+    pub fn within(&self, limit: Duration) -> Self {
+        Self::after(self.left().min(limit))
+    }
+
+    /// Sleeps before another try: briefly at first, since the others are usually about to be ready.
+    pub fn back_off(&self) {
+        let pause = (self.from.elapsed() / 8).clamp(Duration::from_micros(200), TICK);
+        std::thread::sleep(pause.min(self.left()));
     }
 
     pub fn left(&self) -> Duration {

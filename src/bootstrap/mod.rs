@@ -1,27 +1,55 @@
 //! How a PE finds its peers and joins them.
+//!
+//! Processes first trade cards, at a meeting or through the application's own all-gather. With the
+//! cards each connects to every other, and from then on no PE is special: those links carry the
+//! job's all-gathers, and a link that closes tells of a death.
 
+mod card;
 mod deadline;
 mod gather;
+pub(crate) mod launcher;
+mod machine;
+mod meeting;
+mod mesh;
+mod monitor;
+mod place;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod unique_id;
+mod wire;
 
 use std::sync::Arc;
 
-use farput_core::Bootstrap;
+use bytemuck::Zeroable;
+use card::{Caller, Card};
+use deadline::Deadline;
+use farput_core::{Bootstrap, MAX_PES};
 pub(crate) use gather::Patience;
 use gather::{Gather, Links, Mailbox};
+use meeting::Meeting;
+use mesh::Mesh;
+use place::Place;
+pub use place::mark_ended;
 pub use threads::ThreadSeat;
+pub use unique_id::UniqueId;
+use wire::Key;
 
 use crate::liveness::{Liveness, Pause};
-use crate::settings::Settings;
+use crate::settings::{Environment, Settings};
 use crate::{Error, Result};
 
 /// Where a PE learns its rank and finds its peers.
 pub(crate) enum Rendezvous {
     /// From a launcher; with none, the PE is alone.
     Environment,
+    UniqueId {
+        id: UniqueId,
+        rank: usize,
+        size: usize,
+    },
     Threads(ThreadSeat),
+    /// Used for up to three all-gathers, and dropped before [`join`] returns.
     Custom(Box<dyn Bootstrap + Send>),
 }
 
@@ -77,11 +105,113 @@ impl Membership {
 
 /// Finds the job's other PEs, and starts to watch them.
 pub(crate) fn join(how: Rendezvous, settings: &Settings) -> Result<Membership> {
-    let alone = || ThreadSeat::group(1).remove(0).take(settings);
+    let deadline = Deadline::after(settings.start_timeout);
+    let joiner = |rank, size| Joiner::new(rank, size, settings, deadline);
     match how {
-        Rendezvous::Threads(seat) => seat.take(settings),
-        Rendezvous::Environment if settings.size.unwrap_or(1) == 1 => alone(),
-        Rendezvous::Custom(bootstrap) if bootstrap.size() == 1 => alone(),
-        _ => Err(Error::Start("only PEs that are threads can form a job so far".into())),
+        Rendezvous::Threads(seat) => {
+            joiner(seat.rank(), seat.size())?;
+            Ok(seat.take(settings))
+        }
+        Rendezvous::UniqueId { id, rank, size } => joiner(rank, size)?.meet(|| id.place(settings)),
+        Rendezvous::Custom(mut own) => joiner(own.rank(), own.size())?.trade_cards(&mut *own),
+        Rendezvous::Environment => match launcher::detect(&Environment::of_process(), settings)? {
+            Some(launch) => {
+                log::info!("PE {} of {}, from {}", launch.rank, launch.size, launch.launcher);
+                joiner(launch.rank, launch.size)?.meet(|| launch.place(settings, deadline))
+            }
+            None => Ok(alone(settings)),
+        },
+    }
+}
+
+fn alone(settings: &Settings) -> Membership {
+    ThreadSeat::group(1).remove(0).take(settings)
+}
+
+/// Refuses `values`, one for each PE in rank order, unless they are all the same.
+pub(crate) fn require_same(what: &str, values: impl IntoIterator<Item = String>) -> Result<()> {
+    let mut values = values.into_iter().enumerate();
+    let Some(one) = values.next() else { return Ok(()) };
+    match values.find(|(_, value)| *value != one.1) {
+        Some(other) => Err(Error::Disagreement { what: what.into(), one, other }),
+        None => Ok(()),
+    }
+}
+
+/// A PE that knows its rank and has yet to find its peers.
+struct Joiner<'a> {
+    rank: usize,
+    size: usize,
+    settings: &'a Settings,
+    deadline: Deadline,
+}
+
+impl<'a> Joiner<'a> {
+    fn new(rank: usize, size: usize, settings: &'a Settings, deadline: Deadline) -> Result<Self> {
+        if !(1..=MAX_PES).contains(&size) {
+            return Err(Error::Start(format!("a job has from 1 to {MAX_PES} PEs, not {size}")));
+        }
+        if rank >= size {
+            return Err(farput_core::Error::BadPe { pe: rank, size }.into());
+        }
+        Ok(Self { rank, size, settings, deadline })
+    }
+
+    fn meet(&self, place: impl FnOnce() -> Result<Place>) -> Result<Membership> {
+        if self.size == 1 {
+            return Ok(alone(self.settings));
+        }
+        let place = &place()?;
+        let mut caller = Caller::new()?;
+        if let Some(root) = &place.root {
+            caller.open_port(self.settings, root.addresses.first().copied())?;
+        }
+        let Self { rank, size, deadline, .. } = *self;
+        let roster = Meeting { place, rank, size, card: caller.card, deadline }.attend()?;
+        self.connect(caller, &roster, &place.key, deadline)
+    }
+
+    /// A PE that fails on the way still takes part, with a blank card, so that the others are not
+    /// left in an all-gather that may have no deadline.
+    fn trade_cards(&self, own: &mut dyn Bootstrap) -> Result<Membership> {
+        if self.size == 1 {
+            return Ok(alone(self.settings));
+        }
+        let mut gather = |mine: &[u8]| {
+            let mut all = vec![0; mine.len() * self.size];
+            own.all_gather(mine, &mut all).map(|()| all)
+        };
+        let share = wire::random::<32>().map_err(Error::os("get random bytes"));
+        let key = Key::new(&gather(share.as_ref().unwrap_or(&[0; 32]))?, true);
+        let mut trade = |caller: Result<Caller>| -> Result<(Caller, Vec<Card>)> {
+            let card = caller.as_ref().map_or(Card::zeroed(), |caller| caller.card);
+            let roster: Vec<Card> =
+                bytemuck::cast_slice(&gather(bytemuck::bytes_of(&card))?).into();
+            let caller = caller?;
+            card::check(&roster)?;
+            Ok((caller, roster))
+        };
+        let (mut caller, mut roster) = trade(share.and_then(|_| Caller::new()))?;
+        if card::spans(&roster) {
+            (caller, roster) = trade(caller.open_port(self.settings, None).map(|()| caller))?;
+        }
+        // How long the application's all-gather waits is its own affair.
+        self.connect(caller, &roster, &key, Deadline::after(self.deadline.limit))
+    }
+
+    fn connect(
+        &self,
+        caller: Caller,
+        roster: &[Card],
+        key: &Key,
+        deadline: Deadline,
+    ) -> Result<Membership> {
+        card::check(roster)?;
+        let links = Mesh::new(roster, self.rank, key, deadline)?.connect(caller.listeners)?;
+        let neighbours = card::neighbours(roster, self.rank);
+        let mailbox = neighbours.mailbox(self.rank, self.size, self.settings);
+        let sockets = monitor::watch(&mailbox, links).map_err(Error::os("watch the other PEs"))?;
+        log::debug!("PE {} is connected to its peers", self.rank);
+        Ok(Membership::new(mailbox, sockets, self.size, neighbours, self.settings))
     }
 }

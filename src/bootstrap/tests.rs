@@ -21,7 +21,13 @@ fn run<T: Send>(group: Vec<Rendezvous>, body: impl Fn(&mut Membership) -> T + Sy
 
 /// A job of `size` PEs by each kind of rendezvous.
 fn groups(size: usize) -> Vec<Vec<Rendezvous>> {
-    vec![ThreadSeat::group(size).into_iter().map(Rendezvous::Threads).collect()]
+    let id = UniqueId::local().unwrap();
+    let own = |seat: ThreadSeat| Rendezvous::Custom(seat.take(&Settings::defaults()).bootstrap);
+    vec![
+        ThreadSeat::group(size).into_iter().map(Rendezvous::Threads).collect(),
+        (0..size).map(|rank| Rendezvous::UniqueId { id, rank, size }).collect(),
+        ThreadSeat::group(size).into_iter().map(own).collect(),
+    ]
 }
 
 fn barrier(member: &mut Membership) -> Result<(), Core> {

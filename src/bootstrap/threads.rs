@@ -2,14 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use farput_core::{MAX_PES, PeerState};
+use farput_core::PeerState;
 
 use super::deadline::Deadline;
 use super::gather::{Links, Mailbox};
 use super::{Membership, Neighbours};
 use crate::liveness::{Departure, lock};
 use crate::settings::Settings;
-use crate::{Error, Result};
 
 /// One thread's place in a job whose PEs are all threads of this process.
 ///
@@ -88,11 +87,8 @@ impl ThreadSeat {
         self.group.places.len()
     }
 
-    pub(super) fn take(mut self, settings: &Settings) -> Result<Membership> {
+    pub(super) fn take(mut self, settings: &Settings) -> Membership {
         let (rank, size) = (self.rank, self.size());
-        if size > MAX_PES {
-            return Err(Error::Start(format!("a job has at most {MAX_PES} PEs, not {size}")));
-        }
         let neighbours = Neighbours { count: size, rank, cores: self.group.cores };
         let mailbox = neighbours.mailbox(rank, size, settings);
         let group = self.group.clone();
@@ -105,7 +101,7 @@ impl ThreadSeat {
             kept.into_iter().for_each(|(from, news)| news.deliver(from, &mailbox));
         }
         drop(place);
-        Ok(Membership::new(mailbox, self, size, neighbours, settings))
+        Membership::new(mailbox, self, size, neighbours, settings)
     }
 }
 

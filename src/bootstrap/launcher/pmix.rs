@@ -1,0 +1,116 @@
+//! PMIx, through the system's client library, which is loaded only when it is needed.
+//! Open MPI and `srun --mpi=pmix` offer it.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::io;
+use std::ptr::{null, null_mut};
+use std::sync::mpsc;
+
+use libloading::Library;
+
+use super::ID_KEY;
+use crate::bootstrap::deadline::Deadline;
+
+const LIBRARY: &str = "libpmix.so.2";
+const STRING: u16 = 3;
+const GLOBAL: u8 = 3;
+
+/// `pmix_proc_t`.
+#[repr(C)]
+struct Process {
+    namespace: [c_char; 256],
+    rank: u32,
+}
+
+/// `pmix_value_t`, with the member of its union that holds a string.
+#[repr(C)]
+struct Value {
+    kind: u16,
+    string: *mut c_char,
+    rest_of_union: [usize; 2],
+}
+
+type Infos = *const c_void;
+
+struct Client {
+    init: unsafe extern "C" fn(*mut Process, Infos, usize) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    get:
+        unsafe extern "C" fn(*const Process, *const c_char, Infos, usize, *mut *mut Value) -> c_int,
+    finalize: unsafe extern "C" fn(Infos, usize) -> c_int,
+}
+
+/// Gives every rank the value that rank 0 has as `mine`.
+pub(super) fn share(mine: Option<String>, deadline: Deadline) -> io::Result<String> {
+    let client = Client::load().map_err(|error| io::Error::other(format!("{error}")))?;
+    // Not every server honours a timeout, so a thread waits in the caller's stead.
+    let (answer, answered) = mpsc::channel();
+    std::thread::Builder::new()
+        .name("farput-pmix".into())
+        .spawn(move || answer.send(client.share(mine)))?;
+    let late = |_| io::Error::other(format!("PE 0 did not arrive within {:?}", deadline.limit));
+    answered.recv_timeout(deadline.left()).map_err(late)?
+}
+
+fn check(call: &str, status: c_int) -> io::Result<()> {
+    if status == 0 { Ok(()) } else { Err(io::Error::other(format!("{call} gave status {status}"))) }
+}
+
+impl Client {
+    fn load() -> Result<Self, libloading::Error> {
+        // SAFETY: the library is the system's PMIx client, whose standard fixes these signatures.
+        // It is never unloaded, so the pointers stay valid.
+        unsafe {
+            let library = std::mem::ManuallyDrop::new(Library::new(LIBRARY)?);
+            Ok(Self {
+                init: *library.get(b"PMIx_Init\0")?,
+                put: *library.get(b"PMIx_Put\0")?,
+                commit: *library.get(b"PMIx_Commit\0")?,
+                get: *library.get(b"PMIx_Get\0")?,
+                finalize: *library.get(b"PMIx_Finalize\0")?,
+            })
+        }
+    }
+
+    /// The library counts its users, so this leaves an application's own session as it is.
+    fn share(&self, mine: Option<String>) -> io::Result<String> {
+        let key = CString::new(ID_KEY)?;
+        let mut process = Process { namespace: [0; 256], rank: 0 };
+        // SAFETY: `process` is writable, and no infos are passed.
+        check("PMIx_Init", unsafe { (self.init)(&mut process, null(), 0) })?;
+        let shared = match mine {
+            Some(text) => self.publish(&key, &text).map(|()| text),
+            None => self.look_up(&Process { rank: 0, ..process }, &key),
+        };
+        // SAFETY: it ends the session that was begun above.
+        unsafe { (self.finalize)(null(), 0) };
+        shared
+    }
+
+    fn publish(&self, key: &CStr, text: &str) -> io::Result<()> {
+        let text = CString::new(text)?;
+        let mut value =
+            Value { kind: STRING, string: text.as_ptr().cast_mut(), rest_of_union: [0; 2] };
+        // SAFETY: the library copies the key and the string, and changes neither.
+        check("PMIx_Put", unsafe { (self.put)(GLOBAL, key.as_ptr(), &mut value) })?;
+        // SAFETY: the session is open.
+        check("PMIx_Commit", unsafe { (self.commit)() })
+    }
+
+    fn look_up(&self, owner: &Process, key: &CStr) -> io::Result<String> {
+        let mut value = null_mut();
+        // SAFETY: `owner` and `key` are readable, and `value` is writable.
+        check("PMIx_Get", unsafe { (self.get)(owner, key.as_ptr(), null(), 0, &mut value) })?;
+        // SAFETY: on success the caller owns the value, and its string if it is one. Both are from
+        // `malloc`, and are not used after they are freed.
+        unsafe {
+            let found = value.as_ref().filter(|v| v.kind == STRING && !v.string.is_null());
+            let string = found.ok_or_else(|| io::Error::other("PMIx_Get gave no string"))?.string;
+            let text = CStr::from_ptr(string).to_string_lossy().into_owned();
+            libc::free(string.cast());
+            libc::free(value.cast());
+            Ok(text)
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The thread that listens to every peer. It sleeps until one speaks or its socket closes, which
+//! the kernel sees to however the peer dies.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farput_core::PeerState;
+use rustix::buffer::spare_capacity;
+use rustix::event::{EventfdFlags, epoll, eventfd};
+
+use super::deadline::Deadline;
+use super::gather::{Links, Mailbox};
+use super::wire::frame::Frame;
+use super::wire::{Connection, Socket};
+use crate::liveness::Departure;
+
+/// How long a PE that leaves waits for other machines to take its goodbye, which closing the
+/// socket at once could lose.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// The event that tells the thread to stop; the others are PE numbers.
+const STOP: u64 = u64::MAX;
+
+const DIED: Departure = Departure { state: PeerState::Failed, cause: None };
+
+/// The sending side of each link.
+#[derive(Clone)]
+pub(super) struct Sockets(Vec<Option<Arc<Socket>>>);
+
+impl Links for Sockets {
+    fn send(&self, pe: usize, part: &[u8], deadline: Deadline) {
+        if let Some(socket) = &self.0[pe] {
+            let _ = socket.send(&Frame::Part(part.into()), deadline);
+        }
+    }
+}
+
+impl Sockets {
+    fn say_goodbye(&self, Departure { state, cause }: Departure) {
+        let (failed, cause) = (state != PeerState::Finished, cause.map(|pe| pe as u32));
+        let deadline = Deadline::after(LINGER);
+        for socket in self.0.iter().flatten() {
+            let _ = socket.send(&Frame::Goodbye { failed, cause }, deadline);
+        }
+    }
+}
+
+struct Monitor {
+    mailbox: Arc<Mailbox>,
+    size: usize,
+    links: HashMap<usize, Connection>,
+    epoll: OwnedFd,
+    stop: Arc<OwnedFd>,
+}
+
+/// Watches `links` until the PE leaves. A peer that has none has died.
+pub(super) fn watch(mailbox: &Arc<Mailbox>, links: Vec<Option<Connection>>) -> io::Result<Sockets> {
+    let sockets = Sockets(links.iter().map(|link| Some(link.as_ref()?.socket.clone())).collect());
+    let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
+    let mut monitor = Monitor {
+        mailbox: mailbox.clone(),
+        size: links.len(),
+        links: HashMap::new(),
+        epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+        stop: stop.clone(),
+    };
+    epoll::add(&monitor.epoll, &stop, epoll::EventData::new_u64(STOP), epoll::EventFlags::IN)?;
+    for (pe, link) in links.into_iter().enumerate().filter(|(pe, _)| *pe != mailbox.rank) {
+        let Some(link) = link else {
+            mailbox.depart(pe, DIED);
+            continue;
+        };
+        let event = epoll::EventData::new_u64(pe as u64);
+        epoll::add(&monitor.epoll, &link.socket, event, epoll::EventFlags::IN)?;
+        monitor.links.insert(pe, link);
+        // The handshake may have read past its own last frame.
+        monitor.hear(pe);
+    }
+    let thread =
+        std::thread::Builder::new().name("farput-monitor".into()).spawn(|| monitor.run())?;
+    let peers = sockets.clone();
+    mailbox.liveness.on_leave(Box::new(move |departure| {
+        peers.say_goodbye(departure);
+        if rustix::io::write(&stop, &1_u64.to_ne_bytes()).is_ok() {
+            let _ = thread.join();
+        }
+        peers.0.iter().flatten().for_each(|socket| socket.hang_up());
+    }));
+    Ok(sockets)
+}
+
+impl Monitor {
+    fn run(mut self) {
+        let mut events = Vec::with_capacity(64);
+        let mut leaving: Option<Deadline> = None;
+        while leaving.is_none_or(|linger| !linger.has_passed() && self.has_remote_links()) {
+            let limit = leaving.and_then(|linger| linger.left().try_into().ok());
+            // With descriptors that are valid, only a signal can interrupt this.
+            let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), limit.as_ref());
+            for event in events.drain(..) {
+                match event.data.u64() {
+                    STOP => {
+                        let _ = epoll::delete(&self.epoll, &self.stop);
+                        leaving = Some(Deadline::after(LINGER));
+                    }
+                    pe => self.hear(pe as usize),
+                }
+            }
+        }
+    }
+
+    fn has_remote_links(&self) -> bool {
+        self.links.values().any(|link| link.socket.is_tcp)
+    }
+
+    fn hear(&mut self, pe: usize) {
+        let Some(link) = self.links.get_mut(&pe) else { return };
+        let departure = loop {
+            match link.receive() {
+                Ok(None) => return,
+                Ok(Some(Frame::Part(part))) => self.mailbox.deliver(pe, part),
+                Ok(Some(Frame::Goodbye { failed, cause })) => {
+                    let state = if failed { PeerState::Failed } else { PeerState::Finished };
+                    let cause = cause.map(|pe| pe as usize).filter(|pe| *pe < self.size);
+                    break Departure { state, cause };
+                }
+                lost => {
+                    log::warn!("PE {} lost PE {pe}: {lost:?}", self.mailbox.rank);
+                    break DIED;
+                }
+            }
+        };
+        let _ = epoll::delete(&self.epoll, &link.socket);
+        if link.socket.is_tcp {
+            link.socket.hang_up();
+        }
+        self.links.remove(&pe);
+        self.mailbox.depart(pe, departure);
+    }
+}

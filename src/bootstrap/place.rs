@@ -1,0 +1,137 @@
+//! Where the PEs of a job meet.
+
+use std::io;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::ops::Range;
+
+use super::deadline::Deadline;
+use super::machine::Interfaces;
+use super::wire::{Address, Key, Socket, digest};
+use crate::{Error, Result};
+
+/// Below the kernel's ephemeral ports and torchrun's usual ones.
+const PORTS: Range<u16> = 20_000..29_000;
+
+/// How many ports a job may try, where other programs or jobs hold the first.
+const TRIES: u8 = 4;
+
+pub(super) struct Place {
+    pub key: Key,
+    /// Only a job across machines has one.
+    pub root: Option<Root>,
+    /// The job's name, if `farput run` may have started it.
+    pub run: Option<String>,
+}
+
+/// The machine that hosts the meeting.
+pub(super) struct Root {
+    pub addresses: Vec<IpAddr>,
+    /// The host listens on the first that is free.
+    pub ports: Vec<u16>,
+    /// Whether it is this machine.
+    pub is_here: bool,
+    /// The address to listen at, if not every one.
+    pub listen_at: Option<IpAddr>,
+}
+
+impl Root {
+    /// The root that a user or a launcher calls `host`.
+    pub fn named(host: &str, ports: Vec<u16>) -> Result<Self> {
+        let addresses = resolve(host)?;
+        let interfaces = Interfaces::list()?;
+        let is_here = addresses.iter().any(|ip| interfaces.has(*ip));
+        // A name may mean another of this machine's addresses to the other machines.
+        let listen_at = host.parse().ok().filter(|ip: &IpAddr| !ip.is_loopback());
+        Ok(Self { addresses, ports, is_here, listen_at })
+    }
+
+    /// The ports of the job with this `name`.
+    pub fn ports_for(name: &[u8]) -> Vec<u16> {
+        let port = |attempt: u8| {
+            let [low, high, ..] = digest(&[name, &[attempt]]);
+            PORTS.start + u16::from_le_bytes([low, high]) % (PORTS.end - PORTS.start)
+        };
+        (0..TRIES).map(port).collect()
+    }
+
+    fn listen(&self) -> Result<Socket> {
+        let mut opened = Err(io::ErrorKind::AddrInUse.into());
+        for port in &self.ports {
+            opened = opened.or_else(|_| Socket::listen_tcp(self.listen_at, *port));
+        }
+        opened.map_err(|error| {
+            Error::Start(format!(
+                "could not listen for the other PEs on port {:?}: {error}; \
+                 name a free one with FARPUT_ROOT_ADDRESS=HOST:PORT",
+                self.ports
+            ))
+        })
+    }
+}
+
+pub(super) fn resolve(host: &str) -> Result<Vec<IpAddr>> {
+    let found = (host, 0).to_socket_addrs().map_err(|error| {
+        Error::Start(format!(
+            "the root machine {host:?} has no address ({error}): \
+             give one with FARPUT_ROOT_ADDRESS"
+        ))
+    })?;
+    Ok(found.map(|address| address.ip()).collect())
+}
+
+impl Place {
+    fn local(&self) -> Address {
+        Address::Local(digest(&[&self.key.prove(&[b"meeting"])]))
+    }
+
+    fn remote(&self) -> Option<&Root> {
+        self.root.as_ref().filter(|root| !root.is_here)
+    }
+
+    /// The listeners of the meeting, if this PE is to host it: it is the first to ask on the root
+    /// machine. No rank is special, so whichever is missing can be named.
+    pub fn claim(&self) -> Result<Option<Vec<Socket>>> {
+        if self.remote().is_some() {
+            return Ok(None);
+        }
+        let mut listeners = match Socket::listen(self.local()) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(None),
+            claimed => vec![claimed.map_err(Error::os("open a local socket"))?],
+        };
+        if let Some(root) = &self.root {
+            // It closes first, so that the next PE to win the local name finds the port free.
+            listeners.insert(0, root.listen()?);
+        }
+        Ok(Some(listeners))
+    }
+
+    /// Everywhere that the host may be listening.
+    pub fn doors(&self) -> Vec<Address> {
+        let Some(root) = self.remote() else { return vec![self.local()] };
+        let at = |port: u16| root.addresses.iter().map(move |ip| Address::Tcp((*ip, port).into()));
+        root.ports.iter().copied().flat_map(at).collect()
+    }
+
+    /// Whether only this job can be meant to listen at its doors.
+    pub fn is_exact(&self) -> bool {
+        self.remote().is_none_or(|root| root.ports.len() == 1 && root.addresses.len() == 1)
+    }
+
+    /// Whether `farput run` says that the process of `pe` has ended.
+    pub fn has_ended(&self, pe: usize) -> bool {
+        let Some(job) = &self.run else { return false };
+        match Socket::connect(end_mark(job, pe), Deadline::now()) {
+            Ok(_) => true,
+            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+        }
+    }
+}
+
+fn end_mark(job: &str, pe: usize) -> Address {
+    Address::Local(digest(&[b"ended", job.as_bytes(), &pe.to_le_bytes()]))
+}
+
+/// While the result lives, PEs of `job` that wait for `pe` at start-up learn that it has ended.
+pub fn mark_ended(job: &str, pe: usize) -> io::Result<impl Send + use<>> {
+    Socket::listen(end_mark(job, pe))
+}

@@ -1,0 +1,75 @@
+//! Descriptors that a forked child does not keep.
+//!
+//! Peers learn of a PE's death when its sockets close, which a child that held copies would
+//! prevent. Fork handlers are per process, so this list is too; jobs share nothing through it.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::liveness::lock;
+
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+
+thread_local! {
+    /// The list, locked for the length of a fork. With no destructor, it outlives the thread's
+    /// other locals, whose own destructors may fork.
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, BTreeSet<RawFd>>>>> =
+        const { Cell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    HELD.set(Some(ManuallyDrop::new(lock(&OPEN))));
+}
+
+extern "C" fn in_parent() {
+    drop(HELD.take().map(ManuallyDrop::into_inner));
+}
+
+/// Points each descriptor at a dummy. It stays open, since the child's copy of its owner may
+/// still close it.
+extern "C" fn in_child() {
+    let Some(open) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    let Ok(dummy) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
+    for fd in open.iter() {
+        // SAFETY: `fd` belongs to an `Unforked`, and stays a valid descriptor.
+        unsafe { libc::dup3(dummy.as_raw_fd(), *fd, libc::O_CLOEXEC) };
+    }
+}
+
+#[derive(Debug)]
+pub struct Unforked(ManuallyDrop<OwnedFd>);
+
+impl Unforked {
+    /// Calls `open`, which must not block, at a time when no thread forks.
+    pub fn new<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
+        static HANDLERS: Once = Once::new();
+        HANDLERS.call_once(|| {
+            // SAFETY: the child's handler makes only system calls, and unlocks its own lock.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        });
+        let mut list = lock(&OPEN);
+        let fd = open()?;
+        list.insert(fd.as_raw_fd());
+        Ok(Self(ManuallyDrop::new(fd)))
+    }
+}
+
+impl AsFd for Unforked {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Unforked {
+    fn drop(&mut self) {
+        let mut list = lock(&OPEN);
+        list.remove(&self.0.as_raw_fd());
+        // SAFETY: it is not used again. It closes under the lock, so no fork comes in between.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
