@@ -39,6 +39,12 @@ pub trait Bootstrap {
     /// How many participants there are.
     fn size(&self) -> usize;
 
+    /// The PE number of participant `rank`. It differs from `rank` only where the participants
+    /// are a team within the job.
+    fn pe(&self, rank: usize) -> usize {
+        rank
+    }
+
     /// Fills `all` with every participant's `mine`, in rank order.
     ///
     /// All participants call it with the same length, and `all` is `size` times as long as

@@ -81,6 +81,8 @@ pub enum Loss {
     Call,
     /// Everything that needs this PE.
     Peer(usize),
+    /// The team, whose members are no longer in step: its collectives fail from now on.
+    Team,
     /// The context: operations in flight on it may or may not have happened.
     Context,
     /// The whole instance: drop it and start another.
@@ -93,6 +95,8 @@ impl Error {
         match *self {
             Self::PeerFailed { pe } | Self::PeerFinished { pe } => Loss::Peer(pe),
             Self::Stopped | Self::BadOpcode { .. } | Self::BadBuffer { .. } => Loss::Context,
+            Self::Timeout { awaited: Awaited::Transfer { .. }, .. } => Loss::Context,
+            Self::Timeout { awaited: Awaited::Collective { .. }, .. } => Loss::Team,
             Self::System { .. } => Loss::Instance,
             _ => Loss::Call,
         }
@@ -104,6 +108,18 @@ impl Error {
     }
 }
 
+/// `Ok` if `holds`, and otherwise an error that states the broken `rule`.
+#[inline]
+pub(crate) fn require(holds: bool, rule: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Invalid { rule }) }
+}
+
+/// `Ok` if an array of `len` elements has `need` of them.
+#[inline]
+pub(crate) fn fits(need: usize, len: usize) -> Result<()> {
+    if need <= len { Ok(()) } else { Err(Error::OutOfBounds { need, len }) }
+}
+
 /// What a wait that timed out was waiting for, and from whom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -113,6 +129,9 @@ pub enum Awaited {
     Variable { offset: u64 },
     /// Operations to complete at `pe`.
     Completion { pe: usize },
+    /// An operation with a local buffer to complete at `pe`. To free the buffer, the context gives
+    /// up all that it has in flight, and stops.
+    Transfer { pe: usize },
     /// `pe` to do its part of a collective.
     Collective { pe: usize },
     /// A lock to be released by its `holder`, if that is known.
@@ -128,6 +147,7 @@ impl fmt::Display for Awaited {
                 write!(f, "any PE to change the variable at offset {offset:#x}")
             }
             Self::Completion { pe } => write!(f, "operations to complete at PE {pe}"),
+            Self::Transfer { pe } => write!(f, "a transfer with PE {pe}; the context has stopped"),
             Self::Collective { pe } => write!(f, "PE {pe} to join a collective"),
             Self::Lock { holder: Some(pe) } => write!(f, "PE {pe} to release a lock"),
             Self::Lock { holder: None } => f.write_str("a lock that is changing hands"),

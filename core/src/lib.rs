@@ -1,21 +1,70 @@
-//! The core of farput.
+//! The core of farput: one-sided communication with no OS, no allocator and no global state.
+//!
+//! Most programs use the `farput` crate, which assembles all this. Use the core to write a backend,
+//! or to embed farput in a runtime that owns its memory and its threads.
+//!
+//! | Layer | Its job |
+//! |---|---|
+//! | [`Allocator`], [`Bootstrap`], [`Wait`] | What the embedder supplies: memory, a first all-gather, a way to block |
+//! | [`Transport`], [`Endpoint`] | What a backend supplies: moving bytes, and whichever atomics and ordering it has |
+//! | [`World`] | One PE's routes, segments, heap and teams; it makes up for what the transport lacks |
+//! | [`Context`] | Every operation, for host threads, on [`Symmetric`] arrays and [`Team`]s |
+//! | [`queue`], [`RingProxy`] | Rings that kernels write [`Command`]s into, and the [`Proxy`] that drains them |
 #![no_std]
+
+#[cfg(loom)]
+extern crate std;
 
 mod allocator;
 mod atomic;
 mod bootstrap;
+mod collective;
+mod command;
+mod context;
+mod element;
+mod emulate;
 mod error;
+mod heap;
+mod lent;
+mod link;
 mod memory;
+mod proxy;
+pub mod queue;
+mod route;
 mod segment;
+mod symmetric;
+mod team;
 mod transport;
 mod wait;
+mod world;
 
 pub use allocator::{Allocator, Region, StaticAllocator, Visibility};
 pub use atomic::{Atomic, AtomicOp, AtomicSet, Width};
 pub use bootstrap::{Bootstrap, Solo};
+pub use collective::TeamBootstrap;
+pub use command::{Action, Command, Signal, SignalOp};
+pub use context::{
+    Attachment, Batch, Compare, Condition, Context, ContextOptions, ContextState, LockGuard,
+};
+pub use element::{AtomicInteger, AtomicScalar, Element, Reduction, Scalar};
 pub use error::{Awaited, Error, Loss, Result};
+pub use heap::{Block, HeapUsage};
+pub use proxy::{Buffers, Pending, Proxy, RingProxy, Step};
+pub use route::Peer;
 pub use segment::{MAX_PES, OFFSET_BITS, Segment};
+pub use symmetric::{Slice, Symmetric, Var};
+pub use team::Team;
 pub use transport::{
     Capabilities, Completion, Endpoint, Operation, Peers, Start, Ticket, Transfer, Transport,
 };
 pub use wait::{PeerState, Wait};
+pub use world::{Parts, World};
+
+/// Collectives as futures over untyped memory, for proxies and for bindings to other languages.
+/// They are for farput's own crates, and not a promised interface.
+#[doc(hidden)]
+pub mod resumable {
+    pub use crate::collective::{Arrays, Reducer, Span};
+    pub use crate::context::task::Task;
+    pub use crate::element::Combine;
+}

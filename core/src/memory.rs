@@ -80,3 +80,15 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
         }
     }
 }
+
+/// Starts fetching the cache line of `address`, which is about to be written.
+#[inline(always)]
+pub(crate) fn prefetch(address: NonNull<u8>) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is only a hint, and every x86-64 CPU has it.
+    unsafe {
+        use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.as_ptr().cast());
+    }
+    let _ = address;
+}

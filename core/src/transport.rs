@@ -254,7 +254,7 @@ pub unsafe trait Endpoint: Send {
 /// unsafe impl Transport for Loopback {
 ///     fn capabilities(&self) -> Capabilities { Capabilities::SHARED_MEMORY }
 ///     fn open(&self) -> Result<impl Endpoint + '_> { Ok(Port(self)) }
-///     unsafe fn attach(&self, segment: &Segment, _: &[usize], _: &mut dyn Bootstrap) -> Result<()> {
+///     unsafe fn attach(&self, segment: &Segment, _: &mut dyn Bootstrap) -> Result<()> {
 ///         Ok(self.0.lock().unwrap().push(*segment))
 ///     }
 ///     fn detach(&self, segment: &Segment) { self.0.lock().unwrap().retain(|s| s != segment) }
@@ -278,7 +278,7 @@ pub unsafe trait Endpoint: Send {
 /// let (mut word, transport) = (0_u64, Loopback::default());
 /// let segment = Segment::new(0, Region::on_host(std::ptr::NonNull::from(&mut word).cast(), 8));
 /// unsafe {
-///     transport.attach(&segment, &[0], &mut Solo)?;
+///     transport.attach(&segment, &mut Solo)?;
 ///     transport.open()?.start(&Operation::new(0, 0, Transfer::Store { value: 7, len: 8 }, 1))?;
 /// }
 /// assert_eq!(word, 7);
@@ -301,7 +301,7 @@ pub unsafe trait Transport: Send + Sync {
 
     /// Opens a segment to `members`, who all make this call, and learns how to reach theirs.
     ///
-    /// `members` lists the PE of each rank of `bootstrap`. A member that meets an error must still
+    /// [`Bootstrap::pe`] gives the PE of each member. A member that meets an error must still
     /// take part in each all-gather that the others make. The core tells the others afterwards,
     /// and those that succeeded detach.
     ///
@@ -309,12 +309,7 @@ pub unsafe trait Transport: Send + Sync {
     ///
     /// The segment's memory stays valid until it is detached or the transport is dropped, and is
     /// never behind a plain reference.
-    unsafe fn attach(
-        &self,
-        segment: &Segment,
-        members: &[usize],
-        bootstrap: &mut dyn Bootstrap,
-    ) -> Result<()>;
+    unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()>;
 
     /// Closes an attached segment. Its members normally all do so, after a barrier; but one may
     /// have failed.

@@ -1,0 +1,145 @@
+//! Decisions that a team takes together.
+
+use core::ptr::NonNull;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+use super::{Call, Fold, Run};
+use crate::error::require;
+use crate::memory::copy;
+use crate::{Bootstrap, Completion, Context, Error, Result, Team};
+
+/// A request for `count` consecutive numbers below `limit` that are free on every member.
+#[derive(Debug)]
+pub(crate) struct Claim<'c> {
+    /// A bit for each number that this PE has in use.
+    pub(crate) used: &'c AtomicU64,
+    pub(crate) limit: usize,
+    pub(crate) count: usize,
+    pub(crate) what: &'static str,
+}
+
+impl Claim<'_> {
+    pub(crate) fn bits(&self, first: usize) -> u64 {
+        u64::MAX >> (64 - self.count) << first
+    }
+}
+
+impl Run<'_> {
+    /// A [`sync`](Self::sync) that also fails on every member unless all give the same `number`.
+    pub(crate) async fn agree<T>(
+        &self,
+        outcome: Result<T>,
+        what: &'static str,
+        number: u64,
+    ) -> Result<T> {
+        let (one, value) = self.fold(outcome, Fold::Min, number).await?;
+        let (other, ()) = self.fold(Ok(()), Fold::Max, number).await?;
+        if one == other { Ok(value) } else { Err(Error::Mismatch { what, one, other }) }
+    }
+
+    /// Takes the lowest numbers that fit, on those members that `want` them, and returns the first.
+    pub(crate) async fn claim(&self, claim: &Claim<'_>, want: bool) -> Result<usize> {
+        loop {
+            let mine = if want { !claim.used.load(Acquire) } else { u64::MAX };
+            let (low, ()) = self.fold(Ok(()), Fold::And, mine & 0xffff_ffff).await?;
+            let (high, ()) = self.fold(Ok(()), Fold::And, mine >> 32).await?;
+            let free = high << 32 | low;
+            let starts = 0..(claim.limit + 1).saturating_sub(claim.count);
+            let Some(first) = starts.into_iter().find(|&first| claim.bits(first) & !free == 0)
+            else {
+                let limit = claim.limit as u64;
+                let need = limit + claim.count as u64;
+                return Err(Error::Limit {
+                    what: claim.what,
+                    need,
+                    limit,
+                    remedy: "give up some that are no longer used",
+                });
+            };
+            // Another thread of this PE, in another team, may have taken them meanwhile.
+            let bits = if want { claim.bits(first) } else { 0 };
+            let taken = claim
+                .used
+                .fetch_update(AcqRel, Acquire, |used| (used & bits == 0).then_some(used | bits))
+                .is_ok();
+            let verdict = self.fold(Ok(()), Fold::And, taken.into()).await;
+            if verdict == Ok((1, ())) {
+                return Ok(first);
+            }
+            if taken {
+                claim.used.fetch_and(!bits, Release);
+            }
+            verdict?;
+        }
+    }
+}
+
+/// A team as a [`Bootstrap`], for starting something else among its members.
+#[derive(Clone, Copy, Debug)]
+pub struct TeamBootstrap<'t> {
+    context: Context<'t>,
+    team: &'t Team<'t>,
+}
+
+impl<'a> Context<'a> {
+    /// A [`Bootstrap`] among `team`'s members.
+    pub fn bootstrap<'t>(&self, team: &'t Team<'t>) -> TeamBootstrap<'t>
+    where
+        'a: 't,
+    {
+        TeamBootstrap { context: *self, team }
+    }
+}
+
+impl Bootstrap for TeamBootstrap<'_> {
+    fn rank(&self) -> usize {
+        self.team.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.team.size()
+    }
+
+    fn pe(&self, rank: usize) -> usize {
+        self.team.pe_of(rank % self.size())
+    }
+
+    fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        let sized = require(
+            Some(all.len()) == mine.len().checked_mul(self.size()),
+            "an all-gather needs room for exactly one block from each member",
+        );
+        self.context.collective(self.team, Call::AllGather, [mine.len() as u64], async |run| {
+            run.sync(sized).await?;
+            // Each member shows a piece in one half of its work area, and reads others' into the other.
+            let half = run.world.control.work() / 2;
+            let (shown, read) = (run.area.work, run.area.work + half as u64);
+            for (nth, piece) in mine.chunks(half).enumerate() {
+                // SAFETY: the piece fits in half of the work area.
+                unsafe {
+                    copy(NonNull::from(piece).cast(), run.world.control_address(shown), piece.len())
+                };
+                run.sync(Ok(())).await?;
+                run.conclude(async {
+                    for rank in run.ranks() {
+                        run.pull(rank, shown, read, piece.len()).await?;
+                        run.settle(Completion::Local).await?;
+                        let place = &mut all[rank * mine.len() + nth * half..][..piece.len()];
+                        // SAFETY: `place` is as long as the piece.
+                        unsafe {
+                            copy(
+                                run.world.control_address(read),
+                                NonNull::from(place).cast(),
+                                piece.len(),
+                            )
+                        };
+                    }
+                    Ok(())
+                })
+                .await?;
+            }
+            Ok(())
+        })
+    }
+}

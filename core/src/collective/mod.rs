@@ -1,0 +1,255 @@
+//! Collectives, over nothing but puts and gets.
+//!
+//! Each is built from *exchanges* ([`exchange`]): dissemination barriers of ⌈log₂ n⌉ rounds that
+//! can carry a little data and that bring every member the same verdict on the call. Small data
+//! rides on one exchange. Large data moves straight between the members' arrays, between two
+//! exchanges, with each byte crossing the network as few times as it can.
+//!
+//! All are futures over the team's part of the control segment, so they are resumable and borrow no
+//! private memory.
+
+mod agree;
+mod broadcast;
+mod exchange;
+mod gather;
+mod movement;
+mod reduce;
+
+use core::cell::Cell;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::context::task::Task;
+use crate::error::require;
+use crate::team::Slot;
+use crate::world::control::TeamArea;
+use crate::{Awaited, Context, Element, Error, Peers, Result, Slice, Team, World};
+pub(crate) use agree::Claim;
+pub use agree::TeamBootstrap;
+pub(crate) use exchange::Fold;
+pub use reduce::Reducer;
+
+/// Which collective a member is in. It goes into the signature that members compare.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Call {
+    Sync,
+    Broadcast,
+    Collect,
+    FixedCollect,
+    AllToAll,
+    Reduce,
+    ReduceScatter,
+    AllGather,
+    Allocate,
+    Resize,
+    Free,
+    Split,
+    AddSegment,
+    RemoveSegment,
+}
+
+/// A range of symmetric memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// Its first byte.
+    pub offset: u64,
+    /// Its length.
+    pub len: usize,
+}
+
+impl Span {
+    fn overlaps(&self, other: &Self) -> bool {
+        self.offset.max(other.offset)
+            < (self.offset + self.len as u64).min(other.offset + other.len as u64)
+    }
+
+    /// The first `len` bytes, if it has as many. `unit` is the element size, for the message.
+    fn first(&self, len: usize, unit: usize) -> Result<Self> {
+        crate::error::fits(len.div_ceil(unit), self.len / unit)?;
+        Ok(Self { len, ..*self })
+    }
+}
+
+/// The destination and the source of a collective, and the size of their elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrays {
+    /// Where the result goes.
+    pub to: Span,
+    /// What this member contributes.
+    pub from: Span,
+    /// The size of an element, at least 1.
+    pub unit: usize,
+}
+
+impl Arrays {
+    fn of<T: Element>(world: &World<'_>, to: Slice<'_, T>, from: Slice<'_, T>) -> Result<Self> {
+        let span = |array: Slice<'_, T>| {
+            Ok(Span { offset: array.offset_in(world, 0)?, len: array.bytes() })
+        };
+        Ok(Self { to: span(to)?, from: span(from)?, unit: size_of::<T>().max(1) })
+    }
+
+    /// Cuts the destination to `len` bytes, which must not overlap the source unless `in_place`
+    /// allows them to be the same.
+    fn needing(self, len: usize, in_place: bool) -> Result<Self> {
+        let to = self.to.first(len, self.unit)?;
+        let rule = if in_place {
+            "a collective's destination and source must be the same or disjoint"
+        } else {
+            "this collective's destination and source must be disjoint"
+        };
+        require(!to.overlaps(&self.from) || (in_place && to == self.from), rule)?;
+        Ok(Self { to, ..self })
+    }
+
+    /// What members must agree on, with one more number that the call adds.
+    fn signature(arrays: &Result<Self>, extra: u64) -> [u64; 4] {
+        arrays.map_or([0; 4], |a| [a.to.offset, a.from.offset, a.from.len as u64, extra])
+    }
+}
+
+/// One member's run of one collective. It holds the team's slot until it is dropped.
+#[derive(Debug)]
+pub(crate) struct Run<'r> {
+    task: &'r Task<'r>,
+    world: &'r World<'r>,
+    team: &'r Team<'r>,
+    area: TeamArea,
+    signature: u64,
+    /// Whether all members will end this call having made the same exchanges.
+    in_step: Cell<bool>,
+}
+
+impl<'r> Run<'r> {
+    #[inline]
+    fn begin<const N: usize>(
+        task: &'r Task<'r>,
+        team: &'r Team<'r>,
+        call: Call,
+        arguments: [u64; N],
+    ) -> Result<Self> {
+        let world = task.context.world;
+        team.check_owner(world)?;
+        world.check_failures(|pe| team.rank_of(pe).is_some())?;
+        match world.slots[team.slot].state.compare_exchange(
+            Slot::FREE,
+            Slot::RUNNING,
+            Acquire,
+            Relaxed,
+        ) {
+            Ok(_) => {}
+            Err(Slot::RUNNING) => {
+                return Err(Error::Invalid {
+                    rule: "a team runs one collective at a time: give each thread a team of its own",
+                });
+            }
+            Err(_) => {
+                return Err(Error::Invalid {
+                    rule: "this team is out of step since a collective on it timed out or failed: use another",
+                });
+            }
+        }
+        let mix = |hash: u64, value: u64| {
+            (hash.rotate_left(29) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        let signature = arguments.into_iter().fold(mix(call as u64, team.size() as u64), mix);
+        Ok(Self {
+            task,
+            world,
+            team,
+            area: world.control.team(team.slot),
+            signature,
+            in_step: Cell::new(false),
+        })
+    }
+
+    /// Runs `body` as a collective. If the future is dropped before its end, the team is broken.
+    #[inline]
+    async fn perform<T, const N: usize>(
+        task: &'r Task<'r>,
+        team: &'r Team<'r>,
+        call: Call,
+        arguments: [u64; N],
+        body: impl AsyncFnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
+        let run = Self::begin(task, team, call, arguments)?;
+        let outcome = body(&run).await;
+        if run.in_step.get() {
+            run.world.slots[team.slot].state.store(Slot::FREE, Release);
+            core::mem::forget(run);
+        }
+        outcome
+    }
+
+    /// The ranks in the order that this member visits them: each starts elsewhere, and ends with itself.
+    fn ranks(&self) -> impl Iterator<Item = usize> + use<> {
+        let next = self.team.rank() + 1;
+        (next..self.team.size()).chain(0..next)
+    }
+
+    pub(crate) async fn quiet(&self) -> Result<()> {
+        self.task.quiet(Peers::All).await
+    }
+}
+
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        self.world.slots[self.team.slot].state.store(Slot::BROKEN, Release);
+    }
+}
+
+impl Task<'_> {
+    /// [`Context::barrier`] if `quiet`, and otherwise [`Context::sync`].
+    #[inline]
+    pub async fn barrier(&self, team: &Team<'_>, quiet: bool) -> Result<()> {
+        Run::perform(self, team, Call::Sync, [], async |run| {
+            run.sync(if quiet { run.quiet().await } else { Ok(()) }).await
+        })
+        .await
+    }
+}
+
+impl<'a> Context<'a> {
+    /// Blocks on a collective.
+    #[inline]
+    #[doc(hidden)]
+    pub fn block_on_team<T>(&self, body: impl AsyncFnOnce(&Task<'a>) -> Result<T>) -> Result<T> {
+        // Whatever it was waiting for, a timeout leaves the team out of step.
+        self.block(body).map_err(|error| match error {
+            Error::Timeout { awaited: Awaited::Completion { pe }, after } => {
+                Error::Timeout { awaited: Awaited::Collective { pe }, after }
+            }
+            other => other,
+        })
+    }
+
+    pub(crate) fn collective<T, const N: usize>(
+        &self,
+        team: &Team<'_>,
+        call: Call,
+        arguments: [u64; N],
+        body: impl AsyncFnOnce(&Run<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.block_on_team(async |task| Run::perform(task, team, call, arguments, body).await)
+    }
+
+    /// Waits until every member has called it. Their earlier local stores are then visible, but
+    /// puts and atomics are not completed.
+    pub fn sync(&self, team: &Team<'_>) -> Result<()> {
+        self.block_on_team(async |task| task.barrier(team, false).await)
+    }
+
+    /// A [`quiet`](Self::quiet) of this context, and then a [`sync`](Self::sync).
+    pub fn barrier(&self, team: &Team<'_>) -> Result<()> {
+        self.block_on_team(async |task| task.barrier(team, true).await)
+    }
+
+    /// A [`sync`](Self::sync) of all PEs.
+    pub fn sync_all(&self) -> Result<()> {
+        self.sync(&self.team_world())
+    }
+
+    /// A [`barrier`](Self::barrier) of all PEs.
+    pub fn barrier_all(&self) -> Result<()> {
+        self.barrier(&self.team_world())
+    }
+}

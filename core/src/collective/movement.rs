@@ -1,0 +1,106 @@
+//! Moving data between members' symmetric memory.
+
+use super::Run;
+use crate::link::Work;
+use crate::{Completion, Peers, Result, Transfer};
+
+impl Run<'_> {
+    /// Starts a put of this PE's bytes at `from` to `to` on the member `rank`.
+    pub(super) async fn push(&self, from: u64, rank: usize, to: u64, len: usize) -> Result<()> {
+        self.copy((self.world.pe, from), (self.team.pe_of(rank), to), len).await
+    }
+
+    /// Starts a get of the bytes at `from` on the member `rank` to `to` on this PE.
+    pub(super) async fn pull(&self, rank: usize, from: u64, to: u64, len: usize) -> Result<()> {
+        self.copy((self.team.pe_of(rank), from), (self.world.pe, to), len).await
+    }
+
+    /// Copies within this PE, and completes that.
+    pub(crate) async fn copy_locally(&self, from: u64, to: u64, len: usize) -> Result<()> {
+        let (me, routes) = (self.world.pe, &self.world.routes);
+        if let (Some(source), Some(destination)) =
+            (routes.mapped(me, from, len), routes.mapped(me, to, len))
+        {
+            // SAFETY: both are this PE's symmetric memory.
+            unsafe { crate::memory::copy(source, destination, len) };
+            return Ok(());
+        }
+        self.copy((me, from), (me, to), len).await?;
+        self.settle(Completion::Remote).await
+    }
+
+    /// Starts a copy between two places, at least one of them on this PE.
+    async fn copy(
+        &self,
+        (from_pe, from): (usize, u64),
+        (to_pe, to): (usize, u64),
+        len: usize,
+    ) -> Result<()> {
+        let local = |pe: usize, offset: u64| {
+            self.world.routes.mapped(pe, offset, len).filter(|_| pe == self.world.pe)
+        };
+        if len == 0 {
+            return Ok(());
+        }
+        if let Some(source) = local(from_pe, from) {
+            return self.start(to_pe, to, Transfer::Put { source, len }).await;
+        }
+        if let Some(destination) = local(to_pe, to) {
+            return self.start(from_pe, from, Transfer::Get { destination, len }).await;
+        }
+        // This PE's side is device memory, so the bytes go through the work area.
+        let (bounce, most) =
+            (self.world.control_address(self.area.work), self.world.control.work());
+        for done in (0..len).step_by(most) {
+            let len = most.min(len - done);
+            self.start(from_pe, from + done as u64, Transfer::Get { destination: bounce, len })
+                .await?;
+            self.settle(Completion::Local).await?;
+            self.start(to_pe, to + done as u64, Transfer::Put { source: bounce, len }).await?;
+            self.settle(Completion::Local).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts a put or get whose buffer is this PE's symmetric memory.
+    async fn start(&self, pe: usize, offset: u64, transfer: Transfer) -> Result<()> {
+        // SAFETY: symmetric memory stays valid while an operation on it is in flight.
+        unsafe { self.task.start(Work::new(pe, offset, transfer), true) }.await.map(drop)
+    }
+
+    /// Waits until all that was started has reached `level`.
+    pub(super) async fn settle(&self, level: Completion) -> Result<()> {
+        self.task.flush(Peers::All, level).await?;
+        // Operations that were lost with a member count as flushed.
+        match self.world.gone_count() {
+            0 => Ok(()),
+            _ => self.team.pes().try_for_each(|pe| self.world.check_pe(pe)),
+        }
+    }
+
+    /// Completes what `moves` starts, and then lets every member know how it went.
+    pub(super) async fn conclude(&self, moves: impl Future<Output = Result<()>>) -> Result<()> {
+        let moved = moves.await;
+        let settled = self.settle(Completion::Remote).await;
+        self.sync(moved.and(settled)).await
+    }
+
+    /// Fills this PE's bytes at `offset` with zeros.
+    pub(crate) async fn zero(&self, offset: u64, len: usize) -> Result<()> {
+        let most = self.world.control.work();
+        // SAFETY: the work area is this run's alone, and nothing on it is in flight.
+        unsafe { self.world.control_address(self.area.work).write_bytes(0, most.min(len)) };
+        for done in (0..len).step_by(most) {
+            self.copy_locally(self.area.work, offset + done as u64, most.min(len - done)).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Part `index` of `len` bytes cut into `parts` at multiples of `unit`, as its start and length.
+/// Parts are whole cache lines where they can be, so the last ones may be empty.
+pub(super) fn share(len: usize, unit: usize, parts: usize, index: usize) -> (u64, usize) {
+    let each = len.div_ceil(parts).next_multiple_of(64).next_multiple_of(unit);
+    let start = len.min(each * index);
+    (start as u64, each.min(len - start))
+}

@@ -1,0 +1,189 @@
+//! Reductions. Elements are always combined in rank order, so every member gets the same bits.
+//!
+//! Small data is gathered everywhere, and each member combines it all. For large data each member
+//! reads and combines one share, and sends that to the others.
+
+use super::movement::share;
+use super::{Arrays, Call, Run, Span};
+use crate::context::task::Task;
+use crate::element::Combine;
+use crate::error::require;
+use crate::{Completion, Context, Error, Reduction, Result, Scalar, Slice, Team};
+
+/// How to combine elements of one type.
+#[derive(Clone, Copy, Debug)]
+pub struct Reducer {
+    combine: Combine,
+    unit: usize,
+    /// Tells operators apart in the signature.
+    code: u64,
+}
+
+impl Reducer {
+    /// The reducer of a built-in operator.
+    pub fn of<T: Scalar>(reduction: Reduction) -> Result<Self> {
+        let combine = T::combiner(reduction)
+            .ok_or(Error::Invalid { rule: "and, or and xor reduce integers only" })?;
+        Ok(Self { combine, unit: size_of::<T>(), code: (reduction as u64) << 8 | T::ADD as u64 })
+    }
+
+    /// A reducer of elements of `unit` bytes, up to 64. Members compare `code`.
+    ///
+    /// # Safety
+    ///
+    /// `combine` is sound on any two disjoint arrays of such elements, whatever bytes they hold,
+    /// if each element is at a multiple of `unit` from a 64-byte boundary.
+    pub unsafe fn new(combine: Combine, unit: usize, code: u64) -> Self {
+        assert!((1..=64).contains(&unit));
+        Self { combine, unit, code }
+    }
+}
+
+impl Context<'_> {
+    /// Sets element `i` of every member's `to` to the reduction of element `i` of all members'
+    /// `from`. The two may be the same array.
+    pub fn reduce<'s, T: Scalar>(
+        &self,
+        team: &Team<'_>,
+        to: impl Into<Slice<'s, T>>,
+        from: impl Into<Slice<'s, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        let call = self.reduction(to.into(), from.into(), reduction);
+        self.block_on_team(async |task| task.reduce(team, call).await)
+    }
+
+    /// Cuts `from` into one block for each member, and leaves the reduction of block `i` in `to` on
+    /// rank `i`. `to` may be that very block of `from`, but must not overlap another.
+    pub fn reduce_scatter<'s, T: Scalar>(
+        &self,
+        team: &Team<'_>,
+        to: impl Into<Slice<'s, T>>,
+        from: impl Into<Slice<'s, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        let call =
+            self.reduction(to.into(), from.into(), reduction).and_then(|(arrays, reducer)| {
+                let even = arrays.from.len.is_multiple_of(team.size() * arrays.unit);
+                require(even, "a reduce-scatter needs an equal block for each member")?;
+                let len = arrays.from.len / team.size();
+                let block = Span { offset: arrays.from.offset + (team.rank() * len) as u64, len };
+                if arrays.to.first(len, arrays.unit)? != block {
+                    arrays.needing(len, false)?;
+                }
+                Ok((arrays, block, reducer))
+            });
+        let signature = call.map_or([0; 3], |(Arrays { from, .. }, _, reducer)| {
+            [from.offset, from.len as u64, reducer.signature()]
+        });
+        self.collective(team, Call::ReduceScatter, signature, async |run| {
+            let (arrays, block, reducer) = run.sync(call).await?;
+            run.conclude(run.reduce_share(block, arrays.to.offset, &reducer, false)).await
+        })
+    }
+
+    fn reduction<T: Scalar>(
+        &self,
+        to: Slice<'_, T>,
+        from: Slice<'_, T>,
+        reduction: Reduction,
+    ) -> Result<(Arrays, Reducer)> {
+        Ok((Arrays::of(self.world, to, from)?, Reducer::of::<T>(reduction)?))
+    }
+}
+
+impl Task<'_> {
+    /// [`Context::reduce`] as a future.
+    pub async fn reduce(&self, team: &Team<'_>, call: Result<(Arrays, Reducer)>) -> Result<()> {
+        let call = call.and_then(|(arrays, reducer)| {
+            require(
+                arrays.from.len.is_multiple_of(reducer.unit),
+                "a reduction takes whole elements",
+            )?;
+            Ok((arrays.needing(arrays.from.len, true)?, reducer))
+        });
+        let operator = call.map_or(0, |(_, reducer)| reducer.signature());
+        let signature = Arrays::signature(&call.map(|(arrays, _)| arrays), operator);
+        Run::perform(self, team, Call::Reduce, signature, async |run| {
+            if let Ok((arrays, reducer)) = call
+                && let Some(scratch) = run.scratch_for(arrays.from.len.saturating_mul(team.size()))
+            {
+                return run.reduce_small(arrays, &reducer, scratch).await;
+            }
+            let (Arrays { to, from, .. }, reducer) = run.sync(call).await?;
+            let (start, len) = share(from.len, reducer.unit, team.size(), team.rank());
+            run.conclude(run.reduce_share(
+                Span { offset: from.offset + start, len },
+                to.offset + start,
+                &reducer,
+                true,
+            ))
+            .await
+        })
+        .await
+    }
+}
+
+impl Reducer {
+    fn signature(&self) -> u64 {
+        self.code << 8 | self.unit as u64
+    }
+}
+
+impl Run<'_> {
+    /// Folds `len` bytes at `other` in the control segment into the start of the work area.
+    fn combine(&self, reducer: &Reducer, other: u64, len: usize) {
+        let (total, other) =
+            (self.world.control_address(self.area.work), self.world.control_address(other));
+        // SAFETY: both are this team's buffers, disjoint, whole elements from a 64-byte boundary,
+        // and complete: nobody writes them until this member's next exchange or operation.
+        unsafe { (reducer.combine)(total, other, len / reducer.unit) };
+    }
+
+    async fn reduce_small(
+        &self,
+        Arrays { to, from, .. }: Arrays,
+        reducer: &Reducer,
+        scratch: u64,
+    ) -> Result<()> {
+        let block_of = self.gather(from, scratch).await?;
+        self.copy_locally(block_of(0), self.area.work, from.len).await?;
+        (1..self.team.size()).for_each(|rank| self.combine(reducer, block_of(rank), from.len));
+        self.copy_locally(self.area.work, to.offset, from.len).await
+    }
+
+    /// Reduces all members' bytes at `from` into `to`, on this member or on `everyone`. No other
+    /// member touches either range, so they may be the same.
+    ///
+    /// The work area holds a tile of the total, and behind it as many members' tiles as fit.
+    async fn reduce_share(
+        &self,
+        from: Span,
+        to: u64,
+        reducer: &Reducer,
+        everyone: bool,
+    ) -> Result<()> {
+        let (work, size) = (self.area.work, self.team.size());
+        let tile = self.world.control.work() / 2 / reducer.unit * reducer.unit;
+        for done in (0..from.len).step_by(tile) {
+            let (source, len) = (from.offset + done as u64, tile.min(from.len - done));
+            let at_once = self.world.control.work() / len - 1;
+            self.pull(0, source, work, len).await?;
+            for first in (1..size).step_by(at_once) {
+                let batch = (first..size.min(first + at_once))
+                    .map(|rank| (rank, work + ((rank - first + 1) * len) as u64));
+                for (rank, place) in batch.clone() {
+                    self.pull(rank, source, place, len).await?;
+                }
+                self.settle(Completion::Remote).await?;
+                batch.for_each(|(_, place)| self.combine(reducer, place, len));
+            }
+            self.settle(Completion::Remote).await?;
+            for rank in self.ranks().filter(|&rank| everyone || rank == self.team.rank()) {
+                self.push(work, rank, to + done as u64, len).await?;
+            }
+            self.settle(Completion::Local).await?;
+        }
+        Ok(())
+    }
+}

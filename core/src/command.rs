@@ -1,0 +1,74 @@
+//! What a ring carries, whatever its format.
+
+use crate::{Atomic, Peers};
+
+/// How a signal changes its variable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SignalOp {
+    /// Stores the value, all at once.
+    Set,
+    /// Adds the value atomically.
+    Add,
+}
+
+/// An update of an 8-byte variable that is delivered after a put's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signal {
+    /// The variable, at the put's target.
+    pub offset: u64,
+    /// What to do to it.
+    pub op: SignalOp,
+    /// The value to store or add.
+    pub value: u64,
+}
+
+/// What a [`Command`] asks for. Nothing in it is trusted: the proxy checks it all.
+///
+/// `pe` and `offset` name symmetric memory. `source`, `destination` and `result` are local
+/// addresses, as the producer sees them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are explained above")]
+pub enum Action {
+    /// An inline put of the low `len` bytes of `value`: 1, 2, 4 or 8, aligned.
+    Store { pe: usize, offset: u64, value: u64, len: usize },
+    /// A get of 1, 2, 4 or 8 aligned bytes into the reply.
+    Load { pe: usize, offset: u64, len: usize },
+    /// A put, and perhaps a signal after it.
+    Put { pe: usize, offset: u64, source: u64, len: u64, signal: Option<Signal> },
+    /// A get.
+    Get { pe: usize, offset: u64, destination: u64, len: u64 },
+    /// An atomic. The old value goes to `result` if there is one, and otherwise into the reply.
+    Atomic { pe: usize, offset: u64, atomic: Atomic, result: Option<u64> },
+    /// Orders earlier puts and atomics to each of these peers before later ones to the same PE.
+    Fence(Peers),
+    /// Ends when all earlier commands to these peers are complete. It holds no later one back.
+    Quiet(Peers),
+}
+
+/// One entry of a ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Command {
+    /// What to do.
+    pub action: Action,
+    /// Whom to tell when the command's local buffer is free, or its quiet is over. Only the ring's
+    /// format gives the number a meaning.
+    pub reply: Option<u64>,
+}
+
+impl Command {
+    /// A command with or without a reply.
+    #[inline]
+    pub const fn new(action: Action, reply: Option<u64>) -> Self {
+        Self { action, reply }
+    }
+}
+
+impl From<Action> for Command {
+    #[inline]
+    fn from(action: Action) -> Self {
+        Self::new(action, None)
+    }
+}

@@ -1,0 +1,142 @@
+//! Non-blocking operations.
+
+use core::marker::PhantomData;
+
+use super::Context;
+use super::atomic::atomic;
+use super::task::Loan;
+use crate::link::Work;
+use crate::{
+    Atomic, AtomicInteger, AtomicOp, AtomicScalar, Element, Error, Peers, Result, SignalOp, Slice,
+    Var,
+};
+
+/// Starts operations without waiting for them. See [`Context::batch`].
+#[derive(Debug)]
+pub struct Batch<'a, 'env> {
+    context: Context<'a>,
+    /// Invariant, so that buffers must outlive the whole call of `batch`.
+    buffers: PhantomData<&'env mut &'env ()>,
+}
+
+impl<'a> Context<'a> {
+    /// Runs `body`, which starts non-blocking operations, and then does a [`quiet`](Self::quiet).
+    ///
+    /// Their buffers and symmetric objects stay borrowed until this returns, so none can be freed,
+    /// reused or read too early. If `body` panics or the deadline passes, the context gives up what
+    /// it has in flight and stops.
+    pub fn batch<'env, T, E: From<Error>>(
+        &self,
+        body: impl FnOnce(&Batch<'a, 'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let loan = Loan(*self);
+        let outcome = body(&Batch { context: *self, buffers: PhantomData });
+        core::mem::forget(loan);
+        let quiet = self.block_lending(Peers::All, async |task| task.quiet(Peers::All).await);
+        outcome.and_then(|value| Ok(quiet.map(|()| value)?))
+    }
+}
+
+impl<'env> Batch<'_, 'env> {
+    /// # Safety
+    ///
+    /// The work's buffer is borrowed for `'env`, and an atomic or signal is aligned.
+    #[inline(always)]
+    unsafe fn start(&self, work: Work) -> Result<()> {
+        // SAFETY: `Context::batch` completes or abandons the operation before `'env` ends.
+        unsafe {
+            if self.context.try_mapped(&work) {
+                return Ok(());
+            }
+            // A signal leaves at once, since its target may be what the body waits for next.
+            self.context.block(async |task| task.start(work, work.signal.is_none()).await.map(drop))
+        }
+    }
+
+    /// Starts a [`Context::put`].
+    #[inline]
+    pub fn put<T: Element>(
+        &self,
+        to: impl Into<Slice<'env, T>>,
+        data: &'env [T],
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: `data` is borrowed for `'env`.
+        unsafe { self.start(self.context.put_work(to.into(), data, pe)?) }
+    }
+
+    /// Starts a [`Context::get`].
+    #[inline]
+    pub fn get<T: Element>(
+        &self,
+        into: &'env mut [T],
+        from: impl Into<Slice<'env, T>>,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: `into` is borrowed for `'env`.
+        unsafe { self.start(self.context.get_work(into, from.into(), pe)?) }
+    }
+
+    /// Starts a [`Context::put_signal`].
+    pub fn put_signal<T: Element>(
+        &self,
+        to: impl Into<Slice<'env, T>>,
+        data: &'env [T],
+        signal: Var<'env, u64>,
+        op: SignalOp,
+        value: u64,
+        pe: usize,
+    ) -> Result<()> {
+        let signal = Some(self.context.signal_on(signal, op, value)?);
+        // SAFETY: `data` is borrowed for `'env`, and a variable is aligned.
+        unsafe { self.start(Work { signal, ..self.context.put_work(to.into(), data, pe)? }) }
+    }
+
+    pub(super) fn exchange<T: AtomicScalar>(
+        &self,
+        old: &'env mut T,
+        on: Var<'env, T>,
+        atomic: Atomic,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: `old` is borrowed for `'env`, and a variable is aligned.
+        unsafe { self.start(self.context.atomic_work(on, atomic, Some(old), pe)?) }
+    }
+
+    /// Starts a [`Context::fetch`] into `value`.
+    pub fn fetch<T: AtomicScalar>(
+        &self,
+        value: &'env mut T,
+        on: Var<'env, T>,
+        pe: usize,
+    ) -> Result<()> {
+        self.exchange(value, on, atomic(AtomicOp::Fetch, T::zeroed()), pe)
+    }
+
+    /// Starts a [`Context::fetch_inc`] into `old`.
+    pub fn fetch_inc<T: AtomicInteger>(
+        &self,
+        old: &'env mut T,
+        on: Var<'env, T>,
+        pe: usize,
+    ) -> Result<()> {
+        self.fetch_add(old, on, T::from_word(1), pe)
+    }
+
+    /// Starts a [`Context::compare_swap`] into `old`.
+    pub fn compare_swap<T: AtomicInteger>(
+        &self,
+        old: &'env mut T,
+        on: Var<'env, T>,
+        expected: T,
+        value: T,
+        pe: usize,
+    ) -> Result<()> {
+        self.exchange(
+            old,
+            on,
+            atomic(AtomicOp::CompareSwap, value).expecting(expected.into_word()),
+            pe,
+        )
+    }
+}

@@ -1,0 +1,260 @@
+//! Waiting for, and testing, this PE's own variables.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::Context;
+use crate::error::fits;
+use crate::memory::load;
+use crate::{Awaited, Result, Scalar, Slice, Var};
+
+/// A comparison, read as `variable OP value`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "these are Rust's own names")]
+pub enum Compare {
+    Eq,
+    Ne,
+    Gt,
+    Ge,
+    Lt,
+    Le,
+}
+
+impl Compare {
+    #[inline(always)]
+    fn holds<T: PartialOrd>(self, variable: T, value: T) -> bool {
+        match self {
+            Self::Eq => variable == value,
+            Self::Ne => variable != value,
+            Self::Gt => variable > value,
+            Self::Ge => variable >= value,
+            Self::Lt => variable < value,
+            Self::Le => variable <= value,
+        }
+    }
+}
+
+/// A comparison on each member of a set of variables.
+#[derive(Clone, Copy, Debug)]
+pub struct Condition<'a, T> {
+    variables: Slice<'a, T>,
+    compare: Compare,
+    values: Values<'a, T>,
+    status: Option<&'a [i32]>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Values<'a, T> {
+    Same(T),
+    Each(&'a [T]),
+}
+
+impl<'a, T: Scalar> Condition<'a, T> {
+    /// Compares every variable with `value`.
+    pub fn new(variables: impl Into<Slice<'a, T>>, compare: Compare, value: T) -> Self {
+        Self { variables: variables.into(), compare, values: Values::Same(value), status: None }
+    }
+
+    /// Compares variable `i` with `values[i]`, as OpenSHMEM's `_vector` forms do.
+    pub fn vector(variables: impl Into<Slice<'a, T>>, compare: Compare, values: &'a [T]) -> Self {
+        Self { variables: variables.into(), compare, values: Values::Each(values), status: None }
+    }
+
+    /// Leaves variable `i` out of the set if `status[i]` is not 0.
+    #[must_use]
+    pub fn excluding(self, status: &'a [i32]) -> Self {
+        Self { status: Some(status), ..self }
+    }
+
+    /// Checks the lengths, and gives the first variable's offset.
+    fn check(&self, context: &Context<'_>) -> Result<u64> {
+        let len = self.variables.len();
+        fits(len, self.status.map_or(len, <[i32]>::len))?;
+        if let Values::Each(values) = self.values {
+            fits(len, values.len())?;
+        }
+        self.variables.offset_in(context.world, 0)
+    }
+
+    /// The indices in the set, starting at `first` and wrapping round.
+    fn members(&self, first: usize) -> impl Iterator<Item = usize> {
+        (first..self.variables.len())
+            .chain(0..first)
+            .filter(|&i| self.status.is_none_or(|status| status[i] == 0))
+    }
+
+    fn is_empty(&self) -> bool {
+        self.members(0).next().is_none()
+    }
+
+    fn holds(&self, context: &Context<'_>, index: usize) -> Result<bool> {
+        let value = match self.values {
+            Values::Same(value) => value,
+            Values::Each(values) => values[index],
+        };
+        Ok(self.compare.holds(context.observe(self.variables.at(index))?, value))
+    }
+
+    fn any(&self, context: &Context<'_>) -> Result<Option<usize>> {
+        // A scrambled start, not the next in turn, so that no pattern of calls starves a variable.
+        let turn = context.state.rotation.fetch_add(1, Relaxed);
+        let stirred = u64::from(turn).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        for index in self.members(((stirred as u128 * self.variables.len() as u128) >> 32) as usize)
+        {
+            if self.holds(context, index)? {
+                return Ok(Some(index));
+            }
+        }
+        Ok(None)
+    }
+
+    fn some(&self, context: &Context<'_>, indices: &mut [usize]) -> Result<Option<usize>> {
+        let mut found = 0;
+        for index in self.members(0) {
+            if self.holds(context, index)? {
+                indices[found] = index;
+                found += 1;
+            }
+        }
+        Ok((found > 0).then_some(found))
+    }
+
+    /// The first member from `first` on that does not satisfy it.
+    fn first_unmet(&self, context: &Context<'_>, first: usize) -> Result<Option<usize>> {
+        for index in self.members(first).take_while(|&index| index >= first) {
+            if !self.holds(context, index)? {
+                return Ok(Some(index));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Context<'_> {
+    /// Reads a variable of this PE. What was put before its value was is visible afterwards.
+    #[inline(always)]
+    fn observe<T: Scalar>(&self, variable: Var<'_, T>) -> Result<T> {
+        let offset = variable.offset_in(self.world)?;
+        match self.world.routes.mapped(self.pe(), offset, size_of::<T>()) {
+            // SAFETY: a variable is aligned, and this one is mapped.
+            Some(address) => Ok(T::from_word(unsafe { load(address, size_of::<T>()) })),
+            None => self.g_remote(offset, self.pe()),
+        }
+    }
+
+    /// One look at variables that any PE could change. Finding nothing is an error if one has failed.
+    #[inline(always)]
+    fn look<R>(&self, mut find: impl FnMut() -> Result<Option<R>>) -> Result<Option<R>> {
+        // Read first, so that what a peer wrote before it failed is still found.
+        let failure = self.world.check_failures(|pe| !self.world.is_acknowledged(pe));
+        match find()? {
+            None => failure.map(|()| None),
+            found => Ok(found),
+        }
+    }
+
+    fn test_once<R>(&self, find: impl FnMut() -> Result<Option<R>>) -> Result<Option<R>> {
+        self.progress()?;
+        self.look(find)
+    }
+
+    #[inline]
+    fn watch<R>(&self, offset: u64, mut find: impl FnMut() -> Result<Option<R>>) -> Result<R> {
+        self.block(async |task| {
+            task.awaited.set(Awaited::Variable { offset });
+            task.until(|| self.look(&mut find)).await
+        })
+    }
+
+    /// Reads this PE's signal. The data that was put with it is visible afterwards.
+    pub fn signal_fetch(&self, signal: Var<'_, u64>) -> Result<u64> {
+        self.progress()?;
+        self.observe(signal)
+    }
+
+    /// Waits until this PE's `variable` compares so with `value`, and returns what it then held.
+    /// It serves for signals too.
+    #[inline]
+    pub fn wait_until<T: Scalar>(
+        &self,
+        variable: Var<'_, T>,
+        compare: Compare,
+        value: T,
+    ) -> Result<T> {
+        self.watch(variable.offset_in(self.world)?, || {
+            Ok(Some(self.observe(variable)?).filter(|&seen| compare.holds(seen, value)))
+        })
+    }
+
+    /// Whether this PE's `variable` compares so with `value` now.
+    pub fn test<T: Scalar>(
+        &self,
+        variable: Var<'_, T>,
+        compare: Compare,
+        value: T,
+    ) -> Result<bool> {
+        Ok(self
+            .test_once(|| Ok(compare.holds(self.observe(variable)?, value).then_some(())))?
+            .is_some())
+    }
+
+    /// Waits until every member has satisfied the condition, not necessarily at one instant.
+    pub fn wait_until_all<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<()> {
+        let mut next = 0;
+        self.watch(condition.check(self)?, || {
+            let unmet = condition.first_unmet(self, next)?;
+            next = unmet.unwrap_or(next);
+            Ok(unmet.is_none().then_some(()))
+        })
+    }
+
+    /// Whether every member satisfies the condition. An empty set does.
+    pub fn test_all<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<bool> {
+        condition.check(self)?;
+        Ok(self
+            .test_once(|| Ok(condition.first_unmet(self, 0)?.is_none().then_some(())))?
+            .is_some())
+    }
+
+    /// Waits until a member satisfies the condition, and returns its index, or `None` at once for
+    /// an empty set. Repeated calls come to return every member that satisfies it.
+    pub fn wait_until_any<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<Option<usize>> {
+        let offset = condition.check(self)?;
+        (!condition.is_empty()).then(|| self.watch(offset, || condition.any(self))).transpose()
+    }
+
+    /// The index of a member that satisfies the condition, chosen as fairly as by `wait_until_any`.
+    pub fn test_any<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<Option<usize>> {
+        condition.check(self)?;
+        if condition.is_empty() { Ok(None) } else { self.test_once(|| condition.any(self)) }
+    }
+
+    /// Waits until a member satisfies the condition, writes the indices of all that do, and returns
+    /// how many there are, or 0 at once for an empty set. `indices` needs room for every variable.
+    pub fn wait_until_some<T: Scalar>(
+        &self,
+        condition: Condition<'_, T>,
+        indices: &mut [usize],
+    ) -> Result<usize> {
+        let offset = condition.check(self)?;
+        fits(condition.variables.len(), indices.len())?;
+        if condition.is_empty() {
+            Ok(0)
+        } else {
+            self.watch(offset, || condition.some(self, indices))
+        }
+    }
+
+    /// Like `wait_until_some`, but it returns 0 instead of waiting.
+    pub fn test_some<T: Scalar>(
+        &self,
+        condition: Condition<'_, T>,
+        indices: &mut [usize],
+    ) -> Result<usize> {
+        condition.check(self)?;
+        fits(condition.variables.len(), indices.len())?;
+        if condition.is_empty() {
+            return Ok(0);
+        }
+        Ok(self.test_once(|| condition.some(self, indices))?.unwrap_or(0))
+    }
+}

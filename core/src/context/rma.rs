@@ -1,0 +1,307 @@
+//! Blocking puts and gets.
+
+use core::ptr::NonNull;
+
+use super::Context;
+use crate::error::{fits, require};
+use crate::link::Work;
+use crate::memory::load;
+use crate::{Element, Peers, Result, Scalar, Signal, SignalOp, Slice, Transfer, Var};
+
+impl Context<'_> {
+    /// Does `work`, and returns once its buffer is free.
+    ///
+    /// # Safety
+    ///
+    /// Its buffer is valid for this call, and a store, atomic or signal is aligned.
+    #[inline(always)]
+    pub(super) unsafe fn perform(&self, work: Work) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            if self.try_mapped(&work) { Ok(()) } else { self.perform_remote(Work { ..work }) }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`perform`](Self::perform).
+    #[cold]
+    #[inline(never)]
+    pub(super) unsafe fn perform_remote(&self, work: Work) -> Result<()> {
+        let start = async |task: &super::task::Task<'_>| {
+            // SAFETY: a buffer is lent for as long as the operation uses it.
+            unsafe { task.start(work, false) }.await.map(drop)
+        };
+        match work.transfer {
+            Transfer::Store { .. } | Transfer::Atomic { result: None, .. } => self.block(start),
+            _ => self.block_lending(Peers::One(work.pe), start),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn put_work<T: Element>(
+        &self,
+        to: Slice<'_, T>,
+        data: &[T],
+        pe: usize,
+    ) -> Result<Work> {
+        let transfer = Transfer::Put { source: NonNull::from(data).cast(), len: size_of_val(data) };
+        Ok(Work::new(pe, to.offset_in(self.world, data.len())?, transfer))
+    }
+
+    #[inline(always)]
+    pub(super) fn get_work<T: Element>(
+        &self,
+        into: &mut [T],
+        from: Slice<'_, T>,
+        pe: usize,
+    ) -> Result<Work> {
+        let offset = from.offset_in(self.world, into.len())?;
+        let len = size_of_val(into);
+        Ok(Work::new(pe, offset, Transfer::Get { destination: NonNull::from(into).cast(), len }))
+    }
+
+    #[inline(always)]
+    pub(super) fn signal_on(
+        &self,
+        variable: Var<'_, u64>,
+        op: SignalOp,
+        value: u64,
+    ) -> Result<Signal> {
+        Ok(Signal { offset: variable.offset_in(self.world)?, op, value })
+    }
+
+    /// Writes one value to `pe`, all at once. It may not have arrived on return.
+    #[inline(always)]
+    pub fn p<T: Scalar>(&self, to: Var<'_, T>, value: T, pe: usize) -> Result<()> {
+        let transfer = Transfer::Store { value: value.into_word(), len: size_of::<T>() };
+        // SAFETY: there is no buffer, and a variable is aligned.
+        unsafe { self.perform(Work::new(pe, to.offset_in(self.world)?, transfer)) }
+    }
+
+    /// Reads one value from `pe`.
+    #[inline(always)]
+    pub fn g<T: Scalar>(&self, from: Var<'_, T>, pe: usize) -> Result<T> {
+        let (offset, len) = (from.offset_in(self.world)?, size_of::<T>());
+        match self.mapped(&Work::new(pe, offset, Transfer::Store { value: 0, len })) {
+            // SAFETY: a variable is aligned, and this one is mapped.
+            Some(source) => Ok(T::from_word(unsafe { load(source, len) })),
+            None => self.g_remote(offset, pe),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn g_remote<T: Scalar>(&self, offset: u64, pe: usize) -> Result<T> {
+        let mut value = T::zeroed();
+        let transfer =
+            Transfer::Get { destination: NonNull::from(&mut value).cast(), len: size_of::<T>() };
+        // SAFETY: `value` outlives the call.
+        unsafe { self.perform_remote(Work::new(pe, offset, transfer)) }?;
+        Ok(value)
+    }
+
+    /// Copies `data` to the start of `to` on `pe`. On return `data` may be reused, but it may not
+    /// have arrived.
+    #[inline]
+    pub fn put<'s, T: Element>(
+        &self,
+        to: impl Into<Slice<'s, T>>,
+        data: &[T],
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: `data` outlives the call.
+        unsafe { self.perform(self.put_work(to.into(), data, pe)?) }
+    }
+
+    /// Fills `into` from the start of `from` on `pe`.
+    #[inline]
+    pub fn get<'s, T: Element>(
+        &self,
+        into: &mut [T],
+        from: impl Into<Slice<'s, T>>,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: `into` outlives the call, and any bytes are a `T`.
+        unsafe { self.perform(self.get_work(into, from.into(), pe)?) }
+    }
+
+    /// Copies `data` to this PE's own part of `to`, and completes that.
+    pub fn write<'s, T: Element>(&self, to: impl Into<Slice<'s, T>>, data: &[T]) -> Result<()> {
+        self.put(to, data, self.pe())?;
+        self.quiet_pe(self.pe())
+    }
+
+    /// Fills `into` from this PE's own part of `from`.
+    pub fn read<'s, T: Element>(
+        &self,
+        into: &mut [T],
+        from: impl Into<Slice<'s, T>>,
+    ) -> Result<()> {
+        self.get(into, from, self.pe())
+    }
+
+    /// A [`put`](Self::put) whose source is this PE's part of another symmetric array.
+    pub fn put_from<'s, T: Element>(
+        &self,
+        to: impl Into<Slice<'s, T>>,
+        from: impl Into<Slice<'s, T>>,
+        pe: usize,
+    ) -> Result<()> {
+        let from = from.into();
+        let transfer = Transfer::Put { source: self.local(from)?, len: from.bytes() };
+        // SAFETY: `from` is borrowed for the call.
+        unsafe {
+            self.perform(Work::new(pe, to.into().offset_in(self.world, from.len())?, transfer))
+        }
+    }
+
+    /// A [`get`](Self::get) whose destination is this PE's part of another symmetric array.
+    pub fn get_into<'s, T: Element>(
+        &self,
+        into: impl Into<Slice<'s, T>>,
+        from: impl Into<Slice<'s, T>>,
+        pe: usize,
+    ) -> Result<()> {
+        let into = into.into();
+        let transfer = Transfer::Get { destination: self.local(into)?, len: into.bytes() };
+        // SAFETY: `into` is borrowed for the call.
+        unsafe {
+            self.perform(Work::new(pe, from.into().offset_in(self.world, into.len())?, transfer))
+        }
+    }
+
+    fn local<T: Element>(&self, array: Slice<'_, T>) -> Result<NonNull<u8>> {
+        let address = self.address(array, self.pe())?.ok_or(crate::Error::Unsupported {
+            what: "device memory as the local side of a host call",
+            remedy: "copy it through a host buffer",
+        })?;
+        Ok(address.cast())
+    }
+
+    /// Copies `data` into `to` on `pe`, starting `skip` bytes in, whatever its element type.
+    pub fn put_bytes<'s, T: Element>(
+        &self,
+        to: impl Into<Slice<'s, T>>,
+        skip: usize,
+        data: &[u8],
+        pe: usize,
+    ) -> Result<()> {
+        self.put(self.bytes_of(to.into())?.slice(skip..)?, data, pe)
+    }
+
+    /// Fills `into` from `from` on `pe`, starting `skip` bytes in, whatever its element type.
+    pub fn get_bytes<'s, T: Element>(
+        &self,
+        into: &mut [u8],
+        from: impl Into<Slice<'s, T>>,
+        skip: usize,
+        pe: usize,
+    ) -> Result<()> {
+        self.get(into, self.bytes_of(from.into())?.slice(skip..)?, pe)
+    }
+
+    fn bytes_of<T: Element>(&self, array: Slice<'_, T>) -> Result<Slice<'_, u8>> {
+        Ok(Slice::new(self.world, array.offset_in(self.world, 0)?, array.bytes()))
+    }
+
+    /// Copies `data[i * data_stride]` to `to[i * to_stride]` on `pe`, for each `i` below `count`.
+    pub fn put_strided<'s, T: Element>(
+        &self,
+        to: impl Into<Slice<'s, T>>,
+        to_stride: usize,
+        data: &[T],
+        data_stride: usize,
+        count: usize,
+        pe: usize,
+    ) -> Result<()> {
+        fits(span(count, data_stride)?, data.len())?;
+        let (source, len) = (NonNull::from(data).cast::<T>(), size_of::<T>());
+        // SAFETY: `data` outlives the call, and each element is within it, as just checked.
+        unsafe {
+            self.strided(to.into(), to_stride, count, pe, |i| Transfer::Put {
+                source: source.add(i * data_stride).cast(),
+                len,
+            })
+        }
+    }
+
+    /// Copies `from[i * from_stride]` on `pe` to `into[i * into_stride]`, for each `i` below `count`.
+    pub fn get_strided<'s, T: Element>(
+        &self,
+        into: &mut [T],
+        into_stride: usize,
+        from: impl Into<Slice<'s, T>>,
+        from_stride: usize,
+        count: usize,
+        pe: usize,
+    ) -> Result<()> {
+        fits(span(count, into_stride)?, into.len())?;
+        let (first, len) = (NonNull::from(into).cast::<T>(), size_of::<T>());
+        // SAFETY: `into` outlives the call, and each element is within it, as just checked.
+        unsafe {
+            self.strided(from.into(), from_stride, count, pe, |i| Transfer::Get {
+                destination: first.add(i * into_stride).cast(),
+                len,
+            })
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Each transfer's buffer is valid for this call.
+    unsafe fn strided<T: Element>(
+        &self,
+        remote: Slice<'_, T>,
+        stride: usize,
+        count: usize,
+        pe: usize,
+        transfer: impl Fn(usize) -> Transfer,
+    ) -> Result<()> {
+        let first = remote.offset_in(self.world, span(count, stride)?)?;
+        self.world.check_pe(pe)?;
+        self.block_lending(Peers::One(pe), async |task| {
+            for i in 0..count {
+                let work = Work::new(pe, first + (i * stride * size_of::<T>()) as u64, transfer(i));
+                // SAFETY: the buffer is lent for as long as the operation uses it.
+                unsafe { task.start(work, i + 1 < count) }.await?;
+            }
+            Ok(())
+        })
+    }
+
+    /// A [`put`](Self::put), and then an update of `signal` on the same PE. Whoever sees the update
+    /// sees the data. Concurrent signals on one variable must use the same `op`.
+    #[inline]
+    pub fn put_signal<'s, T: Element>(
+        &self,
+        to: impl Into<Slice<'s, T>>,
+        data: &[T],
+        signal: Var<'_, u64>,
+        op: SignalOp,
+        value: u64,
+        pe: usize,
+    ) -> Result<()> {
+        let signal = Some(self.signal_on(signal, op, value)?);
+        // SAFETY: `data` outlives the call, and a variable is aligned.
+        unsafe { self.perform(Work { signal, ..self.put_work(to.into(), data, pe)? }) }
+    }
+
+    /// Where this process can load and store `pe`'s part of `array`, if it is mapped.
+    pub fn address<'s, T: Element>(
+        &self,
+        array: impl Into<Slice<'s, T>>,
+        pe: usize,
+    ) -> Result<Option<NonNull<T>>> {
+        let array = array.into();
+        let address =
+            self.world.locate(pe, array.offset_in(self.world, 0)?, array.bytes() as u64)?;
+        Ok(address.map(NonNull::cast))
+    }
+}
+
+/// How many elements an array needs to hold `count` of them `stride` apart.
+pub(crate) fn span(count: usize, stride: usize) -> Result<usize> {
+    require(stride > 0, "a stride must be at least 1")?;
+    Ok(count.checked_sub(1).map_or(0, |last| last.saturating_mul(stride).saturating_add(1)))
+}

@@ -1,0 +1,229 @@
+//! Everything that may have to wait, as futures.
+//!
+//! A future is a resumable state machine that needs no allocator. A context polls one in a loop,
+//! pausing between polls, and a proxy can poll one once a step. No waker is ever used.
+
+use core::cell::Cell;
+use core::future::poll_fn;
+use core::pin::pin;
+use core::sync::atomic::Ordering::Acquire;
+use core::task::{Poll, Waker};
+
+use super::Context;
+use crate::error::require;
+use crate::link::Work;
+use crate::{Awaited, Completion, Error, Peers, Result, Start, Ticket};
+
+/// One call's use of a context. It remembers what it is waiting for, for a timeout to say.
+#[derive(Debug)]
+pub struct Task<'a> {
+    pub(crate) context: Context<'a>,
+    pub(crate) awaited: Cell<Awaited>,
+    /// Whether it is waiting for all peers, so that the slow one is yet to be found.
+    awaits_all: Cell<bool>,
+}
+
+impl<'a> Task<'a> {
+    /// A task that has not waited yet.
+    pub fn new(context: Context<'a>) -> Self {
+        Self { context, awaited: Cell::new(Awaited::Proxy), awaits_all: Cell::new(false) }
+    }
+
+    /// Polls until `poll` gives a value or an error.
+    #[inline]
+    pub(crate) fn until<T>(
+        &self,
+        mut poll: impl FnMut() -> Result<Option<T>>,
+    ) -> impl Future<Output = Result<T>> {
+        poll_fn(move |_| poll().transpose().map_or(Poll::Pending, Poll::Ready))
+    }
+
+    /// Checks and starts `work`. Returns its ticket, or 0 if it is complete already.
+    ///
+    /// # Safety
+    ///
+    /// Its buffer stays valid until [`reach`](Self::reach) has ended for its PE, even if this fails.
+    pub(crate) async unsafe fn start(&self, mut work: Work, more: bool) -> Result<Ticket> {
+        let Context { world, state, .. } = self.context;
+        // SAFETY: the caller vouches for the buffer.
+        if unsafe { self.context.try_mapped(&work) } {
+            return Ok(0);
+        }
+        work.check(world)?;
+        let exclusive = state.options.private || state.options.serialized;
+        require(
+            !(exclusive && state.shared.is_locked()),
+            "a private or serialized context takes one thread at a time",
+        )?;
+        self.awaited.set(Awaited::Completion { pe: work.pe });
+        self.until(|| {
+            state.locked(|shared| {
+                // SAFETY: the work is checked, and the caller vouches for the buffer.
+                let started = unsafe { shared.link.start(world, &mut work, more) }?;
+                Ok((started == Start::Started).then(|| shared.link.last()))
+            })
+        })
+        .await
+    }
+
+    /// Waits until operations to `peers` up to `ticket` have reached `level` or been lost.
+    pub(crate) async fn reach(
+        &self,
+        peers: Peers,
+        ticket: Ticket,
+        level: Completion,
+    ) -> Result<()> {
+        let Context { world, state, .. } = self.context;
+        match peers {
+            Peers::One(pe) => self.awaited.set(Awaited::Completion { pe }),
+            Peers::All => self.awaits_all.set(true),
+        }
+        let poll = || state.locked(|shared| shared.link.reached(world, peers, ticket, level));
+        let outcome = self.until(|| Ok(poll()?.then_some(()))).await;
+        self.awaits_all.set(false);
+        outcome
+    }
+
+    /// The same, for all that has been started so far.
+    pub(crate) async fn flush(&self, peers: Peers, level: Completion) -> Result<()> {
+        let state = self.context.state;
+        if state.idle.load(Acquire) {
+            return Ok(());
+        }
+        self.reach(peers, state.locked(|shared| shared.link.last()), level).await
+    }
+
+    pub(crate) async fn quiet(&self, peers: Peers) -> Result<()> {
+        let Context { world, state, .. } = self.context;
+        if self.context.quiet_locally() {
+            return Ok(());
+        }
+        self.flush(peers, Completion::Remote).await?;
+        let lost = state.locked(|shared| {
+            let news = if peers == Peers::All { shared.link.take_lost() } else { None };
+            shared.lost = news.or(shared.lost.filter(|&pe| !world.is_acknowledged(pe)));
+            shared.lost
+        });
+        lost.filter(|&pe| peers.contains(pe)).map_or(Ok(()), |pe| Err(world.gone_error(pe)))
+    }
+
+    /// What to name in a timeout.
+    #[cold]
+    fn culprit(&self) -> Awaited {
+        let Context { world, state, .. } = self.context;
+        if !self.awaits_all.get() {
+            return self.awaited.get();
+        }
+        let slow = state.locked(|shared| {
+            let last = shared.link.last();
+            (0..world.size()).find(|&pe| {
+                shared.link.reached(world, Peers::One(pe), last, Completion::Remote) == Ok(false)
+            })
+        });
+        slow.filter(|_| state.direct).map_or(Awaited::Proxy, |pe| Awaited::Completion { pe })
+    }
+}
+
+impl<'a> Context<'a> {
+    /// Does `work` with loads and stores if that is allowed, and says whether it did.
+    ///
+    /// # Safety
+    ///
+    /// Its buffer is valid, and a store, atomic or signal is aligned.
+    #[inline(always)]
+    pub(crate) unsafe fn try_mapped(&self, work: &Work) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        self.state.open.load(Acquire) && unsafe { work.try_mapped(self.world) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn mapped(&self, work: &Work) -> Option<core::ptr::NonNull<u8>> {
+        if self.state.open.load(Acquire) { work.mapped(self.world) } else { None }
+    }
+
+    /// Polls a future to its end or to the deadline.
+    #[inline]
+    pub(crate) fn block<T>(&self, body: impl AsyncFnOnce(&Task<'a>) -> Result<T>) -> Result<T> {
+        let task = Task::new(*self);
+        let mut future = pin!(body(&task));
+        let mut patience = Patience::default();
+        loop {
+            if let Poll::Ready(outcome) =
+                future.as_mut().poll(&mut core::task::Context::from_waker(Waker::noop()))
+            {
+                return outcome;
+            }
+            patience.pause(&task)?;
+        }
+    }
+
+    /// Like [`block`](Self::block), for a body that lends the caller's memory to operations on
+    /// `peers`. However it ends, nothing touches that memory afterwards.
+    pub(crate) fn block_lending<T>(
+        &self,
+        peers: Peers,
+        body: impl AsyncFnOnce(&Task<'a>) -> Result<T>,
+    ) -> Result<T> {
+        let loan = Loan(*self);
+        let outcome = self.block(async |task| {
+            let outcome = body(task).await;
+            let known = outcome.is_ok() || !matches!(peers, Peers::One(pe) if pe >= self.size());
+            let flushed = if known { task.flush(peers, Completion::Local).await } else { Ok(()) };
+            Ok(outcome.and_then(|value| flushed.map(|()| value)))
+        });
+        // Only a timeout or a failure of progress ends `block` with operations in flight.
+        let outcome = outcome.map_err(|error| match error {
+            Error::Timeout { awaited: Awaited::Completion { pe }, after } => {
+                Error::Timeout { awaited: Awaited::Transfer { pe }, after }
+            }
+            other => other,
+        })?;
+        core::mem::forget(loan);
+        outcome
+    }
+}
+
+/// Stops the context if it is dropped, since borrowed memory is about to go.
+pub(crate) struct Loan<'a>(pub(crate) Context<'a>);
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        let Context { world, state, .. } = self.0;
+        let mut rounds = 0_u32;
+        state.locked(|shared| shared.link.stop(Error::Stopped));
+        while state
+            .locked(|shared| shared.link.reached(world, Peers::All, 0, Completion::Local))
+            .is_ok()
+        {
+            world.wait.pause(rounds);
+            rounds = rounds.saturating_add(1);
+        }
+    }
+}
+
+/// The pauses of one wait.
+#[derive(Default)]
+struct Patience {
+    rounds: u32,
+    since: Option<core::time::Duration>,
+}
+
+impl Patience {
+    #[inline]
+    fn pause(&mut self, task: &Task<'_>) -> Result<()> {
+        let Context { world, timeout, .. } = task.context;
+        task.context.progress()?;
+        // Reading the clock costs more than a poll, so the first rounds, which spin, mostly skip it.
+        if let Some(after) = timeout
+            && (self.rounds > 256 || self.rounds % 16 == 15)
+        {
+            let now = world.wait.now();
+            if now.saturating_sub(*self.since.get_or_insert(now)) >= after {
+                return Err(Error::Timeout { awaited: task.culprit(), after });
+            }
+        }
+        world.wait.pause(self.rounds);
+        self.rounds = self.rounds.saturating_add(1);
+        Ok(())
+    }
+}

@@ -1,0 +1,441 @@
+//! An endpoint with all that its transport lacks: routing, splitting, ordering and atomics.
+//!
+//! Contexts and proxies both reach peers through a link. Nothing in it waits.
+
+use core::ptr::NonNull;
+use core::sync::atomic::{Ordering, fence};
+
+use crate::emulate::Request;
+use crate::lent::Lent;
+use crate::{
+    Atomic, AtomicOp, Capabilities, Completion, Endpoint, Error, Operation, Peers, Result, Signal,
+    SignalOp, Start, Ticket, Transfer, Width, World,
+};
+
+/// An operation of any size, and the signal that must follow it. Starting it uses it up.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Work {
+    pub(crate) pe: usize,
+    pub(crate) offset: u64,
+    pub(crate) transfer: Transfer,
+    pub(crate) signal: Option<Signal>,
+}
+
+impl Work {
+    #[inline(always)]
+    pub(crate) fn new(pe: usize, offset: u64, transfer: Transfer) -> Self {
+        Self { pe, offset, transfer, signal: None }
+    }
+
+    /// Checks the PE, and the bounds and alignment of the transfer and of its signal.
+    pub(crate) fn check(&self, world: &World<'_>) -> Result<()> {
+        let len = self.transfer.bytes();
+        world.locate(self.pe, self.offset, len as u64)?;
+        if matches!(self.transfer, Transfer::Store { .. } | Transfer::Atomic { .. }) {
+            check_aligned(self.offset, len)?;
+        }
+        self.signal.map_or(Ok(()), |signal| Self::signal(self.pe, signal).check(world))
+    }
+
+    #[inline(always)]
+    pub(crate) fn signal(pe: usize, Signal { offset, op, value }: Signal) -> Self {
+        let add = Atomic::new(AtomicOp::Add, Width::Bits64, value);
+        Self::new(
+            pe,
+            offset,
+            match op {
+                SignalOp::Set => Transfer::Store { value, len: 8 },
+                SignalOp::Add => Transfer::Atomic { atomic: add, result: None },
+            },
+        )
+    }
+
+    /// Its target, if loads, stores or the CPU's atomics may be used on it.
+    #[inline(always)]
+    pub(crate) fn mapped(&self, world: &World<'_>) -> Option<NonNull<u8>> {
+        let target = world.routes.mapped(self.pe, self.offset, self.transfer.bytes())?;
+        match self.transfer {
+            Transfer::Atomic { atomic, .. }
+                if !world.routes.cpu_atomics(self.offset, atomic.width) =>
+            {
+                None
+            }
+            _ => Some(target),
+        }
+    }
+
+    /// Does it with loads and stores if its targets are mapped, and says whether it did.
+    ///
+    /// # Safety
+    ///
+    /// Its buffer is valid, and a store, atomic or signal is aligned.
+    #[inline(always)]
+    pub(crate) unsafe fn try_mapped(&self, world: &World<'_>) -> bool {
+        let Some(target) = self.mapped(world) else { return false };
+        // SAFETY: the targets are mapped symmetric memory, and the caller vouches for the rest.
+        // A signal is a release, so it follows the data.
+        unsafe {
+            match self.signal.map(|signal| Work::signal(self.pe, signal)) {
+                None => self.transfer.execute(target),
+                Some(signal) => {
+                    let Some(variable) = signal.mapped(world) else { return false };
+                    self.transfer.execute(target);
+                    signal.transfer.execute(variable);
+                }
+            }
+        }
+        true
+    }
+
+    /// Takes up to `most` bytes off the front of a put or get, if it is longer than that.
+    fn split(&self, most: usize) -> Option<(Transfer, Self)> {
+        let later = |buffer: NonNull<u8>| {
+            // SAFETY: the buffer is longer than `most`.
+            unsafe { buffer.add(most) }
+        };
+        let (first, rest) = match self.transfer {
+            Transfer::Put { source, len } if len > most => (
+                Transfer::Put { source, len: most },
+                Transfer::Put { source: later(source), len: len - most },
+            ),
+            Transfer::Get { destination, len } if len > most => (
+                Transfer::Get { destination, len: most },
+                Transfer::Get { destination: later(destination), len: len - most },
+            ),
+            _ => return None,
+        };
+        Some((first, Self { offset: self.offset + most as u64, transfer: rest, ..*self }))
+    }
+}
+
+pub(crate) fn check_aligned(offset: u64, align: usize) -> Result<()> {
+    if offset.is_multiple_of(align as u64) {
+        Ok(())
+    } else {
+        Err(Error::Misaligned { offset, align })
+    }
+}
+
+pub(crate) struct Link {
+    endpoint: Lent<dyn Endpoint>,
+    capabilities: Capabilities,
+    /// Whether mapped peers are reached by loads and stores.
+    direct: bool,
+    id: usize,
+    /// The last ticket given, the last that a fence followed, and the last known complete.
+    last: Ticket,
+    fenced: Ticket,
+    complete: Ticket,
+    /// The last ticket that went to the agent.
+    emulated: Ticket,
+    /// Bit `pe % 64` is set if an operation to `pe` may be in flight.
+    touched: u64,
+    /// How many gone peers have been abandoned.
+    abandoned: usize,
+    /// A gone peer to whom operations were in flight, until someone takes the news.
+    lost: Option<usize>,
+    /// Why it stopped, and whether the endpoint has let go of all buffers since.
+    stopped: Option<(Error, bool)>,
+}
+
+impl Link {
+    pub(crate) fn new(
+        world: &World<'_>,
+        endpoint: Lent<dyn Endpoint>,
+        capabilities: Capabilities,
+        direct: bool,
+    ) -> Self {
+        Self {
+            endpoint,
+            capabilities,
+            direct,
+            id: world.links.fetch_add(1, Ordering::Relaxed),
+            last: 0,
+            fenced: 0,
+            complete: 0,
+            emulated: 0,
+            touched: 0,
+            abandoned: 0,
+            lost: None,
+            stopped: None,
+        }
+    }
+
+    pub(crate) fn last(&self) -> Ticket {
+        self.last
+    }
+
+    /// Whether a mapped target may be touched without asking the link.
+    #[inline]
+    pub(crate) fn is_open(&self) -> bool {
+        self.direct && self.fenced <= self.complete && self.stopped.is_none()
+    }
+
+    /// Whether there is nothing in flight and nothing to report.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.last == self.complete && self.lost.is_none() && self.stopped.is_none()
+    }
+
+    pub(crate) fn take_lost(&mut self) -> Option<usize> {
+        self.lost.take()
+    }
+
+    /// Starts as much of `work` as it can. After `Busy`, `work` is what is left. After an error,
+    /// a part may be in flight, until [`reached`](Self::reached) says otherwise.
+    ///
+    /// # Safety
+    ///
+    /// `work` has been checked, and its buffer stays valid until `reached` gives true or an error.
+    pub(crate) unsafe fn start(
+        &mut self,
+        world: &World<'_>,
+        work: &mut Work,
+        more: bool,
+    ) -> Result<Start> {
+        if !self.settle(world)? {
+            return Ok(Start::Busy);
+        }
+        loop {
+            let mapped = work.mapped(world).filter(|_| self.direct);
+            let split = work.split(self.capabilities.max_transfer).filter(|_| mapped.is_none());
+            let piece = Work { transfer: split.map_or(work.transfer, |(first, _)| first), ..*work };
+            let more = more || split.is_some() || work.signal.is_some();
+            // SAFETY: the piece is part of `work`, for which the caller vouches.
+            if unsafe { self.start_piece(world, &piece, mapped, more) }? == Start::Busy {
+                return self.progress(world).map(|()| Start::Busy);
+            }
+            *work = match (split, work.signal) {
+                (Some((_, rest)), _) => rest,
+                (None, Some(signal)) => {
+                    self.fence(world, Peers::One(work.pe))?;
+                    Work::signal(work.pe, signal)
+                }
+                (None, None) => return Ok(Start::Started),
+            };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`start`](Self::start), and `mapped` is the piece's target.
+    #[inline]
+    unsafe fn start_piece(
+        &mut self,
+        world: &World<'_>,
+        piece: &Work,
+        mapped: Option<NonNull<u8>>,
+        more: bool,
+    ) -> Result<Start> {
+        let Work { pe, offset, transfer, .. } = *piece;
+        // Again, since a peer or a segment may have gone while the work waited.
+        world.locate(pe, offset, transfer.bytes() as u64)?;
+        if transfer.bytes() == 0 {
+            return Ok(Start::Started);
+        }
+        let lacking = match transfer {
+            Transfer::Atomic { atomic, result } if mapped.is_none() && !self.executes(&atomic) => {
+                Some((atomic, result))
+            }
+            _ => None,
+        };
+        // The endpoint's fence orders only what goes through the endpoint on both sides of it.
+        let ordered = self.capabilities.fences
+            && mapped.is_none()
+            && lacking.is_none()
+            && self.emulated <= self.complete;
+        let is_get = matches!(transfer, Transfer::Get { .. });
+        if self.fenced > self.complete
+            && !ordered
+            && !is_get
+            && !self.reached(world, Peers::One(pe), self.fenced, Completion::Remote)?
+        {
+            return Ok(Start::Busy);
+        }
+        if let Some(target) = mapped {
+            // SAFETY: the target is checked symmetric memory, and the caller vouches for the buffer.
+            unsafe { transfer.execute(target) };
+            return Ok(Start::Started);
+        }
+        let ticket = self.last + 1;
+        // SAFETY: `reached` covers both the agent and the endpoint, so the buffer outlives their use.
+        let outcome = unsafe {
+            match lacking {
+                Some((atomic, result)) => {
+                    self.emulated = ticket;
+                    let request =
+                        Request { pe, offset, atomic, result, owner: Some(self.id), ticket };
+                    world.lock(&world.agent).submit(world, request)
+                }
+                None => self.endpoint.start(&Operation { pe, offset, transfer, ticket, more }),
+            }
+        };
+        match outcome {
+            Ok(Start::Started) => {
+                (self.last, self.touched) = (ticket, self.touched | 1 << (pe % 64))
+            }
+            Ok(Start::Busy) => self.emulated = self.emulated.min(self.last),
+            // The operation was refused, and what is in flight is unharmed.
+            Err(error @ Error::Unsupported { .. }) => return Err(error),
+            Err(error) => return self.absorb(world, error).map(|()| Start::Busy),
+        }
+        outcome
+    }
+
+    fn executes(&self, atomic: &Atomic) -> bool {
+        let declared = self.capabilities.atomics(atomic.width);
+        declared.contains(atomic.op) && declared.contains(AtomicOp::CompareSwap)
+    }
+
+    /// Orders earlier puts and atomics to each of `peers` before later ones to the same PE.
+    pub(crate) fn fence(&mut self, world: &World<'_>, peers: Peers) -> Result<()> {
+        // Orders this thread's stores to mapped peers before its later ones, for those peers.
+        fence(Ordering::Release);
+        if self.last > self.complete && self.stopped.is_none() {
+            self.fenced = self.last;
+            if self.capabilities.fences
+                && let Err(error) = self.endpoint.fence(peers)
+            {
+                // A fence that may not have happened is made up for by waiting, as for the agent.
+                self.emulated = self.last;
+                self.absorb(world, error)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether operations to `peers` up to `ticket` have reached `level`, or been lost with a peer.
+    /// Asking about one gone peer is an error. After any error, their buffers are free.
+    pub(crate) fn reached(
+        &mut self,
+        world: &World<'_>,
+        peers: Peers,
+        ticket: Ticket,
+        level: Completion,
+    ) -> Result<bool> {
+        if !self.settle(world)? {
+            return Ok(false);
+        }
+        if let Peers::One(pe) = peers
+            && world.is_gone(pe)
+        {
+            // It may have gone since `settle` looked.
+            return if self.settle(world)? && self.abandoned == world.gone_count() {
+                Err(world.gone_error(pe))
+            } else {
+                Ok(false)
+            };
+        }
+        if ticket <= self.complete {
+            return Ok(true);
+        }
+        let reached = match self.test(world, peers, ticket, level) {
+            Ok(reached) => reached,
+            Err(error) => return self.absorb(world, error).or(Ok(())).map(|()| false),
+        };
+        if reached && peers == Peers::All && level == Completion::Remote {
+            self.complete = ticket;
+            if ticket == self.last {
+                self.touched = 0;
+            }
+        }
+        Ok(reached)
+    }
+
+    fn test(
+        &mut self,
+        world: &World<'_>,
+        peers: Peers,
+        ticket: Ticket,
+        level: Completion,
+    ) -> Result<bool> {
+        let reached = self.endpoint.test(peers, ticket, level)?;
+        if self.emulated <= self.complete {
+            return Ok(reached);
+        }
+        let mut agent = world.lock(&world.agent);
+        agent.step(world)?;
+        Ok(!agent.pending(self.id, peers, ticket)? && reached)
+    }
+
+    /// Sends what is held back, and reaps completions.
+    pub(crate) fn progress(&mut self, world: &World<'_>) -> Result<()> {
+        if self.settle(world)?
+            && let Err(error) = self.endpoint.progress()
+        {
+            self.absorb(world, error)?;
+        }
+        Ok(())
+    }
+
+    /// Records an endpoint's error. A peer's failure costs that peer; anything else stops the link.
+    #[cold]
+    fn absorb(&mut self, world: &World<'_>, error: Error) -> Result<()> {
+        match error {
+            Error::PeerFailed { pe } | Error::PeerFinished { pe } if pe < world.size() => {
+                world.mark_gone(pe);
+                if self.touched >> (pe % 64) & 1 == 1 {
+                    self.lost = Some(pe);
+                }
+                // The peer is abandoned again, in case the news came after the first time.
+                self.abandoned = usize::MAX;
+                Ok(())
+            }
+            _ => {
+                self.stop(error);
+                Err(error)
+            }
+        }
+    }
+
+    /// Gives up on everything in flight. `reached` reports `error` once the buffers are free.
+    pub(crate) fn stop(&mut self, error: Error) {
+        self.stopped.get_or_insert((error, false));
+    }
+
+    /// Abandons what must be abandoned, and says whether that is done. A stopped link then gives
+    /// its error.
+    #[inline]
+    fn settle(&mut self, world: &World<'_>) -> Result<bool> {
+        if self.stopped.is_none() && self.abandoned == world.gone_count() {
+            Ok(true)
+        } else {
+            self.abandon(world)
+        }
+    }
+
+    #[cold]
+    fn abandon(&mut self, world: &World<'_>) -> Result<bool> {
+        if let Some((error, free)) = self.stopped {
+            let free = free || self.release(world, Peers::All);
+            self.stopped = Some((error, free));
+            return if free { Err(error) } else { Ok(false) };
+        }
+        let (gone, mut free) = (world.gone_count(), true);
+        for pe in (0..world.size()).filter(|&pe| world.is_gone(pe)) {
+            let peer = Peers::One(pe);
+            if self.touched >> (pe % 64) & 1 == 1
+                && self.test(world, peer, self.last, Completion::Remote) != Ok(true)
+            {
+                self.lost = Some(pe);
+            }
+            free &= self.release(world, peer);
+        }
+        if free {
+            self.abandoned = gone;
+        }
+        Ok(free)
+    }
+
+    fn release(&mut self, world: &World<'_>, peers: Peers) -> bool {
+        self.disown(world, peers);
+        self.endpoint.abandon(peers)
+    }
+
+    /// Leaves this link's emulated atomics to finish by themselves.
+    pub(crate) fn disown(&mut self, world: &World<'_>, peers: Peers) {
+        if self.emulated > self.complete {
+            world.lock(&world.agent).disown(self.id, peers);
+        }
+    }
+}

@@ -1,0 +1,340 @@
+//! The proxy: it drains a ring into a transport.
+
+mod backlog;
+mod check;
+
+use core::mem::MaybeUninit;
+use core::ptr::NonNull;
+
+use crate::error::require;
+use crate::lent::Lent;
+use crate::link::Link;
+use crate::memory::{load, prefetch, store};
+use crate::queue::{Consumer, Format};
+use crate::{Action, Command, Completion, Endpoint, Error, Peers, Result, World};
+pub use backlog::Pending;
+use backlog::{Backlog, Ended, Stage};
+pub use check::Buffers;
+use check::{Checked, check};
+
+/// The most commands that one step takes.
+const BATCH: usize = 1024;
+/// How many plain stores are decoded, and their targets prefetched, before any is done.
+const RUN: usize = 64;
+
+/// What a [`Proxy::step`] found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Step {
+    /// Nothing to do.
+    Idle,
+    /// Nothing new, but operations are in flight.
+    Waiting,
+    /// Work, so there may be more.
+    Worked,
+}
+
+/// Something that a CPU must keep doing for others. The embedder owns the loop and the thread.
+///
+/// This one serves several in turn:
+///
+/// ```
+/// use farput_core::{Proxy, Result, Step};
+///
+/// struct All<'a>(Vec<Box<dyn Proxy + 'a>>);
+///
+/// impl Proxy for All<'_> {
+///     fn step(&mut self) -> Result<Step> {
+///         self.0.iter_mut().try_fold(Step::Idle, |most, proxy| Ok(most.max(proxy.step()?)))
+///     }
+/// }
+///
+/// assert_eq!(All(Vec::new()).step(), Ok(Step::Idle));
+/// ```
+pub trait Proxy {
+    /// Does a bounded amount of work, and never waits. An error is final: it has stopped.
+    fn step(&mut self) -> Result<Step>;
+}
+
+/// Calls [`World::progress`].
+impl Proxy for &World<'_> {
+    fn step(&mut self) -> Result<Step> {
+        Ok(if self.progress()? { Step::Worked } else { Step::Idle })
+    }
+}
+
+/// Drains one ring. It copies each command out, checks it, and only then acts.
+///
+/// A bad command touches no memory: it stops the ring, with a [`Fault`](crate::queue::Fault) that
+/// both producers and host can read. A failed peer costs only the commands aimed at it.
+pub struct RingProxy<'a, F: Format> {
+    world: &'a World<'a>,
+    consumer: Consumer<'a, F>,
+    link: Link,
+    backlog: Backlog<'a>,
+    buffers: Buffers<'a>,
+    /// How many gone peers the producers have been told of.
+    reported: usize,
+    /// Where and why it is stopping, and whether the producers have been told.
+    stopping: Option<(u64, Error, bool)>,
+}
+
+impl<F: Format> core::fmt::Debug for RingProxy<'_, F> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("RingProxy").field("index", &self.consumer.index()).finish_non_exhaustive()
+    }
+}
+
+impl<'a, F: Format> RingProxy<'a, F> {
+    /// A proxy that keeps up to `backlog.len()` commands for slow peers while it serves the others.
+    ///
+    /// # Safety
+    ///
+    /// The endpoint was opened by the world's transport and has not been used. The memory that
+    /// `buffers` allows is valid, and not behind a plain reference, while a command names it. The
+    /// proxy is dropped, not leaked.
+    pub unsafe fn new(
+        world: &'a World<'a>,
+        consumer: Consumer<'a, F>,
+        endpoint: &'a mut dyn Endpoint,
+        buffers: Buffers<'a>,
+        backlog: &'a mut [Pending],
+    ) -> Result<Self> {
+        require(!backlog.is_empty(), "a proxy needs a backlog of at least one command")?;
+        // SAFETY: the proxy holds the borrow for `'a`.
+        let link = Link::new(world, unsafe { Lent::endpoint(endpoint) }, world.capabilities, true);
+        Ok(Self {
+            world,
+            consumer,
+            link,
+            backlog: Backlog::new(backlog),
+            buffers,
+            reported: 0,
+            stopping: None,
+        })
+    }
+
+    /// Whether mapped peers may be reached without asking the link or the backlog.
+    #[inline(always)]
+    fn is_open(&self) -> bool {
+        self.link.is_open() && !self.backlog.holds_up(Peers::All)
+    }
+
+    /// Does a run of plain stores to mapped peers, and returns how many. It leaves a bad one in the
+    /// ring, for [`execute`](Self::execute) to report.
+    #[inline(never)]
+    fn store_run(&mut self) -> usize {
+        let (routes, floor) = (&self.world.routes, self.buffers.floor(self.world));
+        let mut run = [const { MaybeUninit::<(NonNull<u8>, u64)>::uninit() }; RUN];
+        let taken = self.consumer.take_stores(RUN, |nth, plain| {
+            let allowed = plain.offset >= floor && plain.offset.is_multiple_of(8);
+            let Some(target) = routes.mapped(plain.pe, plain.offset, 8).filter(|_| allowed) else {
+                return false;
+            };
+            prefetch(target);
+            run[nth].write((target, plain.value));
+            true
+        });
+        for entry in &run[..taken] {
+            // SAFETY: the first `taken` entries were written, each with an aligned, mapped word.
+            unsafe {
+                let (target, value) = entry.assume_init();
+                store(target, value, 8);
+            }
+        }
+        taken
+    }
+
+    #[inline(always)]
+    fn execute(&mut self, Command { action, reply }: Command) -> Result<()> {
+        let stage = match action {
+            Action::Fence(peers) => {
+                self.check_peers(peers)?;
+                self.backlog.fence(peers);
+                self.link.fence(self.world, peers)?;
+                return self.end(Ended {
+                    reply,
+                    outcome: Ok(0),
+                    completes: None,
+                    unattended: false,
+                });
+            }
+            Action::Quiet(peers) => {
+                self.check_peers(peers)?;
+                Stage::Quiet { peers, ticket: None, end: self.consumer.index() }
+            }
+            _ => match check(self.world, &self.buffers, &action, reply.is_some()) {
+                Ok(job) => match self.execute_mapped(job) {
+                    Some(value) => {
+                        return self.end(Ended {
+                            reply,
+                            outcome: Ok(value),
+                            completes: None,
+                            unattended: false,
+                        });
+                    }
+                    None => Stage::Starting { job, fenced: false },
+                },
+                Err(error) => {
+                    let fetches =
+                        matches!(action, Action::Load { .. } | Action::Atomic { result: None, .. })
+                            && reply.is_some();
+                    return self.end(Ended {
+                        reply,
+                        outcome: Err(error),
+                        completes: None,
+                        unattended: !fetches,
+                    });
+                }
+            },
+        };
+        let ended = self.backlog.admit(self.world, &mut self.link, stage, reply);
+        ended.map_or(Ok(()), |ended| self.end(ended))
+    }
+
+    fn check_peers(&self, peers: Peers) -> Result<()> {
+        match peers {
+            Peers::One(pe) if pe >= self.world.size() => self.world.check_pe(pe),
+            _ => Ok(()),
+        }
+    }
+
+    /// Does the job with loads and stores if that is allowed, and returns what it fetched.
+    #[inline(always)]
+    fn execute_mapped(&self, mut job: Checked) -> Option<u64> {
+        let mut fetched = 0_u64;
+        let cell = NonNull::from(&mut fetched).cast();
+        job.fetch_into(cell);
+        // SAFETY: the job is checked, and its buffer is vouched for or is `cell`, an aligned word.
+        unsafe {
+            let done = self.is_open() && job.work.try_mapped(self.world);
+            done.then(|| if job.fetches == 0 { 0 } else { load(cell, job.fetches) })
+        }
+    }
+
+    #[inline(always)]
+    fn end(&mut self, ended: Ended) -> Result<()> {
+        announce(&mut self.consumer, &mut self.link, ended)
+    }
+
+    fn drain(&mut self) -> Result<Step, (u64, Error)> {
+        let world = self.world;
+        let mut step = Step::Idle;
+        self.consumer.refresh();
+        self.report_failures();
+        let here = self.consumer.index();
+        if self.consumer.is_halted() {
+            return Err((here, Error::Stopped));
+        }
+        if !self.backlog.is_empty() {
+            let (before, mut fault) = (self.link.last(), Ok(()));
+            self.backlog.retry(world, &mut self.link, |link, ended| {
+                fault = fault.and_then(|()| announce(&mut self.consumer, link, ended));
+                step = Step::Worked;
+            });
+            fault.map_err(|error| (here, error))?;
+            step = step.max(if self.link.last() == before { Step::Waiting } else { Step::Worked });
+        }
+        let mut taken = 0;
+        while taken < BATCH && self.backlog.has_room() {
+            if self.is_open() {
+                let stores = self.store_run();
+                taken += stores;
+                if stores == RUN {
+                    continue;
+                }
+            }
+            let index = self.consumer.index();
+            let Some(command) = self.consumer.next().map_err(|error| (index, error))? else {
+                break;
+            };
+            self.execute(command).map_err(|error| (index, error))?;
+            taken += 1;
+        }
+        if !self.link.is_idle() {
+            self.link.progress(world).map_err(|error| (self.consumer.index(), error))?;
+            report_loss(&mut self.consumer, &mut self.link);
+        } else if self.backlog.is_empty() {
+            self.consumer.complete(self.consumer.index());
+        }
+        self.consumer.release();
+        Ok(if taken > 0 { Step::Worked } else { step })
+    }
+
+    #[inline]
+    fn report_failures(&mut self) {
+        self.world.notice_failures();
+        let gone = self.world.gone_count();
+        if gone != self.reported {
+            self.reported = gone;
+            let newest = self.world.failed().filter(|&pe| !self.world.is_acknowledged(pe)).last();
+            if let Some(pe) = newest.or_else(|| self.world.failed().last()) {
+                self.consumer.report_failures(self.world.failed().count(), pe);
+            }
+        }
+    }
+
+    /// Lets go of every buffer, and only then tells the producers, who may free them.
+    #[cold]
+    fn stop(&mut self, index: u64, error: Error) -> Result<Step> {
+        let (index, error, told) = *self.stopping.get_or_insert((index, error, false));
+        if !told {
+            self.link.stop(error);
+            if self.link.reached(self.world, Peers::All, 0, Completion::Local).is_ok() {
+                return Ok(Step::Waiting);
+            }
+            self.consumer.report_fault(index, error);
+            self.stopping = Some((index, error, true));
+        }
+        Err(error)
+    }
+}
+
+fn report_loss<F: Format>(consumer: &mut Consumer<'_, F>, link: &mut Link) {
+    if let Some(pe) = link.take_lost() {
+        consumer.report_loss(pe);
+    }
+}
+
+/// Tells the producer how a command ended. An error that is not a peer's stops the ring instead.
+#[inline(always)]
+fn announce<F: Format>(
+    consumer: &mut Consumer<'_, F>,
+    link: &mut Link,
+    ended: Ended,
+) -> Result<()> {
+    // Losses go first, so that whoever sees a quiet end sees what it lost.
+    report_loss(consumer, link);
+    match ended.outcome {
+        Ok(_) => ended.completes.into_iter().for_each(|index| consumer.complete(index)),
+        Err(Error::PeerFailed { pe } | Error::PeerFinished { pe }) if ended.unattended => {
+            consumer.report_loss(pe)
+        }
+        Err(Error::PeerFailed { .. } | Error::PeerFinished { .. }) => {}
+        Err(error) => return Err(error),
+    }
+    if let Some(token) = ended.reply {
+        consumer.reply(token, ended.outcome);
+    }
+    Ok(())
+}
+
+impl<F: Format> Proxy for RingProxy<'_, F> {
+    #[inline]
+    fn step(&mut self) -> Result<Step> {
+        let outcome = match self.stopping {
+            None => self.drain(),
+            Some((index, error, _)) => Err((index, error)),
+        };
+        outcome.or_else(|(index, error)| self.stop(index, error))
+    }
+}
+
+impl<F: Format> Drop for RingProxy<'_, F> {
+    fn drop(&mut self) {
+        let mut rounds = 0_u32;
+        while self.stop(self.consumer.index(), Error::Stopped).is_ok() {
+            self.world.wait.pause(rounds);
+            rounds = rounds.saturating_add(1);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The consumer of a ring.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::format::PlainStore;
+use super::{Fault, Format, Ring};
+use crate::{Command, Error, Result};
+
+/// Takes commands out of a ring. A [`RingProxy`](crate::RingProxy) is built on one.
+#[derive(Debug)]
+pub struct Consumer<'q, F> {
+    ring: Ring<'q>,
+    format: F,
+    /// Our own copies of what we publish. Shared memory is never read back.
+    index: u64,
+    published: u64,
+    completed: u64,
+    alarmed: bool,
+    losses: u64,
+}
+
+impl<'q, F: Format> Consumer<'q, F> {
+    pub(super) fn new(ring: Ring<'q>, format: F, index: u64) -> Self {
+        Self { ring, format, index, published: index, completed: index, alarmed: false, losses: 0 }
+    }
+
+    /// Takes the next command, if all of it is there. Its space is given back in batches: when an
+    /// eighth of the ring has been taken, and when the ring is found empty.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Result<Option<Command>> {
+        self.refresh();
+        let command = self.next()?;
+        if command.is_none() || self.index.wrapping_sub(self.published) >= self.ring.units() / 8 {
+            self.release();
+        }
+        Ok(command)
+    }
+
+    #[inline(always)]
+    pub(crate) fn refresh(&self) {
+        self.ring.flush();
+    }
+
+    #[inline(always)]
+    pub(crate) fn index(&self) -> u64 {
+        self.index
+    }
+
+    #[inline(always)]
+    pub(crate) fn next(&mut self) -> Result<Option<Command>> {
+        let Some((command, units)) = self.format.read(&self.ring, self.index)? else {
+            return Ok(None);
+        };
+        self.advance(units);
+        Ok(Some(command))
+    }
+
+    /// Takes up to `most` plain stores, for as long as `accept` takes them. Returns how many.
+    #[inline(always)]
+    pub(crate) fn take_stores(
+        &mut self,
+        most: usize,
+        mut accept: impl FnMut(usize, &PlainStore) -> bool,
+    ) -> usize {
+        // Local copies stay in registers across the atomic loads.
+        let (ring, mut index, mut taken) = (self.ring, self.index, 0);
+        while taken < most
+            && let Some(store) = self.format.peek_store(&ring, index)
+            && accept(taken, &store)
+        {
+            self.format.retire(&ring, index, store.units);
+            (index, taken) = (index.wrapping_add(store.units), taken + 1);
+        }
+        self.index = index;
+        taken
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, units: u64) {
+        self.format.retire(&self.ring, self.index, units);
+        self.index = self.index.wrapping_add(units);
+    }
+
+    /// Gives the space of all commands taken so far back to the producers.
+    #[inline]
+    pub(crate) fn release(&mut self) {
+        if self.published != self.index {
+            self.published = self.index;
+            // Orders our reads of the space before a producer's next writes to it.
+            self.ring.descriptor.read_index.store(self.index, Release);
+            self.format.publish(&self.ring, self.index);
+            self.ring.flush();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn reply(&mut self, token: u64, outcome: Result<u64>) {
+        self.format.reply(&self.ring, token, outcome);
+        self.ring.flush();
+    }
+
+    /// Says that all commands below `index` are complete.
+    #[inline]
+    pub(crate) fn complete(&mut self, index: u64) {
+        if index.wrapping_sub(self.completed) as i64 > 0 {
+            self.completed = index;
+            self.publish_completed();
+        }
+    }
+
+    #[inline]
+    fn publish_completed(&self) {
+        // Orders the commands' effects, and any alarm, before a producer's seeing this.
+        self.ring.status.completed.store(self.completed << 1 | u64::from(self.alarmed), Release);
+        self.ring.flush();
+    }
+
+    fn raise_alarm(&mut self) {
+        self.alarmed = true;
+        self.publish_completed();
+    }
+
+    pub(crate) fn report_failures(&mut self, count: usize, pe: usize) {
+        self.ring.status.failed_pe.store(pe as u64, Relaxed);
+        self.ring.status.failures.store(count as u64, Release);
+        self.raise_alarm();
+    }
+
+    pub(crate) fn report_loss(&mut self, pe: usize) {
+        self.losses += 1;
+        self.ring.status.lost_pe.store(pe as u64, Relaxed);
+        self.ring.status.losses.store(self.losses, Release);
+        self.raise_alarm();
+    }
+
+    pub(crate) fn report_fault(&mut self, index: u64, error: Error) {
+        self.ring.status.set_fault(&Fault { index, error });
+        self.raise_alarm();
+    }
+
+    #[inline]
+    pub(crate) fn is_halted(&self) -> bool {
+        self.ring.status.halt.load(Acquire) != 0
+    }
+}

@@ -1,0 +1,132 @@
+//! What a ring format implements. It is for farput's own crates, and not a promised interface.
+
+use super::status::Status;
+use super::{QueueDesc, Word};
+use crate::{Allocator, Command, Result};
+
+/// The memory of one ring. A device or another thread may change any of it at any time.
+#[derive(Clone, Copy)]
+pub struct Ring<'q> {
+    pub descriptor: &'q QueueDesc,
+    pub status: &'q Status,
+    /// Two words for each reply slot.
+    pub replies: &'q [Word],
+    words: &'q [Word],
+    units: usize,
+    /// The allocator to flush, if the memory is not coherent.
+    flushed: Option<&'q dyn Allocator>,
+}
+
+impl core::fmt::Debug for Ring<'_> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("Ring").field("units", &self.units).finish_non_exhaustive()
+    }
+}
+
+impl<'q> Ring<'q> {
+    pub(super) fn new(
+        descriptor: &'q QueueDesc,
+        status: &'q Status,
+        words: &'q [Word],
+        units: usize,
+        replies: &'q [Word],
+        flushed: Option<&'q dyn Allocator>,
+    ) -> Self {
+        Self { descriptor, status, replies, words, units, flushed }
+    }
+
+    /// How many units it holds: a power of two.
+    #[inline(always)]
+    pub fn units(&self) -> u64 {
+        self.units as u64
+    }
+
+    /// The words of the unit with this index. `N` is the format's `UNIT_WORDS`.
+    #[inline(always)]
+    pub fn unit<const N: usize>(&self, index: u64) -> &'q [Word; N] {
+        &self.words.as_chunks().0[index as usize & (self.units - 1)]
+    }
+
+    /// 1 on the first lap, 0 on the second, and so on, so that a zeroed ring is empty.
+    #[inline(always)]
+    pub fn lap(&self, index: u64) -> u64 {
+        u64::from(index & self.units() == 0)
+    }
+
+    /// Whether the CPU sees the device's writes without a [`flush`](Self::flush).
+    pub fn is_coherent(&self) -> bool {
+        self.flushed.is_none()
+    }
+
+    /// Makes the CPU and the device see each other's writes. The engine does so before each batch
+    /// and after each reply.
+    #[inline(always)]
+    pub fn flush(&self) {
+        if let Some(allocator) = self.flushed {
+            allocator.flush();
+        }
+    }
+}
+
+/// An 8-byte inline put with no reply: the command whose rate matters most.
+#[derive(Clone, Copy, Debug)]
+pub struct PlainStore {
+    pub pe: usize,
+    pub offset: u64,
+    pub value: u64,
+    pub units: u64,
+}
+
+/// Turns ring memory into commands. A value of it is the state of one ring's consumer.
+pub trait Format: Send {
+    /// How many words one step of the indices covers.
+    const UNIT_WORDS: usize;
+    /// The most units that a command takes.
+    const LONGEST: usize;
+
+    /// Makes a zeroed ring read as empty at `first_index`.
+    fn prepare(ring: &Ring<'_>, first_index: u64);
+
+    /// Copies out the command at `index`, if all of it is there, and says how many units it took.
+    ///
+    /// It never waits. A request that comes from beside the ring, or that a format needs ahead of
+    /// the next entry, is a command of 0 units.
+    fn read(&mut self, ring: &Ring<'_>, index: u64) -> Result<Option<(Command, u64)>>;
+
+    /// A shortcut past [`read`](Self::read), which is still used if this gives nothing.
+    #[inline(always)]
+    fn peek_store(&self, ring: &Ring<'_>, index: u64) -> Option<PlainStore> {
+        let _ = (ring, index);
+        None
+    }
+
+    /// Marks units as taken, before the read index passes them.
+    #[inline(always)]
+    fn retire(&mut self, ring: &Ring<'_>, index: u64, units: u64) {
+        let _ = (ring, index, units);
+    }
+
+    /// Called with each new read index, for a format that keeps a copy elsewhere.
+    #[inline(always)]
+    fn publish(&mut self, ring: &Ring<'_>, read_index: u64) {
+        let _ = (ring, read_index);
+    }
+
+    /// Tells a command's producer how it ended, with the value that it fetched, if any.
+    fn reply(&mut self, ring: &Ring<'_>, token: u64, outcome: Result<u64>);
+}
+
+/// A format that CPU threads can produce too.
+pub trait Encode: Format {
+    /// How many units `command` takes, or an error if a field does not fit the format.
+    fn units(command: &Command) -> Result<u64>;
+
+    /// Writes a command that [`units`](Self::units) accepted into space reserved at `index`.
+    fn write(ring: &Ring<'_>, index: u64, command: &Command);
+
+    /// Readies a reply slot that nobody else uses, and returns the token for a command.
+    fn expect(ring: &Ring<'_>, slot: usize) -> u64;
+
+    /// The reply for `token`, once it has come.
+    fn answer(ring: &Ring<'_>, token: u64) -> Option<Result<u64>>;
+}

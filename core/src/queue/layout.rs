@@ -1,0 +1,53 @@
+//! Structures that Rust shares with device code. They are defined once, here in Rust, and the
+//! device header's copies are generated from these descriptions. Not a promised interface.
+
+/// A field of one or more 64-bit words.
+#[derive(Clone, Copy, Debug)]
+pub struct Field {
+    pub name: &'static str,
+    pub doc: &'static str,
+    pub offset: usize,
+    pub words: usize,
+}
+
+/// A `repr(C)` structure of nothing but 64-bit words.
+pub trait Shared: Sized {
+    const NAME: &'static str;
+    const FIELDS: &'static [Field];
+}
+
+/// Defines a structure and its [`Shared`] description.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! shared_struct {
+    ($(#[$meta:meta])* $vis:vis struct $name:ident {
+        $($(#[doc = $doc:literal])* $field_vis:vis $field:ident: $type:ty,)*
+    }) => {
+        $(#[$meta])*
+        #[repr(C)]
+        $vis struct $name {
+            $($(#[doc = $doc])* $field_vis $field: $type,)*
+        }
+
+        impl $crate::queue::layout::Shared for $name {
+            const NAME: &'static str = stringify!($name);
+            const FIELDS: &'static [$crate::queue::layout::Field] = &[$($crate::queue::layout::Field {
+                name: stringify!($field),
+                doc: concat!($($doc),*),
+                offset: core::mem::offset_of!($name, $field),
+                words: size_of::<$type>() / 8,
+            }),*];
+        }
+    };
+}
+
+/// Defines constants, and a table of their names and values.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! shared_constants {
+    ($table:ident: $($(#[doc = $doc:literal])* $name:ident = $value:expr;)*) => {
+        $($(#[doc = $doc])* pub const $name: u64 = $value;)*
+        /// The constants above, for generating the device header.
+        pub const $table: &[(&str, u64)] = &[$((stringify!($name), $name)),*];
+    };
+}

@@ -1,0 +1,232 @@
+//! Rings of commands: many producers, one consumer, any [`Allocator`], any [`Format`].
+//!
+//! A producer reserves space with one atomic, writes its command, and is done: producers never
+//! wait for each other. The consumer takes commands in the order of reservation, so one that is
+//! half written holds back those behind it, but never blocks the consumer's thread.
+
+mod consumer;
+mod descriptor;
+mod endpoint;
+#[doc(hidden)]
+pub mod format;
+#[doc(hidden)]
+pub mod layout;
+#[doc(hidden)]
+pub mod native;
+mod producer;
+#[doc(hidden)]
+pub mod status;
+
+use core::alloc::Layout;
+use core::marker::PhantomData;
+use core::ptr::NonNull;
+use core::sync::atomic::Ordering::AcqRel;
+
+use crate::error::{fits, require};
+use crate::{Allocator, Error, Region, Result, Visibility};
+pub use consumer::Consumer;
+pub use descriptor::{QueueDesc, QueueDescProxy};
+pub use endpoint::RingEndpoint;
+#[doc(hidden)]
+pub use format::{Encode, Format, Ring};
+pub use native::Native;
+pub use producer::Producer;
+pub use status::Fault;
+use status::Status;
+
+cfg_if::cfg_if! {
+    if #[cfg(loom)] {
+        #[doc(hidden)]
+        pub use loom::sync::atomic::AtomicU64 as Word;
+    } else {
+        #[doc(hidden)]
+        pub use core::sync::atomic::AtomicU64 as Word;
+    }
+}
+
+/// The size of a set of rings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shape {
+    /// How many rings.
+    pub rings: usize,
+    /// How many of the format's units each holds (for [`Native`], cells of 16 bytes): a power of two.
+    pub units: usize,
+    /// How many reply slots of 16 bytes each has, at most 65,536. A [`RingEndpoint`] takes 8. It is 64 at first.
+    pub replies: usize,
+    /// Where the counters start: 0, except to test them far from 0.
+    pub first_index: u64,
+}
+
+impl Shape {
+    /// `rings` rings of `units` each.
+    pub const fn new(rings: usize, units: usize) -> Self {
+        Self { rings, units, replies: 64, first_index: 0 }
+    }
+}
+
+/// Where a device finds the parts of one ring.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceAddresses {
+    pub descriptor: u64,
+    pub status: u64,
+    pub words: u64,
+    pub replies: u64,
+}
+
+/// A region that goes back to its allocator, filled with one type of value.
+#[derive(Debug)]
+struct Array<A: Allocator, T> {
+    allocator: A,
+    region: Region,
+    len: usize,
+    values: PhantomData<T>,
+}
+
+impl<A: Allocator, T> Array<A, T> {
+    /// `T` holds only atomics, since a device may write to it.
+    fn new(allocator: A, len: usize, value: impl Fn() -> T) -> Result<Self> {
+        let layout = Layout::array::<T>(len).and_then(|layout| layout.align_to(128));
+        let region = allocator
+            .allocate(layout.or(Err(Error::Invalid { rule: "a ring must fit in memory" }))?)?;
+        let mut array = Self { allocator, region, len: 0, values: PhantomData };
+        let first = region
+            .host
+            .ok_or(Error::Invalid { rule: "a ring needs memory that the CPU can reach" })?;
+        // SAFETY: the region was allocated for `len` values, and nobody else knows of it yet.
+        (0..len).for_each(|index| unsafe { first.cast::<T>().add(index).write(value()) });
+        array.len = len;
+        Ok(array)
+    }
+
+    #[inline]
+    fn values(&self) -> &[T] {
+        let first = self.region.host.map_or(NonNull::dangling(), NonNull::cast);
+        // SAFETY: `new` wrote `len` values, and the region lives as long as `self`.
+        unsafe { NonNull::slice_from_raw_parts(first, self.len).as_ref() }
+    }
+
+    fn device_address(&self, index: usize) -> Option<u64> {
+        Some(self.region.device? + (index * size_of::<T>()) as u64)
+    }
+}
+
+impl<A: Allocator, T> Drop for Array<A, T> {
+    fn drop(&mut self) {
+        // SAFETY: the region is this allocator's, and all that borrowed it is gone.
+        unsafe { self.allocator.release(self.region) }
+    }
+}
+
+/// A set of rings of format `F` in the memory of allocator `A`.
+///
+/// ```
+/// use farput_core::queue::{Native, Queues, Shape};
+/// use farput_core::{Action, Command, Peers, Start, StaticAllocator};
+///
+/// let mut memory = [0; 4096];
+/// let allocator = StaticAllocator::new(&mut memory);
+/// let queues = Queues::<_, Native>::new(&allocator, Shape::new(1, 64))?;
+/// let mut consumer = queues.consumer(0, Native)?;
+/// let command = Command::from(Action::Fence(Peers::All));
+/// assert_eq!(queues.producer(0)?.push(&command)?, Start::Started);
+/// assert_eq!(consumer.pop()?, Some(command));
+/// # Ok::<(), farput_core::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Queues<A: Allocator, F = Native> {
+    descriptors: QueueDescProxy<A>,
+    statuses: Array<A, Status>,
+    words: Array<A, Word>,
+    replies: Array<A, Word>,
+    shape: Shape,
+    format: PhantomData<fn() -> F>,
+}
+
+impl<A: Allocator + Clone, F: Format> Queues<A, F> {
+    /// Allocates empty rings.
+    pub fn new(allocator: A, shape: Shape) -> Result<Self> {
+        require((1..=1024).contains(&shape.rings), "the number of rings must be from 1 to 1024")?;
+        let sized = shape.units.is_power_of_two() && (F::LONGEST..=1 << 30).contains(&shape.units);
+        require(
+            sized,
+            "a ring's size must be a power of two that holds the longest command, up to 2^30 units",
+        )?;
+        require((1..=1 << 16).contains(&shape.replies), "a ring has from 1 to 65,536 reply slots")?;
+        let words =
+            |each: usize| Array::new(allocator.clone(), shape.rings * each, || Word::new(0));
+        let queues = Self {
+            descriptors: QueueDescProxy::starting_at(
+                allocator.clone(),
+                shape.rings,
+                shape.first_index,
+            )?,
+            statuses: Array::new(allocator.clone(), shape.rings, || {
+                Status::new(shape.first_index)
+            })?,
+            words: words(shape.units * F::UNIT_WORDS)?,
+            replies: words(2 * shape.replies)?,
+            shape,
+            format: PhantomData,
+        };
+        (0..shape.rings).try_for_each(|index| {
+            queues.ring(index).map(|ring| F::prepare(&ring, shape.first_index))
+        })?;
+        allocator.flush();
+        Ok(queues)
+    }
+}
+
+impl<A: Allocator, F: Format> Queues<A, F> {
+    /// Their size.
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// The memory of ring `index`.
+    #[doc(hidden)]
+    pub fn ring(&self, index: usize) -> Result<Ring<'_>> {
+        fits(index.saturating_add(1), self.shape.rings)?;
+        let (words, replies) = (self.shape.units * F::UNIT_WORDS, 2 * self.shape.replies);
+        let flushed = self.words.region.visibility == Visibility::Flushed;
+        Ok(Ring::new(
+            &self.descriptors.descriptors()[index],
+            &self.statuses.values()[index],
+            &self.words.values()[index * words..][..words],
+            self.shape.units,
+            &self.replies.values()[index * replies..][..replies],
+            flushed.then_some(&self.words.allocator as &dyn Allocator),
+        ))
+    }
+
+    /// Where a device finds ring `index`, if it can reach it.
+    #[doc(hidden)]
+    pub fn device_addresses(&self, index: usize) -> Option<DeviceAddresses> {
+        Some(DeviceAddresses {
+            descriptor: self.descriptors.device_address(index)?,
+            status: self.statuses.device_address(index)?,
+            words: self.words.device_address(index * self.shape.units * F::UNIT_WORDS)?,
+            replies: self.replies.device_address(index * 2 * self.shape.replies)?,
+        })
+    }
+
+    /// The consumer of ring `index`. A ring only ever has one.
+    pub fn consumer(&self, index: usize, format: F) -> Result<Consumer<'_, F>> {
+        let ring = self.ring(index)?;
+        require(ring.status.consumed.swap(1, AcqRel) == 0, "a ring has only one consumer")?;
+        Ok(Consumer::new(ring, format, self.shape.first_index))
+    }
+
+    /// Why ring `index` has stopped, if it has.
+    pub fn fault(&self, index: usize) -> Result<Option<Fault>> {
+        Ok(self.ring(index)?.status.fault())
+    }
+}
+
+impl<A: Allocator, F: Encode> Queues<A, F> {
+    /// A producer for CPU threads. A ring takes either any number of these, or kernels.
+    pub fn producer(&self, index: usize) -> Result<Producer<'_, F>> {
+        self.ring(index).map(Producer::new)
+    }
+}

@@ -1,0 +1,69 @@
+//! The producer for CPU threads.
+
+use core::marker::PhantomData;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::{Encode, Ring};
+use crate::{Command, Result, Start};
+
+/// Writes commands into a ring. Each thread clones its own.
+#[derive(Debug)]
+pub struct Producer<'q, F> {
+    pub(super) ring: Ring<'q>,
+    /// The read index as last seen. It may lag, and is read afresh only when the ring looks full.
+    read_index: u64,
+    format: PhantomData<fn() -> F>,
+}
+
+impl<F> Clone for Producer<'_, F> {
+    fn clone(&self) -> Self {
+        Self { ..*self }
+    }
+}
+
+impl<'q, F: Encode> Producer<'q, F> {
+    pub(super) fn new(ring: Ring<'q>) -> Self {
+        Self { ring, read_index: ring.descriptor.read_index(), format: PhantomData }
+    }
+
+    /// Writes a command, or says `Busy` if the ring is full. A field too wide for the format is an
+    /// error.
+    #[inline(always)]
+    pub fn push(&mut self, command: &Command) -> Result<Start> {
+        let Some(index) = self.reserve(F::units(command)?) else { return Ok(Start::Busy) };
+        F::write(&self.ring, index, command);
+        self.ring.flush();
+        Ok(Start::Started)
+    }
+
+    /// Reserves space, if there is any. It must then be written, or the ring is stuck there.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn reserve(&mut self, units: u64) -> Option<u64> {
+        let (descriptor, capacity) = (self.ring.descriptor, self.ring.units());
+        // Signed, since a stale `index` may be behind the read index; the exchange then fails.
+        let fits = |index: u64, read: u64| {
+            index.wrapping_add(units).wrapping_sub(read) as i64 <= capacity as i64
+        };
+        let mut index = descriptor.write_index.load(Relaxed);
+        loop {
+            if !fits(index, self.read_index) {
+                // Acquires the consumer's reads of the space, so that our writes follow them.
+                self.read_index = descriptor.read_index();
+                if !fits(index, self.read_index) {
+                    self.ring.flush();
+                    return None;
+                }
+            }
+            match descriptor.write_index.compare_exchange_weak(
+                index,
+                index.wrapping_add(units),
+                Relaxed,
+                Relaxed,
+            ) {
+                Ok(_) => return Some(index),
+                Err(current) => index = current,
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The routing table: for each PE and window, how long the segment is and where it is mapped.
+
+use core::ptr::{self, NonNull};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+
+use crate::emulate::Correspondent;
+use crate::segment::WINDOW_BITS;
+use crate::{Segment, Width};
+
+#[derive(Debug, Default)]
+struct Route {
+    /// Where the window's first byte is mapped; null if it is not.
+    base: AtomicPtr<u8>,
+    /// Bytes from there to the segment's end; 0 if the PE has no segment here, or is gone.
+    len: AtomicU64,
+}
+
+/// Storage for what a [`World`](crate::World) knows of one PE. The embedder lends one per PE.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Peer {
+    routes: [Route; Segment::WINDOWS],
+    /// It failed, or it finished and can no longer be reached.
+    pub(crate) gone: AtomicBool,
+    /// Its going no longer ends waits.
+    pub(crate) acknowledged: AtomicBool,
+    /// Entry `i` of the table holds the PE of rank `i` in the shared team.
+    pub(crate) nth_shared: AtomicU32,
+    pub(crate) correspondent: Correspondent,
+}
+
+impl Peer {
+    /// Points this PE's windows at `segment`, whose first byte is `mapped` here if anywhere.
+    pub(crate) fn open(&self, segment: &Segment, mapped: Option<NonNull<u8>>) {
+        for (nth, route) in self.routes[segment.windows()].iter().enumerate() {
+            let skipped = (nth as u64) << WINDOW_BITS;
+            let base =
+                mapped.map_or(ptr::null_mut(), |m| m.as_ptr().wrapping_add(skipped as usize));
+            route.base.store(base, Release);
+            route.len.store(segment.region.len as u64 - skipped, SeqCst);
+        }
+        // Either this load sees `gone`, or whoever sets it closes the routes after the stores above.
+        if self.gone.load(SeqCst) {
+            self.close(segment.windows());
+        }
+    }
+
+    pub(crate) fn close(&self, windows: core::ops::Range<usize>) {
+        for route in &self.routes[windows] {
+            route.len.store(0, SeqCst);
+            route.base.store(ptr::null_mut(), Release);
+        }
+    }
+}
+
+/// Where a range of a PE's symmetric memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Mapped(NonNull<u8>),
+    Remote,
+    Nowhere,
+}
+
+#[derive(Debug)]
+pub(crate) struct Routes<'a> {
+    pub(crate) peers: &'a [Peer],
+    /// Two bits a window, one for each width: set if the CPU must leave atomics to the transport.
+    foreign_atomics: AtomicU64,
+}
+
+impl<'a> Routes<'a> {
+    pub(crate) fn new(peers: &'a [Peer]) -> Self {
+        Self { peers, foreign_atomics: AtomicU64::new(0) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn find(&self, pe: usize, offset: u64, len: u64) -> Place {
+        let route = self.peers.get(pe).and_then(|peer| peer.routes.get(Segment::window_of(offset)));
+        let within = offset & ((1 << WINDOW_BITS) - 1);
+        let (Some(route), Some(end)) = (route, within.checked_add(len)) else {
+            return Place::Nowhere;
+        };
+        // The base is read on both sides of the length, so that a window which is reused
+        // meanwhile cannot pair one segment's address with another's length.
+        let base = route.base.load(Acquire);
+        if end > route.len.load(Acquire) || base != route.base.load(Relaxed) {
+            return Place::Nowhere;
+        }
+        // SAFETY: `within` is at most the length of the mapping that begins at `base`.
+        NonNull::new(base)
+            .map_or(Place::Remote, |base| Place::Mapped(unsafe { base.add(within as usize) }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn mapped(&self, pe: usize, offset: u64, len: usize) -> Option<NonNull<u8>> {
+        match self.find(pe, offset, len as u64) {
+            Place::Mapped(address) => Some(address),
+            Place::Remote | Place::Nowhere => None,
+        }
+    }
+
+    /// Whether the CPU may execute atomics of this width on the mapped word at `offset`.
+    #[inline(always)]
+    pub(crate) fn cpu_atomics(&self, offset: u64, width: Width) -> bool {
+        self.foreign_atomics.load(Relaxed) & atomics_bit(Segment::window_of(offset), width) == 0
+    }
+
+    /// Called before the segment's routes open, which publishes it.
+    pub(crate) fn set_cpu_atomics(&self, segment: &Segment, width: Width, allowed: bool) {
+        let bits = segment.windows().fold(0, |bits, window| bits | atomics_bit(window, width));
+        if allowed {
+            self.foreign_atomics.fetch_and(!bits, Relaxed);
+        } else {
+            self.foreign_atomics.fetch_or(bits, Relaxed);
+        }
+    }
+}
+
+#[inline(always)]
+fn atomics_bit(window: usize, width: Width) -> u64 {
+    1 << (window % Segment::WINDOWS * 2 + width as usize)
+}

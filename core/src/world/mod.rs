@@ -1,0 +1,242 @@
+//! One PE's share of a job: its routes, segments, heap and teams.
+
+pub(crate) mod control;
+mod failure;
+mod start;
+
+use core::ptr::NonNull;
+use core::sync::atomic::{AtomicU64, AtomicUsize};
+
+use spin::mutex::{SpinMutex, SpinMutexGuard};
+
+use crate::emulate::Agent;
+use crate::heap::Heap;
+use crate::lent::Lent;
+use crate::route::{Place, Routes};
+use crate::team::{MAX_TEAMS, Slot};
+use crate::{
+    Allocator, AtomicOp, Block, Bootstrap, Capabilities, Error, Result, Segment, Transport, Wait,
+    Width,
+};
+use control::Control;
+pub use start::Parts;
+
+/// One PE's share of a job. Threads share it, and reach peers through [`Context`](crate::Context)s.
+///
+/// It borrows all its storage, and nothing about it is global: a process can hold many.
+pub struct World<'a> {
+    pub(crate) routes: Routes<'a>,
+    pub(crate) pe: usize,
+    pub(crate) wait: &'a dyn Wait,
+    pub(crate) capabilities: Capabilities,
+    pub(crate) control: Control,
+    /// Whether any PE's control segment or heap is unmapped, so that waits must make progress.
+    pub(crate) networked: bool,
+    pub(crate) agent: SpinMutex<Agent>,
+    pub(crate) heap: SpinMutex<Heap<Lent<[Block]>>>,
+    pub(crate) heap_align: usize,
+    pub(crate) slots: [Slot; MAX_TEAMS],
+    /// One bit for each team slot, and for each window, that is taken.
+    pub(crate) used_slots: AtomicU64,
+    pub(crate) used_windows: AtomicU64,
+    /// The size of the shared team, and this PE's rank in it.
+    pub(crate) shared: (usize, usize),
+    pub(crate) links: AtomicUsize,
+    losses: failure::Losses,
+    memory: start::Memory<'a>,
+}
+
+impl core::fmt::Debug for World<'_> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("World")
+            .field("pe", &self.pe)
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}
+
+impl World<'_> {
+    /// This PE's number.
+    #[inline]
+    pub fn pe(&self) -> usize {
+        self.pe
+    }
+
+    /// How many PEs the job has.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.routes.peers.len()
+    }
+
+    /// What the job's transport declares.
+    pub fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    /// This PE's part of the symmetric heap.
+    pub fn heap(&self) -> Segment {
+        self.memory.heap.segment
+    }
+
+    /// Where this process has `pe`'s part of the symmetric heap mapped, if it has.
+    pub fn mapped_heap(&self, pe: usize) -> Option<NonNull<u8>> {
+        self.routes.mapped(pe, self.heap().start, self.heap().region.len)
+    }
+
+    /// Whether peers depend on calls of [`progress`](Self::progress) while this PE computes.
+    pub fn needs_progress(&self) -> bool {
+        let by_mail = |width| by_mail(&self.capabilities, width);
+        self.networked
+            && (self.capabilities.target_progress
+                || by_mail(Width::Bits32)
+                || by_mail(Width::Bits64))
+    }
+
+    /// Does a bounded amount of what peers need from this PE: it lets the transport run and
+    /// executes the atomics that the transport lacks. Every wait calls it. Returns whether it found
+    /// work.
+    pub fn progress(&self) -> Result<bool> {
+        self.notice_failures();
+        match self.networked.then(|| self.agent.try_lock()).flatten() {
+            Some(mut agent) => agent.step(self),
+            None => Ok(false),
+        }
+    }
+
+    /// Takes a lock whose holders never wait.
+    #[inline]
+    pub(crate) fn lock<'l, T>(&self, lock: &'l SpinMutex<T>) -> SpinMutexGuard<'l, T> {
+        let mut rounds = 0_u32;
+        loop {
+            match lock.try_lock() {
+                Some(guard) => return guard,
+                None => self.wait.pause(rounds),
+            }
+            rounds = rounds.saturating_add(1);
+        }
+    }
+
+    /// Checks a range, and gives its address if it is mapped.
+    #[inline(always)]
+    pub(crate) fn locate(&self, pe: usize, offset: u64, len: u64) -> Result<Option<NonNull<u8>>> {
+        match self.routes.find(pe, offset, len) {
+            Place::Mapped(address) => Ok(Some(address)),
+            Place::Remote => Ok(None),
+            Place::Nowhere => {
+                Err(self.check_pe(pe).err().unwrap_or(Error::NotSymmetric { pe, offset, len }))
+            }
+        }
+    }
+
+    /// The address of an offset in this PE's control segment.
+    #[inline]
+    pub(crate) fn control_address(&self, offset: u64) -> NonNull<u8> {
+        let region = &self.memory.control.segment.region;
+        assert!(offset <= region.len as u64);
+        // SAFETY: the offset is within the region, as just checked.
+        unsafe { region.host.expect("checked at start").add(offset as usize) }
+    }
+
+    /// Backs part of the heap, or of the control segment, with memory.
+    pub(crate) fn commit(&self, offset: u64, len: u64) -> Result<()> {
+        let owned =
+            if offset < self.heap().start { &self.memory.control } else { &self.memory.heap };
+        let within = offset - owned.segment.start;
+        assert!(within + len <= owned.segment.region.len as u64);
+        // SAFETY: the region is live and this allocator's, and the range was just checked.
+        unsafe { owned.allocator.commit(&owned.segment.region, within as usize, len as usize) }
+    }
+
+    pub(crate) fn transports(&self) -> &Transports<'_> {
+        &self.memory.transports
+    }
+
+    /// Opens the routes to an attached segment. `all_mapped` says that every member maps every other.
+    pub(crate) fn open_routes(&self, segment: &Segment, members: &dyn Bootstrap, all_mapped: bool) {
+        for width in [Width::Bits32, Width::Bits64] {
+            let cpu = self.capabilities.atomics_match_cpu || by_mail(&self.capabilities, width);
+            self.routes.set_cpu_atomics(segment, width, all_mapped || cpu);
+        }
+        for pe in (0..members.size()).map(|rank| members.pe(rank)) {
+            self.routes.peers[pe].open(segment, self.transports().mapped(segment, pe));
+        }
+    }
+}
+
+/// Whether the target's CPU executes all atomics of this width.
+pub(crate) fn by_mail(capabilities: &Capabilities, width: Width) -> bool {
+    !capabilities.atomics(width).contains(AtomicOp::CompareSwap)
+}
+
+/// A job's transport, the shared-memory one beside it, and the segments attached to both.
+pub(crate) struct Transports<'a> {
+    pe: usize,
+    main: &'a dyn Transport,
+    nearby: Option<&'a dyn Transport>,
+    attached: SpinMutex<[Option<Segment>; Segment::WINDOWS]>,
+}
+
+impl Transports<'_> {
+    /// Attaches to both transports or to neither.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Transport::attach`], until the segment is detached or `self` is dropped.
+    pub(crate) unsafe fn attach(
+        &self,
+        segment: &Segment,
+        members: &mut dyn Bootstrap,
+    ) -> Result<()> {
+        // Both are called whatever the first says, since other members gather in both.
+        // SAFETY: the caller's promise is passed on, and `drop` detaches.
+        let outcomes = [Some(self.main), self.nearby]
+            .map(|transport| transport.map(|t| (t, unsafe { t.attach(segment, members) })));
+        if let Some(error) = outcomes.iter().flatten().find_map(|(_, outcome)| outcome.err()) {
+            let attached = outcomes.iter().flatten().filter(|(_, outcome)| outcome.is_ok());
+            attached.for_each(|(transport, _)| transport.detach(segment));
+            return Err(error);
+        }
+        self.attached.lock()[Segment::window_of(segment.start)] = Some(*segment);
+        Ok(())
+    }
+
+    /// Detaches the segment that begins at `window`, if one does.
+    pub(crate) fn detach(&self, window: usize) {
+        let segment = self.attached.lock()[window].take();
+        if let Some(segment) = segment {
+            self.main.detach(&segment);
+            self.nearby.inspect(|nearby| nearby.detach(&segment));
+        }
+    }
+
+    fn mapped(&self, segment: &Segment, pe: usize) -> Option<NonNull<u8>> {
+        if pe == self.pe {
+            return segment.region.host;
+        }
+        self.nearby.and_then(|t| t.mapped(segment, pe)).or_else(|| self.main.mapped(segment, pe))
+    }
+
+    pub(crate) fn maps_all(&self, segment: &Segment, members: &dyn Bootstrap) -> bool {
+        (0..members.size()).all(|rank| self.mapped(segment, members.pe(rank)).is_some())
+    }
+}
+
+impl Drop for Transports<'_> {
+    fn drop(&mut self) {
+        (0..Segment::WINDOWS).rev().for_each(|window| self.detach(window));
+    }
+}
+
+/// A segment whose region goes back to its allocator.
+struct OwnedSegment<'a> {
+    segment: Segment,
+    allocator: &'a dyn Allocator,
+}
+
+impl Drop for OwnedSegment<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the region is this allocator's. `Memory` drops its transports first, and all
+        // that borrowed the world is gone.
+        unsafe { self.allocator.release(self.segment.region) }
+    }
+}
