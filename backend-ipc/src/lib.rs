@@ -1,0 +1,19 @@
+//! farput's transport over shared memory, for PEs on one Linux machine.
+//!
+//! [`SharedMemory`] allocates `memfd` mappings, which have no name and end with their last user.
+//! [`Ipc`] maps each peer's into this process, so that the core reaches them with plain loads, stores
+//! and atomics. PEs may be processes of one user, threads of one process, or both.
+
+mod machine;
+mod mapping;
+mod memory;
+mod transport;
+
+pub use machine::machine_id;
+pub use memory::SharedMemory;
+pub use transport::Ipc;
+
+/// Names the system call that an error came from.
+fn os(what: &'static str) -> impl Fn(rustix::io::Errno) -> farput_core::Error {
+    move |errno| farput_core::Error::os(what, errno.raw_os_error())
+}
