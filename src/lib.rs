@@ -2,13 +2,15 @@
 #![allow(dead_code, unused_imports, reason = "nothing starts a job yet")]
 
 mod bootstrap;
+#[doc(hidden)]
+pub mod command;
 mod error;
 mod liveness;
+mod logging;
 mod settings;
 
-#[doc(hidden)]
-pub use bootstrap::mark_ended;
 pub use bootstrap::{ThreadSeat, UniqueId};
 pub use error::{Error, Result};
 pub use farput_core::{Bootstrap, Loss, PeerState};
+pub use logging::log_to_stderr;
 pub use settings::{Backend, HeapKind, Spin};

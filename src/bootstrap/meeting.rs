@@ -8,6 +8,7 @@ use farput_core::Error as Core;
 use super::card::Card;
 use super::deadline::{Deadline, TICK};
 use super::gather::LONGEST_PART;
+use super::overseer;
 use super::place::Place;
 use super::wire::frame::{Frame, Verdict};
 use super::wire::{Address, Arrival, Connection, Door, Knock, Socket, knock};
@@ -113,7 +114,10 @@ impl Meeting<'_> {
                     }
                     let _ = connection.socket.send(&Frame::GiveUp { after }, Deadline::now());
                 }
-                _ => return Err(Core::PeerFailed { pe: host }.into()),
+                _ => {
+                    self.place.overseen.iter().for_each(|job| overseer::report_failure(job, host));
+                    return Err(Core::PeerFailed { pe: host }.into());
+                }
             }
         }
         Ok(bytemuck::cast_slice(&roster).into())
@@ -126,6 +130,9 @@ impl Meeting<'_> {
         // Closed before anyone goes on, so that a PE's next job cannot call at this one's door.
         drop(door);
         let roster: Vec<Card> = hall.cards.iter().flatten().copied().collect();
+        if let (Some(Verdict::Failed { pe }), Some(job)) = (&verdict, &self.place.overseen) {
+            overseer::report_failure(job, *pe as usize);
+        }
         let frames = match &verdict {
             Some(verdict) => vec![Frame::Off(verdict.clone())],
             None => {
@@ -148,7 +155,7 @@ impl Meeting<'_> {
                 return Ok(Some(hall.give_up(self.deadline.limit)));
             }
             if next_look.has_passed() {
-                if let Some(pe) = hall.missing().find(|pe| self.place.has_ended(*pe as usize)) {
+                if let Some(pe) = hall.missing().find(|pe| self.has_ended(*pe)) {
                     return Ok(Some(Verdict::Failed { pe }));
                 }
                 next_look = Deadline::after(TICK);
@@ -169,6 +176,10 @@ impl Meeting<'_> {
             }
         }
         Ok(None)
+    }
+
+    fn has_ended(&self, pe: u32) -> bool {
+        self.place.overseen.as_ref().is_some_and(|job| overseer::has_ended(job, pe as usize))
     }
 
     fn seat(

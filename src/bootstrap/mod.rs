@@ -12,6 +12,7 @@ mod machine;
 mod meeting;
 mod mesh;
 mod monitor;
+pub(crate) mod overseer;
 mod place;
 #[cfg(test)]
 mod tests;
@@ -30,7 +31,6 @@ use gather::{Gather, Links, Mailbox};
 use meeting::Meeting;
 use mesh::Mesh;
 use place::Place;
-pub use place::mark_ended;
 pub use threads::ThreadSeat;
 pub use unique_id::UniqueId;
 use wire::Key;
@@ -210,7 +210,8 @@ impl<'a> Joiner<'a> {
         let links = Mesh::new(roster, self.rank, key, deadline)?.connect(caller.listeners)?;
         let neighbours = card::neighbours(roster, self.rank);
         let mailbox = neighbours.mailbox(self.rank, self.size, self.settings);
-        let sockets = monitor::watch(&mailbox, links).map_err(Error::os("watch the other PEs"))?;
+        let sockets = monitor::watch(&mailbox, links, self.settings.job.clone())
+            .map_err(Error::os("watch the other PEs"))?;
         log::debug!("PE {} is connected to its peers", self.rank);
         Ok(Membership::new(mailbox, sockets, self.size, neighbours, self.settings))
     }

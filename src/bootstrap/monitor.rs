@@ -13,6 +13,7 @@ use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use super::deadline::Deadline;
 use super::gather::{Links, Mailbox};
+use super::overseer;
 use super::wire::frame::Frame;
 use super::wire::{Connection, Socket};
 use crate::liveness::Departure;
@@ -54,10 +55,16 @@ struct Monitor {
     links: HashMap<usize, Connection>,
     epoll: OwnedFd,
     stop: Arc<OwnedFd>,
+    /// The job's name, until its launcher has been told of a failure.
+    overseen: Option<String>,
 }
 
 /// Watches `links` until the PE leaves. A peer that has none has died.
-pub(super) fn watch(mailbox: &Arc<Mailbox>, links: Vec<Option<Connection>>) -> io::Result<Sockets> {
+pub(super) fn watch(
+    mailbox: &Arc<Mailbox>,
+    links: Vec<Option<Connection>>,
+    overseen: Option<String>,
+) -> io::Result<Sockets> {
     let sockets = Sockets(links.iter().map(|link| Some(link.as_ref()?.socket.clone())).collect());
     let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
     let mut monitor = Monitor {
@@ -66,11 +73,12 @@ pub(super) fn watch(mailbox: &Arc<Mailbox>, links: Vec<Option<Connection>>) -> i
         links: HashMap::new(),
         epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
         stop: stop.clone(),
+        overseen,
     };
     epoll::add(&monitor.epoll, &stop, epoll::EventData::new_u64(STOP), epoll::EventFlags::IN)?;
     for (pe, link) in links.into_iter().enumerate().filter(|(pe, _)| *pe != mailbox.rank) {
         let Some(link) = link else {
-            mailbox.depart(pe, DIED);
+            monitor.depart(pe, DIED);
             continue;
         };
         let event = epoll::EventData::new_u64(pe as u64);
@@ -138,6 +146,16 @@ impl Monitor {
             link.socket.hang_up();
         }
         self.links.remove(&pe);
+        self.depart(pe, departure);
+    }
+
+    /// The launcher hears first, since this PE may exit as soon as it knows.
+    fn depart(&mut self, pe: usize, departure: Departure) {
+        if departure.state == PeerState::Failed
+            && let Some(job) = self.overseen.take()
+        {
+            overseer::report_failure(&job, departure.cause.unwrap_or(pe));
+        }
         self.mailbox.depart(pe, departure);
     }
 }

@@ -4,7 +4,6 @@ use std::io;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::ops::Range;
 
-use super::deadline::Deadline;
 use super::machine::Interfaces;
 use super::wire::{Address, Key, Socket, digest};
 use crate::{Error, Result};
@@ -19,8 +18,8 @@ pub(super) struct Place {
     pub key: Key,
     /// Only a job across machines has one.
     pub root: Option<Root>,
-    /// The job's name, if `farput run` may have started it.
-    pub run: Option<String>,
+    /// The job's name, if `farput run` may be overseeing it.
+    pub overseen: Option<String>,
 }
 
 /// The machine that hosts the meeting.
@@ -116,22 +115,4 @@ impl Place {
     pub fn is_exact(&self) -> bool {
         self.remote().is_none_or(|root| root.ports.len() == 1 && root.addresses.len() == 1)
     }
-
-    /// Whether `farput run` says that the process of `pe` has ended.
-    pub fn has_ended(&self, pe: usize) -> bool {
-        let Some(job) = &self.run else { return false };
-        match Socket::connect(end_mark(job, pe), Deadline::now()) {
-            Ok(_) => true,
-            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
-        }
-    }
-}
-
-fn end_mark(job: &str, pe: usize) -> Address {
-    Address::Local(digest(&[b"ended", job.as_bytes(), &pe.to_le_bytes()]))
-}
-
-/// While the result lives, PEs of `job` that wait for `pe` at start-up learn that it has ended.
-pub fn mark_ended(job: &str, pe: usize) -> io::Result<impl Send + use<>> {
-    Socket::listen(end_mark(job, pe))
 }

@@ -107,7 +107,7 @@ impl UniqueId {
         let mut addresses: Vec<_> = addresses.iter().collect();
         let key = Key::new(&secret, true);
         if addresses.is_empty() && is_here {
-            return Ok(Place { key, root: None, run: None });
+            return Ok(Place { key, root: None, overseen: None });
         }
         let interfaces = Interfaces::list()?;
         if !is_here {
@@ -127,7 +127,7 @@ impl UniqueId {
         };
         let chosen = interfaces.chosen(settings.interface.as_deref())?;
         let listen_at = chosen.filter(|ip| addresses == [*ip]);
-        Ok(Place { key, root: Some(Root { addresses, ports, is_here, listen_at }), run: None })
+        Ok(Place { key, root: Some(Root { addresses, ports, is_here, listen_at }), overseen: None })
     }
 }
 

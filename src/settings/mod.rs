@@ -100,6 +100,11 @@ impl Environment {
         Self(pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect())
     }
 
+    pub fn without(mut self, names: &[&str]) -> Self {
+        self.0.retain(|(name, _)| !names.contains(&name.as_str()));
+        self
+    }
+
     /// The value without surrounding space. An empty variable counts as unset.
     pub fn get(&self, name: &str) -> Option<&str> {
         let (_, value) = self.0.iter().find(|(known, _)| known == name)?;
@@ -136,10 +141,9 @@ impl Settings {
         }
         let mut settings = Self::defaults();
         for row in TABLE {
-            if let Some(change) = overrides.last(row) {
-                change(&mut settings)?;
-            } else if let Some((name, text)) = row.find_in(environment) {
-                row.apply(name, text, &mut settings)?;
+            match overrides.last(row) {
+                Some(change) => change(&mut settings)?,
+                None => row.read(environment, &mut settings)?,
             }
         }
         Ok(settings)

@@ -226,6 +226,11 @@ impl Row {
             .find(|(_, text)| !parse::bare(text).is_empty())
     }
 
+    /// Takes this setting from `environment`, if it is there.
+    pub fn read(&self, environment: &Environment, settings: &mut Settings) -> Result<()> {
+        self.find_in(environment).map_or(Ok(()), |(name, text)| self.apply(name, text, settings))
+    }
+
     /// Parses `text`, which was given under `name`, into `settings`.
     pub fn apply(&self, name: &str, text: &str, settings: &mut Settings) -> Result<()> {
         (self.set)(settings, parse::bare(text)).map_err(|problem| Error::Setting {

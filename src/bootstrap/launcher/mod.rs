@@ -85,7 +85,7 @@ impl Launch {
             }
             _ => return Err(self.lacking(host.is_some(), key.is_secret)),
         };
-        Ok(Place { key, root, run: settings.job.clone() })
+        Ok(Place { key, root, overseen: settings.job.clone() })
     }
 
     fn lacking(&self, has_root: bool, has_secret: bool) -> Error {

@@ -1,0 +1,38 @@
+//! The `farput` command.
+
+mod run;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Starts, describes, checks and measures jobs that use farput.
+#[derive(Parser)]
+#[command(name = "farput", version)]
+enum Command {
+    /// Start a program as several PEs on this machine
+    Run(run::Options),
+}
+
+/// Tells the user something on standard error, which may be closed.
+fn say(message: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("farput: {message}\n").as_bytes());
+}
+
+/// The exit status for `outcome`, whose error is shown unless the output's reader just went away.
+fn conclude(outcome: anyhow::Result<ExitCode>) -> ExitCode {
+    outcome.unwrap_or_else(|error| {
+        if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
+            say(format_args!("{error:#}"));
+        }
+        ExitCode::FAILURE
+    })
+}
+
+fn main() -> ExitCode {
+    farput::log_to_stderr();
+    conclude(match Command::parse_from(run::accept_np(std::env::args_os().collect())) {
+        Command::Run(options) => run::run(&options),
+    })
+}

@@ -1,0 +1,86 @@
+//! `farput run`.
+//!
+//! It is two processes, so that whichever is killed, the other ends the job: the *front*, which
+//! the user started and which takes signals, and its child the *supervisor*, which starts the PEs.
+
+mod family;
+mod front;
+mod label;
+mod start;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use farput::Backend;
+use farput::command::{self, Parsed};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many PEs to start (also -np)
+    #[arg(short = 'n', long = "np", value_name = "N", value_parser = pe_count)]
+    pub pes: usize,
+
+    /// What carries data between the PEs: ipc, ro-mpi or ibverbs
+    #[arg(long, value_name = "NAME")]
+    pub backend: Option<Backend>,
+
+    /// Bind each PE to its own share of the cores
+    #[arg(long)]
+    pub bind: bool,
+
+    /// Bind as --bind does, to these cores only, such as 2,4-6
+    #[arg(long, value_name = "LIST", value_parser = command::cores)]
+    pub cores: Option<Cores>,
+
+    /// Start each line of output with its PE's number
+    #[arg(short, long)]
+    pub label: bool,
+
+    /// How long the others may go on after a PE fails, or "forever"
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = grace)]
+    pub grace: Duration,
+
+    /// The program, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    pub program: Vec<OsString>,
+}
+
+/// Under another name, so that clap takes it for one value.
+type Cores = Vec<usize>;
+
+fn pe_count(text: &str) -> Parsed<usize> {
+    command::count(text, 1..=farput_core::MAX_PES)
+}
+
+fn grace(text: &str) -> Parsed<Duration> {
+    Ok(command::limit(text)?.unwrap_or(Duration::MAX))
+}
+
+/// Respells mpirun's `-np`, which clap would read as `-n p`. The count comes before the program,
+/// so the program's own arguments stay as they are.
+pub fn accept_np(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    if arguments.get(1).is_some_and(|command| command == "run") {
+        let is_count = |text: &str| ["-n", "-ln", "--np"].iter().any(|name| text.starts_with(name));
+        let count = arguments.iter_mut().find(|argument| argument.to_str().is_some_and(is_count));
+        if let Some(count) = count
+            && let Some(rest) = count.to_str().and_then(|text| text.strip_prefix("-np"))
+        {
+            *count = format!("-n{rest}").into();
+        }
+    }
+    arguments
+}
+
+/// Runs the job. It forks, so the process must have no other thread.
+pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
+    // A wrong setting is reported once here, and not by every PE.
+    let mut replaced = start::OWN_VARIABLES.to_vec();
+    replaced.extend(options.backend.map(|_| "FARPUT_BACKEND"));
+    for name in command::check_settings(&replaced)? {
+        crate::say(format_args!("{name:?} is not a setting: `farput info` lists them"));
+    }
+    let shares = start::core_shares(options)?;
+    front::run(|link| supervisor::supervise(options, &shares, link))
+}

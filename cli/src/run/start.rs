@@ -1,0 +1,85 @@
+//! How one PE's process is set up.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, bail};
+use nix::sys::signal::SigSet;
+use rustix::process::{self, Signal};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use super::Options;
+
+/// The settings that a PE never inherits from the user.
+pub const OWN_VARIABLES: [&str; 4] =
+    ["FARPUT_RANK", "FARPUT_SIZE", "FARPUT_JOB", "FARPUT_ROOT_ADDRESS"];
+
+/// The cores of each PE, or none if they are not to be bound.
+pub fn core_shares(options: &Options) -> Result<Vec<CpuSet>> {
+    if !options.bind && options.cores.is_none() {
+        return Ok(Vec::new());
+    }
+    let allowed = sched_getaffinity(None)?;
+    let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).collect();
+    let cores = options.cores.as_ref().unwrap_or(&allowed);
+    if let Some(core) = cores.iter().find(|core| !allowed.contains(core)) {
+        bail!("--cores names core {core}, but this process may use only {allowed:?}");
+    }
+    let set_of = |pe| {
+        let mut set = CpuSet::new();
+        share(cores, pe, options.pes).iter().for_each(|core| set.set(*core));
+        set
+    };
+    Ok((0..options.pes).map(set_of).collect())
+}
+
+/// An even part of `cores`, or one in turn if there are too few.
+fn share(cores: &[usize], pe: usize, pes: usize) -> &[usize] {
+    let pes = pes.min(cores.len());
+    let pe = pe % pes;
+    &cores[pe * cores.len() / pes..(pe + 1) * cores.len() / pes]
+}
+
+pub fn command(
+    options: &Options,
+    job: &str,
+    pe: usize,
+    cores: Option<CpuSet>,
+    mask: SigSet,
+) -> Command {
+    let mut command = Command::new(&options.program[0]);
+    command.args(&options.program[1..]);
+    let [rank, size, name, root] = OWN_VARIABLES;
+    command.env(rank, pe.to_string()).env(size, options.pes.to_string());
+    command.env(name, job).env_remove(root);
+    command.envs(options.backend.map(|backend| ("FARPUT_BACKEND", backend.to_string())));
+    if pe != 0 {
+        command.stdin(Stdio::null());
+    }
+    if options.label {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    }
+    let supervisor = process::getpid();
+    let prepare = move || {
+        // For when the front and the supervisor are killed together.
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        if process::getppid() != Some(supervisor) {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        cores.map_or(Ok(()), |cores| sched_setaffinity(None, &cores))?;
+        Ok(mask.thread_set_mask()?)
+    };
+    // SAFETY: `prepare` makes only system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+    command
+}
+
+#[test]
+fn cores_are_shared_evenly_or_in_turn() {
+    let shares = |cores: &[usize], pes| -> Vec<Vec<usize>> {
+        (0..pes).map(|pe| share(cores, pe, pes).to_vec()).collect()
+    };
+    assert_eq!(shares(&[0, 1, 4, 5, 6], 2), [vec![0, 1], vec![4, 5, 6]]);
+    assert_eq!(shares(&[2, 3], 3), [[2], [3], [2]]);
+}

@@ -1,0 +1,13 @@
+//! What the `farput` command needs of the library. None of it is promised to anyone else.
+
+pub use crate::bootstrap::overseer::Overseer;
+pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size};
+use crate::settings::{Environment, Overrides, Settings};
+
+/// Checks the settings that the PEs of a new job would inherit, but for those in `replaced`.
+/// Gives the names that look like settings and are none.
+pub fn check_settings(replaced: &[&str]) -> crate::Result<Vec<String>> {
+    let environment = Environment::of_process().without(replaced);
+    Settings::resolve_in(&environment, &Overrides::default())?;
+    Ok(environment.strangers().map(str::to_owned).collect())
+}
