@@ -10,6 +10,8 @@ mod gather;
 pub(crate) mod launcher;
 mod machine;
 mod meeting;
+#[cfg(test)]
+mod meeting_tests;
 mod mesh;
 mod monitor;
 pub(crate) mod overseer;

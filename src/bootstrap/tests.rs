@@ -13,8 +13,12 @@ fn run<T: Send>(group: Vec<Rendezvous>, body: impl Fn(&mut Membership) -> T + Sy
         member.liveness.leave(PeerState::Finished);
         result
     };
+    at_once(group, pe)
+}
+
+pub(super) fn at_once<T: Send, R: Send>(each: Vec<T>, body: impl Fn(T) -> R + Sync) -> Vec<R> {
     std::thread::scope(|scope| {
-        let threads: Vec<_> = group.into_iter().map(|how| scope.spawn(|| pe(how))).collect();
+        let threads: Vec<_> = each.into_iter().map(|one| scope.spawn(|| body(one))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }
