@@ -2,3 +2,9 @@
 //!
 //! The transport needs an MPI library and is behind the feature `transport`, which is on by
 //! default. The ring format builds without it.
+
+#[cfg(feature = "transport")]
+mod transport;
+
+#[cfg(feature = "transport")]
+pub use transport::{Communicator, Guard, Mpi, is_initialised, library_version, pause, prepare};

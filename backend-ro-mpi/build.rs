@@ -1,0 +1,22 @@
+//! Compiles the two MPI constants that the `mpi` crate lacks. They are macros, so only C can read them.
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    #[cfg(feature = "transport")]
+    {
+        const SOURCE: &str = "#include <mpi.h>\n\
+            MPI_Op farput_mpi_replace(void) { return MPI_REPLACE; }\n\
+            MPI_Op farput_mpi_no_op(void) { return MPI_NO_OP; }\n";
+        let library = build_probe_mpi::probe().expect(
+            "the feature ro-mpi needs an MPI library: install libopenmpi-dev or libmpich-dev, or set MPICC",
+        );
+        let folder = std::path::PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets it"));
+        let file = folder.join("constants.c");
+        std::fs::write(&file, SOURCE).expect("OUT_DIR is writable");
+        let mut build = cc::Build::new();
+        if let Some(mpicc) = library.mpicc {
+            build.compiler(mpicc);
+        }
+        build.file(file).includes(library.include_paths).compile("farput_mpi_constants");
+    }
+}

@@ -1,0 +1,215 @@
+//! The process's one MPI library: starting it, taking turns in it, and ending it.
+//!
+//! MPI is global to a process, so this is the one place where farput has global state.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use farput_core::{Error, Result};
+use mpi::ffi;
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+
+use super::{exit, open_mpi};
+
+/// How long a call that should not wait queues for its turn. The lock hands over fairly about twice
+/// a millisecond, so even a thread that calls MPI without a break cannot starve the others.
+const QUEUE_FOR: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Unused,
+    Running,
+    Finalised,
+}
+
+static LIBRARY: ReentrantMutex<Cell<Stage>> = ReentrantMutex::new(Cell::new(Stage::Unused));
+
+const FINALISED: Error = Error::System {
+    what: "MPI has been finalised (end farput's jobs before MPI_Finalize), so this call",
+    source_name: "MPI",
+    code: ffi::MPI_ERR_OTHER as i32,
+};
+
+/// The right to call MPI. While one thread has it, farput makes no MPI call on any other.
+///
+/// The thread that holds it may still use farput, but not wait for a proxy or another thread that does.
+#[derive(Debug)]
+#[must_use = "farput's MPI calls resume when the guard is dropped"]
+pub struct Guard(ReentrantMutexGuard<'static, Cell<Stage>>);
+
+/// Pauses farput's MPI calls until the guard is dropped, so that the application can make its own.
+///
+/// Below `MPI_THREAD_MULTIPLE`, every MPI call that the application makes while a job runs must be
+/// inside one. Peers' operations arrive only while the holder is within MPI, so keep it short.
+pub fn pause() -> Guard {
+    Guard(LIBRARY.lock())
+}
+
+impl Guard {
+    /// A turn, unless the holder keeps it for long.
+    #[inline]
+    pub(super) fn soon() -> Option<Self> {
+        LIBRARY.try_lock_for(QUEUE_FOR).map(Self)
+    }
+
+    /// A turn, if nobody has it.
+    #[inline]
+    pub(super) fn now() -> Option<Self> {
+        LIBRARY.try_lock().map(Self)
+    }
+
+    /// `Ok` while MPI may be called.
+    #[inline]
+    pub(super) fn running(&self) -> Result<()> {
+        if self.0.get() == Stage::Running { Ok(()) } else { Err(FINALISED) }
+    }
+}
+
+/// A value that belongs to whoever has the [`Guard`].
+#[derive(Debug)]
+pub(super) struct Guarded<T>(RefCell<T>);
+
+// SAFETY: it is borrowed only for as long as the guard is, which one thread has at a time.
+unsafe impl<T: Send> Sync for Guarded<T> {}
+
+impl<T> Guarded<T> {
+    pub(super) fn new(value: T) -> Self {
+        Self(RefCell::new(value))
+    }
+
+    #[inline]
+    pub(super) fn get<'a>(&'a self, _: &'a Guard) -> RefMut<'a, T> {
+        self.0.borrow_mut()
+    }
+}
+
+/// Calls an MPI function, and turns its status into a result that names it.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::transport::library::check(stringify!($function), mpi::ffi::$function($($argument),*))
+    };
+}
+pub(super) use call;
+
+#[inline]
+pub(super) fn check(what: &'static str, status: c_int) -> Result<()> {
+    if status == ffi::MPI_SUCCESS as c_int { Ok(()) } else { Err(failure(what, status)) }
+}
+
+/// The error carries the class, which `mpi.h` names; the library's own words go to the log.
+#[cold]
+fn failure(what: &'static str, status: c_int) -> Error {
+    let mut code = status;
+    // SAFETY: the caller of `what` still has its turn, and the buffer has the size that MPI asks for.
+    let words = unsafe {
+        ffi::MPI_Error_class(status, &mut code);
+        text(ffi::MPI_MAX_ERROR_STRING as usize, |to, len| ffi::MPI_Error_string(status, to, len))
+    };
+    log::error!("{what} failed: {words}");
+    Error::System { what, source_name: "MPI", code }
+}
+
+/// The value that `write` leaves behind a pointer.
+///
+/// # Safety
+///
+/// `write` initialises it if it succeeds.
+pub(super) unsafe fn output<T>(write: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    let mut value = MaybeUninit::uninit();
+    write(value.as_mut_ptr())?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { value.assume_init() })
+}
+
+/// The string that `write` leaves in a buffer of `room` bytes.
+pub(super) fn text(room: usize, write: impl FnOnce(*mut c_char, *mut c_int) -> c_int) -> String {
+    let mut buffer = vec![0_u8; room + 1];
+    write(buffer.as_mut_ptr().cast(), &mut 0);
+    CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The MPI library's name and version, such as `Open MPI v4.1.4`. It does not start MPI.
+pub fn library_version() -> String {
+    let _turn = pause();
+    // SAFETY: MPI allows this call at any time, and the buffer has the size that it asks for.
+    let whole = text(ffi::MPI_MAX_LIBRARY_VERSION_STRING as usize, |to, len| unsafe {
+        ffi::MPI_Get_library_version(to, len)
+    });
+    let first = whole.split([',', '\n']).next().unwrap_or_default();
+    first.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Whether the library says that it reaches GPU memory. MPI must be running.
+pub(super) fn reaches_gpus(_: &Guard) -> bool {
+    [c"MPIX_Query_cuda_support", c"MPIX_Query_rocm_support", c"MPIX_Query_hip_support"]
+        .into_iter()
+        // SAFETY: where a library has one of these extensions, it has this signature.
+        .any(|name| unsafe {
+            let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+            std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn() -> c_int>>(address)
+                .is_some_and(|query| query() == 1)
+        })
+}
+
+/// Whether anyone in this process has initialised MPI.
+pub fn is_initialised() -> bool {
+    let _turn = pause();
+    // SAFETY: MPI allows this call at any time.
+    unsafe { output(|flag| call!(MPI_Initialized(flag))) }.is_ok_and(|flag| flag != 0)
+}
+
+/// Initialises MPI unless the application has, and checks that farput can use it.
+pub(super) fn start() -> Result<Guard> {
+    let turn = pause();
+    if turn.0.get() != Stage::Unused {
+        return turn.running().map(|()| turn);
+    }
+    // SAFETY: it is this thread's turn, each call is made in a state that allows it, and each
+    // pointer is to a local.
+    unsafe {
+        if output(|flag| call!(MPI_Finalized(flag)))? != 0 {
+            return Err(FINALISED);
+        }
+        if !is_initialised() {
+            open_mpi::prepare();
+            let level = ffi::RSMPI_THREAD_SERIALIZED;
+            call!(MPI_Init_thread(null_mut(), null_mut(), level, &mut 0))?;
+            exit::finalise_at_exit()?;
+        }
+        if output(|level| call!(MPI_Query_thread(level)))? < ffi::RSMPI_THREAD_SERIALIZED {
+            return Err(Error::Unsupported {
+                what: "an MPI library at thread level MPI_THREAD_SINGLE or MPI_THREAD_FUNNELED",
+                remedy: "initialise it with MPI_Init_thread and MPI_THREAD_SERIALIZED or higher",
+            });
+        }
+        // The first thing that MPI_Finalize does is to delete the attributes of MPI_COMM_SELF.
+        let key = output(|key| {
+            call!(MPI_Comm_create_keyval(Some(never_copy), Some(stop), key, null_mut()))
+        })?;
+        call!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, null_mut()))?;
+    }
+    turn.0.set(Stage::Running);
+    Ok(turn)
+}
+
+unsafe extern "C" fn never_copy(
+    _: ffi::MPI_Comm,
+    _: c_int,
+    _: *mut c_void,
+    _: *mut c_void,
+    _: *mut c_void,
+    copied: *mut c_int,
+) -> c_int {
+    // SAFETY: MPI passes a flag to write to.
+    unsafe { copied.write(0) };
+    ffi::MPI_SUCCESS as c_int
+}
+
+/// Keeps the threads of a job that is still running out of a finalised library.
+extern "C" fn stop(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+    pause().0.set(Stage::Finalised);
+    ffi::MPI_SUCCESS as c_int
+}

@@ -1,0 +1,95 @@
+//! What Open MPI 4 needs beyond the standard.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use super::library::library_version;
+
+/// Which one-sided components Open MPI may use.
+const SETTING: &str = "OMPI_MCA_osc";
+
+fn is_version_4_or_older() -> bool {
+    let version = library_version();
+    let major = version.strip_prefix("Open MPI v").and_then(|rest| rest.split('.').next());
+    major.and_then(|major| major.parse::<u32>().ok()).is_some_and(|major| major <= 4)
+}
+
+/// Lets Open MPI 4 make windows over TCP. Call it before your own `MPI_Init_thread`.
+///
+/// Only the component `pt2pt` makes them, and Debian and Ubuntu switch it off. This switches it back
+/// on, as the last choice, by setting `OMPI_MCA_osc`. It does nothing if that is set already, or
+/// with another library.
+///
+/// # Safety
+///
+/// As for [`std::env::set_var`], and as for `MPI_Init_thread` itself, which also sets variables.
+pub unsafe fn prepare() {
+    if env::var_os(SETTING).is_some() || !is_version_4_or_older() {
+        return;
+    }
+    let own = env::home_dir().map(|home| home.join(".openmpi/mca-params.conf"));
+    let files = own.into_iter().chain([PathBuf::from("/etc/openmpi/openmpi-mca-params.conf")]);
+    let configured = files.filter_map(|file| components(&fs::read_to_string(file).ok()?)).next();
+    if let Some(list) = configured.as_deref().and_then(allowing_tcp) {
+        // SAFETY: the caller's promise.
+        unsafe { env::set_var(SETTING, list) };
+    }
+}
+
+/// The value of `osc` in a parameter file.
+fn components(file: &str) -> Option<String> {
+    let mut settings = file.lines().rev().filter_map(|line| line.split_once('='));
+    settings.find(|(name, _)| name.trim() == "osc").map(|(_, value)| value.trim().into())
+}
+
+/// A list that excludes `pt2pt`, less that exclusion.
+fn allowing_tcp(list: &str) -> Option<String> {
+    let excluded = list.strip_prefix('^')?.split(',').map(str::trim);
+    let (needed, others): (Vec<_>, Vec<_>) = excluded.partition(|name| *name == "pt2pt");
+    let rest = if others.is_empty() { String::new() } else { format!("^{}", others.join(",")) };
+    (!needed.is_empty()).then_some(rest)
+}
+
+/// Who executes atomics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Atomics {
+    /// MPI executes them all.
+    Library,
+    /// MPI does, except that the CPU executes a compare-and-swap that a PE aims at itself.
+    OwnSwapsByCpu,
+    /// The core has the target's CPU execute them all.
+    Core,
+}
+
+impl Atomics {
+    /// Over shared memory, the component `rdma` crashes on a compare-and-swap that a rank aims at
+    /// itself. It executes peers' atomics with the target CPU's own there, so the CPU can stand in.
+    /// On a machine with an RDMA adapter it might use the adapter's instead, so neither is safe.
+    pub(super) fn choose(window_name: &str, on_one_machine: bool) -> Self {
+        if !(on_one_machine && window_name.starts_with("rdma") && is_version_4_or_older()) {
+            return Self::Library;
+        }
+        let adapters = Path::new("/sys/class/infiniband").read_dir();
+        if adapters.is_ok_and(|mut adapters| adapters.next().is_some()) {
+            Self::Core
+        } else {
+            Self::OwnSwapsByCpu
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_exclusion_of_pt2pt_is_lifted() {
+        let debian = "# osc = rdma\npml = ^ucx\nosc = ^ucx,pt2pt\nosc_base_verbose = 1\n";
+        assert_eq!(components(debian).as_deref(), Some("^ucx,pt2pt"));
+        assert_eq!(components("# osc = rdma\n"), None);
+        assert_eq!(allowing_tcp("^ucx, pt2pt").as_deref(), Some("^ucx"));
+        assert_eq!(allowing_tcp("^pt2pt").as_deref(), Some(""));
+        assert_eq!(allowing_tcp("^ucx"), None);
+        assert_eq!(allowing_tcp("ucx"), None);
+    }
+}

@@ -1,0 +1,214 @@
+//! An MPI window in one long passive-target epoch, and the calls that operations turn into.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use farput_core::{AtomicOp, Completion, Error, Result, Width};
+use mpi::ffi;
+
+use super::Communicator;
+use super::library::{Guard, call, output, text};
+
+unsafe extern "C" {
+    safe fn farput_mpi_replace() -> ffi::MPI_Op;
+    safe fn farput_mpi_no_op() -> ffi::MPI_Op;
+}
+
+const NO_WINDOW: Error = Error::Unsupported {
+    what: "making an MPI window with this library's settings",
+    remedy: "with Open MPI 4 over TCP, ask for MPI_THREAD_SERIALIZED rather than MPI_THREAD_MULTIPLE, \
+             and call farput::mpi::prepare before MPI_Init_thread or pass `--mca osc pt2pt` to mpirun; \
+             FARPUT_LOG=error shows the library's own message",
+};
+
+/// Where an operation is aimed.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Target {
+    pub rank: c_int,
+    pub displacement: ffi::MPI_Aint,
+}
+
+/// Its methods are for the thread whose turn it is, while MPI runs: it lives in the guarded engine.
+#[derive(Debug)]
+pub(super) struct Window(ffi::MPI_Win);
+
+// SAFETY: a handle is only a name.
+unsafe impl Send for Window {}
+
+impl Window {
+    /// A window over `memory`, or else a dynamic one. It is a blocking collective.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays valid until the window is freed.
+    pub(super) unsafe fn create(
+        _: &Guard,
+        ranks: &Communicator,
+        memory: Option<(*mut c_void, usize)>,
+    ) -> Result<Self> {
+        // SAFETY: it is this thread's turn, and the caller vouches for the memory.
+        unsafe {
+            let (info, ranks) = (ffi::RSMPI_INFO_NULL, ranks.handle());
+            let window = output(|window| match memory {
+                Some((base, len)) => call!(MPI_Win_create(base, len as _, 1, info, ranks, window)),
+                None => call!(MPI_Win_create_dynamic(info, ranks, window)),
+            })
+            .or(Err(NO_WINDOW))?;
+            call!(MPI_Win_set_errhandler(window, ffi::RSMPI_ERRORS_RETURN))?;
+            let (mut model, mut known) = (null_mut::<c_int>(), 0);
+            let key = ffi::MPI_WIN_MODEL as c_int;
+            call!(MPI_Win_get_attr(window, key, (&raw mut model).cast(), &mut known))?;
+            if known == 0 || *model != ffi::MPI_WIN_UNIFIED as c_int {
+                return Err(Error::Unsupported {
+                    what: "an MPI library whose windows are copies of memory (MPI_WIN_SEPARATE)",
+                    remedy: "use one with the unified memory model, such as Open MPI or MPICH",
+                });
+            }
+            // Nobody ever takes an exclusive lock, so there is nothing to check.
+            call!(MPI_Win_lock_all(ffi::MPI_MODE_NOCHECK as c_int, window))?;
+            Ok(Self(window))
+        }
+    }
+
+    /// Open MPI names a window after the component that serves it.
+    pub(super) fn name(&self) -> String {
+        // SAFETY: the window is live, and the buffer has the size that MPI asks for.
+        text(ffi::MPI_MAX_OBJECT_NAME as usize, |to, len| unsafe {
+            ffi::MPI_Win_get_name(self.0, to, len)
+        })
+    }
+
+    /// Adds memory to a dynamic window, and returns the displacement of its first byte.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays valid until it is detached.
+    pub(super) unsafe fn attach(&self, base: *mut c_void, len: usize) -> Result<ffi::MPI_Aint> {
+        // SAFETY: the window is live, and the caller vouches for the memory.
+        unsafe {
+            let address = output(|address| call!(MPI_Get_address(base, address)))?;
+            call!(MPI_Win_attach(self.0, base, len as _)).map(|()| address)
+        }
+    }
+
+    pub(super) fn detach(&self, base: *mut c_void) -> Result<()> {
+        // SAFETY: the window is live, and MPI only looks the address up.
+        unsafe { call!(MPI_Win_detach(self.0, base)) }
+    }
+
+    /// Blocks until this process's operations on `pe` have reached `level`.
+    #[inline]
+    pub(super) fn flush(&self, pe: usize, level: Completion) -> Result<()> {
+        // SAFETY: the window is live and locked.
+        unsafe {
+            match level {
+                Completion::Local => call!(MPI_Win_flush_local(pe as c_int, self.0)),
+                Completion::Remote => call!(MPI_Win_flush(pe as c_int, self.0)),
+            }
+        }
+    }
+
+    /// Completes every rank's operations and frees the window. It is a blocking collective.
+    pub(super) fn free(mut self, ranks: &Communicator) -> Result<()> {
+        // SAFETY: the window is live and locked, and is not used again.
+        unsafe {
+            // An epoch that took no lock need not complete anything as it ends.
+            call!(MPI_Win_flush_all(self.0))?;
+            call!(MPI_Win_unlock_all(self.0))?;
+            call!(MPI_Barrier(ranks.handle()))?;
+            call!(MPI_Win_free(&mut self.0))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Here and below, the target range is in the window, `len` fits a C `int`, and each local
+    /// buffer stays valid until the next flush.
+    #[inline]
+    pub(super) unsafe fn put(&self, to: Target, source: *const u8, len: usize) -> Result<()> {
+        let (Target { rank, displacement }, count) = (to, len as c_int);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let byte = ffi::RSMPI_UINT8_T;
+            call!(MPI_Put(source.cast(), count, byte, rank, displacement, count, byte, self.0))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`put`](Self::put).
+    #[inline]
+    pub(super) unsafe fn get(&self, from: Target, into: *mut u8, len: usize) -> Result<()> {
+        let (Target { rank, displacement }, count) = (from, len as c_int);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let byte = ffi::RSMPI_UINT8_T;
+            call!(MPI_Get(into.cast(), count, byte, rank, displacement, count, byte, self.0))
+        }
+    }
+
+    /// Any atomic but compare-and-swap.
+    ///
+    /// # Safety
+    ///
+    /// As for [`put`](Self::put).
+    #[inline]
+    pub(super) unsafe fn update(
+        &self,
+        Target { rank, displacement: at }: Target,
+        (op, width): (AtomicOp, Width),
+        operand: *const u8,
+        result: Option<*mut u8>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise; MPI's constants never change.
+        unsafe {
+            let (op, kind) = match (op, width) {
+                (AtomicOp::Fetch, _) => (farput_mpi_no_op(), integer(width)),
+                (AtomicOp::Swap, _) => (farput_mpi_replace(), integer(width)),
+                (AtomicOp::Add, _) => (ffi::RSMPI_SUM, integer(width)),
+                (AtomicOp::And, _) => (ffi::RSMPI_BAND, integer(width)),
+                (AtomicOp::Or, _) => (ffi::RSMPI_BOR, integer(width)),
+                (AtomicOp::Xor, _) => (ffi::RSMPI_BXOR, integer(width)),
+                (AtomicOp::FloatAdd, Width::Bits32) => (ffi::RSMPI_SUM, ffi::RSMPI_FLOAT),
+                (AtomicOp::FloatAdd, Width::Bits64) => (ffi::RSMPI_SUM, ffi::RSMPI_DOUBLE),
+                _ => return Err(UNKNOWN),
+            };
+            let operand = operand.cast();
+            match result {
+                Some(old) => {
+                    call!(MPI_Fetch_and_op(operand, old.cast(), kind, rank, at, op, self.0))
+                }
+                None => call!(MPI_Accumulate(operand, 1, kind, rank, at, 1, kind, op, self.0)),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`put`](Self::put).
+    #[inline]
+    pub(super) unsafe fn compare_swap(
+        &self,
+        Target { rank, displacement: at }: Target,
+        width: Width,
+        [operand, comparand, old]: [*mut u8; 3],
+    ) -> Result<()> {
+        let (new, expected, kind) = (operand.cast(), comparand.cast(), integer(width));
+        // SAFETY: the caller's promise.
+        unsafe { call!(MPI_Compare_and_swap(new, expected, old.cast(), kind, rank, at, self.0)) }
+    }
+}
+
+pub(super) const UNKNOWN: Error =
+    Error::Unsupported { what: "this operation over MPI", remedy: "use another backend" };
+
+#[inline]
+fn integer(width: Width) -> ffi::MPI_Datatype {
+    // SAFETY: MPI's constants never change.
+    unsafe {
+        match width {
+            Width::Bits32 => ffi::RSMPI_UINT32_T,
+            Width::Bits64 => ffi::RSMPI_UINT64_T,
+        }
+    }
+}
