@@ -94,7 +94,10 @@ pub(super) fn check(
         Action::Atomic { pe, offset, atomic, result } => {
             let len = atomic.width.bytes();
             let buffer = |address: u64| {
-                check_aligned(address, len).and(buffers.resolve(address, len as u64))
+                // The CPU writes it, so the host's address is the one that must be aligned.
+                let host = buffers.resolve(address, len as u64)?;
+                let aligned = host.addr().get().is_multiple_of(len);
+                aligned.then_some(host).ok_or(Error::Misaligned { offset: address, align: len })
             };
             let transfer = Transfer::Atomic { atomic, result: result.map(buffer).transpose()? };
             (Work::new(pe, offset, transfer), if replies && result.is_none() { len } else { 0 })
@@ -102,13 +105,11 @@ pub(super) fn check(
         Action::Fence(_) | Action::Quiet(_) => unreachable!("these are not work"),
     };
     work.check(world)?;
-    let lowest = work.signal.map_or(work.offset, |signal| signal.offset.min(work.offset));
-    if lowest < buffers.floor(world) {
-        return Err(Error::NotSymmetric {
-            pe: work.pe,
-            offset: lowest,
-            len: work.transfer.bytes() as u64,
-        });
-    }
+    let above_floor = |offset: u64, len: usize| {
+        let below = Error::NotSymmetric { pe: work.pe, offset, len: len as u64 };
+        if offset < buffers.floor(world) { Err(below) } else { Ok(()) }
+    };
+    above_floor(work.offset, work.transfer.bytes())?;
+    work.signal.map_or(Ok(()), |signal| above_floor(signal.offset, 8))?;
     Ok(Checked { work, fetches })
 }

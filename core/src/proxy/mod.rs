@@ -19,6 +19,9 @@ use check::{Checked, check};
 
 /// The most commands that one step takes.
 const BATCH: usize = 1024;
+/// A put or get counts as one more command for each this many bytes, so that a ring full of large
+/// copies does not keep the thread from its other rings.
+const BYTES_PER_COMMAND: u64 = 1024;
 /// How many plain stores are decoded, and their targets prefetched, before any is done.
 const RUN: usize = 64;
 
@@ -248,7 +251,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
                 break;
             };
             self.execute(command).map_err(|error| (index, error))?;
-            taken += 1;
+            taken += weight(&command.action);
         }
         if !self.link.is_idle() {
             self.link.progress(world).map_err(|error| (self.consumer.index(), error))?;
@@ -286,6 +289,17 @@ impl<'a, F: Format> RingProxy<'a, F> {
             self.stopping = Some((index, error, true));
         }
         Err(error)
+    }
+}
+
+/// How much of a step's [`BATCH`] a command uses.
+#[inline(always)]
+fn weight(action: &Action) -> usize {
+    match *action {
+        Action::Put { len, .. } | Action::Get { len, .. } => {
+            1 + (len / BYTES_PER_COMMAND).min(BATCH as u64) as usize
+        }
+        _ => 1,
     }
 }
 

@@ -3,6 +3,7 @@
 use core::sync::atomic::Ordering::Acquire;
 
 use super::{Array, Word};
+use crate::error::require;
 use crate::{Allocator, Region, Result};
 
 crate::shared_struct! {
@@ -48,6 +49,7 @@ impl<A: Allocator> QueueDescProxy<A> {
     }
 
     pub(super) fn starting_at(allocator: A, count: usize, index: u64) -> Result<Self> {
+        require(count > 0, "there must be at least one queue descriptor")?;
         let descriptor = || QueueDesc {
             read_index: Word::new(index),
             read_padding: [0; 7],
@@ -69,6 +71,6 @@ impl<A: Allocator> QueueDescProxy<A> {
 
     /// Where a device finds descriptor `index`, if there is one and it can reach it.
     pub fn device_address(&self, index: usize) -> Option<u64> {
-        self.0.device_address(index).filter(|_| index < self.0.len)
+        self.0.device_address(index)
     }
 }

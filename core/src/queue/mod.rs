@@ -108,7 +108,8 @@ impl<A: Allocator, T> Array<A, T> {
     }
 
     fn device_address(&self, index: usize) -> Option<u64> {
-        Some(self.region.device? + (index * size_of::<T>()) as u64)
+        let first = self.region.device.filter(|_| index < self.len)?;
+        Some(first + (index * size_of::<T>()) as u64)
     }
 }
 

@@ -263,6 +263,7 @@ impl Encode for Native {
             Action::Store { .. } if command.reply.is_some() => {
                 return unfit("an inline put has no reply: follow it with a quiet");
             }
+            _ if command.reply == Some(0) => return unfit("a reply's token cannot be 0"),
             _ => {}
         }
         let (first, rest) = cells(command);
