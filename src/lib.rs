@@ -1,16 +1,56 @@
-//! One-sided communication from GPU kernels and host threads.
-#![allow(dead_code, unused_imports, reason = "nothing starts a job yet")]
+//! One-sided communication (put, get, atomics, signals, collectives) from GPU kernels and host threads.
+//!
+//! A job is a set of *processing elements* (PEs). Each owns symmetric memory with the same layout,
+//! which the others read and write without its taking part.
+//!
+//! ```
+//! let received = farput::spawn(4, |job| {
+//!     let pe = job.context();
+//!     let inbox = pe.alloc::<usize>(1)?;
+//!     pe.p(inbox.at(0), pe.pe(), (pe.pe() + 1) % pe.size())?;
+//!     pe.barrier_all()?;
+//!     Ok(pe.g(inbox.at(0), pe.pe())?)
+//! })?;
+//! assert_eq!(received, [3, 0, 1, 2]);
+//! # Ok::<(), farput::Error>(())
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | Start a job of processes or threads, and change its settings | [`Job::start`], [`spawn`], [`Builder`] |
+//! | Communicate from the host | [`Context`] |
+//! | Write a backend, or embed the bare core | [`farput_core`] |
+#![allow(dead_code, reason = "kernels and `farput info` are not connected yet")]
 
+mod backend;
 mod bootstrap;
+mod builder;
 #[doc(hidden)]
 pub mod command;
+mod context;
 mod error;
+mod instance;
+mod job;
 mod liveness;
 mod logging;
+mod memory;
+mod proxy_threads;
+mod segment;
 mod settings;
+mod spawn;
+mod stable;
 
 pub use bootstrap::{ThreadSeat, UniqueId};
+pub use builder::Builder;
+pub use context::OwnedContext;
 pub use error::{Error, Result};
-pub use farput_core::{Bootstrap, Loss, PeerState};
+pub use farput_core::{
+    self, AtomicInteger, AtomicScalar, Awaited, Batch, Bootstrap, Compare, Condition, Context,
+    ContextOptions, Element, Error as CoreError, HeapUsage, LockGuard, Loss, PeerState, Reduction,
+    Scalar, SignalOp, Slice, Symmetric, Team, Var,
+};
+pub use job::Job;
 pub use logging::log_to_stderr;
+pub use segment::TeamSegment;
 pub use settings::{Backend, HeapKind, Spin};
+pub use spawn::spawn;

@@ -30,6 +30,7 @@ pub(crate) struct Settings {
     pub spin: Spin,
     pub ring_size: usize,
     pub direct: bool,
+    pub shared_memory: bool,
     pub interface: Option<String>,
     pub root_address: Option<(String, Option<u16>)>,
     pub secret: Option<Secret>,

@@ -127,6 +127,14 @@ pub(crate) const TABLE: &[Row] = &[
         show: |s| if s.direct { "on" } else { "off" }.into(),
     },
     Row {
+        name: "FARPUT_SHARED_MEMORY",
+        form: "on or off",
+        default: "on",
+        meaning: "Whether PEs on one machine use shared memory beside a network backend",
+        set: |s, text| parse::switch(text).map(|v| s.shared_memory = v),
+        show: |s| if s.shared_memory { "on" } else { "off" }.into(),
+    },
+    Row {
         name: "FARPUT_INTERFACE",
         form: "an interface's name or address, such as eth0, or auto",
         default: "auto",

@@ -56,6 +56,12 @@ pub enum Step {
 pub trait Proxy {
     /// Does a bounded amount of work, and never waits. An error is final: it has stopped.
     fn step(&mut self) -> Result<Step>;
+
+    /// Whether all that earlier steps took on is complete. Asking again, between further steps,
+    /// leads to true.
+    fn quiet(&mut self) -> Result<bool> {
+        Ok(true)
+    }
 }
 
 /// Calls [`World::progress`].
@@ -340,6 +346,16 @@ impl<F: Format> Proxy for RingProxy<'_, F> {
             Some((index, error, _)) => Err((index, error)),
         };
         outcome.or_else(|(index, error)| self.stop(index, error))
+    }
+
+    fn quiet(&mut self) -> Result<bool> {
+        let complete =
+            self.link.reached(self.world, Peers::All, self.link.last(), Completion::Remote);
+        report_loss(&mut self.consumer, &mut self.link);
+        match complete {
+            Ok(complete) => Ok(complete && self.backlog.is_empty()),
+            Err(error) => self.stop(self.consumer.index(), error).map(|_| false),
+        }
     }
 }
 

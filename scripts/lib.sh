@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# What the scripts share. Source it; it moves to the repository's root.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Tools that come from PyPI are kept here.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/farput
+
+# need_packages NAME...: installs the Debian packages that are missing.
+need_packages() {
+    local package missing=() sudo=()
+    for package in "$@"; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || sudo=(sudo)
+    local apt=("${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    "${apt[@]}" update
+    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null >/dev/null
+}
+
+# need_cuda: installs CUDA's compilers, which need no GPU, and sets `cuda` to their folder.
+need_cuda() {
+    local site=$cache/cuda-13.0
+    if [[ ! -e $site/complete ]]; then
+        python3 -m pip install --quiet --upgrade --target "$site" \
+            nvidia-{cuda-nvcc,cuda-nvrtc,cuda-runtime,cuda-cccl,cuda-crt,nvvm}=='13.0.*'
+        touch "$site/complete"
+    fi
+    # shellcheck disable=SC2034 # for the caller
+    cuda=$site/nvidia/cu13
+}

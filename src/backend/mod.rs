@@ -1,0 +1,81 @@
+//! Choosing and opening a job's transport.
+
+use std::sync::Arc;
+
+use farput_backend_ipc::Ipc;
+use farput_core::{Bootstrap, Endpoint, Transport};
+
+use crate::bootstrap::Membership;
+use crate::settings::Settings;
+use crate::{Backend, Error, Result};
+
+/// A [`Transport`] whose endpoints can be opened without knowing its type.
+pub(crate) trait AnyTransport: Transport {
+    fn open_boxed(&self) -> farput_core::Result<Box<dyn Endpoint + '_>>;
+}
+
+impl<T: Transport> AnyTransport for T {
+    fn open_boxed(&self) -> farput_core::Result<Box<dyn Endpoint + '_>> {
+        Ok(Box::new(self.open()?))
+    }
+}
+
+/// Makes one PE's transport for a backend that is not farput's.
+pub(crate) type Factory =
+    Arc<dyn Fn(&mut dyn Bootstrap) -> Result<Box<dyn AnyTransport>> + Send + Sync>;
+
+/// One PE's transports.
+pub(crate) struct Opened {
+    /// `None` for a transport that is not farput's.
+    pub backend: Option<Backend>,
+    pub main: Box<dyn AnyTransport>,
+    /// Maps the PEs of this machine, beside a network transport.
+    pub nearby: Option<Ipc>,
+}
+
+/// Why `backend` cannot serve this job from this PE, if it cannot.
+fn obstacle(backend: Backend, one_machine: bool) -> Option<String> {
+    let absent = || Some(format!("not compiled in: build with the feature \"{backend}\""));
+    match backend {
+        Backend::Ipc if !cfg!(feature = "ipc") => absent(),
+        Backend::Ipc => (!one_machine).then(|| "the job spans machines".into()),
+        Backend::RoMpi | Backend::Ibverbs => absent(),
+    }
+}
+
+/// The backend that the settings name, or else the fastest that fits.
+fn choose(settings: &Settings, one_machine: bool) -> Result<Backend> {
+    let fastest_first = [Backend::Ipc, Backend::Ibverbs, Backend::RoMpi];
+    let mut reasons = Vec::new();
+    for backend in
+        fastest_first.into_iter().filter(|&b| settings.backend.is_none_or(|named| named == b))
+    {
+        match obstacle(backend, one_machine) {
+            None => return Ok(backend),
+            Some(reason) => reasons.push(format!("{backend}: {reason}")),
+        }
+    }
+    Err(Error::Start(format!("no backend fits this job ({})", reasons.join("; "))))
+}
+
+/// Opens the job's transports. All PEs call it together.
+pub(crate) fn open(
+    settings: &Settings,
+    factory: Option<&Factory>,
+    membership: &mut Membership,
+) -> Result<Opened> {
+    let bootstrap = &mut *membership.bootstrap;
+    let nearby = (cfg!(feature = "ipc") && settings.shared_memory).then(Ipc::nearby);
+    if let Some(factory) = factory {
+        return Ok(Opened { backend: None, main: factory(bootstrap)?, nearby });
+    }
+    let backend = choose(settings, membership.local_pes == bootstrap.size())?;
+    match backend {
+        Backend::Ipc => {
+            Ok(Opened { backend: Some(backend), main: Box::new(Ipc::new()), nearby: None })
+        }
+        Backend::RoMpi | Backend::Ibverbs => {
+            unreachable!("`choose` gives only what is compiled in")
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Starting a job.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use farput_core::{Bootstrap, PeerState, Transport};
+
+use crate::backend::{self, Factory};
+use crate::bootstrap::{self, Membership, Rendezvous};
+use crate::instance::Instance;
+use crate::settings::{Overrides, Settings};
+use crate::{Backend, HeapKind, Job, Result, Spin, ThreadSeat, UniqueId};
+
+/// A job's settings. Each method wins over the environment variable that it names.
+///
+/// ```
+/// let job = farput::Builder::new().heap_size(1 << 20).start()?;
+/// assert_eq!(job.context().heap_usage().size, 1 << 20);
+/// # Ok::<(), farput::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Builder {
+    pub(crate) overrides: Overrides,
+    transport: Option<Factory>,
+}
+
+impl Builder {
+    /// The defaults, and whatever the environment sets.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub(crate) fn set(
+        mut self,
+        name: &str,
+        change: impl Fn(&mut Settings) + Send + Sync + 'static,
+    ) -> Self {
+        self.overrides.set(name, change);
+        self
+    }
+
+    /// What carries data between PEs (`FARPUT_BACKEND`). By default, the fastest that fits.
+    #[must_use]
+    pub fn backend(self, backend: Backend) -> Self {
+        self.set("FARPUT_BACKEND", move |s| s.backend = Some(backend))
+    }
+
+    /// Uses a transport of the caller's. Every PE calls `make` once, together, as it starts.
+    #[must_use]
+    pub fn transport<T: Transport + 'static>(
+        mut self,
+        make: impl Fn(&mut dyn Bootstrap) -> Result<T> + Send + Sync + 'static,
+    ) -> Self {
+        self.transport = Some(Arc::new(move |bootstrap| Ok(Box::new(make(bootstrap)?))));
+        self
+    }
+
+    /// Whether PEs on one machine use shared memory beside a network transport (`FARPUT_SHARED_MEMORY`).
+    #[must_use]
+    pub fn shared_memory(self, on: bool) -> Self {
+        self.set("FARPUT_SHARED_MEMORY", move |s| s.shared_memory = on)
+    }
+
+    /// The size in bytes of each PE's symmetric heap (`FARPUT_HEAP_SIZE`).
+    #[must_use]
+    pub fn heap_size(self, bytes: usize) -> Self {
+        self.set("FARPUT_HEAP_SIZE", move |s| s.heap_size = bytes)
+    }
+
+    /// Where the symmetric heap lies (`FARPUT_HEAP`).
+    #[must_use]
+    pub fn heap(self, kind: HeapKind) -> Self {
+        self.set("FARPUT_HEAP", move |s| s.heap = kind)
+    }
+
+    /// The deadline of every wait that is not given its own, in kernels too (`FARPUT_TIMEOUT`).
+    #[must_use]
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        let timeout = timeout.into();
+        self.set("FARPUT_TIMEOUT", move |s| s.timeout = timeout)
+    }
+
+    /// How long start-up waits for the other PEs (`FARPUT_START_TIMEOUT`).
+    #[must_use]
+    pub fn start_timeout(self, timeout: Duration) -> Self {
+        self.set("FARPUT_START_TIMEOUT", move |s| s.start_timeout = timeout)
+    }
+
+    /// The GPU that this PE uses, through its primary context (`FARPUT_GPU`). By default a
+    /// machine's PEs take its GPUs in turn.
+    #[must_use]
+    pub fn gpu(self, ordinal: usize) -> Self {
+        self.set("FARPUT_GPU", move |s| s.gpu = Some(ordinal))
+    }
+
+    /// How many rings a device context has, each with a proxy thread (`FARPUT_PROXY_THREADS`).
+    #[must_use]
+    pub fn proxy_threads(self, count: usize) -> Self {
+        self.set("FARPUT_PROXY_THREADS", move |s| s.proxy_threads = count)
+    }
+
+    /// The cores that proxy threads are bound to, in turn (`FARPUT_PROXY_CORES`).
+    #[must_use]
+    pub fn proxy_cores(self, cores: impl IntoIterator<Item = usize>) -> Self {
+        let cores: Vec<usize> = cores.into_iter().collect();
+        self.set("FARPUT_PROXY_CORES", move |s| s.proxy_cores.clone_from(&cores))
+    }
+
+    /// How long an idle proxy or a wait polls before it starts to sleep (`FARPUT_SPIN`).
+    #[must_use]
+    pub fn spin(self, spin: Spin) -> Self {
+        self.set("FARPUT_SPIN", move |s| s.spin = spin)
+    }
+
+    /// The size in bytes of each ring, a power of two (`FARPUT_RING_SIZE`).
+    #[must_use]
+    pub fn ring_size(self, bytes: usize) -> Self {
+        self.set("FARPUT_RING_SIZE", move |s| s.ring_size = bytes)
+    }
+
+    /// Whether kernels may copy straight to and from the host heaps of this machine's PEs
+    /// (`FARPUT_DIRECT`). If not, all their data goes through the proxy.
+    #[must_use]
+    pub fn direct(self, on: bool) -> Self {
+        self.set("FARPUT_DIRECT", move |s| s.direct = on)
+    }
+
+    /// Joins the job that a launcher has started. With no launcher, this is a job of one PE.
+    pub fn start(&self) -> Result<Job> {
+        self.start_by(Rendezvous::Environment)
+    }
+
+    /// Joins as PE `rank` of `size`, with an id that one of them made and passed to the others.
+    pub fn start_with_id(&self, id: UniqueId, rank: usize, size: usize) -> Result<Job> {
+        self.start_by(Rendezvous::UniqueId { id, rank, size })
+    }
+
+    /// Joins through the application's own [`Bootstrap`].
+    pub fn start_with_bootstrap(&self, bootstrap: impl Bootstrap + Send + 'static) -> Result<Job> {
+        self.start_by(Rendezvous::Custom(Box::new(bootstrap)))
+    }
+
+    /// Joins a job whose PEs are threads of this process. See also [`spawn`](Self::spawn).
+    pub fn start_in_seat(&self, seat: ThreadSeat) -> Result<Job> {
+        self.start_by(Rendezvous::Threads(seat))
+    }
+
+    fn start_by(&self, rendezvous: Rendezvous) -> Result<Job> {
+        let settings = Settings::resolve(&self.overrides)?;
+        let mut membership = bootstrap::join(rendezvous, &settings)?;
+        let job = self.assemble(settings, &mut membership);
+        job.inspect_err(|_| membership.liveness.leave(PeerState::Failed))
+    }
+
+    fn assemble(&self, settings: Settings, membership: &mut Membership) -> Result<Job> {
+        let opened = backend::open(&settings, self.transport.as_ref(), membership)?;
+        let instance = Instance::new(settings, membership, opened)?;
+        membership.patience.set(instance.settings.timeout);
+        Job::new(instance)
+    }
+}
+
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder").field("overrides", &self.overrides).finish_non_exhaustive()
+    }
+}

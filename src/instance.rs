@@ -1,0 +1,117 @@
+//! All that one PE of a job owns, put together as the core's [`World`].
+
+use std::sync::Arc;
+
+use farput_backend_ipc::{Ipc, SharedMemory};
+use farput_core::{Block, Endpoint, Parts, Peer, Transport, Wait, World};
+
+use crate::backend::{AnyTransport, Opened};
+use crate::bootstrap::Membership;
+use crate::liveness::Liveness;
+use crate::settings::Settings;
+use crate::stable::Stable;
+use crate::{Backend, Result};
+
+/// The most symmetric objects that are live at once. Their records take 1 MiB.
+const OBJECTS: usize = 1 << 16;
+
+/// The largest alignment of a symmetric object: that of a huge page.
+const HEAP_ALIGN: usize = 2 << 20;
+
+/// Whatever has a thread or an endpoint holds one in an `Arc`, so that leaking it cannot leave
+/// that thread with a freed world. Fields borrow from those below them.
+pub(crate) struct Instance {
+    world: Stable<World<'static>>,
+    _endpoint: Stable<dyn Endpoint>,
+    _tables: (Stable<[Peer]>, Stable<[Block]>),
+    transport: Stable<dyn AnyTransport>,
+    _nearby: Stable<Option<Ipc>>,
+    memory: Stable<SharedMemory>,
+    pub liveness: Arc<Liveness>,
+    pub settings: Settings,
+    pub backend: Option<Backend>,
+    pub local_pes: usize,
+    pub local_rank: usize,
+}
+
+impl Instance {
+    /// All PEs call it together.
+    pub fn new(
+        settings: Settings,
+        membership: &mut Membership,
+        opened: Opened,
+    ) -> Result<Arc<Self>> {
+        let (liveness, size) = (membership.liveness.clone(), membership.bootstrap.size());
+        let memory = Stable::new(SharedMemory::new());
+        let nearby = Stable::new(opened.nearby);
+        let transport = Stable::<dyn AnyTransport>::from(opened.main);
+        let mut tables = (Stable::filled(size), Stable::filled(OBJECTS));
+        // SAFETY: locals and fields both drop each borrower before what it borrows.
+        let mut endpoint: Stable<dyn Endpoint> = unsafe { transport.lend() }.open_boxed()?.into();
+        // SAFETY: as above; each part is lent once, and the world is dropped with the instance.
+        let world = unsafe {
+            let wait: &'static dyn Wait = &*Arc::as_ptr(&liveness);
+            let (peers, blocks) = (tables.0.lend_mut(), tables.1.lend_mut());
+            let mut parts = Parts::new(
+                transport.lend(),
+                endpoint.lend_mut(),
+                memory.lend(),
+                wait,
+                peers,
+                blocks,
+                settings.heap_size,
+            );
+            parts.nearby = nearby.lend().as_ref().map(|ipc| ipc as &dyn Transport);
+            parts.heap_align = HEAP_ALIGN;
+            World::new(parts, &mut *membership.bootstrap)?
+        };
+        Ok(Arc::new(Self {
+            world: Stable::new(world),
+            _endpoint: endpoint,
+            _tables: tables,
+            transport,
+            _nearby: nearby,
+            memory,
+            liveness,
+            settings,
+            backend: opened.backend,
+            local_pes: membership.local_pes,
+            local_rank: membership.local_rank,
+        }))
+    }
+
+    #[inline]
+    pub fn world(&self) -> &World<'_> {
+        self.world.get()
+    }
+
+    pub fn memory(&self) -> &SharedMemory {
+        self.memory.get()
+    }
+
+    /// The world, and a new endpoint of its transport.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the instance until it has dropped both.
+    pub unsafe fn connect(&self) -> Result<(&'static World<'static>, Stable<dyn Endpoint>)> {
+        // SAFETY: the caller holds the instance.
+        unsafe { Ok((self.world.lend(), self.transport.lend().open_boxed()?.into())) }
+    }
+
+    /// The world alone.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the instance for as long as it uses the world.
+    pub unsafe fn lend_world(&self) -> &'static World<'static> {
+        // SAFETY: the caller holds the instance.
+        unsafe { self.world.lend() }
+    }
+}
+
+impl std::fmt::Debug for Instance {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.world().fmt(f)
+    }
+}

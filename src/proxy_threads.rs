@@ -1,0 +1,160 @@
+//! Threads that step proxies.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+
+use farput_core::queue::{Consumer, Format};
+use farput_core::{Awaited, Buffers, Pending, Proxy, RingProxy, Step, Wait};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use crate::instance::Instance;
+use crate::liveness::Pause;
+use crate::stable::Stable;
+use crate::{Error, Result};
+
+/// How many commands a proxy keeps for slow peers before it stops taking more.
+const BACKLOG: usize = 1024;
+
+#[derive(Debug, Default)]
+struct Control {
+    stop: AtomicBool,
+    /// How many quiets the host has asked for, and how many are done.
+    asked: AtomicU64,
+    done: AtomicU64,
+    error: OnceLock<farput_core::Error>,
+}
+
+/// A thread that steps one proxy: at once while there is work, and after that with longer and
+/// longer pauses. Dropping it stops the thread.
+#[derive(Debug)]
+pub(crate) struct ProxyThread {
+    control: Arc<Control>,
+    thread: Option<JoinHandle<()>>,
+    instance: Arc<Instance>,
+}
+
+impl ProxyThread {
+    /// Serves what peers need from this PE while the program computes.
+    pub fn for_progress(instance: &Arc<Instance>) -> Result<Self> {
+        // SAFETY: the thread holds the instance.
+        Self::spawn(instance, None, unsafe { instance.lend_world() }, ())
+    }
+
+    /// Drains a ring, on the `nth` of the proxy cores if any are set.
+    ///
+    /// # Safety
+    ///
+    /// The ring and `buffers` stay valid until this is dropped, as [`RingProxy::new`] requires.
+    pub unsafe fn for_ring<F: Format + 'static>(
+        instance: &Arc<Instance>,
+        nth: usize,
+        consumer: Consumer<'static, F>,
+        buffers: Buffers<'static>,
+    ) -> Result<Self> {
+        let mut backlog = Stable::<[Pending]>::filled(BACKLOG);
+        // SAFETY: the thread holds the instance, and drops the proxy before what it borrows.
+        let (proxy, endpoint) = unsafe {
+            let (world, mut endpoint) = instance.connect()?;
+            (
+                RingProxy::new(world, consumer, endpoint.lend_mut(), buffers, backlog.lend_mut())?,
+                endpoint,
+            )
+        };
+        let cores = &instance.settings.proxy_cores;
+        let core = nth.checked_rem(cores.len()).map(|nth| cores[nth]);
+        Self::spawn(instance, core, proxy, (endpoint, backlog))
+    }
+
+    fn spawn(
+        instance: &Arc<Instance>,
+        core: Option<usize>,
+        proxy: impl Proxy + Send + 'static,
+        storage: impl Send + 'static,
+    ) -> Result<Self> {
+        let control = Arc::new(Control::default());
+        let threads = instance.local_pes * (1 + instance.settings.proxy_threads);
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        // A proxy with a core of its own takes nothing from anyone by spinning.
+        let pause =
+            Pause::new(instance.settings.spin, if core.is_some() { 0 } else { threads }, cores);
+        // A tuple drops in order, also if the thread never starts.
+        let held = (proxy, storage, instance.clone(), control.clone());
+        let (bound, binding) = std::sync::mpsc::channel();
+        let thread = thread::Builder::new().name("farput-proxy".into()).spawn(move || {
+            let mut held = held;
+            let _ = bound.send(core.map_or(Ok(()), bind));
+            if let Err(error) = run(&mut held.0, &held.3, pause) {
+                log::error!("a proxy has stopped: {error}");
+                let _ = held.3.error.set(error);
+            }
+        });
+        let thread = Some(thread.map_err(Error::os("start a proxy thread"))?);
+        let this = Self { control, thread, instance: instance.clone() };
+        binding.recv().expect("the thread reports first of all").map(|()| this)
+    }
+
+    /// Why the proxy has stopped, if it has.
+    pub fn check(&self) -> farput_core::Result<()> {
+        self.control.error.get().map_or(Ok(()), |&error| Err(error))
+    }
+
+    /// Waits until the ring is empty and all that was in it is complete.
+    pub fn quiet(&self) -> farput_core::Result<()> {
+        let (wait, timeout) = (&self.instance.liveness, self.instance.settings.timeout);
+        let (ticket, since) = (self.control.asked.fetch_add(1, Release) + 1, wait.now());
+        let mut rounds = 0_u32;
+        while self.control.done.load(Acquire) < ticket {
+            self.check()?;
+            if self.thread.as_ref().is_none_or(JoinHandle::is_finished) {
+                return self.check().and(Err(farput_core::Error::Stopped));
+            }
+            if let Some(after) = timeout.filter(|&after| wait.now() - since >= after) {
+                return Err(farput_core::Error::Timeout { awaited: Awaited::Proxy, after });
+            }
+            wait.pause(rounds);
+            rounds = rounds.saturating_add(1);
+        }
+        Ok(())
+    }
+}
+
+fn bind(core: usize) -> Result<()> {
+    let refused = Error::os(format!("bind a proxy thread to core {core} (FARPUT_PROXY_CORES)"));
+    let mut cores = CpuSet::new();
+    if core < CpuSet::MAX_CPU {
+        cores.set(core);
+    }
+    sched_setaffinity(None, &cores).map_err(refused)
+}
+
+fn run(proxy: &mut impl Proxy, control: &Control, pause: Pause) -> farput_core::Result<()> {
+    let (mut rounds, mut done) = (0_u32, 0);
+    while !control.stop.load(Relaxed) {
+        // Read before the step, so that the step sees all that was written before the request.
+        let asked = control.asked.load(Acquire);
+        if proxy.step()? == Step::Worked {
+            rounds = 0;
+            continue;
+        }
+        if asked != done && proxy.quiet()? {
+            done = asked;
+            control.done.store(done, Release);
+        }
+        pause.pause(rounds);
+        rounds = rounds.saturating_add(1);
+    }
+    Ok(())
+}
+
+impl Drop for ProxyThread {
+    fn drop(&mut self) {
+        self.control.stop.store(true, Relaxed);
+        match self.thread.take() {
+            // A forked child has no such thread.
+            thread if self.instance.liveness.is_forked() => std::mem::forget(thread),
+            thread => drop(thread.map(JoinHandle::join)),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Heap values that a sibling field borrows. The core borrows all its storage; this crate owns it.
+
+use std::ptr::NonNull;
+
+/// A box whose contents may be borrowed for as long as it lives, wherever it moves.
+///
+/// A struct declares each borrower before the `Stable` that it borrows, so that it drops first.
+pub(crate) struct Stable<T: ?Sized>(NonNull<T>);
+
+// SAFETY: it owns its value, as a box does.
+unsafe impl<T: ?Sized + Send> Send for Stable<T> {}
+// SAFETY: through `&self` the value is reached only by `unsafe` calls, whose callers answer for
+// threads, and by `get`, which asks for `Sync`.
+unsafe impl<T: ?Sized> Sync for Stable<T> {}
+
+impl<T: ?Sized> From<Box<T>> for Stable<T> {
+    fn from(value: Box<T>) -> Self {
+        Self(NonNull::from(Box::leak(value)))
+    }
+}
+
+impl<T> Stable<T> {
+    pub fn new(value: T) -> Self {
+        Box::new(value).into()
+    }
+}
+
+impl<T: Default> Stable<[T]> {
+    pub fn filled(len: usize) -> Self {
+        std::iter::repeat_with(T::default).take(len).collect::<Box<[T]>>().into()
+    }
+}
+
+impl<T: ?Sized> Stable<T> {
+    #[inline]
+    pub fn get(&self) -> &T
+    where
+        T: Sync,
+    {
+        // SAFETY: the value lives as long as `self`, and `lend_mut` is never used beside this.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// # Safety
+    ///
+    /// The borrow ends before `self` is dropped.
+    pub unsafe fn lend<'a>(&self) -> &'a T
+    where
+        T: Sync,
+    {
+        // SAFETY: the caller keeps the borrow within the value's life.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// # Safety
+    ///
+    /// The borrow ends before `self` is dropped, and the value is reached in no other way.
+    pub unsafe fn lend_mut<'a>(&mut self) -> &'a mut T {
+        // SAFETY: the caller keeps the borrow exclusive and within the value's life.
+        unsafe { self.0.as_mut() }
+    }
+}
+
+impl<T: ?Sized> Drop for Stable<T> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box, and every borrow has ended.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
