@@ -1,5 +1,6 @@
 //! The `farput` command.
 
+mod bench;
 mod run;
 
 use std::io::{self, Write};
@@ -13,6 +14,8 @@ use clap::Parser;
 enum Command {
     /// Start a program as several PEs on this machine
     Run(run::Options),
+    /// Measure speed and memory, each beside its floor or peer
+    Bench(bench::Options),
 }
 
 /// Tells the user something on standard error, which may be closed.
@@ -34,5 +37,6 @@ fn main() -> ExitCode {
     farput::log_to_stderr();
     conclude(match Command::parse_from(run::accept_np(std::env::args_os().collect())) {
         Command::Run(options) => run::run(&options),
+        Command::Bench(options) => bench::run(&options),
     })
 }

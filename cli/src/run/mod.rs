@@ -48,7 +48,7 @@ pub struct Options {
 }
 
 /// Under another name, so that clap takes it for one value.
-type Cores = Vec<usize>;
+pub type Cores = Vec<usize>;
 
 fn pe_count(text: &str) -> Parsed<usize> {
     command::count(text, 1..=farput_core::MAX_PES)

@@ -1,0 +1,179 @@
+//! `farput bench`.
+//!
+//! A section is a function that times its trials with [`Bench::best`], checks the data that they
+//! moved, and adds [`Row`]s. To add one, give it a file and an entry in [`SECTIONS`].
+
+mod collectives;
+mod cores;
+mod memory;
+mod pair;
+mod proxy;
+mod report;
+mod ring;
+mod timing;
+mod transfers;
+
+use std::process::ExitCode;
+
+use anyhow::{Context as _, Result};
+use clap::builder::PossibleValue;
+use farput::{Backend, Builder, Job};
+
+use report::{Outcome, Report, Row};
+
+#[rustfmt::skip]
+const SECTIONS: &[Section] = &[
+    Section::in_job("latency", "One operation at a time, from the host", transfers::latency),
+    Section::in_job("rate", "Streams of small puts, from the host", transfers::rate),
+    Section::in_job("bandwidth", "Streams of large puts and gets, from the host", transfers::bandwidth),
+    Section::in_job("collectives", "Ping-pong and collectives, from the host", collectives::run),
+    Section::in_job("footprint", "Memory that each PE of this job holds", memory::footprint),
+    Section::alone("memory", "Memory of each PE as a job on this machine grows", memory::growth),
+    Section::alone("ring", "The ring between two CPU threads, beside other queues", ring::run),
+    Section::alone("proxy", "A proxy thread, busy and idle", proxy::run),
+];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What to measure [default: everything; under a launcher, all that uses its PEs]
+    #[arg(value_name = "SECTION", ignore_case = true, value_delimiter = ',')]
+    sections: Vec<Section>,
+
+    /// Print only JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Only check that each benchmark runs and moves the right data
+    #[arg(long)]
+    quick: bool,
+
+    /// What carries data between the PEs: ipc, ro-mpi or ibverbs
+    #[arg(long, value_name = "NAME")]
+    backend: Option<Backend>,
+
+    /// The cores to run on, in order, such as 2,4-6 [default: all that are allowed]
+    #[arg(long, value_name = "LIST", value_parser = farput::command::cores)]
+    cores: Option<crate::run::Cores>,
+}
+
+#[derive(Clone, Copy)]
+struct Section {
+    name: &'static str,
+    about: &'static str,
+    body: Body,
+}
+
+#[derive(Clone, Copy)]
+enum Body {
+    InJob(fn(&mut Bench, &Job) -> Result<()>),
+    Alone(fn(&mut Bench) -> Result<()>),
+}
+
+impl Section {
+    /// A section that every PE of a job runs: the launcher's, or else two threads. Each is bound to
+    /// a core, and PE 0's rows are shown.
+    const fn in_job(
+        name: &'static str,
+        about: &'static str,
+        body: fn(&mut Bench, &Job) -> Result<()>,
+    ) -> Self {
+        Self { name, about, body: Body::InJob(body) }
+    }
+
+    /// A section that one unbound thread runs, and that starts whatever it needs.
+    const fn alone(
+        name: &'static str,
+        about: &'static str,
+        body: fn(&mut Bench) -> Result<()>,
+    ) -> Self {
+        Self { name, about, body: Body::Alone(body) }
+    }
+
+    /// Runs it on this PE of `job`.
+    fn run_in(&self, job: &Job, mut bench: Bench) -> Result<Outcome> {
+        match self.body {
+            Body::InJob(body) => {
+                let _bound = cores::bind(bench.core(job.local_rank()))?;
+                body(&mut bench, job)?;
+            }
+            Body::Alone(body) if job.context().pe() == 0 => body(&mut bench)?,
+            Body::Alone(_) => {}
+        }
+        job.context().within(None).barrier_all()?;
+        Ok(bench.outcome)
+    }
+
+    /// Runs it where no launcher has started a job.
+    fn run_unlaunched(&self, builder: &Builder, mut bench: Bench) -> Result<Outcome> {
+        match self.body {
+            Body::Alone(body) => body(&mut bench).map(|()| bench.outcome),
+            Body::InJob(_) => {
+                Ok(builder.spawn(2, |job| self.run_in(job, bench.clone()))?.swap_remove(0))
+            }
+        }
+    }
+}
+
+impl clap::ValueEnum for Section {
+    fn value_variants<'a>() -> &'a [Self] {
+        SECTIONS
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(PossibleValue::new(self.name).help(self.about))
+    }
+}
+
+/// What a section works with.
+#[derive(Clone)]
+struct Bench {
+    /// Whether only the data matters, so that the section should do as little as it can.
+    quick: bool,
+    /// Never empty. Cores that share their hardware with an earlier one come last.
+    cores: Vec<usize>,
+    outcome: Outcome,
+}
+
+impl Bench {
+    /// The core for the section's `nth` busy thread.
+    fn core(&self, nth: usize) -> usize {
+        self.cores[nth % self.cores.len()]
+    }
+
+    fn add(&mut self, row: Row) {
+        self.outcome.rows.push(row);
+    }
+
+    /// Says why the section, or a part of it, cannot run here.
+    fn skip(&mut self, reason: impl Into<String>) {
+        self.outcome.skipped.push(reason.into());
+    }
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let cores = cores::choose(options.cores.as_deref())?;
+    let bench = Bench { quick: options.quick, cores, outcome: Outcome::default() };
+    let builder = options.backend.into_iter().fold(Builder::new(), Builder::backend);
+    let job = builder.start()?;
+    let (backend, pe, size) = (job.backend(), job.context().pe(), job.context().size());
+    let job = (size > 1).then_some(job);
+
+    let by_default = |section: &&Section| job.is_none() || matches!(section.body, Body::InJob(_));
+    let sections: Vec<&Section> = match &options.sections[..] {
+        [] => SECTIONS.iter().filter(by_default).collect(),
+        named => named.iter().collect(),
+    };
+    let report = (pe == 0).then(|| Report::start(options, backend, size.max(2), job.is_some()));
+    let mut report = report.transpose()?;
+    for section in sections {
+        let outcome = match &job {
+            Some(job) => section.run_in(job, bench.clone()),
+            None => section.run_unlaunched(&builder, bench.clone()),
+        };
+        let outcome = outcome.with_context(|| format!("benchmark {}", section.name))?;
+        report.iter_mut().try_for_each(|report| report.add(section, &outcome))?;
+    }
+    report.map_or(Ok(()), Report::finish)?;
+    job.map_or(Ok(()), Job::finish)?;
+    Ok(ExitCode::SUCCESS)
+}
