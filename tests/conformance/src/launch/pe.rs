@@ -1,0 +1,165 @@
+//! Assembling one PE from the bare core.
+
+use std::iter::repeat_with;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use farput_core::queue::{Encode, Queues, RingEndpoint, Shape};
+use farput_core::{
+    Allocator, Block, Bootstrap, Buffers, Context, ContextOptions, ContextState, Parts, Peer,
+    Pending, Proxy, Result, RingProxy, Step, Transport, Wait, World,
+};
+
+use super::crew::{Crew, Member};
+use super::pages::Pages;
+use crate::Fixture;
+
+/// The sizes of a PE's storage.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    pub(crate) heap: usize,
+    pub(crate) teams: usize,
+    pub(crate) ring: Shape,
+    pub(crate) backlog: usize,
+}
+
+impl Default for Sizes {
+    /// The ring is small, so that cases fill it and wrap round it.
+    fn default() -> Self {
+        Self { heap: 16 << 20, teams: 8, ring: Shape::new(1, 256), backlog: 64 }
+    }
+}
+
+/// How contexts are opened: on the transport itself, or with a ring of format `F` and its proxy.
+pub(crate) struct Pe<'a, T, F> {
+    pub(crate) transport: &'a T,
+    pub(crate) allocator: &'a dyn Allocator,
+    pub(crate) format: Option<&'a (dyn Fn() -> F + Sync)>,
+    pub(crate) sizes: Sizes,
+}
+
+impl<T: Transport, F: Encode> Pe<'_, T, F> {
+    /// Joins the job and runs `body`. However that ends, this PE's memory stays until every PE is done.
+    pub(crate) fn run<R: Send>(
+        &self,
+        mut member: Member<'_>,
+        body: impl Fn(Context<'_>, &dyn Fixture) -> R + Sync,
+    ) -> Result<R> {
+        let crew = member.crew;
+        let mut endpoint = self.transport.open()?;
+        let mut peers: Vec<Peer> = repeat_with(Peer::default).take(crew.size()).collect();
+        let mut blocks = vec![Block::default(); 256];
+        let (transport, heap) = (self.transport, self.sizes.heap);
+        let mut parts = Parts::new(
+            transport,
+            &mut endpoint,
+            self.allocator,
+            crew,
+            &mut peers,
+            &mut blocks,
+            heap,
+        );
+        parts.teams = self.sizes.teams;
+        // SAFETY: the world is dropped when this function ends.
+        let world = unsafe { World::new(parts, &mut member) }?;
+        let running = Running { pe: self, world: &world, crew };
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            running.open(ContextOptions::default(), |context| body(context, &running))
+        }));
+        if !matches!(outcome, Ok(Ok(_))) {
+            crew.fail(member.rank());
+        }
+        // An error here is a peer's to report, since only a peer can still be waiting.
+        member.leave(|| _ = world.progress());
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+}
+
+struct Running<'a, T, F> {
+    pe: &'a Pe<'a, T, F>,
+    world: &'a World<'a>,
+    crew: &'a Crew<'a>,
+}
+
+impl<T: Transport, F: Encode> Running<'_, T, F> {
+    fn open<R>(&self, options: ContextOptions, body: impl FnOnce(Context<'_>) -> R) -> Result<R> {
+        let mut endpoint = self.pe.transport.open()?;
+        let Some(format) = self.pe.format else {
+            // SAFETY: the endpoint is new, of the world's transport, and dropped before the world.
+            return Ok(complete(
+                unsafe { ContextState::new(self.world, &mut endpoint, options) },
+                body,
+            ));
+        };
+        let pages = Pages::default();
+        let queues = Queues::<_, F>::new(&pages, self.pe.sizes.ring)?;
+        let mut backlog: Vec<Pending> =
+            repeat_with(Pending::default).take(self.pe.sizes.backlog).collect();
+        let consumer = queues.consumer(0, format())?;
+        // SAFETY: the endpoint is new, the only producer is a ring endpoint, and the proxy is dropped.
+        let proxy = unsafe {
+            RingProxy::new(self.world, consumer, &mut endpoint, Buffers::Trusted, &mut backlog)
+        }?;
+        let (proxy, stop) = (Mutex::new(proxy), AtomicBool::new(false));
+        let serve = || self.serve(&mut *proxy.lock().expect("it has one user"), &stop);
+        let mut outcome = None;
+        let mut body = Some(body);
+        self.crew.scheduler.beside(&serve, &mut || {
+            let _stop = SetOnDrop(&stop);
+            outcome = body.take().map(|body| {
+                let mut ring = RingEndpoint::new(queues.producer(0)?, self.crew)?;
+                // SAFETY: the endpoint is new, and this world's proxy drains its ring.
+                Ok(complete(
+                    unsafe { ContextState::through_ring(self.world, &mut ring, options) },
+                    body,
+                ))
+            });
+        });
+        outcome.expect("the scheduler calls it")
+    }
+
+    /// A proxy that fails has told its producers why, so its error needs no other way out.
+    fn serve(&self, proxy: &mut dyn Proxy, stop: &AtomicBool) {
+        let mut rounds = 0_u32;
+        while !stop.load(SeqCst) {
+            let Ok(step) = proxy.step() else { return };
+            rounds = if step == Step::Worked { 0 } else { rounds.saturating_add(1) };
+            self.crew.pause(rounds);
+        }
+    }
+}
+
+/// Runs `body`, and completes what it leaves in flight, such as its last barrier's messages.
+fn complete<R>(state: ContextState<'_>, body: impl FnOnce(Context<'_>) -> R) -> R {
+    let outcome = body(state.context());
+    // A peer that misses a message reports that itself.
+    let _ = state.context().within(std::time::Duration::from_secs(10)).quiet();
+    outcome
+}
+
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+impl<T: Transport, F: Encode> Fixture for Running<'_, T, F> {
+    fn with_context(
+        &self,
+        options: ContextOptions,
+        body: &mut dyn FnMut(Context<'_>),
+    ) -> Result<()> {
+        self.open(options, body)
+    }
+
+    fn allocator(&self) -> &dyn Allocator {
+        self.pe.allocator
+    }
+
+    fn concurrently(&self, count: usize, body: &(dyn Fn(usize) + Sync)) {
+        self.crew.scheduler.concurrently(count, body);
+    }
+}
