@@ -16,6 +16,9 @@ use super::library::{self, Guard, call, output, pause};
 const EAGER: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(100);
 
+/// Whether to give up a wait that has lasted so long.
+pub(super) type GiveUp<'a> = &'a dyn Fn(Duration) -> bool;
+
 /// Held by the one thread of this process that may make a blocking collective call.
 static BLOCKING: Mutex<()> = Mutex::new(());
 
@@ -49,14 +52,14 @@ pub struct Communicator {
     owned: Arc<Owned>,
     rank: usize,
     size: usize,
-    pub(super) timeout: Option<Duration>,
+    timeout: Duration,
 }
 
 impl Communicator {
     /// Duplicates `MPI_COMM_WORLD`. Each wait for the other ranks ends after `timeout`.
     ///
     /// If nobody has initialised MPI, it does, and finalises it when the process exits.
-    pub fn world(timeout: Option<Duration>) -> Result<Self> {
+    pub fn world(timeout: Duration) -> Result<Self> {
         drop(library::start()?);
         // SAFETY: MPI is running, so its world is valid.
         unsafe { Self::duplicate(ffi::RSMPI_COMM_WORLD, timeout) }
@@ -68,7 +71,7 @@ impl Communicator {
     /// # Safety
     ///
     /// `handle` names a live communicator or `MPI_COMM_NULL`.
-    pub unsafe fn from_handle(handle: i32, timeout: Option<Duration>) -> Result<Self> {
+    pub unsafe fn from_handle(handle: i32, timeout: Duration) -> Result<Self> {
         if !library::is_initialised() {
             return Err(Error::Invalid {
                 rule: "call MPI_Init_thread before passing a communicator",
@@ -94,10 +97,10 @@ impl Communicator {
     /// # Safety
     ///
     /// `theirs` is a live intra-communicator.
-    unsafe fn duplicate(theirs: ffi::MPI_Comm, timeout: Option<Duration>) -> Result<Self> {
+    unsafe fn duplicate(theirs: ffi::MPI_Comm, timeout: Duration) -> Result<Self> {
         // SAFETY: the handle is live, and MPI writes the new one into the box.
         unsafe {
-            let handle = *complete(Box::new(ffi::RSMPI_COMM_NULL), timeout, |ours, request| {
+            let handle = *complete(Box::new(ffi::RSMPI_COMM_NULL), &|waited| waited > timeout, |ours, request| {
                 call!(MPI_Comm_idup(theirs, ours, request))
             })?;
             let owned = Arc::new(Owned { handle, broken: AtomicBool::new(false) });
@@ -114,8 +117,13 @@ impl Communicator {
         self.owned.handle
     }
 
+    /// Gives up at the timeout.
+    pub(super) fn too_long(&self) -> impl Fn(Duration) -> bool {
+        |waited| waited > self.timeout
+    }
+
     /// Every rank's `mine`, in rank order.
-    fn gather(&self, mine: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>> {
+    fn gather(&self, mine: &[u8], give_up: GiveUp<'_>) -> Result<Vec<u8>> {
         if self.owned.broken.load(Relaxed) {
             return Err(ABSENT);
         }
@@ -124,7 +132,7 @@ impl Communicator {
         let buffers = Box::new((mine.to_vec(), vec![0_u8; mine.len() * self.size]));
         // SAFETY: both buffers are in the box, and are as long as the call needs.
         let gathered = unsafe {
-            complete(buffers, timeout, |(mine, all), request| {
+            complete(buffers, give_up, |(mine, all), request| {
                 let (from, to, byte) = (mine.as_ptr(), all.as_mut_ptr(), ffi::RSMPI_UINT8_T);
                 let ranks = self.handle();
                 call!(MPI_Iallgather(
@@ -145,7 +153,7 @@ impl Communicator {
 
     /// Gives every rank an error if one has: its own, or the news of another's.
     pub(super) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
-        let all = self.gather(&[outcome.is_ok().into()], self.timeout);
+        let all = self.gather(&[outcome.is_ok().into()], &self.too_long());
         let value = outcome?;
         all?.iter()
             .position(|&ok| ok == 0)
@@ -158,13 +166,13 @@ impl Communicator {
     /// would deadlock, so the ranks first agree that none of them is doing so for another job.
     pub(super) fn together<T>(
         &self,
-        timeout: Option<Duration>,
+        give_up: GiveUp<'_>,
         blocking: impl FnOnce(&Guard) -> Result<T>,
     ) -> Result<T> {
-        self.gather(&[0], timeout)?;
+        self.gather(&[0], give_up)?;
         loop {
             let claim = BLOCKING.try_lock();
-            if !self.gather(&[claim.is_some().into()], timeout)?.contains(&0) {
+            if !self.gather(&[claim.is_some().into()], give_up)?.contains(&0) {
                 let turn = pause();
                 return turn.running().and_then(|()| blocking(&turn));
             }
@@ -199,7 +207,7 @@ impl Bootstrap for Communicator {
     }
 
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        all.copy_from_slice(&self.gather(mine, self.timeout)?);
+        all.copy_from_slice(&self.gather(mine, &self.too_long())?);
         Ok(())
     }
 }
@@ -219,7 +227,7 @@ const ABSENT: Error = Error::System {
 /// `begin` starts a request that touches nothing but `buffers`.
 unsafe fn complete<T>(
     buffers: Box<T>,
-    timeout: Option<Duration>,
+    give_up: GiveUp<'_>,
     begin: impl FnOnce(&mut T, *mut ffi::MPI_Request) -> Result<()>,
 ) -> Result<Box<T>> {
     let (buffers, began) = (Box::into_raw(buffers), Instant::now());
@@ -242,7 +250,7 @@ unsafe fn complete<T>(
             }
         }
         match began.elapsed() {
-            waited if timeout.is_some_and(|timeout| waited > timeout) => return Err(ABSENT),
+            waited if give_up(waited) => return Err(ABSENT),
             waited if waited < EAGER => std::thread::yield_now(),
             _ => std::thread::sleep(NAP),
         }

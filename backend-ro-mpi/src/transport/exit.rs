@@ -44,7 +44,7 @@ extern "C" fn finalise() {
         return;
     }
     let open: Vec<_> = TRANSPORTS.lock().iter().filter_map(Weak::upgrade).collect();
-    if open.iter().all(|transport| transport.close(Some(GRACE)).is_ok()) {
+    if open.iter().all(|transport| transport.close(&|waited| waited > GRACE).is_ok()) {
         let turn = pause();
         if turn.running().is_ok() {
             // SAFETY: MPI is running, and it is this thread's turn.

@@ -26,6 +26,7 @@ use mpi::ffi::MPI_Aint;
 use parking_lot::Mutex;
 
 pub use communicator::Communicator;
+use communicator::GiveUp;
 use engine::{DYNAMIC, Engine, Route};
 use library::Guarded;
 pub use library::{Guard, is_initialised, library_version, pause};
@@ -59,10 +60,10 @@ impl Shared {
         turn.running().map(|()| self.engine.get(turn))
     }
 
-    fn close(&self, timeout: Option<Duration>) -> Result<()> {
+    fn close(&self, give_up: GiveUp<'_>) -> Result<()> {
         *self.closed.lock().get_or_insert_with(|| {
             self.engine(&pause())?.progress()?;
-            self.ranks.together(timeout, |turn| {
+            self.ranks.together(give_up, |turn| {
                 let windows = std::mem::take(&mut self.engine(turn)?.windows);
                 windows.into_iter().flatten().try_for_each(|window| window.free(&self.ranks))
             })
@@ -73,7 +74,7 @@ impl Shared {
 impl Mpi {
     /// Opens the transport. Every rank of `ranks` calls it, and it fails on all if on one.
     pub fn new(ranks: Communicator) -> Result<Self> {
-        let opened = ranks.together(ranks.timeout, |turn| {
+        let opened = ranks.together(&ranks.too_long(), |turn| {
             let reaches_gpus = library::reaches_gpus(turn);
             // A lone PE reaches its memory by itself, and Open MPI would refuse it a window.
             if ranks.size() == 1 {
@@ -96,12 +97,12 @@ impl Mpi {
     }
 
     /// Serves peers until every PE has made this call, then frees all windows. Later calls give the
-    /// first one's result.
+    /// first one's result. `give_up` is asked again and again, with the time waited so far.
     ///
-    /// After an error, such as the end of `timeout`, peers can still write to attached segments. Their
+    /// After an error, or giving up, peers can still write to attached segments. Their
     /// memory must then be leaked, and the process should exit, which makes the launcher end the job.
-    pub fn close(&self, timeout: Option<Duration>) -> Result<()> {
-        self.0.close(timeout)
+    pub fn close(&self, give_up: impl Fn(Duration) -> bool) -> Result<()> {
+        self.0.close(&give_up)
     }
 
     /// The address that MPI is to be given.
@@ -126,7 +127,7 @@ impl Mpi {
         let memory = (ranks.agree(self.address(&segment.region))?, segment.region.len);
         // SAFETY: the caller's promise.
         let made = ranks
-            .together(ranks.timeout, |turn| unsafe { Window::create(turn, ranks, Some(memory)) });
+            .together(&ranks.too_long(), |turn| unsafe { Window::create(turn, ranks, Some(memory)) });
         let made = ranks.agree(made)?;
         self.0.engine(&pause())?.windows[window] = Some(made);
         Ok(Route { segment: *segment, window, bases: Box::default() })
@@ -169,7 +170,7 @@ impl Mpi {
 impl Drop for Mpi {
     fn drop(&mut self) {
         // The exit handler must go on knowing that other ranks are still in this job.
-        if self.close(self.0.ranks.timeout).is_err() && pause().running().is_ok() {
+        if self.close(self.0.ranks.too_long()).is_err() && pause().running().is_ok() {
             std::mem::forget(self.0.clone());
         }
     }
@@ -219,7 +220,7 @@ unsafe impl Transport for Mpi {
         let route = self.0.engine.get(&pause()).routes[Segment::window_of(segment.start)].take();
         match route.map(|route| route.window) {
             Some(DYNAMIC) => self.detach_later(segment),
-            Some(_) => drop(self.close(None)),
+            Some(_) => drop(self.close(|_| false)),
             None => {}
         }
     }
