@@ -6,6 +6,7 @@
 mod family;
 mod front;
 mod label;
+mod mpirun;
 mod start;
 mod supervisor;
 
@@ -42,6 +43,14 @@ pub struct Options {
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = grace)]
     pub grace: Duration,
 
+    /// The launcher for ro-mpi: that of the MPI library which the program was built with
+    #[arg(long, value_name = "PROGRAM", default_value = "mpirun")]
+    pub mpirun: OsString,
+
+    /// Set when `mpirun` has started this command as one PE.
+    #[arg(long, hide = true)]
+    pub as_rank: bool,
+
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     pub program: Vec<OsString>,
@@ -75,6 +84,9 @@ pub fn accept_np(mut arguments: Vec<OsString>) -> Vec<OsString> {
 
 /// Runs the job. It forks, so the process must have no other thread.
 pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
+    if options.as_rank {
+        return mpirun::become_program(options, &start::core_shares(options)?);
+    }
     // A wrong setting is reported once here, and not by every PE.
     let mut replaced = start::OWN_VARIABLES.to_vec();
     replaced.extend(options.backend.map(|_| "FARPUT_BACKEND"));
@@ -82,5 +94,8 @@ pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
         crate::say(format_args!("{name:?} is not a setting: `farput info` lists them"));
     }
     let shares = start::core_shares(options)?;
+    if mpirun::is_wanted(options) {
+        return mpirun::become_launcher(options);
+    }
     front::run(|link| supervisor::supervise(options, &shares, link))
 }

@@ -1,0 +1,86 @@
+//! `farput run --backend ro-mpi`, which leaves the job to MPI's own launcher.
+//!
+//! `mpirun` reads a program's arguments as its own where they are `:` or `--mca`, and each library
+//! binds in its own way. So it starts this command again, with the program in disguise, and that
+//! binds itself and becomes the program.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use farput::Backend;
+use rustix::process::{Signal, geteuid, set_parent_process_death_signal};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use super::{Options, start};
+
+/// What each word of the program's command line starts with on its way through `mpirun`.
+const DISGUISE: &str = "+";
+
+/// Whether the option, or else the environment, names the MPI backend.
+pub fn is_wanted(options: &Options) -> bool {
+    let named = || std::env::var("FARPUT_BACKEND").ok()?.parse().ok();
+    options.backend.or_else(named) == Some(Backend::RoMpi)
+}
+
+/// Becomes `mpirun`. It returns only if it cannot.
+pub fn become_launcher(options: &Options) -> Result<ExitCode> {
+    let mpirun = &options.mpirun;
+    let missing = || {
+        format!("could not run {mpirun:?}: install an MPI launcher, or name it with --mpirun")
+    };
+    let version = Command::new(mpirun).arg("--version").output().with_context(missing)?.stdout;
+    let mut command = Command::new(mpirun);
+    command.args(launcher_options(&String::from_utf8_lossy(&version), options.label));
+    let count = ["-n".into(), options.pes.to_string()];
+    command.args(&count).arg(std::env::current_exe()?).args(["run", "--as-rank"]).args(&count);
+    command.args(options.bind.then_some("--bind"));
+    if let Some(cores) = &options.cores {
+        let cores: Vec<_> = cores.iter().map(usize::to_string).collect();
+        command.args(["--cores", &cores.join(",")]);
+    }
+    command.args(options.program.iter().map(|word| OsString::from_iter([DISGUISE.as_ref(), &**word])));
+    command.env("FARPUT_BACKEND", Backend::RoMpi.to_string());
+    for name in start::OWN_VARIABLES {
+        command.env_remove(name);
+    }
+    Err(command.exec()).with_context(missing)
+}
+
+/// What makes the launcher with this `--version` act as `farput run` does: on this machine, with
+/// any number of PEs, unbound, and for any user.
+fn launcher_options(version: &str, label: bool) -> Vec<&'static str> {
+    let mut chosen = Vec::new();
+    if version.contains("Open MPI") || version.contains("OpenRTE") {
+        chosen.extend(["--host", "localhost", "--oversubscribe", "--bind-to", "none"]);
+        chosen.extend(["--mca", "oob_tcp_if_include", "lo"]);
+        chosen.extend(geteuid().is_root().then_some("--allow-run-as-root"));
+        chosen.extend(label.then_some("--tag-output"));
+    } else if version.contains("HYDRA") {
+        chosen.extend(["-hosts", "localhost"]);
+        chosen.extend(label.then_some("-prepend-rank"));
+    }
+    chosen
+}
+
+/// Becomes one PE, under `mpirun`. It returns only if it cannot.
+pub fn become_program(options: &Options, shares: &[CpuSet]) -> Result<ExitCode> {
+    if !shares.is_empty() {
+        let names = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"];
+        let rank = names.iter().find_map(|name| std::env::var(name).ok()?.parse::<usize>().ok());
+        let share = rank.and_then(|rank| shares.get(rank));
+        sched_setaffinity(None, share.context("this mpirun gives no rank to bind by")?)?;
+    }
+    // For when `mpirun` is killed before the program has joined MPI.
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    let mut words = options.program.iter().map(|word| {
+        OsStr::from_bytes(word.as_bytes().strip_prefix(DISGUISE.as_bytes()).unwrap_or(word.as_bytes()))
+    });
+    let program = words.next().context("no program")?;
+    let error = Command::new(program).args(words).exec();
+    crate::say(format_args!("could not run {program:?}: {error}"));
+    Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }.into())
+}
