@@ -145,8 +145,13 @@ impl Builder {
         self.start_by(Rendezvous::Threads(seat))
     }
 
-    fn start_by(&self, rendezvous: Rendezvous) -> Result<Job> {
+    pub(crate) fn start_by(&self, rendezvous: Rendezvous) -> Result<Job> {
         let settings = Settings::resolve(&self.overrides)?;
+        #[cfg(feature = "ro-mpi")]
+        let rendezvous = match self.transport {
+            None => backend::mpi::take_over(rendezvous, &settings)?,
+            Some(_) => rendezvous,
+        };
         let mut membership = bootstrap::join(rendezvous, &settings)?;
         let job = self.assemble(settings, &mut membership);
         job.inspect_err(|_| membership.liveness.leave(PeerState::Failed))

@@ -85,6 +85,11 @@ impl Instance {
         self.world.get()
     }
 
+    #[cfg(feature = "ro-mpi")]
+    pub fn transport(&self) -> &dyn AnyTransport {
+        self.transport.get()
+    }
+
     pub fn memory(&self) -> &SharedMemory {
         self.memory.get()
     }

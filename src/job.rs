@@ -13,7 +13,8 @@ use crate::{Backend, Builder, OwnedContext, Result};
 ///
 /// Dropping it completes this PE's operations and tells the others that it has finished, or, during
 /// a panic, that it has failed. It waits for no one: use [`finish`](Self::finish) if peers may
-/// still be reaching this PE's memory over a network.
+/// still be reaching this PE's memory over a network. Over MPI, whose windows end together, it
+/// does wait, and serves the others until they have dropped theirs.
 #[derive(Debug)]
 pub struct Job {
     default: OwnedContext<'static>,
@@ -31,6 +32,9 @@ impl Job {
         let watched = instance.clone();
         // `Liveness::leave` drops the listener, and with it this hold on the instance.
         instance.liveness.on_change(Box::new(move || watched.world().notice_failures()));
+        if instance.world().needs_progress() {
+            instance.liveness.stay_awake();
+        }
         let progress =
             instance.world().needs_progress().then(|| ProxyThread::for_progress(&instance));
         let default = OwnedContext::new(&instance, ContextOptions::default())?;
@@ -95,5 +99,7 @@ impl Drop for Job {
                 matches!(drained.map_err(|error| error.loss()), Ok(()) | Err(crate::Loss::Peer(_)));
             liveness.leave(if in_order { PeerState::Finished } else { PeerState::Failed });
         }
+        #[cfg(feature = "ro-mpi")]
+        crate::backend::mpi::close(&self.instance);
     }
 }

@@ -40,6 +40,8 @@ mod settings;
 mod spawn;
 mod stable;
 
+#[cfg(feature = "ro-mpi")]
+pub use backend::mpi;
 pub use bootstrap::{ThreadSeat, UniqueId};
 pub use builder::Builder;
 pub use context::OwnedContext;

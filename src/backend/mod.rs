@@ -1,5 +1,9 @@
 //! Choosing and opening a job's transport.
 
+#[cfg(feature = "ro-mpi")]
+pub mod mpi;
+
+use std::any::Any;
 use std::sync::Arc;
 
 use farput_backend_ipc::Ipc;
@@ -10,11 +14,11 @@ use crate::settings::Settings;
 use crate::{Backend, Error, Result};
 
 /// A [`Transport`] whose endpoints can be opened without knowing its type.
-pub(crate) trait AnyTransport: Transport {
+pub(crate) trait AnyTransport: Transport + Any {
     fn open_boxed(&self) -> farput_core::Result<Box<dyn Endpoint + '_>>;
 }
 
-impl<T: Transport> AnyTransport for T {
+impl<T: Transport + 'static> AnyTransport for T {
     fn open_boxed(&self) -> farput_core::Result<Box<dyn Endpoint + '_>> {
         Ok(Box::new(self.open()?))
     }
@@ -34,23 +38,29 @@ pub(crate) struct Opened {
 }
 
 /// Why `backend` cannot serve this job from this PE, if it cannot.
-fn obstacle(backend: Backend, one_machine: bool) -> Option<String> {
+fn obstacle(backend: Backend, one_machine: bool, met_by_mpi: bool) -> Option<String> {
     let absent = || Some(format!("not compiled in: build with the feature \"{backend}\""));
     match backend {
         Backend::Ipc if !cfg!(feature = "ipc") => absent(),
         Backend::Ipc => (!one_machine).then(|| "the job spans machines".into()),
-        Backend::RoMpi | Backend::Ibverbs => absent(),
+        Backend::RoMpi if !cfg!(feature = "ro-mpi") => absent(),
+        Backend::RoMpi => (!met_by_mpi).then(|| {
+            "the PEs are not MPI ranks: run the program with mpirun or `farput run --backend ro-mpi`, \
+             and start the job with `start` or `start_with_communicator`"
+                .into()
+        }),
+        Backend::Ibverbs => absent(),
     }
 }
 
 /// The backend that the settings name, or else the fastest that fits.
-fn choose(settings: &Settings, one_machine: bool) -> Result<Backend> {
+fn choose(settings: &Settings, one_machine: bool, met_by_mpi: bool) -> Result<Backend> {
     let fastest_first = [Backend::Ipc, Backend::Ibverbs, Backend::RoMpi];
     let mut reasons = Vec::new();
     for backend in
         fastest_first.into_iter().filter(|&b| settings.backend.is_none_or(|named| named == b))
     {
-        match obstacle(backend, one_machine) {
+        match obstacle(backend, one_machine, met_by_mpi) {
             None => return Ok(backend),
             Some(reason) => reasons.push(format!("{backend}: {reason}")),
         }
@@ -69,12 +79,19 @@ pub(crate) fn open(
     if let Some(factory) = factory {
         return Ok(Opened { backend: None, main: factory(bootstrap)?, nearby });
     }
-    let backend = choose(settings, membership.local_pes == bootstrap.size())?;
+    let backend =
+        choose(settings, membership.local_pes == bootstrap.size(), membership.mpi.is_some())?;
     match backend {
         Backend::Ipc => {
             Ok(Opened { backend: Some(backend), main: Box::new(Ipc::new()), nearby: None })
         }
-        Backend::RoMpi | Backend::Ibverbs => {
+        #[cfg(feature = "ro-mpi")]
+        Backend::RoMpi => {
+            let ranks = membership.mpi.take().expect("`choose` has checked");
+            let main = Box::new(farput_backend_ro_mpi::Mpi::new(ranks)?);
+            Ok(Opened { backend: Some(backend), main, nearby })
+        }
+        _ => {
             unreachable!("`choose` gives only what is compiled in")
         }
     }

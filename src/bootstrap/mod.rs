@@ -53,7 +53,14 @@ pub(crate) enum Rendezvous {
     Threads(ThreadSeat),
     /// Used for up to three all-gathers, and dropped before [`join`] returns.
     Custom(Box<dyn Bootstrap + Send>),
+    #[cfg(feature = "ro-mpi")]
+    Mpi(Communicator),
 }
+
+#[cfg(feature = "ro-mpi")]
+type Communicator = farput_backend_ro_mpi::Communicator;
+#[cfg(not(feature = "ro-mpi"))]
+type Communicator = std::convert::Infallible;
 
 /// A PE's place in a job. Its owner must call [`Liveness::leave`], also when start-up fails.
 pub(crate) struct Membership {
@@ -65,6 +72,8 @@ pub(crate) struct Membership {
     pub local_rank: usize,
     /// Set it to the job's timeout once start-up is over.
     pub patience: Patience,
+    /// The PEs as MPI ranks, if that is how they met.
+    pub mpi: Option<Communicator>,
 }
 
 /// The PEs on this machine.
@@ -101,6 +110,7 @@ impl Membership {
             local_pes: neighbours.count,
             local_rank: neighbours.rank,
             patience,
+            mpi: None,
         }
     }
 }
@@ -116,6 +126,11 @@ pub(crate) fn join(how: Rendezvous, settings: &Settings) -> Result<Membership> {
         }
         Rendezvous::UniqueId { id, rank, size } => joiner(rank, size)?.meet(|| id.place(settings)),
         Rendezvous::Custom(mut own) => joiner(own.rank(), own.size())?.trade_cards(&mut *own),
+        #[cfg(feature = "ro-mpi")]
+        Rendezvous::Mpi(mut ranks) => {
+            let membership = joiner(ranks.rank(), ranks.size())?.trade_cards(&mut ranks)?;
+            Ok(Membership { mpi: Some(ranks), ..membership })
+        }
         Rendezvous::Environment => match launcher::detect(&Environment::of_process(), settings)? {
             Some(launch) => {
                 log::info!("PE {} of {}, from {}", launch.rank, launch.size, launch.launcher);

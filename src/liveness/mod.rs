@@ -3,7 +3,7 @@
 mod pause;
 
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -28,6 +28,9 @@ pub(crate) struct Liveness {
     failures: AtomicUsize,
     first_failure: OnceLock<usize>,
     pause: Pause,
+    /// Whether waits only spin and yield.
+    awake: AtomicBool,
+    left_failed: AtomicBool,
     epoch: Instant,
     /// `None` once this PE has left.
     listeners: Mutex<Option<Vec<Listener>>>,
@@ -47,6 +50,8 @@ impl Liveness {
             failures: AtomicUsize::new(0),
             first_failure: OnceLock::new(),
             pause,
+            awake: AtomicBool::new(false),
+            left_failed: AtomicBool::new(false),
             epoch: Instant::now(),
             listeners: Mutex::new(Some(Vec::new())),
             farewell: Mutex::new(None),
@@ -73,6 +78,7 @@ impl Liveness {
         if self.is_forked() {
             return;
         }
+        self.left_failed.fetch_or(state == PeerState::Failed, Ordering::Relaxed);
         let listeners = lock(&self.listeners).take();
         drop(listeners);
         let farewell = lock(&self.farewell).take();
@@ -89,6 +95,18 @@ impl Liveness {
     /// The peer whose failure was noticed first.
     pub fn first_failure(&self) -> Option<usize> {
         self.first_failure.get().copied()
+    }
+
+    /// Whether this PE has left as failed, or knows of a peer that has.
+    #[cfg(feature = "ro-mpi")]
+    pub fn has_any_failed(&self) -> bool {
+        self.left_failed.load(Ordering::Relaxed) || self.first_failure().is_some()
+    }
+
+    /// Keeps waits from sleeping. A wait cannot see that its polls are serving peers, each of whose
+    /// operations would take a sleep.
+    pub fn stay_awake(&self) {
+        self.awake.store(true, Ordering::Relaxed);
     }
 
     /// Sets what [`leave`](Self::leave) does to tell the peers.
@@ -115,7 +133,8 @@ impl Liveness {
 impl Wait for Liveness {
     #[inline]
     fn pause(&self, rounds: u32) {
-        self.pause.pause(rounds);
+        let awake = self.awake.load(Ordering::Relaxed);
+        (if awake { self.pause.sleepless() } else { self.pause }).pause(rounds);
     }
 
     fn now(&self) -> Duration {

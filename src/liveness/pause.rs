@@ -29,6 +29,12 @@ impl Pause {
         Self { spin_rounds: if pes > cores { 0 } else { SPIN_ROUNDS }, spin }
     }
 
+    /// The same, but it yields for ever.
+    #[inline]
+    pub fn sleepless(self) -> Self {
+        Self { spin: Spin::Forever, ..self }
+    }
+
     #[inline]
     pub fn pause(&self, rounds: u32) {
         if rounds < self.spin_rounds { std::hint::spin_loop() } else { self.give_way(rounds) }

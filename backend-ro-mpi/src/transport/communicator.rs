@@ -100,9 +100,11 @@ impl Communicator {
     unsafe fn duplicate(theirs: ffi::MPI_Comm, timeout: Duration) -> Result<Self> {
         // SAFETY: the handle is live, and MPI writes the new one into the box.
         unsafe {
-            let handle = *complete(Box::new(ffi::RSMPI_COMM_NULL), &|waited| waited > timeout, |ours, request| {
-                call!(MPI_Comm_idup(theirs, ours, request))
-            })?;
+            let handle = *complete(
+                Box::new(ffi::RSMPI_COMM_NULL),
+                &|waited| waited > timeout,
+                |ours, request| call!(MPI_Comm_idup(theirs, ours, request)),
+            )?;
             let owned = Arc::new(Owned { handle, broken: AtomicBool::new(false) });
             let turn = pause();
             turn.running()?;

@@ -126,8 +126,9 @@ impl Mpi {
         let ranks = &self.0.ranks;
         let memory = (ranks.agree(self.address(&segment.region))?, segment.region.len);
         // SAFETY: the caller's promise.
-        let made = ranks
-            .together(&ranks.too_long(), |turn| unsafe { Window::create(turn, ranks, Some(memory)) });
+        let made = ranks.together(&ranks.too_long(), |turn| unsafe {
+            Window::create(turn, ranks, Some(memory))
+        });
         let made = ranks.agree(made)?;
         self.0.engine(&pause())?.windows[window] = Some(made);
         Ok(Route { segment: *segment, window, bases: Box::default() })

@@ -29,9 +29,8 @@ pub fn is_wanted(options: &Options) -> bool {
 /// Becomes `mpirun`. It returns only if it cannot.
 pub fn become_launcher(options: &Options) -> Result<ExitCode> {
     let mpirun = &options.mpirun;
-    let missing = || {
-        format!("could not run {mpirun:?}: install an MPI launcher, or name it with --mpirun")
-    };
+    let missing =
+        || format!("could not run {mpirun:?}: install an MPI launcher, or name it with --mpirun");
     let version = Command::new(mpirun).arg("--version").output().with_context(missing)?.stdout;
     let mut command = Command::new(mpirun);
     command.args(launcher_options(&String::from_utf8_lossy(&version), options.label));
@@ -42,7 +41,8 @@ pub fn become_launcher(options: &Options) -> Result<ExitCode> {
         let cores: Vec<_> = cores.iter().map(usize::to_string).collect();
         command.args(["--cores", &cores.join(",")]);
     }
-    command.args(options.program.iter().map(|word| OsString::from_iter([DISGUISE.as_ref(), &**word])));
+    command
+        .args(options.program.iter().map(|word| OsString::from_iter([DISGUISE.as_ref(), &**word])));
     command.env("FARPUT_BACKEND", Backend::RoMpi.to_string());
     for name in start::OWN_VARIABLES {
         command.env_remove(name);
@@ -77,7 +77,9 @@ pub fn become_program(options: &Options, shares: &[CpuSet]) -> Result<ExitCode> 
     // For when `mpirun` is killed before the program has joined MPI.
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let mut words = options.program.iter().map(|word| {
-        OsStr::from_bytes(word.as_bytes().strip_prefix(DISGUISE.as_bytes()).unwrap_or(word.as_bytes()))
+        OsStr::from_bytes(
+            word.as_bytes().strip_prefix(DISGUISE.as_bytes()).unwrap_or(word.as_bytes()),
+        )
     });
     let program = words.next().context("no program")?;
     let error = Command::new(program).args(words).exec();

@@ -50,6 +50,18 @@ fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
+#[cfg(feature = "ro-mpi")]
+impl Launch {
+    /// Whether it offers one of the services through which MPI libraries start.
+    pub fn can_start_mpi(&self) -> bool {
+        self.exchange.is_some()
+    }
+
+    pub fn may_span(&self) -> bool {
+        self.size > 1 && self.spans != Some(false)
+    }
+}
+
 impl Launch {
     pub(super) fn place(&self, settings: &Settings, deadline: Deadline) -> Result<Place> {
         let (host, port) = match &settings.root_address {
