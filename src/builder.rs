@@ -22,6 +22,7 @@ use crate::{Backend, HeapKind, Job, Result, Spin, ThreadSeat, UniqueId};
 pub struct Builder {
     pub(crate) overrides: Overrides,
     transport: Option<Factory>,
+    job_name: String,
 }
 
 impl Builder {
@@ -36,6 +37,11 @@ impl Builder {
         change: impl Fn(&mut Settings) + Send + Sync + 'static,
     ) -> Self {
         self.overrides.set(name, change);
+        self
+    }
+
+    pub(crate) fn set_text(mut self, name: &str, text: &str) -> Self {
+        self.overrides.set_text(name, text);
         self
     }
 
@@ -125,9 +131,38 @@ impl Builder {
         self.set("FARPUT_DIRECT", move |s| s.direct = on)
     }
 
+    /// The network interface, by name or address, on which PEs of different machines connect to
+    /// start and to watch each other (`FARPUT_INTERFACE`).
+    #[must_use]
+    pub fn interface(self, name: &str) -> Self {
+        self.set_text("FARPUT_INTERFACE", name)
+    }
+
+    /// Where the PEs of a job across machines meet, as `HOST` or `HOST:PORT`
+    /// (`FARPUT_ROOT_ADDRESS`).
+    #[must_use]
+    pub fn root_address(self, address: &str) -> Self {
+        self.set_text("FARPUT_ROOT_ADDRESS", address)
+    }
+
+    /// What a PE on another machine must prove that it holds: 16 or more random characters
+    /// (`FARPUT_SECRET`).
+    #[must_use]
+    pub fn secret(self, secret: &str) -> Self {
+        self.set_text("FARPUT_SECRET", secret)
+    }
+
+    /// A name that keeps this job apart from others that the same processes start at the same
+    /// time. It adds to the launcher's name for them, or to `FARPUT_JOB`.
+    #[must_use]
+    pub fn job_name(mut self, name: &str) -> Self {
+        self.job_name = name.into();
+        self
+    }
+
     /// Joins the job that a launcher has started. With no launcher, this is a job of one PE.
     pub fn start(&self) -> Result<Job> {
-        self.start_by(Rendezvous::Environment)
+        self.start_by(Rendezvous::Environment { name: self.job_name.clone() })
     }
 
     /// Joins as PE `rank` of `size`, with an id that one of them made and passed to the others.

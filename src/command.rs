@@ -1,6 +1,7 @@
 //! What the `farput` command needs of the library. None of it is promised to anyone else.
 
 pub use crate::bootstrap::overseer::Overseer;
+pub use crate::info::{Info, Limit, Setting};
 pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size};
 use crate::settings::{Environment, Overrides, Settings};
 

@@ -13,7 +13,7 @@ use crate::stable::Stable;
 use crate::{Backend, Result};
 
 /// The most symmetric objects that are live at once. Their records take 1 MiB.
-const OBJECTS: usize = 1 << 16;
+pub(crate) const OBJECTS: usize = 1 << 16;
 
 /// The largest alignment of a symmetric object: that of a huge page.
 const HEAP_ALIGN: usize = 2 << 20;

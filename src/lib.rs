@@ -22,6 +22,7 @@
 //! | Write a backend, or embed the bare core | [`farput_core`] |
 #![allow(dead_code, reason = "kernels and `farput info` are not connected yet")]
 
+mod agreement;
 mod backend;
 mod bootstrap;
 mod builder;
@@ -29,6 +30,7 @@ mod builder;
 pub mod command;
 mod context;
 mod error;
+mod info;
 mod instance;
 mod job;
 mod liveness;

@@ -1,6 +1,7 @@
 //! The `farput` command.
 
 mod bench;
+mod info;
 mod run;
 
 use std::io::{self, Write};
@@ -14,6 +15,8 @@ use clap::Parser;
 enum Command {
     /// Start a program as several PEs on this machine
     Run(run::Options),
+    /// Show this build, this machine and the settings, and which backends are usable
+    Info(info::Options),
     /// Measure speed and memory, each beside its floor or peer
     Bench(bench::Options),
 }
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
     farput::log_to_stderr();
     conclude(match Command::parse_from(run::accept_np(std::env::args_os().collect())) {
         Command::Run(options) => run::run(&options),
+        Command::Info(options) => info::run(&options),
         Command::Bench(options) => bench::run(&options),
     })
 }

@@ -11,7 +11,7 @@ use farput_core::{Bootstrap, Endpoint, Transport};
 
 use crate::bootstrap::Membership;
 use crate::settings::Settings;
-use crate::{Backend, Error, Result};
+use crate::{Backend, Error, Result, agreement};
 
 /// A [`Transport`] whose endpoints can be opened without knowing its type.
 pub(crate) trait AnyTransport: Transport + Any {
@@ -38,7 +38,7 @@ pub(crate) struct Opened {
 }
 
 /// Why `backend` cannot serve this job from this PE, if it cannot.
-fn obstacle(backend: Backend, one_machine: bool, met_by_mpi: bool) -> Option<String> {
+pub(crate) fn obstacle(backend: Backend, one_machine: bool, met_by_mpi: bool) -> Option<String> {
     let absent = || Some(format!("not compiled in: build with the feature \"{backend}\""));
     match backend {
         Backend::Ipc if !cfg!(feature = "ipc") => absent(),
@@ -77,10 +77,16 @@ pub(crate) fn open(
     let bootstrap = &mut *membership.bootstrap;
     let nearby = (cfg!(feature = "ipc") && settings.shared_memory).then(Ipc::nearby);
     if let Some(factory) = factory {
+        agreement::check(settings, "the caller's own transport".into(), bootstrap)?;
         return Ok(Opened { backend: None, main: factory(bootstrap)?, nearby });
     }
-    let backend =
-        choose(settings, membership.local_pes == bootstrap.size(), membership.mpi.is_some())?;
+    let chosen =
+        choose(settings, membership.local_pes == bootstrap.size(), membership.mpi.is_some());
+    // A PE that has no backend at all says why. Any other first learns whether the rest agree.
+    let meant = chosen.as_ref().ok().copied().or(settings.backend);
+    let agreed =
+        agreement::check(settings, meant.map_or("none".into(), |b| b.to_string()), bootstrap);
+    let backend = if meant.is_some() { agreed.and(chosen) } else { chosen }?;
     match backend {
         Backend::Ipc => {
             Ok(Opened { backend: Some(backend), main: Box::new(Ipc::new()), nearby: None })

@@ -42,7 +42,9 @@ impl Builder {
 /// serves a process only once, so this is decided before the PEs meet.
 pub(crate) fn take_over(rendezvous: Rendezvous, settings: &Settings) -> Result<Rendezvous> {
     let named = settings.backend == Some(Backend::RoMpi);
-    if !matches!(rendezvous, Rendezvous::Environment) || (settings.backend.is_some() && !named) {
+    if !matches!(rendezvous, Rendezvous::Environment { .. })
+        || (settings.backend.is_some() && !named)
+    {
         return Ok(rendezvous);
     }
     let launch = launcher::detect(&Environment::of_process(), settings)?;

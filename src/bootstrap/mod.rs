@@ -43,8 +43,10 @@ use crate::{Error, Result};
 
 /// Where a PE learns its rank and finds its peers.
 pub(crate) enum Rendezvous {
-    /// From a launcher; with none, the PE is alone.
-    Environment,
+    /// From a launcher; with none, the PE is alone. `name` tells apart jobs of the same processes.
+    Environment {
+        name: String,
+    },
     UniqueId {
         id: UniqueId,
         rank: usize,
@@ -131,13 +133,16 @@ pub(crate) fn join(how: Rendezvous, settings: &Settings) -> Result<Membership> {
             let membership = joiner(ranks.rank(), ranks.size())?.trade_cards(&mut ranks)?;
             Ok(Membership { mpi: Some(ranks), ..membership })
         }
-        Rendezvous::Environment => match launcher::detect(&Environment::of_process(), settings)? {
-            Some(launch) => {
-                log::info!("PE {} of {}, from {}", launch.rank, launch.size, launch.launcher);
-                joiner(launch.rank, launch.size)?.meet(|| launch.place(settings, deadline))
+        Rendezvous::Environment { name } => {
+            match launcher::detect(&Environment::of_process(), settings)? {
+                Some(launch) => {
+                    log::info!("PE {} of {}, from {}", launch.rank, launch.size, launch.launcher);
+                    joiner(launch.rank, launch.size)?
+                        .meet(|| launch.place(&name, settings, deadline))
+                }
+                None => Ok(alone(settings)),
             }
-            None => Ok(alone(settings)),
-        },
+        }
     }
 }
 

@@ -101,6 +101,12 @@ impl UniqueId {
         }
     }
 
+    /// The id of another job with the same root.
+    pub(super) fn named(&self, name: &str) -> Self {
+        let secret = Key::new(&self.0.secret, true).prove(&[name.as_bytes()]);
+        Self(Fields { secret, ..self.0 }.sealed())
+    }
+
     pub(super) fn place(&self, settings: &Settings) -> Result<Place> {
         let Fields { secret, network, addresses, port, .. } = self.0;
         let is_here = network == machine::network_id()?;

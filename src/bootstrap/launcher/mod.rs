@@ -63,7 +63,12 @@ impl Launch {
 }
 
 impl Launch {
-    pub(super) fn place(&self, settings: &Settings, deadline: Deadline) -> Result<Place> {
+    pub(super) fn place(
+        &self,
+        own_name: &str,
+        settings: &Settings,
+        deadline: Deadline,
+    ) -> Result<Place> {
         let (host, port) = match &settings.root_address {
             Some((host, port)) => (Some(host), *port),
             None => (self.root.as_ref(), None),
@@ -74,7 +79,8 @@ impl Launch {
             Some(true) => true,
             None => is_far || self.exchange.is_some(),
         };
-        let name = format!("{} {:?} {:?} {port:?}", self.launcher, self.job, settings.job);
+        let name =
+            format!("{} {:?} {:?} {own_name:?} {port:?}", self.launcher, self.job, settings.job);
         let secret = settings.secret.as_ref().map(|secret| secret.0.as_bytes());
         // Without a secret only one user's PEs can meet, so each user has a name of their own.
         let user = rustix::process::geteuid().as_raw().to_le_bytes();
@@ -93,7 +99,7 @@ impl Launch {
                 Some(Root::named(host, ports)?)
             }
             (_, Some(exchange)) => {
-                return self.share(exchange, settings, deadline)?.place(settings);
+                return self.share(exchange, settings, deadline)?.named(own_name).place(settings);
             }
             _ => return Err(self.lacking(host.is_some(), key.is_secret)),
         };

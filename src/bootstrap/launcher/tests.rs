@@ -23,7 +23,7 @@ fn read(groups: &[Pairs]) -> Result<(Option<Launch>, Settings)> {
 
 fn place(groups: &[Pairs]) -> Result<Place> {
     let (launch, settings) = read(groups)?;
-    launch.unwrap().place(&settings, Deadline::after(Duration::from_secs(1)))
+    launch.unwrap().place("", &settings, Deadline::after(Duration::from_secs(1)))
 }
 
 fn refusal(groups: &[Pairs]) -> String {

@@ -74,7 +74,7 @@ impl Socket {
             Ok(fd) => Ok(Self { fd, is_tcp }),
             Err(Errno::MFILE) => Err(io::Error::new(
                 io::ErrorKind::QuotaExceeded,
-                "too many open files, of which a PE needs two for each peer: raise `ulimit -Hn`",
+                "too many open files, of which a PE needs one for each peer: raise `ulimit -Hn`",
             )),
             Err(errno) => Err(errno.into()),
         }

@@ -1,0 +1,34 @@
+//! What every PE of a job must have the same.
+
+use farput_core::Bootstrap;
+
+use crate::Result;
+use crate::bootstrap::require_same;
+use crate::settings::{Row, Settings};
+
+/// The settings that shape what PEs share.
+const SHARED: &[&str] =
+    &["FARPUT_HEAP_SIZE", "FARPUT_HEAP", "FARPUT_RING_SIZE", "FARPUT_SHARED_MEMORY"];
+
+/// Each value travels as this many bytes of text.
+const WIDTH: usize = 32;
+
+/// Fails on every PE, naming both values, if two differ in their `backend` or a shared setting.
+pub(crate) fn check(
+    settings: &Settings,
+    backend: String,
+    bootstrap: &mut dyn Bootstrap,
+) -> Result<()> {
+    let rows = SHARED.iter().filter_map(|name| Row::named(name));
+    let mut terms = vec![("FARPUT_BACKEND", backend)];
+    terms.extend(rows.map(|row| (row.name, (row.show)(settings))));
+
+    let mine: String = terms.iter().map(|(_, value)| format!("{value:WIDTH$.WIDTH$}")).collect();
+    let mut all = vec![0; mine.len() * bootstrap.size()];
+    bootstrap.all_gather(mine.as_bytes(), &mut all)?;
+    for (nth, (name, _)) in terms.iter().enumerate() {
+        let values = all.chunks(WIDTH).skip(nth).step_by(terms.len());
+        require_same(name, values.map(|value| String::from_utf8_lossy(value).trim_end().into()))?;
+    }
+    Ok(())
+}

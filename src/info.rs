@@ -1,0 +1,159 @@
+//! What this build of farput finds on this machine.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use farput_core::{MAX_PES, OFFSET_BITS};
+use rustix::process::{Resource, getrlimit};
+
+use crate::bootstrap::launcher;
+use crate::settings::parse::show_size;
+use crate::settings::{Environment, Settings, TABLE, check_spelling};
+use crate::{Backend, backend};
+
+/// The report of `farput info`.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the command's own docs describe each part")]
+pub struct Info {
+    pub version: &'static str,
+    pub features: Vec<&'static str>,
+    /// Its name, this process's rank, and the job's size.
+    pub launcher: Option<(&'static str, usize, usize)>,
+    /// Each with the reason why it cannot be used here, if there is one.
+    pub backends: Vec<(Backend, Option<String>)>,
+    /// Their names, or why none can be used.
+    pub gpus: Result<Vec<String>, String>,
+    /// A name and an address, for each address.
+    pub interfaces: Vec<(String, String)>,
+    /// A device and its port, and that port's kind, state and rate.
+    pub rdma_ports: Vec<(String, String)>,
+    pub limits: Vec<Limit>,
+    pub settings: Vec<Setting>,
+    /// Variables that start like a setting's name, and are far from any.
+    pub ignored: Vec<String>,
+    /// What would stop a job from starting.
+    pub problems: Vec<String>,
+}
+
+/// A limit of farput's, or of the machine's.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Limit {
+    pub name: &'static str,
+    /// `None` is unlimited.
+    pub value: Option<u64>,
+    pub shown: String,
+}
+
+/// A setting as it stands.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Setting {
+    pub name: &'static str,
+    /// `None` if what was given is wrong.
+    pub value: Option<String>,
+    /// The variable that gave it, unless it is the default.
+    pub from: Option<&'static str>,
+    pub meaning: &'static str,
+    pub form: &'static str,
+}
+
+const FEATURES: &[(&str, bool)] =
+    &[("ipc", cfg!(feature = "ipc")), ("ro-mpi", cfg!(feature = "ro-mpi"))];
+
+impl Info {
+    /// Looks, without starting a job.
+    pub fn gather() -> Self {
+        let environment = Environment::of_process();
+        let (mut ignored, mut problems) = (Vec::new(), Vec::new());
+        for name in environment.strangers() {
+            match check_spelling(name) {
+                Ok(()) => ignored.push(name.to_owned()),
+                Err(error) => problems.push(error.to_string()),
+            }
+        }
+        let (values, settings) = read_settings(&environment, &mut problems);
+        let launch = launcher::detect(&environment, &values).unwrap_or_else(|error| {
+            problems.push(error.to_string());
+            None
+        });
+        let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+        Self {
+            version: env!("CARGO_PKG_VERSION"),
+            features: FEATURES.iter().filter(|(_, on)| *on).map(|(name, _)| *name).collect(),
+            launcher: launch.map(|launch| (launch.launcher, launch.rank, launch.size)),
+            backends: Backend::ALL.iter().map(|&b| (b, backend::obstacle(b, true, true))).collect(),
+            gpus: gpus(),
+            interfaces: interfaces.map(|i| (i.name, i.addr.ip().to_string())).collect(),
+            rdma_ports: rdma_ports(Path::new("/sys/class/infiniband")),
+            limits: limits(),
+            settings,
+            ignored,
+            problems,
+        }
+    }
+}
+
+/// Unlike a job's start, this goes on past a wrong value.
+fn read_settings(
+    environment: &Environment,
+    problems: &mut Vec<String>,
+) -> (Settings, Vec<Setting>) {
+    let mut values = Settings::defaults();
+    let mut listed = Vec::new();
+    for row in TABLE {
+        let read = row.read(environment, &mut values).map_err(|e| problems.push(e.to_string()));
+        listed.push(Setting {
+            name: row.name,
+            value: read.ok().map(|()| (row.show)(&values)),
+            from: row.find_in(environment).map(|(name, _)| name),
+            meaning: row.meaning,
+            form: row.form,
+        });
+    }
+    (values, listed)
+}
+
+fn gpus() -> Result<Vec<String>, String> {
+    Err("not compiled in: build with the feature \"cuda\" or \"hip\"".into())
+}
+
+fn rdma_ports(devices: &Path) -> Vec<(String, String)> {
+    let within = |folder: &Path| {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        let mut named: Vec<(String, PathBuf)> =
+            entries.map(|entry| (entry.file_name().display().to_string(), entry.path())).collect();
+        named.sort();
+        named
+    };
+    let mut ports = Vec::new();
+    for (device, folder) in within(devices) {
+        for (port, folder) in within(&folder.join("ports")) {
+            let facts = ["link_layer", "state", "rate"].map(|fact| {
+                let text = fs::read_to_string(folder.join(fact)).unwrap_or("unknown".into());
+                // A state reads "4: ACTIVE".
+                text.rsplit(':').next().unwrap_or_default().trim().to_owned()
+            });
+            ports.push((format!("{device}:{port}"), facts.join(", ")));
+        }
+    }
+    ports
+}
+
+fn limits() -> Vec<Limit> {
+    let limit = |name, value: Option<u64>, show: fn(usize) -> String| Limit {
+        name,
+        value,
+        shown: value.map_or("unlimited".into(), |value| show(value as usize)),
+    };
+    let count = |number: usize| number.to_string();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    vec![
+        limit("pes", Some(MAX_PES as u64), count),
+        limit("symmetric_memory", Some(1 << OFFSET_BITS), show_size),
+        limit("symmetric_objects", Some(crate::instance::OBJECTS as u64), count),
+        limit("cores", Some(cores as u64), count),
+        limit("locked_memory", getrlimit(Resource::Memlock).current, show_size),
+        limit("open_files", getrlimit(Resource::Nofile).maximum, count),
+    ]
+}

@@ -1,0 +1,298 @@
+//! Real launchers, and jobs across two machines. The machines are the network namespaces `a` and
+//! `b`, which `scripts/checks/45-cluster` sets up along with Slurm.
+
+mod pes;
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::process::Command;
+
+use farput::{Bootstrap, Builder, CoreError, Job, UniqueId};
+use farput_backend_ipc::Ipc;
+use pes::*;
+use rustix::process::Signal;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+const SECRET: &str = "FARPUT_SECRET=correct horse battery staple";
+const ROOT: &str = "FARPUT_ROOT_ADDRESS=a";
+const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
+
+/// What stands in for `ssh`.
+const REMOTE_SHELL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/remote-shell");
+
+fn enter(machine: &str) {
+    let namespace = File::open(format!("/run/netns/{machine}")).unwrap();
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+}
+
+/// Starts a job that needs no network backend: once the PEs have found each other and connected
+/// across the machines, their threads move to one, and share memory there.
+fn start_by(start: impl FnOnce(Builder) -> farput::Result<Job>) -> farput::Result<Job> {
+    let home = File::open("/proc/thread-self/ns/net").unwrap();
+    let job = start(Builder::new().heap_size(1 << 20).transport(|_| {
+        enter("a");
+        Ok(Ipc::new())
+    }));
+    move_into_link_name_space(home.as_fd(), None).unwrap();
+    job
+}
+
+fn start() -> farput::Result<Job> {
+    start_by(|builder| builder.start())
+}
+
+/// In a PE: starts twice, and says where it stands.
+fn introduce() {
+    for _ in 0..2 {
+        match start() {
+            Ok(job) => {
+                pass_round(job.context()).unwrap();
+                say(format_args!("PE {} is local PE {}", job.context().pe(), job.local_rank()));
+            }
+            Err(error) => return say(error),
+        }
+    }
+}
+
+fn on(machine: &str, launcher: &str, more: &[&str]) -> Command {
+    let words = [REMOTE_SHELL, "--direct", machine, "env"].into_iter();
+    under(&words.chain(more.iter().copied()).chain(launcher.split_whitespace()).collect::<Vec<_>>())
+}
+
+/// Runs `commands` together, and expects PEs whose local ranks are `local`.
+fn expect(commands: Vec<Command>, local: &[usize]) {
+    let mut launchers = start_all(commands);
+    let mut heard: Vec<_> = launchers.iter_mut().flat_map(Pe::hear_all).collect();
+    heard.sort_unstable();
+    let line = |(pe, local)| vec![format!("PE {pe} is local PE {local}"); 2];
+    assert_eq!(heard, local.iter().enumerate().flat_map(line).collect::<Vec<_>>());
+    finish_all(launchers);
+}
+
+const ONE_MACHINE: &[usize] = &[0, 1, 2];
+const TWO_MACHINES: &[usize] = &[0, 1, 0, 1];
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn open_mpi_starts_jobs() {
+    if is_pe() {
+        return introduce();
+    }
+    expect(vec![on("a", &format!("{OPEN_MPI} -n 3"), &[])], ONE_MACHINE);
+    let far = format!("{OPEN_MPI} --mca plm_rsh_agent {REMOTE_SHELL} -H a:2,b:2 -n 4");
+    expect(vec![on("a", &far, &[])], TWO_MACHINES);
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn mpich_starts_jobs() {
+    if is_pe() {
+        return introduce();
+    }
+    expect(vec![on("a", "mpirun.mpich -n 3", &[])], ONE_MACHINE);
+    let far =
+        format!("mpirun.mpich -launcher rsh -launcher-exec {REMOTE_SHELL} -hosts a:2,b:2 -n 4");
+    expect(vec![on("a", &far, &[])], TWO_MACHINES);
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn torchrun_starts_jobs() {
+    if is_pe() {
+        return introduce();
+    }
+    // Debian's torchrun fails on its own defaults for the last two options.
+    let torchrun = "torchrun --no_python --monitor_interval 0.1 --redirects 1 --tee 1";
+    expect(vec![on("a", &format!("{torchrun} --nproc_per_node 3"), &[])], ONE_MACHINE);
+    let node = |(rank, machine)| {
+        let options = format!("--nnodes 2 --node_rank {rank} --master_addr a --nproc_per_node 2");
+        on(machine, &format!("{torchrun} {options}"), &[SECRET])
+    };
+    expect([(0, "a"), (1, "b")].map(node).into(), TWO_MACHINES);
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn srun_starts_jobs() {
+    if is_pe() {
+        return introduce();
+    }
+    let srun = |mpi: &str, shape: &str, more| on("a", &format!("srun --mpi={mpi} {shape}"), more);
+    for (mpi, needs) in [("none", &[SECRET][..]), ("pmi2", &[]), ("pmix", &[])] {
+        expect(vec![srun(mpi, "-N 1 -n 3", &[])], ONE_MACHINE);
+        expect(vec![srun(mpi, "-N 2 --ntasks-per-node 2", needs)], TWO_MACHINES);
+    }
+    let heard = Pe::start(&mut srun("none", "-N 2 -n 2", &[])).hear_all();
+    assert_eq!(heard.iter().filter(|line| line.contains("set FARPUT_SECRET")).count(), 2);
+}
+
+/// Four PEs, the first two on `a`.
+fn across(settings: &[&'static str]) -> Vec<Command> {
+    let machine = |rank| if rank < 2 { "a" } else { "b" };
+    by_hand_under(4, |rank| [&[REMOTE_SHELL, "--direct", machine(rank), "env"], settings].concat())
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn a_setting_selects_the_interface() {
+    if is_pe() {
+        let job = start().unwrap();
+        // The second link has only IPv6.
+        let links = Command::new("ss").args(["-Htnp", "state", "established"]).output().unwrap();
+        let mine = format!("pid={},", std::process::id());
+        let links = String::from_utf8(links.stdout).unwrap();
+        say(links.lines().filter(|link| link.contains(&mine) && link.contains("[fd00:")).count());
+        return job.finish().unwrap();
+    }
+    for (interface, links) in [("FARPUT_INTERFACE=", "0"), ("FARPUT_INTERFACE=second", "2")] {
+        let mut pes = start_all(across(&[ROOT, SECRET, interface]));
+        pes.iter_mut().for_each(|pe| assert_eq!(pe.hear(), links));
+        finish_all(pes);
+    }
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn machines_meet_over_ipv6() {
+    if is_pe() {
+        return introduce();
+    }
+    expect(across(&["FARPUT_ROOT_ADDRESS=[fd00::1]:7000", SECRET]), TWO_MACHINES);
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn a_job_that_no_backend_fits_gives_the_reason_of_each() {
+    if is_pe() {
+        return say(Job::start().unwrap_err());
+    }
+    for mut pe in start_all(across(&[ROOT, SECRET])) {
+        let message = pe.hear();
+        for part in ["ipc: the job spans machines", "ibverbs: ", "ro-mpi: "] {
+            assert!(message.contains(part), "{message}");
+        }
+    }
+}
+
+/// In a PE: starts, and expects PE 3 to fail.
+fn outlive_pe_3() {
+    let job = start().unwrap();
+    pass_round(job.context()).unwrap();
+    say("ready");
+    match rank() {
+        0 => assert_eq!(job.context().barrier_all(), Err(CoreError::PeerFailed { pe: 3 })),
+        _ => drop(listen()),
+    }
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn a_death_on_another_machine_is_named() {
+    if is_pe() {
+        return outlive_pe_3();
+    }
+    let mut pes = start_all(across(&[ROOT, SECRET]));
+    pes.iter_mut().for_each(|pe| assert_eq!(pe.hear(), "ready"));
+    pes[3].signal(Signal::KILL);
+    pes.remove(0).finish();
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn a_machine_that_falls_silent_has_failed() {
+    if is_pe() {
+        return outlive_pe_3();
+    }
+    let machine = |rank| if rank < 3 { "a" } else { "b" };
+    let wrapper = |rank| {
+        vec![REMOTE_SHELL, "--direct", machine(rank), "env", ROOT, SECRET, "FARPUT_INTERFACE=frail"]
+    };
+    let mut pes = start_all(by_hand_under(4, wrapper));
+    pes.iter_mut().for_each(|pe| assert_eq!(pe.hear(), "ready"));
+    let unplug = Command::new("ip").args("-n b address flush dev frail".split(' ')).status();
+    assert!(unplug.unwrap().success());
+    pes.remove(0).finish();
+}
+
+/// An application's own bootstrap, which here is another job's.
+struct Own(std::sync::Arc<Job>);
+
+impl Bootstrap for Own {
+    fn rank(&self) -> usize {
+        self.0.context().pe()
+    }
+
+    fn size(&self) -> usize {
+        self.0.context().size()
+    }
+
+    fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<(), CoreError> {
+        let pe = self.0.context();
+        pe.bootstrap(&pe.team_world()).all_gather(mine, all)
+    }
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn a_unique_id_and_an_own_bootstrap_span_machines() {
+    enter("a");
+    let (local, networked) = (UniqueId::local().unwrap(), UniqueId::networked().unwrap());
+    std::thread::scope(|scope| {
+        for (rank, machine) in ["b", "a", "b"].into_iter().enumerate() {
+            scope.spawn(move || {
+                enter(machine);
+                let first = start_by(|builder| builder.start_with_id(networked, rank, 3));
+                let first = std::sync::Arc::new(first.unwrap());
+                let second = start_by(|builder| builder.start_with_bootstrap(Own(first.clone())));
+                pass_round(second.unwrap().context()).unwrap();
+            });
+        }
+    });
+    enter("b");
+    let message = Builder::new().start_with_id(local, 1, 2).unwrap_err().to_string();
+    assert!(message.contains("UniqueId::networked"), "{message}");
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn one_machine_needs_no_network_name_or_dev_shm() {
+    if is_pe() {
+        let job = Job::start().unwrap();
+        let big = job.context().alloc::<u8>(100 << 20).unwrap();
+        job.context().put(&big, &vec![1; 100 << 20], 1 - rank()).unwrap();
+        pass_round(job.context()).unwrap();
+        return job.finish().unwrap();
+    }
+    let pair = r#"FARPUT_SIZE=2 FARPUT_RANK=0 "$@" & FARPUT_SIZE=2 FARPUT_RANK=1 "$@" && wait $!"#;
+    for machine in [
+        "true",
+        "ip link set lo up",
+        "ip link set lo up && ip address del 127.0.0.1/8 dev lo",
+        "hostname no-such-host.invalid",
+        "mount -t tmpfs -o size=64m none /dev/shm",
+    ] {
+        let script = format!("{machine} || exit; {pair}");
+        let mut command =
+            under(&["unshare", "--net", "--uts", "--mount", "sh", "-c", &script, "sh"]);
+        Pe::start(command.env("FARPUT_JOB", "pair")).finish();
+    }
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn a_job_on_one_machine_opens_no_port_even_while_it_starts() {
+    if is_pe() {
+        return drop(Job::start());
+    }
+    let mut commands = by_hand_under(2, |_| vec!["unshare", "--net"]);
+    let lone = Pe::start(&mut commands[0]);
+    let sockets = |kind: &str| {
+        let table = std::fs::read_to_string(format!("/proc/{}/net/{kind}", lone.child.id()));
+        table.unwrap().lines().skip(1).map(str::to_owned).collect::<Vec<_>>()
+    };
+    // Its own socket, and then the meeting's.
+    while sockets("unix").iter().filter(|socket| socket.contains("@farput-")).count() < 2 {
+        std::thread::yield_now();
+    }
+    assert_eq!(["tcp", "tcp6", "udp", "udp6"].map(sockets).concat(), [""; 0]);
+}
