@@ -12,3 +12,9 @@ pub fn check_settings(replaced: &[&str]) -> crate::Result<Vec<String>> {
     Settings::resolve_in(&environment, &Overrides::default())?;
     Ok(environment.strangers().map(str::to_owned).collect())
 }
+
+/// Whether a launcher has started this process as a PE.
+pub fn is_launched() -> crate::Result<bool> {
+    let settings = Settings::resolve(&Overrides::default())?;
+    Ok(crate::bootstrap::launcher::detect(&Environment::of_process(), &settings)?.is_some())
+}

@@ -1,6 +1,7 @@
 //! The `farput` command.
 
 mod bench;
+mod check;
 mod info;
 mod run;
 
@@ -17,6 +18,8 @@ enum Command {
     Run(run::Options),
     /// Show this build, this machine and the settings, and which backends are usable
     Info(info::Options),
+    /// Run the conformance suite on this machine or, under a launcher, on its PEs
+    Check(check::Options),
     /// Measure speed and memory, each beside its floor or peer
     Bench(bench::Options),
 }
@@ -41,6 +44,7 @@ fn main() -> ExitCode {
     conclude(match Command::parse_from(run::accept_np(std::env::args_os().collect())) {
         Command::Run(options) => run::run(&options),
         Command::Info(options) => info::run(&options),
+        Command::Check(options) => check::run(&options),
         Command::Bench(options) => bench::run(&options),
     })
 }

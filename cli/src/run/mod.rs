@@ -40,7 +40,7 @@ pub struct Options {
     pub label: bool,
 
     /// How long the others may go on after a PE fails, or "forever"
-    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = grace)]
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = time_limit)]
     pub grace: Duration,
 
     /// The launcher for ro-mpi: that of the MPI library which the program was built with
@@ -59,11 +59,11 @@ pub struct Options {
 /// Under another name, so that clap takes it for one value.
 pub type Cores = Vec<usize>;
 
-fn pe_count(text: &str) -> Parsed<usize> {
+pub fn pe_count(text: &str) -> Parsed<usize> {
     command::count(text, 1..=farput_core::MAX_PES)
 }
 
-fn grace(text: &str) -> Parsed<Duration> {
+pub fn time_limit(text: &str) -> Parsed<Duration> {
     Ok(command::limit(text)?.unwrap_or(Duration::MAX))
 }
 
