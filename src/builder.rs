@@ -7,6 +7,7 @@ use farput_core::{Bootstrap, PeerState, Transport};
 
 use crate::backend::{self, Factory};
 use crate::bootstrap::{self, Membership, Rendezvous};
+use crate::device::Gpu;
 use crate::instance::Instance;
 use crate::settings::{Overrides, Settings};
 use crate::{Backend, HeapKind, Job, Result, Spin, ThreadSeat, UniqueId};
@@ -193,8 +194,9 @@ impl Builder {
     }
 
     fn assemble(&self, settings: Settings, membership: &mut Membership) -> Result<Job> {
-        let opened = backend::open(&settings, self.transport.as_ref(), membership)?;
-        let instance = Instance::new(settings, membership, opened)?;
+        let gpu = Gpu::new(&settings, membership.local_rank);
+        let opened = backend::open(&settings, self.transport.as_ref(), membership, &gpu)?;
+        let instance = Instance::new(settings, membership, opened, gpu)?;
         membership.patience.set(instance.settings.timeout);
         Job::new(instance)
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use farput_core::queue::{Encode, Queues, RingEndpoint, Shape};
 use farput_core::{Buffers, Context, ContextOptions, ContextState, Endpoint, Wait};
+use farput_gpu::HostMemory;
 
 use crate::Result;
 use crate::instance::Instance;
-use crate::memory::HostMemory;
 use crate::proxy_threads::ProxyThread;
 use crate::stable::Stable;
 

@@ -4,19 +4,23 @@ use std::sync::Arc;
 
 use farput_backend_ipc::{Ipc, SharedMemory};
 use farput_core::{Block, Endpoint, Parts, Peer, Transport, Wait, World};
+use farput_gpu::{DeviceHeap, DeviceMemory};
 
 use crate::backend::{AnyTransport, Opened};
 use crate::bootstrap::Membership;
+use crate::device::Gpu;
 use crate::liveness::Liveness;
 use crate::settings::Settings;
 use crate::stable::Stable;
-use crate::{Backend, Result};
+use crate::{Backend, HeapKind, Result};
 
 /// The most symmetric objects that are live at once. Their records take 1 MiB.
 pub(crate) const OBJECTS: usize = 1 << 16;
 
 /// The largest alignment of a symmetric object: that of a huge page.
 const HEAP_ALIGN: usize = 2 << 20;
+/// The same on a device heap: all that GPU drivers promise.
+const DEVICE_HEAP_ALIGN: usize = 256;
 
 /// Whatever has a thread or an endpoint holds one in an `Arc`, so that leaking it cannot leave
 /// that thread with a freed world. Fields borrow from those below them.
@@ -27,6 +31,9 @@ pub(crate) struct Instance {
     transport: Stable<dyn AnyTransport>,
     _nearby: Stable<Option<Ipc>>,
     memory: Stable<SharedMemory>,
+    _device_memory: Stable<Option<DeviceMemory>>,
+    pub device_heap: Option<DeviceHeap>,
+    pub gpu: Gpu,
     pub liveness: Arc<Liveness>,
     pub settings: Settings,
     pub backend: Option<Backend>,
@@ -40,9 +47,12 @@ impl Instance {
         settings: Settings,
         membership: &mut Membership,
         opened: Opened,
+        gpu: Gpu,
     ) -> Result<Arc<Self>> {
         let (liveness, size) = (membership.liveness.clone(), membership.bootstrap.size());
         let memory = Stable::new(SharedMemory::new());
+        let on_device = (settings.heap == HeapKind::Device).then(|| gpu.platform());
+        let device_memory = Stable::new(on_device.transpose()?.map(DeviceMemory));
         let nearby = Stable::new(opened.nearby);
         let transport = Stable::<dyn AnyTransport>::from(opened.main);
         let mut tables = (Stable::filled(size), Stable::filled(OBJECTS));
@@ -63,6 +73,9 @@ impl Instance {
             );
             parts.nearby = nearby.lend().as_ref().map(|ipc| ipc as &dyn Transport);
             parts.heap_align = HEAP_ALIGN;
+            if let Some(device_memory) = device_memory.lend() {
+                (parts.heap_allocator, parts.heap_align) = (device_memory, DEVICE_HEAP_ALIGN);
+            }
             World::new(parts, &mut *membership.bootstrap)?
         };
         Ok(Arc::new(Self {
@@ -72,6 +85,9 @@ impl Instance {
             transport,
             _nearby: nearby,
             memory,
+            _device_memory: device_memory,
+            device_heap: opened.device_heap,
+            gpu,
             liveness,
             settings,
             backend: opened.backend,

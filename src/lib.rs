@@ -19,8 +19,8 @@
 //! |---|---|
 //! | Start a job of processes or threads, and change its settings | [`Job::start`], [`spawn`], [`Builder`] |
 //! | Communicate from the host | [`Context`] |
+//! | Communicate from a kernel | [`Job::device`], and the header `farput/device.hpp` in [`gpu`] |
 //! | Write a backend, or embed the bare core | [`farput_core`] |
-#![allow(dead_code, reason = "kernels and `farput info` are not connected yet")]
 
 mod agreement;
 mod backend;
@@ -29,13 +29,13 @@ mod builder;
 #[doc(hidden)]
 pub mod command;
 mod context;
+mod device;
 mod error;
 mod info;
 mod instance;
 mod job;
 mod liveness;
 mod logging;
-mod memory;
 mod proxy_threads;
 mod segment;
 mod settings;
@@ -47,12 +47,14 @@ pub use backend::mpi;
 pub use bootstrap::{ThreadSeat, UniqueId};
 pub use builder::Builder;
 pub use context::OwnedContext;
+pub use device::Device;
 pub use error::{Error, Result};
 pub use farput_core::{
     self, AtomicInteger, AtomicScalar, Awaited, Batch, Bootstrap, Compare, Condition, Context,
     ContextOptions, Element, Error as CoreError, HeapUsage, LockGuard, Loss, PeerState, Reduction,
     Scalar, SignalOp, Slice, Symmetric, Team, Var,
 };
+pub use farput_gpu as gpu;
 pub use job::Job;
 pub use logging::log_to_stderr;
 pub use segment::TeamSegment;

@@ -67,3 +67,9 @@ impl<T: ?Sized> Drop for Stable<T> {
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
+
+impl<T: ?Sized + Sync + std::fmt::Debug> std::fmt::Debug for Stable<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.get().fmt(f)
+    }
+}

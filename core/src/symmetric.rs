@@ -137,7 +137,8 @@ impl<'a, T: Element> Slice<'a, T> {
 
     /// The offset, once it is sure that this is `world`'s memory and has `need` elements.
     #[inline(always)]
-    pub(crate) fn offset_in(&self, world: &World<'_>, need: usize) -> Result<u64> {
+    #[doc(hidden)]
+    pub fn offset_in(&self, world: &World<'_>, need: usize) -> Result<u64> {
         require(
             core::ptr::addr_eq(self.world, world),
             "a symmetric object works only with the PE that made it",

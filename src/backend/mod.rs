@@ -8,10 +8,12 @@ use std::sync::Arc;
 
 use farput_backend_ipc::Ipc;
 use farput_core::{Bootstrap, Endpoint, Transport};
+use farput_gpu::DeviceHeap;
 
 use crate::bootstrap::Membership;
+use crate::device::Gpu;
 use crate::settings::Settings;
-use crate::{Backend, Error, Result, agreement};
+use crate::{Backend, Error, HeapKind, Result, agreement};
 
 /// A [`Transport`] whose endpoints can be opened without knowing its type.
 pub(crate) trait AnyTransport: Transport + Any {
@@ -35,6 +37,14 @@ pub(crate) struct Opened {
     pub main: Box<dyn AnyTransport>,
     /// Maps the PEs of this machine, beside a network transport.
     pub nearby: Option<Ipc>,
+    /// `main` again, if it maps every PE's device heap for kernels.
+    pub device_heap: Option<DeviceHeap>,
+}
+
+impl Opened {
+    pub fn new(backend: Option<Backend>, main: Box<dyn AnyTransport>, nearby: Option<Ipc>) -> Self {
+        Self { backend, main, nearby, device_heap: None }
+    }
 }
 
 /// Why `backend` cannot serve this job from this PE, if it cannot.
@@ -73,12 +83,13 @@ pub(crate) fn open(
     settings: &Settings,
     factory: Option<&Factory>,
     membership: &mut Membership,
+    gpu: &Gpu,
 ) -> Result<Opened> {
     let bootstrap = &mut *membership.bootstrap;
     let nearby = (cfg!(feature = "ipc") && settings.shared_memory).then(Ipc::nearby);
     if let Some(factory) = factory {
         agreement::check(settings, "the caller's own transport".into(), bootstrap)?;
-        return Ok(Opened { backend: None, main: factory(bootstrap)?, nearby });
+        return Ok(Opened::new(None, factory(bootstrap)?, nearby));
     }
     let chosen =
         choose(settings, membership.local_pes == bootstrap.size(), membership.mpi.is_some());
@@ -88,15 +99,18 @@ pub(crate) fn open(
         agreement::check(settings, meant.map_or("none".into(), |b| b.to_string()), bootstrap);
     let backend = if meant.is_some() { agreed.and(chosen) } else { chosen }?;
     match backend {
-        Backend::Ipc => {
-            Ok(Opened { backend: Some(backend), main: Box::new(Ipc::new()), nearby: None })
+        Backend::Ipc if settings.heap == HeapKind::Device => {
+            let heap = DeviceHeap::new(gpu.platform()?);
+            let opened = Opened::new(Some(backend), Box::new(heap.clone()), Some(Ipc::nearby()));
+            Ok(Opened { device_heap: Some(heap), ..opened })
         }
         #[cfg(feature = "ro-mpi")]
         Backend::RoMpi => {
             let ranks = membership.mpi.take().expect("`choose` has checked");
             let main = Box::new(farput_backend_ro_mpi::Mpi::new(ranks)?);
-            Ok(Opened { backend: Some(backend), main, nearby })
+            Ok(Opened::new(Some(backend), main, nearby))
         }
+        Backend::Ipc => Ok(Opened::new(Some(backend), Box::new(Ipc::new()), None)),
         _ => {
             unreachable!("`choose` gives only what is compiled in")
         }

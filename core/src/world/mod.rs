@@ -83,6 +83,11 @@ impl World<'_> {
         self.routes.mapped(pe, self.heap().start, self.heap().region.len)
     }
 
+    /// Whether any PE of the job reaches any heap through an endpoint, not by loads and stores.
+    pub fn is_networked(&self) -> bool {
+        self.networked
+    }
+
     /// Whether peers depend on calls of [`progress`](Self::progress) while this PE computes.
     pub fn needs_progress(&self) -> bool {
         let by_mail = |width| by_mail(&self.capabilities, width);

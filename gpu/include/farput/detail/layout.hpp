@@ -1,0 +1,213 @@
+// Generated from gpu/src/layout.rs and core/src/queue, which explain each field. Do not edit:
+// run `REGENERATE=1 cargo test -p farput-gpu`.
+// clang-format off
+#pragma once
+
+// NVRTC has no `offsetof`, so only the other compilers check offsets.
+#ifdef __CUDACC_RTC__
+#define FARPUT_FIELD_AT(type, field, offset) static_assert(sizeof(type) > (offset))
+#else
+#define FARPUT_FIELD_AT(type, field, offset) static_assert(__builtin_offsetof(type, field) == (offset))
+#endif
+
+namespace farput {
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+namespace detail {
+
+constexpr u64 LAYOUT_VERSION = 1;
+constexpr u64 FLAG_HOST_HEAP = 1;
+constexpr u64 FLAG_DEVICE_PEERS = 2;
+constexpr u64 FLAG_EAGER = 4;
+constexpr u64 FLAG_NO_STORE = 8;
+constexpr u64 STAGING_BYTES = 32768;
+constexpr u64 AWAITED_PROXY = 1;
+constexpr u64 OP_STORE = 1;
+constexpr u64 OP_LOAD = 5;
+constexpr u64 OP_PUT = 9;
+constexpr u64 OP_GET = 10;
+constexpr u64 OP_PUT_SIGNAL_SET = 11;
+constexpr u64 OP_PUT_SIGNAL_ADD = 12;
+constexpr u64 OP_FENCE = 13;
+constexpr u64 OP_QUIET = 14;
+constexpr u64 OP_MORE = 15;
+constexpr u64 OP_ATOMIC = 16;
+constexpr u64 OP_LONG_ATOMIC = 32;
+constexpr u64 OPCODE_SHIFT = 2;
+constexpr u64 PE_SHIFT = 8;
+constexpr u64 OFFSET_SHIFT = 24;
+constexpr u64 GENERATION_SHIFT = 16;
+constexpr u64 LAST_GENERATION = 16777215;
+constexpr u64 REPLY_GENERATION_SHIFT = 32;
+constexpr u64 REPLY_STATUS_SHIFT = 56;
+constexpr u64 STATUS_OK = 0;
+constexpr u64 STATUS_PEER_FAILED = 1;
+constexpr u64 STATUS_PEER_FINISHED = 2;
+constexpr u64 STATUS_BAD_OPCODE = 3;
+constexpr u64 STATUS_BAD_PE = 4;
+constexpr u64 STATUS_NOT_SYMMETRIC = 5;
+constexpr u64 STATUS_MISALIGNED = 6;
+constexpr u64 STATUS_BAD_BUFFER = 7;
+constexpr u64 STATUS_UNSUPPORTED = 8;
+constexpr u64 STATUS_STOPPED = 9;
+constexpr u64 STATUS_TIMEOUT = 10;
+constexpr u64 STATUS_WRONG_VERSION = 11;
+constexpr u64 ATOMIC_FETCH = 0;
+constexpr u64 ATOMIC_SWAP = 1;
+constexpr u64 ATOMIC_COMPARE_SWAP = 2;
+constexpr u64 ATOMIC_ADD = 3;
+constexpr u64 ATOMIC_AND = 4;
+constexpr u64 ATOMIC_OR = 5;
+constexpr u64 ATOMIC_XOR = 6;
+constexpr u64 ATOMIC_FLOAT_ADD = 7;
+
+struct Handle {
+    u64 version;
+    u64 report;
+    u64 pe;
+    u64 size;
+    u64 flags;
+    u64 timeout_ns;
+    u64 heap;
+    u64 heap_size;
+    u64 heap_offset;
+    u64 peers;
+    u64 rings;
+    u64 ring_cells;
+    u64 reply_slots;
+    u64 staging_slots;
+    u64 descriptors;
+    u64 statuses;
+    u64 cells;
+    u64 replies;
+    u64 staging;
+    u64 ring_states;
+    u64 locks;
+    u64 state;
+    u64 spare[10];
+};
+static_assert(sizeof(Handle) == 256);
+FARPUT_FIELD_AT(Handle, version, 0);
+FARPUT_FIELD_AT(Handle, report, 8);
+FARPUT_FIELD_AT(Handle, pe, 16);
+FARPUT_FIELD_AT(Handle, size, 24);
+FARPUT_FIELD_AT(Handle, flags, 32);
+FARPUT_FIELD_AT(Handle, timeout_ns, 40);
+FARPUT_FIELD_AT(Handle, heap, 48);
+FARPUT_FIELD_AT(Handle, heap_size, 56);
+FARPUT_FIELD_AT(Handle, heap_offset, 64);
+FARPUT_FIELD_AT(Handle, peers, 72);
+FARPUT_FIELD_AT(Handle, rings, 80);
+FARPUT_FIELD_AT(Handle, ring_cells, 88);
+FARPUT_FIELD_AT(Handle, reply_slots, 96);
+FARPUT_FIELD_AT(Handle, staging_slots, 104);
+FARPUT_FIELD_AT(Handle, descriptors, 112);
+FARPUT_FIELD_AT(Handle, statuses, 120);
+FARPUT_FIELD_AT(Handle, cells, 128);
+FARPUT_FIELD_AT(Handle, replies, 136);
+FARPUT_FIELD_AT(Handle, staging, 144);
+FARPUT_FIELD_AT(Handle, ring_states, 152);
+FARPUT_FIELD_AT(Handle, locks, 160);
+FARPUT_FIELD_AT(Handle, state, 168);
+FARPUT_FIELD_AT(Handle, spare, 176);
+
+struct Report {
+    u64 header_version;
+    u64 code;
+    u64 details[3];
+    u64 awaited;
+    u64 timeout_ns;
+};
+static_assert(sizeof(Report) == 56);
+FARPUT_FIELD_AT(Report, header_version, 0);
+FARPUT_FIELD_AT(Report, code, 8);
+FARPUT_FIELD_AT(Report, details, 16);
+FARPUT_FIELD_AT(Report, awaited, 40);
+FARPUT_FIELD_AT(Report, timeout_ns, 48);
+
+struct ContextState {
+    u64 stopping;
+    u64 stopped;
+    u64 acknowledged;
+};
+static_assert(sizeof(ContextState) == 24);
+FARPUT_FIELD_AT(ContextState, stopping, 0);
+FARPUT_FIELD_AT(ContextState, stopped, 8);
+FARPUT_FIELD_AT(ContextState, acknowledged, 16);
+
+struct RingState {
+    u64 write_index;
+    u64 write_padding[15];
+    u64 read_index;
+    u64 completed;
+    u64 asked;
+    u64 fenced;
+    u64 acknowledged_losses;
+    u64 read_padding[11];
+    u64 polling_read;
+    u64 polling_completed;
+    u64 polling_padding[14];
+};
+static_assert(sizeof(RingState) == 384);
+FARPUT_FIELD_AT(RingState, write_index, 0);
+FARPUT_FIELD_AT(RingState, write_padding, 8);
+FARPUT_FIELD_AT(RingState, read_index, 128);
+FARPUT_FIELD_AT(RingState, completed, 136);
+FARPUT_FIELD_AT(RingState, asked, 144);
+FARPUT_FIELD_AT(RingState, fenced, 152);
+FARPUT_FIELD_AT(RingState, acknowledged_losses, 160);
+FARPUT_FIELD_AT(RingState, read_padding, 168);
+FARPUT_FIELD_AT(RingState, polling_read, 256);
+FARPUT_FIELD_AT(RingState, polling_completed, 264);
+FARPUT_FIELD_AT(RingState, polling_padding, 272);
+
+struct QueueDesc {
+    u64 read_index;
+    u64 read_padding[7];
+    u64 write_index;
+    u64 write_padding[7];
+};
+static_assert(sizeof(QueueDesc) == 128);
+FARPUT_FIELD_AT(QueueDesc, read_index, 0);
+FARPUT_FIELD_AT(QueueDesc, read_padding, 8);
+FARPUT_FIELD_AT(QueueDesc, write_index, 64);
+FARPUT_FIELD_AT(QueueDesc, write_padding, 72);
+
+struct RingStatus {
+    u64 completed;
+    u64 completed_padding[7];
+    u64 failures;
+    u64 failed_pe;
+    u64 losses;
+    u64 lost_pe;
+    u64 fault;
+    u64 fault_index;
+    u64 fault_details[3];
+    u64 fault_padding[7];
+    u64 halt;
+    u64 consumed;
+    u64 reply_groups;
+    u64 halt_padding[5];
+};
+static_assert(sizeof(RingStatus) == 256);
+FARPUT_FIELD_AT(RingStatus, completed, 0);
+FARPUT_FIELD_AT(RingStatus, completed_padding, 8);
+FARPUT_FIELD_AT(RingStatus, failures, 64);
+FARPUT_FIELD_AT(RingStatus, failed_pe, 72);
+FARPUT_FIELD_AT(RingStatus, losses, 80);
+FARPUT_FIELD_AT(RingStatus, lost_pe, 88);
+FARPUT_FIELD_AT(RingStatus, fault, 96);
+FARPUT_FIELD_AT(RingStatus, fault_index, 104);
+FARPUT_FIELD_AT(RingStatus, fault_details, 112);
+FARPUT_FIELD_AT(RingStatus, fault_padding, 136);
+FARPUT_FIELD_AT(RingStatus, halt, 192);
+FARPUT_FIELD_AT(RingStatus, consumed, 200);
+FARPUT_FIELD_AT(RingStatus, reply_groups, 208);
+FARPUT_FIELD_AT(RingStatus, halt_padding, 216);
+
+} // namespace detail
+} // namespace farput
+
+#undef FARPUT_FIELD_AT

@@ -1,0 +1,78 @@
+// Fence and quiet over all of a context's rings.
+#pragma once
+
+#include "ring.hpp"
+
+namespace farput::detail {
+
+FARPUT_DEVICE bool has(const Handle& handle, u64 flag) { return (handle.flags & flag) != 0; }
+
+// Orders the caller's plain stores before what it does next, for the proxy and for peers.
+FARPUT_DEVICE void release_plain_stores(const Handle& handle) {
+    if (!has(handle, FLAG_NO_STORE) || has(handle, FLAG_DEVICE_PEERS)) {
+        fence_system();
+    }
+}
+
+// Completes every command that any thread has reserved so far.
+FARPUT_DEVICE Status complete_rings(const Handle& handle) {
+    const bool eager = has(handle, FLAG_EAGER);
+    // Over a network the proxy flushes only when asked. All rings are asked before any is awaited.
+    for (u32 index = 0; !eager && index < handle.rings; ++index) {
+        const Ring ring(handle, index);
+        if (!ring.has_completed(load_device(&ring.state()->write_index))) {
+            const Result<u64> end = ring.post({{OP_QUIET, 0, 0, 0}});
+            if (!end.ok()) {
+                return end.status;
+            }
+            raise_device(&ring.state()->asked, end.value);
+        }
+    }
+    const Status known = stopped(monitor_of(handle));
+    Status outcome = Status::Ok;
+    for (u32 index = 0; index < handle.rings; ++index) {
+        const Ring ring(handle, index);
+        const u64 end = load_device(eager ? &ring.state()->write_index : &ring.state()->asked);
+        const Status status = wait_for_completion(ring.monitor(), ring.state(), end,
+                                                  acquire_device(&ring.state()->completed));
+        if (status != Status::Ok && status != Status::PeerFailed) {
+            return status;
+        }
+        outcome = status == Status::Ok ? outcome : status;
+    }
+    return known == Status::Ok ? outcome : known;
+}
+
+FARPUT_DEVICE Status quiet(const Handle& handle) {
+    release_plain_stores(handle);
+    return complete_rings(handle);
+}
+
+FARPUT_DEVICE Status fence(const Handle& handle) {
+    // Markers in several rings would have to wait for each other, and could deadlock.
+    if (handle.rings > 1) {
+        return quiet(handle);
+    }
+    release_plain_stores(handle);
+    const Ring ring(handle, 0);
+    // An eager proxy does commands in order, so only direct stores need to know of the fence.
+    const Result<u64> end = has(handle, FLAG_EAGER)
+                                ? Result<u64>{load_device(&ring.state()->write_index), Status::Ok}
+                                : ring.post({{OP_FENCE, 0, 0, 0}});
+    if (end.ok()) {
+        raise_device(&ring.state()->fenced, end.value);
+    }
+    return end.status;
+}
+
+// Holds a direct store back until the commands before the last fence are complete.
+FARPUT_DEVICE Status honour_fence(const Handle& handle) {
+    const Ring ring(handle, 0);
+    const Status status = ring.has_completed(load_device(&ring.state()->fenced))
+                              ? Status::Ok
+                              : complete_rings(handle);
+    // Another peer's failure is for a quiet to report.
+    return status == Status::PeerFailed ? Status::Ok : status;
+}
+
+} // namespace farput::detail

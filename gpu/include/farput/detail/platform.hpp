@@ -1,0 +1,10 @@
+// What differs between a GPU and CPU threads: memory accesses, time, and lanes.
+#pragma once
+
+#include "layout.hpp"
+
+#if defined(__CUDACC__)
+#include "platform_cuda.hpp"
+#else
+#include "platform_cpu.hpp"
+#endif

@@ -1,0 +1,182 @@
+// CUDA, from compute capability 7.0, under nvcc or NVRTC. It includes no other header.
+//
+// "host" accesses have system scope: the CPU is on the other side. "device" accesses are between
+// this GPU's threads.
+#pragma once
+
+#include "layout.hpp"
+
+#define FARPUT_DEVICE __device__ __forceinline__
+// For waits and errors. Inlining them at every call would multiply a kernel's size and compile
+// time.
+#define FARPUT_OUTLINED inline __device__ __noinline__
+
+namespace farput::detail {
+
+FARPUT_DEVICE u64 load_device(const u64* word) {
+    u64 value;
+    asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+FARPUT_DEVICE u64 acquire_device(const u64* word) {
+    u64 value;
+    asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+FARPUT_DEVICE void store_device(u64* word, u64 value) {
+    asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+FARPUT_DEVICE u64 add_device(u64* word, u64 value) { return atomicAdd(word, value); }
+FARPUT_DEVICE u64 or_device(u64* word, u64 value) { return atomicOr(word, value); }
+FARPUT_DEVICE void raise_device(u64* word, u64 value) { atomicMax(word, value); }
+
+// Reads 1, 2, 4 or 8 aligned bytes, before this thread's later reads.
+template <unsigned Bytes> FARPUT_DEVICE u64 acquire_host(const void* address) {
+    u64 value;
+    if constexpr (Bytes == 8) {
+        asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    } else if constexpr (Bytes == 4) {
+        asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    } else if constexpr (Bytes == 2) {
+        asm volatile("ld.acquire.sys.u16 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    } else {
+        asm volatile("ld.acquire.sys.u8 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    }
+    return value;
+}
+
+template <unsigned Bytes> FARPUT_DEVICE void store_host(void* address, u64 value) {
+    if constexpr (Bytes == 8) {
+        asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+    } else if constexpr (Bytes == 4) {
+        asm volatile("st.relaxed.sys.u32 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+    } else if constexpr (Bytes == 2) {
+        asm volatile("st.relaxed.sys.u16 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+    } else {
+        asm volatile("st.relaxed.sys.u8 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+    }
+}
+
+// Two words in one transaction on the bus. Each is atomic; the pair is not.
+FARPUT_DEVICE void store_pair(u64* pair, u64 first, u64 second) {
+    asm volatile("st.relaxed.sys.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(first), "l"(second)
+                 : "memory");
+}
+
+FARPUT_DEVICE void acquire_pair(const u64* pair, u64& first, u64& second) {
+    asm volatile("ld.acquire.sys.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(first), "=l"(second)
+                 : "l"(pair)
+                 : "memory");
+}
+
+// Orders this thread's earlier accesses, and those that it has synchronised with, before its later
+// ones, for the CPU and for other GPUs.
+FARPUT_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// The widest piece of a copy.
+using Wide = uint4;
+
+// A load that no earlier read of the same address can make stale.
+template <class T> FARPUT_DEVICE T load_fresh(const T* address) { return __ldcv(address); }
+
+// An atomic of the GPU's own, on device memory. `Word` is `u32` or `u64`.
+template <u64 Op, class Word>
+FARPUT_DEVICE Word atomic_direct(Word* word, Word operand, Word comparand) {
+    if constexpr (Op == ATOMIC_FETCH) {
+        return static_cast<Word>(acquire_host<sizeof(Word)>(word));
+    } else if constexpr (Op == ATOMIC_SWAP) {
+        return atomicExch_system(word, operand);
+    } else if constexpr (Op == ATOMIC_COMPARE_SWAP) {
+        return atomicCAS_system(word, comparand, operand);
+    } else if constexpr (Op == ATOMIC_ADD) {
+        return atomicAdd_system(word, operand);
+    } else if constexpr (Op == ATOMIC_AND) {
+        return atomicAnd_system(word, operand);
+    } else if constexpr (Op == ATOMIC_OR) {
+        return atomicOr_system(word, operand);
+    } else if constexpr (Op == ATOMIC_XOR) {
+        return atomicXor_system(word, operand);
+    } else if constexpr (sizeof(Word) == 4) {
+        return __float_as_uint(
+            atomicAdd_system(reinterpret_cast<float*>(word), __uint_as_float(operand)));
+    } else {
+        const double addend = __longlong_as_double(static_cast<long long>(operand));
+        return static_cast<Word>(
+            __double_as_longlong(atomicAdd_system(reinterpret_cast<double*>(word), addend)));
+    }
+}
+
+FARPUT_DEVICE void copy_bits(void* to, const void* from, u64 bytes) { memcpy(to, from, bytes); }
+
+FARPUT_DEVICE u64 now_ns() {
+    u64 time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+// Gives way to other threads for about this long.
+FARPUT_DEVICE void nap(u32 nanoseconds) { __nanosleep(nanoseconds); }
+
+// Busies this thread for a time too short for `nap`, whose error is its whole length.
+FARPUT_DEVICE void linger(u32 cycles) {
+    const u32 start = static_cast<u32>(clock());
+    while (static_cast<u32>(clock()) - start < cycles) {
+    }
+}
+
+// Between two polls of host memory, each of which takes a trip across the bus.
+FARPUT_DEVICE void between_polls() {}
+
+FARPUT_DEVICE u32 block_number() {
+    return (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+}
+FARPUT_DEVICE u32 block_size() { return blockDim.x * blockDim.y * blockDim.z; }
+FARPUT_DEVICE u32 thread_in_block() {
+    return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+}
+FARPUT_DEVICE void sync_block() { __syncthreads(); }
+
+// Every thread of the block calls it, and gets the first thread's value.
+FARPUT_DEVICE u64 share_in_block(u64 value) {
+    __shared__ u64 shared;
+    __syncthreads();
+    if (thread_in_block() == 0) {
+        shared = value;
+    }
+    __syncthreads();
+    return shared;
+}
+
+// Some lanes of one warp, acting together.
+struct Lanes {
+    u32 mask;
+
+    // Those that are here with this thread now, and give the same key.
+    static FARPUT_DEVICE Lanes with(u64 key) { return {__match_any_sync(__activemask(), key)}; }
+
+    // All that this thread's warp has.
+    static FARPUT_DEVICE Lanes all() {
+        const u32 count = block_size() - (thread_in_block() & ~31U);
+        return {count >= 32 ? ~0U : (1U << count) - 1};
+    }
+
+    FARPUT_DEVICE u32 rank() const {
+        u32 below;
+        asm("mov.u32 %0, %%lanemask_lt;" : "=r"(below));
+        return __popc(mask & below);
+    }
+
+    FARPUT_DEVICE u32 size() const { return __popc(mask); }
+    FARPUT_DEVICE void sync() const { __syncwarp(mask); }
+
+    // The value of the lane with rank 0.
+    FARPUT_DEVICE u64 share(u64 value) const {
+        return __shfl_sync(mask, value, __ffs(static_cast<int>(mask)) - 1);
+    }
+};
+
+} // namespace farput::detail

@@ -1,0 +1,221 @@
+// Choosing a path for each operation: the ring, direct loads and stores, or staging.
+#pragma once
+
+#include "../group.hpp"
+#include "order.hpp"
+
+namespace farput::detail {
+
+// Checked symmetric memory of a peer.
+struct Target {
+    u64 pe;
+    // From the start of the heap.
+    u64 within;
+    Status status;
+
+    FARPUT_DEVICE u64 offset(const Handle& handle) const { return handle.heap_offset + within; }
+
+    // Its address, if this GPU may load and store it.
+    FARPUT_DEVICE char* direct(const Handle& handle) const {
+        const u64 heap = at<const u64>(handle.peers)[pe];
+        return heap == 0 ? nullptr : at<char>(heap + within);
+    }
+};
+
+FARPUT_DEVICE bool in_heap(const Handle& handle, const void* address, u64 bytes) {
+    return bytes <= handle.heap_size &&
+           reinterpret_cast<u64>(address) - handle.heap <= handle.heap_size - bytes;
+}
+
+// `address` is in this PE's heap, and names the same place on `pe`. Misuse stops the context.
+FARPUT_DEVICE Target locate(const Handle& handle, const void* address, u64 bytes, u64 align,
+                            int pe) {
+    Target target{static_cast<u32>(pe), reinterpret_cast<u64>(address) - handle.heap, Status::Ok};
+    if (has_other_version(handle)) {
+        target.status = Status::WrongVersion;
+    } else if (target.pe >= handle.size) {
+        target.status = stop(monitor_of(handle), Status::BadPe, target.pe, handle.size, 0);
+    } else if (bytes == 0) {
+        target.within = 0;
+    } else if (!in_heap(handle, address, bytes)) {
+        target.status =
+            stop(monitor_of(handle), Status::NotSymmetric, target.pe, target.offset(handle), bytes);
+    } else if (target.within % align != 0) {
+        target.status =
+            stop(monitor_of(handle), Status::Misaligned, 0, target.offset(handle), align);
+    }
+    return target;
+}
+
+template <unsigned Bytes> constexpr u64 LOG2 = Bytes == 8 ? 3 : Bytes / 2;
+
+template <unsigned Bytes>
+FARPUT_DEVICE Status store(const Handle& handle, const Target& to, u64 value) {
+    if (has(handle, FLAG_DEVICE_PEERS)) {
+        store_host<Bytes>(to.direct(handle), value);
+        return Status::Ok;
+    }
+    return Ring::of_this_block(handle)
+        .post({{OP_STORE + LOG2<Bytes>, to.pe, to.offset(handle), value}})
+        .status;
+}
+
+template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, const Target& from) {
+    if (has(handle, FLAG_DEVICE_PEERS)) {
+        return {acquire_host<Bytes>(from.direct(handle)), Status::Ok};
+    }
+    const Ring ring = Ring::of_this_block(handle);
+    return ring.request([&](Claim claim) {
+        return ring.ask(claim,
+                        {{OP_LOAD + LOG2<Bytes>, from.pe, from.offset(handle), claim.token}});
+    });
+}
+
+// On a host heap every atomic goes to the proxy: over PCIe, the GPU's and the CPU's atomics on one
+// word lose updates.
+template <u64 Op, bool Fetches, class Word>
+FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word operand,
+                                 Word comparand) {
+    if (has(handle, FLAG_DEVICE_PEERS)) {
+        return {atomic_direct<Op>(reinterpret_cast<Word*>(on.direct(handle)), operand, comparand),
+                Status::Ok};
+    }
+    const Ring ring = Ring::of_this_block(handle);
+    const u64 kind = 2 * Op + sizeof(Word) / 8;
+    if constexpr (Fetches) {
+        const Cell first{OP_LONG_ATOMIC + kind, on.pe, on.offset(handle), operand};
+        return ring.request([&](Claim claim) {
+            return ring.ask(claim, {first, more(comparand, claim.token)});
+        });
+    } else {
+        return ring.post({{OP_ATOMIC + kind, on.pe, on.offset(handle), operand}});
+    }
+}
+
+// What follows a put. `opcode` is `OP_PUT` if nothing does.
+struct Signal {
+    u64 opcode;
+    Target variable;
+    u64 value;
+};
+
+// Sends a put or get whose local side the proxy can reach, and waits if it has a claim.
+FARPUT_DEVICE Status send(const Handle& handle, const Ring& ring, const Target& remote, u64 local,
+                          u64 bytes, const Signal& signal, Claim claim) {
+    const Cell first{signal.opcode, remote.pe, remote.offset(handle), local};
+    const Cell second = more(bytes, claim.token);
+    // Orders the group's writes of a source, and its reads of a destination, before the command.
+    fence_system();
+    if (signal.opcode == OP_PUT || signal.opcode == OP_GET) {
+        return (claim.token == 0 ? ring.post({first, second}) : ring.ask(claim, {first, second}))
+            .status;
+    }
+    const Cell third = more(signal.value, signal.variable.offset(handle));
+    return (claim.token == 0 ? ring.post({first, second, third})
+                             : ring.ask(claim, {first, second, third}))
+        .status;
+}
+
+// Runs `step` on the group's first thread once all have arrived, and gives all its status.
+template <class Group, class Step> FARPUT_DEVICE Status lead(Group group, Step step) {
+    group.sync();
+    return status_of(group.share(group.rank() == 0 ? static_cast<u64>(step()) : 0));
+}
+
+// The local side is in this PE's host heap, so the proxy moves the data.
+template <bool Blocks, class Group>
+FARPUT_DEVICE Status by_proxy(const Handle& handle, Group group, const Target& remote, u64 local,
+                              u64 bytes, const Signal& signal) {
+    return lead(group, [&] {
+        const Ring ring = Ring::of_this_block(handle);
+        const auto with = [&](Claim claim) {
+            return Result<u64>{0, send(handle, ring, remote, local, bytes, signal, claim)};
+        };
+        return (Blocks ? ring.request(with) : with({})).status;
+    });
+}
+
+// The peer is mapped, so the group moves the data.
+template <class Group>
+FARPUT_DEVICE Status directly(const Handle& handle, Group group, char* remote, char* local,
+                              u64 bytes, const Signal& signal) {
+    if (signal.opcode == OP_GET) {
+        group.sync();
+        copy<true>(group, local, remote, bytes);
+        group.sync();
+        return Status::Ok;
+    }
+    const Status ready = lead(group, [&] { return honour_fence(handle); });
+    if (ready != Status::Ok) {
+        return ready;
+    }
+    copy<false>(group, remote, local, bytes);
+    return lead(group, [&] {
+        // Completes the group's stores, for the peer, before any signal or later command.
+        fence_system();
+        if (signal.opcode == OP_PUT_SIGNAL_SET) {
+            return store<8>(handle, signal.variable, signal.value);
+        }
+        return signal.opcode == OP_PUT
+                   ? Status::Ok
+                   : atomic<ATOMIC_ADD, false, u64>(handle, signal.variable, signal.value, 0)
+                         .status;
+    });
+}
+
+// Neither can reach both sides, so the group copies through pinned buffers. The proxy never calls
+// the GPU's driver, which could block behind the very kernel that is waiting for it.
+template <class Group>
+FARPUT_DEVICE Status staged(const Handle& handle, Group group, Target remote, char* local,
+                            u64 bytes, const Signal& signal) {
+    const Ring ring = Ring::of_this_block(handle);
+    const bool gets = signal.opcode == OP_GET;
+    Status status = Status::Ok;
+    do {
+        const u64 piece = bytes < STAGING_BYTES ? bytes : STAGING_BYTES;
+        Result<Claim> slot{};
+        status = lead(group, [&] {
+            return (slot = ring.claim(handle.reply_slots, handle.staging_slots)).status;
+        });
+        if (status != Status::Ok) {
+            break;
+        }
+        const u64 buffer = group.share(ring.staging(slot.value));
+        if (!gets) {
+            copy<false>(group, at<char>(buffer), local, piece);
+        }
+        const Signal own = gets || piece == bytes ? signal : Signal{OP_PUT, {}, 0};
+        status =
+            lead(group, [&] { return send(handle, ring, remote, buffer, piece, own, slot.value); });
+        if (gets && status == Status::Ok) {
+            copy<true>(group, local, at<char>(buffer), piece);
+        }
+        group.sync();
+        if (group.rank() == 0) {
+            ring.release(slot.value);
+        }
+        local += piece;
+        remote.within += piece;
+        bytes -= piece;
+    } while (bytes > 0 && status == Status::Ok);
+    return status;
+}
+
+// A put, a put with signal or a get, as `signal.opcode` says.
+template <bool Blocks, class Group>
+FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* symmetric,
+                              const void* local, u64 bytes, int pe, const Signal& signal) {
+    const Target remote = locate(handle, symmetric, bytes, 1, pe);
+    if (remote.status != Status::Ok || signal.variable.status != Status::Ok) {
+        return remote.status != Status::Ok ? remote.status : signal.variable.status;
+    }
+    const u64 address = reinterpret_cast<u64>(local);
+    if (has(handle, FLAG_HOST_HEAP) && (bytes == 0 || in_heap(handle, local, bytes))) {
+        return by_proxy<Blocks>(handle, group, remote, address, bytes, signal);
+    }
+    char* mapped = remote.direct(handle);
+    return mapped != nullptr ? directly(handle, group, mapped, at<char>(address), bytes, signal)
+                             : staged(handle, group, remote, at<char>(address), bytes, signal);
+}
+
+} // namespace farput::detail

@@ -1,0 +1,134 @@
+// How a kernel waits for its proxy without choking the bus with polls.
+#pragma once
+
+#include "watch.hpp"
+
+// How many GPU cycles a thread lets pass between writing a command and its first poll for the
+// answer. A poll that overtakes the proxy costs a whole second trip across the bus.
+#ifndef FARPUT_FIRST_POLL_CYCLES
+#define FARPUT_FIRST_POLL_CYCLES 700
+#endif
+#ifndef FARPUT_QUIET_POLL_CYCLES
+#define FARPUT_QUIET_POLL_CYCLES 0
+#endif
+#ifndef FARPUT_NAP
+#define FARPUT_NAP 16000
+#endif
+
+namespace farput::detail {
+
+constexpr u32 LONGEST_NAP_NS = FARPUT_NAP;
+
+// A reply slot that this thread holds, as the token that names it to the proxy.
+struct Claim {
+    u64 token;
+
+    FARPUT_DEVICE u64 slot() const { return token & ((1ULL << GENERATION_SHIFT) - 1); }
+    FARPUT_DEVICE u64 generation() const { return token >> GENERATION_SHIFT; }
+};
+
+FARPUT_DEVICE bool try_to_poll(u64* token) {
+    return load_device(token) == 0 && or_device(token, 1) == 0;
+}
+
+// Waits until the proxy's read index has reached `needed`. One of the threads next in line polls
+// the host, and the rest sleep for about as long as the proxy needs to reach them. Cells are
+// written only after a read index that frees them has been seen, which needs no fence.
+FARPUT_OUTLINED Status wait_for_room(Monitor monitor, RingState* state, const QueueDesc* descriptor,
+                                     u64 needed) {
+    for (Watch watch;;) {
+        const u64 read = load_device(&state->read_index);
+        if (read >= needed) {
+            return Status::Ok;
+        }
+        // The reservation cannot be undone, so giving up stops the context.
+        const Status status = watch.insist(monitor);
+        if (status != Status::Ok) {
+            return status;
+        }
+        const u64 missing = needed - read;
+        if (missing <= 2048 && try_to_poll(&state->polling_read)) {
+            raise_device(&state->read_index, acquire_host<8>(&descriptor->read_index));
+            store_device(&state->polling_read, 0);
+            between_polls();
+        } else {
+            nap(missing < LONGEST_NAP_NS ? 256 + static_cast<u32>(missing) : LONGEST_NAP_NS);
+        }
+    }
+}
+
+// Takes one of `count` slots from number `first` on, starting at `turn`. `count` is a power of two.
+// A slot's lock holds twice its last generation, plus 1 while it is held.
+FARPUT_OUTLINED Result<Claim> wait_for_slot(Monitor monitor, u64* locks, u32 first, u32 count,
+                                            u32 turn) {
+    for (Watch watch;; turn += 33) {
+        const u64 slot = first + (turn & (count - 1));
+        const u64 lock = or_device(locks + slot, 1);
+        if ((lock & 1) == 0) {
+            const u64 generation = lock >> 1 == LAST_GENERATION ? 1 : (lock >> 1) + 1;
+            return {{generation << GENERATION_SHIFT | slot}, Status::Ok};
+        }
+        const Status status = watch.insist(monitor);
+        if (status != Status::Ok) {
+            return {{}, status};
+        }
+        nap(LONGEST_NAP_NS / 4);
+    }
+}
+
+FARPUT_OUTLINED Result<u64> wait_for_reply(Monitor monitor, const u64* reply, u64 generation) {
+    linger(FARPUT_FIRST_POLL_CYCLES);
+    Status status = Status::Ok;
+    for (Watch watch; status == Status::Ok; status = watch.insist(monitor)) {
+        u64 low = 0;
+        u64 high = 0;
+        acquire_pair(reply, low, high);
+        const u64 tag = low >> REPLY_GENERATION_SHIFT;
+        if ((tag & LAST_GENERATION) == generation && high >> REPLY_GENERATION_SHIFT == tag) {
+            return {high << 32 | static_cast<u32>(low), status_of(low >> REPLY_STATUS_SHIFT)};
+        }
+        between_polls();
+    }
+    return {0, status};
+}
+
+// What the proxy has raised its alarm for, if that still matters.
+FARPUT_DEVICE Status alarm(Monitor monitor, const RingState* state) {
+    const Status cause = fault(monitor);
+    const bool lost =
+        acquire_host<8>(&monitor.proxy->losses) > load_device(&state->acknowledged_losses);
+    return cause == Status::Ok && (lost || has_new_failures(monitor)) ? Status::PeerFailed : cause;
+}
+
+// Waits until all below `end` is complete. `completed` is the copy of the proxy's word so far.
+FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, RingState* state, u64 end,
+                                           u64 completed) {
+    Watch watch;
+    if (completed >> 1 < end) {
+        linger(FARPUT_QUIET_POLL_CYCLES);
+    }
+    for (u32 polls = 0; completed >> 1 < end; ++polls) {
+        // A long wait may be a whole grid's, so then one thread polls for all.
+        const bool crowded = polls >= 4;
+        if (!crowded || try_to_poll(&state->polling_completed)) {
+            completed = acquire_host<8>(&monitor.proxy->completed);
+            raise_device(&state->completed, completed);
+            if (crowded) {
+                store_device(&state->polling_completed, 0);
+            }
+        } else {
+            nap(1000);
+            completed = acquire_device(&state->completed);
+        }
+        if (completed >> 1 < end) {
+            const Status status = watch.is_due(monitor) ? watch.look(monitor) : Status::Ok;
+            if (status != Status::Ok) {
+                return status == Status::Timeout ? note_timeout(monitor, AWAITED_PROXY) : status;
+            }
+            between_polls();
+        }
+    }
+    return (completed & 1) == 0 ? Status::Ok : alarm(monitor, state);
+}
+
+} // namespace farput::detail

@@ -1,0 +1,288 @@
+//! The memory of one device context.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+use farput_core::queue::{Native, Queues, Shape, status};
+use farput_core::{Awaited, Element, Error, Region, Result, Slice, World};
+
+use crate::allocators::Owned;
+use crate::layout::{
+    self, AWAITED_PROXY, ContextState, LAYOUT_VERSION, Report, RingState, STAGING_BYTES,
+};
+use crate::{Buffer, DeviceMemory, Pinned, Platform};
+
+/// How many fetches and blocking transfers each ring has in flight.
+const REPLY_SLOTS: usize = 4096;
+/// How many staging buffers a context has, over all its rings: 4 MiB.
+const STAGING_SLOTS: usize = 128;
+/// A warp may reserve three cells for each of 64 lanes at once.
+const SMALLEST_RING: usize = 4096;
+
+/// What a kernel takes by value, as `farput::Context`. It holds only addresses and sizes.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Handle(layout::Handle);
+
+impl Handle {
+    /// Its bytes, for a library that takes kernel arguments so.
+    pub fn as_bytes(&self) -> &[u8] {
+        bytemuck::bytes_of(&self.0)
+    }
+
+    /// The same in 64-bit words, which GPU libraries accept as an argument's type.
+    pub fn to_words(self) -> [u64; 32] {
+        bytemuck::must_cast(self.0)
+    }
+}
+
+/// The size and manner of a [`Channel`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ChannelOptions {
+    /// How many rings, from 1 to 64. Each needs a proxy. It is 1 at first.
+    pub rings: usize,
+    /// The bytes of each ring: a power of two from 4 KiB, 1 MiB at first.
+    pub ring_size: usize,
+    /// Whether kernels may copy straight to and from mapped host heaps. They may at first.
+    pub direct: bool,
+    /// The deadline of every wait in a kernel.
+    pub timeout: Option<Duration>,
+    /// Each PE's heap, if all are device memory that this GPU has mapped.
+    pub device_heaps: Option<Vec<u64>>,
+}
+
+impl Default for ChannelOptions {
+    fn default() -> Self {
+        Self { rings: 1, ring_size: 1 << 20, direct: true, timeout: None, device_heaps: None }
+    }
+}
+
+/// The rings of a [`Channel`].
+pub type ChannelRings = Queues<Pinned, Native>;
+
+/// Host heaps that the GPU can reach until this is dropped.
+#[derive(Debug)]
+struct Registrations(Arc<dyn Platform>, Vec<Region>);
+
+impl Registrations {
+    /// # Safety
+    ///
+    /// The heap stays mapped until `self` is dropped.
+    unsafe fn add(&mut self, heap: NonNull<u8>, len: usize) -> Result<u64> {
+        // SAFETY: the caller's promise is passed on.
+        let address = unsafe { self.0.register(heap, len) }?;
+        self.1.push(Region::on_host(heap, len));
+        Ok(address)
+    }
+}
+
+impl Drop for Registrations {
+    fn drop(&mut self) {
+        for host in self.1.iter().filter_map(|region| region.host) {
+            // SAFETY: whoever launched a kernel on the channel has promised that it has ended.
+            unsafe { self.0.unregister(host) };
+        }
+    }
+}
+
+/// One device context: its rings, staging buffers and tables. It runs no proxy: give each of
+/// [`rings`](Self::rings) to a [`RingProxy`](farput_core::RingProxy), with [`buffers`](Self::buffers).
+///
+/// Kernels that have its handle must end before it is dropped.
+#[derive(Debug)]
+pub struct Channel<'w> {
+    world: &'w World<'w>,
+    handle: layout::Handle,
+    rings: ChannelRings,
+    buffers: [Region; 2],
+    report: Owned<Pinned>,
+    /// How many losses `check_losses` has reported.
+    losses: AtomicU64,
+    _staging: Owned<Pinned>,
+    _tables: (Buffer<u64>, [Owned<DeviceMemory>; 3]),
+    _registrations: Registrations,
+}
+
+impl<'w> Channel<'w> {
+    /// Allocates it, and lets the GPU reach this PE's heap. Peers take no part.
+    pub fn new(
+        world: &'w World<'w>,
+        platform: &Arc<dyn Platform>,
+        options: &ChannelOptions,
+    ) -> Result<Self> {
+        if options.ring_size < SMALLEST_RING || !(1..=64).contains(&options.rings) {
+            return Err(Error::Invalid {
+                rule: "kernels need from 1 to 64 rings of at least 4 KiB: see FARPUT_RING_SIZE",
+            });
+        }
+        let (pinned, device) = (Pinned(platform.clone()), || DeviceMemory(platform.clone()));
+        let staging_slots = STAGING_SLOTS / options.rings.next_power_of_two();
+        let mut shape = Shape::new(options.rings, options.ring_size / 16);
+        shape.replies = REPLY_SLOTS + staging_slots;
+        let rings = Queues::new(pinned.clone(), shape)?;
+        let staging = Owned::array::<[u8; STAGING_BYTES as usize]>(
+            pinned.clone(),
+            options.rings * staging_slots,
+        )?;
+        let report = Owned::array::<Report>(pinned, 1)?;
+        let [ring_states, locks, state] = [
+            Owned::array::<RingState>(device(), options.rings)?,
+            Owned::array::<u64>(device(), options.rings * shape.replies)?,
+            Owned::array::<ContextState>(device(), 1)?,
+        ];
+
+        let mut registrations = Registrations(platform.clone(), Vec::new());
+        let (heap, peers) = reach_heaps(world, options, &mut registrations)?;
+        let peers = Buffer::from_slice(platform, &peers)?;
+        let flag = |on: bool, flag: u64| u64::from(on) * flag;
+        let first = rings.device_addresses(0).expect("pinned memory has a device address");
+        let handle = layout::Handle {
+            version: LAYOUT_VERSION,
+            report: report.address(),
+            pe: world.pe() as u64,
+            size: world.size() as u64,
+            flags: flag(heap.host.is_some(), layout::FLAG_HOST_HEAP)
+                | flag(options.device_heaps.is_some(), layout::FLAG_DEVICE_PEERS)
+                | flag(!world.is_networked(), layout::FLAG_EAGER),
+            timeout_ns: options
+                .timeout
+                .and_then(|timeout| timeout.as_nanos().try_into().ok())
+                .unwrap_or(u64::MAX),
+            heap: heap
+                .device
+                .ok_or(Error::Invalid { rule: "a heap must be host or device memory" })?,
+            heap_size: heap.len as u64,
+            heap_offset: world.heap().start,
+            peers: peers.address(),
+            rings: options.rings as u64,
+            ring_cells: shape.units as u64,
+            reply_slots: REPLY_SLOTS as u64,
+            staging_slots: staging_slots as u64,
+            descriptors: first.descriptor,
+            statuses: first.status,
+            cells: first.words,
+            replies: first.replies,
+            staging: staging.address(),
+            ring_states: ring_states.address(),
+            locks: locks.address(),
+            state: state.address(),
+            spare: [0; 10],
+        };
+        Ok(Self {
+            world,
+            handle,
+            rings,
+            buffers: [staging.region, heap],
+            report,
+            losses: AtomicU64::new(0),
+            _staging: staging,
+            _tables: (peers, [ring_states, locks, state]),
+            _registrations: registrations,
+        })
+    }
+
+    /// What its kernels take.
+    pub fn handle(&self) -> Handle {
+        Handle(self.handle)
+    }
+
+    /// Its rings.
+    pub fn rings(&self) -> &ChannelRings {
+        &self.rings
+    }
+
+    /// The local memory that its commands may name.
+    pub fn buffers(&self) -> &[Region] {
+        &self.buffers
+    }
+
+    /// The address by which kernels name an array on the heap.
+    pub fn address<T: Element>(&self, array: Slice<'_, T>) -> Result<u64> {
+        let offset = array.offset_in(self.world, 0)?;
+        let within = offset
+            .checked_sub(self.handle.heap_offset)
+            .filter(|&within| within <= self.handle.heap_size);
+        let outside = Error::Unsupported {
+            what: "an added segment in a kernel",
+            remedy: "allocate on the symmetric heap",
+        };
+        Ok(self.handle.heap + within.ok_or(outside)?)
+    }
+
+    /// An error naming a peer with whom commands were lost since this was last called, if any were.
+    pub fn check_losses(&self) -> Result<()> {
+        let (mut total, mut last) = (0, None);
+        for ring in 0..self.rings.shape().rings {
+            let status = self.rings.ring(ring)?.status;
+            let losses = status.losses.load(Acquire);
+            total += losses;
+            last = last.or((losses > 0).then(|| status.lost_pe.load(Relaxed) as usize));
+        }
+        let is_news = self.losses.swap(total, Relaxed) != total;
+        last.filter(|_| is_news).map_or(Ok(()), |pe| Err(Error::PeerFailed { pe }))
+    }
+
+    /// What has gone wrong in its kernels or proxies, if anything. A timeout that stopped nothing
+    /// is reported once.
+    pub fn check(&self) -> Result<()> {
+        // SAFETY: the region holds a zeroed report, all of whose fields are atomics.
+        let report =
+            unsafe { self.report.region.host.expect("it is pinned").cast::<Report>().as_ref() };
+        let other = report.header_version.load(Relaxed);
+        if other != 0 {
+            return Err(Error::Mismatch {
+                what: "the layout version of the library and of a kernel's header",
+                one: LAYOUT_VERSION,
+                other,
+            });
+        }
+        let timeout = |awaited: Awaited, ns: u64| {
+            Err(Error::Timeout { awaited, after: Duration::from_nanos(ns) })
+        };
+        let (code, details) = (
+            report.code.load(Acquire),
+            report.details.each_ref().map(|detail| detail.load(Relaxed)),
+        );
+        match code {
+            status::OK => {}
+            status::TIMEOUT => return timeout(Awaited::Proxy, details[1]),
+            _ => return Err(status::decode(code, details)),
+        }
+        for ring in 0..self.rings.shape().rings {
+            self.rings.fault(ring)?.map_or(Ok(()), |fault| Err(fault.error))?;
+        }
+        match report.awaited.swap(0, Acquire) {
+            0 => Ok(()),
+            AWAITED_PROXY => timeout(Awaited::Proxy, report.timeout_ns.load(Relaxed)),
+            offset => timeout(Awaited::Variable { offset }, report.timeout_ns.load(Relaxed)),
+        }
+    }
+}
+
+/// This PE's heap with its device address, and for each PE the address that kernels may use or 0.
+fn reach_heaps(
+    world: &World<'_>,
+    options: &ChannelOptions,
+    registrations: &mut Registrations,
+) -> Result<(Region, Vec<u64>)> {
+    let (mut heap, mut peers) = (world.heap().region, vec![0; world.size()]);
+    let Some(own) = heap.host else {
+        return Ok((heap, options.device_heaps.clone().unwrap_or(peers)));
+    };
+    // SAFETY: a world's mappings last as long as it does, and the channel borrows it.
+    let mut register = |host: NonNull<u8>| unsafe { registrations.add(host, heap.len) };
+    let address = register(own)?;
+    for (pe, entry) in peers.iter_mut().enumerate().filter(|_| options.direct) {
+        *entry = if pe == world.pe() {
+            address
+        } else {
+            world.mapped_heap(pe).map_or(Ok(0), &mut register)?
+        };
+    }
+    heap.device = Some(address);
+    Ok((heap, peers))
+}

@@ -1,0 +1,169 @@
+//! CUDA as a [`Platform`].
+
+use std::collections::hash_map::Entry;
+use std::ptr::NonNull;
+use std::sync::PoisonError;
+
+use cudarc::driver::sys::{self, CUresult};
+use farput_core::{Error, Region, Result};
+
+use super::{Cuda, check, driver, returned};
+use crate::{Exported, Platform};
+
+/// Reachable from every context, and mapped into the GPU. The flags are alike for allocating and
+/// for registering.
+const PORTABLE_AND_MAPPED: u32 = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+
+impl Cuda {
+    /// Queues `work` on our own stream, and waits for it.
+    fn complete(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _current = self.enter()?;
+        work()?;
+        // SAFETY: the stream is ours.
+        unsafe { driver!(cuStreamSynchronize(self.stream)) }
+    }
+
+    /// # Safety
+    ///
+    /// `host` is pinned or registered, and a context is current.
+    unsafe fn device_address(host: NonNull<u8>) -> Result<u64> {
+        // SAFETY: the caller's promise is passed on.
+        returned(|address| unsafe {
+            driver!(cuMemHostGetDevicePointer_v2(address, host.as_ptr().cast(), 0))
+        })
+    }
+
+    /// Lets this GPU reach the memory of another GPU in this process.
+    fn enable_peer(&self, ordinal: usize) -> Result<()> {
+        let (peer, _current) = (Cuda::new(ordinal)?, self.enter()?);
+        // SAFETY: both contexts are retained.
+        match unsafe { sys::cuCtxEnablePeerAccess(peer.context, 0) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => Err(Error::Unsupported {
+                what: "a device heap on GPUs that cannot reach each other",
+                remedy: "set FARPUT_HEAP=host",
+            }),
+            result => check("cuCtxEnablePeerAccess", result),
+        }
+    }
+}
+
+fn is_ours(exported: &Exported) -> bool {
+    exported.process == u64::from(std::process::id())
+}
+
+// SAFETY: each method is the driver's call of that meaning, and CUDA aligns allocations to 256 bytes.
+// Errors while freeing are dropped: they mean that the context has gone, and its memory with it.
+unsafe impl Platform for Cuda {
+    fn allocate_pinned(&self, len: usize) -> Result<Region> {
+        let _current = self.enter()?;
+        // SAFETY: a context is current, and the memory is pinned by the first call.
+        unsafe {
+            let host = returned(|host| driver!(cuMemHostAlloc(host, len, PORTABLE_AND_MAPPED)))?;
+            let host = NonNull::new(host.cast())
+                .ok_or(Error::Invalid { rule: "pinned memory cannot be empty" })?;
+            let mut region = Region::on_host(host, len);
+            region.device =
+                Some(Self::device_address(host).inspect_err(|_| self.free_pinned(region))?);
+            Ok(region)
+        }
+    }
+
+    unsafe fn free_pinned(&self, region: Region) {
+        let host = region.host.map_or(std::ptr::null_mut(), NonNull::as_ptr);
+        // SAFETY: the caller's promise is passed on.
+        let _ = self.enter().and_then(|_current| unsafe { driver!(cuMemFreeHost(host.cast())) });
+    }
+
+    fn allocate_device(&self, len: usize) -> Result<u64> {
+        let _current = self.enter()?;
+        // SAFETY: a context is current, and only the new memory is cleared or freed.
+        unsafe {
+            let address = returned(|address| driver!(cuMemAlloc_v2(address, len)))?;
+            let cleared = self.complete(|| driver!(cuMemsetD8Async(address, 0, len, self.stream)));
+            cleared.map(|()| address).inspect_err(|_| self.free_device(address, len))
+        }
+    }
+
+    unsafe fn free_device(&self, address: u64, _len: usize) {
+        // SAFETY: the caller's promise is passed on.
+        let _ = self.enter().and_then(|_current| unsafe { driver!(cuMemFree_v2(address)) });
+    }
+
+    unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
+        let _current = self.enter()?;
+        let mut registered = self.registered.lock().unwrap_or_else(PoisonError::into_inner);
+        let entry = registered.entry(host.addr().get());
+        // SAFETY: the caller keeps the pages mapped.
+        unsafe {
+            if let Entry::Vacant(_) = entry {
+                driver!(cuMemHostRegister_v2(host.as_ptr().cast(), len, PORTABLE_AND_MAPPED))?;
+            }
+            *entry.or_default() += 1;
+            Self::device_address(host)
+        }
+    }
+
+    unsafe fn unregister(&self, host: NonNull<u8>) {
+        let mut registered = self.registered.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Entry::Occupied(count) =
+            registered.entry(host.addr().get()).and_modify(|count| *count -= 1)
+            && *count.get() == 0
+        {
+            count.remove();
+            // SAFETY: the caller's promise is passed on.
+            let _ = self
+                .enter()
+                .and_then(|_current| unsafe { driver!(cuMemHostUnregister(host.as_ptr().cast())) });
+        }
+    }
+
+    unsafe fn upload(&self, to: u64, from: NonNull<u8>, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges, and the copy ends within this call.
+        self.complete(|| unsafe {
+            driver!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), len, self.stream))
+        })
+    }
+
+    unsafe fn download(&self, to: NonNull<u8>, from: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges, and the copy ends within this call.
+        self.complete(|| unsafe {
+            driver!(cuMemcpyDtoHAsync_v2(to.as_ptr().cast(), from, len, self.stream))
+        })
+    }
+
+    fn export(&self, address: u64) -> Result<Exported> {
+        let _current = self.enter()?;
+        // SAFETY: the driver checks the address.
+        let handle = returned(|handle| unsafe { driver!(cuIpcGetMemHandle(handle, address)) })?;
+        Ok(Exported {
+            process: std::process::id().into(),
+            gpu: self.ordinal as u64,
+            address,
+            handle: bytemuck::must_cast(handle.reserved),
+        })
+    }
+
+    fn import(&self, exported: &Exported) -> Result<u64> {
+        // A process cannot open its own handles, and has no need to.
+        if is_ours(exported) {
+            if exported.gpu != self.ordinal as u64 {
+                self.enable_peer(exported.gpu as usize)?;
+            }
+            return Ok(exported.address);
+        }
+        let _current = self.enter()?;
+        let handle = sys::CUipcMemHandle { reserved: bytemuck::must_cast(exported.handle) };
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        // SAFETY: the driver checks the handle.
+        returned(|address| unsafe { driver!(cuIpcOpenMemHandle_v2(address, handle, flags)) })
+    }
+
+    unsafe fn close(&self, exported: &Exported, address: u64) {
+        if !is_ours(exported) {
+            // SAFETY: the caller's promise is passed on.
+            let _ =
+                self.enter().and_then(|_current| unsafe { driver!(cuIpcCloseMemHandle(address)) });
+        }
+    }
+}

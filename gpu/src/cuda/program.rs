@@ -1,0 +1,244 @@
+//! Compiling and launching kernels, for programs that use no other GPU library.
+
+use std::ffi::{CString, c_char, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CUdevice_attribute, CUfunction, CUmodule, CUstream};
+use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
+use farput_core::{Error, Result};
+
+use super::{Cuda, driver, returned};
+use crate::HEADERS;
+
+/// Why source text did not become a [`Program`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CompileError {
+    /// NVRTC is not installed.
+    #[error("NVRTC was not found: install the CUDA toolkit, or add its folder to LD_LIBRARY_PATH")]
+    NoCompiler,
+    /// The compiler refused the source, with this log.
+    #[error("the kernel does not compile:\n{0}")]
+    Rejected(String),
+    /// The driver refused.
+    #[error(transparent)]
+    Driver(#[from] Error),
+}
+
+/// Kernels that are loaded on a GPU.
+#[derive(Debug)]
+pub struct Program {
+    cuda: Arc<Cuda>,
+    module: CUmodule,
+}
+
+/// A queue of kernels, which waits for no other. Dropping it waits for them.
+#[derive(Debug)]
+pub struct Stream {
+    cuda: Arc<Cuda>,
+    stream: CUstream,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Program {}
+// SAFETY: the driver is thread-safe.
+unsafe impl Sync for Program {}
+// SAFETY: as for `Program`.
+unsafe impl Send for Stream {}
+// SAFETY: as for `Program`.
+unsafe impl Sync for Stream {}
+
+fn c_string(text: &str) -> Result<CString> {
+    CString::new(text).or(Err(Error::Invalid { rule: "source text and names cannot hold a NUL" }))
+}
+
+/// NVRTC matches an include by the exact text between its quotes, so each header is offered under
+/// every path by which another may name it.
+fn offered_headers() -> Result<Vec<(CString, CString)>> {
+    let mut offered = Vec::new();
+    for (path, text) in HEADERS {
+        let below = path.trim_start_matches("farput/");
+        let sibling = below.strip_prefix("detail/").map_or(format!("../{below}"), str::to_owned);
+        for name in [path, below, &sibling] {
+            // A guard by name, since `#pragma once` would take the aliases for different files.
+            let guard = path.replace(['/', '.'], "_");
+            offered.push((
+                c_string(name)?,
+                c_string(&format!("#ifndef {guard}\n#define {guard}\n#line 1\n{text}\n#endif\n"))?,
+            ));
+        }
+    }
+    Ok(offered)
+}
+
+impl Cuda {
+    /// Whether NVRTC is installed, so that [`compile`](Self::compile) can work.
+    pub fn has_compiler() -> bool {
+        // SAFETY: loading NVRTC runs only its own initialisers.
+        unsafe { nvrtc_sys::is_culib_present() }
+    }
+
+    /// Compiles C++17 source, which may include `farput/device.hpp`, to machine code for GPUs of a
+    /// compute capability such as 90. It needs NVRTC, but no GPU.
+    pub fn compile_for(
+        capability: u32,
+        source: &str,
+        options: &[&str],
+    ) -> Result<Vec<u8>, CompileError> {
+        if !Self::has_compiler() {
+            return Err(CompileError::NoCompiler);
+        }
+        let (source, headers) = (c_string(source)?, offered_headers()?);
+        let (names, texts): (Vec<*const c_char>, Vec<*const c_char>) =
+            headers.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
+        let architecture = format!("--gpu-architecture=sm_{capability}");
+        let options = [&["--std=c++17", &architecture], options].concat();
+        let failed = |error: nvrtc::NvrtcError| CompileError::Rejected(error.to_string());
+        // SAFETY: NVRTC is there, the strings outlive the program, and the buffer has the size that
+        // NVRTC gave.
+        unsafe {
+            let mut program = ptr::null_mut();
+            nvrtc_sys::nvrtcCreateProgram(
+                &mut program,
+                source.as_ptr(),
+                c"kernel.cu".as_ptr(),
+                names.len() as i32,
+                texts.as_ptr(),
+                names.as_ptr(),
+            )
+            .result()
+            .map_err(failed)?;
+            let image = match nvrtc::compile_program(program, &options) {
+                Ok(()) => (|| {
+                    let mut len = 0;
+                    nvrtc_sys::nvrtcGetCUBINSize(program, &mut len).result()?;
+                    let mut image = vec![0_u8; len];
+                    nvrtc_sys::nvrtcGetCUBIN(program, image.as_mut_ptr().cast())
+                        .result()
+                        .map(|()| image)
+                })()
+                .map_err(failed),
+                Err(_) => Err(nvrtc::get_program_log(program).map_or_else(failed, |log| {
+                    CompileError::Rejected(
+                        String::from_utf8_lossy(bytemuck::cast_slice(&log))
+                            .trim_end_matches('\0')
+                            .into(),
+                    )
+                })),
+            };
+            nvrtc::destroy_program(program).map_err(failed).and(image)
+        }
+    }
+
+    /// Compiles source for this GPU, as [`compile_for`](Self::compile_for) does, and loads it.
+    pub fn compile(
+        self: &Arc<Self>,
+        source: &str,
+        options: &[&str],
+    ) -> Result<Program, CompileError> {
+        let major =
+            self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor =
+            self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let image = Self::compile_for(10 * major + minor, source, options)?;
+        // SAFETY: NVRTC made the image.
+        Ok(unsafe { self.load(&image) }?)
+    }
+
+    /// Loads a cubin or fatbin.
+    ///
+    /// # Safety
+    ///
+    /// The image is whole: the driver trusts its headers.
+    pub unsafe fn load(self: &Arc<Self>, image: &[u8]) -> Result<Program> {
+        let _current = self.enter()?;
+        // SAFETY: the caller vouches for the image.
+        let module =
+            returned(|module| unsafe { driver!(cuModuleLoadData(module, image.as_ptr().cast())) })?;
+        Ok(Program { cuda: self.clone(), module })
+    }
+
+    /// Makes a stream.
+    pub fn stream(self: &Arc<Self>) -> Result<Stream> {
+        Ok(Stream { cuda: self.clone(), stream: self.new_stream()? })
+    }
+}
+
+impl Program {
+    /// Loads a kernel's code now. CUDA otherwise does so at the first launch, and may then wait for
+    /// running kernels: PEs that share a process call this before any of them launches.
+    pub fn prepare(&self, name: &str) -> Result<()> {
+        self.kernel(name).map(drop)
+    }
+
+    fn kernel(&self, name: &str) -> Result<CUfunction> {
+        let (name, _current) = (c_string(name)?, self.cuda.enter()?);
+        // SAFETY: the module is loaded.
+        returned(|kernel| unsafe {
+            driver!(cuModuleGetFunction(kernel, self.module, name.as_ptr()))
+        })
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours.
+        let _ =
+            self.cuda.enter().and_then(|_current| unsafe { driver!(cuModuleUnload(self.module)) });
+    }
+}
+
+impl Stream {
+    /// Queues the `extern "C"` kernel `name` on `blocks` blocks of `threads` threads.
+    ///
+    /// # Safety
+    ///
+    /// `arguments` are the bytes of the kernel's parameters, and the kernel is sound with them. The
+    /// program, and all that the arguments name, a device context too, outlive the kernel.
+    pub unsafe fn launch(
+        &self,
+        program: &Program,
+        name: &str,
+        (blocks, threads): (u32, u32),
+        arguments: &[&[u8]],
+    ) -> Result<()> {
+        let (kernel, _current) = (program.kernel(name)?, self.cuda.enter()?);
+        let mut pointers: Vec<*mut c_void> =
+            arguments.iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
+        // SAFETY: the caller vouches for the arguments, which the driver only reads.
+        unsafe {
+            driver!(cuLaunchKernel(
+                kernel,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                self.stream,
+                pointers.as_mut_ptr(),
+                ptr::null_mut()
+            ))
+        }
+    }
+
+    /// Waits for all that is queued.
+    pub fn synchronize(&self) -> Result<()> {
+        let _current = self.cuda.enter()?;
+        // SAFETY: the stream is ours.
+        unsafe { driver!(cuStreamSynchronize(self.stream)) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let _ = self.synchronize();
+        // SAFETY: the stream is ours.
+        let _ = self
+            .cuda
+            .enter()
+            .and_then(|_current| unsafe { driver!(cuStreamDestroy_v2(self.stream)) });
+    }
+}

@@ -1,0 +1,27 @@
+//! What farput needs of a GPU, and what a kernel needs of farput.
+//!
+//! | Item | Its job |
+//! |---|---|
+//! | [`Platform`] | One GPU's memory: [`Cuda`](cuda::Cuda), or [`Cpu`] for threads that stand in for a kernel |
+//! | [`Pinned`], [`Registered`], [`DeviceMemory`] | [`Allocator`](farput_core::Allocator)s on any platform |
+//! | [`Channel`] | The rings and tables of one device context, and the [`Handle`] that kernels take |
+//! | [`DeviceHeap`] | A transport between heaps in the memory of one machine's GPUs |
+//! | [`HEADERS`] | The device API, `farput/device.hpp`, for run-time compilers |
+
+mod allocators;
+mod channel;
+mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod device_heap;
+mod header;
+mod layout;
+mod platform;
+
+pub use allocators::{Buffer, DeviceMemory, Pinned, Registered};
+pub use channel::{Channel, ChannelOptions, ChannelRings, Handle};
+pub use cpu::{Cpu, HostMemory};
+pub use device_heap::DeviceHeap;
+pub use header::HEADERS;
+pub use layout::LAYOUT_VERSION;
+pub use platform::{Exported, Platform};

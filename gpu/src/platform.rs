@@ -1,0 +1,93 @@
+//! The few things that differ between GPU vendors.
+
+use std::ptr::NonNull;
+
+use farput_core::{Error, Region, Result};
+
+/// Device memory as another PE of this machine can open it.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Exported {
+    pub(crate) process: u64,
+    pub(crate) gpu: u64,
+    pub(crate) address: u64,
+    pub(crate) handle: [u8; 64],
+}
+
+/// One GPU's memory. Device addresses are plain numbers. Every call is complete when it returns,
+/// and none but the freeing ones waits for a kernel.
+///
+/// # Safety
+///
+/// Memory from the allocating methods is as long as asked, aligned to 256 bytes, and valid until it
+/// is freed. Each method does what it says to exactly the bytes named.
+pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
+    /// Host memory that the GPU reaches too, coherently. It need not be zeroed.
+    fn allocate_pinned(&self, len: usize) -> Result<Region>;
+
+    /// # Safety
+    ///
+    /// `region` came from [`allocate_pinned`](Self::allocate_pinned), and nothing uses it again.
+    unsafe fn free_pinned(&self, region: Region);
+
+    /// Zeroed memory of the GPU's own.
+    fn allocate_device(&self, len: usize) -> Result<u64>;
+
+    /// # Safety
+    ///
+    /// `address` came from [`allocate_device`](Self::allocate_device) with this length, and nothing
+    /// uses it again.
+    unsafe fn free_device(&self, address: u64, len: usize);
+
+    /// Lets the GPU reach host pages, and returns its address for them. Calls nest.
+    ///
+    /// # Safety
+    ///
+    /// The pages stay mapped until they are unregistered.
+    unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64>;
+
+    /// Undoes one [`register`](Self::register).
+    ///
+    /// # Safety
+    ///
+    /// No kernel uses the pages through that registration again.
+    unsafe fn unregister(&self, host: NonNull<u8>);
+
+    /// Copies from the host to the GPU.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges are valid.
+    unsafe fn upload(&self, to: u64, from: NonNull<u8>, len: usize) -> Result<()>;
+
+    /// Copies from the GPU to the host.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges are valid.
+    unsafe fn download(&self, to: NonNull<u8>, from: u64, len: usize) -> Result<()>;
+
+    /// Describes a whole allocation from [`allocate_device`](Self::allocate_device) for another PE.
+    fn export(&self, address: u64) -> Result<Exported> {
+        let _ = address;
+        Err(NO_SHARING)
+    }
+
+    /// Opens another PE's allocation, and returns this GPU's address for it.
+    fn import(&self, exported: &Exported) -> Result<u64> {
+        let _ = exported;
+        Err(NO_SHARING)
+    }
+
+    /// Undoes an [`import`](Self::import) that gave `address`.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses the address again.
+    unsafe fn close(&self, exported: &Exported, address: u64) {
+        let _ = (exported, address);
+    }
+}
+
+const NO_SHARING: Error =
+    Error::Unsupported { what: "a device heap on this platform", remedy: "set FARPUT_HEAP=host" };

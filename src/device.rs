@@ -1,0 +1,155 @@
+//! A PE's GPU, and the contexts that its kernels use.
+
+use std::marker::PhantomData;
+use std::sync::{Arc, OnceLock};
+
+use farput_core::queue::Native;
+use farput_core::{Buffers, Element, Slice};
+#[cfg(feature = "cuda")]
+use farput_gpu::cuda::Cuda;
+use farput_gpu::{Channel, ChannelOptions, Handle, Platform};
+
+use crate::instance::Instance;
+use crate::proxy_threads::ProxyThread;
+use crate::settings::Settings;
+use crate::stable::Stable;
+use crate::{Job, Result};
+
+/// The GPU that a PE's settings select. It is opened when it is first needed.
+#[derive(Debug)]
+pub(crate) struct Gpu {
+    ordinal: Option<usize>,
+    local_rank: usize,
+    #[cfg(feature = "cuda")]
+    cuda: OnceLock<farput_core::Result<Arc<Cuda>>>,
+    platform: OnceLock<farput_core::Result<Arc<dyn Platform>>>,
+}
+
+impl Gpu {
+    pub fn new(settings: &Settings, local_rank: usize) -> Self {
+        Self {
+            ordinal: settings.gpu,
+            local_rank,
+            #[cfg(feature = "cuda")]
+            cuda: OnceLock::new(),
+            platform: OnceLock::new(),
+        }
+    }
+
+    /// The one that is named, or else this PE's turn among the machine's `count`.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "no vendor is compiled in"))]
+    fn ordinal(&self, count: usize) -> usize {
+        self.ordinal.unwrap_or(self.local_rank % count.max(1))
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn cuda(&self) -> farput_core::Result<Arc<Cuda>> {
+        self.cuda.get_or_init(|| Cuda::new(self.ordinal(Cuda::count()?))).clone()
+    }
+
+    pub fn platform(&self) -> farput_core::Result<Arc<dyn Platform>> {
+        let open = || {
+            #[cfg(feature = "cuda")]
+            return Ok(self.cuda()? as Arc<dyn Platform>);
+            #[cfg(not(feature = "cuda"))]
+            Err(farput_core::Error::Unsupported {
+                what: "a GPU in this build",
+                remedy: "build with the feature \"cuda\"",
+            })
+        };
+        self.platform.get_or_init(open).clone()
+    }
+}
+
+/// A context for kernels: rings, the proxy threads that drain them, and a [`Handle`] to pass.
+///
+/// Kernels that have its handle must end before it is dropped. PEs that share a process all open
+/// theirs before any launches a kernel that waits, and drop them after all kernels have ended: the
+/// driver may make allocating and freeing wait for running kernels.
+#[derive(Debug)]
+pub struct Device<'job> {
+    proxies: Vec<ProxyThread>,
+    channel: Stable<Channel<'static>>,
+    instance: Arc<Instance>,
+    job: PhantomData<&'job ()>,
+}
+
+impl Job {
+    /// This PE's GPU, as [`Builder::gpu`](crate::Builder::gpu) selects it.
+    pub fn gpu(&self) -> Result<Arc<dyn Platform>> {
+        Ok(self.instance.gpu.platform()?)
+    }
+
+    /// The same as an NVIDIA GPU, which can compile and launch kernels too.
+    #[cfg(feature = "cuda")]
+    pub fn cuda(&self) -> Result<Arc<Cuda>> {
+        Ok(self.instance.gpu.cuda()?)
+    }
+
+    /// Opens a context for kernels on this PE's GPU. Peers take no part. The first one registers the
+    /// heaps that kernels may reach, which commits all their memory.
+    pub fn device(&self) -> Result<Device<'_>> {
+        self.device_on(&self.gpu()?)
+    }
+
+    /// The same on another platform, such as [`Cpu`](farput_gpu::Cpu) for threads that run the device
+    /// header as plain C++.
+    pub fn device_on(&self, platform: &Arc<dyn Platform>) -> Result<Device<'_>> {
+        let (instance, settings) = (&self.instance, &self.instance.settings);
+        let mut options = ChannelOptions::default();
+        options.rings = settings.proxy_threads;
+        options.ring_size = settings.ring_size;
+        options.direct = settings.direct;
+        options.timeout = settings.timeout;
+        options.device_heaps = instance.device_heap.as_ref().and_then(|heap| heap.addresses());
+        // SAFETY: the fields drop the proxies, then the channel, then the instance. The channel's
+        // buffers are its own and the heap, neither of which is ever behind a plain reference.
+        unsafe {
+            let channel = Stable::new(Channel::new(instance.lend_world(), platform, &options)?);
+            let (rings, buffers) =
+                (channel.lend().rings(), Buffers::Within(channel.lend().buffers()));
+            let proxy = |ring: usize| {
+                ProxyThread::for_ring(instance, ring, rings.consumer(ring, Native)?, buffers)
+            };
+            let proxies = (0..options.rings).map(proxy).collect::<Result<_>>()?;
+            Ok(Device { proxies, channel, instance: instance.clone(), job: PhantomData })
+        }
+    }
+}
+
+impl Device<'_> {
+    /// What a kernel takes, by value, as `farput::Context`.
+    pub fn handle(&self) -> Handle {
+        self.channel.get().handle()
+    }
+
+    /// The address by which kernels name an array on the heap, and reach this PE's part of it.
+    pub fn address<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<u64> {
+        Ok(self.channel.get().address(array.into())?)
+    }
+
+    /// What has gone wrong in its kernels or proxies, if anything: a bad call, a timeout, or a
+    /// kernel that was built with another version's header.
+    pub fn check(&self) -> Result<()> {
+        self.proxies.iter().try_for_each(ProxyThread::check)?;
+        Ok(self.channel.get().check()?)
+    }
+
+    /// Completes all that kernels which have ended left in its rings, and then does a [`check`](Self::check).
+    pub fn quiet(&self) -> Result<()> {
+        self.proxies.iter().try_for_each(ProxyThread::quiet)?;
+        self.check()?;
+        Ok(self.channel.get().check_losses()?)
+    }
+}
+
+impl Drop for Device<'_> {
+    fn drop(&mut self) {
+        if !std::thread::panicking()
+            && !self.instance.liveness.is_forked()
+            && let Err(error) = self.quiet()
+        {
+            log::warn!("a device context was dropped with an error: {error}");
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Cases that every PE of a job runs together.
+
+use std::alloc::Layout;
+use std::time::Duration;
+
+use farput::farput_core::Allocator;
+use farput::gpu::{Buffer, Pinned, Registered};
+use farput::{Element, Symmetric};
+use farput_backend_ipc::SharedMemory;
+
+use crate::form::Bench;
+use crate::{Outcome, ensure};
+
+/// As `scramble` in kernels.cu.
+fn scramble(seed: u64) -> u64 {
+    let mixed = (seed + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    mixed ^ mixed >> 29
+}
+
+fn contents<T: Element>(bench: &Bench<'_>, array: &Symmetric<'_, T>) -> Outcome<Vec<T>> {
+    let mut seen = vec![T::zeroed(); array.len()];
+    bench.job.context().read(&mut seen, array)?;
+    Ok(seen)
+}
+
+pub fn scalars(bench: &Bench<'_>) -> Outcome {
+    let grid = bench.form.grid(8, 200);
+    let array = bench.job.context().alloc_zeroed::<[u64; 4]>((grid.0 * grid.1) as usize)?;
+    // SAFETY: each thread has its 32 bytes.
+    unsafe { bench.run("scalars", grid, &[bench.device.address(&array)?]) }?;
+    let expected = |thread: u64| {
+        [scramble(thread), (-0.5 * thread as f64).to_bits(), 0xfffe_0000_ffff_ffff, 0xfd00]
+    };
+    ensure(
+        contents(bench, &array)?.into_iter().eq((0..array.len() as u64).map(expected)),
+        "each scalar, and only it, arrived",
+    )
+}
+
+pub fn atomics(bench: &Bench<'_>) -> Outcome {
+    let (pe, device, grid) = (bench.job.context(), &bench.device, bench.form.grid(8, 200));
+    let threads = (grid.0 * grid.1) as usize;
+    let all = threads * pe.size();
+    let (own, counter, tickets) = (
+        pe.alloc_zeroed::<[u32; 4]>(threads)?,
+        pe.alloc_zeroed::<u64>(1)?,
+        pe.alloc_zeroed::<u32>(all)?,
+    );
+    let (single, double) = (pe.alloc_zeroed::<f32>(1)?, pe.alloc_zeroed::<f64>(1)?);
+    let words = [
+        device.address(&own)?,
+        device.address(&counter)?,
+        device.address(&tickets)?,
+        device.address(&single)?,
+        device.address(&double)?,
+    ];
+    // On a host heap, the host's atomics contend with the kernels' for one word.
+    let host_adds = if pe.address(&double, pe.pe())?.is_some() { 200 } else { 0 };
+    std::thread::scope(|scope| {
+        let host = scope.spawn(|| {
+            (0..host_adds).try_for_each(|_| {
+                pe.add(double.at(0), 1.0, 0).map(|()| std::thread::sleep(Duration::from_micros(20)))
+            })
+        });
+        // SAFETY: each array is as long as the kernel needs.
+        unsafe { bench.run("atomics", grid, &words) }?;
+        Outcome::Ok(host.join().expect("it does not panic")?)
+    })?;
+    pe.barrier_all()?;
+    ensure(
+        contents(bench, &own)?.iter().all(|words| *words == [13, 0, 0, 13]),
+        "no atomic touched its neighbour",
+    )?;
+    if pe.pe() == 0 {
+        ensure(
+            contents(bench, &tickets)?.iter().all(|&takers| takers == 1),
+            "each ticket was taken once",
+        )?;
+        ensure(contents(bench, &single)? == [all as f32 / 2.0], "the floats add up")?;
+        ensure(
+            contents(bench, &double)? == [all as f64 / 4.0 + (host_adds * pe.size()) as f64],
+            "the doubles add up",
+        )?;
+    }
+    Ok(())
+}
+
+/// Runs `case` with `bytes` of local memory: once on the device, and once in the heap.
+fn with_local_memory(bench: &Bench<'_>, bytes: usize, case: impl Fn(u64) -> Outcome) -> Outcome {
+    let (on_device, in_heap) =
+        (Buffer::<u8>::zeroed(&bench.platform, bytes)?, bench.job.context().alloc::<u8>(bytes)?);
+    case(on_device.address())?;
+    case(bench.device.address(&in_heap)?)
+}
+
+pub fn bulk(bench: &Bench<'_>) -> Outcome {
+    // More than one staging buffer.
+    const ROOM: usize = 36_000;
+    let remote = bench.job.context().alloc_zeroed::<u8>(3 * ROOM)?;
+    with_local_memory(bench, 6 * ROOM, |local| {
+        // SAFETY: each of the three groups has its room.
+        unsafe {
+            bench.run(
+                "bulk",
+                bench.form.grid(3, 100),
+                &[bench.device.address(&remote)?, local, ROOM as u64],
+            )
+        }?;
+        let last = (0..ROOM)
+            .map(|i| if i < ROOM - 16 { scramble((ROOM - 16 + i) as u64) as u8 } else { 0 });
+        ensure(
+            contents(bench, &remote)? == last.collect::<Vec<u8>>().repeat(3),
+            "the last put, and nothing more, arrived",
+        )
+    })
+}
+
+pub fn signals(bench: &Bench<'_>) -> Outcome {
+    const WORDS: usize = 5000;
+    let (pe, grid, rounds) = (bench.job.context(), bench.form.grid(4, 128), 24);
+    let blocks = grid.0 as usize;
+    with_local_memory(bench, 8 * WORDS * blocks, |outbox| {
+        let (inbox, flags) =
+            (pe.alloc::<u64>(WORDS * blocks)?, pe.alloc_zeroed::<u64>(2 * blocks)?);
+        let words = [
+            bench.device.address(&inbox)?,
+            outbox,
+            bench.device.address(&flags)?,
+            WORDS as u64,
+            rounds,
+        ];
+        // SAFETY: each block has its part of each array.
+        unsafe { bench.run("signals", grid, &words) }?;
+        ensure(
+            contents(bench, &flags)?.iter().all(|&flag| flag == rounds),
+            "every round was signalled",
+        )
+    })
+}
+
+/// `passes` times, PE 0 sends two commands for each of `count` words. A put that is lost or torn
+/// shows in its word, and an add that is lost, repeated or torn shows in the sums.
+pub fn stress(bench: &Bench<'_>, count: u64, passes: u64) -> Outcome {
+    let pe = bench.job.context();
+    let (words, sums) = (pe.alloc::<u64>(count as usize)?, pe.alloc_zeroed::<u64>(4096)?);
+    let (mut expected, mut seen) = ([0_u64; 4096], vec![0; count as usize]);
+    for pass in 0..passes {
+        let arguments = [
+            bench.device.address(&words)?,
+            bench.device.address(&sums)?,
+            if pe.pe() == 0 { count } else { 0 },
+            pass,
+        ];
+        // SAFETY: the arrays are as long as is said.
+        unsafe { bench.run("stress", bench.form.grid(1024, 256), &arguments) }?;
+        if pe.pe() == 1 % pe.size() {
+            pe.read(&mut seen, &words)?;
+            for (&word, value) in seen.iter().zip((pass * count..).map(scramble)) {
+                ensure(word == value, "every put arrived whole")?;
+                expected[value as usize % 4096] =
+                    expected[value as usize % 4096].wrapping_add(value);
+            }
+            ensure(contents(bench, &sums)? == expected, "every add arrived whole, and once")?;
+        }
+    }
+    Ok(())
+}
+
+pub fn allocators(bench: &Bench<'_>) -> Outcome {
+    let (pinned, registered) =
+        (Pinned(bench.platform.clone()), Registered(bench.platform.clone(), SharedMemory::new()));
+    for allocator in [&pinned as &dyn Allocator, &registered] {
+        let region = allocator.allocate(Layout::new::<[u64; 2]>())?;
+        let (host, device) = region.host.zip(region.device).ok_or("both sides have an address")?;
+        // SAFETY: the region holds two words, which nothing else uses.
+        let seen = unsafe {
+            host.cast::<u64>().write(41);
+            bench.run("increment", (1, 1), &[device])?;
+            let seen = host.cast::<[u64; 2]>().read();
+            allocator.release(region);
+            seen
+        };
+        ensure(seen == [42, 0], "the host and the kernel share the memory")?;
+    }
+    Ok(())
+}

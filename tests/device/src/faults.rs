@@ -1,0 +1,170 @@
+//! Cases in which something goes wrong, or gets in the way.
+
+use std::time::Duration;
+
+use farput::farput_core::queue::status;
+use farput::gpu::{Buffer, LAYOUT_VERSION};
+use farput::{Awaited, Builder, Compare, CoreError, Error};
+
+use crate::form::{Bench, Form};
+use crate::{Outcome, ensure};
+
+fn cause(outcome: farput::Result<()>) -> Option<CoreError> {
+    if let Err(Error::Core(cause)) = outcome { Some(cause) } else { None }
+}
+
+pub fn misuse(bench: &Bench<'_>) -> Outcome {
+    let pe = bench.job.context();
+    let word = pe.alloc_zeroed::<u64>(2)?;
+    let codes = [
+        status::BAD_PE,
+        status::BAD_PE,
+        status::NOT_SYMMETRIC,
+        status::NOT_SYMMETRIC,
+        status::MISALIGNED,
+        status::NOT_SYMMETRIC,
+        status::WRONG_VERSION,
+        status::BAD_OPCODE,
+    ];
+    for (mistake, code) in (0..).zip(codes) {
+        let fresh = Bench::new(bench.job, bench.form)?;
+        let mut handle = fresh.device.handle().to_words();
+        handle[0] += u64::from(code == status::WRONG_VERSION);
+        // SAFETY: the header refuses each mistake, which is what is tested.
+        unsafe {
+            fresh.form.run(
+                "misuse",
+                (1, 1),
+                handle,
+                fresh.arguments(&[fresh.device.address(&word)?, mistake, code]),
+            )
+        }?;
+        fresh.verdict()?;
+        let reported = cause(fresh.device.check());
+        let right = match reported {
+            Some(CoreError::Mismatch { other, .. }) => {
+                code == status::WRONG_VERSION && other == LAYOUT_VERSION
+            }
+            Some(CoreError::BadPe { pe: bad, size }) if mistake == 0 => {
+                (bad, size) == (pe.size(), pe.size())
+            }
+            other => other.is_some_and(|error| status::encode(&error).0 == code),
+        };
+        ensure(right, &format!("the host names mistake {mistake}, not {reported:?}"))?;
+    }
+    pe.barrier_all()?;
+    ensure(pe.g(word.at(0), pe.pe())? | pe.g(word.at(1), pe.pe())? == 0, "no memory was touched")
+}
+
+pub fn timeout(bench: &Bench<'_>) -> Outcome {
+    let words = bench.job.context().alloc_zeroed::<u64>(2)?;
+    // SAFETY: the kernel uses two words.
+    unsafe { bench.run_alone("time_out", (1, 1), &[bench.device.address(&words)?]) }?;
+    let expected = CoreError::Timeout {
+        awaited: Awaited::Variable { offset: words.offset() },
+        after: Duration::from_millis(2),
+    };
+    ensure(cause(bench.device.check()) == Some(expected), "the host hears of the timeout")?;
+    Ok(bench.device.check()?)
+}
+
+/// PE 1 of three fails while PE 0's kernel waits. The kernel then goes on with PE 2.
+pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
+    let run = |seat| {
+        let job = builder.start_in_seat(seat)?;
+        let pe = job.context();
+        let word = pe.alloc_zeroed::<u64>(1)?;
+        match pe.pe() {
+            0 => {
+                let bench = Bench::new(&job, form)?;
+                // SAFETY: the kernel uses one word.
+                unsafe { bench.run_alone("survive", (1, 1), &[bench.device.address(&word)?]) }?;
+                ensure(
+                    cause(bench.device.quiet()) == Some(CoreError::PeerFailed { pe: 1 }),
+                    "the host hears of the lost put",
+                )?;
+                pe.p(word.at(0), 6, 2)?;
+            }
+            1 => {
+                pe.wait_until(word.at(0), Compare::Eq, 1)?;
+                job.fail();
+            }
+            _ => {
+                ensure(
+                    pe.wait_until(word.at(0), Compare::Eq, 7)
+                        == Err(CoreError::PeerFailed { pe: 1 }),
+                    "the host's wait ends too",
+                )?;
+                pe.acknowledge_failure(1)?;
+                pe.wait_until(word.at(0), Compare::Eq, 5)?;
+                pe.p(word.at(0), 1, 0)?;
+                pe.wait_until(word.at(0), Compare::Eq, 6)?;
+            }
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let pes: Vec<_> = farput::ThreadSeat::group(3)
+            .into_iter()
+            .map(|seat| scope.spawn(|| run(seat)))
+            .collect();
+        pes.into_iter().try_for_each(|pe| pe.join().expect("it does not panic"))
+    })
+}
+
+/// Driver calls that may block until a running kernel ends.
+#[derive(Clone, Copy, Debug)]
+pub enum Obstruction {
+    FirstLaunch,
+    FullQueue,
+    Free,
+}
+
+/// A kernel that needs its proxy must finish while the host is stuck in the driver.
+pub fn obstructed(bench: &Bench<'_>, obstruction: Obstruction) -> Outcome {
+    let Form::Gpu(cuda, program) = bench.form else { return Err("it needs a GPU".into()) };
+    let pe = bench.job.context();
+    let (words, local, count) = (
+        pe.alloc_zeroed::<u64>(3)?,
+        Buffer::<u64>::zeroed(&bench.platform, 2)?,
+        Buffer::<u64>::zeroed(&bench.platform, 1)?,
+    );
+    let (spare, unused) =
+        (Buffer::<u8>::zeroed(&bench.platform, 8 << 20)?, cuda.compile(SOURCE_OF_ONE_KERNEL, &[])?);
+    let (waiting, other, handle) = (cuda.stream()?, cuda.stream()?, bench.device.handle());
+    let arguments = [
+        bench.arguments(&[bench.device.address(&words)?, local.address(), 300_000_000]),
+        bench.arguments(&[count.address()]),
+    ];
+    let [for_waiting, for_counting] =
+        arguments.each_ref().map(|arguments| [handle.as_bytes(), bytemuck::cast_slice(arguments)]);
+    program.prepare("increment")?;
+    // SAFETY: the arguments are the kernels', and both streams end before what they use is dropped.
+    let launches = unsafe {
+        waiting.launch(program, "keep_waiting", (1, 1), &for_waiting)?;
+        pe.wait_until(words.at(0), Compare::Eq, 1)?;
+        match obstruction {
+            Obstruction::FirstLaunch => other
+                .launch(&unused, "count", (1, 1), &[&count.address().to_ne_bytes()])
+                .map(|()| 1)?,
+            Obstruction::FullQueue => (0..5000)
+                .try_for_each(|_| waiting.launch(program, "increment", (1, 1), &for_counting))
+                .map(|()| 5000)?,
+            Obstruction::Free => {
+                drop(spare);
+                0
+            }
+        }
+    };
+    waiting.synchronize()?;
+    other.synchronize()?;
+    bench.verdict()?;
+    ensure(
+        count.to_vec()? == [launches] && pe.g(words.at(2), pe.pe())? > 100,
+        "both sides did their work",
+    )?;
+    Ok(bench.device.quiet()?)
+}
+
+const SOURCE_OF_ONE_KERNEL: &str =
+    r#"extern "C" __global__ void count(unsigned long long* word) { ++*word; }"#;

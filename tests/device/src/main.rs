@@ -1,0 +1,189 @@
+//! The device header against the real proxy. Each case runs in each configuration.
+
+mod cases;
+mod faults;
+mod form;
+mod network;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use farput::gpu::cuda::Cuda;
+use farput::{Builder, HeapKind, Job};
+use faults::Obstruction;
+use form::{Bench, Form, SOURCE};
+
+const USAGE: &str = "usage: farput-device-tests FORM [launched] [WORD...]
+  FORM      cpu=LIBRARY, nvrtc or cubin=FILE; or compile, to try NVRTC with no GPU
+  launched  join the launcher's job, and do not start PEs as threads
+  WORD      run only the cases whose names have one of these";
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+type Case = fn(&Bench<'_>) -> Outcome;
+
+fn ensure(holds: bool, claim: &str) -> Outcome {
+    if holds { Ok(()) } else { Err(format!("it is not so that {claim}").into()) }
+}
+
+const CASES: &[(&str, Case)] = &[
+    ("scalars", cases::scalars),
+    ("atomics", cases::atomics),
+    ("bulk", cases::bulk),
+    ("signals", cases::signals),
+    ("stress", |bench| cases::stress(bench, 1 << 16, 2)),
+    ("timeout", faults::timeout),
+];
+
+struct Suite {
+    form: Result<Form, String>,
+    words: Vec<String>,
+    /// Passed, failed and skipped.
+    counts: [usize; 3],
+    speaks: bool,
+}
+
+impl Suite {
+    fn case(&mut self, name: &str, needs_gpu: bool, run: impl FnOnce(&Form) -> Outcome) {
+        if !self.words.is_empty() && !self.words.iter().any(|word| name.contains(word.as_str())) {
+            return;
+        }
+        let start = Instant::now();
+        let (column, verdict) = match &self.form {
+            Err(reason) => (2, format!("skipped: {reason}")),
+            Ok(form) if needs_gpu && !form.is_gpu() => (2, "skipped: it needs a GPU".into()),
+            Ok(form) => match run(form) {
+                Ok(()) => (0, format!("ok ({:.1?})", start.elapsed())),
+                Err(error) => (1, format!("FAILED: {error}")),
+            },
+        };
+        self.counts[column] += 1;
+        if self.speaks || column == 1 {
+            println!("{name}: {verdict}");
+        }
+    }
+
+    fn on_threads(
+        &mut self,
+        name: &str,
+        needs_gpu: bool,
+        builder: &Builder,
+        pes: usize,
+        case: impl Fn(&Bench<'_>) -> Outcome + Sync,
+    ) {
+        self.case(name, needs_gpu, |form| {
+            builder.spawn(pes, |job| together(job, form, &case)).map(drop)
+        });
+    }
+
+    fn run_on_threads(&mut self, base: &Builder) {
+        let network =
+            base.clone().shared_memory(false).transport(|_| Ok(network::Reversing::default()));
+        let configurations = [
+            ("default", base.clone(), 2),
+            ("one PE", base.clone(), 1),
+            ("proxy only, small ring", base.clone().direct(false).ring_size(4096), 3),
+            ("three rings", base.clone().proxy_threads(3), 2),
+            ("network", network.clone(), 2),
+            ("network, two rings", network.clone().proxy_threads(2), 2),
+            ("device heap", base.clone().heap(HeapKind::Device), 2),
+        ];
+        for (configuration, builder, pes) in &configurations {
+            for (name, case) in CASES {
+                self.on_threads(
+                    &format!("{name} [{configuration}]"),
+                    *configuration == "device heap",
+                    builder,
+                    *pes,
+                    case,
+                );
+            }
+        }
+        self.on_threads("allocators", false, base, 1, cases::allocators);
+        self.on_threads("misuse", false, base, 1, faults::misuse);
+        self.on_threads("misuse [network]", false, &network, 2, faults::misuse);
+        self.case("dead peer", false, |form| faults::dead_peer(base, form));
+        self.case("dead peer [network]", false, |form| faults::dead_peer(&network, form));
+        for obstruction in [Obstruction::FirstLaunch, Obstruction::FullQueue, Obstruction::Free] {
+            let name = format!("obstructed by {obstruction:?}");
+            self.on_threads(&name, true, &base.clone().direct(false), 1, |bench| {
+                faults::obstructed(bench, obstruction)
+            });
+        }
+        let large = base.clone().heap_size(136 << 20).proxy_threads(6).direct(false);
+        self.on_threads("a billion commands", true, &large, 2, |bench| {
+            cases::stress(bench, 1 << 24, 32)
+        });
+    }
+
+    fn run_launched(&mut self, job: &Job) {
+        self.speaks = job.context().pe() == 0;
+        for (name, case) in CASES.iter().chain(&[("misuse", faults::misuse as Case)]) {
+            self.case(name, false, |form| together(job, form, case));
+        }
+    }
+}
+
+/// No PE frees anything before all have finished with the GPU.
+fn together(job: &Job, form: &Form, case: impl Fn(&Bench<'_>) -> Outcome) -> Outcome {
+    let bench = Bench::new(job, form)?;
+    job.context().barrier_all()?;
+    case(&bench)?;
+    Ok(job.context().barrier_all()?)
+}
+
+/// The form, or why this machine cannot run it.
+fn open(form: &str) -> Outcome<Result<Form, String>> {
+    let (kind, path) = form.split_once('=').unwrap_or((form, ""));
+    if kind == "cpu" {
+        // SAFETY: the library is kernels.cu, which does nothing as it loads.
+        return Ok(Ok(Form::Cpu(unsafe { libloading::Library::new(path) }?)));
+    }
+    let cuda = match Cuda::new(0) {
+        _ if !["nvrtc", "cubin"].contains(&kind) => return Err(USAGE.into()),
+        Err(error) => return Ok(Err(error.to_string())),
+        Ok(_) if !Cuda::has_compiler() => return Ok(Err("NVRTC was not found".into())),
+        Ok(cuda) => cuda,
+    };
+    let program = if kind == "nvrtc" {
+        cuda.compile(SOURCE, &[])?
+    } else {
+        // SAFETY: the file is nvcc's output.
+        unsafe { cuda.load(&std::fs::read(path)?) }?
+    };
+    Ok(Ok(Form::Gpu(cuda, program)))
+}
+
+fn run() -> Outcome<bool> {
+    let mut arguments = std::env::args().skip(1).peekable();
+    let form = arguments.next().ok_or(USAGE)?;
+    if form == "compile" {
+        println!("NVRTC made {} bytes", Cuda::compile_for(90, SOURCE, &[])?.len());
+        return Ok(true);
+    }
+    let launched = arguments.next_if_eq("launched").is_some();
+    let mut suite =
+        Suite { form: open(&form)?, words: arguments.collect(), counts: [0; 3], speaks: true };
+    // This is also the time limit of every wait in a kernel.
+    let limit = Duration::from_secs(if form.starts_with("cpu") { 120 } else { 15 });
+    let base = Builder::new().heap_size(8 << 20).timeout(limit);
+    if launched {
+        let job = base.start()?;
+        suite.run_launched(&job);
+        job.finish()?;
+    } else {
+        suite.run_on_threads(&base);
+    }
+    let [passed, failed, skipped] = suite.counts;
+    if suite.speaks {
+        println!("{passed} passed, {failed} failed, {skipped} skipped");
+    }
+    Ok(failed == 0 && passed + skipped > 0)
+}
+
+fn main() -> ExitCode {
+    let passed = run().unwrap_or_else(|error| {
+        eprintln!("{error}");
+        false
+    });
+    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

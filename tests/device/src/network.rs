@@ -1,0 +1,69 @@
+//! Shared memory dressed as a network, so that kernels take the paths that they take on a cluster.
+
+use std::collections::VecDeque;
+
+use farput::farput_core::{
+    Bootstrap, Capabilities, Completion, Endpoint, Operation, Peers, Result, Segment, Start,
+    Ticket, Transport,
+};
+use farput_backend_ipc::Ipc;
+
+/// Maps nothing and has no fence. It holds up to 16 operations, and does the newest first.
+#[derive(Default)]
+pub struct Reversing(Ipc);
+
+struct Held<E>(E, VecDeque<Operation>);
+
+// SAFETY: `Ipc` does all the work.
+unsafe impl Transport for Reversing {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::SHARED_MEMORY;
+        (capabilities.fences, capabilities.max_transfer) = (false, 10_000);
+        capabilities
+    }
+
+    fn open(&self) -> Result<impl Endpoint + '_> {
+        Ok(Held(self.0.open()?, VecDeque::new()))
+    }
+
+    unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.0.attach(segment, members) }
+    }
+
+    fn detach(&self, segment: &Segment) {
+        self.0.detach(segment);
+    }
+}
+
+// SAFETY: an operation is either held, and then neither complete nor abandoned, or done.
+unsafe impl<E: Endpoint> Endpoint for Held<E> {
+    unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
+        if self.1.len() == 16 {
+            return Ok(Start::Busy);
+        }
+        self.1.push_front(*operation);
+        if !operation.more {
+            self.progress()?;
+        }
+        Ok(Start::Started)
+    }
+
+    fn test(&mut self, peers: Peers, ticket: Ticket, _: Completion) -> Result<bool> {
+        let held = self
+            .1
+            .iter()
+            .any(|operation| peers.contains(operation.pe) && operation.ticket <= ticket);
+        self.progress().map(|()| !held)
+    }
+
+    fn abandon(&mut self, peers: Peers) -> bool {
+        self.1.retain(|operation| !peers.contains(operation.pe));
+        true
+    }
+
+    fn progress(&mut self) -> Result<()> {
+        // SAFETY: whoever started each operation vouched for it until now.
+        self.1.drain(..).try_for_each(|operation| unsafe { self.0.start(&operation) }.map(drop))
+    }
+}
