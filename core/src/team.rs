@@ -148,10 +148,12 @@ impl Team<'_> {
         set.ok_or(Error::Invalid { rule: "only a member of an active set can use it" })
     }
 
+    #[inline]
     pub(crate) fn is_active_set(&self) -> bool {
         self.kind == Kind::ActiveSet
     }
 
+    #[inline]
     pub(crate) fn check_owner(&self, world: &World<'_>) -> Result<()> {
         require(core::ptr::addr_eq(self.world, world), "a team works only with the PE that made it")
     }

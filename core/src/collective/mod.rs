@@ -120,7 +120,7 @@ pub(crate) struct Run<'r> {
 }
 
 impl<'r> Run<'r> {
-    #[inline]
+    #[inline(always)]
     fn begin<const N: usize>(
         task: &'r Task<'r>,
         team: &'r Team<'r>,
@@ -173,11 +173,17 @@ impl<'r> Run<'r> {
     ) -> Result<T> {
         let run = Self::begin(task, team, call, arguments)?;
         let outcome = body(&run).await;
-        if run.in_step.get() {
-            run.world.slots[team.slot].state.store(Slot::FREE, Release);
-            core::mem::forget(run);
-        }
+        run.end();
         outcome
+    }
+
+    /// Frees the team's slot if the members are in step.
+    #[inline(always)]
+    fn end(self) {
+        if self.in_step.get() {
+            self.world.slots[self.team.slot].state.store(Slot::FREE, Release);
+            core::mem::forget(self);
+        }
     }
 
     /// The ranks in the order that this member visits them: each starts elsewhere, and ends with itself.
@@ -208,18 +214,23 @@ impl Task<'_> {
     }
 }
 
+/// Whatever it was waiting for, a timeout leaves the team out of step.
+#[cold]
+fn blame_team(error: Error) -> Error {
+    match error {
+        Error::Timeout { awaited: Awaited::Completion { pe }, after } => {
+            Error::Timeout { awaited: Awaited::Collective { pe }, after }
+        }
+        other => other,
+    }
+}
+
 impl<'a> Context<'a> {
     /// Blocks on a collective.
     #[inline]
     #[doc(hidden)]
     pub fn block_on_team<T>(&self, body: impl AsyncFnOnce(&Task<'a>) -> Result<T>) -> Result<T> {
-        // Whatever it was waiting for, a timeout leaves the team out of step.
-        self.block(body).map_err(|error| match error {
-            Error::Timeout { awaited: Awaited::Completion { pe }, after } => {
-                Error::Timeout { awaited: Awaited::Collective { pe }, after }
-            }
-            other => other,
-        })
+        self.block(body).map_err(blame_team)
     }
 
     pub(crate) fn collective<T, const N: usize>(
@@ -235,20 +246,36 @@ impl<'a> Context<'a> {
     /// Waits until every member has called it. Their earlier local stores are then visible, but
     /// puts and atomics are not completed.
     pub fn sync(&self, team: &Team<'_>) -> Result<()> {
-        self.block_on_team(async |task| task.barrier(team, false).await)
+        let task = Task::blocking(*self);
+        let run = Run::begin(&task, team, Call::Sync, [])?;
+        let outcome = run.sync_blocking();
+        run.end();
+        outcome.map_err(blame_team)
     }
 
     /// A [`quiet`](Self::quiet) of this context, and then a [`sync`](Self::sync).
+    #[inline]
     pub fn barrier(&self, team: &Team<'_>) -> Result<()> {
+        // Among mapped PEs, the sync's own releases and acquires publish all earlier stores.
+        if self.is_idle() && !self.world.networked {
+            self.sync(team)
+        } else {
+            self.quiet_and_sync(team)
+        }
+    }
+
+    fn quiet_and_sync(&self, team: &Team<'_>) -> Result<()> {
         self.block_on_team(async |task| task.barrier(team, true).await)
     }
 
     /// A [`sync`](Self::sync) of all PEs.
+    #[inline]
     pub fn sync_all(&self) -> Result<()> {
         self.sync(&self.team_world())
     }
 
     /// A [`barrier`](Self::barrier) of all PEs.
+    #[inline]
     pub fn barrier_all(&self) -> Result<()> {
         self.barrier(&self.team_world())
     }

@@ -180,6 +180,17 @@ impl Context<'_> {
         compare: Compare,
         value: T,
     ) -> Result<T> {
+        let (offset, len) = (variable.offset_in(self.world)?, size_of::<T>());
+        let soon = self.world.routes.mapped(self.pe(), offset, len).and_then(|address| {
+            // SAFETY: a variable is aligned, and this one is mapped.
+            let read = || T::from_word(unsafe { load(address, len) });
+            self.spin(|| Some(read()).filter(|&seen| compare.holds(seen, value)))
+        });
+        soon.map_or_else(|| self.wait_long(variable, compare, value), Ok)
+    }
+
+    #[inline(never)]
+    fn wait_long<T: Scalar>(&self, variable: Var<'_, T>, compare: Compare, value: T) -> Result<T> {
         self.watch(variable.offset_in(self.world)?, || {
             Ok(Some(self.observe(variable)?).filter(|&seen| compare.holds(seen, value)))
         })

@@ -5,7 +5,7 @@
 
 use core::cell::Cell;
 use core::future::poll_fn;
-use core::pin::pin;
+use core::pin::{Pin, pin};
 use core::sync::atomic::Ordering::Acquire;
 use core::task::{Poll, Waker};
 
@@ -14,6 +14,9 @@ use crate::error::require;
 use crate::link::Work;
 use crate::{Awaited, Completion, Error, Peers, Result, Start, Ticket};
 
+/// How many pauses [`Context::spin`] makes: about a microsecond's worth, if they only spin.
+const EAGER_ROUNDS: u32 = 32;
+
 /// One call's use of a context. It remembers what it is waiting for, for a timeout to say.
 #[derive(Debug)]
 pub struct Task<'a> {
@@ -21,12 +24,39 @@ pub struct Task<'a> {
     pub(crate) awaited: Cell<Awaited>,
     /// Whether it is waiting for all peers, so that the slow one is yet to be found.
     awaits_all: Cell<bool>,
+    /// Whether its thread has nothing else to do, so that a poll may [spin](Context::spin).
+    pub(crate) blocks: bool,
 }
 
 impl<'a> Task<'a> {
     /// A task that has not waited yet.
+    #[inline]
     pub fn new(context: Context<'a>) -> Self {
-        Self { context, awaited: Cell::new(Awaited::Proxy), awaits_all: Cell::new(false) }
+        let (awaited, awaits_all) = (Cell::new(Awaited::Proxy), Cell::new(false));
+        Self { context, awaited, awaits_all, blocks: false }
+    }
+
+    /// A task for [`block_on`](Self::block_on).
+    #[inline]
+    pub(crate) fn blocking(context: Context<'a>) -> Self {
+        Self { blocks: true, ..Self::new(context) }
+    }
+
+    /// Polls a future to its end or to the deadline.
+    #[inline]
+    pub(crate) fn block_on<T>(
+        &self,
+        mut future: Pin<&mut impl Future<Output = Result<T>>>,
+    ) -> Result<T> {
+        let mut patience = Patience::default();
+        loop {
+            if let Poll::Ready(outcome) =
+                future.as_mut().poll(&mut core::task::Context::from_waker(Waker::noop()))
+            {
+                return outcome;
+            }
+            patience.pause(self)?;
+        }
     }
 
     /// Polls until `poll` gives a value or an error.
@@ -141,20 +171,32 @@ impl<'a> Context<'a> {
         if self.state.open.load(Acquire) { work.mapped(self.world) } else { None }
     }
 
-    /// Polls a future to its end or to the deadline.
+    /// Whether nothing is in flight or to be reported, so that a quiet would only be a fence.
+    #[inline(always)]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.state.idle.load(Acquire)
+    }
+
+    /// The start of a wait for a store by a mapped peer, which is often so near that the upkeep of
+    /// [`block`](Self::block) would delay seeing it. It gives up soon, and at once if there is any
+    /// upkeep to do.
+    #[inline(always)]
+    pub(crate) fn spin<T>(&self, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+        let world = self.world;
+        for rounds in 0..EAGER_ROUNDS {
+            match poll() {
+                None if !world.networked && world.gone_count() == 0 => world.wait.pause(rounds),
+                outcome => return outcome,
+            }
+        }
+        None
+    }
+
+    /// Runs `body` to its end or to the deadline.
     #[inline]
     pub(crate) fn block<T>(&self, body: impl AsyncFnOnce(&Task<'a>) -> Result<T>) -> Result<T> {
-        let task = Task::new(*self);
-        let mut future = pin!(body(&task));
-        let mut patience = Patience::default();
-        loop {
-            if let Poll::Ready(outcome) =
-                future.as_mut().poll(&mut core::task::Context::from_waker(Waker::noop()))
-            {
-                return outcome;
-            }
-            patience.pause(&task)?;
-        }
+        let task = Task::blocking(*self);
+        task.block_on(pin!(body(&task)))
     }
 
     /// Like [`block`](Self::block), for a body that lends the caller's memory to operations on
