@@ -1,0 +1,124 @@
+//! An endpoint: the use of a lane, alone or in turns.
+
+use std::time::{Duration, Instant};
+
+use farput_core::{Completion, Endpoint, Operation, Peers, Result, Start, Ticket, Transfer};
+
+use crate::keys::Table;
+use crate::lane::{Lane, Owner};
+use crate::{Verbs, lock};
+
+/// The clock is read once in this many calls of `progress`.
+const CALLS_A_LOOK: u32 = 32;
+
+/// When to ask whether peers still answer, so that a PE which only waits learns of a cut link.
+struct Watch {
+    calls: u32,
+    last: Instant,
+    every: Duration,
+}
+
+impl Watch {
+    #[inline]
+    fn is_due(&mut self) -> bool {
+        self.calls = self.calls.wrapping_add(1);
+        let due = self.calls.is_multiple_of(CALLS_A_LOOK) && self.last.elapsed() >= self.every;
+        if due {
+            self.last = Instant::now();
+        }
+        due
+    }
+}
+
+pub(crate) struct Tenant<'a> {
+    verbs: &'a Verbs,
+    id: Owner,
+    /// Without one, it takes turns on the shared lane.
+    own: Option<Box<Lane>>,
+    keys: Table,
+    watch: Option<Watch>,
+}
+
+impl<'a> Tenant<'a> {
+    /// The first endpoint is the world's own, which every wait polls and which sends little. So it
+    /// keeps watch, and leaves the private lanes to others.
+    pub(crate) fn new(verbs: &'a Verbs, id: Owner) -> Self {
+        let first = id == 0;
+        let own = if first { None } else { lock(&verbs.spare).pop().map(Box::new) };
+        if own.is_none() && !first {
+            log::debug!(
+                "an endpoint shares queue pairs: raise FARPUT_QUEUE_PAIRS to give it its own"
+            );
+        }
+        let every = verbs.options.link_timeout / 2;
+        let watch = first.then(|| Watch { calls: 0, last: Instant::now(), every });
+        Self { verbs, id, own, keys: Table::default(), watch }
+    }
+
+    #[inline(always)]
+    fn with_lane<T>(&mut self, action: impl FnOnce(&mut Lane, Owner, &Table) -> T) -> T {
+        let mut turn = None;
+        let lane = match &mut self.own {
+            Some(lane) => &mut **lane,
+            None => &mut **turn.insert(lock(&self.verbs.shared)),
+        };
+        action(lane, self.id, &self.keys)
+    }
+
+    /// A get from this PE's own device memory is how a kernel asks to see what has arrived.
+    #[cold]
+    fn flush_device(&self, offset: u64) -> Result<()> {
+        let on_device = self.keys.window(offset).is_some_and(|window| window.on_device);
+        self.verbs
+            .options
+            .device_memory
+            .as_ref()
+            .filter(|_| on_device)
+            .map_or(Ok(()), |gpu| gpu.flush())
+    }
+}
+
+// SAFETY: a staged source is copied within `start`. Any other buffer is a request's claim, which
+// `test` waits for and `abandon` takes back, and `drop` abandons everything.
+unsafe impl Endpoint for Tenant<'_> {
+    unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
+        self.verbs.registry.refresh(&mut self.keys);
+        if matches!(operation.transfer, Transfer::Get { .. }) && operation.pe == self.verbs.pe {
+            self.flush_device(operation.offset)?;
+        }
+        // SAFETY: the caller's promise is passed on.
+        self.with_lane(|lane, id, keys| unsafe { lane.start(id, operation, keys) })
+    }
+
+    fn test(&mut self, peers: Peers, ticket: Ticket, level: Completion) -> Result<bool> {
+        self.with_lane(|lane, id, _| lane.test(id, peers, ticket, level))
+    }
+
+    fn abandon(&mut self, peers: Peers) -> bool {
+        self.with_lane(|lane, id, _| lane.abandon(id, peers))
+    }
+
+    fn fence(&mut self, _: Peers) -> Result<()> {
+        self.with_lane(|lane, _, _| lane.fence());
+        Ok(())
+    }
+
+    fn progress(&mut self) -> Result<()> {
+        let due = self.watch.as_mut().is_some_and(Watch::is_due);
+        self.with_lane(|lane, id, _| {
+            if due {
+                lane.probe(id);
+            }
+            lane.progress(id)
+        })
+    }
+}
+
+impl Drop for Tenant<'_> {
+    fn drop(&mut self) {
+        while !self.abandon(Peers::All) {
+            std::thread::yield_now();
+        }
+        lock(&self.verbs.spare).extend(self.own.take().map(|lane| *lane));
+    }
+}

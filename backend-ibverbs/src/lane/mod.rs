@@ -1,0 +1,300 @@
+//! A lane: a send queue to every PE, their completion queue, and staging memory.
+
+mod queue;
+mod request;
+mod staging;
+mod start;
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use farput_core::{Completion, Error, Peers, Result, Ticket};
+use rdma_sys::{ibv_wc, ibv_wc_status};
+
+use crate::nic::{Nic, Queues};
+use queue::Queue;
+pub(crate) use request::Owner;
+use request::{Chain, Request};
+pub(crate) use staging::BLOCK;
+use staging::Staging;
+
+/// A work request's id is its position in its queue, above this many bits for the PE.
+const PE_BITS: u32 = farput_core::MAX_PES.ilog2();
+
+/// The most completions taken at once.
+const POLL: usize = 16;
+
+/// What a transport has asked of its NIC so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Work requests posted. Merged writes count once.
+    pub requests: u64,
+    /// Chains posted.
+    pub doorbells: u64,
+    /// Completions taken.
+    pub completions: u64,
+}
+
+/// A lane's counters. Only the lane's holder writes them.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub(crate) struct Tally {
+    requests: AtomicU64,
+    doorbells: AtomicU64,
+    completions: AtomicU64,
+}
+
+impl Tally {
+    pub(crate) fn add_to(&self, sum: Counters) -> Counters {
+        Counters {
+            requests: sum.requests + self.requests.load(Relaxed),
+            doorbells: sum.doorbells + self.doorbells.load(Relaxed),
+            completions: sum.completions + self.completions.load(Relaxed),
+        }
+    }
+}
+
+#[inline]
+fn count(counter: &AtomicU64, more: usize) {
+    counter.store(counter.load(Relaxed) + more as u64, Relaxed);
+}
+
+/// The fields drop in this order: the NIC stops before its memory goes.
+pub(crate) struct Lane {
+    nic: Box<dyn Queues>,
+    staging: Staging,
+    queues: Vec<Queue>,
+    chain: Box<Chain>,
+    max_inline: usize,
+    /// The PEs whose queues may hold requests back, and those whose queues may not be empty.
+    held: Vec<usize>,
+    busy: Vec<usize>,
+    /// The PEs whose queues have failed.
+    failed: Vec<usize>,
+    fences: u64,
+    pub(crate) tally: Arc<Tally>,
+}
+
+impl Lane {
+    /// The memory that a lane registers.
+    pub(crate) const fn registered_bytes(pes: usize) -> usize {
+        Staging::bytes(pes)
+    }
+
+    pub(crate) fn new(nic: &dyn Nic, queues: Box<dyn Queues>, pes: usize) -> Result<Self> {
+        Ok(Self {
+            max_inline: queues.max_inline(),
+            nic: queues,
+            staging: Staging::new(nic, pes)?,
+            queues: (0..pes).map(|_| Queue::new()).collect(),
+            chain: Chain::new(),
+            held: Vec::with_capacity(pes),
+            busy: Vec::with_capacity(pes),
+            failed: Vec::new(),
+            fences: 0,
+            tally: Arc::default(),
+        })
+    }
+
+    /// Orders what is queued before later writes and atomics, on every queue.
+    #[inline]
+    pub(crate) fn fence(&mut self) {
+        self.fences += 1;
+    }
+
+    /// Sends a write of nothing on each empty queue, to learn whether its peer still answers.
+    /// Only a test of [`Ticket::MAX`] waits for these.
+    pub(crate) fn probe(&mut self, owner: Owner) {
+        for pe in 0..self.queues.len() {
+            if self.queues[pe].is_empty() && self.queues[pe].failure.is_none() {
+                self.push(pe, Request { owner, ..Request::EMPTY });
+            }
+        }
+        self.flush();
+    }
+
+    #[inline]
+    fn push(&mut self, pe: usize, request: Request) {
+        let queue = &mut self.queues[pe];
+        queue.push(request, self.fences);
+        if !std::mem::replace(&mut queue.listed_held, true) {
+            self.held.push(pe);
+        }
+        if !std::mem::replace(&mut queue.listed_busy, true) {
+            self.busy.push(pe);
+        }
+    }
+
+    /// Posts what is held back for `pe`.
+    fn ring(&mut self, pe: usize) {
+        let queue = &mut self.queues[pe];
+        let held = queue.held();
+        if held == 0 {
+            return;
+        }
+        let positions = (0..held).map(|nth| queue.posted + nth as u64);
+        let requests =
+            positions.map(|position| (position << PE_BITS | pe as u64, queue.at(position)));
+        let chain = self.chain.write(requests, self.max_inline);
+        (queue.posted, queue.held_bytes) = (queue.next, 0);
+        count(&self.tally.requests, held);
+        count(&self.tally.doorbells, 1);
+        // SAFETY: the books never hold more than the queue does. Staging memory is kept, and a
+        // lent buffer is claimed, until the request ends.
+        if let Err(error) = unsafe { self.nic.post(pe, chain) } {
+            self.fail(pe, error);
+        }
+    }
+
+    /// Posts all that is held back.
+    #[inline]
+    pub(crate) fn flush(&mut self) {
+        while let Some(pe) = self.held.pop() {
+            self.queues[pe].listed_held = false;
+            self.ring(pe);
+        }
+    }
+
+    /// Takes the completions that have come.
+    fn reap(&mut self) {
+        let mut completions = [const { MaybeUninit::<ibv_wc>::uninit() }; POLL];
+        while !self.busy.is_empty() {
+            let taken = self.nic.poll(&mut completions).unwrap_or_else(|error| {
+                (0..self.queues.len()).for_each(|pe| self.fail(pe, error));
+                0
+            });
+            if taken == 0 {
+                return;
+            }
+            count(&self.tally.completions, taken);
+            for completion in &completions[..taken] {
+                // SAFETY: the NIC has filled in that many.
+                self.complete(unsafe { completion.assume_init_ref() });
+            }
+            self.busy.retain(|&pe| {
+                let queue = &mut self.queues[pe];
+                queue.listed_busy = !queue.is_empty() && queue.failure.is_none();
+                queue.listed_busy
+            });
+            if taken < POLL {
+                return;
+            }
+        }
+    }
+
+    fn complete(&mut self, completion: &ibv_wc) {
+        let pe = (completion.wr_id % (1 << PE_BITS)) as usize;
+        let queue = &mut self.queues[pe];
+        if queue.failure.is_some() {
+            return;
+        }
+        // The id has only the low bits of the position.
+        let ahead =
+            (completion.wr_id >> PE_BITS).wrapping_sub(queue.complete) % (1 << (64 - PE_BITS));
+        let succeeded = completion.status == ibv_wc_status::IBV_WC_SUCCESS;
+        // A flush means that the queue pair stopped for another reason, at an unknown request.
+        if completion.status != ibv_wc_status::IBV_WC_WR_FLUSH_ERR {
+            // SAFETY: a queue pair completes in order, and reports the first request that fails.
+            unsafe { queue.retire(queue.complete + ahead + u64::from(succeeded)) };
+            self.staging.reclaim(&mut queue.loans, queue.complete);
+        }
+        if !succeeded {
+            self.fail(pe, diagnose(pe, completion));
+        }
+    }
+
+    /// Stops the queue to `pe`, after which the NIC touches none of its buffers.
+    #[cold]
+    fn fail(&mut self, pe: usize, error: Error) {
+        let queue = &mut self.queues[pe];
+        if queue.failure.is_none() {
+            self.nic.reset(pe);
+            (queue.failure, queue.posted) = (Some(error), queue.next);
+            self.staging.reclaim(&mut queue.loans, queue.next);
+            self.failed.push(pe);
+            self.busy.retain(|&other| other != pe);
+        }
+    }
+
+    /// The error of a failed queue to one of `peers` that has lost a request of `owner`.
+    #[inline]
+    fn loss(&self, owner: Owner, peers: Peers, ticket: Ticket, level: Completion) -> Result<()> {
+        let mut queues =
+            self.failed.iter().filter(|&&pe| peers.contains(pe)).map(|&pe| &self.queues[pe]);
+        queues
+            .find(|queue| queue.owes(owner, ticket, level))
+            .and_then(|queue| queue.failure)
+            .map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    pub(crate) fn progress(&mut self, owner: Owner) -> Result<()> {
+        self.flush();
+        self.reap();
+        self.loss(owner, Peers::All, Ticket::MAX, Completion::Remote)
+    }
+
+    pub(crate) fn test(
+        &mut self,
+        owner: Owner,
+        peers: Peers,
+        ticket: Ticket,
+        level: Completion,
+    ) -> Result<bool> {
+        self.flush();
+        let owes = |lane: &Self| match peers {
+            Peers::One(pe) => lane.queues[pe].owes(owner, ticket, level),
+            Peers::All => lane.busy.iter().any(|&pe| lane.queues[pe].owes(owner, ticket, level)),
+        };
+        let waits = owes(self) && {
+            self.reap();
+            owes(self)
+        };
+        self.loss(owner, peers, ticket, level).map(|()| !waits)
+    }
+
+    /// Gives up `owner`'s requests to `peers`, and says whether their buffers are free.
+    ///
+    /// Only stopping a queue pair takes a buffer back from the NIC, and that also cuts the peer's
+    /// way here. So it is done for one peer, who is gone; for all of them, this waits until the
+    /// NIC is done, which the link timeout bounds.
+    pub(crate) fn abandon(&mut self, owner: Owner, peers: Peers) -> bool {
+        self.flush();
+        let mut free = true;
+        for pe in
+            [&self.busy[..], &self.failed].concat().into_iter().filter(|&pe| peers.contains(pe))
+        {
+            if peers != Peers::All && !self.queues[pe].disown(owner) {
+                self.fail(pe, Error::PeerFailed { pe });
+            }
+            free &= self.queues[pe].disown(owner);
+        }
+        self.reap();
+        free
+    }
+}
+
+/// Whether a failed completion is the peer's fault, or the network's, or else this PE's.
+#[cold]
+fn diagnose(pe: usize, &ibv_wc { status, vendor_err, .. }: &ibv_wc) -> Error {
+    use ibv_wc_status::*;
+    log::warn!("a request to PE {pe} ended with status {status} (vendor error {vendor_err:#x})");
+    match status {
+        IBV_WC_RETRY_EXC_ERR
+        | IBV_WC_RNR_RETRY_EXC_ERR
+        | IBV_WC_RESP_TIMEOUT_ERR
+        | IBV_WC_REM_ACCESS_ERR
+        | IBV_WC_REM_INV_REQ_ERR
+        | IBV_WC_REM_OP_ERR
+        | IBV_WC_REM_ABORT_ERR
+        | IBV_WC_BAD_RESP_ERR
+        | IBV_WC_WR_FLUSH_ERR => Error::PeerFailed { pe },
+        _ => Error::System {
+            what: "a work request",
+            source_name: "ibv_wc_status",
+            code: status as i32,
+        },
+    }
+}

@@ -1,0 +1,34 @@
+//! farput's transport over InfiniBand and RoCE, on reliable-connected queue pairs.
+//!
+//! [`Verbs::connect`] picks a [`Port`] and connects a pool of *lanes* through any
+//! [`Bootstrap`](farput_core::Bootstrap). A lane is a queue pair to every PE, a completion queue and
+//! some staging memory. Each endpoint has a lane to itself while the pool lasts; the others take
+//! turns on one.
+//!
+//! The NIC executes writes, reads, and 64-bit fetch-add and compare-and-swap. The core builds the
+//! other 64-bit atomics from compare-and-swap, and has the target's CPU execute all 32-bit ones.
+//!
+//! It has been run on Soft-RoCE. InfiniBand addressing and device memory are not run on hardware.
+
+mod connect;
+mod endpoint;
+mod error;
+mod keys;
+mod lane;
+mod nic;
+mod options;
+mod port;
+#[cfg(test)]
+mod tests;
+mod transport;
+
+pub use error::ConnectError;
+pub use lane::Counters;
+pub use options::{DeviceMemory, Options};
+pub use port::{Gid, Link, Port};
+pub use transport::{Registration, Verbs};
+
+/// Takes a lock even if a holder has panicked: buffers must still be released while unwinding.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

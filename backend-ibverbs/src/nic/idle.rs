@@ -1,0 +1,65 @@
+//! A NIC that moves nothing and completes at once: what is left is farput's own cost.
+
+use std::mem::MaybeUninit;
+
+use farput_core::Result;
+use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_wc};
+
+use super::{Abilities, Keys, Memory, Nic, Path, Queues, Unconnected, blank};
+
+#[derive(Default)]
+pub(crate) struct Idle {
+    signalled: Vec<u64>,
+}
+
+impl Nic for Idle {
+    fn abilities(&self) -> Abilities {
+        Abilities { atomics: true, fetches: 16 }
+    }
+
+    unsafe fn register(&self, _: Memory<'_>) -> Result<Keys> {
+        Ok(Keys { local: 1, remote: 1, _registration: Box::new(()) })
+    }
+
+    fn create_queues(&self, _: usize) -> Result<Box<dyn Unconnected>> {
+        Ok(Box::new(Self::default()))
+    }
+}
+
+impl Unconnected for Idle {
+    fn number(&self, _: usize) -> u32 {
+        1
+    }
+
+    fn connect(self: Box<Self>, _: &[Path]) -> Result<Box<dyn Queues>> {
+        Ok(self)
+    }
+}
+
+impl Queues for Idle {
+    fn max_inline(&self) -> usize {
+        64
+    }
+
+    unsafe fn post(&mut self, _: usize, mut chain: *mut ibv_send_wr) -> Result<()> {
+        // SAFETY: the chain is well formed.
+        while let Some(request) = unsafe { chain.as_ref() } {
+            if request.send_flags & ibv_send_flags::IBV_SEND_SIGNALED.0 != 0 {
+                self.signalled.push(request.wr_id);
+            }
+            chain = request.next;
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, completions: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        let count = self.signalled.len().min(completions.len());
+        for (completion, wr_id) in completions.iter_mut().zip(self.signalled.drain(..count)) {
+            // SAFETY: a plain structure, whose status 0 is success.
+            completion.write(ibv_wc { wr_id, ..unsafe { blank() } });
+        }
+        Ok(count)
+    }
+
+    fn reset(&mut self, _: usize) {}
+}

@@ -1,0 +1,108 @@
+//! The thin layer over libibverbs. All that is above it also runs on a NIC that is not real.
+
+mod device;
+mod idle;
+mod queues;
+mod survey;
+
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+
+use farput_core::Result;
+use rdma_sys::{ibv_ah_attr, ibv_send_wr, ibv_wc};
+
+pub(crate) use device::Device;
+pub(crate) use idle::Idle;
+pub(crate) use survey::survey;
+
+/// The work requests that a queue pair holds.
+pub(crate) const DEPTH: usize = 128;
+
+/// What a NIC can do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Abilities {
+    pub(crate) atomics: bool,
+    /// How many reads and atomics may be in flight on a queue pair, in either direction.
+    pub(crate) fetches: u8,
+}
+
+/// Memory to register.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Memory<'a> {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    /// The dma-buf that holds it, and its offset there.
+    pub(crate) dma_buf: Option<(BorrowedFd<'a>, u64)>,
+    /// Whether peers may read and write it.
+    pub(crate) remote: bool,
+}
+
+/// Registered memory, until this is dropped.
+pub(crate) struct Keys {
+    pub(crate) local: u32,
+    pub(crate) remote: u32,
+    pub(crate) _registration: Box<dyn Send + Sync>,
+}
+
+/// The way to one peer's queue pair.
+#[derive(Clone, Copy)]
+pub(crate) struct Path {
+    pub(crate) address: ibv_ah_attr,
+    pub(crate) queue_pair: u32,
+    pub(crate) mtu: usize,
+    /// The first packet sequence numbers of this side and of the other.
+    pub(crate) sequence: (u32, u32),
+    pub(crate) fetches: u8,
+    /// One try lasts 4.096 µs times two to this power.
+    pub(crate) timeout: u8,
+}
+
+pub(crate) trait Nic: Send + Sync {
+    fn abilities(&self) -> Abilities;
+
+    /// # Safety
+    ///
+    /// The NIC may touch the memory until the keys are dropped.
+    unsafe fn register(&self, memory: Memory<'_>) -> Result<Keys>;
+
+    /// A completion queue, and on it an unconnected queue pair for each of `pes` PEs.
+    fn create_queues(&self, pes: usize) -> Result<Box<dyn Unconnected>>;
+}
+
+/// Queue pairs that are being set up. Whoever posts to them later needs nothing from here.
+pub(crate) trait Unconnected {
+    /// The number by which `pe` addresses its queue pair.
+    fn number(&self, pe: usize) -> u32;
+
+    /// Takes one path for each PE.
+    fn connect(self: Box<Self>, paths: &[Path]) -> Result<Box<dyn Queues>>;
+}
+
+/// Connected queue pairs. Dropping them ends all that they have in flight.
+pub(crate) trait Queues: Send {
+    /// The most bytes that a work request may carry inline.
+    fn max_inline(&self) -> usize;
+
+    /// Posts a chain behind one doorbell.
+    ///
+    /// # Safety
+    ///
+    /// The chain is well formed and fits the queue. Its buffers stay valid until it completes.
+    unsafe fn post(&mut self, pe: usize, chain: *mut ibv_send_wr) -> Result<()>;
+
+    /// Fills the start of `completions`, and says how many there are.
+    fn poll(&mut self, completions: &mut [MaybeUninit<ibv_wc>]) -> Result<usize>;
+
+    /// Stops a queue pair for good. On return the NIC has let go of its buffers.
+    fn reset(&mut self, pe: usize);
+}
+
+/// A C structure with all its fields zero.
+///
+/// # Safety
+///
+/// `T` is one of libibverbs's plain structures, in which zero is valid everywhere.
+pub(crate) const unsafe fn blank<T>() -> T {
+    // SAFETY: the caller vouches for the type.
+    unsafe { std::mem::zeroed() }
+}

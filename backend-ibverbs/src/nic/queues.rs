@@ -1,0 +1,170 @@
+//! Real queue pairs: creating them, taking them through their states, and the two calls that use them.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::Arc;
+
+use farput_core::{Error, Result};
+use rdma_sys::ibv_qp_attr_mask as mask;
+use rdma_sys::*;
+
+use super::device::{Domain, Owned, check};
+use super::{DEPTH, Path, Queues, Unconnected, blank};
+
+/// Sizes of inline data to ask for, in turn: no call says what a NIC allows.
+const INLINE: [u32; 3] = [64, 16, 0];
+
+/// The most that verbs allows. With the first, a packet has eight tries.
+const RETRIES: u8 = 7;
+
+/// The fields drop in this order.
+pub(super) struct QueuePairs {
+    pairs: Vec<Owned<ibv_qp>>,
+    completions: Owned<ibv_cq>,
+    domain: Arc<Domain>,
+    inline: u32,
+}
+
+impl QueuePairs {
+    pub(super) fn new(domain: Arc<Domain>, pes: usize) -> Result<Self> {
+        // A failing queue pair completes every request, asked for or not, so all must fit.
+        let limit = domain.attributes.max_cqe as usize / DEPTH;
+        if pes > limit {
+            let (need, limit) = (pes as u64, limit as u64);
+            return Err(Error::Limit {
+                what: "PEs on this NIC",
+                need,
+                limit,
+                remedy: "start fewer",
+            });
+        }
+        // SAFETY: the device is open, and stays so until the queue is destroyed.
+        let completions = unsafe {
+            let entries = (pes * DEPTH) as c_int;
+            let queue =
+                ibv_create_cq(domain.context.get(), entries, ptr::null_mut(), ptr::null_mut(), 0);
+            Owned::new("ibv_create_cq", queue, ibv_destroy_cq)
+        }?;
+        let mut queues = Self { pairs: Vec::new(), completions, domain, inline: 0 };
+        queues.inline =
+            INLINE.into_iter().find(|&inline| queues.create(inline).is_ok()).unwrap_or(0);
+        queues.pairs = (0..pes).map(|_| queues.create(queues.inline)).collect::<Result<_>>()?;
+        Ok(queues)
+    }
+
+    fn create(&self, inline: u32) -> Result<Owned<ibv_qp>> {
+        // SAFETY: a plain structure. The completion queue and the domain outlive the queue pair.
+        unsafe {
+            let mut wanted = ibv_qp_init_attr {
+                send_cq: self.completions.get(),
+                recv_cq: self.completions.get(),
+                cap: ibv_qp_cap {
+                    max_send_wr: DEPTH as u32,
+                    max_recv_wr: 1,
+                    max_send_sge: 1,
+                    max_recv_sge: 1,
+                    max_inline_data: inline,
+                },
+                qp_type: ibv_qp_type::IBV_QPT_RC,
+                ..blank()
+            };
+            let pair = ibv_create_qp(self.domain.protection.get(), &mut wanted);
+            Owned::new("ibv_create_qp", pair, ibv_destroy_qp)
+        }
+    }
+
+    /// Moves a queue pair to `state`, with those of `attributes` that `fields` names.
+    fn modify(
+        &self,
+        what: &'static str,
+        pe: usize,
+        state: ibv_qp_state::Type,
+        attributes: &mut ibv_qp_attr,
+        fields: &[mask],
+    ) -> Result<()> {
+        attributes.qp_state = state;
+        let fields = fields.iter().fold(mask::IBV_QP_STATE, |all, &field| all | field);
+        // SAFETY: the queue pair is live.
+        check(what, unsafe { ibv_modify_qp(self.pairs[pe].get(), attributes, fields.0 as c_int) })
+    }
+
+    fn bring_up(&self, pe: usize, path: &Path) -> Result<()> {
+        let all = &mut ibv_qp_attr {
+            port_num: self.domain.port,
+            qp_access_flags: self.domain.remote_access(),
+            ah_attr: path.address,
+            path_mtu: (path.mtu / 128).ilog2(),
+            dest_qp_num: path.queue_pair,
+            sq_psn: path.sequence.0,
+            rq_psn: path.sequence.1,
+            max_rd_atomic: path.fetches,
+            max_dest_rd_atomic: path.fetches,
+            timeout: path.timeout,
+            retry_cnt: RETRIES,
+            // SAFETY: a plain structure.
+            ..unsafe { blank() }
+        };
+        let init = [mask::IBV_QP_PKEY_INDEX, mask::IBV_QP_PORT, mask::IBV_QP_ACCESS_FLAGS];
+        self.modify("ibv_modify_qp to INIT", pe, ibv_qp_state::IBV_QPS_INIT, all, &init)?;
+        let receive = [
+            mask::IBV_QP_AV,
+            mask::IBV_QP_PATH_MTU,
+            mask::IBV_QP_DEST_QPN,
+            mask::IBV_QP_RQ_PSN,
+            mask::IBV_QP_MAX_DEST_RD_ATOMIC,
+            mask::IBV_QP_MIN_RNR_TIMER,
+        ];
+        let what = "finding a route to a peer's GID (see FARPUT_NIC and FARPUT_GID_INDEX)";
+        self.modify(what, pe, ibv_qp_state::IBV_QPS_RTR, all, &receive)?;
+        let send = [
+            mask::IBV_QP_TIMEOUT,
+            mask::IBV_QP_RETRY_CNT,
+            mask::IBV_QP_RNR_RETRY,
+            mask::IBV_QP_SQ_PSN,
+            mask::IBV_QP_MAX_QP_RD_ATOMIC,
+        ];
+        self.modify("ibv_modify_qp to RTS", pe, ibv_qp_state::IBV_QPS_RTS, all, &send)
+    }
+}
+
+impl Unconnected for QueuePairs {
+    fn number(&self, pe: usize) -> u32 {
+        // SAFETY: the queue pair is live.
+        unsafe { (*self.pairs[pe].get()).qp_num }
+    }
+
+    fn connect(self: Box<Self>, paths: &[Path]) -> Result<Box<dyn Queues>> {
+        paths.iter().enumerate().try_for_each(|(pe, path)| self.bring_up(pe, path))?;
+        Ok(self)
+    }
+}
+
+impl Queues for QueuePairs {
+    fn max_inline(&self) -> usize {
+        self.inline as usize
+    }
+
+    unsafe fn post(&mut self, pe: usize, chain: *mut ibv_send_wr) -> Result<()> {
+        let mut refused = ptr::null_mut();
+        // SAFETY: the queue pair is live, and the caller vouches for the chain.
+        check("ibv_post_send", unsafe { ibv_post_send(self.pairs[pe].get(), chain, &mut refused) })
+    }
+
+    fn poll(&mut self, completions: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        let (room, first) = (completions.len() as c_int, completions.as_mut_ptr().cast());
+        // SAFETY: the queue is live, and there is room for that many.
+        let count = unsafe { ibv_poll_cq(self.completions.get(), room, first) };
+        usize::try_from(count).or(Err(Error::os("ibv_poll_cq", -count)))
+    }
+
+    fn reset(&mut self, pe: usize) {
+        // SAFETY: a plain structure.
+        let none = &mut unsafe { blank() };
+        // Every state may move to this one, so only a NIC that has died refuses.
+        if let Err(error) = self.modify("ibv_modify_qp", pe, ibv_qp_state::IBV_QPS_RESET, none, &[])
+        {
+            log::warn!("stopping the queue pair to PE {pe}: {error}");
+        }
+    }
+}

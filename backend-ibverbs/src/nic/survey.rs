@@ -1,0 +1,72 @@
+//! Finding this machine's ports.
+
+use std::net::Ipv6Addr;
+use std::path::Path;
+
+use rdma_sys::*;
+
+use super::blank;
+use super::device::{self, Owned};
+use crate::port::Place;
+use crate::{Gid, Link, Port};
+
+/// `IBV_LINK_LAYER_ETHERNET` and `IBV_QPF_GRH_REQUIRED`, which the bindings lack.
+const ETHERNET: u8 = 2;
+const HEADER_REQUIRED: u8 = 1;
+
+pub(crate) fn survey() -> Vec<Port> {
+    let mut ports = Vec::new();
+    for (name, context) in device::open(|_| true) {
+        match context.and_then(|context| Ok((device::attributes(&context)?, context))) {
+            Ok((attributes, context)) => ports.extend(
+                (1..=attributes.phys_port_cnt)
+                    .filter_map(|number| describe(&name, &context, number)),
+            ),
+            Err(error) => log::warn!("{name} is left out: {error}"),
+        }
+    }
+    ports.sort_by(|a, b| (&a.device, a.number).cmp(&(&b.device, b.number)));
+    ports
+}
+
+fn describe(name: &str, context: &Owned<ibv_context>, number: u8) -> Option<Port> {
+    // SAFETY: a plain structure, filled in from an open device.
+    let port = unsafe {
+        let mut port: ibv_port_attr = blank();
+        (___ibv_query_port(context.get(), number, &mut port) == 0).then_some(port)?
+    };
+    let folder = Path::new("/sys/class/infiniband").join(name);
+    let read = |file: &str| {
+        std::fs::read_to_string(folder.join(format!("ports/{number}/{file}"))).unwrap_or_default()
+    };
+    let gid = |index: u8| {
+        let mut gid = ibv_gid { raw: [0; 16] };
+        // SAFETY: the device is open, and any bytes are a GID. An empty entry stays zero.
+        let address = Ipv6Addr::from(unsafe {
+            ibv_query_gid(context.get(), number, index.into(), &mut gid);
+            gid.raw
+        });
+        // InfiniBand's unused entries keep the subnet's prefix.
+        let used = address.to_bits() as u64 != 0
+            || port.link_layer == ETHERNET && !address.is_unspecified();
+        used.then(|| Gid {
+            index,
+            address,
+            roce_v2: read(&format!("gid_attrs/types/{index}")).contains("v2"),
+        })
+    };
+    // As in "100 Gb/sec (4X EDR)".
+    let rate = read("rate").split([' ', '.']).next().and_then(|rate| rate.parse().ok());
+    Some(Port {
+        device: name.into(),
+        number,
+        active: port.state == ibv_port_state::IBV_PORT_ACTIVE,
+        link: if port.link_layer == ETHERNET { Link::Ethernet } else { Link::InfiniBand },
+        mtu: 128 << port.active_mtu,
+        rate: rate.unwrap_or(0),
+        gids: (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(gid).collect(),
+        lid: port.lid,
+        needs_header: port.flags & HEADER_REQUIRED != 0,
+        place: Place::of(&folder.join("device")),
+    })
+}

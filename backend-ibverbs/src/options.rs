@@ -1,0 +1,74 @@
+//! What the caller may choose.
+
+use std::fmt::Debug;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farput_core::{Region, Result};
+
+/// How to choose and use a NIC. The defaults leave everything to farput.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The devices to choose among, each perhaps with a port. Empty means all.
+    pub nics: Vec<(String, Option<u8>)>,
+    /// The PCI address of this PE's GPU, such as `0000:3b:00.0`. The nearest NIC is preferred.
+    pub near: Option<String>,
+    /// Picks among equally good ports: give the PE's rank on its machine, to spread the load.
+    pub turn: usize,
+    /// The index of the GID to send from.
+    pub gid_index: Option<u8>,
+    /// The largest packet, in bytes: a power of two from 256 to 4096. Each pair of PEs uses the
+    /// smaller of their two.
+    pub mtu: Option<usize>,
+    /// The service level, from 0 to 15.
+    pub service_level: u8,
+    /// The traffic class: on RoCE v2, the IP header's DSCP times 4.
+    pub traffic_class: u8,
+    /// How many queue pairs lead to each PE, from 1 to 128, and the same on every PE. One is shared;
+    /// each of the others serves a single endpoint. 4 at first.
+    pub queue_pairs: usize,
+    /// How long the NIC tries before a peer counts as failed. It is rounded down to what NICs can
+    /// count: 8.6 s times a power of two. 10 s at first.
+    pub link_timeout: Duration,
+    /// How many bytes of host segments will be attached, so that an error about the locked-memory
+    /// limit can give the whole need.
+    pub expected_bytes: usize,
+    /// Help with segments in GPU memory. Without it they need the GPU driver's peer-memory module.
+    pub device_memory: Option<Arc<dyn DeviceMemory>>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            nics: Vec::new(),
+            near: None,
+            turn: 0,
+            gid_index: None,
+            mtu: None,
+            service_level: 0,
+            traffic_class: 0,
+            queue_pairs: 4,
+            link_timeout: Duration::from_secs(10),
+            expected_bytes: 0,
+            device_memory: None,
+        }
+    }
+}
+
+/// What the transport needs from a GPU's driver. Not run on hardware.
+pub trait DeviceMemory: Debug + Send + Sync {
+    /// A dma-buf that holds `region`, and the region's offset in it; or none, to register the
+    /// region's address through the peer-memory module instead.
+    fn export(&self, region: &Region) -> Option<(OwnedFd, u64)>;
+
+    /// Makes what NICs have written to the GPU visible to its running kernels.
+    ///
+    /// A kernel that has seen a flag asks for this with a get from its own PE's device segment.
+    /// That get is a read through the NIC, which pushes the NIC's earlier writes ahead of it, so
+    /// this need do nothing unless the platform asks for more.
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! Describing ports, and choosing a port, a GID and an MTU.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::path::{Path, PathBuf};
+
+use crate::{ConnectError, Options};
+
+/// What a port is plugged into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Link {
+    /// An InfiniBand fabric.
+    InfiniBand,
+    /// Ethernet, and so RoCE.
+    Ethernet,
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Ethernet => "RoCE",
+        })
+    }
+}
+
+/// One of a port's addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gid {
+    /// Its place in the port's table.
+    pub index: u8,
+    /// The address. On RoCE v2 it is an IP address, and an IPv4 one is mapped.
+    pub address: Ipv6Addr,
+    /// Whether it is for RoCE v2, which IP routers carry.
+    pub roce_v2: bool,
+}
+
+impl Gid {
+    /// Lower is better: routable before link-local, and IPv4, which RoCE fabrics mostly route, first.
+    fn rank(&self) -> u8 {
+        match self.address.to_ipv4_mapped() {
+            _ if !self.roce_v2 => 4,
+            Some(v4) if !v4.is_link_local() => 0,
+            None if !self.address.is_unicast_link_local() => 1,
+            Some(_) => 2,
+            None => 3,
+        }
+    }
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = if self.roce_v2 { ", RoCE v2" } else { "" };
+        write!(f, "GID {} ({}{kind})", self.index, self.address.to_canonical())
+    }
+}
+
+/// A port of a NIC.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// The NIC's name, such as `mlx5_0`.
+    pub device: String,
+    /// The port's number, from 1.
+    pub number: u8,
+    /// Whether it is up and can carry traffic.
+    pub active: bool,
+    /// What it is plugged into.
+    pub link: Link,
+    /// Its largest packet, in bytes.
+    pub mtu: usize,
+    /// Its speed in Gbit/s, or 0 if that is unknown.
+    pub rate: u32,
+    /// Its addresses. A port from [`Port::choose`] has only the chosen one.
+    pub gids: Vec<Gid>,
+    pub(crate) lid: u16,
+    /// Whether even packets within the subnet need a global header.
+    pub(crate) needs_header: bool,
+    pub(crate) place: Option<Place>,
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { device, number, link, mtu, .. } = self;
+        let state = if self.active { "up" } else { "down" };
+        write!(f, "{device}:{number}, {link}, {state}, MTU {mtu}")?;
+        self.gids.iter().try_for_each(|gid| write!(f, ", {gid}"))
+    }
+}
+
+/// Where a device hangs in the PCI tree.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) path: PathBuf,
+    pub(crate) numa_node: Option<u32>,
+}
+
+impl Place {
+    /// From a link to the device's folder in sysfs.
+    pub(crate) fn of(link: &Path) -> Option<Self> {
+        let path = link.canonicalize().ok()?;
+        let node = std::fs::read_to_string(path.join("numa_node")).unwrap_or_default();
+        Some(Self { path, numa_node: node.trim().parse().ok() })
+    }
+
+    /// Higher is nearer: the more bridges two devices share, the less their traffic crosses.
+    fn nearness(&self, other: &Self) -> (usize, bool) {
+        let shared = self.path.iter().zip(&other.path).take_while(|(a, b)| a == b).count();
+        (shared, self.numa_node.is_some() && self.numa_node == other.numa_node)
+    }
+}
+
+impl Port {
+    /// Every InfiniBand and RoCE port of this machine that this process may open.
+    pub fn all() -> Vec<Self> {
+        crate::nic::survey()
+    }
+
+    /// The port that [`Verbs::connect`](crate::Verbs::connect) would use, with its GID and MTU.
+    pub fn choose(options: &Options) -> Result<Self, ConnectError> {
+        let gpu = options.near.as_ref().and_then(|address| {
+            Place::of(&Path::new("/sys/bus/pci/devices").join(address.to_lowercase()))
+        });
+        choose(&Self::all(), options, gpu.as_ref()).map_err(ConnectError::NoPort)
+    }
+
+    fn is_named(&self, (device, number): &(String, Option<u8>)) -> bool {
+        self.device.eq_ignore_ascii_case(device) && number.is_none_or(|n| n == self.number)
+    }
+
+    /// This port with one GID and the MTU to use, or why it cannot be used.
+    fn settle(&self, options: &Options) -> Result<Self, String> {
+        let refusal = |why: String| Err(format!("{self} {why}"));
+        if !self.active {
+            return refusal(
+                "cannot be used: check its cable and, on InfiniBand, the subnet manager".into(),
+            );
+        }
+        let gid = match options.gid_index {
+            Some(index) => self.gids.iter().find(|gid| gid.index == index),
+            None => self.gids.iter().min_by_key(|gid| gid.rank()),
+        };
+        let Some(&gid) = gid else {
+            return refusal(match options.gid_index {
+                Some(index) => format!("has no GID {index}: change FARPUT_GID_INDEX"),
+                None => "has no GID: give its network interface an address".into(),
+            });
+        };
+        match options.mtu.unwrap_or(self.mtu) {
+            mtu if mtu > self.mtu => refusal(format!("cannot carry {mtu} bytes: lower FARPUT_MTU")),
+            mtu => Ok(Self { gids: vec![gid], mtu, ..self.clone() }),
+        }
+    }
+}
+
+pub(crate) fn choose(
+    ports: &[Port],
+    options: &Options,
+    gpu: Option<&Place>,
+) -> Result<Port, String> {
+    if ports.is_empty() {
+        return Err("this machine has no InfiniBand or RoCE device that can be opened: see that \
+            `ibv_devinfo` lists one, and that a container is given /dev/infiniband"
+            .into());
+    }
+    let unknown = |name: &&(String, Option<u8>)| !ports.iter().any(|port| port.is_named(name));
+    if let Some((device, number)) = options.nics.iter().find(unknown) {
+        let number = number.map_or(String::new(), |number| format!(":{number}"));
+        let known: Vec<String> =
+            ports.iter().map(|p| format!("{}:{}", p.device, p.number)).collect();
+        let known = known.join(", ");
+        return Err(format!(
+            "there is no NIC {device:?}{number}: set FARPUT_NIC to one of {known}"
+        ));
+    }
+    let allowed = |port: &&Port| {
+        options.nics.is_empty() || options.nics.iter().any(|name| port.is_named(name))
+    };
+    let (mut usable, mut refusals) = (Vec::new(), Vec::new());
+    for port in ports.iter().filter(allowed) {
+        match port.settle(options) {
+            Ok(port) => usable.push(port),
+            Err(why) => refusals.push(why),
+        }
+    }
+    // A machine with both kinds mostly keeps Ethernet for storage, and all PEs need the same kind.
+    let badness = |port: &Port| {
+        let nearness = gpu.zip(port.place.as_ref()).map(|(gpu, nic)| gpu.nearness(nic));
+        (port.link == Link::Ethernet, port.gids[0].rank() > 1, Reverse((nearness, port.rate)))
+    };
+    let best = usable.iter().map(badness).min().ok_or_else(|| refusals.join("; "))?;
+    usable.retain(|port| badness(port) == best);
+    Ok(usable.swap_remove(options.turn % usable.len()))
+}

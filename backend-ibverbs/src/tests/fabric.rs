@@ -1,0 +1,268 @@
+//! A fabric in this process that does the worst that verbs allows, and panics on misuse.
+//!
+//! Nothing moves until the sender polls. Then writes pass every earlier read and atomic that they
+//! may, and a write's bytes are read only at that moment unless they are inline.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::{Arc, Mutex};
+
+use farput_core::{Error, Result};
+use rdma_sys::ibv_wc_status::*;
+use rdma_sys::ibv_wr_opcode::*;
+use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_wc};
+
+use crate::lock;
+use crate::nic::{Abilities, DEPTH, Keys, Memory, Nic, Path, Queues, Unconnected, blank};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Registered {
+    pub pe: usize,
+    pub address: u64,
+    pub len: usize,
+    pub remote: bool,
+    pub dma_buf: bool,
+}
+
+#[derive(Default)]
+pub struct Fabric {
+    pub memory: HashMap<u32, Registered>,
+    last_key: u32,
+    pub queue_sets: usize,
+    /// Requests to these PEs wait.
+    pub stalled: HashSet<usize>,
+    /// Requests to these PEs end with the status.
+    pub broken: HashMap<usize, u32>,
+    /// These PEs cannot register memory.
+    pub refusing: HashSet<usize>,
+    pub refuses_dma_buf: bool,
+    pub without_atomics: HashSet<usize>,
+    pub max_inline: usize,
+    /// All that was posted.
+    pub log: Vec<Posted>,
+}
+
+impl Fabric {
+    fn allows(&self, key: u32, pe: usize, address: u64, len: usize, remote: bool) -> bool {
+        self.memory.get(&key).is_some_and(|m| {
+            let within = address >= m.address && address + len as u64 <= m.address + m.len as u64;
+            m.pe == pe && within && (m.remote || !remote)
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Posted {
+    id: u64,
+    opcode: u32,
+    pub fenced: bool,
+    signalled: bool,
+    pub inline: Option<Vec<u8>>,
+    pub local: (u64, u32),
+    remote: (u64, u32),
+    pub len: usize,
+    operands: [u64; 2],
+}
+
+impl Posted {
+    unsafe fn read(request: &ibv_send_wr) -> Self {
+        let has = |flag: ibv_send_flags| request.send_flags & flag.0 != 0;
+        // SAFETY: the request is well formed, and its opcode says which part of the union is in use.
+        unsafe {
+            let buffer = if request.num_sge == 0 { blank() } else { *request.sg_list };
+            let (rdma, atomic) = (request.wr.rdma, request.wr.atomic);
+            let transfers = matches!(request.opcode, IBV_WR_RDMA_WRITE | IBV_WR_RDMA_READ);
+            let data =
+                || std::slice::from_raw_parts(at(buffer.addr), buffer.length as usize).to_vec();
+            Self {
+                id: request.wr_id,
+                opcode: request.opcode,
+                fenced: has(ibv_send_flags::IBV_SEND_FENCE),
+                signalled: has(ibv_send_flags::IBV_SEND_SIGNALED),
+                inline: has(ibv_send_flags::IBV_SEND_INLINE).then(data),
+                local: (buffer.addr, buffer.lkey),
+                remote: (rdma.remote_addr, if transfers { rdma.rkey } else { atomic.rkey }),
+                len: buffer.length as usize,
+                operands: [atomic.compare_add, atomic.swap],
+            }
+        }
+    }
+
+    fn execute(&self) {
+        let (local, remote) = (at(self.local.0), at(self.remote.0));
+        // SAFETY: both sides were found to be registered.
+        unsafe {
+            match self.opcode {
+                _ if self.len == 0 => {}
+                IBV_WR_RDMA_WRITE => {
+                    ptr::copy(self.inline.as_ref().map_or(local, |d| d.as_ptr()), remote, self.len)
+                }
+                IBV_WR_RDMA_READ => ptr::copy(remote, local, self.len),
+                _ => {
+                    assert_eq!(self.len, 8);
+                    let (word, [first, second]) = (remote.cast::<u64>(), self.operands);
+                    local.cast::<u64>().write(*word);
+                    if self.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD {
+                        *word = first.wrapping_add(*word);
+                    } else if *word == first {
+                        *word = second;
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn at(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+#[derive(Clone)]
+pub struct FakeNic {
+    pub fabric: Arc<Mutex<Fabric>>,
+    pub pe: usize,
+}
+
+struct Deregister(FakeNic, u32);
+
+impl Drop for Deregister {
+    fn drop(&mut self) {
+        lock(&self.0.fabric).memory.remove(&self.1);
+    }
+}
+
+impl Nic for FakeNic {
+    fn abilities(&self) -> Abilities {
+        Abilities { atomics: !lock(&self.fabric).without_atomics.contains(&self.pe), fetches: 16 }
+    }
+
+    unsafe fn register(
+        &self,
+        Memory { address, len, dma_buf, remote }: Memory<'_>,
+    ) -> Result<Keys> {
+        let (mut fabric, dma_buf) = (lock(&self.fabric), dma_buf.is_some());
+        if fabric.refusing.contains(&self.pe) || dma_buf && fabric.refuses_dma_buf {
+            return Err(Error::os("ibv_reg_mr", 14));
+        }
+        fabric.last_key += 1;
+        let key = fabric.last_key;
+        fabric.memory.insert(key, Registered { pe: self.pe, address, len, remote, dma_buf });
+        Ok(Keys { local: key, remote: key, _registration: Box::new(Deregister(self.clone(), key)) })
+    }
+
+    fn create_queues(&self, pes: usize) -> Result<Box<dyn Unconnected>> {
+        lock(&self.fabric).queue_sets += 1;
+        let pairs = (0..pes).map(|_| Pair::default()).collect();
+        Ok(Box::new(FakeQueues { nic: self.clone(), pairs, completions: VecDeque::new() }))
+    }
+}
+
+#[derive(Default)]
+struct Pair {
+    waiting: Vec<Posted>,
+    /// The ids of the requests that take up room: they do until a completion at or after them is taken.
+    occupied: VecDeque<u64>,
+    reset: bool,
+}
+
+struct FakeQueues {
+    nic: FakeNic,
+    pairs: Vec<Pair>,
+    completions: VecDeque<(usize, u64, u32)>,
+}
+
+impl Drop for FakeQueues {
+    fn drop(&mut self) {
+        lock(&self.nic.fabric).queue_sets -= 1;
+    }
+}
+
+impl FakeQueues {
+    fn run(&mut self, pe: usize) {
+        let fabric = lock(&self.nic.fabric);
+        if fabric.stalled.contains(&pe) {
+            return;
+        }
+        let (mut passed, mut failed) = (Vec::<Posted>::new(), false);
+        for request in std::mem::take(&mut self.pairs[pe].waiting) {
+            let Posted { local, remote, len, .. } = request;
+            let status = match fabric.broken.get(&pe) {
+                _ if failed => IBV_WC_WR_FLUSH_ERR,
+                Some(&status) => status,
+                None if len == 0 => IBV_WC_SUCCESS,
+                None if !fabric.allows(local.1, self.nic.pe, local.0, len, false) => {
+                    IBV_WC_LOC_PROT_ERR
+                }
+                None if !fabric.allows(remote.1, pe, remote.0, len, true) => IBV_WC_REM_ACCESS_ERR,
+                None => IBV_WC_SUCCESS,
+            };
+            failed = status != IBV_WC_SUCCESS;
+            if request.signalled || failed {
+                self.completions.push_back((pe, request.id, status));
+            }
+            if request.fenced {
+                passed.drain(..).rev().for_each(|request| request.execute());
+            }
+            match request.opcode {
+                _ if failed => {}
+                IBV_WR_RDMA_WRITE => request.execute(),
+                _ => passed.push(request),
+            }
+        }
+        passed.iter().rev().for_each(Posted::execute);
+    }
+}
+
+impl Unconnected for FakeQueues {
+    fn number(&self, pe: usize) -> u32 {
+        (self.nic.pe << 16 | pe) as u32
+    }
+
+    fn connect(self: Box<Self>, paths: &[Path]) -> Result<Box<dyn Queues>> {
+        for (pe, path) in paths.iter().enumerate() {
+            assert_eq!(path.queue_pair as usize, pe << 16 | self.nic.pe, "a crossed connection");
+        }
+        Ok(self)
+    }
+}
+
+impl Queues for FakeQueues {
+    fn max_inline(&self) -> usize {
+        lock(&self.nic.fabric).max_inline
+    }
+
+    unsafe fn post(&mut self, pe: usize, mut chain: *mut ibv_send_wr) -> Result<()> {
+        let (pair, mut fabric) = (&mut self.pairs[pe], lock(&self.nic.fabric));
+        assert!(!pair.reset, "a post to a queue pair that was reset");
+        // SAFETY: the chain is well formed.
+        while let Some((request, next)) =
+            unsafe { chain.as_ref().map(|r| (Posted::read(r), r.next)) }
+        {
+            assert!(request.inline.as_ref().is_none_or(|data| data.len() <= fabric.max_inline));
+            pair.occupied.push_back(request.id);
+            assert!(pair.occupied.len() <= DEPTH, "the send queue overran");
+            fabric.log.push(request.clone());
+            pair.waiting.push(request);
+            chain = next;
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, completions: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        (0..self.pairs.len()).for_each(|pe| self.run(pe));
+        let count = self.completions.len().min(completions.len());
+        for (out, (pe, wr_id, status)) in
+            completions.iter_mut().zip(self.completions.drain(..count))
+        {
+            while self.pairs[pe].occupied.pop_front().is_some_and(|id| id != wr_id) {}
+            // SAFETY: a plain structure.
+            out.write(ibv_wc { wr_id, status, ..unsafe { blank() } });
+        }
+        Ok(count)
+    }
+
+    fn reset(&mut self, pe: usize) {
+        self.pairs[pe] = Pair { reset: true, ..Pair::default() };
+    }
+}

@@ -1,0 +1,228 @@
+//! The transport: its pool of lanes, and its segments.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use farput_core::{
+    AtomicOp, AtomicSet, Bootstrap, Capabilities, Endpoint, Error, Region, Result, Segment,
+    Transport,
+};
+
+use crate::connect::{self, Card, gather};
+use crate::endpoint::Tenant;
+use crate::keys::{Name, Registry, Target, Window};
+use crate::lane::{BLOCK, Lane, Tally};
+use crate::nic::{Device, Idle, Nic};
+use crate::{ConnectError, Counters, Gid, Link, Options, Port};
+
+/// The [`Transport`] over InfiniBand or RoCE.
+///
+/// The first endpoint that it opens should be the world's own
+/// ([`Parts::endpoint`](farput_core::Parts::endpoint)): that one also probes idle peers, so that a PE
+/// which only waits learns of a cut link.
+///
+/// ```no_run
+/// use farput_backend_ibverbs::{Options, Verbs};
+///
+/// let verbs = Verbs::connect(Options::default(), &mut farput_core::Solo)?;
+/// println!("on {}", verbs.port());
+/// # Ok::<(), farput_backend_ibverbs::ConnectError>(())
+/// ```
+pub struct Verbs {
+    // The queue pairs are dropped first, which ends all that is in flight in either direction.
+    pub(crate) shared: Mutex<Lane>,
+    pub(crate) spare: Mutex<Vec<Lane>>,
+    pub(crate) registry: Registry,
+    nic: Box<dyn Nic>,
+    port: Port,
+    pub(crate) options: Options,
+    pub(crate) pe: usize,
+    size: usize,
+    /// Whether every PE's NIC has atomics.
+    atomics: bool,
+    endpoints: AtomicU64,
+    tallies: Vec<Arc<Tally>>,
+}
+
+impl fmt::Debug for Verbs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Verbs").field("port", &self.port).finish_non_exhaustive()
+    }
+}
+
+fn check(options: &Options) -> Result<()> {
+    let rules = [
+        (
+            (1..=128).contains(&options.queue_pairs),
+            "the number of queue pairs must be from 1 to 128",
+        ),
+        (options.service_level < 16, "the service level must be from 0 to 15"),
+        (
+            options.mtu.is_none_or(|mtu| mtu.is_power_of_two() && (256..=4096).contains(&mtu)),
+            "the MTU must be 256, 512, 1024, 2048 or 4096",
+        ),
+    ];
+    rules
+        .into_iter()
+        .try_for_each(|(holds, rule)| holds.then_some(()).ok_or(Error::Invalid { rule }))
+}
+
+impl Verbs {
+    /// Opens a port and connects it to every PE's. All PEs call this together, and it fails on all
+    /// if it fails on one.
+    pub fn connect(options: Options, pes: &mut dyn Bootstrap) -> Result<Self, ConnectError> {
+        let opened = Port::choose(&options)
+            .and_then(|port| Ok((Box::new(Device::open(&port)?) as Box<dyn Nic>, port)));
+        Self::connect_on(opened, options, pes)
+    }
+
+    /// A transport whose NIC moves no data and completes everything at once, for measuring the
+    /// cost of all else. It is not a promised interface.
+    #[doc(hidden)]
+    pub fn idle(pes: &mut dyn Bootstrap) -> Result<Self, ConnectError> {
+        Self::connect_on(Ok((Box::new(Idle::default()), imaginary_port())), Options::default(), pes)
+    }
+
+    pub(crate) fn connect_on(
+        opened: Result<(Box<dyn Nic>, Port), ConnectError>,
+        options: Options,
+        pes: &mut dyn Bootstrap,
+    ) -> Result<Self, ConnectError> {
+        let mut kept = None;
+        let card = check(&options).map_err(ConnectError::from).and(opened).map(|opened| {
+            let (nic, port) = kept.insert(opened);
+            vec![Card::new(port, &**nic, &options)]
+        });
+        let cards = gather(pes, 1, card)?;
+        let (nic, port) = kept.expect("gathering fails unless the port is open");
+        connect::check_cards(&cards)?;
+
+        let (pe, size) = (pes.rank(), pes.size());
+        let registry = Registry::new(Self::staging_bytes(&options, size), options.expected_bytes);
+        let lanes =
+            (0..options.queue_pairs).map(|_| connect::lane(&*nic, &port, &cards, &options, pes));
+        let mut lanes: Vec<Lane> =
+            lanes.collect::<Result<_>>().map_err(|error| registry.explain(error, 0))?;
+        let tallies = lanes.iter().map(|lane| lane.tally.clone()).collect();
+        let mut shared = lanes.remove(0);
+        connect::greet(&mut shared, &port, pes)?;
+        log::info!("PE {pe} uses {port}");
+        Ok(Self {
+            shared: Mutex::new(shared),
+            spare: Mutex::new(lanes),
+            registry,
+            nic,
+            port,
+            options,
+            pe,
+            size,
+            atomics: cards.iter().all(|card| card.atomics == 1),
+            endpoints: AtomicU64::new(0),
+            tallies,
+        })
+    }
+
+    /// The memory that each PE of a job of `pes` registers besides its segments: for each of
+    /// [`Options::queue_pairs`], 2 MiB and 8 KiB a PE.
+    pub fn staging_bytes(options: &Options, pes: usize) -> usize {
+        options.queue_pairs * Lane::registered_bytes(pes)
+    }
+
+    /// The port in use, with its GID and MTU.
+    pub fn port(&self) -> &Port {
+        &self.port
+    }
+
+    /// What has been asked of the NIC so far.
+    pub fn counters(&self) -> Counters {
+        self.tallies.iter().fold(Counters::default(), |sum, tally| tally.add_to(sum))
+    }
+
+    /// Lets puts and gets use `len` bytes of host memory in place, not through a copy. Peers get no
+    /// access to it.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays allocated, at the same pages, until the registration is dropped.
+    pub unsafe fn register(&self, buffer: NonNull<u8>, len: usize) -> Result<Registration<'_>> {
+        let region = Region::on_host(buffer, len);
+        // SAFETY: the NIC touches it only for operations that name it, while it is allocated.
+        let (_, keys) = unsafe { self.registry.register(&*self.nic, &region, false, None) }?;
+        let name = Name::Buffer { key: keys.local };
+        self.registry.insert(name, &region, keys, None);
+        Ok(Registration { verbs: self, name })
+    }
+}
+
+/// A buffer that the NIC may use in place. Complete the operations on it before dropping this.
+#[derive(Debug)]
+#[must_use = "the buffer is registered only until this is dropped"]
+pub struct Registration<'a> {
+    verbs: &'a Verbs,
+    name: Name,
+}
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        self.verbs.registry.remove(self.name);
+    }
+}
+
+// SAFETY: only segments are registered for remote access, until they are detached. Nothing is mapped.
+unsafe impl Transport for Verbs {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::MINIMAL;
+        capabilities.fences = true;
+        capabilities.max_transfer = BLOCK;
+        if self.atomics {
+            capabilities.atomics64 = AtomicSet::NONE
+                .with(AtomicOp::Fetch)
+                .with(AtomicOp::Add)
+                .with(AtomicOp::CompareSwap);
+        }
+        capabilities
+    }
+
+    fn open(&self) -> Result<impl Endpoint + '_> {
+        Ok(Tenant::new(self, self.endpoints.fetch_add(1, Relaxed)))
+    }
+
+    unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
+        let (start, region) = (segment.start, &segment.region);
+        let gpu = self.options.device_memory.as_deref();
+        // SAFETY: the memory stays valid until it is detached or `self` is dropped, with the keys.
+        let registered = unsafe { self.registry.register(&*self.nic, region, true, gpu) };
+        let mine = registered.as_ref().map(|(address, keys)| vec![[*address, keys.remote.into()]]);
+        let offers: Vec<[u64; 2]> = gather(members, 1, mine.map_err(|error| *error))?;
+        let mut window =
+            Window { start, on_device: region.host.is_none(), members: vec![None; self.size] };
+        for (rank, [address, key]) in offers.into_iter().enumerate() {
+            window.members[members.pe(rank)] = Some(Target { address, key: key as u32 });
+        }
+        self.registry.insert(Name::Segment { start }, region, registered?.1, Some(window));
+        Ok(())
+    }
+
+    fn detach(&self, segment: &Segment) {
+        self.registry.remove(Name::Segment { start: segment.start });
+    }
+}
+
+/// The port of a NIC that is not real.
+pub(crate) fn imaginary_port() -> Port {
+    Port {
+        device: "none".into(),
+        number: 1,
+        active: true,
+        link: Link::InfiniBand,
+        mtu: 4096,
+        rate: 0,
+        gids: vec![Gid { index: 0, address: Ipv6Addr::LOCALHOST, roce_v2: false }],
+        lid: 1,
+        needs_header: false,
+        place: None,
+    }
+}
