@@ -21,6 +21,11 @@ need_packages() {
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null >/dev/null
 }
 
+# need_verbs: installs what the verbs backend is built with.
+need_verbs() {
+    need_packages libibverbs-dev librdmacm-dev pkg-config clang-14 libclang-14-dev
+}
+
 # need_cuda: installs CUDA's compilers, which need no GPU, and sets `cuda` to their folder.
 need_cuda() {
     local site=$cache/cuda-13.0

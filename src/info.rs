@@ -58,8 +58,11 @@ pub struct Setting {
     pub form: &'static str,
 }
 
-const FEATURES: &[(&str, bool)] =
-    &[("ipc", cfg!(feature = "ipc")), ("ro-mpi", cfg!(feature = "ro-mpi"))];
+const FEATURES: &[(&str, bool)] = &[
+    ("ipc", cfg!(feature = "ipc")),
+    ("ro-mpi", cfg!(feature = "ro-mpi")),
+    ("ibverbs", cfg!(feature = "ibverbs")),
+];
 
 impl Info {
     /// Looks, without starting a job.
@@ -78,14 +81,20 @@ impl Info {
             None
         });
         let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+        let rdma_ports = rdma_ports(Path::new("/sys/class/infiniband"));
+        #[cfg(feature = "ibverbs")]
+        let rdma_ports = backend::verbs::annotate(rdma_ports, &values);
         Self {
             version: env!("CARGO_PKG_VERSION"),
             features: FEATURES.iter().filter(|(_, on)| *on).map(|(name, _)| *name).collect(),
             launcher: launch.map(|launch| (launch.launcher, launch.rank, launch.size)),
-            backends: Backend::ALL.iter().map(|&b| (b, backend::obstacle(b, true, true))).collect(),
+            backends: Backend::ALL
+                .iter()
+                .map(|&b| (b, backend::obstacle(b, &values, true, true)))
+                .collect(),
             gpus: gpus(),
             interfaces: interfaces.map(|i| (i.name, i.addr.ip().to_string())).collect(),
-            rdma_ports: rdma_ports(Path::new("/sys/class/infiniband")),
+            rdma_ports,
             limits: limits(),
             settings,
             ignored,

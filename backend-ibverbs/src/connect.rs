@@ -8,7 +8,7 @@ use farput_core::{Bootstrap, Completion, Error, Peers, Result, Ticket};
 use rdma_sys::{ibv_ah_attr, ibv_gid, ibv_global_route};
 
 use crate::lane::{Lane, Owner};
-use crate::nic::{Nic, Path};
+use crate::nic::{Nic, Path, RETRIES};
 use crate::{ConnectError, Link, Options, Port};
 
 /// What a PE tells the others about its port.
@@ -75,9 +75,9 @@ fn agree<T, E: From<Error>>(members: &mut dyn Bootstrap, outcome: Result<T, E>) 
     Ok(value.expect("gathering fails unless the outcome is a value"))
 }
 
-/// The largest exponent with which eight tries take no longer than `limit`. Zero would mean for ever.
+/// The largest exponent with which all tries take no longer than `limit`. Zero would mean for ever.
 pub(crate) fn timeout_exponent(limit: Duration) -> u8 {
-    (limit.as_nanos() / (8 * 4096)).max(2).ilog2().min(31) as u8
+    (limit.as_nanos() / (u128::from(1 + RETRIES) * 4096)).max(2).ilog2().min(31) as u8
 }
 
 /// The way from `port`, whose card is `mine`, to a queue pair of the PE with `theirs`.

@@ -30,7 +30,7 @@ pub struct Options {
     /// each of the others serves a single endpoint. 4 at first.
     pub queue_pairs: usize,
     /// How long the NIC tries before a peer counts as failed. It is rounded down to what NICs can
-    /// count: 8.6 s times a power of two. 10 s at first.
+    /// count: 7.5 s times a power of two. 10 s at first.
     pub link_timeout: Duration,
     /// How many bytes of host segments will be attached, so that an error about the locked-memory
     /// limit can give the whole need.

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "ro-mpi")]
 pub mod mpi;
+#[cfg(feature = "ibverbs")]
+pub(crate) mod verbs;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -48,7 +50,13 @@ impl Opened {
 }
 
 /// Why `backend` cannot serve this job from this PE, if it cannot.
-pub(crate) fn obstacle(backend: Backend, one_machine: bool, met_by_mpi: bool) -> Option<String> {
+#[cfg_attr(not(feature = "ibverbs"), expect(unused_variables))]
+pub(crate) fn obstacle(
+    backend: Backend,
+    settings: &Settings,
+    one_machine: bool,
+    met_by_mpi: bool,
+) -> Option<String> {
     let absent = || Some(format!("not compiled in: build with the feature \"{backend}\""));
     match backend {
         Backend::Ipc if !cfg!(feature = "ipc") => absent(),
@@ -59,6 +67,9 @@ pub(crate) fn obstacle(backend: Backend, one_machine: bool, met_by_mpi: bool) ->
              and start the job with `start` or `start_with_communicator`"
                 .into()
         }),
+        #[cfg(feature = "ibverbs")]
+        Backend::Ibverbs => verbs::obstacle(settings),
+        #[cfg(not(feature = "ibverbs"))]
         Backend::Ibverbs => absent(),
     }
 }
@@ -67,10 +78,11 @@ pub(crate) fn obstacle(backend: Backend, one_machine: bool, met_by_mpi: bool) ->
 fn choose(settings: &Settings, one_machine: bool, met_by_mpi: bool) -> Result<Backend> {
     let fastest_first = [Backend::Ipc, Backend::Ibverbs, Backend::RoMpi];
     let mut reasons = Vec::new();
-    for backend in
-        fastest_first.into_iter().filter(|&b| settings.backend.is_none_or(|named| named == b))
-    {
-        match obstacle(backend, one_machine, met_by_mpi) {
+    // Whoever names a NIC wants it used across machines, or to hear why it cannot be.
+    let names_nic = !one_machine && !settings.nic.names.is_empty();
+    let named = settings.backend.or(names_nic.then_some(Backend::Ibverbs));
+    for backend in fastest_first.into_iter().filter(|&b| named.is_none_or(|named| named == b)) {
+        match obstacle(backend, settings, one_machine, met_by_mpi) {
             None => return Ok(backend),
             Some(reason) => reasons.push(format!("{backend}: {reason}")),
         }
@@ -103,6 +115,11 @@ pub(crate) fn open(
             let heap = DeviceHeap::new(gpu.platform()?);
             let opened = Opened::new(Some(backend), Box::new(heap.clone()), Some(Ipc::nearby()));
             Ok(Opened { device_heap: Some(heap), ..opened })
+        }
+        #[cfg(feature = "ibverbs")]
+        Backend::Ibverbs => {
+            let main = Box::new(verbs::open(settings, membership)?);
+            Ok(Opened::new(Some(backend), main, nearby))
         }
         #[cfg(feature = "ro-mpi")]
         Backend::RoMpi => {

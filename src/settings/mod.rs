@@ -1,6 +1,7 @@
 //! Settings: defaults, then the environment, then the builder.
 
 mod choice;
+mod nic;
 pub(crate) mod parse;
 mod table;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use choice::{Backend, HeapKind, Spin};
+pub(crate) use nic::NicSettings;
 pub(crate) use table::{Row, TABLE};
 
 use crate::{Error, Result};
@@ -31,6 +33,7 @@ pub(crate) struct Settings {
     pub ring_size: usize,
     pub direct: bool,
     pub shared_memory: bool,
+    pub nic: NicSettings,
     pub interface: Option<String>,
     pub root_address: Option<(String, Option<u16>)>,
     pub secret: Option<Secret>,

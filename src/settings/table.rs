@@ -5,7 +5,7 @@ use std::time::Duration;
 use farput_core::{MAX_PES, OFFSET_BITS};
 
 use super::parse::{self, Parsed, or_auto};
-use super::{Backend, Environment, HeapKind, Secret, Settings, Spin};
+use super::{Backend, Environment, HeapKind, Secret, Settings, Spin, nic};
 use crate::{Error, Result};
 
 /// One setting.
@@ -133,6 +133,62 @@ pub(crate) const TABLE: &[Row] = &[
         meaning: "Whether PEs on one machine use shared memory beside a network backend",
         set: |s, text| parse::switch(text).map(|v| s.shared_memory = v),
         show: |s| if s.shared_memory { "on" } else { "off" }.into(),
+    },
+    Row {
+        name: "FARPUT_NIC",
+        form: "NICs such as mlx5_0 or mlx5_0:1,mlx5_1:1, or auto",
+        default: "auto",
+        meaning: "The InfiniBand or RoCE ports to choose among",
+        set: |s, text| or_auto(text, nic::names).map(|v| s.nic.names = v.unwrap_or_default()),
+        show: |s| nic::show_names(&s.nic.names),
+    },
+    Row {
+        name: "FARPUT_GID_INDEX",
+        form: "a number from 0 to 255, or auto",
+        default: "auto",
+        meaning: "Which of the port's addresses to send from",
+        set: |s, text| or_auto(text, |t| nic::byte(t, u8::MAX)).map(|v| s.nic.gid_index = v),
+        show: |s| shown_or(s.nic.gid_index, "auto"),
+    },
+    Row {
+        name: "FARPUT_MTU",
+        form: "256, 512, 1024, 2048, 4096 or auto",
+        default: "auto",
+        meaning: "The largest packet that the NIC sends",
+        set: |s, text| or_auto(text, nic::mtu).map(|v| s.nic.mtu = v),
+        show: |s| shown_or(s.nic.mtu, "auto"),
+    },
+    Row {
+        name: "FARPUT_SERVICE_LEVEL",
+        form: "a number from 0 to 15",
+        default: "0",
+        meaning: "The NIC's service level",
+        set: |s, text| nic::byte(text, 15).map(|v| s.nic.service_level = v),
+        show: |s| s.nic.service_level.to_string(),
+    },
+    Row {
+        name: "FARPUT_TRAFFIC_CLASS",
+        form: "a number from 0 to 255",
+        default: "0",
+        meaning: "The NIC's traffic class: on RoCE, the DSCP times 4",
+        set: |s, text| nic::byte(text, u8::MAX).map(|v| s.nic.traffic_class = v),
+        show: |s| s.nic.traffic_class.to_string(),
+    },
+    Row {
+        name: "FARPUT_QUEUE_PAIRS",
+        form: "a number from 1 to 128, or auto",
+        default: "auto",
+        meaning: "How many queue pairs lead to each PE; contexts beyond that share one",
+        set: |s, text| or_auto(text, |t| parse::count(t, 1..=128)).map(|v| s.nic.queue_pairs = v),
+        show: |s| shown_or(s.nic.queue_pairs, "auto"),
+    },
+    Row {
+        name: "FARPUT_LINK_TIMEOUT",
+        form: "a time from 10ms to 1h, such as 30s",
+        default: "10s",
+        meaning: "How long the NIC tries to reach a peer before that peer counts as failed",
+        set: |s, text| nic::link_timeout(text).map(|v| s.nic.link_timeout = v),
+        show: |s| format!("{:?}", s.nic.link_timeout),
     },
     Row {
         name: "FARPUT_INTERFACE",

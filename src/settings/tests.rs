@@ -38,6 +38,14 @@ fn spellings_of_a_value_agree() {
         ("FARPUT_ROOT_ADDRESS", "node1:4000", &["Node1:4000", "tcp://node1:4000/"]),
         ("FARPUT_ROOT_ADDRESS", "[fd00::1]:4000", &["[FD00:0::1]:4000"]),
         ("FARPUT_ROOT_ADDRESS", "fd00::1", &["fd00::1", "[fd00::1]"]),
+        (
+            "FARPUT_NIC",
+            "mlx5_0:1,mlx5_1",
+            &["mlx5_0:1 mlx5_1", "MLX5_0/1; mlx5_1,", "=mlx5_0 : 1,mlx5_1"],
+        ),
+        ("FARPUT_MTU", "4096", &["4k", "4 KiB", "4,096"]),
+        ("FARPUT_TRAFFIC_CLASS", "106", &["0x6A", " 106 "]),
+        ("FARPUT_LINK_TIMEOUT", "30s", &["30", "0.5 min"]),
         ("FARPUT_LOG", "warn", &["WARN", "Warning"]),
     ];
     for (name, clean, spellings) in cases {
@@ -57,6 +65,11 @@ fn a_wrong_value_is_named_with_its_cause_and_the_right_form() {
         ("FARPUT_HEAP_SIZE", "0.5", "without a unit"),
         ("FARPUT_HEAP_SIZE", "2T", "above the most, 1 TiB"),
         ("FARPUT_HEAP_SIZE", "lots", "not a number"),
+        ("FARPUT_NIC", "mlx5_0:0", "port that is not from 1"),
+        ("FARPUT_NIC", "^mlx5_0", "not a list of NICs"),
+        ("FARPUT_MTU", "1500", "not an MTU of InfiniBand or RoCE"),
+        ("FARPUT_SERVICE_LEVEL", "0x10", "above the most, 15"),
+        ("FARPUT_LINK_TIMEOUT", "1us", "out of range"),
         ("FARPUT_BACKEND", "tcp", "not a backend"),
         ("FARPUT_TIMEOUT", "0", "either no deadline or no waiting"),
         ("FARPUT_SPIN", "5", "no unit"),

@@ -18,6 +18,9 @@ pub(crate) use survey::survey;
 /// The work requests that a queue pair holds.
 pub(crate) const DEPTH: usize = 128;
 
+/// How often a packet is sent again. Verbs allows 7, but Soft-RoCE takes that to mean for ever.
+pub(crate) const RETRIES: u8 = 6;
+
 /// What a NIC can do.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Abilities {

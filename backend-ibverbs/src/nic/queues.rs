@@ -10,13 +10,10 @@ use rdma_sys::ibv_qp_attr_mask as mask;
 use rdma_sys::*;
 
 use super::device::{Domain, Owned, check};
-use super::{DEPTH, Path, Queues, Unconnected, blank};
+use super::{DEPTH, Path, Queues, RETRIES, Unconnected, blank};
 
 /// Sizes of inline data to ask for, in turn: no call says what a NIC allows.
 const INLINE: [u32; 3] = [64, 16, 0];
-
-/// The most that verbs allows. With the first, a packet has eight tries.
-const RETRIES: u8 = 7;
 
 /// The fields drop in this order.
 pub(super) struct QueuePairs {

@@ -235,10 +235,9 @@ impl Queues for FakeQueues {
     unsafe fn post(&mut self, pe: usize, mut chain: *mut ibv_send_wr) -> Result<()> {
         let (pair, mut fabric) = (&mut self.pairs[pe], lock(&self.nic.fabric));
         assert!(!pair.reset, "a post to a queue pair that was reset");
-        // SAFETY: the chain is well formed.
-        while let Some((request, next)) =
-            unsafe { chain.as_ref().map(|r| (Posted::read(r), r.next)) }
-        {
+        while !chain.is_null() {
+            // SAFETY: the chain is well formed.
+            let (request, next) = unsafe { (Posted::read(&*chain), (*chain).next) };
             assert!(request.inline.as_ref().is_none_or(|data| data.len() <= fabric.max_inline));
             pair.occupied.push_back(request.id);
             assert!(pair.occupied.len() <= DEPTH, "the send queue overran");

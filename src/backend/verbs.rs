@@ -1,0 +1,106 @@
+//! The job's side of the InfiniBand and RoCE backend.
+
+use std::time::Duration;
+
+use farput_backend_ibverbs::{ConnectError, Options, Port, Verbs};
+
+use crate::bootstrap::Membership;
+use crate::settings::Settings;
+use crate::{Builder, Error, HeapKind, Result};
+
+/// Beside one for each proxy thread: the shared one, the default context's, and one to spare.
+const HOST_QUEUE_PAIRS: usize = 3;
+
+/// The library's own symmetric memory, and a little over.
+const CONTROL_BYTES: usize = 4 << 20;
+
+fn options(settings: &Settings, local_rank: usize) -> Options {
+    let (nic, mut options) = (&settings.nic, Options::default());
+    options.nics.clone_from(&nic.names);
+    options.turn = local_rank;
+    options.gid_index = nic.gid_index;
+    options.mtu = nic.mtu;
+    options.service_level = nic.service_level;
+    options.traffic_class = nic.traffic_class;
+    options.queue_pairs = nic.queue_pairs.unwrap_or(HOST_QUEUE_PAIRS + settings.proxy_threads);
+    options.link_timeout = nic.link_timeout;
+    let heap = if settings.heap == HeapKind::Host { settings.heap_size } else { 0 };
+    options.expected_bytes = heap + CONTROL_BYTES;
+    options
+}
+
+pub(super) fn obstacle(settings: &Settings) -> Option<String> {
+    Port::choose(&options(settings, 0)).err().map(|error| error.to_string())
+}
+
+/// Adds to each named port's text its MTU and GIDs, and whether a machine's first PE would use it.
+pub(crate) fn annotate(
+    mut named: Vec<(String, String)>,
+    settings: &Settings,
+) -> Vec<(String, String)> {
+    let chosen = Port::choose(&options(settings, 0)).ok();
+    let ports = Port::all().into_iter().map(|port| (port, ""));
+    for (port, heading) in ports.chain(chosen.map(|port| (port, "CHOSEN, with "))) {
+        let name = format!("{}:{}", port.device, port.number);
+        if let Some((_, text)) = named.iter_mut().find(|(known, _)| *known == name) {
+            *text += &format!("; {heading}MTU {}", port.mtu);
+            text.extend(port.gids.iter().map(|gid| format!(", {gid}")));
+        }
+    }
+    named
+}
+
+pub(super) fn open(settings: &Settings, membership: &mut Membership) -> Result<Verbs> {
+    let options = options(settings, membership.local_rank);
+    Verbs::connect(options, &mut *membership.bootstrap).map_err(|error| match error {
+        ConnectError::Core(error) => error.into(),
+        other => Error::Start(other.to_string()),
+    })
+}
+
+/// The settings of [`Backend::Ibverbs`](crate::Backend::Ibverbs).
+impl Builder {
+    /// The ports to choose among, such as `"mlx5_0"` or `"mlx5_0:1,mlx5_1:1"` (`FARPUT_NIC`).
+    #[must_use]
+    pub fn nic(mut self, names: &str) -> Self {
+        self.overrides.set_text("FARPUT_NIC", names);
+        self
+    }
+
+    /// Which of the port's addresses to send from (`FARPUT_GID_INDEX`).
+    #[must_use]
+    pub fn gid_index(self, index: u8) -> Self {
+        self.set("FARPUT_GID_INDEX", move |s| s.nic.gid_index = Some(index))
+    }
+
+    /// The largest packet, in bytes (`FARPUT_MTU`).
+    #[must_use]
+    pub fn mtu(self, bytes: usize) -> Self {
+        self.set("FARPUT_MTU", move |s| s.nic.mtu = Some(bytes))
+    }
+
+    /// The service level, from 0 to 15 (`FARPUT_SERVICE_LEVEL`).
+    #[must_use]
+    pub fn service_level(self, level: u8) -> Self {
+        self.set("FARPUT_SERVICE_LEVEL", move |s| s.nic.service_level = level)
+    }
+
+    /// The traffic class (`FARPUT_TRAFFIC_CLASS`).
+    #[must_use]
+    pub fn traffic_class(self, class: u8) -> Self {
+        self.set("FARPUT_TRAFFIC_CLASS", move |s| s.nic.traffic_class = class)
+    }
+
+    /// How many queue pairs lead to each PE (`FARPUT_QUEUE_PAIRS`).
+    #[must_use]
+    pub fn queue_pairs(self, count: usize) -> Self {
+        self.set("FARPUT_QUEUE_PAIRS", move |s| s.nic.queue_pairs = Some(count))
+    }
+
+    /// How long the NIC tries to reach a peer before that peer counts as failed
+    /// (`FARPUT_LINK_TIMEOUT`).
+    #[must_use]
+    pub fn link_timeout(self, timeout: Duration) -> Self {
+        self.set("FARPUT_LINK_TIMEOUT", move |s| s.nic.link_timeout = timeout)
+    }
+}
