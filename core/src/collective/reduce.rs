@@ -24,7 +24,9 @@ impl Reducer {
     pub fn of<T: Scalar>(reduction: Reduction) -> Result<Self> {
         let combine = T::combiner(reduction)
             .ok_or(Error::Invalid { rule: "and, or and xor reduce integers only" })?;
-        Ok(Self { combine, unit: size_of::<T>(), code: (reduction as u64) << 8 | T::ADD as u64 })
+        let signed = T::from_word(u64::MAX) < T::from_word(0);
+        let code = (reduction as u64) << 8 | u64::from(signed) << 7 | T::ADD as u64;
+        Ok(Self { combine, unit: size_of::<T>(), code })
     }
 
     /// A reducer of elements of `unit` bytes, up to 64. Members compare `code`.
