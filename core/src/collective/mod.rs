@@ -257,7 +257,7 @@ impl<'a> Context<'a> {
     #[inline]
     pub fn barrier(&self, team: &Team<'_>) -> Result<()> {
         // Among mapped PEs, the sync's own releases and acquires publish all earlier stores.
-        if self.is_idle() && !self.world.networked {
+        if self.is_idle() && !self.world.is_networked() {
             self.sync(team)
         } else {
             self.quiet_and_sync(team)

@@ -185,7 +185,9 @@ impl<'a> Context<'a> {
         let world = self.world;
         for rounds in 0..EAGER_ROUNDS {
             match poll() {
-                None if !world.networked && world.gone_count() == 0 => world.wait.pause(rounds),
+                None if !world.is_networked() && world.gone_count() == 0 => {
+                    world.wait.pause(rounds)
+                }
                 outcome => return outcome,
             }
         }

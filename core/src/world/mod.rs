@@ -5,7 +5,8 @@ mod failure;
 mod start;
 
 use core::ptr::NonNull;
-use core::sync::atomic::{AtomicU64, AtomicUsize};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
@@ -30,8 +31,8 @@ pub struct World<'a> {
     pub(crate) wait: &'a dyn Wait,
     pub(crate) capabilities: Capabilities,
     pub(crate) control: Control,
-    /// Whether any PE's control segment or heap is unmapped, so that waits must make progress.
-    pub(crate) networked: bool,
+    /// Whether any segment has had an unmapped member, so that waits must make progress.
+    networked: AtomicBool,
     pub(crate) agent: SpinMutex<Agent>,
     pub(crate) heap: SpinMutex<Heap<Lent<[Block]>>>,
     pub(crate) heap_align: usize,
@@ -85,13 +86,14 @@ impl World<'_> {
 
     /// Whether any PE of the job reaches any heap through an endpoint, not by loads and stores.
     pub fn is_networked(&self) -> bool {
-        self.networked
+        self.networked.load(Relaxed)
     }
 
     /// Whether peers depend on calls of [`progress`](Self::progress) while this PE computes.
+    /// Adding a segment that some member cannot map may make it so.
     pub fn needs_progress(&self) -> bool {
         let by_mail = |width| by_mail(&self.capabilities, width);
-        self.networked
+        self.networked.load(Relaxed)
             && (self.capabilities.target_progress
                 || by_mail(Width::Bits32)
                 || by_mail(Width::Bits64))
@@ -102,7 +104,7 @@ impl World<'_> {
     /// work.
     pub fn progress(&self) -> Result<bool> {
         self.notice_failures();
-        match self.networked.then(|| self.agent.try_lock()).flatten() {
+        match self.is_networked().then(|| self.agent.try_lock()).flatten() {
             Some(mut agent) => agent.step(self),
             None => Ok(false),
         }
@@ -158,6 +160,7 @@ impl World<'_> {
 
     /// Opens the routes to an attached segment. `all_mapped` says that every member maps every other.
     pub(crate) fn open_routes(&self, segment: &Segment, members: &dyn Bootstrap, all_mapped: bool) {
+        self.networked.fetch_or(!all_mapped, Relaxed);
         for width in [Width::Bits32, Width::Bits64] {
             let cpu = self.capabilities.atomics_match_cpu || by_mail(&self.capabilities, width);
             self.routes.set_cpu_atomics(segment, width, all_mapped || cpu);

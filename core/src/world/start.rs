@@ -210,7 +210,7 @@ impl<'a> World<'a> {
             wait: parts.wait,
             capabilities: parts.transport.capabilities(),
             control: Control::new(size, parts.teams, parts.scratch),
-            networked: all_mapped.contains(&false),
+            networked: false.into(),
             // SAFETY: the world holds the borrow for `'a`.
             agent: SpinMutex::new(Agent::new(unsafe { Lent::endpoint(parts.endpoint) })),
             // SAFETY: the world holds the borrow for `'a`.
