@@ -195,11 +195,7 @@ impl<'a> Bench<'a> {
                 let ending = if timed_out { Ending::TimedOut } else { Ending::Broken };
                 (ending, format!("{error} (at {place})"))
             }
-            (Err(panic), None) => {
-                let text = panic.downcast_ref::<String>().map(String::as_str);
-                let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
-                (Ending::Broken, format!("panicked: {text}"))
-            }
+            (Err(panic), None) => (Ending::Broken, panic_text(&*panic)),
         }
     }
 
@@ -222,4 +218,9 @@ impl<'a> Bench<'a> {
         let first = all.chunks(CAUSE_BYTES).find(|cause| cause[0] != 0).unwrap_or(cause.as_bytes());
         Ok((worst.max(ending), String::from_utf8_lossy(first).trim_end_matches('\0').to_owned()))
     }
+}
+
+pub(crate) fn panic_text(panic: &(dyn std::any::Any + Send)) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    format!("panicked: {}", text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default())
 }

@@ -5,7 +5,7 @@
 use std::any::type_name;
 use std::fmt::Debug;
 
-use farput_core::{AtomicInteger, AtomicScalar, Result, Slice};
+use farput_core::{AtomicInteger, AtomicScalar, Compare, Result, Slice};
 
 use crate::trial::{Ran, Trial};
 
@@ -17,6 +17,7 @@ cases! { "atomic":
     contended_adds_lose_nothing,
     contended_fetches_are_distinct,
     contended_compare_swaps_have_one_winner,
+    the_owner_takes_part,
     different_operations_share_a_word,
     neighbouring_words_are_independent,
     non_blocking_forms,
@@ -195,6 +196,30 @@ fn contended_compare_swaps_have_one_winner(t: &Trial<'_>) -> Ran {
             t.ctx.sync_all()?;
             let winner = if old == T::cut(0) { name } else { old };
             t.expect_eq("the winner", t.ctx.fetch(word, home)?, winner);
+        }
+        Ok(())
+    }
+    both_widths!(of(t))
+}
+
+/// The owner's atomics may be far faster than the others', so it goes on until they have finished.
+fn the_owner_takes_part(t: &Trial<'_>) -> Ran {
+    fn of<T: Word>(t: &Trial<'_>) -> Ran {
+        let (counter, finished, mut own) = (t.zero::<T>()?, t.zero::<usize>()?, 0);
+        t.barrier()?;
+        if t.me == 0 {
+            while own < 64 * t.rounds() && !t.ctx.test(finished, Compare::Eq, t.pes - 1)? {
+                t.ctx.fetch_inc(counter, 0)?;
+                own += 1;
+            }
+        } else {
+            (0..t.rounds()).try_for_each(|_| t.ctx.fetch_inc(counter, 0).map(drop))?;
+            t.ctx.inc(finished, 0)?;
+        }
+        t.barrier()?;
+        if t.me == 0 {
+            let total = T::cut((own + (t.pes - 1) * t.rounds()) as u64);
+            t.expect_eq("the owner's and the others' sum", t.ctx.g(counter, 0)?, total);
         }
         Ok(())
     }

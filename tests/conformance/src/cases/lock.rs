@@ -1,8 +1,8 @@
 //! Distributed locks.
 
-use farput_core::{Awaited, Context, Error};
+use farput_core::{Awaited, Context, ContextOptions, Error, Var};
 
-use crate::trial::{Ran, Stop, Trial, expect_error};
+use crate::trial::{Ran, Stop, Trial};
 
 cases! { "lock":
     try_lock_fails_while_another_holds_it,
@@ -31,9 +31,11 @@ fn a_timeout_names_the_holder(t: &Trial<'_>) -> Ran {
     let guard = (t.me == 1).then(|| t.ctx.lock(word)).transpose()?;
     t.barrier()?;
     if t.me == 0 {
-        let holder = Awaited::Lock { holder: Some(1) };
-        let lock = t.ctx.within(t.moment()).lock(word);
-        expect_error!(t, lock, Error::Timeout { awaited, .. } if awaited == holder);
+        t.expect_eq(
+            "what was awaited",
+            time_out(t, word)?,
+            Some(Awaited::Lock { holder: Some(1) }),
+        );
     }
     t.barrier()?;
     drop(guard);
@@ -42,6 +44,24 @@ fn a_timeout_names_the_holder(t: &Trial<'_>) -> Ran {
         t.expect(t.ctx.try_lock(word)?.is_some(), "a caller that timed out still blocks the lock");
     }
     Ok(())
+}
+
+/// What a call of `lock` with a short deadline timed out on. If a single round trip takes longer,
+/// that stops its context, so it is tried again with another and more time.
+fn time_out(t: &Trial<'_>, word: Var<'_, u64>) -> Ran<Option<Awaited>> {
+    let (mut patience, mut locked) = (t.moment(), Ok(()));
+    loop {
+        t.fixture.with_context(ContextOptions::default(), &mut |ctx| {
+            locked = ctx.within(patience).lock(word).map(drop);
+        })?;
+        match locked {
+            Err(Error::Timeout { awaited: lock @ Awaited::Lock { .. }, .. }) => {
+                return Ok(Some(lock));
+            }
+            Err(Error::Timeout { .. }) if patience < t.deadline => patience *= 2,
+            other => return Ok(other.map(|()| None)?),
+        }
+    }
 }
 
 /// Adds to a counter with a get and a put, which only the lock keeps from racing.

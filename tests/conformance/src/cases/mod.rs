@@ -20,11 +20,28 @@ macro_rules! cases {
 }
 
 mod atomic;
+mod collective;
+mod context;
 mod lock;
+mod memory;
 mod order;
 mod rma;
+mod team;
+mod wait;
 
 /// Simple things come first, so that the first failure is nearest to its cause.
 pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
-    [rma::CASES, order::CASES, atomic::CASES, lock::CASES].into_iter().flatten()
+    [
+        rma::CASES,
+        order::CASES,
+        atomic::CASES,
+        wait::CASES,
+        lock::CASES,
+        context::CASES,
+        memory::CASES,
+        team::CASES,
+        collective::CASES,
+    ]
+    .into_iter()
+    .flatten()
 }

@@ -41,10 +41,10 @@ pub(crate) struct Pe<'a, T, F> {
 
 impl<T: Transport, F: Encode> Pe<'_, T, F> {
     /// Joins the job and runs `body`. However that ends, this PE's memory stays until every PE is done.
-    pub(crate) fn run<R: Send>(
+    pub(crate) fn run<R>(
         &self,
         mut member: Member<'_>,
-        body: impl Fn(Context<'_>, &dyn Fixture) -> R + Sync,
+        body: impl FnOnce(Context<'_>, &dyn Fixture) -> R,
     ) -> Result<R> {
         let crew = member.crew;
         let mut endpoint = self.transport.open()?;
