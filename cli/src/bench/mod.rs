@@ -6,6 +6,8 @@
 mod collectives;
 mod cores;
 mod memory;
+#[cfg(feature = "ro-mpi")]
+mod mpi;
 mod pair;
 mod proxy;
 mod report;
@@ -27,6 +29,8 @@ const SECTIONS: &[Section] = &[
     Section::in_job("rate", "Streams of small puts, from the host", transfers::rate),
     Section::in_job("bandwidth", "Streams of large puts and gets, from the host", transfers::bandwidth),
     Section::in_job("collectives", "Ping-pong and collectives, from the host", collectives::run),
+    #[cfg(feature = "ro-mpi")]
+    Section::in_job("mpi", "The MPI transport, beside plain one-sided MPI", mpi::run),
     Section::in_job("footprint", "Memory that each PE of this job holds", memory::footprint),
     Section::alone("memory", "Memory of each PE as a job on this machine grows", memory::growth),
     Section::alone("ring", "The ring between two CPU threads, beside other queues", ring::run),
