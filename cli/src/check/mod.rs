@@ -84,7 +84,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     if !command::is_launched()? {
-        return Err(launch(options.pes)).context("cannot start the PEs");
+        return Err(launch(options)).context("cannot start the PEs");
     }
     let builder = options.backend.into_iter().fold(Builder::new(), Builder::backend);
     let job = builder.shared_memory(options.shared_memory).timeout(options.timeout).start()?;
@@ -117,11 +117,12 @@ fn suite(options: &Options) -> Result<Suite> {
 }
 
 /// Becomes `farput run`, with this command as its program. It returns only if that fails.
-fn launch(pes: usize) -> io::Error {
+fn launch(options: &Options) -> io::Error {
     std::env::current_exe().map_or_else(std::convert::identity, |farput| {
         let arguments = std::env::args_os().skip(1);
         Command::new(&farput)
-            .args(["run", "-n", &pes.to_string()])
+            .args(["run", "-n", &options.pes.to_string()])
+            .args(options.backend.map(|backend| format!("--backend={backend}")))
             .arg(&farput)
             .args(arguments)
             .exec()
