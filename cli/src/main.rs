@@ -22,6 +22,8 @@ enum Command {
     Check(check::Options),
     /// Measure speed and memory, each beside its floor or peer
     Bench(bench::Options),
+    #[command(hide = true, subcommand)]
+    BenchPe(bench::startup::Role),
 }
 
 /// Tells the user something on standard error, which may be closed.
@@ -46,5 +48,6 @@ fn main() -> ExitCode {
         Command::Info(options) => info::run(&options),
         Command::Check(options) => check::run(&options),
         Command::Bench(options) => bench::run(&options),
+        Command::BenchPe(role) => bench::startup::play(&role),
     })
 }

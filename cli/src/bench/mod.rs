@@ -12,6 +12,7 @@ mod pair;
 mod proxy;
 mod report;
 mod ring;
+pub mod startup;
 mod timing;
 mod transfers;
 
@@ -35,6 +36,7 @@ const SECTIONS: &[Section] = &[
     Section::alone("memory", "Memory of each PE as a job on this machine grows", memory::growth),
     Section::alone("ring", "The ring between two CPU threads, beside other queues", ring::run),
     Section::alone("proxy", "A proxy thread, busy and idle", proxy::run),
+    Section::alone("startup", "Starting and ending a job, and noticing a death", startup::run),
 ];
 
 #[derive(clap::Args)]

@@ -1,0 +1,107 @@
+//! How long a job of processes takes to start and end, and to notice a death.
+
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+use farput::{Compare, CoreError, Job};
+use rustix::process::{Signal, getpid, kill_process};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Bench;
+use super::report::{Row, Target};
+
+/// What the processes that this section starts do.
+#[derive(clap::Subcommand)]
+pub enum Role {
+    /// Exits without joining a job.
+    Idle,
+    /// Joins the job, passes so many barriers, and finishes.
+    Barriers { count: u64 },
+    /// PE 1 is killed, and PE 0 prints how many nanoseconds later its wait ended.
+    Death,
+}
+
+pub fn play(role: &Role) -> Result<ExitCode> {
+    match role {
+        Role::Idle => {}
+        Role::Barriers { count } => barriers(Job::start()?, *count)?,
+        Role::Death => death(&Job::start()?)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn barriers(job: Job, count: u64) -> Result<()> {
+    let pe = job.context();
+    let passed = pe.alloc_zeroed::<u64>(1)?;
+    for round in 1..=count {
+        pe.inc(passed.at(0), (pe.pe() + 1) % pe.size())?;
+        pe.barrier_all()?;
+        ensure!(pe.fetch(passed.at(0), pe.pe())? >= round, "a barrier let a PE pass early");
+    }
+    Ok(job.finish()?)
+}
+
+fn death(job: &Job) -> Result<()> {
+    let now = || Duration::try_from(clock_gettime(ClockId::Monotonic)).map(|t| t.as_nanos() as u64);
+    let pe = job.context();
+    let words = pe.alloc_zeroed::<u64>(2)?;
+    if pe.pe() == 1 {
+        // The survivor has then reached its longest sleep.
+        std::thread::sleep(Duration::from_millis(20));
+        pe.p(words.at(0), now()?, 0)?;
+        kill_process(getpid(), Signal::KILL)?;
+    }
+    let outcome = pe.wait_until(words.at(1), Compare::Ne, 0);
+    ensure!(outcome == Err(CoreError::PeerFailed { pe: 1 }), "the wait gave {outcome:?}");
+    println!("{}", now()? - pe.g(words.at(0), 0)?);
+    Ok(())
+}
+
+/// `farput run` of `pes` processes in a `role`, on two cores.
+fn launch(bench: &Bench, pes: usize, role: &[&str]) -> Result<Command> {
+    let farput = std::env::current_exe()?;
+    let mut command = Command::new(&farput);
+    command.args(["run", "--backend", "ipc", "-n", &pes.to_string()]);
+    command.args(["--cores", &format!("{},{}", bench.core(0), bench.core(1))]);
+    command.arg(&farput).arg("bench-pe").args(role).stdin(Stdio::null());
+    Ok(command)
+}
+
+/// The seconds of the best of several runs of a job, and of as many processes that do nothing.
+fn time(bench: &Bench, pes: usize, barriers: u64, runs: usize) -> Result<[f64; 2]> {
+    let mut best = [f64::INFINITY; 2];
+    for _ in 0..if bench.quick { 1 } else { runs } {
+        let roles: [&[&str]; 2] = [&["barriers", &barriers.to_string()], &["idle"]];
+        for (role, best) in roles.into_iter().zip(&mut best) {
+            let (mut command, start) = (launch(bench, pes, role)?, Instant::now());
+            let status = command.status().context("starting `farput run`")?;
+            ensure!(status.success(), "a job of {pes} PEs ended with {status}");
+            *best = best.min(start.elapsed().as_secs_f64());
+        }
+    }
+    Ok(best)
+}
+
+pub(super) fn run(bench: &mut Bench) -> Result<()> {
+    let floor = "as many processes with no job";
+    let [job, idle] = time(bench, 2, 0, 20)?.map(|seconds| seconds * 1e3);
+    let row = Row::new("start and end 2 PEs", job, "ms");
+    bench.add(row.beside(floor, idle).target(Target::Under(50.0)));
+
+    let (pes, count) = if bench.quick { (4, 10) } else { (64, 1000) };
+    let [job, idle] = time(bench, pes, count, 3)?;
+    let row = Row::new(format!("start {pes} PEs on two cores, {count} barriers, end"), job, "s");
+    bench.add(row.beside(floor, idle).target(Target::Under(10.0)));
+
+    let mut slowest: f64 = 0.0;
+    for _ in 0..if bench.quick { 1 } else { 20 } {
+        let output = launch(bench, 2, &["death"])?.output()?;
+        let nanoseconds = String::from_utf8_lossy(&output.stdout).trim().parse::<f64>();
+        let said = String::from_utf8_lossy(&output.stderr);
+        slowest = slowest.max(nanoseconds.with_context(|| format!("no PE survived: {said}"))?);
+    }
+    let row = Row::new("from a kill to a peer's error, slowest", slowest / 1e6, "ms");
+    bench.add(row.target(Target::Under(1000.0)));
+    Ok(())
+}
