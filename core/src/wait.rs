@@ -53,4 +53,10 @@ pub trait Wait: Sync {
     fn failures(&self) -> usize {
         0
     }
+
+    /// The peer that failed first, if that is known. An error names it in preference to those that
+    /// failed later, perhaps because of it.
+    fn first_failure(&self) -> Option<usize> {
+        None
+    }
 }

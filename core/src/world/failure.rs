@@ -76,6 +76,8 @@ impl World<'_> {
     /// An error naming the first failed PE for which `matters` holds.
     #[inline]
     pub(crate) fn check_failures(&self, mut matters: impl FnMut(usize) -> bool) -> Result<()> {
-        self.failed().find(|&pe| matters(pe)).map_or(Ok(()), |pe| Err(Error::PeerFailed { pe }))
+        let Some(lowest) = self.failed().find(|&pe| matters(pe)) else { return Ok(()) };
+        let first = self.wait.first_failure().filter(|&pe| pe < self.size() && matters(pe));
+        Err(Error::PeerFailed { pe: first.unwrap_or(lowest) })
     }
 }
