@@ -13,16 +13,21 @@ const SHARED: &[&str] =
 /// Each value travels as this many bytes of text.
 const WIDTH: usize = 32;
 
-/// Fails on every PE, naming both values, if two differ in their `backend` or a shared setting.
+/// Fails on every PE, naming both values, if two differ in their `backend`, the layout of their
+/// rings or a shared setting.
 pub(crate) fn check(
     settings: &Settings,
     backend: String,
     bootstrap: &mut dyn Bootstrap,
 ) -> Result<()> {
     let rows = SHARED.iter().filter_map(|name| Row::named(name));
-    let mut terms = vec![("FARPUT_BACKEND", backend)];
+    let layout = ("the layout version of the rings", farput_gpu::LAYOUT_VERSION.to_string());
+    let mut terms = vec![layout, ("FARPUT_BACKEND", backend)];
     terms.extend(rows.map(|row| (row.name, (row.show)(settings))));
+    compare(&terms, bootstrap)
+}
 
+fn compare(terms: &[(&str, String)], bootstrap: &mut dyn Bootstrap) -> Result<()> {
     let mine: String = terms.iter().map(|(_, value)| format!("{value:WIDTH$.WIDTH$}")).collect();
     let mut all = vec![0; mine.len() * bootstrap.size()];
     bootstrap.all_gather(mine.as_bytes(), &mut all)?;
@@ -31,4 +36,15 @@ pub(crate) fn check(
         require_same(name, values.map(|value| String::from_utf8_lossy(value).trim_end().into()))?;
     }
     Ok(())
+}
+
+#[test]
+fn rings_of_another_layout_are_refused_by_all() {
+    let outcomes = crate::spawn(3, |job| {
+        let (pe, team) = (job.context(), job.context().team_world());
+        let terms = [("a setting", "on".into()), ("the layout", (1 + pe.pe() / 2).to_string())];
+        Ok(compare(&terms, &mut pe.bootstrap(&team)).unwrap_err().to_string())
+    });
+    let message = "the layout must be the same on every PE, but PE 0 has 1 and PE 2 has 2";
+    assert_eq!(outcomes.unwrap(), [message; 3]);
 }

@@ -190,7 +190,11 @@ impl Builder {
         };
         let mut membership = bootstrap::join(rendezvous, &settings)?;
         let job = self.assemble(settings, &mut membership);
-        job.inspect_err(|_| membership.liveness.leave(PeerState::Failed))
+        job.map_err(|error| {
+            let error = membership.liveness.trace(error);
+            membership.liveness.leave(PeerState::Failed);
+            error
+        })
     }
 
     fn assemble(&self, settings: Settings, membership: &mut Membership) -> Result<Job> {

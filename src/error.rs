@@ -1,6 +1,6 @@
 //! Why a job could not start, or a call failed.
 
-use std::fmt::Write as _;
+use std::fmt::{self, Write as _};
 use std::io;
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// let error = Error::from(farput_core::Error::PeerFailed { pe: 3 });
 /// assert_eq!(error.loss(), Loss::Peer(3));
 /// ```
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message explains its fields")]
 pub enum Error {
@@ -49,6 +49,13 @@ pub enum Error {
     /// The operating system refused.
     #[error("could not {action}: {cause}")]
     Os { action: String, cause: io::Error },
+}
+
+/// The message, since this is what `unwrap` and a `main` that returns the error show.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

@@ -8,7 +8,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::bootstrap::launcher;
 use crate::settings::parse::show_size;
-use crate::settings::{Environment, Settings, TABLE, check_spelling};
+use crate::settings::{Environment, Overrides, Row, Settings, TABLE, check_spelling};
 use crate::{Backend, backend};
 
 /// The report of `farput info`.
@@ -62,6 +62,7 @@ const FEATURES: &[(&str, bool)] = &[
     ("ipc", cfg!(feature = "ipc")),
     ("ro-mpi", cfg!(feature = "ro-mpi")),
     ("ibverbs", cfg!(feature = "ibverbs")),
+    ("cuda", cfg!(feature = "cuda")),
 ];
 
 impl Info {
@@ -109,22 +110,39 @@ fn read_settings(
     problems: &mut Vec<String>,
 ) -> (Settings, Vec<Setting>) {
     let mut values = Settings::defaults();
-    let mut listed = Vec::new();
-    for row in TABLE {
-        let read = row.read(environment, &mut values).map_err(|e| problems.push(e.to_string()));
-        listed.push(Setting {
-            name: row.name,
-            value: read.ok().map(|()| (row.show)(&values)),
-            from: row.find_in(environment).map(|(name, _)| name),
-            meaning: row.meaning,
-            form: row.form,
-        });
-    }
+    let read =
+        |row: &Row| row.read(environment, &mut values).map_err(|e| problems.push(e.to_string()));
+    let outcomes: Vec<_> = TABLE.iter().map(read).collect();
+    values.inherit_start_timeout(environment, &Overrides::default());
+    let list = |(row, outcome): (&Row, Result<(), ()>)| Setting {
+        name: row.name,
+        value: outcome.ok().map(|()| (row.show)(&values)),
+        from: row.find_in(environment).map(|(name, _)| name),
+        meaning: row.meaning,
+        form: row.form,
+    };
+    let listed = TABLE.iter().zip(outcomes).map(list).collect();
     (values, listed)
 }
 
+#[cfg(feature = "cuda")]
 fn gpus() -> Result<Vec<String>, String> {
-    Err("not compiled in: build with the feature \"cuda\" or \"hip\"".into())
+    use farput_gpu::cuda::Cuda;
+
+    let describe = |ordinal| {
+        let gpu = Cuda::new(ordinal)?;
+        Ok(format!("{} at {}", gpu.name()?, gpu.pci_address()?))
+    };
+    // One GPU that is full or reserved does not hide the others.
+    let or_why = |ordinal| {
+        describe(ordinal).unwrap_or_else(|why: farput_core::Error| format!("not usable: {why}"))
+    };
+    Ok((0..Cuda::count().map_err(|why| why.to_string())?).map(or_why).collect())
+}
+
+#[cfg(not(feature = "cuda"))]
+fn gpus() -> Result<Vec<String>, String> {
+    Err("not compiled in: build with the feature \"cuda\"".into())
 }
 
 fn rdma_ports(devices: &Path) -> Vec<(String, String)> {

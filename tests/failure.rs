@@ -41,6 +41,31 @@ fn every_kind_of_wait_names_a_killed_peer() {
 }
 
 #[test]
+fn an_error_names_the_first_failure_and_not_one_that_it_caused() {
+    let seats = farput::ThreadSeat::group(3);
+    let pe = |seat| {
+        let job = Builder::new().start_in_seat(seat).unwrap();
+        let (pe, blamed) = (job.context(), Err(CoreError::PeerFailed { pe: 2 }));
+        let word = pe.alloc_zeroed::<u64>(1).unwrap();
+        let wait = || pe.wait_until(word.at(0), Compare::Eq, 1).map(drop);
+        // All are out of the allocation before any fails.
+        pe.inc(word.at(0), 2).unwrap();
+        match pe.pe() {
+            2 => _ = pe.wait_until(word.at(0), Compare::Eq, 3).unwrap(),
+            0 => assert_eq!(wait(), blamed),
+            _ => {
+                while pe.failed_pes().count() < 2 {
+                    std::thread::yield_now();
+                }
+                assert_eq!([wait(), pe.barrier_all()], [blamed; 2]);
+            }
+        }
+        job.fail();
+    };
+    std::thread::scope(|scope| seats.into_iter().for_each(|seat| _ = scope.spawn(|| pe(seat))));
+}
+
+#[test]
 fn survivors_learn_who_died_go_on_and_start_afresh() {
     if !is_pe() {
         let mut pes = ready(3);

@@ -190,6 +190,7 @@ fn start() -> Outcome<bool> {
 }
 
 fn main() -> ExitCode {
+    farput::log_to_stderr();
     let verified = start().unwrap_or_else(|error| {
         eprintln!("halo: {error}");
         false

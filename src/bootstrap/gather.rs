@@ -65,7 +65,6 @@ impl Mailbox {
             if let Some(pe) = awaited().find(|pe| self.liveness.peer(*pe) != PeerState::Running) {
                 return Err(match self.liveness.first_failure() {
                     Some(pe) => Error::PeerFailed { pe },
-                    None if self.liveness.peer(pe) == PeerState::Failed => Error::PeerFailed { pe },
                     None => Error::PeerFinished { pe },
                 });
             }

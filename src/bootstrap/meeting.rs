@@ -26,6 +26,14 @@ pub(super) struct Meeting<'a> {
     pub deadline: Deadline,
 }
 
+/// What a PE leaves the meeting with.
+pub(super) struct Roster {
+    /// Every PE's, in rank order.
+    pub cards: Vec<Card>,
+    /// The peer that handed them out, if one did.
+    pub host: Option<usize>,
+}
+
 impl From<Verdict> for Error {
     fn from(verdict: Verdict) -> Self {
         match verdict {
@@ -46,8 +54,7 @@ impl From<Verdict> for Error {
 }
 
 impl Meeting<'_> {
-    /// Every PE's card, in rank order.
-    pub fn attend(&self) -> Result<Vec<Card>> {
+    pub fn attend(&self) -> Result<Roster> {
         let mut patience = ANSWER;
         let mut trouble: Option<(Address, io::Error)> = None;
         loop {
@@ -100,7 +107,7 @@ impl Meeting<'_> {
         knock(Socket::connect(door, answered)?, &hello, answered, self.deadline)
     }
 
-    fn visit(&self, Arrival { rank: host, mut connection, .. }: Arrival) -> Result<Vec<Card>> {
+    fn visit(&self, Arrival { rank: host, mut connection, .. }: Arrival) -> Result<Roster> {
         let mut roster = Vec::new();
         let mut last_call = None;
         while roster.len() != self.size * size_of::<Card>() {
@@ -120,10 +127,10 @@ impl Meeting<'_> {
                 }
             }
         }
-        Ok(bytemuck::cast_slice(&roster).into())
+        Ok(Roster { cards: bytemuck::cast_slice(&roster).into(), host: Some(host) })
     }
 
-    fn host(&self, mut door: Door) -> Result<Vec<Card>> {
+    fn host(&self, mut door: Door) -> Result<Roster> {
         let mut hall = Hall { cards: vec![None; self.size], guests: Vec::new() };
         hall.cards[self.rank] = Some(self.card);
         let verdict = self.await_guests(&mut door, &mut hall)?;
@@ -144,7 +151,7 @@ impl Meeting<'_> {
             // A guest that has died meanwhile is found out when the PEs connect.
             let _ = frames.iter().try_for_each(|frame| guest.socket.send(frame, self.deadline));
         }
-        verdict.map_or(Ok(roster), |verdict| Err(verdict.into()))
+        verdict.map_or(Ok(Roster { cards: roster, host: None }), |verdict| Err(verdict.into()))
     }
 
     /// Returns when all have come, or with the reason why they will not.

@@ -135,6 +135,20 @@ fn a_pe_that_dies_between_meeting_and_connecting_is_named() {
 }
 
 #[test]
+fn a_host_that_dies_while_it_hands_out_the_roster_is_blamed_first() {
+    // PE 1 hosted and died. PE 0 got no roster, and so has left too.
+    let [left, host, last] = [(); 3].map(|()| Caller::new().unwrap());
+    let roster = Roster { cards: vec![left.card, host.card, last.card], host: Some(1) };
+    drop((left, host));
+    let (settings, deadline) = (settings(LONG), Deadline::after(LONG));
+    let joiner = Joiner::new(2, 3, &settings, deadline).unwrap();
+    let mut member = joiner.connect(last, &roster, &Key::new(b"", true), deadline).unwrap();
+    let outcome = member.bootstrap.all_gather(&[], &mut []);
+    member.liveness.leave(PeerState::Finished);
+    assert_eq!(outcome, Err(farput_core::Error::PeerFailed { pe: 1 }));
+}
+
+#[test]
 fn a_second_pe_of_one_rank_is_turned_away_and_the_job_goes_on() {
     let job = Networked::new();
     job.survives(|| {

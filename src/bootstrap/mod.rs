@@ -27,10 +27,10 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 use card::{Caller, Card};
 use deadline::Deadline;
-use farput_core::{Bootstrap, MAX_PES};
+use farput_core::{Bootstrap, MAX_PES, PeerState};
 pub(crate) use gather::Patience;
 use gather::{Gather, Links, Mailbox};
-use meeting::Meeting;
+use meeting::{Meeting, Roster};
 use mesh::Mesh;
 use place::Place;
 pub use threads::ThreadSeat;
@@ -218,13 +218,18 @@ impl<'a> Joiner<'a> {
             (caller, roster) = trade(caller.open_port(self.settings, None).map(|()| caller))?;
         }
         // How long the application's all-gather waits is its own affair.
-        self.connect(caller, &roster, &key, Deadline::after(self.deadline.limit))
+        self.connect(
+            caller,
+            &Roster { cards: roster, host: None },
+            &key,
+            Deadline::after(self.deadline.limit),
+        )
     }
 
     fn connect(
         &self,
         caller: Caller,
-        roster: &[Card],
+        Roster { cards: roster, host }: &Roster,
         key: &Key,
         deadline: Deadline,
     ) -> Result<Membership> {
@@ -232,6 +237,10 @@ impl<'a> Joiner<'a> {
         let links = Mesh::new(roster, self.rank, key, deadline)?.connect(caller.listeners)?;
         let neighbours = card::neighbours(roster, self.rank);
         let mailbox = neighbours.mailbox(self.rank, self.size, self.settings);
+        // A host that dies while it hands out the roster makes those still without one leave.
+        if let Some(host) = host.filter(|host| links.get(*host).is_some_and(Option::is_none)) {
+            mailbox.liveness.record(host, PeerState::Failed);
+        }
         let sockets = monitor::watch(&mailbox, links, self.settings.job.clone())
             .map_err(Error::os("watch the other PEs"))?;
         log::debug!("PE {} is connected to its peers", self.rank);

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farput_core::PeerState;
+use farput_core::{PeerState, Wait};
 use rustix::buffer::spare_capacity;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
@@ -154,7 +154,8 @@ impl Monitor {
         if departure.state == PeerState::Failed
             && let Some(job) = self.overseen.take()
         {
-            overseer::report_failure(&job, departure.cause.unwrap_or(pe));
+            let first = self.mailbox.liveness.first_failure().or(departure.cause);
+            overseer::report_failure(&job, first.unwrap_or(pe));
         }
         self.mailbox.depart(pe, departure);
     }

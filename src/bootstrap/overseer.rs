@@ -57,9 +57,10 @@ impl Overseer {
         &self.job
     }
 
-    /// Ends the wait of any PE that expects `pe` at start-up.
+    /// Ends the wait of any PE that expects `pe` at start-up, unless `pe` only left because
+    /// another failed.
     pub fn note_end(&mut self, pe: usize) -> io::Result<()> {
-        if self.first_end.is_none() {
+        if self.first_end.is_none() && self.first_failure().is_none_or(|failed| failed == pe) {
             self.first_end =
                 Some(UnixDatagram::bind_addr(&address(&self.job, &pe.to_le_bytes())?)?);
         }

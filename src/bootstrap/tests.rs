@@ -102,3 +102,18 @@ fn an_unused_seat_is_a_failed_pe() {
     let results = run(vec![Rendezvous::Threads(seats.remove(0))], barrier);
     assert_eq!(results, [Err(Core::PeerFailed { pe: 1 })]);
 }
+
+#[test]
+fn an_error_that_names_a_survivor_is_traced_to_the_first_failure() {
+    for group in groups(3) {
+        run(group, |member| match barrier(member).map(|()| member.bootstrap.rank()).unwrap() {
+            2 => member.liveness.leave(PeerState::Failed),
+            // Each has heard from its transport, before any news, that the next is gone.
+            rank => {
+                let error = member.liveness.trace(Core::PeerFailed { pe: rank + 1 }.into());
+                member.liveness.leave(PeerState::Failed);
+                assert_eq!(error.loss(), farput_core::Loss::Peer(2));
+            }
+        });
+    }
+}

@@ -7,8 +7,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use farput_core::{PeerState, Wait};
+use farput_core::{Error as Core, PeerState, Wait};
 pub(crate) use pause::Pause;
+
+use crate::Error;
+
+/// How long news of a peer's end may take.
+const NEWS: Duration = Duration::from_secs(1);
 
 type Listener = Box<dyn Fn() + Send + Sync>;
 type Farewell = Box<dyn FnOnce(Departure) + Send>;
@@ -92,9 +97,20 @@ impl Liveness {
         std::process::id() != self.process
     }
 
-    /// The peer whose failure was noticed first.
-    pub fn first_failure(&self) -> Option<usize> {
-        self.first_failure.get().copied()
+    /// Where a start-up `error` names a peer that only gave up because another failed, gives an
+    /// error that names that other. A transport can miss a peer before the news of it has come.
+    pub fn trace(&self, error: Error) -> Error {
+        let Error::Core(Core::PeerFailed { pe } | Core::FailedElsewhere { pe }) = error else {
+            return error;
+        };
+        let since = Instant::now();
+        while self.peer(pe) == PeerState::Running && since.elapsed() < NEWS {
+            std::thread::sleep(NEWS / 1000);
+        }
+        match self.first_failure() {
+            Some(first) if first != pe => Core::PeerFailed { pe: first }.into(),
+            _ => error,
+        }
     }
 
     /// Whether this PE has left as failed, or knows of a peer that has.
@@ -116,11 +132,19 @@ impl Liveness {
 
     /// Records that `pe` has gone, unless that is known.
     pub fn record(&self, pe: usize, state: PeerState) {
-        if self.gone[pe].set(state).is_err() {
+        let mut is_news = false;
+        self.gone[pe].get_or_init(|| {
+            is_news = true;
+            if state == PeerState::Failed {
+                // Whoever sees the state also sees which failure came first.
+                self.first_failure.get_or_init(|| pe);
+            }
+            state
+        });
+        if !is_news {
             return;
         }
         if state == PeerState::Failed {
-            self.first_failure.get_or_init(|| pe);
             // Release: a waiter that sees the count rise also sees the state.
             self.failures.fetch_add(1, Ordering::Release);
         }
@@ -149,6 +173,10 @@ impl Wait for Liveness {
     #[inline]
     fn failures(&self) -> usize {
         self.failures.load(Ordering::Acquire)
+    }
+
+    fn first_failure(&self) -> Option<usize> {
+        self.first_failure.get().copied()
     }
 }
 

@@ -17,6 +17,9 @@ pub(crate) use table::{Row, TABLE};
 
 use crate::{Error, Result};
 
+/// A deadline meant for operations may be far too short for processes to start in.
+const SHORTEST_INHERITED: Duration = Duration::from_secs(5);
+
 /// Every setting's value. A new one needs a field here and a row in [`TABLE`], which gives its
 /// meaning and its default.
 #[derive(Clone, Debug, Default)]
@@ -150,7 +153,22 @@ impl Settings {
                 None => row.read(environment, &mut settings)?,
             }
         }
+        settings.inherit_start_timeout(environment, overrides);
         Ok(settings)
+    }
+
+    /// Whoever sets `FARPUT_TIMEOUT` alone expects it to bound start-up too.
+    pub fn inherit_start_timeout(&mut self, environment: &Environment, overrides: &Overrides) {
+        let source = |name| {
+            Row::named(name)
+                .map(|row| (overrides.last(row).is_some(), row.find_in(environment).is_some()))
+        };
+        if source("FARPUT_START_TIMEOUT") == Some((false, false))
+            && source("FARPUT_TIMEOUT") == Some((false, true))
+            && let Some(timeout) = self.timeout
+        {
+            self.start_timeout = timeout.max(SHORTEST_INHERITED);
+        }
     }
 }
 

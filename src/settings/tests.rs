@@ -122,3 +122,21 @@ fn the_builder_beats_the_environment_which_beats_an_alias() {
     let message = Settings::resolve_in(&environment, &overrides).unwrap_err().to_string();
     assert!(message.contains("FARPUT_PROXY_THREADS"), "{message}");
 }
+
+#[test]
+fn a_timeout_from_the_environment_bounds_start_up_unless_that_has_its_own() {
+    let seconds = |pairs: &[(&str, &str)]| resolve(pairs).unwrap().start_timeout.as_secs();
+    assert_eq!(seconds(&[("FARPUT_TIMEOUT", "10")]), 10);
+    assert_eq!(seconds(&[("FARPUT_TIMEOUT", "10ms")]), 5);
+    assert_eq!(seconds(&[("FARPUT_TIMEOUT", "none")]), 60);
+    assert_eq!(seconds(&[("FARPUT_TIMEOUT", "10"), ("FARPUT_START_TIMEOUT", "1")]), 1);
+}
+
+#[test]
+fn the_manual_gives_every_setting_with_its_default() {
+    let manual = include_str!("../../docs/settings.md");
+    for Row { name, default, .. } in TABLE {
+        let row = format!("| `{name}` | {default} |");
+        assert!(manual.contains(&row), "docs/settings.md lacks {row:?}");
+    }
+}
