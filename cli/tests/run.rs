@@ -119,3 +119,10 @@ fn nothing_outlives_the_job_or_either_half_of_the_launcher() {
         assert!(!child.wait().unwrap().success());
     }
 }
+
+#[test]
+fn a_reader_that_goes_away_ends_a_labelled_job() {
+    let mut child = run("-n 2 --label", "exec yes").spawn().unwrap();
+    drop(child.stdout.take());
+    assert_failure(&child.wait_with_output().unwrap(), 141, &["SIGPIPE"]);
+}

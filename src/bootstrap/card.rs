@@ -18,7 +18,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 #[repr(C)]
 pub(super) struct Card {
     version: [u8; 32],
-    machine: [u8; 16],
+    /// The same for PEs that can open each other's memory.
+    machine: [u8; 8],
     pub network: [u8; 16],
     /// Random: the name of the PE's local socket.
     pub token: [u8; 16],
@@ -26,7 +27,7 @@ pub(super) struct Card {
     cores: [u8; CpuSet::MAX_CPU / 8],
     pub addresses: Addresses,
     port: [u8; 2],
-    spare: [u8; 46],
+    spare: [u8; 54],
 }
 
 const _: () = assert!(size_of::<Card>() == 320);
@@ -42,7 +43,7 @@ impl Caller {
     pub fn new() -> Result<Self> {
         let mut card = Card::zeroed();
         card.version[..VERSION.len()].copy_from_slice(VERSION.as_bytes());
-        card.machine = machine::machine_id()?;
+        card.machine = farput_backend_ipc::machine_id()?.to_le_bytes();
         card.network = machine::network_id()?;
         card.token = random().map_err(Error::os("get random bytes"))?;
         // On a machine with more cores than a set holds, assume that there are enough.

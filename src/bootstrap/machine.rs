@@ -11,23 +11,12 @@ use crate::{Error, Result};
 /// Interfaces that as a rule lead only to this machine's containers and guests.
 const INWARD: &[&str] = &["docker", "br-", "virbr", "cni", "podman", "lxc", "lxd"];
 
-fn namespace(kind: &str) -> Result<[u8; 8]> {
-    let path = format!("/proc/thread-self/ns/{kind}");
-    let namespace = std::fs::metadata(&path).map_err(Error::os(format!("look at {path}")))?;
-    Ok(namespace.ino().to_le_bytes())
-}
-
 /// The same for processes that share a network stack, and so reach each other without a port.
 pub(super) fn network_id() -> Result<[u8; 16]> {
-    let path = "/proc/sys/kernel/random/boot_id";
-    let boot = std::fs::read(path).map_err(Error::os(format!("read {path}")))?;
-    Ok(digest(&[&boot, &namespace("net")?]))
-}
-
-/// The same for processes that can also open each other's memory.
-pub(super) fn machine_id() -> Result<[u8; 16]> {
-    let user = rustix::process::geteuid().as_raw().to_le_bytes();
-    Ok(digest(&[&network_id()?, &user, &namespace("pid")?]))
+    let (boot, stack) = ("/proc/sys/kernel/random/boot_id", "/proc/thread-self/ns/net");
+    let boot = std::fs::read(boot).map_err(Error::os(format!("read {boot}")))?;
+    let stack = std::fs::metadata(stack).map_err(Error::os(format!("look at {stack}")))?;
+    Ok(digest(&[&boot, &stack.ino().to_le_bytes()]))
 }
 
 /// A few addresses in a fixed number of bytes.

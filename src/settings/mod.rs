@@ -174,12 +174,19 @@ impl Settings {
 
 /// Refuses a name that is close to a setting's. Others, such as `FARPUT_HOME`, are the user's own.
 pub(crate) fn check_spelling(name: &str) -> Result<()> {
+    /// What people add to a name.
+    const ENDINGS: &[&str] = &["ms", "sec", "secs", "seconds", "mb", "gb", "bytes", "level"];
+    // A makefile's folder of headers, though only a slip away from FARPUT_NIC.
+    if name == "FARPUT_INC" {
+        return Ok(());
+    }
     let typed = parse::word(name);
     let near = TABLE.iter().filter_map(|row| {
         let known = parse::word(row.name);
         let distance = strsim::osa_distance(&typed, &known);
         let letters = known.len() - "farput".len();
-        (distance <= letters.div_ceil(4)).then_some((distance, row))
+        let extends = typed.strip_prefix(&known).is_some_and(|rest| ENDINGS.contains(&rest));
+        (extends || distance <= letters.div_ceil(4)).then_some((distance, row))
     });
     match near.min_by_key(|(distance, _)| *distance) {
         Some((_, row)) => {

@@ -30,16 +30,22 @@ pub fn or_auto<T>(text: &str, parse: impl FnOnce(&str) -> Parsed<T>) -> Parsed<O
     }
 }
 
-/// Splits "1,024.5 MiB" into 1024.5 and "mib".
-fn quantity(text: &str) -> Parsed<(f64, String)> {
+/// Splits "1,024.5 MiB" into 1024.5 and "mib". `alone_is_whole` says that a number with no unit
+/// cannot be a fraction, so that "1,024" has only one reading.
+fn quantity(text: &str, alone_is_whole: bool) -> Parsed<(f64, String)> {
     let text = text.trim().to_lowercase();
     if text.starts_with(['-', '\u{2212}']) {
         return Err("is negative".into());
     }
     let unit = text.rsplit(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
     let number = text[..text.len() - unit.len()].trim().replace('_', "");
-    let number = ungrouped(&number)?;
-    match number.parse::<f64>() {
+    let in_bytes = matches!(unit, "b" | "byte" | "bytes");
+    let may_be_fraction = if unit.is_empty() { !alone_is_whole } else { !in_bytes };
+    let grouped = ungrouped(&number)?;
+    if may_be_fraction && number.matches(',').count() == 1 && !number.contains('.') {
+        return Err("has a comma that could mark either thousands or a fraction".into());
+    }
+    match grouped.parse::<f64>() {
         Ok(value) if value.is_finite() => Ok((value, unit.into())),
         _ => Err("is not a number".into()),
     }
@@ -61,7 +67,7 @@ fn ungrouped(number: &str) -> Parsed<String> {
 
 /// A whole number within `range`.
 pub fn count(text: &str, range: RangeInclusive<usize>) -> Parsed<usize> {
-    let (value, unit) = quantity(text)?;
+    let (value, unit) = quantity(text, true)?;
     if !unit.is_empty() || value.fract() != 0.0 {
         return Err("is not a whole number".into());
     }
@@ -82,7 +88,7 @@ fn within(
 
 /// A number of bytes within `range`. As in OpenSHMEM, every unit is a power of 1,024.
 pub fn size(text: &str, range: RangeInclusive<usize>) -> Parsed<usize> {
-    let (value, unit) = quantity(text)?;
+    let (value, unit) = quantity(text, true)?;
     let suffix = ["bytes", "byte", "b"].iter().find_map(|suffix| unit.strip_suffix(suffix));
     let power = match suffix.unwrap_or(&unit) {
         "" if value.fract() != 0.0 => return Err("is a fraction without a unit".into()),
@@ -104,7 +110,7 @@ pub fn show_size(bytes: usize) -> String {
 
 /// A time. A number alone is in units of `unit`; with no such unit, only zero may stand alone.
 pub fn duration(text: &str, unit: Option<Duration>) -> Parsed<Duration> {
-    let (value, typed) = quantity(text)?;
+    let (value, typed) = quantity(text, false)?;
     let seconds = match typed.as_str() {
         "" if value == 0.0 => 0.0,
         "" => unit.ok_or("has no unit")?.as_secs_f64(),

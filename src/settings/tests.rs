@@ -27,6 +27,7 @@ fn spellings_of_a_value_agree() {
         ("FARPUT_HEAP_SIZE", "512 MiB", &["536,870,912", "536_870_912 bytes", "\"512M\""]),
         ("FARPUT_HEAP_SIZE", "512 MiB", &["5.12e2M", "512\u{a0}MiB", "524 288 k", "512 megabytes"]),
         ("FARPUT_HEAP_SIZE", "256 MiB", &["", "  ", "''"]),
+        ("FARPUT_RING_SIZE", "64 KiB", &["65,536", "65,536 B"]),
         ("FARPUT_BACKEND", "ipc", &["IPC", " ipc ", "'Ipc'"]),
         ("FARPUT_BACKEND", "ro-mpi", &["ro_mpi", "RO-MPI", "ro mpi", "RoMpi"]),
         ("FARPUT_TIMEOUT", "90s", &["90", "90 s", "1.5min", "90000MS", "90 Seconds"]),
@@ -60,6 +61,8 @@ fn a_wrong_value_is_named_with_its_cause_and_the_right_form() {
     for (name, typed, cause) in [
         ("FARPUT_HEAP_SIZE", "1,5G", "comma"),
         ("FARPUT_HEAP_SIZE", "0,500G", "comma"),
+        ("FARPUT_HEAP_SIZE", "1,500M", "either thousands or a fraction"),
+        ("FARPUT_TIMEOUT", "1,500", "either thousands or a fraction"),
         ("FARPUT_HEAP_SIZE", "12 parsecs", "unknown unit"),
         ("FARPUT_HEAP_SIZE", "-1", "negative"),
         ("FARPUT_HEAP_SIZE", "0.5", "without a unit"),
@@ -99,12 +102,20 @@ fn a_misspelt_name_draws_a_suggestion() {
         ("FARPUT_HEAPSIZE", "FARPUT_HEAP_SIZE"),
         ("FARPUT_HEAP_SZ", "FARPUT_HEAP_SIZE"),
         ("FARPUT_BAKEND", "FARPUT_BACKEND"),
+        ("FARPUT_TIMEOUT_MS", "FARPUT_TIMEOUT"),
+        ("FARPUT_LOG_LEVEL", "FARPUT_LOG"),
         ("farput_timeout", "FARPUT_TIMEOUT"),
         ("FARPUT_PROXY_THREAD", "FARPUT_PROXY_THREADS"),
     ] {
         assert!(refusal(typed, "1").contains(&format!("did you mean {meant},")), "{typed}");
     }
-    resolve(&[("FARPUT_HOME", "/opt"), ("FARPUT_ROOT", "/opt"), ("FARPUT_DIR", "/opt")]).unwrap();
+    resolve(&[
+        ("FARPUT_HOME", "/opt"),
+        ("FARPUT_ROOT", "/opt"),
+        ("FARPUT_DIR", "/opt"),
+        ("FARPUT_INC", "/opt"),
+    ])
+    .unwrap();
 }
 
 #[test]

@@ -117,10 +117,10 @@ impl Socket {
 
     /// The next caller, if one is waiting.
     pub fn accept(&self) -> io::Result<Option<Self>> {
-        use io::ErrorKind::{ConnectionAborted, WouldBlock};
         match Self::open(self.is_tcp, || net::accept_with(self, FLAGS)) {
-            Err(error) if matches!(error.kind(), WouldBlock | ConnectionAborted) => Ok(None),
-            accepted => accepted?.tuned().map(Some),
+            Err(error) if error.kind() == io::ErrorKind::QuotaExceeded => Err(error),
+            // Any other error may be the caller's doing, and so must not end the job.
+            accepted => Ok(accepted.and_then(Self::tuned).ok()),
         }
     }
 
