@@ -1,4 +1,4 @@
-//! Compiles the two MPI constants that the `mpi` crate lacks. They are macros, so only C can read them.
+//! Compiles the MPI constants that the `mpi` crate lacks. Each library defines them in its own way.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -6,7 +6,8 @@ fn main() {
     {
         const SOURCE: &str = "#include <mpi.h>\n\
             MPI_Op farput_mpi_replace(void) { return MPI_REPLACE; }\n\
-            MPI_Op farput_mpi_no_op(void) { return MPI_NO_OP; }\n";
+            MPI_Op farput_mpi_no_op(void) { return MPI_NO_OP; }\n\
+            int farput_mpi_unified(void) { return MPI_WIN_UNIFIED; }\n";
         let library = build_probe_mpi::probe().expect(
             "the feature ro-mpi needs an MPI library: install libopenmpi-dev or libmpich-dev, or set MPICC",
         );

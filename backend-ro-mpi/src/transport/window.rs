@@ -12,6 +12,7 @@ use super::library::{Guard, call, output, text};
 unsafe extern "C" {
     safe fn farput_mpi_replace() -> ffi::MPI_Op;
     safe fn farput_mpi_no_op() -> ffi::MPI_Op;
+    safe fn farput_mpi_unified() -> c_int;
 }
 
 const NO_WINDOW: Error = Error::Unsupported {
@@ -58,7 +59,7 @@ impl Window {
             let (mut model, mut known) = (null_mut::<c_int>(), 0);
             let key = ffi::MPI_WIN_MODEL as c_int;
             call!(MPI_Win_get_attr(window, key, (&raw mut model).cast(), &mut known))?;
-            if known == 0 || *model != ffi::MPI_WIN_UNIFIED as c_int {
+            if known == 0 || *model != farput_mpi_unified() {
                 return Err(Error::Unsupported {
                     what: "an MPI library whose windows are copies of memory (MPI_WIN_SEPARATE)",
                     remedy: "use one with the unified memory model, such as Open MPI or MPICH",

@@ -52,10 +52,13 @@ pub fn become_launcher(options: &Options) -> Result<ExitCode> {
 
 /// What makes the launcher with this `--version` act as `farput run` does: on this machine, with
 /// any number of PEs, unbound, and for any user.
-fn launcher_options(version: &str, label: bool) -> Vec<&'static str> {
+fn launcher_options(version: &str, label: bool) -> Vec<String> {
+    // Open MPI's waits yield the core only where PEs outnumber the slots.
+    let slots =
+        format!("localhost:{}", std::thread::available_parallelism().map_or(1, usize::from));
     let mut chosen = Vec::new();
     if version.contains("Open MPI") || version.contains("OpenRTE") {
-        chosen.extend(["--host", "localhost", "--oversubscribe", "--bind-to", "none"]);
+        chosen.extend(["--host", &slots, "--oversubscribe", "--bind-to", "none"]);
         chosen.extend(["--mca", "oob_tcp_if_include", "lo"]);
         chosen.extend(geteuid().is_root().then_some("--allow-run-as-root"));
         chosen.extend(label.then_some("--tag-output"));
@@ -63,7 +66,7 @@ fn launcher_options(version: &str, label: bool) -> Vec<&'static str> {
         chosen.extend(["-hosts", "localhost"]);
         chosen.extend(label.then_some("-prepend-rank"));
     }
-    chosen
+    chosen.into_iter().map(String::from).collect()
 }
 
 /// Becomes one PE, under `mpirun`. It returns only if it cannot.
