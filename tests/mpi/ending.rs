@@ -4,6 +4,11 @@ use std::time::Duration;
 use std::{fs, process, thread};
 
 use farput::{Compare, CoreError, PeerState};
+use farput_backend_ipc::{Ipc, SharedMemory};
+use farput_backend_ro_mpi::{Communicator, Mpi};
+use farput_core::{
+    Block, Bootstrap, Capabilities, Endpoint, Parts, Peer, Segment, Transport, Wait, World,
+};
 
 use crate::launch::{Launch, builder};
 use crate::operations::pass_around;
@@ -118,5 +123,54 @@ fn a_disagreement_fails_every_rank_and_leaves_mpi_usable() {
         let error = builder().heap_size((1 + rank) << 20).start().unwrap_err().to_string();
         assert!(error.contains("FARPUT_HEAP_SIZE"), "{error}");
         pass_around(&builder().start().unwrap());
+    });
+}
+
+/// Stands in for shared memory, and cannot attach on PE 1.
+struct Broken;
+
+// SAFETY: it maps nothing, and its endpoint is that of a transport with no segment.
+unsafe impl Transport for Broken {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::MINIMAL
+    }
+
+    fn open(&self) -> farput_core::Result<impl Endpoint + '_> {
+        Box::leak(Box::new(Ipc::new())).open()
+    }
+
+    unsafe fn attach(&self, _: &Segment, members: &mut dyn Bootstrap) -> farput_core::Result<()> {
+        if members.rank() == 1 { Err(CoreError::Stopped) } else { Ok(()) }
+    }
+
+    fn detach(&self, _: &Segment) {}
+}
+
+/// Detaching from MPI waits for the other PEs, so they must hear of the failure first.
+#[test]
+fn a_failure_of_shared_memory_on_one_pe_fails_all_without_a_hang() {
+    struct Yield;
+    impl Wait for Yield {
+        fn pause(&self, _: u32) {
+            thread::yield_now();
+        }
+        fn now(&self) -> Duration {
+            Duration::ZERO
+        }
+    }
+    Launch::of(2).run(|| {
+        let mut others = Communicator::world(Duration::from_secs(60)).unwrap();
+        let mpi = Mpi::new(Communicator::world(Duration::from_secs(60)).unwrap()).unwrap();
+        let (mut endpoint, memory) = (mpi.open().unwrap(), SharedMemory::new());
+        let (mut peers, mut blocks) = ([Peer::default(), Peer::default()], [Block::default()]);
+        let mut parts =
+            Parts::new(&mpi, &mut endpoint, &memory, &Yield, &mut peers, &mut blocks, 4096);
+        parts.nearby = Some(&Broken);
+        // SAFETY: no world is leaked.
+        let error = unsafe { World::new(parts, &mut others) }.unwrap_err();
+        assert_eq!(
+            error,
+            [CoreError::FailedElsewhere { pe: 1 }, CoreError::Stopped][others.rank()]
+        );
     });
 }

@@ -181,11 +181,15 @@ pub(crate) struct Transports<'a> {
     pe: usize,
     main: &'a dyn Transport,
     nearby: Option<&'a dyn Transport>,
-    attached: SpinMutex<[Option<Segment>; Segment::WINDOWS]>,
+    attached: SpinMutex<[Option<Attached>; Segment::WINDOWS]>,
 }
 
+/// A segment, and whether the main and the nearby transport hold it.
+type Attached = (Segment, [bool; 2]);
+
 impl Transports<'_> {
-    /// Attaches to both transports or to neither.
+    /// Attaches to both transports. Even after an error the segment must be detached, and only once
+    /// the other members have heard of it: a transport may wait for them as it detaches.
     ///
     /// # Safety
     ///
@@ -198,22 +202,17 @@ impl Transports<'_> {
         // Both are called whatever the first says, since other members gather in both.
         // SAFETY: the caller's promise is passed on, and `drop` detaches.
         let outcomes = [Some(self.main), self.nearby]
-            .map(|transport| transport.map(|t| (t, unsafe { t.attach(segment, members) })));
-        if let Some(error) = outcomes.iter().flatten().find_map(|(_, outcome)| outcome.err()) {
-            let attached = outcomes.iter().flatten().filter(|(_, outcome)| outcome.is_ok());
-            attached.for_each(|(transport, _)| transport.detach(segment));
-            return Err(error);
-        }
-        self.attached.lock()[Segment::window_of(segment.start)] = Some(*segment);
-        Ok(())
+            .map(|transport| transport.map(|t| unsafe { t.attach(segment, members) }));
+        let held = outcomes.map(|outcome| outcome == Some(Ok(())));
+        self.attached.lock()[Segment::window_of(segment.start)] = Some((*segment, held));
+        outcomes.into_iter().flatten().collect()
     }
 
     /// Detaches the segment that begins at `window`, if one does.
     pub(crate) fn detach(&self, window: usize) {
-        let segment = self.attached.lock()[window].take();
-        if let Some(segment) = segment {
-            self.main.detach(&segment);
-            self.nearby.inspect(|nearby| nearby.detach(&segment));
+        let Some((segment, held)) = self.attached.lock()[window].take() else { return };
+        for (transport, held) in [Some(self.main), self.nearby].into_iter().zip(held) {
+            transport.filter(|_| held).inspect(|transport| transport.detach(&segment));
         }
     }
 
