@@ -26,6 +26,11 @@ need_verbs() {
     need_packages libibverbs-dev librdmacm-dev pkg-config clang-14 libclang-14-dev
 }
 
+# need_mpi: installs what the crates need to build against Open MPI.
+need_mpi() {
+    need_packages libclang-dev libopenmpi-dev
+}
+
 # need_cuda: installs CUDA's compilers, which need no GPU, and sets `cuda` to their folder.
 need_cuda() {
     local site=$cache/cuda-13.0

@@ -21,6 +21,8 @@ pub struct Info {
     pub launcher: Option<(&'static str, usize, usize)>,
     /// Each with the reason why it cannot be used here, if there is one.
     pub backends: Vec<(Backend, Option<String>)>,
+    /// The MPI library that it is built with.
+    pub mpi: Option<String>,
     /// Their names, or why none can be used.
     pub gpus: Result<Vec<String>, String>,
     /// A name and an address, for each address.
@@ -93,6 +95,10 @@ impl Info {
                 .iter()
                 .map(|&b| (b, backend::obstacle(b, &values, true, true)))
                 .collect(),
+            #[cfg(feature = "ro-mpi")]
+            mpi: Some(crate::mpi::library_version()),
+            #[cfg(not(feature = "ro-mpi"))]
+            mpi: None,
             gpus: gpus(),
             interfaces: interfaces.map(|i| (i.name, i.addr.ip().to_string())).collect(),
             rdma_ports,

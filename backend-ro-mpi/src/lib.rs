@@ -7,4 +7,4 @@
 mod transport;
 
 #[cfg(feature = "transport")]
-pub use transport::{Communicator, Guard, Mpi, is_initialised, library_version, pause, prepare};
+pub use transport::{Communicator, Guard, Mpi, is_applications, library_version, pause, prepare};

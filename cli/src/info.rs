@@ -38,6 +38,7 @@ fn as_json(info: &Info) -> Value {
         "backends": each(&info.backends, |(backend, obstacle)| {
             json!({ "name": backend.to_string(), "usable": obstacle.is_none(), "reason": obstacle })
         }),
+        "mpi": info.mpi,
         "gpus": info.gpus.as_deref().unwrap_or_default(),
         "no_gpu_reason": info.gpus.as_ref().err(),
         "interfaces": each(&info.interfaces, |(name, ip)| json!({ "name": name, "address": ip })),
@@ -57,6 +58,7 @@ fn write_text(out: &mut impl Write, info: &Info) -> io::Result<()> {
         Some((name, rank, size)) => writeln!(out, "Launcher: {name}, PE {rank} of {size}")?,
         None => writeln!(out, "Launcher: none")?,
     }
+    info.mpi.iter().try_for_each(|library| writeln!(out, "MPI: {library}"))?;
     let backend = |(backend, obstacle): &(farput::Backend, Option<String>)| {
         let state = obstacle.as_ref().map_or("usable".into(), |why| format!("not usable: {why}"));
         [backend.to_string(), state]

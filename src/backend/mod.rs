@@ -64,7 +64,8 @@ pub(crate) fn obstacle(
         Backend::RoMpi if !cfg!(feature = "ro-mpi") => absent(),
         Backend::RoMpi => (!met_by_mpi).then(|| {
             "the PEs are not MPI ranks: run the program with mpirun or `farput run --backend ro-mpi`, \
-             and start the job with `start` or `start_with_communicator`"
+             and start the job with `start`, or with `start_with_communicator` if the program \
+             initialises MPI itself"
                 .into()
         }),
         #[cfg(feature = "ibverbs")]

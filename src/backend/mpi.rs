@@ -9,7 +9,7 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farput_backend_ro_mpi::{Communicator, Mpi};
+use farput_backend_ro_mpi::{Communicator, Mpi, is_applications};
 pub use farput_backend_ro_mpi::{Guard, library_version, pause, prepare};
 use farput_core::Bootstrap;
 
@@ -49,7 +49,10 @@ pub(crate) fn take_over(rendezvous: Rendezvous, settings: &Settings) -> Result<R
     }
     let launch = launcher::detect(&Environment::of_process(), settings)?;
     let wanted = match &launch {
-        Some(launch) if launch.can_start_mpi() => named || launch.may_span(),
+        // A program that calls MPI itself must pause farput, so it has to ask for this backend.
+        Some(launch) if launch.can_start_mpi() => {
+            named || (launch.may_span() && !is_applications())
+        }
         Some(launch) => named && launch.size == 1,
         None => named,
     };

@@ -95,6 +95,17 @@ fn jobs_start_and_end_at_once_from_two_threads() {
 }
 
 #[test]
+fn mpi_is_not_chosen_unasked_for_a_program_that_uses_it() {
+    Launch::of(2).run(|| {
+        let _universe = initialise(Threading::Serialized);
+        match Builder::new().start() {
+            Ok(job) => assert_eq!(job.backend(), Some(farput::Backend::Ipc)),
+            Err(error) => assert!(error.to_string().contains("start_with_communicator"), "{error}"),
+        }
+    });
+}
+
+#[test]
 fn too_low_a_thread_level_is_named() {
     Launch::of(2).run(|| {
         let universe = initialise(Threading::Funneled);

@@ -30,6 +30,10 @@ pub(super) fn finalise_at_exit() -> Result<()> {
     }
 }
 
+pub(super) fn is_ours() -> bool {
+    OWNER.load(Relaxed) != 0
+}
+
 /// Has the transport closed at exit, if it is still open then.
 pub(super) fn remember(transport: &Arc<Shared>) {
     let mut transports = TRANSPORTS.lock();

@@ -154,8 +154,13 @@ pub(super) fn reaches_gpus(_: &Guard) -> bool {
         })
 }
 
-/// Whether anyone in this process has initialised MPI.
-pub fn is_initialised() -> bool {
+/// Whether MPI has been initialised by the application, which may then be making calls of its own.
+pub fn is_applications() -> bool {
+    let _turn = pause();
+    is_initialised() && !exit::is_ours()
+}
+
+pub(super) fn is_initialised() -> bool {
     let _turn = pause();
     // SAFETY: MPI allows this call at any time.
     unsafe { output(|flag| call!(MPI_Initialized(flag))) }.is_ok_and(|flag| flag != 0)

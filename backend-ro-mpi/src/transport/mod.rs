@@ -29,7 +29,7 @@ pub use communicator::Communicator;
 use communicator::GiveUp;
 use engine::{DYNAMIC, Engine, Route};
 use library::Guarded;
-pub use library::{Guard, is_initialised, library_version, pause};
+pub use library::{Guard, is_applications, library_version, pause};
 use open_mpi::Atomics;
 pub use open_mpi::prepare;
 use window::Window;
