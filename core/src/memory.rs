@@ -63,6 +63,13 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
     let (source, destination) = (source.as_ptr(), destination.as_ptr());
     cfg_if::cfg_if! {
         if #[cfg(all(target_arch = "x86_64", not(windows)))] {
+            if len == 8 {
+                // SAFETY: both are valid for 8 bytes, and these moves need no alignment.
+                return unsafe {
+                    core::arch::asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg) _, in(reg) source,
+                        in(reg) destination, options(nostack, preserves_flags));
+                };
+            }
             // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
             unsafe {
                 core::arch::asm!("call {}", in(reg) routine, in("rdi") destination,
@@ -89,6 +96,18 @@ pub(crate) fn prefetch(address: NonNull<u8>) {
     unsafe {
         use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address.as_ptr().cast());
+    }
+    let _ = address;
+}
+
+/// Starts taking the cache line of `address` away from the other cores that hold it. A plain
+/// prefetch would leave them their copies, and the write to wait for those.
+#[inline(always)]
+pub(crate) fn claim<T>(address: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is only a hint, which the few CPUs that lack this one ignore.
+    unsafe {
+        core::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
 }

@@ -47,6 +47,12 @@ impl<'q> Ring<'q> {
         &self.words.as_chunks().0[index as usize & (self.units - 1)]
     }
 
+    /// Readies the cache for a write to the unit with this index.
+    #[inline(always)]
+    pub(super) fn claim(&self, index: u64, unit_words: usize) {
+        crate::memory::claim(&self.words[(index as usize & (self.units - 1)) * unit_words]);
+    }
+
     /// 1 on the first lap, 0 on the second, and so on, so that a zeroed ring is empty.
     #[inline(always)]
     pub fn lap(&self, index: u64) -> u64 {

@@ -266,24 +266,25 @@ impl Encode for Native {
             _ if command.reply == Some(0) => return unfit("a reply's token cannot be 0"),
             _ => {}
         }
-        let (first, rest) = cells(command);
-        let offsets = rest.iter().flatten().fold(first.offset, |bits, cell| bits | cell.offset);
+        let (first, [second, third]) = cells(command);
+        let offset_of = |cell: Option<Cell>| cell.map_or(0, |cell| cell.offset);
+        let offsets = first.offset | offset_of(second) | offset_of(third);
         if first.pe >= MAX_PES {
             return Err(Error::BadPe { pe: first.pe, size: MAX_PES });
         }
         if offsets >> OFFSET_BITS != 0 {
             return unfit("an offset or a token has at most 40 bits");
         }
-        Ok(1 + rest.iter().flatten().count() as u64)
+        Ok(1 + u64::from(second.is_some()) + u64::from(third.is_some()))
     }
 
     #[inline(always)]
     fn write(ring: &Ring<'_>, index: u64, command: &Command) {
-        let (first, rest) = cells(command);
+        // Written out, since a loop keeps the compiler from dropping the cells that are absent.
+        let (first, [second, third]) = cells(command);
         first.store(ring, index);
-        for (nth, cell) in (1..).zip(rest.iter().flatten()) {
-            cell.store(ring, index.wrapping_add(nth));
-        }
+        second.inspect(|cell| cell.store(ring, index.wrapping_add(1)));
+        third.inspect(|cell| cell.store(ring, index.wrapping_add(2)));
     }
 
     fn expect(ring: &Ring<'_>, slot: usize) -> u64 {

@@ -6,6 +6,10 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::{Encode, Ring};
 use crate::{Command, Result, Start};
 
+/// How far ahead a producer asks for the ring's cache lines. Each reservation waits for the writes
+/// before it, so without this every new line would cost a trip to the consumer's core.
+const CLAIM_AHEAD_WORDS: usize = 128;
+
 /// Writes commands into a ring. Each thread clones its own.
 #[derive(Debug)]
 pub struct Producer<'q, F> {
@@ -32,6 +36,11 @@ impl<'q, F: Encode> Producer<'q, F> {
     pub fn push(&mut self, command: &Command) -> Result<Start> {
         let Some(index) = self.reserve(F::units(command)?) else { return Ok(Start::Busy) };
         F::write(&self.ring, index, command);
+        let ahead = index.wrapping_add(CLAIM_AHEAD_WORDS.div_ceil(F::UNIT_WORDS) as u64);
+        // Space that the consumer has yet to read is better left in its cache.
+        if ahead.wrapping_sub(self.read_index) < self.ring.units() {
+            self.ring.claim(ahead, F::UNIT_WORDS);
+        }
         self.ring.flush();
         Ok(Start::Started)
     }
