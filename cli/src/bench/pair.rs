@@ -26,7 +26,7 @@ pub fn words<'a>(
     Ok(context.address(array, pe)?.map(view))
 }
 
-/// Calls `memcpy` `count` times, and `after` after each.
+/// Copies `count` times, with `memcpy` unless it is a single word, and calls `after` after each.
 ///
 /// # Safety
 ///
@@ -34,6 +34,12 @@ pub fn words<'a>(
 #[inline(always)]
 pub unsafe fn copy(from: *const u64, to: *mut u64, words: usize, count: u64, after: impl Fn()) {
     let words = black_box(words);
+    if words == 1 {
+        // SAFETY: the caller vouches for both sides.
+        return (0..count)
+            .map(|_| unsafe { to.write_volatile(from.read_volatile()) })
+            .for_each(|()| after());
+    }
     for _ in 0..count {
         // SAFETY: the caller vouches for both sides.
         unsafe { from.copy_to_nonoverlapping(black_box(to), words) };

@@ -32,8 +32,8 @@ pub fn latency(bench: &mut Bench, job: &Job) -> Result<()> {
         }
         for bytes in [8, 64, 512, 4 << 10, 64 << 10] {
             for (name, floor, (ours, plain)) in [
-                ("put and quiet", "memcpy and fence", link.put::<true>(bench, bytes)?),
-                ("get", "memcpy", link.get(bench, bytes)?),
+                ("put and quiet", "copy and fence", link.put::<true>(bench, bytes)?),
+                ("get", "copy", link.get(bench, bytes)?),
             ] {
                 let row = Row::new(format!("{name}, {}", show_size(bytes)), ours, "ns");
                 bench.add(row.beside(floor, plain).target((bytes == 8).then_some(SCALAR_TARGET)));
@@ -51,7 +51,7 @@ pub fn rate(bench: &mut Bench, job: &Job) -> Result<()> {
         bench.add(row("p, 8 bytes".into(), "store", link.store::<false>(bench)?));
         for bytes in [8, 64, 256, 1024] {
             let name = format!("put, {}", show_size(bytes));
-            bench.add(row(name, "memcpy", link.put::<false>(bench, bytes)?));
+            bench.add(row(name, "copy", link.put::<false>(bench, bytes)?));
         }
         Ok(())
     })

@@ -38,7 +38,9 @@ impl Context<'_> {
         }
         let mut old = T::zeroed();
         // SAFETY: `old` outlives the call, and a variable is aligned.
-        unsafe { self.perform_remote(self.atomic_work(on, atomic, Some(&mut old), pe)?) }?;
+        unsafe {
+            self.spilled().perform_remote(self.atomic_work(on, atomic, Some(&mut old), pe)?)
+        }?;
         Ok(old)
     }
 

@@ -172,6 +172,13 @@ impl<'a> Context<'a> {
         Self { timeout: timeout.into(), ..*self }
     }
 
+    /// A copy for a slow path. If that were given the original's address, the compiler would keep
+    /// the original in memory, and the fast path would load it again for every operation.
+    #[inline(always)]
+    fn spilled(&self) -> Self {
+        Self { ..*self }
+    }
+
     /// Delivers this context's earlier puts and atomics to each PE before its later ones to that
     /// same PE. It completes nothing, and does not order gets.
     #[inline]
@@ -200,7 +207,7 @@ impl<'a> Context<'a> {
 
     #[inline]
     fn quiet_at(&self, peers: Peers) -> Result<()> {
-        if self.quiet_locally() { Ok(()) } else { self.quiet_link(peers) }
+        if self.quiet_locally() { Ok(()) } else { self.spilled().quiet_link(peers) }
     }
 
     /// Completes stores to mapped peers, and says whether nothing else is in flight.
@@ -215,7 +222,7 @@ impl<'a> Context<'a> {
     }
 
     #[inline(never)]
-    fn quiet_link(&self, peers: Peers) -> Result<()> {
+    fn quiet_link(self, peers: Peers) -> Result<()> {
         self.block(async |task| task.quiet(peers).await)
     }
 

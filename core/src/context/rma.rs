@@ -18,7 +18,11 @@ impl Context<'_> {
     pub(super) unsafe fn perform(&self, work: Work) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         unsafe {
-            if self.try_mapped(&work) { Ok(()) } else { self.perform_remote(Work { ..work }) }
+            if self.try_mapped(&work) {
+                Ok(())
+            } else {
+                self.spilled().perform_remote(Work { ..work })
+            }
         }
     }
 
@@ -27,7 +31,7 @@ impl Context<'_> {
     /// As for [`perform`](Self::perform).
     #[cold]
     #[inline(never)]
-    pub(super) unsafe fn perform_remote(&self, work: Work) -> Result<()> {
+    pub(super) unsafe fn perform_remote(self, work: Work) -> Result<()> {
         let start = async |task: &super::task::Task<'_>| {
             // SAFETY: a buffer is lent for as long as the operation uses it.
             unsafe { task.start(work, false) }.await.map(drop)
@@ -86,13 +90,13 @@ impl Context<'_> {
         match self.mapped(&Work::new(pe, offset, Transfer::Store { value: 0, len })) {
             // SAFETY: a variable is aligned, and this one is mapped.
             Some(source) => Ok(T::from_word(unsafe { load(source, len) })),
-            None => self.g_remote(offset, pe),
+            None => self.spilled().g_remote(offset, pe),
         }
     }
 
     #[cold]
     #[inline(never)]
-    pub(super) fn g_remote<T: Scalar>(&self, offset: u64, pe: usize) -> Result<T> {
+    pub(super) fn g_remote<T: Scalar>(self, offset: u64, pe: usize) -> Result<T> {
         let mut value = T::zeroed();
         let transfer =
             Transfer::Get { destination: NonNull::from(&mut value).cast(), len: size_of::<T>() };
@@ -103,7 +107,7 @@ impl Context<'_> {
 
     /// Copies `data` to the start of `to` on `pe`. On return `data` may be reused, but it may not
     /// have arrived.
-    #[inline]
+    #[inline(always)]
     pub fn put<'s, T: Element>(
         &self,
         to: impl Into<Slice<'s, T>>,
@@ -115,7 +119,7 @@ impl Context<'_> {
     }
 
     /// Fills `into` from the start of `from` on `pe`.
-    #[inline]
+    #[inline(always)]
     pub fn get<'s, T: Element>(
         &self,
         into: &mut [T],
