@@ -41,8 +41,12 @@ fn alone_it_runs_every_section_and_prints_only_json() {
     for name in ["latency", "rate", "bandwidth", "collectives", "memory", "ring", "proxy"] {
         assert!(sections.contains(&name), "{sections:?}");
     }
-    let rows = report["sections"][0]["rows"].as_array().unwrap();
-    assert!(rows.iter().all(|row| row["ratio"].is_f64()), "a mapped peer has every floor");
+    let latency = sections.iter().position(|&name| name == "latency").unwrap();
+    let rows = report["sections"][latency]["rows"].as_array().unwrap();
+    assert!(
+        !rows.is_empty() && rows.iter().all(|row| row["ratio"].is_f64()),
+        "a mapped peer has every floor"
+    );
 }
 
 #[test]

@@ -23,6 +23,10 @@ fn kibibytes_held() -> Option<u64> {
 
 /// The mean over a launched job's processes, once each has written to every other.
 pub fn footprint(bench: &mut Bench, job: &Job) -> Result<()> {
+    if !bench.launched {
+        bench.skip("it needs a launcher's processes; the `memory` section starts its own");
+        return Ok(());
+    }
     let (context, team) = (job.context(), job.context().team_world());
     let (me, size) = (context.pe(), context.size());
     let (senders, total) = (context.alloc::<u64>(size)?, context.alloc::<u64>(2)?);

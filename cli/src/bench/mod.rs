@@ -26,13 +26,14 @@ use report::{Outcome, Report, Row};
 
 #[rustfmt::skip]
 const SECTIONS: &[Section] = &[
+    // First, before the others have allocated anything.
+    Section::in_job("footprint", "Memory that each PE of this job holds", memory::footprint),
     Section::in_job("latency", "One operation at a time, from the host", transfers::latency),
     Section::in_job("rate", "Streams of small puts, from the host", transfers::rate),
     Section::in_job("bandwidth", "Streams of large puts and gets, from the host", transfers::bandwidth),
     Section::in_job("collectives", "Ping-pong and collectives, from the host", collectives::run),
     #[cfg(feature = "ro-mpi")]
     Section::in_job("mpi", "The MPI transport, beside plain one-sided MPI", mpi::run),
-    Section::in_job("footprint", "Memory that each PE of this job holds", memory::footprint),
     Section::alone("memory", "Memory of each PE as a job on this machine grows", memory::growth),
     Section::alone("ring", "The ring between two CPU threads, beside other queues", ring::run),
     Section::alone("proxy", "A proxy thread, busy and idle", proxy::run),
@@ -135,6 +136,8 @@ impl clap::ValueEnum for Section {
 struct Bench {
     /// Whether only the data matters, so that the section should do as little as it can.
     quick: bool,
+    /// Whether a launcher started the PEs, so that each is a process.
+    launched: bool,
     /// Never empty. Cores that share their hardware with an earlier one come last.
     cores: Vec<usize>,
     outcome: Outcome,
@@ -158,18 +161,19 @@ impl Bench {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let cores = cores::choose(options.cores.as_deref())?;
-    let bench = Bench { quick: options.quick, cores, outcome: Outcome::default() };
     let builder = options.backend.into_iter().fold(Builder::new(), Builder::backend);
     let job = builder.start()?;
     let (backend, pe, size) = (job.backend(), job.context().pe(), job.context().size());
     let job = (size > 1).then_some(job);
+    let (quick, launched) = (options.quick, job.is_some());
+    let bench = Bench { quick, launched, cores, outcome: Outcome::default() };
 
-    let by_default = |section: &&Section| job.is_none() || matches!(section.body, Body::InJob(_));
+    let by_default = |section: &&Section| !launched || matches!(section.body, Body::InJob(_));
     let sections: Vec<&Section> = match &options.sections[..] {
         [] => SECTIONS.iter().filter(by_default).collect(),
         named => named.iter().collect(),
     };
-    let report = (pe == 0).then(|| Report::start(options, backend, size.max(2), job.is_some()));
+    let report = (pe == 0).then(|| Report::start(options, backend, size.max(2), launched));
     let mut report = report.transpose()?;
     for section in sections {
         let outcome = match &job {
