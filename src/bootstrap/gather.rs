@@ -24,20 +24,28 @@ pub(super) trait Links: Send {
 pub(super) struct Mailbox {
     pub rank: usize,
     pub liveness: Arc<Liveness>,
-    parts: Mutex<Vec<VecDeque<Vec<u8>>>>,
+    slots: Mutex<Vec<Slot>>,
     news: Condvar,
+}
+
+/// What has come from one PE.
+#[derive(Clone, Debug, Default)]
+struct Slot {
+    parts: VecDeque<Vec<u8>>,
+    /// No more will. Another PE's word that this one has failed can overtake its last part.
+    is_closed: bool,
 }
 
 impl Mailbox {
     pub fn new(rank: usize, size: usize, liveness: Liveness) -> Self {
-        let parts = Mutex::new(vec![VecDeque::new(); size]);
-        Self { rank, liveness: Arc::new(liveness), parts, news: Condvar::new() }
+        let slots = Mutex::new(vec![Slot::default(); size]);
+        Self { rank, liveness: Arc::new(liveness), slots, news: Condvar::new() }
     }
 
     pub fn deliver(&self, from: usize, part: Vec<u8>) {
-        let mut parts = lock(&self.parts);
-        parts[from].push_back(part);
-        if parts.iter().all(|queue| !queue.is_empty()) {
+        let mut slots = lock(&self.slots);
+        slots[from].parts.push_back(part);
+        if slots.iter().all(|slot| !slot.parts.is_empty()) {
             self.news.notify_all();
         }
     }
@@ -49,20 +57,19 @@ impl Mailbox {
             self.liveness.record(cause, PeerState::Failed);
         }
         self.liveness.record(pe, departure.state);
-        // A collector holds the lock from looking until sleeping, so it cannot miss this.
-        let _parts = lock(&self.parts);
+        lock(&self.slots)[pe].is_closed = true;
         self.news.notify_all();
     }
 
     /// Takes one part from every PE.
     fn collect(&self, deadline: Deadline) -> Result<Vec<Vec<u8>>> {
-        let mut parts = lock(&self.parts);
+        let mut slots = lock(&self.slots);
         loop {
-            let awaited = || (0..parts.len()).filter(|pe| parts[*pe].is_empty());
+            let awaited = || (0..slots.len()).filter(|pe| slots[*pe].parts.is_empty());
             let Some(late) = awaited().next() else {
-                return Ok(parts.iter_mut().filter_map(VecDeque::pop_front).collect());
+                return Ok(slots.iter_mut().filter_map(|slot| slot.parts.pop_front()).collect());
             };
-            if let Some(pe) = awaited().find(|pe| self.liveness.peer(*pe) != PeerState::Running) {
+            if let Some(pe) = awaited().find(|pe| slots[*pe].is_closed) {
                 return Err(match self.liveness.first_failure() {
                     Some(pe) => Error::PeerFailed { pe },
                     None => Error::PeerFinished { pe },
@@ -72,8 +79,8 @@ impl Mailbox {
                 let awaited = Awaited::Collective { pe: late };
                 return Err(Error::Timeout { awaited, after: deadline.limit });
             }
-            let woken = self.news.wait_timeout(parts, deadline.left());
-            parts = woken.unwrap_or_else(PoisonError::into_inner).0;
+            let woken = self.news.wait_timeout(slots, deadline.left());
+            slots = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
     }
 }
@@ -145,4 +152,15 @@ impl<L: Links> Bootstrap for Gather<L> {
         }
         self.broken.map_or(Ok(()), Err)
     }
+}
+
+#[test]
+fn a_last_part_still_counts_after_word_of_its_senders_failure() {
+    let pause = crate::liveness::Pause::new(crate::Spin::Forever, 0, 0);
+    let mailbox = Mailbox::new(0, 3, Liveness::new(3, pause));
+    (0..2).for_each(|pe| mailbox.deliver(pe, vec![pe as u8]));
+    mailbox.depart(1, Departure { state: PeerState::Failed, cause: Some(2) });
+    assert!(matches!(mailbox.collect(Deadline::now()), Err(Error::Timeout { .. })));
+    mailbox.deliver(2, vec![2]);
+    assert_eq!(mailbox.collect(Deadline::now()), Ok(vec![vec![0], vec![1], vec![2]]));
 }
