@@ -5,6 +5,8 @@
 
 mod collectives;
 mod cores;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod memory;
 #[cfg(feature = "ro-mpi")]
 mod mpi;
@@ -38,6 +40,8 @@ const SECTIONS: &[Section] = &[
     Section::alone("ring", "The ring between two CPU threads, beside other queues", ring::run),
     Section::alone("proxy", "A proxy thread, busy and idle", proxy::run),
     Section::alone("startup", "Starting and ending a job, and noticing a death", startup::run),
+    #[cfg(feature = "cuda")]
+    Section::alone("gpu", "From a kernel, through the proxy, to a peer's host heap", gpu::run),
 ];
 
 #[derive(clap::Args)]

@@ -18,6 +18,9 @@ pub enum Target {
     Within(f64),
     /// Less than this, in the row's unit.
     Under(f64),
+    /// More than this, in the row's unit.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU's rows have one"))]
+    Over(f64),
 }
 
 /// One figure, beside the floor or peer that was measured with it.
@@ -57,6 +60,7 @@ impl Row {
                 let excess = self.value - self.reference.as_ref()?.1;
                 (format!("<= +{margin} {}", self.unit), excess <= margin)
             }
+            Target::Over(limit) => (format!("> {limit} {}", self.unit), self.value > limit),
             Target::Under(limit) => (format!("< {limit} {}", self.unit), self.value < limit),
         })
     }

@@ -214,7 +214,7 @@ class Context {
         }
         const detail::Monitor monitor = detail::monitor_of(handle_);
         Status status = Status::Ok;
-        for (detail::Watch watch;; detail::between_polls()) {
+        for (detail::Watch watch;; watch.pause()) {
             // Read once more after bad news: a peer may have written just before it failed.
             const T seen =
                 detail::from_word<T>({detail::acquire_host<sizeof(T)>(variable), Status::Ok}).value;

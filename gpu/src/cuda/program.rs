@@ -166,6 +166,11 @@ impl Cuda {
 }
 
 impl Program {
+    /// The GPU that it is loaded on.
+    pub fn gpu(&self) -> &Arc<Cuda> {
+        &self.cuda
+    }
+
     /// Loads a kernel's code now. CUDA otherwise does so at the first launch, and may then wait for
     /// running kernels: PEs that share a process call this before any of them launches.
     pub fn prepare(&self, name: &str) -> Result<()> {

@@ -102,7 +102,7 @@ inline void nap(u32 /*nanoseconds*/) { std::this_thread::yield(); }
 inline void linger(u32 /*cycles*/) {}
 
 // The proxy may need this very core.
-inline void between_polls() { std::this_thread::yield(); }
+inline void between_polls(u32 /*polls*/) { std::this_thread::yield(); }
 
 inline u32 block_number() {
     static u64 threads = 0;

@@ -128,8 +128,13 @@ FARPUT_DEVICE void linger(u32 cycles) {
     }
 }
 
-// Between two polls of host memory, each of which takes a trip across the bus.
-FARPUT_DEVICE void between_polls() {}
+// A lane that only spins can starve the rest of its warp, one of whom may hold the very place in
+// the ring that it is waiting behind. A nap lets them run.
+FARPUT_DEVICE void between_polls(u32 polls) {
+    if (polls > 2) {
+        nap(32);
+    }
+}
 
 FARPUT_DEVICE u32 block_number() {
     return (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;

@@ -8,9 +8,6 @@
 #ifndef FARPUT_FIRST_POLL_CYCLES
 #define FARPUT_FIRST_POLL_CYCLES 700
 #endif
-#ifndef FARPUT_QUIET_POLL_CYCLES
-#define FARPUT_QUIET_POLL_CYCLES 0
-#endif
 #ifndef FARPUT_NAP
 #define FARPUT_NAP 16000
 #endif
@@ -50,7 +47,7 @@ FARPUT_OUTLINED Status wait_for_room(Monitor monitor, RingState* state, const Qu
         if (missing <= 2048 && try_to_poll(&state->polling_read)) {
             raise_device(&state->read_index, acquire_host<8>(&descriptor->read_index));
             store_device(&state->polling_read, 0);
-            between_polls();
+            watch.pause();
         } else {
             nap(missing < LONGEST_NAP_NS ? 256 + static_cast<u32>(missing) : LONGEST_NAP_NS);
         }
@@ -87,7 +84,7 @@ FARPUT_OUTLINED Result<u64> wait_for_reply(Monitor monitor, const u64* reply, u6
         if ((tag & LAST_GENERATION) == generation && high >> REPLY_GENERATION_SHIFT == tag) {
             return {high << 32 | static_cast<u32>(low), status_of(low >> REPLY_STATUS_SHIFT)};
         }
-        between_polls();
+        watch.pause();
     }
     return {0, status};
 }
@@ -104,9 +101,6 @@ FARPUT_DEVICE Status alarm(Monitor monitor, const RingState* state) {
 FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, RingState* state, u64 end,
                                            u64 completed) {
     Watch watch;
-    if (completed >> 1 < end) {
-        linger(FARPUT_QUIET_POLL_CYCLES);
-    }
     for (u32 polls = 0; completed >> 1 < end; ++polls) {
         // A long wait may be a whole grid's, so then one thread polls for all.
         const bool crowded = polls >= 4;
@@ -125,7 +119,7 @@ FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, RingState* state, u6
             if (status != Status::Ok) {
                 return status == Status::Timeout ? note_timeout(monitor, AWAITED_PROXY) : status;
             }
-            between_polls();
+            watch.pause();
         }
     }
     return (completed & 1) == 0 ? Status::Ok : alarm(monitor, state);

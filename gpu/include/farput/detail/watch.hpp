@@ -117,7 +117,11 @@ class Watch {
         return cause == Status::Timeout ? stop(monitor, cause, 0, monitor.timeout_ns, 0) : cause;
     }
 
+    // Call it between two polls.
+    FARPUT_DEVICE void pause() { between_polls(++polls_); }
+
   private:
+    u32 polls_ = 0;
     u64 start_ = 0;
     u64 last_ = 0;
 };
