@@ -92,10 +92,10 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
 #[inline(always)]
 pub(crate) fn prefetch(address: NonNull<u8>) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is only a hint, and every x86-64 CPU has it.
+    // SAFETY: it is only a hint, which the few x86-64 CPUs that lack it ignore. A prefetch for
+    // reading would leave a line that the target has read shared, and the store would still miss.
     unsafe {
-        use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address.as_ptr().cast());
+        core::arch::asm!("prefetchw [{}]", in(reg) address.addr().get(), options(nostack, nomem, preserves_flags));
     }
     let _ = address;
 }

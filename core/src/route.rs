@@ -62,6 +62,29 @@ pub(crate) enum Place {
     Nowhere,
 }
 
+/// One PE's mapped window, copied out of the table.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Window {
+    pe: usize,
+    start: u64,
+    words: u64,
+    base: NonNull<u8>,
+}
+
+impl Window {
+    pub(crate) const EMPTY: Self = Self { pe: 0, start: 0, words: 0, base: NonNull::dangling() };
+
+    /// The address of an 8-byte word, if it is aligned and in this window.
+    #[inline(always)]
+    pub(crate) fn word(&self, pe: usize, offset: u64) -> Option<NonNull<u8>> {
+        let within = offset.wrapping_sub(self.start);
+        // The rotation makes a misaligned offset huge.
+        let inside = pe == self.pe && within.rotate_right(3) < self.words;
+        // SAFETY: the word is within the mapping.
+        inside.then(|| unsafe { self.base.add(within as usize) })
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Routes<'a> {
     pub(crate) peers: &'a [Peer],
@@ -98,6 +121,15 @@ impl<'a> Routes<'a> {
             Place::Mapped(address) => Some(address),
             Place::Remote | Place::Nowhere => None,
         }
+    }
+
+    /// The whole mapped window of `pe` that holds `offset`, for a run of accesses to it.
+    #[inline]
+    pub(crate) fn window(&self, pe: usize, offset: u64) -> Option<Window> {
+        let start = offset >> WINDOW_BITS << WINDOW_BITS;
+        let route = self.peers.get(pe)?.routes.get(Segment::window_of(offset))?;
+        let len = route.len.load(Relaxed).min(1 << WINDOW_BITS);
+        Some(Window { pe, start, words: len / 8, base: self.mapped(pe, start, len as usize)? })
     }
 
     /// Whether the CPU may execute atomics of this width on the mapped word at `offset`.

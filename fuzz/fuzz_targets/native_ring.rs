@@ -33,7 +33,8 @@ libfuzzer_sys::fuzz_target!(|input: (u64, Vec<[u64; 2]>)| {
     let mut taken = 0;
     while let Ok(Some((command, units))) = Native.read(&ring, first_index.wrapping_add(taken)) {
         // The proxy's short cut for plain stores must agree with the full decoder.
-        if let Some(store) = Native.peek_store(&ring, first_index.wrapping_add(taken)) {
+        let index = first_index.wrapping_add(taken);
+        if let Some(store) = Native.peek_store(ring.unit::<2>(index), ring.lap(index)) {
             let (pe, offset, value) = (store.pe, store.offset, store.value);
             assert_eq!(command, Action::Store { pe, offset, value, len: 8 }.into());
         }

@@ -93,7 +93,8 @@ shared_struct! {
         /// Set while a thread refreshes a copy for all.
         polling_read: u64,
         polling_completed: u64,
-        polling_padding: [u64; 14],
+        polling_news: u64,
+        polling_padding: [u64; 13],
     }
 }
 
@@ -103,7 +104,8 @@ shared_struct! {
         /// Set by the first thread to stop the context, which then stores the status.
         stopping: u64,
         stopped: u64,
-        /// How many failed PEs have been acknowledged.
+        /// How many PEs are known to have failed, and how many of those are acknowledged.
+        failures: u64,
         acknowledged: u64,
     }
 }

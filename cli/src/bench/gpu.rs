@@ -244,9 +244,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
             return Ok(());
         }
     };
-    let defines = std::env::var("DEFINES").unwrap_or_default();
-    let program =
-        &cuda.compile(include_str!("gpu.cu"), &defines.split_whitespace().collect::<Vec<_>>())?;
+    let program = &cuda.compile(include_str!("gpu.cu"), &[])?;
     let proxies = |count: usize| {
         Builder::new()
             .proxy_threads(count)
@@ -256,32 +254,28 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let full = (8 * cuda.multiprocessors()?, 256);
 
     let mut rows = with_rig(bench, program, proxies(1), |rig| latency(rig, bench.core(2)))?;
-    if std::env::var("ONLY_LATENCY").is_err() {
-        for (threads, grid, target) in [
-            (1, (1, 1), None),
-            (1, (1, 32), None),
-            (1, (8, 256), None),
-            (1, full, Some(250.0)),
-            (4, full, Some(800.0)),
-            (8, full, None),
-        ] {
-            let name =
-                format!("8 B puts, {} x {} threads, {threads} proxy threads", grid.0, grid.1);
-            let rate =
-                with_rig(bench, program, proxies(threads).direct(false), |rig| rate(rig, grid))?;
-            rows.push(Row::new(name, rate, "M/s").target(target.map(Over)));
-        }
-        rows.push(
-            with_rig(bench, program, proxies(1), |rig| {
-                large_put(rig, "64 MiB put from device memory")
-            })?
-            .target(AtLeast(0.9)),
-        );
-        rows.push(with_rig(bench, program, proxies(4).direct(false), |rig| {
-            large_put(rig, "the same, staged through 4 proxy threads")
-        })?);
-        rows.push(with_rig(bench, program, proxies(1).spin(Spin::default()).direct(false), wake)?);
+    for (threads, grid, target) in [
+        (1, (1, 1), None),
+        (1, (1, 32), None),
+        (1, (8, 256), None),
+        (1, full, Some(250.0)),
+        (4, full, Some(800.0)),
+        (8, full, None),
+    ] {
+        let name = format!("8 B puts, {} x {} threads, {threads} proxy threads", grid.0, grid.1);
+        let rate = with_rig(bench, program, proxies(threads).direct(false), |rig| rate(rig, grid))?;
+        rows.push(Row::new(name, rate, "M/s").target(target.map(Over)));
     }
+    rows.push(
+        with_rig(bench, program, proxies(1), |rig| {
+            large_put(rig, "64 MiB put from device memory")
+        })?
+        .target(AtLeast(0.9)),
+    );
+    rows.push(with_rig(bench, program, proxies(4).direct(false), |rig| {
+        large_put(rig, "the same, staged through 4 proxy threads")
+    })?);
+    rows.push(with_rig(bench, program, proxies(1).spin(Spin::default()).direct(false), wake)?);
     rows.into_iter().for_each(|row| bench.add(row));
     Ok(())
 }

@@ -11,6 +11,7 @@ use crate::lent::Lent;
 use crate::link::Link;
 use crate::memory::{load, prefetch, store};
 use crate::queue::{Consumer, Format};
+use crate::route::Window;
 use crate::{Action, Command, Completion, Endpoint, Error, Peers, Result, World};
 pub use backlog::Pending;
 use backlog::{Backlog, Ended, Stage};
@@ -22,8 +23,6 @@ const BATCH: usize = 1024;
 /// A put or get counts as one more command for each this many bytes, so that a ring full of large
 /// copies does not keep the thread from its other rings.
 const BYTES_PER_COMMAND: u64 = 1024;
-/// How many plain stores are decoded, and their targets prefetched, before any is done.
-const RUN: usize = 64;
 
 /// What a [`Proxy::step`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -131,14 +130,17 @@ impl<'a, F: Format> RingProxy<'a, F> {
     /// Does a run of plain stores to mapped peers, and returns how many. It leaves a bad one in the
     /// ring, for [`execute`](Self::execute) to report.
     #[inline(never)]
-    fn store_run(&mut self) -> usize {
+    fn store_run(&mut self, most: usize) -> usize {
         let (routes, floor) = (&self.world.routes, self.buffers.floor(self.world));
-        let mut run = [const { MaybeUninit::<(NonNull<u8>, u64)>::uninit() }; RUN];
-        let taken = self.consumer.take_stores(RUN, |nth, plain| {
-            let allowed = plain.offset >= floor && plain.offset.is_multiple_of(8);
-            let Some(target) = routes.mapped(plain.pe, plain.offset, 8).filter(|_| allowed) else {
-                return false;
-            };
+        // Decoding the whole run first gives its targets time to reach the cache.
+        let mut run = [const { MaybeUninit::<(NonNull<u8>, u64)>::uninit() }; BATCH];
+        let mut window = Window::EMPTY;
+        let taken = self.consumer.take_stores(most, |nth, plain| {
+            let target = window.word(plain.pe, plain.offset).or_else(|| {
+                window = routes.window(plain.pe, plain.offset).filter(|_| plain.offset >= floor)?;
+                window.word(plain.pe, plain.offset)
+            });
+            let Some(target) = target else { return false };
             prefetch(target);
             run[nth].write((target, plain.value));
             true
@@ -246,10 +248,9 @@ impl<'a, F: Format> RingProxy<'a, F> {
         let mut taken = 0;
         while taken < BATCH && self.backlog.has_room() {
             if self.is_open() {
-                let stores = self.store_run();
-                taken += stores;
-                if stores == RUN {
-                    continue;
+                taken += self.store_run(BATCH - taken);
+                if taken == BATCH {
+                    break;
                 }
             }
             let index = self.consumer.index();

@@ -62,16 +62,16 @@ impl<'q, F: Format> Consumer<'q, F> {
         most: usize,
         mut accept: impl FnMut(usize, &PlainStore) -> bool,
     ) -> usize {
-        // Local copies stay in registers across the atomic loads.
-        let (ring, mut index, mut taken) = (self.ring, self.index, 0);
-        while taken < most
-            && let Some(store) = self.format.peek_store(&ring, index)
-            && accept(taken, &store)
-        {
-            self.format.retire(&ring, index, store.units);
-            (index, taken) = (index.wrapping_add(store.units), taken + 1);
+        let (lap, mut taken) = (self.ring.lap(self.index), 0);
+        for unit in self.ring.run(self.index, most, F::UNIT_WORDS).chunks_exact(F::UNIT_WORDS) {
+            match self.format.peek_store(unit, lap) {
+                Some(store) if accept(taken, &store) => taken += 1,
+                _ => break,
+            }
         }
-        self.index = index;
+        if taken > 0 {
+            self.advance(taken as u64);
+        }
         taken
     }
 

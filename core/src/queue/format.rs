@@ -53,6 +53,13 @@ impl<'q> Ring<'q> {
         crate::memory::claim(&self.words[(index as usize & (self.units - 1)) * unit_words]);
     }
 
+    /// The words of up to `most` units from `index` on, but none past the end of the ring.
+    #[inline(always)]
+    pub(super) fn run(&self, index: u64, most: usize, unit_words: usize) -> &'q [Word] {
+        let first = index as usize & (self.units - 1);
+        &self.words[first * unit_words..self.units.min(first + most) * unit_words]
+    }
+
     /// 1 on the first lap, 0 on the second, and so on, so that a zeroed ring is empty.
     #[inline(always)]
     pub fn lap(&self, index: u64) -> u64 {
@@ -74,13 +81,12 @@ impl<'q> Ring<'q> {
     }
 }
 
-/// An 8-byte inline put with no reply: the command whose rate matters most.
+/// An 8-byte inline put with no reply, in one unit: the command whose rate matters most.
 #[derive(Clone, Copy, Debug)]
 pub struct PlainStore {
     pub pe: usize,
     pub offset: u64,
     pub value: u64,
-    pub units: u64,
 }
 
 /// Turns ring memory into commands. A value of it is the state of one ring's consumer.
@@ -99,10 +105,11 @@ pub trait Format: Send {
     /// the next entry, is a command of 0 units.
     fn read(&mut self, ring: &Ring<'_>, index: u64) -> Result<Option<(Command, u64)>>;
 
-    /// A shortcut past [`read`](Self::read), which is still used if this gives nothing.
+    /// A shortcut past [`read`](Self::read), which is still used if this gives nothing. It is
+    /// given the words of one unit, and that unit's [`Ring::lap`].
     #[inline(always)]
-    fn peek_store(&self, ring: &Ring<'_>, index: u64) -> Option<PlainStore> {
-        let _ = (ring, index);
+    fn peek_store(&self, unit: &[Word], lap: u64) -> Option<PlainStore> {
+        let _ = (unit, lap);
         None
     }
 

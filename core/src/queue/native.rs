@@ -78,12 +78,17 @@ impl Cell {
     fn load(ring: &Ring<'_>, index: u64) -> Option<Self> {
         let [head, tail] = ring.unit::<2>(index);
         let (head, tail, lap) = (head.load(Acquire), tail.load(Acquire), ring.lap(index));
-        (((head ^ lap) | (tail ^ lap)) & 1 == 0).then_some(Self {
+        (((head ^ lap) | (tail ^ lap)) & 1 == 0).then_some(Self::parse(head, tail))
+    }
+
+    #[inline(always)]
+    fn parse(head: u64, tail: u64) -> Self {
+        Self {
             opcode: head >> OPCODE_SHIFT & 63,
             pe: (head >> PE_SHIFT) as u16 as usize,
             offset: head >> OFFSET_SHIFT,
             value: tail & !1 | head >> 1 & 1,
-        })
+        }
     }
 
     #[inline(always)]
@@ -220,10 +225,12 @@ impl Format for Native {
     }
 
     #[inline(always)]
-    fn peek_store(&self, ring: &Ring<'_>, index: u64) -> Option<PlainStore> {
-        let Cell { pe, offset, value, .. } =
-            Cell::load(ring, index).filter(|cell| cell.opcode == OP_STORE + 3)?;
-        Some(PlainStore { pe, offset, value, units: 1 })
+    fn peek_store(&self, unit: &[super::Word], lap: u64) -> Option<PlainStore> {
+        let (head, tail) = (unit[0].load(Acquire), unit[1].load(Acquire));
+        let Cell { pe, offset, value, .. } = Cell::parse(head, tail);
+        // The opcode and the head's lap bit in one comparison.
+        let is_store = head as u8 & !2 == ((OP_STORE + 3) << OPCODE_SHIFT | lap) as u8;
+        (is_store && (tail ^ lap) & 1 == 0).then_some(PlainStore { pe, offset, value })
     }
 
     #[inline]

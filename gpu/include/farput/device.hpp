@@ -227,8 +227,8 @@ class Context {
                                   : status};
             }
             if (watch.is_due(monitor)) {
-                status =
-                    detail::has_new_failures(monitor) ? Status::PeerFailed : watch.look(monitor);
+                status = watch.look(monitor);
+                status = detail::has_new_failures(monitor) ? Status::PeerFailed : status;
             }
         }
     }

@@ -109,6 +109,10 @@ impl Suite {
                 faults::obstructed(bench, obstruction)
             });
         }
+        // Far more warps than the ring holds, whose lanes diverge while they wait for room.
+        self.on_threads("crowded ring", true, &base.clone().ring_size(4096), 2, |bench| {
+            cases::stress(bench, 1 << 19, 4)
+        });
         let large = base.clone().heap_size(136 << 20).proxy_threads(6).direct(false);
         self.on_threads("a billion commands", true, &large, 2, |bench| {
             cases::stress(bench, 1 << 24, 32)

@@ -130,12 +130,14 @@ FARPUT_FIELD_AT(Report, timeout_ns, 48);
 struct ContextState {
     u64 stopping;
     u64 stopped;
+    u64 failures;
     u64 acknowledged;
 };
-static_assert(sizeof(ContextState) == 24);
+static_assert(sizeof(ContextState) == 32);
 FARPUT_FIELD_AT(ContextState, stopping, 0);
 FARPUT_FIELD_AT(ContextState, stopped, 8);
-FARPUT_FIELD_AT(ContextState, acknowledged, 16);
+FARPUT_FIELD_AT(ContextState, failures, 16);
+FARPUT_FIELD_AT(ContextState, acknowledged, 24);
 
 struct RingState {
     u64 write_index;
@@ -148,7 +150,8 @@ struct RingState {
     u64 read_padding[11];
     u64 polling_read;
     u64 polling_completed;
-    u64 polling_padding[14];
+    u64 polling_news;
+    u64 polling_padding[13];
 };
 static_assert(sizeof(RingState) == 384);
 FARPUT_FIELD_AT(RingState, write_index, 0);
@@ -161,7 +164,8 @@ FARPUT_FIELD_AT(RingState, acknowledged_losses, 160);
 FARPUT_FIELD_AT(RingState, read_padding, 168);
 FARPUT_FIELD_AT(RingState, polling_read, 256);
 FARPUT_FIELD_AT(RingState, polling_completed, 264);
-FARPUT_FIELD_AT(RingState, polling_padding, 272);
+FARPUT_FIELD_AT(RingState, polling_news, 272);
+FARPUT_FIELD_AT(RingState, polling_padding, 280);
 
 struct QueueDesc {
     u64 read_index;

@@ -33,8 +33,10 @@ FARPUT_DEVICE Status complete_rings(const Handle& handle) {
     for (u32 index = 0; index < handle.rings; ++index) {
         const Ring ring(handle, index);
         const u64 end = load_device(eager ? &ring.state()->write_index : &ring.state()->asked);
-        const Status status = wait_for_completion(ring.monitor(), ring.state(), end,
-                                                  acquire_device(&ring.state()->completed));
+        const u64 polling = load_device(&ring.state()->polling_completed);
+        const u64 completed = acquire_device(&ring.state()->completed);
+        const bool crowded = polling != 0 || end > (completed >> 1) + 8;
+        const Status status = wait_for_completion(ring.monitor(), end, completed, crowded);
         if (status != Status::Ok && status != Status::PeerFailed) {
             return status;
         }

@@ -30,22 +30,18 @@ class Ring {
     // with one atomic, and their cells leave as one burst. Nothing is fenced.
     template <u32 Count> FARPUT_DEVICE Result<u64> post(const Cell (&cells)[Count]) const {
         const Lanes lanes = Lanes::with(reinterpret_cast<u64>(state()) + Count);
-        // The first index; or, with the top bit set, a status.
-        u64 first = 0;
-        if (lanes.rank() == 0) {
-            const u64 all = static_cast<u64>(Count) * lanes.size();
-            const u64 read = load_device(&state()->read_index);
-            first = add_device(&state()->write_index, all);
-            if (first + all > read + handle_.ring_cells) {
-                const QueueDesc* descriptor = at<QueueDesc>(handle_.descriptors) + index_;
-                const Status room =
-                    wait_for_room(monitor(), state(), descriptor, first + all - handle_.ring_cells);
-                first = room == Status::Ok ? first : 1ULL << 63 | static_cast<u64>(room);
+        const u64 all = static_cast<u64>(Count) * lanes.size();
+        const u64 read = load_device(&state()->read_index);
+        u64 first = lanes.share(lanes.rank() == 0 ? add_device(&state()->write_index, all) : 0);
+        // Each lane waits for itself. Were the others parked behind a leader that waits, a warp
+        // with a second group of lanes in here could hang.
+        if (first + all > read + handle_.ring_cells) {
+            const QueueDesc* descriptor = at<QueueDesc>(handle_.descriptors) + index_;
+            const Status room =
+                wait_for_room(monitor(), descriptor, first + all - handle_.ring_cells);
+            if (room != Status::Ok) {
+                return {0, room};
             }
-        }
-        first = lanes.share(first);
-        if (first >> 63 != 0) {
-            return {0, status_of(static_cast<u32>(first))};
         }
         first += static_cast<u64>(Count) * lanes.rank();
         for (u32 nth = 0; nth < Count; ++nth) {

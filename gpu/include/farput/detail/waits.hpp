@@ -8,13 +8,10 @@
 #ifndef FARPUT_FIRST_POLL_CYCLES
 #define FARPUT_FIRST_POLL_CYCLES 700
 #endif
-#ifndef FARPUT_NAP
-#define FARPUT_NAP 16000
-#endif
 
 namespace farput::detail {
 
-constexpr u32 LONGEST_NAP_NS = FARPUT_NAP;
+constexpr u32 LONGEST_NAP_NS = 16000;
 
 // A reply slot that this thread holds, as the token that names it to the proxy.
 struct Claim {
@@ -24,15 +21,11 @@ struct Claim {
     FARPUT_DEVICE u64 generation() const { return token >> GENERATION_SHIFT; }
 };
 
-FARPUT_DEVICE bool try_to_poll(u64* token) {
-    return load_device(token) == 0 && or_device(token, 1) == 0;
-}
-
 // Waits until the proxy's read index has reached `needed`. One of the threads next in line polls
 // the host, and the rest sleep for about as long as the proxy needs to reach them. Cells are
 // written only after a read index that frees them has been seen, which needs no fence.
-FARPUT_OUTLINED Status wait_for_room(Monitor monitor, RingState* state, const QueueDesc* descriptor,
-                                     u64 needed) {
+FARPUT_OUTLINED Status wait_for_room(Monitor monitor, const QueueDesc* descriptor, u64 needed) {
+    RingState* state = monitor.ring;
     for (Watch watch;;) {
         const u64 read = load_device(&state->read_index);
         if (read >= needed) {
@@ -90,29 +83,27 @@ FARPUT_OUTLINED Result<u64> wait_for_reply(Monitor monitor, const u64* reply, u6
 }
 
 // What the proxy has raised its alarm for, if that still matters.
-FARPUT_DEVICE Status alarm(Monitor monitor, const RingState* state) {
-    const Status cause = fault(monitor);
+FARPUT_DEVICE Status alarm(Monitor monitor) {
+    fetch_news(monitor);
+    const Status cause = stopped(monitor);
     const bool lost =
-        acquire_host<8>(&monitor.proxy->losses) > load_device(&state->acknowledged_losses);
+        acquire_host<8>(&monitor.proxy->losses) > load_device(&monitor.ring->acknowledged_losses);
     return cause == Status::Ok && (lost || has_new_failures(monitor)) ? Status::PeerFailed : cause;
 }
 
-// Waits until all below `end` is complete. `completed` is the copy of the proxy's word so far.
-FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, RingState* state, u64 end,
-                                           u64 completed) {
-    Watch watch;
-    for (u32 polls = 0; completed >> 1 < end; ++polls) {
-        // A long wait may be a whole grid's, so then one thread polls for all.
-        const bool crowded = polls >= 4;
-        if (!crowded || try_to_poll(&state->polling_completed)) {
+// Waits until all below `end` is complete.
+FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, u64 end, u64 completed, bool crowded) {
+    u64* token = &monitor.ring->polling_completed;
+    for (Watch watch; completed >> 1 < end; crowded = true) {
+        // A thread that seems to be alone takes the token without asking, which saves an atomic.
+        if (!crowded || try_to_poll(token)) {
+            store_device(token, 1);
             completed = acquire_host<8>(&monitor.proxy->completed);
-            raise_device(&state->completed, completed);
-            if (crowded) {
-                store_device(&state->polling_completed, 0);
-            }
+            raise_device(&monitor.ring->completed, completed);
+            store_device(token, 0);
         } else {
-            nap(1000);
-            completed = acquire_device(&state->completed);
+            nap(500);
+            completed = acquire_device(&monitor.ring->completed);
         }
         if (completed >> 1 < end) {
             const Status status = watch.is_due(monitor) ? watch.look(monitor) : Status::Ok;
@@ -122,7 +113,7 @@ FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, RingState* state, u6
             watch.pause();
         }
     }
-    return (completed & 1) == 0 ? Status::Ok : alarm(monitor, state);
+    return (completed & 1) == 0 ? Status::Ok : alarm(monitor);
 }
 
 } // namespace farput::detail

@@ -16,14 +16,15 @@ FARPUT_DEVICE Status status_of(u64 code) { return static_cast<Status>(code); }
 // registers, which the handle is not.
 struct Monitor {
     ContextState* state;
+    RingState* ring;
     Report* report;
     const RingStatus* proxy;
     u64 timeout_ns;
 };
 
 FARPUT_DEVICE Monitor monitor_of(const Handle& handle, u64 ring = 0) {
-    return {at<ContextState>(handle.state), at<Report>(handle.report),
-            at<RingStatus>(handle.statuses) + ring, handle.timeout_ns};
+    return {at<ContextState>(handle.state), at<RingState>(handle.ring_states) + ring,
+            at<Report>(handle.report), at<RingStatus>(handle.statuses) + ring, handle.timeout_ns};
 }
 
 // Of another version's handle, only the first two words and the report's first can be trusted.
@@ -69,26 +70,30 @@ FARPUT_DEVICE Status stopped(Monitor monitor) {
     return status_of(load_device(&monitor.state->stopped));
 }
 
-// Why the context has stopped, if it has, asking the proxy too.
-FARPUT_OUTLINED Status fault(Monitor monitor) {
-    const Status known = stopped(monitor);
-    if (known != Status::Ok) {
-        return known;
-    }
-    const Status cause = status_of(acquire_host<8>(&monitor.proxy->fault));
-    if (cause != Status::Ok) {
-        mark_stopped(monitor, cause);
-    }
-    return cause;
+// Reads of one host address take turns, at a trip across the bus each, so a grid that polls one
+// stalls for milliseconds. One thread at a time polls for all, holding a token while it does.
+FARPUT_DEVICE bool try_to_poll(u64* token) {
+    return Lanes::with(reinterpret_cast<u64>(token)).rank() == 0 && load_device(token) == 0 &&
+           or_device(token, 1) == 0;
 }
 
-// Whether a PE has failed since the last `acknowledge_failures`.
+// Copies the proxy's bad news, if it has any, to where every thread can afford to look.
+FARPUT_OUTLINED void fetch_news(Monitor monitor) {
+    if ((acquire_host<8>(&monitor.proxy->completed) & 1) != 0) {
+        const Status cause = status_of(acquire_host<8>(&monitor.proxy->fault));
+        if (cause != Status::Ok) {
+            mark_stopped(monitor, cause);
+        }
+        raise_device(&monitor.state->failures, acquire_host<8>(&monitor.proxy->failures));
+    }
+}
+
+// Whether a PE is known to have failed since the last `acknowledge_failures`.
 FARPUT_DEVICE bool has_new_failures(Monitor monitor) {
-    return acquire_host<8>(&monitor.proxy->failures) > load_device(&monitor.state->acknowledged);
+    return acquire_device(&monitor.state->failures) > load_device(&monitor.state->acknowledged);
 }
 
-// The clock of one wait. Bad news is looked for only once a millisecond, since each look crosses
-// the bus and a whole grid may be waiting.
+// The clock of one wait. It looks for bad news once a millisecond.
 class Watch {
   public:
     static constexpr u64 PERIOD_NS = 1000000;
@@ -106,7 +111,11 @@ class Watch {
 
     // `Ok` if the wait may go on.
     FARPUT_DEVICE Status look(Monitor monitor) const {
-        const Status cause = fault(monitor);
+        if (try_to_poll(&monitor.ring->polling_news)) {
+            fetch_news(monitor);
+            store_device(&monitor.ring->polling_news, 0);
+        }
+        const Status cause = stopped(monitor);
         return cause == Status::Ok && last_ - start_ >= monitor.timeout_ns ? Status::Timeout
                                                                            : cause;
     }
