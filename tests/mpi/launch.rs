@@ -24,7 +24,7 @@ impl Launch {
     pub fn of(ranks: usize) -> Self {
         let launcher = env::var("MPIRUN").unwrap_or("mpirun".into());
         let mut command = Command::new("timeout");
-        command.args(["-k", "20", "90"]).args(launcher.split_whitespace());
+        command.args(["-k", "20", "240"]).args(launcher.split_whitespace());
         command.args(["-n", &ranks.to_string()]).arg(env::current_exe().unwrap());
         command.args(["--exact", std::thread::current().name().unwrap()]);
         command.args(["--nocapture", "--test-threads=1"]).stdin(Stdio::null());

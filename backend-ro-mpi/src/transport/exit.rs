@@ -1,6 +1,6 @@
-//! Finalising an MPI library that farput initialised.
+//! The end of MPI.
 //!
-//! MPI cannot be started twice, so it outlives every job and ends with the process.
+//! It cannot be started twice, so a library that farput initialised outlives every job and ends with the process.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -34,21 +34,23 @@ pub(super) fn is_ours() -> bool {
     OWNER.load(Relaxed) != 0
 }
 
-/// Has the transport closed at exit, if it is still open then.
+/// Has the transport closed as MPI ends, if it is still open then.
 pub(super) fn remember(transport: &Arc<Shared>) {
     let mut transports = TRANSPORTS.lock();
     transports.retain(|known| known.strong_count() > 0);
     transports.push(Arc::downgrade(transport));
 }
 
+/// Closes the transports that are still open, and says whether their other ranks did so too.
+pub(super) fn close_all() -> bool {
+    let open: Vec<_> = TRANSPORTS.lock().iter().filter_map(Weak::upgrade).collect();
+    open.iter().all(|transport| transport.close(&|waited| waited > GRACE).is_ok())
+}
+
 /// `MPI_Finalize` waits for every rank, so a rank that leaves a job which others still run must not
 /// call it. That rank just exits, and the launcher ends the others.
 extern "C" fn finalise() {
-    if OWNER.load(Relaxed) != std::process::id() {
-        return;
-    }
-    let open: Vec<_> = TRANSPORTS.lock().iter().filter_map(Weak::upgrade).collect();
-    if open.iter().all(|transport| transport.close(&|waited| waited > GRACE).is_ok()) {
+    if OWNER.load(Relaxed) == std::process::id() && close_all() {
         let turn = pause();
         if turn.running().is_ok() {
             // SAFETY: MPI is running, and it is this thread's turn.

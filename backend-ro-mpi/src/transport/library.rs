@@ -215,6 +215,8 @@ unsafe extern "C" fn never_copy(
 
 /// Keeps the threads of a job that is still running out of a finalised library.
 extern "C" fn stop(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+    // MPI still works here, and some libraries abort if they end with a window open.
+    exit::close_all();
     pause().0.set(Stage::Finalised);
     ffi::MPI_SUCCESS as c_int
 }

@@ -17,7 +17,7 @@ mod window;
 use std::cell::RefMut;
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use farput_core::{
     AtomicSet, Bootstrap, Capabilities, Endpoint, Error, Region, Result, Segment, Transport,
@@ -61,7 +61,16 @@ impl Shared {
     }
 
     fn close(&self, give_up: GiveUp<'_>) -> Result<()> {
-        *self.closed.lock().get_or_insert_with(|| {
+        let began = Instant::now();
+        // Another thread that is closing may need the turn, which this one may have.
+        let mut closed = loop {
+            match self.closed.try_lock_for(Duration::from_millis(10)) {
+                Some(closed) => break closed,
+                None if give_up(began.elapsed()) => return Err(Error::Stopped),
+                None => {}
+            }
+        };
+        *closed.get_or_insert_with(|| {
             self.engine(&pause())?.progress()?;
             self.ranks.together(give_up, |turn| {
                 let windows = std::mem::take(&mut self.engine(turn)?.windows);
