@@ -59,6 +59,25 @@ fn sub_communicators_are_jobs_and_mpi_stays_the_applications() {
 }
 
 #[test]
+fn the_guard_first_sends_what_a_peer_is_waiting_for() {
+    Launch::of(2).env("OMPI_MCA_osc", "pt2pt").run(|| {
+        let universe = initialise(Threading::Serialized);
+        let job = builder().start().unwrap();
+        let pe = job.context();
+        let word = pe.alloc_zeroed::<u64>(1).unwrap();
+        for round in 1..=10 {
+            match pe.pe() {
+                0 => pe.p(word.at(0), round, 1).unwrap(),
+                _ => assert_eq!(pe.wait_until(word.at(0), farput::Compare::Eq, round), Ok(round)),
+            }
+            assert_eq!(sum(&universe.world(), 1), 2);
+            pe.barrier_all().unwrap();
+            assert_eq!(sum(&universe.world(), 1), 2);
+        }
+    });
+}
+
+#[test]
 fn the_guard_keeps_other_threads_out_but_not_its_holder() {
     Launch::of(2).run(|| {
         let _universe = initialise(Threading::Serialized);

@@ -10,7 +10,7 @@ use farput_core::{Bootstrap, Error, Result};
 use mpi::ffi;
 use parking_lot::Mutex;
 
-use super::library::{self, Guard, call, output, pause};
+use super::library::{self, Guard, call, output};
 
 /// A wait yields for this long, and then naps between polls.
 const EAGER: Duration = Duration::from_millis(20);
@@ -36,7 +36,7 @@ unsafe impl Sync for Owned {}
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        let turn = pause();
+        let turn = Guard::wait();
         if turn.running().is_ok() && !self.broken.load(Relaxed) {
             // SAFETY: the communicator is ours, and nothing is pending on it.
             unsafe { ffi::MPI_Comm_free(&mut self.handle) };
@@ -106,7 +106,7 @@ impl Communicator {
                 |ours, request| call!(MPI_Comm_idup(theirs, ours, request)),
             )?;
             let owned = Arc::new(Owned { handle, broken: AtomicBool::new(false) });
-            let turn = pause();
+            let turn = Guard::wait();
             turn.running()?;
             call!(MPI_Comm_set_errhandler(handle, ffi::RSMPI_ERRORS_RETURN))?;
             let rank = output(|rank| call!(MPI_Comm_rank(handle, rank)))? as usize;
@@ -175,7 +175,7 @@ impl Communicator {
         loop {
             let claim = BLOCKING.try_lock();
             if !self.gather(&[claim.is_some().into()], give_up)?.contains(&0) {
-                let turn = pause();
+                let turn = Guard::wait();
                 return turn.running().and_then(|()| blocking(&turn));
             }
             drop(claim);
@@ -234,7 +234,7 @@ unsafe fn complete<T>(
 ) -> Result<Box<T>> {
     let (buffers, began) = (Box::into_raw(buffers), Instant::now());
     let mut request = {
-        let turn = pause();
+        let turn = Guard::wait();
         turn.running()?;
         // SAFETY: the box is live, and `begin` writes the request.
         unsafe { output(|request| begin(&mut *buffers, request)) }?

@@ -3,6 +3,7 @@
 use farput_core::{Bootstrap, Completion, Endpoint, Operation, Peers, Result, Start, Ticket};
 
 use super::Shared;
+use super::engine::CONTROL;
 use super::ledger::Ledger;
 use super::library::Guard;
 
@@ -13,12 +14,14 @@ pub(super) struct Port<'a> {
     lent: Ledger,
     /// Operations that may not have changed their targets yet.
     unflushed: Ledger,
+    /// The target of the last flush for one PE alone, until the next operation.
+    fenced: Option<usize>,
 }
 
 impl<'a> Port<'a> {
     pub(super) fn new(shared: &'a Shared) -> Self {
         let ledger = || Ledger::new(shared.ranks.size());
-        Self { shared, lent: ledger(), unflushed: ledger() }
+        Self { shared, lent: ledger(), unflushed: ledger(), fenced: None }
     }
 }
 
@@ -27,13 +30,21 @@ impl<'a> Port<'a> {
 unsafe impl Endpoint for Port<'_> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
         let Some(turn) = Guard::soon() else { return Ok(Start::Busy) };
+        let mut engine = self.shared.engine(&turn)?;
         // SAFETY: the caller's promise is passed on.
-        let issued = unsafe { self.shared.engine(&turn)?.issue(operation) }?;
+        let issued = unsafe { engine.issue(operation) }?;
         if issued.lent {
             self.lent.record(operation.pe, issued.window, operation.ticket);
         }
         if issued.writes {
             self.unflushed.record(operation.pe, issued.window, operation.ticket);
+        }
+        // A library may hold small writes back until the next progress, which makes streams fast.
+        // But someone is waiting for a collective's word, and for a signal, which follows a fence.
+        let awaited = self.fenced.take() == Some(operation.pe) || issued.window == CONTROL;
+        if awaited && !issued.lent && !operation.more {
+            // The operation has started, so an error is left for the next flush to report.
+            let _ = engine.flush(operation.pe, 1 << issued.window, Completion::Local);
         }
         Ok(Start::Started)
     }
@@ -46,6 +57,7 @@ unsafe impl Endpoint for Port<'_> {
         let Some(turn) = Guard::soon() else { return Ok(false) };
         let mut engine = self.shared.engine(&turn)?;
         if remote {
+            self.fenced = if let Peers::One(pe) = peers { Some(pe) } else { None };
             self.unflushed.settle(peers, ticket, |pe, windows| {
                 engine.flush(pe, windows, level).map(|()| self.lent.forgive(pe, windows))
             })?;

@@ -15,6 +15,9 @@ use super::library::call;
 use super::open_mpi::Atomics;
 use super::window::{Target, UNKNOWN, Window};
 
+/// The index of the window over the core's own memory.
+pub(super) const CONTROL: usize = 0;
+
 /// The index of the dynamic window. The two segments that a job starts with have those before it.
 pub(super) const DYNAMIC: usize = 2;
 
@@ -142,11 +145,17 @@ impl Engine {
 
     /// Sends what the library holds back, and lets peers' operations in.
     pub(super) fn progress(&mut self) -> Result<()> {
+        self.send_held()?;
+        self.admit()
+    }
+
+    /// Sends what the library holds back.
+    pub(super) fn send_held(&mut self) -> Result<()> {
         self.unsent.settle(Peers::All, Ticket::MAX, |pe, windows| {
             flush(&self.windows, pe, windows, Completion::Local)
         })?;
         (self.staged, self.issued) = (0, 0);
-        self.admit()
+        Ok(())
     }
 
     /// MPI has no call that only makes progress. A probe for a message that never comes is the nearest.

@@ -12,7 +12,7 @@ use farput_core::{Error, Result};
 use mpi::ffi;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
-use super::{exit, open_mpi};
+use super::{exit, open, open_mpi};
 
 /// How long a call that should not wait queues for its turn. The lock hands over fairly about twice
 /// a millisecond, so even a thread that calls MPI without a break cannot starve the others.
@@ -40,15 +40,12 @@ const FINALISED: Error = Error::System {
 #[must_use = "farput's MPI calls resume when the guard is dropped"]
 pub struct Guard(ReentrantMutexGuard<'static, Cell<Stage>>);
 
-/// Pauses farput's MPI calls until the guard is dropped, so that the application can make its own.
-///
-/// Below `MPI_THREAD_MULTIPLE`, every MPI call that the application makes while a job runs must be
-/// inside one. Peers' operations arrive only while the holder is within MPI, so keep it short.
-pub fn pause() -> Guard {
-    Guard(LIBRARY.lock())
-}
-
 impl Guard {
+    /// A turn, however long that takes.
+    pub(super) fn wait() -> Self {
+        Self(LIBRARY.lock())
+    }
+
     /// A turn, unless the holder keeps it for long.
     #[inline]
     pub(super) fn soon() -> Option<Self> {
@@ -133,7 +130,7 @@ pub(super) fn text(room: usize, write: impl FnOnce(*mut c_char, *mut c_int) -> c
 
 /// The MPI library's name and version, such as `Open MPI v4.1.4`. It does not start MPI.
 pub fn library_version() -> String {
-    let _turn = pause();
+    let _turn = Guard::wait();
     // SAFETY: MPI allows this call at any time, and the buffer has the size that it asks for.
     let whole = text(ffi::MPI_MAX_LIBRARY_VERSION_STRING as usize, |to, len| unsafe {
         ffi::MPI_Get_library_version(to, len)
@@ -156,19 +153,19 @@ pub(super) fn reaches_gpus(_: &Guard) -> bool {
 
 /// Whether MPI has been initialised by the application, which may then be making calls of its own.
 pub fn is_applications() -> bool {
-    let _turn = pause();
+    let _turn = Guard::wait();
     is_initialised() && !exit::is_ours()
 }
 
 pub(super) fn is_initialised() -> bool {
-    let _turn = pause();
+    let _turn = Guard::wait();
     // SAFETY: MPI allows this call at any time.
     unsafe { output(|flag| call!(MPI_Initialized(flag))) }.is_ok_and(|flag| flag != 0)
 }
 
 /// Initialises MPI unless the application has, and checks that farput can use it.
 pub(super) fn start() -> Result<Guard> {
-    let turn = pause();
+    let turn = Guard::wait();
     if turn.0.get() != Stage::Unused {
         return turn.running().map(|()| turn);
     }
@@ -216,7 +213,7 @@ unsafe extern "C" fn never_copy(
 /// Keeps the threads of a job that is still running out of a finalised library.
 extern "C" fn stop(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     // MPI still works here, and some libraries abort if they end with a window open.
-    exit::close_all();
-    pause().0.set(Stage::Finalised);
+    open::close_all();
+    Guard::wait().0.set(Stage::Finalised);
     ffi::MPI_SUCCESS as c_int
 }

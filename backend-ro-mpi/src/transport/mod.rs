@@ -11,6 +11,7 @@ mod engine;
 mod exit;
 mod ledger;
 mod library;
+mod open;
 mod open_mpi;
 mod window;
 
@@ -29,7 +30,8 @@ pub use communicator::Communicator;
 use communicator::GiveUp;
 use engine::{DYNAMIC, Engine, Route};
 use library::Guarded;
-pub use library::{Guard, is_applications, library_version, pause};
+pub use library::{Guard, is_applications, library_version};
+pub use open::pause;
 use open_mpi::Atomics;
 pub use open_mpi::prepare;
 use window::Window;
@@ -71,7 +73,7 @@ impl Shared {
             }
         };
         *closed.get_or_insert_with(|| {
-            self.engine(&pause())?.progress()?;
+            self.engine(&Guard::wait())?.progress()?;
             self.ranks.together(give_up, |turn| {
                 let windows = std::mem::take(&mut self.engine(turn)?.windows);
                 windows.into_iter().flatten().try_for_each(|window| window.free(&self.ranks))
@@ -101,7 +103,7 @@ impl Mpi {
         let engine = Guarded::new(Engine::new(ranks.clone(), dynamic, atomics));
         let shared =
             Arc::new(Shared { ranks, engine, atomics, reaches_gpus, closed: Mutex::new(None) });
-        exit::remember(&shared);
+        open::remember(&shared);
         Ok(Self(shared))
     }
 
@@ -139,7 +141,7 @@ impl Mpi {
             Window::create(turn, ranks, Some(memory))
         });
         let made = ranks.agree(made)?;
-        self.0.engine(&pause())?.windows[window] = Some(made);
+        self.0.engine(&Guard::wait())?.windows[window] = Some(made);
         Ok(Route { segment: *segment, window, bases: Box::default() })
     }
 
@@ -172,7 +174,7 @@ impl Mpi {
     }
 
     fn with_dynamic<T>(&self, action: impl FnOnce(&Window) -> Result<T>) -> Result<T> {
-        let turn = pause();
+        let turn = Guard::wait();
         action(self.0.engine(&turn)?.windows[DYNAMIC].as_ref().ok_or(Error::Stopped)?)
     }
 }
@@ -180,7 +182,7 @@ impl Mpi {
 impl Drop for Mpi {
     fn drop(&mut self) {
         // The exit handler must go on knowing that other ranks are still in this job.
-        if self.close(self.0.ranks.too_long()).is_err() && pause().running().is_ok() {
+        if self.close(self.0.ranks.too_long()).is_err() && Guard::wait().running().is_ok() {
             std::mem::forget(self.0.clone());
         }
     }
@@ -222,12 +224,13 @@ unsafe impl Transport for Mpi {
                 self.attach_later(segment, members)
             }
         }?;
-        self.0.engine(&pause())?.routes[first] = Some(route);
+        self.0.engine(&Guard::wait())?.routes[first] = Some(route);
         Ok(())
     }
 
     fn detach(&self, segment: &Segment) {
-        let route = self.0.engine.get(&pause()).routes[Segment::window_of(segment.start)].take();
+        let route =
+            self.0.engine.get(&Guard::wait()).routes[Segment::window_of(segment.start)].take();
         match route.map(|route| route.window) {
             Some(DYNAMIC) => self.detach_later(segment),
             Some(_) => drop(self.close(|_| false)),

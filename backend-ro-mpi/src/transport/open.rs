@@ -1,0 +1,43 @@
+//! What is done to all the transports that a process has open.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Shared;
+use super::library::Guard;
+
+/// How long a process that ends MPI in the middle of a job waits for the other ranks to end theirs.
+const GRACE: Duration = Duration::from_secs(1);
+
+static TRANSPORTS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+pub(super) fn remember(transport: &Arc<Shared>) {
+    let mut transports = TRANSPORTS.lock();
+    transports.retain(|known| known.strong_count() > 0);
+    transports.push(Arc::downgrade(transport));
+}
+
+fn all() -> Vec<Arc<Shared>> {
+    TRANSPORTS.lock().iter().filter_map(Weak::upgrade).collect()
+}
+
+/// Closes them, and says whether their other ranks did so too.
+pub(super) fn close_all() -> bool {
+    all().iter().all(|transport| transport.close(&|waited| waited > GRACE).is_ok())
+}
+
+/// Pauses farput's MPI calls until the guard is dropped, so that the application can make its own.
+///
+/// Below `MPI_THREAD_MULTIPLE`, every MPI call that the application makes while a job runs must be
+/// inside one. Peers' operations arrive only while the holder is within MPI, so keep it short.
+pub fn pause() -> Guard {
+    let turn = Guard::wait();
+    // A peer may need what the library holds back before it joins the application's call.
+    for transport in all() {
+        // An error comes again at the next flush, whose caller can be told.
+        let _ = transport.engine(&turn).and_then(|mut engine| engine.send_held());
+    }
+    turn
+}
