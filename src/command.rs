@@ -18,3 +18,9 @@ pub fn is_launched() -> crate::Result<bool> {
     let settings = Settings::resolve(&Overrides::default())?;
     Ok(crate::bootstrap::launcher::detect(&Environment::of_process(), &settings)?.is_some())
 }
+
+/// The InfiniBand or RoCE port that the environment selects, or why there is none.
+#[cfg(feature = "ibverbs")]
+pub fn verbs_port() -> crate::Result<farput_backend_ibverbs::Port> {
+    crate::backend::verbs::port(&Settings::resolve(&Overrides::default())?)
+}

@@ -18,6 +18,9 @@ use crate::lane::{BLOCK, Lane, Tally};
 use crate::nic::{Device, Idle, Nic};
 use crate::{ConnectError, Counters, Gid, Link, Options, Port};
 
+/// About what a driver locks for one queue pair and its share of the completion queue.
+const DRIVER_BYTES: usize = 64 << 10;
+
 /// The [`Transport`] over InfiniBand or RoCE.
 ///
 /// The first endpoint that it opens should be the world's own
@@ -101,7 +104,9 @@ impl Verbs {
         connect::check_cards(&cards)?;
 
         let (pe, size) = (pes.rank(), pes.size());
-        let registry = Registry::new(Self::staging_bytes(&options, size), options.expected_bytes);
+        let locked =
+            Self::staging_bytes(&options, size) + options.queue_pairs * size * DRIVER_BYTES;
+        let registry = Registry::new(locked, options.expected_bytes);
         let lanes =
             (0..options.queue_pairs).map(|_| connect::lane(&*nic, &port, &cards, &options, pes));
         let mut lanes: Vec<Lane> =

@@ -69,7 +69,7 @@ pub(crate) fn obstacle(
                 .into()
         }),
         #[cfg(feature = "ibverbs")]
-        Backend::Ibverbs => verbs::obstacle(settings),
+        Backend::Ibverbs => verbs::port(settings).err().map(|error| error.to_string()),
         #[cfg(not(feature = "ibverbs"))]
         Backend::Ibverbs => absent(),
     }
@@ -119,7 +119,7 @@ pub(crate) fn open(
         }
         #[cfg(feature = "ibverbs")]
         Backend::Ibverbs => {
-            let main = Box::new(verbs::open(settings, membership)?);
+            let main = Box::new(verbs::open(settings, membership, gpu)?);
             Ok(Opened::new(Some(backend), main, nearby))
         }
         #[cfg(feature = "ro-mpi")]

@@ -1,10 +1,14 @@
 //! The job's side of the InfiniBand and RoCE backend.
 
+#[cfg(feature = "cuda")]
+mod cuda;
+
 use std::time::Duration;
 
 use farput_backend_ibverbs::{ConnectError, Options, Port, Verbs};
 
 use crate::bootstrap::Membership;
+use crate::device::Gpu;
 use crate::settings::Settings;
 use crate::{Builder, Error, HeapKind, Result};
 
@@ -29,8 +33,16 @@ fn options(settings: &Settings, local_rank: usize) -> Options {
     options
 }
 
-pub(super) fn obstacle(settings: &Settings) -> Option<String> {
-    Port::choose(&options(settings, 0)).err().map(|error| error.to_string())
+/// The port that the settings give this machine's first PE, GPUs aside; or why there is none.
+pub(crate) fn port(settings: &Settings) -> Result<Port> {
+    Port::choose(&options(settings, 0)).map_err(into_error)
+}
+
+fn into_error(error: ConnectError) -> Error {
+    match error {
+        ConnectError::Core(error) => error.into(),
+        other => Error::Start(other.to_string()),
+    }
 }
 
 /// Adds to each named port's text its MTU and GIDs, and whether a machine's first PE would use it.
@@ -38,7 +50,7 @@ pub(crate) fn annotate(
     mut named: Vec<(String, String)>,
     settings: &Settings,
 ) -> Vec<(String, String)> {
-    let chosen = Port::choose(&options(settings, 0)).ok();
+    let chosen = port(settings).ok();
     let ports = Port::all().into_iter().map(|port| (port, ""));
     for (port, heading) in ports.chain(chosen.map(|port| (port, "CHOSEN, with "))) {
         let name = format!("{}:{}", port.device, port.number);
@@ -50,12 +62,12 @@ pub(crate) fn annotate(
     named
 }
 
-pub(super) fn open(settings: &Settings, membership: &mut Membership) -> Result<Verbs> {
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables, reason = "no vendor is compiled in"))]
+pub(super) fn open(settings: &Settings, membership: &mut Membership, gpu: &Gpu) -> Result<Verbs> {
     let options = options(settings, membership.local_rank);
-    Verbs::connect(options, &mut *membership.bootstrap).map_err(|error| match error {
-        ConnectError::Core(error) => error.into(),
-        other => Error::Start(other.to_string()),
-    })
+    #[cfg(feature = "cuda")]
+    let options = cuda::beside(gpu, settings.heap, options);
+    Verbs::connect(options, &mut *membership.bootstrap).map_err(into_error)
 }
 
 /// The settings of [`Backend::Ibverbs`](crate::Backend::Ibverbs).

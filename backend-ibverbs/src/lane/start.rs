@@ -37,7 +37,11 @@ impl Lane {
             // SAFETY: there is room for the data, and the caller vouches for its source.
             unsafe { stage(&transfer, room) };
         } else {
-            if queue.is_full() {
+            // A full chain leaves only now, so that its last write could still grow.
+            if queue.held() == CHAIN {
+                self.ring(pe);
+            }
+            if self.queues[pe].is_full() {
                 self.reap();
             }
             if let Some(error) = self.queues[pe].failure {
@@ -50,8 +54,7 @@ impl Lane {
                 return Ok(Start::Busy);
             };
             self.push(pe, request);
-            let queue = &self.queues[pe];
-            if queue.held() == CHAIN || queue.held_bytes >= CHAIN_BYTES {
+            if self.queues[pe].held_bytes >= CHAIN_BYTES {
                 self.ring(pe);
             }
         }

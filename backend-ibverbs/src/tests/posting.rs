@@ -49,6 +49,15 @@ fn adjacent_small_writes_are_merged_and_inline_but_not_across_a_fence() {
 }
 
 #[test]
+fn merging_goes_on_to_the_end_of_a_chain() {
+    let rig = Rig::new(2);
+    let mut sender = rig.open();
+    (0..1000).for_each(|nth| sender.start(1, 8 * nth, store(1)));
+    sender.quiet();
+    assert_eq!(rig.fabric().log.len(), 125);
+}
+
+#[test]
 fn a_write_passes_an_atomic_unless_a_fence_is_between() {
     for (fences, outcome) in [(false, 105), (true, 100)] {
         let rig = Rig::new(2);

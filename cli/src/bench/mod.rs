@@ -17,6 +17,8 @@ mod ring;
 pub mod startup;
 mod timing;
 mod transfers;
+#[cfg(feature = "ibverbs")]
+mod verbs;
 
 use std::process::ExitCode;
 
@@ -42,6 +44,10 @@ const SECTIONS: &[Section] = &[
     Section::alone("startup", "Starting and ending a job, and noticing a death", startup::run),
     #[cfg(feature = "cuda")]
     Section::alone("gpu", "From a kernel, through the proxy, to a peer's host heap", gpu::run),
+    #[cfg(feature = "ibverbs")]
+    Section::alone("verbs", "Two PEs through this machine's NIC, beside perftest", verbs::run),
+    #[cfg(feature = "ibverbs")]
+    Section::alone("verbs-cost", "The verbs transport on a NIC that does nothing", verbs::cost),
 ];
 
 #[derive(clap::Args)]

@@ -2,6 +2,7 @@
 
 mod memory;
 mod program;
+mod rdma;
 
 use std::collections::HashMap;
 use std::ffi::CStr;
