@@ -95,7 +95,8 @@ unsafe impl Endpoint for Tenant<'_> {
     }
 
     fn abandon(&mut self, peers: Peers) -> bool {
-        self.with_lane(|lane, id, _| lane.abandon(id, peers))
+        // The NIC cannot touch a forked child's memory.
+        self.verbs.origin.is_forked() || self.with_lane(|lane, id, _| lane.abandon(id, peers))
     }
 
     fn fence(&mut self, _: Peers) -> Result<()> {

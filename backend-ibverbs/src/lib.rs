@@ -17,6 +17,7 @@ mod keys;
 mod lane;
 mod nic;
 mod options;
+mod origin;
 mod port;
 #[cfg(test)]
 mod tests;

@@ -16,6 +16,7 @@ use crate::endpoint::Tenant;
 use crate::keys::{Name, Registry, Target, Window};
 use crate::lane::{BLOCK, Lane, Tally};
 use crate::nic::{Device, Idle, Nic};
+use crate::origin::Origin;
 use crate::{ConnectError, Counters, Gid, Link, Options, Port};
 
 /// About what a driver locks for one queue pair and its share of the completion queue.
@@ -43,6 +44,7 @@ pub struct Verbs {
     port: Port,
     pub(crate) options: Options,
     pub(crate) pe: usize,
+    pub(crate) origin: Origin,
     size: usize,
     /// Whether every PE's NIC has atomics.
     atomics: bool,
@@ -123,6 +125,7 @@ impl Verbs {
             port,
             options,
             pe,
+            origin: Origin::here(),
             size,
             atomics: cards.iter().all(|card| card.atomics == 1),
             endpoints: AtomicU64::new(0),

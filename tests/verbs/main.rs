@@ -3,13 +3,17 @@
 
 mod guest;
 
+use std::alloc::Layout;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use farput::farput_core::Transport;
 use farput::{Backend, Builder, Compare, ContextOptions, Result, SignalOp};
 use farput_backend_ibverbs::{Options, Verbs};
+use farput_backend_ipc::SharedMemory;
+use farput_core::{
+    Allocator, Completion, Endpoint, Operation, Peers, Segment, Solo, Transfer, Transport,
+};
 
 fn builder() -> Builder {
     let timeout = Duration::from_secs(60);
@@ -137,12 +141,36 @@ fn teardown_frees_every_descriptor_and_pinned_page() -> Result<()> {
         (std::fs::read_dir("/proc/self/fd").unwrap().count(), pinned << 10)
     };
     let before = held();
-    let verbs = Verbs::connect(Options::default(), &mut farput::farput_core::Solo).unwrap();
+    let verbs = Verbs::connect(Options::default(), &mut Solo).unwrap();
     drop(verbs.open()?);
     let (pinned, stated) = (held().1 - before.1, Verbs::staging_bytes(&Options::default(), 1));
     assert!((stated..stated + (1 << 20)).contains(&pinned), "{pinned} bytes are pinned");
     drop(verbs);
     builder().spawn(2, |job| Ok::<_, farput::Error>(job.context().barrier_all()?))?;
     assert_eq!(held(), before);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a verbs device"]
+fn a_forked_child_that_drops_the_transport_leaves_its_parents_working() -> Result<()> {
+    let memory = SharedMemory::new();
+    let segment = Segment::new(0, memory.allocate(Layout::new::<u64>())?);
+    let verbs = Verbs::connect(Options::default(), &mut Solo).unwrap();
+    let mut endpoint = verbs.open()?;
+    // SAFETY: the memory outlives the transport, the child only drops, and a store has no buffer.
+    unsafe {
+        verbs.attach(&segment, &mut Solo)?;
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            drop(endpoint);
+            drop(verbs);
+            libc::_exit(0);
+        }
+        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        endpoint.start(&Operation::new(0, 0, Transfer::Store { value: 7, len: 8 }, 1))?;
+        while !endpoint.test(Peers::All, 1, Completion::Remote)? {}
+        assert_eq!(segment.region.host.unwrap().cast::<u64>().read_volatile(), 7);
+    }
     Ok(())
 }

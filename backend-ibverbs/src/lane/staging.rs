@@ -11,12 +11,13 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::keys::address_of;
 use crate::nic::{DEPTH, Keys, Memory, Nic};
+use crate::origin::Origin;
 
 pub(crate) const CELL: usize = 64;
 pub(crate) const BLOCK: usize = 32 << 10;
 const BLOCKS: usize = 64;
 
-struct Pages(NonNull<u8>, usize);
+struct Pages(NonNull<u8>, usize, Origin);
 
 // SAFETY: the mapping belongs to no thread.
 unsafe impl Send for Pages {}
@@ -27,7 +28,7 @@ impl Pages {
         // SAFETY: a new mapping, at an address of the system's choice.
         unsafe {
             let start = mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
-            let pages = Self(NonNull::new_unchecked(start.cast()), len);
+            let pages = Self(NonNull::new_unchecked(start.cast()), len, Origin::here());
             // After a fork, copy-on-write could leave the NIC with the child's pages.
             mm::madvise(start, len, Advice::LinuxDontFork)?;
             Ok(pages)
@@ -37,8 +38,10 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and the NIC's use of it has ended.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), self.1) };
+        if !self.2.is_forked() {
+            // SAFETY: the mapping is ours, and the NIC's use of it has ended.
+            let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), self.1) };
+        }
     }
 }
 

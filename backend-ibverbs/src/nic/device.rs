@@ -12,9 +12,10 @@ use rdma_sys::*;
 use super::queues::QueuePairs;
 use super::{Abilities, Keys, Memory, Nic, Unconnected, blank};
 use crate::Port;
+use crate::origin::Origin;
 
 /// An object of libibverbs, and the call that destroys it.
-pub(super) struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T) -> c_int);
+pub(super) struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T) -> c_int, Origin);
 
 // SAFETY: libibverbs is thread safe.
 unsafe impl<T> Send for Owned<T> {}
@@ -34,7 +35,7 @@ impl<T> Owned<T> {
     ) -> Result<Self> {
         let errno = || io::Error::last_os_error().raw_os_error().unwrap_or(0);
         NonNull::new(object)
-            .map(|object| Self(object, destroy))
+            .map(|object| Self(object, destroy, Origin::here()))
             .ok_or_else(|| Error::os(what, errno()))
     }
 
@@ -45,6 +46,9 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
+        if self.2.is_forked() {
+            return;
+        }
         // SAFETY: the object is ours, and this is the call that ends it.
         let code = unsafe { (self.1)(self.get()) };
         if code != 0 {
