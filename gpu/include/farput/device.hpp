@@ -222,7 +222,8 @@ class Context {
                 // A NIC's earlier writes to device memory may show later than the one that was
                 // seen. A read through the NIC pushes them in. Not run on hardware.
                 const u64 no_nic = detail::FLAG_HOST_HEAP | detail::FLAG_DEVICE_PEERS;
-                return {seen, (handle_.flags & no_nic) != 0 ? Status::Ok : g(variable, pe()).status};
+                return {seen,
+                        (handle_.flags & no_nic) != 0 ? Status::Ok : g(variable, pe()).status};
             }
             if (status != Status::Ok) {
                 return {seen, status == Status::Timeout
