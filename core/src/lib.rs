@@ -28,6 +28,8 @@ mod heap;
 mod lent;
 mod link;
 mod memory;
+#[cfg(doctest)]
+mod misuse;
 mod proxy;
 pub mod queue;
 mod route;

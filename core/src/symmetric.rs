@@ -131,6 +131,12 @@ impl<'a, T: Element> Slice<'a, T> {
         Ok(Self::new(self.world, self.offset + (start * size_of::<T>()) as u64, end - start))
     }
 
+    /// The same memory as bytes.
+    #[inline]
+    pub fn as_bytes(&self) -> Slice<'a, u8> {
+        Slice::new(self.world, self.offset, self.bytes())
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.len * size_of::<T>()
     }

@@ -62,6 +62,18 @@ impl Context<'_> {
         self.exchange(on, atomic(AtomicOp::CompareSwap, value).expecting(expected.into_word()), pe)
     }
 
+    /// Stores `value` if the variable equals `expected`. It may finish as late as the next quiet.
+    #[inline]
+    pub fn compare_set<T: AtomicInteger>(
+        &self,
+        on: Var<'_, T>,
+        expected: T,
+        value: T,
+        pe: usize,
+    ) -> Result<()> {
+        self.post(on, atomic(AtomicOp::CompareSwap, value).expecting(expected.into_word()), pe)
+    }
+
     /// Adds 1 atomically.
     #[inline]
     pub fn inc<T: AtomicInteger>(&self, on: Var<'_, T>, pe: usize) -> Result<()> {

@@ -77,6 +77,28 @@ impl<'env> Batch<'_, 'env> {
         unsafe { self.start(self.context.get_work(into, from.into(), pe)?) }
     }
 
+    /// Starts a [`Context::put_from`].
+    pub fn put_from<T: Element>(
+        &self,
+        to: impl Into<Slice<'env, T>>,
+        from: impl Into<Slice<'env, T>>,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: `from` is borrowed for `'env`.
+        unsafe { self.start(self.context.put_from_work(to.into(), from.into(), pe)?) }
+    }
+
+    /// Starts a [`Context::get_into`].
+    pub fn get_into<T: Element>(
+        &self,
+        into: impl Into<Slice<'env, T>>,
+        from: impl Into<Slice<'env, T>>,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: `into` is borrowed for `'env`.
+        unsafe { self.start(self.context.get_into_work(into.into(), from.into(), pe)?) }
+    }
+
     /// Starts a [`Context::put_signal`].
     pub fn put_signal<T: Element>(
         &self,

@@ -152,12 +152,18 @@ impl Context<'_> {
         from: impl Into<Slice<'s, T>>,
         pe: usize,
     ) -> Result<()> {
-        let from = from.into();
-        let transfer = Transfer::Put { source: self.local(from)?, len: from.bytes() };
         // SAFETY: `from` is borrowed for the call.
-        unsafe {
-            self.perform(Work::new(pe, to.into().offset_in(self.world, from.len())?, transfer))
-        }
+        unsafe { self.perform(self.put_from_work(to.into(), from.into(), pe)?) }
+    }
+
+    pub(super) fn put_from_work<T: Element>(
+        &self,
+        to: Slice<'_, T>,
+        from: Slice<'_, T>,
+        pe: usize,
+    ) -> Result<Work> {
+        let transfer = Transfer::Put { source: self.local(from)?, len: from.bytes() };
+        Ok(Work::new(pe, to.offset_in(self.world, from.len())?, transfer))
     }
 
     /// A [`get`](Self::get) whose destination is this PE's part of another symmetric array.
@@ -167,12 +173,18 @@ impl Context<'_> {
         from: impl Into<Slice<'s, T>>,
         pe: usize,
     ) -> Result<()> {
-        let into = into.into();
-        let transfer = Transfer::Get { destination: self.local(into)?, len: into.bytes() };
         // SAFETY: `into` is borrowed for the call.
-        unsafe {
-            self.perform(Work::new(pe, from.into().offset_in(self.world, into.len())?, transfer))
-        }
+        unsafe { self.perform(self.get_into_work(into.into(), from.into(), pe)?) }
+    }
+
+    pub(super) fn get_into_work<T: Element>(
+        &self,
+        into: Slice<'_, T>,
+        from: Slice<'_, T>,
+        pe: usize,
+    ) -> Result<Work> {
+        let transfer = Transfer::Get { destination: self.local(into)?, len: into.bytes() };
+        Ok(Work::new(pe, from.offset_in(self.world, into.len())?, transfer))
     }
 
     fn local<T: Element>(&self, array: Slice<'_, T>) -> Result<NonNull<u8>> {
@@ -191,7 +203,7 @@ impl Context<'_> {
         data: &[u8],
         pe: usize,
     ) -> Result<()> {
-        self.put(self.bytes_of(to.into())?.slice(skip..)?, data, pe)
+        self.put(to.into().as_bytes().slice(skip..)?, data, pe)
     }
 
     /// Fills `into` from `from` on `pe`, starting `skip` bytes in, whatever its element type.
@@ -202,11 +214,7 @@ impl Context<'_> {
         skip: usize,
         pe: usize,
     ) -> Result<()> {
-        self.get(into, self.bytes_of(from.into())?.slice(skip..)?, pe)
-    }
-
-    fn bytes_of<T: Element>(&self, array: Slice<'_, T>) -> Result<Slice<'_, u8>> {
-        Ok(Slice::new(self.world, array.offset_in(self.world, 0)?, array.bytes()))
+        self.get(into, from.into().as_bytes().slice(skip..)?, pe)
     }
 
     /// Copies `data[i * data_stride]` to `to[i * to_stride]` on `pe`, for each `i` below `count`.

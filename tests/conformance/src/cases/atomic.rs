@@ -127,8 +127,12 @@ fn compare_swap_compares_the_whole_word(t: &Trial<'_>) -> Ran {
             let got = t.ctx.compare_swap(words.at(1), T::cut(expected), T::cut(value), t.next())?;
             t.expect_eq("compare_swap's old value", got, T::cut(old));
         }
+        for (expected, value) in [(B, 4), (B, 5)] {
+            t.ctx.compare_set(words.at(1), T::cut(expected), T::cut(value), t.next())?;
+            t.ctx.fence()?;
+        }
         t.barrier()?;
-        t.expect_holds("the word after compare_swap", words, &spaced(&[B]))
+        t.expect_holds("the word after compare_swap and compare_set", words, &spaced(&[4]))
     }
     both_widths!(of(t))
 }

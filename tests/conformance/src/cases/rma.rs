@@ -194,9 +194,12 @@ fn strides_skip_what_lies_between(t: &Trial<'_>) -> Ran {
 fn the_local_side_can_be_symmetric(t: &Trial<'_>) -> Ran {
     let len = t.at_most(9001);
     let (mine, put, got) = (t.holding(&pattern(t.me, len))?, t.zeros(len)?, t.zeros(len)?);
-    t.ctx.put_from(put, mine, t.next())?;
+    let (first, second) = (mine.slice(..len / 2)?, mine.slice(len / 2..)?);
+    t.ctx.put_from(put, first, t.next())?;
+    t.ctx.batch(|batch| batch.put_from(put.slice(len / 2..)?, second, t.next()))?;
     t.barrier()?;
-    t.ctx.get_into(got, mine, t.next())?;
+    t.ctx.get_into(got.slice(..len / 2)?, first, t.next())?;
+    t.ctx.batch(|batch| batch.get_into(got.slice(len / 2..)?, second, t.next()))?;
     t.expect_holds("put_from", put, &pattern(t.previous(), len))?;
     t.expect_holds("get_into", got, &pattern(t.next(), len))
 }
