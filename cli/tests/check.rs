@@ -7,7 +7,7 @@ use serde_json::Value;
 const FARPUT: &str = env!("CARGO_BIN_EXE_farput");
 
 fn farput(arguments: &[&str]) -> (Output, String) {
-    let output = Command::new(FARPUT).args(arguments).output().unwrap();
+    let output = Command::new(FARPUT).args(arguments).env("FARPUT_SPIN", "0ms").output().unwrap();
     let stdout = String::from_utf8(output.stdout.clone()).unwrap();
     (output, stdout)
 }
