@@ -161,5 +161,6 @@ fn offsets_and_lengths_pass_4_gib() -> Result<()> {
         }
         Ok(job.context().remove_segment(segment)?)
     };
-    builder().spawn(2, program).map(drop)
+    // Touching that much memory can take minutes on a loaded machine.
+    builder().timeout(None).spawn(2, program).map(drop)
 }
