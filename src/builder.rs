@@ -10,7 +10,7 @@ use crate::bootstrap::{self, Membership, Rendezvous};
 use crate::device::Gpu;
 use crate::instance::Instance;
 use crate::settings::{Overrides, Settings};
-use crate::{Backend, HeapKind, Job, Result, Spin, ThreadSeat, UniqueId};
+use crate::{Backend, HeapKind, Job, Result, RingFormat, Spin, ThreadSeat, UniqueId};
 
 /// A job's settings. Each method wins over the environment variable that it names.
 ///
@@ -123,6 +123,12 @@ impl Builder {
     #[must_use]
     pub fn ring_size(self, bytes: usize) -> Self {
         self.set("FARPUT_RING_SIZE", move |s| s.ring_size = bytes)
+    }
+
+    /// The format of the rings of devices and of ring contexts (`FARPUT_RING_FORMAT`). PEs may differ.
+    #[must_use]
+    pub fn ring_format(self, format: RingFormat) -> Self {
+        self.set("FARPUT_RING_FORMAT", move |s| s.ring_format = format)
     }
 
     /// Whether kernels may copy straight to and from the host heaps of this machine's PEs

@@ -46,9 +46,8 @@ impl OwnedContext<'_> {
         format: F,
         options: ContextOptions,
     ) -> Result<Self> {
-        let units = (instance.settings.ring_size / (8 * F::UNIT_WORDS)).max(F::LONGEST);
-        let queues =
-            Stable::new(Queues::<_, F>::new(HostMemory, Shape::new(1, 1 << units.ilog2()))?);
+        let shape = Shape::within::<F>(1, instance.settings.ring_size);
+        let queues = Stable::new(Queues::<_, F>::new(HostMemory, shape)?);
         // SAFETY: the fields drop the state, the endpoint, the proxy, the ring and the instance, in
         // that order. The ring's only producer is the endpoint, so its buffers can be trusted.
         let (state, endpoint, proxy) = unsafe {
@@ -56,7 +55,8 @@ impl OwnedContext<'_> {
                 (queues.lend(), &*Arc::as_ptr(&instance.liveness));
             let proxy =
                 ProxyThread::for_ring(instance, 0, ring.consumer(0, format)?, Buffers::Trusted)?;
-            let endpoint: Box<dyn Endpoint> = Box::new(RingEndpoint::new(ring.producer(0)?, wait)?);
+            let producer = ring.producer(0)?.waking(proxy.waker());
+            let endpoint: Box<dyn Endpoint> = Box::new(RingEndpoint::new(producer, wait)?);
             let mut endpoint = Stable::from(endpoint);
             let options = with_defaults(instance, options);
             (

@@ -3,17 +3,19 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
+use farput_backend_ro_mpi::format::ReverseOffload;
 use farput_core::queue::Native;
-use farput_core::{Buffers, Element, Slice};
+use farput_core::{Buffers, Element, Slice, Team};
 #[cfg(feature = "cuda")]
 use farput_gpu::cuda::Cuda;
 use farput_gpu::{Channel, ChannelOptions, Handle, Platform};
 
 use crate::instance::Instance;
+use crate::offload::Offload;
 use crate::proxy_threads::ProxyThread;
 use crate::settings::Settings;
 use crate::stable::Stable;
-use crate::{Job, Result};
+use crate::{Job, Result, RingFormat};
 
 /// The GPU that a PE's settings select. It is opened when it is first needed.
 #[derive(Debug)]
@@ -69,9 +71,25 @@ impl Gpu {
 #[derive(Debug)]
 pub struct Device<'job> {
     proxies: Vec<ProxyThread>,
-    channel: Stable<Channel<'static>>,
+    channel: AnyChannel,
     instance: Arc<Instance>,
     job: PhantomData<&'job ()>,
+}
+
+#[derive(Debug)]
+enum AnyChannel {
+    Native(Stable<Channel<'static>>),
+    ReverseOffload(Stable<Channel<'static, ReverseOffload<'static>>>, Arc<Offload>),
+}
+
+/// Makes the same call on a device's channel, whatever its format.
+macro_rules! on_channel {
+    ($device:ident.$($call:tt)*) => {
+        match &$device.channel {
+            AnyChannel::Native(channel) => channel.get().$($call)*,
+            AnyChannel::ReverseOffload(channel, _) => channel.get().$($call)*,
+        }
+    };
 }
 
 impl Job {
@@ -104,42 +122,78 @@ impl Job {
         options.device_heaps = instance.device_heap.as_ref().and_then(|heap| heap.addresses());
         // SAFETY: the fields drop the proxies, then the channel, then the instance. The channel's
         // buffers are its own and the heap, neither of which is ever behind a plain reference.
-        unsafe {
-            let channel = Stable::new(Channel::new(instance.lend_world(), platform, &options)?);
-            let (rings, buffers) =
-                (channel.lend().rings(), Buffers::Within(channel.lend().buffers()));
-            let proxy = |ring: usize| {
-                ProxyThread::for_ring(instance, ring, rings.consumer(ring, Native)?, buffers)
-            };
-            let proxies = (0..options.rings).map(proxy).collect::<Result<_>>()?;
-            Ok(Device { proxies, channel, instance: instance.clone(), job: PhantomData })
-        }
+        let (proxies, channel) = unsafe {
+            let (world, rings) = (instance.lend_world(), 0..options.rings);
+            match settings.ring_format {
+                RingFormat::Native => {
+                    let channel = Stable::new(Channel::new(world, platform, &options)?);
+                    let (lent, buffers) =
+                        (channel.lend(), Buffers::Within(channel.lend().buffers()));
+                    let proxy = |ring: usize| {
+                        let consumer = lent.rings().consumer(ring, Native)?;
+                        ProxyThread::for_ring(instance, ring, consumer, buffers)
+                    };
+                    (rings.map(proxy).collect::<Result<_>>()?, AnyChannel::Native(channel))
+                }
+                RingFormat::ReverseOffload => {
+                    let channel = Stable::new(Channel::new(world, platform, &options)?);
+                    let offload = Offload::new(instance, platform);
+                    let proxies = rings.map(|ring| offload.serve(channel.lend(), ring));
+                    (proxies.collect::<Result<_>>()?, AnyChannel::ReverseOffload(channel, offload))
+                }
+                RingFormat::Aql => return Err(unsupported("the AQL format in a kernel")),
+            }
+        };
+        Ok(Device { proxies, channel, instance: instance.clone(), job: PhantomData })
     }
+}
+
+fn unsupported(what: &'static str) -> crate::Error {
+    let remedy = "set FARPUT_RING_FORMAT to native, or for collectives too to reverse-offload";
+    farput_core::Error::Unsupported { what, remedy }.into()
 }
 
 impl Device<'_> {
     /// What a kernel takes, by value, as `farput::Context`.
     pub fn handle(&self) -> Handle {
-        self.channel.get().handle()
+        on_channel!(self.handle())
     }
 
     /// The address by which kernels name an array on the heap, and reach this PE's part of it.
     pub fn address<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<u64> {
-        Ok(self.channel.get().address(array.into())?)
+        Ok(on_channel!(self.address(array.into()))?)
+    }
+
+    /// The options with which a kernel that includes `farput/device.hpp` produces this device's
+    /// [format](crate::Builder::ring_format).
+    pub fn compiler_options(&self) -> &'static [&'static str] {
+        match self.channel {
+            AnyChannel::Native(_) => &[],
+            AnyChannel::ReverseOffload(..) => &["-DFARPUT_REVERSE_OFFLOAD"],
+        }
+    }
+
+    /// Keeps `team` until the device is dropped, and returns what kernels pass to
+    /// `farput::Collectives` for it. The world needs no such call: it is 0.
+    pub fn communicator(&self, team: Team<'_>) -> Result<u64> {
+        match &self.channel {
+            AnyChannel::Native(_) => Err(unsupported("a team in a kernel, with native rings,")),
+            AnyChannel::ReverseOffload(_, offload) => offload.add(team),
+        }
     }
 
     /// What has gone wrong in its kernels or proxies, if anything: a bad call, a timeout, or a
     /// kernel that was built with another version's header.
     pub fn check(&self) -> Result<()> {
         self.proxies.iter().try_for_each(ProxyThread::check)?;
-        Ok(self.channel.get().check()?)
+        Ok(on_channel!(self.check())?)
     }
 
     /// Completes all that kernels which have ended left in its rings, and then does a [`check`](Self::check).
     pub fn quiet(&self) -> Result<()> {
         self.proxies.iter().try_for_each(ProxyThread::quiet)?;
         self.check()?;
-        Ok(self.channel.get().check_losses()?)
+        Ok(on_channel!(self.check_losses())?)
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use farput_backend_ro_mpi::format::ReverseOffload;
+use farput_core::queue::aql::Aql;
 use farput_core::queue::{Encode, Native};
 use farput_core::{Context, ContextOptions, PeerState};
 
 use crate::instance::Instance;
 use crate::proxy_threads::ProxyThread;
-use crate::{Backend, Builder, OwnedContext, Result};
+use crate::{Backend, Builder, OwnedContext, Result, RingFormat};
 
 /// One PE's part in a job. Threads may share it.
 ///
@@ -54,10 +56,19 @@ impl Job {
 
     /// Opens a context whose operations all go through a ring and a proxy thread, as a kernel's do.
     pub fn new_ring_context(&self, options: ContextOptions) -> Result<OwnedContext<'_>> {
-        self.new_ring_context_in(Native, options)
+        match self.ring_format() {
+            RingFormat::Native => self.new_ring_context_in(Native, options),
+            RingFormat::ReverseOffload => self.new_ring_context_in(ReverseOffload::new(), options),
+            RingFormat::Aql => self.new_ring_context_in(Aql::new(), options),
+        }
     }
 
-    /// The same, with a ring of another format.
+    /// The format of its rings, as [`Builder::ring_format`] selects it.
+    pub fn ring_format(&self) -> RingFormat {
+        self.instance.settings.ring_format
+    }
+
+    /// Opens a ring context in this format, whatever the setting says.
     pub fn new_ring_context_in<F: Encode + 'static>(
         &self,
         format: F,

@@ -36,6 +36,7 @@ mod instance;
 mod job;
 mod liveness;
 mod logging;
+mod offload;
 mod proxy_threads;
 mod segment;
 mod settings;
@@ -49,6 +50,7 @@ pub use builder::Builder;
 pub use context::OwnedContext;
 pub use device::Device;
 pub use error::{Error, Result};
+pub use farput_backend_ro_mpi::format as reverse_offload;
 pub use farput_core::{
     self, AtomicInteger, AtomicScalar, Awaited, Batch, Bootstrap, Compare, Condition, Context,
     ContextOptions, Element, Error as CoreError, HeapUsage, LockGuard, Loss, PeerState, Reduction,
@@ -58,5 +60,5 @@ pub use farput_gpu as gpu;
 pub use job::Job;
 pub use logging::log_to_stderr;
 pub use segment::TeamSegment;
-pub use settings::{Backend, HeapKind, Spin};
+pub use settings::{Backend, HeapKind, RingFormat, Spin};
 pub use spawn::spawn;

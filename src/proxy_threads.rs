@@ -3,8 +3,10 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::task::{Wake, Waker};
+use std::thread::{self, JoinHandle, Thread};
 
+use farput_core::queue::status::Status;
 use farput_core::queue::{Consumer, Format};
 use farput_core::{Awaited, Buffers, Pending, Proxy, RingProxy, Step, Wait};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -27,7 +29,7 @@ struct Control {
 }
 
 /// A thread that steps one proxy: at once while there is work, and after that with longer and
-/// longer pauses. Dropping it stops the thread.
+/// longer pauses, or not at all until its doorbell rings. Dropping it stops the thread.
 #[derive(Debug)]
 pub(crate) struct ProxyThread {
     control: Arc<Control>,
@@ -39,7 +41,7 @@ impl ProxyThread {
     /// Serves what peers need from this PE while the program computes.
     pub fn for_progress(instance: &Arc<Instance>) -> Result<Self> {
         // SAFETY: the thread holds the instance.
-        Self::spawn(instance, None, unsafe { instance.lend_world() }, ())
+        Self::spawn(instance, None, None, unsafe { instance.lend_world() }, ())
     }
 
     /// Drains a ring, on the `nth` of the proxy cores if any are set.
@@ -53,6 +55,23 @@ impl ProxyThread {
         consumer: Consumer<'static, F>,
         buffers: Buffers<'static>,
     ) -> Result<Self> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { Self::around_ring(instance, nth, consumer, buffers, |proxy| (proxy, ())) }
+    }
+
+    /// The same, with the proxy that `wrap` builds around the ring's, and what that one borrows.
+    ///
+    /// # Safety
+    ///
+    /// As for [`for_ring`](Self::for_ring).
+    pub unsafe fn around_ring<F: Format + 'static, P: Proxy + Send + 'static, S: Send + 'static>(
+        instance: &Arc<Instance>,
+        nth: usize,
+        mut consumer: Consumer<'static, F>,
+        buffers: Buffers<'static>,
+        wrap: impl FnOnce(RingProxy<'static, F>) -> (P, S),
+    ) -> Result<Self> {
+        let doorbell = F::HAS_DOORBELL.then_some(consumer.format().1.status);
         let mut backlog = Stable::<[Pending]>::filled(BACKLOG);
         // SAFETY: the thread holds the instance, and drops the proxy before what it borrows.
         let (proxy, endpoint) = unsafe {
@@ -64,12 +83,14 @@ impl ProxyThread {
         };
         let cores = &instance.settings.proxy_cores;
         let core = nth.checked_rem(cores.len()).map(|nth| cores[nth]);
-        Self::spawn(instance, core, proxy, (endpoint, backlog))
+        let (proxy, storage) = wrap(proxy);
+        Self::spawn(instance, core, doorbell, proxy, (storage, endpoint, backlog))
     }
 
     fn spawn(
         instance: &Arc<Instance>,
         core: Option<usize>,
+        doorbell: Option<&'static Status>,
         proxy: impl Proxy + Send + 'static,
         storage: impl Send + 'static,
     ) -> Result<Self> {
@@ -85,7 +106,7 @@ impl ProxyThread {
         let thread = thread::Builder::new().name("farput-proxy".into()).spawn(move || {
             let mut held = held;
             let _ = bound.send(core.map_or(Ok(()), bind));
-            if let Err(error) = run(&mut held.0, &held.3, pause) {
+            if let Err(error) = run(&mut held.0, &held.3, pause, doorbell) {
                 log::error!("a proxy has stopped: {error}");
                 let _ = held.3.error.set(error);
             }
@@ -93,6 +114,12 @@ impl ProxyThread {
         let thread = Some(thread.map_err(Error::os("start a proxy thread"))?);
         let this = Self { control, thread, instance: instance.clone() };
         binding.recv().expect("the thread reports first of all").map(|()| this)
+    }
+
+    /// What ends its sleep at a doorbell.
+    pub fn waker(&self) -> Waker {
+        let thread = self.thread.as_ref().expect("it runs until it is dropped").thread();
+        Arc::new(Unpark(thread.clone())).into()
     }
 
     /// Why the proxy has stopped, if it has.
@@ -104,6 +131,7 @@ impl ProxyThread {
     pub fn quiet(&self) -> farput_core::Result<()> {
         let (wait, timeout) = (&self.instance.liveness, self.instance.settings.timeout);
         let (ticket, since) = (self.control.asked.fetch_add(1, Release) + 1, wait.now());
+        self.thread.iter().for_each(|thread| thread.thread().unpark());
         let mut rounds = 0_u32;
         while self.control.done.load(Acquire) < ticket {
             self.check()?;
@@ -120,6 +148,14 @@ impl ProxyThread {
     }
 }
 
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
 fn bind(core: usize) -> Result<()> {
     let refused = Error::os(format!("bind a proxy thread to core {core} (FARPUT_PROXY_CORES)"));
     let mut cores = CpuSet::new();
@@ -129,7 +165,12 @@ fn bind(core: usize) -> Result<()> {
     sched_setaffinity(None, &cores).map_err(refused)
 }
 
-fn run(proxy: &mut impl Proxy, control: &Control, pause: Pause) -> farput_core::Result<()> {
+fn run(
+    proxy: &mut impl Proxy,
+    control: &Control,
+    pause: Pause,
+    doorbell: Option<&Status>,
+) -> farput_core::Result<()> {
     let (mut rounds, mut done) = (0_u32, 0);
     while !control.stop.load(Relaxed) {
         // Read before the step, so that the step sees all that was written before the request.
@@ -141,6 +182,17 @@ fn run(proxy: &mut impl Proxy, control: &Control, pause: Pause) -> farput_core::
         if asked != done && proxy.quiet()? {
             done = asked;
             control.done.store(done, Release);
+        }
+        if let Some(doorbell) = doorbell
+            && pause.is_sleepy(rounds)
+            && proxy.quiet()?
+        {
+            doorbell.await_doorbell();
+            if proxy.step()? == Step::Idle {
+                thread::park();
+            }
+            rounds = 0;
+            continue;
         }
         pause.pause(rounds);
         rounds = rounds.saturating_add(1);
@@ -154,7 +206,7 @@ impl Drop for ProxyThread {
         match self.thread.take() {
             // A forked child has no such thread.
             thread if self.instance.liveness.is_forked() => std::mem::forget(thread),
-            thread => drop(thread.map(JoinHandle::join)),
+            thread => drop(thread.inspect(|thread| thread.thread().unpark()).map(JoinHandle::join)),
         }
     }
 }

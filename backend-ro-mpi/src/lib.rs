@@ -1,8 +1,12 @@
 //! farput's transport over MPI, and the reverse-offload ring format.
 //!
 //! The transport needs an MPI library and is behind the feature `transport`, which is on by
-//! default. The ring format builds without it.
+//! default. The ring format builds without it, and then needs only `core` and `alloc`.
+#![cfg_attr(not(feature = "transport"), no_std)]
 
+extern crate alloc;
+
+pub mod format;
 #[cfg(feature = "transport")]
 mod transport;
 

@@ -149,6 +149,15 @@ impl Team<'_> {
     }
 
     #[inline]
+    /// The same team for as long as `world`, which is its own, is borrowed.
+    #[doc(hidden)]
+    pub fn rebind<'w>(self, world: &'w World<'w>) -> Result<Team<'w>> {
+        self.check_owner(world)?;
+        require(!self.is_active_set(), "an active set cannot outlive its team: split one off")?;
+        let Self { members, rank, slot, kind, .. } = *core::mem::ManuallyDrop::new(self);
+        Ok(Team { world, members, rank, slot, kind })
+    }
+
     pub(crate) fn is_active_set(&self) -> bool {
         self.kind == Kind::ActiveSet
     }

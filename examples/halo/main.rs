@@ -58,7 +58,8 @@ type Solved = (Vec<f64>, Duration);
 #[cfg(feature = "cuda")]
 fn solve_on_gpu(job: &Job, problem: Problem, layout: &Layout<'_>, rows: &[f64]) -> Outcome<Solved> {
     let (cuda, device) = (job.cuda()?, job.device()?);
-    let (program, stream) = (cuda.compile(include_str!("jacobi.cu"), &[])?, cuda.stream()?);
+    let (program, stream) =
+        (cuda.compile(include_str!("jacobi.cu"), device.compiler_options())?, cuda.stream()?);
     let grids = farput::gpu::Buffer::from_slice(&job.gpu()?, &rows.repeat(2))?;
     let addresses =
         [grids.address(), device.address(&layout.halos)?, device.address(&layout.signals)?];

@@ -55,6 +55,10 @@ unsafe impl Allocator for DeviceMemory {
         // SAFETY: the caller's promise is passed on.
         region.device.inspect(|&address| unsafe { self.0.free_device(address, region.len) });
     }
+
+    fn flush(&self) {
+        self.0.flush();
+    }
 }
 
 /// Lets the GPU reach what another allocator gives, such as memory that is shared with peers.

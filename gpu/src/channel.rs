@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use farput_core::queue::{Native, Queues, Shape, status};
+use farput_core::queue::{Format, Native, Queues, Shape, status};
 use farput_core::{Awaited, Element, Error, Region, Result, Slice, World};
 
 use crate::allocators::Owned;
@@ -19,8 +19,9 @@ use crate::{Buffer, DeviceMemory, Pinned, Platform};
 const REPLY_SLOTS: usize = 4096;
 /// How many staging buffers a context has, over all its rings: 4 MiB.
 const STAGING_SLOTS: usize = 128;
-/// A warp may reserve three cells for each of 64 lanes at once.
 const SMALLEST_RING: usize = 4096;
+/// A warp may reserve three units for each of 64 lanes at once.
+const FEWEST_UNITS: usize = 256;
 
 /// What a kernel takes by value, as `farput::Context`. It holds only addresses and sizes.
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +63,7 @@ impl Default for ChannelOptions {
 }
 
 /// The rings of a [`Channel`].
-pub type ChannelRings = Queues<Pinned, Native>;
+pub type ChannelRings<F = Native> = Queues<Pinned, F>;
 
 /// Host heaps that the GPU can reach until this is dropped.
 #[derive(Debug)]
@@ -94,10 +95,10 @@ impl Drop for Registrations {
 ///
 /// Kernels that have its handle must end before it is dropped.
 #[derive(Debug)]
-pub struct Channel<'w> {
+pub struct Channel<'w, F = Native> {
     world: &'w World<'w>,
     handle: layout::Handle,
-    rings: ChannelRings,
+    rings: ChannelRings<F>,
     buffers: [Region; 2],
     report: Owned<Pinned>,
     /// How many losses `check_losses` has reported.
@@ -107,7 +108,7 @@ pub struct Channel<'w> {
     _registrations: Registrations,
 }
 
-impl<'w> Channel<'w> {
+impl<'w, F: Format> Channel<'w, F> {
     /// Allocates it, and lets the GPU reach this PE's heap. Peers take no part.
     pub fn new(
         world: &'w World<'w>,
@@ -121,7 +122,8 @@ impl<'w> Channel<'w> {
         }
         let (pinned, device) = (Pinned(platform.clone()), || DeviceMemory(platform.clone()));
         let staging_slots = STAGING_SLOTS / options.rings.next_power_of_two();
-        let mut shape = Shape::new(options.rings, options.ring_size / 16);
+        let mut shape = Shape::within::<F>(options.rings, options.ring_size);
+        shape.units = shape.units.max(FEWEST_UNITS);
         shape.replies = REPLY_SLOTS + staging_slots;
         let rings = Queues::new(pinned.clone(), shape)?;
         let staging = Owned::array::<[u8; STAGING_BYTES as usize]>(
@@ -141,7 +143,7 @@ impl<'w> Channel<'w> {
         let flag = |on: bool, flag: u64| u64::from(on) * flag;
         let first = rings.device_addresses(0).expect("pinned memory has a device address");
         let handle = layout::Handle {
-            version: LAYOUT_VERSION,
+            version: u64::from(F::DEVICE_TAG) << 32 | LAYOUT_VERSION,
             report: report.address(),
             pe: world.pe() as u64,
             size: world.size() as u64,
@@ -191,13 +193,18 @@ impl<'w> Channel<'w> {
     }
 
     /// Its rings.
-    pub fn rings(&self) -> &ChannelRings {
+    pub fn rings(&self) -> &ChannelRings<F> {
         &self.rings
     }
 
     /// The local memory that its commands may name.
     pub fn buffers(&self) -> &[Region] {
         &self.buffers
+    }
+
+    /// The address by which kernels name the heap's first byte.
+    pub fn heap_address(&self) -> u64 {
+        self.handle.heap
     }
 
     /// The address by which kernels name an array on the heap.
@@ -233,11 +240,17 @@ impl<'w> Channel<'w> {
         let report =
             unsafe { self.report.region.host.expect("it is pinned").cast::<Report>().as_ref() };
         let other = report.header_version.load(Relaxed);
+        if other as u32 == LAYOUT_VERSION as u32 && other != self.handle.version {
+            return Err(Error::Invalid {
+                rule: "a kernel was built for another ring format: FARPUT_RING_FORMAT=reverse-offload \
+                       goes with farput/reverse_offload.hpp, and native with farput/device.hpp alone",
+            });
+        }
         if other != 0 {
             return Err(Error::Mismatch {
                 what: "the layout version of the library and of a kernel's header",
                 one: LAYOUT_VERSION,
-                other,
+                other: other & 0xffff_ffff,
             });
         }
         let timeout = |awaited: Awaited, ns: u64| {

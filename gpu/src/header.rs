@@ -11,7 +11,9 @@ macro_rules! headers {
 pub const HEADERS: &[(&str, &str)] = headers![
     "farput/device.hpp",
     "farput/group.hpp",
+    "farput/reverse_offload.hpp",
     "farput/status.hpp",
+    "farput/detail/cell.hpp",
     "farput/detail/layout.hpp",
     "farput/detail/order.hpp",
     "farput/detail/platform.hpp",
@@ -21,6 +23,8 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/detail/transfer.hpp",
     "farput/detail/waits.hpp",
     "farput/detail/watch.hpp",
+    "farput/detail/wire_native.hpp",
+    "farput/detail/wire_reverse_offload.hpp",
 ];
 
 #[cfg(test)]

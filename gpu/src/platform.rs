@@ -67,6 +67,10 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// Both ranges are valid.
     unsafe fn download(&self, to: NonNull<u8>, from: u64, len: usize) -> Result<()>;
 
+    /// Makes the CPU and the GPU see each other's accesses to device memory that the CPU has mapped.
+    /// On AMD's GPUs it is the HDP flush. It never calls the driver, so a proxy may call it.
+    fn flush(&self) {}
+
     /// Describes a whole allocation from [`allocate_device`](Self::allocate_device) for another PE.
     fn export(&self, address: u64) -> Result<Exported> {
         let _ = address;

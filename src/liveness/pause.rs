@@ -40,6 +40,12 @@ impl Pause {
         if rounds < self.spin_rounds { std::hint::spin_loop() } else { self.give_way(rounds) }
     }
 
+    /// Whether the pause after these `rounds` would be a sleep.
+    pub fn is_sleepy(&self, rounds: u32) -> bool {
+        rounds > self.spin_rounds
+            && matches!(self.spin, Spin::For(spin) if SINCE.get().elapsed() >= spin)
+    }
+
     #[cold]
     fn give_way(&self, rounds: u32) {
         let Spin::For(spin) = self.spin else { return std::thread::yield_now() };

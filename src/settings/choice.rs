@@ -95,6 +95,53 @@ impl fmt::Display for HeapKind {
     }
 }
 
+/// The format of the rings that proxies drain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RingFormat {
+    /// farput's own, which is the fastest.
+    #[default]
+    Native,
+    /// rocSHMEM's. Kernels include `farput/reverse_offload.hpp`.
+    ReverseOffload,
+    /// HSA's, for host threads only. An idle proxy sleeps until its doorbell rings.
+    Aql,
+}
+
+impl RingFormat {
+    pub(super) fn parse(text: &str) -> Parsed<Self> {
+        match parse::word(text).as_str() {
+            "native" => Ok(Self::Native),
+            "reverseoffload" | "ro" => Ok(Self::ReverseOffload),
+            "aql" | "hsa" => Ok(Self::Aql),
+            _ => Err("is not a ring format".into()),
+        }
+    }
+}
+
+impl fmt::Display for RingFormat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Native => "native",
+            Self::ReverseOffload => "reverse-offload",
+            Self::Aql => "aql",
+        })
+    }
+}
+
+impl FromStr for RingFormat {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::parse(text).map_err(|problem| Error::Setting {
+            name: "ring format".into(),
+            value: text.into(),
+            problem,
+            form: "native, reverse-offload or aql",
+        })
+    }
+}
+
 /// How long an idle proxy, or a wait, keeps its core before it starts to sleep between polls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -11,7 +11,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use choice::{Backend, HeapKind, Spin};
+pub use choice::{Backend, HeapKind, RingFormat, Spin};
 pub(crate) use nic::NicSettings;
 pub(crate) use table::{Row, TABLE};
 
@@ -34,6 +34,7 @@ pub(crate) struct Settings {
     pub proxy_cores: Vec<usize>,
     pub spin: Spin,
     pub ring_size: usize,
+    pub ring_format: RingFormat,
     pub direct: bool,
     pub shared_memory: bool,
     pub nic: NicSettings,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use farput_core::{MAX_PES, OFFSET_BITS};
 
 use super::parse::{self, Parsed, or_auto};
-use super::{Backend, Environment, HeapKind, Secret, Settings, Spin, nic};
+use super::{Backend, Environment, HeapKind, RingFormat, Secret, Settings, Spin, nic};
 use crate::{Error, Result};
 
 /// One setting.
@@ -117,6 +117,14 @@ pub(crate) const TABLE: &[Row] = &[
             if s.ring_size.is_power_of_two() { Ok(()) } else { Err("is no power of two".into()) }
         },
         show: |s| parse::show_size(s.ring_size),
+    },
+    Row {
+        name: "FARPUT_RING_FORMAT",
+        form: "native, reverse-offload or aql",
+        default: "native",
+        meaning: "The format of the rings that proxies drain",
+        set: |s, text| RingFormat::parse(text).map(|v| s.ring_format = v),
+        show: |s| s.ring_format.to_string(),
     },
     Row {
         name: "FARPUT_DIRECT",

@@ -28,6 +28,7 @@ fn spellings_of_a_value_agree() {
         ("FARPUT_HEAP_SIZE", "512 MiB", &["5.12e2M", "512\u{a0}MiB", "524 288 k", "512 megabytes"]),
         ("FARPUT_HEAP_SIZE", "256 MiB", &["", "  ", "''"]),
         ("FARPUT_RING_SIZE", "64 KiB", &["65,536", "65,536 B"]),
+        ("FARPUT_RING_FORMAT", "reverse-offload", &["Reverse_Offload", "reverse offload", "RO"]),
         ("FARPUT_BACKEND", "ipc", &["IPC", " ipc ", "'Ipc'"]),
         ("FARPUT_BACKEND", "ro-mpi", &["ro_mpi", "RO-MPI", "ro mpi", "RoMpi"]),
         ("FARPUT_TIMEOUT", "90s", &["90", "90 s", "1.5min", "90000MS", "90 Seconds"]),

@@ -1,6 +1,10 @@
 // The kernels of the device tests. They run on a GPU, and as plain C++ on CPU threads.
 // src/cases.rs gives each its arguments and checks what it leaves behind.
+#ifdef FARPUT_REVERSE_OFFLOAD
+#include <farput/reverse_offload.hpp>
+#else
 #include <farput/device.hpp>
+#endif
 
 using farput::Compare;
 using farput::Context;
@@ -272,3 +276,91 @@ KERNEL keep_waiting(Context pe, Arguments arguments) {
 
 // Uses no context: adds 1 to the word that it is given.
 KERNEL increment(Context /*pe*/, Arguments arguments) { ++*arguments.array<u64>(0); }
+
+#ifdef FARPUT_REVERSE_OFFLOAD
+
+// Checks a block's words, and keeps the members from going on until all have.
+template <class Expected>
+FARPUT_DEVICE void expect(const farput::Collectives& team, const Arguments& arguments,
+                          const u64* words, u64 count, Expected expected) {
+    const farput::Block group;
+    for (u64 i = group.rank(); i < count; i += group.size()) {
+        CHECK(words[i] == expected(i));
+    }
+    OK(team.sync(group));
+}
+
+// Block 0 runs every collective on the team `words[1]`, in which this PE has rank `words[2]` of
+// `words[3]`. It has two arrays of `words[4]` words for each member.
+KERNEL collectives(Context pe, Arguments arguments) {
+    using farput::Reduction;
+    const farput::Block group;
+    const farput::Collectives team(pe, arguments.words[1]);
+    const u64 rank = arguments.words[2];
+    const u64 size = arguments.words[3];
+    const u64 count = arguments.words[4];
+    u64* from = arguments.array<u64>(0);
+    u64* to = from + size * count;
+    const auto value = [=](u64 member, u64 i) { return scramble(member * size * count + i); };
+    for (u64 i = group.rank(); i < size * count; i += group.size()) {
+        from[i] = value(rank, i);
+    }
+    OK(team.broadcast(to, from, 8 * count, static_cast<int>(size - 1), group));
+    expect(team, arguments, to, count, [&](u64 i) { return value(size - 1, i); });
+    OK(team.fcollect(to, from, 8 * count, group));
+    expect(team, arguments, to, size * count, [&](u64 i) { return value(i / count, i % count); });
+    OK(team.alltoall(to, from, 8 * count, group));
+    expect(team, arguments, to, size * count,
+           [&](u64 i) { return value(i / count, rank * count + i % count); });
+    OK(team.reduce(to, from, count, Reduction::Xor, group));
+    expect(team, arguments, to, count, [&](u64 i) {
+        u64 total = 0;
+        for (u64 member = 0; member < size; ++member) {
+            total ^= value(member, i);
+        }
+        return total;
+    });
+    if (group.rank() == 0) {
+        auto* real = reinterpret_cast<double*>(to);
+        auto* whole = reinterpret_cast<int*>(to + 1);
+        *real = 0.5;
+        *whole = -static_cast<int>(rank);
+        OK(team.reduce(real, real, 1, Reduction::Sum));
+        OK(team.reduce(whole, whole, 1, Reduction::Min));
+        CHECK(*real == 0.5 * static_cast<double>(size) && *whole == 1 - static_cast<int>(size));
+        OK(farput::finalize(pe));
+    }
+}
+
+// PE 0 joins the barrier only after each other PE has sent it a word from beside the barrier, in
+// which that PE's first thread is waiting by then. The barrier completes the puts before it.
+KERNEL beside_a_barrier(Context pe, Arguments arguments) {
+    u64* words = arguments.array<u64>(0);
+    if (block() == 1 && pe.pe() != 0) {
+        OK(pe.wait_until(words + 1, Compare::Eq, 1).status);
+        for (int trip = 0; trip < 5; ++trip) {
+            OK(pe.g(words, 0).status);
+        }
+        OK(pe.atomic_add(words, 1, 0));
+    } else if (block() == 0) {
+        if (pe.pe() == 0) {
+            OK(pe.wait_until(words, Compare::Eq, pe.size() - 1).status);
+        }
+        OK(pe.p(words + 2, 7, next(pe)));
+        OK(pe.p(words + 1, 1, pe.pe()));
+        OK(farput::Collectives(pe).barrier());
+        CHECK(farput::detail::acquire_host<8>(words + 2) == 7);
+    }
+}
+
+// Names memory outside the heap if `words[1]` is 0, and otherwise a team that does not exist.
+KERNEL bad_collective(Context pe, Arguments arguments) {
+    const bool outside = arguments.words[1] == 0;
+    const Status status =
+        farput::Collectives(pe, arguments.words[1])
+            .fcollect(outside ? arguments.failed_line : arguments.array<u64>(0) + 1,
+                      arguments.array<u64>(0), 8);
+    CHECK(status == (outside ? Status::NotSymmetric : Status::Stopped));
+}
+
+#endif

@@ -10,7 +10,7 @@ use crate::error::require;
 use crate::lent::Lent;
 use crate::link::Link;
 use crate::memory::{load, prefetch, store};
-use crate::queue::{Consumer, Format};
+use crate::queue::{Consumer, Format, Ring};
 use crate::route::Window;
 use crate::{Action, Command, Completion, Endpoint, Error, Peers, Result, World};
 pub use backlog::Pending;
@@ -119,6 +119,13 @@ impl<'a, F: Format> RingProxy<'a, F> {
             reported: 0,
             stopping: None,
         })
+    }
+
+    /// Its format's state, and its ring's memory, for a proxy that is built around this one.
+    #[doc(hidden)]
+    #[inline]
+    pub fn format(&mut self) -> (&mut F, &Ring<'a>) {
+        self.consumer.format()
     }
 
     /// Whether mapped peers may be reached without asking the link or the backlog.

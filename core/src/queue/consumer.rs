@@ -36,6 +36,13 @@ impl<'q, F: Format> Consumer<'q, F> {
         Ok(command)
     }
 
+    /// Its format's state, and its ring's memory.
+    #[doc(hidden)]
+    #[inline]
+    pub fn format(&mut self) -> (&mut F, &Ring<'q>) {
+        (&mut self.format, &self.ring)
+    }
+
     #[inline(always)]
     pub(crate) fn refresh(&self) {
         self.ring.flush();
@@ -62,6 +69,8 @@ impl<'q, F: Format> Consumer<'q, F> {
         most: usize,
         mut accept: impl FnMut(usize, &PlainStore) -> bool,
     ) -> usize {
+        // Other memory may need a flush between a unit's flag and its fields.
+        let most = if self.ring.is_coherent() { most } else { 0 };
         let (lap, mut taken) = (self.ring.lap(self.index), 0);
         for unit in self.ring.run(self.index, most, F::UNIT_WORDS).chunks_exact(F::UNIT_WORDS) {
             match self.format.peek_store(unit, lap) {

@@ -171,6 +171,7 @@ unsafe impl<F: Encode> Endpoint for RingEndpoint<'_, F> {
         if peers == Peers::All {
             self.producer.ring.status.halt.store(1, Release);
             self.producer.ring.flush();
+            self.producer.wake();
             return false;
         }
         self.is_done(peers, self.lent) == Ok(true)

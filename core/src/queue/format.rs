@@ -95,6 +95,10 @@ pub trait Format: Send {
     const UNIT_WORDS: usize;
     /// The most units that a command takes.
     const LONGEST: usize;
+    /// Tells the device header's producers apart. A kernel checks it with the layout version.
+    const DEVICE_TAG: u32 = 0;
+    /// Whether producers ring a doorbell, so that the consumer may sleep until they do.
+    const HAS_DOORBELL: bool = false;
 
     /// Makes a zeroed ring read as empty at `first_index`.
     fn prepare(ring: &Ring<'_>, first_index: u64);

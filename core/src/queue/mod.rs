@@ -4,6 +4,7 @@
 //! wait for each other. The consumer takes commands in the order of reservation, so one that is
 //! half written holds back those behind it, but never blocks the consumer's thread.
 
+pub mod aql;
 mod consumer;
 mod descriptor;
 mod endpoint;
@@ -62,6 +63,11 @@ impl Shape {
     /// `rings` rings of `units` each.
     pub const fn new(rings: usize, units: usize) -> Self {
         Self { rings, units, replies: 64, first_index: 0 }
+    }
+
+    /// `rings` rings of as many of `F`'s units as fit in `bytes` each, but at least one command.
+    pub fn within<F: Format>(rings: usize, bytes: usize) -> Self {
+        Self::new(rings, 1 << (bytes / (8 * F::UNIT_WORDS)).max(F::LONGEST).ilog2())
     }
 }
 

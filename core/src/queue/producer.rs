@@ -2,6 +2,7 @@
 
 use core::marker::PhantomData;
 use core::sync::atomic::Ordering::Relaxed;
+use core::task::Waker;
 
 use super::{Encode, Ring};
 use crate::{Command, Result, Start};
@@ -16,33 +17,66 @@ pub struct Producer<'q, F> {
     pub(super) ring: Ring<'q>,
     /// The read index as last seen. It may lag, and is read afresh only when the ring looks full.
     read_index: u64,
+    consumer: Option<Waker>,
     format: PhantomData<fn() -> F>,
 }
 
 impl<F> Clone for Producer<'_, F> {
     fn clone(&self) -> Self {
-        Self { ..*self }
+        Self { consumer: self.consumer.clone(), ..*self }
     }
 }
 
 impl<'q, F: Encode> Producer<'q, F> {
     pub(super) fn new(ring: Ring<'q>) -> Self {
-        Self { ring, read_index: ring.descriptor.read_index(), format: PhantomData }
+        Self { ring, read_index: ring.descriptor.read_index(), consumer: None, format: PhantomData }
+    }
+
+    /// The same, with the means to wake a consumer that sleeps until the doorbell rings.
+    #[must_use]
+    pub fn waking(self, consumer: Waker) -> Self {
+        Self { consumer: Some(consumer), ..self }
+    }
+
+    /// Its ring's memory.
+    #[doc(hidden)]
+    pub fn ring(&self) -> &Ring<'q> {
+        &self.ring
     }
 
     /// Writes a command, or says `Busy` if the ring is full. A field too wide for the format is an
     /// error.
     #[inline(always)]
     pub fn push(&mut self, command: &Command) -> Result<Start> {
-        let Some(index) = self.reserve(F::units(command)?) else { return Ok(Start::Busy) };
+        let units = F::units(command)?;
+        let Some(index) = self.reserve(units) else { return Ok(Start::Busy) };
         F::write(&self.ring, index, command);
         let ahead = index.wrapping_add(CLAIM_AHEAD_WORDS.div_ceil(F::UNIT_WORDS) as u64);
         // Space that the consumer has yet to read is better left in its cache.
         if ahead.wrapping_sub(self.read_index) < self.ring.units() {
             self.ring.claim(ahead, F::UNIT_WORDS);
         }
-        self.ring.flush();
+        self.announce(index.wrapping_add(units - 1));
         Ok(Start::Started)
+    }
+
+    /// Lets the consumer see what was written, up to the unit `last`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn announce(&self, last: u64) {
+        self.ring.flush();
+        if F::HAS_DOORBELL {
+            // A sleeper's mark may be hidden in memory that is not coherent.
+            let asleep = self.ring.status.ring_doorbell(last) || !self.ring.is_coherent();
+            if asleep {
+                self.wake();
+            }
+        }
+    }
+
+    #[cold]
+    pub(super) fn wake(&self) {
+        self.consumer.iter().for_each(Waker::wake_by_ref);
     }
 
     /// Reserves space, if there is any. It must then be written, or the ring is stuck there.

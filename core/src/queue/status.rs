@@ -1,6 +1,6 @@
 //! What a proxy tells its producers, beside the read index. Not a promised interface.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::Word;
 use crate::Error;
@@ -48,7 +48,9 @@ crate::shared_struct! {
         pub consumed: Word,
         /// A bit for each group of reply slots that a producer on the CPU has taken.
         pub reply_groups: Word,
-        halt_padding: [u64; 5],
+        /// The last index written, in a format that has a doorbell, or `ASLEEP`.
+        pub doorbell: Word,
+        halt_padding: [u64; 4],
     }
 }
 
@@ -97,6 +99,8 @@ pub fn decode(code: u64, [pe, a, b]: [u64; 3]) -> Error {
 }
 
 impl Status {
+    const ASLEEP: u64 = u64::MAX;
+
     pub(super) fn new(first_index: u64) -> Self {
         let zero = || Word::new(0);
         Self {
@@ -113,7 +117,8 @@ impl Status {
             halt: zero(),
             consumed: zero(),
             reply_groups: zero(),
-            halt_padding: [0; 5],
+            doorbell: zero(),
+            halt_padding: [0; 4],
         }
     }
 
@@ -124,6 +129,19 @@ impl Status {
             index: self.fault_index.load(Relaxed),
             error: decode(code, self.fault_details.each_ref().map(|detail| detail.load(Relaxed))),
         })
+    }
+
+    /// Asks the next producer to wake the consumer, which may sleep if it then still finds no work.
+    pub fn await_doorbell(&self) {
+        // Of this exchange and a producer's, one comes first: either it is asked, or this acquires
+        // what it wrote.
+        self.doorbell.swap(Self::ASLEEP, AcqRel);
+    }
+
+    /// Rings the doorbell, and says whether the consumer must be woken.
+    #[inline]
+    pub(super) fn ring_doorbell(&self, index: u64) -> bool {
+        self.doorbell.swap(index, AcqRel) == Self::ASLEEP
     }
 
     pub(super) fn set_fault(&self, fault: &Fault) {

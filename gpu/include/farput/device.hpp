@@ -274,6 +274,9 @@ class Context {
         }
     }
 
+    // For farput's other headers.
+    FARPUT_DEVICE const detail::Handle& detail_handle() const { return handle_; }
+
   private:
     template <class T>
     static constexpr u64 ADD = detail::IS_FLOAT<T> ? detail::ATOMIC_FLOAT_ADD : detail::ATOMIC_ADD;

@@ -20,7 +20,7 @@ enum class Status : u32 {
     BadBuffer = detail::STATUS_BAD_BUFFER,
     Unsupported = detail::STATUS_UNSUPPORTED,
     Stopped = detail::STATUS_STOPPED,
-    // The kernel was built with the header of another version of farput.
+    // The kernel was built with the header of another version of farput, or for another format.
     WrongVersion = detail::STATUS_WRONG_VERSION,
 };
 

@@ -9,7 +9,7 @@ use farput::{Awaited, Builder, Compare, CoreError, Error};
 use crate::form::{Bench, Form};
 use crate::{Outcome, ensure};
 
-fn cause(outcome: farput::Result<()>) -> Option<CoreError> {
+pub fn cause(outcome: farput::Result<()>) -> Option<CoreError> {
     if let Err(Error::Core(cause)) = outcome { Some(cause) } else { None }
 }
 

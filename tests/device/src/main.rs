@@ -4,17 +4,20 @@ mod cases;
 mod faults;
 mod form;
 mod network;
+mod offload;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use farput::gpu::cuda::Cuda;
-use farput::{Builder, HeapKind, Job};
+use farput::{Builder, HeapKind, Job, RingFormat};
 use faults::Obstruction;
 use form::{Bench, Form, SOURCE};
 
-const USAGE: &str = "usage: farput-device-tests FORM [launched] [WORD...]
+const USAGE: &str = "usage: farput-device-tests FORM [reverse-offload] [launched] [WORD...]
   FORM      cpu=LIBRARY, nvrtc or cubin=FILE; or compile, to try NVRTC with no GPU
+  reverse-offload
+            use that ring format, for which FORM was built with -DFARPUT_REVERSE_OFFLOAD
   launched  join the launcher's job, and do not start PEs as threads
   WORD      run only the cases whose names have one of these";
 
@@ -36,6 +39,7 @@ const CASES: &[(&str, Case)] = &[
 
 struct Suite {
     form: Result<Form, String>,
+    format: RingFormat,
     words: Vec<String>,
     /// Passed, failed and skipped.
     counts: [usize; 3],
@@ -43,6 +47,12 @@ struct Suite {
 }
 
 impl Suite {
+    /// The cases that run in every configuration. Kernels have no collectives on a device heap.
+    fn cases(&self, heap: HeapKind) -> Vec<(&'static str, Case)> {
+        let collectives = self.format == RingFormat::ReverseOffload && heap == HeapKind::Host;
+        [CASES, if collectives { offload::CASES } else { &[] }].concat()
+    }
+
     fn case(&mut self, name: &str, needs_gpu: bool, run: impl FnOnce(&Form) -> Outcome) {
         if !self.words.is_empty() && !self.words.iter().any(|word| name.contains(word.as_str())) {
             return;
@@ -88,10 +98,13 @@ impl Suite {
             ("device heap", base.clone().heap(HeapKind::Device), 2),
         ];
         for (configuration, builder, pes) in &configurations {
-            for (name, case) in CASES {
+            let on_device = *configuration == "device heap";
+            for (name, case) in
+                self.cases(if on_device { HeapKind::Device } else { HeapKind::Host })
+            {
                 self.on_threads(
                     &format!("{name} [{configuration}]"),
-                    *configuration == "device heap",
+                    on_device,
                     builder,
                     *pes,
                     case,
@@ -113,6 +126,11 @@ impl Suite {
         self.on_threads("crowded ring", true, &base.clone().ring_size(4096), 2, |bench| {
             cases::stress(bench, 1 << 19, 4)
         });
+        if self.format == RingFormat::ReverseOffload {
+            self.on_threads("bad collectives", false, base, 1, offload::bad_collectives);
+            let native = base.clone().ring_format(RingFormat::Native);
+            return self.on_threads("wrong format", false, &native, 1, offload::wrong_format);
+        }
         let large = base.clone().heap_size(136 << 20).proxy_threads(6).direct(false);
         self.on_threads("a billion commands", true, &large, 2, |bench| {
             cases::stress(bench, 1 << 24, 32)
@@ -121,7 +139,9 @@ impl Suite {
 
     fn run_launched(&mut self, job: &Job) {
         self.speaks = job.context().pe() == 0;
-        for (name, case) in CASES.iter().chain(&[("misuse", faults::misuse as Case)]) {
+        let on_host = job.context().world().heap().region.host.is_some();
+        let cases = self.cases(if on_host { HeapKind::Host } else { HeapKind::Device });
+        for (name, case) in cases.iter().chain(&[("misuse", faults::misuse as Case)]) {
             self.case(name, false, |form| together(job, form, case));
         }
     }
@@ -136,7 +156,7 @@ fn together(job: &Job, form: &Form, case: impl Fn(&Bench<'_>) -> Outcome) -> Out
 }
 
 /// The form, or why this machine cannot run it.
-fn open(form: &str) -> Outcome<Result<Form, String>> {
+fn open(form: &str, options: &[&str]) -> Outcome<Result<Form, String>> {
     let (kind, path) = form.split_once('=').unwrap_or((form, ""));
     if kind == "cpu" {
         // SAFETY: the library is kernels.cu, which does nothing as it loads.
@@ -149,7 +169,7 @@ fn open(form: &str) -> Outcome<Result<Form, String>> {
         Ok(cuda) => cuda,
     };
     let program = if kind == "nvrtc" {
-        cuda.compile(SOURCE, &[])?
+        cuda.compile(SOURCE, options)?
     } else {
         // SAFETY: the file is nvcc's output.
         unsafe { cuda.load(&std::fs::read(path)?) }?
@@ -160,16 +180,25 @@ fn open(form: &str) -> Outcome<Result<Form, String>> {
 fn run() -> Outcome<bool> {
     let mut arguments = std::env::args().skip(1).peekable();
     let form = arguments.next().ok_or(USAGE)?;
+    let (format, options): (_, &[&str]) = match arguments.next_if_eq("reverse-offload") {
+        Some(_) => (RingFormat::ReverseOffload, &["-DFARPUT_REVERSE_OFFLOAD"]),
+        None => (RingFormat::Native, &[]),
+    };
     if form == "compile" {
-        println!("NVRTC made {} bytes", Cuda::compile_for(90, SOURCE, &[])?.len());
+        println!("NVRTC made {} bytes", Cuda::compile_for(90, SOURCE, options)?.len());
         return Ok(true);
     }
     let launched = arguments.next_if_eq("launched").is_some();
-    let mut suite =
-        Suite { form: open(&form)?, words: arguments.collect(), counts: [0; 3], speaks: true };
+    let mut suite = Suite {
+        form: open(&form, options)?,
+        format,
+        words: arguments.collect(),
+        counts: [0; 3],
+        speaks: true,
+    };
     // This is also the time limit of every wait in a kernel.
     let limit = Duration::from_secs(if form.starts_with("cpu") { 120 } else { 15 });
-    let base = Builder::new().heap_size(8 << 20).timeout(limit);
+    let base = Builder::new().heap_size(8 << 20).timeout(limit).ring_format(format);
     if launched {
         let job = base.start()?;
         suite.run_launched(&job);

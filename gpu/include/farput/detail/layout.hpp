@@ -193,7 +193,8 @@ struct RingStatus {
     u64 halt;
     u64 consumed;
     u64 reply_groups;
-    u64 halt_padding[5];
+    u64 doorbell;
+    u64 halt_padding[4];
 };
 static_assert(sizeof(RingStatus) == 256);
 FARPUT_FIELD_AT(RingStatus, completed, 0);
@@ -209,7 +210,8 @@ FARPUT_FIELD_AT(RingStatus, fault_padding, 136);
 FARPUT_FIELD_AT(RingStatus, halt, 192);
 FARPUT_FIELD_AT(RingStatus, consumed, 200);
 FARPUT_FIELD_AT(RingStatus, reply_groups, 208);
-FARPUT_FIELD_AT(RingStatus, halt_padding, 216);
+FARPUT_FIELD_AT(RingStatus, doorbell, 216);
+FARPUT_FIELD_AT(RingStatus, halt_padding, 224);
 
 } // namespace detail
 } // namespace farput

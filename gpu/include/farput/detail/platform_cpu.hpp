@@ -115,8 +115,17 @@ inline u32 thread_in_block() { return 0; }
 inline void sync_block() {}
 inline u64 share_in_block(u64 value) { return value; }
 
+// A test may have CPU threads take the paths of lanes in lockstep.
+#ifdef FARPUT_LOCKSTEP
+constexpr bool LOCKSTEP = true;
+#else
+constexpr bool LOCKSTEP = false;
+#endif
+
 struct Lanes {
     static Lanes with(u64 /*key*/) { return {}; }
+    template <class Body> static auto together(u64 /*key*/, Body body) { return body(Lanes{}); }
+    static bool any(bool holds) { return holds; }
     static Lanes all() { return {}; }
     u32 rank() const { return 0; }
     u32 size() const { return 1; }

@@ -156,12 +156,23 @@ FARPUT_DEVICE u64 share_in_block(u64 value) {
     return shared;
 }
 
+// Whether a lane that spins keeps the other lanes of its warp from running.
+constexpr bool LOCKSTEP = false;
+
 // Some lanes of one warp, acting together.
 struct Lanes {
     u32 mask;
 
     // Those that are here with this thread now, and give the same key.
     static FARPUT_DEVICE Lanes with(u64 key) { return {__match_any_sync(__activemask(), key)}; }
+
+    // Calls `body` with those. Lanes with other keys cannot hold it up.
+    template <class Body> static FARPUT_DEVICE auto together(u64 key, Body body) {
+        return body(with(key));
+    }
+
+    // Whether it holds for this lane, or for one that it is in lockstep with.
+    static FARPUT_DEVICE bool any(bool holds) { return holds; }
 
     // All that this thread's warp has.
     static FARPUT_DEVICE Lanes all() {

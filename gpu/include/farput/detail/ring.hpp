@@ -1,18 +1,13 @@
-// The kernel's side of one native ring. core/src/queue/native.rs describes the cells.
+// The kernel's side of one ring: reserving room and reply slots, whatever the format.
 #pragma once
 
-#include "waits.hpp"
+#ifdef FARPUT_REVERSE_OFFLOAD
+#include "wire_reverse_offload.hpp"
+#else
+#include "wire_native.hpp"
+#endif
 
 namespace farput::detail {
-
-struct Cell {
-    u64 opcode;
-    u64 pe;
-    u64 offset;
-    u64 value;
-};
-
-FARPUT_DEVICE Cell more(u64 value, u64 offset) { return {OP_MORE, 0, offset, value}; }
 
 class Ring {
   public:
@@ -26,43 +21,47 @@ class Ring {
     FARPUT_DEVICE RingState* state() const { return at<RingState>(handle_.ring_states) + index_; }
     FARPUT_DEVICE Monitor monitor() const { return monitor_of(handle_, index_); }
 
-    // Writes a command, and returns the index after it. The lanes that are here together reserve
-    // with one atomic, and their cells leave as one burst. Nothing is fenced.
+    FARPUT_DEVICE Wire wire() const { return {handle_, index_}; }
+
+    // Writes a command, and returns the index after it.
     template <u32 Count> FARPUT_DEVICE Result<u64> post(const Cell (&cells)[Count]) const {
-        const Lanes lanes = Lanes::with(reinterpret_cast<u64>(state()) + Count);
-        const u64 all = static_cast<u64>(Count) * lanes.size();
-        const u64 read = load_device(&state()->read_index);
-        u64 first = lanes.share(lanes.rank() == 0 ? add_device(&state()->write_index, all) : 0);
-        // Each lane waits for itself. Were the others parked behind a leader that waits, a warp
-        // with a second group of lanes in here could hang.
-        if (first + all > read + handle_.ring_cells) {
-            const QueueDesc* descriptor = at<QueueDesc>(handle_.descriptors) + index_;
-            const Status room =
-                wait_for_room(monitor(), descriptor, first + all - handle_.ring_cells);
-            if (room != Status::Ok) {
-                return {0, room};
+        return emit(Wire::units(cells), [&](u64 first) { wire().write(first, cells); });
+    }
+
+    // Reserves `units`, has `write` fill them, and returns the index after them. The lanes that are
+    // here together reserve with one atomic, and their commands leave as one burst.
+    template <class Write> FARPUT_DEVICE Result<u64> emit(u32 units, Write write) const {
+        return Lanes::together(reinterpret_cast<u64>(state()) + units, [&](Lanes lanes) {
+            const u64 all = static_cast<u64>(units) * lanes.size();
+            const u64 read = load_device(&state()->read_index);
+            u64 first = lanes.share(lanes.rank() == 0 ? add_device(&state()->write_index, all) : 0);
+            // Each lane waits for itself. Were the others parked behind a leader that waits, a warp
+            // with a second group of lanes in here could hang.
+            if (first + all > read + handle_.ring_cells) {
+                const QueueDesc* descriptor = at<QueueDesc>(handle_.descriptors) + index_;
+                const Status room =
+                    wait_for_room(monitor(), descriptor, first + all - handle_.ring_cells);
+                if (room != Status::Ok) {
+                    return Result<u64>{0, room};
+                }
             }
-        }
-        first += static_cast<u64>(Count) * lanes.rank();
-        for (u32 nth = 0; nth < Count; ++nth) {
-            write(first + nth, cells[nth]);
-        }
-        return {first + Count, Status::Ok};
+            first += static_cast<u64>(units) * lanes.rank();
+            write(first);
+            return Result<u64>{first + units, Status::Ok};
+        });
     }
 
     // Takes one of `count` reply slots from number `first` on. `count` is a power of two.
     FARPUT_DEVICE Result<Claim> claim(u64 first, u64 count) const {
-        const u32 turn = block_number() * block_size() + thread_in_block();
         return wait_for_slot(monitor(), locks(), static_cast<u32>(first), static_cast<u32>(count),
-                             turn);
+                             first_turn());
     }
 
     // Posts a command that carries `claim`'s token, and waits for the reply.
     template <u32 Count>
     FARPUT_DEVICE Result<u64> ask(Claim claim, const Cell (&cells)[Count]) const {
         const Result<u64> posted = post(cells);
-        const u64* reply = at<u64>(handle_.replies) + 2 * (index_ * slots() + claim.slot());
-        return posted.ok() ? wait_for_reply(monitor(), reply, claim.generation()) : posted;
+        return posted.ok() ? wire().answer(claim, cells[0]) : posted;
     }
 
     // Gives a slot back. A reply that is still to come has an old generation, and misleads nobody.
@@ -72,6 +71,9 @@ class Ring {
 
     // All three, for a command that `build` makes from the token.
     template <class Build> FARPUT_DEVICE Result<u64> request(Build build) const {
+        if constexpr (LOCKSTEP) {
+            return request_in_lockstep(build);
+        }
         const Result<Claim> slot = claim(0, handle_.reply_slots);
         if (!slot.ok()) {
             return {0, slot.status};
@@ -98,13 +100,28 @@ class Ring {
 
     FARPUT_DEVICE u64* locks() const { return at<u64>(handle_.locks) + index_ * slots(); }
 
-    FARPUT_DEVICE void write(u64 index, const Cell& cell) const {
-        const u64 lap = (index & handle_.ring_cells) == 0 ? 1 : 0;
-        const u64 head =
-            cell.offset << OFFSET_SHIFT | cell.pe << PE_SHIFT | cell.opcode << OPCODE_SHIFT;
-        u64* pair = at<u64>(handle_.cells) +
-                    2 * (index_ * handle_.ring_cells + (index & (handle_.ring_cells - 1)));
-        store_pair(pair, head | (cell.value & 1) << 1 | lap, (cell.value & ~1ULL) | lap);
+    // In lockstep, a lane that has a slot cannot go on while another spins for one. So each lane
+    // tries once, and those that succeed finish and give theirs back before the rest try again.
+    template <class Build> FARPUT_DEVICE Result<u64> request_in_lockstep(Build build) const {
+        Result<u64> reply{};
+        Watch watch;
+        bool done = false;
+        for (u32 turn = first_turn(); Lanes::any(!done); turn += 33) {
+            const Claim slot = done ? Claim{} : try_slot(locks(), turn & (handle_.reply_slots - 1));
+            if (slot.token != 0) {
+                reply = build(slot);
+                release(slot);
+                done = true;
+            } else if (!done) {
+                reply.status = watch.insist(monitor());
+                done = !reply.ok();
+            }
+        }
+        return reply;
+    }
+
+    static FARPUT_DEVICE u32 first_turn() {
+        return block_number() * block_size() + thread_in_block();
     }
 
     const Handle& handle_;

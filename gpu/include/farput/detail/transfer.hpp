@@ -214,8 +214,16 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* sym
         return by_proxy<Blocks>(handle, group, remote, address, bytes, signal);
     }
     char* mapped = remote.direct(handle);
-    return mapped != nullptr ? directly(handle, group, mapped, at<char>(address), bytes, signal)
-                             : staged(handle, group, remote, at<char>(address), bytes, signal);
+    if (mapped != nullptr) {
+        return directly(handle, group, mapped, at<char>(address), bytes, signal);
+    }
+    if constexpr (LOCKSTEP) {
+        // Lone threads take turns, or one would hold a buffer while it waits for others to get one.
+        return Lanes::together(group.size() == 1 ? thread_in_block() : 0, [&](Lanes) {
+            return staged(handle, group, remote, at<char>(address), bytes, signal);
+        });
+    }
+    return staged(handle, group, remote, at<char>(address), bytes, signal);
 }
 
 } // namespace farput::detail

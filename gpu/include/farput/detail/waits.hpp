@@ -47,16 +47,20 @@ FARPUT_OUTLINED Status wait_for_room(Monitor monitor, const QueueDesc* descripto
     }
 }
 
+// Takes a slot, or gives the token 0. Its lock holds twice its last generation, plus 1 while held.
+FARPUT_DEVICE Claim try_slot(u64* locks, u64 slot) {
+    const u64 lock = or_device(locks + slot, 1);
+    const u64 generation = lock >> 1 == LAST_GENERATION ? 1 : (lock >> 1) + 1;
+    return {(lock & 1) == 0 ? generation << GENERATION_SHIFT | slot : 0};
+}
+
 // Takes one of `count` slots from number `first` on, starting at `turn`. `count` is a power of two.
-// A slot's lock holds twice its last generation, plus 1 while it is held.
 FARPUT_OUTLINED Result<Claim> wait_for_slot(Monitor monitor, u64* locks, u32 first, u32 count,
                                             u32 turn) {
     for (Watch watch;; turn += 33) {
-        const u64 slot = first + (turn & (count - 1));
-        const u64 lock = or_device(locks + slot, 1);
-        if ((lock & 1) == 0) {
-            const u64 generation = lock >> 1 == LAST_GENERATION ? 1 : (lock >> 1) + 1;
-            return {{generation << GENERATION_SHIFT | slot}, Status::Ok};
+        const Claim claim = try_slot(locks, first + (turn & (count - 1)));
+        if (claim.token != 0) {
+            return {claim, Status::Ok};
         }
         const Status status = watch.insist(monitor);
         if (status != Status::Ok) {

@@ -27,12 +27,19 @@ FARPUT_DEVICE Monitor monitor_of(const Handle& handle, u64 ring = 0) {
             at<Report>(handle.report), at<RingStatus>(handle.statuses) + ring, handle.timeout_ns};
 }
 
+// The layout version, and above it the ring format that this kernel produces.
+#ifdef FARPUT_REVERSE_OFFLOAD
+constexpr u64 HANDLE_VERSION = 1ULL << 32 | LAYOUT_VERSION;
+#else
+constexpr u64 HANDLE_VERSION = LAYOUT_VERSION;
+#endif
+
 // Of another version's handle, only the first two words and the report's first can be trusted.
 FARPUT_DEVICE bool has_other_version(const Handle& handle) {
-    if (handle.version != LAYOUT_VERSION && handle.report != 0) {
-        store_host<8>(&at<Report>(handle.report)->header_version, LAYOUT_VERSION);
+    if (handle.version != HANDLE_VERSION && handle.report != 0) {
+        store_host<8>(&at<Report>(handle.report)->header_version, HANDLE_VERSION);
     }
-    return handle.version != LAYOUT_VERSION;
+    return handle.version != HANDLE_VERSION;
 }
 
 // Makes every thread's waits end. Returns whether this is the first time.

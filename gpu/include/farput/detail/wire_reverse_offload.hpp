@@ -1,0 +1,173 @@
+// rocSHMEM's reverse-offload format, which backend-ro-mpi/src/format reads: an element of 192 bytes
+// for each command, and a status byte for each that somebody waits for.
+#pragma once
+
+#include "cell.hpp"
+
+namespace farput::detail {
+
+// clang-format off
+enum class Kind : u32 {
+    Put, P, Get, PutNbi, GetNbi, AmoFop, AmoFcas, Fence, Quiet, Finalize,
+    TeamReduce, Sync, Barrier, TeamBroadcast, Alltoall, Fcollect,
+};
+enum class Operator : u32 { Sum, Max, Min, Prod, And, Or, Xor, Replace };
+enum class Datatype : u32 {
+    Float, Char, SignedChar, UnsignedChar, Double, Int, Long, UnsignedLong, LongLong, Short,
+};
+// clang-format on
+
+// The fields that commands use.
+struct Element {
+    Kind kind;
+    u64 pe = 0;
+    u64 src = 0;
+    u64 dst = 0;
+    u64 size = 0;
+    // The status byte, which is the first of a reply slot, or null if nobody waits.
+    u64* status = nullptr;
+    Operator op = Operator::Sum;
+    Datatype datatype = Datatype::Float;
+    u64 compare = 0;
+    u64 communicator = 0;
+    u32 root = 0;
+};
+
+// The proxy sets a status byte to 1 more than a status, after the result word that follows it.
+FARPUT_OUTLINED Result<u64> wait_for_status(Monitor monitor, const u64* reply, bool fetches) {
+    Status status = Status::Ok;
+    for (Watch watch; status == Status::Ok; status = watch.insist(monitor)) {
+        const u64 code = acquire_host<1>(reply);
+        if (code != 0) {
+            // Once a wait has been given up, the byte may be the answer to the slot's last owner.
+            const Status known = stopped(monitor);
+            return {fetches ? acquire_host<8>(reply + 1) : 0,
+                    known == Status::Ok ? status_of(code - 1) : known};
+        }
+        watch.pause();
+    }
+    return {0, status};
+}
+
+// wire_native.hpp says what each function is for.
+struct Wire {
+    const Handle& handle;
+    u64 ring;
+
+    // A put with a signal is a put, a fence and an atomic.
+    template <u32 Count> static FARPUT_DEVICE u32 units(const Cell (&cells)[Count]) {
+        return Count == 3 && cells[0].opcode < OP_ATOMIC ? 3 : 1;
+    }
+
+    template <u32 Count> FARPUT_DEVICE void write(u64 first, const Cell (&cells)[Count]) const {
+        fill(first, translate(cells[0], Count > 1 ? cells[1 % Count] : Cell{}));
+        if (units(cells) == 3) {
+            const Cell& signal = cells[Count - 1];
+            const u64 op = cells[0].opcode == OP_PUT_SIGNAL_SET ? ATOMIC_SWAP : ATOMIC_ADD;
+            fill(first + 1, {Kind::Fence});
+            fill(first + 2,
+                 atomic({OP_ATOMIC + 2 * op + 1, cells[0].pe, signal.offset, signal.value}, {}));
+        }
+        publish(first, units(cells));
+    }
+
+    FARPUT_DEVICE Result<u64> answer(Claim claim, const Cell& first) const {
+        const bool fetches = first.opcode < OP_PUT || first.opcode >= OP_LONG_ATOMIC;
+        return wait_for_status(monitor_of(handle, ring), reply_of(handle, ring, claim), fetches);
+    }
+
+    FARPUT_DEVICE void fill(u64 index, const Element& element) const {
+        if (element.status != nullptr) {
+            store_host<1>(element.status, 0);
+        }
+        store_pair(field(index, 64), join(element.kind, element.pe), element.src);
+        store_pair(field(index, 80), element.dst, ring % 32);
+        store_pair(field(index, 112), join(element.op, element.datatype), element.root);
+        store_pair(field(index, 128), reinterpret_cast<u64>(element.status), element.communicator);
+        store_pair(field(index, 144), element.size, element.compare);
+    }
+
+    // Sets the valid bytes of elements that have been filled.
+    FARPUT_DEVICE void publish(u64 first, u32 count) const {
+        // Orders the fields, and the clearing of the status byte, before the flags, for the proxy.
+        fence_system();
+        for (u32 nth = 0; nth < count; ++nth) {
+            store_host<1>(field(first + nth, 0), 1);
+        }
+    }
+
+  private:
+    template <class Low, class High> static FARPUT_DEVICE u64 join(Low low, High high) {
+        return static_cast<u64>(low) | static_cast<u64>(high) << 32;
+    }
+
+    FARPUT_DEVICE u64* field(u64 index, u64 offset) const {
+        const u64 slot = ring * handle.ring_cells + (index & (handle.ring_cells - 1));
+        return at<u64>(handle.cells + 192 * slot + offset);
+    }
+
+    // A remote object goes by its address in this PE's heap.
+    FARPUT_DEVICE u64 address(u64 offset) const {
+        return handle.heap + (offset - handle.heap_offset);
+    }
+
+    FARPUT_DEVICE u64* status(u64 token) const {
+        return token == 0 ? nullptr : reply_of(handle, ring, {token});
+    }
+
+    FARPUT_DEVICE u64 result(u64 token) const {
+        return token == 0 ? 0 : reinterpret_cast<u64>(status(token) + 1);
+    }
+
+    FARPUT_DEVICE Element atomic(const Cell& first, const Cell& second) const {
+        const u64 op = first.opcode >> 1 & 7;
+        const bool wide = (first.opcode & 1) != 0;
+        return {op == ATOMIC_COMPARE_SWAP ? Kind::AmoFcas : Kind::AmoFop,
+                first.pe,
+                result(second.offset),
+                address(first.offset),
+                first.value,
+                status(second.offset),
+                op == ATOMIC_SWAP  ? Operator::Replace
+                : op == ATOMIC_AND ? Operator::And
+                : op == ATOMIC_OR  ? Operator::Or
+                : op == ATOMIC_XOR ? Operator::Xor
+                                   : Operator::Sum,
+                op == ATOMIC_FLOAT_ADD ? (wide ? Datatype::Double : Datatype::Float)
+                                       : (wide ? Datatype::UnsignedLong : Datatype::Int),
+                second.value};
+    }
+
+    FARPUT_DEVICE Element translate(const Cell& first, const Cell& second) const {
+        const auto [opcode, pe, offset, value] = first;
+        const u64 remote = address(offset);
+        if (opcode < OP_LOAD) {
+            return {Kind::P, pe, value, remote, 1ULL << (opcode - OP_STORE)};
+        }
+        if (opcode < OP_PUT) {
+            return {Kind::Get,    pe, remote, result(value), 1ULL << (opcode - OP_LOAD),
+                    status(value)};
+        }
+        u64* done = status(second.offset);
+        if (opcode == OP_GET) {
+            return {
+                done != nullptr ? Kind::Get : Kind::GetNbi, pe, remote, value, second.value, done};
+        }
+        if (opcode < OP_FENCE) {
+            return {
+                done != nullptr ? Kind::Put : Kind::PutNbi, pe, value, remote, second.value, done};
+        }
+        if (opcode == OP_QUIET && value != 0) {
+            // No quiet names a PE, but an empty get finds out as well whether it can be reached.
+            return {Kind::Get, pe, handle.heap, 0, 0, status(offset)};
+        }
+        if (opcode <= OP_QUIET) {
+            return {opcode == OP_FENCE ? Kind::Fence : Kind::Quiet, 0, 0, 0, 0, status(offset)};
+        }
+        // What is no command stays none, for the proxy to report.
+        return opcode < OP_LONG_ATOMIC + 16 ? atomic(first, second)
+                                            : Element{static_cast<Kind>(opcode)};
+    }
+};
+
+} // namespace farput::detail

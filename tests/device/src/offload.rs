@@ -1,0 +1,66 @@
+//! Cases for what only the reverse-offload format has.
+
+use farput::CoreError;
+use farput::farput_core::queue::status;
+
+use crate::faults::cause;
+use crate::form::Bench;
+use crate::{Case, Outcome, ensure};
+
+pub const CASES: &[(&str, Case)] =
+    &[("collectives", collectives), ("beside a barrier", beside_a_barrier)];
+
+/// Small ones on the world, and large ones on the first PEs in reverse order.
+fn collectives(bench: &Bench<'_>) -> Outcome {
+    let (pe, device) = (bench.job.context(), &bench.device);
+    let size = pe.size().min(2);
+    let reversed = match pe.split_strided(&pe.team_world(), size - 1, -1, size)? {
+        Some(team) => Some([team.rank() as u64, size as u64, device.communicator(team)?]),
+        None => None,
+    };
+    for (team, count) in [(Some([pe.pe() as u64, pe.size() as u64, 0]), 3), (reversed, 20_000)] {
+        let arrays = pe.alloc::<u64>(2 * pe.size() * count)?;
+        let Some([rank, size, communicator]) = team else {
+            // The two barriers of `run`.
+            (0..2).try_for_each(|_| pe.barrier_all())?;
+            continue;
+        };
+        let words = [device.address(&arrays)?, communicator, rank, size, count as u64];
+        // SAFETY: the arrays are as long as is said.
+        unsafe { bench.run("collectives", bench.form.grid(1, 128), &words) }?;
+    }
+    Ok(())
+}
+
+fn beside_a_barrier(bench: &Bench<'_>) -> Outcome {
+    let words = bench.job.context().alloc_zeroed::<u64>(3)?;
+    // SAFETY: the kernel uses three words.
+    unsafe { bench.run("beside_a_barrier", (2, 1), &[bench.device.address(&words)?]) }
+}
+
+pub fn bad_collectives(bench: &Bench<'_>) -> Outcome {
+    let words = bench.job.context().alloc_zeroed::<u64>(2)?;
+    for communicator in [0, 9] {
+        let fresh = Bench::new(bench.job, bench.form)?;
+        let arguments = [fresh.device.address(&words)?, communicator];
+        // SAFETY: the proxy refuses each mistake, which is what is tested.
+        unsafe { fresh.run_alone("bad_collective", (1, 1), &arguments) }?;
+        let named = match cause(fresh.device.quiet()) {
+            Some(CoreError::NotSymmetric { len: 8, .. }) => communicator == 0,
+            Some(CoreError::Invalid { rule }) => communicator != 0 && rule.contains("communicator"),
+            _ => false,
+        };
+        ensure(named, "the host names the mistake")?;
+    }
+    Ok(())
+}
+
+/// The device has native rings.
+pub fn wrong_format(bench: &Bench<'_>) -> Outcome {
+    let word = bench.job.context().alloc_zeroed::<u64>(2)?;
+    let arguments = [bench.device.address(&word)?, 6, status::WRONG_VERSION];
+    // SAFETY: the header refuses the handle, which is what is tested.
+    unsafe { bench.run_alone("misuse", (1, 1), &arguments) }?;
+    let message = bench.device.check().err().map(|error| error.to_string()).unwrap_or_default();
+    ensure(message.contains("FARPUT_RING_FORMAT"), "the host names the setting")
+}
