@@ -189,7 +189,9 @@ impl Device<'_> {
         Ok(on_channel!(self.check())?)
     }
 
-    /// Completes all that kernels which have ended left in its rings, and then does a [`check`](Self::check).
+    /// Completes all that kernels which have ended left in its rings, and then does a
+    /// [`check`](Self::check). It fails too if commands were lost with a peer, or if a PE has failed
+    /// and the host has not acknowledged that.
     pub fn quiet(&self) -> Result<()> {
         self.proxies.iter().try_for_each(ProxyThread::quiet)?;
         self.check()?;
@@ -199,8 +201,10 @@ impl Device<'_> {
 
 impl Drop for Device<'_> {
     fn drop(&mut self) {
-        if !std::thread::panicking()
-            && !self.instance.liveness.is_forked()
+        if std::thread::panicking() {
+            // Freeing its memory waits for all kernels, and peers' may be waiting for this PE.
+            self.instance.liveness.leave(crate::PeerState::Failed);
+        } else if self.instance.liveness.is_member()
             && let Err(error) = self.quiet()
         {
             log::warn!("a device context was dropped with an error: {error}");

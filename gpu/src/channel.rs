@@ -101,8 +101,8 @@ pub struct Channel<'w, F = Native> {
     rings: ChannelRings<F>,
     buffers: [Region; 2],
     report: Owned<Pinned>,
-    /// How many losses `check_losses` has reported.
-    losses: AtomicU64,
+    /// For each ring, how many losses `check_losses` has reported.
+    losses: Vec<AtomicU64>,
     _staging: Owned<Pinned>,
     _tables: (Buffer<u64>, [Owned<DeviceMemory>; 3]),
     _registrations: Registrations,
@@ -180,7 +180,7 @@ impl<'w, F: Format> Channel<'w, F> {
             rings,
             buffers: [staging.region, heap],
             report,
-            losses: AtomicU64::new(0),
+            losses: (0..options.rings).map(|_| AtomicU64::new(0)).collect(),
             _staging: staging,
             _tables: (peers, [ring_states, locks, state]),
             _registrations: registrations,
@@ -220,17 +220,18 @@ impl<'w, F: Format> Channel<'w, F> {
         Ok(self.handle.heap + within.ok_or(outside)?)
     }
 
-    /// An error naming a peer with whom commands were lost since this was last called, if any were.
+    /// An error naming a peer with whom commands were lost since this was last called, or else one
+    /// whose failure the host has not acknowledged: kernels may have stored straight into it.
     pub fn check_losses(&self) -> Result<()> {
-        let (mut total, mut last) = (0, None);
-        for ring in 0..self.rings.shape().rings {
+        let mut outcome = self.world.check_acknowledged();
+        for (ring, reported) in self.losses.iter().enumerate() {
             let status = self.rings.ring(ring)?.status;
             let losses = status.losses.load(Acquire);
-            total += losses;
-            last = last.or((losses > 0).then(|| status.lost_pe.load(Relaxed) as usize));
+            if reported.swap(losses, Relaxed) != losses {
+                outcome = Err(Error::PeerFailed { pe: status.lost_pe.load(Relaxed) as usize });
+            }
         }
-        let is_news = self.losses.swap(total, Relaxed) != total;
-        last.filter(|_| is_news).map_or(Ok(()), |pe| Err(Error::PeerFailed { pe }))
+        outcome
     }
 
     /// What has gone wrong in its kernels or proxies, if anything. A timeout that stopped nothing
@@ -283,6 +284,15 @@ fn reach_heaps(
     registrations: &mut Registrations,
 ) -> Result<(Region, Vec<u64>)> {
     let (mut heap, mut peers) = (world.heap().region, vec![0; world.size()]);
+    if options
+        .device_heaps
+        .as_ref()
+        .is_some_and(|heaps| heaps.len() != peers.len() || heap.host.is_some())
+    {
+        return Err(Error::Invalid {
+            rule: "device heaps need a heap on the device, and one address for each PE",
+        });
+    }
     let Some(own) = heap.host else {
         return Ok((heap, options.device_heaps.clone().unwrap_or(peers)));
     };

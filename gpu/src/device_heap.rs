@@ -23,7 +23,7 @@ struct Heaps {
 ///
 /// Kernels reach these heaps with loads, stores and the GPU's atomics. Host puts and gets are copies
 /// by the driver, and host atomics are refused, since all atomics on a word must be the GPU's. A PE
-/// must outlive its peers' use of its heap. A clone is another handle to the same heaps.
+/// must outlive other processes' use of its heap. A clone is another handle to the same heaps.
 #[derive(Clone, Debug)]
 pub struct DeviceHeap {
     platform: Arc<dyn Platform>,

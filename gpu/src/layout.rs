@@ -89,7 +89,9 @@ shared_struct! {
         asked: u64,
         fenced: u64,
         acknowledged_losses: u64,
-        read_padding: [u64; 11],
+        /// When a quiet last fetched the proxy's news.
+        news_ns: u64,
+        read_padding: [u64; 10],
         /// Set while a thread refreshes a copy for all.
         polling_read: u64,
         polling_completed: u64,

@@ -4,7 +4,9 @@ use std::ptr::NonNull;
 
 use farput_core::{Error, Region, Result};
 
-/// Device memory as another PE of this machine can open it.
+/// Device memory as another PE of this machine can open it. Sharing is for farput's own
+/// platforms, and not a promised interface.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Exported {
@@ -72,12 +74,14 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     fn flush(&self) {}
 
     /// Describes a whole allocation from [`allocate_device`](Self::allocate_device) for another PE.
+    #[doc(hidden)]
     fn export(&self, address: u64) -> Result<Exported> {
         let _ = address;
         Err(NO_SHARING)
     }
 
     /// Opens another PE's allocation, and returns this GPU's address for it.
+    #[doc(hidden)]
     fn import(&self, exported: &Exported) -> Result<u64> {
         let _ = exported;
         Err(NO_SHARING)
@@ -88,6 +92,7 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// # Safety
     ///
     /// Nothing uses the address again.
+    #[doc(hidden)]
     unsafe fn close(&self, exported: &Exported, address: u64) {
         let _ = (exported, address);
     }

@@ -232,12 +232,15 @@ KERNEL misuse(Context pe, Arguments arguments) {
                .status);
     }
     CHECK(pe.quiet() == expected);
+    // A flag must not follow the data that was refused.
+    CHECK(pe.fence() == expected && pe.p(word, 1, 0) == expected);
 }
 
 KERNEL time_out(Context pe, Arguments arguments) {
     u64* word = arguments.array<u64>(0);
     CHECK(pe.within(2000000).wait_until(word, Compare::Ne, 0).status == Status::Timeout);
     put_and_get_back(pe, arguments, word + 1, 7ULL);
+    CHECK(gave(pe.test(word, Compare::Eq, 0), true) && gave(pe.test(word, Compare::Gt, 0), false));
 }
 
 // PE 1 fails once PE 0 has told it that this kernel runs.
@@ -257,6 +260,18 @@ KERNEL survive(Context pe, Arguments arguments) {
     CHECK(gave(pe.fetch_add(word, 5, 2), 0ULL));
     OK(pe.quiet());
     OK(pe.wait_until(word, Compare::Ne, 0).status);
+}
+
+// Puts straight into PE 1, which fails on seeing that, until a quiet says so.
+KERNEL outlive(Context pe, Arguments arguments) {
+    const u64 one = 1;
+    const u64 start = farput::detail::now_ns();
+    Status status = Status::Ok;
+    while (status == Status::Ok && farput::detail::now_ns() - start < arguments.words[1]) {
+        status = pe.put(arguments.array<u64>(0), &one, 8, 1);
+        status = status == Status::Ok ? pe.quiet() : status;
+    }
+    CHECK(status == Status::PeerFailed);
 }
 
 // Says that it runs, and then needs the proxy again and again for `words[2]` nanoseconds.

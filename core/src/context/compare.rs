@@ -145,7 +145,7 @@ impl Context<'_> {
     #[inline(always)]
     fn look<R>(&self, mut find: impl FnMut() -> Result<Option<R>>) -> Result<Option<R>> {
         // Read first, so that what a peer wrote before it failed is still found.
-        let failure = self.world.check_failures(|pe| !self.world.is_acknowledged(pe));
+        let failure = self.world.check_acknowledged();
         match find()? {
             None => failure.map(|()| None),
             found => Ok(found),

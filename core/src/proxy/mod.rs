@@ -283,8 +283,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
         let gone = self.world.gone_count();
         if gone != self.reported {
             self.reported = gone;
-            let newest = self.world.failed().filter(|&pe| !self.world.is_acknowledged(pe)).last();
-            if let Some(pe) = newest.or_else(|| self.world.failed().last()) {
+            if let Some(pe) = self.world.newest_failure() {
                 self.consumer.report_failures(self.world.failed().count(), pe);
             }
         }

@@ -11,6 +11,8 @@ pub(super) struct Losses {
     gone: AtomicUsize,
     /// The last value of `Wait::failures` that was acted on.
     noticed: AtomicUsize,
+    /// The peer that was marked failed last.
+    newest: AtomicUsize,
 }
 
 impl World<'_> {
@@ -30,11 +32,15 @@ impl World<'_> {
     #[cold]
     pub(crate) fn mark_gone(&self, pe: usize) {
         let Some(peer) = self.routes.peers.get(pe) else { return };
-        if self.wait.peer(pe) == PeerState::Finished {
+        let finished = self.wait.peer(pe) == PeerState::Finished;
+        if finished {
             peer.acknowledged.store(true, Relaxed);
         }
         if !peer.gone.swap(true, SeqCst) {
             peer.close(0..Segment::WINDOWS);
+            if !finished {
+                self.losses.newest.store(pe, Relaxed);
+            }
             self.losses.gone.fetch_add(1, Release);
         }
     }
@@ -67,6 +73,18 @@ impl World<'_> {
     pub(crate) fn failed(&self) -> impl Iterator<Item = usize> {
         let any = if self.gone_count() == 0 { 0 } else { self.size() };
         (0..any).filter(|&pe| self.is_gone(pe) && self.wait.peer(pe) != PeerState::Finished)
+    }
+
+    /// The PE that failed last, if any has.
+    pub(crate) fn newest_failure(&self) -> Option<usize> {
+        let newest = self.losses.newest.load(Relaxed);
+        self.failed().find(|&pe| pe == newest).or_else(|| self.failed().last())
+    }
+
+    /// An error naming a PE whose failure has not been acknowledged, if there is one.
+    #[inline]
+    pub fn check_acknowledged(&self) -> Result<()> {
+        self.check_failures(|pe| !self.is_acknowledged(pe))
     }
 
     pub(crate) fn is_acknowledged(&self, pe: usize) -> bool {

@@ -8,8 +8,8 @@
 //         pe.quiet();
 //     }
 //
-// Every call returns a status. One that a kernel ignores is not lost: the host's `Device::check`
-// reports misuse and timeouts.
+// Every call returns a status. One that a kernel ignores is not lost: the host's `Device::quiet`
+// reports misuse, timeouts and failed PEs.
 #pragma once
 
 #include "detail/transfer.hpp"
@@ -42,6 +42,7 @@ template <class T> FARPUT_DEVICE u64 to_word(T value) {
 
 template <class T> FARPUT_DEVICE Result<T> from_word(Result<u64> word) {
     Result<T> result{{}, word.status};
+    word.value = word.ok() ? word.value : 0;
     copy_bits(&result.value, &word.value, sizeof(T));
     return result;
 }
@@ -212,7 +213,8 @@ class Context {
         if (own.status != Status::Ok) {
             return {{}, own.status};
         }
-        const detail::Monitor monitor = detail::monitor_of(handle_);
+        detail::Monitor monitor = detail::monitor_of(handle_);
+        u32 looks = 0;
         Status status = Status::Ok;
         for (detail::Watch watch;; watch.pause()) {
             // Read once more after bad news: a peer may have written just before it failed.
@@ -231,10 +233,22 @@ class Context {
                                   : status};
             }
             if (watch.is_due(monitor)) {
+                // The answer may depend on a command in any ring, so each proxy is asked in turn.
+                monitor = detail::monitor_of(handle_, looks++ % static_cast<u32>(handle_.rings));
                 status = watch.look(monitor);
                 status = detail::has_new_failures(monitor) ? Status::PeerFailed : status;
             }
         }
+    }
+
+    // Whether this PE's `variable` compares so with `value` now. It does not look for failures.
+    template <class T>
+    FARPUT_DEVICE Result<bool> test(const T* variable, Compare compare,
+                                    detail::Same<T> value) const {
+        const Status status = scalar(variable, pe()).status;
+        const u64 word = status == Status::Ok ? detail::acquire_host<sizeof(T)>(variable) : 0;
+        const T seen = detail::from_word<T>({word, status}).value;
+        return {status == Status::Ok && detail::holds(seen, compare, value), status};
     }
 
     // The PE that failed last, or -1 if none has.
@@ -262,15 +276,17 @@ class Context {
             .status;
     }
 
-    // Until this is called, a PE's failure ends every wait and quiet on this context. Afterwards
-    // only operations on that PE fail, and the quiet that follows them.
+    // Until it is acknowledged, a PE's failure ends every wait and quiet on this context.
+    // Afterwards only operations on that PE fail, and the quiet that follows them. This
+    // acknowledges, for all threads, the failures that a wait or quiet has met so far, and the
+    // commands lost with them.
     FARPUT_DEVICE void acknowledge_failures() const {
         for (u32 index = 0; !detail::has_other_version(handle_) && index < handle_.rings; ++index) {
-            const detail::Ring ring(handle_, index);
-            detail::raise_device(&ring.state()->acknowledged_losses,
-                                 detail::acquire_host<8>(&ring.monitor().proxy->losses));
-            detail::raise_device(&ring.monitor().state->acknowledged,
-                                 detail::acquire_host<8>(&ring.monitor().proxy->failures));
+            const detail::Monitor monitor = detail::monitor_of(handle_, index);
+            detail::raise_device(&monitor.ring->acknowledged_losses,
+                                 detail::acquire_host<8>(&monitor.proxy->losses));
+            detail::raise_device(&monitor.state->acknowledged,
+                                 detail::load_device(&monitor.state->failures));
         }
     }
 

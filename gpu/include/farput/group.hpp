@@ -66,6 +66,9 @@ FARPUT_DEVICE void copy(Group group, void* destination, const void* source, u64 
     const u64 to_boundary = (0 - reinterpret_cast<u64>(to)) & (width - 1);
     const u64 head = width == 1 || to_boundary > bytes ? bytes : to_boundary;
     const u64 body = (bytes - head) & ~(width - 1);
+    // The pieces are not of the caller's types, so the compiler must not move its accesses past
+    // them.
+    asm volatile("" ::: "memory");
     copy_pieces<Fresh, unsigned char>(group, to, from, head);
     if (width == sizeof(Wide)) {
         copy_pieces<Fresh, Wide>(group, to + head, from + head, body / sizeof(Wide));
@@ -74,6 +77,7 @@ FARPUT_DEVICE void copy(Group group, void* destination, const void* source, u64 
     }
     copy_pieces<Fresh, unsigned char>(group, to + head + body, from + head + body,
                                       bytes - head - body);
+    asm volatile("" ::: "memory");
 }
 
 } // namespace detail

@@ -10,7 +10,8 @@ enum class Status : u32 {
     // A PE has failed, or has finished and cannot be reached. The others still can.
     PeerFailed = detail::STATUS_PEER_FAILED,
     PeerFinished = detail::STATUS_PEER_FINISHED,
-    // The deadline passed. Unless the call was `wait_until` or `quiet`, the context has stopped.
+    // The deadline passed. If the call was waiting for ring space or for a reply, the context has
+    // stopped, and its next fence or quiet says so.
     Timeout = detail::STATUS_TIMEOUT,
     // After any of the rest the context has stopped, and the host can read why.
     BadOpcode = detail::STATUS_BAD_OPCODE,

@@ -1,8 +1,9 @@
 //! CUDA as a [`Platform`].
 
+use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::ptr::NonNull;
-use std::sync::PoisonError;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUresult};
 use farput_core::{Error, Region, Result};
@@ -48,6 +49,22 @@ impl Cuda {
     }
 }
 
+/// How many PEs of this process use each exported allocation. The driver counts other processes,
+/// but PEs that share one share the very address, and any of them may end first.
+static USERS: Mutex<BTreeMap<u64, usize>> = Mutex::new(BTreeMap::new());
+
+fn users() -> MutexGuard<'static, BTreeMap<u64, usize>> {
+    USERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether the caller was the last to use the allocation at `address`.
+fn leave(address: u64) -> bool {
+    let mut users = users();
+    let others = users.remove(&address).map_or(0, |count| count - 1);
+    users.extend((others > 0).then_some((address, others)));
+    others == 0
+}
+
 fn is_ours(exported: &Exported) -> bool {
     exported.process == u64::from(std::process::id())
 }
@@ -86,6 +103,10 @@ unsafe impl Platform for Cuda {
     }
 
     unsafe fn free_device(&self, address: u64, _len: usize) {
+        // Freeing waits for all kernels, one of which may be waiting to hear of this very panic.
+        if !leave(address) || std::thread::panicking() {
+            return;
+        }
         // SAFETY: the caller's promise is passed on.
         let _ = self.enter().and_then(|_current| unsafe { driver!(cuMemFree_v2(address)) });
     }
@@ -136,6 +157,7 @@ unsafe impl Platform for Cuda {
         let _current = self.enter()?;
         // SAFETY: the driver checks the address.
         let handle = returned(|handle| unsafe { driver!(cuIpcGetMemHandle(handle, address)) })?;
+        users().entry(address).or_insert(1);
         Ok(Exported {
             process: std::process::id().into(),
             gpu: self.ordinal as u64,
@@ -150,6 +172,9 @@ unsafe impl Platform for Cuda {
             if exported.gpu != self.ordinal as u64 {
                 self.enable_peer(exported.gpu as usize)?;
             }
+            let gone =
+                Error::Invalid { rule: "a device heap must last until its peers have opened it" };
+            *users().get_mut(&exported.address).ok_or(gone)? += 1;
             return Ok(exported.address);
         }
         let _current = self.enter()?;
@@ -160,7 +185,10 @@ unsafe impl Platform for Cuda {
     }
 
     unsafe fn close(&self, exported: &Exported, address: u64) {
-        if !is_ours(exported) {
+        if is_ours(exported) {
+            // SAFETY: it is freed only once no PE uses it.
+            unsafe { self.free_device(address, 0) };
+        } else {
             // SAFETY: the caller's promise is passed on.
             let _ =
                 self.enter().and_then(|_current| unsafe { driver!(cuIpcCloseMemHandle(address)) });

@@ -142,6 +142,9 @@ impl Cuda {
         let minor =
             self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let image = Self::compile_for(10 * major + minor, source, options)?;
+        if image.is_empty() {
+            return Err(CompileError::Rejected("these options give no machine code".into()));
+        }
         // SAFETY: NVRTC made the image.
         Ok(unsafe { self.load(&image) }?)
     }
@@ -188,6 +191,10 @@ impl Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
+        // Unloading waits for all kernels, one of which may be waiting to hear of this very panic.
+        if std::thread::panicking() {
+            return;
+        }
         // SAFETY: the module is ours.
         let _ =
             self.cuda.enter().and_then(|_current| unsafe { driver!(cuModuleUnload(self.module)) });

@@ -112,6 +112,30 @@ pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
     })
 }
 
+/// A kernel whose puts never touch the ring still hears that their target has died.
+pub fn dead_mapped_peer(builder: &Builder, form: &Form) -> Outcome {
+    let verdict = std::sync::Mutex::new(Err("the kernel did not run".into()));
+    let outcome = builder.spawn(2, |job| {
+        let word = job.context().alloc_zeroed::<u64>(1)?;
+        if job.context().pe() == 1 {
+            job.context().wait_until(word.at(0), Compare::Eq, 1)?;
+            return Err("PE 1 gives up".into());
+        }
+        let bench = Bench::new(job, form)?;
+        // SAFETY: the kernel uses one word.
+        let ran = unsafe {
+            bench.run_alone("outlive", (1, 1), &[bench.device.address(&word)?, 30_000_000_000])
+        };
+        *verdict.lock().expect("nothing panics") = ran.and(ensure(
+            cause(bench.device.quiet()) == Some(CoreError::PeerFailed { pe: 1 }),
+            "the host hears of it too",
+        ));
+        Outcome::Ok(())
+    });
+    ensure(outcome.is_err(), "the job fails")?;
+    verdict.into_inner().expect("nothing panics")
+}
+
 /// Driver calls that may block until a running kernel ends.
 #[derive(Clone, Copy, Debug)]
 pub enum Obstruction {

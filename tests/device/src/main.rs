@@ -116,6 +116,7 @@ impl Suite {
         self.on_threads("misuse [network]", false, &network, 2, faults::misuse);
         self.case("dead peer", false, |form| faults::dead_peer(base, form));
         self.case("dead peer [network]", false, |form| faults::dead_peer(&network, form));
+        self.case("dead peer, direct", false, |form| faults::dead_mapped_peer(base, form));
         for obstruction in [Obstruction::FirstLaunch, Obstruction::FullQueue, Obstruction::Free] {
             let name = format!("obstructed by {obstruction:?}");
             self.on_threads(&name, true, &base.clone().direct(false), 1, |bench| {

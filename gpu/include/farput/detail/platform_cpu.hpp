@@ -63,6 +63,7 @@ inline void acquire_pair(const u64* pair, u64& first, u64& second) {
 }
 
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void fence_device() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 
 struct alignas(16) Wide {
     u64 words[2];

@@ -75,7 +75,10 @@ FARPUT_DEVICE void acquire_pair(const u64* pair, u64& first, u64& second) {
 
 // Orders this thread's earlier accesses, and those that it has synchronised with, before its later
 // ones, for the CPU and for other GPUs.
-FARPUT_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+FARPUT_DEVICE void fence_system() { asm volatile("fence.sc.sys;" ::: "memory"); }
+
+// The same for this GPU's threads alone.
+FARPUT_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // The widest piece of a copy.
 using Wide = uint4;

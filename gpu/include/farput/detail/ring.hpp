@@ -34,7 +34,13 @@ class Ring {
         return Lanes::together(reinterpret_cast<u64>(state()) + units, [&](Lanes lanes) {
             const u64 all = static_cast<u64>(units) * lanes.size();
             const u64 read = load_device(&state()->read_index);
+            const Status known = stopped(monitor());
             u64 first = lanes.share(lanes.rank() == 0 ? add_device(&state()->write_index, all) : 0);
+            // Tested only now, so that the load and the atomic overlap. The gap that this leaves in
+            // the ring holds back all that follows, as it should.
+            if (known != Status::Ok) {
+                return Result<u64>{0, known};
+            }
             // Each lane waits for itself. Were the others parked behind a leader that waits, a warp
             // with a second group of lanes in here could hang.
             if (first + all > read + handle_.ring_cells) {

@@ -191,7 +191,13 @@ FARPUT_DEVICE Status staged(const Handle& handle, Group group, Target remote, ch
             copy<true>(group, local, at<char>(buffer), piece);
         }
         group.sync();
-        if (group.rank() == 0) {
+        // Without a reply the proxy may yet use the buffer, so nobody else gets it.
+        if (group.rank() == 0 && (status == Status::Ok || status == Status::PeerFailed ||
+                                  status == Status::PeerFinished)) {
+            if (gets) {
+                // Orders the group's reads of the buffer before its next user's writes.
+                fence_system();
+            }
             ring.release(slot.value);
         }
         local += piece;

@@ -103,7 +103,12 @@ FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, u64 end, u64 complet
         if (!crowded || try_to_poll(token)) {
             store_device(token, 1);
             completed = acquire_host<8>(&monitor.proxy->completed);
-            raise_device(&monitor.ring->completed, completed);
+            if (crowded || (completed & 1) != 0) {
+                // Orders the proxy's writes, which this thread has acquired, before the copy, for
+                // the threads that read it. One that is alone saves the time.
+                fence_device();
+                raise_device(&monitor.ring->completed, completed);
+            }
             store_device(token, 0);
         } else {
             nap(500);
