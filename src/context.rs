@@ -89,8 +89,11 @@ fn with_defaults(instance: &Instance, mut options: ContextOptions) -> ContextOpt
 
 impl Drop for OwnedContext<'_> {
     fn drop(&mut self) {
-        if !std::thread::panicking()
-            && !self.instance.liveness.is_forked()
+        if self.instance.liveness.is_forked() && self._ring.is_some() {
+            // The endpoint would wait for a proxy thread that the child does not have.
+            self._endpoint.leak();
+        } else if !std::thread::panicking()
+            && self.instance.liveness.is_member()
             && let Err(error) = self.context().quiet()
         {
             log::warn!("a context was dropped with operations that did not complete: {error}");

@@ -103,7 +103,7 @@ impl Drop for Job {
         let liveness = &self.instance.liveness;
         if std::thread::panicking() {
             liveness.leave(PeerState::Failed);
-        } else if !liveness.is_forked() {
+        } else if liveness.is_member() {
             // Operations that were lost with a peer are no fault of this PE's.
             let drained = self.context().drain();
             let in_order =

@@ -5,7 +5,10 @@ use std::ptr::NonNull;
 /// A box whose contents may be borrowed for as long as it lives, wherever it moves.
 ///
 /// A struct declares each borrower before the `Stable` that it borrows, so that it drops first.
-pub(crate) struct Stable<T: ?Sized>(NonNull<T>);
+pub(crate) struct Stable<T: ?Sized> {
+    value: NonNull<T>,
+    leaked: bool,
+}
 
 // SAFETY: it owns its value, as a box does.
 unsafe impl<T: ?Sized + Send> Send for Stable<T> {}
@@ -15,7 +18,7 @@ unsafe impl<T: ?Sized> Sync for Stable<T> {}
 
 impl<T: ?Sized> From<Box<T>> for Stable<T> {
     fn from(value: Box<T>) -> Self {
-        Self(NonNull::from(Box::leak(value)))
+        Self { value: NonNull::from(Box::leak(value)), leaked: false }
     }
 }
 
@@ -32,13 +35,18 @@ impl<T: Default> Stable<[T]> {
 }
 
 impl<T: ?Sized> Stable<T> {
+    /// Keeps the value from ever being dropped.
+    pub fn leak(&mut self) {
+        self.leaked = true;
+    }
+
     #[inline]
     pub fn get(&self) -> &T
     where
         T: Sync,
     {
         // SAFETY: the value lives as long as `self`, and `lend_mut` is never used beside this.
-        unsafe { self.0.as_ref() }
+        unsafe { self.value.as_ref() }
     }
 
     /// # Safety
@@ -49,7 +57,7 @@ impl<T: ?Sized> Stable<T> {
         T: Sync,
     {
         // SAFETY: the caller keeps the borrow within the value's life.
-        unsafe { self.0.as_ref() }
+        unsafe { self.value.as_ref() }
     }
 
     /// # Safety
@@ -57,14 +65,16 @@ impl<T: ?Sized> Stable<T> {
     /// The borrow ends before `self` is dropped, and the value is reached in no other way.
     pub unsafe fn lend_mut<'a>(&mut self) -> &'a mut T {
         // SAFETY: the caller keeps the borrow exclusive and within the value's life.
-        unsafe { self.0.as_mut() }
+        unsafe { self.value.as_mut() }
     }
 }
 
 impl<T: ?Sized> Drop for Stable<T> {
     fn drop(&mut self) {
-        // SAFETY: the pointer came from a box, and every borrow has ended.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        if !self.leaked {
+            // SAFETY: the pointer came from a box, and every borrow has ended.
+            drop(unsafe { Box::from_raw(self.value.as_ptr()) });
+        }
     }
 }
 

@@ -319,12 +319,9 @@ impl Link {
         if let Peers::One(pe) = peers
             && world.is_gone(pe)
         {
-            // It may have gone since `settle` looked.
-            return if self.settle(world)? && self.abandoned == world.gone_count() {
-                Err(world.gone_error(pe))
-            } else {
-                Ok(false)
-            };
+            // A peer is marked gone before it is counted, so `settle` may not have abandoned it.
+            self.abandoned = usize::MAX;
+            return if self.settle(world)? { Err(world.gone_error(pe)) } else { Ok(false) };
         }
         if ticket <= self.complete {
             return Ok(true);
@@ -350,22 +347,28 @@ impl Link {
         level: Completion,
     ) -> Result<bool> {
         let reached = self.endpoint.test(peers, ticket, level)?;
+        Ok(!self.emulations_pending(world, peers, ticket)? && reached)
+    }
+
+    fn emulations_pending(&self, world: &World<'_>, peers: Peers, ticket: Ticket) -> Result<bool> {
         if self.emulated <= self.complete {
-            return Ok(reached);
+            return Ok(false);
         }
         let mut agent = world.lock(&world.agent);
         agent.step(world)?;
-        Ok(!agent.pending(self.id, peers, ticket)? && reached)
+        agent.pending(self.id, peers, ticket)
     }
 
-    /// Sends what is held back, and reaps completions.
+    /// Sends what is held back, reaps completions, and moves emulated atomics on.
     pub(crate) fn progress(&mut self, world: &World<'_>) -> Result<()> {
-        if self.settle(world)?
-            && let Err(error) = self.endpoint.progress()
-        {
-            self.absorb(world, error)?;
+        if !self.settle(world)? {
+            return Ok(());
         }
-        Ok(())
+        let outcome = self
+            .endpoint
+            .progress()
+            .and_then(|()| self.emulations_pending(world, Peers::All, self.last));
+        outcome.map(drop).or_else(|error| self.absorb(world, error))
     }
 
     /// Records an endpoint's error. A peer's failure costs that peer; anything else stops the link.

@@ -45,6 +45,27 @@ pub(crate) unsafe fn load(source: NonNull<u8>, len: usize) -> u64 {
     }
 }
 
+/// A [`copy`] out of shared memory, before this thread's later accesses. An aligned scalar is read
+/// whole.
+///
+/// # Safety
+///
+/// As for [`copy`], and `source` is valid for writes too.
+#[inline(always)]
+pub(crate) unsafe fn fetch(source: NonNull<u8>, destination: NonNull<u8>, len: usize) {
+    // SAFETY: the caller vouches for both ranges, and `load` gets an aligned scalar.
+    unsafe {
+        if matches!(len, 2 | 4 | 8) && source.addr().get() & (len - 1) == 0 {
+            let bytes = load(source, len).to_ne_bytes();
+            let skipped = if cfg!(target_endian = "big") { 8 - len } else { 0 };
+            return copy(NonNull::from(&bytes[skipped..]).cast(), destination, len);
+        }
+        copy(source, destination, len);
+    }
+    // Orders these reads before this thread's later accesses, for the peer that owns the source.
+    core::sync::atomic::fence(Acquire);
+}
+
 /// Copies `len` bytes as if each were a relaxed atomic. The ranges may overlap.
 ///
 /// Rust has no atomic `memmove`, and a plain one that races is undefined behaviour. Calling the

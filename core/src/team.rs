@@ -148,7 +148,6 @@ impl Team<'_> {
         set.ok_or(Error::Invalid { rule: "only a member of an active set can use it" })
     }
 
-    #[inline]
     /// The same team for as long as `world`, which is its own, is borrowed.
     #[doc(hidden)]
     pub fn rebind<'w>(self, world: &'w World<'w>) -> Result<Team<'w>> {
@@ -158,6 +157,11 @@ impl Team<'_> {
         Ok(Team { world, members, rank, slot, kind })
     }
 
+    pub(crate) fn is_split(&self) -> bool {
+        self.kind == Kind::Split
+    }
+
+    #[inline]
     pub(crate) fn is_active_set(&self) -> bool {
         self.kind == Kind::ActiveSet
     }

@@ -116,13 +116,13 @@ impl Transfer {
     /// variant says, and nothing that is written is behind a live plain reference.
     #[inline(always)]
     pub unsafe fn execute(&self, target: NonNull<u8>) {
-        use crate::memory::{copy, store};
+        use crate::memory::{copy, fetch, store};
         // SAFETY: the caller vouches for both sides.
         unsafe {
             match *self {
                 Self::Store { value, len } => store(target, value, len),
                 Self::Put { source, len } => copy(source, target, len),
-                Self::Get { destination, len } => copy(target, destination, len),
+                Self::Get { destination, len } => fetch(target, destination, len),
                 Self::Atomic { atomic, result } => {
                     let old = atomic.execute(target);
                     if let Some(result) = result {

@@ -92,6 +92,12 @@ impl Liveness {
         }
     }
 
+    /// Whether this PE is still in the job, so that peers answer it: it has not left, and this is
+    /// not a forked child.
+    pub fn is_member(&self) -> bool {
+        !self.is_forked() && lock(&self.listeners).is_some()
+    }
+
     /// Whether the caller is a forked child of the process that holds this PE.
     pub fn is_forked(&self) -> bool {
         std::process::id() != self.process

@@ -83,7 +83,8 @@ fn first_element(action: &Action, status: u64) -> Option<(Element, usize)> {
 
 /// A token is 1 more than the number of a reply slot. The slot's first word has the status byte,
 /// and above it the command's PE, which an error names.
-impl Encode for ReverseOffload<'_> {
+// SAFETY: `read` gives back the element's addresses, and only `reply` sets a status byte.
+unsafe impl Encode for ReverseOffload<'_> {
     #[inline(always)]
     fn units(command: &Command) -> Result<u64> {
         let unfit = |rule| Err(Error::Invalid { rule });

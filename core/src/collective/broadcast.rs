@@ -64,6 +64,7 @@ impl Run<'_> {
             Ok(())
         };
         self.exchange(loaded.err(), Fold::Max, 0, Freight::Spread { root, len: from.len }).await?;
+        self.release_scratch().await?;
         self.copy_locally(scratch, to.offset, from.len).await
     }
 

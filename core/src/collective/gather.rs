@@ -150,6 +150,7 @@ impl Run<'_> {
     ) -> Result<impl Fn(usize) -> u64 + use<>> {
         let loaded = self.copy_locally(from.offset, scratch, from.len).await;
         self.exchange(loaded.err(), Fold::Max, 0, Freight::Gather { block: from.len }).await?;
+        self.release_scratch().await?;
         let (me, size) = (self.team.rank(), self.team.size());
         Ok(move |rank: usize| scratch + ((me + size - rank) % size * from.len) as u64)
     }

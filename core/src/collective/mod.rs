@@ -151,7 +151,8 @@ impl<'r> Run<'r> {
         let mix = |hash: u64, value: u64| {
             (hash.rotate_left(29) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
-        let signature = arguments.into_iter().fold(mix(call as u64, team.size() as u64), mix);
+        let shape = 2 * team.size() as u64 + u64::from(team.is_active_set());
+        let signature = arguments.into_iter().fold(mix(call as u64, shape), mix);
         Ok(Self {
             task,
             world,

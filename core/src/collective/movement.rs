@@ -78,6 +78,16 @@ impl Run<'_> {
         }
     }
 
+    /// Waits until puts from the scratch have been read, if that could matter. Within one team the
+    /// exchanges see to it, but a team that was split off may give its slot to another.
+    pub(super) async fn release_scratch(&self) -> Result<()> {
+        if self.team.is_split() {
+            self.task.flush(Peers::All, Completion::Local).await
+        } else {
+            Ok(())
+        }
+    }
+
     /// Completes what `moves` starts, and then lets every member know how it went.
     pub(super) async fn conclude(&self, moves: impl Future<Output = Result<()>>) -> Result<()> {
         let moved = moves.await;

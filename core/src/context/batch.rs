@@ -29,10 +29,15 @@ impl<'a> Context<'a> {
         &self,
         body: impl FnOnce(&Batch<'a, 'env>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let loan = Loan(*self);
+        let (loan, before) = (Loan(*self), self.state.losses());
         let outcome = body(&Batch { context: *self, buffers: PhantomData });
         core::mem::forget(loan);
         let quiet = self.block_lending(Peers::All, async |task| task.quiet(Peers::All).await);
+        // Another thread's quiet may have taken the news that some of ours were lost.
+        let quiet = quiet.and(match self.state.losses() {
+            now if now == before => Ok(()),
+            (_, pe) => Err(self.world.gone_error(pe)),
+        });
         outcome.and_then(|value| Ok(quiet.map(|()| value)?))
     }
 }

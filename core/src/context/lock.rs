@@ -69,7 +69,10 @@ impl<'a> Context<'a> {
                 .await
             })?,
         };
-        self.hold(word, ticket, home)
+        if queued {
+            self.add(word, self.pe() as u64 + 1, home)?;
+        }
+        Ok(LockGuard { context: *self, word, ticket })
     }
 
     /// Takes the lock if it is free.
@@ -77,14 +80,16 @@ impl<'a> Context<'a> {
         let home = self.lock_home(word)?;
         let seen = Word(self.fetch(word, home)?);
         if seen.serving() == seen.next() && self.take_free(word, seen, home)? {
-            return self.hold(word, seen.next(), home).map(Some);
+            return Ok(Some(LockGuard { context: *self, word, ticket: seen.next() }));
         }
         self.progress()?;
         self.check_holder(word, seen, home).map(|()| None)
     }
 
+    /// Takes the ticket and names the holder at once, in case the answer never comes.
     fn take_free(&self, word: Var<'_, u64>, seen: Word, home: usize) -> Result<bool> {
-        Ok(self.compare_swap(word, seen.0, seen.0.wrapping_add(Word::TAKE_TICKET), home)? == seen.0)
+        let held = seen.0.wrapping_add(Word::TAKE_TICKET + self.pe() as u64 + 1);
+        Ok(self.compare_swap(word, seen.0, held, home)? == seen.0)
     }
 
     /// An error if the lock may never be released.
@@ -100,15 +105,11 @@ impl<'a> Context<'a> {
         }
         Ok(())
     }
-
-    fn hold(&self, word: Var<'a, u64>, ticket: u64, home: usize) -> Result<LockGuard<'a>> {
-        self.add(word, self.pe() as u64 + 1, home)?;
-        Ok(LockGuard { context: *self, word, ticket })
-    }
 }
 
 impl LockGuard<'_> {
-    /// Completes the context's operations, and then releases the lock.
+    /// Completes the context's operations, and then releases the lock. If they do not complete by
+    /// the deadline, the lock stays held for good, since the next holder would miss them.
     pub fn unlock(self) -> Result<()> {
         core::mem::ManuallyDrop::new(self).release()
     }

@@ -56,6 +56,8 @@ struct Shared {
     link: Link,
     /// A gone peer with whom operations were lost. Every quiet reports it until it is acknowledged.
     lost: Option<usize>,
+    /// How often that has been set, and to whom last.
+    losses: (u64, usize),
 }
 
 impl core::fmt::Debug for ContextState<'_> {
@@ -110,7 +112,7 @@ impl<'a> ContextState<'a> {
             direct,
             options,
             rotation: AtomicU32::new(0),
-            shared: SpinMutex::new(Shared { link, lost: None }),
+            shared: SpinMutex::new(Shared { link, lost: None, losses: (0, 0) }),
         }
     }
 
@@ -128,6 +130,12 @@ impl<'a> ContextState<'a> {
         self.open.store(shared.link.is_open(), Release);
         self.idle.store(shared.link.is_idle() && shared.lost.is_none(), Release);
         outcome
+    }
+
+    /// How often a quiet has found operations lost, and with whom last.
+    #[inline]
+    fn losses(&self) -> (u64, usize) {
+        if self.world.gone_count() == 0 { (0, 0) } else { self.locked(|shared| shared.losses) }
     }
 }
 

@@ -66,8 +66,10 @@ impl Context<'_> {
             // No member uses the segment before every other can serve it.
             run.sync(Ok(())).await
         });
-        if outcome.is_err() {
-            self.forget_segment(team, &segment, claim);
+        if let Err(error) = outcome {
+            // Unless all members have failed alike, some may be using these offsets.
+            let alike = !matches!(error.loss(), crate::Loss::Team | crate::Loss::Peer(_));
+            self.forget_segment(team, &segment, if alike { claim } else { 0 });
         }
         outcome.map(|()| Attachment { team, segment })
     }

@@ -118,7 +118,12 @@ impl<'a> Task<'a> {
     pub(crate) async fn flush(&self, peers: Peers, level: Completion) -> Result<()> {
         let state = self.context.state;
         if state.idle.load(Acquire) {
-            return Ok(());
+            // Another thread's quiet may have taken the news that these operations were lost.
+            return if let Peers::One(pe) = peers {
+                self.context.world.check_pe(pe)
+            } else {
+                Ok(())
+            };
         }
         self.reach(peers, state.locked(|shared| shared.link.last()), level).await
     }
@@ -131,6 +136,7 @@ impl<'a> Task<'a> {
         self.flush(peers, Completion::Remote).await?;
         let lost = state.locked(|shared| {
             let news = if peers == Peers::All { shared.link.take_lost() } else { None };
+            news.inspect(|&pe| shared.losses = (shared.losses.0 + 1, pe));
             shared.lost = news.or(shared.lost.filter(|&pe| !world.is_acknowledged(pe)));
             shared.lost
         });
@@ -234,6 +240,7 @@ impl Drop for Loan<'_> {
     fn drop(&mut self) {
         let Context { world, state, .. } = self.0;
         let mut rounds = 0_u32;
+        let no_unwinding = NoUnwinding;
         state.locked(|shared| shared.link.stop(Error::Stopped));
         while state
             .locked(|shared| shared.link.reached(world, Peers::All, 0, Completion::Local))
@@ -242,6 +249,16 @@ impl Drop for Loan<'_> {
             world.wait.pause(rounds);
             rounds = rounds.saturating_add(1);
         }
+        core::mem::forget(no_unwinding);
+    }
+}
+
+/// Turns a panic into an abort, by a second panic, where unwinding would free a lent buffer.
+struct NoUnwinding;
+
+impl Drop for NoUnwinding {
+    fn drop(&mut self) {
+        panic!("a `Wait` or an `Endpoint` panicked while a transport still held a buffer");
     }
 }
 

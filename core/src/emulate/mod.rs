@@ -72,7 +72,10 @@ impl Agent {
     /// the request or it is disowned.
     pub(crate) unsafe fn submit(&mut self, world: &World<'_>, request: Request) -> Result<Start> {
         self.step(world)?;
-        let taken = self.exchanges.iter().flatten().any(|(other, _)| other.pe == request.pe);
+        let in_flight = |(other, stage): &(Request, Stage)| {
+            other.pe == request.pe && !matches!(stage, Stage::Refused)
+        };
+        let taken = self.exchanges.iter().flatten().any(in_flight);
         let Some(index) = self.exchanges.iter().position(Option::is_none).filter(|_| !taken) else {
             return Ok(Start::Busy);
         };

@@ -134,7 +134,12 @@ pub trait Format: Send {
 }
 
 /// A format that CPU threads can produce too.
-pub trait Encode: Format {
+///
+/// # Safety
+///
+/// A proxy trusts the addresses in these commands. `read` gives back exactly what was written, and
+/// `answer` gives a reply only after `reply` was called with that token.
+pub unsafe trait Encode: Format {
     /// How many units `command` takes, or an error if a field does not fit the format.
     fn units(command: &Command) -> Result<u64>;
 

@@ -257,7 +257,8 @@ fn generation(token: u64) -> u64 {
     token >> GENERATION_SHIFT & LAST_GENERATION
 }
 
-impl Encode for Native {
+// SAFETY: `read` is the inverse of `cells`, and a reply has its token's generation.
+unsafe impl Encode for Native {
     #[inline(always)]
     fn units(command: &Command) -> Result<u64> {
         let unfit = |rule| Err(Error::Invalid { rule });

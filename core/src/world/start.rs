@@ -127,6 +127,23 @@ pub(super) struct Memory<'a> {
     pub(super) heap: OwnedSegment<'a>,
 }
 
+/// A new world numbers its PEs by rank, even if they are a team within another job.
+struct ByRank<'b>(&'b mut dyn Bootstrap);
+
+impl Bootstrap for ByRank<'_> {
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        self.0.all_gather(mine, all)
+    }
+}
+
 /// What each PE tells the others at start: whether it is well, and up to four numbers.
 type Report = [u64; 5];
 
@@ -155,6 +172,7 @@ impl<'a> World<'a> {
     /// The world must be dropped, not leaked, unless its parts live for ever: only dropping it
     /// stops peers from writing to the allocators' memory.
     pub unsafe fn new(parts: Parts<'a>, bootstrap: &mut dyn Bootstrap) -> Result<Self> {
+        let bootstrap = &mut ByRank(bootstrap);
         let (pe, size) = (bootstrap.rank(), bootstrap.size());
         if size > MAX_PES {
             let (need, limit) = (size as u64, MAX_PES as u64);

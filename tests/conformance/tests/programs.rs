@@ -189,3 +189,37 @@ fn small_collectives_take_log_n_rounds_and_messages() {
         ran.unwrap();
     }
 }
+
+#[test]
+fn a_batch_that_lost_a_get_fails_even_if_another_quiet_took_the_news() {
+    everywhere(2, 2, |node| {
+        let (pe, mut buffer) = (node.context(), [0; 100]);
+        let array = pe.alloc::<u8>(100)?;
+        pe.barrier_all()?;
+        pe.quiet()?;
+        node.sleep(Duration::from_secs(if pe.pe() == 0 { 1 } else { 100 }));
+        if pe.pe() == 0 {
+            node.stall(1, true);
+            let outcome = pe.batch(|batch| {
+                batch.get(&mut buffer, &array, 1)?;
+                node.fail(1);
+                assert_eq!(pe.quiet(), Err(Error::PeerFailed { pe: 1 }));
+                pe.acknowledge_failure(1)
+            });
+            assert_eq!(outcome, Err(Error::PeerFailed { pe: 1 }));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_team_and_its_active_set_are_different_calls() {
+    everywhere(2, 1, |node| {
+        let pe = node.context();
+        let team = pe.team_world();
+        let set = team.active_set(0, 0, 2)?;
+        let outcome = pe.sync(if pe.pe() == 0 { &team } else { &set });
+        assert!(matches!(outcome, Err(Error::CallMismatch { .. })), "{outcome:?}");
+        Ok(())
+    });
+}

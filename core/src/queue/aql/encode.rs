@@ -30,7 +30,8 @@ fn publish(ring: &Ring<'_>, id: u64, Packet([first, body @ ..]): Packet) {
 }
 
 /// A token is 1 more than the number of a reply slot, whose words are a signal and a result.
-impl Encode for Aql<'_> {
+// SAFETY: `read` gives back the packet's addresses, and only `reply` completes a signal.
+unsafe impl Encode for Aql<'_> {
     #[inline(always)]
     fn units(command: &Command) -> Result<u64> {
         require(command.reply != Some(0), "a reply's token cannot be 0")?;
