@@ -38,6 +38,7 @@ struct Client {
     commit: unsafe extern "C" fn() -> c_int,
     get:
         unsafe extern "C" fn(*const Process, *const c_char, Infos, usize, *mut *mut Value) -> c_int,
+    fence: unsafe extern "C" fn(*const Process, usize, Infos, usize) -> c_int,
     finalize: unsafe extern "C" fn(Infos, usize) -> c_int,
 }
 
@@ -49,7 +50,7 @@ pub(super) fn share(mine: Option<String>, deadline: Deadline) -> io::Result<Stri
     std::thread::Builder::new()
         .name("farput-pmix".into())
         .spawn(move || answer.send(client.share(mine)))?;
-    let late = |_| io::Error::other(format!("PE 0 did not arrive within {:?}", deadline.limit));
+    let late = |_| io::Error::other(format!("not every rank arrived within {:?}", deadline.limit));
     answered.recv_timeout(deadline.left()).map_err(late)?
 }
 
@@ -68,6 +69,7 @@ impl Client {
                 put: *library.get(b"PMIx_Put\0")?,
                 commit: *library.get(b"PMIx_Commit\0")?,
                 get: *library.get(b"PMIx_Get\0")?,
+                fence: *library.get(b"PMIx_Fence\0")?,
                 finalize: *library.get(b"PMIx_Finalize\0")?,
             })
         }
@@ -79,13 +81,21 @@ impl Client {
         let mut process = Process { namespace: [0; 256], rank: 0 };
         // SAFETY: `process` is writable, and no infos are passed.
         check("PMIx_Init", unsafe { (self.init)(&mut process, null(), 0) })?;
-        let shared = match mine {
-            Some(text) => self.publish(&key, &text).map(|()| text),
-            None => self.look_up(&Process { rank: 0, ..process }, &key),
-        };
+        let shared = self.trade(&Process { rank: 0, ..process }, &key, mine);
         // SAFETY: it ends the session that was begun above.
         unsafe { (self.finalize)(null(), 0) };
         shared
+    }
+
+    /// A server may say "not found" both before the owner has published and after it has left, so
+    /// the look-up stands between two fences.
+    fn trade(&self, owner: &Process, key: &CStr, mine: Option<String>) -> io::Result<String> {
+        // SAFETY: the session is open. With no processes named, the fence is the whole job's.
+        let fence = || check("PMIx_Fence", unsafe { (self.fence)(null(), 0, null(), 0) });
+        mine.iter().try_for_each(|text| self.publish(key, text))?;
+        fence()?;
+        let shared = mine.map_or_else(|| self.look_up(owner, key), Ok);
+        fence().and(shared)
     }
 
     fn publish(&self, key: &CStr, text: &str) -> io::Result<()> {
