@@ -43,6 +43,9 @@ fn start() -> farput::Result<Job> {
 
 /// In a PE: starts twice, and says where it stands.
 fn introduce() {
+    if std::env::var("LATE_RANK").is_ok_and(|late| std::env::var("SLURM_PROCID") == Ok(late)) {
+        std::thread::sleep(std::time::Duration::from_secs(3));
+    }
     for _ in 0..2 {
         match start() {
             Ok(job) => {
@@ -118,7 +121,7 @@ fn srun_starts_jobs() {
         return introduce();
     }
     let srun = |mpi: &str, shape: &str, more| on("a", &format!("srun --mpi={mpi} {shape}"), more);
-    for (mpi, needs) in [("none", &[SECRET][..]), ("pmi2", &[]), ("pmix", &[])] {
+    for (mpi, needs) in [("none", &[SECRET][..]), ("pmi2", &[]), ("pmix", &["LATE_RANK=0"])] {
         expect(vec![srun(mpi, "-N 1 -n 3", &[])], ONE_MACHINE);
         expect(vec![srun(mpi, "-N 2 --ntasks-per-node 2", needs)], TWO_MACHINES);
     }
