@@ -66,18 +66,25 @@ fn put(value: u64) -> Command {
     Action::Put { pe: value as usize, offset: value, source: value, len: value, signal }.into()
 }
 
+fn publishes(rings: &'static Rings, written: &'static Plain, command: Command) {
+    let mut consumer = rings.consumer(0, Native).unwrap();
+    let producer = thread::spawn(move || {
+        written.replace(7);
+        push(&mut rings.producer(0).unwrap(), command);
+    });
+    assert_eq!(poll(|| consumer.pop().unwrap()), command);
+    assert_eq!(written.replace(0), 7);
+    producer.join().unwrap();
+}
+
 #[test]
 fn a_command_publishes_its_source() {
-    model(4, |rings, source| {
-        let mut consumer = rings.consumer(0, Native).unwrap();
-        let producer = thread::spawn(|| {
-            source.replace(7);
-            push(&mut rings.producer(0).unwrap(), put(1));
-        });
-        assert_eq!(poll(|| consumer.pop().unwrap()), put(1));
-        assert_eq!(source.replace(0), 7);
-        producer.join().unwrap();
-    });
+    model(4, |rings, source| publishes(rings, source, put(1)));
+}
+
+#[test]
+fn the_shortcut_for_stores_publishes_earlier_writes() {
+    model(4, |rings, earlier| publishes(rings, earlier, store(1)));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::format::PlainStore;
 use super::{Fault, Format, Ring};
-use crate::{Command, Error, Result};
+use crate::{Action, Command, Error, Result};
 
 /// Takes commands out of a ring. A [`RingProxy`](crate::RingProxy) is built on one.
 #[derive(Debug)]
@@ -28,12 +28,27 @@ impl<'q, F: Format> Consumer<'q, F> {
     /// eighth of the ring has been taken, and when the ring is found empty.
     #[inline(always)]
     pub fn pop(&mut self) -> Result<Option<Command>> {
+        let mut plain = None;
+        self.take_stores(1, |_, store| plain.replace(*store).is_none());
+        let Some(PlainStore { pe, offset, value }) = plain else { return self.pop_any() };
+        self.release_batch(false);
+        Ok(Some(Action::Store { pe, offset, value, len: 8 }.into()))
+    }
+
+    /// Out of line, so that the commonest command reaches the caller in registers.
+    #[inline(never)]
+    fn pop_any(&mut self) -> Result<Option<Command>> {
         self.refresh();
         let command = self.next()?;
-        if command.is_none() || self.index.wrapping_sub(self.published) >= self.ring.units() / 8 {
+        self.release_batch(command.is_none());
+        Ok(command)
+    }
+
+    #[inline(always)]
+    fn release_batch(&mut self, is_empty: bool) {
+        if is_empty || self.index.wrapping_sub(self.published) >= self.ring.units() / 8 {
             self.release();
         }
-        Ok(command)
     }
 
     /// Its format's state, and its ring's memory.

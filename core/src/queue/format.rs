@@ -67,6 +67,7 @@ impl<'q> Ring<'q> {
     }
 
     /// Whether the CPU sees the device's writes without a [`flush`](Self::flush).
+    #[inline(always)]
     pub fn is_coherent(&self) -> bool {
         self.flushed.is_none()
     }
