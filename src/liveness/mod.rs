@@ -163,8 +163,11 @@ impl Liveness {
 impl Wait for Liveness {
     #[inline]
     fn pause(&self, rounds: u32) {
-        let awake = self.awake.load(Ordering::Relaxed);
-        (if awake { self.pause.sleepless() } else { self.pause }).pause(rounds);
+        if self.awake.load(Ordering::Relaxed) {
+            self.pause.pause_awake(rounds);
+        } else {
+            self.pause.pause(rounds);
+        }
     }
 
     fn now(&self) -> Duration {

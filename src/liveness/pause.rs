@@ -8,6 +8,9 @@ use crate::Spin;
 /// Some tens of microseconds: longer than a reply from a peer that has a core.
 const SPIN_ROUNDS: u32 = 1024;
 
+/// A poll of a network takes about 100 ns, so this is some tens of microseconds too.
+const AWAKE_ROUNDS: u32 = 256;
+
 /// Polling this often costs about 1% of a core.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
@@ -29,10 +32,14 @@ impl Pause {
         Self { spin_rounds: if pes > cores { 0 } else { SPIN_ROUNDS }, spin }
     }
 
-    /// The same, but it yields for ever.
+    /// A pause between polls that serve peers. It never sleeps, and with a core to itself it
+    /// seldom yields, since a request that comes meanwhile waits for the system call.
     #[inline]
-    pub fn sleepless(self) -> Self {
-        Self { spin: Spin::Forever, ..self }
+    pub fn pause_awake(&self, rounds: u32) {
+        // The last of each run, so that a count which has stopped at `u32::MAX` still yields.
+        if self.spin_rounds == 0 || rounds % AWAKE_ROUNDS == AWAKE_ROUNDS - 1 {
+            std::thread::yield_now()
+        }
     }
 
     #[inline]

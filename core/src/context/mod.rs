@@ -17,7 +17,7 @@ use spin::mutex::SpinMutex;
 
 use crate::lent::Lent;
 use crate::link::Link;
-use crate::{Capabilities, Endpoint, PeerState, Peers, Result, World};
+use crate::{Capabilities, Completion, Endpoint, PeerState, Peers, Result, World};
 pub use batch::Batch;
 pub use compare::{Compare, Condition};
 pub use lock::LockGuard;
@@ -231,6 +231,14 @@ impl<'a> Context<'a> {
 
     #[inline(never)]
     fn quiet_link(self, peers: Peers) -> Result<()> {
+        // Often one poll completes everything, which takes the lock once and builds no future.
+        let at_once = |Shared { link, lost, .. }: &mut Shared| {
+            let reached = link.reached(self.world, peers, link.last(), Completion::Remote);
+            reached == Ok(true) && link.is_idle() && lost.is_none()
+        };
+        if peers == Peers::All && self.state.locked(at_once) {
+            return Ok(());
+        }
         self.block(async |task| task.quiet(peers).await)
     }
 

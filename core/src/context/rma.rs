@@ -2,11 +2,14 @@
 
 use core::ptr::NonNull;
 
-use super::Context;
+use super::task::{Loan, Task};
+use super::{Context, Shared};
 use crate::error::{fits, require};
 use crate::link::Work;
 use crate::memory::load;
-use crate::{Element, Peers, Result, Scalar, Signal, SignalOp, Slice, Transfer, Var};
+use crate::{
+    Completion, Element, Peers, Result, Scalar, Signal, SignalOp, Slice, Start, Transfer, Var,
+};
 
 impl Context<'_> {
     /// Does `work`, and returns once its buffer is free.
@@ -31,15 +34,32 @@ impl Context<'_> {
     /// As for [`perform`](Self::perform).
     #[cold]
     #[inline(never)]
-    pub(super) unsafe fn perform_remote(self, work: Work) -> Result<()> {
-        let start = async |task: &super::task::Task<'_>| {
-            // SAFETY: a buffer is lent for as long as the operation uses it.
-            unsafe { task.start(work, false) }.await.map(drop)
-        };
-        match work.transfer {
-            Transfer::Store { .. } | Transfer::Atomic { result: None, .. } => self.block(start),
-            _ => self.block_lending(Peers::One(work.pe), start),
+    pub(super) unsafe fn perform_remote(self, mut work: Work) -> Result<()> {
+        let (Self { world, state, .. }, peer) = (self, Peers::One(work.pe));
+        let lends = !matches!(
+            work.transfer,
+            Transfer::Store { .. } | Transfer::Atomic { result: None, .. }
+        );
+        self.admit(&work)?;
+        // Most calls need no second poll, so the first takes the lock once and builds no future.
+        let loan = Loan(self);
+        let (started, is_done) = state.locked(|Shared { link, .. }| {
+            // SAFETY: the work is checked, and its buffer is lent until it is free, here or below.
+            let started = unsafe { link.start(world, &mut work, false) };
+            let mut is_free =
+                || link.reached(world, peer, link.last(), Completion::Local) == Ok(true);
+            (started, started == Ok(Start::Started) && (!lends || is_free()))
+        });
+        core::mem::forget(loan);
+        if is_done {
+            return Ok(());
         }
+        let rest = async |task: &Task<'_>| match started? {
+            Start::Started => Ok(()),
+            // SAFETY: a buffer is lent for as long as the operation uses it.
+            Start::Busy => unsafe { task.start(work, false) }.await.map(drop),
+        };
+        if lends { self.block_lending(peer, rest) } else { self.block(rest) }
     }
 
     #[inline(always)]

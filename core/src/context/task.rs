@@ -79,12 +79,7 @@ impl<'a> Task<'a> {
         if unsafe { self.context.try_mapped(&work) } {
             return Ok(0);
         }
-        work.check(world)?;
-        let exclusive = state.options.private || state.options.serialized;
-        require(
-            !(exclusive && state.shared.is_locked()),
-            "a private or serialized context takes one thread at a time",
-        )?;
+        self.context.admit(&work)?;
         self.awaited.set(Awaited::Completion { pe: work.pe });
         self.until(|| {
             state.locked(|shared| {
@@ -161,6 +156,17 @@ impl<'a> Task<'a> {
 }
 
 impl<'a> Context<'a> {
+    /// Checks `work`, and that this thread may use the link.
+    #[inline]
+    pub(super) fn admit(&self, work: &Work) -> Result<()> {
+        work.check(self.world)?;
+        let exclusive = self.state.options.private || self.state.options.serialized;
+        require(
+            !(exclusive && self.state.shared.is_locked()),
+            "a private or serialized context takes one thread at a time",
+        )
+    }
+
     /// Does `work` with loads and stores if that is allowed, and says whether it did.
     ///
     /// # Safety

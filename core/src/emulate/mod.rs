@@ -139,7 +139,7 @@ impl Agent {
             self.endpoint.progress()?;
             let mut worked = self.serve(world)?;
             for index in 0..EXCHANGES {
-                worked |= self.advance(world, index)?;
+                worked |= self.exchanges[index].is_some() && self.advance(world, index)?;
             }
             Ok(worked)
         })();
