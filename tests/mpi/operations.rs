@@ -118,6 +118,23 @@ fn a_signal_follows_its_data_on_every_route() {
 }
 
 #[test]
+fn gets_from_several_pes_are_in_flight_at_once() {
+    Launch::of(3).env("OMPI_MCA_osc", "pt2pt").run(|| {
+        let job = builder().start().unwrap();
+        let pe = job.context();
+        let word = pe.alloc::<usize>(1).unwrap();
+        pe.write(&word, &[10 + pe.pe()]).unwrap();
+        pe.barrier_all().unwrap();
+        let mut seen = [0; 3];
+        pe.batch(|batch| {
+            seen.chunks_mut(1).enumerate().try_for_each(|(from, into)| batch.get(into, &word, from))
+        })
+        .unwrap();
+        assert_eq!(seen, [10, 11, 12]);
+    });
+}
+
+#[test]
 fn a_stream_of_small_puts_outlasts_the_staging_memory() {
     Launch::of(2).run(|| {
         let job = builder().start().unwrap();

@@ -58,9 +58,7 @@ unsafe impl Endpoint for Port<'_> {
         let mut engine = self.shared.engine(&turn)?;
         if remote {
             self.fenced = if let Peers::One(pe) = peers { Some(pe) } else { None };
-            self.unflushed.settle(peers, ticket, |pe, windows| {
-                engine.flush(pe, windows, level).map(|()| self.lent.forgive(pe, windows))
-            })?;
+            self.unflushed.settle(peers, ticket, |pe, windows| engine.flush(pe, windows, level))?;
         }
         self.lent
             .settle(peers, ticket, |pe, windows| engine.flush(pe, windows, Completion::Local))?;

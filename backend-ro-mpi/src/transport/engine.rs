@@ -4,8 +4,7 @@ use std::ffi::c_int;
 use std::ptr::NonNull;
 
 use farput_core::{
-    Atomic, AtomicOp, Bootstrap, Completion, Error, Operation, Peers, Result, Segment, Ticket,
-    Transfer, Width,
+    Atomic, AtomicOp, Bootstrap, Completion, Error, Operation, Result, Segment, Transfer, Width,
 };
 use mpi::ffi;
 
@@ -138,7 +137,14 @@ impl Engine {
     /// Blocks until all that any endpoint has aimed at `pe` on `windows` has reached `level`.
     #[inline]
     pub(super) fn flush(&mut self, pe: usize, windows: Windows, level: Completion) -> Result<()> {
-        flush(&self.windows, pe, windows, level)?;
+        // Open MPI's `pt2pt` sends only what it holds for `pe`, but then waits for the whole
+        // window's gets, so what it holds for other targets must leave first.
+        let shared = windows & self.unsent.of_others(pe);
+        if shared != 0 {
+            each(&self.windows, shared).try_for_each(Window::flush_local_all)?;
+            self.unsent.forgive_all(shared);
+        }
+        each(&self.windows, windows).try_for_each(|window| window.flush(pe, level))?;
         self.unsent.forgive(pe, windows);
         Ok(())
     }
@@ -151,9 +157,9 @@ impl Engine {
 
     /// Sends what the library holds back.
     pub(super) fn send_held(&mut self) -> Result<()> {
-        self.unsent.settle(Peers::All, Ticket::MAX, |pe, windows| {
-            flush(&self.windows, pe, windows, Completion::Local)
-        })?;
+        while let Some((pe, windows)) = self.unsent.any() {
+            self.flush(pe, windows, Completion::Local)?;
+        }
         (self.staged, self.issued) = (0, 0);
         Ok(())
     }
@@ -167,9 +173,9 @@ impl Engine {
 }
 
 #[inline]
-fn flush(all: &[Option<Window>], pe: usize, windows: Windows, level: Completion) -> Result<()> {
-    let chosen = all.iter().enumerate().filter(|(index, _)| windows >> index & 1 == 1);
-    chosen.filter_map(|(_, window)| window.as_ref()).try_for_each(|window| window.flush(pe, level))
+fn each(all: &[Option<Window>], windows: Windows) -> impl Iterator<Item = &Window> {
+    let chosen = all.iter().enumerate().filter(move |(index, _)| windows >> index & 1 == 1);
+    chosen.filter_map(|(_, window)| window.as_ref())
 }
 
 /// The free end of the staging memory, which has room for one operation.

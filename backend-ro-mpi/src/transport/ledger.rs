@@ -54,6 +54,27 @@ impl Ledger {
         self.debts[pe].windows &= !windows;
     }
 
+    /// Notes that `windows` have been flushed for every PE.
+    pub(super) fn forgive_all(&mut self, windows: Windows) {
+        self.listed.iter().for_each(|&pe| self.debts[pe].windows &= !windows);
+    }
+
+    /// The windows on which some PE other than `pe` is owed a flush.
+    #[inline]
+    pub(super) fn of_others(&self, pe: usize) -> Windows {
+        let others = self.listed.iter().filter(|&&other| other != pe);
+        others.fold(0, |windows, &other| windows | self.debts[other].windows)
+    }
+
+    /// A PE that is owed a flush, and on which windows.
+    #[inline]
+    pub(super) fn any(&mut self) -> Option<(usize, Windows)> {
+        while let Some(pe) = self.listed.pop_if(|pe| self.debts[*pe].windows == 0) {
+            self.debts[pe].listed = false;
+        }
+        self.listed.last().map(|&pe| (pe, self.debts[pe].windows))
+    }
+
     /// Calls `flush` for each of `peers` that [`owes`](Self::owes) would report.
     #[inline]
     pub(super) fn settle(

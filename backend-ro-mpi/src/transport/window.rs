@@ -109,6 +109,12 @@ impl Window {
         }
     }
 
+    /// Blocks until this process's operations on every PE have let go of their buffers.
+    pub(super) fn flush_local_all(&self) -> Result<()> {
+        // SAFETY: the window is live and locked.
+        unsafe { call!(MPI_Win_flush_local_all(self.0)) }
+    }
+
     /// Completes every rank's operations and frees the window. It is a blocking collective.
     pub(super) fn free(mut self, ranks: &Communicator) -> Result<()> {
         // SAFETY: the window is live and locked, and is not used again.
