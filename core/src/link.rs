@@ -282,6 +282,44 @@ impl Link {
         outcome
     }
 
+    /// Whether a store may go straight to the endpoint: nothing is to be abandoned or waited for.
+    #[inline]
+    pub(crate) fn takes_stores(&self, world: &World<'_>) -> bool {
+        let ordered = self.capabilities.fences && self.emulated <= self.complete;
+        (ordered || self.fenced <= self.complete) && self.is_settled(world)
+    }
+
+    /// Starts an 8-byte store, with more to follow, and says whether it did. If not,
+    /// [`start`](Self::start) will wait or say why.
+    ///
+    /// # Safety
+    ///
+    /// The target is an aligned word of an unmapped segment, and the link
+    /// [takes stores](Self::takes_stores).
+    #[inline(always)]
+    pub(crate) unsafe fn try_store(
+        &mut self,
+        world: &World<'_>,
+        pe: usize,
+        offset: u64,
+        value: u64,
+    ) -> bool {
+        let (transfer, ticket) = (Transfer::Store { value, len: 8 }, self.last + 1);
+        // SAFETY: the caller vouches for the target, and there is no buffer.
+        match unsafe {
+            self.endpoint.start(&Operation { pe, offset, transfer, ticket, more: true })
+        } {
+            Ok(Start::Started) => {
+                (self.last, self.touched) = (ticket, self.touched | 1 << (pe % 64));
+                return true;
+            }
+            Ok(Start::Busy) | Err(Error::Unsupported { .. }) => {}
+            // The link remembers the error, and `start` gives it.
+            Err(error) => drop(self.absorb(world, error)),
+        }
+        false
+    }
+
     fn executes(&self, atomic: &Atomic) -> bool {
         let declared = self.capabilities.atomics(atomic.width);
         declared.contains(atomic.op) && declared.contains(AtomicOp::CompareSwap)
@@ -400,11 +438,12 @@ impl Link {
     /// its error.
     #[inline]
     fn settle(&mut self, world: &World<'_>) -> Result<bool> {
-        if self.stopped.is_none() && self.abandoned == world.gone_count() {
-            Ok(true)
-        } else {
-            self.abandon(world)
-        }
+        if self.is_settled(world) { Ok(true) } else { self.abandon(world) }
+    }
+
+    #[inline]
+    fn is_settled(&self, world: &World<'_>) -> bool {
+        self.stopped.is_none() && self.abandoned == world.gone_count()
     }
 
     #[cold]

@@ -11,7 +11,7 @@ use crate::lent::Lent;
 use crate::link::Link;
 use crate::memory::{load, prefetch, store};
 use crate::queue::{Consumer, Format, Ring};
-use crate::route::Window;
+use crate::route::{Place, Window};
 use crate::{Action, Command, Completion, Endpoint, Error, Peers, Result, World};
 pub use backlog::Pending;
 use backlog::{Backlog, Ended, Stage};
@@ -162,6 +162,19 @@ impl<'a, F: Format> RingProxy<'a, F> {
         taken
     }
 
+    /// The same for a run of plain stores to unmapped peers.
+    #[inline(never)]
+    fn send_run(&mut self, most: usize) -> usize {
+        let (world, link, floor) = (self.world, &mut self.link, self.buffers.floor(self.world));
+        self.consumer.take_stores(most, |_, plain| {
+            plain.offset >= floor
+                && plain.offset.is_multiple_of(8)
+                && world.routes.find(plain.pe, plain.offset, 8) == Place::Remote
+                // SAFETY: the word has just been checked, and a run ends at the first refusal.
+                && unsafe { link.try_store(world, plain.pe, plain.offset, plain.value) }
+        })
+    }
+
     #[inline(always)]
     fn execute(&mut self, Command { action, reply }: Command) -> Result<()> {
         let stage = match action {
@@ -256,9 +269,15 @@ impl<'a, F: Format> RingProxy<'a, F> {
         while taken < BATCH && self.backlog.has_room() {
             if self.is_open() {
                 taken += self.store_run(BATCH - taken);
-                if taken == BATCH {
-                    break;
-                }
+            }
+            if world.is_networked()
+                && self.link.takes_stores(world)
+                && !self.backlog.holds_up(Peers::All)
+            {
+                taken += self.send_run(BATCH - taken);
+            }
+            if taken == BATCH {
+                break;
             }
             let index = self.consumer.index();
             let Some(command) = self.consumer.next().map_err(|error| (index, error))? else {
