@@ -83,7 +83,7 @@ impl<'a> Tenant<'a> {
 unsafe impl Endpoint for Tenant<'_> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
         self.verbs.registry.refresh(&mut self.keys);
-        if matches!(operation.transfer, Transfer::Get { .. }) && operation.pe == self.verbs.pe {
+        if operation.pe == self.verbs.pe && matches!(operation.transfer, Transfer::Get { .. }) {
             self.flush_device(operation.offset)?;
         }
         // SAFETY: the caller's promise is passed on.

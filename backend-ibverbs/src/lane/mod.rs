@@ -115,10 +115,18 @@ impl Lane {
         self.flush();
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, pe: usize, request: Request) {
         let queue = &mut self.queues[pe];
         queue.push(request, self.fences);
+        if !(queue.listed_held && queue.listed_busy) {
+            self.list(pe);
+        }
+    }
+
+    #[inline(never)]
+    fn list(&mut self, pe: usize) {
+        let queue = &mut self.queues[pe];
         if !std::mem::replace(&mut queue.listed_held, true) {
             self.held.push(pe);
         }

@@ -77,7 +77,7 @@ impl Queue {
     /// Makes the last held request `len` bytes longer, if it is a small write that ends at `target`,
     /// and says where the bytes go. A write's bytes land in any order, so none spans a fence; and
     /// it stays far below one packet, so no word is split.
-    #[inline]
+    #[inline(always)]
     pub(super) fn extend(
         &mut self,
         owner: Owner,
@@ -103,7 +103,7 @@ impl Queue {
     }
 
     /// Adds a request, for which there must be room.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, mut request: Request, fences: u64) {
         // Verbs keeps writes ahead of what follows, but a write or an atomic may pass an earlier
         // read or atomic unless it is told to wait.

@@ -19,23 +19,61 @@ impl Lane {
     /// # Safety
     ///
     /// As for [`Endpoint::start`](farput_core::Endpoint::start).
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn start(
         &mut self,
         owner: Owner,
         operation: &Operation,
         keys: &Table,
     ) -> Result<Start> {
-        let &Operation { pe, offset, transfer, .. } = operation;
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            // The commonest operation gets a copy of the code in which its kind and size are known.
+            match operation.transfer {
+                Transfer::Store { value, len: 8 } => {
+                    self.start_transfer(owner, operation, &Transfer::Store { value, len: 8 }, keys)
+                }
+                _ => self.start_other(owner, operation, keys),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`start`](Self::start).
+    #[inline(never)]
+    unsafe fn start_other(
+        &mut self,
+        owner: Owner,
+        operation: &Operation,
+        keys: &Table,
+    ) -> Result<Start> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.start_transfer(owner, operation, &operation.transfer, keys) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`start`](Self::start), and `transfer` is the operation's.
+    #[inline(always)]
+    unsafe fn start_transfer(
+        &mut self,
+        owner: Owner,
+        operation: &Operation,
+        transfer: &Transfer,
+        keys: &Table,
+    ) -> Result<Start> {
+        let &Operation { pe, offset, .. } = operation;
         let len = transfer.bytes();
-        let target =
-            keys.target(pe, offset).ok_or(Error::NotSymmetric { pe, offset, len: len as u64 })?;
+        let Some(target) = keys.target(pe, offset) else {
+            return Err(Error::NotSymmetric { pe, offset, len: len as u64 });
+        };
         let queue = &mut self.queues[pe];
         if let Transfer::Store { .. } | Transfer::Put { .. } = transfer
             && let Some(room) = queue.extend(owner, target, len, self.fences)
         {
             // SAFETY: there is room for the data, and the caller vouches for its source.
-            unsafe { stage(&transfer, room) };
+            unsafe { stage(transfer, room) };
         } else {
             // A full chain leaves only now, so that its last write could still grow.
             if queue.held() == CHAIN {
@@ -48,7 +86,9 @@ impl Lane {
                 return Err(error);
             }
             // SAFETY: the caller's promise is passed on.
-            let Some(request) = (unsafe { self.request(owner, operation, target, keys) })? else {
+            let Some(request) =
+                (unsafe { self.request(owner, operation, transfer, target, keys) })?
+            else {
                 self.flush();
                 self.reap();
                 return Ok(Start::Busy);
@@ -69,11 +109,12 @@ impl Lane {
     /// # Safety
     ///
     /// As for [`start`](Self::start).
-    #[inline]
+    #[inline(always)]
     unsafe fn request(
         &mut self,
         owner: Owner,
-        &Operation { pe, transfer, ticket, .. }: &Operation,
+        &Operation { pe, ticket, .. }: &Operation,
+        transfer: &Transfer,
         target: Target,
         keys: &Table,
     ) -> Result<Option<Request>> {
@@ -81,7 +122,7 @@ impl Lane {
         if queue.is_full() {
             return Ok(None);
         }
-        let (verb, claim, buffer) = match transfer {
+        let (verb, claim, buffer) = match *transfer {
             Transfer::Store { .. } => (Verb::Write, Claim::None, None),
             Transfer::Put { source, .. } => (Verb::Write, Claim::None, Some(source)),
             Transfer::Get { destination, .. } => {
@@ -103,7 +144,7 @@ impl Lane {
                 };
                 let Some(room) = room else { return Ok(None) };
                 // SAFETY: the room is free and large enough, and the caller vouches for a source.
-                unsafe { stage(&transfer, room) };
+                unsafe { stage(transfer, room) };
                 (room, self.staging.key(), claim)
             }
         };
