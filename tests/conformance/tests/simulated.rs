@@ -69,8 +69,16 @@ fn shared_memory_beside_a_network_like_efa() {
 fn teams_and_collectives_at_scale() {
     let suite = Suite::new().quick(true).only(["collective/", "team/"]);
     for (pes, capabilities) in [(33, Simulator::EFA), (256, Capabilities::SHARED_MEMORY)] {
-        Simulator::new(pes).capabilities(capabilities).check(&suite).assert_passed();
+        Simulator::new(pes)
+            .heap_size(2 << 20)
+            .capabilities(capabilities)
+            .check(&suite)
+            .assert_passed();
     }
     let suite = suite.only(["barrier", "broadcast", "fcollect", "many_sizes"]);
-    Simulator::new(256).capabilities(Simulator::EFA).check(&suite).assert_passed();
+    Simulator::new(256)
+        .heap_size(2 << 20)
+        .capabilities(Simulator::EFA)
+        .check(&suite)
+        .assert_passed();
 }

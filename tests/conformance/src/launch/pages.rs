@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use farput_core::{Allocator, Error, Region, Result};
 
-/// An [`Allocator`] whose pages cost nothing until they are touched.
+/// An [`Allocator`] over the global one.
 #[derive(Debug, Default)]
 pub(crate) struct Pages {
     /// The whole allocation round each region, by the region's address.

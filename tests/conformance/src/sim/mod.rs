@@ -102,7 +102,7 @@ impl Simulator {
         Self { through_ring, ..self }
     }
 
-    /// The size in bytes of each PE's heap. It is 16 MiB at first, and costs only what is touched.
+    /// The size in bytes of each PE's heap. It is 16 MiB at first: lower it for hundreds of PEs.
     pub fn heap_size(mut self, bytes: usize) -> Self {
         self.sizes.heap = bytes;
         self
