@@ -31,6 +31,11 @@ need_mpi() {
     need_packages libclang-dev libopenmpi-dev
 }
 
+# need_hip: installs what the feature `hip` is built with.
+need_hip() {
+    need_packages hipcc libamdhip64-dev
+}
+
 # need_cuda: installs CUDA's compilers, which need no GPU, and sets `cuda` to their folder.
 need_cuda() {
     local site=$cache/cuda-13.0

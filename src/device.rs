@@ -8,6 +8,8 @@ use farput_core::queue::Native;
 use farput_core::{Buffers, Element, Slice, Team};
 #[cfg(feature = "cuda")]
 use farput_gpu::cuda::Cuda;
+#[cfg(feature = "hip")]
+use farput_gpu::hip::Hip;
 use farput_gpu::{Channel, ChannelOptions, Handle, Platform};
 
 use crate::instance::Instance;
@@ -24,6 +26,8 @@ pub(crate) struct Gpu {
     local_rank: usize,
     #[cfg(feature = "cuda")]
     cuda: OnceLock<farput_core::Result<Arc<Cuda>>>,
+    #[cfg(feature = "hip")]
+    hip: OnceLock<farput_core::Result<Arc<Hip>>>,
     platform: OnceLock<farput_core::Result<Arc<dyn Platform>>>,
 }
 
@@ -34,12 +38,17 @@ impl Gpu {
             local_rank,
             #[cfg(feature = "cuda")]
             cuda: OnceLock::new(),
+            #[cfg(feature = "hip")]
+            hip: OnceLock::new(),
             platform: OnceLock::new(),
         }
     }
 
     /// The one that is named, or else this PE's turn among the machine's `count`.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "no vendor is compiled in"))]
+    #[cfg_attr(
+        not(any(feature = "cuda", feature = "hip")),
+        expect(dead_code, reason = "no vendor is compiled in")
+    )]
     fn ordinal(&self, count: usize) -> usize {
         self.ordinal.unwrap_or(self.local_rank % count.max(1))
     }
@@ -49,14 +58,24 @@ impl Gpu {
         self.cuda.get_or_init(|| Cuda::new(self.ordinal(Cuda::count()?))).clone()
     }
 
+    #[cfg(feature = "hip")]
+    pub fn hip(&self) -> farput_core::Result<Arc<Hip>> {
+        self.hip.get_or_init(|| Hip::new(self.ordinal(Hip::count()?))).clone()
+    }
+
     pub fn platform(&self) -> farput_core::Result<Arc<dyn Platform>> {
         let open = || {
+            // HIP is never there by default, so without an NVIDIA GPU its error is the one to give.
             #[cfg(feature = "cuda")]
-            return Ok(self.cuda()? as Arc<dyn Platform>);
-            #[cfg(not(feature = "cuda"))]
+            if !cfg!(feature = "hip") || Cuda::count().is_ok_and(|count| count > 0) {
+                return Ok(self.cuda()? as Arc<dyn Platform>);
+            }
+            #[cfg(feature = "hip")]
+            return Ok(self.hip()? as Arc<dyn Platform>);
+            #[cfg(not(feature = "hip"))]
             Err(farput_core::Error::Unsupported {
                 what: "a GPU in this build",
-                remedy: "build with the feature \"cuda\"",
+                remedy: "build with the feature \"cuda\" or \"hip\"",
             })
         };
         self.platform.get_or_init(open).clone()
@@ -102,6 +121,12 @@ impl Job {
     #[cfg(feature = "cuda")]
     pub fn cuda(&self) -> Result<Arc<Cuda>> {
         Ok(self.instance.gpu.cuda()?)
+    }
+
+    /// The same as an AMD GPU, which can load and run kernels too. Not run on hardware.
+    #[cfg(feature = "hip")]
+    pub fn hip(&self) -> Result<Arc<Hip>> {
+        Ok(self.instance.gpu.hip()?)
     }
 
     /// Opens a context for kernels on this PE's GPU. Peers take no part. The first one registers the

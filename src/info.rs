@@ -65,6 +65,7 @@ const FEATURES: &[(&str, bool)] = &[
     ("ro-mpi", cfg!(feature = "ro-mpi")),
     ("ibverbs", cfg!(feature = "ibverbs")),
     ("cuda", cfg!(feature = "cuda")),
+    ("hip", cfg!(feature = "hip")),
 ];
 
 impl Info {
@@ -131,8 +132,21 @@ fn read_settings(
     (values, listed)
 }
 
-#[cfg(feature = "cuda")]
 fn gpus() -> Result<Vec<String>, String> {
+    let found = nvidia_gpus();
+    #[cfg(feature = "hip")]
+    let found = found.or_else(|nvidia| {
+        use farput_gpu::hip::Hip;
+
+        let name = |ordinal| Hip::new(ordinal)?.name();
+        let or_why = |ordinal| name(ordinal).unwrap_or_else(|why| format!("not usable: {why}"));
+        Ok((0..Hip::count().map_err(|amd| format!("{nvidia}; {amd}"))?).map(or_why).collect())
+    });
+    found
+}
+
+#[cfg(feature = "cuda")]
+fn nvidia_gpus() -> Result<Vec<String>, String> {
     use farput_gpu::cuda::Cuda;
 
     let describe = |ordinal| {
@@ -147,7 +161,7 @@ fn gpus() -> Result<Vec<String>, String> {
 }
 
 #[cfg(not(feature = "cuda"))]
-fn gpus() -> Result<Vec<String>, String> {
+fn nvidia_gpus() -> Result<Vec<String>, String> {
     Err("not compiled in: build with the feature \"cuda\"".into())
 }
 

@@ -19,6 +19,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/detail/platform.hpp",
     "farput/detail/platform_cpu.hpp",
     "farput/detail/platform_cuda.hpp",
+    "farput/detail/platform_hip.hpp",
     "farput/detail/ring.hpp",
     "farput/detail/transfer.hpp",
     "farput/detail/waits.hpp",

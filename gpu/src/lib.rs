@@ -2,7 +2,7 @@
 //!
 //! | Item | Its job |
 //! |---|---|
-//! | [`Platform`] | One GPU's memory: [`Cuda`](cuda::Cuda), or [`Cpu`] for threads that stand in for a kernel |
+//! | [`Platform`] | One GPU's memory: [`Cuda`](cuda::Cuda), `hip::Hip`, or [`Cpu`] for threads that stand in for a kernel |
 //! | [`Pinned`], [`Registered`], [`DeviceMemory`] | [`Allocator`](farput_core::Allocator)s on any platform |
 //! | [`Channel`] | The rings and tables of one device context, and the [`Handle`] that kernels take |
 //! | [`DeviceHeap`] | A transport between heaps in the memory of one machine's GPUs |
@@ -15,7 +15,11 @@ mod cpu;
 pub mod cuda;
 mod device_heap;
 mod header;
+#[cfg(feature = "hip")]
+pub mod hip;
 mod layout;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod nesting;
 mod platform;
 
 pub use allocators::{Buffer, DeviceMemory, Pinned, Registered};

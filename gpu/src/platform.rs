@@ -16,6 +16,24 @@ pub struct Exported {
     pub(crate) handle: [u8; 64],
 }
 
+#[cfg(any(feature = "cuda", feature = "hip"))]
+impl Exported {
+    pub(crate) fn new(gpu: usize, address: u64, handle: [u8; 64]) -> Self {
+        Self { process: std::process::id().into(), gpu: gpu as u64, address, handle }
+    }
+
+    /// A process cannot open its own handles, and has no need to.
+    pub(crate) fn is_ours(&self) -> bool {
+        self.process == u64::from(std::process::id())
+    }
+}
+
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub(crate) const NO_PEER_ACCESS: Error = Error::Unsupported {
+    what: "a device heap on GPUs that cannot reach each other",
+    remedy: "set FARPUT_HEAP=host",
+};
+
 /// One GPU's memory. Device addresses are plain numbers. Every call is complete when it returns,
 /// and none but the freeing ones waits for a kernel.
 ///

@@ -23,7 +23,7 @@ struct Arguments {
     }
 };
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define KERNEL extern "C" __global__ void
 FARPUT_DEVICE u64 block() { return blockIdx.x; }
 FARPUT_DEVICE u64 blocks() { return gridDim.x; }
@@ -144,7 +144,7 @@ KERNEL bulk(Context pe, Arguments arguments) {
     const u32 rank = farput::Block{}.rank();
     if (block() == 0) {
         round_trips(pe, arguments, farput::Block{}, 0);
-    } else if (block() == 1 && rank < 32) {
+    } else if (block() == 1 && rank < farput::Warp{}.size()) {
         round_trips(pe, arguments, farput::Warp{}, 1);
     } else if (block() == 2 && rank == 0) {
         round_trips(pe, arguments, farput::Thread{}, 2);

@@ -1,4 +1,4 @@
-// farput's device API. It compiles with nvcc, with NVRTC, and as plain C++17 for CPU threads.
+// farput's device API. It compiles with nvcc, NVRTC and hipcc, and as plain C++17 for CPU threads.
 //
 // A kernel takes a `farput::Context` by value. It needs no relocatable device code, no link step
 // and no global symbol. A symmetric object is named by its address in this PE's heap.

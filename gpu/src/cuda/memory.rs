@@ -1,7 +1,6 @@
 //! CUDA as a [`Platform`].
 
 use std::collections::BTreeMap;
-use std::collections::hash_map::Entry;
 use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -40,10 +39,7 @@ impl Cuda {
         // SAFETY: both contexts are retained.
         match unsafe { sys::cuCtxEnablePeerAccess(peer.context, 0) } {
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-            CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => Err(Error::Unsupported {
-                what: "a device heap on GPUs that cannot reach each other",
-                remedy: "set FARPUT_HEAP=host",
-            }),
+            CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => Err(crate::platform::NO_PEER_ACCESS),
             result => check("cuCtxEnablePeerAccess", result),
         }
     }
@@ -63,10 +59,6 @@ fn leave(address: u64) -> bool {
     let others = users.remove(&address).map_or(0, |count| count - 1);
     users.extend((others > 0).then_some((address, others)));
     others == 0
-}
-
-fn is_ours(exported: &Exported) -> bool {
-    exported.process == u64::from(std::process::id())
 }
 
 // SAFETY: each method is the driver's call of that meaning, and CUDA aligns allocations to 256 bytes.
@@ -113,30 +105,22 @@ unsafe impl Platform for Cuda {
 
     unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
         let _current = self.enter()?;
-        let mut registered = self.registered.lock().unwrap_or_else(PoisonError::into_inner);
-        let entry = registered.entry(host.addr().get());
         // SAFETY: the caller keeps the pages mapped.
         unsafe {
-            if let Entry::Vacant(_) = entry {
-                driver!(cuMemHostRegister_v2(host.as_ptr().cast(), len, PORTABLE_AND_MAPPED))?;
-            }
-            *entry.or_default() += 1;
+            self.registered.enter(host, || {
+                driver!(cuMemHostRegister_v2(host.as_ptr().cast(), len, PORTABLE_AND_MAPPED))
+            })?;
             Self::device_address(host)
         }
     }
 
     unsafe fn unregister(&self, host: NonNull<u8>) {
-        let mut registered = self.registered.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Entry::Occupied(count) =
-            registered.entry(host.addr().get()).and_modify(|count| *count -= 1)
-            && *count.get() == 0
-        {
-            count.remove();
+        self.registered.leave(host, || {
             // SAFETY: the caller's promise is passed on.
             let _ = self
                 .enter()
                 .and_then(|_current| unsafe { driver!(cuMemHostUnregister(host.as_ptr().cast())) });
-        }
+        });
     }
 
     unsafe fn upload(&self, to: u64, from: NonNull<u8>, len: usize) -> Result<()> {
@@ -158,17 +142,11 @@ unsafe impl Platform for Cuda {
         // SAFETY: the driver checks the address.
         let handle = returned(|handle| unsafe { driver!(cuIpcGetMemHandle(handle, address)) })?;
         users().entry(address).or_insert(1);
-        Ok(Exported {
-            process: std::process::id().into(),
-            gpu: self.ordinal as u64,
-            address,
-            handle: bytemuck::must_cast(handle.reserved),
-        })
+        Ok(Exported::new(self.ordinal, address, bytemuck::must_cast(handle.reserved)))
     }
 
     fn import(&self, exported: &Exported) -> Result<u64> {
-        // A process cannot open its own handles, and has no need to.
-        if is_ours(exported) {
+        if exported.is_ours() {
             if exported.gpu != self.ordinal as u64 {
                 self.enable_peer(exported.gpu as usize)?;
             }
@@ -185,7 +163,7 @@ unsafe impl Platform for Cuda {
     }
 
     unsafe fn close(&self, exported: &Exported, address: u64) {
-        if is_ours(exported) {
+        if exported.is_ours() {
             // SAFETY: it is freed only once no PE uses it.
             unsafe { self.free_device(address, 0) };
         } else {

@@ -4,14 +4,15 @@ mod memory;
 mod program;
 mod rdma;
 
-use std::collections::HashMap;
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUresult, CUstream};
 use farput_core::{Error, Result};
 pub use program::{CompileError, Program, Stream};
+
+use crate::nesting::Nesting;
 
 /// Calls the driver, and names the call in the error.
 macro_rules! driver {
@@ -45,8 +46,7 @@ pub struct Cuda {
     context: CUcontext,
     /// For our own copies, which must not wait for the application's kernels.
     stream: CUstream,
-    /// How often each host range is registered, by its address.
-    registered: Mutex<HashMap<usize, usize>>,
+    registered: Nesting,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -102,7 +102,7 @@ impl Cuda {
                 device,
                 context,
                 stream: std::ptr::null_mut(),
-                registered: Mutex::default(),
+                registered: Nesting::default(),
             };
             cuda.stream = cuda.new_stream()?;
             Ok(Arc::new(cuda))

@@ -3,7 +3,9 @@
 
 #include "layout.hpp"
 
-#if defined(__CUDACC__)
+#if defined(__HIP__)
+#include "platform_hip.hpp"
+#elif defined(__CUDACC__)
 #include "platform_cuda.hpp"
 #else
 #include "platform_cpu.hpp"

@@ -1,0 +1,132 @@
+//! AMD GPUs, through the HIP runtime. Not run on hardware.
+
+mod memory;
+mod module;
+
+use std::ffi::CStr;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use farput_core::{Error, Result};
+use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t, hipError_t, hipStream_t};
+pub use module::Module;
+
+use crate::nesting::Nesting;
+
+/// Calls the runtime, and names the call in the error.
+macro_rules! runtime {
+    ($call:ident($($argument:expr),* $(,)?)) => {
+        $crate::hip::check(stringify!($call), hip_sys::hiprt::$call($($argument),*))
+    };
+}
+use runtime;
+
+fn check(what: &'static str, result: hipError_t) -> Result<()> {
+    match result {
+        hipError_t::hipSuccess => Ok(()),
+        code => Err(Error::System { what, source_name: "HIP", code: code as i32 }),
+    }
+}
+
+/// One AMD GPU. All the memory that it allocates is fine-grained, so the CPU and other GPUs see a
+/// running kernel's writes, and it theirs.
+#[derive(Debug)]
+pub struct Hip {
+    ordinal: i32,
+    /// For our own copies, which must not wait for the application's kernels.
+    stream: hipStream_t,
+    /// The register that flushes the host data path's cache, if this GPU has one.
+    hdp_flush: Option<NonNull<u32>>,
+    registered: Nesting,
+}
+
+// SAFETY: the runtime's handles, and the register, may be used from any thread.
+unsafe impl Send for Hip {}
+// SAFETY: the runtime is thread-safe.
+unsafe impl Sync for Hip {}
+
+/// Keeps a GPU current on this thread, and then restores the one with this number.
+struct Current(i32);
+
+impl Current {
+    fn set(ordinal: i32) -> Result<Self> {
+        let mut before = 0;
+        // SAFETY: the pointer is valid, and the runtime checks the number.
+        unsafe {
+            runtime!(hipGetDevice(&mut before))?;
+            runtime!(hipSetDevice(ordinal)).map(|()| Self(before))
+        }
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: the number is one that the runtime gave.
+        let _ = unsafe { runtime!(hipSetDevice(self.0)) };
+    }
+}
+
+impl Hip {
+    /// How many GPUs there are, or why none can be used.
+    pub fn count() -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the pointer is valid. The first call starts the runtime.
+        match unsafe { sys::hipGetDeviceCount(&mut count) } {
+            // A runtime that cannot start for want of a driver gives the second.
+            hipError_t::hipErrorNoDevice | hipError_t::hipErrorInvalidDevice => {
+                Err(Error::Unsupported {
+                    what: "HIP on this machine",
+                    remedy: "no AMD GPU was found; see access to /dev/kfd, and HIP_VISIBLE_DEVICES",
+                })
+            }
+            result => check("hipGetDeviceCount", result).map(|()| count as usize),
+        }
+    }
+
+    /// Opens the GPU with this number.
+    pub fn new(ordinal: usize) -> Result<Arc<Self>> {
+        let (need, limit) = (ordinal as u64 + 1, Self::count()? as u64);
+        if need > limit {
+            let remedy = "lower FARPUT_GPU, or see HIP_VISIBLE_DEVICES";
+            return Err(Error::Limit { what: "GPUs", need, limit, remedy });
+        }
+        let (ordinal, mut register) = (ordinal as i32, ptr::null_mut::<u32>());
+        let attribute = hipDeviceAttribute_t::hipDeviceAttributeHdpMemFlushCntl;
+        // SAFETY: for this attribute the runtime writes a whole pointer, not an `int`.
+        unsafe { runtime!(hipDeviceGetAttribute((&raw mut register).cast(), attribute, ordinal)) }?;
+        let (stream, hdp_flush) = (new_stream(ordinal)?, NonNull::new(register));
+        Ok(Arc::new(Self { ordinal, stream, hdp_flush, registered: Nesting::default() }))
+    }
+
+    /// Its number.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal as usize
+    }
+
+    /// Its name, such as "AMD Instinct MI250X".
+    pub fn name(&self) -> Result<String> {
+        let mut name = [0_u8; 256];
+        // SAFETY: the buffer is as long as is said, and a device's handle is its number.
+        unsafe { runtime!(hipDeviceGetName(name.as_mut_ptr().cast(), 255, self.ordinal)) }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    fn enter(&self) -> Result<Current> {
+        Current::set(self.ordinal)
+    }
+}
+
+/// A stream that does not wait for the default one.
+fn new_stream(ordinal: i32) -> Result<hipStream_t> {
+    let (_current, mut stream) = (Current::set(ordinal)?, ptr::null_mut());
+    // SAFETY: the pointer is valid.
+    unsafe { runtime!(hipStreamCreateWithFlags(&mut stream, sys::hipStreamNonBlocking)) }?;
+    Ok(stream)
+}
+
+impl Drop for Hip {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours. Nothing can be done about an error.
+        let _ = unsafe { runtime!(hipStreamDestroy(self.stream)) };
+    }
+}
