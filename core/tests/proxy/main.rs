@@ -1,6 +1,7 @@
 //! The proxy, stepped by hand between a ring and a network that the test controls.
 #![cfg(not(loom))]
 
+mod aql;
 mod faults;
 mod flushed;
 mod network;

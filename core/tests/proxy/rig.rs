@@ -48,9 +48,9 @@ impl Default for Setup {
     }
 }
 
-pub struct Rig<'a> {
-    pub proxy: RingProxy<'a, Native>,
-    pub producer: Producer<'a, Native>,
+pub struct Rig<'a, F: Encode = Native> {
+    pub proxy: RingProxy<'a, F>,
+    pub producer: Producer<'a, F>,
     /// The ring as the producer sees it.
     pub ring: Ring<'a>,
     pub network: &'a Network,
@@ -79,6 +79,17 @@ impl Setup {
         written: &Queues<impl Allocator>,
         read: &Queues<impl Allocator>,
         test: impl FnOnce(&mut Rig<'_>) -> T,
+    ) -> T {
+        self.run_in(Native, written, read, test)
+    }
+
+    /// The same in any format.
+    pub fn run_in<T, F: Encode>(
+        self,
+        format: F,
+        written: &Queues<impl Allocator, F>,
+        read: &Queues<impl Allocator, F>,
+        test: impl FnOnce(&mut Rig<'_, F>) -> T,
     ) -> T {
         let mut memory = vec![0; ARENA_BYTES];
         let allocator = StaticAllocator::new(&mut memory);
@@ -113,7 +124,7 @@ impl Setup {
         assert_eq!(world.heap().start, HEAP);
 
         let mut backlog: Vec<Pending> = (0..self.backlog).map(|_| Pending::default()).collect();
-        let (consumer, buffers) = (read.consumer(0, Native).unwrap(), [buffer]);
+        let (consumer, buffers) = (read.consumer(0, format).unwrap(), [buffer]);
         // SAFETY: the endpoint is new, the buffer is reached only by pointer, and the proxy is dropped.
         let proxy = unsafe {
             RingProxy::new(
@@ -136,20 +147,20 @@ impl Setup {
     }
 }
 
-impl Rig<'_> {
+impl<F: Encode> Rig<'_, F> {
     pub fn push(&mut self, action: Action) {
         assert_eq!(self.producer.push(&action.into()), Ok(Start::Started));
     }
 
     /// Pushes a command whose reply goes to `slot`, and returns its token.
     pub fn ask(&mut self, slot: usize, action: Action) -> u64 {
-        let token = Native::expect(&self.ring, slot);
+        let token = F::expect(&self.ring, slot);
         assert_eq!(self.producer.push(&Command::new(action, Some(token))), Ok(Start::Started));
         token
     }
 
     pub fn answer(&self, token: u64) -> Option<Result<u64>> {
-        Native::answer(&self.ring, token)
+        F::answer(&self.ring, token)
     }
 
     /// Steps and delivers until neither gets any further.
