@@ -109,26 +109,14 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
     }
 }
 
-/// Starts fetching the cache line of `address`, which is about to be written.
-#[inline(always)]
-pub(crate) fn prefetch(address: NonNull<u8>) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: it is only a hint, which the few x86-64 CPUs that lack it ignore. A prefetch for
-    // reading would leave a line that the target has read shared, and the store would still miss.
-    unsafe {
-        core::arch::asm!("prefetchw [{}]", in(reg) address.addr().get(), options(nostack, nomem, preserves_flags));
-    }
-    let _ = address;
-}
-
 /// Starts taking the cache line of `address` away from the other cores that hold it. A plain
 /// prefetch would leave them their copies, and the write to wait for those.
 #[inline(always)]
-pub(crate) fn claim<T>(address: &T) {
+pub(crate) fn claim(address: NonNull<u8>) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is only a hint, which the few CPUs that lack this one ignore.
     unsafe {
-        core::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        core::arch::asm!("prefetchw [{}]", in(reg) address.addr().get(), options(nostack, nomem, preserves_flags));
     }
     let _ = address;
 }

@@ -9,7 +9,7 @@ use core::ptr::NonNull;
 use crate::error::require;
 use crate::lent::Lent;
 use crate::link::Link;
-use crate::memory::{load, prefetch, store};
+use crate::memory::{claim, load, store};
 use crate::queue::{Consumer, Format, Ring};
 use crate::route::{Place, Window};
 use crate::{Action, Command, Completion, Endpoint, Error, Peers, Result, World};
@@ -148,7 +148,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
                 window.word(plain.pe, plain.offset)
             });
             let Some(target) = target else { return false };
-            prefetch(target);
+            claim(target);
             run[nth].write((target, plain.value));
             true
         });

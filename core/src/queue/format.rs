@@ -50,7 +50,10 @@ impl<'q> Ring<'q> {
     /// Readies the cache for a write to the unit with this index.
     #[inline(always)]
     pub(super) fn claim(&self, index: u64, unit_words: usize) {
-        crate::memory::claim(&self.words[(index as usize & (self.units - 1)) * unit_words]);
+        crate::memory::claim(
+            core::ptr::NonNull::from(&self.words[(index as usize & (self.units - 1)) * unit_words])
+                .cast(),
+        );
     }
 
     /// The words of up to `most` units from `index` on, but none past the end of the ring.

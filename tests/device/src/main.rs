@@ -113,6 +113,13 @@ impl Suite {
         }
         self.on_threads("allocators", false, base, 1, cases::allocators);
         self.on_threads("misuse", false, base, 1, faults::misuse);
+        self.on_threads(
+            "misuse [device heap]",
+            true,
+            &base.clone().heap(HeapKind::Device),
+            2,
+            faults::misuse,
+        );
         self.on_threads("misuse [network]", false, &network, 2, faults::misuse);
         self.case("dead peer", false, |form| faults::dead_peer(base, form));
         self.case("dead peer [network]", false, |form| faults::dead_peer(&network, form));

@@ -52,8 +52,11 @@ template <unsigned Bytes> constexpr u64 LOG2 = Bytes == 8 ? 3 : Bytes / 2;
 template <unsigned Bytes>
 FARPUT_DEVICE Status store(const Handle& handle, const Target& to, u64 value) {
     if (has(handle, FLAG_DEVICE_PEERS)) {
-        store_host<Bytes>(to.direct(handle), value);
-        return Status::Ok;
+        const Status status = stopped(monitor_of(handle));
+        if (status == Status::Ok) {
+            store_host<Bytes>(to.direct(handle), value);
+        }
+        return status;
     }
     return Ring::of_this_block(handle)
         .post({{OP_STORE + LOG2<Bytes>, to.pe, to.offset(handle), value}})
@@ -77,8 +80,9 @@ template <u64 Op, bool Fetches, class Word>
 FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word operand,
                                  Word comparand) {
     if (has(handle, FLAG_DEVICE_PEERS)) {
-        return {atomic_direct<Op>(reinterpret_cast<Word*>(on.direct(handle)), operand, comparand),
-                Status::Ok};
+        const Status status = stopped(monitor_of(handle));
+        auto* word = reinterpret_cast<Word*>(on.direct(handle));
+        return {status == Status::Ok ? atomic_direct<Op>(word, operand, comparand) : 0, status};
     }
     const Ring ring = Ring::of_this_block(handle);
     const u64 kind = 2 * Op + sizeof(Word) / 8;
