@@ -6,7 +6,7 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 use crossbeam_queue::ArrayQueue;
-use farput_core::queue::{Native, Queues, Shape};
+use farput_core::queue::{Consumer, Native, Producer, Queues, Shape};
 use farput_core::{Action, Start, StaticAllocator};
 
 use super::pair::poll;
@@ -21,26 +21,18 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let messages: u64 = if bench.quick { 3000 } else { 1 << 19 };
     let cores = [bench.core(0), bench.core(1)];
     for capacity in [1024, 65_536] {
-        let mut memory = vec![0; 16 * capacity + 4096];
+        let mut memory = vec![0; 2 * (16 * capacity + 4096)];
         let allocator = StaticAllocator::new(&mut memory);
-        let queues = Queues::<_, Native>::new(&allocator, Shape::new(1, capacity))?;
-        let (mut producer, mut consumer) =
-            (Apart(queues.producer(0)?), queues.consumer(0, Native)?);
+        let queues = Queues::<_, Native>::new(&allocator, Shape::new(2, capacity))?;
+        let mut sole = (Apart(queues.sole_producer(0)?), queues.consumer(0, Native)?);
+        let mut shared = (Apart(queues.producer(1)?), queues.consumer(1, Native)?);
         let crossbeam = ArrayQueue::new(capacity);
         let (rtrb_producer, mut rtrb_consumer) = rtrb::RingBuffer::new(capacity);
         let mut rtrb_producer = Apart(rtrb_producer);
 
-        let [ours, crossbeam, rtrb] = bench.best([
-            &mut |count| {
-                let push = |[offset, value]: Message| {
-                    let store = Action::Store { pe: 1, offset, value, len: 8 };
-                    matches!(producer.0.push(&store.into()), Ok(Start::Started))
-                };
-                stream(cores, count * messages, push, || match consumer.pop().ok()??.action {
-                    Action::Store { pe: 1, offset, value, len: 8 } => Some([offset, value]),
-                    _ => Some([u64::MAX; 2]),
-                })
-            },
+        let [sole, shared, crossbeam, rtrb] = bench.best([
+            &mut |count| through_ring(cores, count * messages, &mut sole.0.0, &mut sole.1),
+            &mut |count| through_ring(cores, count * messages, &mut shared.0.0, &mut shared.1),
             &mut |count| {
                 let push = |message| crossbeam.push(message).is_ok();
                 stream(cores, count * messages, push, || crossbeam.pop())
@@ -51,12 +43,31 @@ pub fn run(bench: &mut Bench) -> Result<()> {
             },
         ])?;
         let rate = |nanoseconds: f64| messages as f64 * 1e3 / nanoseconds;
-        let row = Row::new(format!("16-byte commands, ring of {capacity}"), rate(ours), "M/s");
-        let rival = row.clone().beside("crossbeam ArrayQueue", rate(crossbeam));
-        bench.add(rival.target(Target::AtLeast(1.0)));
-        bench.add(row.beside("rtrb (one producer only)", rate(rtrb)));
+        let row = |kind: &str, time: f64| {
+            Row::new(format!("{kind} producer, ring of {capacity}"), rate(time), "M/s")
+        };
+        let rival = |row: Row| row.beside("crossbeam ArrayQueue", rate(crossbeam));
+        bench.add(rival(row("sole", sole)).target(Target::AtLeast(1.0)));
+        bench.add(row("sole", sole).beside("rtrb (one producer only)", rate(rtrb)));
+        bench.add(rival(row("one shareable", shared)));
     }
     Ok(())
+}
+
+fn through_ring<const SHARED: bool>(
+    cores: [usize; 2],
+    count: u64,
+    producer: &mut Producer<'_, Native, SHARED>,
+    consumer: &mut Consumer<'_, Native>,
+) -> Result<()> {
+    let push = |[offset, value]: Message| {
+        let store = Action::Store { pe: 1, offset, value, len: 8 };
+        matches!(producer.push(&store.into()), Ok(Start::Started))
+    };
+    stream(cores, count, push, || match consumer.pop().ok()??.action {
+        Action::Store { pe: 1, offset, value, len: 8 } => Some([offset, value]),
+        _ => Some([u64::MAX; 2]),
+    })
 }
 
 /// Keeps a producer off the cache lines of its consumer, which lies on the same stack.

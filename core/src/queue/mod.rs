@@ -21,7 +21,7 @@ pub mod status;
 use core::alloc::Layout;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
-use core::sync::atomic::Ordering::AcqRel;
+use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use crate::error::{fits, require};
 use crate::{Allocator, Error, Region, Result, Visibility};
@@ -44,6 +44,11 @@ cfg_if::cfg_if! {
         pub use core::sync::atomic::AtomicU64 as Word;
     }
 }
+
+/// The bits of `Status::roles`.
+const CONSUMER: u64 = 1;
+const SHARED_PRODUCER: u64 = 2;
+const SOLE_PRODUCER: u64 = 4;
 
 /// The size of a set of rings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -221,7 +226,10 @@ impl<A: Allocator, F: Format> Queues<A, F> {
     /// The consumer of ring `index`. A ring only ever has one.
     pub fn consumer(&self, index: usize, format: F) -> Result<Consumer<'_, F>> {
         let ring = self.ring(index)?;
-        require(ring.status.consumed.swap(1, AcqRel) == 0, "a ring has only one consumer")?;
+        require(
+            ring.status.roles.fetch_or(CONSUMER, AcqRel) & CONSUMER == 0,
+            "a ring has only one consumer",
+        )?;
         Ok(Consumer::new(ring, format, self.shape.first_index))
     }
 
@@ -234,6 +242,27 @@ impl<A: Allocator, F: Format> Queues<A, F> {
 impl<A: Allocator, F: Encode> Queues<A, F> {
     /// A producer for CPU threads. A ring takes either any number of these, or kernels.
     pub fn producer(&self, index: usize) -> Result<Producer<'_, F>> {
-        self.ring(index).map(Producer::new)
+        self.producer_as(index, SHARED_PRODUCER, SOLE_PRODUCER)
+    }
+
+    /// The only producer that ring `index` will have. It reserves without an atomic exchange, which
+    /// would wait each time for its last command's cache line to come back from the consumer.
+    pub fn sole_producer(&self, index: usize) -> Result<Producer<'_, F, false>> {
+        self.producer_as(index, SOLE_PRODUCER, SOLE_PRODUCER | SHARED_PRODUCER)
+    }
+
+    fn producer_as<const SHARED: bool>(
+        &self,
+        index: usize,
+        role: u64,
+        rivals: u64,
+    ) -> Result<Producer<'_, F, SHARED>> {
+        let ring = self.ring(index)?;
+        let taken = ring
+            .status
+            .roles
+            .fetch_update(AcqRel, Acquire, |roles| (roles & rivals == 0).then_some(roles | role));
+        require(taken.is_ok(), "a ring with a sole producer has no other")?;
+        Ok(Producer::new(ring))
     }
 }

@@ -12,8 +12,10 @@ use crate::{Command, Result, Start};
 const CLAIM_AHEAD_WORDS: usize = 128;
 
 /// Writes commands into a ring. Each thread clones its own.
+///
+/// One that is not `SHARED` is its ring's only producer, and cannot be cloned.
 #[derive(Debug)]
-pub struct Producer<'q, F> {
+pub struct Producer<'q, F, const SHARED: bool = true> {
     pub(super) ring: Ring<'q>,
     /// The read index as last seen. It may lag, and is read afresh only when the ring looks full.
     read_index: u64,
@@ -27,7 +29,7 @@ impl<F> Clone for Producer<'_, F> {
     }
 }
 
-impl<'q, F: Encode> Producer<'q, F> {
+impl<'q, F: Encode, const SHARED: bool> Producer<'q, F, SHARED> {
     pub(super) fn new(ring: Ring<'q>) -> Self {
         Self { ring, read_index: ring.descriptor.read_index(), consumer: None, format: PhantomData }
     }
@@ -97,6 +99,10 @@ impl<'q, F: Encode> Producer<'q, F> {
                     self.ring.flush();
                     return None;
                 }
+            }
+            if !SHARED {
+                descriptor.write_index.store(index.wrapping_add(units), Relaxed);
+                return Some(index);
             }
             match descriptor.write_index.compare_exchange_weak(
                 index,

@@ -44,8 +44,8 @@ crate::shared_struct! {
         fault_padding: [u64; 7],
         /// Set to make the proxy give up what it has in flight, and stop.
         pub halt: Word,
-        /// Set once the ring has its consumer.
-        pub consumed: Word,
+        /// Whether the ring has its consumer, and which kind of producer it has on the CPU.
+        pub roles: Word,
         /// A bit for each group of reply slots that a producer on the CPU has taken.
         pub reply_groups: Word,
         /// The last index written, in a format that has a doorbell, or `ASLEEP`.
@@ -115,7 +115,7 @@ impl Status {
             fault_details: [zero(), zero(), zero()],
             fault_padding: [0; 7],
             halt: zero(),
-            consumed: zero(),
+            roles: zero(),
             reply_groups: zero(),
             doorbell: zero(),
             halt_padding: [0; 4],

@@ -164,3 +164,21 @@ fn a_ring_has_one_consumer_and_rings_that_do_not_exist_have_none() {
         }
     });
 }
+
+#[test]
+fn a_sole_producer_has_no_rival_and_laps_the_ring_like_any() {
+    with_ring(8, u64::MAX - 20, |queues| {
+        let mut producer = queues.sole_producer(0).unwrap();
+        assert!(queues.producer(0).is_err() && queues.sole_producer(0).is_err());
+        let mut consumer = queues.consumer(0, Native).unwrap();
+        for first in (0..80).step_by(8) {
+            let commands = || (first..first + 8).map(store);
+            assert!(commands().all(|command| producer.push(&command) == Ok(Start::Started)));
+            assert_eq!(producer.push(&store(0)), Ok(Start::Busy));
+            assert!(commands().all(|command| consumer.pop() == Ok(Some(command))));
+        }
+    });
+    with_ring(8, 0, |queues| {
+        assert!(queues.producer(0).is_ok() && queues.sole_producer(0).is_err())
+    });
+}

@@ -193,7 +193,7 @@ struct RingStatus {
     u64 fault_details[3];
     u64 fault_padding[7];
     u64 halt;
-    u64 consumed;
+    u64 roles;
     u64 reply_groups;
     u64 doorbell;
     u64 halt_padding[4];
@@ -210,7 +210,7 @@ FARPUT_FIELD_AT(RingStatus, fault_index, 104);
 FARPUT_FIELD_AT(RingStatus, fault_details, 112);
 FARPUT_FIELD_AT(RingStatus, fault_padding, 136);
 FARPUT_FIELD_AT(RingStatus, halt, 192);
-FARPUT_FIELD_AT(RingStatus, consumed, 200);
+FARPUT_FIELD_AT(RingStatus, roles, 200);
 FARPUT_FIELD_AT(RingStatus, reply_groups, 208);
 FARPUT_FIELD_AT(RingStatus, doorbell, 216);
 FARPUT_FIELD_AT(RingStatus, halt_padding, 224);
