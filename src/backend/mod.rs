@@ -129,8 +129,7 @@ pub(crate) fn open(
             Ok(Opened::new(Some(backend), main, nearby))
         }
         Backend::Ipc => Ok(Opened::new(Some(backend), Box::new(Ipc::new()), None)),
-        _ => {
-            unreachable!("`choose` gives only what is compiled in")
-        }
+        #[cfg(not(all(feature = "ibverbs", feature = "ro-mpi")))]
+        _ => unreachable!("`choose` gives only what is compiled in"),
     }
 }

@@ -40,7 +40,9 @@ pub struct LockGuard<'a> {
 impl<'a> Context<'a> {
     /// The PE whose copy of the word is the lock. Locks are spread, so that no PE serves them all.
     fn lock_home(&self, word: Var<'_, u64>) -> Result<usize> {
-        Ok((word.offset_in(self.world)? / 8 % self.size() as u64) as usize)
+        // Scrambled, since objects begin at multiples of 64.
+        let scrambled = (word.offset_in(self.world)? / 8).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        Ok(((scrambled * self.size() as u64) >> 32) as usize)
     }
 
     /// Takes the lock that `word` stands for. The word starts as 0 on every PE, and is used for
