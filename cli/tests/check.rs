@@ -25,6 +25,19 @@ fn every_case_passes_on_this_machine_by_both_routes() {
 }
 
 #[test]
+fn every_case_passes_in_the_other_ring_formats() {
+    let cases = farput(&["check", "--list"]).1.lines().count() as u64;
+    for format in ["reverse-offload", "aql"] {
+        let (output, stdout) =
+            farput(&["check", "--quick", "--json", "--route", "ring", "--ring-format", format]);
+        assert!(output.status.success(), "{output:?}");
+        let report: Value = serde_json::from_str(&stdout).unwrap();
+        assert_eq!(report["ring_format"], format);
+        assert_eq!(report["passed"], cases);
+    }
+}
+
+#[test]
 fn under_a_launcher_json_is_printed_once_and_gives_the_reason_of_a_skip() {
     for (pes, verdict, reason) in [("1", "skipped", Some("it needs 2 PEs")), ("2", "passed", None)]
     {

@@ -244,7 +244,11 @@ pub fn run(bench: &mut Bench) -> Result<()> {
             return Ok(());
         }
     };
-    let program = &cuda.compile(include_str!("gpu.cu"), &[])?;
+    // They depend on FARPUT_RING_FORMAT.
+    let options = Builder::new()
+        .heap_size(4096)
+        .spawn(1, |job| anyhow::Ok(job.device()?.compiler_options()))?[0];
+    let program = &cuda.compile(include_str!("gpu.cu"), options)?;
     let proxies = |count: usize| {
         Builder::new()
             .proxy_threads(count)

@@ -5,6 +5,7 @@
 
 mod collectives;
 mod cores;
+mod formats;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod memory;
@@ -36,6 +37,7 @@ const SECTIONS: &[Section] = &[
     Section::in_job("rate", "Streams of small puts, from the host", transfers::rate),
     Section::in_job("bandwidth", "Streams of large puts and gets, from the host", transfers::bandwidth),
     Section::in_job("collectives", "Ping-pong and collectives, from the host", collectives::run),
+    Section::in_job("formats", "The ring formats side by side, from the host through a proxy", formats::run),
     #[cfg(feature = "ro-mpi")]
     Section::in_job("mpi", "The MPI transport, beside plain one-sided MPI", mpi::run),
     Section::alone("memory", "Memory of each PE as a job on this machine grows", memory::growth),

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use clap::builder::PossibleValue;
-use farput::{Backend, Builder, Job, command};
+use farput::{Backend, Builder, Job, RingFormat, command};
 use farput_conformance::{Outcome, Report, Suite, Verdict};
 use serde_json::{Value, json};
 
@@ -32,6 +32,10 @@ pub struct Options {
     /// Check only this route [default: both]
     #[arg(long, ignore_case = true)]
     route: Option<Route>,
+
+    /// The format of the ring route: native, reverse-offload or aql
+    #[arg(long, value_name = "NAME")]
+    ring_format: Option<RingFormat>,
 
     /// Use shared memory beside a network backend, which then carries only data between machines
     #[arg(long)]
@@ -87,6 +91,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         return Err(launch(options)).context("cannot start the PEs");
     }
     let builder = options.backend.into_iter().fold(Builder::new(), Builder::backend);
+    let builder = options.ring_format.into_iter().fold(builder, Builder::ring_format);
     let job = builder.shared_memory(options.shared_memory).timeout(options.timeout).start()?;
     let reports = check_routes(&job, &suite, options)?;
     let mut total = Report::default();
@@ -168,6 +173,7 @@ fn to_json(job: &Job, reports: &[(Route, Report)], total: &Report) -> Value {
         .flat_map(|(route, report)| report.outcomes.iter().map(|outcome| case(*route, outcome)));
     json!({
         "backend": job.backend().map(|backend| backend.to_string()),
+        "ring_format": job.ring_format().to_string(),
         "pes": job.context().size(),
         "unmapped_peers": reports.first().map(|(_, report)| report.unmapped_peers),
         "passed": total.passed(),
