@@ -17,6 +17,8 @@ const LARGEST: usize = 16 << 20;
 const SLOTS: usize = 64;
 /// Each round does this many times its count, so that the barrier which ends it weighs little.
 const REPEAT: u64 = 4;
+/// And a stream this many times more, so that even the first round is one.
+const STREAM: u64 = 256;
 const PLAIN: &str = "plain MPI";
 
 pub fn run(bench: &mut Bench, job: &Job) -> Result<()> {
@@ -126,10 +128,13 @@ impl Pair<'_> {
     }
 
     fn streams(self, bench: &mut Bench) -> Result<()> {
-        let times =
-            self.time(bench, |n| self.small_puts::<false>(n), |n| self.plain_small_puts(n))?;
+        let times = self.time(
+            bench,
+            |n| self.small_puts::<false>(STREAM * n),
+            |n| self.plain_small_puts(n),
+        )?;
         self.check(&Vec::from_iter(0..SLOTS as u64), || self.small_puts::<false>(SLOTS as u64))?;
-        let [ours, plain] = times.map(|time| 1e3 / time);
+        let [ours, plain] = [1e3 * STREAM as f64 / times[0], 1e3 / times[1]];
         // Only a network makes a flush dear enough for the target to apply.
         let target = (!self.window.is_one_machine).then_some(Target::AtLeast(20.0));
         let row = Row::new("stream of puts, 8 bytes", ours, "M/s").target(target);
