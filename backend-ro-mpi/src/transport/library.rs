@@ -6,6 +6,7 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use farput_core::{Error, Result};
@@ -17,6 +18,11 @@ use super::{exit, open, open_mpi};
 /// How long a call that should not wait queues for its turn. The lock hands over fairly about twice
 /// a millisecond, so even a thread that calls MPI without a break cannot starve the others.
 const QUEUE_FOR: Duration = Duration::from_millis(2);
+
+/// How many polls are still to be skipped for a thread that wants the turn. It runs out, since that
+/// thread may not come back.
+static STAND_BACK: AtomicU32 = AtomicU32::new(0);
+const POLLS_TO_SKIP: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
@@ -49,13 +55,26 @@ impl Guard {
     /// A turn, unless the holder keeps it for long.
     #[inline]
     pub(super) fn soon() -> Option<Self> {
-        LIBRARY.try_lock_for(QUEUE_FOR).map(Self)
+        Self::try_take().or_else(Self::queue)
     }
 
-    /// A turn, if nobody has it.
+    #[cold]
+    fn queue() -> Option<Self> {
+        STAND_BACK.store(POLLS_TO_SKIP, Relaxed);
+        LIBRARY.try_lock_for(QUEUE_FOR).map(Self).inspect(|_| STAND_BACK.store(0, Relaxed))
+    }
+
+    #[inline]
+    fn try_take() -> Option<Self> {
+        LIBRARY.try_lock().map(Self)
+    }
+
+    /// A turn for a mere poll, if nobody has it or wants it. A library may yield the core within a
+    /// poll, so threads that poll without a break would keep the turn from one that has work.
     #[inline]
     pub(super) fn now() -> Option<Self> {
-        LIBRARY.try_lock().map(Self)
+        let skips = STAND_BACK.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        if skips.is_ok() { None } else { Self::try_take() }
     }
 
     /// `Ok` while MPI may be called.
