@@ -169,14 +169,13 @@ fn finalising_under_a_running_job_is_an_error_and_no_crash() {
         let universe = initialise(Threading::Serialized);
         let job = builder().start().unwrap();
         let pe = job.context();
-        let word = pe.alloc_zeroed::<u64>(1).unwrap();
         pe.barrier_all().unwrap();
         pe.quiet().unwrap();
         sum(&universe.world(), 0);
         let paused = farput::mpi::pause();
         drop(universe);
         drop(paused);
-        let error = pe.fetch(word.at(0), pe.pe()).unwrap_err();
+        let error = pe.progress().unwrap_err();
         assert!(error.to_string().contains("MPI_Finalize"), "{error}");
         assert_eq!(error.loss(), Loss::Instance);
     });

@@ -37,7 +37,11 @@ fn a_pe_that_ends_early_serves_the_others_to_their_end() {
             while pe.peer_state(1).unwrap() == PeerState::Running {
                 thread::yield_now();
             }
-            (0..20).for_each(|i| assert_eq!(pe.fetch_add(word.at(0), 1, 1), Ok(i)));
+            for value in 1..20 {
+                pe.p(word.at(0), value, 1).unwrap();
+                pe.quiet().unwrap();
+                assert_eq!(pe.g(word.at(0), 1), Ok(value));
+            }
             assert_eq!(pe.barrier_all(), Err(CoreError::PeerFinished { pe: 1 }));
         }
     });

@@ -11,7 +11,6 @@ use mpi::ffi;
 use super::Communicator;
 use super::ledger::{Ledger, Windows};
 use super::library::call;
-use super::open_mpi::Atomics;
 use super::window::{Target, UNKNOWN, Window};
 
 /// The index of the window over the core's own memory.
@@ -51,7 +50,6 @@ pub(super) struct Issued {
 #[derive(Debug)]
 pub(super) struct Engine {
     ranks: Communicator,
-    atomics: Atomics,
     pub windows: [Option<Window>; DYNAMIC + 1],
     /// By the first of the core's offset windows that the segment takes.
     pub routes: [Option<Route>; Segment::WINDOWS],
@@ -77,11 +75,10 @@ impl Drop for Engine {
 }
 
 impl Engine {
-    pub(super) fn new(ranks: Communicator, dynamic: Option<Window>, atomics: Atomics) -> Self {
+    pub(super) fn new(ranks: Communicator, dynamic: Option<Window>) -> Self {
         Self {
             unsent: Ledger::new(ranks.size()),
             ranks,
-            atomics,
             windows: [None, None, dynamic],
             routes: Default::default(),
             staging: Box::leak(vec![0; STAGING_WORDS].into_boxed_slice()).into(),
@@ -116,19 +113,7 @@ impl Engine {
         let mut stage = Stage { memory: self.staging.cast(), used: &mut self.staged };
         // SAFETY: the core has checked the target, and the caller vouches for its buffer. There is
         // room to stage one operation, and staging is reused only after a flush.
-        let (lent, writes) = unsafe {
-            match (transfer, route.segment.region.host) {
-                (
-                    Transfer::Atomic { atomic: Atomic { op: AtomicOp::CompareSwap, .. }, .. },
-                    Some(host),
-                ) if own && self.atomics == Atomics::OwnSwapsByCpu => {
-                    window.flush(pe, Completion::Remote)?;
-                    transfer.execute(host.add(within));
-                    (false, false)
-                }
-                _ => send(window, target, transfer, &mut stage)?,
-            }
-        };
+        let (lent, writes) = unsafe { send(window, target, transfer, &mut stage) }?;
         self.unsent.record(pe, route.window, 0);
         self.issued += 1;
         Ok(Issued { window: route.window, lent, writes })

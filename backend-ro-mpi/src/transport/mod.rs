@@ -32,7 +32,6 @@ use engine::{DYNAMIC, Engine, Route};
 use library::Guarded;
 pub use library::{Guard, is_applications, library_version};
 pub use open::pause;
-use open_mpi::Atomics;
 pub use open_mpi::prepare;
 use window::Window;
 
@@ -50,7 +49,8 @@ pub struct Mpi(Arc<Shared>);
 struct Shared {
     ranks: Communicator,
     engine: Guarded<Engine>,
-    atomics: Atomics,
+    /// If not, the core has the target's CPU execute them.
+    atomics: bool,
     reaches_gpus: bool,
     /// How closing went, once it has been tried.
     closed: Mutex<Option<Result<()>>>,
@@ -89,18 +89,18 @@ impl Mpi {
             let reaches_gpus = library::reaches_gpus(turn);
             // A lone PE reaches its memory by itself, and Open MPI would refuse it a window.
             if ranks.size() == 1 {
-                return Ok((None, Atomics::Library, reaches_gpus));
+                return Ok((None, true, reaches_gpus));
             }
             let on_one_machine = ranks.is_one_machine(turn)?;
             // SAFETY: a dynamic window starts without memory.
             let window = unsafe { Window::create(turn, &ranks, None) }?;
             let (name, version) = (window.name(), library_version());
-            let atomics = Atomics::choose(&name, on_one_machine);
-            log::info!("{version}, window {name:?}, atomics: {atomics:?}");
+            let atomics = open_mpi::has_sound_atomics(&name, on_one_machine);
+            log::info!("{version}, window {name:?}, its own atomics: {atomics}");
             Ok((Some(window), atomics, reaches_gpus))
         });
         let (dynamic, atomics, reaches_gpus) = ranks.agree(opened)?;
-        let engine = Guarded::new(Engine::new(ranks.clone(), dynamic, atomics));
+        let engine = Guarded::new(Engine::new(ranks.clone(), dynamic));
         let shared =
             Arc::new(Shared { ranks, engine, atomics, reaches_gpus, closed: Mutex::new(None) });
         open::remember(&shared);
@@ -194,7 +194,7 @@ unsafe impl Transport for Mpi {
         let mut capabilities = Capabilities::MINIMAL;
         capabilities.max_transfer = MAX_TRANSFER;
         capabilities.target_progress = true;
-        if self.0.atomics != Atomics::Core {
+        if self.0.atomics {
             capabilities.atomics32 = AtomicSet::STANDARD;
             capabilities.atomics64 = AtomicSet::STANDARD;
         }

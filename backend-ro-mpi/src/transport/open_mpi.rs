@@ -1,6 +1,6 @@
 //! What Open MPI 4 needs beyond the standard.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs};
 
 use super::library::library_version;
@@ -50,32 +50,10 @@ fn allowing_tcp(list: &str) -> Option<String> {
     (!needed.is_empty()).then_some(rest)
 }
 
-/// Who executes atomics.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Atomics {
-    /// MPI executes them all.
-    Library,
-    /// MPI does, except that the CPU executes a compare-and-swap that a PE aims at itself.
-    OwnSwapsByCpu,
-    /// The core has the target's CPU execute them all.
-    Core,
-}
-
-impl Atomics {
-    /// Over shared memory, the component `rdma` crashes on a compare-and-swap that a rank aims at
-    /// itself. It executes peers' atomics with the target CPU's own there, so the CPU can stand in.
-    /// On a machine with an RDMA adapter it might use the adapter's instead, so neither is safe.
-    pub(super) fn choose(window_name: &str, on_one_machine: bool) -> Self {
-        if !(on_one_machine && window_name.starts_with("rdma") && is_version_4_or_older()) {
-            return Self::Library;
-        }
-        let adapters = Path::new("/sys/class/infiniband").read_dir();
-        if adapters.is_ok_and(|mut adapters| adapters.next().is_some()) {
-            Self::Core
-        } else {
-            Self::OwnSwapsByCpu
-        }
-    }
+/// Whether the library's atomics can be used. Over shared memory, the component `rdma` crashes on a
+/// compare-and-swap that a rank aims at itself, and the CPU's is not atomic beside those of peers.
+pub(super) fn has_sound_atomics(window_name: &str, on_one_machine: bool) -> bool {
+    !(on_one_machine && window_name.starts_with("rdma") && is_version_4_or_older())
 }
 
 #[cfg(test)]
