@@ -40,7 +40,7 @@ inline u64 blocks() { return place[1]; }
 
 FARPUT_DEVICE u64 thread() { return block() * farput::Block{}.size() + farput::Block{}.rank(); }
 FARPUT_DEVICE u64 threads() { return blocks() * farput::Block{}.size(); }
-FARPUT_DEVICE int next(const Context& pe) { return (pe.pe() + 1) % pe.size(); }
+FARPUT_DEVICE int next(const Context& pe) { return pe.pe() + 1 == pe.size() ? 0 : pe.pe() + 1; }
 
 #define CHECK(condition)                                                                           \
     ((condition) ? void() : farput::detail::raise_device(arguments.failed_line, __LINE__))

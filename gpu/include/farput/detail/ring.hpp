@@ -15,7 +15,7 @@ class Ring {
 
     // A block keeps to one ring, so its commands stay in order.
     static FARPUT_DEVICE Ring of_this_block(const Handle& handle) {
-        return {handle, handle.rings == 1 ? 0 : block_number() % static_cast<u32>(handle.rings)};
+        return {handle, handle.rings <= 1 ? 0 : block_number() % static_cast<u32>(handle.rings)};
     }
 
     FARPUT_DEVICE RingState* state() const { return at<RingState>(handle_.ring_states) + index_; }

@@ -6,8 +6,8 @@
 namespace farput::detail {
 
 template <class T> FARPUT_DEVICE T* at(u64 address) {
-    return reinterpret_cast<T*>(
-        address); // NOLINT(performance-no-int-to-ptr): the handle holds addresses
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the handle holds addresses
+    return reinterpret_cast<T*>(address);
 }
 
 FARPUT_DEVICE Status status_of(u64 code) { return static_cast<Status>(code); }
