@@ -189,7 +189,7 @@ KERNEL signals(Context pe, Arguments arguments) {
         }
         group.sync();
         if (group.rank() == 0) {
-            OK(pe.atomic_add(taken, 1, (pe.pe() + pe.size() - 1) % pe.size()));
+            OK(pe.atomic_add(taken, 1, (pe.pe() == 0 ? pe.size() : pe.pe()) - 1));
             OK(pe.wait_until(taken, Compare::Eq, round).status);
         }
         group.sync();
