@@ -25,6 +25,8 @@ static BLOCKING: Mutex<()> = Mutex::new(());
 #[derive(Debug)]
 struct Owned {
     handle: ffi::MPI_Comm,
+    /// It is the application's, and is used only to agree on duplicating it.
+    lent: bool,
     /// A collective was given up, so the ranks are out of step for good.
     broken: AtomicBool,
 }
@@ -37,7 +39,7 @@ unsafe impl Sync for Owned {}
 impl Drop for Owned {
     fn drop(&mut self) {
         let turn = Guard::wait();
-        if turn.running().is_ok() && !self.broken.load(Relaxed) {
+        if turn.running().is_ok() && !self.lent && !self.broken.load(Relaxed) {
             // SAFETY: the communicator is ours, and nothing is pending on it.
             unsafe { ffi::MPI_Comm_free(&mut self.handle) };
         }
@@ -98,17 +100,32 @@ impl Communicator {
     ///
     /// `theirs` is a live intra-communicator.
     unsafe fn duplicate(theirs: ffi::MPI_Comm, timeout: Duration) -> Result<Self> {
-        // SAFETY: the handle is live, and MPI writes the new one into the box.
+        // Not `MPI_Comm_idup`: while one is pending, Open MPI holds back the ids that another job's
+        // windows need, and that job keeps the turn that a peer needs to join this one.
+        // SAFETY: the caller vouches for the handle, and the duplicate is ours.
         unsafe {
-            let handle = *complete(
-                Box::new(ffi::RSMPI_COMM_NULL),
-                &|waited| waited > timeout,
-                |ours, request| call!(MPI_Comm_idup(theirs, ours, request)),
-            )?;
-            let owned = Arc::new(Owned { handle, broken: AtomicBool::new(false) });
-            let turn = Guard::wait();
-            turn.running()?;
-            call!(MPI_Comm_set_errhandler(handle, ffi::RSMPI_ERRORS_RETURN))?;
+            let lent = Self::around(theirs, true, timeout)?;
+            lent.together(&lent.too_long(), |_| {
+                let ours = Self::around(
+                    output(|ours| call!(MPI_Comm_dup(theirs, ours)))?,
+                    false,
+                    timeout,
+                )?;
+                call!(MPI_Comm_set_errhandler(ours.handle(), ffi::RSMPI_ERRORS_RETURN))
+                    .map(|()| ours)
+            })
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `handle` is a live intra-communicator, which is the result's to free unless it is `lent`.
+    unsafe fn around(handle: ffi::MPI_Comm, lent: bool, timeout: Duration) -> Result<Self> {
+        let owned = Arc::new(Owned { handle, lent, broken: AtomicBool::new(false) });
+        let turn = Guard::wait();
+        turn.running()?;
+        // SAFETY: it is this thread's turn, and the caller vouches for the handle.
+        unsafe {
             let rank = output(|rank| call!(MPI_Comm_rank(handle, rank)))? as usize;
             let size = output(|size| call!(MPI_Comm_size(handle, size)))? as usize;
             Ok(Self { owned, rank, size, timeout })
