@@ -6,10 +6,11 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use rustix::net::{SendFlags, sockopt};
+use rustix::net::SendFlags;
 
 use super::ID_KEY;
 use crate::bootstrap::deadline::Deadline;
+use crate::bootstrap::wire::peer_of;
 
 const LONGEST_LINE: u64 = 4096;
 
@@ -25,7 +26,7 @@ fn copy(fd: RawFd) -> io::Result<UnixStream> {
 
 /// The process at the other end of `fd`.
 pub(super) fn server(fd: RawFd) -> Option<i32> {
-    Some(sockopt::socket_peercred(copy(fd).ok()?).ok()?.pid.as_raw_pid())
+    Some(peer_of(copy(fd).ok()?)?.pid).filter(|&process| process != 0)
 }
 
 /// Gives every rank the value that one of them has as `mine`.

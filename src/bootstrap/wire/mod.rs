@@ -8,4 +8,4 @@ mod unforked;
 
 pub(super) use door::{Arrival, Door, Knock, knock};
 pub(super) use key::{Key, digest, random};
-pub(super) use socket::{Address, Connection, Socket};
+pub(super) use socket::{Address, Connection, Socket, peer_of};

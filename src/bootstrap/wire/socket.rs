@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -149,7 +149,7 @@ impl Socket {
 
     /// Whether the kernel says that the other end is a process of this user.
     pub fn is_to_this_user(&self) -> bool {
-        !self.is_tcp && sockopt::socket_peercred(self).is_ok_and(|peer| peer.uid == geteuid())
+        !self.is_tcp && peer_of(self).is_some_and(|peer| peer.uid == geteuid().as_raw())
     }
 
     pub fn send(&self, frame: &Frame, deadline: Deadline) -> io::Result<()> {
@@ -234,4 +234,22 @@ impl Connection {
             self.socket.await_event(PollFlags::IN, deadline)?;
         }
     }
+}
+
+/// Who is at the other end of a Unix socket. Its process id is 0 if it is in another PID namespace,
+/// which rustix's type for this cannot hold.
+pub(crate) fn peer_of(socket: impl AsFd) -> Option<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
+    let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: the buffer is as long as is said, and any bytes are a `ucred`.
+    let status = unsafe {
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
+    };
+    (status == 0).then_some(peer)
 }
