@@ -62,3 +62,7 @@ pub use logging::log_to_stderr;
 pub use segment::TeamSegment;
 pub use settings::{Backend, HeapKind, RingFormat, Spin};
 pub use spawn::spawn;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
