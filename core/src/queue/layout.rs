@@ -5,7 +5,6 @@
 #[derive(Clone, Copy, Debug)]
 pub struct Field {
     pub name: &'static str,
-    pub doc: &'static str,
     pub offset: usize,
     pub words: usize,
 }
@@ -33,7 +32,6 @@ macro_rules! shared_struct {
             const NAME: &'static str = stringify!($name);
             const FIELDS: &'static [$crate::queue::layout::Field] = &[$($crate::queue::layout::Field {
                 name: stringify!($field),
-                doc: concat!($($doc),*),
                 offset: core::mem::offset_of!($name, $field),
                 words: size_of::<$type>() / 8,
             }),*];
