@@ -133,11 +133,13 @@ impl Monitor {
                 Ok(Some(Frame::Goodbye { failed, cause })) => {
                     let state = if failed { PeerState::Failed } else { PeerState::Finished };
                     let cause = cause.map(|pe| pe as usize).filter(|pe| *pe < self.size);
-                    break Departure { state, cause };
+                    break Some(Departure { state, cause });
                 }
+                // A peer on another machine hangs up to say that it has taken this PE's goodbye.
+                _ if !self.mailbox.liveness.is_member() => break None,
                 lost => {
                     log::warn!("PE {} lost PE {pe}: {lost:?}", self.mailbox.rank);
-                    break DIED;
+                    break Some(DIED);
                 }
             }
         };
@@ -146,7 +148,9 @@ impl Monitor {
             link.socket.hang_up();
         }
         self.links.remove(&pe);
-        self.depart(pe, departure);
+        if let Some(departure) = departure {
+            self.depart(pe, departure);
+        }
     }
 
     /// The launcher hears first, since this PE may exit as soon as it knows.
