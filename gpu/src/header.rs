@@ -13,6 +13,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/group.hpp",
     "farput/reverse_offload.hpp",
     "farput/status.hpp",
+    "farput/detail/block.hpp",
     "farput/detail/cell.hpp",
     "farput/detail/layout.hpp",
     "farput/detail/order.hpp",

@@ -11,6 +11,8 @@
 // time.
 #define FARPUT_OUTLINED inline __device__ __noinline__
 
+#include "block.hpp"
+
 namespace farput::detail {
 
 FARPUT_DEVICE u64 load_device(const u64* word) {
@@ -137,26 +139,6 @@ FARPUT_DEVICE void between_polls(u32 polls) {
     if (polls > 2) {
         nap(32);
     }
-}
-
-FARPUT_DEVICE u32 block_number() {
-    return (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-}
-FARPUT_DEVICE u32 block_size() { return blockDim.x * blockDim.y * blockDim.z; }
-FARPUT_DEVICE u32 thread_in_block() {
-    return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-}
-FARPUT_DEVICE void sync_block() { __syncthreads(); }
-
-// Every thread of the block calls it, and gets the first thread's value.
-FARPUT_DEVICE u64 share_in_block(u64 value) {
-    __shared__ u64 shared;
-    __syncthreads();
-    if (thread_in_block() == 0) {
-        shared = value;
-    }
-    __syncthreads();
-    return shared;
 }
 
 // Whether a lane that spins keeps the other lanes of its warp from running.

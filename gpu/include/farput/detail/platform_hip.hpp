@@ -21,6 +21,8 @@
 #endif
 #endif
 
+#include "block.hpp"
+
 namespace farput::detail {
 
 constexpr int DEVICE_SCOPE = __HIP_MEMORY_SCOPE_AGENT;
@@ -148,25 +150,6 @@ FARPUT_DEVICE void linger(u32 cycles) {
 FARPUT_DEVICE void nap(u32 nanoseconds) { linger(nanoseconds); }
 
 FARPUT_DEVICE void between_polls(u32 /*polls*/) { __builtin_amdgcn_s_sleep(1); }
-
-FARPUT_DEVICE u32 block_number() {
-    return (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-}
-FARPUT_DEVICE u32 block_size() { return blockDim.x * blockDim.y * blockDim.z; }
-FARPUT_DEVICE u32 thread_in_block() {
-    return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-}
-FARPUT_DEVICE void sync_block() { __syncthreads(); }
-
-FARPUT_DEVICE u64 share_in_block(u64 value) {
-    __shared__ u64 first_value;
-    sync_block();
-    if (thread_in_block() == 0) {
-        first_value = value;
-    }
-    sync_block();
-    return first_value;
-}
 
 constexpr bool LOCKSTEP = true;
 

@@ -1,0 +1,29 @@
+// A thread's place in its block, which CUDA and HIP spell alike. Their platform headers include it
+// once they have defined FARPUT_DEVICE.
+#pragma once
+
+#include "layout.hpp"
+
+namespace farput::detail {
+
+FARPUT_DEVICE u32 block_number() {
+    return (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+}
+FARPUT_DEVICE u32 block_size() { return blockDim.x * blockDim.y * blockDim.z; }
+FARPUT_DEVICE u32 thread_in_block() {
+    return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+}
+FARPUT_DEVICE void sync_block() { __syncthreads(); }
+
+// Every thread of the block calls it, and gets the first thread's value.
+FARPUT_DEVICE u64 share_in_block(u64 value) {
+    __shared__ u64 shared;
+    __syncthreads();
+    if (thread_in_block() == 0) {
+        shared = value;
+    }
+    __syncthreads();
+    return shared;
+}
+
+} // namespace farput::detail
