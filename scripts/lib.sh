@@ -47,3 +47,14 @@ need_cuda() {
     # shellcheck disable=SC2034 # for the caller
     cuda=$site/nvidia/cu13
 }
+
+# need_nvshmem VERSION: installs NVSHMEM's headers and libraries, and sets `nvshmem` to their folder.
+need_nvshmem() {
+    local site=$cache/nvshmem-$1
+    if [[ ! -e $site/complete ]]; then
+        python3 -m pip install --quiet --upgrade --no-deps --target "$site" "nvidia-nvshmem-cu13==$1"
+        touch "$site/complete"
+    fi
+    # shellcheck disable=SC2034 # for the caller
+    nvshmem=$site/nvidia/nvshmem
+}
