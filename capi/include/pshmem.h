@@ -1,0 +1,2 @@
+/* The profiling interface of OpenSHMEM. */
+#include "shmem.h"

@@ -1,0 +1,3 @@
+//! farput for C and C++.
+
+mod shmem;

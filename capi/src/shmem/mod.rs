@@ -1,0 +1,1 @@
+//! OpenSHMEM: what the typed C functions of `shmem.h` call.
