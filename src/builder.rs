@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farput_core::{Bootstrap, PeerState, Transport};
+use farput_gpu::Platform;
 
 use crate::backend::{self, Factory};
 use crate::bootstrap::{self, Membership, Rendezvous};
@@ -23,6 +24,7 @@ use crate::{Backend, HeapKind, Job, Result, RingFormat, Spin, ThreadSeat, Unique
 pub struct Builder {
     pub(crate) overrides: Overrides,
     transport: Option<Factory>,
+    platform: Option<Arc<dyn Platform>>,
     job_name: String,
 }
 
@@ -98,6 +100,31 @@ impl Builder {
     #[must_use]
     pub fn gpu(self, ordinal: usize) -> Self {
         self.set("FARPUT_GPU", move |s| s.gpu = Some(ordinal))
+    }
+
+    /// Uses `platform` in place of the GPU that [`gpu`](Self::gpu) selects, for a device heap,
+    /// [`Job::gpu`] and [`Job::device`]. With [`Cpu`](farput_gpu::Cpu), PEs that are threads can
+    /// try a device heap on a machine that has no GPU.
+    ///
+    /// ```
+    /// use farput::{Builder, HeapKind, gpu::Cpu};
+    ///
+    /// let builder = Builder::new().heap_size(1 << 20).heap(HeapKind::Device);
+    /// let seen = builder.platform(std::sync::Arc::new(Cpu)).spawn(2, |job| -> farput::Result<usize> {
+    ///     let pe = job.context();
+    ///     let word = pe.alloc_zeroed::<usize>(1)?;
+    ///     assert!(pe.address(&word, pe.pe())?.is_none());
+    ///     pe.p(word.at(0), 10 + pe.pe(), 1 - pe.pe())?;
+    ///     pe.barrier_all()?;
+    ///     Ok(pe.g(word.at(0), pe.pe())?)
+    /// })?;
+    /// assert_eq!(seen, [11, 10]);
+    /// # Ok::<(), farput::Error>(())
+    /// ```
+    #[must_use]
+    pub fn platform(mut self, platform: Arc<dyn Platform>) -> Self {
+        self.platform = Some(platform);
+        self
     }
 
     /// How many rings a device context has, each with a proxy thread (`FARPUT_PROXY_THREADS`).
@@ -204,7 +231,7 @@ impl Builder {
     }
 
     fn assemble(&self, settings: Settings, membership: &mut Membership) -> Result<Job> {
-        let gpu = Gpu::new(&settings, membership.local_rank);
+        let gpu = Gpu::new(&settings, membership.local_rank).or_named(self.platform.clone());
         let opened = backend::open(&settings, self.transport.as_ref(), membership, &gpu)?;
         let instance = Instance::new(settings, membership, opened, gpu)?;
         membership.patience.set(instance.settings.timeout);

@@ -44,6 +44,11 @@ impl Gpu {
         }
     }
 
+    /// The same, unless the builder has named a platform.
+    pub fn or_named(self, platform: Option<Arc<dyn Platform>>) -> Self {
+        Self { platform: platform.map(Ok).map(OnceLock::from).unwrap_or_default(), ..self }
+    }
+
     /// The one that is named, or else this PE's turn among the machine's `count`.
     #[cfg_attr(
         not(any(feature = "cuda", feature = "hip")),

@@ -2,13 +2,19 @@
 
 use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use farput_core::{Allocator, Error, Region, Result, Transfer};
 
-use crate::Platform;
+use crate::{Exported, Platform, sharers};
 
 const ALIGN: usize = 256;
 const NO_MEMORY: Error = Error::os("allocating host memory", 12);
+const ONE_PROCESS: Error = Error::Unsupported {
+    what: "a device heap on the CPU platform across processes",
+    remedy: "start the PEs as threads, or set FARPUT_HEAP=host",
+};
 
 /// An [`Allocator`] of this process's ordinary memory, aligned to at most 256 bytes. Its device
 /// address is its host address.
@@ -48,6 +54,7 @@ unsafe impl Allocator for HostMemory {
 }
 
 /// The [`Platform`] of the device header compiled as plain C++: all its memory is the host's.
+/// PEs that are threads of one process can have a device heap on it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cpu;
 
@@ -67,8 +74,10 @@ unsafe impl Platform for Cpu {
     }
 
     unsafe fn free_device(&self, address: u64, len: usize) {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { HostMemory.release(Region::on_host(pointer_to(address), len)) }
+        if let Some(len) = sharers::leave(address, len) {
+            // SAFETY: the caller's promise is passed on, and no other PE uses the memory.
+            unsafe { HostMemory.release(Region::on_host(pointer_to(address), len)) }
+        }
     }
 
     unsafe fn register(&self, host: NonNull<u8>, _len: usize) -> Result<u64> {
@@ -79,7 +88,19 @@ unsafe impl Platform for Cpu {
 
     unsafe fn upload(&self, to: u64, from: NonNull<u8>, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
-        unsafe { Transfer::Put { source: from, len }.execute(pointer_to(to)) };
+        unsafe {
+            // A GPU's copy engine does not tear an aligned scalar, and `memmove` might.
+            let transfer = if matches!(len, 2 | 4 | 8) && to.is_multiple_of(len as u64) {
+                let mut value = [0; 8];
+                from.copy_to(NonNull::from(&mut value).cast(), len);
+                Transfer::Store { value: u64::from_le_bytes(value), len }
+            } else {
+                Transfer::Put { source: from, len }
+            };
+            transfer.execute(pointer_to(to));
+        }
+        // Completes the copy, for every other thread, before the call returns.
+        fence(SeqCst);
         Ok(())
     }
 
@@ -87,5 +108,19 @@ unsafe impl Platform for Cpu {
         // SAFETY: the caller vouches for both ranges.
         unsafe { Transfer::Get { destination: to, len }.execute(pointer_to(from)) };
         Ok(())
+    }
+
+    fn export(&self, address: u64) -> Result<Exported> {
+        sharers::offer(address);
+        Ok(Exported::new(0, address, [0; 64]))
+    }
+
+    fn import(&self, exported: &Exported) -> Result<u64> {
+        if exported.is_ours() { sharers::join(exported.address) } else { Err(ONE_PROCESS) }
+    }
+
+    unsafe fn close(&self, _: &Exported, address: u64) {
+        // SAFETY: it is freed only once no PE uses it.
+        unsafe { self.free_device(address, 0) }
     }
 }

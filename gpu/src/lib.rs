@@ -21,6 +21,7 @@ mod layout;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod nesting;
 mod platform;
+mod sharers;
 
 pub use allocators::{Buffer, DeviceMemory, Pinned, Registered};
 pub use channel::{Channel, ChannelOptions, ChannelRings, Handle};

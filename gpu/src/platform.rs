@@ -16,7 +16,6 @@ pub struct Exported {
     pub(crate) handle: [u8; 64],
 }
 
-#[cfg(any(feature = "cuda", feature = "hip"))]
 impl Exported {
     pub(crate) fn new(gpu: usize, address: u64, handle: [u8; 64]) -> Self {
         Self { process: std::process::id().into(), gpu: gpu as u64, address, handle }

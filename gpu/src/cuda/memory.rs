@@ -1,14 +1,12 @@
 //! CUDA as a [`Platform`].
 
-use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUresult};
 use farput_core::{Error, Region, Result};
 
 use super::{Cuda, check, driver, returned};
-use crate::{Exported, Platform};
+use crate::{Exported, Platform, sharers};
 
 /// Reachable from every context, and mapped into the GPU. The flags are alike for allocating and
 /// for registering.
@@ -45,22 +43,6 @@ impl Cuda {
     }
 }
 
-/// How many PEs of this process use each exported allocation. The driver counts other processes,
-/// but PEs that share one share the very address, and any of them may end first.
-static USERS: Mutex<BTreeMap<u64, usize>> = Mutex::new(BTreeMap::new());
-
-fn users() -> MutexGuard<'static, BTreeMap<u64, usize>> {
-    USERS.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Whether the caller was the last to use the allocation at `address`.
-fn leave(address: u64) -> bool {
-    let mut users = users();
-    let others = users.remove(&address).map_or(0, |count| count - 1);
-    users.extend((others > 0).then_some((address, others)));
-    others == 0
-}
-
 // SAFETY: each method is the driver's call of that meaning, and CUDA aligns allocations to 256 bytes.
 // Errors while freeing are dropped: they mean that the context has gone, and its memory with it.
 unsafe impl Platform for Cuda {
@@ -94,9 +76,9 @@ unsafe impl Platform for Cuda {
         }
     }
 
-    unsafe fn free_device(&self, address: u64, _len: usize) {
+    unsafe fn free_device(&self, address: u64, len: usize) {
         // Freeing waits for all kernels, one of which may be waiting to hear of this very panic.
-        if !leave(address) || std::thread::panicking() {
+        if sharers::leave(address, len).is_none() || std::thread::panicking() {
             return;
         }
         // SAFETY: the caller's promise is passed on.
@@ -141,7 +123,7 @@ unsafe impl Platform for Cuda {
         let _current = self.enter()?;
         // SAFETY: the driver checks the address.
         let handle = returned(|handle| unsafe { driver!(cuIpcGetMemHandle(handle, address)) })?;
-        users().entry(address).or_insert(1);
+        sharers::offer(address);
         Ok(Exported::new(self.ordinal, address, bytemuck::must_cast(handle.reserved)))
     }
 
@@ -150,10 +132,7 @@ unsafe impl Platform for Cuda {
             if exported.gpu != self.ordinal as u64 {
                 self.enable_peer(exported.gpu as usize)?;
             }
-            let gone =
-                Error::Invalid { rule: "a device heap must last until its peers have opened it" };
-            *users().get_mut(&exported.address).ok_or(gone)? += 1;
-            return Ok(exported.address);
+            return sharers::join(exported.address);
         }
         let _current = self.enter()?;
         let handle = sys::CUipcMemHandle { reserved: bytemuck::must_cast(exported.handle) };

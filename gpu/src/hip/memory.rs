@@ -9,7 +9,7 @@ use farput_core::{Error, Region, Result};
 use hip_sys::hiprt::{self as sys, hipError_t, hipMemcpyKind};
 
 use super::{Hip, check, runtime};
-use crate::{Exported, Platform};
+use crate::{Exported, Platform, sharers};
 
 /// `hipIpcMemLazyEnablePeerAccess` in newer and in older runtimes. Each refuses the other's value.
 const LAZY_PEER_ACCESS: [u32; 2] = [1, 0];
@@ -102,9 +102,11 @@ unsafe impl Platform for Hip {
         }
     }
 
-    unsafe fn free_device(&self, address: u64, _len: usize) {
-        // SAFETY: the caller's promise is passed on.
-        self.tidy(|| unsafe { sys::hipFree(pointer(address)) });
+    unsafe fn free_device(&self, address: u64, len: usize) {
+        if sharers::leave(address, len).is_some() {
+            // SAFETY: the caller's promise is passed on.
+            self.tidy(|| unsafe { sys::hipFree(pointer(address)) });
+        }
     }
 
     unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
@@ -158,6 +160,7 @@ unsafe impl Platform for Hip {
         let (_current, mut handle) = (self.enter()?, sys::hipIpcMemHandle_t { reserved: [0; 64] });
         // SAFETY: the runtime checks the address.
         unsafe { runtime!(hipIpcGetMemHandle(&mut handle, pointer(address))) }?;
+        sharers::offer(address);
         Ok(Exported::new(self.ordinal(), address, bytemuck::must_cast(handle.reserved)))
     }
 
@@ -165,7 +168,7 @@ unsafe impl Platform for Hip {
         if exported.is_ours() {
             let peer = exported.gpu as i32;
             let reached = if peer == self.ordinal { Ok(()) } else { self.enable_peer(peer) };
-            return reached.map(|()| exported.address);
+            return reached.and_then(|()| sharers::join(exported.address));
         }
         let handle = sys::hipIpcMemHandle_t { reserved: bytemuck::must_cast(exported.handle) };
         self.obtain_address(|address| {
@@ -178,7 +181,10 @@ unsafe impl Platform for Hip {
     }
 
     unsafe fn close(&self, exported: &Exported, address: u64) {
-        if !exported.is_ours() {
+        if exported.is_ours() {
+            // SAFETY: it is freed only once no PE uses it.
+            unsafe { self.free_device(address, 0) };
+        } else {
             // SAFETY: the caller's promise is passed on.
             self.tidy(|| unsafe { sys::hipIpcCloseMemHandle(pointer(address)) });
         }
