@@ -234,16 +234,18 @@ fn wake(rig: &Rig<'_>) -> Result<Row> {
     ))
 }
 
+/// The first GPU, if it is there and NVRTC too. Otherwise the section is skipped.
+pub fn open(bench: &mut Bench) -> Option<Arc<Cuda>> {
+    match Cuda::new(0) {
+        Ok(cuda) if Cuda::has_compiler() => return Some(cuda),
+        Ok(_) => bench.skip("NVRTC was not found"),
+        Err(error) => bench.skip(error.to_string()),
+    }
+    None
+}
+
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let cuda = match Cuda::new(0) {
-        Ok(cuda) if Cuda::has_compiler() => cuda,
-        other => {
-            bench.skip(
-                other.map_or_else(|error| error.to_string(), |_| "NVRTC was not found".into()),
-            );
-            return Ok(());
-        }
-    };
+    let Some(cuda) = open(bench) else { return Ok(()) };
     // They depend on FARPUT_RING_FORMAT.
     let options = Builder::new()
         .heap_size(4096)

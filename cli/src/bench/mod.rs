@@ -5,6 +5,8 @@
 
 mod collectives;
 mod cores;
+#[cfg(feature = "cuda")]
+mod direct;
 mod formats;
 #[cfg(feature = "cuda")]
 mod gpu;
@@ -46,6 +48,8 @@ const SECTIONS: &[Section] = &[
     Section::alone("startup", "Starting and ending a job, and noticing a death", startup::run),
     #[cfg(feature = "cuda")]
     Section::alone("gpu", "From a kernel, through the proxy, to a peer's host heap", gpu::run),
+    #[cfg(feature = "cuda")]
+    Section::alone("direct", "From a kernel to a peer's device heap, beside NVSHMEM", direct::run),
     #[cfg(feature = "ibverbs")]
     Section::alone("verbs", "Two PEs through this machine's NIC, beside perftest", verbs::run),
     #[cfg(feature = "ibverbs")]
@@ -73,6 +77,10 @@ pub struct Options {
     /// The cores to run on, in order, such as 2,4-6 [default: all that are allowed]
     #[arg(long, value_name = "LIST", value_parser = farput::command::cores)]
     cores: Option<crate::run::Cores>,
+
+    #[cfg(feature = "cuda")]
+    #[command(flatten)]
+    direct: direct::Options,
 }
 
 #[derive(Clone, Copy)]
@@ -152,6 +160,8 @@ struct Bench {
     launched: bool,
     /// Never empty. Cores that share their hardware with an earlier one come last.
     cores: Vec<usize>,
+    #[cfg(feature = "cuda")]
+    direct: direct::Options,
     outcome: Outcome,
 }
 
@@ -178,7 +188,14 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let (backend, pe, size) = (job.backend(), job.context().pe(), job.context().size());
     let job = (size > 1).then_some(job);
     let (quick, launched) = (options.quick, job.is_some());
-    let bench = Bench { quick, launched, cores, outcome: Outcome::default() };
+    let bench = Bench {
+        quick,
+        launched,
+        cores,
+        #[cfg(feature = "cuda")]
+        direct: options.direct.clone(),
+        outcome: Outcome::default(),
+    };
 
     let by_default = |section: &&Section| !launched || matches!(section.body, Body::InJob(_));
     let sections: Vec<&Section> = match &options.sections[..] {
