@@ -1,9 +1,11 @@
-//! What the `farput` command needs of the library. None of it is promised to anyone else.
+//! What the `farput` command and the C API need of the library. None of it is promised to others.
 
 pub use crate::bootstrap::overseer::Overseer;
 pub use crate::info::{Info, Limit, Setting};
+use crate::settings::parse::word;
 pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size};
-use crate::settings::{Environment, Overrides, Settings};
+use crate::settings::{Environment, Overrides, Row, Settings};
+use crate::{Builder, Job, PeerState};
 
 /// Checks the settings that the PEs of a new job would inherit, but for those in `replaced`.
 /// Gives the names that look like settings and are none.
@@ -23,4 +25,24 @@ pub fn is_launched() -> crate::Result<bool> {
 #[cfg(feature = "ibverbs")]
 pub fn verbs_port() -> crate::Result<farput_backend_ibverbs::Port> {
     crate::backend::verbs::port(&Settings::resolve(&Overrides::default())?)
+}
+
+/// Sets a setting from text, as the environment would, or the builder's `job_name` or `platform`.
+/// The name may be typed loosely.
+pub fn with_setting(builder: Builder, name: &str, text: &str) -> crate::Result<Builder> {
+    Ok(match (word(name).trim_start_matches("farput"), word(text).as_str()) {
+        ("jobname", _) => builder.job_name(text),
+        ("platform", "cpu") => builder.platform(std::sync::Arc::new(farput_gpu::Cpu)),
+        ("platform", "gpu" | "auto") => builder,
+        ("platform", _) => {
+            let (name, value, problem) = (name.into(), text.into(), "is no platform".into());
+            return Err(crate::Error::Setting { name, value, problem, form: "gpu or cpu" });
+        }
+        _ => builder.set_text(Row::typed_as(name)?.name, text),
+    })
+}
+
+/// Tells the other PEs that this one has failed, as [`Job::fail`] does, while it is still borrowed.
+pub fn mark_failed(job: &Job) {
+    job.instance.liveness.leave(PeerState::Failed);
 }

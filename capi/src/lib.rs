@@ -1,3 +1,4 @@
 //! farput for C and C++.
 
+mod native;
 mod shmem;

@@ -288,6 +288,25 @@ impl Row {
         TABLE.iter().find(|row| row.name == name)
     }
 
+    /// The setting that `name` means, in any case, with any separators, and with no need of a prefix.
+    pub fn typed_as(name: &str) -> Result<&'static Self> {
+        let full = format!("farput{}", parse::word(name).trim_start_matches("farput"));
+        if let Some(row) = TABLE.iter().find(|row| parse::word(row.name) == full) {
+            return Ok(row);
+        }
+        Err(match super::check_spelling(&full) {
+            Err(Error::Misspelt { meant, form, .. }) => {
+                Error::Misspelt { name: name.into(), meant, form }
+            }
+            _ => Error::Setting {
+                name: "name".into(),
+                value: name.into(),
+                problem: "is not a setting".into(),
+                form: "one of those that `farput info` lists",
+            },
+        })
+    }
+
     /// The variable that gives this setting, and its text.
     pub fn find_in<'a>(&self, environment: &'a Environment) -> Option<(&'static str, &'a str)> {
         let aliases = ALIASES.iter().filter(|(of, _)| *of == self.name).map(|(_, alias)| *alias);

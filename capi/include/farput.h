@@ -1,0 +1,317 @@
+/* farput for runtimes written in C or C++: instances without global state, errors as return values,
+ * the caller's own bootstrap, and the handle that kernels take.
+ *
+ *     farput_job* job;
+ *     if (farput_start(NULL, 0, &job) != FARPUT_OK) {
+ *         fprintf(stderr, "%s\n", farput_error_message());
+ *     }
+ *
+ * - A call that fails sets the handles and addresses that it would have returned to NULL.
+ * - Any thread may make any call. A call marked "collective" is made by all PEs or all members, in
+ *   the same order; a wrong argument on one of them fails it on all.
+ * - A symmetric object is named by its address in this PE's heap.
+ * - Later versions only add calls and enumerators. Treat an unknown status as a failure. */
+#ifndef FARPUT_H
+#define FARPUT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define FARPUT_VERSION_MAJOR 0
+#define FARPUT_VERSION_MINOR 1
+#define FARPUT_VERSION_PATCH 0
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The version of the library in use, such as "0.1.0". */
+const char* farput_version(void);
+
+/* ---- Errors ---- */
+
+typedef enum farput_status {
+    FARPUT_OK = 0,
+    FARPUT_ERROR_INVALID = 1,       /* an argument or a setting is wrong */
+    FARPUT_ERROR_UNSUPPORTED = 2,   /* this build, machine or path cannot do it */
+    FARPUT_ERROR_LIMIT = 3,         /* the heap is full, or something else has run out */
+    FARPUT_ERROR_MISMATCH = 4,      /* PEs disagree, or a collective failed on another PE */
+    FARPUT_ERROR_PEER_FAILED = 5,   /* a peer died or cannot be reached */
+    FARPUT_ERROR_PEER_FINISHED = 6, /* a peer has ended in good order, but the call needs it */
+    FARPUT_ERROR_TIMEOUT = 7,
+    FARPUT_ERROR_STOPPED = 8, /* the context takes no more after an earlier error */
+    FARPUT_ERROR_START = 9,   /* the PEs could not meet */
+    FARPUT_ERROR_SYSTEM = 10, /* the OS, a driver or a network library refused */
+    FARPUT_ERROR_INTERNAL = 11
+} farput_status;
+
+/* How much an error takes with it. */
+typedef enum farput_loss {
+    FARPUT_LOST_CALL = 0,    /* only the call */
+    FARPUT_LOST_PEER = 1,    /* all that needs the PE that farput_error_pe names */
+    FARPUT_LOST_TEAM = 2,    /* the team, whose members are out of step */
+    FARPUT_LOST_CONTEXT = 3, /* the context or device: open another */
+    FARPUT_LOST_JOB = 4
+} farput_loss;
+
+/* These describe the last call that failed on this thread. The message names the call, the cause
+ * and what to change. It is never NULL, and stays until this thread's next failure. */
+const char* farput_error_message(void);
+farput_loss farput_error_loss(void);
+int farput_error_pe(void); /* the PE that has gone, or -1 */
+
+/* ---- Starting and ending ---- */
+
+/* One PE's part in a job. A process may have several. */
+typedef struct farput_job farput_job;
+
+/* A setting as the environment would give it, over which it wins: {"FARPUT_HEAP_SIZE", "64M"}.
+ * The prefix and the name's case are optional: {"timeout", "30s"}. Two more have no variable:
+ * "job_name" keeps apart the jobs that the same processes start at once, and {"platform", "cpu"}
+ * lets threads that run farput/device.hpp as plain C++ stand in for the GPU. */
+typedef struct farput_setting {
+    const char* name;
+    const char* value;
+} farput_setting;
+
+/* Joins the job that a launcher has started. With no launcher, it is a job of one PE. */
+farput_status farput_start(const farput_setting* settings, size_t count, farput_job** job);
+
+/* Names a job that no launcher describes. Whoever has it can join, so treat it as a secret. */
+typedef struct farput_id {
+    unsigned char bytes[128];
+} farput_id;
+
+/* One PE makes an id and gives it to the others. A local one opens no network port. */
+farput_status farput_id_local(farput_id* id);
+farput_status farput_id_networked(farput_id* id);
+farput_status farput_start_with_id(const farput_setting* settings, size_t count,
+                                   const farput_id* id, int rank, int size, farput_job** job);
+
+/* Fills `all` with every rank's `bytes` bytes at `mine`, in rank order. Returns 0, or a code of
+ * the caller's own for the message. It must not throw. */
+typedef int (*farput_all_gather)(void* user, const void* mine, void* all, size_t bytes);
+
+/* Joins through the caller's all-gather, which runs only during this call and on this thread. */
+farput_status farput_start_with_bootstrap(const farput_setting* settings, size_t count,
+                                          farput_all_gather all_gather, void* user, int rank,
+                                          int size, farput_job** job);
+
+/* The seats of a job whose PEs are threads of this process. Each thread starts with its own rank.
+ * Freeing them, which may be done at any time after the last start has been called, fails the PEs
+ * of seats that were never taken. */
+typedef struct farput_seats farput_seats;
+farput_status farput_seats_new(int size, farput_seats** seats);
+void farput_seats_free(farput_seats* seats);
+farput_status farput_start_in_seat(const farput_setting* settings, size_t count,
+                                   farput_seats* seats, int rank, farput_job** job);
+
+/* Both free the job, whatever they return, with its contexts, teams, devices and memory. Its
+ * kernels must have ended, and no other thread may be using it. NULL is accepted. */
+farput_status farput_finish(farput_job* job); /* collective: completes everything first */
+void farput_fail(farput_job* job); /* at once: peers' waits end with an error naming this PE */
+
+/* Each is -1 for NULL. */
+int farput_rank(const farput_job* job);
+int farput_size(const farput_job* job);
+int farput_local_rank(const farput_job* job); /* among the PEs of this machine */
+
+/* FARPUT_OK while `pe` runs, and otherwise FARPUT_ERROR_PEER_FAILED or _FINISHED. */
+farput_status farput_check_peer(farput_job* job, int pe);
+
+/* Lets waits go on without a PE that has failed. Until then, each ends with an error. */
+farput_status farput_acknowledge_failure(farput_job* job, int pe);
+
+/* ---- Symmetric memory ---- */
+
+/* Collective. The address is a host pointer, or with FARPUT_HEAP=device a device pointer.
+ * `alignment` is a power of two, or 0 for 64. */
+farput_status farput_alloc(farput_job* job, size_t bytes, size_t alignment, void** address);
+farput_status farput_alloc_zeroed(farput_job* job, size_t bytes, void** address);
+
+/* Collective, after a barrier on the job's context. Quiet other contexts and devices first. */
+farput_status farput_free(farput_job* job, void* address);
+
+/* Where host threads can load and store `pe`'s part of an object, or NULL if they cannot. */
+farput_status farput_ptr(farput_job* job, const void* address, int pe, void** mapped);
+
+/* ---- Operations from the host ---- */
+
+/* Each context orders and completes its own operations. */
+typedef struct farput_context farput_context;
+
+/* The job's own context, or NULL for NULL. */
+farput_context* farput_job_context(farput_job* job);
+
+/* Another, each of whose calls may wait `timeout_ns`, or for 0 as long as FARPUT_TIMEOUT says.
+ * Closing it does a quiet. */
+farput_status farput_context_open(farput_job* job, uint64_t timeout_ns, farput_context** context);
+farput_status farput_context_close(farput_job* job, farput_context* context);
+
+/* The local side is host memory. A put's may be reused on return, but may not have arrived. */
+farput_status farput_put(farput_context* context, void* to, const void* from, size_t bytes, int pe);
+farput_status farput_get(farput_context* context, void* to, const void* from, size_t bytes, int pe);
+
+typedef enum farput_signal_op { FARPUT_SIGNAL_SET = 0, FARPUT_SIGNAL_ADD = 1 } farput_signal_op;
+
+/* A put, and then an update of `signal` on the same PE. Whoever sees the update sees the data. */
+farput_status farput_put_signal(farput_context* context, void* to, const void* from, size_t bytes,
+                                uint64_t* signal, farput_signal_op op, uint64_t value, int pe);
+
+typedef enum farput_atomic_op {
+    FARPUT_ATOMIC_FETCH = 0,
+    FARPUT_ATOMIC_SET = 1,
+    FARPUT_ATOMIC_ADD = 2,
+    FARPUT_ATOMIC_AND = 3,
+    FARPUT_ATOMIC_OR = 4,
+    FARPUT_ATOMIC_XOR = 5,
+    FARPUT_ATOMIC_FLOAT_ADD = 6 /* the words hold the bits of a float or a double */
+} farput_atomic_op;
+
+/* `old` gets the value before. If it is NULL, the atomic may finish as late as the next quiet. */
+farput_status farput_atomic32(farput_context* context, uint32_t* on, farput_atomic_op op,
+                              uint32_t value, uint32_t* old, int pe);
+farput_status farput_atomic64(farput_context* context, uint64_t* on, farput_atomic_op op,
+                              uint64_t value, uint64_t* old, int pe);
+farput_status farput_compare_swap32(farput_context* context, uint32_t* on, uint32_t expected,
+                                    uint32_t value, uint32_t* old, int pe);
+farput_status farput_compare_swap64(farput_context* context, uint64_t* on, uint64_t expected,
+                                    uint64_t value, uint64_t* old, int pe);
+
+/* Read as `variable OP value`. */
+typedef enum farput_compare {
+    FARPUT_EQ = 0,
+    FARPUT_NE = 1,
+    FARPUT_GT = 2,
+    FARPUT_GE = 3,
+    FARPUT_LT = 4,
+    FARPUT_LE = 5
+} farput_compare;
+
+/* On a variable of this PE. `seen`, which may be NULL, gets the value that ended the wait. */
+farput_status farput_wait_until(farput_context* context, const uint64_t* variable,
+                                farput_compare compare, uint64_t value, uint64_t* seen);
+farput_status farput_test(farput_context* context, const uint64_t* variable, farput_compare compare,
+                          uint64_t value, int* holds);
+
+/* Delivers earlier puts and atomics to each PE before later ones to that same PE. */
+farput_status farput_fence(farput_context* context);
+
+/* Waits until earlier operations are complete and visible to every PE. */
+farput_status farput_quiet(farput_context* context);
+
+/* Lets the transport run. A loop that polls memory by itself should call it. */
+farput_status farput_progress(farput_context* context);
+
+/* ---- Teams and collectives ---- */
+
+typedef struct farput_team farput_team;
+
+/* All PEs, and those whose heaps this process has mapped. Each is NULL for NULL. */
+farput_team* farput_team_world(farput_job* job);
+farput_team* farput_team_shared(farput_job* job);
+
+/* Collective over `parent`: a team of its ranks `start + i * stride`, for `i` below `size`.
+ * Those left out get NULL. */
+farput_status farput_team_split(farput_job* job, const farput_team* parent, int start, int stride,
+                                int size, farput_team** team);
+farput_status farput_team_free(farput_job* job, farput_team* team);
+
+/* Each is -1 for NULL, and the last for a rank that the team does not have. */
+int farput_team_rank(const farput_team* team);
+int farput_team_size(const farput_team* team);
+int farput_team_pe(const farput_team* team, int rank);
+
+/* The rest are collective, and `to` and `from` are symmetric. A barrier does a quiet first. */
+farput_status farput_barrier_all(farput_context* context);
+farput_status farput_barrier(farput_context* context, const farput_team* team);
+
+/* `root` is a rank in the team. Its `to` is written too. */
+farput_status farput_broadcast(farput_context* context, const farput_team* team, void* to,
+                               const void* from, size_t bytes, int root);
+
+/* Joins all members' `from` in `to`, in rank order. */
+farput_status farput_fcollect(farput_context* context, const farput_team* team, void* to,
+                              const void* from, size_t bytes_each);
+
+/* Sends block `j` of rank `i` to block `i` of `to` on rank `j`. */
+farput_status farput_alltoall(farput_context* context, const farput_team* team, void* to,
+                              const void* from, size_t bytes_each);
+
+typedef enum farput_type {
+    FARPUT_INT8 = 0,
+    FARPUT_INT16 = 1,
+    FARPUT_INT32 = 2,
+    FARPUT_INT64 = 3,
+    FARPUT_UINT8 = 4,
+    FARPUT_UINT16 = 5,
+    FARPUT_UINT32 = 6,
+    FARPUT_UINT64 = 7,
+    FARPUT_FLOAT = 8,
+    FARPUT_DOUBLE = 9
+} farput_type;
+
+/* The values are apart from farput_type's, so that swapping the two arguments is an error. */
+typedef enum farput_reduction {
+    FARPUT_SUM = 64,
+    FARPUT_PRODUCT = 65,
+    FARPUT_MIN = 66,
+    FARPUT_MAX = 67,
+    FARPUT_AND = 68,
+    FARPUT_OR = 69,
+    FARPUT_XOR = 70
+} farput_reduction;
+
+/* Every member gets the result. `to` may be `from`. */
+farput_status farput_reduce(farput_context* context, const farput_team* team, void* to,
+                            const void* from, size_t count, farput_type type,
+                            farput_reduction reduction);
+
+/* `from` has `count_each` elements for each member, and rank `i` gets the result of block `i`. */
+farput_status farput_reduce_scatter(farput_context* context, const farput_team* team, void* to,
+                                    const void* from, size_t count_each, farput_type type,
+                                    farput_reduction reduction);
+
+/* ---- Kernels ---- */
+
+/* A context for kernels: rings, and the proxy threads that drain them. */
+typedef struct farput_device farput_device;
+
+/* The number of this PE's GPU, for cudaSetDevice or hipSetDevice. */
+farput_status farput_gpu(farput_job* job, int* ordinal);
+
+/* Peers take no part. Closing does a quiet, and its kernels must have ended. PEs that share a
+ * process all open theirs before any launches, and close after all kernels have ended. */
+farput_status farput_device_open(farput_job* job, farput_device** device);
+farput_status farput_device_close(farput_job* job, farput_device* device);
+
+/* Fills a farput::Context of farput/device.hpp, which kernels take by value. `size` is its size. */
+farput_status farput_device_handle(farput_device* device, void* handle, size_t size);
+
+/* The address by which kernels name an object on the heap. */
+farput_status farput_device_address(farput_device* device, const void* address, void** for_kernels);
+
+/* What has gone wrong in its kernels or proxies, if anything. */
+farput_status farput_device_check(farput_device* device);
+
+/* Completes all that kernels which have ended left in its rings, and then does a check. */
+farput_status farput_device_quiet(farput_device* device);
+
+#ifdef __cplusplus
+}
+
+/* The same for typed pointers. */
+template <class T>
+farput_status farput_alloc(farput_job* job, size_t bytes, size_t alignment, T** address) {
+    return farput_alloc(job, bytes, alignment, reinterpret_cast<void**>(address));
+}
+template <class T> farput_status farput_alloc_zeroed(farput_job* job, size_t bytes, T** address) {
+    return farput_alloc_zeroed(job, bytes, reinterpret_cast<void**>(address));
+}
+template <class T>
+farput_status farput_device_address(farput_device* device, const T* address, T** for_kernels) {
+    return farput_device_address(device, address, reinterpret_cast<void**>(for_kernels));
+}
+#endif
+
+#endif

@@ -1,0 +1,182 @@
+//! Host contexts: puts, gets, waits and ordering.
+
+use std::ffi::c_int;
+use std::slice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farput::{Compare, Context, ContextOptions, Element, OwnedContext, SignalOp, Var};
+
+use super::arguments::{Out, chosen, cleared, given, natural};
+use super::error::{Result, Status, call};
+use super::job::JobHandle;
+use super::memory::Heap;
+
+/// `farput_context`.
+pub struct ContextHandle {
+    pub context: Context<'static>,
+    pub heap: Heap,
+    /// What `context` borrows, unless it is the job's own.
+    _state: Option<Arc<OwnedContext<'static>>>,
+}
+
+impl ContextHandle {
+    pub fn new(context: Context<'static>) -> Self {
+        Self { context, heap: Heap::of(context), _state: None }
+    }
+
+    /// The variable that the argument `name` points at.
+    #[inline]
+    pub fn variable<T: Element>(&self, address: *const T, name: &str) -> Result<Var<'static, T>> {
+        Ok(self.heap.slice(address, 1, name)?.at(0))
+    }
+}
+
+pub fn signal_op(op: c_int) -> Result<SignalOp> {
+    chosen(op, 0, &[SignalOp::Set, SignalOp::Add], "farput_signal_op")
+}
+
+pub fn comparison(compare: c_int) -> Result<Compare> {
+    use Compare::{Eq, Ge, Gt, Le, Lt, Ne};
+    chosen(compare, 0, &[Eq, Ne, Gt, Ge, Lt, Le], "farput_compare")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_job_context(job: Option<&JobHandle>) -> Option<&ContextHandle> {
+    job.map(|job| &job.default)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_context_open(
+    job: Option<&JobHandle>,
+    timeout_ns: u64,
+    context: Out<*const ContextHandle>,
+) -> Status {
+    call("farput_context_open", || {
+        let (context, job) = (cleared(context, "context")?, given(job, "job")?);
+        let mut options = ContextOptions::default();
+        options.timeout = (timeout_ns > 0).then(|| Duration::from_nanos(timeout_ns));
+        // SAFETY: the state is kept in the job's handle.
+        let state = Arc::new(unsafe { job.lend() }.new_context(options)?);
+        // SAFETY: the context is kept beside its state, and dropped before it.
+        let handle = ContextHandle::new(unsafe { &*Arc::as_ptr(&state) }.context());
+        *context = job.contexts.add(ContextHandle { _state: Some(state), ..handle });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_context_close(
+    job: Option<&JobHandle>,
+    context: *const ContextHandle,
+) -> Status {
+    call("farput_context_close", || {
+        let closed = given(job, "job")?.contexts.remove(context, "context")?;
+        closed.map_or(Ok(()), |handle| Ok(handle.context.quiet()?))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn farput_put(
+    context: Option<&ContextHandle>,
+    to: *const u8,
+    from: *const u8,
+    bytes: usize,
+    pe: c_int,
+) -> Status {
+    call("farput_put", || {
+        let ContextHandle { context, heap, .. } = given(context, "context")?;
+        let (to, from) = (heap.slice(to, bytes, "to")?, heap.local(from, bytes, "from")?);
+        // SAFETY: the caller's buffer is that long.
+        Ok(context.put(to, unsafe { slice::from_raw_parts(from, bytes) }, natural(pe, "pe")?)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn farput_get(
+    context: Option<&ContextHandle>,
+    to: *mut u8,
+    from: *const u8,
+    bytes: usize,
+    pe: c_int,
+) -> Status {
+    call("farput_get", || {
+        let ContextHandle { context, heap, .. } = given(context, "context")?;
+        let (from, to) = (heap.slice(from, bytes, "from")?, heap.local(to, bytes, "to")?);
+        // SAFETY: the caller's buffer is that long.
+        Ok(context.get(
+            unsafe { slice::from_raw_parts_mut(to, bytes) },
+            from,
+            natural(pe, "pe")?,
+        )?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn farput_put_signal(
+    context: Option<&ContextHandle>,
+    to: *const u8,
+    from: *const u8,
+    bytes: usize,
+    signal: *const u64,
+    op: c_int,
+    value: u64,
+    pe: c_int,
+) -> Status {
+    call("farput_put_signal", || {
+        let handle @ ContextHandle { context, heap, .. } = given(context, "context")?;
+        let (to, from) = (heap.slice(to, bytes, "to")?, heap.local(from, bytes, "from")?);
+        let (signal, op) = (handle.variable(signal, "signal")?, signal_op(op)?);
+        // SAFETY: the caller's buffer is that long.
+        let data = unsafe { slice::from_raw_parts(from, bytes) };
+        Ok(context.put_signal(to, data, signal, op, value, natural(pe, "pe")?)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_wait_until(
+    context: Option<&ContextHandle>,
+    variable: *const u64,
+    compare: c_int,
+    value: u64,
+    seen: Out<u64>,
+) -> Status {
+    call("farput_wait_until", || {
+        let handle = given(context, "context")?;
+        let variable = handle.variable(variable, "variable")?;
+        let value = handle.context.wait_until(variable, comparison(compare)?, value)?;
+        seen.map(|seen| seen.write(value));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_test(
+    context: Option<&ContextHandle>,
+    variable: *const u64,
+    compare: c_int,
+    value: u64,
+    holds: Out<c_int>,
+) -> Status {
+    call("farput_test", || {
+        let (holds, handle) = (given(holds, "holds")?.write(0), given(context, "context")?);
+        let variable = handle.variable(variable, "variable")?;
+        *holds = handle.context.test(variable, comparison(compare)?, value)?.into();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_fence(context: Option<&ContextHandle>) -> Status {
+    call("farput_fence", || Ok(given(context, "context")?.context.fence()?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_quiet(context: Option<&ContextHandle>) -> Status {
+    call("farput_quiet", || Ok(given(context, "context")?.context.quiet()?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_progress(context: Option<&ContextHandle>) -> Status {
+    call("farput_progress", || Ok(given(context, "context")?.context.progress()?))
+}

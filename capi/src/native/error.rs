@@ -1,0 +1,167 @@
+//! Errors as C sees them: a status, and a description that the thread keeps.
+
+use std::cell::RefCell;
+use std::ffi::{c_char, c_int};
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use farput::{CoreError, Loss};
+
+/// `farput_status`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum Status {
+    Ok,
+    Invalid,
+    Unsupported,
+    Limit,
+    Mismatch,
+    PeerFailed,
+    PeerFinished,
+    Timeout,
+    Stopped,
+    Start,
+    System,
+    Internal,
+}
+
+/// Why a call failed.
+#[derive(Debug)]
+pub struct Failure {
+    status: Status,
+    loss: Loss,
+    cause: String,
+}
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    /// An argument is wrong.
+    #[cold]
+    pub fn invalid(cause: impl Into<String>) -> Self {
+        Self { status: Status::Invalid, loss: Loss::Call, cause: cause.into() }
+    }
+}
+
+impl From<CoreError> for Failure {
+    #[cold]
+    fn from(error: CoreError) -> Self {
+        use CoreError as E;
+        let status = match error {
+            E::Unsupported { .. } => Status::Unsupported,
+            E::Limit { .. } | E::HeapFull { .. } => Status::Limit,
+            E::Mismatch { .. } | E::CallMismatch { .. } | E::FailedElsewhere { .. } => {
+                Status::Mismatch
+            }
+            E::PeerFailed { .. } => Status::PeerFailed,
+            E::PeerFinished { .. } => Status::PeerFinished,
+            E::Timeout { .. } => Status::Timeout,
+            E::Stopped => Status::Stopped,
+            E::System { .. } => Status::System,
+            _ => Status::Invalid,
+        };
+        Self { status, loss: error.loss(), cause: error.to_string() }
+    }
+}
+
+impl From<farput::Error> for Failure {
+    #[cold]
+    fn from(error: farput::Error) -> Self {
+        use farput::Error as E;
+        let status = match error {
+            E::Core(error) => return error.into(),
+            E::Setting { .. } | E::Misspelt { .. } => Status::Invalid,
+            E::Disagreement { .. } => Status::Mismatch,
+            E::Missing { .. } => Status::Timeout,
+            E::Os { .. } => Status::System,
+            _ => Status::Start,
+        };
+        Self { status, loss: error.loss(), cause: error.to_string() }
+    }
+}
+
+/// It has no destructor, so it still works in `atexit` handlers and while a thread ends.
+struct Last {
+    loss: Loss,
+    message: [u8; 2048],
+}
+
+thread_local! {
+    static LAST: RefCell<Last> = const { RefCell::new(Last { loss: Loss::Call, message: [0; _] }) };
+}
+
+/// Runs the body of the C function `name`, which no panic leaves.
+#[inline]
+pub fn call(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => Status::Ok,
+        Ok(Err(failure)) => record(name, &failure),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+            let cause = format!("a fault in farput itself: {text}");
+            record(name, &Failure { status: Status::Internal, loss: Loss::Instance, cause })
+        }
+    }
+}
+
+#[cold]
+fn record(name: &str, failure: &Failure) -> Status {
+    LAST.with_borrow_mut(|Last { loss, message }| {
+        *loss = failure.loss;
+        let room = message.len() - 1;
+        // What does not fit is cut, at the end of a character.
+        let mut rest = &mut message[..room];
+        let _ = write!(rest, "{name}: {}", failure.cause);
+        let written = room - rest.len();
+        let end = message[..written].utf8_chunks().next().map_or(0, |text| text.valid().len());
+        message[end] = 0;
+    });
+    failure.status
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_error_message() -> *const c_char {
+    LAST.with_borrow(|last| last.message.as_ptr().cast())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_error_loss() -> c_int {
+    LAST.with_borrow(|last| match last.loss {
+        Loss::Call => 0,
+        Loss::Peer(_) => 1,
+        Loss::Team => 2,
+        Loss::Context => 3,
+        _ => 4,
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_error_pe() -> c_int {
+    LAST.with_borrow(|last| if let Loss::Peer(pe) = last.loss { pe as c_int } else { -1 })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::*;
+
+    fn message() -> String {
+        // SAFETY: the message ends with a zero, and this thread is not changing it.
+        unsafe { CStr::from_ptr(farput_error_message()) }.to_str().unwrap().into()
+    }
+
+    #[test]
+    fn a_panic_becomes_an_error() {
+        assert_eq!(call("f", || panic!("at {}", 3)), Status::Internal);
+        assert_eq!(message(), "f: a fault in farput itself: at 3");
+        assert_eq!(farput_error_loss(), 4);
+    }
+
+    #[test]
+    fn a_long_message_is_cut_between_characters() {
+        assert_eq!(call("fn", || Err(Failure::invalid("é".repeat(5000)))), Status::Invalid);
+        assert_eq!(message(), format!("fn: {}", "é".repeat(1021)));
+    }
+}

@@ -1,0 +1,146 @@
+//! The symmetric heap, whose objects C names by address.
+
+use std::ffi::{c_int, c_void};
+
+use farput::{Context, CoreError, Element, Slice, Symmetric};
+
+use super::arguments::{Out, cleared, given, natural};
+use super::error::{Failure, Result, Status, call};
+use super::job::{JobHandle, lock};
+
+/// That of every object for which no other is asked.
+const ALIGNMENT: usize = 64;
+
+/// Where this PE's heap lies.
+#[derive(Clone, Copy)]
+pub struct Heap {
+    context: Context<'static>,
+    address: usize,
+    len: usize,
+    offset: u64,
+    on_device: bool,
+}
+
+impl Heap {
+    pub fn of(context: Context<'static>) -> Self {
+        let heap = context.world().heap();
+        let on_host = heap.region.host.map(|host| host.as_ptr().expose_provenance());
+        let address = on_host.or(heap.region.device.map(|address| address as usize)).unwrap_or(0);
+        let on_device = on_host.is_none();
+        Self { context, address, len: heap.region.len, offset: heap.start, on_device }
+    }
+
+    /// The `count` elements that the argument `name` points at.
+    #[inline]
+    pub fn slice<T: Element>(
+        &self,
+        address: *const T,
+        count: usize,
+        name: &str,
+    ) -> Result<Slice<'static, T>> {
+        // An empty array may be at any address, as in `memcpy`'s common use.
+        let within = address.addr().wrapping_sub(self.address);
+        let within = if count == 0 && within > self.len { 0 } else { within };
+        let bytes = count.saturating_mul(size_of::<T>());
+        if within.saturating_add(bytes) > self.len {
+            return Err(Failure::invalid(format!(
+                "`{name}`, {bytes} bytes at {address:p}, is not within this PE's symmetric heap: \
+                 use memory from farput_alloc"
+            )));
+        }
+        // SAFETY: the heap is never removed.
+        Ok(unsafe { self.context.slice_at(self.offset + within as u64, count) }?)
+    }
+
+    /// Checks that the argument `name` can be the local side of a put or get.
+    #[inline]
+    pub fn local(&self, address: *const u8, bytes: usize, name: &str) -> Result<*mut u8> {
+        if bytes == 0 {
+            return Ok(std::ptr::dangling_mut());
+        }
+        if self.on_device && address.addr().wrapping_sub(self.address) < self.len {
+            return Err(Failure::from(CoreError::Unsupported {
+                what: "device memory as the local side of a host call",
+                remedy: "copy it through a host buffer",
+            }));
+        }
+        given((!address.is_null()).then_some(address.cast_mut()), name)
+    }
+
+    fn address_of(&self, object: &Symmetric<'_, u8>) -> usize {
+        self.address + (object.offset() - self.offset) as usize
+    }
+}
+
+fn allocate(
+    job: Option<&JobHandle>,
+    address: Out<*const c_void>,
+    alloc: impl FnOnce(Context<'static>) -> std::result::Result<Symmetric<'static, u8>, CoreError>,
+) -> Result<()> {
+    let address = cleared(address, "address");
+    let job = given(job, "job")?;
+    let address = job.default.together(&job.world, address)?;
+    let object = alloc(job.default.context)?;
+    let place = job.default.heap.address_of(&object);
+    lock(&job.objects).insert(place, object);
+    *address = std::ptr::with_exposed_provenance(place);
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_alloc(
+    job: Option<&JobHandle>,
+    bytes: usize,
+    alignment: usize,
+    address: Out<*const c_void>,
+) -> Status {
+    let alignment = if alignment == 0 { ALIGNMENT } else { alignment };
+    call("farput_alloc", || allocate(job, address, |pe| pe.alloc_aligned(bytes, alignment)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_alloc_zeroed(
+    job: Option<&JobHandle>,
+    bytes: usize,
+    address: Out<*const c_void>,
+) -> Status {
+    call("farput_alloc_zeroed", || allocate(job, address, |pe| pe.alloc_zeroed(bytes)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_free(job: Option<&JobHandle>, address: *const u8) -> Status {
+    call("farput_free", || {
+        let job = given(job, "job")?;
+        if address.is_null() {
+            return Ok(());
+        }
+        let (handle, place) = (&job.default, address.addr());
+        let unknown = || {
+            Failure::invalid(format!("{address:p} is freed already, or is not from farput_alloc"))
+        };
+        let is_live = lock(&job.objects).contains_key(&place);
+        let start = if is_live { handle.heap.slice(address, 0, "address") } else { Err(unknown()) };
+        let start = handle.together(&job.world, start)?;
+        // A free uses up the object even if it fails, so the PEs first agree which one they mean.
+        handle.context.broadcast(&job.world, start, start, 0)?;
+        let object = lock(&job.objects).remove(&place).ok_or_else(unknown)?;
+        Ok(handle.context.free(object)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_ptr(
+    job: Option<&JobHandle>,
+    address: *const u8,
+    pe: c_int,
+    mapped: Out<*const u8>,
+) -> Status {
+    call("farput_ptr", || {
+        let (mapped, handle) = (cleared(mapped, "mapped")?, &given(job, "job")?.default);
+        let object = handle.heap.slice(address, 1, "address")?;
+        if let Some(address) = handle.context.address(object, natural(pe, "pe")?)? {
+            *mapped = address.as_ptr();
+        }
+        Ok(())
+    })
+}
