@@ -235,7 +235,7 @@ impl Builder {
         let opened = backend::open(&settings, self.transport.as_ref(), membership, &gpu)?;
         let instance = Instance::new(settings, membership, opened, gpu)?;
         membership.patience.set(instance.settings.timeout);
-        Job::new(instance)
+        Job::new(instance).and_then(backend::device_heap::prove)
     }
 }
 

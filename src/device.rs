@@ -149,7 +149,11 @@ impl Job {
         options.ring_size = settings.ring_size;
         options.direct = settings.direct;
         options.timeout = settings.timeout;
-        options.device_heaps = instance.device_heap.as_ref().and_then(|heap| heap.addresses());
+        options.device_heaps = instance
+            .device_heap
+            .as_ref()
+            .filter(|heap| !heap.is_nearby())
+            .and_then(|heap| heap.addresses());
         // SAFETY: the fields drop the proxies, then the channel, then the instance. The channel's
         // buffers are its own and the heap, neither of which is ever behind a plain reference.
         let (proxies, channel) = unsafe {

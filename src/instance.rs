@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use farput_backend_ipc::{Ipc, SharedMemory};
+use farput_backend_ipc::SharedMemory;
 use farput_core::{Block, Endpoint, Parts, Peer, Transport, Wait, World};
 use farput_gpu::{DeviceHeap, DeviceMemory};
 
-use crate::backend::{AnyTransport, Opened};
+use crate::backend::{AnyTransport, Opened, device_heap};
 use crate::bootstrap::Membership;
 use crate::device::Gpu;
 use crate::liveness::Liveness;
@@ -29,7 +29,7 @@ pub(crate) struct Instance {
     _endpoint: Stable<dyn Endpoint>,
     _tables: (Stable<[Peer]>, Stable<[Block]>),
     transport: Stable<dyn AnyTransport>,
-    _nearby: Stable<Option<Ipc>>,
+    _nearby: Stable<Option<Box<dyn Transport>>>,
     memory: Stable<SharedMemory>,
     _device_memory: Stable<Option<DeviceMemory>>,
     pub device_heap: Option<DeviceHeap>,
@@ -71,12 +71,14 @@ impl Instance {
                 blocks,
                 settings.heap_size,
             );
-            parts.nearby = nearby.lend().as_ref().map(|ipc| ipc as &dyn Transport);
+            parts.nearby = nearby.lend().as_deref();
             parts.heap_align = HEAP_ALIGN;
             if let Some(device_memory) = device_memory.lend() {
                 (parts.heap_allocator, parts.heap_align) = (device_memory, DEVICE_HEAP_ALIGN);
             }
-            World::new(parts, &mut *membership.bootstrap)?
+            let callers = settings.heap == HeapKind::Device && opened.backend.is_none();
+            World::new(parts, &mut *membership.bootstrap)
+                .map_err(|error| if callers { device_heap::explain(error) } else { error.into() })?
         };
         Ok(Arc::new(Self {
             world: Stable::new(world),

@@ -30,6 +30,7 @@ mod builder;
 pub mod command;
 mod context;
 mod device;
+mod device_address;
 mod error;
 mod info;
 mod instance;
@@ -66,3 +67,7 @@ pub use spawn::spawn;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(all(doctest, feature = "cuda"))]
+#[doc = include_str!("../docs/device-heaps.md")]
+struct DeviceHeaps;

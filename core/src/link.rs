@@ -235,6 +235,7 @@ impl Link {
         }
         let lacking = match transfer {
             Transfer::Atomic { atomic, result } if mapped.is_none() && !self.executes(&atomic) => {
+                world.check_emulable(offset, atomic.width)?;
                 Some((atomic, result))
             }
             _ => None,

@@ -321,4 +321,21 @@ pub unsafe trait Transport: Send + Sync {
         let _ = (segment, pe);
         None
     }
+
+    /// Copies between two places that the CPU cannot address, each a PE and an offset, and completes
+    /// that. If it returns false the core copies through host memory. Not a promised interface.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges lie within attached segments, and they are disjoint.
+    #[doc(hidden)]
+    unsafe fn copy_unmapped(
+        &self,
+        from: (usize, u64),
+        to: (usize, u64),
+        len: usize,
+    ) -> Result<bool> {
+        let _ = (from, to, len);
+        Ok(false)
+    }
 }

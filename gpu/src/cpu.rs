@@ -2,14 +2,16 @@
 
 use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use farput_core::{Allocator, Error, Region, Result, Transfer};
 
-use crate::{Exported, Platform, sharers};
+use crate::{AtomicRequest, AtomicUnit, Exported, Platform, sharers};
 
-const ALIGN: usize = 256;
+/// A page: drivers too give a heap more than the 256 bytes that they promise.
+const ALIGN: usize = 4096;
 const NO_MEMORY: Error = Error::os("allocating host memory", 12);
 const ONE_PROCESS: Error = Error::Unsupported {
     what: "a device heap on the CPU platform across processes",
@@ -61,7 +63,7 @@ pub struct Cpu;
 // SAFETY: all memory comes from `HostMemory`, and a device address is a host address.
 unsafe impl Platform for Cpu {
     fn allocate_pinned(&self, len: usize) -> Result<Region> {
-        HostMemory.allocate(layout_of(len)?)
+        HostMemory.allocate(Layout::array::<u8>(len).or(Err(NO_MEMORY))?)
     }
 
     unsafe fn free_pinned(&self, region: Region) {
@@ -110,6 +112,15 @@ unsafe impl Platform for Cpu {
         Ok(())
     }
 
+    unsafe fn copy_between(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { self.upload(to, pointer_to(from), len) }
+    }
+
+    fn atomic_unit(self: Arc<Self>) -> Result<Box<dyn AtomicUnit>> {
+        Ok(Box::new(Self))
+    }
+
     fn export(&self, address: u64) -> Result<Exported> {
         sharers::offer(address);
         Ok(Exported::new(0, address, [0; 64]))
@@ -122,5 +133,24 @@ unsafe impl Platform for Cpu {
     unsafe fn close(&self, _: &Exported, address: u64) {
         // SAFETY: it is freed only once no PE uses it.
         unsafe { self.free_device(address, 0) }
+    }
+}
+
+impl AtomicUnit for Cpu {
+    unsafe fn start(
+        &self,
+        &AtomicRequest { word, atomic, reply, stamp }: &AtomicRequest,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the word and the reply. Each store is a release.
+        unsafe {
+            for (at, value) in [(reply, atomic.execute(pointer_to(word))), (reply + 8, stamp)] {
+                Transfer::Store { value, len: 8 }.execute(pointer_to(at));
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
+        Ok(())
     }
 }

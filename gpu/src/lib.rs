@@ -17,6 +17,8 @@ mod device_heap;
 mod header;
 #[cfg(feature = "hip")]
 pub mod hip;
+mod host_atomics;
+mod launch;
 mod layout;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod nesting;
@@ -28,5 +30,9 @@ pub use channel::{Channel, ChannelOptions, ChannelRings, Handle};
 pub use cpu::{Cpu, HostMemory};
 pub use device_heap::DeviceHeap;
 pub use header::HEADERS;
+pub use host_atomics::{AtomicRequest, AtomicUnit};
+#[doc(hidden)]
+pub use launch::Kernels;
+pub use launch::{CompileError, Grid};
 pub use layout::LAYOUT_VERSION;
 pub use platform::{Exported, Platform};

@@ -1,8 +1,11 @@
 //! The few things that differ between GPU vendors.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use farput_core::{Error, Region, Result};
+
+use crate::{AtomicUnit, CompileError, Kernels};
 
 /// Device memory as another PE of this machine can open it. Sharing is for farput's own
 /// platforms, and not a promised interface.
@@ -89,6 +92,38 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// Makes the CPU and the GPU see each other's accesses to device memory that the CPU has mapped.
     /// On AMD's GPUs it is the HDP flush. It never calls the driver, so a proxy may call it.
     fn flush(&self) {}
+
+    /// Copies within the memory that this GPU reaches.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges are valid, and they are disjoint.
+    #[doc(hidden)]
+    unsafe fn copy_between(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        let _ = (to, from, len);
+        Err(NO_SHARING)
+    }
+
+    /// Loads what executes the host's atomics on this GPU's memory.
+    #[doc(hidden)]
+    fn atomic_unit(self: Arc<Self>) -> Result<Box<dyn AtomicUnit>> {
+        Err(NO_SHARING)
+    }
+
+    /// Compiles source that may include the device header, and loads it.
+    #[doc(hidden)]
+    fn kernels(
+        self: Arc<Self>,
+        source: &str,
+        options: &[&str],
+    ) -> Result<Box<dyn Kernels>, CompileError> {
+        let _ = (source, options);
+        Err(Error::Unsupported {
+            what: "a stream on this platform",
+            remedy: "use a CUDA or HIP GPU",
+        }
+        .into())
+    }
 
     /// Describes a whole allocation from [`allocate_device`](Self::allocate_device) for another PE.
     #[doc(hidden)]

@@ -1,5 +1,6 @@
 //! Choosing and opening a job's transport.
 
+pub(crate) mod device_heap;
 #[cfg(feature = "ro-mpi")]
 pub mod mpi;
 #[cfg(feature = "ibverbs")]
@@ -38,13 +39,14 @@ pub(crate) struct Opened {
     pub backend: Option<Backend>,
     pub main: Box<dyn AnyTransport>,
     /// Maps the PEs of this machine, beside a network transport.
-    pub nearby: Option<Ipc>,
-    /// `main` again, if it maps every PE's device heap for kernels.
+    pub nearby: Option<Box<dyn Transport>>,
+    /// The part of either that maps device heaps for kernels.
     pub device_heap: Option<DeviceHeap>,
 }
 
 impl Opened {
     pub fn new(backend: Option<Backend>, main: Box<dyn AnyTransport>, nearby: Option<Ipc>) -> Self {
+        let nearby = nearby.map(|ipc| Box::new(ipc) as Box<dyn Transport>);
         Self { backend, main, nearby, device_heap: None }
     }
 }
@@ -93,6 +95,19 @@ fn choose(settings: &Settings, one_machine: bool, met_by_mpi: bool) -> Result<Ba
 
 /// Opens the job's transports. All PEs call it together.
 pub(crate) fn open(
+    settings: &Settings,
+    factory: Option<&Factory>,
+    membership: &mut Membership,
+    gpu: &Gpu,
+) -> Result<Opened> {
+    let opened = open_main(settings, factory, membership, gpu)?;
+    if settings.heap == HeapKind::Device && opened.device_heap.is_none() {
+        return device_heap::beside(opened, gpu.platform()?);
+    }
+    Ok(opened)
+}
+
+fn open_main(
     settings: &Settings,
     factory: Option<&Factory>,
     membership: &mut Membership,

@@ -48,18 +48,10 @@ impl Run<'_> {
         if let Some(destination) = local(to_pe, to) {
             return self.start(from_pe, from, Transfer::Get { destination, len }).await;
         }
-        // This PE's side is device memory, so the bytes go through the work area.
-        let (bounce, most) =
-            (self.world.control_address(self.area.work), self.world.control.work());
-        for done in (0..len).step_by(most) {
-            let len = most.min(len - done);
-            self.start(from_pe, from + done as u64, Transfer::Get { destination: bounce, len })
-                .await?;
-            self.settle(Completion::Local).await?;
-            self.start(to_pe, to + done as u64, Transfer::Put { source: bounce, len }).await?;
-            self.settle(Completion::Local).await?;
-        }
-        Ok(())
+        // This PE's side is device memory, so the bytes may have to go through the work area.
+        let bounce = (self.world.control_address(self.area.work), self.world.control.work());
+        // SAFETY: the work area is this run's alone, and lasts as long as the world.
+        unsafe { self.task.copy_unmapped((from_pe, from), (to_pe, to), len, bounce) }.await
     }
 
     /// Starts a put or get whose buffer is this PE's symmetric memory.
@@ -100,8 +92,17 @@ impl Run<'_> {
         let most = self.world.control.work();
         // SAFETY: the work area is this run's alone, and nothing on it is in flight.
         unsafe { self.world.control_address(self.area.work).write_bytes(0, most.min(len)) };
-        for done in (0..len).step_by(most) {
-            self.copy_locally(self.area.work, offset + done as u64, most.min(len - done)).await?;
+        let mut done = 0;
+        while done < len {
+            let (me, end) = (self.world.pe, offset + done as u64);
+            // Within a GPU each copy doubles what is done, since a call costs more than its bytes.
+            let doubled = done.min(len - done);
+            if done > 0 && self.world.copy_by_transport((me, offset), (me, end), doubled)? {
+                done += doubled;
+            } else {
+                self.copy_locally(self.area.work, end, most.min(len - done)).await?;
+                done += most;
+            }
         }
         Ok(())
     }

@@ -89,8 +89,9 @@ impl<'env> Batch<'_, 'env> {
         from: impl Into<Slice<'env, T>>,
         pe: usize,
     ) -> Result<()> {
+        let work = self.context.put_from_work(to.into(), from.into(), pe)?;
         // SAFETY: `from` is borrowed for `'env`.
-        unsafe { self.start(self.context.put_from_work(to.into(), from.into(), pe)?) }
+        work.map_or(Ok(()), |work| unsafe { self.start(work) })
     }
 
     /// Starts a [`Context::get_into`].
@@ -100,8 +101,9 @@ impl<'env> Batch<'_, 'env> {
         from: impl Into<Slice<'env, T>>,
         pe: usize,
     ) -> Result<()> {
+        let work = self.context.get_into_work(into.into(), from.into(), pe)?;
         // SAFETY: `into` is borrowed for `'env`.
-        unsafe { self.start(self.context.get_into_work(into.into(), from.into(), pe)?) }
+        work.map_or(Ok(()), |work| unsafe { self.start(work) })
     }
 
     /// Starts a [`Context::put_signal`].

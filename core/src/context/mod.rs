@@ -8,6 +8,7 @@ mod objects;
 pub(crate) mod rma;
 mod segments;
 pub(crate) mod task;
+mod unmapped;
 
 use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, fence};

@@ -7,6 +7,7 @@ use crate::heap::GRAIN;
 use crate::link::check_aligned;
 use crate::{Element, Error, HeapUsage, Result, Slice, Symmetric};
 
+const HUGE_PAGE_BITS: u32 = 21;
 const SIZES: &str = "the size in bytes of a symmetric allocation";
 
 fn bytes<T>(len: usize) -> u64 {
@@ -60,10 +61,17 @@ impl<'a> Context<'a> {
 
     fn check_align(&self, align: usize) -> Result<()> {
         require(align.is_power_of_two(), "an alignment must be a power of two")?;
-        let (need, limit) = (align as u64, self.world.heap_align as u64);
+        let (need, limit) = (align as u64, self.largest_align());
         let too_large =
             Error::Limit { what: "bytes of alignment", need, limit, remedy: "ask for less" };
         if need <= limit { Ok(()) } else { Err(too_large) }
+    }
+
+    fn largest_align(&self) -> u64 {
+        let (region, asked) = (self.world.heap().region, self.world.heap_align as u64);
+        // A GPU's driver promises little alignment, but gives a large heap much more.
+        let given = region.device.filter(|_| region.host.is_none()).map_or(0, u64::trailing_zeros);
+        asked.max(1 << given.min(HUGE_PAGE_BITS))
     }
 
     /// Takes a block of this PE's heap and backs it with memory.

@@ -173,17 +173,25 @@ impl Context<'_> {
         pe: usize,
     ) -> Result<()> {
         // SAFETY: `from` is borrowed for the call.
-        unsafe { self.perform(self.put_from_work(to.into(), from.into(), pe)?) }
+        self.put_from_work(to.into(), from.into(), pe)?
+            .map_or(Ok(()), |work| unsafe { self.perform(work) })
     }
 
+    /// What is left to do: nothing if `from` is device memory, which is copied here and now.
     pub(super) fn put_from_work<T: Element>(
         &self,
         to: Slice<'_, T>,
         from: Slice<'_, T>,
         pe: usize,
-    ) -> Result<Work> {
-        let transfer = Transfer::Put { source: self.local(from)?, len: from.bytes() };
-        Ok(Work::new(pe, to.offset_in(self.world, from.len())?, transfer))
+    ) -> Result<Option<Work>> {
+        let (local, len) = (self.address(from, self.pe())?, from.bytes());
+        let offset = to.offset_in(self.world, from.len())?;
+        let Some(source) = local.map(NonNull::cast) else {
+            return self
+                .copy_unmapped((self.pe(), from.offset()), (pe, offset), len)
+                .map(|()| None);
+        };
+        Ok(Some(Work::new(pe, offset, Transfer::Put { source, len })))
     }
 
     /// A [`get`](Self::get) whose destination is this PE's part of another symmetric array.
@@ -194,25 +202,25 @@ impl Context<'_> {
         pe: usize,
     ) -> Result<()> {
         // SAFETY: `into` is borrowed for the call.
-        unsafe { self.perform(self.get_into_work(into.into(), from.into(), pe)?) }
+        self.get_into_work(into.into(), from.into(), pe)?
+            .map_or(Ok(()), |work| unsafe { self.perform(work) })
     }
 
+    /// What is left to do: nothing if `into` is device memory, which is filled here and now.
     pub(super) fn get_into_work<T: Element>(
         &self,
         into: Slice<'_, T>,
         from: Slice<'_, T>,
         pe: usize,
-    ) -> Result<Work> {
-        let transfer = Transfer::Get { destination: self.local(into)?, len: into.bytes() };
-        Ok(Work::new(pe, from.offset_in(self.world, into.len())?, transfer))
-    }
-
-    fn local<T: Element>(&self, array: Slice<'_, T>) -> Result<NonNull<u8>> {
-        let address = self.address(array, self.pe())?.ok_or(crate::Error::Unsupported {
-            what: "device memory as the local side of a host call",
-            remedy: "copy it through a host buffer",
-        })?;
-        Ok(address.cast())
+    ) -> Result<Option<Work>> {
+        let (local, len) = (self.address(into, self.pe())?, into.bytes());
+        let offset = from.offset_in(self.world, into.len())?;
+        let Some(destination) = local.map(NonNull::cast) else {
+            return self
+                .copy_unmapped((pe, offset), (self.pe(), into.offset()), len)
+                .map(|()| None);
+        };
+        Ok(Some(Work::new(pe, offset, Transfer::Get { destination, len })))
     }
 
     /// Copies `data` into `to` on `pe`, starting `skip` bytes in, whatever its element type.

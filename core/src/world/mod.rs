@@ -179,7 +179,7 @@ pub(crate) fn by_mail(capabilities: &Capabilities, width: Width) -> bool {
 /// A job's transport, the shared-memory one beside it, and the segments attached to both.
 pub(crate) struct Transports<'a> {
     pe: usize,
-    main: &'a dyn Transport,
+    pub(crate) main: &'a dyn Transport,
     nearby: Option<&'a dyn Transport>,
     attached: SpinMutex<[Option<Attached>; Segment::WINDOWS]>,
 }

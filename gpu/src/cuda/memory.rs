@@ -1,12 +1,14 @@
 //! CUDA as a [`Platform`].
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 use farput_core::{Error, Region, Result};
 
+use super::atomic::AtomicKernel;
 use super::{Cuda, check, driver, returned};
-use crate::{Exported, Platform, sharers};
+use crate::{AtomicUnit, CompileError, Exported, Kernels, Platform, sharers};
 
 /// Reachable from every context, and mapped into the GPU. The flags are alike for allocating and
 /// for registering.
@@ -117,6 +119,23 @@ unsafe impl Platform for Cuda {
         self.complete(|| unsafe {
             driver!(cuMemcpyDtoHAsync_v2(to.as_ptr().cast(), from, len, self.stream))
         })
+    }
+
+    unsafe fn copy_between(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges, and the copy ends within this call.
+        self.complete(|| unsafe { driver!(cuMemcpyDtoDAsync_v2(to, from, len, self.stream)) })
+    }
+
+    fn atomic_unit(self: Arc<Self>) -> Result<Box<dyn AtomicUnit>> {
+        Ok(Box::new(AtomicKernel::load(&self)?))
+    }
+
+    fn kernels(
+        self: Arc<Self>,
+        source: &str,
+        options: &[&str],
+    ) -> Result<Box<dyn Kernels>, CompileError> {
+        Ok(Box::new(self.compile(source, options)?))
     }
 
     fn export(&self, address: u64) -> Result<Exported> {

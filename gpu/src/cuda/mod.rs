@@ -1,5 +1,7 @@
 //! NVIDIA GPUs, through the driver API. Nothing is loaded before it is asked for.
 
+mod atomic;
+mod launch;
 mod memory;
 mod program;
 mod rdma;
@@ -10,8 +12,10 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUresult, CUstream};
 use farput_core::{Error, Result};
-pub use program::{CompileError, Program, Stream};
+pub use launch::Stream;
+pub use program::Program;
 
+pub use crate::CompileError;
 use crate::nesting::Nesting;
 
 /// Calls the driver, and names the call in the error.

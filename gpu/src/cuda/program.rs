@@ -1,30 +1,16 @@
-//! Compiling and launching kernels, for programs that use no other GPU library.
+//! Compiling and loading kernels, for programs that use no other GPU library.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUdevice_attribute, CUfunction, CUmodule, CUstream};
+use cudarc::driver::sys::{CUdevice_attribute, CUfunction, CUmodule};
 use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
-use farput_core::{Error, Result};
+use farput_core::Result;
 
 use super::{Cuda, driver, returned};
-use crate::HEADERS;
-
-/// Why source text did not become a [`Program`].
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum CompileError {
-    /// NVRTC is not installed.
-    #[error("NVRTC was not found: install the CUDA toolkit, or add its folder to LD_LIBRARY_PATH")]
-    NoCompiler,
-    /// The compiler refused the source, with this log.
-    #[error("the kernel does not compile:\n{0}")]
-    Rejected(String),
-    /// The driver refused.
-    #[error(transparent)]
-    Driver(#[from] Error),
-}
+use crate::launch::c_string;
+use crate::{CompileError, HEADERS};
 
 /// Kernels that are loaded on a GPU.
 #[derive(Debug)]
@@ -33,25 +19,10 @@ pub struct Program {
     module: CUmodule,
 }
 
-/// A queue of kernels, which waits for no other. Dropping it waits for them.
-#[derive(Debug)]
-pub struct Stream {
-    cuda: Arc<Cuda>,
-    stream: CUstream,
-}
-
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Program {}
 // SAFETY: the driver is thread-safe.
 unsafe impl Sync for Program {}
-// SAFETY: as for `Program`.
-unsafe impl Send for Stream {}
-// SAFETY: as for `Program`.
-unsafe impl Sync for Stream {}
-
-fn c_string(text: &str) -> Result<CString> {
-    CString::new(text).or(Err(Error::Invalid { rule: "source text and names cannot hold a NUL" }))
-}
 
 /// NVRTC matches an include by the exact text between its quotes, so each header is offered under
 /// every path by which another may name it.
@@ -119,13 +90,8 @@ impl Cuda {
                         .map(|()| image)
                 })()
                 .map_err(failed),
-                Err(_) => Err(nvrtc::get_program_log(program).map_or_else(failed, |log| {
-                    CompileError::Rejected(
-                        String::from_utf8_lossy(bytemuck::cast_slice(&log))
-                            .trim_end_matches('\0')
-                            .into(),
-                    )
-                })),
+                Err(_) => Err(nvrtc::get_program_log(program)
+                    .map_or_else(failed, |log| CompileError::from_log(bytemuck::cast_slice(&log)))),
             };
             nvrtc::destroy_program(program).map_err(failed).and(image)
         }
@@ -161,11 +127,6 @@ impl Cuda {
             returned(|module| unsafe { driver!(cuModuleLoadData(module, image.as_ptr().cast())) })?;
         Ok(Program { cuda: self.clone(), module })
     }
-
-    /// Makes a stream.
-    pub fn stream(self: &Arc<Self>) -> Result<Stream> {
-        Ok(Stream { cuda: self.clone(), stream: self.new_stream()? })
-    }
 }
 
 impl Program {
@@ -177,11 +138,11 @@ impl Program {
     /// Loads a kernel's code now. CUDA otherwise does so at the first launch, and may then wait for
     /// running kernels: PEs that share a process call this before any of them launches.
     pub fn prepare(&self, name: &str) -> Result<()> {
-        self.kernel(name).map(drop)
+        self.kernel(&c_string(name)?).map(drop)
     }
 
-    fn kernel(&self, name: &str) -> Result<CUfunction> {
-        let (name, _current) = (c_string(name)?, self.cuda.enter()?);
+    pub(super) fn kernel(&self, name: &CStr) -> Result<CUfunction> {
+        let _current = self.cuda.enter()?;
         // SAFETY: the module is loaded.
         returned(|kernel| unsafe {
             driver!(cuModuleGetFunction(kernel, self.module, name.as_ptr()))
@@ -198,59 +159,5 @@ impl Drop for Program {
         // SAFETY: the module is ours.
         let _ =
             self.cuda.enter().and_then(|_current| unsafe { driver!(cuModuleUnload(self.module)) });
-    }
-}
-
-impl Stream {
-    /// Queues the `extern "C"` kernel `name` on `blocks` blocks of `threads` threads.
-    ///
-    /// # Safety
-    ///
-    /// `arguments` are the bytes of the kernel's parameters, and the kernel is sound with them. The
-    /// program, and all that the arguments name, a device context too, outlive the kernel.
-    pub unsafe fn launch(
-        &self,
-        program: &Program,
-        name: &str,
-        (blocks, threads): (u32, u32),
-        arguments: &[&[u8]],
-    ) -> Result<()> {
-        let (kernel, _current) = (program.kernel(name)?, self.cuda.enter()?);
-        let mut pointers: Vec<*mut c_void> =
-            arguments.iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
-        // SAFETY: the caller vouches for the arguments, which the driver only reads.
-        unsafe {
-            driver!(cuLaunchKernel(
-                kernel,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                self.stream,
-                pointers.as_mut_ptr(),
-                ptr::null_mut()
-            ))
-        }
-    }
-
-    /// Waits for all that is queued.
-    pub fn synchronize(&self) -> Result<()> {
-        let _current = self.cuda.enter()?;
-        // SAFETY: the stream is ours.
-        unsafe { driver!(cuStreamSynchronize(self.stream)) }
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        let _ = self.synchronize();
-        // SAFETY: the stream is ours.
-        let _ = self
-            .cuda
-            .enter()
-            .and_then(|_current| unsafe { driver!(cuStreamDestroy_v2(self.stream)) });
     }
 }

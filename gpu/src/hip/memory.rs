@@ -2,14 +2,16 @@
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use farput_core::{Error, Region, Result};
 use hip_sys::hiprt::{self as sys, hipError_t, hipMemcpyKind};
 
+use super::atomic::AtomicKernel;
 use super::{Hip, check, runtime};
-use crate::{Exported, Platform, sharers};
+use crate::{AtomicUnit, CompileError, Exported, Kernels, Platform, sharers};
 
 /// `hipIpcMemLazyEnablePeerAccess` in newer and in older runtimes. Each refuses the other's value.
 const LAZY_PEER_ACCESS: [u32; 2] = [1, 0];
@@ -154,6 +156,25 @@ unsafe impl Platform for Hip {
         // SAFETY: the runtime keeps the register mapped, and a store of 1 only flushes.
         unsafe { register.write_volatile(1) };
         fence(SeqCst);
+    }
+
+    unsafe fn copy_between(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges, and the copy ends within this call.
+        self.complete(|| unsafe {
+            runtime!(hipMemcpyDtoDAsync(pointer(to), pointer(from), len, self.stream))
+        })
+    }
+
+    fn atomic_unit(self: Arc<Self>) -> Result<Box<dyn AtomicUnit>> {
+        Ok(Box::new(AtomicKernel::load(&self)?))
+    }
+
+    fn kernels(
+        self: Arc<Self>,
+        source: &str,
+        options: &[&str],
+    ) -> Result<Box<dyn Kernels>, CompileError> {
+        Ok(Box::new(self.compile(source, options)?))
     }
 
     fn export(&self, address: u64) -> Result<Exported> {

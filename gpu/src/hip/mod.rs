@@ -1,5 +1,7 @@
 //! AMD GPUs, through the HIP runtime. Not run on hardware.
 
+mod atomic;
+mod compile;
 mod memory;
 mod module;
 
@@ -109,6 +111,14 @@ impl Hip {
         // SAFETY: the buffer is as long as is said, and a device's handle is its number.
         unsafe { runtime!(hipDeviceGetName(name.as_mut_ptr().cast(), 255, self.ordinal)) }?;
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    /// How many compute units it has.
+    pub fn multiprocessors(&self) -> Result<u32> {
+        let (mut count, what) = (0, hipDeviceAttribute_t::hipDeviceAttributeMultiprocessorCount);
+        // SAFETY: the pointer is valid.
+        unsafe { runtime!(hipDeviceGetAttribute(&mut count, what, self.ordinal)) }?;
+        Ok(count.unsigned_abs())
     }
 
     fn enter(&self) -> Result<Current> {

@@ -1,0 +1,164 @@
+//! The host's atomics on device memory. A kernel of one thread executes each, since the CPU's own
+//! would not be atomic beside the GPU's.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use farput_core::{Atomic, Result};
+
+use crate::allocators::Owned;
+use crate::{Pinned, Platform};
+
+/// How many atomics one PE has in flight, over all its contexts.
+const SLOTS: usize = 256;
+
+/// One atomic, and where its answer goes.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct AtomicRequest {
+    pub(crate) word: u64,
+    pub(crate) atomic: Atomic,
+    /// Two pinned words. The old value goes to the first, and then `stamp` to the second.
+    pub(crate) reply: u64,
+    pub(crate) stamp: u64,
+}
+
+impl AtomicRequest {
+    /// The parameters of the vendors' kernels.
+    #[cfg(any(feature = "cuda", feature = "hip"))]
+    pub(crate) fn arguments(&self) -> [u64; 6] {
+        let Atomic { op, width, operand, comparand, .. } = self.atomic;
+        [self.word, 2 * op as u64 + width as u64, operand, comparand, self.reply, self.stamp]
+    }
+}
+
+/// Executes requests in the order of their starts. Not a promised interface.
+#[doc(hidden)]
+pub trait AtomicUnit: Send + Sync + std::fmt::Debug {
+    /// Starts one, without waiting.
+    ///
+    /// # Safety
+    ///
+    /// The word is aligned device memory. It and the reply stay valid until the unit is dropped.
+    unsafe fn start(&self, request: &AtomicRequest) -> Result<()>;
+
+    /// An error if those that were started will never be answered.
+    fn check(&self) -> Result<()>;
+}
+
+/// One PE's unit and reply slots.
+#[derive(Debug)]
+pub(crate) struct HostAtomics {
+    /// Dropped first, since it writes the replies.
+    unit: Box<dyn AtomicUnit>,
+    replies: Owned<Pinned>,
+    free: Mutex<Vec<usize>>,
+    stamps: AtomicU64,
+}
+
+impl HostAtomics {
+    pub(crate) fn new(
+        platform: &Arc<dyn Platform>,
+        unit: Box<dyn AtomicUnit>,
+    ) -> Result<Arc<Self>> {
+        let replies = Owned::array::<[u64; 2]>(Pinned(platform.clone()), SLOTS)?;
+        let free = Mutex::new((0..SLOTS).collect());
+        Ok(Arc::new(Self { unit, replies, free, stamps: AtomicU64::new(1) }))
+    }
+
+    fn free(&self) -> MutexGuard<'_, Vec<usize>> {
+        self.free.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts an atomic, unless all slots are taken.
+    ///
+    /// # Safety
+    ///
+    /// The word is aligned device memory that outlives `self`.
+    pub(crate) unsafe fn start(
+        self: &Arc<Self>,
+        word: u64,
+        atomic: Atomic,
+    ) -> Result<Option<Flight>> {
+        let Some(slot) = self.free().pop() else { return Ok(None) };
+        let flight = Flight { owner: self.clone(), slot, stamp: self.stamps.fetch_add(1, Relaxed) };
+        let reply = self.replies.address() + 16 * slot as u64;
+        // SAFETY: the caller vouches for the word, and the replies outlive the unit.
+        unsafe { self.unit.start(&AtomicRequest { word, atomic, reply, stamp: flight.stamp }) }?;
+        Ok(Some(flight))
+    }
+}
+
+/// An atomic that has been started. It may be dropped early: the slot's next user runs after it,
+/// and looks for another stamp.
+#[derive(Debug)]
+pub(crate) struct Flight {
+    owner: Arc<HostAtomics>,
+    slot: usize,
+    stamp: u64,
+}
+
+impl Flight {
+    /// The old value, once the atomic has been executed.
+    pub(crate) fn answer(&self) -> Result<Option<u64>> {
+        let replies = self.owner.replies.region.host.expect("it is pinned");
+        // SAFETY: the slot is one of the region's, which is only accessed atomically.
+        let [old, stamp] = unsafe { replies.cast::<[AtomicU64; 2]>().add(self.slot).as_ref() };
+        if stamp.load(Acquire) == self.stamp {
+            Ok(Some(old.load(Relaxed)))
+        } else {
+            self.owner.unit.check().map(|()| None)
+        }
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        self.owner.free().push(self.slot);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farput_core::{AtomicOp, Width};
+
+    use super::*;
+    use crate::{Buffer, Cpu};
+
+    /// A GPU that has no room until the test makes some.
+    #[derive(Clone, Debug, Default)]
+    struct Full(Arc<Mutex<Vec<AtomicRequest>>>);
+
+    impl AtomicUnit for Full {
+        unsafe fn start(&self, request: &AtomicRequest) -> Result<()> {
+            self.0.lock().unwrap().push(*request);
+            Ok(())
+        }
+
+        fn check(&self) -> Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_late_answer_is_not_taken_for_the_next_one_in_its_slot() -> Result<()> {
+        let (platform, gpu): (Arc<dyn Platform>, _) = (Arc::new(Cpu), Full::default());
+        let word = Buffer::from_slice(&platform, &[5_u64])?;
+        let atomics = HostAtomics::new(&platform, Box::new(gpu.clone()))?;
+        // SAFETY: the word outlives the unit.
+        let add = || unsafe {
+            atomics.start(word.address(), Atomic::new(AtomicOp::Add, Width::Bits64, 1)).unwrap()
+        };
+        // SAFETY: the request is one of those above.
+        let run_one = || unsafe { Cpu.start(&gpu.0.lock().unwrap().remove(0)) };
+        drop(add());
+        let flights: Vec<Flight> = std::iter::from_fn(add).collect();
+        assert_eq!(flights.len(), SLOTS);
+        run_one()?;
+        assert_eq!(flights[0].answer(), Ok(None));
+        run_one()?;
+        assert_eq!([flights[0].answer()?, flights[1].answer()?], [Some(6), None]);
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! The host API on a device heap, which the `Cpu` platform keeps from the core as a GPU would.
+
+#[path = "../cli/src/check/fixture.rs"]
+mod fixture;
+#[path = "device/src/mixed.rs"]
+mod mixed;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use farput::gpu::{Cpu, Platform};
+use farput::{Builder, CoreError, HeapKind, Job, Result};
+use farput_backend_ipc::Ipc;
+use farput_conformance::Suite;
+use farput_core::{AtomicSet, Capabilities};
+
+use fixture::Route;
+
+fn cpu() -> Arc<dyn Platform> {
+    Arc::new(Cpu)
+}
+
+fn mapped() -> Builder {
+    let builder = Builder::new().spin(farput::Spin::For(Duration::ZERO)).heap_size(16 << 20);
+    builder.timeout(Duration::from_secs(120)).heap(HeapKind::Device).platform(cpu())
+}
+
+fn mixed() -> Builder {
+    mixed::cluster(&mapped(), &cpu())
+}
+
+fn conforms(builder: &Builder, pes: usize, quick: bool) {
+    let program = |job: &Job| -> Result<()> {
+        assert_eq!(job.context().world().mapped_heap(job.context().pe()), None);
+        for route in [Route::Host, Route::Ring] {
+            let report = fixture::check(job, route, &Suite::new().quick(quick), |_| ())?;
+            report.assert_passed();
+            assert!(pes == 1 || report.skipped() == 0, "{report}");
+        }
+        Ok(job.context().barrier_all()?)
+    };
+    builder.spawn(pes, program).unwrap();
+}
+
+#[test]
+fn mapped_heaps_conform() {
+    for pes in [1, 3, 5] {
+        conforms(&mapped(), pes, pes > 3);
+    }
+}
+
+#[test]
+fn heaps_beside_a_network_conform() {
+    conforms(&mixed(), 3, true);
+}
+
+#[test]
+fn overlapping_copies_keep_their_bytes_and_zeroing_keeps_to_its_array() -> Result<()> {
+    const LEN: usize = 200_003;
+    let program = |job: &Job| -> Result<()> {
+        let (pe, me) = (job.context(), job.context().pe());
+        let mut want: Vec<u8> = (0..LEN).map(|at| (at % 251) as u8 + 1).collect();
+        let (array, mut got) = (pe.alloc::<u8>(LEN)?, vec![0; LEN]);
+        let after = pe.alloc::<u8>(1)?;
+        pe.write(&after, &[7])?;
+        pe.write(&array, &want)?;
+        for (to, from) in [(5, 0), (0, 40_000)] {
+            let len = LEN - to.max(from);
+            pe.put_from(array.slice(to..)?, array.slice(from..from + len)?, me)?;
+            want.copy_within(from..from + len, to);
+            pe.read(&mut got, &array)?;
+            assert!(got == want, "a copy from {from} to {to}");
+        }
+        let place = array.offset();
+        pe.free(array)?;
+        let zeros = pe.alloc_zeroed::<u8>(LEN)?;
+        pe.read(&mut got, &zeros)?;
+        assert!(zeros.offset() == place && got == [0; LEN]);
+        assert_eq!(pe.g(after.at(0), me)?, 7);
+        Ok(pe.barrier_all()?)
+    };
+    [mapped(), mixed()].iter().try_for_each(|builder| builder.spawn(2, program).map(drop))
+}
+
+#[test]
+fn the_gpu_has_addresses_for_just_the_peers_that_it_maps() -> Result<()> {
+    let program = |job: &Job| -> Result<Vec<Option<usize>>> {
+        let pe = job.context();
+        let words = pe.alloc::<usize>(3)?;
+        pe.write(&words, &[0, 0, 10 + pe.pe()])?;
+        pe.barrier_all()?;
+        let last = words.slice(2..)?;
+        // SAFETY: this platform's addresses are the host's, and nothing writes the word now.
+        let read = |at: u64| unsafe { *std::ptr::with_exposed_provenance::<usize>(at as usize) };
+        let seen = (0..3).map(|peer| Ok(job.device_address(last, peer)?.map(read))).collect();
+        assert!(job.device_address(last, 3).is_err());
+        pe.barrier_all()?;
+        seen
+    };
+    let (zero, one, two) = (Some(10), Some(11), Some(12));
+    assert_eq!(mapped().spawn(3, program)?, [[zero, one, two]; 3]);
+    assert_eq!(
+        mixed().spawn(3, program)?,
+        [[zero, one, None], [zero, one, None], [None, None, two]]
+    );
+    let apart = mixed().shared_memory(false).spawn(3, program)?;
+    assert_eq!(apart, [[zero, None, None], [None, one, None], [None, None, two]]);
+    let on_host = mapped().heap(HeapKind::Host).spawn(3, program).unwrap_err();
+    assert!(on_host.to_string().contains("Device::address"), "{on_host}");
+    Ok(())
+}
+
+#[test]
+fn a_network_that_cannot_serve_a_device_heap_is_refused_at_the_start() {
+    let refused = [
+        (mixed::cluster_with(&mapped(), &cpu(), Capabilities::MINIMAL), "atomics of its own"),
+        // One refuses to attach the heap, and the other attaches it and then cannot reach it.
+        (mapped().transport(|_| Ok(Ipc::new())), "cannot reach"),
+        (mapped().transport(|_| Ok(Ipc::nearby())), "cannot reach"),
+    ];
+    for (builder, cause) in refused {
+        let message = builder.spawn(2, |_| -> Result<()> { Ok(()) }).unwrap_err().to_string();
+        assert!(message.contains(cause) && message.ends_with("FARPUT_HEAP=host"), "{message}");
+    }
+}
+
+#[test]
+fn a_width_that_the_network_lacks_is_refused_and_harms_nothing() -> Result<()> {
+    let mut network = Capabilities::SHARED_MEMORY;
+    network.atomics32 = AtomicSet::NONE;
+    let program = |job: &Job| -> Result<()> {
+        let pe = job.context();
+        let (narrow, wide) = (pe.alloc_zeroed::<u32>(1)?, pe.alloc_zeroed::<u64>(1)?);
+        assert!(matches!(pe.inc(narrow.at(0), 0), Err(CoreError::Unsupported { .. })));
+        pe.inc(wide.at(0), 0)?;
+        pe.barrier_all()?;
+        assert_eq!((pe.g(narrow.at(0), 0)?, pe.g(wide.at(0), 0)?), (0, 2));
+        Ok(pe.barrier_all()?)
+    };
+    mixed::cluster_with(&mapped(), &cpu(), network).spawn(2, program).map(drop)
+}
