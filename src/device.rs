@@ -10,7 +10,7 @@ use farput_core::{Buffers, Element, Slice, Team};
 use farput_gpu::cuda::Cuda;
 #[cfg(feature = "hip")]
 use farput_gpu::hip::Hip;
-use farput_gpu::{Channel, ChannelOptions, Handle, Platform};
+use farput_gpu::{Channel, ChannelOptions, Handle, KernelWait, Platform, TeamId};
 
 use crate::instance::Instance;
 use crate::offload::Offload;
@@ -175,15 +175,17 @@ impl Job {
                     let proxies = rings.map(|ring| offload.serve(channel.lend(), ring));
                     (proxies.collect::<Result<_>>()?, AnyChannel::ReverseOffload(channel, offload))
                 }
-                RingFormat::Aql => return Err(unsupported("the AQL format in a kernel")),
+                RingFormat::Aql => {
+                    let remedy = "set FARPUT_RING_FORMAT to native or reverse-offload";
+                    return Err(unsupported("the AQL format in a kernel", remedy));
+                }
             }
         };
         Ok(Device { proxies, channel, instance: instance.clone(), job: PhantomData })
     }
 }
 
-fn unsupported(what: &'static str) -> crate::Error {
-    let remedy = "set FARPUT_RING_FORMAT to native, or for collectives too to reverse-offload";
+fn unsupported(what: &'static str, remedy: &'static str) -> crate::Error {
     farput_core::Error::Unsupported { what, remedy }.into()
 }
 
@@ -207,11 +209,31 @@ impl Device<'_> {
         }
     }
 
+    /// Whether its kernels can load and store `pe`'s heap, so that they need no proxy for data.
+    pub fn maps(&self, pe: usize) -> bool {
+        on_channel!(self.maps(pe))
+    }
+
+    /// What kernels pass to `farput::Team`, by value. Keep `team` while they use it. Peers take no
+    /// part, and the world needs no such call.
+    pub fn team(&self, team: &Team<'_>) -> Result<TeamId> {
+        Ok(on_channel!(self.team(team))?)
+    }
+
+    /// Which block waits, or waited in vain, for what: the waits that have lasted 10 ms and go on,
+    /// and each block's last that failed. It may be called while kernels run.
+    pub fn waits(&self) -> Vec<KernelWait> {
+        on_channel!(self.waits())
+    }
+
     /// Keeps `team` until the device is dropped, and returns what kernels pass to
     /// `farput::Collectives` for it. The world needs no such call: it is 0.
     pub fn communicator(&self, team: Team<'_>) -> Result<u64> {
         match &self.channel {
-            AnyChannel::Native(_) => Err(unsupported("a team in a kernel, with native rings,")),
+            AnyChannel::Native(_) => Err(unsupported(
+                "a communicator with native rings",
+                "use Device::team, or set FARPUT_RING_FORMAT to reverse-offload",
+            )),
             AnyChannel::ReverseOffload(_, offload) => offload.add(team),
         }
     }

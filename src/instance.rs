@@ -73,6 +73,7 @@ impl Instance {
             );
             parts.nearby = nearby.lend().as_deref();
             parts.heap_align = HEAP_ALIGN;
+            parts.heap_reserve = farput_gpu::heap_reserve(settings.heap_size);
             if let Some(device_memory) = device_memory.lend() {
                 (parts.heap_allocator, parts.heap_align) = (device_memory, DEVICE_HEAP_ALIGN);
             }

@@ -1,9 +1,9 @@
 //! Teams: ordered sets of PEs, each with synchronisation state of its own.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU8};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
-use crate::collective::{Call, Claim};
+use crate::collective::{Call, Claim, Fold};
 use crate::error::require;
 use crate::{Context, Error, Result, World};
 
@@ -18,6 +18,8 @@ pub(crate) struct Slot {
     pub(crate) state: AtomicU8,
     /// Which scratch buffer the next exchange uses.
     pub(crate) parity: AtomicBool,
+    /// A number on which the members agree, and that none has had in this slot before.
+    serial: AtomicU32,
 }
 
 impl Slot {
@@ -157,6 +159,15 @@ impl Team<'_> {
         Ok(Team { world, members, rank, slot, kind })
     }
 
+    /// Its slot, below 64, and a number that tells it from earlier teams in that slot. Its members
+    /// have the same. Not a promised interface.
+    #[doc(hidden)]
+    pub fn identity(&self, world: &World<'_>) -> Result<(usize, u32)> {
+        self.check_owner(world)?;
+        require(!self.is_active_set(), "an active set has no state of its own: split a team off")?;
+        Ok((self.slot, self.world.slots[self.slot].serial.load(Relaxed)))
+    }
+
     pub(crate) fn is_split(&self) -> bool {
         self.kind == Kind::Split
     }
@@ -264,7 +275,10 @@ impl<'a> Context<'a> {
                 let start = world.control.team(slot).arrivals;
                 world.commit(start, world.control.team(slot + 1).arrivals - start)
             });
-            run.sync(prepared).await.map(|()| team)
+            let serial = &world.slots[slot].serial;
+            let next = serial.load(Relaxed).wrapping_add(1);
+            let (agreed, ()) = run.fold(prepared, Fold::Max, next.into()).await?;
+            Ok(team.inspect(|_| serial.store(agreed as u32, Relaxed)))
         })
     }
 }

@@ -6,14 +6,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use farput_core::queue::{Format, Native, Queues, Shape, status};
-use farput_core::{Awaited, Element, Error, Region, Result, Slice, World};
+use farput_core::queue::{Format, Native, Queues, Shape};
+use farput_core::{Element, Error, Region, Result, Slice, Team, World};
 
 use crate::allocators::Owned;
-use crate::layout::{
-    self, AWAITED_PROXY, ContextState, LAYOUT_VERSION, Report, RingState, STAGING_BYTES,
-};
-use crate::{Buffer, DeviceMemory, Pinned, Platform};
+use crate::layout::{self, ContextState, LAYOUT_VERSION, OLDEST_LAYOUT, RingState, STAGING_BYTES};
+use crate::report::Reports;
+use crate::{Buffer, DeviceMemory, KernelWait, Pinned, Platform, TeamId, team};
 
 /// How many fetches and blocking transfers each ring has in flight.
 const REPLY_SLOTS: usize = 4096;
@@ -52,7 +51,8 @@ pub struct ChannelOptions {
     pub direct: bool,
     /// The deadline of every wait in a kernel.
     pub timeout: Option<Duration>,
-    /// Each PE's heap, if all are device memory that this GPU has mapped.
+    /// If the heaps are device memory, this GPU's address for each, or 0 for one that it has not
+    /// mapped. Unless all are mapped, the transport executes every atomic.
     pub device_heaps: Option<Vec<u64>>,
 }
 
@@ -100,9 +100,11 @@ pub struct Channel<'w, F = Native> {
     handle: layout::Handle,
     rings: ChannelRings<F>,
     buffers: [Region; 2],
-    report: Owned<Pinned>,
+    reports: Reports,
     /// For each ring, how many losses `check_losses` has reported.
     losses: Vec<AtomicU64>,
+    /// The address by which kernels reach each heap, or 0.
+    peers: Vec<u64>,
     _staging: Owned<Pinned>,
     _tables: (Buffer<u64>, [Owned<DeviceMemory>; 3]),
     _registrations: Registrations,
@@ -130,7 +132,7 @@ impl<'w, F: Format> Channel<'w, F> {
             pinned.clone(),
             options.rings * staging_slots,
         )?;
-        let report = Owned::array::<Report>(pinned, 1)?;
+        let reports = Reports::new(pinned)?;
         let [ring_states, locks, state] = [
             Owned::array::<RingState>(device(), options.rings)?,
             Owned::array::<u64>(device(), options.rings * shape.replies)?,
@@ -139,16 +141,17 @@ impl<'w, F: Format> Channel<'w, F> {
 
         let mut registrations = Registrations(platform.clone(), Vec::new());
         let (heap, peers) = reach_heaps(world, options, &mut registrations)?;
-        let peers = Buffer::from_slice(platform, &peers)?;
+        let all_on_gpus = heap.host.is_none() && !peers.contains(&0);
+        let table = Buffer::from_slice(platform, &peers)?;
         let flag = |on: bool, flag: u64| u64::from(on) * flag;
         let first = rings.device_addresses(0).expect("pinned memory has a device address");
         let handle = layout::Handle {
-            version: u64::from(F::DEVICE_TAG) << 32 | LAYOUT_VERSION,
-            report: report.address(),
+            version: u64::from(F::DEVICE_TAG) << 32 | OLDEST_LAYOUT,
+            report: reports.address(),
             pe: world.pe() as u64,
             size: world.size() as u64,
             flags: flag(heap.host.is_some(), layout::FLAG_HOST_HEAP)
-                | flag(options.device_heaps.is_some(), layout::FLAG_DEVICE_PEERS)
+                | flag(all_on_gpus, layout::FLAG_DEVICE_PEERS)
                 | flag(!world.is_networked(), layout::FLAG_EAGER),
             timeout_ns: options
                 .timeout
@@ -157,9 +160,9 @@ impl<'w, F: Format> Channel<'w, F> {
             heap: heap
                 .device
                 .ok_or(Error::Invalid { rule: "a heap must be host or device memory" })?,
-            heap_size: heap.len as u64,
+            heap_size: world.heap().region.len as u64,
             heap_offset: world.heap().start,
-            peers: peers.address(),
+            peers: table.address(),
             rings: options.rings as u64,
             ring_cells: shape.units as u64,
             reply_slots: REPLY_SLOTS as u64,
@@ -172,17 +175,21 @@ impl<'w, F: Format> Channel<'w, F> {
             ring_states: ring_states.address(),
             locks: locks.address(),
             state: state.address(),
-            spare: [0; 10],
+            newest: LAYOUT_VERSION,
+            teams: team::place(world),
+            only_ring: 0,
+            spare: [0; 7],
         };
         Ok(Self {
             world,
             handle,
             rings,
             buffers: [staging.region, heap],
-            report,
+            reports,
             losses: (0..options.rings).map(|_| AtomicU64::new(0)).collect(),
             _staging: staging,
-            _tables: (peers, [ring_states, locks, state]),
+            peers,
+            _tables: (table, [ring_states, locks, state]),
             _registrations: registrations,
         })
     }
@@ -220,6 +227,21 @@ impl<'w, F: Format> Channel<'w, F> {
         Ok(self.handle.heap + within.ok_or(outside)?)
     }
 
+    /// Whether its kernels can load and store `pe`'s heap.
+    pub fn maps(&self, pe: usize) -> bool {
+        self.peers.get(pe).is_some_and(|&heap| heap != 0)
+    }
+
+    /// What kernels pass to `farput::Team` for one of this PE's teams.
+    pub fn team(&self, team: &Team<'_>) -> Result<TeamId> {
+        TeamId::new(self.world, team)
+    }
+
+    /// The long waits that its kernels are in now, and each block's last that failed.
+    pub fn waits(&self) -> Vec<KernelWait> {
+        self.reports.waits(self.handle.heap_offset)
+    }
+
     /// An error naming a peer with whom commands were lost since this was last called, or else one
     /// whose failure the host has not acknowledged: kernels may have stored straight into it.
     pub fn check_losses(&self) -> Result<()> {
@@ -237,43 +259,11 @@ impl<'w, F: Format> Channel<'w, F> {
     /// What has gone wrong in its kernels or proxies, if anything. A timeout that stopped nothing
     /// is reported once.
     pub fn check(&self) -> Result<()> {
-        // SAFETY: the region holds a zeroed report, all of whose fields are atomics.
-        let report =
-            unsafe { self.report.region.host.expect("it is pinned").cast::<Report>().as_ref() };
-        let other = report.header_version.load(Relaxed);
-        if other as u32 == LAYOUT_VERSION as u32 && other != self.handle.version {
-            return Err(Error::Invalid {
-                rule: "a kernel was built for another ring format: FARPUT_RING_FORMAT=reverse-offload \
-                       goes with farput/reverse_offload.hpp, and native with farput/device.hpp alone",
-            });
-        }
-        if other != 0 {
-            return Err(Error::Mismatch {
-                what: "the layout version of the library and of a kernel's header",
-                one: LAYOUT_VERSION,
-                other: other & 0xffff_ffff,
-            });
-        }
-        let timeout = |awaited: Awaited, ns: u64| {
-            Err(Error::Timeout { awaited, after: Duration::from_nanos(ns) })
-        };
-        let (code, details) = (
-            report.code.load(Acquire),
-            report.details.each_ref().map(|detail| detail.load(Relaxed)),
-        );
-        match code {
-            status::OK => {}
-            status::TIMEOUT => return timeout(Awaited::Proxy, details[1]),
-            _ => return Err(status::decode(code, details)),
-        }
+        self.reports.check_stop(self.handle.version)?;
         for ring in 0..self.rings.shape().rings {
             self.rings.fault(ring)?.map_or(Ok(()), |fault| Err(fault.error))?;
         }
-        match report.awaited.swap(0, Acquire) {
-            0 => Ok(()),
-            AWAITED_PROXY => timeout(Awaited::Proxy, report.timeout_ns.load(Relaxed)),
-            offset => timeout(Awaited::Variable { offset }, report.timeout_ns.load(Relaxed)),
-        }
+        self.reports.take_timeout(self.handle.heap_offset)
     }
 }
 
@@ -283,7 +273,7 @@ fn reach_heaps(
     options: &ChannelOptions,
     registrations: &mut Registrations,
 ) -> Result<(Region, Vec<u64>)> {
-    let (mut heap, mut peers) = (world.heap().region, vec![0; world.size()]);
+    let (mut heap, mut peers) = (world.heap_and_reserve().region, vec![0; world.size()]);
     if options
         .device_heaps
         .as_ref()

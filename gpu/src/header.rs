@@ -9,19 +9,27 @@ macro_rules! headers {
 /// Each file of the device header: its path below the include folder, and its text. Kernels include
 /// `farput/device.hpp`. Give these to a run-time compiler, or write them out from a build script.
 pub const HEADERS: &[(&str, &str)] = headers![
+    "farput/context.hpp",
     "farput/device.hpp",
     "farput/group.hpp",
     "farput/reverse_offload.hpp",
     "farput/status.hpp",
+    "farput/team.hpp",
+    "farput/values.hpp",
     "farput/detail/block.hpp",
+    "farput/detail/await.hpp",
     "farput/detail/cell.hpp",
+    "farput/detail/copy.hpp",
     "farput/detail/layout.hpp",
     "farput/detail/order.hpp",
     "farput/detail/platform.hpp",
     "farput/detail/platform_cpu.hpp",
     "farput/detail/platform_cuda.hpp",
     "farput/detail/platform_hip.hpp",
+    "farput/detail/reduce.hpp",
     "farput/detail/ring.hpp",
+    "farput/detail/strided.hpp",
+    "farput/detail/sync.hpp",
     "farput/detail/transfer.hpp",
     "farput/detail/waits.hpp",
     "farput/detail/watch.hpp",
@@ -37,7 +45,7 @@ mod tests {
     use farput_core::queue::layout::Shared;
     use farput_core::queue::{QueueDesc, native, status};
 
-    use crate::layout::{self, ContextState, Handle, Report, RingState};
+    use crate::layout::{self, ContextState, Handle, Members, Report, RingState, WaitRecord};
 
     fn structure<T: Shared>(name: &str) -> String {
         let mut text = format!("\nstruct {name} {{\n");
@@ -70,6 +78,8 @@ mod tests {
             constant(&format!("ATOMIC_{}", words.to_uppercase()), op as u64);
         }
         text += &structure::<Handle>("Handle");
+        text += &structure::<Members>("Members");
+        text += &structure::<WaitRecord>("WaitRecord");
         text += &structure::<Report>("Report");
         text += &structure::<ContextState>("ContextState");
         text += &structure::<RingState>("RingState");

@@ -4,11 +4,13 @@ use std::sync::atomic::AtomicU64;
 
 use farput_core::{shared_constants, shared_struct};
 
-/// The version of all that the device header shares with the host. A kernel that was built with
-/// another does nothing but report it.
-pub const LAYOUT_VERSION: u64 = 1;
+/// The version of all that the device header shares with the host. A kernel that was built with a
+/// later one does nothing but report it.
+pub const LAYOUT_VERSION: u64 = 2;
 
 shared_constants! { HANDLE_CODES:
+    /// Later versions have only added to this one, so kernels that were built with it still work.
+    OLDEST_LAYOUT = 1;
     /// The heap is host memory, which the proxy can read and write.
     FLAG_HOST_HEAP = 1;
     /// Every PE's heap is device memory that this GPU has mapped, so nothing needs the proxy.
@@ -17,16 +19,35 @@ shared_constants! { HANDLE_CODES:
     FLAG_EAGER = 4;
     /// A fence or quiet need not cover the kernel's plain stores.
     FLAG_NO_STORE = 8;
+    /// Signals and atomics follow earlier puts.
+    FLAG_ORDERED = 16;
     /// The size of one staging buffer.
     STAGING_BYTES = 32 << 10;
-    /// In `Report::awaited`, where other values are a variable's offset.
+    /// In `Report::awaited`: the proxy, or the second plus a PE that has not joined a collective.
+    /// Larger values are a variable's offset.
     AWAITED_PROXY = 1;
+    AWAITED_MEMBER = 2;
+    /// How many blocks have a `WaitRecord` of their own.
+    WAIT_RECORDS = 256;
+    /// In `WaitRecord::compare`, where other values are 1 more than a `Compare`.
+    NO_COMPARE = 0;
+    /// How many teams a PE can have, and the bytes of the heap's reserve that each takes.
+    TEAMS = 64;
+    TEAM_BYTES = 1024;
+    /// What a call broke, in the first detail of the status `BAD_CALL`.
+    RULE_SAME_CALL = 0;
+    RULE_TEAM_IN_STEP = 1;
+    RULE_NO_OVERLAP = 2;
+    RULE_INTEGERS = 3;
+    RULE_FEW_MEMBERS = 4;
+    RULE_OWN_TEAM = 5;
 }
 
 shared_struct! {
     /// What a kernel takes by value. The first two fields never move.
     #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
     pub(crate) struct Handle {
+        /// `OLDEST_LAYOUT`, and above it the tag of the ring format.
         pub version: u64,
         /// A `Report`, in pinned memory.
         pub report: u64,
@@ -56,13 +77,53 @@ shared_struct! {
         pub locks: u64,
         /// A `ContextState`, in device memory.
         pub state: u64,
+        /// The library's `LAYOUT_VERSION`, or 0 for version 1.
+        pub newest: u64,
+        /// Where the teams' words are, from the heap's start, or 0 if it has no reserve.
+        pub teams: u64,
+        /// 0 if each block takes a ring by its number, or else 1 more than the only ring to use.
+        pub only_ring: u64,
         /// Room for later versions, so that a kernel's other arguments stay where they are.
-        pub spare: [u64; 10],
+        pub spare: [u64; 7],
     }
 }
 
 shared_struct! {
-    /// What kernels tell the host. The first field never moves.
+    /// A team as a kernel knows it: the PEs `start + rank * stride`.
+    #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+    pub(crate) struct Members {
+        pub start: u64,
+        pub stride: u64,
+        pub size: u64,
+        pub rank: u64,
+        /// Which words of the heap's reserve it uses, and what tells it from their earlier users.
+        pub slot: u64,
+        pub serial: u64,
+    }
+}
+
+shared_struct! {
+    /// One wait of one block.
+    #[derive(Debug)]
+    pub(crate) struct WaitRecord {
+        /// When it was written. It is 0 while the rest changes, and if there is no such wait.
+        pub stamp: AtomicU64,
+        /// The block's number, and below it in 32 bits the thread's.
+        pub who: AtomicU64,
+        /// As in `Report`.
+        pub awaited: AtomicU64,
+        pub compare: AtomicU64,
+        pub value: AtomicU64,
+        pub seen: AtomicU64,
+        pub waited_ns: AtomicU64,
+        /// What ended it, or `OK` while it goes on.
+        pub status: AtomicU64,
+    }
+}
+
+shared_struct! {
+    /// What kernels tell the host. The first field never moves. Twice `WAIT_RECORDS` records follow
+    /// it: of waits that go on, and then of those that failed.
     #[derive(Debug)]
     pub(crate) struct Report {
         /// The layout version of a kernel that was built with another header.
@@ -109,5 +170,8 @@ shared_struct! {
         /// How many PEs are known to have failed, and how many of those are acknowledged.
         failures: u64,
         acknowledged: u64,
+        padding: [u64; 12],
+        /// Set while a thread has the `WaitRecord` with this number.
+        recording: [u64; 2 * WAIT_RECORDS as usize],
     }
 }

@@ -23,7 +23,9 @@ mod layout;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod nesting;
 mod platform;
+mod report;
 mod sharers;
+mod team;
 
 pub use allocators::{Buffer, DeviceMemory, Pinned, Registered};
 pub use channel::{Channel, ChannelOptions, ChannelRings, Handle};
@@ -36,3 +38,5 @@ pub use launch::Kernels;
 pub use launch::{CompileError, Grid};
 pub use layout::LAYOUT_VERSION;
 pub use platform::{Exported, Platform};
+pub use report::{KernelWait, WaitEnd};
+pub use team::{TeamId, heap_reserve};

@@ -29,13 +29,13 @@ FARPUT_DEVICE u64 block() { return blockIdx.x; }
 FARPUT_DEVICE u64 blocks() { return gridDim.x; }
 #else
 #define KERNEL extern "C" void
-static thread_local u64 place[2];
+static thread_local u64 grid;
 extern "C" void enter_block(u64 block, u64 blocks) {
-    place[0] = block;
-    place[1] = blocks;
+    farput::detail::block_number() = static_cast<u32>(block);
+    grid = blocks;
 }
-inline u64 block() { return place[0]; }
-inline u64 blocks() { return place[1]; }
+inline u64 block() { return farput::detail::block_number(); }
+inline u64 blocks() { return grid; }
 #endif
 
 FARPUT_DEVICE u64 thread() { return block() * farput::Block{}.size() + farput::Block{}.rank(); }
@@ -378,4 +378,10 @@ KERNEL bad_collective(Context pe, Arguments arguments) {
     CHECK(status == (outside ? Status::NotSymmetric : Status::Stopped));
 }
 
+#endif
+
+// NVRTC is given these after this file's text.
+#ifndef __CUDACC_RTC__
+#include "calls.cuh"
+#include "teams.cuh"
 #endif

@@ -20,6 +20,7 @@ crate::shared_constants! { STATUS_CODES:
     /// This and later codes arise only in kernels.
     TIMEOUT = 10;
     WRONG_VERSION = 11;
+    BAD_CALL = 12;
 }
 
 crate::shared_struct! {

@@ -35,6 +35,7 @@ pub struct World<'a> {
     networked: AtomicBool,
     pub(crate) agent: SpinMutex<Agent>,
     pub(crate) heap: SpinMutex<Heap<Lent<[Block]>>>,
+    heap_size: usize,
     pub(crate) heap_align: usize,
     pub(crate) slots: [Slot; MAX_TEAMS],
     /// One bit for each team slot, and for each window, that is taken.
@@ -76,6 +77,14 @@ impl World<'_> {
 
     /// This PE's part of the symmetric heap.
     pub fn heap(&self) -> Segment {
+        let mut heap = self.heap_and_reserve();
+        heap.region.len = self.heap_size;
+        heap
+    }
+
+    /// The same with the bytes after it, in which kernels synchronise. Not a promised interface.
+    #[doc(hidden)]
+    pub fn heap_and_reserve(&self) -> Segment {
         self.memory.heap.segment
     }
 

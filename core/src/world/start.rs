@@ -37,6 +37,9 @@ pub struct Parts<'a> {
     pub heap_allocator: &'a dyn Allocator,
     /// The heap's size in bytes.
     pub heap_size: usize,
+    /// Zeroed symmetric bytes after the heap that no object takes: see [`World::heap_and_reserve`].
+    #[doc(hidden)]
+    pub heap_reserve: usize,
     /// The alignment of the heap, and so the largest of any object: a power of two from 64, 4096 at first.
     pub heap_align: usize,
     /// How to block.
@@ -76,6 +79,7 @@ impl<'a> Parts<'a> {
             allocator,
             heap_allocator: allocator,
             heap_size,
+            heap_reserve: 0,
             heap_align: 4096,
             wait,
             peers,
@@ -105,7 +109,8 @@ impl<'a> Parts<'a> {
             "a transport must carry at least 8 bytes at once",
         )?;
         let limit = (Segment::WINDOWS as u64 - 1) << WINDOW_BITS;
-        let need = self.heap_size as u64;
+        let whole = self.heap_size.saturating_add(self.heap_reserve);
+        let need = whole as u64;
         let too_large =
             Error::Limit { what: "bytes of heap", need, limit, remedy: "lower FARPUT_HEAP_SIZE" };
         let owned = |window: usize, allocator: &'a dyn Allocator, len: usize, align: usize| {
@@ -116,7 +121,7 @@ impl<'a> Parts<'a> {
         let control =
             owned(0, self.allocator, Control::new(size, self.teams, self.scratch).len(), 128)?;
         require(control.segment.region.host.is_some(), "the main allocator must give host memory")?;
-        Ok((control, owned(1, self.heap_allocator, self.heap_size, self.heap_align)?))
+        Ok((control, owned(1, self.heap_allocator, whole, self.heap_align)?))
     }
 }
 
@@ -236,6 +241,7 @@ impl<'a> World<'a> {
                 unsafe { Lent::new(parts.blocks) },
                 parts.heap_size as u64,
             )),
+            heap_size: parts.heap_size,
             heap_align: parts.heap_align,
             slots: core::array::from_fn(|_| Default::default()),
             used_slots: AtomicU64::new((1 << BUILT_IN_TEAMS) - 1),

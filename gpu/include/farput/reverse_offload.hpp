@@ -1,8 +1,9 @@
 // farput's device API in rocSHMEM's reverse-offload format, for FARPUT_RING_FORMAT=reverse-offload.
 //
 // Include this before `farput/device.hpp`, or define FARPUT_REVERSE_OFFLOAD. `farput::Context` then
-// has all its usual calls, and there are collectives too. Code that is linked together keeps to one
-// format. A kernel that meets the other format's handle does nothing but report it.
+// has all its usual calls, and there are collectives that the proxy runs too. Code that is linked
+// together keeps to one format. A kernel that meets the other format's handle does nothing but
+// report it.
 #pragma once
 
 #ifndef FARPUT_REVERSE_OFFLOAD
@@ -13,11 +14,8 @@
 
 namespace farput {
 
-static_assert(detail::HANDLE_VERSION != LAYOUT_VERSION,
+static_assert(detail::FORMAT_TAG != 0,
               "include farput/reverse_offload.hpp before farput/device.hpp");
-
-// `And`, `Or` and `Xor` are for integers.
-enum class Reduction : u32 { Sum, Max, Min, Product, And, Or, Xor };
 
 namespace detail {
 

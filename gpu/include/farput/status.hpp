@@ -23,6 +23,8 @@ enum class Status : u32 {
     Stopped = detail::STATUS_STOPPED,
     // The kernel was built with the header of another version of farput, or for another format.
     WrongVersion = detail::STATUS_WRONG_VERSION,
+    // A collective broke a rule that the host's error names.
+    BadCall = detail::STATUS_BAD_CALL,
 };
 
 // A value, which means something only if the status is `Ok`.

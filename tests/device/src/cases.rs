@@ -12,12 +12,12 @@ use crate::form::Bench;
 use crate::{Outcome, ensure};
 
 /// As `scramble` in kernels.cu.
-fn scramble(seed: u64) -> u64 {
-    let mixed = (seed + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+pub fn scramble(seed: u64) -> u64 {
+    let mixed = seed.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     mixed ^ mixed >> 29
 }
 
-fn contents<T: Element>(bench: &Bench<'_>, array: &Symmetric<'_, T>) -> Outcome<Vec<T>> {
+pub fn contents<T: Element>(bench: &Bench<'_>, array: &Symmetric<'_, T>) -> Outcome<Vec<T>> {
     let mut seen = vec![T::zeroed(); array.len()];
     bench.job.context().read(&mut seen, array)?;
     Ok(seen)
@@ -86,7 +86,11 @@ pub fn atomics(bench: &Bench<'_>) -> Outcome {
 }
 
 /// Runs `case` with `bytes` of local memory: once on the device, and once in the heap.
-fn with_local_memory(bench: &Bench<'_>, bytes: usize, case: impl Fn(u64) -> Outcome) -> Outcome {
+pub fn with_local_memory(
+    bench: &Bench<'_>,
+    bytes: usize,
+    case: impl Fn(u64) -> Outcome,
+) -> Outcome {
     let (on_device, in_heap) =
         (Buffer::<u8>::zeroed(&bench.platform, bytes)?, bench.job.context().alloc::<u8>(bytes)?);
     case(on_device.address())?;

@@ -9,7 +9,16 @@ use libloading::Library;
 
 use crate::Outcome;
 
-pub const SOURCE: &str = include_str!("../kernels.cu");
+/// The kernels' files. The lines of each are numbered from 10,000 times its index.
+const FILES: [(&str, &str); 3] = [
+    ("kernels.cu", include_str!("../kernels.cu")),
+    ("calls.cuh", include_str!("../calls.cuh")),
+    ("teams.cuh", include_str!("../teams.cuh")),
+];
+
+pub fn source() -> String {
+    FILES.map(|(_, text)| text).concat()
+}
 
 /// A kernel's two parameters.
 pub type Handle = [u64; 32];
@@ -120,13 +129,20 @@ impl<'a> Bench<'a> {
     pub fn verdict(&self) -> Outcome {
         match self.failed_line.to_vec()?[0] as usize {
             0 => Ok(()),
-            line => Err(format!(
-                "kernels.cu:{line}: {} ({:?})",
-                SOURCE.lines().nth(line - 1).unwrap_or("").trim(),
-                self.device.check()
-            )
-            .into()),
+            line => {
+                let ((file, text), line) = (FILES[line / 10_000], line % 10_000);
+                let text = text.lines().nth(line - 1).unwrap_or("").trim();
+                Err(format!("{file}:{line}: {text} ({:?})", self.device.check()).into())
+            }
         }
+    }
+
+    /// Loads a kernel, and waits until every PE has.
+    pub fn prepare(&self, name: &str) -> Outcome {
+        if let Form::Gpu(_, program) = self.form {
+            program.prepare(name)?;
+        }
+        Ok(self.job.context().barrier_all()?)
     }
 
     /// Runs a kernel on all PEs at once, and completes what they sent.
@@ -135,10 +151,7 @@ impl<'a> Bench<'a> {
     ///
     /// The words are those that the kernel expects.
     pub unsafe fn run(&self, name: &str, grid: (u32, u32), words: &[u64]) -> Outcome {
-        if let Form::Gpu(_, program) = self.form {
-            program.prepare(name)?;
-        }
-        self.job.context().barrier_all()?;
+        self.prepare(name)?;
         // SAFETY: the caller's promise is passed on.
         unsafe { self.run_alone(name, grid, words) }?;
         self.device.quiet()?;

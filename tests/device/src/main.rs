@@ -1,18 +1,22 @@
 //! The device header against the real proxy. Each case runs in each configuration.
 
+mod calls;
 mod cases;
 mod faults;
 mod form;
 mod network;
 mod offload;
+mod teams;
 
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use farput::gpu::Cpu;
 use farput::gpu::cuda::Cuda;
 use farput::{Builder, HeapKind, Job, RingFormat};
 use faults::Obstruction;
-use form::{Bench, Form, SOURCE};
+use form::{Bench, Form, source};
 
 const USAGE: &str = "usage: farput-device-tests FORM [reverse-offload] [launched] [WORD...]
   FORM      cpu=LIBRARY, nvrtc or cubin=FILE; or compile, to try NVRTC with no GPU
@@ -47,10 +51,10 @@ struct Suite {
 }
 
 impl Suite {
-    /// The cases that run in every configuration. Kernels have no collectives on a device heap.
+    /// The cases that run in every configuration. A proxy runs no collectives on a device heap.
     fn cases(&self, heap: HeapKind) -> Vec<(&'static str, Case)> {
         let collectives = self.format == RingFormat::ReverseOffload && heap == HeapKind::Host;
-        [CASES, if collectives { offload::CASES } else { &[] }].concat()
+        [CASES, calls::CASES, teams::CASES, if collectives { offload::CASES } else { &[] }].concat()
     }
 
     fn case(&mut self, name: &str, needs_gpu: bool, run: impl FnOnce(&Form) -> Outcome) {
@@ -88,6 +92,10 @@ impl Suite {
     fn run_on_threads(&mut self, base: &Builder) {
         let network =
             base.clone().shared_memory(false).transport(|_| Ok(network::Reversing::default()));
+        let mut on_device = base.clone().heap(HeapKind::Device);
+        if self.form.as_ref().is_ok_and(|form| !form.is_gpu()) {
+            on_device = on_device.platform(Arc::new(Cpu));
+        }
         let configurations = [
             ("default", base.clone(), 2),
             ("one PE", base.clone(), 1),
@@ -95,31 +103,32 @@ impl Suite {
             ("three rings", base.clone().proxy_threads(3), 2),
             ("network", network.clone(), 2),
             ("network, two rings", network.clone().proxy_threads(2), 2),
-            ("device heap", base.clone().heap(HeapKind::Device), 2),
+            ("device heap", on_device.clone(), 2),
+            ("device heap, three PEs", on_device.clone().proxy_threads(2), 3),
         ];
         for (configuration, builder, pes) in &configurations {
-            let on_device = *configuration == "device heap";
+            let on_device = configuration.starts_with("device heap");
             for (name, case) in
                 self.cases(if on_device { HeapKind::Device } else { HeapKind::Host })
             {
-                self.on_threads(
-                    &format!("{name} [{configuration}]"),
-                    on_device,
-                    builder,
-                    *pes,
-                    case,
-                );
+                self.on_threads(&format!("{name} [{configuration}]"), false, builder, *pes, case);
             }
+        }
+        // Enough for a second round of messages.
+        self.on_threads("barriers of ten", false, base, 10, teams::barriers);
+        self.on_threads("barriers of ten [device heap]", false, &on_device, 10, teams::barriers);
+        self.on_threads("rounding", false, base, 1, teams::rounding);
+        for (name, builder) in
+            [("default", base), ("network", &network), ("device heap", &on_device)]
+        {
+            self.on_threads(&format!("team misuse [{name}]"), false, builder, 2, teams::misuse);
+            self.case(&format!("dead member [{name}]"), false, |form| {
+                teams::dead_member(builder, form)
+            });
         }
         self.on_threads("allocators", false, base, 1, cases::allocators);
         self.on_threads("misuse", false, base, 1, faults::misuse);
-        self.on_threads(
-            "misuse [device heap]",
-            true,
-            &base.clone().heap(HeapKind::Device),
-            2,
-            faults::misuse,
-        );
+        self.on_threads("misuse [device heap]", false, &on_device, 2, faults::misuse);
         self.on_threads("misuse [network]", false, &network, 2, faults::misuse);
         self.case("dead peer", false, |form| faults::dead_peer(base, form));
         self.case("dead peer [network]", false, |form| faults::dead_peer(&network, form));
@@ -177,7 +186,7 @@ fn open(form: &str, options: &[&str]) -> Outcome<Result<Form, String>> {
         Ok(cuda) => cuda,
     };
     let program = if kind == "nvrtc" {
-        cuda.compile(SOURCE, options)?
+        cuda.compile(&source(), options)?
     } else {
         // SAFETY: the file is nvcc's output.
         unsafe { cuda.load(&std::fs::read(path)?) }?
@@ -193,7 +202,7 @@ fn run() -> Outcome<bool> {
         None => (RingFormat::Native, &[]),
     };
     if form == "compile" {
-        println!("NVRTC made {} bytes", Cuda::compile_for(90, SOURCE, options)?.len());
+        println!("NVRTC made {} bytes", Cuda::compile_for(90, &source(), options)?.len());
         return Ok(true);
     }
     let launched = arguments.next_if_eq("launched").is_some();

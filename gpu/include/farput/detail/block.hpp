@@ -14,6 +14,7 @@ FARPUT_DEVICE u32 thread_in_block() {
     return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
 }
 FARPUT_DEVICE void sync_block() { __syncthreads(); }
+FARPUT_DEVICE bool any_in_block(bool holds) { return __syncthreads_or(holds ? 1 : 0) != 0; }
 
 // Every thread of the block calls it, and gets the first thread's value.
 FARPUT_DEVICE u64 share_in_block(u64 value) {

@@ -17,13 +17,26 @@ using u64 = unsigned long long;
 
 namespace detail {
 
-constexpr u64 LAYOUT_VERSION = 1;
+constexpr u64 LAYOUT_VERSION = 2;
+constexpr u64 OLDEST_LAYOUT = 1;
 constexpr u64 FLAG_HOST_HEAP = 1;
 constexpr u64 FLAG_DEVICE_PEERS = 2;
 constexpr u64 FLAG_EAGER = 4;
 constexpr u64 FLAG_NO_STORE = 8;
+constexpr u64 FLAG_ORDERED = 16;
 constexpr u64 STAGING_BYTES = 32768;
 constexpr u64 AWAITED_PROXY = 1;
+constexpr u64 AWAITED_MEMBER = 2;
+constexpr u64 WAIT_RECORDS = 256;
+constexpr u64 NO_COMPARE = 0;
+constexpr u64 TEAMS = 64;
+constexpr u64 TEAM_BYTES = 1024;
+constexpr u64 RULE_SAME_CALL = 0;
+constexpr u64 RULE_TEAM_IN_STEP = 1;
+constexpr u64 RULE_NO_OVERLAP = 2;
+constexpr u64 RULE_INTEGERS = 3;
+constexpr u64 RULE_FEW_MEMBERS = 4;
+constexpr u64 RULE_OWN_TEAM = 5;
 constexpr u64 OP_STORE = 1;
 constexpr u64 OP_LOAD = 5;
 constexpr u64 OP_PUT = 9;
@@ -54,6 +67,7 @@ constexpr u64 STATUS_UNSUPPORTED = 8;
 constexpr u64 STATUS_STOPPED = 9;
 constexpr u64 STATUS_TIMEOUT = 10;
 constexpr u64 STATUS_WRONG_VERSION = 11;
+constexpr u64 STATUS_BAD_CALL = 12;
 constexpr u64 ATOMIC_FETCH = 0;
 constexpr u64 ATOMIC_SWAP = 1;
 constexpr u64 ATOMIC_COMPARE_SWAP = 2;
@@ -86,7 +100,10 @@ struct Handle {
     u64 ring_states;
     u64 locks;
     u64 state;
-    u64 spare[10];
+    u64 newest;
+    u64 teams;
+    u64 only_ring;
+    u64 spare[7];
 };
 static_assert(sizeof(Handle) == 256);
 FARPUT_FIELD_AT(Handle, version, 0);
@@ -111,7 +128,46 @@ FARPUT_FIELD_AT(Handle, staging, 144);
 FARPUT_FIELD_AT(Handle, ring_states, 152);
 FARPUT_FIELD_AT(Handle, locks, 160);
 FARPUT_FIELD_AT(Handle, state, 168);
-FARPUT_FIELD_AT(Handle, spare, 176);
+FARPUT_FIELD_AT(Handle, newest, 176);
+FARPUT_FIELD_AT(Handle, teams, 184);
+FARPUT_FIELD_AT(Handle, only_ring, 192);
+FARPUT_FIELD_AT(Handle, spare, 200);
+
+struct Members {
+    u64 start;
+    u64 stride;
+    u64 size;
+    u64 rank;
+    u64 slot;
+    u64 serial;
+};
+static_assert(sizeof(Members) == 48);
+FARPUT_FIELD_AT(Members, start, 0);
+FARPUT_FIELD_AT(Members, stride, 8);
+FARPUT_FIELD_AT(Members, size, 16);
+FARPUT_FIELD_AT(Members, rank, 24);
+FARPUT_FIELD_AT(Members, slot, 32);
+FARPUT_FIELD_AT(Members, serial, 40);
+
+struct WaitRecord {
+    u64 stamp;
+    u64 who;
+    u64 awaited;
+    u64 compare;
+    u64 value;
+    u64 seen;
+    u64 waited_ns;
+    u64 status;
+};
+static_assert(sizeof(WaitRecord) == 64);
+FARPUT_FIELD_AT(WaitRecord, stamp, 0);
+FARPUT_FIELD_AT(WaitRecord, who, 8);
+FARPUT_FIELD_AT(WaitRecord, awaited, 16);
+FARPUT_FIELD_AT(WaitRecord, compare, 24);
+FARPUT_FIELD_AT(WaitRecord, value, 32);
+FARPUT_FIELD_AT(WaitRecord, seen, 40);
+FARPUT_FIELD_AT(WaitRecord, waited_ns, 48);
+FARPUT_FIELD_AT(WaitRecord, status, 56);
 
 struct Report {
     u64 header_version;
@@ -132,12 +188,16 @@ struct ContextState {
     u64 stopped;
     u64 failures;
     u64 acknowledged;
+    u64 padding[12];
+    u64 recording[512];
 };
-static_assert(sizeof(ContextState) == 32);
+static_assert(sizeof(ContextState) == 4224);
 FARPUT_FIELD_AT(ContextState, stopping, 0);
 FARPUT_FIELD_AT(ContextState, stopped, 8);
 FARPUT_FIELD_AT(ContextState, failures, 16);
 FARPUT_FIELD_AT(ContextState, acknowledged, 24);
+FARPUT_FIELD_AT(ContextState, padding, 32);
+FARPUT_FIELD_AT(ContextState, recording, 128);
 
 struct RingState {
     u64 write_index;

@@ -1,4 +1,4 @@
-// Fence and quiet over all of a context's rings.
+// Fence and quiet over a context's rings.
 #pragma once
 
 #include "ring.hpp"
@@ -9,17 +9,24 @@ FARPUT_DEVICE bool has(const Handle& handle, u64 flag) { return (handle.flags & 
 
 // Orders the caller's plain stores before what it does next, for the proxy and for peers.
 FARPUT_DEVICE void release_plain_stores(const Handle& handle) {
-    if (!has(handle, FLAG_NO_STORE) || has(handle, FLAG_DEVICE_PEERS)) {
+    if (!has(handle, FLAG_NO_STORE) || !has(handle, FLAG_HOST_HEAP)) {
         fence_system();
     }
 }
 
+// Whether the context has stopped, as far as this thread has reason to know. It is cheap enough to
+// ask before each direct store, so that no flag follows data that was refused.
+FARPUT_DEVICE Status refusal(const Handle& handle) {
+    return status_of(load_cached(&at<ContextState>(handle.state)->stopped));
+}
+
+constexpr u64 NEWS_PERIOD_NS = 50000000;
+
 // A quiet that found its rings complete has heard nothing from the proxy, yet direct stores may
 // have gone to a dead peer. So one of them fetches the news now and then.
 FARPUT_OUTLINED Status recent_news(Monitor monitor) {
-    constexpr u64 PERIOD_NS = 50000000;
     const u64 now = now_ns();
-    if (now - load_device(&monitor.ring->news_ns) >= PERIOD_NS &&
+    if (now - load_device(&monitor.ring->news_ns) >= NEWS_PERIOD_NS &&
         try_to_poll(&monitor.ring->polling_news)) {
         store_device(&monitor.ring->news_ns, now);
         fetch_news(monitor);
@@ -33,9 +40,9 @@ FARPUT_OUTLINED Status recent_news(Monitor monitor) {
 FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
     const bool eager = has(handle, FLAG_EAGER);
     // Over a network the proxy flushes only when asked. All rings are asked before any is awaited.
-    for (u32 index = 0; !eager && index < handle.rings; ++index) {
+    for (u32 index = Ring::first(handle); !eager && index < Ring::end(handle); ++index) {
         const Ring ring(handle, index);
-        if (!ring.has_completed(load_device(&ring.state()->write_index))) {
+        if (!ring.is_complete()) {
             const Result<u64> end = ring.post({{OP_QUIET, 0, 0, 0}});
             if (!end.ok()) {
                 return end.status;
@@ -46,7 +53,7 @@ FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
     const Status known = stopped(monitor_of(handle));
     Status outcome = Status::Ok;
     bool heard = false;
-    for (u32 index = 0; index < handle.rings; ++index) {
+    for (u32 index = Ring::first(handle); index < Ring::end(handle); ++index) {
         const Ring ring(handle, index);
         const u64 end = load_device(eager ? &ring.state()->write_index : &ring.state()->asked);
         const u64 polling = load_device(&ring.state()->polling_completed);
@@ -66,36 +73,101 @@ FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
 }
 
 FARPUT_DEVICE Status quiet(const Handle& handle) {
+    if (!has(handle, FLAG_DEVICE_PEERS)) {
+        release_plain_stores(handle);
+        return complete_rings(handle, false);
+    }
+    // No data is in a ring, so there is only bad news to look for. The loads overlap the fence.
+    const Monitor monitor = Ring::of_this_block(handle).monitor();
+    const u64 trouble =
+        load_device(&monitor.state->stopped) | load_device(&monitor.state->failures);
+    const u64 reserved = load_device(&monitor.ring->write_index);
+    const u64 completed = load_device(&monitor.ring->completed) >> 1;
+    const u64 news_ns = load_device(&monitor_of(handle).ring->news_ns);
+    const u64 now = now_ns();
     release_plain_stores(handle);
-    return complete_rings(handle, false);
+    const bool calm = trouble == 0 && completed >= reserved && now - news_ns < NEWS_PERIOD_NS;
+    return calm ? Status::Ok : complete_rings(handle, true);
 }
 
-FARPUT_DEVICE Status fence(const Handle& handle) {
-    // Markers in several rings would have to wait for each other, and could deadlock.
-    if (handle.rings > 1 && !has(handle, FLAG_DEVICE_PEERS)) {
-        return quiet(handle);
+// Sends a quiet for one PE through one ring. Its status says whether that PE can be reached.
+FARPUT_DEVICE Status ask_after(const Ring& ring, u64 pe) {
+    return ring
+        .request([&](Claim claim) {
+            return ring.ask(claim, {{OP_QUIET, pe, claim.token, 1}});
+        })
+        .status;
+}
+
+// Neither another PE's slowness nor its failure shows in it.
+FARPUT_DEVICE Status quiet(const Handle& handle, u64 pe) {
+    const Ring own = Ring::of_this_block(handle);
+    if (!Wire::QUIETS_ONE_PE || has(handle, FLAG_DEVICE_PEERS)) {
+        const Status status = quiet(handle);
+        return status == Status::PeerFailed ? ask_after(own, pe) : status;
     }
     release_plain_stores(handle);
-    if (has(handle, FLAG_DEVICE_PEERS)) {
-        return stopped(monitor_of(handle));
+    Status status = Status::Ok;
+    for (u32 index = Ring::first(handle); index < Ring::end(handle) && status == Status::Ok;
+         ++index) {
+        const Ring ring(handle, index);
+        if (ring.state() == own.state() || !ring.is_complete()) {
+            status = ask_after(ring, pe);
+        }
     }
-    const Ring ring(handle, 0);
+    return status;
+}
+
+// A fence of a context that has one ring, or that needs none. `marker` says for which PEs.
+FARPUT_DEVICE Status fence_by(const Handle& handle, const Cell& marker) {
+    if (has(handle, FLAG_DEVICE_PEERS)) {
+        const Status known = stopped(monitor_of(handle));
+        release_plain_stores(handle);
+        return known;
+    }
+    release_plain_stores(handle);
+    const Ring ring(handle, Ring::first(handle));
     // An eager proxy does commands in order, so only direct stores need to know of the fence.
     const Result<u64> end = has(handle, FLAG_EAGER)
                                 ? Result<u64>{load_device(&ring.state()->write_index), Status::Ok}
-                                : ring.post({{OP_FENCE, 0, 0, 0}});
+                                : ring.post({marker});
     if (end.ok()) {
         raise_device(&ring.state()->fenced, end.value);
     }
     return end.ok() ? stopped(ring.monitor()) : end.status;
 }
 
-// Holds a direct store back until the commands before the last fence are complete.
+FARPUT_DEVICE Status fence(const Handle& handle) {
+    // Markers in several rings would have to wait for each other, and could deadlock.
+    const bool several = Ring::end(handle) - Ring::first(handle) > 1;
+    return several && !has(handle, FLAG_DEVICE_PEERS) ? quiet(handle)
+                                                      : fence_by(handle, {OP_FENCE, 0, 0, 0});
+}
+
+// On a channel, puts the signal or atomic that comes next behind all that has gone to `pe`.
+FARPUT_DEVICE Status keep_order(const Handle& handle, u64 pe) {
+    if (!has(handle, FLAG_ORDERED)) {
+        return Status::Ok;
+    }
+    if (has(handle, FLAG_EAGER)) {
+        // It will go through the channel's ring, which an eager proxy does in order.
+        release_plain_stores(handle);
+        return Status::Ok;
+    }
+    return fence_by(handle, {OP_FENCE, pe, 0, 1});
+}
+
+// Whether the commands before the last fence are complete, so that a direct store may follow.
+FARPUT_DEVICE bool is_past_fence(const Handle& handle) {
+    const RingState* state = Ring(handle, Ring::first(handle)).state();
+    const u64 fenced = load_device(&state->fenced);
+    return acquire_device(&state->completed) >> 1 >= fenced;
+}
+
+// Holds a direct store back until then.
 FARPUT_DEVICE Status honour_fence(const Handle& handle) {
-    const Ring ring(handle, 0);
-    const Status known = stopped(ring.monitor());
-    const u64 fenced = load_device(&ring.state()->fenced);
-    if (acquire_device(&ring.state()->completed) >> 1 >= fenced) {
+    const Status known = stopped(monitor_of(handle));
+    if (is_past_fence(handle)) {
         return known;
     }
     const Status status = complete_rings(handle, true);

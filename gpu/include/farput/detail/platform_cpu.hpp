@@ -2,7 +2,9 @@
 // platform_cuda.hpp says what each function is for.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstring>
 #include <thread>
 #include <type_traits>
@@ -11,10 +13,13 @@
 
 #define FARPUT_DEVICE inline
 #define FARPUT_OUTLINED inline
+#define FARPUT_ROLLED
 
 namespace farput::detail {
 
 inline u64 load_device(const u64* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+inline u64 load_cached(const u64* word) { return load_device(word); }
+inline u64 load_constant(const u64* word) { return *word; }
 inline u64 acquire_device(const u64* word) { return load_device(word); }
 inline void store_device(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
 inline u64 add_device(u64* word, u64 value) {
@@ -36,12 +41,6 @@ template <class Word, class Change> Word update(Word* word, Change change) {
 inline void raise_device(u64* word, u64 value) {
     update(word, [=](u64 old) { return old < value ? value : old; });
 }
-
-template <unsigned Bytes>
-using Unsigned = std::conditional_t<
-    Bytes == 8, u64,
-    std::conditional_t<Bytes == 4, u32,
-                       std::conditional_t<Bytes == 2, unsigned short, unsigned char>>>;
 
 template <unsigned Bytes> u64 acquire_host(const void* address) {
     return __atomic_load_n(static_cast<const Unsigned<Bytes>*>(address), __ATOMIC_ACQUIRE);
@@ -94,6 +93,25 @@ template <u64 Op, class Word> Word atomic_direct(Word* word, Word operand, Word 
     });
 }
 
+inline float half_to_float(unsigned short bits) {
+    const int exponent = bits >> 10 & 31;
+    const int mantissa = (bits & 1023) + (exponent == 0 ? 0 : 1024);
+    const float finite = std::ldexp(static_cast<float>(mantissa), std::max(exponent, 1) - 25);
+    const float size = exponent < 31 ? finite : mantissa == 1024 ? INFINITY : NAN;
+    return (bits & 0x8000) == 0 ? size : -size;
+}
+
+inline unsigned short float_to_half(float value) {
+    if (std::isnan(value)) {
+        return 0x7fff;
+    }
+    // What is larger rounds to this, which has the bits of infinity.
+    const float size = std::min(std::fabs(value), 65536.0F);
+    const int exponent = std::max(std::ilogb(size), -14);
+    const long bits = ((exponent + 14L) << 10) + std::lrint(std::ldexp(size, 10 - exponent));
+    return static_cast<unsigned short>(bits | (std::signbit(value) ? 0x8000 : 0));
+}
+
 inline u64 now_ns() {
     const std::chrono::nanoseconds time = std::chrono::steady_clock::now().time_since_epoch();
     return static_cast<u64>(time.count());
@@ -105,15 +123,17 @@ inline void linger(u32 /*cycles*/) {}
 // The proxy may need this very core.
 inline void between_polls(u32 /*polls*/) { std::this_thread::yield(); }
 
-inline u32 block_number() {
+// Threads are numbered as they come, unless they set this.
+inline u32& block_number() {
     static u64 threads = 0;
-    thread_local const u32 number = static_cast<u32>(add_device(&threads, 1));
+    thread_local u32 number = static_cast<u32>(add_device(&threads, 1));
     return number;
 }
 
 inline u32 block_size() { return 1; }
 inline u32 thread_in_block() { return 0; }
 inline void sync_block() {}
+inline bool any_in_block(bool holds) { return holds; }
 inline u64 share_in_block(u64 value) { return value; }
 
 // A test may have CPU threads take the paths of lanes in lockstep.
@@ -131,6 +151,7 @@ struct Lanes {
     u32 rank() const { return 0; }
     u32 size() const { return 1; }
     void sync() const {}
+    bool vote(bool holds) const { return holds; }
     u64 share(u64 value) const { return value; }
 };
 

@@ -10,6 +10,8 @@
 // For waits and errors. Inlining them at every call would multiply a kernel's size and compile
 // time.
 #define FARPUT_OUTLINED inline __device__ __noinline__
+// For a loop that would only take more registers if it were unrolled.
+#define FARPUT_ROLLED _Pragma("unroll 1")
 
 #include "block.hpp"
 
@@ -20,6 +22,17 @@ FARPUT_DEVICE u64 load_device(const u64* word) {
     asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
 }
+
+// A load that may come from this multiprocessor's cache. It sees what this block has stored, and
+// what other threads stored before they synchronised with this one.
+FARPUT_DEVICE u64 load_cached(const u64* word) {
+    u64 value;
+    asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+// A load of what no kernel changes.
+FARPUT_DEVICE u64 load_constant(const u64* word) { return __ldg(word); }
 
 FARPUT_DEVICE u64 acquire_device(const u64* word) {
     u64 value;
@@ -117,6 +130,18 @@ FARPUT_DEVICE Word atomic_direct(Word* word, Word operand, Word comparand) {
 
 FARPUT_DEVICE void copy_bits(void* to, const void* from, u64 bytes) { memcpy(to, from, bytes); }
 
+FARPUT_DEVICE float half_to_float(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+FARPUT_DEVICE unsigned short float_to_half(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
 FARPUT_DEVICE u64 now_ns() {
     u64 time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -173,6 +198,9 @@ struct Lanes {
 
     FARPUT_DEVICE u32 size() const { return __popc(mask); }
     FARPUT_DEVICE void sync() const { __syncwarp(mask); }
+
+    // Whether it holds for any of them.
+    FARPUT_DEVICE bool vote(bool holds) const { return __any_sync(mask, holds ? 1 : 0) != 0; }
 
     // The value of the lane with rank 0.
     FARPUT_DEVICE u64 share(u64 value) const {

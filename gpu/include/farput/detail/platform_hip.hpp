@@ -11,6 +11,7 @@
 
 #define FARPUT_DEVICE __device__ __forceinline__
 #define FARPUT_OUTLINED inline __device__ __attribute__((noinline))
+#define FARPUT_ROLLED _Pragma("nounroll")
 
 // The rate of `wall_clock64`. Only deadlines depend on it.
 #ifndef FARPUT_WALL_CLOCK_MHZ
@@ -31,6 +32,10 @@ constexpr int SYSTEM_SCOPE = __HIP_MEMORY_SCOPE_SYSTEM;
 FARPUT_DEVICE u64 load_device(const u64* word) {
     return __hip_atomic_load(word, __ATOMIC_RELAXED, DEVICE_SCOPE);
 }
+FARPUT_DEVICE u64 load_cached(const u64* word) {
+    return __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+FARPUT_DEVICE u64 load_constant(const u64* word) { return *word; }
 FARPUT_DEVICE u64 acquire_device(const u64* word) {
     return __hip_atomic_load(word, __ATOMIC_ACQUIRE, DEVICE_SCOPE);
 }
@@ -47,26 +52,13 @@ FARPUT_DEVICE void raise_device(u64* word, u64 value) {
     __hip_atomic_fetch_max(word, value, __ATOMIC_RELAXED, DEVICE_SCOPE);
 }
 
-// A zero of the unsigned type with this many bytes.
-template <unsigned Bytes> FARPUT_DEVICE auto sized() {
-    if constexpr (Bytes == 8) {
-        return u64{};
-    } else if constexpr (Bytes == 4) {
-        return u32{};
-    } else if constexpr (Bytes == 2) {
-        return static_cast<unsigned short>(0);
-    } else {
-        return static_cast<unsigned char>(0);
-    }
-}
-
 template <unsigned Bytes> FARPUT_DEVICE u64 acquire_host(const void* address) {
-    using Word = decltype(sized<Bytes>());
+    using Word = Unsigned<Bytes>;
     return __hip_atomic_load(static_cast<const Word*>(address), __ATOMIC_ACQUIRE, SYSTEM_SCOPE);
 }
 
 template <unsigned Bytes> FARPUT_DEVICE void store_host(void* address, u64 value) {
-    using Word = decltype(sized<Bytes>());
+    using Word = Unsigned<Bytes>;
     __hip_atomic_store(static_cast<Word*>(address), static_cast<Word>(value), __ATOMIC_RELAXED,
                        SYSTEM_SCOPE);
 }
@@ -136,6 +128,14 @@ FARPUT_DEVICE Word atomic_direct(Word* word, Word operand, Word comparand) {
     }
 }
 
+FARPUT_DEVICE float half_to_float(unsigned short bits) {
+    return static_cast<float>(__builtin_bit_cast(_Float16, bits));
+}
+
+FARPUT_DEVICE unsigned short float_to_half(float value) {
+    return __builtin_bit_cast(unsigned short, static_cast<_Float16>(value));
+}
+
 FARPUT_DEVICE u64 now_ns() {
     return static_cast<u64>(wall_clock64()) * 1000 / FARPUT_WALL_CLOCK_MHZ;
 }
@@ -192,6 +192,8 @@ struct Lanes {
         __builtin_amdgcn_wave_barrier();
         __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
     }
+
+    FARPUT_DEVICE bool vote(bool holds) const { return (__ballot(holds) & mask) != 0; }
 
     FARPUT_DEVICE u64 share(u64 value) const { return __shfl(value, __builtin_ctzll(mask)); }
 };

@@ -15,7 +15,18 @@ class Ring {
 
     // A block keeps to one ring, so its commands stay in order.
     static FARPUT_DEVICE Ring of_this_block(const Handle& handle) {
-        return {handle, handle.rings <= 1 ? 0 : block_number() % static_cast<u32>(handle.rings)};
+        if (handle.rings <= 1 || handle.only_ring != 0) {
+            return {handle, first(handle)};
+        }
+        return {handle, block_number() % static_cast<u32>(handle.rings)};
+    }
+
+    // The rings that a context's commands may be in are those from `first` up to `end`.
+    static FARPUT_DEVICE u32 first(const Handle& handle) {
+        return handle.only_ring == 0 ? 0 : static_cast<u32>(handle.only_ring - 1);
+    }
+    static FARPUT_DEVICE u32 end(const Handle& handle) {
+        return static_cast<u32>(handle.only_ring == 0 ? handle.rings : handle.only_ring);
     }
 
     FARPUT_DEVICE RingState* state() const { return at<RingState>(handle_.ring_states) + index_; }
@@ -99,6 +110,11 @@ class Ring {
     // Whether all below `end` is known to be complete, without a trip across the bus.
     FARPUT_DEVICE bool has_completed(u64 end) const {
         return load_device(&state()->completed) >> 1 >= end;
+    }
+
+    // The same for all that has been reserved.
+    FARPUT_DEVICE bool is_complete() const {
+        return has_completed(load_device(&state()->write_index));
     }
 
   private:

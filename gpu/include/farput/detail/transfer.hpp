@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../group.hpp"
+#include "copy.hpp"
 #include "order.hpp"
 
 namespace farput::detail {
@@ -17,7 +18,7 @@ struct Target {
 
     // Its address, if this GPU may load and store it.
     FARPUT_DEVICE char* direct(const Handle& handle) const {
-        const u64 heap = at<const u64>(handle.peers)[pe];
+        const u64 heap = load_constant(at<const u64>(handle.peers) + pe);
         return heap == 0 ? nullptr : at<char>(heap + within);
     }
 };
@@ -51,22 +52,24 @@ template <unsigned Bytes> constexpr u64 LOG2 = Bytes == 8 ? 3 : Bytes / 2;
 
 template <unsigned Bytes>
 FARPUT_DEVICE Status store(const Handle& handle, const Target& to, u64 value) {
-    if (has(handle, FLAG_DEVICE_PEERS)) {
-        const Status status = stopped(monitor_of(handle));
-        if (status == Status::Ok) {
-            store_host<Bytes>(to.direct(handle), value);
+    // A scalar reaches a host heap sooner through the ring, where its warp's are one burst.
+    if (!has(handle, FLAG_HOST_HEAP)) {
+        const Status status = refusal(handle);
+        char* mapped = to.direct(handle);
+        if (has(handle, FLAG_DEVICE_PEERS) || (mapped != nullptr && is_past_fence(handle))) {
+            if (status == Status::Ok) {
+                store_host<Bytes>(mapped, value);
+            }
+            return status;
         }
-        return status;
     }
     return Ring::of_this_block(handle)
         .post({{OP_STORE + LOG2<Bytes>, to.pe, to.offset(handle), value}})
         .status;
 }
 
-template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, const Target& from) {
-    if (has(handle, FLAG_DEVICE_PEERS)) {
-        return {acquire_host<Bytes>(from.direct(handle)), Status::Ok};
-    }
+template <unsigned Bytes>
+FARPUT_DEVICE Result<u64> load_by_proxy(const Handle& handle, const Target& from) {
     const Ring ring = Ring::of_this_block(handle);
     return ring.request([&](Claim claim) {
         return ring.ask(claim,
@@ -74,13 +77,19 @@ template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, c
     });
 }
 
-// On a host heap every atomic goes to the proxy: over PCIe, the GPU's and the CPU's atomics on one
-// word lose updates.
+template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, const Target& from) {
+    const char* mapped = has(handle, FLAG_HOST_HEAP) ? nullptr : from.direct(handle);
+    return mapped != nullptr ? Result<u64>{acquire_host<Bytes>(mapped), Status::Ok}
+                             : load_by_proxy<Bytes>(handle, from);
+}
+
+// Unless GPUs have mapped every heap, all atomics go to the proxy: the GPU's atomics on a word lose
+// the updates of a CPU or a NIC.
 template <u64 Op, bool Fetches, class Word>
 FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word operand,
                                  Word comparand) {
     if (has(handle, FLAG_DEVICE_PEERS)) {
-        const Status status = stopped(monitor_of(handle));
+        const Status status = refusal(handle);
         auto* word = reinterpret_cast<Word*>(on.direct(handle));
         return {status == Status::Ok ? atomic_direct<Op>(word, operand, comparand) : 0, status};
     }
@@ -94,6 +103,11 @@ FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word op
     } else {
         return ring.post({{OP_ATOMIC + kind, on.pe, on.offset(handle), operand}});
     }
+}
+
+FARPUT_DEVICE Status signal(const Handle& handle, const Target& variable, bool adds, u64 value) {
+    return adds ? atomic<ATOMIC_ADD, false, u64>(handle, variable, value, 0).status
+                : store<8>(handle, variable, value);
 }
 
 // What follows a put. `opcode` is `OP_PUT` if nothing does.
@@ -120,12 +134,6 @@ FARPUT_DEVICE Status send(const Handle& handle, const Ring& ring, const Target& 
         .status;
 }
 
-// Runs `step` on the group's first thread once all have arrived, and gives all its status.
-template <class Group, class Step> FARPUT_DEVICE Status lead(Group group, Step step) {
-    group.sync();
-    return status_of(group.share(group.rank() == 0 ? static_cast<u64>(step()) : 0));
-}
-
 // The local side is in this PE's host heap, so the proxy moves the data.
 template <bool Blocks, class Group>
 FARPUT_DEVICE Status by_proxy(const Handle& handle, Group group, const Target& remote, u64 local,
@@ -149,22 +157,53 @@ FARPUT_DEVICE Status directly(const Handle& handle, Group group, char* remote, c
         group.sync();
         return Status::Ok;
     }
-    const Status ready = lead(group, [&] { return honour_fence(handle); });
-    if (ready != Status::Ok) {
+    if (has(handle, FLAG_DEVICE_PEERS)) {
+        // Nothing is in a ring, and every fence or quiet covers direct stores.
+        if (group.any(refusal(handle) != Status::Ok)) {
+            return stopped(monitor_of(handle));
+        }
+    } else if (const Status ready = lead(group, [&] { return honour_fence(handle); });
+               ready != Status::Ok) {
         return ready;
     }
     copy<false>(group, remote, local, bytes);
+    if (signal.opcode == OP_PUT && !has(handle, FLAG_HOST_HEAP)) {
+        group.sync();
+        return Status::Ok;
+    }
     return lead(group, [&] {
         // Completes the group's stores, for the peer, before any signal or later command.
         fence_system();
-        if (signal.opcode == OP_PUT_SIGNAL_SET) {
-            return store<8>(handle, signal.variable, signal.value);
-        }
         return signal.opcode == OP_PUT
                    ? Status::Ok
-                   : atomic<ATOMIC_ADD, false, u64>(handle, signal.variable, signal.value, 0)
-                         .status;
+                   : detail::signal(handle, signal.variable, signal.opcode == OP_PUT_SIGNAL_ADD,
+                                    signal.value);
     });
+}
+
+// Takes one pinned buffer for the whole group.
+template <class Group>
+FARPUT_DEVICE Result<Claim> claim_staging(const Handle& handle, Group group, const Ring& ring) {
+    Result<Claim> slot{};
+    const Status status = lead(group, [&] {
+        return (slot = ring.claim(handle.reply_slots, handle.staging_slots)).status;
+    });
+    return {{group.share(slot.value.token)}, status};
+}
+
+// Gives it back, once the group has synchronised. `status` is that of the last command to use it.
+template <class Group>
+FARPUT_DEVICE void release_staging(Group group, const Ring& ring, Claim slot, Status status,
+                                   bool was_read) {
+    // Without a reply the proxy may yet use the buffer, so nobody else gets it.
+    if (group.rank() == 0 &&
+        (status == Status::Ok || status == Status::PeerFailed || status == Status::PeerFinished)) {
+        if (was_read) {
+            // Orders the group's reads of the buffer before its next user's writes.
+            fence_system();
+        }
+        ring.release(slot);
+    }
 }
 
 // Neither can reach both sides, so the group copies through pinned buffers. The proxy never calls
@@ -177,14 +216,11 @@ FARPUT_DEVICE Status staged(const Handle& handle, Group group, Target remote, ch
     Status status = Status::Ok;
     do {
         const u64 piece = bytes < STAGING_BYTES ? bytes : STAGING_BYTES;
-        Result<Claim> slot{};
-        status = lead(group, [&] {
-            return (slot = ring.claim(handle.reply_slots, handle.staging_slots)).status;
-        });
-        if (status != Status::Ok) {
-            break;
+        const Result<Claim> slot = claim_staging(handle, group, ring);
+        if (!slot.ok()) {
+            return slot.status;
         }
-        const u64 buffer = group.share(ring.staging(slot.value));
+        const u64 buffer = ring.staging(slot.value);
         if (!gets) {
             copy<false>(group, at<char>(buffer), local, piece);
         }
@@ -195,15 +231,7 @@ FARPUT_DEVICE Status staged(const Handle& handle, Group group, Target remote, ch
             copy<true>(group, local, at<char>(buffer), piece);
         }
         group.sync();
-        // Without a reply the proxy may yet use the buffer, so nobody else gets it.
-        if (group.rank() == 0 && (status == Status::Ok || status == Status::PeerFailed ||
-                                  status == Status::PeerFinished)) {
-            if (gets) {
-                // Orders the group's reads of the buffer before its next user's writes.
-                fence_system();
-            }
-            ring.release(slot.value);
-        }
+        release_staging(group, ring, slot.value, status, gets);
         local += piece;
         remote.within += piece;
         bytes -= piece;
@@ -218,6 +246,14 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* sym
     const Target remote = locate(handle, symmetric, bytes, 1, pe);
     if (remote.status != Status::Ok || signal.variable.status != Status::Ok) {
         return remote.status != Status::Ok ? remote.status : signal.variable.status;
+    }
+    if (signal.opcode >= OP_PUT_SIGNAL_SET && has(handle, FLAG_ORDERED) &&
+        !has(handle, FLAG_DEVICE_PEERS)) {
+        // On the direct path, the fence before the signal does this.
+        const Status ordered = lead(group, [&] { return keep_order(handle, remote.pe); });
+        if (ordered != Status::Ok) {
+            return ordered;
+        }
     }
     const u64 address = reinterpret_cast<u64>(local);
     if (has(handle, FLAG_HOST_HEAP) && (bytes == 0 || in_heap(handle, local, bytes))) {

@@ -115,7 +115,7 @@ FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, u64 end, u64 complet
             completed = acquire_device(&monitor.ring->completed);
         }
         if (completed >> 1 < end) {
-            const Status status = watch.is_due(monitor) ? watch.look(monitor) : Status::Ok;
+            const Status status = watch.check(monitor);
             if (status != Status::Ok) {
                 return status == Status::Timeout ? note_timeout(monitor, AWAITED_PROXY) : status;
             }

@@ -27,25 +27,28 @@ FARPUT_DEVICE Monitor monitor_of(const Handle& handle, u64 ring = 0) {
             at<Report>(handle.report), at<RingStatus>(handle.statuses) + ring, handle.timeout_ns};
 }
 
-// The layout version, and above it the ring format that this kernel produces.
+// The ring format that this kernel produces, where a version has it.
 #ifdef FARPUT_REVERSE_OFFLOAD
-constexpr u64 HANDLE_VERSION = 1ULL << 32 | LAYOUT_VERSION;
+constexpr u64 FORMAT_TAG = 1ULL << 32;
 #else
-constexpr u64 HANDLE_VERSION = LAYOUT_VERSION;
+constexpr u64 FORMAT_TAG = 0;
 #endif
 
 // Of another version's handle, only the first two words and the report's first can be trusted.
 FARPUT_DEVICE bool has_other_version(const Handle& handle) {
-    if (handle.version != HANDLE_VERSION && handle.report != 0) {
-        store_host<8>(&at<Report>(handle.report)->header_version, HANDLE_VERSION);
+    const bool other =
+        handle.version != (FORMAT_TAG | OLDEST_LAYOUT) || handle.newest < LAYOUT_VERSION;
+    if (other && handle.report != 0) {
+        store_host<8>(&at<Report>(handle.report)->header_version, FORMAT_TAG | LAYOUT_VERSION);
     }
-    return handle.version != HANDLE_VERSION;
+    return other;
 }
 
 // Makes every thread's waits end. Returns whether this is the first time.
 FARPUT_DEVICE bool mark_stopped(Monitor monitor, Status cause) {
     const bool first = or_device(&monitor.state->stopping, 1) == 0;
-    if (first) {
+    // A later one must not go on before the first has stored its cause.
+    if (first || load_device(&monitor.state->stopped) == 0) {
         store_device(&monitor.state->stopped, static_cast<u64>(cause));
     }
     return first;
@@ -75,6 +78,58 @@ FARPUT_OUTLINED Status note_timeout(Monitor monitor, u64 awaited) {
 
 FARPUT_DEVICE Status stopped(Monitor monitor) {
     return status_of(load_device(&monitor.state->stopped));
+}
+
+// What a wait is for, as a `WaitRecord` has it.
+struct Subject {
+    u64 awaited = AWAITED_PROXY;
+    u64 compare = NO_COMPARE;
+    u64 value = 0;
+    u64 seen = 0;
+};
+
+// How long a wait lasts before the host can see it.
+constexpr u64 LONG_WAIT_NS = 10000000;
+
+FARPUT_DEVICE WaitRecord* wait_record(Report* report, u64 number) {
+    return reinterpret_cast<WaitRecord*>(report + 1) + number;
+}
+
+// Shows the host a wait that goes on, if `status` is `Ok`, or else one that has failed. Returns
+// false if another thread has this block's record. The first kind stays until `erase_wait`.
+FARPUT_OUTLINED bool record_wait(Monitor monitor, Subject subject, u64 waited_ns, Status status) {
+    const u64 number = block_number() % WAIT_RECORDS + (status == Status::Ok ? 0 : WAIT_RECORDS);
+    u64* lock = monitor.state->recording + number;
+    if (load_device(lock) != 0 || or_device(lock, 1) != 0) {
+        return false;
+    }
+    WaitRecord* record = wait_record(monitor.report, number);
+    store_host<8>(&record->stamp, 0);
+    // The fences order the fields between the two stamps, for the host.
+    fence_system();
+    store_host<8>(&record->who, static_cast<u64>(block_number()) << 32 | thread_in_block());
+    store_host<8>(&record->awaited, subject.awaited);
+    store_host<8>(&record->compare, subject.compare);
+    store_host<8>(&record->value, subject.value);
+    store_host<8>(&record->seen, subject.seen);
+    store_host<8>(&record->waited_ns, waited_ns);
+    store_host<8>(&record->status, static_cast<u64>(status));
+    fence_system();
+    store_host<8>(&record->stamp, now_ns());
+    if (status != Status::Ok) {
+        // Orders this thread's stamp before the next holder's, for the host.
+        fence_system();
+        store_device(lock, 0);
+    }
+    return true;
+}
+
+FARPUT_OUTLINED void erase_wait(Monitor monitor) {
+    const u64 number = block_number() % WAIT_RECORDS;
+    store_host<8>(&wait_record(monitor.report, number)->stamp, 0);
+    // Orders this thread's stamp before the next holder's, for the host.
+    fence_system();
+    store_device(monitor.state->recording + number, 0);
 }
 
 // Reads of one host address take turns, at a trip across the bus each, so a grid that polls one
@@ -123,13 +178,24 @@ class Watch {
             store_device(&monitor.ring->polling_news, 0);
         }
         const Status cause = stopped(monitor);
-        return cause == Status::Ok && last_ - start_ >= monitor.timeout_ns ? Status::Timeout
-                                                                           : cause;
+        return cause == Status::Ok && waited_ns() >= monitor.timeout_ns ? Status::Timeout : cause;
     }
 
-    // Both, for a wait that cannot be given up without stopping the context.
-    FARPUT_DEVICE Status insist(Monitor monitor) {
+    // Up to the last time that it was due.
+    FARPUT_DEVICE u64 waited_ns() const { return last_ - start_; }
+
+    // Both, for a wait on the proxy.
+    FARPUT_DEVICE Status check(Monitor monitor) {
         const Status cause = is_due(monitor) ? look(monitor) : Status::Ok;
+        if (cause != Status::Ok) {
+            record_wait(monitor, {}, waited_ns(), cause);
+        }
+        return cause;
+    }
+
+    // The same, for one that cannot be given up without stopping the context.
+    FARPUT_DEVICE Status insist(Monitor monitor) {
+        const Status cause = check(monitor);
         return cause == Status::Timeout ? stop(monitor, cause, 0, monitor.timeout_ns, 0) : cause;
     }
 

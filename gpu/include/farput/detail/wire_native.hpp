@@ -9,6 +9,9 @@ struct Wire {
     const Handle& handle;
     u64 ring;
 
+    // Whether a quiet that names a PE completes what went to it.
+    static constexpr bool QUIETS_ONE_PE = true;
+
     // How many units of the ring a command takes.
     template <u32 Count> static FARPUT_DEVICE u32 units(const Cell (&)[Count]) { return Count; }
 

@@ -54,6 +54,8 @@ struct Wire {
     const Handle& handle;
     u64 ring;
 
+    static constexpr bool QUIETS_ONE_PE = false;
+
     // A put with a signal is a put, a fence and an atomic.
     template <u32 Count> static FARPUT_DEVICE u32 units(const Cell (&cells)[Count]) {
         return Count == 3 && cells[0].opcode < OP_ATOMIC ? 3 : 1;

@@ -1,0 +1,395 @@
+// One PE's calls, but for collectives. Include `farput/device.hpp`.
+#pragma once
+
+#include "detail/await.hpp"
+
+namespace farput {
+
+// The version of the structures that this header shares with the host library.
+constexpr u64 LAYOUT_VERSION = detail::LAYOUT_VERSION;
+
+// One PE's handle, as the host's `Device::handle` gives it. All threads of any number of kernels
+// may use it at once.
+class Context {
+  public:
+    FARPUT_DEVICE int pe() const { return static_cast<int>(handle_.pe); }
+    FARPUT_DEVICE int size() const { return static_cast<int>(handle_.size); }
+
+    // The same context, with each wait limited to this many nanoseconds.
+    FARPUT_DEVICE Context within(u64 nanoseconds) const {
+        Context limited = *this;
+        limited.handle_.timeout_ns = nanoseconds;
+        return limited;
+    }
+
+    // The same context, with a fence and quiet that cover farput's own operations but not the
+    // kernel's plain stores. That saves a system-scope fence.
+    FARPUT_DEVICE Context no_store() const {
+        Context faster = *this;
+        faster.handle_.flags |= detail::FLAG_NO_STORE;
+        return faster;
+    }
+
+    // A context of its own: its fence and quiet cover only what went through a context with this
+    // `number`, which may be any. It keeps to one ring, so its fence never waits. The quiet of the
+    // kernel's first context covers all.
+    FARPUT_DEVICE Context context(u32 number) const {
+        Context own = *this;
+        own.handle_.only_ring =
+            handle_.rings <= 1 ? 1 : 1 + number % static_cast<u32>(handle_.rings);
+        own.handle_.flags &= ~detail::FLAG_ORDERED;
+        return own;
+    }
+
+    // The same, but each signal and atomic is delivered after all earlier puts and atomics of this
+    // `number` to its PE: this thread's, and those of threads that it has synchronised with.
+    FARPUT_DEVICE Context channel(u32 number) const {
+        Context ordered = context(number);
+        ordered.handle_.flags |= detail::FLAG_ORDERED;
+        return ordered;
+    }
+
+    // Where this GPU can load and store `pe`'s part of a symmetric object, or null if it cannot.
+    // Fence, quiet and a channel's signals cover such stores. Use no atomic through it.
+    template <class T> FARPUT_DEVICE T* ptr(T* address, int pe) const {
+        if (detail::has_other_version(handle_) || static_cast<u32>(pe) >= handle_.size ||
+            !detail::in_heap(handle_, address, 1)) {
+            return nullptr;
+        }
+        const detail::Target target{static_cast<u32>(pe),
+                                    reinterpret_cast<u64>(address) - handle_.heap, Status::Ok};
+        return pe == this->pe() ? address : reinterpret_cast<T*>(target.direct(handle_));
+    }
+
+    // Writes one value of 1, 2, 4 or 8 bytes, all at once. It may not have arrived on return.
+    template <class T> FARPUT_DEVICE Status p(T* to, detail::Same<T> value, int pe) const {
+        const detail::Target target = scalar(to, pe);
+        return target.status != Status::Ok
+                   ? target.status
+                   : detail::store<sizeof(T)>(handle_, target, detail::to_word(value));
+    }
+
+    // Reads one value.
+    template <class T> FARPUT_DEVICE Result<T> g(const T* from, int pe) const {
+        const detail::Target target = scalar(from, pe);
+        return target.status != Status::Ok
+                   ? Result<T>{{}, target.status}
+                   : detail::from_word<T>(detail::load<sizeof(T)>(handle_, target));
+    }
+
+    // Copies bytes to `pe`. `from` is any memory that the group can read, and may be reused on
+    // return. `group` is `Thread{}`, `Warp{}` or `Block{}`: all its threads make the same call.
+    template <class Group = Thread>
+    FARPUT_DEVICE Status put(void* to, const void* from, u64 bytes, int pe,
+                             Group group = {}) const {
+        return detail::transfer<true>(handle_, group, to, from, bytes, pe, {detail::OP_PUT, {}, 0});
+    }
+
+    // The same, but `from` must be left alone until a quiet.
+    template <class Group = Thread>
+    FARPUT_DEVICE Status put_nbi(void* to, const void* from, u64 bytes, int pe,
+                                 Group group = {}) const {
+        return detail::transfer<false>(handle_, group, to, from, bytes, pe,
+                                       {detail::OP_PUT, {}, 0});
+    }
+
+    // Copies bytes from `pe` into any memory that the group can write.
+    template <class Group = Thread>
+    FARPUT_DEVICE Status get(void* into, const void* from, u64 bytes, int pe,
+                             Group group = {}) const {
+        return detail::transfer<true>(handle_, group, from, into, bytes, pe,
+                                      {detail::OP_GET, {}, 0});
+    }
+
+    // The same, but `into` is valid only after a quiet.
+    template <class Group = Thread>
+    FARPUT_DEVICE Status get_nbi(void* into, const void* from, u64 bytes, int pe,
+                                 Group group = {}) const {
+        return detail::transfer<false>(handle_, group, from, into, bytes, pe,
+                                       {detail::OP_GET, {}, 0});
+    }
+
+    // A put, and then an update of the 8-byte `signal` on the same PE. Whoever sees the update
+    // sees the data.
+    template <class S, class Group = Thread>
+    FARPUT_DEVICE Status put_signal(void* to, const void* from, u64 bytes, S* signal, SignalOp op,
+                                    u64 value, int pe, Group group = {}) const {
+        return detail::transfer<true>(handle_, group, to, from, bytes, pe,
+                                      signal_on(signal, op, value, pe));
+    }
+
+    // The same, but `from` must be left alone until a quiet.
+    template <class S, class Group = Thread>
+    FARPUT_DEVICE Status put_signal_nbi(void* to, const void* from, u64 bytes, S* signal,
+                                        SignalOp op, u64 value, int pe, Group group = {}) const {
+        return detail::transfer<false>(handle_, group, to, from, bytes, pe,
+                                       signal_on(signal, op, value, pe));
+    }
+
+    // The update alone. Only on a channel, or after a fence, does it follow earlier puts.
+    template <class S>
+    FARPUT_DEVICE Status signal(S* signal, SignalOp op, u64 value, int pe) const {
+        const detail::Target variable = signal_on(signal, op, value, pe).variable;
+        const Status status = in_order(variable);
+        return status == Status::Ok ? detail::signal(handle_, variable, op == SignalOp::Add, value)
+                                    : status;
+    }
+
+    // Copies `count` elements that lie `to_stride` and `from_stride` elements apart. Otherwise they
+    // are as `put` and `get`.
+    template <class T, class Group = Thread>
+    FARPUT_DEVICE Status iput(T* to, const T* from, u64 to_stride, u64 from_stride, u64 count,
+                              int pe, Group group = {}) const {
+        return detail::strided<false, T>(handle_, group, to, to_stride, from, from_stride, count,
+                                         pe);
+    }
+    template <class T, class Group = Thread>
+    FARPUT_DEVICE Status iget(T* into, const T* from, u64 into_stride, u64 from_stride, u64 count,
+                              int pe, Group group = {}) const {
+        return detail::strided<true, T>(handle_, group, from, from_stride, into, into_stride, count,
+                                        pe);
+    }
+
+    // Atomics on 4 or 8 bytes that may finish as late as the next quiet.
+    template <class T> FARPUT_DEVICE Status atomic_set(T* on, detail::Same<T> value, int pe) const {
+        return atomic<detail::ATOMIC_SWAP, false>(on, value, pe).status;
+    }
+    template <class T> FARPUT_DEVICE Status atomic_add(T* on, detail::Same<T> value, int pe) const {
+        return atomic<ADD<T>, false>(on, value, pe).status;
+    }
+    template <class T> FARPUT_DEVICE Status atomic_inc(T* on, int pe) const {
+        return atomic_add(on, 1, pe);
+    }
+    template <class T> FARPUT_DEVICE Status atomic_and(T* on, detail::Same<T> value, int pe) const {
+        return atomic<detail::ATOMIC_AND, false>(on, value, pe).status;
+    }
+    template <class T> FARPUT_DEVICE Status atomic_or(T* on, detail::Same<T> value, int pe) const {
+        return atomic<detail::ATOMIC_OR, false>(on, value, pe).status;
+    }
+    template <class T> FARPUT_DEVICE Status atomic_xor(T* on, detail::Same<T> value, int pe) const {
+        return atomic<detail::ATOMIC_XOR, false>(on, value, pe).status;
+    }
+
+    // Atomics that return the old value.
+    template <class T> FARPUT_DEVICE Result<T> fetch(const T* on, int pe) const {
+        return atomic<detail::ATOMIC_FETCH, true>(on, T{}, pe);
+    }
+    template <class T> FARPUT_DEVICE Result<T> swap(T* on, detail::Same<T> value, int pe) const {
+        return atomic<detail::ATOMIC_SWAP, true>(on, value, pe);
+    }
+    template <class T>
+    FARPUT_DEVICE Result<T> fetch_add(T* on, detail::Same<T> value, int pe) const {
+        return atomic<ADD<T>, true>(on, value, pe);
+    }
+    template <class T> FARPUT_DEVICE Result<T> fetch_inc(T* on, int pe) const {
+        return fetch_add(on, 1, pe);
+    }
+    template <class T>
+    FARPUT_DEVICE Result<T> fetch_and(T* on, detail::Same<T> value, int pe) const {
+        return atomic<detail::ATOMIC_AND, true>(on, value, pe);
+    }
+    template <class T>
+    FARPUT_DEVICE Result<T> fetch_or(T* on, detail::Same<T> value, int pe) const {
+        return atomic<detail::ATOMIC_OR, true>(on, value, pe);
+    }
+    template <class T>
+    FARPUT_DEVICE Result<T> fetch_xor(T* on, detail::Same<T> value, int pe) const {
+        return atomic<detail::ATOMIC_XOR, true>(on, value, pe);
+    }
+    template <class T>
+    FARPUT_DEVICE Result<T> compare_swap(T* on, detail::Same<T> expected, detail::Same<T> value,
+                                         int pe) const {
+        return atomic<detail::ATOMIC_COMPARE_SWAP, true>(on, value, pe, expected);
+    }
+
+    // Delivers earlier puts and atomics to each PE before later ones to that same PE. It covers
+    // this thread's, and those of threads that it has synchronised with.
+    FARPUT_DEVICE Status fence() const {
+        return detail::has_other_version(handle_) ? Status::WrongVersion : detail::fence(handle_);
+    }
+
+    // Waits until the same operations, and gets too, are complete and visible to every PE.
+    FARPUT_DEVICE Status quiet() const {
+        return detail::has_other_version(handle_) ? Status::WrongVersion : detail::quiet(handle_);
+    }
+
+    // The same for one PE's operations. Another's slowness or failure does not show in it.
+    FARPUT_DEVICE Status quiet(int pe) const {
+        const detail::Target peer = detail::locate(handle_, nullptr, 0, 1, pe);
+        return peer.status == Status::Ok ? detail::quiet(handle_, peer.pe) : peer.status;
+    }
+
+    // One fence or quiet for all the threads of a group.
+    template <class Group, class = decltype(Group{}.rank())>
+    FARPUT_DEVICE Status fence(Group group) const {
+        return detail::lead(group, [&] { return fence(); });
+    }
+    template <class Group, class = decltype(Group{}.rank())>
+    FARPUT_DEVICE Status quiet(Group group) const {
+        return detail::lead(group, [&] { return quiet(); });
+    }
+
+    // Waits until this PE's `variable` compares so with `value`, and returns what it then held.
+    // What was put before a signal is visible afterwards.
+    template <class T>
+    FARPUT_DEVICE Result<T> wait_until(const T* variable, Compare compare,
+                                       detail::Same<T> value) const {
+        detail::Set<T, T> set{handle_, variable, 1, compare, value, nullptr, 0};
+        const Result<bool> outcome = set.template run<true>([&](detail::Subject& subject) {
+            const bool ready = set.is_ready(0, subject);
+            set.found = subject.seen;
+            return ready;
+        });
+        return {detail::from_bits<T>(set.found), outcome.status};
+    }
+
+    // Whether this PE's `variable` compares so with `value` now. It does not look for failures.
+    template <class T>
+    FARPUT_DEVICE Result<bool> test(const T* variable, Compare compare,
+                                    detail::Same<T> value) const {
+        return test_all(variable, 1, compare, value);
+    }
+
+    // The same for `count` variables. `values` is one for all, or points to one for each. A
+    // variable is left out if `excluded` has other than 0 for it. If all are, these return at once.
+    template <class T, class Values>
+    FARPUT_DEVICE Status wait_until_all(const T* variables, u64 count, Compare compare,
+                                        Values values, const int* excluded = nullptr) const {
+        return all<true>(
+                   detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, 0})
+            .status;
+    }
+    template <class T, class Values>
+    FARPUT_DEVICE Result<bool> test_all(const T* variables, u64 count, Compare compare,
+                                        Values values, const int* excluded = nullptr) const {
+        return all<false>(
+            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, 0});
+    }
+
+    // These give the index of one that is ready, or `NO_INDEX`. Repeated calls pass none over.
+    template <class T, class Values>
+    FARPUT_DEVICE Result<u64> wait_until_any(const T* variables, u64 count, Compare compare,
+                                             Values values, const int* excluded = nullptr) const {
+        return any<true>(
+            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, NO_INDEX});
+    }
+    template <class T, class Values>
+    FARPUT_DEVICE Result<u64> test_any(const T* variables, u64 count, Compare compare,
+                                       Values values, const int* excluded = nullptr) const {
+        return any<false>(
+            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, NO_INDEX});
+    }
+
+    // These give how many are ready, and write their `indices`, which has room for `count`.
+    template <class T, class Index, class Values>
+    FARPUT_DEVICE Result<u64> wait_until_some(const T* variables, u64 count, Index* indices,
+                                              Compare compare, Values values,
+                                              const int* excluded = nullptr) const {
+        return some<true>(
+            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, 0},
+            indices);
+    }
+    template <class T, class Index, class Values>
+    FARPUT_DEVICE Result<u64> test_some(const T* variables, u64 count, Index* indices,
+                                        Compare compare, Values values,
+                                        const int* excluded = nullptr) const {
+        return some<false>(
+            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, 0},
+            indices);
+    }
+
+    // The PE that failed last, or -1 if none has.
+    FARPUT_DEVICE int failed_pe() const {
+        if (detail::has_other_version(handle_)) {
+            return -1;
+        }
+        const detail::RingStatus* proxy = detail::monitor_of(handle_).proxy;
+        return detail::acquire_host<8>(&proxy->failures) == 0
+                   ? -1
+                   : static_cast<int>(detail::acquire_host<8>(&proxy->failed_pe));
+    }
+
+    // `Ok` if `pe` can be reached, and otherwise `PeerFailed` or `PeerFinished`.
+    FARPUT_DEVICE Status peer_status(int pe) const {
+        const detail::Target peer = detail::locate(handle_, nullptr, 0, 1, pe);
+        return peer.status == Status::Ok
+                   ? detail::ask_after(detail::Ring::of_this_block(handle_), peer.pe)
+                   : peer.status;
+    }
+
+    // Until it is acknowledged, a PE's failure ends every wait and quiet on this context.
+    // Afterwards only operations on that PE fail, and the quiet that follows them. This
+    // acknowledges, for all threads, the failures that a wait or quiet has met so far, and the
+    // commands lost with them.
+    FARPUT_DEVICE void acknowledge_failures() const {
+        for (u32 index = 0; !detail::has_other_version(handle_) && index < handle_.rings; ++index) {
+            const detail::Monitor monitor = detail::monitor_of(handle_, index);
+            detail::raise_device(&monitor.ring->acknowledged_losses,
+                                 detail::acquire_host<8>(&monitor.proxy->losses));
+            detail::raise_device(&monitor.state->acknowledged,
+                                 detail::load_device(&monitor.state->failures));
+        }
+    }
+
+    // For farput's other headers.
+    FARPUT_DEVICE const detail::Handle& detail_handle() const { return handle_; }
+
+  private:
+    template <class T>
+    static constexpr u64 ADD = detail::IS_FLOAT<T> ? detail::ATOMIC_FLOAT_ADD : detail::ATOMIC_ADD;
+
+    template <class T> FARPUT_DEVICE detail::Target scalar(const T* address, int pe) const {
+        return detail::locate(handle_, address, sizeof(T), sizeof(T), pe);
+    }
+
+    template <class S>
+    FARPUT_DEVICE detail::Signal signal_on(S* signal, SignalOp op, u64 value, int pe) const {
+        static_assert(sizeof(S) == 8, "a signal has 8 bytes");
+        return {op == SignalOp::Set ? detail::OP_PUT_SIGNAL_SET : detail::OP_PUT_SIGNAL_ADD,
+                scalar(signal, pe), value};
+    }
+
+    // Whether a signal or an atomic may go to `target` now.
+    FARPUT_DEVICE Status in_order(const detail::Target& target) const {
+        return target.status == Status::Ok ? detail::keep_order(handle_, target.pe) : target.status;
+    }
+
+    template <bool Waits, class Set> static FARPUT_DEVICE Result<bool> all(Set set) {
+        return set.template run<Waits>([&](detail::Subject& subject) { return set.all(subject); });
+    }
+
+    template <bool Waits, class Set> static FARPUT_DEVICE Result<u64> any(Set set) {
+        const Result<bool> outcome =
+            set.template run<Waits>([&](detail::Subject& subject) { return set.any(subject); });
+        return {set.found, outcome.status};
+    }
+
+    template <bool Waits, class Set, class Index>
+    static FARPUT_DEVICE Result<u64> some(Set set, Index* indices) {
+        const Result<bool> outcome = set.template run<Waits>(
+            [&](detail::Subject& subject) { return set.some(subject, indices); });
+        return {set.found, outcome.status};
+    }
+
+    template <u64 Op, bool Fetches, class T>
+    FARPUT_DEVICE Result<T> atomic(const T* on, detail::Same<T> operand, int pe,
+                                   detail::Same<T> comparand = {}) const {
+        static_assert(sizeof(T) == 4 || sizeof(T) == 8, "an atomic has 4 or 8 bytes");
+        const detail::Target target = scalar(on, pe);
+        if (const Status status = in_order(target); status != Status::Ok) {
+            return {{}, status};
+        }
+        const u64 words[2] = {detail::to_word(operand), detail::to_word(comparand)};
+        if constexpr (sizeof(T) == 4) {
+            return detail::from_word<T>(detail::atomic<Op, Fetches>(
+                handle_, target, static_cast<u32>(words[0]), static_cast<u32>(words[1])));
+        } else {
+            return detail::from_word<T>(
+                detail::atomic<Op, Fetches>(handle_, target, words[0], words[1]));
+        }
+    }
+
+    detail::Handle handle_;
+};
+
+} // namespace farput

@@ -1,0 +1,89 @@
+// The values that calls carry, and how they compare and combine.
+#pragma once
+
+#include "status.hpp"
+
+// The vendors' own 16-bit types, which reduce as `Half` and `Bfloat16` do.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+struct __half;
+struct __nv_bfloat16;
+struct __hip_bfloat16;
+struct hip_bfloat16;
+// NOLINTEND(bugprone-reserved-identifier)
+
+namespace farput {
+
+// Read as `variable OP value`.
+enum class Compare { Eq, Ne, Gt, Ge, Lt, Le };
+
+enum class SignalOp { Set, Add };
+
+// `And`, `Or` and `Xor` are for integers.
+enum class Reduction : u32 { Sum, Max, Min, Product, And, Or, Xor };
+
+// What a wait or test for any variable of a set gives when it has no index to give.
+constexpr u64 NO_INDEX = ~0ULL;
+
+namespace detail {
+
+// Keeps an argument out of deduction, so that `p(pointer, 1, pe)` works for any pointer.
+template <class T> struct Identity { using Type = T; };
+template <class T> using Same = typename Identity<T>::Type;
+
+template <class T> constexpr bool IS_FLOAT = static_cast<T>(0.5) != 0;
+
+template <class T> FARPUT_DEVICE u64 to_word(T value) {
+    static_assert(sizeof(T) == 1 || sizeof(T) == 2 || sizeof(T) == 4 || sizeof(T) == 8,
+                  "a scalar has 1, 2, 4 or 8 bytes");
+    u64 word = 0;
+    copy_bits(&word, &value, sizeof value);
+    return word;
+}
+
+template <class T> FARPUT_DEVICE T from_bits(u64 word) {
+    T value{};
+    copy_bits(&value, &word, sizeof value);
+    return value;
+}
+
+template <class T> FARPUT_DEVICE Result<T> from_word(Result<u64> word) {
+    return {from_bits<T>(word.ok() ? word.value : 0), word.status};
+}
+
+template <class T> FARPUT_DEVICE bool holds(T variable, Compare compare, T value) {
+    switch (compare) {
+    case Compare::Eq: return variable == value;
+    case Compare::Ne: return variable != value;
+    case Compare::Gt: return variable > value;
+    case Compare::Ge: return variable >= value;
+    case Compare::Lt: return variable < value;
+    default: return variable <= value;
+    }
+}
+
+} // namespace detail
+
+// IEEE's 16-bit float, for kernels that include no vendor's header. `of` rounds to nearest.
+struct Half {
+    unsigned short bits;
+
+    static FARPUT_DEVICE Half of(float value) { return {detail::float_to_half(value)}; }
+    FARPUT_DEVICE float value() const { return detail::half_to_float(bits); }
+};
+
+// The upper half of a float, likewise.
+struct Bfloat16 {
+    unsigned short bits;
+
+    static FARPUT_DEVICE Bfloat16 of(float value) {
+        const u32 all = static_cast<u32>(detail::to_word(value));
+        const bool is_nan = (all & 0x7fffffffU) > 0x7f800000U;
+        const u32 rounded = is_nan ? all | 0x400000U : all + 0x7fffU + (all >> 16 & 1);
+        return {static_cast<unsigned short>(rounded >> 16)};
+    }
+    FARPUT_DEVICE float value() const {
+        return detail::from_bits<float>(static_cast<u64>(bits) << 16);
+    }
+};
+
+} // namespace farput

@@ -1,0 +1,193 @@
+//! What kernels leave for the host: why they stopped, and what they wait for.
+
+use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::fence;
+use std::time::Duration;
+
+use farput_core::queue::status;
+use farput_core::{Awaited, Compare, Error, Result};
+
+use crate::Pinned;
+use crate::allocators::Owned;
+use crate::layout::{self, LAYOUT_VERSION, OLDEST_LAYOUT, Report, WAIT_RECORDS, WaitRecord};
+
+/// A wait of one thread in a kernel. Of blocks whose numbers differ by a multiple of 256, and of
+/// the threads of a block, one stands for all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KernelWait {
+    /// The block's number in its grid, with x running fastest.
+    pub block: u32,
+    /// The thread's number in its block.
+    pub thread: u32,
+    /// What it is for. Of several variables, it is one that was not ready.
+    pub awaited: Awaited,
+    /// For a variable, how it was to compare with which bits.
+    pub until: Option<(Compare, u64)>,
+    /// For a variable, the bits that it held when this was recorded.
+    pub seen: u64,
+    /// How long it had lasted by then.
+    pub waited: Duration,
+    /// Why it ended, or `None` while it goes on.
+    pub end: Option<WaitEnd>,
+}
+
+/// Why a [`KernelWait`] failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WaitEnd {
+    /// Its deadline passed.
+    Timeout,
+    /// A PE failed.
+    PeerFailed,
+    /// Its context was stopped.
+    Stopped,
+}
+
+impl fmt::Display for KernelWait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { block, thread, awaited, seen, waited, .. } = self;
+        let verb = if self.end.is_some() { "waited" } else { "has waited" };
+        write!(f, "block {block}, thread {thread}, {verb} {waited:.1?} for {awaited}")?;
+        if let Some((compare, value)) = self.until {
+            write!(f, " from {seen:#x} to {compare:?} {value:#x}")?;
+        }
+        f.write_str(match self.end {
+            None => "",
+            Some(WaitEnd::Timeout) => ", and timed out",
+            Some(WaitEnd::PeerFailed) => ", until a PE failed",
+            Some(WaitEnd::Stopped) => ", until its context stopped",
+        })
+    }
+}
+
+#[repr(C)]
+struct Board {
+    report: Report,
+    records: [WaitRecord; 2 * WAIT_RECORDS as usize],
+}
+
+/// A device context's [`Report`] and records, in pinned memory.
+#[derive(Debug)]
+pub(crate) struct Reports(Owned<Pinned>);
+
+impl Reports {
+    pub fn new(pinned: Pinned) -> Result<Self> {
+        Owned::array::<Board>(pinned, 1).map(Self)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.0.address()
+    }
+
+    fn board(&self) -> &Board {
+        // SAFETY: the region holds a zeroed board, all of whose fields are atomics.
+        unsafe { self.0.region.host.expect("it is pinned").cast().as_ref() }
+    }
+
+    /// Fails if a kernel has refused a handle of this `version`, or has stopped the context.
+    pub fn check_stop(&self, version: u64) -> Result<()> {
+        let report = &self.board().report;
+        let other = report.header_version.load(Relaxed);
+        let (other_format, other_layout) = (other >> 32, other & 0xffff_ffff);
+        if (OLDEST_LAYOUT..=LAYOUT_VERSION).contains(&other_layout) && other_format != version >> 32
+        {
+            return Err(Error::Invalid {
+                rule: "a kernel was built for another ring format: FARPUT_RING_FORMAT=reverse-offload \
+                       goes with farput/reverse_offload.hpp, and native with farput/device.hpp alone",
+            });
+        }
+        if other != 0 {
+            return Err(Error::Mismatch {
+                what: "the layout version of the library and of a kernel's header",
+                one: LAYOUT_VERSION,
+                other: other_layout,
+            });
+        }
+        let code = report.code.load(Acquire);
+        let details = report.details.each_ref().map(|detail| detail.load(Relaxed));
+        match code {
+            status::OK => Ok(()),
+            status::TIMEOUT => Err(timeout(Awaited::Proxy, details[1])),
+            status::BAD_CALL => Err(Error::Invalid { rule: rule(details[0]) }),
+            _ => Err(status::decode(code, details)),
+        }
+    }
+
+    /// Fails, once, after a timeout that stopped nothing.
+    pub fn take_timeout(&self, heap_offset: u64) -> Result<()> {
+        let report = &self.board().report;
+        match report.awaited.swap(0, Acquire) {
+            0 => Ok(()),
+            code => Err(timeout(awaited(code, heap_offset), report.timeout_ns.load(Relaxed))),
+        }
+    }
+
+    pub fn waits(&self, heap_offset: u64) -> Vec<KernelWait> {
+        let records = self.board().records.iter();
+        let mut waits: Vec<_> = records.filter_map(|record| read(record, heap_offset)).collect();
+        waits.sort_by_key(|wait| wait.block);
+        waits
+    }
+}
+
+fn timeout(awaited: Awaited, ns: u64) -> Error {
+    Error::Timeout { awaited, after: Duration::from_nanos(ns) }
+}
+
+fn awaited(code: u64, heap_offset: u64) -> Awaited {
+    match code {
+        ..layout::AWAITED_MEMBER => Awaited::Proxy,
+        _ if code < heap_offset => {
+            Awaited::Collective { pe: (code - layout::AWAITED_MEMBER) as usize }
+        }
+        offset => Awaited::Variable { offset },
+    }
+}
+
+fn rule(code: u64) -> &'static str {
+    match code {
+        layout::RULE_SAME_CALL => {
+            "a team's members must call the same collective in their kernels, with the same arrays and sizes"
+        }
+        layout::RULE_TEAM_IN_STEP => {
+            "a kernel used a team after one of its collectives had failed: split a new team off"
+        }
+        layout::RULE_NO_OVERLAP => {
+            "the arrays of a kernel's collective overlap other than in place: give it separate ones"
+        }
+        layout::RULE_INTEGERS => "a kernel can reduce only integers by and, or and xor",
+        layout::RULE_FEW_MEMBERS => {
+            "a kernel reduces through its proxy over at most 1024 members: split the team"
+        }
+        _ => {
+            "a kernel's team must come from Device::team of the same PE, in a job that farput started"
+        }
+    }
+}
+
+/// A record's wait, unless it has none or is changing.
+fn read(record: &WaitRecord, heap_offset: u64) -> Option<KernelWait> {
+    use Compare::{Eq, Ge, Gt, Le, Lt, Ne};
+    let stamp = record.stamp.load(Acquire);
+    let (who, compare) = (record.who.load(Relaxed), record.compare.load(Relaxed));
+    let compare = [Eq, Ne, Gt, Ge, Lt, Le].get((compare as usize).wrapping_sub(1)).copied();
+    let wait = KernelWait {
+        block: (who >> 32) as u32,
+        thread: who as u32,
+        awaited: awaited(record.awaited.load(Relaxed), heap_offset),
+        until: compare.zip(Some(record.value.load(Relaxed))),
+        seen: record.seen.load(Relaxed),
+        waited: Duration::from_nanos(record.waited_ns.load(Relaxed)),
+        end: match record.status.load(Relaxed) {
+            status::OK => None,
+            status::TIMEOUT => Some(WaitEnd::Timeout),
+            status::PEER_FAILED => Some(WaitEnd::PeerFailed),
+            _ => Some(WaitEnd::Stopped),
+        },
+    };
+    // Orders the reads of the fields before the second of the stamp, against a kernel that rewrites them.
+    fence(Acquire);
+    (stamp != 0 && record.stamp.load(Relaxed) == stamp).then_some(wait)
+}

@@ -1,0 +1,107 @@
+//! Cases for the kernels of calls.cuh.
+
+use std::time::{Duration, Instant};
+
+use farput::gpu::{Buffer, KernelWait, WaitEnd};
+use farput::{Awaited, Compare};
+
+use crate::cases::{contents, scramble, with_local_memory};
+use crate::form::Bench;
+use crate::{Case, Outcome, ensure};
+
+pub const CASES: &[(&str, Case)] = &[
+    ("strided", strided),
+    ("alignments", alignments),
+    ("sets", sets),
+    ("channels", channels),
+    ("pointers", pointers),
+    ("waits in sight", waits_in_sight),
+];
+
+fn strided(bench: &Bench<'_>) -> Outcome {
+    let remote = bench.job.context().alloc_zeroed::<[i16; 3]>(3 * 120)?;
+    with_local_memory(bench, 6 * remote.len(), |local| {
+        let words = [bench.device.address(&remote)?, local];
+        // SAFETY: each of the three groups has 120 triples in both arrays.
+        unsafe { bench.run("strided", bench.form.grid(3, 70), &words) }?;
+        let expected = |i: i16| if i % 3 == 0 { [i % 120 / 3 * 2, -1, i / 120] } else { [0; 3] };
+        let seen = contents(bench, &remote)?;
+        ensure(seen.into_iter().eq((0..360).map(expected)), "every third element, alone, arrived")
+    })
+}
+
+fn alignments(bench: &Bench<'_>) -> Outcome {
+    const ROOM: u64 = 2400;
+    let remote = bench.job.context().alloc_zeroed::<u8>(256 * ROOM as usize)?;
+    let local = Buffer::<u8>::zeroed(&bench.platform, 2 * remote.len())?;
+    let words = [bench.device.address(&remote)?, local.address(), ROOM];
+    // SAFETY: each pair has one room in the heap and two on the device.
+    unsafe { bench.run("alignments", bench.form.grid(16, 33), &words) }?;
+    let expected = |at: u64| {
+        let (pair, i) = (at / ROOM, (at % ROOM).wrapping_sub(at / ROOM % 16));
+        let bytes = scramble(pair) % if pair % 3 == 0 { 64 } else { ROOM - 16 };
+        if i < bytes { scramble(i) as u8 } else { 0 }
+    };
+    let seen = contents(bench, &remote)?;
+    ensure(seen.into_iter().eq((0..256 * ROOM).map(expected)), "each put, and no more, arrived")
+}
+
+fn sets(bench: &Bench<'_>) -> Outcome {
+    let four = bench.job.context().alloc_zeroed::<i32>(4)?;
+    // SAFETY: the kernel uses four variables.
+    unsafe { bench.run("sets", (1, 1), &[bench.device.address(&four)?]) }
+}
+
+fn channels(bench: &Bench<'_>) -> Outcome {
+    let (pe, grid) = (bench.job.context(), bench.form.grid(7, 128));
+    // A piece of 64 words for each of 32 channels, from each of at most 24 warps.
+    let words = 64 * 32 * 24;
+    with_local_memory(bench, 8 * words, |outbox| {
+        let (inbox, counts) = (pe.alloc_zeroed::<u64>(words)?, pe.alloc_zeroed::<u64>(32)?);
+        let finished = Buffer::<u64>::zeroed(&bench.platform, 32)?;
+        let (inbox, counts) = (bench.device.address(&inbox)?, bench.device.address(&counts)?);
+        // SAFETY: the arrays are as long as the kernel needs.
+        unsafe { bench.run("channels", grid, &[inbox, outbox, counts, finished.address()]) }
+    })
+}
+
+fn pointers(bench: &Bench<'_>) -> Outcome {
+    let (pe, grid) = (bench.job.context(), bench.form.grid(5, 1));
+    let words = pe.alloc_zeroed::<u64>(2 * grid.0 as usize)?;
+    let mapped = bench.device.maps((pe.pe() + 1) % pe.size()) || pe.size() == 1;
+    // SAFETY: each block has two words.
+    unsafe { bench.run("pointers", grid, &[bench.device.address(&words)?, mapped.into()]) }
+}
+
+fn waits_in_sight(bench: &Bench<'_>) -> Outcome {
+    let (pe, device) = (bench.job.context(), &bench.device);
+    let words = pe.alloc_zeroed::<u32>(3)?;
+    pe.put(&words, &[0, 3, 5], pe.pe())?;
+    pe.quiet()?;
+    bench.prepare("wait_in_sight")?;
+    let tells = |wait: &KernelWait, block: u32, until, seen, end| {
+        let awaited = Awaited::Variable { offset: words.offset() + 4 * u64::from(block) };
+        (wait.block, wait.awaited, wait.until, wait.seen, wait.end)
+            == (block, awaited, Some(until), seen, end)
+    };
+    let meanwhile = std::thread::scope(|scope| {
+        let host = scope.spawn(|| {
+            let deadline = Instant::now() + Duration::from_secs(100);
+            while device.waits().len() < 2 && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            let waits = device.waits();
+            pe.p(words.at(2), 4, pe.pe()).and_then(|()| pe.quiet()).map(|()| waits)
+        });
+        // SAFETY: each block has its word.
+        unsafe { bench.run_alone("wait_in_sight", (3, 1), &[device.address(&words)?]) }?;
+        Outcome::Ok(host.join().expect("it does not panic")?)
+    })?;
+    let right = matches!(&meanwhile[..], [failed, waiting]
+        if tells(failed, 1, (Compare::Gt, 6), 3, Some(WaitEnd::Timeout))
+            && tells(waiting, 2, (Compare::Le, 4), 5, None));
+    ensure(right, &format!("the host sees both waits, not {meanwhile:?}"))?;
+    ensure(device.waits() == meanwhile[..1], "only the wait that failed stays")?;
+    ensure(meanwhile[0].to_string().ends_with("0x3 to Gt 0x6, and timed out"), "it reads well")?;
+    ensure(device.check().is_err(), "the host hears of the timeout")
+}

@@ -1,0 +1,145 @@
+//! Cases for the kernels of teams.cuh.
+
+use farput::gpu::Buffer;
+use farput::{Awaited, Builder, Compare, Team, ThreadSeat};
+
+use crate::form::{Bench, Form};
+use crate::{Case, Outcome, ensure};
+
+pub const CASES: &[(&str, Case)] = &[("teams", teams), ("barriers", barriers)];
+
+/// A team's `TeamId`, where a kernel can read it.
+fn id_of(bench: &Bench<'_>, team: &Team<'_>) -> Outcome<Buffer<u64>> {
+    Ok(Buffer::from_slice(&bench.platform, &bench.device.team(team)?.to_words())?)
+}
+
+/// Small ones on the world. Then large ones on every second PE from the last, or on two, in reverse.
+fn teams(bench: &Bench<'_>) -> Outcome {
+    let (pe, grid) = (bench.job.context(), bench.form.grid(1, 96));
+    let (stride, size) = if pe.size() > 2 { (-2, pe.size().div_ceil(2)) } else { (-1, pe.size()) };
+    let reversed = pe.split_strided(&pe.team_world(), pe.size() - 1, stride, size)?;
+    let id = reversed.as_ref().map(|team| id_of(bench, team)).transpose()?;
+    let arrays = pe.alloc::<u64>(2 * pe.size() * 5003 + 2)?;
+    let arrays = bench.device.address(&arrays)?;
+    // SAFETY: there are two arrays of `count` words for each member.
+    let run = |id: u64, count: u64, rank: usize| unsafe {
+        bench.run("team_calls", grid, &[arrays, id, count, rank as u64])
+    };
+    run(0, 3, pe.pe())?;
+    match reversed.as_ref().zip(id.as_ref()) {
+        Some((team, id)) => run(id.address(), 5003, team.rank()),
+        // The two barriers of `run`.
+        None => Ok((0..2).try_for_each(|_| pe.barrier_all())?),
+    }
+}
+
+/// On the world from two devices in turn, and on teams that each take the last one's slot.
+pub fn barriers(bench: &Bench<'_>) -> Outcome {
+    let pe = bench.job.context();
+    let run = |bench: &Bench<'_>, id: u64, rounds: u64| {
+        let words = pe.alloc_zeroed::<u64>(2)?;
+        // SAFETY: the kernel uses two words.
+        unsafe { bench.run("barriers", (1, 1), &[bench.device.address(&words)?, id, rounds]) }
+    };
+    run(bench, 0, 5)?;
+    run(&Bench::new(bench.job, bench.form)?, 0, 2)?;
+    for (start, stride) in [(0, 1), (pe.size() - 1, -1), (0, 1)] {
+        let team = pe.split_strided(&pe.team_world(), start, stride, pe.size())?;
+        let team = team.ok_or("every PE is a member")?;
+        let id = id_of(bench, &team)?;
+        run(bench, id.address(), 1)?;
+    }
+    Ok(())
+}
+
+/// Against values that IEEE 754 gives: ties, the smallest and largest, and what is no number.
+pub fn rounding(bench: &Bench<'_>) -> Outcome {
+    let tiny = 0.5_f32.powi(24);
+    let cases = [
+        (1.0, 0x3c00, 0x3f80, 1.0),
+        (-0.0, 0x8000, 0x8000, -0.0),
+        (2049.0, 0x6800, 0x4500, 2048.0),
+        (2051.0, 0x6802, 0x4500, 2052.0),
+        (-259.0, 0xdc0c, 0xc382, -259.0),
+        (257.0, 0x5c04, 0x4380, 257.0),
+        (65519.0, 0x7bff, 0x4780, 65504.0),
+        (65520.0, 0x7c00, 0x4780, f32::INFINITY),
+        (f32::MIN, 0xfc00, 0xff80, f32::NEG_INFINITY),
+        (1.5 * tiny, 0x0002, 0x33c0, 2.0 * tiny),
+        (0.5 * tiny, 0x0000, 0x3300, 0.0),
+    ];
+    let mut rows: Vec<[u32; 4]> = cases.iter().map(|case| [case.0.to_bits(), 0, 0, 0]).collect();
+    rows.push([0x7f80_0001, 0, 0, 0]);
+    let buffer = Buffer::from_slice(&bench.platform, &rows)?;
+    // SAFETY: the buffer has that many rows.
+    unsafe { bench.run("round_floats", (1, 1), &[buffer.address(), rows.len() as u64]) }?;
+    let rows = buffer.to_vec()?;
+    for (row, (value, half, brain, back)) in rows.iter().zip(cases) {
+        let expected = [half << 16 | brain, back.to_bits(), brain << 16];
+        ensure(row[1..] == expected, &format!("{value} rounds to {expected:x?}, not {row:x?}"))?;
+    }
+    ensure(rows[cases.len()][2..].iter().all(|&bits| f32::from_bits(bits).is_nan()), "NaN stays")
+}
+
+/// It needs two PEs.
+pub fn misuse(bench: &Bench<'_>) -> Outcome {
+    let pe = bench.job.context();
+    let words = pe.alloc_zeroed::<u64>(16)?;
+    let messages = [
+        "same collective",
+        "overlap",
+        "only integers",
+        "Device::team",
+        "PE 2",
+        "symmetric",
+        "symmetric",
+        "had failed",
+    ];
+    for (mistake, message) in (0..).zip(messages) {
+        let team = pe.split_strided(&pe.team_world(), 0, 1, 2)?.ok_or("both are members")?;
+        let (fresh, id) = (Bench::new(bench.job, bench.form)?, id_of(bench, &team)?);
+        fresh.prepare("team_misuse")?;
+        let arguments = [fresh.device.address(&words)?, id.address(), mistake];
+        // SAFETY: the header refuses each mistake, which is what is tested.
+        unsafe { fresh.run_alone("team_misuse", (1, 1), &arguments) }?;
+        let said = fresh.device.check().err().map(|error| error.to_string()).unwrap_or_default();
+        let awaited: Vec<_> = fresh.device.waits().iter().map(|wait| wait.awaited).collect();
+        match (mistake, pe.pe()) {
+            (7, 1) => ensure(said.is_empty(), "the PE that made no call has no error")?,
+            (7, _) if awaited != [Awaited::Collective { pe: 1 }] => {
+                return Err(format!("the wait was for PE 1, not {awaited:?}").into());
+            }
+            _ => ensure(said.contains(message), &format!("{said:?} has {message:?}"))?,
+        }
+        pe.barrier_all()?;
+    }
+    ensure(crate::cases::contents(bench, &words)? == [0; 16], "no memory was touched")
+}
+
+pub fn dead_member(builder: &Builder, form: &Form) -> Outcome {
+    let run = |seat| -> Outcome {
+        let job = builder.start_in_seat(seat)?;
+        let pe = job.context();
+        let word = pe.alloc_zeroed::<u64>(1)?;
+        let survivors = pe.split_strided(&pe.team_world(), 0, 2, 2)?;
+        let all = pe.split_strided(&pe.team_world(), 0, 1, 3)?;
+        let Some((survivors, all)) = survivors.zip(all) else {
+            pe.barrier_all()?;
+            pe.wait_until(word.at(0), Compare::Eq, 2)?;
+            job.fail();
+            return Ok(());
+        };
+        let bench = Bench::new(&job, form)?;
+        let ids = [id_of(&bench, &survivors)?, id_of(&bench, &all)?];
+        bench.prepare("lose_a_member")?;
+        let words = [bench.device.address(&word)?, ids[0].address(), ids[1].address()];
+        // SAFETY: the kernel uses one word and two teams.
+        unsafe { bench.run_alone("lose_a_member", (1, 1), &words) }?;
+        pe.acknowledge_failure(1)?;
+        Ok(pe.sync(&survivors)?)
+    };
+    std::thread::scope(|scope| {
+        let pes = ThreadSeat::group(3).into_iter().map(|seat| scope.spawn(|| run(seat)));
+        pes.collect::<Vec<_>>().into_iter().try_for_each(|pe| pe.join().expect("it does not panic"))
+    })
+}
