@@ -1,5 +1,6 @@
 //! The memory of one device context.
 
+use std::mem::offset_of;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -180,6 +181,11 @@ impl<'w, F: Format> Channel<'w, F> {
             only_ring: 0,
             spare: [0; 7],
         };
+        // SAFETY: the state has a field of the handle's size there.
+        unsafe {
+            let stored = handle.state + offset_of!(ContextState, handle) as u64;
+            platform.upload(stored, NonNull::from(&handle).cast(), size_of_val(&handle))
+        }?;
         Ok(Self {
             world,
             handle,

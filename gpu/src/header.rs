@@ -64,7 +64,7 @@ mod tests {
     fn generate() -> String {
         let mut text = String::from(include_str!("layout_preamble.hpp"));
         let mut constant =
-            |name: &str, value: u64| writeln!(text, "constexpr u64 {name} = {value};").unwrap();
+            |name: &str, value: u64| writeln!(text, "constexpr u64 {name} = {value}U;").unwrap();
         constant("LAYOUT_VERSION", layout::LAYOUT_VERSION);
         layout::HANDLE_CODES
             .iter()

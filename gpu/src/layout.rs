@@ -11,6 +11,8 @@ pub const LAYOUT_VERSION: u64 = 2;
 shared_constants! { HANDLE_CODES:
     /// Later versions have only added to this one, so kernels that were built with it still work.
     OLDEST_LAYOUT = 1;
+    /// In `Report::header_version`: the kernel has only the direct path, which is not enough.
+    NEEDS_DIRECT = 1 << 63;
     /// The heap is host memory, which the proxy can read and write.
     FLAG_HOST_HEAP = 1;
     /// Every PE's heap is device memory that this GPU has mapped, so nothing needs the proxy.
@@ -171,6 +173,8 @@ shared_struct! {
         failures: u64,
         acknowledged: u64,
         padding: [u64; 12],
+        /// A copy of the `Handle`, for code that is called too rarely to be worth registers.
+        pub handle: [u64; 32],
         /// Set while a thread has the `WaitRecord` with this number.
         recording: [u64; 2 * WAIT_RECORDS as usize],
     }

@@ -90,6 +90,12 @@ impl Reports {
     pub fn check_stop(&self, version: u64) -> Result<()> {
         let report = &self.board().report;
         let other = report.header_version.load(Relaxed);
+        if other == layout::NEEDS_DIRECT {
+            return Err(Error::Invalid {
+                rule: "a kernel that was built with FARPUT_DIRECT_ONLY needs FARPUT_HEAP=device, \
+                       with all PEs on one machine",
+            });
+        }
         let (other_format, other_layout) = (other >> 32, other & 0xffff_ffff);
         if (OLDEST_LAYOUT..=LAYOUT_VERSION).contains(&other_layout) && other_format != version >> 32
         {

@@ -216,7 +216,11 @@ class Context {
     // The same for one PE's operations. Another's slowness or failure does not show in it.
     FARPUT_DEVICE Status quiet(int pe) const {
         const detail::Target peer = detail::locate(handle_, nullptr, 0, 1, pe);
-        return peer.status == Status::Ok ? detail::quiet(handle_, peer.pe) : peer.status;
+        return peer.status != Status::Ok
+                   ? peer.status
+                   : detail::aside(handle_, [pe](const detail::Handle& handle) {
+                         return detail::quiet(handle, static_cast<u32>(pe));
+                     });
     }
 
     // One fence or quiet for all the threads of a group.
@@ -303,7 +307,7 @@ class Context {
         if (detail::has_other_version(handle_)) {
             return -1;
         }
-        const detail::RingStatus* proxy = detail::monitor_of(handle_).proxy;
+        const detail::RingStatus* proxy = detail::monitor_of(handle_).proxy();
         return detail::acquire_host<8>(&proxy->failures) == 0
                    ? -1
                    : static_cast<int>(detail::acquire_host<8>(&proxy->failed_pe));
@@ -325,7 +329,7 @@ class Context {
         for (u32 index = 0; !detail::has_other_version(handle_) && index < handle_.rings; ++index) {
             const detail::Monitor monitor = detail::monitor_of(handle_, index);
             detail::raise_device(&monitor.ring->acknowledged_losses,
-                                 detail::acquire_host<8>(&monitor.proxy->losses));
+                                 detail::acquire_host<8>(&monitor.proxy()->losses));
             detail::raise_device(&monitor.state->acknowledged,
                                  detail::load_device(&monitor.state->failures));
         }

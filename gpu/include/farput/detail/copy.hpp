@@ -2,6 +2,7 @@
 // neighbouring pieces.
 #pragma once
 
+#include "../group.hpp"
 #include "../values.hpp"
 
 namespace farput::detail {
@@ -12,34 +13,51 @@ struct Part {
     u32 size;
 };
 
+template <class Group> inline constexpr bool IS_ONE_THREAD = false;
+template <> inline constexpr bool IS_ONE_THREAD<Thread> = true;
+
 // `Fresh` is for a source that a peer or the proxy writes.
 template <bool Fresh, class Piece> FARPUT_DEVICE Piece load_piece(const Piece* from) {
     return Fresh ? load_fresh(from) : *from;
 }
 
-// Each thread has up to `Depth` pieces in flight.
-template <bool Fresh, class Piece, u32 Depth>
-FARPUT_DEVICE void copy_pieces(Part part, char* destination, const char* source, u64 count) {
-    auto* to = reinterpret_cast<Piece*>(destination) + part.rank;
-    const auto* from = reinterpret_cast<const Piece*>(source) + part.rank;
-    const u64 step = part.size;
-    auto left = static_cast<long long>(count - part.rank);
+// Threads work in crews of `Crew`, each of which takes runs of four pieces for each thread. So a
+// thread's four are at fixed distances, and one address serves for all. The threads of a last,
+// short crew stay idle.
+template <bool Fresh, u32 Crew>
+FARPUT_DEVICE void copy_aligned(Part part, char* destination, const char* source, u64 bytes) {
+    constexpr u32 DEPTH = 4;
+    constexpr u32 WIDTH = sizeof(Wide);
+    constexpr u64 APART = Crew * sizeof(Wide);
+    const u32 first = (part.rank / Crew * Crew * DEPTH + part.rank % Crew) * WIDTH;
+    const u32 step = part.size / Crew * Crew * DEPTH * WIDTH;
+    const auto load = [=](u64 byte) {
+        return load_piece<Fresh>(reinterpret_cast<const Wide*>(source + byte));
+    };
+    const auto store = [=](u64 byte, Wide piece) {
+        *reinterpret_cast<Wide*>(destination + byte) = piece;
+    };
+    Wide pieces[DEPTH] = {};
+    u64 byte = first < step ? first : bytes;
     FARPUT_ROLLED
-    for (; left > 0; left -= static_cast<long long>(Depth * step)) {
-        const u32 here = left > 0x7fffffff ? 0x7fffffff : static_cast<u32>(left);
-        Piece pieces[Depth] = {};
-        for (u32 nth = 0; nth < Depth; ++nth) {
-            if (nth * part.size < here) {
-                pieces[nth] = load_piece<Fresh>(from + nth * step);
+    for (; byte + (DEPTH - 1) * APART < bytes; byte += step) {
+        for (u32 nth = 0; nth < DEPTH; ++nth) {
+            pieces[nth] = load(byte + nth * APART);
+        }
+        for (u32 nth = 0; nth < DEPTH; ++nth) {
+            store(byte + nth * APART, pieces[nth]);
+        }
+    }
+    if (byte < bytes) {
+        const u32 left = static_cast<u32>(bytes - byte);
+        for (u32 nth = 0; nth < DEPTH - 1; ++nth) {
+            pieces[nth] = nth * APART < left ? load(byte + nth * APART) : Wide{};
+        }
+        for (u32 nth = 0; nth < DEPTH - 1; ++nth) {
+            if (nth * APART < left) {
+                store(byte + nth * APART, pieces[nth]);
             }
         }
-        for (u32 nth = 0; nth < Depth; ++nth) {
-            if (nth * part.size < here) {
-                to[nth * step] = pieces[nth];
-            }
-        }
-        to += Depth * step;
-        from += Depth * step;
     }
 }
 
@@ -59,29 +77,36 @@ FARPUT_DEVICE Wide straddle(Wide low, Wide high, u32 skew) {
     return low;
 }
 
-// Fills `count` aligned pieces from a source that begins `skew` bytes into the piece at `from`.
+// Fills `count` aligned pieces from a source at any address. It reads the whole of each aligned
+// piece that the source touches.
 template <bool Fresh>
-FARPUT_DEVICE void copy_skewed(Part part, Wide* to, const Wide* from, u64 count, u32 skew) {
+FARPUT_DEVICE void copy_skewed(Part part, char* destination, const char* source, u64 count) {
+    const u32 skew = reinterpret_cast<u64>(source) % sizeof(Wide);
+    auto* to = reinterpret_cast<Wide*>(destination);
+    const auto* from = reinterpret_cast<const Wide*>(source - skew);
     FARPUT_ROLLED
-    for (u64 index = part.rank; index < count; index += 2ULL * part.size) {
-        const u64 other = index + part.size < count ? index + part.size : index;
-        const Wide pieces[4] = {
-            load_piece<Fresh>(from + index), load_piece<Fresh>(from + index + 1),
-            load_piece<Fresh>(from + other), load_piece<Fresh>(from + other + 1)};
-        to[index] = straddle(pieces[0], pieces[1], skew);
-        if (other != index) {
-            to[other] = straddle(pieces[2], pieces[3], skew);
-        }
+    for (u64 index = part.rank; index < count; index += part.size) {
+        const Wide low = load_piece<Fresh>(from + index);
+        to[index] = skew == 0 ? low : straddle(low, load_piece<Fresh>(from + index + 1), skew);
+    }
+}
+
+template <bool Fresh, class Piece>
+FARPUT_DEVICE void copy_few(Part part, char* to, const char* from, u32 bytes) {
+    FARPUT_ROLLED
+    for (u32 byte = part.rank * sizeof(Piece); byte < bytes; byte += part.size * sizeof(Piece)) {
+        *reinterpret_cast<Piece*>(to + byte) =
+            load_piece<Fresh>(reinterpret_cast<const Piece*>(from + byte));
     }
 }
 
 // For the few bytes at a copy's ends.
 template <bool Fresh>
-FARPUT_DEVICE void copy_end(Part part, char* to, const char* from, u64 bytes) {
+FARPUT_DEVICE void copy_end(Part part, char* to, const char* from, u32 bytes) {
     if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes) % 4 == 0) {
-        copy_pieces<Fresh, u32, 2>(part, to, from, bytes / 4);
+        copy_few<Fresh, u32>(part, to, from, bytes);
     } else {
-        copy_pieces<Fresh, unsigned char, 2>(part, to, from, bytes);
+        copy_few<Fresh, unsigned char>(part, to, from, bytes);
     }
 }
 
@@ -94,21 +119,11 @@ FARPUT_OUTLINED void copy_unaligned(Part part, char* to, const char* from, u64 b
     const u64 head = to_boundary < skew ? to_boundary + WIDTH : to_boundary;
     const u64 unusable = head + (WIDTH - skew) % WIDTH;
     const u64 count = bytes > unusable ? (bytes - unusable) / WIDTH : 0;
-    if (count != 0) {
-        copy_end<Fresh>(part, to, from, head);
-        to += head;
-        from += head;
-        if (skew == 0) {
-            copy_pieces<Fresh, Wide, 4>(part, to, from, count);
-        } else {
-            copy_skewed<Fresh>(part, reinterpret_cast<Wide*>(to),
-                               reinterpret_cast<const Wide*>(from - skew), count, skew);
-        }
-        to += count * WIDTH;
-        from += count * WIDTH;
-        bytes -= head + count * WIDTH;
-    }
-    copy_end<Fresh>(part, to, from, bytes);
+    const u32 before = count == 0 ? 0 : static_cast<u32>(head);
+    const u64 end = before + count * WIDTH;
+    copy_end<Fresh>(part, to, from, before);
+    copy_end<Fresh>(part, to + end, from + end, static_cast<u32>(bytes - end));
+    copy_skewed<Fresh>(part, to + before, from + before, count);
 }
 
 template <bool Fresh, class Group>
@@ -119,8 +134,10 @@ FARPUT_DEVICE void copy(Group group, void* destination, const void* source, u64 
     // The pieces are not of the caller's types, so the compiler must not move its accesses past
     // them.
     asm volatile("" ::: "memory");
-    if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes) % sizeof(Wide) == 0) {
-        copy_pieces<Fresh, Wide, 4>(part, to, from, bytes / sizeof(Wide));
+    constexpr u32 CREW = IS_ONE_THREAD<Group> ? 1 : CREW_LANES;
+    if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes) % sizeof(Wide) == 0 &&
+        part.size >= CREW) {
+        copy_aligned<Fresh, CREW>(part, to, from, bytes);
     } else {
         copy_unaligned<Fresh>(part, to, from, bytes);
     }

@@ -5,8 +5,6 @@
 
 namespace farput::detail {
 
-FARPUT_DEVICE bool has(const Handle& handle, u64 flag) { return (handle.flags & flag) != 0; }
-
 // Orders the caller's plain stores before what it does next, for the proxy and for peers.
 FARPUT_DEVICE void release_plain_stores(const Handle& handle) {
     if (!has(handle, FLAG_NO_STORE) || !has(handle, FLAG_HOST_HEAP)) {
@@ -35,20 +33,29 @@ FARPUT_OUTLINED Status recent_news(Monitor monitor) {
     return has_new_failures(monitor) ? Status::PeerFailed : Status::Ok;
 }
 
+// Over a network the proxy flushes only when asked. All rings are asked before any is awaited.
+FARPUT_DEVICE Status ask_rings(const Handle& context) {
+    return aside(context, [](const Handle& handle) {
+        for (u32 index = Ring::first(handle); index < Ring::end(handle); ++index) {
+            const Ring ring(handle, index);
+            if (!ring.is_complete()) {
+                const Result<u64> end = ring.post({{OP_QUIET, 0, 0, 0}});
+                if (!end.ok()) {
+                    return end.status;
+                }
+                raise_device(&ring.state()->asked, end.value);
+            }
+        }
+        return Status::Ok;
+    });
+}
+
 // Completes every command that any thread has reserved so far. With `shares`, other threads learn
 // of that too, and need not ask the proxy again.
 FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
     const bool eager = has(handle, FLAG_EAGER);
-    // Over a network the proxy flushes only when asked. All rings are asked before any is awaited.
-    for (u32 index = Ring::first(handle); !eager && index < Ring::end(handle); ++index) {
-        const Ring ring(handle, index);
-        if (!ring.is_complete()) {
-            const Result<u64> end = ring.post({{OP_QUIET, 0, 0, 0}});
-            if (!end.ok()) {
-                return end.status;
-            }
-            raise_device(&ring.state()->asked, end.value);
-        }
+    if (const Status asked = eager ? Status::Ok : ask_rings(handle); asked != Status::Ok) {
+        return asked;
     }
     const Status known = stopped(monitor_of(handle));
     Status outcome = Status::Ok;
@@ -60,7 +67,8 @@ FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
         const u64 completed = acquire_device(&ring.state()->completed);
         heard = heard || completed >> 1 < end;
         const bool crowded = shares || polling != 0 || end > (completed >> 1) + 8;
-        const Status status = wait_for_completion(ring.monitor(), end, completed, crowded);
+        const Status status =
+            wait_for_completion(ring.monitor(), ring.proxy(), end, completed, crowded);
         if (status != Status::Ok && status != Status::PeerFailed) {
             return status;
         }
@@ -70,6 +78,10 @@ FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
         return known;
     }
     return heard || outcome != Status::Ok ? outcome : recent_news(monitor_of(handle));
+}
+
+FARPUT_DEVICE Status complete_rings_aside(const Handle& context) {
+    return aside(context, [](const Handle& handle) { return complete_rings(handle, true); });
 }
 
 FARPUT_DEVICE Status quiet(const Handle& handle) {
@@ -87,7 +99,7 @@ FARPUT_DEVICE Status quiet(const Handle& handle) {
     const u64 now = now_ns();
     release_plain_stores(handle);
     const bool calm = trouble == 0 && completed >= reserved && now - news_ns < NEWS_PERIOD_NS;
-    return calm ? Status::Ok : complete_rings(handle, true);
+    return calm ? Status::Ok : complete_rings_aside(handle);
 }
 
 // Sends a quiet for one PE through one ring. Its status says whether that PE can be reached.
@@ -118,8 +130,8 @@ FARPUT_DEVICE Status quiet(const Handle& handle, u64 pe) {
     return status;
 }
 
-// A fence of a context that has one ring, or that needs none. `marker` says for which PEs.
-FARPUT_DEVICE Status fence_by(const Handle& handle, const Cell& marker) {
+// A fence of a context that has one ring, or that needs none. It is for `pe` alone if `one`.
+FARPUT_DEVICE Status fence_by(const Handle& handle, u32 pe, bool one) {
     if (has(handle, FLAG_DEVICE_PEERS)) {
         const Status known = stopped(monitor_of(handle));
         release_plain_stores(handle);
@@ -128,9 +140,12 @@ FARPUT_DEVICE Status fence_by(const Handle& handle, const Cell& marker) {
     release_plain_stores(handle);
     const Ring ring(handle, Ring::first(handle));
     // An eager proxy does commands in order, so only direct stores need to know of the fence.
-    const Result<u64> end = has(handle, FLAG_EAGER)
-                                ? Result<u64>{load_device(&ring.state()->write_index), Status::Ok}
-                                : ring.post({marker});
+    const Result<u64> end =
+        has(handle, FLAG_EAGER)
+            ? Result<u64>{load_device(&ring.state()->write_index), Status::Ok}
+            : aside(handle, [=](const Handle& same) {
+                  return Ring(same, Ring::first(same)).post({{OP_FENCE, pe, 0, one ? 1U : 0U}});
+              });
     if (end.ok()) {
         raise_device(&ring.state()->fenced, end.value);
     }
@@ -140,8 +155,10 @@ FARPUT_DEVICE Status fence_by(const Handle& handle, const Cell& marker) {
 FARPUT_DEVICE Status fence(const Handle& handle) {
     // Markers in several rings would have to wait for each other, and could deadlock.
     const bool several = Ring::end(handle) - Ring::first(handle) > 1;
-    return several && !has(handle, FLAG_DEVICE_PEERS) ? quiet(handle)
-                                                      : fence_by(handle, {OP_FENCE, 0, 0, 0});
+    if (several && !has(handle, FLAG_DEVICE_PEERS)) {
+        return aside(handle, [](const Handle& same) { return quiet(same); });
+    }
+    return fence_by(handle, 0, false);
 }
 
 // On a channel, puts the signal or atomic that comes next behind all that has gone to `pe`.
@@ -154,7 +171,7 @@ FARPUT_DEVICE Status keep_order(const Handle& handle, u64 pe) {
         release_plain_stores(handle);
         return Status::Ok;
     }
-    return fence_by(handle, {OP_FENCE, pe, 0, 1});
+    return fence_by(handle, static_cast<u32>(pe), true);
 }
 
 // Whether the commands before the last fence are complete, so that a direct store may follow.
@@ -170,7 +187,7 @@ FARPUT_DEVICE Status honour_fence(const Handle& handle) {
     if (is_past_fence(handle)) {
         return known;
     }
-    const Status status = complete_rings(handle, true);
+    const Status status = complete_rings_aside(handle);
     // Another peer's failure is for a quiet to report.
     return status == Status::PeerFailed ? Status::Ok : status;
 }

@@ -64,11 +64,15 @@ inline void acquire_pair(const u64* pair, u64& first, u64& second) {
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void fence_device() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 
+constexpr u32 CREW_LANES = 1;
+
 struct alignas(16) Wide {
     u64 words[2];
 };
 
 template <class T> T load_fresh(const T* address) { return *address; }
+
+template <class T> T* in_memory(T* object) { return object; }
 
 inline void copy_bits(void* to, const void* from, u64 bytes) { std::memcpy(to, from, bytes); }
 

@@ -1,7 +1,7 @@
 // CUDA, from compute capability 7.0, under nvcc or NVRTC. It includes no other header.
 //
 // "host" accesses have system scope: the CPU is on the other side. "device" accesses are between
-// this GPU's threads.
+// this GPU's threads. Both are to global memory.
 #pragma once
 
 #include "layout.hpp"
@@ -19,7 +19,7 @@ namespace farput::detail {
 
 FARPUT_DEVICE u64 load_device(const u64* word) {
     u64 value;
-    asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
 }
 
@@ -36,53 +36,58 @@ FARPUT_DEVICE u64 load_constant(const u64* word) { return __ldg(word); }
 
 FARPUT_DEVICE u64 acquire_device(const u64* word) {
     u64 value;
-    asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
 }
 
 FARPUT_DEVICE void store_device(u64* word, u64 value) {
-    asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-FARPUT_DEVICE u64 add_device(u64* word, u64 value) { return atomicAdd(word, value); }
-FARPUT_DEVICE u64 or_device(u64* word, u64 value) { return atomicOr(word, value); }
-FARPUT_DEVICE void raise_device(u64* word, u64 value) { atomicMax(word, value); }
+// Spares an atomic the code for shared and local memory.
+template <class T> FARPUT_DEVICE T* global(T* address) {
+    return static_cast<T*>(__cvta_global_to_generic(reinterpret_cast<u64>(address)));
+}
+
+FARPUT_DEVICE u64 add_device(u64* word, u64 value) { return atomicAdd(global(word), value); }
+FARPUT_DEVICE u64 or_device(u64* word, u64 value) { return atomicOr(global(word), value); }
+FARPUT_DEVICE void raise_device(u64* word, u64 value) { atomicMax(global(word), value); }
 
 // Reads 1, 2, 4 or 8 aligned bytes, before this thread's later reads.
 template <unsigned Bytes> FARPUT_DEVICE u64 acquire_host(const void* address) {
     u64 value;
     if constexpr (Bytes == 8) {
-        asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+        asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
     } else if constexpr (Bytes == 4) {
-        asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+        asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
     } else if constexpr (Bytes == 2) {
-        asm volatile("ld.acquire.sys.u16 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+        asm volatile("ld.acquire.sys.global.u16 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
     } else {
-        asm volatile("ld.acquire.sys.u8 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+        asm volatile("ld.acquire.sys.global.u8 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
     }
     return value;
 }
 
 template <unsigned Bytes> FARPUT_DEVICE void store_host(void* address, u64 value) {
     if constexpr (Bytes == 8) {
-        asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+        asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
     } else if constexpr (Bytes == 4) {
-        asm volatile("st.relaxed.sys.u32 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+        asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(address), "l"(value) : "memory");
     } else if constexpr (Bytes == 2) {
-        asm volatile("st.relaxed.sys.u16 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+        asm volatile("st.relaxed.sys.global.u16 [%0], %1;" ::"l"(address), "l"(value) : "memory");
     } else {
-        asm volatile("st.relaxed.sys.u8 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+        asm volatile("st.relaxed.sys.global.u8 [%0], %1;" ::"l"(address), "l"(value) : "memory");
     }
 }
 
 // Two words in one transaction on the bus. Each is atomic; the pair is not.
 FARPUT_DEVICE void store_pair(u64* pair, u64 first, u64 second) {
-    asm volatile("st.relaxed.sys.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(first), "l"(second)
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(first), "l"(second)
                  : "memory");
 }
 
 FARPUT_DEVICE void acquire_pair(const u64* pair, u64& first, u64& second) {
-    asm volatile("ld.acquire.sys.v2.u64 {%0, %1}, [%2];"
+    asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
                  : "=l"(first), "=l"(second)
                  : "l"(pair)
                  : "memory");
@@ -95,6 +100,9 @@ FARPUT_DEVICE void fence_system() { asm volatile("fence.sc.sys;" ::: "memory"); 
 // The same for this GPU's threads alone.
 FARPUT_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+// How many neighbouring threads' accesses become one.
+constexpr u32 CREW_LANES = 32;
+
 // The widest piece of a copy.
 using Wide = uint4;
 
@@ -103,7 +111,8 @@ template <class T> FARPUT_DEVICE T load_fresh(const T* address) { return __ldcv(
 
 // An atomic of the GPU's own, on device memory. `Word` is `u32` or `u64`.
 template <u64 Op, class Word>
-FARPUT_DEVICE Word atomic_direct(Word* word, Word operand, Word comparand) {
+FARPUT_DEVICE Word atomic_direct(Word* address, Word operand, Word comparand) {
+    Word* word = global(address);
     if constexpr (Op == ATOMIC_FETCH) {
         return static_cast<Word>(acquire_host<sizeof(Word)>(word));
     } else if constexpr (Op == ATOMIC_SWAP) {
@@ -126,6 +135,12 @@ FARPUT_DEVICE Word atomic_direct(Word* word, Word operand, Word comparand) {
         return static_cast<Word>(
             __double_as_longlong(atomicAdd_system(reinterpret_cast<double*>(word), addend)));
     }
+}
+
+// Keeps an object in memory, so that its fields take registers only while they are used.
+template <class T> FARPUT_DEVICE T* in_memory(T* object) {
+    asm volatile("" : "+l"(object)::"memory");
+    return object;
 }
 
 FARPUT_DEVICE void copy_bits(void* to, const void* from, u64 bytes) { memcpy(to, from, bytes); }

@@ -79,12 +79,16 @@ FARPUT_DEVICE void acquire_pair(const u64* pair, u64& first, u64& second) {
 FARPUT_DEVICE void fence_device() { __threadfence(); }
 FARPUT_DEVICE void fence_system() { __threadfence_system(); }
 
+constexpr u32 CREW_LANES = 32;
+
 using Wide = u32 __attribute__((ext_vector_type(4)));
 
 // A volatile load passes the compute unit's cache.
 template <class T> FARPUT_DEVICE T load_fresh(const T* address) {
     return *static_cast<const volatile T*>(address);
 }
+
+template <class T> FARPUT_DEVICE T* in_memory(T* object) { return object; }
 
 FARPUT_DEVICE void copy_bits(void* to, const void* from, u64 bytes) {
     __builtin_memcpy(to, from, bytes);

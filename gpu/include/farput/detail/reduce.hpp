@@ -124,7 +124,7 @@ FARPUT_OUTLINED Status gather(Group group, const Pieces& pieces, u64 within, u64
                       reinterpret_cast<u64>(pieces.of(rank)), bytes, {OP_GET, {}, 0}, {});
     }
     status = agree(group, status);
-    return status == Status::Ok ? lead(group, [&] { return complete_rings(member.handle, false); })
+    return status == Status::Ok ? lead(group, [&] { return complete_rings_aside(member.handle); })
                                 : status;
 }
 

@@ -15,10 +15,8 @@ class Ring {
 
     // A block keeps to one ring, so its commands stay in order.
     static FARPUT_DEVICE Ring of_this_block(const Handle& handle) {
-        if (handle.rings <= 1 || handle.only_ring != 0) {
-            return {handle, first(handle)};
-        }
-        return {handle, block_number() % static_cast<u32>(handle.rings)};
+        const bool fixed = handle.rings <= 1 || handle.only_ring != 0;
+        return {handle, fixed ? first(handle) : block_number() % static_cast<u32>(handle.rings)};
     }
 
     // The rings that a context's commands may be in are those from `first` up to `end`.
@@ -26,11 +24,15 @@ class Ring {
         return handle.only_ring == 0 ? 0 : static_cast<u32>(handle.only_ring - 1);
     }
     static FARPUT_DEVICE u32 end(const Handle& handle) {
-        return static_cast<u32>(handle.only_ring == 0 ? handle.rings : handle.only_ring);
+        return handle.only_ring == 0 ? static_cast<u32>(handle.rings)
+                                     : static_cast<u32>(handle.only_ring);
     }
 
     FARPUT_DEVICE RingState* state() const { return at<RingState>(handle_.ring_states) + index_; }
     FARPUT_DEVICE Monitor monitor() const { return monitor_of(handle_, index_); }
+    FARPUT_DEVICE const RingStatus* proxy() const {
+        return at<RingStatus>(handle_.statuses) + index_;
+    }
 
     FARPUT_DEVICE Wire wire() const { return {handle_, index_}; }
 
@@ -147,7 +149,7 @@ class Ring {
     }
 
     const Handle& handle_;
-    u64 index_;
+    u32 index_;
 };
 
 } // namespace farput::detail

@@ -19,7 +19,7 @@ struct Target {
     // Its address, if this GPU may load and store it.
     FARPUT_DEVICE char* direct(const Handle& handle) const {
         const u64 heap = load_constant(at<const u64>(handle.peers) + pe);
-        return heap == 0 ? nullptr : at<char>(heap + within);
+        return !DIRECT_ONLY && heap == 0 ? nullptr : at<char>(heap + within);
     }
 };
 
@@ -79,8 +79,8 @@ FARPUT_DEVICE Result<u64> load_by_proxy(const Handle& handle, const Target& from
 
 template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, const Target& from) {
     const char* mapped = has(handle, FLAG_HOST_HEAP) ? nullptr : from.direct(handle);
-    return mapped != nullptr ? Result<u64>{acquire_host<Bytes>(mapped), Status::Ok}
-                             : load_by_proxy<Bytes>(handle, from);
+    return DIRECT_ONLY || mapped != nullptr ? Result<u64>{acquire_host<Bytes>(mapped), Status::Ok}
+                                            : load_by_proxy<Bytes>(handle, from);
 }
 
 // Unless GPUs have mapped every heap, all atomics go to the proxy: the GPU's atomics on a word lose
@@ -239,6 +239,23 @@ FARPUT_DEVICE Status staged(const Handle& handle, Group group, Target remote, ch
     return status;
 }
 
+template <class Group>
+FARPUT_DEVICE Status staged_aside(const Handle& context, Group group, const Target& remote,
+                                  char* local, u64 bytes, const Signal& signal) {
+    return aside(context, [=](const Handle& handle) {
+        const auto run = [&](Lanes /*lanes*/) {
+            return staged(handle, group, remote, local, bytes, signal);
+        };
+        if constexpr (LOCKSTEP) {
+            // Lone threads take turns, or one would hold a buffer while it waits for others to get
+            // one.
+            return Lanes::together(group.size() == 1 ? thread_in_block() : 0, run);
+        } else {
+            return run({});
+        }
+    });
+}
+
 // A put, a put with signal or a get, as `signal.opcode` says.
 template <bool Blocks, class Group>
 FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* symmetric,
@@ -260,16 +277,10 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* sym
         return by_proxy<Blocks>(handle, group, remote, address, bytes, signal);
     }
     char* mapped = remote.direct(handle);
-    if (mapped != nullptr) {
+    if (DIRECT_ONLY || mapped != nullptr) {
         return directly(handle, group, mapped, at<char>(address), bytes, signal);
     }
-    if constexpr (LOCKSTEP) {
-        // Lone threads take turns, or one would hold a buffer while it waits for others to get one.
-        return Lanes::together(group.size() == 1 ? thread_in_block() : 0, [&](Lanes) {
-            return staged(handle, group, remote, at<char>(address), bytes, signal);
-        });
-    }
-    return staged(handle, group, remote, at<char>(address), bytes, signal);
+    return staged_aside(handle, group, remote, at<char>(address), bytes, signal);
 }
 
 } // namespace farput::detail

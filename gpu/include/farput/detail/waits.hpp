@@ -91,18 +91,19 @@ FARPUT_DEVICE Status alarm(Monitor monitor) {
     fetch_news(monitor);
     const Status cause = stopped(monitor);
     const bool lost =
-        acquire_host<8>(&monitor.proxy->losses) > load_device(&monitor.ring->acknowledged_losses);
+        acquire_host<8>(&monitor.proxy()->losses) > load_device(&monitor.ring->acknowledged_losses);
     return cause == Status::Ok && (lost || has_new_failures(monitor)) ? Status::PeerFailed : cause;
 }
 
 // Waits until all below `end` is complete.
-FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, u64 end, u64 completed, bool crowded) {
+FARPUT_OUTLINED Status wait_for_completion(Monitor monitor, const RingStatus* proxy, u64 end,
+                                           u64 completed, bool crowded) {
     u64* token = &monitor.ring->polling_completed;
     for (Watch watch; completed >> 1 < end; crowded = true) {
         // A thread that seems to be alone takes the token without asking, which saves an atomic.
         if (!crowded || try_to_poll(token)) {
             store_device(token, 1);
-            completed = acquire_host<8>(&monitor.proxy->completed);
+            completed = acquire_host<8>(&proxy->completed);
             if (crowded || (completed & 1) != 0) {
                 // Orders the proxy's writes, which this thread has acquired, before the copy, for
                 // the threads that read it. One that is alone saves the time.
