@@ -58,3 +58,20 @@ need_nvshmem() {
     # shellcheck disable=SC2034 # for the caller
     nvshmem=$site/nvidia/nvshmem
 }
+
+# need_python_lints: installs ruff and mypy, and sets `python_lints` to their folder.
+need_python_lints() {
+    python_lints=$cache/python-lints-1
+    if [[ ! -e $python_lints/complete ]]; then
+        python3 -m pip install --quiet --upgrade --target "$python_lints" 'ruff==0.14.*' 'mypy==1.18.*'
+        touch "$python_lints/complete"
+    fi
+}
+
+# build_torch_extension ARCHIVE DIR: builds examples/torch against libfarput.a. Call need_cuda first.
+build_torch_extension() {
+    "$cuda/bin/nvcc" -std=c++17 -Igpu/include -Icapi/include -arch="${CUDA_ARCH:-sm_90}" -shared \
+        -Xcompiler -fPIC examples/torch/farput_moe.cu "$1" -L"$cuda/lib" -o "$2/libfarput_moe.so" \
+        -Xlinker --gc-sections,--strip-all,--exclude-libs,ALL,--no-undefined
+    install -m 644 -t "$2" examples/torch/*.py
+}
