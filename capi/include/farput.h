@@ -148,7 +148,8 @@ farput_context* farput_job_context(farput_job* job);
 farput_status farput_context_open(farput_job* job, uint64_t timeout_ns, farput_context** context);
 farput_status farput_context_close(farput_job* job, farput_context* context);
 
-/* The local side is host memory. A put's may be reused on return, but may not have arrived. */
+/* The local side is host memory, or is on the heap. A put's may be reused on return, but may not
+ * have arrived. */
 farput_status farput_put(farput_context* context, void* to, const void* from, size_t bytes, int pe);
 farput_status farput_get(farput_context* context, void* to, const void* from, size_t bytes, int pe);
 
@@ -290,6 +291,23 @@ farput_status farput_device_handle(farput_device* device, void* handle, size_t s
 
 /* The address by which kernels name an object on the heap. */
 farput_status farput_device_address(farput_device* device, const void* address, void** for_kernels);
+
+/* Fills a farput::TeamId, whose size is `size`. Keep the team while kernels use it. */
+farput_status farput_device_team(farput_device* device, const farput_team* team, void* id,
+                                 size_t size);
+
+/* A kernel's wait that has lasted 10 ms and goes on, or a block's last wait that failed. */
+typedef struct farput_wait {
+    uint32_t block; /* in the grid, with x running fastest */
+    uint32_t thread;
+    uint64_t waited_ns;
+    farput_status end; /* FARPUT_OK while it goes on */
+    char text[236];    /* all of it in words, with what is awaited */
+} farput_wait;
+
+/* Writes up to `capacity` of them, and how many there are. Kernels may be running. */
+farput_status farput_device_waits(farput_device* device, farput_wait* waits, size_t capacity,
+                                  size_t* count);
 
 /* What has gone wrong in its kernels or proxies, if anything. */
 farput_status farput_device_check(farput_device* device);

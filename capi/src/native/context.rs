@@ -1,7 +1,6 @@
 //! Host contexts: puts, gets, waits and ordering.
 
 use std::ffi::c_int;
-use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use farput::{Compare, Context, ContextOptions, Element, OwnedContext, SignalOp, 
 use super::arguments::{Out, chosen, cleared, given, natural};
 use super::error::{Result, Status, call};
 use super::job::JobHandle;
-use super::memory::Heap;
+use super::memory::{Heap, Local};
 
 /// `farput_context`.
 pub struct ContextHandle {
@@ -86,9 +85,12 @@ unsafe extern "C" fn farput_put(
 ) -> Status {
     call("farput_put", || {
         let ContextHandle { context, heap, .. } = given(context, "context")?;
-        let (to, from) = (heap.slice(to, bytes, "to")?, heap.local(from, bytes, "from")?);
-        // SAFETY: the caller's buffer is that long.
-        Ok(context.put(to, unsafe { slice::from_raw_parts(from, bytes) }, natural(pe, "pe")?)?)
+        let (to, pe) = (heap.slice(to, bytes, "to")?, natural(pe, "pe")?);
+        Ok(match heap.local(from, bytes, "from")? {
+            Local::Heap(from) => context.put_from(to, from, pe),
+            // SAFETY: the caller's buffer is that long.
+            Local::Host(from) => context.put(to, unsafe { from.as_ref() }, pe),
+        }?)
     })
 }
 
@@ -102,13 +104,12 @@ unsafe extern "C" fn farput_get(
 ) -> Status {
     call("farput_get", || {
         let ContextHandle { context, heap, .. } = given(context, "context")?;
-        let (from, to) = (heap.slice(from, bytes, "from")?, heap.local(to, bytes, "to")?);
-        // SAFETY: the caller's buffer is that long.
-        Ok(context.get(
-            unsafe { slice::from_raw_parts_mut(to, bytes) },
-            from,
-            natural(pe, "pe")?,
-        )?)
+        let (from, pe) = (heap.slice(from, bytes, "from")?, natural(pe, "pe")?);
+        Ok(match heap.local(to, bytes, "to")? {
+            Local::Heap(to) => context.get_into(to, from, pe),
+            // SAFETY: the caller's buffer is that long.
+            Local::Host(mut to) => context.get(unsafe { to.as_mut() }, from, pe),
+        }?)
     })
 }
 
@@ -127,9 +128,18 @@ unsafe extern "C" fn farput_put_signal(
         let handle @ ContextHandle { context, heap, .. } = given(context, "context")?;
         let (to, from) = (heap.slice(to, bytes, "to")?, heap.local(from, bytes, "from")?);
         let (signal, op) = (handle.variable(signal, "signal")?, signal_op(op)?);
-        // SAFETY: the caller's buffer is that long.
-        let data = unsafe { slice::from_raw_parts(from, bytes) };
-        Ok(context.put_signal(to, data, signal, op, value, natural(pe, "pe")?)?)
+        let pe = natural(pe, "pe")?;
+        let data = match from {
+            Local::Heap(from) if from.is_empty() => &[],
+            Local::Heap(from) => {
+                context.put_from(to, from, pe)?;
+                context.fence()?;
+                &[]
+            }
+            // SAFETY: the caller's buffer is that long.
+            Local::Host(from) => unsafe { from.as_ref() },
+        };
+        Ok(context.put_signal(to, data, signal, op, value, pe)?)
     })
 }
 

@@ -1,11 +1,13 @@
 //! Contexts for kernels.
 
 use std::ffi::c_int;
+use std::ptr::NonNull;
 
-use farput::{Device, Job};
+use farput::gpu::{KernelWait, WaitEnd};
+use farput::{Device, Job, Team};
 
 use super::arguments::{Out, cleared, given};
-use super::error::{Failure, Result, Status, call};
+use super::error::{Failure, Result, Status, call, write_text};
 use super::job::JobHandle;
 use super::memory::Heap;
 
@@ -65,6 +67,26 @@ extern "C" fn farput_device_close(job: Option<&JobHandle>, device: *const Device
     })
 }
 
+/// Fills the C++ object at the argument `name` with `bytes`, if `size` says that it is of `class`.
+///
+/// # Safety
+///
+/// `object` is null, or valid for writes of `size` bytes.
+unsafe fn fill(
+    (object, size): (*mut u8, usize),
+    name: &str,
+    class: &str,
+    bytes: &[u8],
+) -> Result<()> {
+    let (object, right) = (given(NonNull::new(object), name)?, bytes.len());
+    if size != right {
+        return Err(Failure::invalid(format!("`size` is {size}, but a {class} has {right} bytes")));
+    }
+    // SAFETY: the caller's promise is passed on.
+    unsafe { object.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), size) };
+    Ok(())
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn farput_device_handle(
     device: Option<&DeviceHandle>,
@@ -73,15 +95,65 @@ unsafe extern "C" fn farput_device_handle(
 ) -> Status {
     call("farput_device_handle", || {
         let ours = given(device, "device")?.device.handle();
-        let (bytes, handle) = (ours.as_bytes(), given(std::ptr::NonNull::new(handle), "handle")?);
-        if size != bytes.len() {
-            return Err(Failure::invalid(format!(
-                "`size` is {size}, but a farput::Context has {} bytes",
-                bytes.len()
-            )));
+        // SAFETY: the header asks that of the caller.
+        unsafe { fill((handle, size), "handle", "farput::Context", ours.as_bytes()) }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn farput_device_team(
+    device: Option<&DeviceHandle>,
+    team: Option<&Team<'_>>,
+    id: *mut u8,
+    size: usize,
+) -> Status {
+    call("farput_device_team", || {
+        let ours = given(device, "device")?.device.team(given(team, "team")?)?;
+        // SAFETY: the header asks that of the caller.
+        unsafe { fill((id, size), "id", "farput::TeamId", ours.as_bytes()) }
+    })
+}
+
+/// `farput_wait`.
+#[repr(C)]
+struct Wait {
+    block: u32,
+    thread: u32,
+    waited_ns: u64,
+    end: Status,
+    text: [u8; 236],
+}
+
+impl From<KernelWait> for Wait {
+    fn from(wait: KernelWait) -> Self {
+        let end = match wait.end {
+            None => Status::Ok,
+            Some(WaitEnd::Timeout) => Status::Timeout,
+            Some(WaitEnd::PeerFailed) => Status::PeerFailed,
+            Some(_) => Status::Stopped,
+        };
+        let mut text = [0; _];
+        write_text(&mut text, wait);
+        let waited_ns = wait.waited.as_nanos() as u64;
+        Self { block: wait.block, thread: wait.thread, waited_ns, end, text }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn farput_device_waits(
+    device: Option<&DeviceHandle>,
+    waits: *mut Wait,
+    capacity: usize,
+    count: Out<usize>,
+) -> Status {
+    call("farput_device_waits", || {
+        let count = given(count, "count")?.write(0);
+        let found = given(device, "device")?.device.waits();
+        for (index, &wait) in found.iter().enumerate().take(capacity) {
+            // SAFETY: the caller's array has room for `capacity`.
+            unsafe { given(NonNull::new(waits), "waits")?.add(index).write(wait.into()) };
         }
-        // SAFETY: the caller's buffer is that long.
-        unsafe { handle.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), size) };
+        *count = found.len();
         Ok(())
     })
 }

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
-use std::io::Write;
+use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use farput::{CoreError, Loss};
@@ -105,17 +105,20 @@ pub fn call(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
     }
 }
 
+/// Writes a C string. What does not fit is cut, at the end of a character.
+pub fn write_text(buffer: &mut [u8], text: impl Display) {
+    let text = text.to_string();
+    let fits = |&end: &usize| text.is_char_boundary(end);
+    let end = (0..buffer.len()).rfind(fits).unwrap_or(0);
+    buffer[..end].copy_from_slice(&text.as_bytes()[..end]);
+    buffer[end] = 0;
+}
+
 #[cold]
 fn record(name: &str, failure: &Failure) -> Status {
     LAST.with_borrow_mut(|Last { loss, message }| {
         *loss = failure.loss;
-        let room = message.len() - 1;
-        // What does not fit is cut, at the end of a character.
-        let mut rest = &mut message[..room];
-        let _ = write!(rest, "{name}: {}", failure.cause);
-        let written = room - rest.len();
-        let end = message[..written].utf8_chunks().next().map_or(0, |text| text.valid().len());
-        message[end] = 0;
+        write_text(message, format_args!("{name}: {}", failure.cause));
     });
     failure.status
 }

@@ -1,6 +1,7 @@
 //! The symmetric heap, whose objects C names by address.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
 
 use farput::{Context, CoreError, Element, Slice, Symmetric};
 
@@ -11,6 +12,13 @@ use super::job::{JobHandle, lock};
 /// That of every object for which no other is asked.
 const ALIGNMENT: usize = 64;
 
+/// The local side of a put or get.
+pub enum Local {
+    /// Peers may be changing it, and it may be device memory, so it cannot be a Rust slice.
+    Heap(Slice<'static, u8>),
+    Host(NonNull<[u8]>),
+}
+
 /// Where this PE's heap lies.
 #[derive(Clone, Copy)]
 pub struct Heap {
@@ -18,7 +26,6 @@ pub struct Heap {
     address: usize,
     len: usize,
     offset: u64,
-    on_device: bool,
 }
 
 impl Heap {
@@ -26,8 +33,7 @@ impl Heap {
         let heap = context.world().heap();
         let on_host = heap.region.host.map(|host| host.as_ptr().expose_provenance());
         let address = on_host.or(heap.region.device.map(|address| address as usize)).unwrap_or(0);
-        let on_device = on_host.is_none();
-        Self { context, address, len: heap.region.len, offset: heap.start, on_device }
+        Self { context, address, len: heap.region.len, offset: heap.start }
     }
 
     /// The `count` elements that the argument `name` points at.
@@ -52,19 +58,14 @@ impl Heap {
         Ok(unsafe { self.context.slice_at(self.offset + within as u64, count) }?)
     }
 
-    /// Checks that the argument `name` can be the local side of a put or get.
+    /// The local side of a put or get, which the argument `name` points at.
     #[inline]
-    pub fn local(&self, address: *const u8, bytes: usize, name: &str) -> Result<*mut u8> {
-        if bytes == 0 {
-            return Ok(std::ptr::dangling_mut());
+    pub fn local(&self, address: *const u8, bytes: usize, name: &str) -> Result<Local> {
+        if bytes == 0 || address.addr().wrapping_sub(self.address) < self.len {
+            return self.slice(address, bytes, name).map(Local::Heap);
         }
-        if self.on_device && address.addr().wrapping_sub(self.address) < self.len {
-            return Err(Failure::from(CoreError::Unsupported {
-                what: "device memory as the local side of a host call",
-                remedy: "copy it through a host buffer",
-            }));
-        }
-        given((!address.is_null()).then_some(address.cast_mut()), name)
+        let start = given(NonNull::new(address.cast_mut()), name)?;
+        Ok(Local::Host(NonNull::slice_from_raw_parts(start, bytes)))
     }
 
     fn address_of(&self, object: &Symmetric<'_, u8>) -> usize {
