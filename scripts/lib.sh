@@ -75,3 +75,15 @@ build_torch_extension() {
         -Xlinker --gc-sections,--strip-all,--exclude-libs,ALL,--no-undefined
     install -m 644 -t "$2" examples/torch/*.py
 }
+
+# copy_checkout DIR: copies the files that git tracks or would add, as they are now.
+copy_checkout() {
+    mkdir -p "$1"
+    git ls-files -z --cached --others --exclude-standard |
+        tar -c --null --ignore-failed-read -T - | tar -x -C "$1"
+}
+
+# features_of MANIFEST: lists a crate's features, but for `default`.
+features_of() {
+    sed -n '/^\[features\]/,/^\[/ { /^default /d; s/^\([a-z0-9-]*\) = .*/\1/p }' "$1"
+}
