@@ -18,6 +18,8 @@ fn main() {
         if let Some(mpicc) = library.mpicc {
             build.compiler(mpicc);
         }
+        // libfarput exports every visible name that starts like these.
+        build.flag("-fvisibility=hidden");
         build.file(file).includes(library.include_paths).compile("farput_mpi_constants");
     }
 }
