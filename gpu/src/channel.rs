@@ -179,7 +179,8 @@ impl<'w, F: Format> Channel<'w, F> {
             newest: LAYOUT_VERSION,
             teams: team::place(world),
             only_ring: 0,
-            spare: [0; 7],
+            direct_pes: flag(all_on_gpus, world.size() as u64),
+            spare: [0; 6],
         };
         // SAFETY: the state has a field of the handle's size there.
         unsafe {

@@ -28,6 +28,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/detail/platform_hip.hpp",
     "farput/detail/reduce.hpp",
     "farput/detail/ring.hpp",
+    "farput/detail/shortcut.hpp",
     "farput/detail/strided.hpp",
     "farput/detail/sync.hpp",
     "farput/detail/transfer.hpp",

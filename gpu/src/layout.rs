@@ -85,8 +85,10 @@ shared_struct! {
         pub teams: u64,
         /// 0 if each block takes a ring by its number, or else 1 more than the only ring to use.
         pub only_ring: u64,
+        /// `size` with `FLAG_DEVICE_PEERS`, and else 0, so that one comparison checks both.
+        pub direct_pes: u64,
         /// Room for later versions, so that a kernel's other arguments stay where they are.
-        pub spare: [u64; 7],
+        pub spare: [u64; 6],
     }
 }
 

@@ -63,6 +63,10 @@ class Context {
 
     // Writes one value of 1, 2, 4 or 8 bytes, all at once. It may not have arrived on return.
     template <class T> FARPUT_DEVICE Status p(T* to, detail::Same<T> value, int pe) const {
+        if (const detail::Shortcut direct = shortcut(to, pe); __builtin_expect(direct.open, 1)) {
+            detail::store_host<sizeof(T)>(direct.address, detail::to_word(value));
+            return Status::Ok;
+        }
         const detail::Target target = scalar(to, pe);
         return target.status != Status::Ok
                    ? target.status
@@ -71,6 +75,10 @@ class Context {
 
     // Reads one value.
     template <class T> FARPUT_DEVICE Result<T> g(const T* from, int pe) const {
+        if (const detail::Shortcut direct = shortcut(from, pe); __builtin_expect(direct.open, 1)) {
+            return {detail::from_bits<T>(detail::acquire_host<sizeof(T)>(direct.address)),
+                    Status::Ok};
+        }
         const detail::Target target = scalar(from, pe);
         return target.status != Status::Ok
                    ? Result<T>{{}, target.status}
@@ -346,6 +354,11 @@ class Context {
         return detail::locate(handle_, address, sizeof(T), sizeof(T), pe);
     }
 
+    template <class T>
+    FARPUT_DEVICE detail::Shortcut shortcut(const T* address, int pe, u64 unless = 0) const {
+        return detail::shortcut(handle_, address, sizeof(T), sizeof(T), pe, unless);
+    }
+
     template <class S>
     FARPUT_DEVICE detail::Signal signal_on(S* signal, SignalOp op, u64 value, int pe) const {
         static_assert(sizeof(S) == 8, "a signal has 8 bytes");
@@ -379,18 +392,21 @@ class Context {
     FARPUT_DEVICE Result<T> atomic(const T* on, detail::Same<T> operand, int pe,
                                    detail::Same<T> comparand = {}) const {
         static_assert(sizeof(T) == 4 || sizeof(T) == 8, "an atomic has 4 or 8 bytes");
+        using Word = detail::Unsigned<sizeof(T)>;
+        const Word words[2] = {static_cast<Word>(detail::to_word(operand)),
+                               static_cast<Word>(detail::to_word(comparand))};
+        if (const detail::Shortcut direct = shortcut(on, pe, detail::FLAG_ORDERED);
+            __builtin_expect(direct.open, 1)) {
+            auto* word = reinterpret_cast<Word*>(direct.address);
+            return {detail::from_bits<T>(detail::atomic_direct<Op>(word, words[0], words[1])),
+                    Status::Ok};
+        }
         const detail::Target target = scalar(on, pe);
         if (const Status status = in_order(target); status != Status::Ok) {
             return {{}, status};
         }
-        const u64 words[2] = {detail::to_word(operand), detail::to_word(comparand)};
-        if constexpr (sizeof(T) == 4) {
-            return detail::from_word<T>(detail::atomic<Op, Fetches>(
-                handle_, target, static_cast<u32>(words[0]), static_cast<u32>(words[1])));
-        } else {
-            return detail::from_word<T>(
-                detail::atomic<Op, Fetches>(handle_, target, words[0], words[1]));
-        }
+        return detail::from_word<T>(
+            detail::atomic<Op, Fetches>(handle_, target, words[0], words[1]));
     }
 
     detail::Handle handle_;

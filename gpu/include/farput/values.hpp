@@ -30,6 +30,9 @@ namespace detail {
 template <class T> struct Identity { using Type = T; };
 template <class T> using Same = typename Identity<T>::Type;
 
+// `&&` without its branches.
+template <class... Truths> FARPUT_DEVICE bool all_of(Truths... truths) { return (... & truths); }
+
 template <class T> constexpr bool IS_FLOAT = static_cast<T>(0.5) != 0;
 
 template <class T> FARPUT_DEVICE u64 to_word(T value) {

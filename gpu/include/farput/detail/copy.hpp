@@ -13,51 +13,46 @@ struct Part {
     u32 size;
 };
 
-template <class Group> inline constexpr bool IS_ONE_THREAD = false;
-template <> inline constexpr bool IS_ONE_THREAD<Thread> = true;
+template <class Group> inline constexpr u32 CREW = CREW_LANES;
+template <> inline constexpr u32 CREW<Thread> = 1;
 
 // `Fresh` is for a source that a peer or the proxy writes.
 template <bool Fresh, class Piece> FARPUT_DEVICE Piece load_piece(const Piece* from) {
     return Fresh ? load_fresh(from) : *from;
 }
 
-// Threads work in crews of `Crew`, each of which takes runs of four pieces for each thread. So a
-// thread's four are at fixed distances, and one address serves for all. The threads of a last,
+// Threads work in crews of `Crew`, each of which takes runs of `Depth` pieces for each thread. So
+// a thread's pieces are at fixed distances, and one address serves for all. The threads of a last,
 // short crew stay idle.
-template <bool Fresh, u32 Crew>
+template <bool Fresh, u32 Crew, u32 Depth>
 FARPUT_DEVICE void copy_aligned(Part part, char* destination, const char* source, u64 bytes) {
-    constexpr u32 DEPTH = 4;
     constexpr u32 WIDTH = sizeof(Wide);
     constexpr u64 APART = Crew * sizeof(Wide);
-    const u32 first = (part.rank / Crew * Crew * DEPTH + part.rank % Crew) * WIDTH;
-    const u32 step = part.size / Crew * Crew * DEPTH * WIDTH;
+    const u32 first = (part.rank / Crew * Crew * Depth + part.rank % Crew) * WIDTH;
+    const u32 step = part.size / Crew * Crew * Depth * WIDTH;
     const auto load = [=](u64 byte) {
         return load_piece<Fresh>(reinterpret_cast<const Wide*>(source + byte));
     };
     const auto store = [=](u64 byte, Wide piece) {
         *reinterpret_cast<Wide*>(destination + byte) = piece;
     };
-    Wide pieces[DEPTH] = {};
-    u64 byte = first < step ? first : bytes;
+    u64 byte = first;
+    if (!all_of(first < step, byte < bytes)) {
+        return;
+    }
     FARPUT_ROLLED
-    for (; byte + (DEPTH - 1) * APART < bytes; byte += step) {
-        for (u32 nth = 0; nth < DEPTH; ++nth) {
+    for (; byte + (Depth - 1) * APART < bytes; byte += step) {
+        Wide pieces[Depth];
+        for (u32 nth = 0; nth < Depth; ++nth) {
             pieces[nth] = load(byte + nth * APART);
         }
-        for (u32 nth = 0; nth < DEPTH; ++nth) {
+        for (u32 nth = 0; nth < Depth; ++nth) {
             store(byte + nth * APART, pieces[nth]);
         }
     }
-    if (byte < bytes) {
-        const u32 left = static_cast<u32>(bytes - byte);
-        for (u32 nth = 0; nth < DEPTH - 1; ++nth) {
-            pieces[nth] = nth * APART < left ? load(byte + nth * APART) : Wide{};
-        }
-        for (u32 nth = 0; nth < DEPTH - 1; ++nth) {
-            if (nth * APART < left) {
-                store(byte + nth * APART, pieces[nth]);
-            }
-        }
+    FARPUT_ROLLED
+    for (; byte < bytes; byte += APART) {
+        store(byte, load(byte));
     }
 }
 
@@ -111,8 +106,8 @@ FARPUT_DEVICE void copy_end(Part part, char* to, const char* from, u32 bytes) {
 }
 
 // It reads no byte outside the source.
-template <bool Fresh>
-FARPUT_OUTLINED void copy_unaligned(Part part, char* to, const char* from, u64 bytes) {
+template <bool Fresh, u32 Crew>
+FARPUT_OUTLINED void copy_any(Part part, char* to, const char* from, u64 bytes) {
     constexpr u64 WIDTH = sizeof(Wide);
     const u32 skew = (reinterpret_cast<u64>(from) - reinterpret_cast<u64>(to)) % WIDTH;
     const u64 to_boundary = (0 - reinterpret_cast<u64>(to)) % WIDTH;
@@ -123,24 +118,34 @@ FARPUT_OUTLINED void copy_unaligned(Part part, char* to, const char* from, u64 b
     const u64 end = before + count * WIDTH;
     copy_end<Fresh>(part, to, from, before);
     copy_end<Fresh>(part, to + end, from + end, static_cast<u32>(bytes - end));
-    copy_skewed<Fresh>(part, to + before, from + before, count);
+    if (skew == 0 && part.size >= Crew) {
+        copy_aligned<Fresh, Crew, 3>(part, to + before, from + before, count * WIDTH);
+    } else {
+        copy_skewed<Fresh>(part, to + before, from + before, count);
+    }
+}
+
+template <class Group>
+FARPUT_DEVICE bool is_whole(Group group, const void* to, const void* from, u64 bytes) {
+    const u64 bits = reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes;
+    return all_of(bits % sizeof(Wide) == 0, group.size() >= CREW<Group>);
+}
+
+// For a copy that `is_whole`. The pieces are not of the caller's types, so the compiler must not
+// move its accesses past them.
+template <bool Fresh, class Group>
+FARPUT_DEVICE void copy_whole(Group group, char* to, const char* from, u64 bytes) {
+    asm volatile("" ::: "memory");
+    copy_aligned<Fresh, CREW<Group>, 4>({group.rank(), group.size()}, to, from, bytes);
+    asm volatile("" ::: "memory");
 }
 
 template <bool Fresh, class Group>
-FARPUT_DEVICE void copy(Group group, void* destination, const void* source, u64 bytes) {
-    auto* to = static_cast<char*>(destination);
-    const auto* from = static_cast<const char*>(source);
-    const Part part{group.rank(), group.size()};
-    // The pieces are not of the caller's types, so the compiler must not move its accesses past
-    // them.
+FARPUT_DEVICE void copy(Group group, void* to, const void* from, u64 bytes) {
+    // As in `copy_whole`.
     asm volatile("" ::: "memory");
-    constexpr u32 CREW = IS_ONE_THREAD<Group> ? 1 : CREW_LANES;
-    if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes) % sizeof(Wide) == 0 &&
-        part.size >= CREW) {
-        copy_aligned<Fresh, CREW>(part, to, from, bytes);
-    } else {
-        copy_unaligned<Fresh>(part, to, from, bytes);
-    }
+    copy_any<Fresh, CREW<Group>>({group.rank(), group.size()}, static_cast<char*>(to),
+                                 static_cast<const char*>(from), bytes);
     asm volatile("" ::: "memory");
 }
 

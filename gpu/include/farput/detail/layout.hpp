@@ -104,7 +104,8 @@ struct Handle {
     u64 newest;
     u64 teams;
     u64 only_ring;
-    u64 spare[7];
+    u64 direct_pes;
+    u64 spare[6];
 };
 static_assert(sizeof(Handle) == 256);
 FARPUT_FIELD_AT(Handle, version, 0);
@@ -132,7 +133,8 @@ FARPUT_FIELD_AT(Handle, state, 168);
 FARPUT_FIELD_AT(Handle, newest, 176);
 FARPUT_FIELD_AT(Handle, teams, 184);
 FARPUT_FIELD_AT(Handle, only_ring, 192);
-FARPUT_FIELD_AT(Handle, spare, 200);
+FARPUT_FIELD_AT(Handle, direct_pes, 200);
+FARPUT_FIELD_AT(Handle, spare, 208);
 
 struct Members {
     u64 start;

@@ -15,7 +15,7 @@ FARPUT_DEVICE void release_plain_stores(const Handle& handle) {
 // Whether the context has stopped, as far as this thread has reason to know. It is cheap enough to
 // ask before each direct store, so that no flag follows data that was refused.
 FARPUT_DEVICE Status refusal(const Handle& handle) {
-    return status_of(load_cached(&at<ContextState>(handle.state)->stopped));
+    return status_of(load_cached_if(true, &at<ContextState>(handle.state)->stopped));
 }
 
 constexpr u64 NEWS_PERIOD_NS = 50000000;
@@ -90,15 +90,16 @@ FARPUT_DEVICE Status quiet(const Handle& handle) {
         return complete_rings(handle, false);
     }
     // No data is in a ring, so there is only bad news to look for. The loads overlap the fence.
-    const Monitor monitor = Ring::of_this_block(handle).monitor();
+    const Monitor monitor = monitor_of(handle);
     const u64 trouble =
         load_device(&monitor.state->stopped) | load_device(&monitor.state->failures);
     const u64 reserved = load_device(&monitor.ring->write_index);
     const u64 completed = load_device(&monitor.ring->completed) >> 1;
-    const u64 news_ns = load_device(&monitor_of(handle).ring->news_ns);
+    const u64 news_ns = load_device(&monitor.ring->news_ns);
     const u64 now = now_ns();
-    release_plain_stores(handle);
-    const bool calm = trouble == 0 && completed >= reserved && now - news_ns < NEWS_PERIOD_NS;
+    // Orders the stores, direct and plain, before what follows, for every peer.
+    fence_system();
+    const bool calm = all_of(trouble == 0, completed >= reserved, now - news_ns < NEWS_PERIOD_NS);
     return calm ? Status::Ok : complete_rings_aside(handle);
 }
 

@@ -18,8 +18,11 @@
 namespace farput::detail {
 
 inline u64 load_device(const u64* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
-inline u64 load_cached(const u64* word) { return load_device(word); }
-inline u64 load_constant(const u64* word) { return *word; }
+inline u32 load_cached_if(bool wanted, const u64* word) {
+    return wanted ? static_cast<u32>(load_device(word)) : 1;
+}
+inline u64 load_constant_if(bool wanted, const u64* word) { return wanted ? *word : 0; }
+template <class T> T* global(T* address) { return address; }
 inline u64 acquire_device(const u64* word) { return load_device(word); }
 inline void store_device(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
 inline u64 add_device(u64* word, u64 value) {

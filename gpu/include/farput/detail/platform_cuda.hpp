@@ -23,16 +23,25 @@ FARPUT_DEVICE u64 load_device(const u64* word) {
     return value;
 }
 
-// A load that may come from this multiprocessor's cache. It sees what this block has stored, and
-// what other threads stored before they synchronised with this one.
-FARPUT_DEVICE u64 load_cached(const u64* word) {
-    u64 value;
-    asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+// The low half of a word if `wanted`, and else 1. It may come from this multiprocessor's cache: it
+// shows what this block has stored, and what other threads did before they synchronised with it.
+FARPUT_DEVICE u32 load_cached_if(bool wanted, const u64* word) {
+    u32 value = 1;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.cta.global.u32 %0, [%1]; }"
+                 : "+r"(value)
+                 : "l"(word), "r"(static_cast<u32>(wanted))
+                 : "memory");
     return value;
 }
 
-// A load of what no kernel changes.
-FARPUT_DEVICE u64 load_constant(const u64* word) { return __ldg(word); }
+// A word that no kernel changes if `wanted`, and else 0. The compiler may move it out of a loop.
+FARPUT_DEVICE u64 load_constant_if(bool wanted, const u64* word) {
+    u64 value = 0;
+    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u64 %0, [%1]; }"
+        : "+l"(value)
+        : "l"(word), "r"(static_cast<u32>(wanted)));
+    return value;
+}
 
 FARPUT_DEVICE u64 acquire_device(const u64* word) {
     u64 value;
@@ -44,7 +53,7 @@ FARPUT_DEVICE void store_device(u64* word, u64 value) {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-// Spares an atomic the code for shared and local memory.
+// Spares an access the code for shared and local memory.
 template <class T> FARPUT_DEVICE T* global(T* address) {
     return static_cast<T*>(__cvta_global_to_generic(reinterpret_cast<u64>(address)));
 }

@@ -32,10 +32,11 @@ constexpr int SYSTEM_SCOPE = __HIP_MEMORY_SCOPE_SYSTEM;
 FARPUT_DEVICE u64 load_device(const u64* word) {
     return __hip_atomic_load(word, __ATOMIC_RELAXED, DEVICE_SCOPE);
 }
-FARPUT_DEVICE u64 load_cached(const u64* word) {
-    return __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+FARPUT_DEVICE u32 load_cached_if(bool wanted, const u64* word) {
+    return wanted ? __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP) : 1;
 }
-FARPUT_DEVICE u64 load_constant(const u64* word) { return *word; }
+FARPUT_DEVICE u64 load_constant_if(bool wanted, const u64* word) { return wanted ? *word : 0; }
+template <class T> FARPUT_DEVICE T* global(T* address) { return address; }
 FARPUT_DEVICE u64 acquire_device(const u64* word) {
     return __hip_atomic_load(word, __ATOMIC_ACQUIRE, DEVICE_SCOPE);
 }

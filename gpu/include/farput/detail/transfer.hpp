@@ -2,8 +2,8 @@
 #pragma once
 
 #include "../group.hpp"
-#include "copy.hpp"
 #include "order.hpp"
+#include "shortcut.hpp"
 
 namespace farput::detail {
 
@@ -18,7 +18,7 @@ struct Target {
 
     // Its address, if this GPU may load and store it.
     FARPUT_DEVICE char* direct(const Handle& handle) const {
-        const u64 heap = load_constant(at<const u64>(handle.peers) + pe);
+        const u64 heap = load_constant_if(true, at<const u64>(handle.peers) + pe);
         return !DIRECT_ONLY && heap == 0 ? nullptr : at<char>(heap + within);
     }
 };
@@ -147,6 +147,16 @@ FARPUT_DEVICE Status by_proxy(const Handle& handle, Group group, const Target& r
     });
 }
 
+// What the first thread of a group does once all have stored a put's data.
+FARPUT_DEVICE Status after_copy(const Handle& handle, const Signal& signal) {
+    // Completes the group's stores, for the peer, before any signal or later command.
+    fence_system();
+    return signal.opcode == OP_PUT
+               ? Status::Ok
+               : detail::signal(handle, signal.variable, signal.opcode == OP_PUT_SIGNAL_ADD,
+                                signal.value);
+}
+
 // The peer is mapped, so the group moves the data.
 template <class Group>
 FARPUT_DEVICE Status directly(const Handle& handle, Group group, char* remote, char* local,
@@ -171,14 +181,7 @@ FARPUT_DEVICE Status directly(const Handle& handle, Group group, char* remote, c
         group.sync();
         return Status::Ok;
     }
-    return lead(group, [&] {
-        // Completes the group's stores, for the peer, before any signal or later command.
-        fence_system();
-        return signal.opcode == OP_PUT
-                   ? Status::Ok
-                   : detail::signal(handle, signal.variable, signal.opcode == OP_PUT_SIGNAL_ADD,
-                                    signal.value);
-    });
+    return lead(group, [&] { return after_copy(handle, signal); });
 }
 
 // Takes one pinned buffer for the whole group.
@@ -260,6 +263,15 @@ FARPUT_DEVICE Status staged_aside(const Handle& context, Group group, const Targ
 template <bool Blocks, class Group>
 FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* symmetric,
                               const void* local, u64 bytes, int pe, const Signal& signal) {
+    if (signal.variable.status == Status::Ok &&
+        (signal.opcode == OP_GET
+             ? copy_by_shortcut<true>(handle, group, symmetric, local, bytes, pe)
+             : copy_by_shortcut<false>(handle, group, symmetric, local, bytes, pe))) {
+        return signal.opcode <= OP_GET
+                   ? Status::Ok
+                   : status_of(group.share(
+                         group.rank() == 0 ? static_cast<u64>(after_copy(handle, signal)) : 0));
+    }
     const Target remote = locate(handle, symmetric, bytes, 1, pe);
     if (remote.status != Status::Ok || signal.variable.status != Status::Ok) {
         return remote.status != Status::Ok ? remote.status : signal.variable.status;

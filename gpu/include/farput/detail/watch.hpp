@@ -1,7 +1,7 @@
 // Errors and deadlines: what a kernel records for the host, and what ends its waits.
 #pragma once
 
-#include "../status.hpp"
+#include "../values.hpp"
 
 namespace farput::detail {
 
