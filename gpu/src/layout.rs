@@ -174,7 +174,9 @@ shared_struct! {
         /// How many PEs are known to have failed, and how many of those are acknowledged.
         failures: u64,
         acknowledged: u64,
-        padding: [u64; 12],
+        /// Until when a quiet among mapped device heaps need not look at the rings.
+        calm_until_ns: u64,
+        padding: [u64; 11],
         /// A copy of the `Handle`, for code that is called too rarely to be worth registers.
         pub handle: [u64; 32],
         /// Set while a thread has the `WaitRecord` with this number.

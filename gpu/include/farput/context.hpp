@@ -397,8 +397,7 @@ class Context {
                                static_cast<Word>(detail::to_word(comparand))};
         if (const detail::Shortcut direct = shortcut(on, pe, detail::FLAG_ORDERED);
             __builtin_expect(direct.open, 1)) {
-            auto* word = reinterpret_cast<Word*>(direct.address);
-            return {detail::from_bits<T>(detail::atomic_direct<Op>(word, words[0], words[1])),
+            return {detail::from_bits<T>(detail::atomic_at<Op, Fetches>(direct.address, words[0], words[1])),
                     Status::Ok};
         }
         const detail::Target target = scalar(on, pe);

@@ -15,6 +15,7 @@ struct Library {
     __device__ u64 fetch_add(u64* on, u64 value, int pe) const {
         return nvshmem_ulonglong_atomic_fetch_add(on, value, pe);
     }
+    __device__ void add(u64* on, u64 value, int pe) const { nvshmem_ulonglong_atomic_add(on, value, pe); }
     __device__ void put(u64* to, const u64* from, u64 bytes, int pe) const {
         nvshmem_putmem_nbi(to, from, bytes, pe);
     }
@@ -34,6 +35,7 @@ struct Library {
     __device__ u64 fetch_add(u64* on, u64 value, int pe) const {
         return context.fetch_add(on, value, pe).value;
     }
+    __device__ void add(u64* on, u64 value, int pe) const { context.atomic_add(on, value, pe); }
     __device__ void put(u64* to, const u64* from, u64 bytes, int pe) const {
         context.put_nbi(to, from, bytes, pe);
     }
@@ -127,23 +129,32 @@ KERNEL(stream) {
     });
 }
 
-// Takes the first word from `value_of(first - repeats)` to `value_of(first)`. Each operand comes
-// from the result before it.
+// Takes each word from the value before its own to that. Each operand comes from the result before
+// it. Some words are nearer to a multiprocessor than others, so there are many.
 KERNEL(fetch_add_chain) {
     timed(library, report, [&] {
         u64 operand = STEP;
-        for (u64 i = first - repeats; i < first; ++i) {
-            operand = value_of(i + 1) - library.fetch_add(words, operand, pe);
+        for (u64 i = 0; i < count; ++i) {
+            operand = value_of(first + i) - library.fetch_add(words + i, operand, pe);
         }
         report->wrong = operand != STEP;
     });
 }
 
-// The same, but nothing waits for a result.
+// The same, but the results are not used.
 KERNEL(fetch_add_unused) {
     timed(library, report, [&] {
-        for (u64 i = 0; i < repeats; ++i) {
-            library.fetch_add(words, STEP, pe);
+        for (u64 i = 0; i < count; ++i) {
+            library.fetch_add(words + i, STEP, pe);
+        }
+    });
+}
+
+// The same with the call that has none.
+KERNEL(add) {
+    timed(library, report, [&] {
+        for (u64 i = 0; i < count; ++i) {
+            library.add(words + i, STEP, pe);
         }
     });
 }

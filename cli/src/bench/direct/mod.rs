@@ -30,10 +30,6 @@ pub struct Options {
     /// For `direct`: the program that runs its kernels on NVSHMEM [default: nvshmem-peer, beside this one]
     #[arg(long, value_name = "FILE")]
     nvshmem_peer: Option<PathBuf>,
-
-    /// For `direct`: a cubin of its kernels, to try another build of the device header
-    #[arg(long, value_name = "FILE", hide = true)]
-    direct_kernels: Option<PathBuf>,
 }
 
 struct Contest<'a> {
@@ -43,13 +39,15 @@ struct Contest<'a> {
     /// A grid that fills the GPU.
     full: (u32, u32),
     trials: u64,
+    /// What the rows' names end with.
+    build: &'static str,
 }
 
 /// Runs `launch` once on values that no earlier trial has used, and checks what it delivered.
 fn trial(side: &mut dyn Side, launch: Launch, full: (u32, u32), nth: u64) -> Result<Reading> {
     let launch = Launch { first: nth << 32, ..launch };
-    side.run(if launch.kernel.starts_with("fetch_add") {
-        Launch { kernel: "stream", first: launch.first - launch.repeats, ..launch }
+    side.run(if launch.kernel.contains("add") {
+        Launch { kernel: "stream", first: launch.first - 1, ..launch }
     } else {
         Launch { kernel: "fill", grid: full, ..launch }
     })?;
@@ -83,22 +81,23 @@ impl Contest<'_> {
 
     fn row(&self, name: &str, ours: f64, theirs: Option<f64>, unit: &'static str) -> Row {
         let peer = self.nvshmem.as_ref().map_or("", |nvshmem| &nvshmem.name);
-        Row::new(name, ours, unit).beside(peer, theirs)
+        Row::new(format!("{name}{}", self.build), ours, unit).beside(peer, theirs)
     }
 
     fn scalars(&mut self, bench: &mut Bench) -> Result<()> {
-        let calls = 4096;
-        for (name, kernel, count, repeats) in [
-            ("put and quiet, 8 B", "p_and_quiet", calls, 1),
-            ("fetch-add, each on the last result", "fetch_add_chain", 1, calls),
-            ("fetch-add, result unused", "fetch_add_unused", 1, calls),
+        let calls = 16384;
+        for (name, kernel) in [
+            ("put and quiet, 8 B", "p_and_quiet"),
+            ("fetch-add, each on the last result", "fetch_add_chain"),
+            ("fetch-add, result unused", "fetch_add_unused"),
+            ("add", "add"),
         ] {
-            let launch = Launch { kernel, count, repeats, ..ONE_THREAD };
+            let launch = Launch { kernel, count: calls, ..ONE_THREAD };
             let (ours, theirs, _) = self.least(launch, false, |reading| reading.nanoseconds)?;
             let each = |time: f64| time / calls as f64;
             bench.add(self.row(name, each(ours), theirs.map(each), "ns").target(AtMost(1.0)));
         }
-        for (grid, count) in [((1, 1), 4 * calls), (self.full, WORDS)] {
+        for (grid, count) in [((1, 1), calls), (self.full, WORDS)] {
             let launch = Launch { kernel: "stream", grid, count, ..ONE_THREAD };
             let (ours, theirs, _) = self.least(launch, false, |reading| reading.nanoseconds)?;
             let name = format!("8 B puts, {} x {} threads", grid.0, grid.1);
@@ -121,7 +120,7 @@ impl Contest<'_> {
         let lead = if blocks < 128 { 1.2 } else { 1.0 };
         bench.add(self.row(&name, speed(ours), theirs.map(speed), "GB/s").target(AtLeast(lead)));
         if let Some(copy) = copy {
-            let row = Row::new(name, speed(ours), "GB/s").beside("cudaMemcpyAsync", speed(copy));
+            let row = Row::new(name + self.build, speed(ours), "GB/s").beside("cudaMemcpyAsync", speed(copy));
             bench.add(row.target(AtLeast(0.95)));
         }
         Ok(())
@@ -159,13 +158,11 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     }
     let (options, gpu) = (bench.direct.clone(), CudaContext::new(0)?);
     let (major, minor) = gpu.compute_capability()?;
-    let module = gpu.load_module(match options.direct_kernels {
-        Some(file) => Ptx::from_file(file),
-        None => {
-            let capability = (10 * major + minor) as u32;
-            Ptx::from_binary(Cuda::compile_for(capability, include_str!("direct.cu"), &[])?)
-        }
-    })?;
+    let mut builds = Vec::new();
+    for (name, flags) in [("", &[][..]), (", direct only", &["-DFARPUT_DIRECT_ONLY"])] {
+        let image = Cuda::compile_for((10 * major + minor) as u32, include_str!("direct.cu"), flags)?;
+        builds.push((name, gpu.load_module(Ptx::from_binary(image))?));
+    }
     let beside_us = std::env::current_exe()?.with_file_name("nvshmem-peer");
     let peer = options.nvshmem_peer.unwrap_or(beside_us);
     let full = (8 * gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32, 256);
@@ -176,13 +173,17 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         let (pe, mut bench) = (job.context().within(None), bench.clone());
         let words = pe.alloc::<u64>(2 * WORDS as usize)?;
         if pe.pe() == 0 {
-            let (device, module, stream) = (job.device()?, module.clone(), gpu.new_stream()?);
+            let (device, module, stream) = (job.device()?, builds[0].1.clone(), gpu.new_stream()?);
             let farput = Farput { words: device.address(&words)?, device, module, stream };
             let nvshmem = Nvshmem::start(&peer)
                 .inspect_err(|error| bench.skip(format!("NVSHMEM's figures: {error:#}")))
                 .ok();
             let rounds = if bench.quick { 1 } else { 7 };
-            Contest { farput, nvshmem, rounds, full, trials: 0 }.run(&mut bench)?;
+            let mut contest = Contest { farput, nvshmem, rounds, full, trials: 0, build: "" };
+            for build in &builds {
+                (contest.build, contest.farput.module) = build.clone();
+                contest.run(&mut bench)?;
+            }
         }
         pe.barrier_all()?;
         anyhow::Ok(bench)

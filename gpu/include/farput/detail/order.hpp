@@ -18,7 +18,7 @@ FARPUT_DEVICE Status refusal(const Handle& handle) {
     return status_of(load_cached_if(true, &at<ContextState>(handle.state)->stopped));
 }
 
-constexpr u64 NEWS_PERIOD_NS = 50000000;
+constexpr u64 NEWS_PERIOD_NS = 20000000;
 
 // A quiet that found its rings complete has heard nothing from the proxy, yet direct stores may
 // have gone to a dead peer. So one of them fetches the news now and then.
@@ -89,18 +89,21 @@ FARPUT_DEVICE Status quiet(const Handle& handle) {
         release_plain_stores(handle);
         return complete_rings(handle, false);
     }
-    // No data is in a ring, so there is only bad news to look for. The loads overlap the fence.
-    const Monitor monitor = monitor_of(handle);
-    const u64 trouble =
-        load_device(&monitor.state->stopped) | load_device(&monitor.state->failures);
-    const u64 reserved = load_device(&monitor.ring->write_index);
-    const u64 completed = load_device(&monitor.ring->completed) >> 1;
-    const u64 news_ns = load_device(&monitor.ring->news_ns);
+    // No data is in a ring, so there is only bad news to look for, and now and then to fetch.
+    const ContextState* state = monitor_of(handle).state;
+    const u64 trouble = load_device(&state->stopped) | load_device(&state->failures);
+    const u64 calm_until = load_device(&state->calm_until_ns);
     const u64 now = now_ns();
     // Orders the stores, direct and plain, before what follows, for every peer.
     fence_system();
-    const bool calm = all_of(trouble == 0, completed >= reserved, now - news_ns < NEWS_PERIOD_NS);
-    return calm ? Status::Ok : complete_rings_aside(handle);
+    if (__builtin_expect(all_of(trouble == 0, now < calm_until), 1)) {
+        return Status::Ok;
+    }
+    return aside(handle, [](const Handle& same) {
+        // `recent_news` may answer from as long ago again.
+        store_device(&monitor_of(same).state->calm_until_ns, now_ns() + NEWS_PERIOD_NS);
+        return complete_rings(same, true);
+    });
 }
 
 // Sends a quiet for one PE through one ring. Its status says whether that PE can be reached.

@@ -100,6 +100,10 @@ template <u64 Op, class Word> Word atomic_direct(Word* word, Word operand, Word 
     });
 }
 
+template <class Word> void add_direct(Word* word, Word operand) {
+    atomic_direct<ATOMIC_ADD>(word, operand, Word{});
+}
+
 inline float half_to_float(unsigned short bits) {
     const int exponent = bits >> 10 & 31;
     const int mantissa = (bits & 1023) + (exponent == 0 ? 0 : 1024);

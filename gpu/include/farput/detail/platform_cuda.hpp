@@ -146,6 +146,15 @@ FARPUT_DEVICE Word atomic_direct(Word* address, Word operand, Word comparand) {
     }
 }
 
+// An add that nobody waits for. A thread waits even for an atomic whose result it does not use.
+template <class Word> FARPUT_DEVICE void add_direct(Word* word, Word operand) {
+    if constexpr (sizeof(Word) == 8) {
+        asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(operand) : "memory");
+    } else {
+        asm volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(word), "r"(operand) : "memory");
+    }
+}
+
 // Keeps an object in memory, so that its fields take registers only while they are used.
 template <class T> FARPUT_DEVICE T* in_memory(T* object) {
     asm volatile("" : "+l"(object)::"memory");

@@ -133,6 +133,10 @@ FARPUT_DEVICE Word atomic_direct(Word* word, Word operand, Word comparand) {
     }
 }
 
+template <class Word> FARPUT_DEVICE void add_direct(Word* word, Word operand) {
+    atomic_direct<ATOMIC_ADD>(word, operand, Word{});
+}
+
 FARPUT_DEVICE float half_to_float(unsigned short bits) {
     return static_cast<float>(__builtin_bit_cast(_Float16, bits));
 }

@@ -83,6 +83,17 @@ template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, c
                                             : load_by_proxy<Bytes>(handle, from);
 }
 
+template <u64 Op, bool Fetches, class Word>
+FARPUT_DEVICE Word atomic_at(char* address, Word operand, Word comparand) {
+    auto* word = reinterpret_cast<Word*>(address);
+    if constexpr (Op == ATOMIC_ADD && !Fetches) {
+        add_direct(word, operand);
+        return 0;
+    } else {
+        return atomic_direct<Op>(word, operand, comparand);
+    }
+}
+
 // Unless GPUs have mapped every heap, all atomics go to the proxy: the GPU's atomics on a word lose
 // the updates of a CPU or a NIC.
 template <u64 Op, bool Fetches, class Word>
@@ -90,8 +101,8 @@ FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word op
                                  Word comparand) {
     if (has(handle, FLAG_DEVICE_PEERS)) {
         const Status status = refusal(handle);
-        auto* word = reinterpret_cast<Word*>(on.direct(handle));
-        return {status == Status::Ok ? atomic_direct<Op>(word, operand, comparand) : 0, status};
+        char* word = on.direct(handle);
+        return {status == Status::Ok ? atomic_at<Op, Fetches>(word, operand, comparand) : 0, status};
     }
     const Ring ring = Ring::of_this_block(handle);
     const u64 kind = 2 * Op + sizeof(Word) / 8;
