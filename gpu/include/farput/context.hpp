@@ -397,7 +397,8 @@ class Context {
                                static_cast<Word>(detail::to_word(comparand))};
         if (const detail::Shortcut direct = shortcut(on, pe, detail::FLAG_ORDERED);
             __builtin_expect(direct.open, 1)) {
-            return {detail::from_bits<T>(detail::atomic_at<Op, Fetches>(direct.address, words[0], words[1])),
+            return {detail::from_bits<T>(
+                        detail::atomic_at<Op, Fetches>(direct.address, words[0], words[1])),
                     Status::Ok};
         }
         const detail::Target target = scalar(on, pe);

@@ -23,7 +23,8 @@ const USAGE: &str = "usage: farput-device-tests FORM [reverse-offload] [launched
   reverse-offload
             use that ring format, for which FORM was built with -DFARPUT_REVERSE_OFFLOAD
   launched  join the launcher's job, and do not start PEs as threads
-  WORD      run only the cases whose names have one of these";
+  WORD      run only the cases whose names have one of these; direct-only adds the
+            case for a FORM that was built with -DFARPUT_DIRECT_ONLY";
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Case = fn(&Bench<'_>) -> Outcome;
@@ -133,6 +134,12 @@ impl Suite {
         self.case("dead peer", false, |form| faults::dead_peer(base, form));
         self.case("dead peer [network]", false, |form| faults::dead_peer(&network, form));
         self.case("dead peer, direct", false, |form| faults::dead_mapped_peer(base, form));
+        self.case("dead peer, direct [device heap]", false, |form| {
+            faults::dead_mapped_peer(&on_device, form)
+        });
+        if self.words.iter().any(|word| word == "direct-only") {
+            self.on_threads("direct-only on a host heap", false, base, 1, faults::needs_direct);
+        }
         for obstruction in [Obstruction::FirstLaunch, Obstruction::FullQueue, Obstruction::Free] {
             let name = format!("obstructed by {obstruction:?}");
             self.on_threads(&name, true, &base.clone().direct(false), 1, |bench| {

@@ -15,7 +15,9 @@ struct Library {
     __device__ u64 fetch_add(u64* on, u64 value, int pe) const {
         return nvshmem_ulonglong_atomic_fetch_add(on, value, pe);
     }
-    __device__ void add(u64* on, u64 value, int pe) const { nvshmem_ulonglong_atomic_add(on, value, pe); }
+    __device__ void add(u64* on, u64 value, int pe) const {
+        nvshmem_ulonglong_atomic_add(on, value, pe);
+    }
     __device__ void put(u64* to, const u64* from, u64 bytes, int pe) const {
         nvshmem_putmem_nbi(to, from, bytes, pe);
     }

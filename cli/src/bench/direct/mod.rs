@@ -120,7 +120,8 @@ impl Contest<'_> {
         let lead = if blocks < 128 { 1.2 } else { 1.0 };
         bench.add(self.row(&name, speed(ours), theirs.map(speed), "GB/s").target(AtLeast(lead)));
         if let Some(copy) = copy {
-            let row = Row::new(name + self.build, speed(ours), "GB/s").beside("cudaMemcpyAsync", speed(copy));
+            let row = Row::new(name + self.build, speed(ours), "GB/s")
+                .beside("cudaMemcpyAsync", speed(copy));
             bench.add(row.target(AtLeast(0.95)));
         }
         Ok(())
@@ -160,7 +161,8 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let (major, minor) = gpu.compute_capability()?;
     let mut builds = Vec::new();
     for (name, flags) in [("", &[][..]), (", direct only", &["-DFARPUT_DIRECT_ONLY"])] {
-        let image = Cuda::compile_for((10 * major + minor) as u32, include_str!("direct.cu"), flags)?;
+        let image =
+            Cuda::compile_for((10 * major + minor) as u32, include_str!("direct.cu"), flags)?;
         builds.push((name, gpu.load_module(Ptx::from_binary(image))?));
     }
     let beside_us = std::env::current_exe()?.with_file_name("nvshmem-peer");

@@ -55,10 +55,10 @@ void serve(std::FILE* answers, u64* words, u64* source) {
 #define NAMED(name)                                                                                \
     { #name, name }
     const std::map<std::string, decltype(&fill)> kernels{
-        NAMED(fill),           NAMED(check),           NAMED(p_and_quiet),
-        NAMED(stream),         NAMED(fetch_add_chain), NAMED(fetch_add_unused), NAMED(add),
-        NAMED(block_put),      NAMED(no_put),          NAMED(one_p),
-        NAMED(one_thread_put), NAMED(one_block_put)};
+        NAMED(fill),   NAMED(check),           NAMED(p_and_quiet),
+        NAMED(stream), NAMED(fetch_add_chain), NAMED(fetch_add_unused),
+        NAMED(add),    NAMED(block_put),       NAMED(no_put),
+        NAMED(one_p),  NAMED(one_thread_put),  NAMED(one_block_put)};
     Report* on_gpu = nullptr;
     require(cudaMalloc(&on_gpu, sizeof(Report)) == cudaSuccess, "allocate");
     std::fprintf(answers, "NVSHMEM %d.%d.%d\n", NVSHMEM_VENDOR_MAJOR_VERSION,

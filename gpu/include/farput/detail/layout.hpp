@@ -191,7 +191,8 @@ struct ContextState {
     u64 stopped;
     u64 failures;
     u64 acknowledged;
-    u64 padding[12];
+    u64 calm_until_ns;
+    u64 padding[11];
     u64 handle[32];
     u64 recording[512];
 };
@@ -200,7 +201,8 @@ FARPUT_FIELD_AT(ContextState, stopping, 0);
 FARPUT_FIELD_AT(ContextState, stopped, 8);
 FARPUT_FIELD_AT(ContextState, failures, 16);
 FARPUT_FIELD_AT(ContextState, acknowledged, 24);
-FARPUT_FIELD_AT(ContextState, padding, 32);
+FARPUT_FIELD_AT(ContextState, calm_until_ns, 32);
+FARPUT_FIELD_AT(ContextState, padding, 40);
 FARPUT_FIELD_AT(ContextState, handle, 128);
 FARPUT_FIELD_AT(ContextState, recording, 384);
 

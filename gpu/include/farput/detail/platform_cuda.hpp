@@ -149,9 +149,11 @@ FARPUT_DEVICE Word atomic_direct(Word* address, Word operand, Word comparand) {
 // An add that nobody waits for. A thread waits even for an atomic whose result it does not use.
 template <class Word> FARPUT_DEVICE void add_direct(Word* word, Word operand) {
     if constexpr (sizeof(Word) == 8) {
-        asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(operand) : "memory");
+        asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(operand)
+                     : "memory");
     } else {
-        asm volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(word), "r"(operand) : "memory");
+        asm volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(word), "r"(operand)
+                     : "memory");
     }
 }
 

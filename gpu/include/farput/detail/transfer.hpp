@@ -102,7 +102,8 @@ FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word op
     if (has(handle, FLAG_DEVICE_PEERS)) {
         const Status status = refusal(handle);
         char* word = on.direct(handle);
-        return {status == Status::Ok ? atomic_at<Op, Fetches>(word, operand, comparand) : 0, status};
+        return {status == Status::Ok ? atomic_at<Op, Fetches>(word, operand, comparand) : 0,
+                status};
     }
     const Ring ring = Ring::of_this_block(handle);
     const u64 kind = 2 * Op + sizeof(Word) / 8;

@@ -56,7 +56,7 @@ FARPUT_OUTLINED auto call_with_handle(const ContextState* state, u64 timeout_ns,
     FARPUT_ROLLED
     for (u32 nth = 0; nth < sizeof(Handle) / sizeof(Wide); ++nth) {
         const Wide piece = reinterpret_cast<const Wide*>(state->handle)[nth];
-        copy_bits(reinterpret_cast<u64*>(&handle) + 2 * nth, &piece, sizeof piece);
+        copy_bits(reinterpret_cast<u64*>(&handle) + 2ULL * nth, &piece, sizeof piece);
     }
     handle.timeout_ns = timeout_ns;
     handle.flags = choices & 0xffff;
