@@ -36,36 +36,31 @@ need_hip() {
     need_packages hipcc libamdhip64-dev
 }
 
+# from_pypi NAME ARGUMENT...: has pip install into the folder `$cache/NAME`, once.
+from_pypi() {
+    [[ -e $cache/$1/complete ]] && return
+    python3 -m pip install --quiet --upgrade --target "$cache/$1" "${@:2}"
+    touch "$cache/$1/complete"
+}
+
 # need_cuda: installs CUDA's compilers, which need no GPU, and sets `cuda` to their folder.
 need_cuda() {
-    local site=$cache/cuda-13.0
-    if [[ ! -e $site/complete ]]; then
-        python3 -m pip install --quiet --upgrade --target "$site" \
-            nvidia-{cuda-nvcc,cuda-nvrtc,cuda-runtime,cuda-cccl,cuda-crt,nvvm}=='13.0.*'
-        touch "$site/complete"
-    fi
-    # shellcheck disable=SC2034 # for the caller
-    cuda=$site/nvidia/cu13
+    from_pypi cuda-13.0 nvidia-{cuda-nvcc,cuda-nvrtc,cuda-runtime,cuda-cccl,cuda-crt,nvvm}=='13.0.*'
+    cuda=$cache/cuda-13.0/nvidia/cu13
 }
 
 # need_nvshmem VERSION: installs NVSHMEM's headers and libraries, and sets `nvshmem` to their folder.
 need_nvshmem() {
-    local site=$cache/nvshmem-$1
-    if [[ ! -e $site/complete ]]; then
-        python3 -m pip install --quiet --upgrade --no-deps --target "$site" "nvidia-nvshmem-cu13==$1"
-        touch "$site/complete"
-    fi
+    from_pypi "nvshmem-$1" --no-deps "nvidia-nvshmem-cu13==$1"
     # shellcheck disable=SC2034 # for the caller
-    nvshmem=$site/nvidia/nvshmem
+    nvshmem=$cache/nvshmem-$1/nvidia/nvshmem
 }
 
 # need_python_lints: installs ruff and mypy, and sets `python_lints` to their folder.
 need_python_lints() {
+    from_pypi python-lints-1 'ruff==0.14.*' 'mypy==1.18.*'
+    # shellcheck disable=SC2034 # for the caller
     python_lints=$cache/python-lints-1
-    if [[ ! -e $python_lints/complete ]]; then
-        python3 -m pip install --quiet --upgrade --target "$python_lints" 'ruff==0.14.*' 'mypy==1.18.*'
-        touch "$python_lints/complete"
-    fi
 }
 
 # build_torch_extension ARCHIVE DIR: builds examples/torch against libfarput.a. Call need_cuda first.
@@ -86,4 +81,11 @@ copy_checkout() {
 # features_of MANIFEST: lists a crate's features, but for `default`.
 features_of() {
     sed -n '/^\[features\]/,/^\[/ { /^default /d; s/^\([a-z0-9-]*\) = .*/\1/p }' "$1"
+}
+
+# need_matplotlib: installs it, and sets `matplotlib` to its folder.
+need_matplotlib() {
+    from_pypi matplotlib-3.10 'matplotlib==3.10.*'
+    # shellcheck disable=SC2034 # for the caller
+    matplotlib=$cache/matplotlib-3.10
 }

@@ -37,6 +37,8 @@ mod instance;
 mod job;
 mod liveness;
 mod logging;
+#[cfg(doctest)]
+mod manual;
 mod offload;
 mod proxy_threads;
 mod segment;
@@ -63,11 +65,3 @@ pub use logging::log_to_stderr;
 pub use segment::TeamSegment;
 pub use settings::{Backend, HeapKind, RingFormat, Spin};
 pub use spawn::spawn;
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
-
-#[cfg(all(doctest, feature = "cuda"))]
-#[doc = include_str!("../docs/device-heaps.md")]
-struct DeviceHeaps;

@@ -1,0 +1,20 @@
+//! The pages that have Rust in them, as doctests. `scripts/snippets.py` checks that none is missing.
+
+#[doc = include_str!("../README.md")]
+struct Readme;
+
+#[doc = include_str!("../docs/backends.md")]
+struct Backends;
+
+#[cfg(feature = "cuda")]
+#[doc = include_str!("../docs/device-heaps.md")]
+struct DeviceHeaps;
+
+#[doc = include_str!("../docs/failure.md")]
+struct Failure;
+
+#[doc = include_str!("../docs/host-api.md")]
+struct HostApi;
+
+#[doc = include_str!("../docs/starting.md")]
+struct Starting;
