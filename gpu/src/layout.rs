@@ -43,6 +43,7 @@ shared_constants! { HANDLE_CODES:
     RULE_INTEGERS = 3;
     RULE_FEW_MEMBERS = 4;
     RULE_OWN_TEAM = 5;
+    RULE_MEMBER_GAVE_UP = 6;
 }
 
 shared_struct! {

@@ -160,6 +160,9 @@ fn rule(code: u64) -> &'static str {
         layout::RULE_TEAM_IN_STEP => {
             "a kernel used a team after one of its collectives had failed: split a new team off"
         }
+        layout::RULE_MEMBER_GAVE_UP => {
+            "another member of a team gave up a collective in its kernel: that PE's error says why"
+        }
         layout::RULE_NO_OVERLAP => {
             "the arrays of a kernel's collective overlap other than in place: give it separate ones"
         }

@@ -87,6 +87,7 @@ KERNEL sets(Context pe, Arguments arguments) {
     OK(pe.wait_until_all(four, 4, Compare::Eq, 9, none));
     CHECK(gave(pe.wait_until_any(four, 4, Compare::Eq, 9, none), NO_INDEX));
     CHECK(gave(pe.wait_until_some<int>(nullptr, 0, indices, Compare::Eq, 9), 0ULL));
+    CHECK(gave(pe.test(reinterpret_cast<int* const*>(four), Compare::Ne, nullptr), true));
     u64 met = 0;
     for (int tries = 0; tries < 2000 && met != 0xf; ++tries) {
         met |= 1ULL << pe.test_any(four, 4, Compare::Eq, each).value % 64;

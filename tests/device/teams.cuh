@@ -185,6 +185,21 @@ KERNEL team_misuse(Context pe, Arguments arguments) {
     }
 }
 
+// PE 0 alone errs, in its size if `words[2]` is 0 and else in its array. No PE may go on waiting.
+KERNEL lone_mistake(Context pe, Arguments arguments) {
+    u64* words = arguments.array<u64>(0);
+    const bool outside = pe.pe() == 0 && arguments.words[2] != 0;
+    const Status status =
+        team_of(pe, arguments)
+            .broadcast(outside ? arguments.failed_line : words, words, pe.pe() == 0 ? 4 : 8, 1);
+    CHECK(status == (outside ? Status::NotSymmetric : Status::BadCall));
+}
+
+// PE 1 ends in good order, but never calls.
+KERNEL be_deserted(Context pe, Arguments arguments) {
+    CHECK(Team(pe).barrier() == Status::PeerFinished);
+}
+
 // PE 1 fails while PEs 0 and 2 are in a barrier of all. They go on in the team `words[1]`, which
 // lacks it, and not in `words[2]`, which has it.
 KERNEL lose_a_member(Context pe, Arguments arguments) {
@@ -195,6 +210,7 @@ KERNEL lose_a_member(Context pe, Arguments arguments) {
     OK(pe.quiet(2 - pe.pe()));
     CHECK(pe.quiet(1) == Status::PeerFailed);
     pe.acknowledge_failures();
+    CHECK(pe.quiet(1) == Status::PeerFailed);
     OK(team_of(pe, arguments).barrier());
     CHECK(gave(pe.test(word, Compare::Eq, 8), true));
     CHECK(Team(pe, *arguments.array<farput::TeamId>(2)).sync() == Status::PeerFailed);

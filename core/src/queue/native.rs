@@ -17,7 +17,8 @@
 //! | long atomic | operand | comparand, token | if the second's PE is 1: the result's address |
 //!
 //! A token is a reply slot's number and a generation, or 0 for no reply. Each word of a reply has
-//! half of the value, the generation and a status code.
+//! half of the value, the generation and a status code. The value of a quiet for one PE is 1 if that
+//! PE has finished.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 

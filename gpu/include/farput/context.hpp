@@ -332,7 +332,7 @@ class Context {
     // Until it is acknowledged, a PE's failure ends every wait and quiet on this context.
     // Afterwards only operations on that PE fail, and the quiet that follows them. This
     // acknowledges, for all threads, the failures that a wait or quiet has met so far, and the
-    // commands lost with them.
+    // commands lost with them. Direct stores to a failed PE say nothing, but `quiet(pe)` does.
     FARPUT_DEVICE void acknowledge_failures() const {
         for (u32 index = 0; !detail::has_other_version(handle_) && index < handle_.rings; ++index) {
             const detail::Monitor monitor = detail::monitor_of(handle_, index);

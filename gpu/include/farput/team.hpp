@@ -59,6 +59,7 @@ class Team {
                                    Group group = {}) const {
         Status status = symmetric(to, bytes);
         if (status == Status::Ok && pe(root) < 0) {
+            detail::abandon(member_, Status::BadPe);
             status = detail::stop(detail::monitor_of(member_.handle), Status::BadPe,
                                   static_cast<u32>(root), member_.team.size, 0);
         }
@@ -145,10 +146,15 @@ class Team {
 
     FARPUT_DEVICE Status symmetric(const void* array, u64 bytes, u64 align = 1) const {
         const Status status = member_.check();
-        const int own = static_cast<int>(member_.handle.pe);
-        return status == Status::Ok
-                   ? detail::locate(member_.handle, array, bytes, align, own).status
-                   : status;
+        const bool good =
+            detail::in_heap(member_.handle, array, bytes) && place(array) % align == 0;
+        if (status != Status::Ok || bytes == 0 || good) {
+            return status;
+        }
+        detail::abandon(member_, Status::NotSymmetric);
+        return detail::locate(member_.handle, array, bytes, align,
+                              static_cast<int>(member_.handle.pe))
+            .status;
     }
 
     template <class T>
@@ -165,7 +171,7 @@ class Team {
         const u64 distance = reinterpret_cast<u64>(from) - reinterpret_cast<u64>(to);
         const bool overlap = distance < to_bytes || 0 - distance < from_bytes;
         return status == Status::Ok && overlap && !in_place
-                   ? detail::refuse(member_.handle, detail::RULE_NO_OVERLAP)
+                   ? detail::give_up(member_, detail::RULE_NO_OVERLAP)
                    : status;
     }
 
@@ -187,7 +193,7 @@ class Team {
     template <class Group, class Work>
     FARPUT_DEVICE Status run(Group group, Status checked, u64 call, Work work) const {
         Status status = checked == Status::Ok ? detail::meet(member_, group, call) : checked;
-        status = status == Status::Ok ? member_.conclude(group, work()) : status;
+        status = status == Status::Ok ? detail::conclude(member_, group, work()) : status;
         return status == Status::Ok ? detail::finish(member_, group, call) : status;
     }
 

@@ -5,10 +5,14 @@
 
 // The vendors' own 16-bit types, which reduce as `Half` and `Bfloat16` do.
 // NOLINTBEGIN(bugprone-reserved-identifier)
+#if defined(__HIP__)
 struct __half;
-struct __nv_bfloat16;
 struct __hip_bfloat16;
 struct hip_bfloat16;
+#elif defined(__CUDACC__)
+struct __half;
+struct __nv_bfloat16;
+#endif
 // NOLINTEND(bugprone-reserved-identifier)
 
 namespace farput {
@@ -35,15 +39,18 @@ template <class... Truths> FARPUT_DEVICE bool all_of(Truths... truths) { return 
 
 template <class T> constexpr bool IS_FLOAT = static_cast<T>(0.5) != 0;
 
+template <class T>
+constexpr bool IS_SCALAR = sizeof(T) == 1 || sizeof(T) == 2 || sizeof(T) == 4 || sizeof(T) == 8;
+
 template <class T> FARPUT_DEVICE u64 to_word(T value) {
-    static_assert(sizeof(T) == 1 || sizeof(T) == 2 || sizeof(T) == 4 || sizeof(T) == 8,
-                  "a scalar has 1, 2, 4 or 8 bytes");
+    static_assert(IS_SCALAR<T>, "a scalar has 1, 2, 4 or 8 bytes");
     u64 word = 0;
     copy_bits(&word, &value, sizeof value);
     return word;
 }
 
 template <class T> FARPUT_DEVICE T from_bits(u64 word) {
+    static_assert(IS_SCALAR<T>, "a scalar has 1, 2, 4 or 8 bytes");
     T value{};
     copy_bits(&value, &word, sizeof value);
     return value;

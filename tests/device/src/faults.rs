@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use farput::farput_core::queue::status;
 use farput::gpu::{Buffer, LAYOUT_VERSION};
-use farput::{Awaited, Builder, Compare, CoreError, Error};
+use farput::{Awaited, Builder, Compare, CoreError, Error, ThreadSeat};
 
 use crate::form::{Bench, Form};
 use crate::{Outcome, ensure};
@@ -103,12 +103,14 @@ pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
         }
         Ok(())
     };
+    in_seats(3, run)
+}
+
+/// Runs PEs that start and end their jobs themselves.
+pub fn in_seats(pes: usize, run: impl Fn(ThreadSeat) -> Outcome + Sync) -> Outcome {
     std::thread::scope(|scope| {
-        let pes: Vec<_> = farput::ThreadSeat::group(3)
-            .into_iter()
-            .map(|seat| scope.spawn(|| run(seat)))
-            .collect();
-        pes.into_iter().try_for_each(|pe| pe.join().expect("it does not panic"))
+        let pes = ThreadSeat::group(pes).into_iter().map(|seat| scope.spawn(|| run(seat)));
+        pes.collect::<Vec<_>>().into_iter().try_for_each(|pe| pe.join().expect("it does not panic"))
     })
 }
 

@@ -123,6 +123,18 @@ impl Suite {
             [("default", base), ("network", &network), ("device heap", &on_device)]
         {
             self.on_threads(&format!("team misuse [{name}]"), false, builder, 2, teams::misuse);
+            self.on_threads(
+                &format!("lone mistake [{name}]"),
+                false,
+                builder,
+                10,
+                teams::lone_mistake,
+            );
+            if self.format == RingFormat::Native {
+                self.case(&format!("deserted [{name}]"), false, |form| {
+                    teams::deserted(builder, form)
+                });
+            }
             self.case(&format!("dead member [{name}]"), false, |form| {
                 teams::dead_member(builder, form)
             });

@@ -1,8 +1,9 @@
 //! Cases for the kernels of teams.cuh.
 
 use farput::gpu::Buffer;
-use farput::{Awaited, Builder, Compare, Team, ThreadSeat};
+use farput::{Awaited, Builder, Compare, CoreError, Team};
 
+use crate::faults::{cause, in_seats};
 use crate::form::{Bench, Form};
 use crate::{Case, Outcome, ensure};
 
@@ -116,6 +117,45 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
     ensure(crate::cases::contents(bench, &words)? == [0; 16], "no memory was touched")
 }
 
+/// With more than eight PEs, some hear nothing from PE 0 in the first round.
+pub fn lone_mistake(bench: &Bench<'_>) -> Outcome {
+    let pe = bench.job.context();
+    let word = pe.alloc_zeroed::<u64>(1)?;
+    let teams = [(); 2].map(|()| pe.split_strided(&pe.team_world(), 0, 1, pe.size()));
+    for (mistake, team) in (0..).zip(&teams) {
+        let team = team.as_ref().map_err(|&error| error)?.as_ref().ok_or("all are members")?;
+        let (fresh, id) = (Bench::new(bench.job, bench.form)?, id_of(bench, team)?);
+        fresh.prepare("lone_mistake")?;
+        // SAFETY: the header refuses each mistake, which is what is tested.
+        unsafe {
+            fresh.run_alone(
+                "lone_mistake",
+                (1, 1),
+                &[fresh.device.address(&word)?, id.address(), mistake],
+            )
+        }?;
+        ensure(fresh.device.check().is_err(), "every host hears of it")?;
+        pe.barrier_all()?;
+    }
+    Ok(())
+}
+
+pub fn deserted(builder: &Builder, form: &Form) -> Outcome {
+    let run = |seat| -> Outcome {
+        let job = builder.start_in_seat(seat)?;
+        if job.context().pe() == 1 {
+            return Ok(job.finish()?);
+        }
+        let bench = Bench::new(&job, form)?;
+        bench.prepare("be_deserted")?;
+        // SAFETY: the kernel uses no memory.
+        unsafe { bench.run_alone("be_deserted", (1, 1), &[]) }?;
+        let said = cause(bench.device.check());
+        ensure(said == Some(CoreError::PeerFinished { pe: 1 }), "the host names PE 1")
+    };
+    in_seats(2, run)
+}
+
 pub fn dead_member(builder: &Builder, form: &Form) -> Outcome {
     let run = |seat| -> Outcome {
         let job = builder.start_in_seat(seat)?;
@@ -138,8 +178,5 @@ pub fn dead_member(builder: &Builder, form: &Form) -> Outcome {
         pe.acknowledge_failure(1)?;
         Ok(pe.sync(&survivors)?)
     };
-    std::thread::scope(|scope| {
-        let pes = ThreadSeat::group(3).into_iter().map(|seat| scope.spawn(|| run(seat)));
-        pes.collect::<Vec<_>>().into_iter().try_for_each(|pe| pe.join().expect("it does not panic"))
-    })
+    in_seats(3, run)
 }

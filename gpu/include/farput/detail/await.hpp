@@ -47,11 +47,9 @@ FARPUT_DEVICE Status settle_arrivals(const Handle& handle, const Target& own) {
                                                            : load_by_proxy<1>(handle, own).status;
 }
 
-template <class T, class Value> FARPUT_DEVICE T value_for(Value value, u64 /*index*/) {
-    return static_cast<T>(value);
-}
-template <class T, class Value> FARPUT_DEVICE T value_for(Value* values, u64 index) {
-    static_assert(sizeof(Value) == sizeof(T), "the values have the type of the variables");
+// One value for all variables, or a pointer to one for each.
+template <class T> FARPUT_DEVICE T value_for(Same<T> value, u64 /*index*/) { return value; }
+template <class T> FARPUT_DEVICE T value_for(const Same<T>* values, u64 index) {
     return values[index];
 }
 

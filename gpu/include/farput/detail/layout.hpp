@@ -38,6 +38,7 @@ constexpr u64 RULE_NO_OVERLAP = 2U;
 constexpr u64 RULE_INTEGERS = 3U;
 constexpr u64 RULE_FEW_MEMBERS = 4U;
 constexpr u64 RULE_OWN_TEAM = 5U;
+constexpr u64 RULE_MEMBER_GAVE_UP = 6U;
 constexpr u64 OP_STORE = 1U;
 constexpr u64 OP_LOAD = 5U;
 constexpr u64 OP_PUT = 9U;

@@ -80,6 +80,12 @@ FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
     return heard || outcome != Status::Ok ? outcome : recent_news(monitor_of(handle));
 }
 
+// Stops the context after a timeout, where later commands must not go on without what was awaited.
+FARPUT_DEVICE Status insist(const Handle& handle, Status status) {
+    return status == Status::Timeout ? stop(monitor_of(handle), status, 0, handle.timeout_ns, 0)
+                                     : status;
+}
+
 FARPUT_DEVICE Status complete_rings_aside(const Handle& context) {
     return aside(context, [](const Handle& handle) { return complete_rings(handle, true); });
 }
@@ -106,21 +112,24 @@ FARPUT_DEVICE Status quiet(const Handle& handle) {
     });
 }
 
-// Sends a quiet for one PE through one ring. Its status says whether that PE can be reached.
-FARPUT_DEVICE Status ask_after(const Ring& ring, u64 pe) {
-    return ring
-        .request([&](Claim claim) {
-            return ring.ask(claim, {{OP_QUIET, pe, claim.token, 1}});
-        })
-        .status;
+// Sends a quiet for one PE through one ring. Its status says whether that PE can be reached, and in
+// the native format its value whether it has finished.
+FARPUT_DEVICE Result<u64> inquire(const Ring& ring, u64 pe) {
+    return ring.request([&](Claim claim) {
+        return ring.ask(claim, {{OP_QUIET, pe, claim.token, 1}});
+    });
 }
+
+FARPUT_DEVICE Status ask_after(const Ring& ring, u64 pe) { return inquire(ring, pe).status; }
 
 // Neither another PE's slowness nor its failure shows in it.
 FARPUT_DEVICE Status quiet(const Handle& handle, u64 pe) {
     const Ring own = Ring::of_this_block(handle);
     if (!Wire::QUIETS_ONE_PE || has(handle, FLAG_DEVICE_PEERS)) {
         const Status status = quiet(handle);
-        return status == Status::PeerFailed ? ask_after(own, pe) : status;
+        const bool deaths =
+            status == Status::Ok && load_device(&own.monitor().state->failures) != 0;
+        return status == Status::PeerFailed || deaths ? ask_after(own, pe) : status;
     }
     release_plain_stores(handle);
     Status status = Status::Ok;
@@ -160,7 +169,7 @@ FARPUT_DEVICE Status fence(const Handle& handle) {
     // Markers in several rings would have to wait for each other, and could deadlock.
     const bool several = Ring::end(handle) - Ring::first(handle) > 1;
     if (several && !has(handle, FLAG_DEVICE_PEERS)) {
-        return aside(handle, [](const Handle& same) { return quiet(same); });
+        return aside(handle, [](const Handle& same) { return insist(same, quiet(same)); });
     }
     return fence_by(handle, 0, false);
 }
@@ -191,7 +200,7 @@ FARPUT_DEVICE Status honour_fence(const Handle& handle) {
     if (is_past_fence(handle)) {
         return known;
     }
-    const Status status = complete_rings_aside(handle);
+    const Status status = insist(handle, complete_rings_aside(handle));
     // Another peer's failure is for a quiet to report.
     return status == Status::PeerFailed ? Status::Ok : status;
 }

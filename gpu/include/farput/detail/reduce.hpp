@@ -8,10 +8,14 @@ namespace farput::detail {
 
 // The type that a reduction reads and writes for `T`.
 template <class T> struct Stored : Identity<T> {};
+#if defined(__HIP__)
 template <> struct Stored<__half> : Identity<Half> {};
-template <> struct Stored<__nv_bfloat16> : Identity<Bfloat16> {};
 template <> struct Stored<__hip_bfloat16> : Identity<Bfloat16> {};
 template <> struct Stored<hip_bfloat16> : Identity<Bfloat16> {};
+#elif defined(__CUDACC__)
+template <> struct Stored<__half> : Identity<Half> {};
+template <> struct Stored<__nv_bfloat16> : Identity<Bfloat16> {};
+#endif
 
 // The type in which it computes, and the way there and back.
 template <class T> struct Arithmetic {
@@ -124,8 +128,10 @@ FARPUT_OUTLINED Status gather(Group group, const Pieces& pieces, u64 within, u64
                       reinterpret_cast<u64>(pieces.of(rank)), bytes, {OP_GET, {}, 0}, {});
     }
     status = agree(group, status);
-    return status == Status::Ok ? lead(group, [&] { return complete_rings_aside(member.handle); })
-                                : status;
+    return status == Status::Ok
+               ? lead(group,
+                      [&] { return insist(member.handle, complete_rings_aside(member.handle)); })
+               : status;
 }
 
 // Combines `count` elements from the symmetric `from` of every member into this PE's `to`.
@@ -141,35 +147,37 @@ FARPUT_OUTLINED Status collect(const Member& member, Group group, T* to, const T
         group.sync();
         return Status::Ok;
     }
-    const Ring ring = Ring::of_this_block(handle);
-    const Result<Claim> slot = claim_staging(handle, group, ring);
-    if (!slot.ok()) {
-        return slot.status;
-    }
-    const u64 step = STAGING_BYTES / member.team.size / sizeof(Wide) * sizeof(Wide);
-    const Pieces pieces{member, ring.staging(slot.value), step};
-    Status status = Status::Ok;
-    for (u64 done = 0; done < bytes && status == Status::Ok; done += step) {
-        const u64 piece = bytes - done < step ? bytes - done : step;
-        status = gather(group, pieces, within + done, piece);
-        if (status == Status::Ok) {
-            combine(part, to + done / sizeof(T), pieces, piece, reduction);
+    return in_turns(group, [&] {
+        const Ring ring = Ring::of_this_block(handle);
+        const Result<Claim> slot = claim_staging(handle, group, ring);
+        if (!slot.ok()) {
+            return slot.status;
         }
-        group.sync();
-    }
-    release_staging(group, ring, slot.value, status, true);
-    return status;
+        const u64 step = STAGING_BYTES / member.team.size / sizeof(Wide) * sizeof(Wide);
+        const Pieces pieces{member, ring.staging(slot.value), step};
+        Status status = Status::Ok;
+        for (u64 done = 0; done < bytes && status == Status::Ok; done += step) {
+            const u64 piece = bytes - done < step ? bytes - done : step;
+            status = gather(group, pieces, within + done, piece);
+            if (status == Status::Ok) {
+                combine(part, to + done / sizeof(T), pieces, piece, reduction);
+            }
+            group.sync();
+        }
+        release_staging(group, ring, slot.value, status, true);
+        return status;
+    });
 }
 
 template <class T> FARPUT_DEVICE Status check_reduction(const Member& member, Reduction reduction) {
     static_assert(sizeof(T) <= 8, "a kernel reduces numbers of up to 8 bytes");
     constexpr u64 MOST_STAGED_MEMBERS = 1024;
     if (IS_FLOAT<typename Arithmetic<T>::Type> && reduction >= Reduction::And) {
-        return refuse(member.handle, RULE_INTEGERS);
+        return give_up(member, RULE_INTEGERS);
     }
     return member.team.size <= MOST_STAGED_MEMBERS || maps_all(member)
                ? Status::Ok
-               : refuse(member.handle, RULE_FEW_MEMBERS);
+               : give_up(member, RULE_FEW_MEMBERS);
 }
 
 } // namespace farput::detail

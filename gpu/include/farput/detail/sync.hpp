@@ -17,8 +17,10 @@ constexpr u64 MESSAGE_WORDS = 48;
 struct TeamWords {
     // The last meeting: the team's serial number in the upper half, and a count in the low 16 bits.
     u64 last;
-    u64 padding[15];
-    // The same, with `CALL_BITS` saying what the sender is calling.
+    // From a member that has given up: the serial number, and below it why.
+    u64 farewell;
+    u64 padding[14];
+    // As `last`, with `CALL_BITS` saying what the sender is calling.
     u64 messages[2][MESSAGE_WORDS];
 };
 static_assert(sizeof(TeamWords) <= TEAM_BYTES);
@@ -70,41 +72,89 @@ struct Member {
                          team.stride + handle.size <= 2 * handle.size;
         return own ? Status::Ok : refuse(handle, RULE_OWN_TEAM);
     }
-
-    // Passes a step's status on, and remembers a failure.
-    template <class Group> FARPUT_DEVICE Status conclude(Group group, Status status) const {
-        if (status != Status::Ok) {
-            if (group.rank() == 0) {
-                store_host<8>(&words()->last, team.serial << 32 | OUT_OF_STEP);
-            }
-            group.sync();
-        }
-        return status;
-    }
 };
+
+// Leaves the team out of step, and tells the other members, who would wait for ever. Of a PE's
+// failure each hears for itself. It must come before a stop, after which nothing can be sent.
+FARPUT_OUTLINED void abandon(const Member& member, Status cause) {
+    TeamWords* words = member.words();
+    const u64 serial = member.team.serial << 32;
+    store_host<8>(&words->last, serial | OUT_OF_STEP);
+    for (u64 distance = 1; distance < member.team.size && cause != Status::PeerFailed; ++distance) {
+        const Target to = member.on(member.pe_of(member.after(distance)), &words->farewell);
+        const Status told = cause == Status::Timeout ? cause : Status::BadCall;
+        store<8>(member.handle, to, serial | static_cast<u64>(told));
+    }
+}
+
+FARPUT_DEVICE Status give_up(const Member& member, u64 rule) {
+    abandon(member, Status::BadCall);
+    return refuse(member.handle, rule);
+}
+
+// Passes a step's status on, and abandons the team after a failure.
+template <class Group>
+FARPUT_DEVICE Status conclude(const Member& member, Group group, Status status) {
+    if (status != Status::Ok) {
+        if (group.rank() == 0) {
+            abandon(member, status);
+        }
+        group.sync();
+    }
+    return status;
+}
+
+// Why a member has given up, or `Ok`.
+FARPUT_DEVICE Status cause_in(const Member& member, u64 farewell) {
+    return status_of(farewell >> 32 == member.team.serial ? static_cast<u32>(farewell) : 0);
+}
+
+// Why the message of the PE `from` may never come, or `Ok`.
+FARPUT_OUTLINED Status doubt(const Member& member, u64 from) {
+    const Handle& handle = member.handle;
+    const Ring ring = Ring::of_this_block(handle);
+    Status status = cause_in(member, acquire_host<8>(&member.words()->farewell));
+    if (status == Status::Ok) {
+        const Result<u64> finished = inquire(ring, from);
+        status = finished.ok() && finished.value != 0 ? Status::PeerFinished : finished.status;
+    }
+    // A failure that has been acknowledged ends no wait by itself.
+    const bool deaths = load_device(&monitor_of(handle).state->acknowledged) != 0;
+    for (u64 rank = 0; deaths && rank < member.team.size && status == Status::Ok; ++rank) {
+        status =
+            ask_after(ring, member.pe_of(rank)) == Status::PeerFailed ? Status::PeerFailed : status;
+    }
+    return status;
+}
 
 FARPUT_OUTLINED Status await_message(const Member& member, const u64* word, u64 message, u64 from) {
     const Handle& handle = member.handle;
     u64 seen = 0;
+    u64 doubted_ns = now_ns();
+    Status trouble = Status::Ok;
+    const auto has_come = [&] { return ((seen ^ message) & ~CALL_BITS) == 0; };
     const Status status = await(handle, [&](Subject& subject) {
         subject.awaited = AWAITED_MEMBER + from;
+        if (now_ns() - doubted_ns >= LONG_WAIT_NS) {
+            trouble = doubt(member, from);
+            doubted_ns = now_ns();
+        }
         seen = acquire_host<8>(word);
-        return ((seen ^ message) & ~CALL_BITS) == 0;
+        return has_come() || trouble != Status::Ok;
     });
-    if (status != Status::Ok) {
-        return status;
+    if (status != Status::Ok || has_come()) {
+        return status != Status::Ok ? status
+               : seen == message    ? settle_arrivals(handle, member.on(handle.pe, word))
+                                    : give_up(member, RULE_SAME_CALL);
     }
-    return seen == message ? settle_arrivals(handle, member.on(handle.pe, word))
-                           : refuse(handle, RULE_SAME_CALL);
-}
-
-// A failure that has been acknowledged ends no wait, so its PE must not be waited for.
-FARPUT_OUTLINED Status check_members(const Member& member) {
-    Status status = Status::Ok;
-    for (u64 rank = 0; rank < member.team.size && status == Status::Ok; ++rank) {
-        status = ask_after(Ring::of_this_block(member.handle), member.pe_of(rank));
+    switch (trouble) {
+    case Status::PeerFailed: return trouble;
+    case Status::Timeout: return note_timeout(monitor_of(handle), AWAITED_MEMBER + from);
+    case Status::PeerFinished:
+        abandon(member, trouble);
+        return stop(monitor_of(handle), trouble, from, 0, 0);
+    default: return give_up(member, RULE_MEMBER_GAVE_UP);
     }
-    return status;
 }
 
 // Waits until every member has made the same `call`. Their earlier stores are then visible.
@@ -114,15 +164,18 @@ template <class Group> FARPUT_OUTLINED Status meet(const Member& member, Group g
     TeamWords* words = member.words();
     u64 meeting = 0;
     Status status = lead(group, [&] {
-        const u64 stored = acquire_host<8>(&words->last);
-        const u64 last = stored >> 32 == team.serial ? stored : 0;
-        const bool deaths = load_device(&monitor_of(handle).state->acknowledged) != 0;
-        if ((last & OUT_OF_STEP) != 0) {
-            return refuse(handle, RULE_TEAM_IN_STEP);
+        u64 last = 0;
+        u64 farewell = 0;
+        acquire_pair(&words->last, last, farewell);
+        last = last >> 32 == team.serial ? last : 0;
+        // Another team may have these words by now on members that have given this one up.
+        if ((last & OUT_OF_STEP) != 0 || cause_in(member, farewell) != Status::Ok) {
+            return refuse(handle,
+                          (last & OUT_OF_STEP) != 0 ? RULE_TEAM_IN_STEP : RULE_MEMBER_GAVE_UP);
         }
         meeting = team.serial << 32 | ((last + 1) & COUNT_BITS);
         store_host<8>(&words->last, meeting);
-        return deaths ? check_members(member) : Status::Ok;
+        return Status::Ok;
     });
     meeting = group.share(meeting);
     u64* messages = words->messages[meeting & 1];
@@ -146,13 +199,13 @@ template <class Group> FARPUT_OUTLINED Status meet(const Member& member, Group g
         status = agree(group, status);
         messages += RADIX;
     }
-    return member.conclude(group, status);
+    return conclude(member, group, status);
 }
 
 // Completes the group's operations, and then meets.
 template <class Group> FARPUT_OUTLINED Status finish(const Member& member, Group group, u64 call) {
     const Status status = lead(group, [&] { return quiet(member.handle); });
-    return status == Status::Ok ? meet(member, group, call) : member.conclude(group, status);
+    return status == Status::Ok ? meet(member, group, call) : conclude(member, group, status);
 }
 
 // Puts `bytes` at `to` on every member, from `from` plus `step` for each rank. A piece that is in

@@ -18,7 +18,7 @@ struct Target {
 
     // Its address, if this GPU may load and store it.
     FARPUT_DEVICE char* direct(const Handle& handle) const {
-        const u64 heap = load_constant_if(true, at<const u64>(handle.peers) + pe);
+        const u64 heap = load_constant_if(pe < handle.size, at<const u64>(handle.peers) + pe);
         return !DIRECT_ONLY && heap == 0 ? nullptr : at<char>(heap + within);
     }
 };
@@ -254,21 +254,15 @@ FARPUT_DEVICE Status staged(const Handle& handle, Group group, Target remote, ch
     return status;
 }
 
-template <class Group>
-FARPUT_DEVICE Status staged_aside(const Handle& context, Group group, const Target& remote,
-                                  char* local, u64 bytes, const Signal& signal) {
-    return aside(context, [=](const Handle& handle) {
-        const auto run = [&](Lanes /*lanes*/) {
-            return staged(handle, group, remote, local, bytes, signal);
-        };
-        if constexpr (LOCKSTEP) {
-            // Lone threads take turns, or one would hold a buffer while it waits for others to get
-            // one.
-            return Lanes::together(group.size() == 1 ? thread_in_block() : 0, run);
-        } else {
-            return run({});
-        }
-    });
+// Runs what takes a staging buffer. Lone threads in lockstep take turns, or one would hold a buffer
+// while it waits for others to get one.
+template <class Group, class Body> FARPUT_DEVICE Status in_turns(Group group, Body body) {
+    if constexpr (LOCKSTEP) {
+        return Lanes::together(group.size() == 1 ? thread_in_block() : 0,
+                               [&](Lanes) { return body(); });
+    } else {
+        return body();
+    }
 }
 
 // A put, a put with signal or a get, as `signal.opcode` says.
@@ -304,7 +298,10 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* sym
     if (DIRECT_ONLY || mapped != nullptr) {
         return directly(handle, group, mapped, at<char>(address), bytes, signal);
     }
-    return staged_aside(handle, group, remote, at<char>(address), bytes, signal);
+    return aside(handle, [=](const Handle& same) {
+        return in_turns(
+            group, [&] { return staged(same, group, remote, at<char>(address), bytes, signal); });
+    });
 }
 
 } // namespace farput::detail
