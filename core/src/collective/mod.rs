@@ -14,6 +14,7 @@ mod exchange;
 mod gather;
 mod movement;
 mod reduce;
+mod scan;
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -45,6 +46,8 @@ pub(crate) enum Call {
     Split,
     AddSegment,
     RemoveSegment,
+    InclusiveScan,
+    ExclusiveScan,
 }
 
 /// A range of symmetric memory, in bytes.

@@ -14,7 +14,7 @@ use crate::{Completion, Context, Error, Reduction, Result, Scalar, Slice, Team};
 #[derive(Clone, Copy, Debug)]
 pub struct Reducer {
     combine: Combine,
-    unit: usize,
+    pub(super) unit: usize,
     /// Tells operators apart in the signature.
     code: u64,
 }
@@ -97,20 +97,12 @@ impl Context<'_> {
 impl Task<'_> {
     /// [`Context::reduce`] as a future.
     pub async fn reduce(&self, team: &Team<'_>, call: Result<(Arrays, Reducer)>) -> Result<()> {
-        let call = call.and_then(|(arrays, reducer)| {
-            require(
-                arrays.from.len.is_multiple_of(reducer.unit),
-                "a reduction takes whole elements",
-            )?;
-            Ok((arrays.needing(arrays.from.len, true)?, reducer))
-        });
-        let operator = call.map_or(0, |(_, reducer)| reducer.signature());
-        let signature = Arrays::signature(&call.map(|(arrays, _)| arrays), operator);
+        let (call, signature) = Reducer::check(call);
         Run::perform(self, team, Call::Reduce, signature, async |run| {
             if let Ok((arrays, reducer)) = call
                 && let Some(scratch) = run.scratch_for(arrays.from.len.saturating_mul(team.size()))
             {
-                return run.reduce_small(arrays, &reducer, scratch).await;
+                return run.reduce_small(arrays, &reducer, scratch, team.size()).await;
             }
             let (Arrays { to, from, .. }, reducer) = run.sync(call).await?;
             let (start, len) = share(from.len, reducer.unit, team.size(), team.rank());
@@ -127,6 +119,19 @@ impl Task<'_> {
 }
 
 impl Reducer {
+    /// Checks the arrays of a reduction or scan, and gives what members must agree on.
+    pub(super) fn check(call: Result<(Arrays, Self)>) -> (Result<(Arrays, Self)>, [u64; 4]) {
+        let call = call.and_then(|(arrays, reducer)| {
+            require(
+                arrays.from.len.is_multiple_of(reducer.unit),
+                "a reduction takes whole elements",
+            )?;
+            Ok((arrays.needing(arrays.from.len, true)?, reducer))
+        });
+        let operator = call.map_or(0, |(_, reducer)| reducer.signature());
+        (call, Arrays::signature(&call.map(|(arrays, _)| arrays), operator))
+    }
+
     fn signature(&self) -> u64 {
         self.code << 8 | self.unit as u64
     }
@@ -134,7 +139,7 @@ impl Reducer {
 
 impl Run<'_> {
     /// Folds `len` bytes at `other` in the control segment into the start of the work area.
-    fn combine(&self, reducer: &Reducer, other: u64, len: usize) {
+    pub(super) fn combine(&self, reducer: &Reducer, other: u64, len: usize) {
         let (total, other) =
             (self.world.control_address(self.area.work), self.world.control_address(other));
         // SAFETY: both are this team's buffers, disjoint, whole elements from a 64-byte boundary,
@@ -142,15 +147,25 @@ impl Run<'_> {
         unsafe { (reducer.combine)(total, other, len / reducer.unit) };
     }
 
-    async fn reduce_small(
+    /// How many bytes of whole elements fit in half of the work area.
+    pub(super) fn tile(&self, reducer: &Reducer) -> usize {
+        self.world.control.work() / 2 / reducer.unit * reducer.unit
+    }
+
+    /// Leaves the reduction over the first `ranks` members in this member's `to`.
+    pub(super) async fn reduce_small(
         &self,
         Arrays { to, from, .. }: Arrays,
         reducer: &Reducer,
         scratch: u64,
+        ranks: usize,
     ) -> Result<()> {
         let block_of = self.gather(from, scratch).await?;
+        if ranks == 0 {
+            return self.zero(to.offset, from.len).await;
+        }
         self.copy_locally(block_of(0), self.area.work, from.len).await?;
-        (1..self.team.size()).for_each(|rank| self.combine(reducer, block_of(rank), from.len));
+        (1..ranks).for_each(|rank| self.combine(reducer, block_of(rank), from.len));
         self.copy_locally(self.area.work, to.offset, from.len).await
     }
 
@@ -166,7 +181,7 @@ impl Run<'_> {
         everyone: bool,
     ) -> Result<()> {
         let (work, size) = (self.area.work, self.team.size());
-        let tile = self.world.control.work() / 2 / reducer.unit * reducer.unit;
+        let tile = self.tile(reducer);
         for done in (0..from.len).step_by(tile) {
             let (source, len) = (from.offset + done as u64, tile.min(from.len - done));
             let at_once = self.world.control.work() / len - 1;

@@ -9,6 +9,7 @@ pub(crate) mod rma;
 mod segments;
 pub(crate) mod task;
 mod unmapped;
+mod untyped;
 
 use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, fence};

@@ -299,15 +299,9 @@ impl Context<'_> {
         transfer: impl Fn(usize) -> Transfer,
     ) -> Result<()> {
         let first = remote.offset_in(self.world, span(count, stride)?)?;
-        self.world.check_pe(pe)?;
-        self.block_lending(Peers::One(pe), async |task| {
-            for i in 0..count {
-                let work = Work::new(pe, first + (i * stride * size_of::<T>()) as u64, transfer(i));
-                // SAFETY: the buffer is lent for as long as the operation uses it.
-                unsafe { task.start(work, i + 1 < count) }.await?;
-            }
-            Ok(())
-        })
+        let nth = |i| (first + (i * stride * size_of::<T>()) as u64, transfer(i));
+        // SAFETY: the caller vouches for the buffers, and puts and gets need no alignment.
+        unsafe { self.transfer_each(pe, count, nth) }
     }
 
     /// A [`put`](Self::put), and then an update of `signal` on the same PE. Whoever sees the update
