@@ -17,8 +17,8 @@ use crate::{Backend, HeapKind, Result};
 /// The most symmetric objects that are live at once. Their records take 1 MiB.
 pub(crate) const OBJECTS: usize = 1 << 16;
 
-/// The largest alignment of a symmetric object: that of a huge page.
-const HEAP_ALIGN: usize = 2 << 20;
+/// The largest alignment of a symmetric object is the heap's size, between the two sizes of huge page.
+const HEAP_ALIGN: (usize, usize) = (2 << 20, 1 << 30);
 /// The same on a device heap: all that GPU drivers promise.
 const DEVICE_HEAP_ALIGN: usize = 256;
 
@@ -72,8 +72,8 @@ impl Instance {
                 settings.heap_size,
             );
             parts.nearby = nearby.lend().as_deref();
-            parts.heap_align = HEAP_ALIGN;
             parts.heap_reserve = farput_gpu::heap_reserve(settings.heap_size);
+            parts.heap_align = 1 << settings.heap_size.clamp(HEAP_ALIGN.0, HEAP_ALIGN.1).ilog2();
             if let Some(device_memory) = device_memory.lend() {
                 (parts.heap_allocator, parts.heap_align) = (device_memory, DEVICE_HEAP_ALIGN);
             }

@@ -102,6 +102,15 @@ pub fn size(text: &str, range: RangeInclusive<usize>) -> Parsed<usize> {
     within((value * 1024_f64.powi(power)).ceil() as usize, range, |bytes| show_size(*bytes))
 }
 
+/// A size as OpenSHMEM's variable has it: whatever follows the multiplier is ignored, and the heap
+/// must hold at least that much, so it is rounded up to whole pages.
+pub fn symmetric_size(text: &str) -> Option<usize> {
+    let parse = |text: &str| size(text, 0..=1 << farput_core::OFFSET_BITS).ok();
+    let multiplier = text.find(|letter| "kmgtKMGT".contains(letter));
+    let bytes = parse(text).or_else(|| parse(&text[..=multiplier?]))?;
+    Some(bytes.max(1).next_multiple_of(4096))
+}
+
 /// `bytes` in the largest unit that is exact.
 pub fn show_size(bytes: usize) -> String {
     let power = (bytes.max(1).trailing_zeros() as usize / 10).min(4);

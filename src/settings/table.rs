@@ -319,7 +319,11 @@ impl Row {
 
     /// Takes this setting from `environment`, if it is there.
     pub fn read(&self, environment: &Environment, settings: &mut Settings) -> Result<()> {
-        self.find_in(environment).map_or(Ok(()), |(name, text)| self.apply(name, text, settings))
+        let Some((name, text)) = self.find_in(environment) else { return Ok(()) };
+        // Every alias is a name of OpenSHMEM's for the heap's size, and follows its rules.
+        let standard = (name != self.name).then(|| parse::symmetric_size(parse::bare(text)));
+        let standard = standard.flatten().map(|bytes| bytes.to_string());
+        self.apply(name, standard.as_deref().unwrap_or(text), settings)
     }
 
     /// Parses `text`, which was given under `name`, into `settings`.

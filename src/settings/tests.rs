@@ -120,6 +120,13 @@ fn a_misspelt_name_draws_a_suggestion() {
 }
 
 #[test]
+fn the_symmetric_size_follows_the_standard() {
+    let size = |text| resolve(&[("SHMEM_SYMMETRIC_SIZE", text)]).map(|s| s.heap_size).ok();
+    let sizes = ["20kk", "3.1M", ".5m", "0", "20x", "mega"].map(size);
+    assert_eq!(sizes, [Some(20 << 10), Some(3252224), Some(1 << 19), Some(4096), None, None]);
+}
+
+#[test]
 fn the_builder_beats_the_environment_which_beats_an_alias() {
     let alias = ("SHMEM_SYMMETRIC_SIZE", "1M");
     assert_eq!(resolve(&[alias]).unwrap().heap_size, 1 << 20);
