@@ -1,6 +1,7 @@
 //! What the `farput` command and the C API need of the library. None of it is promised to others.
 
 pub use crate::bootstrap::overseer::Overseer;
+pub use crate::ending::{End, Ending};
 pub use crate::info::{Info, Limit, Setting};
 use crate::settings::parse::word;
 pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size};
@@ -17,8 +18,20 @@ pub fn check_settings(replaced: &[&str]) -> crate::Result<Vec<String>> {
 
 /// Whether a launcher has started this process as a PE.
 pub fn is_launched() -> crate::Result<bool> {
+    Ok(launched_rank()?.is_some())
+}
+
+/// The rank that a launcher has given this process, if one has.
+pub fn launched_rank() -> crate::Result<Option<usize>> {
     let settings = Settings::resolve(&Overrides::default())?;
-    Ok(crate::bootstrap::launcher::detect(&Environment::of_process(), &settings)?.is_some())
+    let launch = crate::bootstrap::launcher::detect(&Environment::of_process(), &settings)?;
+    Ok(launch.map(|launch| launch.rank))
+}
+
+/// Ends MPI as `exit` would, if farput initialised it, for a process that will skip its exit handlers.
+pub fn end_mpi() {
+    #[cfg(feature = "ro-mpi")]
+    farput_backend_ro_mpi::finalise();
 }
 
 /// The InfiniBand or RoCE port that the environment selects, or why there is none.

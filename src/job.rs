@@ -96,10 +96,11 @@ impl Job {
     pub fn fail(self) {
         self.instance.liveness.leave(PeerState::Failed);
     }
-}
 
-impl Drop for Job {
-    fn drop(&mut self) {
+    /// Does what dropping it does, but frees nothing: for a process that exits while other threads
+    /// may still use the job.
+    #[doc(hidden)]
+    pub fn leave(&self) {
         let liveness = &self.instance.liveness;
         if std::thread::panicking() {
             liveness.leave(PeerState::Failed);
@@ -112,5 +113,11 @@ impl Drop for Job {
         }
         #[cfg(feature = "ro-mpi")]
         crate::backend::mpi::close(&self.instance);
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.leave();
     }
 }

@@ -31,6 +31,7 @@ pub mod command;
 mod context;
 mod device;
 mod device_address;
+mod ending;
 mod error;
 mod info;
 mod instance;

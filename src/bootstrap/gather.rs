@@ -53,6 +53,9 @@ impl Mailbox {
     /// Records that `pe` has gone, and first the failure that it knew of, so that errors name the
     /// PE that died and not one that left because of it.
     pub fn depart(&self, pe: usize, departure: Departure) {
+        if let Some(status) = departure.exit {
+            self.liveness.record_exit(status);
+        }
         if let Some(cause) = departure.cause.filter(|cause| *cause != self.rank) {
             self.liveness.record(cause, PeerState::Failed);
         }
@@ -159,7 +162,7 @@ fn a_last_part_still_counts_after_word_of_its_senders_failure() {
     let pause = crate::liveness::Pause::new(crate::Spin::Forever, 0, 0);
     let mailbox = Mailbox::new(0, 3, Liveness::new(3, pause));
     (0..2).for_each(|pe| mailbox.deliver(pe, vec![pe as u8]));
-    mailbox.depart(1, Departure { state: PeerState::Failed, cause: Some(2) });
+    mailbox.depart(1, Departure { cause: Some(2), ..Departure::DIED });
     assert!(matches!(mailbox.collect(Deadline::now()), Err(Error::Timeout { .. })));
     mailbox.deliver(2, vec![2]);
     assert_eq!(mailbox.collect(Deadline::now()), Ok(vec![vec![0], vec![1], vec![2]]));

@@ -25,8 +25,6 @@ const LINGER: Duration = Duration::from_secs(1);
 /// The event that tells the thread to stop; the others are PE numbers.
 const STOP: u64 = u64::MAX;
 
-const DIED: Departure = Departure { state: PeerState::Failed, cause: None };
-
 /// The sending side of each link.
 #[derive(Clone)]
 pub(super) struct Sockets(Vec<Option<Arc<Socket>>>);
@@ -40,11 +38,15 @@ impl Links for Sockets {
 }
 
 impl Sockets {
-    fn say_goodbye(&self, Departure { state, cause }: Departure) {
+    fn say_goodbye(&self, Departure { state, cause, exit }: Departure) {
         let (failed, cause) = (state != PeerState::Finished, cause.map(|pe| pe as u32));
+        let frame = match exit {
+            Some(status) => Frame::Exit { status, cause },
+            None => Frame::Goodbye { failed, cause },
+        };
         let deadline = Deadline::after(LINGER);
         for socket in self.0.iter().flatten() {
-            let _ = socket.send(&Frame::Goodbye { failed, cause }, deadline);
+            let _ = socket.send(&frame, deadline);
         }
     }
 }
@@ -78,7 +80,7 @@ pub(super) fn watch(
     epoll::add(&monitor.epoll, &stop, epoll::EventData::new_u64(STOP), epoll::EventFlags::IN)?;
     for (pe, link) in links.into_iter().enumerate().filter(|(pe, _)| *pe != mailbox.rank) {
         let Some(link) = link else {
-            monitor.depart(pe, DIED);
+            monitor.depart(pe, Departure::DIED);
             continue;
         };
         let event = epoll::EventData::new_u64(pe as u64);
@@ -126,20 +128,24 @@ impl Monitor {
 
     fn hear(&mut self, pe: usize) {
         let Some(link) = self.links.get_mut(&pe) else { return };
+        let known = |cause: Option<u32>| cause.map(|pe| pe as usize).filter(|pe| *pe < self.size);
         let departure = loop {
             match link.receive() {
                 Ok(None) => return,
                 Ok(Some(Frame::Part(part))) => self.mailbox.deliver(pe, part),
                 Ok(Some(Frame::Goodbye { failed, cause })) => {
                     let state = if failed { PeerState::Failed } else { PeerState::Finished };
-                    let cause = cause.map(|pe| pe as usize).filter(|pe| *pe < self.size);
-                    break Some(Departure { state, cause });
+                    break Some(Departure { state, cause: known(cause), exit: None });
+                }
+                Ok(Some(Frame::Exit { status, cause })) => {
+                    let (cause, exit) = (known(cause), Some(status));
+                    break Some(Departure { state: PeerState::Failed, cause, exit });
                 }
                 // A peer on another machine hangs up to say that it has taken this PE's goodbye.
                 _ if !self.mailbox.liveness.is_member() => break None,
                 lost => {
                     log::warn!("PE {} lost PE {pe}: {lost:?}", self.mailbox.rank);
-                    break Some(DIED);
+                    break Some(Departure::DIED);
                 }
             }
         };

@@ -2,8 +2,6 @@
 
 use std::sync::{Arc, Mutex};
 
-use farput_core::PeerState;
-
 use super::deadline::Deadline;
 use super::gather::{Links, Mailbox};
 use super::{Membership, Neighbours};
@@ -114,7 +112,7 @@ impl Links for ThreadSeat {
 impl Drop for ThreadSeat {
     fn drop(&mut self) {
         if !self.taken {
-            self.group.depart(self.rank, Departure { state: PeerState::Failed, cause: None });
+            self.group.depart(self.rank, Departure::DIED);
         }
     }
 }

@@ -24,6 +24,13 @@ pub(crate) struct Departure {
     pub state: PeerState,
     /// The first peer that it knew to have failed, which may be why it leaves.
     pub cause: Option<usize>,
+    /// The status with which it asks all PEs to exit.
+    pub exit: Option<i32>,
+}
+
+impl Departure {
+    /// That of a PE that left without a word.
+    pub const DIED: Self = Self { state: PeerState::Failed, cause: None, exit: None };
 }
 
 /// One PE's knowledge of its peers.
@@ -32,6 +39,7 @@ pub(crate) struct Liveness {
     gone: Box<[OnceLock<PeerState>]>,
     failures: AtomicUsize,
     first_failure: OnceLock<usize>,
+    exit: OnceLock<i32>,
     pause: Pause,
     /// Whether waits only spin and yield.
     awake: AtomicBool,
@@ -54,6 +62,7 @@ impl Liveness {
             gone: (0..size).map(|_| OnceLock::new()).collect(),
             failures: AtomicUsize::new(0),
             first_failure: OnceLock::new(),
+            exit: OnceLock::new(),
             pause,
             awake: AtomicBool::new(false),
             left_failed: AtomicBool::new(false),
@@ -88,7 +97,7 @@ impl Liveness {
         drop(listeners);
         let farewell = lock(&self.farewell).take();
         if let Some(farewell) = farewell {
-            farewell(Departure { state, cause: self.first_failure() });
+            farewell(Departure { state, cause: self.first_failure(), exit: self.exit_status() });
         }
     }
 
@@ -134,6 +143,16 @@ impl Liveness {
     /// Sets what [`leave`](Self::leave) does to tell the peers.
     pub fn on_leave(&self, farewell: Farewell) {
         *lock(&self.farewell) = Some(farewell);
+    }
+
+    /// Records that a PE has asked all to exit with `status`. The first request counts, and
+    /// [`leave`](Self::leave) passes it on, so no peer takes this PE's exit for a new failure.
+    pub fn record_exit(&self, status: i32) {
+        self.exit.get_or_init(|| status);
+    }
+
+    pub fn exit_status(&self) -> Option<i32> {
+        self.exit.get().copied()
     }
 
     /// Records that `pe` has gone, unless that is known.

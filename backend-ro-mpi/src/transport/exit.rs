@@ -28,7 +28,7 @@ pub(super) fn is_ours() -> bool {
 
 /// `MPI_Finalize` waits for every rank, so a rank that leaves a job which others still run must not
 /// call it. That rank just exits, and the launcher ends the others.
-extern "C" fn finalise() {
+pub extern "C" fn finalise() {
     if OWNER.load(Relaxed) == std::process::id() && close_all() {
         let turn = Guard::wait();
         if turn.running().is_ok() {

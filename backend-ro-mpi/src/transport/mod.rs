@@ -29,6 +29,7 @@ use parking_lot::Mutex;
 pub use communicator::Communicator;
 use communicator::GiveUp;
 use engine::{DYNAMIC, Engine, Route};
+pub use exit::finalise;
 use library::Guarded;
 pub use library::{Guard, is_applications, library_version};
 pub use open::pause;

@@ -32,6 +32,8 @@ pub enum Frame {
     Part(Vec<u8>),
     /// The last frame of a PE that leaves.
     Goodbye { failed: bool, cause: Option<u32> },
+    /// The same, from one that asks all PEs to exit with `status`.
+    Exit { status: i32, cause: Option<u32> },
 }
 
 /// Why a meeting is off.
@@ -78,6 +80,9 @@ impl Frame {
                 frame(10, &[&le(one.0), &le(one.1), &le(other.0), &le(other.1)])
             }
             Self::Off(Verdict::Duplicate { pe }) => frame(11, &[&le(*pe)]),
+            Self::Exit { status, cause } => {
+                frame(12, &[&status.to_le_bytes(), &le(cause.unwrap_or(u32::MAX))])
+            }
         }
     }
 
@@ -100,6 +105,10 @@ impl Frame {
             [9] => Self::Off(Verdict::Failed { pe: f.u32()? }),
             [10] => Self::Off(Verdict::Sizes([(f.u32()?, f.u32()?), (f.u32()?, f.u32()?)])),
             [11] => Self::Off(Verdict::Duplicate { pe: f.u32()? }),
+            [12] => Self::Exit {
+                status: i32::from_le_bytes(f.take()?),
+                cause: Some(f.u32()?).filter(|pe| *pe != u32::MAX),
+            },
             _ => return None,
         };
         f.0.is_empty().then_some(frame)
@@ -186,6 +195,7 @@ mod tests {
             Frame::Part(vec![]),
             Frame::Goodbye { failed: true, cause: Some(3) },
             Frame::Goodbye { failed: false, cause: None },
+            Frame::Exit { status: -3, cause: Some(1) },
             Frame::Off(Verdict::Missing { after, pes: vec![0, 9, 65535] }),
             Frame::Off(Verdict::Failed { pe: 2 }),
             Frame::Off(Verdict::Sizes([(0, 2), (1, 3)])),
