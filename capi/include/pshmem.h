@@ -1,2 +1,20 @@
-/* The profiling interface of OpenSHMEM. */
+/* OpenSHMEM's profiling interface. Every function is also called pNAME, and NAME is a weak symbol:
+ * a tool defines its own, which calls pNAME. */
+#ifndef FARPUT_PSHMEM_H
+#define FARPUT_PSHMEM_H
+
 #include "shmem.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FARPUT_NAME(name) p##name
+#include "farput/shmem/calls.h"
+#undef FARPUT_NAME
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,1 +1,32 @@
-//! OpenSHMEM: what the typed C functions of `shmem.h` call.
+//! OpenSHMEM, over one [`farput::Job`] that the process shares.
+//!
+//! The C files in `c/` define the standard's functions from the table in `farput/shmem/types.h`.
+//! They do loads and stores on mapped peers themselves, and call the `farputi_` functions of these
+//! modules for all else. Those trust their pointers as far as the standard lets a library: a local
+//! buffer is as long as the call says, and a handle is one that the library gave. A panic cannot
+//! leave an `extern "C"` function: it aborts the PE, which ends the job.
+
+mod atomic;
+mod call;
+mod collective;
+mod context;
+mod ending;
+mod environment;
+mod handle;
+mod heap;
+mod library;
+mod lifecycle;
+mod lock;
+mod mapped;
+mod rma;
+mod statics;
+mod team;
+mod types;
+mod wait;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A panic aborts, so no lock is ever found poisoned.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,152 @@
+//! One call by the program, and the checks of its arguments. Whatever fails one ends the job.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::fmt::{self, Display};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+use farput::{CoreError, Element, Slice, Team, Var};
+
+use super::library::Library;
+use super::{ending, lifecycle};
+
+/// A pointer through which a call gives a result.
+pub(super) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+/// The name of the function that the program called.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Call(*const c_char);
+
+impl Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // SAFETY: it is a string constant, of C's or from `named`.
+        unsafe { CStr::from_ptr(self.0) }.to_string_lossy().fmt(f)
+    }
+}
+
+impl Call {
+    pub const fn named(name: &'static CStr) -> Self {
+        Self(name.as_ptr())
+    }
+
+    /// Prints the call, the PE and `text`.
+    #[cold]
+    pub fn say(self, text: impl Display) {
+        ending::say(format_args!("{self} on PE {}: {text}", ending::this_pe()));
+    }
+
+    /// Prints the cause, and ends the job.
+    #[cold]
+    pub fn fail(self, cause: impl Display) -> ! {
+        ending::fail(|| self.say(cause))
+    }
+
+    #[inline]
+    pub fn check<T>(self, outcome: Result<T, CoreError>) -> T {
+        outcome.unwrap_or_else(|error| self.fail_with(error))
+    }
+
+    #[cold]
+    pub fn fail_with(self, error: CoreError) -> ! {
+        ending::await_explanation(&error);
+        self.fail(error)
+    }
+
+    #[inline]
+    pub fn library(self) -> &'static Library {
+        Library::get().unwrap_or_else(|| self.fail(lifecycle::why_not_running()))
+    }
+
+    pub fn give<T>(self, out: Out<'_, T>, value: T) {
+        out.unwrap_or_else(|| self.fail("the pointer for the result is NULL")).write(value);
+    }
+
+    /// The world's number for `team`'s PE `rank`.
+    #[inline]
+    pub fn pe(self, team: &Team<'_>, rank: c_int) -> usize {
+        team.pe(rank as usize).unwrap_or_else(|_| {
+            self.fail(format_args!("there is no PE {rank}: use one from 0 to {}", team.size() - 1))
+        })
+    }
+
+    /// The local buffer called `name`, which the caller has found not to be empty.
+    #[inline]
+    pub fn buffer(self, name: &str, address: *const c_void) -> NonNull<u8> {
+        NonNull::new(address.cast_mut().cast())
+            .unwrap_or_else(|| self.fail(format_args!("{name} is NULL")))
+    }
+
+    /// The local array called `name`, which may be null if it is empty.
+    ///
+    /// # Safety
+    ///
+    /// It has `len` elements, which nothing changes during the call.
+    pub unsafe fn local<'a, T>(self, name: &str, address: *const T, len: usize) -> &'a [T] {
+        if len == 0 {
+            return &[];
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            std::slice::from_raw_parts(self.buffer(name, address.cast()).as_ptr().cast(), len)
+        }
+    }
+
+    /// The symmetric offset of the argument called `name`. With no bytes, any address will do.
+    #[inline]
+    pub fn offset(self, name: &str, address: *const c_void, bytes: usize) -> u64 {
+        let library = self.library();
+        match library.locate(address) {
+            _ if bytes == 0 => library.heap.offset,
+            Some((offset, room)) if bytes <= room => offset,
+            Some((_, room)) => self.fail(format_args!(
+                "{name} ({address:p}) is too short for {bytes} bytes: symmetric memory ends {room} \
+                 bytes after it"
+            )),
+            None => self.fail(format_args!(
+                "{name} ({address:p}) is not symmetric: {}",
+                library.advice(address)
+            )),
+        }
+    }
+
+    /// The same for `count` words of `bytes` each, which must be aligned.
+    #[inline]
+    pub fn words(self, name: &str, address: *const c_void, count: usize, bytes: usize) -> u64 {
+        let offset = self.offset(name, address, count.saturating_mul(bytes));
+        if !offset.is_multiple_of(bytes as u64) {
+            self.fail(format_args!("{name} ({address:p}) is not aligned to its {bytes} bytes"));
+        }
+        offset
+    }
+
+    /// The symmetric array called `name`.
+    #[inline]
+    pub fn array<T: Element>(
+        self,
+        name: &str,
+        address: *const c_void,
+        len: usize,
+    ) -> Slice<'static, T> {
+        let offset = self.words(name, address, len, size_of::<T>());
+        // SAFETY: no segment is removed before the job ends.
+        self.check(unsafe { self.library().context().slice_at(offset, len) })
+    }
+
+    /// The symmetric variable called `name`.
+    #[inline]
+    pub fn variable<T: Element>(self, name: &str, address: *const c_void) -> Var<'static, T> {
+        self.array(name, address, 1).at(0)
+    }
+
+    /// How many elements lie from the first to the last of `count` blocks of `each`, `stride` apart.
+    pub fn extent(self, name: &str, stride: isize, each: usize, count: usize) -> usize {
+        match (count.checked_sub(1), usize::try_from(stride)) {
+            (None, _) => 0,
+            (Some(last), Ok(stride)) if stride >= each => {
+                last.saturating_mul(stride).saturating_add(each)
+            }
+            _ => self.fail(format_args!("the stride {name} is {stride}: use {each} or more")),
+        }
+    }
+}

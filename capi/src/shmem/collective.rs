@@ -1,0 +1,186 @@
+//! Collectives, on teams and on active sets.
+
+use std::ffi::{c_int, c_void};
+
+use farput::farput_core::resumable::{Arrays, Span};
+use farput::{Context, CoreError, Team};
+
+use super::call::Call;
+use super::handle::Handle;
+use super::team::TeamHandle;
+use super::types::{Kind, Operator, reducer};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+#[expect(dead_code, reason = "C makes them")]
+enum Pattern {
+    Broadcast,
+    Collect,
+    FixedCollect,
+    AllToAll,
+    Reduce,
+    InclusiveScan,
+    ExclusiveScan,
+}
+
+/// A call that moves `count` elements of `unit` bytes. Each pattern uses some of the later fields.
+#[repr(C)]
+struct Collective {
+    call: Call,
+    dest: *mut c_void,
+    source: *const c_void,
+    count: usize,
+    unit: usize,
+    pattern: Pattern,
+    root: c_int,
+    dest_stride: isize,
+    source_stride: isize,
+    kind: Kind,
+    operator: Operator,
+}
+
+impl Collective {
+    fn span(&self, name: &str, address: *const c_void, count: usize) -> Span {
+        let len = count.saturating_mul(self.unit);
+        Span { offset: self.call.offset(name, address, len), len }
+    }
+
+    fn arrays(&self, dest_count: usize, source_count: usize) -> Arrays {
+        let from = self.span("source", self.source, source_count);
+        Arrays { to: self.span("dest", self.dest, dest_count), from, unit: self.unit }
+    }
+
+    fn has_constant_source(&self) -> bool {
+        self.call.library().is_constant(self.source, self.count.saturating_mul(self.unit))
+    }
+
+    /// Copies a constant source to the destination, and gives that as both arrays.
+    fn in_place_of_constant(&self) -> Arrays {
+        let to = self.span("dest", self.dest, self.count);
+        // SAFETY: both ranges have been checked.
+        unsafe { self.dest.copy_from(self.source, to.len) };
+        Arrays { to, from: to, unit: self.unit }
+    }
+
+    fn run(&self, team: &Team<'_>, is_active_set: bool) -> Result<(), CoreError> {
+        let (context, count) = (self.call.library().context(), self.count);
+        let all = count.saturating_mul(team.size());
+        match self.pattern {
+            Pattern::Broadcast => self.broadcast(&context, team, is_active_set),
+            Pattern::Collect => self.collect(&context, team),
+            Pattern::FixedCollect => {
+                let arrays = Ok(self.arrays(all, count));
+                context.block_on_team(async |task| task.fcollect(team, arrays).await)
+            }
+            Pattern::AllToAll => {
+                let arrays = Ok(self.arrays(
+                    self.call.extent("dst", self.dest_stride, 1, all),
+                    self.call.extent("sst", self.source_stride, 1, all),
+                ));
+                let strides = [self.dest_stride, self.source_stride].map(|s| s.max(1) as usize);
+                context
+                    .block_on_team(async |task| task.alltoall(team, arrays, strides, count).await)
+            }
+            Pattern::Reduce | Pattern::InclusiveScan | Pattern::ExclusiveScan => {
+                self.reduce(&context, team)
+            }
+        }
+    }
+
+    fn broadcast(
+        &self,
+        context: &Context<'_>,
+        team: &Team<'_>,
+        is_active_set: bool,
+    ) -> Result<(), CoreError> {
+        self.call.pe(team, self.root);
+        let root = self.root as usize;
+        if self.has_constant_source() {
+            if !(is_active_set && team.rank() == root) {
+                self.in_place_of_constant();
+            }
+            return context.sync(team);
+        }
+        let arrays = Ok(self.arrays(self.count, self.count));
+        context.block_on_team(async |task| task.broadcast(team, arrays, root).await)
+    }
+
+    /// Only the collective itself finds how long the destination must be.
+    fn collect(&self, context: &Context<'_>, team: &Team<'_>) -> Result<(), CoreError> {
+        let (call, len) = (self.call, self.count.saturating_mul(self.unit));
+        let room = call.library().locate(self.dest).map_or(len, |(_, room)| room);
+        let to = call.array::<u8>("dest", self.dest, room);
+        context.collect(team, to, call.array("source", self.source, len)).map(drop)
+    }
+
+    fn reduce(&self, context: &Context<'_>, team: &Team<'_>) -> Result<(), CoreError> {
+        if (self.count as isize) < 0 {
+            self.call.fail(format_args!("the number of elements is {}", self.count as isize));
+        }
+        let arrays = if self.has_constant_source() {
+            self.in_place_of_constant()
+        } else {
+            self.arrays(self.count, self.count)
+        };
+        let call = Ok((arrays, reducer(self.kind, self.unit, self.operator)?));
+        if self.pattern == Pattern::Reduce {
+            return context.block_on_team(async |task| task.reduce(team, call).await);
+        }
+        let inclusive = self.pattern == Pattern::InclusiveScan;
+        context.block_on_team(async |task| task.scan(team, call, inclusive).await)
+    }
+}
+
+impl Call {
+    fn active_set(self, start: c_int, log_stride: c_int, size: c_int) -> Team<'static> {
+        let world = self.team(Handle::FIRST);
+        let set = match (start.try_into(), log_stride.try_into(), size.try_into()) {
+            (Ok(start), Ok(log_stride), Ok(size)) => world.active_set(start, log_stride, size),
+            _ => Err(CoreError::Invalid { rule: "none of them can be negative" }),
+        };
+        set.unwrap_or_else(|error| {
+            self.fail(format_args!(
+                "PE_start {start}, logPE_stride {log_stride}, PE_size {size}: {error}"
+            ))
+        })
+    }
+
+    #[inline]
+    fn sync(self, team: &Team<'_>, quiet: bool) {
+        let context = self.library().context();
+        self.check(if quiet { context.barrier(team) } else { context.sync(team) });
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_on_team(collective: &Collective, team: TeamHandle) {
+    let call = collective.call;
+    call.check(collective.run(call.team(team), false));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_on_set(
+    collective: &Collective,
+    start: c_int,
+    log_stride: c_int,
+    size: c_int,
+) {
+    let call = collective.call;
+    call.check(collective.run(&call.active_set(start, log_stride, size), true));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_sync(call: Call, team: TeamHandle, quiet: bool) {
+    call.sync(call.team(team), quiet);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_sync_set(
+    call: Call,
+    start: c_int,
+    log_stride: c_int,
+    size: c_int,
+    quiet: bool,
+) {
+    call.sync(&call.active_set(start, log_stride, size), quiet);
+}

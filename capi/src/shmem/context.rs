@@ -1,0 +1,131 @@
+//! Contexts, and the order of their operations.
+
+use std::ffi::{c_int, c_long};
+
+use farput::{Context, ContextOptions, OwnedContext, Team};
+
+use super::call::{Call, Out};
+use super::handle::{Handle, Pool};
+use super::lifecycle;
+use super::mapped::Members;
+use super::team::TeamHandle;
+
+pub(super) type ContextHandle = Handle<TeamContext>;
+
+pub(super) static CONTEXTS: Pool<TeamContext> = Pool::new();
+
+/// `SHMEM_CTX_NOSTORE`. The other options would save nothing here.
+const NO_STORE: c_long = 4;
+
+pub(super) struct TeamContext {
+    owned: OwnedContext<'static>,
+    team: TeamHandle,
+}
+
+impl Call {
+    /// The context, and the team by whose numbers it knows PEs.
+    #[inline]
+    fn context(self, handle: ContextHandle) -> (Context<'static>, &'static Team<'static>) {
+        let library = self.library();
+        match handle.get() {
+            Some(made) => (made.owned.context(), self.team(made.team)),
+            None if handle == Handle::FIRST => (library.context(), self.team(Handle::FIRST)),
+            None if handle == Handle::INVALID => self.fail("the context is SHMEM_CTX_INVALID"),
+            None => self.fail("the context has been destroyed"),
+        }
+    }
+
+    /// The context, and the world's number for the PE that it knows as `pe`.
+    #[inline]
+    pub(super) fn target(self, handle: ContextHandle, pe: c_int) -> (Context<'static>, usize) {
+        let (context, team) = self.context(handle);
+        (context, self.pe(team, pe))
+    }
+}
+
+pub(super) fn quiet_all(call: Call) {
+    CONTEXTS.live().into_iter().for_each(|context| farputi_quiet(call, context));
+}
+
+pub(super) fn destroy_those_of(call: Call, team: TeamHandle) {
+    // Under the pool's lock, since other teams' contexts may be destroyed meanwhile.
+    CONTEXTS.retain(|context| {
+        let doomed = context.get().filter(|made| made.team == team);
+        doomed.inspect(|made| call.check(made.owned.context().quiet())).is_none()
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_ctx_create(
+    call: Call,
+    team: TeamHandle,
+    flags: c_long,
+    out: Out<'_, ContextHandle>,
+) -> c_int {
+    let mut options = ContextOptions::default();
+    options.no_store = flags & NO_STORE != 0;
+    let made = call.team_if_valid(team).and_then(|members| {
+        let owned =
+            call.library().job.new_context(options).map_err(|error| call.say(error)).ok()?;
+        Some(CONTEXTS.insert(Members::of(members), TeamContext { owned, team }))
+    });
+    call.give(out, made.unwrap_or(Handle::INVALID));
+    made.is_none().into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_ctx_destroy(call: Call, context: ContextHandle) {
+    if lifecycle::is_over() {
+        return;
+    }
+    if context == Handle::FIRST {
+        call.fail("SHMEM_CTX_DEFAULT cannot be destroyed");
+    }
+    farputi_quiet(call, context);
+    CONTEXTS.retain(|other| other != context);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_ctx_get_team(
+    call: Call,
+    context: ContextHandle,
+    team: Out<'_, TeamHandle>,
+) -> c_int {
+    let found =
+        if_valid(call, context).map(|_| context.get().map_or(Handle::FIRST, |made| made.team));
+    call.give(team, found.unwrap_or(Handle::INVALID));
+    found.is_none().into()
+}
+
+/// For the calls that accept `SHMEM_CTX_INVALID`.
+fn if_valid(call: Call, context: ContextHandle) -> Option<Context<'static>> {
+    call.library();
+    (context != Handle::INVALID).then(|| call.context(context).0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_fence(call: Call, context: ContextHandle) {
+    call.check(if_valid(call, context).map_or(Ok(()), |context| context.fence()));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_quiet(call: Call, context: ContextHandle) {
+    call.check(if_valid(call, context).map_or(Ok(()), |context| context.quiet()));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn farputi_pe_quiet(
+    call: Call,
+    context: ContextHandle,
+    pes: *const c_int,
+    count: usize,
+) {
+    if if_valid(call, context).is_none() {
+        return;
+    }
+    // SAFETY: the program passes that many.
+    for &pe in unsafe { call.local("target_pes", pes, count) } {
+        let (context, pe) = call.target(context, pe);
+        call.check(context.quiet_pe(pe));
+    }
+}

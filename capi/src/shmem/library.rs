@@ -1,0 +1,128 @@
+//! All that exists between initialisation and finalisation.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+use farput::{Context, CoreError, Job};
+
+use super::heap::Objects;
+use super::lock::Held;
+use super::statics::{self, Statics};
+use super::team::TeamState;
+use super::{context, mapped, team};
+
+static LIBRARY: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
+
+/// A segment of symmetric memory, at the addresses by which the program knows it.
+#[derive(Clone, Debug)]
+pub(super) struct Area {
+    pub addresses: Range<usize>,
+    pub offset: u64,
+}
+
+pub(super) struct Library {
+    pub job: &'static Job,
+    pub heap: Area,
+    /// The program's variables: none unless all PEs have them alike.
+    pub statics: Vec<Area>,
+    /// The program's constants, which every PE has alike. They need no segment.
+    constants: Vec<Range<usize>>,
+    pub world: TeamState,
+    pub shared: TeamState,
+    pub objects: Objects,
+    pub locks: Held,
+    tables: mapped::Tables,
+}
+
+impl Library {
+    #[inline]
+    pub fn get() -> Option<&'static Self> {
+        // SAFETY: it lives until `close`, and the standard allows no call beside that one.
+        unsafe { LIBRARY.load(Acquire).as_ref() }
+    }
+
+    /// Makes `job` the process's own. All PEs call it together.
+    pub fn open(job: Job, statics: Option<&Statics>) -> Result<&'static Self, CoreError> {
+        let job: &'static Job = Box::leak(Box::new(job));
+        let context = job.context();
+        let segment = context.world().heap();
+        let start =
+            segment.region.host.expect("the heap is the host's").as_ptr().expose_provenance();
+        let heap = Area { addresses: start..start + segment.region.len, offset: segment.start };
+        let statics = statics::attach(&context, statics)?;
+        let library = Box::into_raw(Box::new(Self {
+            job,
+            tables: mapped::Tables::new(&context, [&heap, statics.first().unwrap_or(&heap)]),
+            heap,
+            constants: if statics.is_empty() { Vec::new() } else { statics::constants() },
+            statics,
+            world: TeamState::new(context.team_world()),
+            shared: TeamState::new(context.team_shared()),
+            objects: Objects::default(),
+            locks: Held::default(),
+        }));
+        LIBRARY.store(library, Release);
+        // SAFETY: it was just made.
+        let library = unsafe { &*library };
+        library.tables.publish();
+        Ok(library)
+    }
+
+    /// Makes every later call find no library, and gives the one that there was.
+    pub fn withdraw() -> *mut Self {
+        mapped::withdraw();
+        LIBRARY.swap(ptr::null_mut(), AcqRel)
+    }
+
+    /// Ends the job, and frees everything.
+    ///
+    /// # Safety
+    ///
+    /// The library is open, and no other thread is in a call.
+    pub unsafe fn close() {
+        context::CONTEXTS.retain(|_| false);
+        team::TEAMS.retain(|_| false);
+        // SAFETY: `open` made both boxes. All that borrows the job goes before it.
+        unsafe {
+            let job = Box::from_raw(Self::withdraw()).job;
+            drop(Box::from_raw(ptr::from_ref(job).cast_mut()));
+        }
+    }
+
+    /// The default context.
+    #[inline]
+    pub fn context(&self) -> Context<'static> {
+        self.job.context()
+    }
+
+    /// The symmetric offset of `address`, and how many bytes of its segment lie from there on.
+    #[inline]
+    pub fn locate(&self, address: *const c_void) -> Option<(u64, usize)> {
+        let address = address.addr();
+        let mut areas = std::iter::once(&self.heap).chain(&self.statics);
+        let Area { addresses, offset } = areas.find(|area| area.addresses.contains(&address))?;
+        Some((offset + (address - addresses.start) as u64, addresses.end - address))
+    }
+
+    /// Whether these bytes are among the program's constants.
+    #[inline]
+    pub fn is_constant(&self, address: *const c_void, bytes: usize) -> bool {
+        let start = address.addr();
+        self.constants.iter().any(|range| range.contains(&start) && bytes <= range.end - start)
+    }
+
+    /// What to do about an address that is not symmetric.
+    pub fn advice(&self, address: *const c_void) -> &'static str {
+        if self.statics.is_empty() {
+            "use memory from shmem_malloc; global and static variables are symmetric only where \
+             all PEs run the same executable, and it links farput or has one thread at shmem_init"
+        } else if self.is_constant(address, 1) {
+            "it is a constant, which this call cannot use there"
+        } else {
+            "use memory from shmem_malloc, or a global or static variable of the executable"
+        }
+    }
+}

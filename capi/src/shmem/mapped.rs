@@ -1,0 +1,85 @@
+//! The table behind the fast path in `c/mapped.h`.
+
+use std::ffi::{c_int, c_uint};
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use farput::{Context, Team};
+
+use super::library::Area;
+
+#[repr(C)]
+struct Window {
+    start: AtomicUsize,
+    len: AtomicUsize,
+    /// The address of an array that has, for each PE, where its part is mapped.
+    of_pe: AtomicUsize,
+}
+
+#[repr(C)]
+struct Table {
+    /// 0 while the fast path is closed.
+    pes: AtomicUsize,
+    /// The heap, and the static data.
+    windows: [Window; 2],
+}
+
+unsafe extern "C" {
+    safe static farputi_table: Table;
+}
+
+/// A context's team as an arithmetic progression of PEs. It is empty where there is no fast path.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Members {
+    size: c_uint,
+    start: c_int,
+    stride: c_int,
+}
+
+impl Members {
+    /// Where all PEs are mapped the shared team is the world, so every team is such a progression.
+    pub fn of(team: &Team<'_>) -> Self {
+        if farputi_table.pes.load(Relaxed) == 0 {
+            return Self::default();
+        }
+        let pe = |rank| team.pe(rank).unwrap_or(0) as c_int;
+        Self { size: team.size() as c_uint, start: pe(0), stride: pe(1) - pe(0) }
+    }
+}
+
+/// What the table points to, if every PE is mapped.
+pub(super) struct Tables(Option<[(Area, Vec<usize>); 2]>);
+
+impl Tables {
+    pub fn new(context: &Context<'_>, [heap, statics]: [&Area; 2]) -> Self {
+        let table = |area: &Area| {
+            let bases = (0..context.size()).map(|pe| address(context, area.offset, pe));
+            Some((area.clone(), bases.collect::<Option<_>>()?))
+        };
+        let both = || Some([table(heap)?, table(statics)?]);
+        Self(if context.world().is_networked() { None } else { both() })
+    }
+
+    /// Opens the fast path, which must be [withdrawn](withdraw) before these are dropped.
+    pub fn publish(&self) {
+        let Some(tables) = &self.0 else { return };
+        for (window, (area, bases)) in farputi_table.windows.iter().zip(tables) {
+            window.start.store(area.addresses.start, Relaxed);
+            window.len.store(area.addresses.len(), Relaxed);
+            window.of_pe.store(bases.as_ptr().expose_provenance(), Relaxed);
+        }
+        farputi_table.pes.store(tables[0].1.len(), Release);
+    }
+}
+
+pub(super) fn withdraw() {
+    farputi_table.pes.store(0, Release);
+}
+
+/// Where this process has `pe`'s byte at `offset` mapped, if it has.
+pub(super) fn address(context: &Context<'_>, offset: u64, pe: usize) -> Option<usize> {
+    // SAFETY: the slice is not kept.
+    let byte = unsafe { context.slice_at::<u8>(offset, 1) }.ok()?;
+    Some(context.address(byte, pe).ok()??.as_ptr().expose_provenance())
+}

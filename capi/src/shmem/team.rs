@@ -1,0 +1,184 @@
+//! Teams.
+
+use std::ffi::{c_int, c_long};
+
+use farput::{CoreError, Team};
+
+use super::call::{Call, Out};
+use super::handle::{Handle, Pool};
+use super::mapped::Members;
+use super::{context, lifecycle};
+
+pub(super) type TeamHandle = Handle<TeamState>;
+
+pub(super) static TEAMS: Pool<TeamState> = Pool::new();
+
+/// `SHMEM_TEAM_NUM_CONTEXTS`.
+const NUM_CONTEXTS: c_long = 1;
+
+/// `shmem_team_config_t`. It is only remembered: a team can have any number of contexts.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Config {
+    num_contexts: c_int,
+}
+
+pub(super) struct TeamState {
+    team: Team<'static>,
+    config: Config,
+}
+
+impl TeamState {
+    pub fn new(team: Team<'static>) -> Self {
+        Self { team, config: Config::default() }
+    }
+}
+
+impl Call {
+    #[inline]
+    fn team_state(self, handle: TeamHandle) -> Option<&'static TeamState> {
+        let library = self.library();
+        if handle == Handle::FIRST {
+            Some(&library.world)
+        } else if handle == Handle::SECOND {
+            Some(&library.shared)
+        } else if handle == Handle::INVALID {
+            None
+        } else {
+            Some(handle.get().unwrap_or_else(|| self.fail("the team has been destroyed")))
+        }
+    }
+
+    /// The team, or `None` for `SHMEM_TEAM_INVALID`.
+    #[inline]
+    pub(super) fn team_if_valid(self, handle: TeamHandle) -> Option<&'static Team<'static>> {
+        self.team_state(handle).map(|state| &state.team)
+    }
+
+    #[inline]
+    pub(super) fn team(self, handle: TeamHandle) -> &'static Team<'static> {
+        self.team_if_valid(handle).unwrap_or_else(|| {
+            self.fail(
+                "the team is SHMEM_TEAM_INVALID, which a split gives to the PEs it leaves out",
+            )
+        })
+    }
+
+    fn config(self, config: Option<&Config>, mask: c_long) -> Config {
+        match config {
+            _ if mask & NUM_CONTEXTS == 0 => Config::default(),
+            Some(config) => *config,
+            None => self.fail("the configuration is NULL, but its mask is not 0"),
+        }
+    }
+
+    /// What a split made, or `None` if it failed on all members in a way that the standard allows.
+    fn split<T>(self, outcome: Result<T, CoreError>) -> Option<T> {
+        use CoreError::{BadPe, Invalid, Limit};
+        match outcome {
+            Err(BadPe { .. } | Invalid { .. } | Limit { .. }) => None,
+            outcome => Some(self.check(outcome)),
+        }
+    }
+}
+
+fn register(team: Option<Team<'static>>, config: Config) -> TeamHandle {
+    team.map_or(Handle::INVALID, |team| {
+        TEAMS.insert(Members::default(), TeamState { team, config })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_team_my_pe(call: Call, team: TeamHandle) -> c_int {
+    call.team_if_valid(team).map_or(-1, |team| team.rank() as c_int)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_team_n_pes(call: Call, team: TeamHandle) -> c_int {
+    call.team_if_valid(team).map_or(-1, |team| team.size() as c_int)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_team_get_config(
+    call: Call,
+    team: TeamHandle,
+    mask: c_long,
+    config: Out<'_, Config>,
+) -> c_int {
+    let Some(state) = call.team_state(team) else { return 1 };
+    if mask & NUM_CONTEXTS != 0 {
+        call.give(config, state.config);
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_team_translate_pe(
+    call: Call,
+    from: TeamHandle,
+    pe: c_int,
+    to: TeamHandle,
+) -> c_int {
+    let teams = call.team_if_valid(from).zip(call.team_if_valid(to));
+    teams.and_then(|(from, to)| from.translate(pe as usize, to)).map_or(-1, |rank| rank as c_int)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_team_split_strided(
+    call: Call,
+    parent: TeamHandle,
+    start: c_int,
+    stride: c_int,
+    size: c_int,
+    config: Option<&Config>,
+    mask: c_long,
+    team: Out<'_, TeamHandle>,
+) -> c_int {
+    let (context, config) = (call.library().context(), call.config(config, mask));
+    let split = call.team_if_valid(parent).and_then(|parent| {
+        call.split(context.split_strided(
+            parent,
+            start as usize,
+            stride as isize,
+            size.max(0) as usize,
+        ))
+    });
+    let failed = split.is_none();
+    call.give(team, register(split.flatten(), config));
+    failed.into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_team_split_2d(
+    call: Call,
+    parent: TeamHandle,
+    width: c_int,
+    row_config: Option<&Config>,
+    row_mask: c_long,
+    row: Out<'_, TeamHandle>,
+    column_config: Option<&Config>,
+    column_mask: c_long,
+    column: Out<'_, TeamHandle>,
+) -> c_int {
+    let context = call.library().context();
+    let configs = (call.config(row_config, row_mask), call.config(column_config, column_mask));
+    let split = call
+        .team_if_valid(parent)
+        .and_then(|parent| call.split(context.split_2d(parent, width.max(0) as usize)));
+    let (failed, teams) = (split.is_none(), split.unzip());
+    call.give(row, register(teams.0, configs.0));
+    call.give(column, register(teams.1, configs.1));
+    failed.into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farputi_team_destroy(call: Call, team: TeamHandle) {
+    if lifecycle::is_over() || call.team_if_valid(team).is_none() {
+        return;
+    }
+    if team.get().is_none() {
+        call.fail("SHMEM_TEAM_WORLD and SHMEM_TEAM_SHARED cannot be destroyed");
+    }
+    context::destroy_those_of(call, team);
+    TEAMS.retain(|other| other != team);
+}
