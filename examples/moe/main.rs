@@ -85,9 +85,13 @@ fn trial(
     pe.barrier_all()?;
     let start = Instant::now();
     let queued = (0..passes).try_for_each(|_| pass());
-    layer.stream.synchronize(matches!(method, Method::Host(_))).and(queued)?;
+    let ended = layer.stream.synchronize(matches!(method, Method::Host(_))).and(queued);
     let seconds = start.elapsed().as_secs_f64();
-    layer.device.quiet()?;
+    // Said now, since freeing memory on the way out waits until the other PEs' kernels give up too.
+    ended.and_then(|()| Ok(layer.device.quiet()?)).inspect_err(|error| {
+        let waits: String = layer.device.waits().iter().map(|wait| format!("\n  {wait}")).collect();
+        eprintln!("moe: PE {}: {error:#}{waits}", pe.pe());
+    })?;
     pe.barrier_all()?;
 
     for (output, (_, expected)) in outputs.iter().zip(batches) {
