@@ -23,6 +23,8 @@ pub struct Gpu {
     context: Arc<CudaContext>,
     multiprocessors: u32,
     kernels: HashMap<&'static str, CudaFunction>,
+    /// One for each PE. They are made together, so that the driver gives each a queue of its own.
+    streams: Vec<Arc<CudaStream>>,
     /// Two for each PE.
     events: Vec<CudaEvent>,
 }
@@ -46,6 +48,7 @@ impl Gpu {
         Ok(Self {
             multiprocessors: cuda.multiprocessors()?,
             kernels: KERNELS.split(' ').map(load).collect::<Result<_, _>>()?,
+            streams: (0..MAX_PES).map(|_| context.new_stream()).collect::<Result<_, _>>()?,
             events: (0..2 * MAX_PES).map(|_| context.new_event(None)).collect::<Result<_, _>>()?,
             cuda,
             context,
@@ -68,7 +71,7 @@ impl Machine for Gpu {
     }
 
     fn stream(&self, pe: usize, pes: usize) -> Result<Box<dyn Stream + '_>> {
-        let (stream, sleeps) = (self.context.new_stream()?, CUevent_flags::CU_EVENT_BLOCKING_SYNC);
+        let (stream, sleeps) = (self.streams[pe].clone(), CUevent_flags::CU_EVENT_BLOCKING_SYNC);
         let ended = self.context.new_event(Some(sleeps))?;
         Ok(Box::new(GpuStream { gpu: self, stream, ended, pe, pes }))
     }

@@ -91,7 +91,6 @@ pub enum Handover {
 }
 
 pub struct Layer<'a> {
-    /// First, so that it is dropped before the memory that its kernels use.
     pub stream: Box<dyn Stream + 'a>,
     pub device: Device<'a>,
     pe: Context<'a>,
@@ -120,7 +119,7 @@ impl<'a> Layer<'a> {
         let symmetric = device.address(&symmetric)?;
         board.heaps[pe.pe()].get_or_init(|| symmetric);
         let rows = || Buffer::zeroed(&platform, pe.size() * CHOICES * hidden);
-        Ok(Self {
+        let layer = Self {
             stream: machine.stream(pe.pe(), pe.size())?,
             plan: Buffer::zeroed(&platform, STATE_BYTES)?,
             rows: rows()?,
@@ -132,7 +131,8 @@ impl<'a> Layer<'a> {
             hidden,
             blocks,
             symmetric,
-        })
+        };
+        layer.warm_up(&platform).and(Ok(layer))
     }
 
     /// The kernels' parameters for a layer from `inputs` to `output`.
@@ -150,6 +150,18 @@ impl<'a> Layer<'a> {
         ];
         let staging = [self.board.manifests.device.expect("it is pinned"), self.packed.address()];
         Arguments(self.device.handle().to_words(), layer, staging)
+    }
+
+    /// Launches each kernel once, as if a wait had failed, so that it returns at once. A first launch
+    /// may wait for earlier kernels and hold up other threads' launches meanwhile, which would
+    /// deadlock PEs that share a process.
+    fn warm_up(&self, platform: &Arc<dyn Platform>) -> Result<()> {
+        let failed = Buffer::from_slice(platform, &vec![u8::MAX; STATE_BYTES])?;
+        let layer = [0, failed.address(), self.symmetric, 0, 0, 0, 0, 0, self.starts.address()];
+        // SAFETY: the kernels read only the plan and the starts, which are zero. They end here.
+        let queued =
+            unsafe { self.by_kernels(Arguments(self.device.handle().to_words(), layer, [0; 2])) };
+        self.stream.synchronize(true).and(queued)
     }
 
     /// Queues a layer, and waits for nothing.

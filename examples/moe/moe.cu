@@ -61,6 +61,9 @@ __device__ void exchange(const Context& pe, const Layer& layer, u64 Mail::Counts
 // Tells every PE where this one's choices go, and learns which rows will come.
 ONE_BLOCK plan(Context pe, Layer layer) {
     Mail& mail = *layer.mail;
+    if (layer.plan->failed != 0) {
+        return;
+    }
     by_threads(1, [&](u32) { ++layer.plan->layers; });
     write_manifest(layer, pe.size());
     by_warps(pe.size(), [&](u32 peer) {
