@@ -10,7 +10,7 @@ use farput_core::{Buffers, Element, Slice, Team};
 use farput_gpu::cuda::Cuda;
 #[cfg(feature = "hip")]
 use farput_gpu::hip::Hip;
-use farput_gpu::{Channel, ChannelOptions, Handle, KernelWait, Platform, TeamId};
+use farput_gpu::{Channel, ChannelOptions, DeviceHeap, Handle, KernelWait, Platform, TeamId};
 
 use crate::instance::Instance;
 use crate::offload::Offload;
@@ -96,7 +96,8 @@ impl Gpu {
 pub struct Device<'job> {
     proxies: Vec<ProxyThread>,
     channel: AnyChannel,
-    instance: Arc<Instance>,
+    pub(crate) instance: Arc<Instance>,
+    pub(crate) platform: Arc<dyn Platform>,
     job: PhantomData<&'job ()>,
 }
 
@@ -149,11 +150,8 @@ impl Job {
         options.ring_size = settings.ring_size;
         options.direct = settings.direct;
         options.timeout = settings.timeout;
-        options.device_heaps = instance
-            .device_heap
-            .as_ref()
-            .filter(|heap| !heap.is_nearby())
-            .and_then(|heap| heap.addresses());
+        options.device_heaps = instance.device_heap.as_ref().and_then(DeviceHeap::addresses);
+        options.network_atomics = instance.device_heap.as_ref().is_some_and(DeviceHeap::is_nearby);
         // SAFETY: the fields drop the proxies, then the channel, then the instance. The channel's
         // buffers are its own and the heap, neither of which is ever behind a plain reference.
         let (proxies, channel) = unsafe {
@@ -181,7 +179,13 @@ impl Job {
                 }
             }
         };
-        Ok(Device { proxies, channel, instance: instance.clone(), job: PhantomData })
+        Ok(Device {
+            proxies,
+            channel,
+            instance: instance.clone(),
+            platform: platform.clone(),
+            job: PhantomData,
+        })
     }
 }
 

@@ -46,6 +46,9 @@ pub enum Error {
     /// The job cannot start, for the reason in the text.
     #[error("{0}")]
     Start(String),
+    /// Kernels of farput's own could not be compiled.
+    #[error(transparent)]
+    Compile(farput_gpu::CompileError),
     /// The operating system refused.
     #[error("could not {action}: {cause}")]
     Os { action: String, cause: io::Error },

@@ -20,6 +20,7 @@
 //! | Start a job of processes or threads, and change its settings | [`Job::start`], [`spawn`], [`Builder`] |
 //! | Communicate from the host | [`Context`] |
 //! | Communicate from a kernel | [`Job::device`], and the header `farput/device.hpp` in [`gpu`] |
+//! | Communicate in the order of a stream or a graph | [`Device::on_stream`] |
 //! | Write a backend, or embed the bare core | [`farput_core`] |
 
 mod agreement;
@@ -46,6 +47,7 @@ mod segment;
 mod settings;
 mod spawn;
 mod stable;
+mod stream;
 
 #[cfg(feature = "ro-mpi")]
 pub use backend::mpi;
@@ -66,3 +68,4 @@ pub use logging::log_to_stderr;
 pub use segment::TeamSegment;
 pub use settings::{Backend, HeapKind, RingFormat, Spin};
 pub use spawn::spawn;
+pub use stream::{Float16, GpuArray, OnStream, StreamKernels};

@@ -18,3 +18,7 @@ struct HostApi;
 
 #[doc = include_str!("../docs/starting.md")]
 struct Starting;
+
+#[cfg(feature = "cuda")]
+#[doc = include_str!("../docs/streams.md")]
+struct Streams;

@@ -154,7 +154,12 @@ impl<'a, T: Element> Slice<'a, T> {
     }
 }
 
-impl<T: Element> Var<'_, T> {
+impl<'a, T: Element> Var<'a, T> {
+    /// It as an array of one, if its index is within its array.
+    pub fn as_slice(&self) -> Result<Slice<'a, T>> {
+        self.array.slice(self.index..=self.index)
+    }
+
     #[inline(always)]
     pub(crate) fn offset_in(&self, world: &World<'_>) -> Result<u64> {
         let first = self.array.offset_in(world, self.index.saturating_add(1))?;

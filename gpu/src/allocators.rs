@@ -144,10 +144,20 @@ impl<T: Element> Buffer<T> {
         Ok(buffer)
     }
 
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.memory.region.len.checked_div(size_of::<T>()).unwrap_or(0)
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// What it holds now.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let len = self.memory.region.len;
-        let mut data = vec![T::zeroed(); len.checked_div(size_of::<T>()).unwrap_or(0)];
+        let mut data = vec![T::zeroed(); self.len()];
         // SAFETY: `data` is as long as the buffer, and any bytes are a `T`.
         unsafe {
             self.memory.allocator.0.download(

@@ -55,11 +55,20 @@ pub struct ChannelOptions {
     /// If the heaps are device memory, this GPU's address for each, or 0 for one that it has not
     /// mapped. Unless all are mapped, the transport executes every atomic.
     pub device_heaps: Option<Vec<u64>>,
+    /// Whether it does so even if all are mapped, since other PEs or the host use its atomics.
+    pub network_atomics: bool,
 }
 
 impl Default for ChannelOptions {
     fn default() -> Self {
-        Self { rings: 1, ring_size: 1 << 20, direct: true, timeout: None, device_heaps: None }
+        Self {
+            rings: 1,
+            ring_size: 1 << 20,
+            direct: true,
+            timeout: None,
+            device_heaps: None,
+            network_atomics: false,
+        }
     }
 }
 
@@ -142,7 +151,7 @@ impl<'w, F: Format> Channel<'w, F> {
 
         let mut registrations = Registrations(platform.clone(), Vec::new());
         let (heap, peers) = reach_heaps(world, options, &mut registrations)?;
-        let all_on_gpus = heap.host.is_none() && !peers.contains(&0);
+        let all_on_gpus = heap.host.is_none() && !peers.contains(&0) && !options.network_atomics;
         let table = Buffer::from_slice(platform, &peers)?;
         let flag = |on: bool, flag: u64| u64::from(on) * flag;
         let first = rings.device_addresses(0).expect("pinned memory has a device address");

@@ -126,10 +126,12 @@ impl Hip {
 #[test]
 #[ignore = "it needs ROCm's device libraries: scripts/checks/55-amd runs it"]
 fn the_librarys_kernels_compile() {
-    for (architecture, source) in
-        [("gfx90a", include_str!("atomic.hip")), ("gfx1030", include_str!("atomic.hip"))]
-    {
-        let image = Hip::compile_for(architecture, source, &[]).unwrap_or_else(|e| panic!("{e}"));
+    for (architecture, source) in [
+        ("gfx90a", include_str!("atomic.hip")),
+        ("gfx1030", include_str!("../../../src/stream/kernels.cuh")),
+    ] {
+        let image =
+            Hip::compile_for(architecture, source, &["-O1"]).unwrap_or_else(|e| panic!("{e}"));
         assert!(image.windows(7).any(|name| name == b"farput_"));
     }
     let refusal = Hip::compile_for("gfx90a", "nonsense", &[]).unwrap_err();

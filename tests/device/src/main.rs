@@ -4,16 +4,18 @@ mod calls;
 mod cases;
 mod faults;
 mod form;
+mod mixed;
 mod network;
 mod offload;
+mod streams;
 mod teams;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farput::gpu::Cpu;
 use farput::gpu::cuda::Cuda;
+use farput::gpu::{Cpu, Platform};
 use farput::{Builder, HeapKind, Job, RingFormat};
 use faults::Obstruction;
 use form::{Bench, Form, source};
@@ -97,6 +99,11 @@ impl Suite {
         if self.form.as_ref().is_ok_and(|form| !form.is_gpu()) {
             on_device = on_device.platform(Arc::new(Cpu));
         }
+        let platform: Arc<dyn Platform> = match &self.form {
+            Ok(Form::Gpu(cuda, _)) => cuda.clone(),
+            _ => Arc::new(Cpu),
+        };
+        let cluster = mixed::cluster(base, &platform);
         let configurations = [
             ("default", base.clone(), 2),
             ("one PE", base.clone(), 1),
@@ -106,7 +113,11 @@ impl Suite {
             ("network, two rings", network.clone().proxy_threads(2), 2),
             ("device heap", on_device.clone(), 2),
             ("device heap, three PEs", on_device.clone().proxy_threads(2), 3),
+            ("device heap, network, mapped in pairs", cluster.clone(), 3),
+            ("device heap, network, all mapped", cluster.clone().proxy_threads(2), 2),
+            ("device heap, network, none mapped", cluster.shared_memory(false), 2),
         ];
+        streams::run(self, &configurations);
         for (configuration, builder, pes) in &configurations {
             let on_device = configuration.starts_with("device heap");
             for (name, case) in
@@ -177,7 +188,10 @@ impl Suite {
         self.speaks = job.context().pe() == 0;
         let on_host = job.context().world().heap().region.host.is_some();
         let cases = self.cases(if on_host { HeapKind::Host } else { HeapKind::Device });
-        for (name, case) in cases.iter().chain(&[("misuse", faults::misuse as Case)]) {
+        let on_streams = if self.format == RingFormat::Native { streams::CASES } else { &[] };
+        for (name, case) in
+            cases.iter().chain(on_streams).chain(&[("misuse", faults::misuse as Case)])
+        {
             self.case(name, false, |form| together(job, form, case));
         }
     }
@@ -222,6 +236,9 @@ fn run() -> Outcome<bool> {
     };
     if form == "compile" {
         println!("NVRTC made {} bytes", Cuda::compile_for(90, &source(), options)?.len());
+        if format == RingFormat::Native {
+            println!("and {} for operations on streams", streams::compile()?);
+        }
         return Ok(true);
     }
     let launched = arguments.next_if_eq("launched").is_some();
@@ -250,6 +267,11 @@ fn run() -> Outcome<bool> {
 }
 
 fn main() -> ExitCode {
+    // PEs' streams that shared a hardware queue would wait behind each other's waiting kernels.
+    if std::env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    }
     let passed = run().unwrap_or_else(|error| {
         eprintln!("{error}");
         false

@@ -35,6 +35,9 @@ pub fn cluster(base: &Builder, platform: &Arc<dyn Platform>) -> Builder {
     cluster_with(base, platform, network)
 }
 
+/// How many atomics these networks have executed. Holding it makes them take turns.
+pub static ATOMICS: Mutex<usize> = Mutex::new(0);
+
 /// Reaches device memory by the driver's copies. Like a real NIC's, its atomics read and then write,
 /// so they are atomic beside each other and lose updates beside the GPU's.
 struct Nic {
@@ -90,8 +93,8 @@ impl<H: Endpoint, D: Endpoint> Port<H, D> {
     ///
     /// As for `Endpoint::start`.
     unsafe fn atomic(&mut self, operation: Operation, atomic: Atomic) -> Result<u64> {
-        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-        let (_turn, len, mut old) = (ONE_AT_A_TIME.lock(), atomic.width.bytes(), 0_u64);
+        let (mut count, len, mut old) = (ATOMICS.lock().unwrap(), atomic.width.bytes(), 0_u64);
+        *count += 1;
         // SAFETY: each copy is complete when it returns.
         unsafe {
             self.copy(

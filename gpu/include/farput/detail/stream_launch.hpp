@@ -1,0 +1,78 @@
+// How host code in C++ launches a call of stream_calls.hpp. As plain C++, it runs there and then.
+#pragma once
+
+#include "stream_calls.hpp"
+
+#if defined(__CUDACC__) || defined(__HIP__)
+
+#include <vector>
+
+#include "../launch.hpp"
+
+namespace farput::detail {
+
+template <class Call, class T>
+__global__ void __launch_bounds__(STREAM_THREADS) stream_kernel(Context pe, Call call) {
+    call.template run<T>(pe, {blockIdx.x, gridDim.x});
+}
+
+using Loader = RuntimeError (*)();
+
+// One for each of these kernels that the program has, from before `main` on.
+inline std::vector<Loader>& stream_loaders() {
+    static std::vector<Loader> loaders;
+    return loaders;
+}
+
+template <class Call, class T> RuntimeError load_stream_kernel() {
+    FARPUT_RUNTIME(FuncAttributes) unused{};
+    return FARPUT_RUNTIME(FuncGetAttributes)(&unused,
+                                             reinterpret_cast<const void*>(stream_kernel<Call, T>));
+}
+
+template <class Call, class T> struct Listed { static const bool DONE; };
+template <class Call, class T>
+const bool Listed<Call, T>::DONE = (stream_loaders().push_back(load_stream_kernel<Call, T>), true);
+
+inline RuntimeError load_stream_kernels() {
+    RuntimeError error{};
+    for (const Loader load : stream_loaders()) {
+        error = error == RuntimeError{} ? load() : error;
+    }
+    return error;
+}
+
+template <class T, class Call>
+RuntimeError launch_call(RuntimeStream stream, Context pe, Call call, u32 blocks, u32 threads) {
+    static_cast<void>(&Listed<Call, T>::DONE);
+    void* arguments[] = {&pe, &call};
+    return FARPUT_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(stream_kernel<Call, T>),
+                                        dim3(blocks), dim3(threads), arguments, 0, stream);
+}
+
+} // namespace farput::detail
+
+#else
+
+namespace farput {
+
+using RuntimeError = int;
+using RuntimeStream = void*;
+
+namespace detail {
+
+inline RuntimeError load_stream_kernels() { return 0; }
+
+template <class T, class Call>
+RuntimeError launch_call(RuntimeStream /*stream*/, Context pe, Call call, u32 blocks,
+                         u32 /*threads*/) {
+    for (u32 block = 0; block < blocks; ++block) {
+        call.template run<T>(pe, {block, blocks});
+    }
+    return 0;
+}
+
+} // namespace detail
+} // namespace farput
+
+#endif

@@ -1,0 +1,192 @@
+// farput's operations from host code, in the order of a CUDA or HIP stream. Each is a small kernel
+// that keeps nothing on the host, so a graph can capture and replay it.
+//
+//     farput::Stream on(pe, stream);
+//     produce<<<blocks, threads, 0, stream>>>(outbox);
+//     on.put_signal(inbox, outbox, bytes, arrived, farput::SignalOp::Add, 1, next);
+//     on.barrier();
+//
+// Under nvcc and hipcc it also gives `launch_resident`. As plain C++, each call runs at once.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "detail/stream_launch.hpp"
+
+namespace farput {
+
+// The arguments are those of `Context` and `Team`, and addresses are the GPU's. An operation starts
+// when the stream reaches it, and is complete at its target before the stream goes on.
+//
+// A call returns the runtime's error for its launch. What goes wrong in the kernel, such as a bad
+// address, a timeout or a failed PE, is reported to the host as for any kernel.
+class Stream {
+  public:
+    // Its collectives are those of all PEs.
+    Stream(const Context& pe, RuntimeStream stream) : pe_(pe), stream_(stream) {}
+
+    // The same, with the collectives of another team.
+    Stream(const Context& pe, RuntimeStream stream, const TeamId& team)
+        : pe_(pe), stream_(stream), team_(team) {}
+
+    // Loads, on the current GPU, the kernel of every call that the program makes. A first launch
+    // may otherwise wait for running kernels, so call it before any kernel that waits is launched.
+    static RuntimeError prepare() { return detail::load_stream_kernels(); }
+
+    RuntimeError put(void* to, const void* from, u64 bytes, int pe) const {
+        return wide(detail::CopyCall<false>{word(to), word(from), bytes, word(pe)}, bytes);
+    }
+
+    RuntimeError get(void* into, const void* from, u64 bytes, int pe) const {
+        return wide(detail::CopyCall<true>{word(into), word(from), bytes, word(pe)}, bytes);
+    }
+
+    template <class T>
+    RuntimeError iput(T* to, const T* from, u64 to_stride, u64 from_stride, u64 count,
+                      int pe) const {
+        return wide<T>(detail::StridedCall<false>{word(to), word(from), to_stride, from_stride,
+                                                  count, word(pe)},
+                       count * STRIDED_COST);
+    }
+
+    template <class T>
+    RuntimeError iget(T* into, const T* from, u64 into_stride, u64 from_stride, u64 count,
+                      int pe) const {
+        return wide<T>(detail::StridedCall<true>{word(into), word(from), into_stride, from_stride,
+                                                 count, word(pe)},
+                       count * STRIDED_COST);
+    }
+
+    // Signals and atomics also follow all that the stream's earlier kernels have put to that PE.
+    template <class S>
+    RuntimeError put_signal(void* to, const void* from, u64 bytes, S* signal, SignalOp op,
+                            u64 value, int pe) const {
+        static_assert(sizeof(S) == 8, "a signal has 8 bytes");
+        const bool apart = bytes > BYTES_PER_BLOCK;
+        const RuntimeError error = apart ? put(to, from, bytes, pe) : RuntimeError{};
+        const detail::SignalCall call{word(to), word(from), apart ? 0 : bytes, word(signal),
+                                      word(op), value,      word(pe)};
+        return error == RuntimeError{} ? wide(call, 0) : error;
+    }
+
+    template <class S> RuntimeError signal(S* signal, SignalOp op, u64 value, int pe) const {
+        return put_signal(signal, signal, 0, signal, op, value, pe);
+    }
+
+    // Holds the stream back until this PE's variable, or each of `count`, compares so with `value`.
+    template <class T>
+    RuntimeError wait_until(const T* variable, Compare compare, detail::Same<T> value) const {
+        return wait_until_all(variable, 1, compare, value);
+    }
+    template <class T>
+    RuntimeError wait_until_all(const T* variables, u64 count, Compare compare,
+                                detail::Same<T> value) const {
+        return lone<T>(detail::WaitCall{word(variables), count, word(compare), word(value)});
+    }
+
+    // Atomics on 4 or 8 bytes. The old value goes to `old`, any memory of the GPU's, unless it is
+    // null.
+    template <class T> RuntimeError fetch(detail::Same<T>* old, const T* on, int pe) const {
+        return atomic<T>(old, on, detail::ATOMIC_FETCH, {}, pe);
+    }
+    template <class T>
+    RuntimeError swap(detail::Same<T>* old, T* on, detail::Same<T> value, int pe) const {
+        return atomic<T>(old, on, detail::ATOMIC_SWAP, value, pe);
+    }
+    template <class T>
+    RuntimeError compare_swap(detail::Same<T>* old, T* on, detail::Same<T> expected,
+                              detail::Same<T> value, int pe) const {
+        return atomic<T>(old, on, detail::ATOMIC_COMPARE_SWAP, value, pe, expected);
+    }
+    template <class T>
+    RuntimeError fetch_add(detail::Same<T>* old, T* on, detail::Same<T> value, int pe) const {
+        const u64 op = std::is_floating_point_v<T> ? detail::ATOMIC_FLOAT_ADD : detail::ATOMIC_ADD;
+        return atomic<T>(old, on, op, value, pe);
+    }
+    template <class T>
+    RuntimeError fetch_and(detail::Same<T>* old, T* on, detail::Same<T> value, int pe) const {
+        return atomic<T>(old, on, detail::ATOMIC_AND, value, pe);
+    }
+    template <class T>
+    RuntimeError fetch_or(detail::Same<T>* old, T* on, detail::Same<T> value, int pe) const {
+        return atomic<T>(old, on, detail::ATOMIC_OR, value, pe);
+    }
+    template <class T>
+    RuntimeError fetch_xor(detail::Same<T>* old, T* on, detail::Same<T> value, int pe) const {
+        return atomic<T>(old, on, detail::ATOMIC_XOR, value, pe);
+    }
+
+    // Completes what the stream's earlier kernels have left in flight.
+    RuntimeError quiet() const { return lone(detail::QuietCall{}); }
+
+    // Each collective is one block, and takes its turn with those that kernels call on the team.
+    RuntimeError sync() const {
+        return lone(detail::TeamCall{team_, detail::TeamCall::SYNC, 0, 0, 0, 0});
+    }
+    RuntimeError barrier() const {
+        return lone(detail::TeamCall{team_, detail::TeamCall::BARRIER, 0, 0, 0, 0});
+    }
+    RuntimeError broadcast(void* to, const void* from, u64 bytes, int root) const {
+        return wide(detail::TeamCall{team_, detail::TeamCall::BROADCAST, word(to), word(from),
+                                     bytes, word(root)},
+                    0);
+    }
+    RuntimeError fcollect(void* to, const void* from, u64 bytes) const {
+        return wide(
+            detail::TeamCall{team_, detail::TeamCall::FCOLLECT, word(to), word(from), bytes, 0}, 0);
+    }
+    RuntimeError alltoall(void* to, const void* from, u64 bytes) const {
+        return wide(
+            detail::TeamCall{team_, detail::TeamCall::ALLTOALL, word(to), word(from), bytes, 0}, 0);
+    }
+    template <class T>
+    RuntimeError reduce(T* to, const T* from, u64 count, Reduction reduction) const {
+        return wide<T>(detail::ReduceCall{team_, 0, word(to), word(from), count, word(reduction)},
+                       0);
+    }
+    template <class T>
+    RuntimeError reduce_scatter(T* to, const T* from, u64 count, Reduction reduction) const {
+        return wide<T>(detail::ReduceCall{team_, 1, word(to), word(from), count, word(reduction)},
+                       0);
+    }
+
+  private:
+    static constexpr u64 BYTES_PER_BLOCK = 64 << 10;
+    static constexpr u64 MOST_BLOCKS = 256;
+    // A strided element counts as this many bytes.
+    static constexpr u64 STRIDED_COST = 32;
+
+    template <class T> static u64 word(T value) {
+        u64 bits = 0;
+        // NOLINTNEXTLINE(bugprone-sizeof-expression): a pointer's own bits are meant.
+        std::memcpy(&bits, &value, sizeof(T));
+        return bits;
+    }
+
+    // Launches as many whole blocks as suit `bytes`, and at least one.
+    template <class T = void, class Call> RuntimeError wide(const Call& call, u64 bytes) const {
+        const u64 wanted = bytes == 0 ? 1 : (bytes - 1) / BYTES_PER_BLOCK + 1;
+        const auto blocks = static_cast<u32>(wanted < MOST_BLOCKS ? wanted : MOST_BLOCKS);
+        return detail::launch_call<T>(stream_, pe_, call, blocks, detail::STREAM_THREADS);
+    }
+
+    // Launches one thread.
+    template <class T = void, class Call> RuntimeError lone(const Call& call) const {
+        return detail::launch_call<T>(stream_, pe_, call, 1, 1);
+    }
+
+    template <class T>
+    RuntimeError atomic(T* old, const T* on, u64 op, T operand, int pe, T comparand = {}) const {
+        static_assert(sizeof(T) == 4 || sizeof(T) == 8, "an atomic has 4 or 8 bytes");
+        const u64 kind = 2 * op + sizeof(T) / 8;
+        return lone(detail::AtomicCall{word(old), word(on), kind, word(operand), word(comparand),
+                                       word(pe)});
+    }
+
+    Context pe_;
+    RuntimeStream stream_;
+    TeamId team_{};
+};
+
+} // namespace farput

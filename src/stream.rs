@@ -1,0 +1,212 @@
+//! Operations in the order of a CUDA or HIP stream.
+
+mod array;
+mod atomic;
+mod collective;
+mod kernels;
+
+use std::ffi::c_void;
+
+use farput_core::{Compare, Element, Scalar, SignalOp, Slice, Var};
+use farput_gpu::Grid;
+
+use crate::{Device, Result};
+pub use array::GpuArray;
+use array::Located;
+pub use collective::Float16;
+pub use kernels::StreamKernels;
+use kernels::{BYTES_PER_BLOCK, Kernel, LONE, Type, wide};
+
+/// A strided element counts as this many bytes when blocks are shared out.
+const STRIDED_COST: usize = 32;
+
+/// Queues operations on one stream, each as a small kernel. A graph can capture and replay them.
+///
+/// A call checks its arguments and returns at once. The operation starts when the stream reaches it,
+/// and is complete at its target before the stream goes on. What goes wrong then, such as a timeout
+/// or a failed PE, is reported by [`Device::quiet`]: call that after synchronising the stream.
+#[derive(Clone, Copy, Debug)]
+pub struct OnStream<'a> {
+    device: &'a Device<'a>,
+    kernels: &'a StreamKernels,
+    stream: *mut c_void,
+}
+
+impl Device<'_> {
+    /// Operations on `stream`: a `CUstream`, `cudaStream_t` or `hipStream_t`, or null for the default.
+    ///
+    /// # Safety
+    ///
+    /// The stream and `kernels` are on this device's GPU, and the stream outlives the result. The
+    /// device, the kernels, and each array and team that an operation names stay alive until that
+    /// operation has run for the last time, in a graph too.
+    pub unsafe fn on_stream<'a>(
+        &'a self,
+        kernels: &'a StreamKernels,
+        stream: *mut c_void,
+    ) -> OnStream<'a> {
+        OnStream { device: self, kernels, stream }
+    }
+}
+
+impl OnStream<'_> {
+    /// `call` has the fields of the kernel's structure in `stream_calls.hpp`, which name only checked
+    /// arrays.
+    fn enqueue(&self, kernel: Kernel, element: Type, grid: Grid, call: &[u64]) -> Result<()> {
+        let queue = (self.stream, self.device.handle());
+        // SAFETY: whoever made `self` vouched for the stream, and keeps the arrays alive.
+        unsafe { self.kernels.enqueue(queue, (kernel, element), grid, call) }
+    }
+
+    fn local<'s, T: Element>(&self, array: impl Into<GpuArray<'s, T>>) -> Result<Located> {
+        array.into().locate(self.device)
+    }
+
+    fn symmetric<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<Located> {
+        self.local(array.into())
+    }
+
+    fn variable<T: Element>(&self, variable: Var<'_, T>) -> Result<u64> {
+        self.device.address(variable.as_slice()?)
+    }
+
+    fn peer(&self, pe: usize) -> Result<u64> {
+        let size = self.device.instance.world().size();
+        if pe < size { Ok(pe as u64) } else { Err(farput_core::Error::BadPe { pe, size }.into()) }
+    }
+
+    /// Checks the PE of a copy, and that the copy does not run over itself.
+    fn peer_between(&self, to: Located, from: Located, pe: usize) -> Result<u64> {
+        if pe == self.device.instance.world().pe() {
+            to.apart_from(from)?;
+        }
+        self.peer(pe)
+    }
+
+    fn copy(&self, kernel: Kernel, to: Located, from: Located, pe: usize) -> Result<()> {
+        let call = [to.address, from.address, to.bytes() as u64, self.peer_between(to, from, pe)?];
+        self.enqueue(kernel, Type::NONE, wide(to.bytes()), &call)
+    }
+
+    /// Copies `from` to the start of `to` on `pe`. A large one takes many blocks.
+    pub fn put<'s, T: Element>(
+        &self,
+        to: impl Into<Slice<'s, T>>,
+        from: impl Into<GpuArray<'s, T>>,
+        pe: usize,
+    ) -> Result<()> {
+        let from = self.local(from)?;
+        self.copy(Kernel::PUT, self.symmetric(to)?.first(from.len)?, from, pe)
+    }
+
+    /// Fills `into` from the start of `from` on `pe`.
+    pub fn get<'s, T: Element>(
+        &self,
+        into: impl Into<GpuArray<'s, T>>,
+        from: impl Into<Slice<'s, T>>,
+        pe: usize,
+    ) -> Result<()> {
+        let into = self.local(into)?;
+        self.copy(Kernel::GET, into, self.symmetric(from)?.first(into.len)?, pe)
+    }
+
+    fn strided<T: Scalar>(
+        &self,
+        kernel: Kernel,
+        arrays: [(Located, usize); 2],
+        count: usize,
+        pe: usize,
+    ) -> Result<()> {
+        let [(to, to_stride), (from, from_stride)] = arrays;
+        let (to, from) = (to.strided(count, to_stride)?, from.strided(count, from_stride)?);
+        let [to_stride, from_stride] = [to_stride, from_stride].map(|stride| stride as u64);
+        let call = [to.address, from.address, to_stride, from_stride, count as u64, self.peer(pe)?];
+        self.enqueue(kernel, Type::bits::<T>(), wide(count * STRIDED_COST), &call)
+    }
+
+    /// Copies `from[i * from_stride]` to `to[i * to_stride]` on `pe`, for each `i` below `count`.
+    pub fn put_strided<'s, T: Scalar>(
+        &self,
+        to: impl Into<Slice<'s, T>>,
+        to_stride: usize,
+        from: impl Into<GpuArray<'s, T>>,
+        from_stride: usize,
+        count: usize,
+        pe: usize,
+    ) -> Result<()> {
+        let arrays = [(self.symmetric(to)?, to_stride), (self.local(from)?, from_stride)];
+        self.strided::<T>(Kernel::PUT_STRIDED, arrays, count, pe)
+    }
+
+    /// Copies `from[i * from_stride]` on `pe` to `into[i * into_stride]`, for each `i` below `count`.
+    pub fn get_strided<'s, T: Scalar>(
+        &self,
+        into: impl Into<GpuArray<'s, T>>,
+        into_stride: usize,
+        from: impl Into<Slice<'s, T>>,
+        from_stride: usize,
+        count: usize,
+        pe: usize,
+    ) -> Result<()> {
+        let arrays = [(self.local(into)?, into_stride), (self.symmetric(from)?, from_stride)];
+        self.strided::<T>(Kernel::GET_STRIDED, arrays, count, pe)
+    }
+
+    /// A [`put`](Self::put), and then a [`signal`](Self::signal) to the same PE.
+    pub fn put_signal<'s, T: Element>(
+        &self,
+        to: impl Into<Slice<'s, T>>,
+        from: impl Into<GpuArray<'s, T>>,
+        signal: Var<'_, u64>,
+        op: SignalOp,
+        value: u64,
+        pe: usize,
+    ) -> Result<()> {
+        let (from, signal) = (self.local(from)?, self.variable(signal)?);
+        let to = self.symmetric(to)?.first(from.len)?;
+        let (peer, mut bytes) = (self.peer_between(to, from, pe)?, to.bytes());
+        // The end of a kernel is what tells that all its blocks are done.
+        if bytes > BYTES_PER_BLOCK {
+            self.copy(Kernel::PUT, to, from, pe)?;
+            bytes = 0;
+        }
+        let adds = u64::from(op == SignalOp::Add);
+        let call = [to.address, from.address, bytes as u64, signal, adds, value, peer];
+        self.enqueue(Kernel::SIGNAL, Type::NONE, wide(bytes), &call)
+    }
+
+    /// Updates `signal` on `pe`, after all that the stream's earlier kernels have put to that PE.
+    pub fn signal(&self, signal: Var<'_, u64>, op: SignalOp, value: u64, pe: usize) -> Result<()> {
+        let nothing = signal.as_slice()?.slice(..0)?;
+        self.put_signal(nothing, nothing, signal, op, value, pe)
+    }
+
+    /// Holds the stream back until this PE's `variable` compares so with `value`. What was put
+    /// before a signal is visible to the kernels that follow.
+    pub fn wait_until<T: Scalar>(
+        &self,
+        variable: Var<'_, T>,
+        compare: Compare,
+        value: T,
+    ) -> Result<()> {
+        self.wait_until_all(variable.as_slice()?, compare, value)
+    }
+
+    /// The same for each of `variables`, not necessarily at one instant.
+    pub fn wait_until_all<'s, T: Scalar>(
+        &self,
+        variables: impl Into<Slice<'s, T>>,
+        compare: Compare,
+        value: T,
+    ) -> Result<()> {
+        let Located { address, len, .. } = self.symmetric(variables)?;
+        let call = [address, len as u64, compare as u64, value.into_word()];
+        self.enqueue(Kernel::WAIT, Type::of::<T>(), LONE, &call)
+    }
+
+    /// Completes what the stream's earlier kernels have left in flight.
+    pub fn quiet(&self) -> Result<()> {
+        // An empty structure of C++ takes room too.
+        self.enqueue(Kernel::QUIET, Type::NONE, LONE, &[0])
+    }
+}

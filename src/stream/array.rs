@@ -1,0 +1,104 @@
+//! The local side of an operation on a stream.
+
+use farput_core::{Element, Slice, Symmetric};
+use farput_gpu::Buffer;
+
+use crate::{Device, Result};
+
+/// An array that this PE's GPU can reach: part of the heap, a [`Buffer`], or another library's.
+#[derive(Clone, Copy, Debug)]
+pub struct GpuArray<'a, T>(Place<'a, T>);
+
+#[derive(Clone, Copy, Debug)]
+enum Place<'a, T> {
+    Heap(Slice<'a, T>),
+    Elsewhere { address: u64, len: usize },
+}
+
+impl<T: Element> GpuArray<'_, T> {
+    /// `len` elements at a device address.
+    ///
+    /// # Safety
+    ///
+    /// The GPU can read and write them, and they are aligned.
+    pub unsafe fn from_raw(address: u64, len: usize) -> Self {
+        Self(Place::Elsewhere { address, len })
+    }
+
+    pub(super) fn locate(self, device: &Device<'_>) -> Result<Located> {
+        let (address, len) = match self.0 {
+            Place::Heap(array) => (device.address(array)?, array.len()),
+            Place::Elsewhere { address, len } => (address, len),
+        };
+        Ok(Located { address, len, unit: size_of::<T>() })
+    }
+}
+
+impl<'a, T> From<Slice<'a, T>> for GpuArray<'a, T> {
+    fn from(array: Slice<'a, T>) -> Self {
+        Self(Place::Heap(array))
+    }
+}
+
+impl<'a, T> From<&'a Symmetric<'_, T>> for GpuArray<'a, T> {
+    fn from(array: &'a Symmetric<'_, T>) -> Self {
+        Self(Place::Heap(array.into()))
+    }
+}
+
+impl<'a, T: Element> From<&'a Buffer<T>> for GpuArray<'a, T> {
+    fn from(buffer: &'a Buffer<T>) -> Self {
+        Self(Place::Elsewhere { address: buffer.address(), len: buffer.len() })
+    }
+}
+
+/// An array by its device address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Located {
+    pub address: u64,
+    pub len: usize,
+    unit: usize,
+}
+
+impl Located {
+    pub fn bytes(self) -> usize {
+        self.len * self.unit
+    }
+
+    /// Its first `need` elements, if it has as many.
+    pub fn first(self, need: usize) -> Result<Self> {
+        if need > self.len {
+            return Err(farput_core::Error::OutOfBounds { need, len: self.len }.into());
+        }
+        Ok(Self { len: need, ..self })
+    }
+
+    /// The elements from the first to the last of `count` that lie `stride` apart.
+    pub fn strided(self, count: usize, stride: usize) -> Result<Self> {
+        require(stride > 0, "a stride must be at least 1")?;
+        self.first(
+            count.checked_sub(1).map_or(0, |last| last.saturating_mul(stride).saturating_add(1)),
+        )
+    }
+
+    /// Block `index` of `blocks` equal ones.
+    pub fn block(self, index: usize, blocks: usize) -> Result<Self> {
+        require(
+            self.len.is_multiple_of(blocks),
+            "this collective needs an equal block for each member",
+        )?;
+        let block = Self { len: self.len / blocks, ..self };
+        Ok(Self { address: self.address + (index * block.bytes()) as u64, ..block })
+    }
+
+    /// Refuses arrays that overlap, since many threads copy at once and in any order.
+    pub fn apart_from(self, other: Self) -> Result<()> {
+        let end = |array: Self| array.address + array.bytes() as u64;
+        let disjoint = self.address.max(other.address) >= end(self).min(end(other));
+        require(disjoint, "on a stream, a destination must not overlap its source")
+    }
+}
+
+pub(super) fn require(holds: bool, rule: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(farput_core::Error::Invalid { rule }.into()) }
+}

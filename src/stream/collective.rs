@@ -1,0 +1,209 @@
+//! Collectives on a stream. Each is one block, and takes its turn with those that kernels call on
+//! the same team.
+
+use farput_core::{Element, Reduction, Scalar, Slice, Team};
+use farput_gpu::Grid;
+
+use super::array::require;
+use super::{GpuArray, Kernel, LONE, Located, OnStream, Type, wide};
+use crate::Result;
+
+/// A float of 16 bits, which Rust holds as a `u16`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Float16 {
+    /// IEEE's, with 5 bits of exponent.
+    Half,
+    /// The upper half of an `f32`.
+    Bfloat16,
+}
+
+impl Float16 {
+    fn element(self) -> Type {
+        if self == Self::Half { Type::HALF } else { Type::BFLOAT16 }
+    }
+}
+
+/// As `TeamCall::Kind` in `stream_calls.hpp`.
+enum Kind {
+    Sync,
+    Barrier,
+    Broadcast,
+    Fcollect,
+    Alltoall,
+}
+
+/// The number that `farput::Reduction` gives it.
+fn operator(reduction: Reduction, element: Type) -> Result<u64> {
+    use Reduction::{And, Max, Min, Or, Product, Sum, Xor};
+    let known: &[Reduction] = &[Sum, Max, Min, Product, And, Or, Xor];
+    let known = if element.is_float() { &known[..4] } else { known };
+    let number = known.iter().position(|&other| other == reduction);
+    require(number.is_some(), "and, or and xor reduce integers only")?;
+    Ok(number.unwrap_or(0) as u64)
+}
+
+impl OnStream<'_> {
+    fn on_team(
+        &self,
+        team: &Team<'_>,
+        (kernel, element): (Kernel, Type),
+        grid: Grid,
+        call: [u64; 5],
+    ) -> Result<()> {
+        self.enqueue(
+            kernel,
+            element,
+            grid,
+            &[&self.device.team(team)?.to_words()[..], &call].concat(),
+        )
+    }
+
+    fn meet(&self, team: &Team<'_>, kind: Kind) -> Result<()> {
+        self.on_team(team, (Kernel::TEAM, Type::NONE), LONE, [kind as u64, 0, 0, 0, 0])
+    }
+
+    fn exchange(
+        &self,
+        team: &Team<'_>,
+        kind: Kind,
+        [to, from, block]: [Located; 3],
+        root: usize,
+    ) -> Result<()> {
+        let call = [kind as u64, to.address, from.address, block.bytes() as u64, root as u64];
+        self.on_team(team, (Kernel::TEAM, Type::NONE), wide(0), call)
+    }
+
+    /// Holds the stream back until every member's has reached its own call.
+    pub fn sync(&self, team: &Team<'_>) -> Result<()> {
+        self.meet(team, Kind::Sync)
+    }
+
+    /// A [`quiet`](Self::quiet), and then a [`sync`](Self::sync).
+    pub fn barrier(&self, team: &Team<'_>) -> Result<()> {
+        self.meet(team, Kind::Barrier)
+    }
+
+    /// Copies `from` on the member with rank `root` to the start of `to` on every member. The two
+    /// may be the same array.
+    pub fn broadcast<'s, T: Element>(
+        &self,
+        team: &Team<'_>,
+        to: impl Into<Slice<'s, T>>,
+        from: impl Into<GpuArray<'s, T>>,
+        root: usize,
+    ) -> Result<()> {
+        team.pe(root)?;
+        let from = self.local(from)?;
+        let to = self.symmetric(to)?.first(from.len)?;
+        if to != from {
+            to.apart_from(from)?;
+        }
+        self.exchange(team, Kind::Broadcast, [to, from, from], root)
+    }
+
+    /// Joins every member's `from`, in rank order, at the start of every member's `to`. `from` may
+    /// be this member's block of `to`.
+    pub fn fcollect<'s, T: Element>(
+        &self,
+        team: &Team<'_>,
+        to: impl Into<Slice<'s, T>>,
+        from: impl Into<GpuArray<'s, T>>,
+    ) -> Result<()> {
+        let from = self.local(from)?;
+        let to = self.symmetric(to)?.first(from.len.saturating_mul(team.size()))?;
+        if to.block(team.rank(), team.size())? != from {
+            to.apart_from(from)?;
+        }
+        self.exchange(team, Kind::Fcollect, [to, from, from], 0)
+    }
+
+    /// Cuts `from` into one block for each member, and sends block `j` of rank `i` to block `i` of
+    /// `to` on rank `j`.
+    pub fn alltoall<'s, T: Element>(
+        &self,
+        team: &Team<'_>,
+        to: impl Into<Slice<'s, T>>,
+        from: impl Into<GpuArray<'s, T>>,
+    ) -> Result<()> {
+        let from = self.local(from)?;
+        let to = self.symmetric(to)?.first(from.len)?;
+        to.apart_from(from)?;
+        self.exchange(team, Kind::Alltoall, [to, from, from.block(0, team.size())?], 0)
+    }
+
+    fn combine(
+        &self,
+        team: &Team<'_>,
+        scatters: bool,
+        [to, from]: [Located; 2],
+        reduction: Reduction,
+        element: Type,
+    ) -> Result<()> {
+        let own = if scatters { from.block(team.rank(), team.size())? } else { from };
+        let to = to.first(own.len)?;
+        if to != own {
+            to.apart_from(from)?;
+        }
+        let call = [
+            scatters.into(),
+            to.address,
+            from.address,
+            own.len as u64,
+            operator(reduction, element)?,
+        ];
+        self.on_team(team, (element.reducer(), element), wide(0), call)
+    }
+
+    /// Sets element `i` of every member's `to` to the reduction of element `i` of all members'
+    /// `from`. The two may be the same array.
+    pub fn reduce<'s, T: Scalar>(
+        &self,
+        team: &Team<'_>,
+        to: impl Into<Slice<'s, T>>,
+        from: impl Into<Slice<'s, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        let arrays = [self.symmetric(to)?, self.symmetric(from)?];
+        self.combine(team, false, arrays, reduction, Type::of::<T>())
+    }
+
+    /// Cuts `from` into one block for each member, and leaves the reduction of block `i` in `to` on
+    /// rank `i`. `to` may be that very block of `from`.
+    pub fn reduce_scatter<'s, T: Scalar>(
+        &self,
+        team: &Team<'_>,
+        to: impl Into<GpuArray<'s, T>>,
+        from: impl Into<Slice<'s, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        let arrays = [self.local(to)?, self.symmetric(from)?];
+        self.combine(team, true, arrays, reduction, Type::of::<T>())
+    }
+
+    /// A [`reduce`](Self::reduce) of 16-bit floats, which are rounded once, at the end.
+    pub fn reduce_float16<'s>(
+        &self,
+        team: &Team<'_>,
+        to: impl Into<Slice<'s, u16>>,
+        from: impl Into<Slice<'s, u16>>,
+        reduction: Reduction,
+        format: Float16,
+    ) -> Result<()> {
+        let arrays = [self.symmetric(to)?, self.symmetric(from)?];
+        self.combine(team, false, arrays, reduction, format.element())
+    }
+
+    /// A [`reduce_scatter`](Self::reduce_scatter) of 16-bit floats.
+    pub fn reduce_scatter_float16<'s>(
+        &self,
+        team: &Team<'_>,
+        to: impl Into<GpuArray<'s, u16>>,
+        from: impl Into<Slice<'s, u16>>,
+        reduction: Reduction,
+        format: Float16,
+    ) -> Result<()> {
+        let arrays = [self.local(to)?, self.symmetric(from)?];
+        self.combine(team, true, arrays, reduction, format.element())
+    }
+}

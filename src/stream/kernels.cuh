@@ -1,0 +1,66 @@
+// The calls of `farput/stream.hpp` as kernels with plain names, for Rust to launch. Where C++ has a
+// kernel for each element type, these are told the type. With PART defined it gives only that part
+// of them, so that the parts can be compiled at once.
+#include <farput/detail/stream_calls.hpp>
+
+using namespace farput;
+using namespace farput::detail;
+
+// As `Type` in kernels.rs.
+enum Type : u64 { U8, U16, U32, U64, I8, I16, I32, I64, F32, F64, HALF, BFLOAT16 };
+
+template <class Call> struct Arguments {
+    Context pe;
+    u64 type;
+    Call call;
+};
+
+// Takes the call's type from among `Types`, which are those from `First` on.
+template <u64 First, class... Types, class Call>
+FARPUT_DEVICE void among(const Arguments<Call>& given, Place place) {
+    u64 type = First;
+    ((given.type == type++ ? given.call.template run<Types>(given.pe, place) : void()), ...);
+}
+
+#define UNTYPED among<U8, void>(given, place)
+#define UNSIGNED among<U8, unsigned char, unsigned short, u32, u64>(given, place)
+#define SIGNED among<I8, signed char, short, int, long long>(given, place)
+#define FLOATS among<F32, float, double>(given, place)
+#define FLOATS16 among<HALF, Half, Bfloat16>(given, place)
+
+#if defined(__CUDACC__) || defined(__HIP__)
+#define KERNEL(name, Call, ...)                                                                    \
+    extern "C" __global__ void __launch_bounds__(STREAM_THREADS) name(Arguments<Call> given) {     \
+        const Place place{blockIdx.x, gridDim.x};                                                  \
+        __VA_ARGS__;                                                                               \
+    }
+#else
+// For tests, in which a CPU thread stands for a block.
+#define KERNEL(name, Call, ...)                                                                    \
+    extern "C" void name(const Arguments<Call>& given, Place place) { __VA_ARGS__; }
+#endif
+
+#if !defined(PART) || PART == 0
+KERNEL(farput_put, CopyCall<false>, UNTYPED)
+KERNEL(farput_get, CopyCall<true>, UNTYPED)
+KERNEL(farput_signal, SignalCall, UNTYPED)
+#endif
+#if !defined(PART) || PART == 1
+KERNEL(farput_put_strided, StridedCall<false>, UNSIGNED)
+KERNEL(farput_get_strided, StridedCall<true>, UNSIGNED)
+KERNEL(farput_atomic, AtomicCall, UNTYPED)
+#endif
+#if !defined(PART) || PART == 2
+KERNEL(farput_wait, WaitCall, UNSIGNED, SIGNED, FLOATS)
+KERNEL(farput_quiet, QuietCall, UNTYPED)
+KERNEL(farput_team, TeamCall, UNTYPED)
+#endif
+#if !defined(PART) || PART == 3
+KERNEL(farput_reduce_unsigned, ReduceCall, UNSIGNED)
+#endif
+#if !defined(PART) || PART == 4
+KERNEL(farput_reduce_signed, ReduceCall, SIGNED)
+#endif
+#if !defined(PART) || PART == 5
+KERNEL(farput_reduce_floats, ReduceCall, FLOATS, FLOATS16)
+#endif

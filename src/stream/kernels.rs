@@ -1,0 +1,159 @@
+//! The kernels of `kernels.cuh`, and how each is launched.
+
+use std::ffi::{CStr, c_void};
+use std::panic::resume_unwind;
+use std::sync::Arc;
+use std::{io, thread};
+
+use farput_core::{AtomicOp, Scalar};
+use farput_gpu::{CompileError, Grid, Handle, Kernels};
+
+use crate::{Device, Error, Result};
+
+/// As in `farput/stream.hpp`, whose kernels are right on any number of blocks.
+pub(super) const BYTES_PER_BLOCK: usize = 64 << 10;
+const MOST_BLOCKS: usize = 256;
+const THREADS: u32 = 512;
+
+/// A kernel for one thread.
+pub(super) const LONE: Grid = Grid::new(1, 1);
+
+/// As many whole blocks as suit `bytes`, and at least one.
+pub(super) fn wide(bytes: usize) -> Grid {
+    Grid::new(bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, MOST_BLOCKS) as u32, THREADS)
+}
+
+/// How many parts the source has.
+const PARTS: usize = 6;
+
+/// A kernel's name, and the part that has it.
+#[derive(Clone, Copy)]
+pub(super) struct Kernel(&'static CStr, usize);
+
+macro_rules! kernels {
+    ($($constant:ident = $name:literal in $part:literal,)*) => {
+        impl Kernel {
+            $(pub const $constant: Self = Self($name, $part);)*
+            const ALL: &[Self] = &[$(Self::$constant),*];
+        }
+    };
+}
+
+kernels! {
+    PUT = c"farput_put" in 0,
+    GET = c"farput_get" in 0,
+    SIGNAL = c"farput_signal" in 0,
+    PUT_STRIDED = c"farput_put_strided" in 1,
+    GET_STRIDED = c"farput_get_strided" in 1,
+    ATOMIC = c"farput_atomic" in 1,
+    WAIT = c"farput_wait" in 2,
+    QUIET = c"farput_quiet" in 2,
+    TEAM = c"farput_team" in 2,
+    REDUCE_UNSIGNED = c"farput_reduce_unsigned" in 3,
+    REDUCE_SIGNED = c"farput_reduce_signed" in 4,
+    REDUCE_FLOATS = c"farput_reduce_floats" in 5,
+}
+
+/// An element type, as `Type` in `kernels.cuh` numbers it.
+#[derive(Clone, Copy)]
+pub(super) struct Type(u64);
+
+impl Type {
+    pub const NONE: Self = Self(0);
+    const I8: u64 = 4;
+    const F32: u64 = 8;
+    pub const HALF: Self = Self(10);
+    pub const BFLOAT16: Self = Self(11);
+
+    /// The unsigned integer of `T`'s size.
+    pub fn bits<T: Scalar>() -> Self {
+        Self(size_of::<T>().ilog2().into())
+    }
+
+    pub fn of<T: Scalar>() -> Self {
+        let (Self(size), signed) = (Self::bits::<T>(), T::from_word(u64::MAX) < T::from_word(0));
+        match T::ADD {
+            AtomicOp::FloatAdd => Self(Self::F32 + size - 2),
+            _ => Self(size + u64::from(signed) * Self::I8),
+        }
+    }
+
+    pub fn is_float(self) -> bool {
+        self.0 >= Self::F32
+    }
+
+    /// The kernel that reduces it.
+    pub fn reducer(self) -> Kernel {
+        match self.0 {
+            ..Self::I8 => Kernel::REDUCE_UNSIGNED,
+            Self::I8..Self::F32 => Kernel::REDUCE_SIGNED,
+            _ => Kernel::REDUCE_FLOATS,
+        }
+    }
+}
+
+/// The kernels behind [`OnStream`](super::OnStream), loaded on one GPU for one ring format. PEs that
+/// share both may share these, and a clone is another handle to them.
+#[derive(Clone, Debug)]
+pub struct StreamKernels(Arc<[Box<dyn Kernels>]>);
+
+impl StreamKernels {
+    /// Has `compile` make each part from its source and an option, all at once. It is public for
+    /// farput's own tests, and not a promised interface.
+    #[doc(hidden)]
+    pub fn compile_parts<T: Send>(
+        compile: impl Fn(&str, &str) -> Result<T, CompileError> + Sync,
+    ) -> Result<Vec<T>> {
+        let one = |part: usize| compile(include_str!("kernels.cuh"), &format!("-DPART={part}"));
+        thread::scope(|scope| {
+            // A compiler's recursion needs as much stack as a main thread has.
+            let start = |part| {
+                thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, move || one(part))
+            };
+            let threads: io::Result<Vec<_>> = (0..PARTS).map(start).collect();
+            let threads = threads.map_err(Error::os("start a compiler's thread"))?;
+            let parts = threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            parts.collect::<Result<_, _>>().map_err(|error| match error {
+                CompileError::Driver(error) => error.into(),
+                other => Error::Compile(other),
+            })
+        })
+    }
+
+    /// Loads what [`compile_parts`](Self::compile_parts) made. Not a promised interface.
+    #[doc(hidden)]
+    pub fn from_parts(parts: Vec<Box<dyn Kernels>>) -> Result<Self> {
+        Kernel::ALL.iter().try_for_each(|&Kernel(name, part)| parts[part].load_now(name))?;
+        Ok(Self(parts.into()))
+    }
+
+    /// # Safety
+    ///
+    /// The stream is this GPU's, `call` has the fields of the kernel's call, and all that they and
+    /// the handle name outlives the kernel.
+    pub(super) unsafe fn enqueue(
+        &self,
+        (stream, handle): (*mut c_void, Handle),
+        (Kernel(name, part), element): (Kernel, Type),
+        grid: Grid,
+        call: &[u64],
+    ) -> Result<()> {
+        let arguments = [&handle.to_words()[..], &[element.0], call].concat();
+        // SAFETY: these are the fields of `Arguments`, and the caller vouches for the rest.
+        Ok(unsafe { self.0[part].enqueue(stream, name, grid, &arguments) }?)
+    }
+}
+
+impl Device<'_> {
+    /// Compiles the kernels that [`on_stream`](Self::on_stream) needs, with NVRTC or hipRTC, and
+    /// loads them all. That takes seconds, and may wait for running kernels: do it once, before any
+    /// PE on this GPU launches a kernel that waits.
+    pub fn stream_kernels(&self) -> Result<StreamKernels> {
+        let (platform, options) = (&self.platform, self.compiler_options());
+        StreamKernels::from_parts(StreamKernels::compile_parts(|source, part| {
+            platform.clone().kernels(source, &[options, &[part]].concat())
+        })?)
+    }
+}

@@ -1,0 +1,172 @@
+//! A stream and its graphs, on a GPU or on CPU threads.
+
+use std::ffi::{CStr, c_void};
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
+
+use cudarc::driver::{CudaContext, sys};
+use farput::gpu::cuda::Stream;
+use farput::gpu::{CompileError, Grid, Kernels};
+use farput::{OnStream, StreamKernels, farput_core};
+use libloading::Library;
+
+use crate::Outcome;
+use crate::form::{Bench, Form};
+
+/// Compiles source as plain C++, and loads it.
+pub fn compile_for_cpu(source: &str, options: &[&str]) -> Outcome<Library> {
+    static BUILT: AtomicUsize = AtomicUsize::new(0);
+    let name = format!("farput-test-{}-{}.so", std::process::id(), BUILT.fetch_add(1, Relaxed));
+    let path = std::env::temp_dir().join(name);
+    let mut compiler = Command::new("g++")
+        .args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-xc++", "-", "-o"])
+        .arg(&path)
+        .arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../gpu/include"))
+        .args(options)
+        .stdin(Stdio::piped())
+        .spawn()?;
+    compiler.stdin.take().ok_or("no pipe")?.write_all(source.as_bytes())?;
+    crate::ensure(compiler.wait()?.success(), "g++ compiles it")?;
+    // SAFETY: it is this project's source, which does nothing as it loads.
+    let library = unsafe { Library::new(&path) };
+    std::fs::remove_file(path)?;
+    Ok(library?)
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Place(u64, u64);
+
+/// A kernel on CPU threads, with its blocks and arguments.
+struct Launch(extern "C" fn(*const u64, Place), u64, Vec<u64>);
+
+impl Launch {
+    fn run(&self) {
+        let Self(kernel, blocks, arguments) = self;
+        std::thread::scope(|scope| {
+            for block in 0..*blocks {
+                scope.spawn(move || kernel(arguments.as_ptr(), Place(block, *blocks)));
+            }
+        });
+    }
+}
+
+/// What stands for a stream: launches that run when the host waits for them.
+type Launches = Mutex<Vec<Launch>>;
+
+#[derive(Debug)]
+struct OnCpu(Library);
+
+impl Kernels for OnCpu {
+    fn load_now(&self, _: &CStr) -> farput_core::Result<()> {
+        Ok(())
+    }
+
+    unsafe fn enqueue(
+        &self,
+        stream: *mut c_void,
+        name: &CStr,
+        grid: Grid,
+        arguments: &[u64],
+    ) -> farput_core::Result<()> {
+        // SAFETY: this is the kernels' type, and `Queue` gives its launches as the stream.
+        let (kernel, launches) =
+            unsafe { (self.0.get(name.to_bytes()), &*stream.cast::<Launches>()) };
+        let kernel = *kernel.expect("each kernel is in its part");
+        launches.lock().unwrap().push(Launch(kernel, grid.block_count(), arguments.into()));
+        Ok(())
+    }
+}
+
+/// The first PE to ask compiles them for the whole run, which has one form and one ring format.
+fn kernels(bench: &Bench<'_>) -> Outcome<&'static StreamKernels> {
+    static KERNELS: OnceLock<farput::Result<StreamKernels>> = OnceLock::new();
+    let options = bench.device.compiler_options();
+    let for_cpu =
+        |source: &str, part: &str| match compile_for_cpu(source, &[options, &[part]].concat()) {
+            Ok(library) => Ok(Box::new(OnCpu(library)) as Box<dyn Kernels>),
+            Err(error) => Err(CompileError::Rejected(error.to_string())),
+        };
+    let compile = || match bench.form {
+        Form::Gpu(..) => bench.device.stream_kernels(),
+        Form::Cpu(_) => StreamKernels::from_parts(StreamKernels::compile_parts(for_cpu)?),
+    };
+    Ok(KERNELS.get_or_init(compile).as_ref().map_err(ToString::to_string)?)
+}
+
+/// One PE's stream.
+pub struct Queue<'a> {
+    bench: &'a Bench<'a>,
+    kernels: &'static StreamKernels,
+    stream: Option<Stream>,
+    launches: Launches,
+}
+
+impl<'a> Queue<'a> {
+    /// It ends with a barrier, so a case allocates first.
+    pub fn new(bench: &'a Bench<'a>) -> Outcome<Self> {
+        let stream = match bench.form {
+            Form::Gpu(cuda, _) => Some(cuda.stream()?),
+            Form::Cpu(_) => None,
+        };
+        let queue = Self { bench, kernels: kernels(bench)?, stream, launches: Mutex::default() };
+        bench.job.context().barrier_all()?;
+        Ok(queue)
+    }
+
+    pub fn raw(&self) -> *mut c_void {
+        self.stream.as_ref().map_or((&raw const self.launches).cast_mut().cast(), Stream::as_raw)
+    }
+
+    pub fn on(&self) -> OnStream<'_> {
+        // SAFETY: each case waits for its operations before it drops anything.
+        unsafe { self.bench.device.on_stream(self.kernels, self.raw()) }
+    }
+
+    fn take(&self) -> Vec<Launch> {
+        std::mem::take(&mut self.launches.lock().unwrap())
+    }
+
+    /// Waits for this PE's stream.
+    pub fn synchronize(&self) -> Outcome {
+        self.take().iter().for_each(Launch::run);
+        Ok(self.stream.as_ref().map_or(Ok(()), Stream::synchronize)?)
+    }
+
+    /// Waits for every PE's. It does no quiet, since each operation completes itself.
+    pub fn finish(&self) -> Outcome {
+        self.synchronize()?;
+        self.bench.device.check()?;
+        Ok(self.bench.job.context().barrier_all()?)
+    }
+
+    /// Captures what `body` queues, runs that `times` times, and finishes.
+    pub fn replay(&self, times: usize, body: impl FnOnce() -> Outcome) -> Outcome {
+        let Form::Gpu(cuda, _) = self.bench.form else {
+            body()?;
+            let graph = self.take();
+            (0..times).for_each(|_| graph.iter().for_each(Launch::run));
+            return self.finish();
+        };
+        let (context, stream) = (CudaContext::new(cuda.ordinal())?, self.raw().cast());
+        let (mut graph, mut runnable) = (std::ptr::null_mut(), std::ptr::null_mut());
+        context.bind_to_thread()?;
+        // SAFETY: each handle comes from the call before, and is destroyed after its last use.
+        unsafe {
+            let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+            sys::cuStreamBeginCapture_v2(stream, mode).result()?;
+            let queued = body();
+            sys::cuStreamEndCapture(stream, &mut graph).result()?;
+            queued?;
+            sys::cuGraphInstantiateWithFlags(&mut runnable, graph, 0).result()?;
+            sys::cuGraphUpload(runnable, stream).result()?;
+            self.finish()?;
+            (0..times).try_for_each(|_| sys::cuGraphLaunch(runnable, stream).result())?;
+            self.finish()?;
+            sys::cuGraphExecDestroy(runnable).result()?;
+            Ok(sys::cuGraphDestroy(graph).result()?)
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Cases for the C++ API, through `stream_user.cu`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use super::cases::{circle, expect, holding};
+use super::queue::{Queue, compile_for_cpu};
+use crate::form::Bench;
+use crate::{Outcome, ensure};
+
+/// nvcc's output, for a GPU.
+pub fn library() -> std::io::Result<std::path::PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name("stream_user.so"))
+}
+
+/// A function of the library.
+///
+/// # Safety
+///
+/// `T` is its type.
+unsafe fn function<T: Copy>(bench: &Bench<'_>, name: &str) -> Outcome<T> {
+    static LIBRARY: OnceLock<Outcome<Library>> = OnceLock::new();
+    let open = || {
+        if !bench.form.is_gpu() {
+            return compile_for_cpu(include_str!("../../stream_user.cu"), &[]);
+        }
+        // SAFETY: as it loads, it only registers its kernels.
+        Ok(unsafe { Library::new(library()?) }?)
+    };
+    let library = LIBRARY.get_or_init(open).as_ref().map_err(ToString::to_string)?;
+    // SAFETY: the caller vouches for the type.
+    Ok(*unsafe { library.get::<T>(name.as_bytes()) }?)
+}
+
+fn succeeded(line: c_int) -> Outcome {
+    ensure(line == 0, &format!("the call at stream_user.cu:{line} succeeds"))
+}
+
+type Exercise =
+    extern "C" fn(&[u64; 32], *mut c_void, &[u64; 6], &[u64; 11], c_int, c_int) -> c_int;
+
+pub fn exercise(bench: &Bench<'_>) -> Outcome {
+    const COUNT: usize = 9000;
+    const STRIDED: usize = 2100;
+    let (pe, [me, next, previous]) = circle(bench);
+    let (size, all) = (pe.size(), COUNT * pe.size());
+    let values = |owner: usize| (0..all).map(move |at| (at + 1_000_000 * owner) as u64);
+    let source = holding(pe, &values(me).collect::<Vec<u64>>())?;
+    let zeros = [all, all, 2 * STRIDED, all, all, all, all, COUNT, 9]
+        .map(|len| pe.alloc_zeroed::<u64>(len));
+    let zeros = zeros.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let mut arrays = [COUNT as u64; 11];
+    for (word, array) in arrays[1..].iter_mut().zip([&source].into_iter().chain(&zeros)) {
+        *word = bench.device.address(array)?;
+    }
+    let backwards = pe.split_strided(&pe.team_world(), size - 1, -1, size)?.ok_or("no member")?;
+    let (handle, team) = (bench.device.handle().to_words(), bench.device.team(&backwards)?);
+    // SAFETY: these are the functions' types.
+    let (prepare, exercise): (extern "C" fn() -> c_int, Exercise) =
+        unsafe { (function(bench, "prepare")?, function(bench, "exercise")?) };
+    ensure(prepare() == 0, "its kernels load")?;
+    let queue = Queue::new(bench)?;
+    let (size_in_c, next_in_c) = (size as c_int, next as c_int);
+    queue.replay(1, || {
+        succeeded(exercise(&handle, queue.raw(), &team.to_words(), &arrays, size_in_c, next_in_c))
+    })?;
+
+    let [put, got, strided, spread, joined, swapped, sums, maxima, words] = &zeros[..] else {
+        unreachable!("there are nine")
+    };
+    let block = |owner: usize, nth: usize| values(owner).skip(nth * COUNT).take(COUNT);
+    expect(pe, put, values(previous)).and(expect(pe, got, values(me)))?;
+    expect(
+        pe,
+        strided,
+        values(previous).zip(values(next).step_by(2)).take(STRIDED).flat_map(<[u64; 2]>::from),
+    )?;
+    expect(pe, spread, values(size - 1))?;
+    expect(pe, joined, (0..size).flat_map(|owner| block(owner, 0)))?;
+    expect(pe, swapped, (0..size).flat_map(|owner| block(owner, me)))?;
+    expect(pe, sums, (0..all).map(|at| (size * at + 500_000 * size * (size - 1)) as u64))?;
+    expect(pe, maxima, block(size - 1, me))?;
+    expect(pe, words, [3, 10, 6, 7, 12, 8, 9, 10, 1_f32.to_bits().into()])
+}
+
+type Fill = extern "C" fn(&[u64; 32], *mut c_void, u64, c_int) -> c_int;
+
+/// The largest grids that two PEs may launch really are resident together.
+pub fn fill_the_gpu(bench: &Bench<'_>) -> Outcome {
+    let pe = bench.job.context();
+    let arrived = pe.alloc_zeroed::<u64>(1)?;
+    // SAFETY: these are the functions' types.
+    let (largest, fill): (extern "C" fn(c_int) -> u64, Fill) =
+        unsafe { (function(bench, "largest_grid")?, function(bench, "fill_the_gpu")?) };
+    let (each, whole) = (largest(2), largest(1));
+    ensure(each > 0 && each == whole / 2, "two PEs have half each")?;
+    let (queue, handle) = (Queue::new(bench)?, bench.device.handle().to_words());
+    succeeded(fill(&handle, queue.raw(), bench.device.address(&arrived)?, 2))?;
+    queue.finish().and(expect(pe, &arrived, [2 * each]))
+}
