@@ -146,7 +146,12 @@ FARPUT_DEVICE unsigned short float_to_half(float value) {
 }
 
 FARPUT_DEVICE u64 now_ns() {
+#ifdef __HIP_DEVICE_COMPILE__
     return static_cast<u64>(wall_clock64()) * 1000 / FARPUT_WALL_CLOCK_MHZ;
+#else
+    // The pass over host code never calls this, and older ROCm versions declare no clock in it.
+    return 0;
+#endif
 }
 
 // The whole wavefront sleeps, in steps of about 256 cycles.

@@ -67,6 +67,7 @@ template <class T, class Piece>
 FARPUT_DEVICE void combine_by(Part part, T* to, const Pieces& pieces, u64 first, u64 end,
                               Reduction reduction) {
     using Math = Arithmetic<T>;
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): a piece may be one element.
     constexpr u32 LANES = sizeof(Piece) / sizeof(T);
     const u64 members = pieces.member.team.size;
     for (u64 byte = first + part.rank * sizeof(Piece); byte < end;
