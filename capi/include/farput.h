@@ -106,6 +106,10 @@ void farput_seats_free(farput_seats* seats);
 farput_status farput_start_in_seat(const farput_setting* settings, size_t count,
                                    farput_seats* seats, int rank, farput_job** job);
 
+/* A new handle to the job of shmem_init, whose heap it shares. The job lasts until both
+ * shmem_finalize and farput_finish have been called. */
+farput_status farput_shmem_job(farput_job** job);
+
 /* Both free the job, whatever they return, with its contexts, teams, devices and memory. Its
  * kernels must have ended, and no other thread may be using it. NULL is accepted. */
 farput_status farput_finish(farput_job* job); /* collective: completes everything first */
@@ -152,6 +156,12 @@ farput_status farput_context_close(farput_job* job, farput_context* context);
  * have arrived. */
 farput_status farput_put(farput_context* context, void* to, const void* from, size_t bytes, int pe);
 farput_status farput_get(farput_context* context, void* to, const void* from, size_t bytes, int pe);
+
+/* The same, but the local side is in use until a quiet of the context has succeeded. */
+farput_status farput_put_nbi(farput_context* context, void* to, const void* from, size_t bytes,
+                             int pe);
+farput_status farput_get_nbi(farput_context* context, void* to, const void* from, size_t bytes,
+                             int pe);
 
 typedef enum farput_signal_op { FARPUT_SIGNAL_SET = 0, FARPUT_SIGNAL_ADD = 1 } farput_signal_op;
 

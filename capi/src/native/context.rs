@@ -1,15 +1,15 @@
-//! Host contexts: puts, gets, waits and ordering.
+//! Host contexts: their lives, waits and ordering.
 
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farput::{Compare, Context, ContextOptions, Element, OwnedContext, SignalOp, Var};
+use farput::{Compare, Context, ContextOptions, Element, OwnedContext, Var};
 
-use super::arguments::{Out, chosen, cleared, given, natural};
+use super::arguments::{Out, chosen, cleared, given};
 use super::error::{Result, Status, call};
 use super::job::JobHandle;
-use super::memory::{Heap, Local};
+use super::memory::Heap;
 
 /// `farput_context`.
 pub struct ContextHandle {
@@ -31,11 +31,7 @@ impl ContextHandle {
     }
 }
 
-pub fn signal_op(op: c_int) -> Result<SignalOp> {
-    chosen(op, 0, &[SignalOp::Set, SignalOp::Add], "farput_signal_op")
-}
-
-pub fn comparison(compare: c_int) -> Result<Compare> {
+fn comparison(compare: c_int) -> Result<Compare> {
     use Compare::{Eq, Ge, Gt, Le, Lt, Ne};
     chosen(compare, 0, &[Eq, Ne, Gt, Ge, Lt, Le], "farput_compare")
 }
@@ -72,74 +68,6 @@ extern "C" fn farput_context_close(
     call("farput_context_close", || {
         let closed = given(job, "job")?.contexts.remove(context, "context")?;
         closed.map_or(Ok(()), |handle| Ok(handle.context.quiet()?))
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn farput_put(
-    context: Option<&ContextHandle>,
-    to: *const u8,
-    from: *const u8,
-    bytes: usize,
-    pe: c_int,
-) -> Status {
-    call("farput_put", || {
-        let ContextHandle { context, heap, .. } = given(context, "context")?;
-        let (to, pe) = (heap.slice(to, bytes, "to")?, natural(pe, "pe")?);
-        Ok(match heap.local(from, bytes, "from")? {
-            Local::Heap(from) => context.put_from(to, from, pe),
-            // SAFETY: the caller's buffer is that long.
-            Local::Host(from) => context.put(to, unsafe { from.as_ref() }, pe),
-        }?)
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn farput_get(
-    context: Option<&ContextHandle>,
-    to: *mut u8,
-    from: *const u8,
-    bytes: usize,
-    pe: c_int,
-) -> Status {
-    call("farput_get", || {
-        let ContextHandle { context, heap, .. } = given(context, "context")?;
-        let (from, pe) = (heap.slice(from, bytes, "from")?, natural(pe, "pe")?);
-        Ok(match heap.local(to, bytes, "to")? {
-            Local::Heap(to) => context.get_into(to, from, pe),
-            // SAFETY: the caller's buffer is that long.
-            Local::Host(mut to) => context.get(unsafe { to.as_mut() }, from, pe),
-        }?)
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn farput_put_signal(
-    context: Option<&ContextHandle>,
-    to: *const u8,
-    from: *const u8,
-    bytes: usize,
-    signal: *const u64,
-    op: c_int,
-    value: u64,
-    pe: c_int,
-) -> Status {
-    call("farput_put_signal", || {
-        let handle @ ContextHandle { context, heap, .. } = given(context, "context")?;
-        let (to, from) = (heap.slice(to, bytes, "to")?, heap.local(from, bytes, "from")?);
-        let (signal, op) = (handle.variable(signal, "signal")?, signal_op(op)?);
-        let pe = natural(pe, "pe")?;
-        let data = match from {
-            Local::Heap(from) if from.is_empty() => &[],
-            Local::Heap(from) => {
-                context.put_from(to, from, pe)?;
-                context.fence()?;
-                &[]
-            }
-            // SAFETY: the caller's buffer is that long.
-            Local::Host(from) => unsafe { from.as_ref() },
-        };
-        Ok(context.put_signal(to, data, signal, op, value, pe)?)
     })
 }
 

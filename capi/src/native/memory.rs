@@ -1,7 +1,6 @@
 //! The symmetric heap, whose objects C names by address.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::NonNull;
 
 use farput::{Context, CoreError, Element, Slice, Symmetric};
 
@@ -12,13 +11,6 @@ use super::job::{JobHandle, lock};
 /// That of every object for which no other is asked.
 const ALIGNMENT: usize = 64;
 
-/// The local side of a put or get.
-pub enum Local {
-    /// Peers may be changing it, and it may be device memory, so it cannot be a Rust slice.
-    Heap(Slice<'static, u8>),
-    Host(NonNull<[u8]>),
-}
-
 /// Where this PE's heap lies.
 #[derive(Clone, Copy)]
 pub struct Heap {
@@ -26,6 +18,7 @@ pub struct Heap {
     address: usize,
     len: usize,
     offset: u64,
+    on_device: bool,
 }
 
 impl Heap {
@@ -33,7 +26,13 @@ impl Heap {
         let heap = context.world().heap();
         let on_host = heap.region.host.map(|host| host.as_ptr().expose_provenance());
         let address = on_host.or(heap.region.device.map(|address| address as usize)).unwrap_or(0);
-        Self { context, address, len: heap.region.len, offset: heap.start }
+        Self {
+            context,
+            address,
+            len: heap.region.len,
+            offset: heap.start,
+            on_device: on_host.is_none(),
+        }
     }
 
     /// The `count` elements that the argument `name` points at.
@@ -58,14 +57,10 @@ impl Heap {
         Ok(unsafe { self.context.slice_at(self.offset + within as u64, count) }?)
     }
 
-    /// The local side of a put or get, which the argument `name` points at.
+    /// Whether `address` is in the heap, and that is device memory.
     #[inline]
-    pub fn local(&self, address: *const u8, bytes: usize, name: &str) -> Result<Local> {
-        if bytes == 0 || address.addr().wrapping_sub(self.address) < self.len {
-            return self.slice(address, bytes, name).map(Local::Heap);
-        }
-        let start = given(NonNull::new(address.cast_mut()), name)?;
-        Ok(Local::Host(NonNull::slice_from_raw_parts(start, bytes)))
+    pub fn is_on_device(&self, address: *const u8) -> bool {
+        self.on_device && address.addr().wrapping_sub(self.address) < self.len
     }
 
     fn address_of(&self, object: &Symmetric<'_, u8>) -> usize {

@@ -13,6 +13,7 @@ mod job;
 mod memory;
 mod start;
 mod team;
+mod transfer;
 
 use std::ffi::c_char;
 

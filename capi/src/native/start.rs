@@ -66,6 +66,16 @@ unsafe extern "C" fn farput_start(
     })
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn farput_shmem_job(job: Out<*const JobHandle>) -> Status {
+    call("farput_shmem_job", || {
+        let job = cleared(job, "job")?;
+        let shared = crate::shmem::shared_job().map_err(Failure::invalid)?;
+        *job = Box::into_raw(Box::new(JobHandle::new(shared)));
+        Ok(())
+    })
+}
+
 fn write_id(id: Out<Id>, make: fn() -> farput::Result<UniqueId>) -> Result<()> {
     given(id, "id")?.write(make()?.to_bytes());
     Ok(())

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
@@ -35,6 +36,8 @@ pub(super) struct Library {
     pub objects: Objects,
     pub locks: Held,
     tables: mapped::Tables,
+    /// Last, since the fields above borrow the job. Handles of `farput.h` may hold it longer.
+    pub hold: Arc<Job>,
 }
 
 impl Library {
@@ -46,7 +49,9 @@ impl Library {
 
     /// Makes `job` the process's own. All PEs call it together.
     pub fn open(job: Job, statics: Option<&Statics>) -> Result<&'static Self, CoreError> {
-        let job: &'static Job = Box::leak(Box::new(job));
+        let hold = Arc::new(job);
+        // SAFETY: the library drops its hold on the job after all that borrows it.
+        let job: &'static Job = unsafe { &*Arc::as_ptr(&hold) };
         let context = job.context();
         let segment = context.world().heap();
         let start =
@@ -63,6 +68,7 @@ impl Library {
             shared: TeamState::new(context.team_shared()),
             objects: Objects::default(),
             locks: Held::default(),
+            hold,
         }));
         LIBRARY.store(library, Release);
         // SAFETY: it was just made.
@@ -85,11 +91,8 @@ impl Library {
     pub unsafe fn close() {
         context::CONTEXTS.retain(|_| false);
         team::TEAMS.retain(|_| false);
-        // SAFETY: `open` made both boxes. All that borrows the job goes before it.
-        unsafe {
-            let job = Box::from_raw(Self::withdraw()).job;
-            drop(Box::from_raw(ptr::from_ref(job).cast_mut()));
-        }
+        // SAFETY: `open` made the box.
+        drop(unsafe { Box::from_raw(Self::withdraw()) });
     }
 
     /// The default context.

@@ -41,6 +41,21 @@ TEST(puts_gets_and_signals_move_data) {
     });
 }
 
+TEST(non_blocking_transfers_end_with_a_quiet) {
+    run(2, [](Pe& pe) {
+        int *inbox = pe.zeroed<int>(64), data[64], back[64] = {};
+        std::iota(data, data + 64, pe.rank * 64);
+        for (int i = 0; i < 64; ++i) {
+            OK(farput_put_nbi(pe.context, inbox + i, data + i, sizeof(int), pe.next));
+        }
+        OK(farput_barrier_all(pe.context));
+        OK(farput_get_nbi(pe.context, back, inbox, sizeof back, pe.next));
+        OK(farput_quiet(pe.context));
+        EXPECT(inbox[63] == pe.next * 64 + 63 && std::equal(back, back + 64, data));
+        FAILS(farput_get_nbi(pe.context, back, inbox, 4, 2), INVALID, "no PE 2");
+    });
+}
+
 template <class Word, class Float, class Atomic, class CompareSwap>
 static void try_atomics(const Pe& pe, Atomic atomic, CompareSwap compare_swap) {
     Word *word = pe.zeroed<Word>(), old = 0;
@@ -86,7 +101,7 @@ TEST(atomics_change_and_fetch) {
 TEST(collectives_move_blocks) {
     run(3, [](Pe& pe) {
         int *from = pe.zeroed<int>(3), *to = pe.zeroed<int>(3), rank = pe.rank;
-        const auto holds = [&](std::vector<int> all) {
+        const auto holds = [&](const std::vector<int>& all) {
             return std::vector<int>(to, to + 3) == all;
         };
         std::iota(from, from + 3, 10 * rank);

@@ -1,0 +1,110 @@
+//! Puts and gets.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+
+use farput::SignalOp;
+use farput::farput_core::{Signal, Transfer};
+
+use super::arguments::{chosen, given, natural};
+use super::context::ContextHandle;
+use super::error::{Result, Status, call};
+
+/// What tells the calls apart.
+#[derive(Clone, Copy)]
+struct Kind {
+    is_put: bool,
+    /// Whether it returns only once its local side is free.
+    blocks: bool,
+}
+
+/// # Safety
+///
+/// The local side is valid for as long as the header says, and the signal is a variable's.
+#[inline]
+unsafe fn transfer(
+    ContextHandle { context, heap, .. }: &ContextHandle,
+    Kind { is_put, blocks }: Kind,
+    (to, from, len): (*const u8, *const u8, usize),
+    signal: Option<Signal>,
+    pe: c_int,
+) -> Result<()> {
+    let (to, from) = ((to, "to"), (from, "from"));
+    let ((remote, remote_name), (local, name)) = if is_put { (to, from) } else { (from, to) };
+    let (remote, pe) = (heap.slice(remote, len, remote_name)?, natural(pe, "pe")?);
+    let (buffer, len) = if heap.is_on_device(local) {
+        // The CPU cannot reach it, so it is copied here and now, and only the signal is left.
+        let local = heap.slice(local, len, name)?;
+        if is_put {
+            context.put_from(remote, local, pe)
+        } else {
+            context.get_into(local, remote, pe)
+        }?;
+        if signal.is_none() {
+            return Ok(());
+        }
+        context.fence()?;
+        (NonNull::dangling(), 0)
+    } else {
+        let unused = (len == 0).then(NonNull::dangling);
+        (given(unused.or(NonNull::new(local.cast_mut())), name)?, len)
+    };
+    let transfer = match is_put {
+        true => Transfer::Put { source: buffer, len },
+        false => Transfer::Get { destination: buffer, len },
+    };
+    // SAFETY: the caller's promise is passed on.
+    Ok(unsafe {
+        match blocks {
+            true => context.transfer(pe, remote.offset(), transfer, signal),
+            false => context.start_transfer(pe, remote.offset(), transfer, signal),
+        }
+    }?)
+}
+
+macro_rules! transfers {
+    ($($name:ident: $kind:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(
+            context: Option<&ContextHandle>,
+            to: *const u8,
+            from: *const u8,
+            bytes: usize,
+            pe: c_int,
+        ) -> Status {
+            // SAFETY: the header asks that of the caller.
+            call(stringify!($name), || unsafe {
+                transfer(given(context, "context")?, $kind, (to, from, bytes), None, pe)
+            })
+        }
+    )*};
+}
+
+const PUT: Kind = Kind { is_put: true, blocks: true };
+
+transfers! {
+    farput_put: PUT;
+    farput_get: Kind { is_put: false, blocks: true };
+    farput_put_nbi: Kind { is_put: true, blocks: false };
+    farput_get_nbi: Kind { is_put: false, blocks: false };
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn farput_put_signal(
+    context: Option<&ContextHandle>,
+    to: *const u8,
+    from: *const u8,
+    bytes: usize,
+    signal: *const u64,
+    op: c_int,
+    value: u64,
+    pe: c_int,
+) -> Status {
+    call("farput_put_signal", || {
+        let handle = given(context, "context")?;
+        let offset = handle.heap.slice(signal, 1, "signal")?.offset();
+        let op = chosen(op, 0, &[SignalOp::Set, SignalOp::Add], "farput_signal_op")?;
+        // SAFETY: the header asks that of the caller, and a slice is aligned.
+        unsafe { transfer(handle, PUT, (to, from, bytes), Some(Signal { offset, op, value }), pe) }
+    })
+}
