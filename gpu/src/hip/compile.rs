@@ -126,10 +126,9 @@ impl Hip {
 #[test]
 #[ignore = "it needs ROCm's device libraries: scripts/checks/55-amd runs it"]
 fn the_librarys_kernels_compile() {
-    for (architecture, source) in [
-        ("gfx90a", include_str!("atomic.hip")),
-        ("gfx1030", include_str!("../../../src/stream/kernels.cuh")),
-    ] {
+    // Read and not included, since it is outside this package. Cargo runs tests in the package.
+    let streams = std::fs::read_to_string("../src/stream/kernels.cuh").unwrap();
+    for (architecture, source) in [("gfx90a", include_str!("atomic.hip")), ("gfx1030", &streams)] {
         let image =
             Hip::compile_for(architecture, source, &["-O1"]).unwrap_or_else(|e| panic!("{e}"));
         assert!(image.windows(7).any(|name| name == b"farput_"));
