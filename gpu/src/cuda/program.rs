@@ -2,9 +2,11 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use cudarc::driver::sys::{CUdevice_attribute, CUfunction, CUmodule};
+use cudarc::driver::sys::{
+    CUdevice_attribute, CUfunction, CUfunction_attribute, CUlimit, CUmodule,
+};
 use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
 use farput_core::Result;
 
@@ -135,10 +137,21 @@ impl Program {
         &self.cuda
     }
 
-    /// Loads a kernel's code now. CUDA otherwise does so at the first launch, and may then wait for
-    /// running kernels: PEs that share a process call this before any of them launches.
+    /// Loads a kernel's code, and makes room for its threads' stacks. CUDA otherwise does both at the
+    /// first launch, and may then wait for running kernels: PEs that share a process call this
+    /// before any of them launches.
     pub fn prepare(&self, name: &str) -> Result<()> {
-        self.kernel(&c_string(name)?).map(drop)
+        /// Keeps one thread from lowering the limit that another has just raised.
+        static RAISING: Mutex<()> = Mutex::new(());
+        let (kernel, _current) = (self.kernel(&c_string(name)?)?, self.cuda.enter()?);
+        let (stack, _alone) = (CUlimit::CU_LIMIT_STACK_SIZE, RAISING.lock());
+        let frame = CUfunction_attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES;
+        // SAFETY: the kernel is loaded, and a context is current.
+        unsafe {
+            let need = returned(|need| driver!(cuFuncGetAttribute(need, frame, kernel)))? as usize;
+            let room = returned(|room| driver!(cuCtxGetLimit(room, stack)))?;
+            if need > room { driver!(cuCtxSetLimit(stack, need)) } else { Ok(()) }
+        }
     }
 
     pub(super) fn kernel(&self, name: &CStr) -> Result<CUfunction> {
