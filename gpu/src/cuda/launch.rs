@@ -87,7 +87,7 @@ impl Program {
 
 impl Kernels for Program {
     fn load_now(&self, name: &CStr) -> Result<()> {
-        self.kernel(name).map(drop)
+        self.make_ready(name)
     }
 
     unsafe fn enqueue(

@@ -141,9 +141,13 @@ impl Program {
     /// first launch, and may then wait for running kernels: PEs that share a process call this
     /// before any of them launches.
     pub fn prepare(&self, name: &str) -> Result<()> {
+        self.make_ready(&c_string(name)?)
+    }
+
+    pub(super) fn make_ready(&self, name: &CStr) -> Result<()> {
         /// Keeps one thread from lowering the limit that another has just raised.
         static RAISING: Mutex<()> = Mutex::new(());
-        let (kernel, _current) = (self.kernel(&c_string(name)?)?, self.cuda.enter()?);
+        let (kernel, _current) = (self.kernel(name)?, self.cuda.enter()?);
         let (stack, _alone) = (CUlimit::CU_LIMIT_STACK_SIZE, RAISING.lock());
         let frame = CUfunction_attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES;
         // SAFETY: the kernel is loaded, and a context is current.

@@ -54,8 +54,8 @@ pub fn atomics(bench: &Bench<'_>) -> Outcome {
         device.address(&single)?,
         device.address(&double)?,
     ];
-    // On a host heap, the host's atomics contend with the kernels' for one word.
-    let host_adds = if pe.address(&double, pe.pe())?.is_some() { 200 } else { 0 };
+    // The host's atomics contend with the kernels' for one word.
+    let host_adds = 200;
     std::thread::scope(|scope| {
         let host = scope.spawn(|| {
             (0..host_adds).try_for_each(|_| {
