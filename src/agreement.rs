@@ -8,7 +8,7 @@ use crate::settings::{Row, Settings};
 
 /// The settings that shape what PEs share.
 const SHARED: &[&str] =
-    &["FARPUT_HEAP_SIZE", "FARPUT_HEAP", "FARPUT_RING_SIZE", "FARPUT_SHARED_MEMORY"];
+    &["FARPUT_HEAP_SIZE", "FARPUT_HEAP", "FARPUT_RING_SIZE", "FARPUT_SHARED_MEMORY", "FARPUT_MLX5"];
 
 /// Each value travels as this many bytes of text.
 const WIDTH: usize = 32;

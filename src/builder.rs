@@ -25,6 +25,7 @@ pub struct Builder {
     pub(crate) overrides: Overrides,
     transport: Option<Factory>,
     platform: Option<Arc<dyn Platform>>,
+    pub(crate) mlx5_model: Option<crate::mlx5::Connect>,
     job_name: String,
 }
 
@@ -233,7 +234,7 @@ impl Builder {
     fn assemble(&self, settings: Settings, membership: &mut Membership) -> Result<Job> {
         let gpu = Gpu::new(&settings, membership.local_rank).or_named(self.platform.clone());
         let opened = backend::open(&settings, self.transport.as_ref(), membership, &gpu)?;
-        let instance = Instance::new(settings, membership, opened, gpu)?;
+        let instance = Instance::new(settings, membership, opened, gpu, self.mlx5_model.as_ref())?;
         membership.patience.set(instance.settings.timeout);
         Job::new(instance).and_then(backend::device_heap::prove)
     }

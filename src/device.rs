@@ -13,6 +13,7 @@ use farput_gpu::hip::Hip;
 use farput_gpu::{Channel, ChannelOptions, DeviceHeap, Handle, KernelWait, Platform, TeamId};
 
 use crate::instance::Instance;
+use crate::mlx5::Lease;
 use crate::offload::Offload;
 use crate::proxy_threads::ProxyThread;
 use crate::settings::Settings;
@@ -94,6 +95,7 @@ impl Gpu {
 /// driver may make allocating and freeing wait for running kernels.
 #[derive(Debug)]
 pub struct Device<'job> {
+    mlx5: Option<Lease>,
     proxies: Vec<ProxyThread>,
     channel: AnyChannel,
     pub(crate) instance: Arc<Instance>,
@@ -152,26 +154,32 @@ impl Job {
         options.timeout = settings.timeout;
         options.device_heaps = instance.device_heap.as_ref().and_then(DeviceHeap::addresses);
         options.network_atomics = instance.device_heap.as_ref().is_some_and(DeviceHeap::is_nearby);
-        // SAFETY: the fields drop the proxies, then the channel, then the instance. The channel's
-        // buffers are its own and the heap, neither of which is ever behind a plain reference.
-        let (proxies, channel) = unsafe {
+        // SAFETY: the fields drop the lease and the proxies, then the channel, then the instance. The
+        // channel's buffers are its own and the heap, neither of which is ever behind a plain reference.
+        let (proxies, mlx5, channel) = unsafe {
             let (world, rings) = (instance.lend_world(), 0..options.rings);
             match settings.ring_format {
                 RingFormat::Native => {
-                    let channel = Stable::new(Channel::new(world, platform, &options)?);
+                    let mut channel = Stable::new(Channel::new(world, platform, &options)?);
+                    let mlx5 = Lease::new(instance, platform, &mut channel)?;
                     let (lent, buffers) =
                         (channel.lend(), Buffers::Within(channel.lend().buffers()));
                     let proxy = |ring: usize| {
                         let consumer = lent.rings().consumer(ring, Native)?;
                         ProxyThread::for_ring(instance, ring, consumer, buffers)
                     };
-                    (rings.map(proxy).collect::<Result<_>>()?, AnyChannel::Native(channel))
+                    (rings.map(proxy).collect::<Result<_>>()?, mlx5, AnyChannel::Native(channel))
                 }
                 RingFormat::ReverseOffload => {
-                    let channel = Stable::new(Channel::new(world, platform, &options)?);
+                    let mut channel = Stable::new(Channel::new(world, platform, &options)?);
+                    let mlx5 = Lease::new(instance, platform, &mut channel)?;
                     let offload = Offload::new(instance, platform);
                     let proxies = rings.map(|ring| offload.serve(channel.lend(), ring));
-                    (proxies.collect::<Result<_>>()?, AnyChannel::ReverseOffload(channel, offload))
+                    (
+                        proxies.collect::<Result<_>>()?,
+                        mlx5,
+                        AnyChannel::ReverseOffload(channel, offload),
+                    )
                 }
                 RingFormat::Aql => {
                     let remedy = "set FARPUT_RING_FORMAT to native or reverse-offload";
@@ -180,6 +188,7 @@ impl Job {
             }
         };
         Ok(Device {
+            mlx5,
             proxies,
             channel,
             instance: instance.clone(),
@@ -205,12 +214,22 @@ impl Device<'_> {
     }
 
     /// The options with which a kernel that includes `farput/device.hpp` produces this device's
-    /// [format](crate::Builder::ring_format).
+    /// [format](crate::Builder::ring_format), and [posts to the NIC](crate::Builder::mlx5) if it may.
     pub fn compiler_options(&self) -> &'static [&'static str] {
-        match self.channel {
-            AnyChannel::Native(_) => &[],
-            AnyChannel::ReverseOffload(..) => &["-DFARPUT_REVERSE_OFFLOAD"],
+        match (&self.channel, &self.mlx5) {
+            (AnyChannel::Native(_), None) => &[],
+            (AnyChannel::Native(_), Some(_)) => &["-DFARPUT_MLX5"],
+            (AnyChannel::ReverseOffload(..), None) => &["-DFARPUT_REVERSE_OFFLOAD"],
+            (AnyChannel::ReverseOffload(..), Some(_)) => {
+                &["-DFARPUT_REVERSE_OFFLOAD", "-DFARPUT_MLX5"]
+            }
         }
+    }
+
+    /// The queue pairs that its kernels post to, if they do. Not a promised interface.
+    #[doc(hidden)]
+    pub fn mlx5(&self) -> Option<&farput_gpu::mlx5::Posting> {
+        self.mlx5.as_ref().map(|lease| &*lease.posting)
     }
 
     /// Whether its kernels can load and store `pe`'s heap, so that they need no proxy for data.
@@ -245,17 +264,21 @@ impl Device<'_> {
     /// What has gone wrong in its kernels or proxies, if anything: a bad call, a timeout, or a
     /// kernel that was built with another version's header.
     pub fn check(&self) -> Result<()> {
+        self.mlx5().map_or(Ok(()), |posting| posting.check())?;
         self.proxies.iter().try_for_each(ProxyThread::check)?;
-        Ok(on_channel!(self.check())?)
+        let blame = |error| self.mlx5.as_ref().map_or(error, |lease| lease.blame(error));
+        Ok(on_channel!(self.check()).map_err(blame)?)
     }
 
     /// Completes all that kernels which have ended left in its rings, and then does a
     /// [`check`](Self::check). It fails too if commands were lost with a peer, or if a PE has failed
     /// and the host has not acknowledged that.
     pub fn quiet(&self) -> Result<()> {
+        self.mlx5.iter().try_for_each(Lease::quiet)?;
         self.proxies.iter().try_for_each(ProxyThread::quiet)?;
         self.check()?;
-        Ok(on_channel!(self.check_losses())?)
+        let posted = self.mlx5().map_or(Ok(()), |posting| posting.check_losses());
+        Ok(posted.and(on_channel!(self.check_losses()))?)
     }
 }
 

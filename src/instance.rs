@@ -10,6 +10,7 @@ use crate::backend::{AnyTransport, Opened, device_heap};
 use crate::bootstrap::Membership;
 use crate::device::Gpu;
 use crate::liveness::Liveness;
+use crate::mlx5::{Connect, Lanes};
 use crate::settings::Settings;
 use crate::stable::Stable;
 use crate::{Backend, HeapKind, Result};
@@ -25,6 +26,7 @@ const DEVICE_HEAP_ALIGN: usize = 256;
 /// Whatever has a thread or an endpoint holds one in an `Arc`, so that leaking it cannot leave
 /// that thread with a freed world. Fields borrow from those below them.
 pub(crate) struct Instance {
+    pub mlx5: Lanes,
     world: Stable<World<'static>>,
     _endpoint: Stable<dyn Endpoint>,
     _tables: (Stable<[Peer]>, Stable<[Block]>),
@@ -48,6 +50,7 @@ impl Instance {
         membership: &mut Membership,
         opened: Opened,
         gpu: Gpu,
+        mlx5_model: Option<&Connect>,
     ) -> Result<Arc<Self>> {
         let (liveness, size) = (membership.liveness.clone(), membership.bootstrap.size());
         let memory = Stable::new(SharedMemory::new());
@@ -81,7 +84,9 @@ impl Instance {
             World::new(parts, &mut *membership.bootstrap)
                 .map_err(|error| if callers { device_heap::explain(error) } else { error.into() })?
         };
+        let pes = &mut *membership.bootstrap;
         Ok(Arc::new(Self {
+            mlx5: Lanes::connect(&settings, mlx5_model, transport.get(), &world, pes)?,
             world: Stable::new(world),
             _endpoint: endpoint,
             _tables: tables,

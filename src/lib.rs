@@ -41,6 +41,7 @@ mod liveness;
 mod logging;
 #[cfg(doctest)]
 mod manual;
+mod mlx5;
 mod offload;
 mod proxy_threads;
 mod segment;

@@ -12,7 +12,7 @@ use farput_core::{Awaited, Buffers, Pending, Proxy, RingProxy, Step, Wait};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::instance::Instance;
-use crate::liveness::Pause;
+use crate::liveness::{Liveness, Pause};
 use crate::stable::Stable;
 use crate::{Error, Result};
 
@@ -203,10 +203,15 @@ fn run(
 impl Drop for ProxyThread {
     fn drop(&mut self) {
         self.control.stop.store(true, Relaxed);
-        match self.thread.take() {
-            // A forked child has no such thread.
-            thread if self.instance.liveness.is_forked() => std::mem::forget(thread),
-            thread => drop(thread.inspect(|thread| thread.thread().unpark()).map(JoinHandle::join)),
-        }
+        end(self.thread.take(), &self.instance.liveness);
+    }
+}
+
+/// Wakes a thread that has been told to stop, and waits for it.
+pub(crate) fn end(thread: Option<JoinHandle<()>>, liveness: &Liveness) {
+    match thread {
+        // A forked child has no such thread.
+        thread if liveness.is_forked() => std::mem::forget(thread),
+        thread => drop(thread.inspect(|thread| thread.thread().unpark()).map(JoinHandle::join)),
     }
 }

@@ -79,3 +79,9 @@ fn spawn_returns_the_cause_and_not_its_echo() {
         "{outcome:?}"
     );
 }
+
+#[test]
+fn posting_from_kernels_is_refused_without_its_backend() {
+    let error = builder().backend(farput::Backend::Ipc).mlx5(1).start().unwrap_err().to_string();
+    assert!(error.contains("FARPUT_BACKEND=ibverbs, or FARPUT_MLX5=off"), "{error}");
+}

@@ -69,7 +69,10 @@ pub(crate) fn gather<T: Pod, E: From<Error>>(
 }
 
 /// Returns once every member has got here, with an error if any has one.
-fn agree<T, E: From<Error>>(members: &mut dyn Bootstrap, outcome: Result<T, E>) -> Result<T, E> {
+pub(crate) fn agree<T, E: From<Error>>(
+    members: &mut dyn Bootstrap,
+    outcome: Result<T, E>,
+) -> Result<T, E> {
     let mut value = None;
     gather::<u8, E>(members, 0, outcome.map(|mine| value = Some(mine)).map(|()| Vec::new()))?;
     Ok(value.expect("gathering fails unless the outcome is a value"))
@@ -134,6 +137,20 @@ pub(crate) fn check_cards(cards: &[Card]) -> Result<(), ConnectError> {
     }
 }
 
+/// Trades the `numbers` of this PE's queue pairs, one for each PE, for the way to each one's partner.
+pub(crate) fn paths(
+    port: &Port,
+    cards: &[Card],
+    options: &Options,
+    numbers: Result<Vec<u32>>,
+    pes: &mut dyn Bootstrap,
+) -> Result<Vec<Path>> {
+    let (me, size) = (pes.rank(), pes.size());
+    let numbers = gather(pes, size, numbers)?;
+    let to = |pe: usize| path(port, &cards[me], &cards[pe], numbers[pe * size + me], options);
+    Ok((0..size).map(to).collect())
+}
+
 /// Connects one lane. On return every PE's side of it is ready to receive.
 pub(crate) fn lane(
     nic: &dyn Nic,
@@ -142,12 +159,11 @@ pub(crate) fn lane(
     options: &Options,
     pes: &mut dyn Bootstrap,
 ) -> Result<Lane> {
-    let (me, size) = (pes.rank(), pes.size());
+    let size = pes.size();
     let queues = nic.create_queues(size);
     let numbers = queues.as_ref().map(|queues| (0..size).map(|pe| queues.number(pe)).collect());
-    let numbers: Vec<u32> = gather(pes, size, numbers.map_err(|error| *error))?;
-    let to = |pe: usize| path(port, &cards[me], &cards[pe], numbers[pe * size + me], options);
-    let connected = queues?.connect(&(0..size).map(to).collect::<Vec<_>>());
+    let paths = paths(port, cards, options, numbers.map_err(|error| *error), pes)?;
+    let connected = queues?.connect(&paths);
     agree(pes, connected.and_then(|queues| Lane::new(nic, queues, size)))
 }
 

@@ -159,6 +159,13 @@ impl Registry {
         blame_limit(error, lanes + expected.max(held + more), getrlimit(Resource::Memlock).current)
     }
 
+    /// The local key of the segment at offset `start`, in host or device memory.
+    pub(crate) fn segment_key(&self, start: u64) -> Option<u32> {
+        let entries = lock(&self.entries);
+        let found = entries.registered.iter().find(|(name, _)| *name == Name::Segment { start });
+        found.map(|(_, keys)| keys.local)
+    }
+
     pub(crate) fn insert(&self, name: Name, region: &Region, keys: Keys, window: Option<Window>) {
         self.change(|Entries { table, registered }| {
             let buffer =

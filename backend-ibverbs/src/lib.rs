@@ -15,6 +15,8 @@ mod endpoint;
 mod error;
 mod keys;
 mod lane;
+#[doc(hidden)]
+pub mod mlx5;
 mod nic;
 mod options;
 mod origin;

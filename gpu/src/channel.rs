@@ -189,13 +189,10 @@ impl<'w, F: Format> Channel<'w, F> {
             teams: team::place(world),
             only_ring: 0,
             direct_pes: flag(all_on_gpus, world.size() as u64),
-            spare: [0; 6],
+            mlx5: 0,
+            spare: [0; 5],
         };
-        // SAFETY: the state has a field of the handle's size there.
-        unsafe {
-            let stored = handle.state + offset_of!(ContextState, handle) as u64;
-            platform.upload(stored, NonNull::from(&handle).cast(), size_of_val(&handle))
-        }?;
+        store_copy(platform, &handle)?;
         Ok(Self {
             world,
             handle,
@@ -223,6 +220,17 @@ impl<'w, F: Format> Channel<'w, F> {
     /// The local memory that its commands may name.
     pub fn buffers(&self) -> &[Region] {
         &self.buffers
+    }
+
+    /// Whether kernels reach `pe` only over the network.
+    pub(crate) fn is_far(&self, pe: usize) -> bool {
+        self.peers[pe] == 0 && self.world.mapped_heap(pe).is_none()
+    }
+
+    /// Gives its kernels the table with which they post to a NIC.
+    pub(crate) fn set_mlx5(&mut self, platform: &Arc<dyn Platform>, table: u64) -> Result<()> {
+        self.handle.mlx5 = table;
+        store_copy(platform, &self.handle)
     }
 
     /// The address by which kernels name the heap's first byte.
@@ -281,6 +289,13 @@ impl<'w, F: Format> Channel<'w, F> {
         }
         self.reports.take_timeout(self.handle.heap_offset)
     }
+}
+
+/// Keeps a copy of a channel's handle in its `ContextState`.
+fn store_copy(platform: &Arc<dyn Platform>, handle: &layout::Handle) -> Result<()> {
+    let stored = handle.state + offset_of!(ContextState, handle) as u64;
+    // SAFETY: the state has a field of the handle's size there.
+    unsafe { platform.upload(stored, NonNull::from(handle).cast(), size_of_val(handle)) }
 }
 
 /// This PE's heap with its device address, and for each PE the address that kernels may use or 0.

@@ -13,6 +13,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/device.hpp",
     "farput/group.hpp",
     "farput/launch.hpp",
+    "farput/mlx5.hpp",
     "farput/reverse_offload.hpp",
     "farput/status.hpp",
     "farput/stream.hpp",
@@ -24,6 +25,11 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/detail/cell.hpp",
     "farput/detail/copy.hpp",
     "farput/detail/layout.hpp",
+    "farput/detail/mlx5_entry.hpp",
+    "farput/detail/mlx5_path.hpp",
+    "farput/detail/mlx5_platform.hpp",
+    "farput/detail/mlx5_queue.hpp",
+    "farput/detail/mlx5_requests.hpp",
     "farput/detail/order.hpp",
     "farput/detail/platform.hpp",
     "farput/detail/platform_cpu.hpp",
@@ -52,6 +58,7 @@ mod tests {
     use farput_core::queue::{QueueDesc, native, status};
 
     use crate::layout::{self, ContextState, Handle, Members, Report, RingState, WaitRecord};
+    use crate::mlx5::layout::{MLX5_CODES, Mlx5Queue, Mlx5Table};
 
     fn structure<T: Shared>(name: &str) -> String {
         let mut text = format!("\nstruct {name} {{\n");
@@ -75,6 +82,7 @@ mod tests {
         layout::HANDLE_CODES
             .iter()
             .chain(native::NATIVE_CODES)
+            .chain(MLX5_CODES)
             .for_each(|&(name, value)| constant(name, value));
         status::STATUS_CODES
             .iter()
@@ -91,6 +99,8 @@ mod tests {
         text += &structure::<RingState>("RingState");
         text += &structure::<QueueDesc>("QueueDesc");
         text += &structure::<status::Status>("RingStatus");
+        text += &structure::<Mlx5Table>("Mlx5Table");
+        text += &structure::<Mlx5Queue>("Mlx5Queue");
         text + "\n} // namespace detail\n} // namespace farput\n\n#undef FARPUT_FIELD_AT\n"
     }
 

@@ -88,8 +88,10 @@ shared_struct! {
         pub only_ring: u64,
         /// `size` with `FLAG_DEVICE_PEERS`, and else 0, so that one comparison checks both.
         pub direct_pes: u64,
+        /// The table with which kernels post to an mlx5 NIC, in device memory, or 0.
+        pub mlx5: u64,
         /// Room for later versions, so that a kernel's other arguments stay where they are.
-        pub spare: [u64; 6],
+        pub spare: [u64; 5],
     }
 }
 

@@ -20,6 +20,8 @@ pub mod hip;
 mod host_atomics;
 mod launch;
 mod layout;
+#[doc(hidden)]
+pub mod mlx5;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod nesting;
 mod platform;

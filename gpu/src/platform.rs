@@ -68,6 +68,17 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// The pages stay mapped until they are unregistered.
     unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64>;
 
+    /// The same for the pages of a device's registers, such as a NIC's doorbell.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    #[doc(hidden)]
+    unsafe fn register_io(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.register(host, len) }
+    }
+
     /// Undoes one [`register`](Self::register).
     ///
     /// # Safety

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+pub(crate) mod mlx5;
 
 use std::time::Duration;
 

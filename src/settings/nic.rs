@@ -16,6 +16,8 @@ pub(crate) struct NicSettings {
     pub traffic_class: u8,
     pub queue_pairs: Option<usize>,
     pub link_timeout: Duration,
+    /// How many device contexts may post to the NIC from kernels.
+    pub mlx5: usize,
 }
 
 /// Names such as `mlx5_0:1,mlx5_1`. A leading `=`, which elsewhere asks for an exact match, is allowed.
@@ -65,4 +67,9 @@ pub(super) fn mtu(text: &str) -> Parsed<usize> {
 pub(super) fn link_timeout(text: &str) -> Parsed<Duration> {
     let allowed = Duration::from_millis(10)..=Duration::from_secs(3600);
     parse::limit(text)?.filter(|time| allowed.contains(time)).ok_or("is out of range".into())
+}
+
+/// A number of contexts, where `on` is one.
+pub(super) fn contexts(text: &str) -> Parsed<usize> {
+    parse::switch(text).map(usize::from).or_else(|_| parse::count(text, 0..=64))
 }

@@ -199,6 +199,14 @@ pub(crate) const TABLE: &[Row] = &[
         show: |s| format!("{:?}", s.nic.link_timeout),
     },
     Row {
+        name: "FARPUT_MLX5",
+        form: "off, on, or a number of device contexts up to 64",
+        default: "off",
+        meaning: "How many device contexts at once may post to an mlx5 NIC from kernels",
+        set: |s, text| nic::contexts(text).map(|v| s.nic.mlx5 = v),
+        show: |s| shown_or(Some(s.nic.mlx5).filter(|&count| count > 0), "off"),
+    },
+    Row {
         name: "FARPUT_INTERFACE",
         form: "an interface's name or address, such as eth0, or auto",
         default: "auto",

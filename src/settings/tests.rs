@@ -48,6 +48,8 @@ fn spellings_of_a_value_agree() {
         ("FARPUT_MTU", "4096", &["4k", "4 KiB", "4,096"]),
         ("FARPUT_TRAFFIC_CLASS", "106", &["0x6A", " 106 "]),
         ("FARPUT_LINK_TIMEOUT", "30s", &["30", "0.5 min"]),
+        ("FARPUT_MLX5", "1", &["on", "Yes", " 1 "]),
+        ("FARPUT_MLX5", "off", &["0", "No"]),
         ("FARPUT_LOG", "warn", &["WARN", "Warning"]),
     ];
     for (name, clean, spellings) in cases {
@@ -74,6 +76,7 @@ fn a_wrong_value_is_named_with_its_cause_and_the_right_form() {
         ("FARPUT_MTU", "1500", "not an MTU of InfiniBand or RoCE"),
         ("FARPUT_SERVICE_LEVEL", "0x10", "above the most, 15"),
         ("FARPUT_LINK_TIMEOUT", "1us", "out of range"),
+        ("FARPUT_MLX5", "65", "above the most"),
         ("FARPUT_BACKEND", "tcp", "not a backend"),
         ("FARPUT_TIMEOUT", "0", "either no deadline or no waiting"),
         ("FARPUT_SPIN", "5", "no unit"),

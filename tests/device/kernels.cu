@@ -382,6 +382,9 @@ KERNEL bad_collective(Context pe, Arguments arguments) {
 
 // NVRTC is given these after this file's text.
 #ifndef __CUDACC_RTC__
+#include "mlx5.cuh"
+#ifndef FEW_KERNELS
 #include "calls.cuh"
 #include "teams.cuh"
+#endif
 #endif

@@ -174,3 +174,16 @@ fn a_forked_child_that_drops_the_transport_leaves_its_parents_working() -> Resul
     }
     Ok(())
 }
+
+#[test]
+#[ignore = "needs a verbs device"]
+fn kernels_get_queue_pairs_only_from_an_mlx5_nic() {
+    let is_mlx5 =
+        farput_backend_ibverbs::Port::all().iter().all(|port| port.device.starts_with("mlx5"));
+    match builder().mlx5(1).spawn(2, |job| Ok::<_, farput::Error>(job.context().barrier_all()?)) {
+        Ok(_) => assert!(is_mlx5),
+        Err(error) => {
+            assert!(!is_mlx5 && error.to_string().contains("driver is not mlx5"), "{error}")
+        }
+    }
+}

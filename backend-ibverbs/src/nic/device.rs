@@ -9,8 +9,9 @@ use std::sync::Arc;
 use farput_core::{Error, Result};
 use rdma_sys::*;
 
+use super::mlx5::ExposedPairs;
 use super::queues::QueuePairs;
-use super::{Abilities, Keys, Memory, Nic, Unconnected, blank};
+use super::{Abilities, Exposed, Keys, Memory, Nic, Unconnected, blank};
 use crate::Port;
 use crate::origin::Origin;
 
@@ -166,5 +167,9 @@ impl Nic for Device {
 
     fn create_queues(&self, pes: usize) -> Result<Box<dyn Unconnected>> {
         Ok(Box::new(QueuePairs::new(self.0.clone(), pes)?))
+    }
+
+    fn expose_queues(&self, pes: usize) -> Result<Box<dyn Exposed>> {
+        Ok(Box::new(ExposedPairs::new(self.0.clone(), pes)?))
     }
 }

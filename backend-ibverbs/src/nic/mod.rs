@@ -2,13 +2,14 @@
 
 mod device;
 mod idle;
+pub(crate) mod mlx5;
 mod queues;
 mod survey;
 
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-use farput_core::Result;
+use farput_core::{Error, Result};
 use rdma_sys::{ibv_ah_attr, ibv_send_wr, ibv_wc};
 
 pub(crate) use device::Device;
@@ -70,6 +71,27 @@ pub(crate) trait Nic: Send + Sync {
 
     /// A completion queue, and on it an unconnected queue pair for each of `pes` PEs.
     fn create_queues(&self, pes: usize) -> Result<Box<dyn Unconnected>>;
+
+    /// For each of `pes` PEs an unconnected queue pair and a completion queue, in mlx5's format.
+    fn expose_queues(&self, _pes: usize) -> Result<Box<dyn Exposed>> {
+        Err(NOT_MLX5)
+    }
+}
+
+pub(crate) const NOT_MLX5: Error = Error::Unsupported {
+    what: "posting from kernels to a NIC whose driver is not mlx5",
+    remedy: "name a ConnectX-4 or later in FARPUT_NIC, or set FARPUT_MLX5=off",
+};
+
+/// Queue pairs whose memory others write and poll.
+pub(crate) trait Exposed: Send + Sync {
+    fn queues(&self) -> &[crate::mlx5::Queue];
+
+    /// Takes one path for each PE.
+    fn connect(&self, paths: &[Path]) -> Result<()>;
+
+    /// Moves a queue pair to the state in which every request fails.
+    fn fail(&self, pe: usize) -> Result<()>;
 }
 
 /// Queue pairs that are being set up. Whoever posts to them later needs nothing from here.

@@ -70,59 +70,59 @@ impl QueuePairs {
             Owned::new("ibv_create_qp", pair, ibv_destroy_qp)
         }
     }
+}
 
-    /// Moves a queue pair to `state`, with those of `attributes` that `fields` names.
-    fn modify(
-        &self,
-        what: &'static str,
-        pe: usize,
-        state: ibv_qp_state::Type,
-        attributes: &mut ibv_qp_attr,
-        fields: &[mask],
-    ) -> Result<()> {
-        attributes.qp_state = state;
-        let fields = fields.iter().fold(mask::IBV_QP_STATE, |all, &field| all | field);
-        // SAFETY: the queue pair is live.
-        check(what, unsafe { ibv_modify_qp(self.pairs[pe].get(), attributes, fields.0 as c_int) })
-    }
+/// Moves a queue pair to `state`, with those of `attributes` that `fields` names.
+pub(super) fn modify(
+    what: &'static str,
+    pair: &Owned<ibv_qp>,
+    state: ibv_qp_state::Type,
+    attributes: &mut ibv_qp_attr,
+    fields: &[mask],
+) -> Result<()> {
+    attributes.qp_state = state;
+    let fields = fields.iter().fold(mask::IBV_QP_STATE, |all, &field| all | field);
+    // SAFETY: the queue pair is live.
+    check(what, unsafe { ibv_modify_qp(pair.get(), attributes, fields.0 as c_int) })
+}
 
-    fn bring_up(&self, pe: usize, path: &Path) -> Result<()> {
-        let all = &mut ibv_qp_attr {
-            port_num: self.domain.port,
-            qp_access_flags: self.domain.remote_access(),
-            ah_attr: path.address,
-            path_mtu: (path.mtu / 128).ilog2(),
-            dest_qp_num: path.queue_pair,
-            sq_psn: path.sequence.0,
-            rq_psn: path.sequence.1,
-            max_rd_atomic: path.fetches,
-            max_dest_rd_atomic: path.fetches,
-            timeout: path.timeout,
-            retry_cnt: RETRIES,
-            // SAFETY: a plain structure.
-            ..unsafe { blank() }
-        };
-        let init = [mask::IBV_QP_PKEY_INDEX, mask::IBV_QP_PORT, mask::IBV_QP_ACCESS_FLAGS];
-        self.modify("ibv_modify_qp to INIT", pe, ibv_qp_state::IBV_QPS_INIT, all, &init)?;
-        let receive = [
-            mask::IBV_QP_AV,
-            mask::IBV_QP_PATH_MTU,
-            mask::IBV_QP_DEST_QPN,
-            mask::IBV_QP_RQ_PSN,
-            mask::IBV_QP_MAX_DEST_RD_ATOMIC,
-            mask::IBV_QP_MIN_RNR_TIMER,
-        ];
-        let what = "finding a route to a peer's GID (see FARPUT_NIC and FARPUT_GID_INDEX)";
-        self.modify(what, pe, ibv_qp_state::IBV_QPS_RTR, all, &receive)?;
-        let send = [
-            mask::IBV_QP_TIMEOUT,
-            mask::IBV_QP_RETRY_CNT,
-            mask::IBV_QP_RNR_RETRY,
-            mask::IBV_QP_SQ_PSN,
-            mask::IBV_QP_MAX_QP_RD_ATOMIC,
-        ];
-        self.modify("ibv_modify_qp to RTS", pe, ibv_qp_state::IBV_QPS_RTS, all, &send)
-    }
+/// Connects a new queue pair.
+pub(super) fn bring_up(domain: &Domain, pair: &Owned<ibv_qp>, path: &Path) -> Result<()> {
+    let all = &mut ibv_qp_attr {
+        port_num: domain.port,
+        qp_access_flags: domain.remote_access(),
+        ah_attr: path.address,
+        path_mtu: (path.mtu / 128).ilog2(),
+        dest_qp_num: path.queue_pair,
+        sq_psn: path.sequence.0,
+        rq_psn: path.sequence.1,
+        max_rd_atomic: path.fetches,
+        max_dest_rd_atomic: path.fetches,
+        timeout: path.timeout,
+        retry_cnt: RETRIES,
+        // SAFETY: a plain structure.
+        ..unsafe { blank() }
+    };
+    let init = [mask::IBV_QP_PKEY_INDEX, mask::IBV_QP_PORT, mask::IBV_QP_ACCESS_FLAGS];
+    modify("ibv_modify_qp to INIT", pair, ibv_qp_state::IBV_QPS_INIT, all, &init)?;
+    let receive = [
+        mask::IBV_QP_AV,
+        mask::IBV_QP_PATH_MTU,
+        mask::IBV_QP_DEST_QPN,
+        mask::IBV_QP_RQ_PSN,
+        mask::IBV_QP_MAX_DEST_RD_ATOMIC,
+        mask::IBV_QP_MIN_RNR_TIMER,
+    ];
+    let what = "finding a route to a peer's GID (see FARPUT_NIC and FARPUT_GID_INDEX)";
+    modify(what, pair, ibv_qp_state::IBV_QPS_RTR, all, &receive)?;
+    let send = [
+        mask::IBV_QP_TIMEOUT,
+        mask::IBV_QP_RETRY_CNT,
+        mask::IBV_QP_RNR_RETRY,
+        mask::IBV_QP_SQ_PSN,
+        mask::IBV_QP_MAX_QP_RD_ATOMIC,
+    ];
+    modify("ibv_modify_qp to RTS", pair, ibv_qp_state::IBV_QPS_RTS, all, &send)
 }
 
 impl Unconnected for QueuePairs {
@@ -132,7 +132,10 @@ impl Unconnected for QueuePairs {
     }
 
     fn connect(self: Box<Self>, paths: &[Path]) -> Result<Box<dyn Queues>> {
-        paths.iter().enumerate().try_for_each(|(pe, path)| self.bring_up(pe, path))?;
+        self.pairs
+            .iter()
+            .zip(paths)
+            .try_for_each(|(pair, path)| bring_up(&self.domain, pair, path))?;
         Ok(self)
     }
 }
@@ -159,7 +162,8 @@ impl Queues for QueuePairs {
         // SAFETY: a plain structure.
         let none = &mut unsafe { blank() };
         // Every state may move to this one, so only a NIC that has died refuses.
-        if let Err(error) = self.modify("ibv_modify_qp", pe, ibv_qp_state::IBV_QPS_RESET, none, &[])
+        if let Err(error) =
+            modify("ibv_modify_qp", &self.pairs[pe], ibv_qp_state::IBV_QPS_RESET, none, &[])
         {
             log::warn!("stopping the queue pair to PE {pe}: {error}");
         }

@@ -14,7 +14,9 @@ use rdma_sys::ibv_wr_opcode::*;
 use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_wc};
 
 use crate::lock;
-use crate::nic::{Abilities, DEPTH, Keys, Memory, Nic, Path, Queues, Unconnected, blank};
+use crate::nic::{
+    Abilities, DEPTH, Exposed, Keys, Memory, NOT_MLX5, Nic, Path, Queues, Unconnected, blank,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Registered {
@@ -39,6 +41,9 @@ pub struct Fabric {
     pub refuses_dma_buf: bool,
     pub without_atomics: HashSet<usize>,
     pub max_inline: usize,
+    /// These PEs can expose queue pairs; and the number that each such pair is connected to.
+    pub mlx5: HashSet<usize>,
+    pub partners: HashMap<u32, u32>,
     /// All that was posted.
     pub log: Vec<Posted>,
 }
@@ -155,6 +160,11 @@ impl Nic for FakeNic {
         lock(&self.fabric).queue_sets += 1;
         let pairs = (0..pes).map(|_| Pair::default()).collect();
         Ok(Box::new(FakeQueues { nic: self.clone(), pairs, completions: VecDeque::new() }))
+    }
+
+    fn expose_queues(&self, pes: usize) -> Result<Box<dyn Exposed>> {
+        lock(&self.fabric).mlx5.get(&self.pe).ok_or(NOT_MLX5)?;
+        Ok(Box::new(super::mlx5::FakePairs::new(&self.fabric, self.pe, pes)))
     }
 }
 

@@ -4,6 +4,7 @@ mod choice;
 mod fabric;
 mod failure;
 mod memory;
+mod mlx5;
 mod posting;
 
 use std::ptr::NonNull;

@@ -334,6 +334,9 @@ class Context {
     // acknowledges, for all threads, the failures that a wait or quiet has met so far, and the
     // commands lost with them. Direct stores to a failed PE say nothing, but `quiet(pe)` does.
     FARPUT_DEVICE void acknowledge_failures() const {
+#ifdef FARPUT_MLX5
+        detail::mlx5::acknowledge_losses(handle_);
+#endif
         for (u32 index = 0; !detail::has_other_version(handle_) && index < handle_.rings; ++index) {
             const detail::Monitor monitor = detail::monitor_of(handle_, index);
             detail::raise_device(&monitor.ring->acknowledged_losses,

@@ -33,6 +33,19 @@ impl Cuda {
         })
     }
 
+    /// # Safety
+    ///
+    /// As for [`Platform::register`].
+    unsafe fn register_as(&self, host: NonNull<u8>, len: usize, kind: u32) -> Result<u64> {
+        let (_current, flags) = (self.enter()?, PORTABLE_AND_MAPPED | kind);
+        // SAFETY: the caller keeps the pages mapped.
+        unsafe {
+            let register = || driver!(cuMemHostRegister_v2(host.as_ptr().cast(), len, flags));
+            self.registered.enter(host, register)?;
+            Self::device_address(host)
+        }
+    }
+
     /// Lets this GPU reach the memory of another GPU in this process.
     fn enable_peer(&self, ordinal: usize) -> Result<()> {
         let (peer, _current) = (Cuda::new(ordinal)?, self.enter()?);
@@ -88,14 +101,14 @@ unsafe impl Platform for Cuda {
     }
 
     unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
-        let _current = self.enter()?;
-        // SAFETY: the caller keeps the pages mapped.
-        unsafe {
-            self.registered.enter(host, || {
-                driver!(cuMemHostRegister_v2(host.as_ptr().cast(), len, PORTABLE_AND_MAPPED))
-            })?;
-            Self::device_address(host)
-        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.register_as(host, len, 0) }
+    }
+
+    /// Not run on hardware.
+    unsafe fn register_io(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.register_as(host, len, sys::CU_MEMHOSTREGISTER_IOMEMORY) }
     }
 
     unsafe fn unregister(&self, host: NonNull<u8>) {

@@ -43,6 +43,21 @@ impl Hip {
         })
     }
 
+    /// # Safety
+    ///
+    /// As for [`Platform::register`].
+    unsafe fn register_as(&self, host: NonNull<u8>, len: usize, kind: u32) -> Result<u64> {
+        // Registered memory is fine-grained unless hipExtHostRegisterCoarseGrained is given.
+        let (_current, flags) =
+            (self.enter()?, sys::hipHostRegisterPortable | sys::hipHostRegisterMapped | kind);
+        // SAFETY: the caller keeps the pages mapped.
+        unsafe {
+            let register = || runtime!(hipHostRegister(host.as_ptr().cast(), len, flags));
+            self.registered.enter(host, register)?;
+            self.device_address(host).inspect_err(|_| self.unregister(host))
+        }
+    }
+
     /// Queues `work` on our own stream, and waits for it.
     fn complete(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         // SAFETY: the stream is ours.
@@ -112,15 +127,13 @@ unsafe impl Platform for Hip {
     }
 
     unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
-        // Registered memory is fine-grained unless hipExtHostRegisterCoarseGrained is given.
-        let (_current, flags) =
-            (self.enter()?, sys::hipHostRegisterPortable | sys::hipHostRegisterMapped);
-        // SAFETY: the caller keeps the pages mapped.
-        unsafe {
-            let register = || runtime!(hipHostRegister(host.as_ptr().cast(), len, flags));
-            self.registered.enter(host, register)?;
-            self.device_address(host).inspect_err(|_| self.unregister(host))
-        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.register_as(host, len, 0) }
+    }
+
+    unsafe fn register_io(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.register_as(host, len, sys::hipHostRegisterIoMemory) }
     }
 
     unsafe fn unregister(&self, host: NonNull<u8>) {

@@ -17,7 +17,7 @@ const FILES: [(&str, &str); 3] = [
 ];
 
 pub fn source() -> String {
-    FILES.map(|(_, text)| text).concat()
+    FILES.map(|(_, text)| text).concat() + include_str!("../mlx5.cuh")
 }
 
 /// A kernel's two parameters.

@@ -5,6 +5,7 @@ mod cases;
 mod faults;
 mod form;
 mod mixed;
+mod mlx5;
 mod network;
 mod offload;
 mod streams;
@@ -20,10 +21,13 @@ use farput::{Builder, HeapKind, Job, RingFormat};
 use faults::Obstruction;
 use form::{Bench, Form, source};
 
-const USAGE: &str = "usage: farput-device-tests FORM [reverse-offload] [launched] [WORD...]
+const USAGE: &str =
+    "usage: farput-device-tests FORM [reverse-offload] [mlx5 [rate]] [launched] [WORD...]
   FORM      cpu=LIBRARY, nvrtc or cubin=FILE; or compile, to try NVRTC with no GPU
   reverse-offload
             use that ring format, for which FORM was built with -DFARPUT_REVERSE_OFFLOAD
+  mlx5      post to a model of that NIC, for which FORM was built with -DFARPUT_MLX5
+  rate      measure how fast, and test nothing else
   launched  join the launcher's job, and do not start PEs as threads
   WORD      run only the cases whose names have one of these; direct-only adds the
             case for a FORM that was built with -DFARPUT_DIRECT_ONLY";
@@ -234,9 +238,12 @@ fn run() -> Outcome<bool> {
         Some(_) => (RingFormat::ReverseOffload, &["-DFARPUT_REVERSE_OFFLOAD"]),
         None => (RingFormat::Native, &[]),
     };
+    let posts = arguments.next_if_eq("mlx5").is_some();
+    let options = &[options, if posts { &["-DFARPUT_MLX5"] } else { &[] }].concat();
     if form == "compile" {
-        println!("NVRTC made {} bytes", Cuda::compile_for(90, &source(), options)?.len());
-        if format == RingFormat::Native {
+        let source = if posts { mlx5::FEW_KERNELS.into() } else { source() };
+        println!("NVRTC made {} bytes", Cuda::compile_for(90, &source, options)?.len());
+        if format == RingFormat::Native && !posts {
             println!("and {} for operations on streams", streams::compile()?);
         }
         return Ok(true);
@@ -256,6 +263,8 @@ fn run() -> Outcome<bool> {
         let job = base.start()?;
         suite.run_launched(&job);
         job.finish()?;
+    } else if posts {
+        suite.run_on_mlx5(&base);
     } else {
         suite.run_on_threads(&base);
     }

@@ -1,6 +1,7 @@
 //! Shared memory dressed as a network, so that kernels take the paths that they take on a cluster.
 
 use std::collections::VecDeque;
+use std::ptr::NonNull;
 
 use farput::farput_core::{
     Bootstrap, Capabilities, Completion, Endpoint, Operation, Peers, Result, Segment, Start,
@@ -10,7 +11,14 @@ use farput_backend_ipc::Ipc;
 
 /// Maps nothing and has no fence. It holds up to 16 operations, and does the newest first.
 #[derive(Default)]
-pub struct Reversing(Ipc);
+pub struct Reversing(Ipc, Option<usize>);
+
+impl Reversing {
+    /// The same for `pe`, but PEs 0 and 1 map each other, 2 and 3 each other, and so on.
+    pub fn in_pairs(pe: usize) -> Self {
+        Self(Ipc::default(), Some(pe / 2))
+    }
+}
 
 struct Held<E>(E, VecDeque<Operation>);
 
@@ -33,6 +41,10 @@ unsafe impl Transport for Reversing {
 
     fn detach(&self, segment: &Segment) {
         self.0.detach(segment);
+    }
+
+    fn mapped(&self, segment: &Segment, pe: usize) -> Option<NonNull<u8>> {
+        self.0.mapped(segment, pe).filter(|_| self.1 == Some(pe / 2))
     }
 }
 

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "ring.hpp"
+#ifdef FARPUT_MLX5
+#include "mlx5_path.hpp"
+#endif
 
 namespace farput::detail {
 
@@ -59,6 +62,16 @@ FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
     }
     const Status known = stopped(monitor_of(handle));
     Status outcome = Status::Ok;
+#ifdef FARPUT_MLX5
+    if (handle.mlx5 != 0) {
+        outcome = mlx5::complete(monitor_of(handle), mlx5::queue_to(handle, 0), handle.size);
+        if (outcome != Status::Ok && outcome != Status::PeerFailed) {
+            return outcome;
+        }
+        // Once the rings are known to be complete, quiets and fences leave the proxy alone.
+        shares = true;
+    }
+#endif
     bool heard = false;
     for (u32 index = Ring::first(handle); index < Ring::end(handle); ++index) {
         const Ring ring(handle, index);
@@ -124,6 +137,16 @@ FARPUT_DEVICE Status ask_after(const Ring& ring, u64 pe) { return inquire(ring, 
 
 // Neither another PE's slowness nor its failure shows in it.
 FARPUT_DEVICE Status quiet(const Handle& handle, u64 pe) {
+#ifdef FARPUT_MLX5
+    if (mlx5::Path(handle, pe).is_open()) {
+        release_plain_stores(handle);
+        const Status posted = mlx5::complete(monitor_of(handle), mlx5::queue_to(handle, pe), 1);
+        // Only the proxy knows which PEs have failed, if any has.
+        if (posted != Status::Ok || load_device(&monitor_of(handle).state->failures) == 0) {
+            return posted == Status::Ok ? stopped(monitor_of(handle)) : posted;
+        }
+    }
+#endif
     const Ring own = Ring::of_this_block(handle);
     if (!Wire::QUIETS_ONE_PE || has(handle, FLAG_DEVICE_PEERS)) {
         const Status status = quiet(handle);
@@ -166,6 +189,12 @@ FARPUT_DEVICE Status fence_by(const Handle& handle, u32 pe, bool one) {
 }
 
 FARPUT_DEVICE Status fence(const Handle& handle) {
+#ifdef FARPUT_MLX5
+    if (handle.mlx5 != 0 && mlx5::fence(handle)) {
+        release_plain_stores(handle);
+        return stopped(monitor_of(handle));
+    }
+#endif
     // Markers in several rings would have to wait for each other, and could deadlock.
     const bool several = Ring::end(handle) - Ring::first(handle) > 1;
     if (several && !has(handle, FLAG_DEVICE_PEERS)) {
@@ -179,6 +208,12 @@ FARPUT_DEVICE Status keep_order(const Handle& handle, u64 pe) {
     if (!has(handle, FLAG_ORDERED)) {
         return Status::Ok;
     }
+#ifdef FARPUT_MLX5
+    if (mlx5::Path(handle, pe).is_open()) {
+        release_plain_stores(handle);
+        return Status::Ok;
+    }
+#endif
     if (has(handle, FLAG_EAGER)) {
         // It will go through the channel's ring, which an eager proxy does in order.
         release_plain_stores(handle);

@@ -52,6 +52,11 @@ template <unsigned Bytes> constexpr u64 LOG2 = Bytes == 8 ? 3 : Bytes / 2;
 
 template <unsigned Bytes>
 FARPUT_DEVICE Status store(const Handle& handle, const Target& to, u64 value) {
+#ifdef FARPUT_MLX5
+    if (const mlx5::Path path(handle, to.pe); path.is_open()) {
+        return mlx5::post_store(path.pair(), to.within, value, Bytes);
+    }
+#endif
     // A scalar reaches a host heap sooner through the ring, where its warp's are one burst.
     if (!has(handle, FLAG_HOST_HEAP)) {
         const Status status = refusal(handle);
@@ -78,6 +83,11 @@ FARPUT_DEVICE Result<u64> load_by_proxy(const Handle& handle, const Target& from
 }
 
 template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, const Target& from) {
+#ifdef FARPUT_MLX5
+    if (const mlx5::Path path(handle, from.pe); path.is_open()) {
+        return path.load(from.within, Bytes);
+    }
+#endif
     const char* mapped = has(handle, FLAG_HOST_HEAP) ? nullptr : from.direct(handle);
     return DIRECT_ONLY || mapped != nullptr ? Result<u64>{acquire_host<Bytes>(mapped), Status::Ok}
                                             : load_by_proxy<Bytes>(handle, from);
@@ -99,6 +109,17 @@ FARPUT_DEVICE Word atomic_at(char* address, Word operand, Word comparand) {
 template <u64 Op, bool Fetches, class Word>
 FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word operand,
                                  Word comparand) {
+#ifdef FARPUT_MLX5
+    if (const mlx5::Path path(handle, on.pe); path.is_open()) {
+        if constexpr (mlx5::EXECUTES<Op, Word>) {
+            return path.atomic<Op, Fetches>(on.within, operand, comparand);
+        } else if constexpr (!Fetches) {
+            return {0, mlx5::started(atomic<Op, true>(handle, on, operand, comparand))};
+        } else if (const Status drained = mlx5::drain(path.pair()); drained != Status::Ok) {
+            return {0, drained};
+        }
+    }
+#endif
     if (has(handle, FLAG_DEVICE_PEERS)) {
         const Status status = refusal(handle);
         char* word = on.direct(handle);
@@ -132,6 +153,12 @@ struct Signal {
 // Sends a put or get whose local side the proxy can reach, and waits if it has a claim.
 FARPUT_DEVICE Status send(const Handle& handle, const Ring& ring, const Target& remote, u64 local,
                           u64 bytes, const Signal& signal, Claim claim) {
+#ifdef FARPUT_MLX5
+    if (const mlx5::Path path(handle, remote.pe); path.is_open()) {
+        return path.copy(ring, claim, remote.within, local, bytes,
+                         {signal.opcode, signal.variable.within, signal.value});
+    }
+#endif
     const Cell first{signal.opcode, remote.pe, remote.offset(handle), local};
     const Cell second = more(bytes, claim.token);
     // Orders the group's writes of a source, and its reads of a destination, before the command.
@@ -291,6 +318,21 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* sym
         }
     }
     const u64 address = reinterpret_cast<u64>(local);
+#ifdef FARPUT_MLX5
+    if (const mlx5::Path path(handle, remote.pe); path.is_open()) {
+        const bool puts = signal.opcode != OP_GET;
+        if (bytes <= (puts ? mlx5::MOST_INLINE : 0)) {
+            const mlx5::Sequel sequel{signal.opcode, signal.variable.within, signal.value};
+            return lead(group, [&] {
+                return mlx5::post_inline(path.pair(), remote.within, local, bytes, sequel);
+            });
+        }
+        // The NIC reads a device heap too. What it writes there may show after its completion.
+        if (puts && in_heap(handle, local, bytes)) {
+            return by_proxy<Blocks>(handle, group, remote, address, bytes, signal);
+        }
+    }
+#endif
     if (has(handle, FLAG_HOST_HEAP) && (bytes == 0 || in_heap(handle, local, bytes))) {
         return by_proxy<Blocks>(handle, group, remote, address, bytes, signal);
     }

@@ -1,0 +1,161 @@
+//! The set-up of kernels' queue pairs, as far as it goes without an mlx5 NIC.
+
+use std::io::Write;
+use std::mem::offset_of;
+use std::process::{Command, Stdio};
+use std::ptr::{NonNull, null_mut};
+use std::sync::{Arc, Mutex};
+
+use farput_core::{Error, Region, Result};
+
+use super::fabric::Fabric;
+use super::{Rig, together};
+use crate::lock;
+use crate::mlx5::{Lane, Queue};
+use crate::nic::mlx5::describe;
+use crate::nic::mlx5::library::{self, *};
+use crate::nic::{Exposed, Path, blank};
+
+/// A fake NIC's pairs. Each is numbered 100 times its PE, plus that of its peer.
+pub struct FakePairs(Vec<Queue>, Arc<Mutex<Fabric>>);
+
+impl FakePairs {
+    pub fn new(fabric: &Arc<Mutex<Fabric>>, pe: usize, pes: usize) -> Self {
+        let (pair, completions) = views();
+        let queue = |to: usize| describe((100 * pe + to) as u32, &pair, &completions).unwrap();
+        Self((0..pes).map(queue).collect(), fabric.clone())
+    }
+}
+
+impl Exposed for FakePairs {
+    fn queues(&self) -> &[Queue] {
+        &self.0
+    }
+
+    fn connect(&self, paths: &[Path]) -> Result<()> {
+        let partners = self.0.iter().zip(paths).map(|(own, path)| (own.number, path.queue_pair));
+        lock(&self.1).partners.extend(partners);
+        Ok(())
+    }
+
+    fn fail(&self, pe: usize) -> Result<()> {
+        lock(&self.1).partners.remove(&self.0[pe].number);
+        Ok(())
+    }
+}
+
+fn views() -> (PairView, CompletionsView) {
+    // SAFETY: plain structures.
+    let (mut pair, mut completions): (PairView, CompletionsView) = unsafe { (blank(), blank()) };
+    (pair.dbrec, pair.bf) = (0x1040 as _, Register { reg: 0x2800 as _, size: 256 });
+    pair.sq = WorkQueue { buf: 0x10000 as _, wqe_cnt: 1024, stride: 64 };
+    (completions.buf, completions.dbrec) = (0x20000 as _, 0x1080 as _);
+    (completions.cqe_cnt, completions.cqe_size) = (2048, 64);
+    (pair, completions)
+}
+
+fn connect(rig: &Rig) -> Vec<Result<Lane>> {
+    together(rig.pes.len(), |seat| Lane::connect(&rig.pes[seat.rank], 0, seat))
+}
+
+#[test]
+fn each_pair_meets_its_partner_and_has_the_keys_to_both_heaps() {
+    let rig = Rig::new(3);
+    rig.fabric().mlx5.extend(0..3);
+    let lanes: Vec<Lane> = connect(&rig).into_iter().map(Result::unwrap).collect();
+    let heap = |pe: usize| rig.memory[pe].0.as_ptr() as u64;
+    for (from, to) in (0..9).map(|both| (both / 3, both % 3)) {
+        let fabric = rig.fabric();
+        assert_eq!(fabric.partners[&(100 * from as u32 + to as u32)], (100 * to + from) as u32);
+        for ((address, key), pe) in
+            [(lanes[from].remote_heap(to), to), (lanes[from].local_heap(), from)]
+        {
+            assert_eq!((address, fabric.memory[&key].address), (heap(pe), heap(pe)));
+        }
+    }
+    lanes[1].abandon(2);
+    assert!(!rig.fabric().partners.contains_key(&102) && rig.fabric().partners.len() == 8);
+
+    let mut buffer = [0_u8; 100];
+    let region = Region::on_host(NonNull::from(&mut buffer).cast(), 100);
+    // SAFETY: the buffer outlives its registration.
+    let ((address, key), held) = unsafe { lanes[2].register(&region) }.unwrap();
+    let known = rig.fabric().memory[&key];
+    assert_eq!((known.pe, known.address, known.len, known.remote), (2, address, 100, false));
+    drop(held);
+    assert!(!rig.fabric().memory.contains_key(&key));
+}
+
+#[test]
+fn one_nic_of_another_kind_fails_every_pe() {
+    let rig = Rig::new(3);
+    rig.fabric().mlx5.extend([0, 2]);
+    let errors: Vec<Error> = connect(&rig).into_iter().map(Result::unwrap_err).collect();
+    assert!(errors[1].to_string().contains("driver is not mlx5"), "{}", errors[1]);
+    assert_eq!([errors[0], errors[2]], [Error::FailedElsewhere { pe: 1 }; 2]);
+}
+
+#[test]
+fn queues_of_another_format_are_refused() {
+    let (mut pair, mut completions) = views();
+    let queue = describe(7, &pair, &completions).unwrap();
+    assert_eq!(
+        [queue.send_record, queue.completion_record].map(|r| r.addr().get()),
+        [0x1044, 0x1080]
+    );
+    completions.cqe_size = 128;
+    assert!(describe(7, &pair, &completions).unwrap_err().to_string().contains("MLX5_CQE_SIZE"));
+    pair.bf.reg = null_mut();
+    assert!(describe(7, &pair, &views().1).unwrap_err().to_string().contains("doorbell"));
+}
+
+#[test]
+fn the_library_has_every_call() {
+    Library::get().unwrap();
+}
+
+/// Our structure's offsets, each under the name that `mlx5dv.h` gives the field.
+macro_rules! offsets {
+    ($ours:ty, $theirs:literal: $($($field:ident).+ $(as $name:literal)?),*) => {
+        [$((
+            format!("offsetof(struct {}, {})", $theirs, [$($name,)? stringify!($($field).+)][0]),
+            offset_of!($ours, $($field).+),
+        )),*].to_vec()
+    };
+}
+
+fn agrees_with_header(claims: &[(String, usize)]) -> bool {
+    let cc = Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn();
+    let asserts: String = claims
+        .iter()
+        .map(|(theirs, ours)| format!("_Static_assert(({theirs}) == {ours});\n"))
+        .collect();
+    let mut cc = cc.unwrap();
+    write!(cc.stdin.take().unwrap(), "#include <infiniband/mlx5dv.h>\n{asserts}").unwrap();
+    cc.wait().unwrap().success()
+}
+
+#[test]
+fn layouts_and_flags_are_those_of_mlx5dv_h() {
+    let others = [
+        ("sizeof(struct mlx5dv_qp_init_attr)", size_of::<PairWishes>()),
+        ("sizeof(struct mlx5dv_cq)", size_of::<CompletionsView>()),
+        ("MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS", library::WITH_CREATE_FLAGS as usize),
+        ("MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE", library::NO_SCATTER_TO_COMPLETION as usize),
+        ("MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ", library::PAIR_AND_COMPLETIONS as usize),
+        ("MLX5_SND_DBR", library::SEND_RECORD),
+    ];
+    let claims = [
+        offsets!(PairWishes, "mlx5dv_qp_init_attr": comp_mask, create_flags, send_ops_flags),
+        offsets!(PairView, "mlx5dv_qp": dbrec, sq.buf, sq.wqe_cnt, sq.stride, bf.reg, bf.size, comp_mask),
+        offsets!(CompletionsView, "mlx5dv_cq": buf, dbrec, cqe_cnt, cqe_size, comp_mask),
+        offsets!(Objects, "mlx5dv_obj":
+            qp_in as "qp.in", qp_out as "qp.out", cq_in as "cq.in", cq_out as "cq.out"),
+        others.map(|(theirs, ours)| (theirs.into(), ours)).to_vec(),
+    ];
+    assert!(agrees_with_header(&claims.concat()));
+    assert!(!agrees_with_header(&[(
+        "sizeof(struct mlx5_cqe64) /* this one must fail */".into(),
+        65
+    )]));
+}

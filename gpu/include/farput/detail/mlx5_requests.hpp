@@ -1,0 +1,116 @@
+// Operations on one PE's heap as work requests. Places there are counted from the heap's start.
+#pragma once
+
+#include "mlx5_queue.hpp"
+
+namespace farput::detail::mlx5 {
+
+// What follows a put: `OP_PUT_SIGNAL_SET` or `_ADD` on a word of the heap, or else nothing.
+struct Sequel {
+    u64 opcode;
+    u64 within;
+    u64 value;
+
+    FARPUT_DEVICE bool signals() const { return opcode != OP_PUT && opcode != OP_GET; }
+};
+
+// As on a ring, an operation that does not wait leaves it to a quiet to report a lost peer.
+FARPUT_DEVICE Status started(Result<u64> end) {
+    const bool lost = end.status == Status::PeerFailed || end.status == Status::PeerFinished;
+    return lost ? Status::Ok : end.status;
+}
+
+FARPUT_DEVICE Status finished(const Pair& pair, Result<u64> end) {
+    return end.ok() ? wait_for_entries(pair.monitor, pair.queue, end.value, true) : end.status;
+}
+
+FARPUT_DEVICE Keyed remote(const Pair& pair, u64 within) {
+    return {pair.queue->remote_address + within, pair.queue->remote_key};
+}
+
+// Word 0 takes the results that nobody wants.
+FARPUT_DEVICE Keyed result(const Pair& pair, u64 word) {
+    return {pair.table->results_address + 8 * word, pair.table->results_key};
+}
+
+FARPUT_DEVICE Entry signal_entry(const Pair& pair, const Sequel& sequel) {
+    const Keyed variable = remote(pair, sequel.within);
+    return sequel.opcode == OP_PUT_SIGNAL_ADD
+               ? atomic_entry(MLX5_FETCH_ADD, variable, sequel.value, 0, result(pair, 0))
+               : store_entry(variable, sequel.value, 8);
+}
+
+FARPUT_OUTLINED Status post_store(Pair pair, u64 within, u64 value, u64 bytes) {
+    const Entry entry = store_entry(remote(pair, within), value, bytes);
+    return started(post(pair, 1, &entry));
+}
+
+// A read of `operand` bytes, or an atomic. Unless `word` is 0, it waits for what lands in that
+// word.
+FARPUT_OUTLINED Result<u64> post_fetch(Pair pair, u64 opcode, u64 within, u64 operand,
+                                       u64 comparand, u64 word) {
+    const Keyed from = remote(pair, within);
+    const Entry entry = opcode == MLX5_READ
+                            ? copy_entry(opcode, from, result(pair, word), operand)
+                            : atomic_entry(opcode, from, operand, comparand, result(pair, word));
+    const Result<u64> end = post(pair, 1, &entry);
+    if (word == 0) {
+        return {0, started(end)};
+    }
+    const Status status = finished(pair, end);
+    return {acquire_host<8>(at<u64>(pair.table->results) + word), status};
+}
+
+// A put of up to `MOST_INLINE` bytes from any memory, which may be reused on return.
+FARPUT_OUTLINED Status post_inline(Pair pair, u64 within, const void* source, u64 bytes,
+                                   Sequel sequel) {
+    const Entry entries[2] = {inline_entry(remote(pair, within), source, bytes),
+                              signal_entry(pair, sequel)};
+    const u32 first = bytes == 0 ? 1 : 0;
+    const u32 end = sequel.signals() ? 2 : 1;
+    return first == end ? stopped(pair.monitor) : started(post(pair, end - first, entries + first));
+}
+
+// A put or get of at least one byte. If it `waits`, its local side is free on return.
+FARPUT_OUTLINED Status post_copy(Pair pair, u64 within, Keyed local, u64 bytes, Sequel sequel,
+                                 bool waits) {
+    const u64 opcode = sequel.opcode == OP_GET ? MLX5_READ : MLX5_WRITE;
+    Result<u64> end{0, Status::Ok};
+    for (u64 sent = 0; sent < bytes && started(end) == Status::Ok;) {
+        const u64 piece = bytes - sent < pair.table->largest ? bytes - sent : pair.table->largest;
+        const Entry entries[2] = {
+            copy_entry(opcode, remote(pair, within + sent), local + sent, piece),
+            signal_entry(pair, sequel)};
+        sent += piece;
+        end = post(pair, sent == bytes && sequel.signals() ? 2 : 1, entries);
+    }
+    return waits ? finished(pair, end) : started(end);
+}
+
+// Completes all that was posted, before an operation goes to the same PE by proxy.
+FARPUT_OUTLINED Status drain(Pair pair) {
+    const Status status = finished(pair, {load_device(&pair.queue->reserved), Status::Ok});
+    if (status != Status::Ok) {
+        // That operation is lost too, which the next quiet must report.
+        add_device(&pair.queue->reserved, 1);
+    }
+    return status;
+}
+
+// Completes every entry that any thread has reserved so far in `count` queues.
+FARPUT_OUTLINED Status complete(Monitor monitor, Mlx5Queue* queues, u64 count) {
+    Status outcome = Status::Ok;
+    for (Mlx5Queue* queue = queues; queue < queues + count; ++queue) {
+        const u64 end = load_device(&queue->reserved);
+        if (end > load_device(&queue->forgiven)) {
+            const Status status = wait_for_entries(monitor, queue, end, false);
+            if (started({end, status}) != Status::Ok) {
+                return status;
+            }
+            outcome = status == Status::Ok ? outcome : Status::PeerFailed;
+        }
+    }
+    return outcome;
+}
+
+} // namespace farput::detail::mlx5

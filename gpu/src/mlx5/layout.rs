@@ -1,0 +1,85 @@
+//! What kernels that post to a NIC share with the host. It is part of `farput/detail/layout.hpp`.
+
+use farput_core::{shared_constants, shared_struct};
+
+shared_constants! { MLX5_CODES:
+    /// The opcodes of work requests.
+    MLX5_WRITE = 0x08;
+    MLX5_READ = 0x10;
+    MLX5_COMPARE_SWAP = 0x11;
+    MLX5_FETCH_ADD = 0x12;
+    /// Their flags, and the bit of a length that says that the data follows.
+    MLX5_SIGNALLED = 0x08;
+    MLX5_FENCED = 0x80;
+    MLX5_INLINE = 1 << 31;
+    /// The opcodes of a success, and of a slot that no completion has been in.
+    MLX5_COMPLETED = 0;
+    MLX5_NO_COMPLETION = 15;
+    /// Kernels need room for this many entries in flight.
+    MLX5_SMALLEST_WINDOW = 128;
+}
+
+shared_struct! {
+    /// What a handle points to, in device memory. An `Mlx5Queue` for each PE follows it.
+    #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+    pub(crate) struct Mlx5Table {
+        /// The most bytes of one write or read.
+        pub largest: u64,
+        /// The NIC's names for this PE's heap and for the channel's staging buffers.
+        pub heap_address: u64,
+        pub heap_key: u64,
+        pub staging_address: u64,
+        pub staging_key: u64,
+        /// Pinned words for what is fetched: one that nobody reads, then one for each reply slot.
+        pub results: u64,
+        pub results_address: u64,
+        pub results_key: u64,
+        constant_padding: [u64; 8],
+        /// How many fences there have been.
+        fences: u64,
+        fence_padding: [u64; 15],
+    }
+}
+
+shared_struct! {
+    /// One queue pair. Counts are of entries, and never wrap.
+    #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+    pub(crate) struct Mlx5Queue {
+        /// The send queue, or 0 for a PE that is reached another way.
+        pub entries: u64,
+        pub slots: u64,
+        pub completions: u64,
+        pub completion_slots: u64,
+        /// How many entries may be in flight.
+        pub window: u64,
+        pub send_record: u64,
+        pub completion_record: u64,
+        /// The register, and how far off the one is with which it alternates.
+        pub doorbell: u64,
+        pub doorbell_step: u64,
+        pub number: u64,
+        /// The peer's heap.
+        pub remote_address: u64,
+        pub remote_key: u64,
+        /// A pinned word, in which the host puts the status for a failed entry.
+        pub verdict: u64,
+        /// For each slot, its first word once all of it is written. They are in device memory.
+        pub marks: u64,
+        constant_padding: [u64; 2],
+        pub reserved: u64,
+        reserved_padding: [u64; 15],
+        /// The NIC has been told of the entries below this.
+        pub published: u64,
+        pub doorbells: u64,
+        /// The table's `fences`, as it was before the last fenced entry was reserved.
+        obeyed: u64,
+        published_padding: [u64; 13],
+        /// Twice the entries known to be complete, plus 1 while a thread polls for all.
+        pub completed: u64,
+        /// The verdict, once a kernel has met the failed entry.
+        broken: u64,
+        /// Entries below this are lost, and a kernel has acknowledged that.
+        pub forgiven: u64,
+        completed_padding: [u64; 13],
+    }
+}

@@ -1,0 +1,70 @@
+//! Letting the GPU reach a NIC's queues and registers.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use farput_core::{Error, Result};
+
+use crate::Platform;
+
+/// The NIC's page. Records of several pairs share one, and so do registers.
+const PAGE: usize = 4096;
+
+/// Pages that the GPU can reach until this is dropped.
+#[derive(Debug)]
+pub(super) struct Pages {
+    platform: Arc<dyn Platform>,
+    firsts: Vec<NonNull<u8>>,
+}
+
+// SAFETY: the addresses are only handed back to the platform.
+unsafe impl Send for Pages {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    pub(super) fn new(platform: &Arc<dyn Platform>) -> Self {
+        Self { platform: platform.clone(), firsts: Vec::new() }
+    }
+
+    /// Returns the GPU's address for `len` bytes of memory, or of a device's `registers`.
+    ///
+    /// # Safety
+    ///
+    /// Their pages stay mapped until `self` is dropped.
+    pub(super) unsafe fn map<T>(
+        &mut self,
+        start: NonNull<T>,
+        len: usize,
+        registers: bool,
+    ) -> Result<u64> {
+        let within = start.addr().get() % PAGE;
+        let len = (within + len).next_multiple_of(PAGE);
+        // SAFETY: the caller vouches for the whole pages.
+        let address = unsafe {
+            let first = start.cast::<u8>().sub(within);
+            let address = if registers {
+                self.platform.register_io(first, len).map_err(explain)?
+            } else {
+                self.platform.register(first, len)?
+            };
+            self.firsts.push(first);
+            address
+        };
+        Ok(address + within as u64)
+    }
+}
+
+fn explain(error: Error) -> Error {
+    let Error::System { source_name, code, .. } = error else { return error };
+    let what = "mapping the NIC's doorbell into the GPU (NVIDIA's driver needs \
+                NVreg_RegistryDwords=\"PeerMappingOverride=1;\"; or set FARPUT_MLX5=off)";
+    Error::System { what, source_name, code }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: whoever launched a kernel on the pages has promised that it has ended.
+        self.firsts.iter().for_each(|&first| unsafe { self.platform.unregister(first) });
+    }
+}

@@ -1,0 +1,217 @@
+//! The tables through which one device context's kernels post to a lane.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use bytemuck::Zeroable;
+use farput_core::queue::{Format, status};
+use farput_core::{Error, PeerState, Result, World};
+
+use super::layout::{Mlx5Queue, Mlx5Table};
+use super::pages::Pages;
+use super::pair::Progress;
+use super::{Lane, Pair, Registration};
+use crate::allocators::Owned;
+use crate::{Buffer, Channel, Pinned, Platform};
+
+/// The syndromes that are this PE's own fault: of length, operation, protection, binding and access.
+/// The rest are the peer's or the network's.
+const LOCAL_SYNDROMES: [u8; 5] = [0x01, 0x02, 0x04, 0x06, 0x11];
+
+/// What kernels have done on one queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Entries reserved. A context starts where the last one on its lane left off.
+    pub entries: u64,
+    /// Doorbells rung by this context.
+    pub doorbells: u64,
+}
+
+/// A lane, as one device context's kernels see it. They must end before it is dropped.
+pub struct Posting {
+    _registrations: [Registration; 2],
+    _results: Owned<Pinned>,
+    /// For each PE, the status that a failed entry gives.
+    verdicts: Owned<Pinned>,
+    table: Buffer<u64>,
+    _marks: Buffer<u64>,
+    /// The PEs that kernels post to, each with how many entries there were at its last loss.
+    peers: Vec<(usize, AtomicU64)>,
+    _pages: Pages,
+    lane: Arc<dyn Lane>,
+}
+
+impl fmt::Debug for Posting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Posting").field("peers", &self.peers.len()).finish_non_exhaustive()
+    }
+}
+
+impl Posting {
+    /// Builds the tables for a channel's kernels, which post only to the PEs that are not mapped.
+    ///
+    /// # Safety
+    ///
+    /// The lane is idle, and no other `Posting` has it. The lane and the channel are the world's,
+    /// and the channel outlives this and has no kernel afterwards.
+    pub unsafe fn new<F: Format>(
+        world: &World<'_>,
+        platform: &Arc<dyn Platform>,
+        lane: Arc<dyn Lane>,
+        channel: &mut Channel<'_, F>,
+    ) -> Result<Self> {
+        let (staging, shape) = (&channel.buffers()[0], channel.rings().shape());
+        let slots = shape.rings * shape.replies;
+        let results = Owned::array::<u64>(Pinned(platform.clone()), 1 + slots)?;
+        let verdicts = Owned::array::<u64>(Pinned(platform.clone()), world.size())?;
+        // SAFETY: locals and fields both drop the registrations before the results.
+        let ((staging, first), (fetched, second)) =
+            unsafe { (lane.register(staging)?, lane.register(&results.region)?) };
+        let mut table = Mlx5Table::zeroed();
+        table.largest = lane.largest_transfer().into();
+        (table.heap_address, table.heap_key) = (lane.heap().address, lane.heap().key.into());
+        (table.staging_address, table.staging_key) = (staging.address, staging.key.into());
+        (table.results_address, table.results_key) = (fetched.address, fetched.key.into());
+        table.results = results.address();
+
+        let (mut pages, mut peers) = (Pages::new(platform), Vec::new());
+        let mut queues = vec![Mlx5Queue::zeroed(); world.size()];
+        let most_slots = lane.pairs().iter().map(|pair| pair.slots as usize).max().unwrap_or(0);
+        let marks = Buffer::zeroed(platform, world.size() * most_slots)?;
+        for pe in (0..world.size()).filter(|&pe| channel.is_far(pe)) {
+            // SAFETY: the lane vouches for its pairs, and the fields drop the pages before it.
+            queues[pe] = unsafe { describe(&lane.pairs()[pe], lane.has_registers(), &mut pages) }?;
+            queues[pe].verdict = verdicts.address() + 8 * pe as u64;
+            queues[pe].marks = marks.address() + (8 * pe * most_slots) as u64;
+            peers.push((pe, AtomicU64::new(queues[pe].reserved)));
+        }
+        let words: [&[u64]; 2] = [
+            bytemuck::must_cast_slice(std::slice::from_ref(&table)),
+            bytemuck::must_cast_slice(&queues),
+        ];
+        let table = Buffer::from_slice(platform, &words.concat())?;
+        channel.set_mlx5(platform, table.address())?;
+        let _registrations = [first, second];
+        Ok(Self {
+            _registrations,
+            _results: results,
+            verdicts,
+            table,
+            _marks: marks,
+            peers,
+            _pages: pages,
+            lane,
+        })
+    }
+
+    fn verdict(&self, pe: usize) -> &AtomicU64 {
+        let verdicts = self.verdicts.region.host.expect("it is pinned").cast::<AtomicU64>();
+        // SAFETY: there is one for each PE, and kernels only load them.
+        unsafe { verdicts.add(pe).as_ref() }
+    }
+
+    fn progress(&self, pe: usize) -> Progress {
+        // SAFETY: the lane vouches for its pairs.
+        unsafe { self.lane.pairs()[pe].progress() }
+    }
+
+    fn pes(&self) -> impl Iterator<Item = usize> {
+        self.peers.iter().map(|(pe, _)| *pe)
+    }
+
+    /// Ends the entries to each peer that has gone, and tells kernels why theirs have failed. Call
+    /// it every few milliseconds: their waits on a failed entry end only then. `state` is told
+    /// whether the NIC has lost that PE, and answers with what is known of it afterwards.
+    pub fn watch(&self, state: impl Fn(usize, bool) -> PeerState) {
+        for pe in self.pes().filter(|&pe| self.verdict(pe).load(Acquire) == status::OK) {
+            let verdict = match self.progress(pe) {
+                Progress::Failed { syndrome } if LOCAL_SYNDROMES.contains(&syndrome) => {
+                    status::STOPPED
+                }
+                progress => match state(pe, matches!(progress, Progress::Failed { .. })) {
+                    PeerState::Running => continue,
+                    PeerState::Finished => status::PEER_FINISHED,
+                    _ => status::PEER_FAILED,
+                },
+            };
+            self.verdict(pe).store(verdict, Release);
+            self.lane.abandon(pe);
+        }
+    }
+
+    /// The error of an entry that failed through this PE's own fault, if [`watch`](Self::watch) has
+    /// found one. The context must then stop.
+    pub fn check(&self) -> Result<()> {
+        let stopped = self.pes().filter(|&pe| self.verdict(pe).load(Acquire) == status::STOPPED);
+        stopped.map(|pe| self.progress(pe)).try_for_each(|progress| match progress {
+            Progress::Failed { syndrome } => Err(Error::System {
+                what: "a kernel's work request",
+                source_name: "mlx5",
+                code: syndrome.into(),
+            }),
+            _ => Ok(()),
+        })
+    }
+
+    /// A PE to which an entry is in flight, or has failed with no verdict yet.
+    pub fn pending(&self) -> Option<usize> {
+        self.pes().find(|&pe| match self.progress(pe) {
+            Progress::Done => false,
+            Progress::Pending => true,
+            Progress::Failed { .. } => self.verdict(pe).load(Acquire) == status::OK,
+        })
+    }
+
+    /// An error naming a peer with whom entries were lost since this was last called.
+    pub fn check_losses(&self) -> Result<()> {
+        let mut outcome = Ok(());
+        for (pe, reported) in &self.peers {
+            let verdict = self.verdict(*pe).load(Acquire);
+            if verdict != status::OK && self.progress(*pe) != Progress::Done {
+                let entries = self.counters(*pe)?.entries;
+                if reported.swap(entries, Relaxed) != entries {
+                    outcome = Err(status::decode(verdict, [*pe as u64, 0, 0]));
+                }
+            }
+        }
+        outcome
+    }
+
+    /// What kernels have done on the pair to `pe`.
+    pub fn counters(&self, pe: usize) -> Result<Counters> {
+        let words = self.table.to_vec()?;
+        let queues: &[Mlx5Queue] = bytemuck::cast_slice(&words[size_of::<Mlx5Table>() / 8..]);
+        let queue = queues.get(pe).ok_or(Error::BadPe { pe, size: queues.len() })?;
+        Ok(Counters { entries: queue.reserved, doorbells: queue.doorbells })
+    }
+}
+
+/// A pair as kernels see it, with its counts where the lane's last context left them.
+///
+/// # Safety
+///
+/// The pair's memory is valid, and outlives `pages`.
+unsafe fn describe(pair: &Pair, has_registers: bool, pages: &mut Pages) -> Result<Mlx5Queue> {
+    let mut queue = Mlx5Queue::zeroed();
+    // SAFETY: the caller's promise is passed on.
+    let (taken, posted) = unsafe {
+        queue.entries = pages.map(pair.entries, 64 * pair.slots as usize, false)?;
+        queue.completions =
+            pages.map(pair.completions, 64 * pair.completion_slots as usize, false)?;
+        queue.send_record = pages.map(pair.send_record, 4, false)?;
+        queue.completion_record = pages.map(pair.completion_record, 4, false)?;
+        queue.doorbell =
+            pages.map(pair.doorbell, pair.doorbell_step as usize + 8, has_registers)?;
+        pair.counts()
+    };
+    (queue.slots, queue.completion_slots) = (pair.slots.into(), pair.completion_slots.into());
+    (queue.window, queue.number) = (pair.window().into(), pair.number.into());
+    (queue.remote_address, queue.remote_key) = (pair.heap.address, pair.heap.key.into());
+    queue.doorbell_step = pair.doorbell_step.into();
+    (queue.reserved, queue.published, queue.forgiven) = (posted, posted, posted);
+    queue.completed = taken << 1;
+    Ok(queue)
+}

@@ -1,0 +1,67 @@
+//! The verbs backend's queue pairs, as kernels' lanes. Not run on a NIC.
+
+use std::sync::Arc;
+
+use farput_backend_ibverbs::{Verbs, mlx5};
+use farput_core::{Bootstrap, Region, Result, World};
+use farput_gpu::mlx5::{Keyed, Lane, Pair, Registration};
+
+struct NicLane {
+    lane: mlx5::Lane,
+    pairs: Vec<Pair>,
+}
+
+fn keyed((address, key): (u64, u32)) -> Keyed {
+    Keyed { address, key }
+}
+
+/// All PEs call it together.
+pub(crate) fn connect(
+    verbs: &Verbs,
+    world: &World<'_>,
+    pes: &mut dyn Bootstrap,
+) -> Result<Arc<dyn Lane>> {
+    let lane = mlx5::Lane::connect(verbs, world.heap().start, pes)?;
+    let pair = |(pe, queue): (usize, &mlx5::Queue)| Pair {
+        number: queue.number,
+        entries: queue.entries.0,
+        slots: queue.entries.1,
+        completions: queue.completions.0,
+        completion_slots: queue.completions.1,
+        send_record: queue.send_record,
+        completion_record: queue.completion_record,
+        doorbell: queue.doorbell.0,
+        doorbell_step: queue.doorbell.1,
+        heap: keyed(lane.remote_heap(pe)),
+    };
+    Ok(Arc::new(NicLane { pairs: lane.queues().iter().enumerate().map(pair).collect(), lane }))
+}
+
+// SAFETY: the driver keeps the queues mapped while `lane` lives, and never posts to or polls them.
+unsafe impl Lane for NicLane {
+    fn pairs(&self) -> &[Pair] {
+        &self.pairs
+    }
+
+    fn heap(&self) -> Keyed {
+        keyed(self.lane.local_heap())
+    }
+
+    /// The longest message of every mlx5 NIC.
+    fn largest_transfer(&self) -> u32 {
+        1 << 30
+    }
+
+    fn has_registers(&self) -> bool {
+        true
+    }
+
+    unsafe fn register(&self, region: &Region) -> Result<(Keyed, Registration)> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.lane.register(region) }.map(|(memory, held)| (keyed(memory), held))
+    }
+
+    fn abandon(&self, pe: usize) {
+        self.lane.abandon(pe);
+    }
+}
