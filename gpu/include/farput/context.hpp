@@ -315,10 +315,17 @@ class Context {
         if (detail::has_other_version(handle_)) {
             return -1;
         }
-        const detail::RingStatus* proxy = detail::monitor_of(handle_).proxy();
-        return detail::acquire_host<8>(&proxy->failures) == 0
-                   ? -1
-                   : static_cast<int>(detail::acquire_host<8>(&proxy->failed_pe));
+        // A wait may have heard from one proxy what the others have yet to tell.
+        u64 most = 0;
+        int newest = -1;
+        for (u32 index = 0; index < handle_.rings; ++index) {
+            const detail::RingStatus* proxy = detail::monitor_of(handle_, index).proxy();
+            if (const u64 failures = detail::acquire_host<8>(&proxy->failures); failures > most) {
+                most = failures;
+                newest = static_cast<int>(detail::acquire_host<8>(&proxy->failed_pe));
+            }
+        }
+        return newest;
     }
 
     // `Ok` if `pe` can be reached, and otherwise `PeerFailed` or `PeerFinished`.
