@@ -128,9 +128,14 @@ FARPUT_DEVICE Status quiet(const Handle& handle) {
 // Sends a quiet for one PE through one ring. Its status says whether that PE can be reached, and in
 // the native format its value whether it has finished.
 FARPUT_DEVICE Result<u64> inquire(const Ring& ring, u64 pe) {
-    return ring.request([&](Claim claim) {
+    const Result<u64> reply = ring.request([&](Claim claim) {
         return ring.ask(claim, {{OP_QUIET, pe, claim.token, 1}});
     });
+    if (reply.status == Status::PeerFailed) {
+        // The caller may acknowledge the failure next, which takes the proxy's count of them.
+        fetch_news(ring.monitor());
+    }
+    return reply;
 }
 
 FARPUT_DEVICE Status ask_after(const Ring& ring, u64 pe) { return inquire(ring, pe).status; }
