@@ -16,6 +16,10 @@ struct Failure;
 #[doc = include_str!("../docs/host-api.md")]
 struct HostApi;
 
+#[cfg(feature = "ro-mpi")]
+#[doc = include_str!("../docs/mpi.md")]
+struct Mpi;
+
 #[doc = include_str!("../docs/starting.md")]
 struct Starting;
 
