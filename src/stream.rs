@@ -37,9 +37,10 @@ impl Device<'_> {
     ///
     /// # Safety
     ///
-    /// The stream and `kernels` are on this device's GPU, and the stream outlives the result. The
-    /// device, the kernels, and each array and team that an operation names stay alive until that
-    /// operation has run for the last time, in a graph too.
+    /// The stream, `kernels` and each [`Buffer`](farput_gpu::Buffer) that an operation names are on
+    /// this device's GPU, and the stream outlives the result. The device, the kernels, and each
+    /// array and team that an operation names stay alive until that operation has run for the last
+    /// time, in a graph too.
     pub unsafe fn on_stream<'a>(
         &'a self,
         kernels: &'a StreamKernels,

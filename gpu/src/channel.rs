@@ -287,7 +287,14 @@ impl<'w, F: Format> Channel<'w, F> {
         for ring in 0..self.rings.shape().rings {
             self.rings.fault(ring)?.map_or(Ok(()), |fault| Err(fault.error))?;
         }
-        self.reports.take_timeout(self.handle.heap_offset)
+        self.reports.take_setback(self.handle.heap_offset, || self.failed_pe())
+    }
+
+    /// The PE that failed last, as far as any proxy has told kernels.
+    fn failed_pe(&self) -> Option<u64> {
+        let rings = (0..self.rings.shape().rings).filter_map(|ring| self.rings.ring(ring).ok());
+        let told = rings.map(|ring| ring.status).find(|status| status.failures.load(Acquire) != 0);
+        told.map(|status| status.failed_pe.load(Relaxed))
     }
 }
 

@@ -29,6 +29,9 @@ shared_constants! { HANDLE_CODES:
     /// Larger values are a variable's offset.
     AWAITED_PROXY = 1;
     AWAITED_MEMBER = 2;
+    /// Also there: an operation on a stream met a PE that is gone. Its status is in the bits from 32
+    /// on, and the PE below them, or all ones if the operation had no one peer.
+    AWAITED_GONE = 1 << 63;
     /// How many blocks have a `WaitRecord` of their own.
     WAIT_RECORDS = 256;
     /// In `WaitRecord::compare`, where other values are 1 more than a `Compare`.

@@ -121,11 +121,19 @@ impl Reports {
         }
     }
 
-    /// Fails, once, after a timeout that stopped nothing.
-    pub fn take_timeout(&self, heap_offset: u64) -> Result<()> {
+    /// Fails, once, after a timeout that stopped nothing, or after an operation on a stream met a PE
+    /// that is gone. `gone` names that PE if the kernel could not.
+    pub fn take_setback(&self, heap_offset: u64, gone: impl FnOnce() -> Option<u64>) -> Result<()> {
         let report = &self.board().report;
         match report.awaited.swap(0, Acquire) {
             0 => Ok(()),
+            code if code & layout::AWAITED_GONE != 0 => {
+                let named = Some(code as u32).filter(|&pe| pe != u32::MAX).map(u64::from);
+                Err(match named.or_else(gone) {
+                    Some(pe) => status::decode((code - layout::AWAITED_GONE) >> 32, [pe, 0, 0]),
+                    None => Error::Invalid { rule: rule(layout::RULE_MEMBER_GAVE_UP) },
+                })
+            }
             code => Err(timeout(awaited(code, heap_offset), report.timeout_ns.load(Relaxed))),
         }
     }

@@ -28,6 +28,7 @@ constexpr u64 FLAG_ORDERED = 16U;
 constexpr u64 STAGING_BYTES = 32768U;
 constexpr u64 AWAITED_PROXY = 1U;
 constexpr u64 AWAITED_MEMBER = 2U;
+constexpr u64 AWAITED_GONE = 9223372036854775808U;
 constexpr u64 WAIT_RECORDS = 256U;
 constexpr u64 NO_COMPARE = 0U;
 constexpr u64 TEAMS = 64U;

@@ -36,11 +36,23 @@ FARPUT_DEVICE bool is_symmetric(const Context& pe, u64 address, u64 bytes, u64 p
     return status == Status::Ok;
 }
 
+// No caller sees the status of an operation on a stream. The host hears of misuse and timeouts
+// anyway, but of a PE that is gone only while it has not acknowledged that, or if a put was lost.
+FARPUT_DEVICE void report_gone(const Context& pe, Status status, u64 peer = ~0ULL) {
+    if ((status == Status::PeerFailed || status == Status::PeerFinished) && Block{}.rank() == 0) {
+        store_host<8>(&at<Report>(pe.detail_handle().report)->awaited,
+                      AWAITED_GONE | static_cast<u64>(status) << 32 | static_cast<u32>(peer));
+    }
+}
+
 // Completes what this block has sent to `peer`, unless sending it failed.
 FARPUT_OUTLINED void complete(const Context& pe, Status sent, u64 peer) {
     if (sent == Status::Ok) {
-        lead(Block{}, [&] { return pe.quiet(narrow(peer)); });
+        const Status done = lead(Block{}, [&] { return pe.quiet(narrow(peer)); });
+        // The peer may well finish as soon as it has the data.
+        sent = done == Status::PeerFinished ? Status::Ok : done;
     }
+    report_gone(pe, sent, peer);
 }
 
 // A put or a get of bytes.
@@ -54,7 +66,8 @@ template <bool Gets> struct CopyCall {
         char* target = at<char>(to + place.first(bytes));
         const char* source = at<char>(from + place.first(bytes));
         if constexpr (Gets) {
-            pe.get(target, source, place.share(bytes), narrow(peer), Block{});
+            report_gone(pe, pe.get(target, source, place.share(bytes), narrow(peer), Block{}),
+                        peer);
         } else {
             complete(pe, pe.put_nbi(target, source, place.share(bytes), narrow(peer), Block{}),
                      peer);
@@ -76,7 +89,9 @@ template <bool Gets> struct StridedCall {
         const T* source = at<T>(from + skipped * from_stride);
         const u64 own = place.share(count);
         if constexpr (Gets) {
-            pe.iget(target, source, to_stride, from_stride, own, narrow(peer), Block{});
+            report_gone(pe,
+                        pe.iget(target, source, to_stride, from_stride, own, narrow(peer), Block{}),
+                        peer);
         } else {
             complete(pe,
                      pe.iput(target, source, to_stride, from_stride, own, narrow(peer), Block{}),
@@ -118,6 +133,7 @@ struct AtomicCall {
         }
         // Fetching is also what completes it.
         const Result<u64> result = fetch(pe.detail_handle(), word);
+        report_gone(pe, result.status, peer);
         if (result.ok() && old != 0) {
             bytes == 8 ? store_host<8>(at<char>(old), result.value)
                        : store_host<4>(at<char>(old), result.value);
@@ -140,8 +156,8 @@ struct WaitCall {
     u64 variables, count, compare, value;
 
     template <class T> FARPUT_DEVICE void run(const Context& pe, Place /*place*/) const {
-        pe.wait_until_all(at<T>(variables), count, static_cast<Compare>(compare),
-                          from_bits<T>(value));
+        report_gone(pe, pe.wait_until_all(at<T>(variables), count, static_cast<Compare>(compare),
+                                          from_bits<T>(value)));
     }
 };
 
@@ -164,15 +180,17 @@ struct TeamCall {
     u64 kind, to, from, bytes, root;
 
     template <class> FARPUT_DEVICE void run(const Context& pe, Place /*place*/) const {
-        const Team team = team_of(pe, id);
+        report_gone(pe, call(team_of(pe, id)));
+    }
+
+    FARPUT_DEVICE Status call(const Team& team) const {
         switch (kind) {
-        case SYNC: team.sync(Block{}); break;
-        case BARRIER: team.barrier(Block{}); break;
+        case SYNC: return team.sync(Block{});
+        case BARRIER: return team.barrier(Block{});
         case BROADCAST:
-            team.broadcast(at<char>(to), at<char>(from), bytes, narrow(root), Block{});
-            break;
-        case FCOLLECT: team.fcollect(at<char>(to), at<char>(from), bytes, Block{}); break;
-        default: team.alltoall(at<char>(to), at<char>(from), bytes, Block{});
+            return team.broadcast(at<char>(to), at<char>(from), bytes, narrow(root), Block{});
+        case FCOLLECT: return team.fcollect(at<char>(to), at<char>(from), bytes, Block{});
+        default: return team.alltoall(at<char>(to), at<char>(from), bytes, Block{});
         }
     }
 };
@@ -184,11 +202,9 @@ struct ReduceCall {
     template <class T> FARPUT_DEVICE void run(const Context& pe, Place /*place*/) const {
         const Team team = team_of(pe, id);
         const auto how = static_cast<Reduction>(reduction);
-        if (scatters != 0) {
-            team.reduce_scatter(at<T>(to), at<T>(from), count, how, Block{});
-        } else {
-            team.reduce(at<T>(to), at<T>(from), count, how, Block{});
-        }
+        report_gone(pe, scatters != 0
+                            ? team.reduce_scatter(at<T>(to), at<T>(from), count, how, Block{})
+                            : team.reduce(at<T>(to), at<T>(from), count, how, Block{}));
     }
 };
 

@@ -1,6 +1,7 @@
 //! Operations on streams and in graphs, launches, and a device heap in other libraries' hands.
 
 mod cases;
+mod failure;
 mod gpu;
 mod queue;
 mod user;
@@ -55,6 +56,7 @@ pub fn run(suite: &mut Suite, configurations: &[(&str, Builder, usize)]) {
             });
         }
         if ["default", "device heap"].contains(configuration) {
+            suite.case(&name("stream dead peer"), false, |form| failure::dead_peer(builder, form));
             let hasty = builder.clone().timeout(Duration::from_millis(100));
             suite.on_threads(&name("stream timeout"), false, &hasty, 1, cases::timeout);
             // More than the most blocks take at 64 KiB each.
