@@ -30,8 +30,9 @@ class Stream {
     Stream(const Context& pe, RuntimeStream stream, const TeamId& team)
         : pe_(pe), stream_(stream), team_(team) {}
 
-    // Loads, on the current GPU, the kernel of every call that the program makes. A first launch
-    // may otherwise wait for running kernels, so call it before any kernel that waits is launched.
+    // Loads, on the current GPU, the kernel of every call that the program makes, and makes room
+    // for their stacks. A first launch may otherwise wait for running kernels, so call it before
+    // any kernel that waits is launched.
     static RuntimeError prepare() { return detail::load_stream_kernels(); }
 
     RuntimeError put(void* to, const void* from, u64 bytes, int pe) const {

@@ -5,6 +5,7 @@
 
 #if defined(__CUDACC__) || defined(__HIP__)
 
+#include <mutex>
 #include <vector>
 
 #include "../launch.hpp"
@@ -24,10 +25,26 @@ inline std::vector<Loader>& stream_loaders() {
     return loaders;
 }
 
+// Loads a kernel's code. Some of these need more stack than CUDA's threads have at first, and a
+// launch that must make room for that waits for running kernels, so it is made here.
+inline RuntimeError load_kernel(const void* kernel) {
+    FARPUT_RUNTIME(FuncAttributes) needs{};
+    RuntimeError error = FARPUT_RUNTIME(FuncGetAttributes)(&needs, kernel);
+#if !defined(__HIP__)
+    // Keeps one thread from lowering the limit that another has just raised.
+    static std::mutex raising;
+    const std::lock_guard<std::mutex> alone(raising);
+    size_t room = 0;
+    error = error == cudaSuccess ? cudaDeviceGetLimit(&room, cudaLimitStackSize) : error;
+    if (error == cudaSuccess && needs.localSizeBytes > room) {
+        error = cudaDeviceSetLimit(cudaLimitStackSize, needs.localSizeBytes);
+    }
+#endif
+    return error;
+}
+
 template <class Call, class T> RuntimeError load_stream_kernel() {
-    FARPUT_RUNTIME(FuncAttributes) unused{};
-    return FARPUT_RUNTIME(FuncGetAttributes)(&unused,
-                                             reinterpret_cast<const void*>(stream_kernel<Call, T>));
+    return load_kernel(reinterpret_cast<const void*>(stream_kernel<Call, T>));
 }
 
 template <class Call, class T> struct Listed { static const bool DONE; };
