@@ -85,6 +85,9 @@ KERNEL sequences(Context pe, Arguments arguments) {
         pe.fence();
         pe.p(word, 5, to);
         note(arguments, 2, settled(pe, arguments, word));
+        pe.channel(0).atomic_add(word, 1, to);
+        pe.channel(0).signal(word, SignalOp::Set, 5, to);
+        note(arguments, 2, settled(pe, arguments, word));
     }
     pe.channel(0).signal(word, SignalOp::Add, 1, to);
     note(arguments, 0, pe.quiet(to));

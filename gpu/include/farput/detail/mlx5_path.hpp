@@ -82,12 +82,7 @@ class Path {
     Pair pair_;
 };
 
-// Makes the next entry of each pair wait for the atomics before it, which it could otherwise pass.
-// Returns whether that is all that a fence must do, since nothing is in a ring.
-FARPUT_DEVICE bool fence(const Handle& handle) {
-    // Orders earlier reservations before the count, for the threads that see it rise.
-    fence_device();
-    add_device(&at<Mlx5Table>(handle.mlx5)->fences, 1);
+FARPUT_DEVICE bool rings_are_idle(const Handle& handle) {
     bool idle = true;
     FARPUT_ROLLED
     for (u32 index = Ring::first(handle); index < Ring::end(handle); ++index) {
@@ -95,6 +90,15 @@ FARPUT_DEVICE bool fence(const Handle& handle) {
         idle = idle && acquire_device(&state->completed) >> 1 >= load_device(&state->write_index);
     }
     return idle;
+}
+
+// Makes the next entry of each pair wait for the atomics before it, which it could otherwise pass.
+// Returns whether that is all that a fence must do, since nothing is in a ring.
+FARPUT_DEVICE bool fence(const Handle& handle) {
+    // Orders earlier reservations before the count, for the threads that see it rise.
+    fence_device();
+    add_device(&at<Mlx5Table>(handle.mlx5)->fences, 1);
+    return rings_are_idle(handle);
 }
 
 // Keeps the entries that have been lost so far from failing later quiets.

@@ -147,7 +147,8 @@ FARPUT_DEVICE Status quiet(const Handle& handle, u64 pe) {
         release_plain_stores(handle);
         const Status posted = mlx5::complete(monitor_of(handle), mlx5::queue_to(handle, pe), 1);
         // Only the proxy knows which PEs have failed, if any has.
-        if (posted != Status::Ok || load_device(&monitor_of(handle).state->failures) == 0) {
+        const bool deaths = load_device(&monitor_of(handle).state->failures) != 0;
+        if (posted != Status::Ok || (!deaths && mlx5::rings_are_idle(handle))) {
             return posted == Status::Ok ? stopped(monitor_of(handle)) : posted;
         }
     }
@@ -194,15 +195,17 @@ FARPUT_DEVICE Status fence_by(const Handle& handle, u32 pe, bool one) {
 }
 
 FARPUT_DEVICE Status fence(const Handle& handle) {
+    // Markers in several rings would have to wait for each other, and could deadlock.
+    bool completes = Ring::end(handle) - Ring::first(handle) > 1;
 #ifdef FARPUT_MLX5
     if (handle.mlx5 != 0 && mlx5::fence(handle)) {
         release_plain_stores(handle);
         return stopped(monitor_of(handle));
     }
+    // A marker would not hold the NIC back.
+    completes = completes || handle.mlx5 != 0;
 #endif
-    // Markers in several rings would have to wait for each other, and could deadlock.
-    const bool several = Ring::end(handle) - Ring::first(handle) > 1;
-    if (several && !has(handle, FLAG_DEVICE_PEERS)) {
+    if (completes && !has(handle, FLAG_DEVICE_PEERS)) {
         return aside(handle, [](const Handle& same) { return insist(same, quiet(same)); });
     }
     return fence_by(handle, 0, false);
@@ -215,6 +218,7 @@ FARPUT_DEVICE Status keep_order(const Handle& handle, u64 pe) {
     }
 #ifdef FARPUT_MLX5
     if (mlx5::Path(handle, pe).is_open()) {
+        mlx5::fence(handle);
         release_plain_stores(handle);
         return Status::Ok;
     }

@@ -114,7 +114,8 @@ FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word op
         if constexpr (mlx5::EXECUTES<Op, Word>) {
             return path.atomic<Op, Fetches>(on.within, operand, comparand);
         } else if constexpr (!Fetches) {
-            return {0, mlx5::started(atomic<Op, true>(handle, on, operand, comparand))};
+            // No quiet will hear of its loss, so the call says so itself.
+            return {0, atomic<Op, true>(handle, on, operand, comparand).status};
         } else if (const Status drained = mlx5::drain(path.pair()); drained != Status::Ok) {
             return {0, drained};
         }

@@ -193,7 +193,7 @@ fn order(builder: &Builder, form: &Form) -> Outcome {
         let found = sender.run("sequences", (1, 1), &[])?;
         ensure(found[0] == status::OK, "all succeed")?;
         ensure(found[1] == 6, "without a fence, the model lets a put pass an add")?;
-        ensure(found[2] == 5, "a fence keeps a put behind an add")?;
+        ensure(found[2] == 5, "a fence or a channel keeps a write behind an add")?;
         ensure(found[3] == 0, "the proxy has no part in what the NIC can do")?;
         ensure(found[4] == (12 ^ 6) + 6, "fences order the proxy's atomic both ways")?;
         ensure(found[5] == 9, "a channel keeps the proxy's atomic behind a put")
