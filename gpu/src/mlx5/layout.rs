@@ -16,7 +16,7 @@ shared_constants! { MLX5_CODES:
     MLX5_COMPLETED = 0;
     MLX5_NO_COMPLETION = 15;
     /// Kernels need room for this many entries in flight.
-    MLX5_SMALLEST_WINDOW = 128;
+    MLX5_SMALLEST_WINDOW = 256;
 }
 
 shared_struct! {
@@ -63,12 +63,10 @@ shared_struct! {
         pub remote_key: u64,
         /// A pinned word, in which the host puts the status for a failed entry.
         pub verdict: u64,
-        /// For each slot, its first word once all of it is written. They are in device memory.
-        pub marks: u64,
-        constant_padding: [u64; 2],
+        constant_padding: [u64; 3],
         pub reserved: u64,
         reserved_padding: [u64; 15],
-        /// The NIC has been told of the entries below this.
+        /// Entries below this are written, and rung for or about to be.
         pub published: u64,
         pub doorbells: u64,
         /// The table's `fences`, as it was before the last fenced entry was reserved.

@@ -37,7 +37,6 @@ pub struct Posting {
     /// For each PE, the status that a failed entry gives.
     verdicts: Owned<Pinned>,
     table: Buffer<u64>,
-    _marks: Buffer<u64>,
     /// The PEs that kernels post to, each with how many entries there were at its last loss.
     peers: Vec<(usize, AtomicU64)>,
     _pages: Pages,
@@ -79,13 +78,10 @@ impl Posting {
 
         let (mut pages, mut peers) = (Pages::new(platform), Vec::new());
         let mut queues = vec![Mlx5Queue::zeroed(); world.size()];
-        let most_slots = lane.pairs().iter().map(|pair| pair.slots as usize).max().unwrap_or(0);
-        let marks = Buffer::zeroed(platform, world.size() * most_slots)?;
         for pe in (0..world.size()).filter(|&pe| channel.is_far(pe)) {
             // SAFETY: the lane vouches for its pairs, and the fields drop the pages before it.
             queues[pe] = unsafe { describe(&lane.pairs()[pe], lane.has_registers(), &mut pages) }?;
             queues[pe].verdict = verdicts.address() + 8 * pe as u64;
-            queues[pe].marks = marks.address() + (8 * pe * most_slots) as u64;
             peers.push((pe, AtomicU64::new(queues[pe].reserved)));
         }
         let words: [&[u64]; 2] = [
@@ -95,16 +91,7 @@ impl Posting {
         let table = Buffer::from_slice(platform, &words.concat())?;
         channel.set_mlx5(platform, table.address())?;
         let _registrations = [first, second];
-        Ok(Self {
-            _registrations,
-            _results: results,
-            verdicts,
-            table,
-            _marks: marks,
-            peers,
-            _pages: pages,
-            lane,
-        })
+        Ok(Self { _registrations, _results: results, verdicts, table, peers, _pages: pages, lane })
     }
 
     fn verdict(&self, pe: usize) -> &AtomicU64 {

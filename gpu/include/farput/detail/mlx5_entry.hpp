@@ -42,11 +42,6 @@ struct Entry {
     }
 };
 
-// Whether `control` begins entry `index`, and is neither zero nor left from an earlier lap.
-FARPUT_DEVICE bool begins_entry(u64 control, u64 index) {
-    return control != 0 && big_endian(control) >> 40 == (index & 0xffff);
-}
-
 // A write or a read of 1 to 2^31 - 1 bytes.
 FARPUT_DEVICE Entry copy_entry(u64 opcode, Keyed remote, Keyed local, u64 bytes) {
     return {opcode, 3, remote, {big_endian(bytes << 32 | local.key), big_endian(local.address)}};

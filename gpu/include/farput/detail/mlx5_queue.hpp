@@ -6,8 +6,10 @@
 
 namespace farput::detail::mlx5 {
 
-// A warp may reserve two entries for each of 64 lanes at once.
-static_assert(2ULL * 64 <= MLX5_SMALLEST_WINDOW);
+// The doorbell rings at least once in this many entries. A queue has room for these and for the
+// largest reservation, so no reservation waits for an entry that only it could ring for.
+constexpr u64 MOST_UNRUNG = 64;
+static_assert(MOST_UNRUNG + 2ULL * 64 <= MLX5_SMALLEST_WINDOW);
 
 // What posting needs of the handle.
 struct Pair {
@@ -95,110 +97,71 @@ FARPUT_OUTLINED Status wait_for_entries(Monitor monitor, Mlx5Queue* queue, u64 e
     }
 }
 
-FARPUT_DEVICE u64* mark_of(const Mlx5Queue* queue, u64 index) {
-    return at<u64>(load_constant_if(true, &queue->marks)) +
-           (index & (load_constant_if(true, &queue->slots) - 1));
-}
-
-// Rings for the entries below `end`, and for those behind them that are written already. Ringing
-// takes two fences, during which nobody else can, so it pays to take many along.
-FARPUT_DEVICE void ring(Mlx5Queue* queue, u64 end) {
-    constexpr u32 AT_ONCE = 16;
-    constexpr u64 MOST_TAKEN = 256;
-    const u64 rung = load_device(&queue->doorbells);
-    u64 control = 0;
-    u64 next = end - 1;
-    for (bool goes_on = true; goes_on && next < end + MOST_TAKEN;) {
-        u64 marks[AT_ONCE];
-        for (u32 nth = 0; nth < AT_ONCE; ++nth) {
-            marks[nth] = load_device(mark_of(queue, next + nth));
-        }
-        for (const u64 mark : marks) {
-            goes_on = goes_on && begins_entry(mark, next);
-            control = goes_on ? mark : control;
-            next += goes_on ? 1 : 0;
+// Waits until all entries below `first` are written.
+FARPUT_OUTLINED Status wait_for_turn(Monitor monitor, const Mlx5Queue* queue, u64 first) {
+    for (Watch watch; acquire_device(&queue->published) < first; watch.pause()) {
+        const Status cause = status_of(load_device(&queue->broken));
+        const Status status = cause != Status::Ok ? cause : watch.insist(monitor);
+        if (status != Status::Ok) {
+            return status;
         }
     }
-    store_device(&queue->doorbells, rung + 1);
-    store_host<4>(at<u32>(queue->send_record), record(next, 16));
-    // Orders the record, the marked entries and earlier doorbells before this one, for the NIC.
-    fence_system();
-    store_host<8>(at<u64>(queue->doorbell + rung % 2 * queue->doorbell_step), control);
-    // Orders the doorbell before the count, for the thread that rings next.
-    fence_device();
-    store_device(&queue->published, next);
+    return Status::Ok;
 }
 
-// Waits until the NIC has been told of this thread's `count` entries from `own` on. It is for the
-// thread with the first entry that it has not been told of to ring. Its warp's entries end at
-// `end`.
-FARPUT_DEVICE Status publish(const Pair& pair, u64 own, u32 count, u64 end) {
-    Status status = Status::Ok;
-    bool done = false;
-    // Lanes in lockstep stay in the loop together, so that the one whose turn it is can ring.
-    for (Watch watch; Lanes::any(!done);) {
-        const u64 published = acquire_device(&pair.queue->published);
-        if (done || published >= own + count) {
-            done = true;
-        } else if (published >= own) {
-            ring(pair.queue, end);
-            done = true;
-        } else {
-            status = status_of(load_device(&pair.queue->broken));
-            status = status == Status::Ok ? watch.insist(pair.monitor) : status;
-            done = status != Status::Ok;
-            watch.pause();
-        }
+// Ends the turn of the entries from `first` to `end`, the last of which begins with `control`.
+// Ringing costs two fences during which nobody else can take a turn, so it is left to the next in
+// line if there is one.
+FARPUT_DEVICE void publish(Mlx5Queue* queue, u64 first, u64 end, u64 control) {
+    if (load_device(&queue->reserved) == end || first / MOST_UNRUNG != end / MOST_UNRUNG) {
+        const u64 rung = load_device(&queue->doorbells);
+        store_device(&queue->doorbells, rung + 1);
+        store_host<4>(at<u32>(queue->send_record), record(end, 16));
+        // Orders the record, and all earlier entries and doorbells, before this one, for the NIC.
+        fence_system();
+        store_host<8>(at<u64>(queue->doorbell + rung % 2 * queue->doorbell_step), control);
+        // Orders the doorbell before the next turn, for the thread that takes it.
+        fence_device();
     }
-    return status;
-}
-
-// Writes and marks `count` entries from `own` on.
-FARPUT_DEVICE void write(const Mlx5Queue* queue, u64 own, u32 count, const Entry* entries,
-                         bool fenced) {
-    FARPUT_ROLLED
-    for (u32 nth = 0; nth < count; ++nth) {
-        u64* slot = at<u64>(queue->entries) + 8 * ((own + nth) & (queue->slots - 1));
-        entries[nth].write(slot, own + nth, queue->number, fenced && nth == 0);
-    }
-    // Orders the entries, and the data that they name, before the marks and so before any doorbell,
-    // for the NIC.
-    fence_system();
-    FARPUT_ROLLED
-    for (u32 nth = 0; nth < count; ++nth) {
-        store_device(mark_of(queue, own + nth), entries[nth].control(own + nth, queue->number));
-    }
+    store_device(&queue->published, end);
 }
 
 // Posts `count` entries, 1 or 2, and returns the index after them. The lanes that are here together
 // for one pair reserve with one atomic, and ring at most once.
 FARPUT_OUTLINED Result<u64> post(Pair pair, u32 count, const Entry* entries) {
+    const Monitor& monitor = pair.monitor;
     Mlx5Queue* queue = pair.queue;
     return Lanes::together(reinterpret_cast<u64>(queue) + count, [&](Lanes lanes) {
         const u64 all = static_cast<u64>(count) * lanes.size();
         // Makes the first lane see the fences that any of them has seen.
         lanes.sync();
         const u64 fences = acquire_device(&pair.table->fences);
-        const bool fenced = lanes.rank() == 0 && fences > acquire_device(&queue->obeyed);
+        const u64 due = lanes.share(fences > acquire_device(&queue->obeyed) ? fences : 0);
         const u64 first = lanes.share(lanes.rank() == 0 ? add_device(&queue->reserved, all) : 0);
         const u64 own = first + static_cast<u64>(count) * lanes.rank();
-        Status status = stopped(pair.monitor);
+        Status status = stopped(monitor);
         status = status == Status::Ok ? status_of(load_device(&queue->broken)) : status;
         // Each lane waits for itself, here and below: none is parked behind a leader that waits.
         if (status == Status::Ok && first + all > completed_of(queue) + queue->window) {
-            status = wait_for_entries(pair.monitor, queue, first + all - queue->window, true);
+            status = wait_for_entries(monitor, queue, first + all - queue->window, true);
         }
         if (status == Status::Ok) {
-            write(queue, own, count, entries, fenced);
-            if (fenced) {
-                raise_device(&queue->obeyed, fences);
+            FARPUT_ROLLED
+            for (u64 index = own; index < own + count; ++index) {
+                u64* slot = at<u64>(queue->entries) + 8 * (index & (queue->slots - 1));
+                entries[index - own].write(slot, index, queue->number, due != 0 && index == first);
             }
+            // Orders the entries, and the data that they name, before any doorbell, for the NIC.
+            fence_system();
+            status = wait_for_turn(monitor, queue, first);
         }
-        // Makes each lane see the others' marks. The gap that a failure leaves holds back all that
-        // follows, as it should, and whatever waits for that will find the same cause.
         lanes.sync();
-        if (!lanes.vote(status != Status::Ok)) {
-            status = publish(pair, own, count, first + all);
+        if (!lanes.vote(status != Status::Ok) && own + count == first + all) {
+            if (due != 0) {
+                raise_device(&queue->obeyed, due);
+            }
+            const u64 last = first + all - 1;
+            publish(queue, first, last + 1, entries[count - 1].control(last, queue->number));
         }
         return Result<u64>{own + count, status};
     });

@@ -116,8 +116,8 @@ fn full_queue(builder: &Builder, form: &Form) -> Outcome {
     let heaps = with_sender((builder, form), stalled(), (2, 5000), |sender| {
         std::thread::scope(|scope| {
             let kernel = scope.spawn(|| sender.flood(0, PATIENCE_NS));
-            // A warp waits unless all its entries fit.
-            let heard = sender.await_queue(256 - 31);
+            // A warp waits unless all its entries fit, and the last doorbell may be left to it.
+            let heard = sender.await_queue(256 - 64);
             std::thread::sleep(Duration::from_millis(30));
             let (ended, longest) = (kernel.is_finished(), sender.model.state().tally.longest_queue);
             sender.model.state().manner.stalled = None;

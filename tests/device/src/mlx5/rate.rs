@@ -28,14 +28,7 @@ fn best_rate(sender: &Sender<'_>, grid: (u32, u32), count: u64, quiets: bool) ->
 
 pub fn measure(builder: &Builder, form: &Form) -> Outcome {
     println!("blocks x threads  puts     slots  until     M/s by NIC  per doorbell  M/s by ring");
-    let shapes = [
-        (1, 1, 2048),
-        (64, 1, BURST),
-        (512, 1, BURST),
-        (1, 32, BURST),
-        (8, 32, BURST),
-        (32, 256, BURST),
-    ];
+    let shapes = [(1, 1, 2048), (64, 1, BURST), (1, 32, BURST), (8, 32, BURST), (32, 256, BURST)];
     let bursts = shapes.map(|shape| (shape, BURST as u32, false));
     for ((blocks, threads, count), slots, quiets) in
         bursts.into_iter().chain([((32, 256, 1 << 18), 1024, true)])
