@@ -87,14 +87,15 @@ impl<'q, F: Format> Consumer<'q, F> {
         // Other memory may need a flush between a unit's flag and its fields.
         let most = if self.ring.is_coherent() { most } else { 0 };
         let (lap, mut taken) = (self.ring.lap(self.index), 0);
-        for unit in self.ring.run(self.index, most, F::UNIT_WORDS).chunks_exact(F::UNIT_WORDS) {
+        let run = self.ring.run(self.index, most * F::STORE_UNITS, F::UNIT_WORDS);
+        for unit in run.chunks_exact(F::STORE_UNITS * F::UNIT_WORDS) {
             match self.format.peek_store(unit, lap) {
                 Some(store) if accept(taken, &store) => taken += 1,
                 _ => break,
             }
         }
         if taken > 0 {
-            self.advance(taken as u64);
+            self.advance((taken * F::STORE_UNITS) as u64);
         }
         taken
     }

@@ -11,6 +11,8 @@ pub struct Ring<'q> {
     pub status: &'q Status,
     /// Two words for each reply slot.
     pub replies: &'q [Word],
+    /// The format's own [`Format::COUNTER_WORDS`].
+    pub counters: &'q [Word],
     words: &'q [Word],
     units: usize,
     /// The allocator to flush, if the memory is not coherent.
@@ -29,10 +31,10 @@ impl<'q> Ring<'q> {
         status: &'q Status,
         words: &'q [Word],
         units: usize,
-        replies: &'q [Word],
+        (counters, replies): (&'q [Word], &'q [Word]),
         flushed: Option<&'q dyn Allocator>,
     ) -> Self {
-        Self { descriptor, status, replies, words, units, flushed }
+        Self { descriptor, status, replies, counters, words, units, flushed }
     }
 
     /// How many units it holds: a power of two.
@@ -85,7 +87,7 @@ impl<'q> Ring<'q> {
     }
 }
 
-/// An 8-byte inline put with no reply, in one unit: the command whose rate matters most.
+/// An 8-byte inline put with no reply: the command whose rate matters most.
 #[derive(Clone, Copy, Debug)]
 pub struct PlainStore {
     pub pe: usize,
@@ -99,6 +101,10 @@ pub trait Format: Send {
     const UNIT_WORDS: usize;
     /// The most units that a command takes.
     const LONGEST: usize;
+    /// How many units a [`PlainStore`] takes.
+    const STORE_UNITS: usize = 1;
+    /// How many words beside each ring the format needs for counters. They start at 0.
+    const COUNTER_WORDS: usize = 0;
     /// Tells the device header's producers apart. A kernel checks it with the layout version.
     const DEVICE_TAG: u32 = 0;
     /// Whether producers ring a doorbell, so that the consumer may sleep until they do.
@@ -114,7 +120,7 @@ pub trait Format: Send {
     fn read(&mut self, ring: &Ring<'_>, index: u64) -> Result<Option<(Command, u64)>>;
 
     /// A shortcut past [`read`](Self::read), which is still used if this gives nothing. It is
-    /// given the words of one unit, and that unit's [`Ring::lap`].
+    /// given the words of [`STORE_UNITS`](Self::STORE_UNITS) units, and their [`Ring::lap`].
     #[inline(always)]
     fn peek_store(&self, unit: &[Word], lap: u64) -> Option<PlainStore> {
         let _ = (unit, lap);

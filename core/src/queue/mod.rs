@@ -84,6 +84,7 @@ pub struct DeviceAddresses {
     pub status: u64,
     pub words: u64,
     pub replies: u64,
+    pub counters: u64,
 }
 
 /// A region that goes back to its allocator, filled with one type of value.
@@ -151,6 +152,7 @@ pub struct Queues<A: Allocator, F = Native> {
     descriptors: QueueDescProxy<A>,
     statuses: Array<A, Status>,
     words: Array<A, Word>,
+    /// For each ring, its format's counters and then its reply slots.
     replies: Array<A, Word>,
     shape: Shape,
     format: PhantomData<fn() -> F>,
@@ -178,7 +180,7 @@ impl<A: Allocator + Clone, F: Format> Queues<A, F> {
                 Status::new(shape.first_index)
             })?,
             words: words(shape.units * F::UNIT_WORDS)?,
-            replies: words(2 * shape.replies)?,
+            replies: words(F::COUNTER_WORDS + 2 * shape.replies)?,
             shape,
             format: PhantomData,
         };
@@ -196,18 +198,22 @@ impl<A: Allocator, F: Format> Queues<A, F> {
         self.shape
     }
 
+    fn reply_words(&self) -> usize {
+        F::COUNTER_WORDS + 2 * self.shape.replies
+    }
+
     /// The memory of ring `index`.
     #[doc(hidden)]
     pub fn ring(&self, index: usize) -> Result<Ring<'_>> {
         fits(index.saturating_add(1), self.shape.rings)?;
-        let (words, replies) = (self.shape.units * F::UNIT_WORDS, 2 * self.shape.replies);
+        let (words, replies) = (self.shape.units * F::UNIT_WORDS, self.reply_words());
         let flushed = self.words.region.visibility == Visibility::Flushed;
         Ok(Ring::new(
             &self.descriptors.descriptors()[index],
             &self.statuses.values()[index],
             &self.words.values()[index * words..][..words],
             self.shape.units,
-            &self.replies.values()[index * replies..][..replies],
+            self.replies.values()[index * replies..][..replies].split_at(F::COUNTER_WORDS),
             flushed.then_some(&self.words.allocator as &dyn Allocator),
         ))
     }
@@ -219,7 +225,8 @@ impl<A: Allocator, F: Format> Queues<A, F> {
             descriptor: self.descriptors.device_address(index)?,
             status: self.statuses.device_address(index)?,
             words: self.words.device_address(index * self.shape.units * F::UNIT_WORDS)?,
-            replies: self.replies.device_address(index * 2 * self.shape.replies)?,
+            replies: self.replies.device_address(index * self.reply_words() + F::COUNTER_WORDS)?,
+            counters: self.replies.device_address(index * self.reply_words())?,
         })
     }
 

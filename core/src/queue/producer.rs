@@ -58,7 +58,7 @@ impl<'q, F: Encode, const SHARED: bool> Producer<'q, F, SHARED> {
         if ahead.wrapping_sub(self.read_index) < self.ring.units() {
             self.ring.claim(ahead, F::UNIT_WORDS);
         }
-        self.announce(index.wrapping_add(units - 1));
+        self.announce(index.wrapping_add(units).wrapping_sub(1));
         Ok(Start::Started)
     }
 
