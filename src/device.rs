@@ -181,9 +181,9 @@ impl Job {
                         AnyChannel::ReverseOffload(channel, offload),
                     )
                 }
-                RingFormat::Aql => {
+                RingFormat::Aql | RingFormat::Nvshmem => {
                     let remedy = "set FARPUT_RING_FORMAT to native or reverse-offload";
-                    return Err(unsupported("the AQL format in a kernel", remedy));
+                    return Err(unsupported("this ring format in a kernel of farput's", remedy));
                 }
             }
         };

@@ -49,6 +49,9 @@ pub enum Error {
     /// Kernels of farput's own could not be compiled.
     #[error(transparent)]
     Compile(farput_gpu::CompileError),
+    /// A kernel that was built against NVSHMEM asked for the job to end.
+    #[error("a kernel of this job called nvshmem_global_exit({status}): exit with that status")]
+    GlobalExit { status: i32 },
     /// The operating system refused.
     #[error("could not {action}: {cause}")]
     Os { action: String, cause: io::Error },

@@ -64,6 +64,7 @@ const FEATURES: &[(&str, bool)] = &[
     ("ipc", cfg!(feature = "ipc")),
     ("ro-mpi", cfg!(feature = "ro-mpi")),
     ("ibverbs", cfg!(feature = "ibverbs")),
+    ("nvshmem-compat", cfg!(feature = "nvshmem-compat")),
     ("cuda", cfg!(feature = "cuda")),
     ("hip", cfg!(feature = "hip")),
 ];

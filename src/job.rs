@@ -60,6 +60,16 @@ impl Job {
             RingFormat::Native => self.new_ring_context_in(Native, options),
             RingFormat::ReverseOffload => self.new_ring_context_in(ReverseOffload::new(), options),
             RingFormat::Aql => self.new_ring_context_in(Aql::new(), options),
+            #[cfg(feature = "nvshmem-compat")]
+            RingFormat::Nvshmem => {
+                self.new_ring_context_in(crate::nvshmem::format::Nvshmem::default(), options)
+            }
+            #[cfg(not(feature = "nvshmem-compat"))]
+            RingFormat::Nvshmem => Err(farput_core::Error::Unsupported {
+                what: "NVSHMEM's ring format in this build",
+                remedy: "build with the feature \"nvshmem-compat\"",
+            }
+            .into()),
         }
     }
 

@@ -42,6 +42,8 @@ mod logging;
 #[cfg(doctest)]
 mod manual;
 mod mlx5;
+#[cfg(feature = "nvshmem-compat")]
+pub mod nvshmem;
 mod offload;
 mod proxy_threads;
 mod segment;

@@ -138,6 +138,8 @@ pub enum Awaited {
     Lock { holder: Option<usize> },
     /// This PE's proxy to take or finish commands.
     Proxy,
+    /// Kernels to end.
+    Kernel,
 }
 
 impl fmt::Display for Awaited {
@@ -152,6 +154,7 @@ impl fmt::Display for Awaited {
             Self::Lock { holder: Some(pe) } => write!(f, "PE {pe} to release a lock"),
             Self::Lock { holder: None } => f.write_str("a lock that is changing hands"),
             Self::Proxy => f.write_str("this PE's proxy to finish commands"),
+            Self::Kernel => f.write_str("this PE's kernels to end"),
         }
     }
 }

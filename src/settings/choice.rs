@@ -106,6 +106,9 @@ pub enum RingFormat {
     ReverseOffload,
     /// HSA's, for host threads only. An idle proxy sleeps until its doorbell rings.
     Aql,
+    /// NVSHMEM's, for host threads, with the feature `nvshmem-compat`. Kernels that were built against
+    /// NVSHMEM use it whatever this setting says.
+    Nvshmem,
 }
 
 impl RingFormat {
@@ -114,6 +117,7 @@ impl RingFormat {
             "native" => Ok(Self::Native),
             "reverseoffload" | "ro" => Ok(Self::ReverseOffload),
             "aql" | "hsa" => Ok(Self::Aql),
+            "nvshmem" | "nvshmemcompat" => Ok(Self::Nvshmem),
             _ => Err("is not a ring format".into()),
         }
     }
@@ -125,6 +129,7 @@ impl fmt::Display for RingFormat {
             Self::Native => "native",
             Self::ReverseOffload => "reverse-offload",
             Self::Aql => "aql",
+            Self::Nvshmem => "nvshmem",
         })
     }
 }
@@ -137,7 +142,7 @@ impl FromStr for RingFormat {
             name: "ring format".into(),
             value: text.into(),
             problem,
-            form: "native, reverse-offload or aql",
+            form: "native, reverse-offload, aql or nvshmem",
         })
     }
 }

@@ -120,7 +120,7 @@ pub(crate) const TABLE: &[Row] = &[
     },
     Row {
         name: "FARPUT_RING_FORMAT",
-        form: "native, reverse-offload or aql",
+        form: "native, reverse-offload, aql or nvshmem",
         default: "native",
         meaning: "The format of the rings that proxies drain",
         set: |s, text| RingFormat::parse(text).map(|v| s.ring_format = v),

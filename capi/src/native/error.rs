@@ -73,6 +73,7 @@ impl From<farput::Error> for Failure {
             E::Setting { .. } | E::Misspelt { .. } => Status::Invalid,
             E::Disagreement { .. } => Status::Mismatch,
             E::Missing { .. } => Status::Timeout,
+            E::GlobalExit { .. } => Status::Stopped,
             E::Os { .. } => Status::System,
             _ => Status::Start,
         };

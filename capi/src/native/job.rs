@@ -50,6 +50,8 @@ impl<T> Handles<T> {
 
 /// `farput_job`. Its fields borrow from the last, and are dropped before it.
 pub struct JobHandle {
+    #[cfg(feature = "nvshmem-compat")]
+    pub modules: Handles<super::nvshmem::ModuleHandle>,
     pub devices: Handles<DeviceHandle>,
     pub contexts: Handles<ContextHandle>,
     pub teams: Handles<Team<'static>>,
@@ -66,6 +68,8 @@ impl JobHandle {
         // SAFETY: the fields that borrow the job are dropped before the hold on it.
         let context = unsafe { &*Arc::as_ptr(&job) }.context();
         Self {
+            #[cfg(feature = "nvshmem-compat")]
+            modules: Handles::new(),
             devices: Handles::new(),
             contexts: Handles::new(),
             teams: Handles::new(),
@@ -92,6 +96,8 @@ impl JobHandle {
     /// Completes all that this PE has started, and waits for the others to have done so.
     fn complete(&self) -> Result<()> {
         let devices = self.devices.for_each(DeviceHandle::quiet);
+        #[cfg(feature = "nvshmem-compat")]
+        let devices = devices.and(self.modules.for_each(super::nvshmem::ModuleHandle::quiet));
         let contexts = self.contexts.for_each(|handle| Ok(handle.context.quiet()?));
         let barrier = self.default.context.barrier_all();
         devices.and(contexts).and(barrier.map_err(Failure::from))

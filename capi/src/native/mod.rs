@@ -11,6 +11,8 @@ mod device;
 mod error;
 mod job;
 mod memory;
+#[cfg(feature = "nvshmem-compat")]
+mod nvshmem;
 mod start;
 mod team;
 mod transfer;

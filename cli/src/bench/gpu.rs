@@ -1,5 +1,8 @@
 //! The proxy path: from a kernel to the host heap of a second PE. Every delivered word is checked.
 
+#[cfg(feature = "nvshmem-compat")]
+pub mod nvshmem;
+
 use std::alloc::Layout;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -36,7 +39,19 @@ struct Rig<'a> {
     rounds: u64,
 }
 
-impl Rig<'_> {
+impl<'a> Rig<'a> {
+    fn new(
+        bench: &Bench,
+        job: &'a Job,
+        program: &'a Program,
+        device: Device<'a>,
+        words: &'a Symmetric<'a, u64>,
+    ) -> Result<Self> {
+        let (gpu, stream) = (job.gpu()?, program.gpu().stream()?);
+        let (results, rounds) = (Buffer::zeroed(&gpu, 2)?, if bench.quick { 1 } else { 7 });
+        Ok(Self { job, program, gpu, stream, device, words, results, rounds })
+    }
+
     /// The seconds that a kernel takes. Its `words` are the symmetric ones unless others are given.
     fn time(
         &self,
@@ -111,18 +126,7 @@ fn with_rig<T: Send>(
         let words = pe.alloc_zeroed(WORDS)?;
         let rig = || {
             let _bound = cores::bind(bench.core(0))?;
-            let (gpu, stream, rounds) =
-                (job.gpu()?, program.gpu().stream()?, if bench.quick { 1 } else { 7 });
-            body(&Rig {
-                job,
-                program,
-                stream,
-                device: job.device()?,
-                words: &words,
-                results: Buffer::zeroed(&gpu, 2)?,
-                gpu,
-                rounds,
-            })
+            body(&Rig::new(bench, job, program, job.device()?, &words)?)
         };
         let outcome = (pe.pe() == 0).then(rig).transpose()?;
         pe.barrier_all()?;

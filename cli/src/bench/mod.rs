@@ -48,6 +48,8 @@ const SECTIONS: &[Section] = &[
     Section::alone("startup", "Starting and ending a job, and noticing a death", startup::run),
     #[cfg(feature = "cuda")]
     Section::alone("gpu", "From a kernel, through the proxy, to a peer's host heap", gpu::run),
+    #[cfg(feature = "nvshmem-compat")]
+    Section::alone("nvshmem", "NVSHMEM's kernels on farput, beside its ideal and farput's own", gpu::nvshmem::run),
     #[cfg(feature = "cuda")]
     Section::alone("direct", "From a kernel to a peer's device heap, beside NVSHMEM", direct::run),
     #[cfg(feature = "ibverbs")]

@@ -33,7 +33,7 @@ pub struct Options {
     #[arg(long, ignore_case = true)]
     route: Option<Route>,
 
-    /// The format of the ring route: native, reverse-offload or aql
+    /// The format of the ring route: native, reverse-offload, aql or nvshmem
     #[arg(long, value_name = "NAME")]
     ring_format: Option<RingFormat>,
 

@@ -3,6 +3,7 @@
 mod atomic;
 mod launch;
 mod memory;
+mod module;
 mod program;
 mod rdma;
 

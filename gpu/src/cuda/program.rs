@@ -17,8 +17,10 @@ use crate::{CompileError, HEADERS};
 /// Kernels that are loaded on a GPU.
 #[derive(Debug)]
 pub struct Program {
-    cuda: Arc<Cuda>,
-    module: CUmodule,
+    pub(super) cuda: Arc<Cuda>,
+    pub(super) module: CUmodule,
+    /// Whether another library loaded it, and will unload it.
+    pub(super) borrowed: bool,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -127,7 +129,7 @@ impl Cuda {
         // SAFETY: the caller vouches for the image.
         let module =
             returned(|module| unsafe { driver!(cuModuleLoadData(module, image.as_ptr().cast())) })?;
-        Ok(Program { cuda: self.clone(), module })
+        Ok(Program { cuda: self.clone(), module, borrowed: false })
     }
 }
 
@@ -170,7 +172,7 @@ impl Program {
 impl Drop for Program {
     fn drop(&mut self) {
         // Unloading waits for all kernels, one of which may be waiting to hear of this very panic.
-        if std::thread::panicking() {
+        if self.borrowed || std::thread::panicking() {
             return;
         }
         // SAFETY: the module is ours.

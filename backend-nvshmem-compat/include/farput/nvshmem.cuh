@@ -1,0 +1,313 @@
+// Lets farput serve a module of kernels that were built against NVSHMEM.
+//
+// Put it first in every source file that uses NVSHMEM, most easily with nvcc's -include. Build with
+// -rdc=true and link with -lnvshmem_device, as for NVSHMEM. The host then attaches the module to a
+// PE with one call, which takes the place of `nvshmem_init`: `Job::nvshmem` in Rust, and
+// `farput_nvshmem_attach`, below, in C++.
+//
+// Nothing here is for kernels to call. The host reads `farput_nvshmem_needs`, allocates, and runs
+// `farput_nvshmem_describe`, so NVSHMEM's structures are laid out by NVSHMEM's own headers.
+#pragma once
+
+#if defined(_NVSHMEM_H_) || defined(_NVSHMEMX_H_)
+#error "include farput/nvshmem.cuh before NVSHMEM's headers, or name it with nvcc's -include"
+#endif
+#if defined(__CUDACC__) && !defined(__CUDACC_RDC__)
+#error "compile with -rdc=true, as NVSHMEM's device library requires"
+#endif
+
+#include <non_abi/nvshmem_version.h>
+
+#define FARPUT_NVSHMEM_RELEASE                                                                     \
+    (NVSHMEM_VENDOR_MAJOR_VERSION * 10000 + NVSHMEM_VENDOR_MINOR_VERSION * 100 +                   \
+     NVSHMEM_VENDOR_PATCH_VERSION)
+#if FARPUT_NVSHMEM_RELEASE != 30405 && FARPUT_NVSHMEM_RELEASE != 30800
+#error "farput does not know this version of NVSHMEM: the known versions are 3.4.5 and 3.8.0"
+#endif
+
+#include <non_abi/nvshmem_build_options.h>
+#ifdef NVSHMEM_ENABLE_ALL_DEVICE_INLINING
+#include <non_abi/device/pt-to-pt/transfer_device.cuh>
+#else
+#include <non_abi/device/pt-to-pt/nvshmemi_transfer_api.cuh>
+#endif
+
+// NVSHMEM fences at device scope before it names a buffer to the proxy, which is enough for a NIC
+// that reads device memory. farput's heap is then host memory, where the request can overtake the
+// buffer's contents. So the inline calls of NVSHMEM's API reach its device library through these,
+// which add a system fence. Scalars and atomics name no buffer, and pay nothing.
+#ifdef __CUDA_ARCH__
+
+// Orders the group's earlier writes before the request, for the CPU. The group has just
+// synchronised. After a call that blocks, it orders the CPU's writes before the group's later
+// reads.
+#define FARPUT_FENCED(call, blocks)                                                                \
+    template <threadgroup_t SCOPE, auto... REST, class... Arguments>                               \
+    __device__ __forceinline__ void farput_##call(Arguments... arguments) {                        \
+        const bool leads = nvshmemi_thread_id_in_threadgroup<SCOPE>() == 0;                        \
+        if (leads) {                                                                               \
+            __threadfence_system();                                                                \
+        }                                                                                          \
+        call<SCOPE, REST...>(arguments...);                                                        \
+        if (blocks && leads) {                                                                     \
+            __threadfence_system();                                                                \
+        }                                                                                          \
+    }
+FARPUT_FENCED(nvshmemi_transfer_rma, true)
+FARPUT_FENCED(nvshmemi_transfer_rma_nbi, false)
+FARPUT_FENCED(nvshmemi_transfer_put_signal, false)
+#if FARPUT_NVSHMEM_RELEASE >= 30800
+FARPUT_FENCED(nvshmemi_transfer_put_signal_nbi, false)
+#endif
+#undef FARPUT_FENCED
+
+// Orders earlier writes before a signal, such as a sync's, for the CPU that serves a peer's get.
+template <class T, class... Rest>
+__device__ __forceinline__ void farput_nvshmemi_transfer_amo_nonfetch(void* target, T value, int pe,
+                                                                      nvshmemi_amo_t op,
+                                                                      Rest... rest) {
+    if (op >= NVSHMEMI_AMO_SIGNAL) {
+        __threadfence_system();
+    }
+    nvshmemi_transfer_amo_nonfetch<T>(target, value, pe, op, rest...);
+}
+
+// Orders what the CPU wrote before a variable that was waited for, before this thread's later
+// reads.
+__device__ __forceinline__ void farput_nvshmemi_transfer_syncapi_update_mem() {
+    if (nvshmemi_device_state_d.proxy == NVSHMEMI_PROXY_FULL) {
+        __threadfence_system();
+    }
+    nvshmemi_transfer_syncapi_update_mem();
+}
+
+#define nvshmemi_transfer_rma farput_nvshmemi_transfer_rma
+#define nvshmemi_transfer_rma_nbi farput_nvshmemi_transfer_rma_nbi
+#define nvshmemi_transfer_put_signal farput_nvshmemi_transfer_put_signal
+#define nvshmemi_transfer_put_signal_nbi farput_nvshmemi_transfer_put_signal_nbi
+#define nvshmemi_transfer_amo_nonfetch farput_nvshmemi_transfer_amo_nonfetch
+#define nvshmemi_transfer_syncapi_update_mem farput_nvshmemi_transfer_syncapi_update_mem
+#endif
+
+#include <nvshmem.h>
+#include <nvshmemx.h>
+
+namespace farput {
+namespace nvshmem_detail {
+
+using u64 = unsigned long long;
+
+// Raised when `Needs` or `Resources` changes. src/nvshmem/module.rs has their twins.
+constexpr u64 INTERFACE = 1;
+
+// The world, the shared team, the node, and the PEs with this one's place on their nodes.
+constexpr int TEAMS = 4;
+// Any other handle finds a null team, and its kernel faults.
+constexpr int TEAM_HANDLES = 256;
+constexpr u64 REDUCE_SCRATCH_BYTES = 1 << 20;
+constexpr unsigned REGION_SLOTS = 4096;
+constexpr u64 MOST_PES = SYNC_SIZE;
+
+// What the host must provide.
+struct Needs {
+    u64 interface;
+    u64 version[3];
+    u64 state_bytes;
+    // Zeroed device memory, for `Tables`.
+    u64 table_bytes;
+    // Zeroed symmetric memory, for collectives.
+    u64 sync_words;
+    u64 most_pes;
+};
+
+// What it has provided. All addresses are the device's.
+struct Resources {
+    u64 pe;
+    u64 size;
+    u64 heap;
+    u64 heap_size;
+    // For each PE, where its heap is mapped, or 0.
+    u64 peers;
+    // For each team, `2 * size + 1` ints: how many members, their PEs, and then each PE's rank or
+    // -1.
+    u64 teams;
+    u64 sync;
+    u64 tables;
+    // If `ring` is 0, every heap is device memory and is mapped, and the rest is unused.
+    u64 ring;
+    u64 slots;
+    u64 slot_bytes;
+    u64 warp_slots;
+    u64 complete;
+    u64 quiet_issue;
+    u64 quiet_ack;
+    u64 consistency_issue;
+    u64 consistency_ack;
+    // These are always there.
+    u64 exit_state;
+    u64 exit_status;
+    u64 timeout;
+};
+
+// What only kernels touch. The state is first, for the host to copy into the module's constant.
+struct Tables {
+    nvshmemi_device_host_state_t state;
+    alignas(128) uint64_t issue;
+    alignas(128) uint64_t complete;
+    alignas(128) uint64_t next_ticket;
+    alignas(128) u64 next_any;
+    long sync_counters[2 * TEAMS];
+    nvshmemi_team_t teams[TEAMS];
+    nvshmemi_team_t* handles[TEAM_HANDLES];
+#if FARPUT_NVSHMEM_RELEASE >= 30800
+    alignas(128) uint32_t active_regions;
+    nvshmemi_region_slot_t regions[REGION_SLOTS];
+#endif
+};
+
+// Enough for either version, with the thresholds of the low-latency algorithms at 0.
+constexpr u64 SYNC_WORDS_PER_TEAM = 4 * NVSHMEMI_SYNC_SIZE + NVSHMEMI_BCAST_SYNC_SIZE +
+                                    2 * NVSHMEMI_ALLTOALL_SYNC_SIZE + REDUCE_SCRATCH_BYTES / 8 +
+                                    MOST_PES;
+constexpr u64 SYNC_WORDS = TEAMS * SYNC_WORDS_PER_TEAM;
+
+template <class T> __device__ void point(T*& pointer, u64 address) {
+    pointer = reinterpret_cast<T*>(address);
+}
+
+__device__ inline void describe_team(const Resources& from, Tables& tables, int index) {
+    int* row = reinterpret_cast<int*>(from.teams) + index * (2 * from.size + 1);
+    int* pes = row + 1;
+    nvshmemi_team_t& team = tables.teams[index];
+    team.size = row[0];
+    team.pe_mapping = pes;
+    team.my_pe = pes[team.size + from.pe];
+    team.start = pes[0];
+    // A stride of 0 makes NVSHMEM look members up, which is right for any team.
+    team.stride = 0;
+    team.team_idx = index;
+    team.team_node = NVSHMEM_TEAM_INVALID;
+    team.team_same_mype_node = NVSHMEM_TEAM_INVALID;
+    team.reduce_recexch.step1_sendto = -1;
+    // A barrier waits for its number, so the first must be above zeroed memory.
+    tables.sync_counters[2 * index] = tables.sync_counters[2 * index + 1] = 1;
+    tables.handles[index] = &team;
+}
+
+// Picks the algorithms that are made of puts and barriers alone. The others count on the order in
+// which the bytes of one put arrive, which no transport promises.
+__device__ inline void choose_algorithms(gpu_coll_env_params_t& choice) {
+    choice.barrier_dissem_kval = choice.barrier_tg_dissem_kval = 2;
+    choice.bcast_algo = 1;
+    choice.bcast_tree_kval = 2;
+    choice.fcollect_algo = FCOLLECT_ONESHOT;
+    choice.reduce_scratch_size = REDUCE_SCRATCH_BYTES;
+    // With this radix, recursive exchange never fits the scratch.
+    choice.reduce_recexch_kval = REDUCE_SCRATCH_BYTES;
+    choice.reduce_maxloc_algo = 1;
+}
+
+__device__ inline void describe_channel(const Resources& from, Tables& tables) {
+    nvshmemi_device_host_state_t& state = tables.state;
+    point(state.proxy_channels_buf, from.ring);
+    state.proxy_channel_buf_size = CHANNEL_BUF_SIZE;
+    state.proxy_channel_buf_logsize = CHANNEL_BUF_SIZE_LOG;
+    point(state.proxy_channel_g_buf, from.slots);
+    point(state.proxy_channel_g_coalescing_buf, from.warp_slots);
+    state.proxy_channel_g_buf_size = from.slot_bytes;
+    state.proxy_channel_g_buf_log_size = __ffsll(static_cast<long long>(from.slot_bytes)) - 1;
+    state.proxy_channel_g_buf_head_ptr = &tables.next_ticket;
+    state.proxy_channels_issue = &tables.issue;
+    state.proxy_channels_complete_local_ptr = &tables.complete;
+    point(state.proxy_channels_complete, from.complete);
+    point(state.proxy_channels_quiet_issue, from.quiet_issue);
+    point(state.proxy_channels_quiet_ack, from.quiet_ack);
+    point(state.proxy_channels_cst_issue, from.consistency_issue);
+    point(state.proxy_channels_cst_ack, from.consistency_ack);
+    point(state.global_exit_request_state, from.exit_state);
+    point(state.global_exit_code, from.exit_status);
+    point(state.timeout, from.timeout);
+}
+
+__device__ inline void describe(const Resources& from) {
+    Tables& tables = *reinterpret_cast<Tables*>(from.tables);
+    nvshmemi_device_host_state_t& state = tables.state;
+    for (int index = 0; index < TEAMS; ++index) {
+        describe_team(from, tables, index);
+    }
+    choose_algorithms(state.gpu_coll_env_params_var);
+    describe_channel(from, tables);
+
+    const bool proxied = from.ring != 0;
+    state.version = (1 << 16) + sizeof(state);
+    state.mype = static_cast<int>(from.pe);
+    state.npes = static_cast<int>(from.size);
+    state.node_mype = tables.teams[NVSHMEM_TEAM_NODE_INDEX].my_pe;
+    state.node_npes = tables.teams[NVSHMEM_TEAM_NODE_INDEX].size;
+    state.pe_dist = NVSHMEMI_PE_DIST_MISC;
+    state.proxy = proxied ? NVSHMEMI_PROXY_FULL : NVSHMEMI_PROXY_MINIMAL;
+    // The first leaves all atomics to the proxy: a GPU's and a CPU's on one word lose updates.
+    state.job_connectivity = proxied ? NVSHMEMI_JOB_GPU_PROXY : NVSHMEMI_JOB_GPU_LDST_ATOMICS;
+    point(state.heap_base, from.heap);
+    state.heap_size = from.heap_size;
+    point(state.peer_heap_base_p2p, from.peers);
+    point(state.psync_pool, from.sync);
+    state.sync_counter = tables.sync_counters;
+    state.team_pool = tables.handles;
+    state.test_wait_any_start_idx_ptr = &tables.next_any;
+    state.nvshmemi_is_nvshmem_bootstrapped = state.nvshmemi_is_nvshmem_initialized = true;
+#if FARPUT_NVSHMEM_RELEASE >= 30800
+    state.region_slots = tables.regions;
+    state.region_slots_len = REGION_SLOTS;
+    state.region_slot_probe_limit = NVSHMEMI_REGION_SLOT_PROBE_LIMIT;
+    state.region_active_count = &tables.active_regions;
+#endif
+}
+
+} // namespace nvshmem_detail
+} // namespace farput
+
+// Inline, since every source file has them. For a kernel, nvcc warns that it will not inline it.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 20050
+extern "C" {
+
+__attribute__((used)) inline __device__ farput::nvshmem_detail::Needs farput_nvshmem_needs = {
+    farput::nvshmem_detail::INTERFACE,
+    {NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION, NVSHMEM_VENDOR_PATCH_VERSION},
+    sizeof(nvshmemi_device_host_state_t),
+    sizeof(farput::nvshmem_detail::Tables),
+    farput::nvshmem_detail::SYNC_WORDS,
+    farput::nvshmem_detail::MOST_PES,
+};
+
+__attribute__((used)) inline __global__ void
+farput_nvshmem_describe(farput::nvshmem_detail::Resources from) {
+    farput::nvshmem_detail::describe(from);
+}
+}
+#pragma nv_diagnostic pop
+
+#undef FARPUT_NVSHMEM_RELEASE
+
+#if __has_include(<farput_nvshmem.h>)
+#include <farput_nvshmem.h>
+
+// Attaches this program's own kernels to the PE `job`, and makes that PE's GPU the current one. All
+// PEs call it together, each in a process of its own.
+inline farput_status farput_nvshmem_attach(farput_job* job, farput_nvshmem** module,
+                                           bool direct = false) {
+    int gpu = 0;
+    const farput_status status = farput_gpu(job, &gpu);
+    if (status != FARPUT_OK) {
+        *module = nullptr;
+        return status;
+    }
+    // If the runtime cannot load the kernel it stays null, and the library refuses that.
+    cudaFunction_t kernel = nullptr;
+    if (cudaSetDevice(gpu) == cudaSuccess) {
+        cudaGetFuncBySymbol(&kernel, reinterpret_cast<const void*>(farput_nvshmem_describe));
+    }
+    return farput_nvshmem_open(job, kernel, direct, module);
+}
+#endif

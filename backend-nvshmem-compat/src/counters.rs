@@ -1,0 +1,86 @@
+//! The words beside the ring. Ring positions in them are in bytes, and only grow.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use farput_core::queue::{Ring, Word};
+
+/// Each counter has two cache lines to itself, since CPUs fetch lines in pairs.
+const APART: usize = 16;
+
+/// The state of a global exit once its status has been written.
+const EXIT_REQUESTED: u32 = 2;
+
+/// What kernels and the proxy tell each other beside the ring. The constants are the indices of
+/// their words from the ring's first counter on.
+#[derive(Clone, Copy, Debug)]
+pub struct Counters<'q>(&'q [Word]);
+
+/// Something that a kernel has asked the host to act on. The kernel does not end by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// It called `nvshmem_global_exit` with this status.
+    Exit(i32),
+    /// It was built with `NVSHMEM_TIMEOUT_DEVICE_POLLING`, and has waited for ten seconds.
+    Timeout(TimeoutRecord),
+}
+
+/// The wait that a kernel reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TimeoutRecord {
+    /// NVSHMEM's number for the place of the wait, such as 13 for a quiet.
+    pub caller: u64,
+    /// The device address that it polls.
+    pub address: u64,
+    /// What is there.
+    pub found: u64,
+    /// What that is compared with.
+    pub expected: u64,
+}
+
+impl<'q> Counters<'q> {
+    /// The proxy's: the space below it is free, and the queue-pair quiets below it are over.
+    pub const COMPLETE: usize = 0;
+    /// The kernels': they ask that all requests below it be completed.
+    pub const QUIET_ISSUE: usize = APART;
+    /// The proxy's answer to that.
+    pub const QUIET_ACK: usize = 2 * APART;
+    /// The kernels': they ask to see all that has arrived from the network.
+    pub const CONSISTENCY_ISSUE: usize = 3 * APART;
+    /// The proxy's answer to that.
+    pub const CONSISTENCY_ACK: usize = 4 * APART;
+    /// The kernels': the 32-bit state of a global exit.
+    pub const EXIT_STATE: usize = 5 * APART;
+    /// The kernels': its 32-bit status.
+    pub const EXIT_STATUS: usize = Self::EXIT_STATE + 1;
+    /// The kernels': eight words, which are a version, a signal and a [`TimeoutRecord`], padded.
+    pub const TIMEOUT: usize = 6 * APART;
+    pub(crate) const WORDS: usize = 7 * APART;
+
+    /// Those of a ring in the [`Nvshmem`](crate::Nvshmem) format.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn of(ring: &Ring<'q>) -> Self {
+        Self(ring.counters)
+    }
+
+    /// The word with this index. It panics if there is none.
+    #[inline(always)]
+    pub fn word(&self, index: usize) -> &'q Word {
+        &self.0[index]
+    }
+
+    /// What a kernel has asked for, if it has written all of it.
+    #[inline]
+    pub fn notice(&self) -> Option<Notice> {
+        if self.word(Self::EXIT_STATE).load(Acquire) as u32 == EXIT_REQUESTED {
+            return Some(Notice::Exit(self.word(Self::EXIT_STATUS).load(Relaxed) as i32));
+        }
+        (self.word(Self::TIMEOUT + 1).load(Acquire) != 0).then(|| {
+            let [caller, address, found, expected] =
+                [2, 3, 4, 5].map(|nth| self.word(Self::TIMEOUT + nth).load(Relaxed));
+            Notice::Timeout(TimeoutRecord { caller, address, found, expected })
+        })
+    }
+}

@@ -1,0 +1,276 @@
+//! The memory that NVSHMEM's kernels share with the host, and the proxy that serves it.
+
+use std::alloc::Layout;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use farput_core::queue::{Queues, Ring, Shape};
+use farput_core::{Allocator, Awaited, Buffers, Element, Error as CoreError, Region, Slice};
+use farput_gpu::{Buffer, Pinned, Platform};
+
+use super::format::wire::{self, RING_BYTES};
+use super::format::{Counters, Notice, Nvshmem, TimeoutRecord};
+use super::guard::{Guard, find_trouble};
+use super::module::Resources;
+use super::{Options, Version};
+use crate::instance::Instance;
+use crate::proxy_threads::ProxyThread;
+use crate::stable::Stable;
+use crate::{Error, Result};
+
+/// How many fetches and scalar gets are in flight. More wait for a slot.
+const SLOTS: usize = 1 << 14;
+/// With each slot goes room for 32 scalars, for a warp that gets neighbouring ones.
+const WARP_BYTES: usize = 32 * 8;
+/// Kernels look a PE up unchecked. With this many entries on each side of PE 0's, a wrong number
+/// finds no heap, and goes to the proxy, which reports it.
+const NAMEABLE_PES: usize = 1 << 16;
+/// When a kernel built with `NVSHMEM_TIMEOUT_DEVICE_POLLING` reports a wait.
+const KERNEL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Pinned memory that leaves room after a ring for the regions which 3.8.0 writes there.
+#[derive(Clone, Debug)]
+struct RingMemory(Pinned, Version);
+
+// SAFETY: a region is the pinned allocator's, and at least as long as asked.
+unsafe impl Allocator for RingMemory {
+    fn allocate(&self, layout: Layout) -> farput_core::Result<Region> {
+        let has_regions = layout.size() as u64 == RING_BYTES && self.1 != Version::V3_4_5;
+        let len = layout.size() * if has_regions { 1 + wire::Region::WORDS } else { 1 };
+        self.0.allocate(Layout::from_size_align(len, layout.align()).expect("it is 20 MiB at most"))
+    }
+
+    unsafe fn release(&self, region: Region) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.0.release(region) }
+    }
+}
+
+/// What the proxy borrows.
+#[derive(Debug)]
+struct Memory {
+    platform: Arc<dyn Platform>,
+    queues: Queues<RingMemory, Nvshmem>,
+    /// The heap, the slots, and their room for warps: all that a request may name as local.
+    buffers: Vec<Region>,
+    registered: Vec<Region>,
+    /// Why the module has stopped. The first cause stays.
+    cause: OnceLock<CoreError>,
+}
+
+impl Memory {
+    /// # Safety
+    ///
+    /// The heap stays mapped until `self` is dropped.
+    unsafe fn register(&mut self, heap: NonNull<u8>, len: usize) -> farput_core::Result<u64> {
+        // SAFETY: the caller's promise is passed on.
+        let address = unsafe { self.platform.register(heap, len) }?;
+        self.registered.push(Region::on_host(heap, len));
+        Ok(address)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: the kernels have ended, and the third buffer came from this platform.
+        unsafe {
+            self.registered.iter().filter_map(|r| r.host).for_each(|h| self.platform.unregister(h));
+            self.buffers.get(2).inspect(|&&warps| self.platform.free_pinned(warps));
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Channel {
+    proxy: Option<ProxyThread>,
+    memory: Stable<Memory>,
+    /// For each PE, the address at which kernels reach its heap, or 0.
+    peers: (Vec<u64>, Buffer<u64>),
+    instance: Arc<Instance>,
+}
+
+impl Channel {
+    /// `sync` is the array in which NVSHMEM's collectives wait. It is not freed before this is dropped.
+    pub fn new(
+        instance: &Arc<Instance>,
+        platform: &Arc<dyn Platform>,
+        version: Version,
+        options: Options,
+        sync: Slice<'_, u64>,
+    ) -> Result<Self> {
+        let heap = instance.world().heap();
+        // On device heaps kernels send nothing, and use only the counters.
+        let mut shape = Shape::new(1, 8);
+        if heap.region.host.is_some() {
+            (shape.units, shape.replies) = (RING_BYTES as usize / 8, SLOTS);
+        }
+        let queues = Queues::new(RingMemory(Pinned(platform.clone()), version), shape)?;
+        let (platform, cause) = (platform.clone(), OnceLock::new());
+        let mut memory = Memory { platform, queues, buffers: vec![], registered: vec![], cause };
+        let peers = match heap.region.host {
+            Some(_) => map_host_heaps(instance, &mut memory, options.direct)?,
+            None => device_heaps(instance)?,
+        };
+        let mut table = vec![0; 2 * NAMEABLE_PES];
+        table[NAMEABLE_PES..][..peers.len()].copy_from_slice(&peers);
+        let table = Buffer::from_slice(&memory.platform, &table)?;
+        let (memory, instance) = (Stable::new(memory), instance.clone());
+        let mut channel = Self { proxy: None, memory, peers: (peers, table), instance };
+        if let Some(host) = heap.region.host.filter(|_| !options.unserved) {
+            let within = sync.offset_in(channel.instance.world(), 0)? - heap.start;
+            // SAFETY: the array is in the heap, which peers and kernels too reach as atomics.
+            let sync = unsafe {
+                NonNull::slice_from_raw_parts(host.add(within as usize).cast(), sync.len()).as_ref()
+            };
+            channel.serve(version, sync)?;
+        }
+        Ok(channel)
+    }
+
+    fn serve(&mut self, version: Version, sync: &'static [AtomicU64]) -> Result<()> {
+        // A kernel that is let out of its waits goes on with wrong values, so it must reach no peer.
+        let sync = (self.peers().iter().filter(|&&heap| heap != 0).count() == 1).then_some(sync);
+        // SAFETY: the fields drop the proxy, then the memory, then the instance. None of the
+        // buffers is ever behind a plain reference.
+        let proxy = unsafe {
+            let (memory, world) = (self.memory.lend(), self.instance.lend_world());
+            let heap = world.heap();
+            let format = Nvshmem::for_kernels(version, heap.start, heap.region.len as u64);
+            let (consumer, buffers) = (memory.queues.consumer(0, format)?, &memory.buffers);
+            ProxyThread::around_ring(&self.instance, 0, consumer, Buffers::Within(buffers), |p| {
+                (Guard::new(p, world, &memory.cause, sync), ())
+            })
+        };
+        self.proxy = Some(proxy?);
+        Ok(())
+    }
+
+    pub fn ring(&self) -> Ring<'_> {
+        self.memory.get().queues.ring(0).expect("there is one")
+    }
+
+    pub fn peers(&self) -> &[u64] {
+        &self.peers.0
+    }
+
+    fn heap_address(&self) -> u64 {
+        self.peers()[self.instance.world().pe()]
+    }
+
+    pub fn address<T: Element>(&self, array: Slice<'_, T>) -> farput_core::Result<u64> {
+        let (world, heap) = (self.instance.world(), self.instance.world().heap());
+        let within = array.offset_in(world, 0)?.wrapping_sub(heap.start);
+        if within > heap.region.len as u64 {
+            let (what, remedy) = ("an added segment in a kernel", "allocate on the symmetric heap");
+            return Err(CoreError::Unsupported { what, remedy });
+        }
+        Ok(self.heap_address() + within)
+    }
+
+    pub fn resources(&self, sync: u64, tables: &Buffer<u8>, teams: &Buffer<i32>) -> Resources {
+        let (world, memory) = (self.instance.world(), self.memory.get());
+        let ring = memory.queues.device_addresses(0).expect("pinned memory has a device address");
+        let counter = |index: usize| ring.counters + 8 * index as u64;
+        let warps = memory.buffers.get(2).and_then(|warps| warps.device);
+        Resources {
+            pe: world.pe() as u64,
+            size: world.size() as u64,
+            heap: self.heap_address(),
+            heap_size: world.heap().region.len as u64,
+            peers: self.peers.1.address() + 8 * NAMEABLE_PES as u64,
+            teams: teams.address(),
+            sync,
+            tables: tables.address(),
+            ring: warps.map_or(0, |_| ring.words),
+            slots: ring.replies,
+            slot_bytes: 16 * SLOTS as u64,
+            warp_slots: warps.unwrap_or(0),
+            complete: counter(Counters::COMPLETE),
+            quiet_issue: counter(Counters::QUIET_ISSUE),
+            quiet_ack: counter(Counters::QUIET_ACK),
+            consistency_issue: counter(Counters::CONSISTENCY_ISSUE),
+            consistency_ack: counter(Counters::CONSISTENCY_ACK),
+            exit_state: counter(Counters::EXIT_STATE),
+            exit_status: counter(Counters::EXIT_STATUS),
+            timeout: counter(Counters::TIMEOUT),
+        }
+    }
+
+    /// Stops the module, unless something else has already.
+    pub fn stop(&self, cause: CoreError) {
+        let _ = self.memory.get().cause.set(cause);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let (world, ring) = (self.instance.world(), self.ring());
+        world.notice_failures();
+        find_trouble(world, &ring).into_iter().for_each(|cause| self.stop(cause));
+        let cause = self.memory.get().cause.get().copied();
+        match (cause, Counters::of(&ring).notice()) {
+            (Some(CoreError::Stopped), Some(Notice::Exit(status))) => {
+                Err(Error::GlobalExit { status })
+            }
+            (Some(CoreError::PeerFailed { pe }), _) => {
+                Err(match self.instance.liveness.exit_status() {
+                    Some(status) => Error::GlobalExit { status },
+                    None => CoreError::PeerFailed { pe }.into(),
+                })
+            }
+            (Some(CoreError::Stopped), Some(Notice::Timeout(record))) => {
+                Err(self.timeout(record).into())
+            }
+            _ => Ok(cause.map_or(Ok(()), Err)?),
+        }
+    }
+
+    fn timeout(&self, record: TimeoutRecord) -> CoreError {
+        let heap = self.instance.world().heap();
+        let awaited = match record.address.wrapping_sub(self.heap_address()) {
+            within if within < heap.region.len as u64 => {
+                Awaited::Variable { offset: heap.start + within }
+            }
+            _ => Awaited::Proxy,
+        };
+        CoreError::Timeout { awaited, after: KERNEL_TIMEOUT }
+    }
+
+    /// Completes all that kernels which have ended left in the ring.
+    pub fn quiet(&self) -> Result<()> {
+        self.proxy.iter().try_for_each(ProxyThread::quiet)?;
+        self.check()
+    }
+
+    /// For one that is about to be leaked.
+    pub fn end_proxy(&mut self) {
+        self.proxy = None;
+    }
+}
+
+/// Lets kernels reach this PE's host heap, and if `direct` those of its machine's other PEs.
+fn map_host_heaps(instance: &Instance, memory: &mut Memory, direct: bool) -> Result<Vec<u64>> {
+    let world = instance.world();
+    let mut heap = world.heap().region;
+    let mut peers = Vec::new();
+    for pe in 0..world.size() {
+        let host =
+            if pe == world.pe() { heap.host } else { world.mapped_heap(pe).filter(|_| direct) };
+        // SAFETY: a world's mappings last as long as it does, and the channel holds its instance.
+        peers.push(host.map_or(Ok(0), |host| unsafe { memory.register(host, heap.len) })?);
+    }
+    heap.device = Some(peers[world.pe()]);
+    let replies = memory.queues.ring(0)?.replies;
+    let mut slots = Region::on_host(NonNull::from(replies).cast(), size_of_val(replies));
+    slots.device = memory.queues.device_addresses(0).map(|ring| ring.replies);
+    memory.buffers = vec![heap, slots, memory.platform.allocate_pinned(SLOTS * WARP_BYTES)?];
+    Ok(peers)
+}
+
+fn device_heaps(instance: &Instance) -> farput_core::Result<Vec<u64>> {
+    let heaps = instance.device_heap.as_ref().and_then(|heap| heap.addresses());
+    heaps.ok_or(CoreError::Unsupported {
+        what: "NVSHMEM's kernels on a device heap that some PE cannot map",
+        remedy: "set FARPUT_HEAP=host",
+    })
+}
