@@ -28,6 +28,15 @@ pub fn launched_rank() -> crate::Result<Option<usize>> {
     Ok(launch.map(|launch| launch.rank))
 }
 
+/// Whether `job` has a thread that calls MPI, beside an application that would have to pause it.
+pub fn needs_mpi_pauses(job: &Job) -> bool {
+    #[cfg(feature = "ro-mpi")]
+    let is_low = farput_backend_ro_mpi::needs_pauses;
+    #[cfg(not(feature = "ro-mpi"))]
+    let is_low = || false;
+    job.backend() == Some(crate::Backend::RoMpi) && job.context().world().is_networked() && is_low()
+}
+
 /// Ends MPI as `exit` would, if farput initialised it, for a process that will skip its exit handlers.
 pub fn end_mpi() {
     #[cfg(feature = "ro-mpi")]

@@ -1,14 +1,14 @@
 /* Times OpenSHMEM between two PEs. It keeps to version 1.4, so that other libraries can build it.
  *
- * Each line of output is a case and its nanoseconds for one operation, the best of several rounds.
- * Every case checks what it has moved. */
+ * Each line of output is a case and its nanoseconds for one operation, the best of many short
+ * rounds. Every case checks what it has moved. */
 #include <shmem.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-enum { ROUNDS = 9, WORDS = 1024, SMALL = 4 << 10, LARGE = 4 << 20, DOUBLES = (1 << 20) / 8 };
+enum { ROUNDS = 40, WORDS = 1024, SMALL = 4 << 10, LARGE = 4 << 20, DOUBLES = (1 << 20) / 8 };
 
 static int me;
 static long *words, *sync_space;
@@ -96,19 +96,19 @@ static int has_sums(long count) {
 static const struct {
     const char* name;
     void (*run)(long count);
-    /* Called after a barrier, unless the case checks as it runs. */
+    /* Called after the last round, unless the case checks as it runs. */
     int (*is_right)(long count);
     long count;
 } cases[] = {
-    {"put", put, has_last_put, 200000},
-    {"put-and-quiet", put_and_quiet, has_last_put, 100000},
-    {"get", get, NULL, 200000},
-    {"fetch-add", fetch_add, NULL, 100000},
-    {"barrier", barrier, NULL, 4000},
-    {"sum-1MiB", sum, has_sums, 10},
-    {"ping-pong", ping_pong, NULL, 4000},
-    {"put-4KiB", put_small, has_small, 20000},
-    {"put-4MiB", put_large, has_large, 20},
+    {"put", put, has_last_put, 20000},
+    {"put-and-quiet", put_and_quiet, has_last_put, 10000},
+    {"get", get, NULL, 20000},
+    {"fetch-add", fetch_add, NULL, 10000},
+    {"barrier", barrier, NULL, 500},
+    {"sum-1MiB", sum, has_sums, 2},
+    {"ping-pong", ping_pong, NULL, 500},
+    {"put-4KiB", put_small, has_small, 2000},
+    {"put-4MiB", put_large, has_large, 2},
 };
 
 static double now(void) {
@@ -119,15 +119,12 @@ static double now(void) {
 
 static double time_once(size_t nth, long count) {
     memset(words, -1, WORDS * sizeof *words);
-    memset(bytes, 0, LARGE);
-    memset(sums, 0, DOUBLES * sizeof *sums);
     /* The second finds both PEs awake. */
     barrier(2);
     double start = now();
     cases[nth].run(count);
     double each = (now() - start) / (double)count;
     shmem_barrier_all();
-    require(!cases[nth].is_right || cases[nth].is_right(count), cases[nth].name);
     return each;
 }
 
@@ -157,11 +154,14 @@ int main(int count, char** arguments) {
     }
     allocate();
     for (size_t nth = 0; nth < sizeof cases / sizeof *cases; nth++) {
-        double best = time_once(nth, 2);
+        memset(bytes, 0, LARGE);
+        long each_round = is_quick ? 2 : cases[nth].count;
+        double best = time_once(nth, each_round);
         for (int round = 0; !is_quick && round < ROUNDS; round++) {
-            double each = time_once(nth, cases[nth].count);
-            best = round == 0 || each < best ? each : best;
+            double each = time_once(nth, each_round);
+            best = each < best ? each : best;
         }
+        require(!cases[nth].is_right || cases[nth].is_right(each_round), cases[nth].name);
         if (me == 0)
             printf("%s %.2f\n", cases[nth].name, best);
     }

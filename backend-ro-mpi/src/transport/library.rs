@@ -176,6 +176,16 @@ pub fn is_applications() -> bool {
     is_initialised() && !exit::is_ours()
 }
 
+/// Whether the application runs MPI at a thread level at which it must pause farput for its own calls.
+pub fn needs_pauses() -> bool {
+    let turn = Guard::wait();
+    // SAFETY: MPI is running, it is this thread's turn, and the constant never changes.
+    let is_low = || unsafe {
+        output(|level| call!(MPI_Query_thread(level))) != Ok(ffi::RSMPI_THREAD_MULTIPLE)
+    };
+    turn.running().is_ok() && is_applications() && is_low()
+}
+
 pub(super) fn is_initialised() -> bool {
     let _turn = Guard::wait();
     // SAFETY: MPI allows this call at any time.

@@ -31,7 +31,7 @@ use communicator::GiveUp;
 use engine::{DYNAMIC, Engine, Route};
 pub use exit::finalise;
 use library::Guarded;
-pub use library::{Guard, is_applications, library_version};
+pub use library::{Guard, is_applications, library_version, needs_pauses};
 pub use open::pause;
 pub use open_mpi::prepare;
 use window::Window;

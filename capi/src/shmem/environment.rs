@@ -2,10 +2,12 @@
 
 use std::io::Write;
 
+use farput::Backend;
 use farput::command::show_size;
 
 use super::call::Call;
 use super::library::Library;
+use super::statics;
 
 const VARIABLES: [(&str, &str); 4] = [
     ("VERSION", "If set, print the library's version at start-up"),
@@ -17,6 +19,24 @@ const VARIABLES: [(&str, &str); 4] = [
 fn read(name: &str) -> Option<String> {
     let value = |prefix| std::env::var_os(format!("{prefix}_{name}"));
     value("SHMEM").or_else(|| value("SMA")).map(|value| value.to_string_lossy().into_owned())
+}
+
+/// Makes a program's plain `MPI_Init` allow farput's own MPI calls beside it, if the job is to run
+/// over MPI. That call comes before `shmem_init`, so this is done as the library is loaded.
+pub(super) fn prepare_mpi() {
+    let named = std::env::var("FARPUT_BACKEND").ok().and_then(|name| name.parse().ok());
+    if named != Some(Backend::RoMpi) {
+        return;
+    }
+    let levels = [
+        (c"OMPI_MPI_THREAD_LEVEL", c"3"),
+        (c"MPIR_CVAR_DEFAULT_THREAD_LEVEL", c"MPI_THREAD_MULTIPLE"),
+    ];
+    // A library that `dlopen` brings among running threads must leave the environment alone.
+    for (name, level) in levels.into_iter().filter(|_| statics::has_one_thread()) {
+        // SAFETY: there is no other thread to read the environment.
+        unsafe { libc::setenv(name.as_ptr(), level.as_ptr(), 0) };
+    }
 }
 
 /// Prints what the variables ask for.

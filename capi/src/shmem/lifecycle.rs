@@ -60,6 +60,11 @@ extern "C" fn farputi_init(call: Call, may_fail: bool) -> c_int {
             }
         };
         ending::watch(&job);
+        if farput::command::needs_mpi_pauses(&job) {
+            call.fail(
+                "over ro-mpi, a program that calls MPI itself must ask for MPI_THREAD_MULTIPLE",
+            );
+        }
         environment::report(call, call.check(Library::open(job, statics)));
         // After MPI has registered its own, so that this one runs first.
         if !HAS_RUN.swap(true, Relaxed) {
@@ -140,6 +145,7 @@ extern "C" fn farputi_unload() {
 /// data of its own before any handler of the program's writes to it.
 #[unsafe(no_mangle)]
 extern "C" fn farputi_prepare() {
+    environment::prepare_mpi();
     extern "C" fn in_child() {
         statics::in_child();
         IS_FORKED.fetch_or(!Library::withdraw().is_null(), Relaxed);

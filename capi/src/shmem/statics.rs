@@ -107,8 +107,11 @@ fn may_replace(pages: &[Range<usize>]) -> bool {
         let program = libc::dlopen(ptr::null(), libc::RTLD_LAZY);
         !program.is_null() && !libc::dlsym(program, c"pshmem_init".as_ptr()).is_null()
     };
-    let is_alone = || std::fs::read_dir("/proc/self/task").is_ok_and(|tasks| tasks.count() == 1);
-    is_within || is_linked || is_alone()
+    is_within || is_linked || has_one_thread()
+}
+
+pub(super) fn has_one_thread() -> bool {
+    std::fs::read_dir("/proc/self/task").is_ok_and(|tasks| tasks.count() == 1)
 }
 
 fn shared() -> Option<&'static Statics> {

@@ -12,6 +12,9 @@ enum { LARGE = 9001, BYTES = LARGE * 16 };
 
 static int value(int of, int index) { return (of + index) % 5 - 2; }
 
+/* Ten times the rank that sends element `index`, where each sends two. */
+static int tens(int index) { return index / 2 * 10; }
+
 /* Checks the reduction of ranks below `end`. `fold` combines `a` and `b`. */
 #define REDUCES(T, call, end, scale, fold, count, to)                                              \
     for (int i = 0; i < (count); i++)                                                              \
@@ -56,14 +59,14 @@ INTEGER_TYPES(INTEGERS, )
         shmem_sync(team);                                                                          \
         shmem_fcollect(team, to, from, 2);                                                         \
         for (int i = 0; i < 2 * pes; i++)                                                          \
-            CHECK(to[i] == (T)(i / 2 * 10 + i % 2));                                               \
+            CHECK(to[i] == (T)(tens(i) + i % 2));                                                  \
         shmem_collect(team, to, from, rank);                                                       \
         for (int of = 0, at = 0; of < pes; of++)                                                   \
             for (int i = 0; i < of; i++, at++)                                                     \
                 CHECK(to[at] == (T)(10 * of + i));                                                 \
         shmem_alltoall(team, to, from, 2);                                                         \
         for (int i = 0; i < 2 * pes; i++)                                                          \
-            CHECK(to[i] == (T)(i / 2 * 10 + 2 * rank + i % 2));                                    \
+            CHECK(to[i] == (T)(tens(i) + 2 * rank + i % 2));                                       \
         shmem_alltoalls(team, to, from, 3, 2, 1);                                                  \
         for (long of = 0; of < pes; of++)                                                          \
             CHECK(to[3 * of] == (T)(10 * of + 2L * rank));                                         \
