@@ -252,12 +252,13 @@ impl Channel {
 fn map_host_heaps(instance: &Instance, memory: &mut Memory, direct: bool) -> Result<Vec<u64>> {
     let world = instance.world();
     let mut heap = world.heap().region;
-    let mut peers = Vec::new();
+    // Registrations nest by address, so this one must be as long as a device context's.
+    let (mut peers, whole) = (Vec::new(), world.heap_and_reserve().region.len);
     for pe in 0..world.size() {
         let host =
             if pe == world.pe() { heap.host } else { world.mapped_heap(pe).filter(|_| direct) };
         // SAFETY: a world's mappings last as long as it does, and the channel holds its instance.
-        peers.push(host.map_or(Ok(0), |host| unsafe { memory.register(host, heap.len) })?);
+        peers.push(host.map_or(Ok(0), |host| unsafe { memory.register(host, whole) })?);
     }
     heap.device = Some(peers[world.pe()]);
     let replies = memory.queues.ring(0)?.replies;

@@ -170,7 +170,7 @@ impl Nvshmem<'_> {
             }
             let grace = if self.is_stuck() { Duration::ZERO } else { GRACE };
             self.stuck
-                .store(poll(&*instance.liveness, Some(grace), has_ended) == Ok(false), Relaxed);
+                .fetch_or(poll(&*instance.liveness, Some(grace), has_ended) == Ok(false), Relaxed);
         }
         outcome
     }
