@@ -98,8 +98,8 @@ farput_status farput_start_with_bootstrap(const farput_setting* settings, size_t
                                           int size, farput_job** job);
 
 /* The seats of a job whose PEs are threads of this process. Each thread starts with its own rank.
- * Freeing them, which may be done at any time after the last start has been called, fails the PEs
- * of seats that were never taken. */
+ * A start with a null `job` gives its seat up, which fails that PE. Free them once every start has
+ * returned. */
 typedef struct farput_seats farput_seats;
 farput_status farput_seats_new(int size, farput_seats** seats);
 void farput_seats_free(farput_seats* seats);
@@ -134,6 +134,7 @@ farput_status farput_alloc(farput_job* job, size_t bytes, size_t alignment, void
 farput_status farput_alloc_zeroed(farput_job* job, size_t bytes, void** address);
 
 /* Collective, after a barrier on the job's context. Quiet other contexts and devices first. */
+/* With NULL it does nothing and waits for nobody, so all PEs pass NULL or none does. */
 farput_status farput_free(farput_job* job, void* address);
 
 /* Where host threads can load and store `pe`'s part of an object, or NULL if they cannot. */

@@ -7,9 +7,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::io::Write;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, mpsc};
+use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
@@ -25,8 +23,12 @@ const NEWS: Duration = Duration::from_secs(1);
 /// How long flushing may take, and then ending MPI. A thread of the program can block either.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
+/// How long a thread that has given way waits for the end.
+const PATIENCE: Duration = Duration::from_secs(20);
+
 static JOB: Mutex<Option<(usize, Ending)>> = Mutex::new(None);
-static IS_ENDING: AtomicBool = AtomicBool::new(false);
+/// Set by the thread that ends the process.
+static ENDS_WITH: OnceLock<c_int> = OnceLock::new();
 
 thread_local! {
     /// The status with which this thread is ending the process, if it is.
@@ -72,8 +74,13 @@ pub(super) fn is_exiting() -> bool {
 
 /// Stops the caller for good if another thread is ending the process.
 pub(super) fn give_way() {
-    while IS_ENDING.load(SeqCst) && !is_exiting() {
-        thread::park();
+    if let Some(&status) = ENDS_WITH.get().filter(|_| !is_exiting()) {
+        thread::sleep(PATIENCE);
+        say(
+            "exit handlers were cut short: they may be waiting for a thread that called the library",
+        );
+        // SAFETY: it only ends the process.
+        unsafe { libc::_exit(status) }
     }
 }
 
@@ -82,7 +89,7 @@ fn claim(status: c_int) {
     if let Some(status) = STATUS.get() {
         halt(status);
     }
-    if IS_ENDING.swap(true, SeqCst) {
+    if ENDS_WITH.set(status).is_err() {
         give_way();
     }
     STATUS.set(Some(status));
@@ -99,9 +106,13 @@ fn announce(status: c_int) {
 
 /// Ends the job with status 1, after `explain` has said why.
 pub(super) fn fail(explain: impl FnOnce()) -> ! {
-    claim(1);
+    // An exit handler's mistake is explained too, but leaves the status as it is.
+    let status = STATUS.get().unwrap_or_else(|| {
+        claim(1);
+        1
+    });
     explain();
-    halt(1)
+    halt(status)
 }
 
 /// If `error` may come from another PE's end, ends this one for that reason instead.

@@ -19,6 +19,8 @@ static DEPTH: AtomicUsize = AtomicUsize::new(0);
 static CHANGING: Mutex<()> = Mutex::new(());
 static HAS_RUN: AtomicBool = AtomicBool::new(false);
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
+/// The process is exiting, and has left its job.
+static HAS_LEFT: AtomicBool = AtomicBool::new(false);
 static FINALIZES_AT_EXIT: AtomicBool = AtomicBool::new(false);
 static EXITS_WELL: AtomicBool = AtomicBool::new(false);
 
@@ -91,7 +93,7 @@ extern "C" fn farputi_is_initialized() -> bool {
 
 /// Whether a call that only cleans up has nothing left to clean: it may well be an exit handler's.
 pub(super) fn is_over() -> bool {
-    IS_FORKED.load(Relaxed) || ending::is_exiting()
+    IS_FORKED.load(Relaxed) || HAS_LEFT.load(Relaxed) || ending::is_exiting()
 }
 
 #[unsafe(no_mangle)]
@@ -138,6 +140,7 @@ extern "C" fn farputi_unload() {
     } else {
         context::quiet_all(call);
     }
+    HAS_LEFT.store(true, Relaxed);
     library.job.leave();
 }
 
@@ -146,6 +149,7 @@ extern "C" fn farputi_unload() {
 #[unsafe(no_mangle)]
 extern "C" fn farputi_prepare() {
     environment::prepare_mpi();
+    statics::note_linkage();
     extern "C" fn in_child() {
         statics::in_child();
         IS_FORKED.fetch_or(!Library::withdraw().is_null(), Relaxed);

@@ -11,8 +11,8 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use farput::farput_core::{Allocator, Region};
 use farput::{Bootstrap, Context, CoreError};
@@ -31,6 +31,7 @@ const MOST_PIECES: usize = 4;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static STATICS: AtomicPtr<Statics> = AtomicPtr::new(ptr::null_mut());
+static IS_LINKED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The copies for the child, for the length of a fork. They cannot be in static data themselves.
@@ -77,10 +78,11 @@ fn segments(kind: u32) -> Vec<(Range<usize>, u32)> {
         .collect()
 }
 
-/// The executable's addresses that nothing ever writes to.
+/// The executable's addresses that nothing writes to once it is loaded.
 pub(super) fn constants() -> Vec<Range<usize>> {
     let loaded = segments(libc::PT_LOAD).into_iter();
-    loaded.filter(|(_, flags)| flags & libc::PF_W == 0).map(|(range, _)| range).collect()
+    let fixed = loaded.filter(|(_, flags)| flags & libc::PF_W == 0);
+    fixed.chain(segments(libc::PT_GNU_RELRO)).map(|(range, _)| range).collect()
 }
 
 /// The executable's pages that stay writable after relocation.
@@ -98,16 +100,22 @@ fn writable_pages() -> Vec<Range<usize>> {
         .collect()
 }
 
-/// A write by another thread while the pages are replaced would be lost. A program that links the
-/// library has been told so, but an interpreter that loads it with `dlopen` has not.
-fn may_replace(pages: &[Range<usize>]) -> bool {
-    let is_within = pages.iter().any(|pages| pages.contains(&(&raw const STATICS).addr()));
+/// Call it as the library is loaded. One that `dlopen` loads is not yet among the program's symbols
+/// then, even with `RTLD_GLOBAL`.
+pub(super) fn note_linkage() {
     // SAFETY: both only look up. The handle of the program itself needs no closing.
     let is_linked = unsafe {
         let program = libc::dlopen(ptr::null(), libc::RTLD_LAZY);
         !program.is_null() && !libc::dlsym(program, c"pshmem_init".as_ptr()).is_null()
     };
-    is_within || is_linked || has_one_thread()
+    IS_LINKED.store(is_linked, Release);
+}
+
+/// A write by another thread while the pages are replaced would be lost. A program that links the
+/// library has been told so, but an interpreter that loads it with `dlopen` has not.
+fn may_replace(pages: &[Range<usize>]) -> bool {
+    let is_within = pages.iter().any(|pages| pages.contains(&(&raw const STATICS).addr()));
+    is_within || IS_LINKED.load(Acquire) || has_one_thread()
 }
 
 pub(super) fn has_one_thread() -> bool {
