@@ -36,6 +36,8 @@ pub(super) fn command(element: &Element, addresses: Addresses) -> Result<Option<
             let unused_bits = 64 - 8 * size.clamp(1, 8);
             (Action::Store { pe, offset, value: src & u64::MAX >> unused_bits, len }, None)
         }
+        // An empty get asks whether a PE can be reached. As a get it would count as lost if not.
+        Kind::Get if size == 0 && dst == 0 => (Action::Quiet(Peers::One(pe)), None),
         Kind::Get | Kind::GetNbi => match result_word(dst) {
             word @ Some(_) => (Action::Load { pe, offset, len }, word),
             None => (Action::Get { pe, offset, destination: dst, len: size }, None),
