@@ -46,7 +46,8 @@ libfuzzer_sys::fuzz_target!(|input: (bool, bool, u32, u64, Vec<u64>)| {
         // The proxy's short cut for plain stores must agree with the full decoder.
         let unit = [0, 1, 2].map(|nth| ring.unit::<1>(index + nth)[0].load(Relaxed).into());
         let straddles = ring.lap(index) != ring.lap(index + 2);
-        let peeked = format.peek_store(&unit, ring.lap(index)).filter(|s| !straddles && s.pe < 1 << 15);
+        let peeked =
+            format.peek_store(&unit, ring.lap(index)).filter(|s| !straddles && s.pe < 1 << 15);
         let read = format.read(&ring, index);
         if let Some(store) = peeked {
             let (pe, offset, value) = (store.pe, store.offset, store.value);
