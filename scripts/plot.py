@@ -19,19 +19,23 @@ OURS = "farput"
 
 
 def series(rows: list[Row], pattern: str) -> Series:
-    """The rows whose names match, and their references. The pattern has the groups x and who."""
+    """The rows whose names match, and their references. Of two alike, the first counts.
+
+    The pattern has the groups x and who.
+    """
     found: Series = {}
     references: Series = {}
     for row in rows:
         if match := re.fullmatch(pattern, row["name"]):
             who = match["who"] or OURS
             label = OURS + who if who.startswith(",") else who
-            found.setdefault(label, {})[match["x"]] = row["value"]
+            found.setdefault(label, {}).setdefault(match["x"], row["value"])
             if reference := row["reference"]:
-                references.setdefault(reference["name"], {})[match["x"]] = reference["value"]
+                points = references.setdefault(reference["name"], {})
+                points.setdefault(match["x"], reference["value"])
     if not found:
         sys.exit(
-            f"no row is named like {pattern!r}: run `farput bench bandwidth gpu direct --json`"
+            f"no row is named like {pattern!r}: run `farput bench bandwidth direct nvshmem --json`"
         )
     return found | references
 
@@ -41,7 +45,7 @@ def draw(axes: Axes, lines: Series, title: str, unit: str) -> None:
         style = "o-" if OURS in label else "x--"
         axes.plot(list(points), list(points.values()), style, label=label, markersize=4)
     axes.set(title=title, ylabel=unit, yscale="log")
-    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter("")
     axes.tick_params("x", labelrotation=45)
     axes.grid(alpha=0.3, which="both")
@@ -49,7 +53,7 @@ def draw(axes: Axes, lines: Series, title: str, unit: str) -> None:
 
 def figures(rows: list[Row]) -> Iterator[tuple[str, list[tuple[Series, str]], str]]:
     """Each plot's name, its panels with their titles, and its unit."""
-    grid = r", (?P<x>\d+ x \d+) threads: (?P<who>.*)"
+    grid = r", (?P<x>\d+ x \d+) threads: (?P<who>.* 3\.4\.5 .*|farput's kernel)"
     calls = [(series(rows, call + grid), call) for call in ("p", "8 B putmem_nbi")]
     yield (
         "proxy-rate",
