@@ -94,6 +94,9 @@ impl<'a> Rig<'a> {
         // About 40 bytes for each word, in a ring of 4 MiB.
         let (crowd, words) = if rounds < 100 { ((16, 256), 1 << 18) } else { (full, 1 << 22) };
         cases.extend([("laps", crowd, words), ("tickets", (crowd.0.min(128), 256), words >> 7)]);
+        if crowd != full {
+            cases.extend([("tickets", (128, 256), 1 << 15), ("laps", full, 1 << 20)]);
+        }
         cases.extend(mapped.then_some(("strided", (1, 1), 0)));
         let run = |(name, grid, count): (&str, _, _)| {
             let start = Instant::now();

@@ -17,10 +17,6 @@ struct Shortcut {
 // It is closed if the handle has any of the flags in `unless`.
 FARPUT_DEVICE Shortcut shortcut(const Handle& handle, const void* symmetric, u64 bytes, u32 align,
                                 int pe, u64 unless = 0) {
-    // The proxy path must not pay for the rest.
-    if (!DIRECT_ONLY && static_cast<u32>(handle.direct_pes) == 0) {
-        return {};
-    }
     const u64 within = reinterpret_cast<u64>(symmetric) - handle.heap;
     const bool direct = all_of(handle.version == (FORMAT_TAG | OLDEST_LAYOUT),
                                static_cast<u32>(pe) < static_cast<u32>(handle.direct_pes));
