@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 Row = dict[str, Any]
 # For each label, the value at each place along the x axis.
@@ -40,11 +41,12 @@ def series(rows: list[Row], pattern: str) -> Series:
     return found | references
 
 
-def draw(axes: Axes, lines: Series, title: str, unit: str) -> None:
+def draw(axes: Axes, lines: Series, title: str, unit: str, labels: list[str]) -> None:
     for label, points in lines.items():
-        style = "o-" if OURS in label else "x--"
+        style = f"C{labels.index(label)}" + ("o-" if OURS in label else "x--")
         axes.plot(list(points), list(points.values()), style, label=label, markersize=4)
     axes.set(title=title, ylabel=unit, yscale="log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter("")
     axes.tick_params("x", labelrotation=45)
@@ -74,8 +76,9 @@ def main(results: Path, folder: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9})
     for name, panels, unit in figures(rows):
         figure = Figure(figsize=(10, 3.6), layout="constrained")
+        labels = list(dict.fromkeys(label for lines, _ in panels for label in lines))
         for nth, (lines, title) in enumerate(panels, start=1):
-            draw(figure.add_subplot(1, len(panels), nth), lines, title, unit)
+            draw(figure.add_subplot(1, len(panels), nth), lines, title, unit, labels)
         legend = max(
             (axes.get_legend_handles_labels() for axes in figure.axes),
             key=lambda both: len(both[1]),
