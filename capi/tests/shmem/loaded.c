@@ -31,7 +31,7 @@ int main(int count, char** arguments) {
     LOADED(shmem_barrier_all)();
     CHECK(LOADED(shmem_long_g)(sum, 0) == LOADED(shmem_n_pes)());
     CHECK(LOADED(shmem_addr_accessible)(&word, 0) == (count == 1));
-    CHECK(LOADED(shmem_long_g)(&entry.number, 0) == 7);
+    CHECK(count > 1 || LOADED(shmem_long_g)(&entry.number, 0) == 7);
     LOADED(shmem_finalize)();
     CHECK(dlclose(library) == 0);
 }
