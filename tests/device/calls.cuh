@@ -1,40 +1,39 @@
 // Part of kernels.cu: strides, alignments, sets, channels and pointers. See src/calls.rs.
 #line 10003
 
-// Calls `body` in block 0 as a block, in block 1 as a warp and in block 2 as a thread.
-template <class Body> FARPUT_DEVICE void in_each_group(Body body) {
-    const u32 rank = farput::Block{}.rank();
-    if (block() == 0) {
-        body(farput::Block{});
-    } else if (block() == 1 && rank < farput::Warp{}.size()) {
-        body(farput::Warp{});
-    } else if (block() == 2 && rank == 0) {
-        body(farput::Thread{});
-    }
-}
-
 struct Triple {
     short parts[3];
 };
 
 // Every second of a block's 120 triples goes to every third of the next PE's, and comes back.
-KERNEL strided(Context pe, Arguments arguments) {
+template <class Group>
+FARPUT_DEVICE void there_and_back(const Context& pe, const Arguments& arguments, Group group) {
     constexpr u64 COUNT = 40;
     Triple* remote = arguments.array<Triple>(0) + 3 * COUNT * block();
     Triple* local = arguments.array<Triple>(1) + 3 * COUNT * block();
-    in_each_group([&](auto group) {
-        for (u64 i = group.rank(); i < 2 * COUNT; i += group.size()) {
-            local[i] = {{static_cast<short>(i), -1, static_cast<short>(block())}};
-        }
-        OK(pe.iput(remote, local, 3, 2, COUNT, next(pe), group));
-        OK(pe.iput<u64>(nullptr, nullptr, 1, 1, 0, next(pe), group));
-        OK(pe.quiet(group));
-        OK(pe.iget(local + 2 * COUNT, remote, 1, 3, COUNT, next(pe), group));
-        for (u64 i = 0; i < COUNT; ++i) {
-            const Triple back = local[2 * COUNT + i];
-            CHECK(back.parts[0] == static_cast<short>(2 * i) && back.parts[1] == -1);
-        }
-    });
+    for (u64 i = group.rank(); i < 2 * COUNT; i += group.size()) {
+        local[i] = {{static_cast<short>(i), -1, static_cast<short>(block())}};
+    }
+    OK(pe.iput(remote, local, 3, 2, COUNT, next(pe), group));
+    OK(pe.iput<u64>(nullptr, nullptr, 1, 1, 0, next(pe), group));
+    OK(pe.quiet(group));
+    OK(pe.iget(local + 2 * COUNT, remote, 1, 3, COUNT, next(pe), group));
+    for (u64 i = 0; i < COUNT; ++i) {
+        const Triple back = local[2 * COUNT + i];
+        CHECK(back.parts[0] == static_cast<short>(2 * i) && back.parts[1] == -1);
+    }
+}
+
+// Block 0 does so as a block, block 1 as a warp and block 2 as a thread.
+KERNEL strided(Context pe, Arguments arguments) {
+    const u32 rank = farput::Block{}.rank();
+    if (block() == 0) {
+        there_and_back(pe, arguments, farput::Block{});
+    } else if (block() == 1 && rank < farput::Warp{}.size()) {
+        there_and_back(pe, arguments, farput::Warp{});
+    } else if (block() == 2 && rank == 0) {
+        there_and_back(pe, arguments, farput::Thread{});
+    }
 }
 
 // For each of the 256 pairs of alignments, puts bytes into a room of its own and gets them back.
