@@ -1,4 +1,4 @@
-"""snippets.py FOLDER: writes each fenced block of the manual to a file named for its place."""
+"""snippets.py FOLDER: checks the manual's links, and writes each fenced block to a file."""
 
 import re
 import sys
@@ -6,6 +6,21 @@ from pathlib import Path
 
 SUFFIXES = {"c": "c", "cmake": "cmake", "cpp": "cu", "python": "py", "sh": "sh"}
 BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+
+def anchors(page: Path) -> set[str]:
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def check_links(page: Path, text: str) -> None:
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / link if link else page
+        if not target.exists():
+            sys.exit(f"{page}: there is no {link}")
+        if anchor and anchor not in anchors(target):
+            sys.exit(f"{page}: {target} has no heading for #{anchor}")
 
 
 def main(folder: Path) -> None:
@@ -20,9 +35,7 @@ def main(folder: Path) -> None:
                 sys.exit(f"{page}:{line}: add this page to src/manual.rs")
             elif language not in ("rust", "text"):
                 sys.exit(f"{page}:{line}: nothing checks a block in {language or 'no language'}")
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-            if not (page.parent / link).exists():
-                sys.exit(f"{page}: there is no {link}")
+        check_links(page, text)
 
 
 if __name__ == "__main__":
