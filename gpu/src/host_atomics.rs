@@ -24,15 +24,6 @@ pub struct AtomicRequest {
     pub(crate) stamp: u64,
 }
 
-impl AtomicRequest {
-    /// The parameters of the vendors' kernels.
-    #[cfg(any(feature = "cuda", feature = "hip"))]
-    pub(crate) fn arguments(&self) -> [u64; 6] {
-        let Atomic { op, width, operand, comparand, .. } = self.atomic;
-        [self.word, 2 * op as u64 + width as u64, operand, comparand, self.reply, self.stamp]
-    }
-}
-
 /// Executes requests in the order of their starts. Not a promised interface.
 #[doc(hidden)]
 pub trait AtomicUnit: Send + Sync + std::fmt::Debug {

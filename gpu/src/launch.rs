@@ -91,19 +91,6 @@ pub enum CompileError {
     Driver(#[from] Error),
 }
 
-#[cfg(any(feature = "cuda", feature = "hip"))]
-impl CompileError {
-    pub(crate) fn from_log(log: &[u8]) -> Self {
-        Self::Rejected(String::from_utf8_lossy(log).trim_end_matches('\0').into())
-    }
-}
-
-#[cfg(any(feature = "cuda", feature = "hip"))]
-pub(crate) fn c_string(text: &str) -> Result<std::ffi::CString> {
-    let rule = "source text and names cannot hold a NUL";
-    std::ffi::CString::new(text).or(Err(Error::Invalid { rule }))
-}
-
 /// Loaded kernels. It is for farput's own crates, and not a promised interface.
 #[doc(hidden)]
 pub trait Kernels: Send + Sync + std::fmt::Debug {
@@ -123,21 +110,6 @@ pub trait Kernels: Send + Sync + std::fmt::Debug {
         grid: Grid,
         arguments: &[u64],
     ) -> Result<()>;
-}
-
-/// Calls `launch` with the list by which CUDA and HIP take arguments as one buffer. They differ in
-/// the tag that ends it.
-#[cfg(any(feature = "cuda", feature = "hip"))]
-pub(crate) fn packed<T>(
-    arguments: &[u64],
-    end: usize,
-    launch: impl FnOnce(*mut *mut c_void) -> T,
-) -> T {
-    const POINTER: usize = 1;
-    const SIZE: usize = 2;
-    let (mut size, tag) = (size_of_val(arguments), std::ptr::without_provenance_mut::<c_void>);
-    let buffer = arguments.as_ptr().cast_mut().cast();
-    launch([tag(POINTER), buffer, tag(SIZE), (&raw mut size).cast(), tag(end)].as_mut_ptr())
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 //!
 //! | Item | Its job |
 //! |---|---|
-//! | [`Platform`] | One GPU's memory: [`Cuda`](cuda::Cuda), `hip::Hip`, or [`Cpu`] for threads that stand in for a kernel |
+//! | [`Platform`] | One GPU's memory: `cuda::Cuda` or `hip::Hip`, each with its feature, or [`Cpu`] for threads that stand in for a kernel |
 //! | [`Pinned`], [`Registered`], [`DeviceMemory`] | [`Allocator`](farput_core::Allocator)s on any platform |
 //! | [`Channel`] | The rings and tables of one device context, and the [`Handle`] that kernels take |
 //! | [`DeviceHeap`] | A transport between heaps in the memory of one machine's GPUs |
@@ -22,12 +22,12 @@ mod launch;
 mod layout;
 #[doc(hidden)]
 pub mod mlx5;
-#[cfg(any(feature = "cuda", feature = "hip"))]
-mod nesting;
 mod platform;
 mod report;
 mod sharers;
 mod team;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod vendor;
 
 pub use allocators::{Buffer, DeviceMemory, Pinned, Registered};
 pub use channel::{Channel, ChannelOptions, ChannelRings, Handle};
@@ -35,9 +35,7 @@ pub use cpu::{Cpu, HostMemory};
 pub use device_heap::DeviceHeap;
 pub use header::HEADERS;
 pub use host_atomics::{AtomicRequest, AtomicUnit};
-#[doc(hidden)]
-pub use launch::Kernels;
-pub use launch::{CompileError, Grid};
+pub use launch::{CompileError, Grid, Kernels};
 pub use layout::LAYOUT_VERSION;
 pub use platform::{Exported, Platform};
 pub use report::{KernelWait, WaitEnd};

@@ -30,12 +30,6 @@ impl Exported {
     }
 }
 
-#[cfg(any(feature = "cuda", feature = "hip"))]
-pub(crate) const NO_PEER_ACCESS: Error = Error::Unsupported {
-    what: "a device heap on GPUs that cannot reach each other",
-    remedy: "set FARPUT_HEAP=host",
-};
-
 /// One GPU's memory. Device addresses are plain numbers. Every call is complete when it returns,
 /// and none but the freeing ones waits for a kernel.
 ///
@@ -47,6 +41,8 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// Host memory that the GPU reaches too, coherently. It need not be zeroed.
     fn allocate_pinned(&self, len: usize) -> Result<Region>;
 
+    /// Frees pinned memory.
+    ///
     /// # Safety
     ///
     /// `region` came from [`allocate_pinned`](Self::allocate_pinned), and nothing uses it again.
@@ -55,6 +51,8 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// Zeroed memory of the GPU's own.
     fn allocate_device(&self, len: usize) -> Result<u64>;
 
+    /// Frees memory of the GPU's own.
+    ///
     /// # Safety
     ///
     /// `address` came from [`allocate_device`](Self::allocate_device) with this length, and nothing

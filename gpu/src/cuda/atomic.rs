@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use farput_core::Result;
 
-use super::{Cuda, Program, Stream, check, driver, returned};
+use super::{Cuda, Program, Stream, driver};
+use crate::vendor::{ATOMIC_KERNEL, returned};
 use crate::{AtomicRequest, AtomicUnit, Grid, Kernels};
 
 const PTX: &str = concat!(include_str!("atomic.ptx"), "\0");
-const KERNEL: &std::ffi::CStr = c"farput_atomic";
 
 #[derive(Debug)]
 pub(super) struct AtomicKernel {
@@ -21,7 +21,7 @@ impl AtomicKernel {
     pub(super) fn load(cuda: &Arc<Cuda>) -> Result<Self> {
         // SAFETY: the text is whole, and ends with a NUL.
         let program = unsafe { cuda.load(PTX.as_bytes()) }?;
-        program.load_now(KERNEL)?;
+        program.load_now(ATOMIC_KERNEL)?;
         // The driver clamps this to its most urgent level, at which the kernel gets the first room
         // that a block of the application's leaves.
         let (flags, priority) = (sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32, -100);
@@ -37,15 +37,11 @@ impl AtomicUnit for AtomicKernel {
     unsafe fn start(&self, request: &AtomicRequest) -> Result<()> {
         let (stream, arguments) = (self.stream.as_raw(), request.arguments());
         // SAFETY: the caller vouches for the addresses, and dropping the stream waits for the kernel.
-        unsafe { self.program.enqueue(stream, KERNEL, Grid::new(1, 1), &arguments) }
+        unsafe { self.program.enqueue(stream, ATOMIC_KERNEL, Grid::new(1, 1), &arguments) }
     }
 
     fn check(&self) -> Result<()> {
-        let _current = self.stream.cuda.enter()?;
         // SAFETY: the stream is ours.
-        match unsafe { sys::cuStreamQuery(self.stream.stream) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(()),
-            result => check("cuStreamQuery", result),
-        }
+        unsafe { self.stream.cuda.has_ended(self.stream.as_raw()) }.map(drop)
     }
 }

@@ -4,11 +4,11 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUstream};
+use cudarc::driver::sys::{self, CUfunction, CUfunction_attribute, CUstream};
 use farput_core::Result;
 
-use super::{Cuda, Program, driver, returned};
-use crate::launch::{c_string, packed};
+use super::{Cuda, Program, driver};
+use crate::vendor::{c_string, packed, returned};
 use crate::{Grid, Kernels};
 
 /// `CU_LAUNCH_PARAM_END`.
@@ -178,9 +178,6 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let _ = self.synchronize();
         // SAFETY: the stream is ours.
-        let _ = self
-            .cuda
-            .enter()
-            .and_then(|_current| unsafe { driver!(cuStreamDestroy_v2(self.stream)) });
+        self.cuda.tidy(|| unsafe { sys::cuStreamDestroy_v2(self.stream) });
     }
 }

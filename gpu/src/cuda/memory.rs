@@ -7,7 +7,8 @@ use cudarc::driver::sys::{self, CUresult};
 use farput_core::{Error, Region, Result};
 
 use super::atomic::AtomicKernel;
-use super::{Cuda, check, driver, returned};
+use super::{Cuda, check, driver};
+use crate::vendor::{self, NO_PEER_ACCESS, returned};
 use crate::{AtomicUnit, CompileError, Exported, Kernels, Platform, sharers};
 
 /// Reachable from every context, and mapped into the GPU. The flags are alike for allocating and
@@ -42,7 +43,7 @@ impl Cuda {
         unsafe {
             let register = || driver!(cuMemHostRegister_v2(host.as_ptr().cast(), len, flags));
             self.registered.enter(host, register)?;
-            Self::device_address(host)
+            Self::device_address(host).inspect_err(|_| self.unregister(host))
         }
     }
 
@@ -52,14 +53,13 @@ impl Cuda {
         // SAFETY: both contexts are retained.
         match unsafe { sys::cuCtxEnablePeerAccess(peer.context, 0) } {
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-            CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => Err(crate::platform::NO_PEER_ACCESS),
+            CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => Err(NO_PEER_ACCESS),
             result => check("cuCtxEnablePeerAccess", result),
         }
     }
 }
 
 // SAFETY: each method is the driver's call of that meaning, and CUDA aligns allocations to 256 bytes.
-// Errors while freeing are dropped: they mean that the context has gone, and its memory with it.
 unsafe impl Platform for Cuda {
     fn allocate_pinned(&self, len: usize) -> Result<Region> {
         let _current = self.enter()?;
@@ -76,9 +76,10 @@ unsafe impl Platform for Cuda {
     }
 
     unsafe fn free_pinned(&self, region: Region) {
-        let host = region.host.map_or(std::ptr::null_mut(), NonNull::as_ptr);
         // SAFETY: the caller's promise is passed on.
-        let _ = self.enter().and_then(|_current| unsafe { driver!(cuMemFreeHost(host.cast())) });
+        region
+            .host
+            .inspect(|host| self.tidy(|| unsafe { sys::cuMemFreeHost(host.as_ptr().cast()) }));
     }
 
     fn allocate_device(&self, len: usize) -> Result<u64> {
@@ -92,12 +93,10 @@ unsafe impl Platform for Cuda {
     }
 
     unsafe fn free_device(&self, address: u64, len: usize) {
-        // Freeing waits for all kernels, one of which may be waiting to hear of this very panic.
-        if sharers::leave(address, len).is_none() || std::thread::panicking() {
-            return;
+        if vendor::leave(address, len) {
+            // SAFETY: the caller's promise is passed on.
+            self.tidy(|| unsafe { sys::cuMemFree_v2(address) });
         }
-        // SAFETY: the caller's promise is passed on.
-        let _ = self.enter().and_then(|_current| unsafe { driver!(cuMemFree_v2(address)) });
     }
 
     unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
@@ -112,12 +111,9 @@ unsafe impl Platform for Cuda {
     }
 
     unsafe fn unregister(&self, host: NonNull<u8>) {
-        self.registered.leave(host, || {
-            // SAFETY: the caller's promise is passed on.
-            let _ = self
-                .enter()
-                .and_then(|_current| unsafe { driver!(cuMemHostUnregister(host.as_ptr().cast())) });
-        });
+        // SAFETY: the caller's promise is passed on.
+        let unregister = || unsafe { sys::cuMemHostUnregister(host.as_ptr().cast()) };
+        self.registered.leave(host, || self.tidy(unregister));
     }
 
     unsafe fn upload(&self, to: u64, from: NonNull<u8>, len: usize) -> Result<()> {
@@ -179,8 +175,7 @@ unsafe impl Platform for Cuda {
             unsafe { self.free_device(address, 0) };
         } else {
             // SAFETY: the caller's promise is passed on.
-            let _ =
-                self.enter().and_then(|_current| unsafe { driver!(cuIpcCloseMemHandle(address)) });
+            self.tidy(|| unsafe { sys::cuIpcCloseMemHandle(address) });
         }
     }
 }

@@ -7,8 +7,6 @@ mod module;
 mod program;
 mod rdma;
 
-use std::ffi::CStr;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUresult, CUstream};
@@ -17,7 +15,7 @@ pub use launch::Stream;
 pub use program::Program;
 
 pub use crate::CompileError;
-use crate::nesting::Nesting;
+use crate::vendor::{Nesting, check_ordinal, returned, written};
 
 /// Calls the driver, and names the call in the error.
 macro_rules! driver {
@@ -32,14 +30,6 @@ fn check(what: &'static str, result: CUresult) -> Result<()> {
         CUresult::CUDA_SUCCESS => Ok(()),
         code => Err(Error::System { what, source_name: "CUDA", code: code as i32 }),
     }
-}
-
-/// The value that a driver call writes through its first argument.
-fn returned<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
-    let mut value = MaybeUninit::uninit();
-    call(value.as_mut_ptr())?;
-    // SAFETY: each call that is passed here writes the value when it succeeds.
-    Ok(unsafe { value.assume_init() })
 }
 
 /// One NVIDIA GPU. It uses the GPU's primary context, so its memory and kernels mix freely with
@@ -88,16 +78,7 @@ impl Cuda {
 
     /// Opens the GPU with this number.
     pub fn new(ordinal: usize) -> Result<Arc<Self>> {
-        let count = Self::count()?;
-        if ordinal >= count {
-            let remedy = "lower FARPUT_GPU, or see CUDA_VISIBLE_DEVICES";
-            return Err(Error::Limit {
-                what: "GPUs",
-                need: ordinal as u64 + 1,
-                limit: count as u64,
-                remedy,
-            });
-        }
+        check_ordinal(ordinal, Self::count()?, "lower FARPUT_GPU, or see CUDA_VISIBLE_DEVICES")?;
         // SAFETY: the driver is initialised, and each handle comes from the call before.
         unsafe {
             let device = returned(|device| driver!(cuDeviceGet(device, ordinal as i32)))?;
@@ -121,12 +102,8 @@ impl Cuda {
 
     /// Its name, such as "NVIDIA H100 80GB HBM3".
     pub fn name(&self) -> Result<String> {
-        let mut name = [0_u8; 256];
         // SAFETY: the buffer is as long as is said.
-        unsafe {
-            driver!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, self.device))
-        }?;
-        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+        written(|name, len| unsafe { driver!(cuDeviceGetName(name, len, self.device)) })
     }
 
     /// Its place on the bus, such as "0000:3b:00.0".
@@ -156,6 +133,11 @@ impl Cuda {
         unsafe { driver!(cuCtxPushCurrent_v2(self.context)) }.map(|()| Current)
     }
 
+    /// Makes a call whose error would only mean that the context has gone, and all that it held.
+    fn tidy(&self, call: impl FnOnce() -> CUresult) {
+        let _ = self.enter().map(|_current| call());
+    }
+
     /// A stream that does not wait for the default one.
     fn new_stream(&self) -> Result<CUstream> {
         let _current = self.enter()?;
@@ -171,7 +153,7 @@ impl Drop for Cuda {
         // SAFETY: the stream and the hold on the context are ours. Nothing can be done about errors.
         unsafe {
             if !self.stream.is_null() {
-                let _ = self.enter().and_then(|_current| driver!(cuStreamDestroy_v2(self.stream)));
+                self.tidy(|| sys::cuStreamDestroy_v2(self.stream));
             }
             let _ = driver!(cuDevicePrimaryCtxRelease_v2(self.device));
         }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUresult};
 use farput_core::Result;
 
-use super::{Cuda, Program, check, driver, returned};
-use crate::launch::c_string;
+use super::{Cuda, Program, check, driver};
+use crate::vendor::{c_string, returned};
 
 #[doc(hidden)]
 impl Cuda {

@@ -5,13 +5,13 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{
-    CUdevice_attribute, CUfunction, CUfunction_attribute, CUlimit, CUmodule,
+    self, CUdevice_attribute, CUfunction, CUfunction_attribute, CUlimit, CUmodule,
 };
 use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
 use farput_core::Result;
 
-use super::{Cuda, driver, returned};
-use crate::launch::c_string;
+use super::{Cuda, driver};
+use crate::vendor::{c_string, may_free, returned};
 use crate::{CompileError, HEADERS};
 
 /// Kernels that are loaded on a GPU.
@@ -171,12 +171,9 @@ impl Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
-        // Unloading waits for all kernels, one of which may be waiting to hear of this very panic.
-        if self.borrowed || std::thread::panicking() {
-            return;
+        if !self.borrowed && may_free() {
+            // SAFETY: the module is ours.
+            self.cuda.tidy(|| unsafe { sys::cuModuleUnload(self.module) });
         }
-        // SAFETY: the module is ours.
-        let _ =
-            self.cuda.enter().and_then(|_current| unsafe { driver!(cuModuleUnload(self.module)) });
     }
 }

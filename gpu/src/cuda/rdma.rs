@@ -6,7 +6,8 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use cudarc::driver::sys::{CUdevice_attribute, CUmemRangeHandleType, CUpointer_attribute};
 use farput_core::{Error, Result};
 
-use super::{Cuda, driver, returned};
+use super::{Cuda, driver};
+use crate::vendor::returned;
 
 /// A multiple of every host's page size, and the unit in which the GPU's memory is mapped for others.
 const GPU_PAGE: u64 = 64 << 10;

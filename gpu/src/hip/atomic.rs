@@ -6,10 +6,10 @@ use farput_core::{Error, Result};
 use hip_sys::hiprt::{self as sys, hipError_t};
 
 use super::{Hip, Module, check};
+use crate::vendor::ATOMIC_KERNEL;
 use crate::{AtomicRequest, AtomicUnit, CompileError, Grid, Kernels};
 
 const SOURCE: &str = include_str!("atomic.hip");
-const KERNEL: &std::ffi::CStr = c"farput_atomic";
 
 #[derive(Debug)]
 pub(super) struct AtomicKernel(Module);
@@ -23,7 +23,7 @@ impl AtomicKernel {
                 remedy: "install ROCm's device libraries, or set FARPUT_HEAP=host",
             },
         })?;
-        module.load_now(KERNEL).map(|()| Self(module))
+        module.load_now(ATOMIC_KERNEL).map(|()| Self(module))
     }
 }
 
@@ -31,7 +31,7 @@ impl AtomicUnit for AtomicKernel {
     unsafe fn start(&self, request: &AtomicRequest) -> Result<()> {
         let (stream, arguments) = (self.0.stream.cast(), request.arguments());
         // SAFETY: the caller vouches for the addresses, and dropping the module waits for the kernel.
-        unsafe { self.0.enqueue(stream, KERNEL, Grid::new(1, 1), &arguments) }
+        unsafe { self.0.enqueue(stream, ATOMIC_KERNEL, Grid::new(1, 1), &arguments) }
     }
 
     fn check(&self) -> Result<()> {

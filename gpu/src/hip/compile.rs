@@ -8,7 +8,7 @@ use farput_core::Error;
 use libloading::Library;
 
 use super::{Hip, Module};
-use crate::launch::c_string;
+use crate::vendor::c_string;
 use crate::{CompileError, HEADERS};
 
 type Program = *mut c_void;

@@ -11,6 +11,7 @@ use hip_sys::hiprt::{self as sys, hipError_t, hipMemcpyKind};
 
 use super::atomic::AtomicKernel;
 use super::{Hip, check, runtime};
+use crate::vendor::{self, NO_PEER_ACCESS, returned};
 use crate::{AtomicUnit, CompileError, Exported, Kernels, Platform, sharers};
 
 /// `hipIpcMemLazyEnablePeerAccess` in newer and in older runtimes. Each refuses the other's value.
@@ -23,8 +24,7 @@ fn pointer(address: u64) -> *mut c_void {
 impl Hip {
     /// Makes a call with this GPU current, and returns the pointer that it writes.
     fn obtain(&self, call: impl FnOnce(*mut *mut c_void) -> Result<()>) -> Result<NonNull<u8>> {
-        let (_current, mut given) = (self.enter()?, ptr::null_mut());
-        call(&mut given)?;
+        let (_current, given) = (self.enter()?, returned(call)?);
         NonNull::new(given.cast()).ok_or(Error::Invalid { rule: "GPU memory cannot be empty" })
     }
 
@@ -76,7 +76,7 @@ impl Hip {
         // SAFETY: the pointer is valid, and the runtime checks the numbers.
         unsafe { runtime!(hipDeviceCanAccessPeer(&mut reachable, self.ordinal, peer)) }?;
         if reachable == 0 {
-            return Err(crate::platform::NO_PEER_ACCESS);
+            return Err(NO_PEER_ACCESS);
         }
         // SAFETY: as above.
         match unsafe { sys::hipDeviceEnablePeerAccess(peer, 0) } {
@@ -120,7 +120,7 @@ unsafe impl Platform for Hip {
     }
 
     unsafe fn free_device(&self, address: u64, len: usize) {
-        if sharers::leave(address, len).is_some() {
+        if vendor::leave(address, len) {
             // SAFETY: the caller's promise is passed on.
             self.tidy(|| unsafe { sys::hipFree(pointer(address)) });
         }

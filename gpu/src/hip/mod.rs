@@ -5,7 +5,6 @@ mod compile;
 mod memory;
 mod module;
 
-use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -13,7 +12,7 @@ use farput_core::{Error, Result};
 use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t, hipError_t, hipStream_t};
 pub use module::Module;
 
-use crate::nesting::Nesting;
+use crate::vendor::{Nesting, check_ordinal, returned, written};
 
 /// Calls the runtime, and names the call in the error.
 macro_rules! runtime {
@@ -52,10 +51,9 @@ struct Current(i32);
 
 impl Current {
     fn set(ordinal: i32) -> Result<Self> {
-        let mut before = 0;
         // SAFETY: the pointer is valid, and the runtime checks the number.
         unsafe {
-            runtime!(hipGetDevice(&mut before))?;
+            let before = returned(|before| runtime!(hipGetDevice(before)))?;
             runtime!(hipSetDevice(ordinal)).map(|()| Self(before))
         }
     }
@@ -87,11 +85,7 @@ impl Hip {
 
     /// Opens the GPU with this number.
     pub fn new(ordinal: usize) -> Result<Arc<Self>> {
-        let (need, limit) = (ordinal as u64 + 1, Self::count()? as u64);
-        if need > limit {
-            let remedy = "lower FARPUT_GPU, or see HIP_VISIBLE_DEVICES";
-            return Err(Error::Limit { what: "GPUs", need, limit, remedy });
-        }
+        check_ordinal(ordinal, Self::count()?, "lower FARPUT_GPU, or see HIP_VISIBLE_DEVICES")?;
         let (ordinal, mut register) = (ordinal as i32, ptr::null_mut::<u32>());
         let attribute = hipDeviceAttribute_t::hipDeviceAttributeHdpMemFlushCntl;
         // SAFETY: for this attribute the runtime writes a whole pointer, not an `int`.
@@ -107,18 +101,16 @@ impl Hip {
 
     /// Its name, such as "AMD Instinct MI250X".
     pub fn name(&self) -> Result<String> {
-        let mut name = [0_u8; 256];
         // SAFETY: the buffer is as long as is said, and a device's handle is its number.
-        unsafe { runtime!(hipDeviceGetName(name.as_mut_ptr().cast(), 255, self.ordinal)) }?;
-        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+        written(|name, len| unsafe { runtime!(hipDeviceGetName(name, len, self.ordinal)) })
     }
 
     /// How many compute units it has.
     pub fn multiprocessors(&self) -> Result<u32> {
-        let (mut count, what) = (0, hipDeviceAttribute_t::hipDeviceAttributeMultiprocessorCount);
+        let what = hipDeviceAttribute_t::hipDeviceAttributeMultiprocessorCount;
         // SAFETY: the pointer is valid.
-        unsafe { runtime!(hipDeviceGetAttribute(&mut count, what, self.ordinal)) }?;
-        Ok(count.unsigned_abs())
+        returned(|count| unsafe { runtime!(hipDeviceGetAttribute(count, what, self.ordinal)) })
+            .map(i32::unsigned_abs)
     }
 
     fn enter(&self) -> Result<Current> {
@@ -128,10 +120,11 @@ impl Hip {
 
 /// A stream that does not wait for the default one.
 fn new_stream(ordinal: i32) -> Result<hipStream_t> {
-    let (_current, mut stream) = (Current::set(ordinal)?, ptr::null_mut());
+    let _current = Current::set(ordinal)?;
     // SAFETY: the pointer is valid.
-    unsafe { runtime!(hipStreamCreateWithFlags(&mut stream, sys::hipStreamNonBlocking)) }?;
-    Ok(stream)
+    returned(|stream| unsafe {
+        runtime!(hipStreamCreateWithFlags(stream, sys::hipStreamNonBlocking))
+    })
 }
 
 impl Drop for Hip {

@@ -8,7 +8,7 @@ use farput_core::Result;
 use hip_sys::hiprt::{hipFunction_t, hipModule_t, hipStream_t};
 
 use super::{Hip, new_stream, runtime};
-use crate::launch::packed;
+use crate::vendor::{may_free, packed, returned};
 use crate::{Grid, Kernels};
 
 /// `HIP_LAUNCH_PARAM_END`.
@@ -89,26 +89,23 @@ impl Module {
     /// at once, if `pes` PEs each launch as many on this GPU and nothing else runs on it.
     pub fn resident_blocks(&self, kernel: &CStr, grid: Grid, pes: usize) -> Result<u64> {
         let (_current, function) = (self.gpu.enter()?, self.function(kernel)?);
-        let (mut blocks, shared) = (0, grid.shared_bytes as usize);
+        let shared = grid.shared_bytes as usize;
         grid.resident_blocks(pes, self.gpu.multiprocessors()?, |threads| {
             // SAFETY: the kernel is loaded, and the pointer is valid.
-            unsafe {
+            returned(|blocks| unsafe {
                 runtime!(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(
-                    &mut blocks,
-                    function,
-                    threads,
-                    shared
+                    blocks, function, threads, shared
                 ))
-            }
-            .map(|()| blocks)
+            })
         })
     }
 
     fn function(&self, name: &CStr) -> Result<hipFunction_t> {
-        let (_current, mut function) = (self.gpu.enter()?, ptr::null_mut());
+        let _current = self.gpu.enter()?;
         // SAFETY: the module is loaded, and the pointer is valid.
-        unsafe { runtime!(hipModuleGetFunction(&mut function, self.module, name.as_ptr())) }?;
-        Ok(function)
+        returned(|function| unsafe {
+            runtime!(hipModuleGetFunction(function, self.module, name.as_ptr()))
+        })
     }
 }
 
@@ -140,7 +137,7 @@ impl Drop for Module {
         unsafe {
             let _ = runtime!(hipStreamSynchronize(self.stream));
             let _ = runtime!(hipStreamDestroy(self.stream));
-            if !self.module.is_null() {
+            if !self.module.is_null() && may_free() {
                 let _ = runtime!(hipModuleUnload(self.module));
             }
         }
