@@ -232,7 +232,7 @@ impl Builder {
     }
 
     fn assemble(&self, settings: Settings, membership: &mut Membership) -> Result<Job> {
-        let gpu = Gpu::new(&settings, membership.local_rank).or_named(self.platform.clone());
+        let gpu = Gpu::new(&settings, membership.local_rank, self.platform.clone());
         let opened = backend::open(&settings, self.transport.as_ref(), membership, &gpu)?;
         let instance = Instance::new(settings, membership, opened, gpu, self.mlx5_model.as_ref())?;
         membership.patience.set(instance.settings.timeout);

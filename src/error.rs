@@ -19,30 +19,57 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// ```
 #[derive(thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message explains its fields")]
 pub enum Error {
     /// An operation failed, or a peer has gone.
     #[error(transparent)]
     Core(#[from] farput_core::Error),
     /// A setting has a value that it cannot have.
     #[error("{name}={value:?} {problem}: use {form}")]
-    Setting { name: String, value: String, problem: String, form: &'static str },
+    Setting {
+        /// The setting, or the variable that gave it.
+        name: String,
+        /// What was given, unless it is a secret.
+        value: String,
+        /// What is wrong with that.
+        problem: String,
+        /// What the setting takes.
+        form: &'static str,
+    },
     /// An environment variable is nearly the name of a setting.
     #[error("{name:?} is not a setting: did you mean {meant}, which takes {form}?")]
-    Misspelt { name: String, meant: &'static str, form: &'static str },
+    Misspelt {
+        /// The name that was given.
+        name: String,
+        /// The setting that is nearest to it.
+        meant: &'static str,
+        /// What that setting takes.
+        form: &'static str,
+    },
     /// Some PEs had not arrived at the start-up deadline.
     #[error(
         "{} did not arrive within {after:?}: see that every rank was started and can reach the \
          others, or raise FARPUT_START_TIMEOUT",
         name_pes(pes)
     )]
-    Missing { pes: Vec<usize>, after: Duration },
-    /// Two PEs differ in something that they must share. Each is given with its value.
+    Missing {
+        /// Their numbers, in ascending order.
+        pes: Vec<usize>,
+        /// How long they were waited for.
+        after: Duration,
+    },
+    /// Two PEs differ in something that they must share.
     #[error(
         "{what} must be the same on every PE, but PE {} has {} and PE {} has {}",
         one.0, one.1, other.0, other.1
     )]
-    Disagreement { what: String, one: (usize, String), other: (usize, String) },
+    Disagreement {
+        /// What they must share.
+        what: String,
+        /// One PE's number and value.
+        one: (usize, String),
+        /// The other's.
+        other: (usize, String),
+    },
     /// The job cannot start, for the reason in the text.
     #[error("{0}")]
     Start(String),
@@ -51,10 +78,18 @@ pub enum Error {
     Compile(farput_gpu::CompileError),
     /// A kernel that was built against NVSHMEM asked for the job to end.
     #[error("a kernel of this job called nvshmem_global_exit({status}): exit with that status")]
-    GlobalExit { status: i32 },
+    GlobalExit {
+        /// The exit status that it gave.
+        status: i32,
+    },
     /// The operating system refused.
     #[error("could not {action}: {cause}")]
-    Os { action: String, cause: io::Error },
+    Os {
+        /// What farput tried, such as "open a local socket".
+        action: String,
+        /// The system's error.
+        cause: io::Error,
+    },
 }
 
 /// The message, since this is what `unwrap` and a `main` that returns the error show.
@@ -73,6 +108,15 @@ impl Error {
         }
     }
 
+    /// The other PE whose failure is all that this error tells of.
+    pub(crate) fn failed_peer(&self) -> Option<usize> {
+        use farput_core::Error::{FailedElsewhere, PeerFailed};
+        match *self {
+            Self::Core(PeerFailed { pe } | FailedElsewhere { pe }) => Some(pe),
+            _ => None,
+        }
+    }
+
     /// For `map_err`: the operating system refused to do `action`, such as "open a socket".
     pub(crate) fn os<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
         move |cause| Self::Os { action: action.into(), cause: cause.into() }
@@ -80,7 +124,7 @@ impl Error {
 }
 
 /// "PE 3", or "PEs 1, 4-6", from ascending numbers.
-pub(crate) fn name_pes(pes: &[usize]) -> String {
+fn name_pes(pes: &[usize]) -> String {
     let mut text = String::from(if pes.len() == 1 { "PE" } else { "PEs" });
     for (index, run) in pes.chunk_by(|a, b| a + 1 == *b).enumerate() {
         let comma = if index == 0 { "" } else { "," };

@@ -4,6 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use farput_core::{MAX_PES, OFFSET_BITS};
+#[cfg(feature = "cuda")]
+use farput_gpu::cuda::Cuda;
+#[cfg(feature = "hip")]
+use farput_gpu::hip::Hip;
 use rustix::process::{Resource, getrlimit};
 
 use crate::bootstrap::launcher;
@@ -13,9 +17,10 @@ use crate::{Backend, backend};
 
 /// The report of `farput info`.
 #[derive(Debug)]
-#[allow(missing_docs, reason = "the command's own docs describe each part")]
 pub struct Info {
+    /// farput's own.
     pub version: &'static str,
+    /// The Cargo features that it is built with.
     pub features: Vec<&'static str>,
     /// Its name, this process's rank, and the job's size.
     pub launcher: Option<(&'static str, usize, usize)>,
@@ -29,7 +34,9 @@ pub struct Info {
     pub interfaces: Vec<(String, String)>,
     /// A device and its port, and that port's kind, state and rate.
     pub rdma_ports: Vec<(String, String)>,
+    /// farput's, and the machine's.
     pub limits: Vec<Limit>,
+    /// Every one, whether it is given or not.
     pub settings: Vec<Setting>,
     /// Variables that start like a setting's name, and are far from any.
     pub ignored: Vec<String>,
@@ -39,24 +46,27 @@ pub struct Info {
 
 /// A limit of farput's, or of the machine's.
 #[derive(Debug)]
-#[allow(missing_docs, reason = "the names say it")]
 pub struct Limit {
+    /// Its key in the JSON report.
     pub name: &'static str,
     /// `None` is unlimited.
     pub value: Option<u64>,
+    /// The value in words, with its unit.
     pub shown: String,
 }
 
 /// A setting as it stands.
 #[derive(Debug)]
-#[allow(missing_docs, reason = "the names say it")]
 pub struct Setting {
+    /// Its environment variable.
     pub name: &'static str,
     /// `None` if what was given is wrong.
     pub value: Option<String>,
     /// The variable that gave it, unless it is the default.
     pub from: Option<&'static str>,
+    /// What it decides.
     pub meaning: &'static str,
+    /// What it takes, worded to follow "use".
     pub form: &'static str,
 }
 
@@ -134,36 +144,29 @@ fn read_settings(
 }
 
 fn gpus() -> Result<Vec<String>, String> {
-    let found = nvidia_gpus();
+    #[cfg(feature = "cuda")]
+    let found = each_gpu(Cuda::count(), |ordinal| {
+        let gpu = Cuda::new(ordinal)?;
+        Ok(format!("{} at {}", gpu.name()?, gpu.pci_address()?))
+    });
+    #[cfg(not(feature = "cuda"))]
+    let found = Err(String::from("not compiled in: build with the feature \"cuda\""));
     #[cfg(feature = "hip")]
     let found = found.or_else(|nvidia| {
-        use farput_gpu::hip::Hip;
-
-        let name = |ordinal| Hip::new(ordinal)?.name();
-        let or_why = |ordinal| name(ordinal).unwrap_or_else(|why| format!("not usable: {why}"));
-        Ok((0..Hip::count().map_err(|amd| format!("{nvidia}; {amd}"))?).map(or_why).collect())
+        each_gpu(Hip::count(), |ordinal| Hip::new(ordinal)?.name())
+            .map_err(|amd| format!("{nvidia}; {amd}"))
     });
     found
 }
 
-#[cfg(feature = "cuda")]
-fn nvidia_gpus() -> Result<Vec<String>, String> {
-    use farput_gpu::cuda::Cuda;
-
-    let describe = |ordinal| {
-        let gpu = Cuda::new(ordinal)?;
-        Ok(format!("{} at {}", gpu.name()?, gpu.pci_address()?))
-    };
-    // One GPU that is full or reserved does not hide the others.
-    let or_why = |ordinal| {
-        describe(ordinal).unwrap_or_else(|why: farput_core::Error| format!("not usable: {why}"))
-    };
-    Ok((0..Cuda::count().map_err(|why| why.to_string())?).map(or_why).collect())
-}
-
-#[cfg(not(feature = "cuda"))]
-fn nvidia_gpus() -> Result<Vec<String>, String> {
-    Err("not compiled in: build with the feature \"cuda\"".into())
+/// One GPU that is full or reserved does not hide the others.
+#[cfg(any(feature = "cuda", feature = "hip"))]
+fn each_gpu(
+    count: farput_core::Result<usize>,
+    describe: fn(usize) -> farput_core::Result<String>,
+) -> Result<Vec<String>, String> {
+    let or_why = |ordinal| describe(ordinal).unwrap_or_else(|why| format!("not usable: {why}"));
+    Ok((0..count.map_err(|why| why.to_string())?).map(or_why).collect())
 }
 
 fn rdma_ports(devices: &Path) -> Vec<(String, String)> {

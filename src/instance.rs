@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use farput_backend_ipc::SharedMemory;
-use farput_core::{Block, Endpoint, Parts, Peer, Transport, Wait, World};
+use farput_core::{Awaited, Block, Endpoint, Parts, Peer, Transport, Wait, World};
 use farput_gpu::{DeviceHeap, DeviceMemory};
 
 use crate::backend::{AnyTransport, Opened, device_heap};
@@ -116,6 +116,23 @@ impl Instance {
 
     pub fn memory(&self) -> &SharedMemory {
         self.memory.get()
+    }
+
+    /// Pauses until `awaited` names nothing, for no longer than the job's timeout.
+    pub fn wait_for(
+        &self,
+        awaited: impl Fn() -> farput_core::Result<Option<Awaited>>,
+    ) -> farput_core::Result<()> {
+        let (wait, timeout) = (&self.liveness, self.settings.timeout);
+        let (since, mut rounds) = (wait.now(), 0_u32);
+        while let Some(awaited) = awaited()? {
+            if let Some(after) = timeout.filter(|&after| wait.now() - since >= after) {
+                return Err(farput_core::Error::Timeout { awaited, after });
+            }
+            wait.pause(rounds);
+            rounds = rounds.saturating_add(1);
+        }
+        Ok(())
     }
 
     /// The world, and a new endpoint of its transport.

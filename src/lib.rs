@@ -31,7 +31,6 @@ mod builder;
 pub mod command;
 mod context;
 mod device;
-mod device_address;
 mod ending;
 mod error;
 mod info;
@@ -44,7 +43,6 @@ mod manual;
 mod mlx5;
 #[cfg(feature = "nvshmem-compat")]
 pub mod nvshmem;
-mod offload;
 mod proxy_threads;
 mod segment;
 mod settings;

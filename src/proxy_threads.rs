@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle, Thread};
 
 use farput_core::queue::status::Status;
 use farput_core::queue::{Consumer, Format};
-use farput_core::{Awaited, Buffers, Pending, Proxy, RingProxy, Step, Wait};
+use farput_core::{Awaited, Buffers, Pending, Proxy, RingProxy, Step};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::instance::Instance;
@@ -129,22 +129,16 @@ impl ProxyThread {
 
     /// Waits until the ring is empty and all that was in it is complete.
     pub fn quiet(&self) -> farput_core::Result<()> {
-        let (wait, timeout) = (&self.instance.liveness, self.instance.settings.timeout);
-        let (ticket, since) = (self.control.asked.fetch_add(1, Release) + 1, wait.now());
+        let ticket = self.control.asked.fetch_add(1, Release) + 1;
         self.thread.iter().for_each(|thread| thread.thread().unpark());
-        let mut rounds = 0_u32;
-        while self.control.done.load(Acquire) < ticket {
+        self.instance.wait_for(|| {
+            if self.control.done.load(Acquire) >= ticket {
+                return Ok(None);
+            }
+            let has_ended = self.thread.as_ref().is_none_or(JoinHandle::is_finished);
             self.check()?;
-            if self.thread.as_ref().is_none_or(JoinHandle::is_finished) {
-                return self.check().and(Err(farput_core::Error::Stopped));
-            }
-            if let Some(after) = timeout.filter(|&after| wait.now() - since >= after) {
-                return Err(farput_core::Error::Timeout { awaited: Awaited::Proxy, after });
-            }
-            wait.pause(rounds);
-            rounds = rounds.saturating_add(1);
-        }
-        Ok(())
+            if has_ended { Err(farput_core::Error::Stopped) } else { Ok(Some(Awaited::Proxy)) }
+        })
     }
 }
 
@@ -156,12 +150,11 @@ impl Wake for Unpark {
     }
 }
 
+/// The settings admit no core that a set cannot hold.
 fn bind(core: usize) -> Result<()> {
     let refused = Error::os(format!("bind a proxy thread to core {core} (FARPUT_PROXY_CORES)"));
     let mut cores = CpuSet::new();
-    if core < CpuSet::MAX_CPU {
-        cores.set(core);
-    }
+    cores.set(core);
     sched_setaffinity(None, &cores).map_err(refused)
 }
 

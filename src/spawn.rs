@@ -22,25 +22,13 @@ impl Builder {
         count: usize,
         pe: impl Fn(&Job) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
-        if !(1..=farput_core::MAX_PES).contains(&count) {
-            return Err(Error::Start(format!(
-                "a job cannot have {count} PEs: use from 1 to {}",
-                farput_core::MAX_PES
-            ))
-            .into());
-        }
+        crate::bootstrap::check_size(count)?;
         let first_failed = OnceLock::new();
         let run = |seat: ThreadSeat| {
             let rank = seat.rank();
             let job = self.start_in_seat(seat).inspect_err(|error| {
                 // An error that only names another PE is not the cause.
-                if !matches!(
-                    error,
-                    Error::Core(
-                        farput_core::Error::PeerFailed { .. }
-                            | farput_core::Error::FailedElsewhere { .. }
-                    )
-                ) {
+                if error.failed_peer().is_none() {
                     first_failed.get_or_init(|| rank);
                 }
             })?;

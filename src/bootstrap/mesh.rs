@@ -1,5 +1,6 @@
 //! Connects each PE to every other: it calls those below it, then admits those above.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -21,13 +22,13 @@ pub(super) struct Mesh<'a> {
     /// Only where there are other machines.
     interfaces: Option<Interfaces>,
     /// Addresses that have led to a peer, and are tried first for others on its machine.
-    proven: Vec<IpAddr>,
+    proven: HashSet<IpAddr>,
 }
 
 impl<'a> Mesh<'a> {
     pub fn new(roster: &'a [Card], rank: usize, key: &'a Key, deadline: Deadline) -> Result<Self> {
         let interfaces = card::spans(roster).then(Interfaces::list).transpose()?;
-        Ok(Self { roster, rank, key, deadline, interfaces, proven: Vec::new() })
+        Ok(Self { roster, rank, key, deadline, interfaces, proven: HashSet::new() })
     }
 
     /// A connection to each PE, but for this one and those that have died.
@@ -98,15 +99,14 @@ impl<'a> Mesh<'a> {
             for &address in &addresses {
                 let answer = Socket::connect(address, self.deadline.within(PER_ADDRESS))
                     .and_then(|socket| knock(socket, &hello, self.deadline, self.deadline));
-                match (answer, address) {
-                    (Ok(arrival), Address::Tcp(address))
-                        if !self.proven.contains(&address.ip()) =>
-                    {
-                        self.proven.push(address.ip());
+                match answer {
+                    Ok(arrival) => {
+                        if let Address::Tcp(address) = address {
+                            self.proven.insert(address.ip());
+                        }
                         return Ok(Some(arrival.connection));
                     }
-                    (Ok(arrival), _) => return Ok(Some(arrival.connection)),
-                    (Err(error), _) => troubles.push((address, error)),
+                    Err(error) => troubles.push((address, error)),
                 }
             }
             let any = |kind| troubles.iter().any(|(_, error)| error.kind() == kind);

@@ -150,6 +150,13 @@ fn alone(settings: &Settings) -> Membership {
     ThreadSeat::group(1).remove(0).take(settings)
 }
 
+pub(crate) fn check_size(size: usize) -> Result<()> {
+    match size {
+        1..=MAX_PES => Ok(()),
+        _ => Err(Error::Start(format!("a job cannot have {size} PEs: use from 1 to {MAX_PES}"))),
+    }
+}
+
 /// Refuses `values`, one for each PE in rank order, unless they are all the same.
 pub(crate) fn require_same(what: &str, values: impl IntoIterator<Item = String>) -> Result<()> {
     let mut values = values.into_iter().enumerate();
@@ -170,9 +177,7 @@ struct Joiner<'a> {
 
 impl<'a> Joiner<'a> {
     fn new(rank: usize, size: usize, settings: &'a Settings, deadline: Deadline) -> Result<Self> {
-        if !(1..=MAX_PES).contains(&size) {
-            return Err(Error::Start(format!("a job has from 1 to {MAX_PES} PEs, not {size}")));
-        }
+        check_size(size)?;
         if rank >= size {
             return Err(farput_core::Error::BadPe { pe: rank, size }.into());
         }

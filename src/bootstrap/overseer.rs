@@ -7,11 +7,10 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use super::wire::{digest, random};
+use super::wire::{Address, digest, random};
 
 fn address(job: &str, topic: &[u8]) -> io::Result<SocketAddr> {
-    let name = hex::encode(digest(&[job.as_bytes(), topic]));
-    SocketAddr::from_abstract_name(format!("farput-{name}"))
+    SocketAddr::from_abstract_name(Address::Local(digest(&[job.as_bytes(), topic])).to_string())
 }
 
 fn reach(job: &str, topic: &[u8]) -> io::Result<UnixDatagram> {

@@ -115,9 +115,7 @@ impl Liveness {
     /// Where a start-up `error` names a peer that only gave up because another failed, gives an
     /// error that names that other. A transport can miss a peer before the news of it has come.
     pub fn trace(&self, error: Error) -> Error {
-        let Error::Core(Core::PeerFailed { pe } | Core::FailedElsewhere { pe }) = error else {
-            return error;
-        };
+        let Some(pe) = error.failed_peer() else { return error };
         let since = Instant::now();
         while self.peer(pe) == PeerState::Running && since.elapsed() < NEWS {
             std::thread::sleep(NEWS / 1000);

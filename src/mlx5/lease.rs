@@ -81,18 +81,7 @@ impl Lease {
 
     /// Waits until the NIC has completed or failed all that it was told of.
     pub fn quiet(&self) -> farput_core::Result<()> {
-        let (wait, timeout) = (&self.loan.1.liveness, self.loan.1.settings.timeout);
-        let (since, mut rounds) = (wait.now(), 0_u32);
-        while let Some(pe) = self.posting.pending() {
-            if let Some(after) = timeout.filter(|&after| wait.now() - since >= after) {
-                return Err(farput_core::Error::Timeout {
-                    awaited: Awaited::Completion { pe },
-                    after,
-                });
-            }
-            wait.pause(rounds);
-            rounds = rounds.saturating_add(1);
-        }
+        self.loan.1.wait_for(|| Ok(self.posting.pending().map(|pe| Awaited::Completion { pe })))?;
         self.posting.check()
     }
 }

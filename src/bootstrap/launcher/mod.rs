@@ -6,6 +6,7 @@ mod pmix;
 #[cfg(test)]
 mod tests;
 
+use std::io;
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::Mutex;
@@ -44,6 +45,11 @@ pub(crate) struct Launch {
 enum Exchange {
     Pmi(RawFd),
     Pmix,
+}
+
+/// The error of an [`Exchange`] whose `deadline` has passed.
+fn late(deadline: Deadline) -> io::Error {
+    io::Error::other(format!("not every rank arrived within {:?}", deadline.limit))
 }
 
 fn is_loopback(host: &str) -> bool {

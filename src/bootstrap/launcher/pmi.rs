@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::net::SendFlags;
 
-use super::ID_KEY;
+use super::{ID_KEY, late};
 use crate::bootstrap::deadline::Deadline;
 use crate::bootstrap::wire::peer_of;
 
@@ -56,10 +56,7 @@ impl Server {
         rustix::net::send(socket, format!("cmd={command}\n").as_bytes(), SendFlags::NOSIGNAL)?;
         let mut reply = String::new();
         match (&mut self.lines).take(LONGEST_LINE).read_line(&mut reply) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                let limit = self.deadline.limit;
-                Err(io::Error::other(format!("not every rank arrived within {limit:?}")))
-            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(late(self.deadline)),
             Err(error) => Err(error),
             Ok(_) if reply.is_empty() || field(&reply, "rc").is_ok_and(|code| code != "0") => {
                 let name = command.split(' ').next().unwrap_or_default();

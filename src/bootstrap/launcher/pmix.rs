@@ -8,7 +8,7 @@ use std::sync::mpsc;
 
 use libloading::Library;
 
-use super::ID_KEY;
+use super::{ID_KEY, late};
 use crate::bootstrap::deadline::Deadline;
 
 const LIBRARY: &str = "libpmix.so.2";
@@ -44,14 +44,13 @@ struct Client {
 
 /// Gives every rank the value that rank 0 has as `mine`.
 pub(super) fn share(mine: Option<String>, deadline: Deadline) -> io::Result<String> {
-    let client = Client::load().map_err(|error| io::Error::other(format!("{error}")))?;
+    let client = Client::load().map_err(io::Error::other)?;
     // Not every server honours a timeout, so a thread waits in the caller's stead.
     let (answer, answered) = mpsc::channel();
     std::thread::Builder::new()
         .name("farput-pmix".into())
         .spawn(move || answer.send(client.share(mine)))?;
-    let late = |_| io::Error::other(format!("not every rank arrived within {:?}", deadline.limit));
-    answered.recv_timeout(deadline.left()).map_err(late)?
+    answered.recv_timeout(deadline.left()).map_err(|_| late(deadline))?
 }
 
 fn check(call: &str, status: c_int) -> io::Result<()> {

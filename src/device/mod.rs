@@ -1,92 +1,24 @@
-//! A PE's GPU, and the contexts that its kernels use.
+//! The contexts that a PE's kernels use.
+
+mod address;
+mod gpu;
+mod offload;
 
 use std::marker::PhantomData;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use farput_backend_ro_mpi::format::ReverseOffload;
 use farput_core::queue::Native;
 use farput_core::{Buffers, Element, Slice, Team};
-#[cfg(feature = "cuda")]
-use farput_gpu::cuda::Cuda;
-#[cfg(feature = "hip")]
-use farput_gpu::hip::Hip;
 use farput_gpu::{Channel, ChannelOptions, DeviceHeap, Handle, KernelWait, Platform, TeamId};
+pub(crate) use gpu::Gpu;
+use offload::Offload;
 
 use crate::instance::Instance;
 use crate::mlx5::Lease;
-use crate::offload::Offload;
 use crate::proxy_threads::ProxyThread;
-use crate::settings::Settings;
 use crate::stable::Stable;
 use crate::{Job, Result, RingFormat};
-
-/// The GPU that a PE's settings select. It is opened when it is first needed.
-#[derive(Debug)]
-pub(crate) struct Gpu {
-    ordinal: Option<usize>,
-    local_rank: usize,
-    #[cfg(feature = "cuda")]
-    cuda: OnceLock<farput_core::Result<Arc<Cuda>>>,
-    #[cfg(feature = "hip")]
-    hip: OnceLock<farput_core::Result<Arc<Hip>>>,
-    platform: OnceLock<farput_core::Result<Arc<dyn Platform>>>,
-}
-
-impl Gpu {
-    pub fn new(settings: &Settings, local_rank: usize) -> Self {
-        Self {
-            ordinal: settings.gpu,
-            local_rank,
-            #[cfg(feature = "cuda")]
-            cuda: OnceLock::new(),
-            #[cfg(feature = "hip")]
-            hip: OnceLock::new(),
-            platform: OnceLock::new(),
-        }
-    }
-
-    /// The same, unless the builder has named a platform.
-    pub fn or_named(self, platform: Option<Arc<dyn Platform>>) -> Self {
-        Self { platform: platform.map(Ok).map(OnceLock::from).unwrap_or_default(), ..self }
-    }
-
-    /// The one that is named, or else this PE's turn among the machine's `count`.
-    #[cfg_attr(
-        not(any(feature = "cuda", feature = "hip")),
-        expect(dead_code, reason = "no vendor is compiled in")
-    )]
-    fn ordinal(&self, count: usize) -> usize {
-        self.ordinal.unwrap_or(self.local_rank % count.max(1))
-    }
-
-    #[cfg(feature = "cuda")]
-    pub fn cuda(&self) -> farput_core::Result<Arc<Cuda>> {
-        self.cuda.get_or_init(|| Cuda::new(self.ordinal(Cuda::count()?))).clone()
-    }
-
-    #[cfg(feature = "hip")]
-    pub fn hip(&self) -> farput_core::Result<Arc<Hip>> {
-        self.hip.get_or_init(|| Hip::new(self.ordinal(Hip::count()?))).clone()
-    }
-
-    pub fn platform(&self) -> farput_core::Result<Arc<dyn Platform>> {
-        let open = || {
-            // HIP is never there by default, so without an NVIDIA GPU its error is the one to give.
-            #[cfg(feature = "cuda")]
-            if !cfg!(feature = "hip") || Cuda::count().is_ok_and(|count| count > 0) {
-                return Ok(self.cuda()? as Arc<dyn Platform>);
-            }
-            #[cfg(feature = "hip")]
-            return Ok(self.hip()? as Arc<dyn Platform>);
-            #[cfg(not(feature = "hip"))]
-            Err(farput_core::Error::Unsupported {
-                what: "a GPU in this build",
-                remedy: "build with the feature \"cuda\" or \"hip\"",
-            })
-        };
-        self.platform.get_or_init(open).clone()
-    }
-}
 
 /// A context for kernels: rings, the proxy threads that drain them, and a [`Handle`] to pass.
 ///
@@ -120,23 +52,6 @@ macro_rules! on_channel {
 }
 
 impl Job {
-    /// This PE's GPU, as [`Builder::gpu`](crate::Builder::gpu) selects it.
-    pub fn gpu(&self) -> Result<Arc<dyn Platform>> {
-        Ok(self.instance.gpu.platform()?)
-    }
-
-    /// The same as an NVIDIA GPU, which can compile and launch kernels too.
-    #[cfg(feature = "cuda")]
-    pub fn cuda(&self) -> Result<Arc<Cuda>> {
-        Ok(self.instance.gpu.cuda()?)
-    }
-
-    /// The same as an AMD GPU, which can load and run kernels too. Not run on hardware.
-    #[cfg(feature = "hip")]
-    pub fn hip(&self) -> Result<Arc<Hip>> {
-        Ok(self.instance.gpu.hip()?)
-    }
-
     /// Opens a context for kernels on this PE's GPU. Peers take no part. The first one registers the
     /// heaps that kernels may reach, which commits all their memory.
     pub fn device(&self) -> Result<Device<'_>> {

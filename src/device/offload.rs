@@ -16,7 +16,7 @@ const TEAMS: usize = 64;
 
 /// What the proxies of one device share.
 #[derive(Debug)]
-pub(crate) struct Offload {
+pub(super) struct Offload {
     /// A team's communicator is 1 more than its index.
     teams: [OnceLock<Team<'static>>; TEAMS],
     memory: DeviceMemory,
