@@ -97,10 +97,5 @@ fn section<const N: usize>(
 ) -> io::Result<()> {
     let rows: Vec<_> = rows.into_iter().collect();
     writeln!(out, "\n{heading}{}", if rows.is_empty() { "\n  none" } else { "" })?;
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    for row in &rows {
-        let cell = |(column, text)| format!("  {text:0$}", width(column).unwrap_or(0));
-        writeln!(out, "{}", row.iter().enumerate().map(cell).collect::<String>().trim_end())?;
-    }
-    Ok(())
+    write!(out, "{}", crate::columns::lay_out(&rows, &[]))
 }

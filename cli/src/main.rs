@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod columns;
 mod info;
 mod run;
 

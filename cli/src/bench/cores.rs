@@ -1,21 +1,16 @@
 //! Keeping each measured thread on a core of its own.
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// The cores that were `asked` for, or else all that this thread may use. Of those, the ones that
 /// share their hardware with an earlier one come last, since their floors are unlike the others'.
 pub fn choose(asked: Option<&[usize]>) -> Result<Vec<usize>> {
-    let set = sched_getaffinity(None).context("finding the allowed cores")?;
-    let mut allowed: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect();
-    let Some(asked) = asked.filter(|asked| !asked.is_empty()) else {
-        allowed.sort_by_cached_key(|&core| rank_among_siblings(core));
-        return Ok(allowed);
-    };
-    if let Some(core) = asked.iter().find(|core| !allowed.contains(core)) {
-        bail!("this process may not use core {core}: give --cores some of {allowed:?}");
+    let mut cores = crate::run::usable_cores(asked)?;
+    if asked.is_none() {
+        cores.sort_by_cached_key(|&core| rank_among_siblings(core));
     }
-    Ok(asked.to_vec())
+    Ok(cores)
 }
 
 fn rank_among_siblings(core: usize) -> Option<usize> {

@@ -1,6 +1,6 @@
 //! How much memory a PE holds, beyond its symmetric objects.
 
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context as _, Result, ensure};
 use farput::{Job, Reduction};
@@ -70,10 +70,7 @@ pub fn growth(bench: &mut Bench) -> Result<()> {
 
 /// Starts a job of fresh processes, since one that has run other jobs keeps their freed memory.
 fn footprint_of(pes: usize) -> Result<Option<f64>> {
-    let farput = std::env::current_exe()?;
-    let output = Command::new(&farput)
-        .args(["run", "--backend", "ipc", "-n", &pes.to_string()])
-        .arg(&farput)
+    let output = crate::run::of_itself(pes, &["--backend", "ipc"])?
         .args(["bench", "footprint", "--json"])
         .stderr(Stdio::inherit())
         .output()

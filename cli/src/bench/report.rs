@@ -165,28 +165,21 @@ fn table(rows: &[Row]) -> String {
     let head = ["", "farput", "reference", "", "ratio", "reference is", "target"].map(String::from);
     let head = (!rows.is_empty()).then_some(head);
     let lines: Vec<[String; 7]> = head.into_iter().chain(rows.iter().map(Row::to_cells)).collect();
-    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
-    let cell = |(column, text): (usize, &String)| {
-        let width = width(column).unwrap_or(0);
-        let is_number = matches!(column, 1 | 2 | 4);
-        if is_number { format!("  {text:>width$}") } else { format!("  {text:width$}") }
-    };
-    let text = |line: &[String; 7]| line.iter().enumerate().map(cell).collect::<String>();
-    lines.iter().map(|line| format!("{}\n", text(line).trim_end())).collect()
+    crate::columns::lay_out(&lines, &[1, 2, 4])
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Target::{AtLeast, AtMost, Under, Within};
+    use super::Target::{AtLeast, AtMost, Over, Under, Within};
     use super::{Row, table};
 
     #[test]
     fn each_kind_of_target_can_be_met_and_missed() {
         let met = |target| Row::new("", 12.0, "ns").beside("", 10.0).target(target).verdict();
-        let lenient = [AtMost(1.25), AtLeast(1.15), Within(2.0), Under(12.5)];
-        let strict = [AtMost(1.15), AtLeast(1.25), Within(1.9), Under(12.0)];
-        assert_eq!(lenient.map(|target| met(target).unwrap().1), [true; 4]);
-        assert_eq!(strict.map(|target| met(target).unwrap().1), [false; 4]);
+        let lenient = [AtMost(1.25), AtLeast(1.15), Within(2.0), Under(12.5), Over(11.5)];
+        let strict = [AtMost(1.15), AtLeast(1.25), Within(1.9), Under(12.0), Over(12.0)];
+        assert_eq!(lenient.map(|target| met(target).unwrap().1), [true; 5]);
+        assert_eq!(strict.map(|target| met(target).unwrap().1), [false; 5]);
         assert!(Row::new("", 1.0, "ns").target(AtMost(1.0)).verdict().is_none());
     }
 

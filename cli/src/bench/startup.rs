@@ -60,11 +60,9 @@ fn death(job: &Job) -> Result<()> {
 
 /// `farput run` of `pes` processes in a `role`, on two cores.
 fn launch(bench: &Bench, pes: usize, role: &[&str]) -> Result<Command> {
-    let farput = std::env::current_exe()?;
-    let mut command = Command::new(&farput);
-    command.args(["run", "--backend", "ipc", "-n", &pes.to_string()]);
-    command.args(["--cores", &format!("{},{}", bench.core(0), bench.core(1))]);
-    command.arg(&farput).arg("bench-pe").args(role).stdin(Stdio::null());
+    let cores = format!("{},{}", bench.core(0), bench.core(1));
+    let mut command = crate::run::of_itself(pes, &["--backend", "ipc", "--cores", &cores])?;
+    command.arg("bench-pe").args(role).stdin(Stdio::null());
     Ok(command)
 }
 

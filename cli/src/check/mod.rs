@@ -4,7 +4,7 @@ mod fixture;
 
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
@@ -58,6 +58,7 @@ pub struct Options {
     list: bool,
 }
 
+// Here and not derived, since tests that have no clap include `fixture.rs`.
 impl Route {
     const ALL: &[Self] = &[Self::Host, Self::Ring];
 
@@ -123,15 +124,9 @@ fn suite(options: &Options) -> Result<Suite> {
 
 /// Becomes `farput run`, with this command as its program. It returns only if that fails.
 fn launch(options: &Options) -> io::Error {
-    std::env::current_exe().map_or_else(std::convert::identity, |farput| {
-        let arguments = std::env::args_os().skip(1);
-        Command::new(&farput)
-            .args(["run", "-n", &options.pes.to_string()])
-            .args(options.backend.map(|backend| format!("--backend={backend}")))
-            .arg(&farput)
-            .args(arguments)
-            .exec()
-    })
+    let backend = options.backend.map(|backend| format!("--backend={backend}"));
+    crate::run::of_itself(options.pes, backend.as_deref().as_slice())
+        .map_or_else(|error| error, |mut run| run.args(std::env::args_os().skip(1)).exec())
 }
 
 fn check_routes(job: &Job, suite: &Suite, options: &Options) -> Result<Vec<(Route, Report)>> {

@@ -5,7 +5,6 @@
 //! binds itself and becomes the program.
 
 use std::ffi::{OsStr, OsString};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -85,7 +84,5 @@ pub fn become_program(options: &Options, shares: &[CpuSet]) -> Result<ExitCode> 
         )
     });
     let program = words.next().context("no program")?;
-    let error = Command::new(program).args(words).exec();
-    crate::say(format_args!("could not run {program:?}: {error}"));
-    Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }.into())
+    Ok(start::refuse(program, &Command::new(program).args(words).exec()).into())
 }

@@ -1,13 +1,14 @@
 //! How one PE's process is set up.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use nix::sys::signal::SigSet;
 use rustix::process::{self, Signal};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::Options;
 
@@ -20,12 +21,7 @@ pub fn core_shares(options: &Options) -> Result<Vec<CpuSet>> {
     if !options.bind && options.cores.is_none() {
         return Ok(Vec::new());
     }
-    let allowed = sched_getaffinity(None)?;
-    let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).collect();
-    let cores = options.cores.as_ref().unwrap_or(&allowed);
-    if let Some(core) = cores.iter().find(|core| !allowed.contains(core)) {
-        bail!("--cores names core {core}, but this process may use only {allowed:?}");
-    }
+    let cores = &super::usable_cores(options.cores.as_deref())?;
     let set_of = |pe| {
         let mut set = CpuSet::new();
         share(cores, pe, options.pes).iter().for_each(|core| set.set(*core));
@@ -73,6 +69,12 @@ pub fn command(
     // SAFETY: `prepare` makes only system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
     command
+}
+
+/// Says that `program` could not be run, and gives the status that a shell would.
+pub fn refuse(program: &OsStr, error: &io::Error) -> u8 {
+    crate::say(format_args!("could not run {program:?}: {error}"));
+    if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
 }
 
 #[test]

@@ -58,8 +58,7 @@ pub fn supervise(options: &Options, shares: &[CpuSet], mut link: Link) -> Result
     let outcome = match job.start(options, shares, &link) {
         Ok(relays) => job.watch(&mut link).and_then(|()| finish(relays)),
         Err(error) => {
-            say(format_args!("could not run {:?}: {error}", options.program[0]));
-            job.verdict = Some(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
+            job.verdict = Some(start::refuse(&options.program[0], &error));
             Ok(())
         }
     };
