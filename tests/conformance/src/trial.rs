@@ -69,8 +69,8 @@ impl<'a> Trial<'a> {
         self.deadline.min(Duration::from_millis(20))
     }
 
-    pub(crate) fn needs_pes(&self, least: usize) -> Ran {
-        if self.pes < least { Err(Stop::Skip(format!("it needs {least} PEs"))) } else { Ok(()) }
+    pub(crate) fn needs_a_peer(&self) -> Ran {
+        if self.pes < 2 { Err(Stop::Skip("it needs 2 PEs".into())) } else { Ok(()) }
     }
 
     /// A symmetric array of zeros. Every PE asks for the same ones in the same order.

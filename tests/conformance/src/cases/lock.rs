@@ -26,7 +26,7 @@ fn try_lock_fails_while_another_holds_it(t: &Trial<'_>) -> Ran {
 }
 
 fn a_timeout_names_the_holder(t: &Trial<'_>) -> Ran {
-    t.needs_pes(2)?;
+    t.needs_a_peer()?;
     let word = t.zero::<u64>()?;
     let guard = (t.me == 1).then(|| t.ctx.lock(word)).transpose()?;
     t.barrier()?;

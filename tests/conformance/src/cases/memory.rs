@@ -34,7 +34,7 @@ fn a_write_right_after_a_zeroing_allocation_survives(t: &Trial<'_>) -> Ran {
 }
 
 fn different_sizes_are_named_on_every_pe(t: &Trial<'_>) -> Ran {
-    t.needs_pes(2)?;
+    t.needs_a_peer()?;
     let (before, len) = (t.ctx.heap_usage(), if t.me == 1 { 300 } else { 100 });
     expect_error!(t, t.ctx.alloc::<u32>(len), Error::Mismatch { one: 400, other: 1200, .. });
     t.expect_eq("the heap after a refusal", t.ctx.heap_usage(), before);
@@ -143,7 +143,7 @@ fn segments_come_and_go(t: &Trial<'_>) -> Ran {
 }
 
 fn a_teams_segment_is_closed_to_others(t: &Trial<'_>) -> Ran {
-    t.needs_pes(2)?;
+    t.needs_a_peer()?;
     // The ranks run backwards and leave out PE 0, so that no rank need equal its PE.
     let team = t.ctx.split_strided(&t.ctx.team_world(), t.pes - 1, -1, t.pes - 1)?;
     let Some(team) = &team else { return Ok(()) };
@@ -154,7 +154,7 @@ fn a_teams_segment_is_closed_to_others(t: &Trial<'_>) -> Ran {
 }
 
 fn a_segment_that_fails_on_one_member_fails_on_all(t: &Trial<'_>) -> Ran {
-    t.needs_pes(2)?;
+    t.needs_a_peer()?;
     let (world, refusal) = (t.ctx.team_world(), Error::Invalid { rule: "no memory here" });
     let added =
         with_segment(t, &world, if t.me == 1 { Err(refusal) } else { Ok(SEGMENT) }, |_| Ok(()))?;

@@ -15,19 +15,23 @@ use super::crew::{Crew, Member};
 use super::pages::Pages;
 use crate::Fixture;
 
+/// Few, so that cases run out of them.
+const TEAMS: usize = 8;
+
+/// How many commands a proxy keeps for slow peers.
+const BACKLOG: usize = 64;
+
 /// The sizes of a PE's storage.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizes {
     pub(crate) heap: usize,
-    pub(crate) teams: usize,
     pub(crate) ring: Shape,
-    pub(crate) backlog: usize,
 }
 
 impl Default for Sizes {
     /// The ring is small, so that cases fill it and wrap round it.
     fn default() -> Self {
-        Self { heap: 16 << 20, teams: 8, ring: Shape::new(1, 256), backlog: 64 }
+        Self { heap: 16 << 20, ring: Shape::new(1, 256) }
     }
 }
 
@@ -60,7 +64,7 @@ impl<T: Transport, F: Encode> Pe<'_, T, F> {
             &mut blocks,
             heap,
         );
-        parts.teams = self.sizes.teams;
+        parts.teams = TEAMS;
         // SAFETY: the world is dropped when this function ends.
         let world = unsafe { World::new(parts, &mut member) }?;
         let running = Running { pe: self, world: &world, crew };
@@ -94,8 +98,7 @@ impl<T: Transport, F: Encode> Running<'_, T, F> {
         };
         let pages = Pages::default();
         let queues = Queues::<_, F>::new(&pages, self.pe.sizes.ring)?;
-        let mut backlog: Vec<Pending> =
-            repeat_with(Pending::default).take(self.pe.sizes.backlog).collect();
+        let mut backlog: Vec<Pending> = repeat_with(Pending::default).take(BACKLOG).collect();
         let consumer = queues.consumer(0, format())?;
         // SAFETY: the endpoint is new, the only producer is a ring endpoint, and the proxy is dropped.
         let proxy = unsafe {

@@ -32,10 +32,12 @@ enum Flaw {
     ProgressLetsNothingIn,
 }
 
-struct Flawed<T>(T, Flaw, usize);
+const PES: usize = 3;
+
+struct Flawed<'a>(Nic<'a>, Flaw);
 
 // SAFETY: it is not sound, on purpose. Each flaw stays within the buffers of the case that is run.
-unsafe impl Transport for Flawed<Nic<'_>> {
+unsafe impl Transport for Flawed<'_> {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = self.0.capabilities();
         capabilities.atomics_match_cpu |= self.1 == Flaw::AtomicsFalselyClaimToMatchTheCpus;
@@ -43,7 +45,7 @@ unsafe impl Transport for Flawed<Nic<'_>> {
     }
 
     fn open(&self) -> Result<impl Endpoint + '_> {
-        Ok(Port { inner: self.0.open()?, flaw: self.1, pes: self.2, last_pe: 0, fenced: false })
+        Ok(Port { inner: self.0.open()?, flaw: self.1, last_pe: 0, fenced: false })
     }
 
     unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
@@ -59,7 +61,6 @@ unsafe impl Transport for Flawed<Nic<'_>> {
 struct Port<E> {
     inner: E,
     flaw: Flaw,
-    pes: usize,
     last_pe: usize,
     fenced: bool,
 }
@@ -101,7 +102,7 @@ impl<E: Endpoint> Port<E> {
             {
                 (*offset, *len) = (*offset & !3, 4.max(*len));
             }
-            (Flaw::LastPeIsTakenForTheFirst, _) => *pe %= self.pes - 1,
+            (Flaw::LastPeIsTakenForTheFirst, _) => *pe %= PES - 1,
             (Flaw::LaterSegmentsReachTheHeap, _) => *offset = *offset % (1 << 35) + (1 << 35),
             (flaw, Transfer::Atomic { atomic, result }) => match (flaw, atomic.op) {
                 (Flaw::XorIsOr, AtomicOp::Xor) => atomic.op = AtomicOp::Or,
@@ -194,9 +195,9 @@ fn verdict(flaw: Flaw, needs: Flaw, case: &str, seed: u64) -> (&'static str, Ver
     let mut capabilities = Capabilities::SHARED_MEMORY;
     capabilities.atomics_match_cpu = needs != Flaw::AtomicsFalselyClaimToMatchTheCpus;
     capabilities.target_progress = needs == Flaw::ProgressLetsNothingIn;
-    let simulator = Simulator::new(3).capabilities(capabilities).seed(seed);
+    let simulator = Simulator::new(PES).capabilities(capabilities).seed(seed);
     let network = Network::new(simulator.conditions);
-    let transport = |pe| Flawed(Nic { network: &network, pe }, flaw, 3);
+    let transport = |pe| Flawed(Nic { network: &network, pe }, flaw);
     let first =
         simulator.check_on(&network, transport, &Suite::new().only([case])).outcomes.remove(0);
     (first.case, first.verdict)
