@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use farput::gpu::{Buffer, KernelWait, WaitEnd};
 use farput::{Awaited, Compare};
 
-use crate::cases::{contents, scramble, with_local_memory};
+use crate::arrays::contents;
+use crate::cases::{scramble, with_local_memory};
 use crate::form::Bench;
 use crate::{Case, Outcome, ensure};
 
@@ -25,7 +26,7 @@ fn strided(bench: &Bench<'_>) -> Outcome {
         // SAFETY: each of the three groups has 120 triples in both arrays.
         unsafe { bench.run("strided", bench.form.grid(3, 70), &words) }?;
         let expected = |i: i16| if i % 3 == 0 { [i % 120 / 3 * 2, -1, i / 120] } else { [0; 3] };
-        let seen = contents(bench, &remote)?;
+        let seen = contents(bench.job.context(), &remote)?;
         ensure(seen.into_iter().eq((0..360).map(expected)), "every third element, alone, arrived")
     })
 }
@@ -42,7 +43,7 @@ fn alignments(bench: &Bench<'_>) -> Outcome {
         let bytes = scramble(pair) % if pair % 3 == 0 { 64 } else { ROOM - 16 };
         if i < bytes { scramble(i) as u8 } else { 0 }
     };
-    let seen = contents(bench, &remote)?;
+    let seen = contents(bench.job.context(), &remote)?;
     ensure(seen.into_iter().eq((0..256 * ROOM).map(expected)), "each put, and no more, arrived")
 }
 

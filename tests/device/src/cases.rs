@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use farput::farput_core::Allocator;
 use farput::gpu::{Buffer, Pinned, Registered};
-use farput::{Element, Symmetric};
 use farput_backend_ipc::SharedMemory;
 
+use crate::arrays::contents;
 use crate::form::Bench;
 use crate::{Outcome, ensure};
 
@@ -15,12 +15,6 @@ use crate::{Outcome, ensure};
 pub fn scramble(seed: u64) -> u64 {
     let mixed = seed.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     mixed ^ mixed >> 29
-}
-
-pub fn contents<T: Element>(bench: &Bench<'_>, array: &Symmetric<'_, T>) -> Outcome<Vec<T>> {
-    let mut seen = vec![T::zeroed(); array.len()];
-    bench.job.context().read(&mut seen, array)?;
-    Ok(seen)
 }
 
 pub fn scalars(bench: &Bench<'_>) -> Outcome {
@@ -32,7 +26,9 @@ pub fn scalars(bench: &Bench<'_>) -> Outcome {
         [scramble(thread), (-0.5 * thread as f64).to_bits(), 0xfffe_0000_ffff_ffff, 0xfd00]
     };
     ensure(
-        contents(bench, &array)?.into_iter().eq((0..array.len() as u64).map(expected)),
+        contents(bench.job.context(), &array)?
+            .into_iter()
+            .eq((0..array.len() as u64).map(expected)),
         "each scalar, and only it, arrived",
     )
 }
@@ -68,17 +64,17 @@ pub fn atomics(bench: &Bench<'_>) -> Outcome {
     })?;
     pe.barrier_all()?;
     ensure(
-        contents(bench, &own)?.iter().all(|words| *words == [13, 0, 0, 13]),
+        contents(pe, &own)?.iter().all(|words| *words == [13, 0, 0, 13]),
         "no atomic touched its neighbour",
     )?;
     if pe.pe() == 0 {
         ensure(
-            contents(bench, &tickets)?.iter().all(|&takers| takers == 1),
+            contents(pe, &tickets)?.iter().all(|&takers| takers == 1),
             "each ticket was taken once",
         )?;
-        ensure(contents(bench, &single)? == [all as f32 / 2.0], "the floats add up")?;
+        ensure(contents(pe, &single)? == [all as f32 / 2.0], "the floats add up")?;
         ensure(
-            contents(bench, &double)? == [all as f64 / 4.0 + (host_adds * pe.size()) as f64],
+            contents(pe, &double)? == [all as f64 / 4.0 + (host_adds * pe.size()) as f64],
             "the doubles add up",
         )?;
     }
@@ -113,7 +109,7 @@ pub fn bulk(bench: &Bench<'_>) -> Outcome {
         let last = (0..ROOM)
             .map(|i| if i < ROOM - 16 { scramble((ROOM - 16 + i) as u64) as u8 } else { 0 });
         ensure(
-            contents(bench, &remote)? == last.collect::<Vec<u8>>().repeat(3),
+            contents(bench.job.context(), &remote)? == last.collect::<Vec<u8>>().repeat(3),
             "the last put, and nothing more, arrived",
         )
     })
@@ -136,7 +132,7 @@ pub fn signals(bench: &Bench<'_>) -> Outcome {
         // SAFETY: each block has its part of each array.
         unsafe { bench.run("signals", grid, &words) }?;
         ensure(
-            contents(bench, &flags)?.iter().all(|&flag| flag == rounds),
+            contents(pe, &flags)?.iter().all(|&flag| flag == rounds),
             "every round was signalled",
         )
     })
@@ -164,7 +160,7 @@ pub fn stress(bench: &Bench<'_>, count: u64, passes: u64) -> Outcome {
                 expected[value as usize % 4096] =
                     expected[value as usize % 4096].wrapping_add(value);
             }
-            ensure(contents(bench, &sums)? == expected, "every add arrived whole, and once")?;
+            ensure(contents(pe, &sums)? == expected, "every add arrived whole, and once")?;
         }
     }
     Ok(())

@@ -195,12 +195,11 @@ pub fn obstructed(bench: &Bench<'_>, obstruction: Obstruction) -> Outcome {
 const SOURCE_OF_ONE_KERNEL: &str =
     r#"extern "C" __global__ void count(unsigned long long* word) { ++*word; }"#;
 
-/// The kernels were built with `FARPUT_DIRECT_ONLY`, and the heap is the host's.
-pub fn needs_direct(bench: &Bench<'_>) -> Outcome {
+/// The kernels were built for another heap or ring format than this device has.
+pub fn unfit(bench: &Bench<'_>, setting: &str) -> Outcome {
     let word = bench.job.context().alloc_zeroed::<u64>(2)?;
     let arguments = [bench.device.address(&word)?, 6, status::WRONG_VERSION];
     // SAFETY: the header refuses the handle, which is what is tested.
     unsafe { bench.run_alone("misuse", (1, 1), &arguments) }?;
-    let message = bench.device.check().err().map(|error| error.to_string()).unwrap_or_default();
-    ensure(message.contains("FARPUT_HEAP=device"), "the host names the setting")
+    ensure(bench.complaint().contains(setting), "the host names the setting")
 }

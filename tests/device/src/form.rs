@@ -137,6 +137,11 @@ impl<'a> Bench<'a> {
         }
     }
 
+    /// What the host says has gone wrong, or nothing.
+    pub fn complaint(&self) -> String {
+        self.device.check().err().map(|error| error.to_string()).unwrap_or_default()
+    }
+
     /// Loads a kernel, and waits until every PE has.
     pub fn prepare(&self, name: &str) -> Outcome {
         if let Form::Gpu(_, program) = self.form {

@@ -1,5 +1,6 @@
 //! The device header against the real proxy. Each case runs in each configuration.
 
+mod arrays;
 mod calls;
 mod cases;
 mod faults;
@@ -97,8 +98,7 @@ impl Suite {
     }
 
     fn run_on_threads(&mut self, base: &Builder) {
-        let network =
-            base.clone().shared_memory(false).transport(|_| Ok(network::Reversing::default()));
+        let network = network::between_all(base);
         let mut on_device = base.clone().heap(HeapKind::Device);
         if self.form.as_ref().is_ok_and(|form| !form.is_gpu()) {
             on_device = on_device.platform(Arc::new(Cpu));
@@ -165,7 +165,9 @@ impl Suite {
             faults::dead_mapped_peer(&on_device, form)
         });
         if self.words.iter().any(|word| word == "direct-only") {
-            self.on_threads("direct-only on a host heap", false, base, 1, faults::needs_direct);
+            self.on_threads("direct-only on a host heap", false, base, 1, |bench| {
+                faults::unfit(bench, "FARPUT_HEAP=device")
+            });
         }
         for obstruction in [Obstruction::FirstLaunch, Obstruction::FullQueue, Obstruction::Free] {
             let name = format!("obstructed by {obstruction:?}");
@@ -180,7 +182,9 @@ impl Suite {
         if self.format == RingFormat::ReverseOffload {
             self.on_threads("bad collectives", false, base, 1, offload::bad_collectives);
             let native = base.clone().ring_format(RingFormat::Native);
-            return self.on_threads("wrong format", false, &native, 1, offload::wrong_format);
+            return self.on_threads("wrong format", false, &native, 1, |bench| {
+                faults::unfit(bench, "FARPUT_RING_FORMAT")
+            });
         }
         let large = base.clone().heap_size(136 << 20).proxy_threads(6).direct(false);
         self.on_threads("a billion commands", true, &large, 2, |bench| {

@@ -3,22 +3,26 @@
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 
+use farput::Builder;
 use farput::farput_core::{
     Bootstrap, Capabilities, Completion, Endpoint, Operation, Peers, Result, Segment, Start,
     Ticket, Transport,
 };
 use farput_backend_ipc::Ipc;
 
-/// Maps nothing and has no fence. It holds up to 16 operations, and does the newest first.
-#[derive(Default)]
-pub struct Reversing(Ipc, Option<usize>);
-
-impl Reversing {
-    /// The same for `pe`, but PEs 0 and 1 map each other, 2 and 3 each other, and so on.
-    pub fn in_pairs(pe: usize) -> Self {
-        Self(Ipc::default(), Some(pe / 2))
-    }
+/// `base`, with this network between every two PEs.
+pub fn between_all(base: &Builder) -> Builder {
+    base.clone().shared_memory(false).transport(|_| Ok(Reversing(Ipc::new(), None)))
 }
+
+/// The same, but PEs 0 and 1 map each other, 2 and 3 each other, and so on.
+pub fn between_pairs(base: &Builder) -> Builder {
+    between_all(base).transport(|pes| Ok(Reversing(Ipc::new(), Some(pes.rank() / 2))))
+}
+
+/// Maps only the pair of PEs that it names, and has no fence. It holds up to 16 operations, and
+/// does the newest first.
+struct Reversing(Ipc, Option<usize>);
 
 struct Held<E>(E, VecDeque<Operation>);
 

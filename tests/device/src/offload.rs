@@ -1,7 +1,6 @@
 //! Cases for what only the reverse-offload format has.
 
 use farput::CoreError;
-use farput::farput_core::queue::status;
 
 use crate::faults::cause;
 use crate::form::Bench;
@@ -53,14 +52,4 @@ pub fn bad_collectives(bench: &Bench<'_>) -> Outcome {
         ensure(named, "the host names the mistake")?;
     }
     Ok(())
-}
-
-/// The device has native rings.
-pub fn wrong_format(bench: &Bench<'_>) -> Outcome {
-    let word = bench.job.context().alloc_zeroed::<u64>(2)?;
-    let arguments = [bench.device.address(&word)?, 6, status::WRONG_VERSION];
-    // SAFETY: the header refuses the handle, which is what is tested.
-    unsafe { bench.run_alone("misuse", (1, 1), &arguments) }?;
-    let message = bench.device.check().err().map(|error| error.to_string()).unwrap_or_default();
-    ensure(message.contains("FARPUT_RING_FORMAT"), "the host names the setting")
 }

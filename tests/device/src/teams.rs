@@ -3,6 +3,7 @@
 use farput::gpu::Buffer;
 use farput::{Awaited, Builder, Compare, CoreError, Team};
 
+use crate::arrays::contents;
 use crate::faults::{cause, in_seats};
 use crate::form::{Bench, Form};
 use crate::{Case, Outcome, ensure};
@@ -103,7 +104,7 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
         let arguments = [fresh.device.address(&words)?, id.address(), mistake];
         // SAFETY: the header refuses each mistake, which is what is tested.
         unsafe { fresh.run_alone("team_misuse", (1, 1), &arguments) }?;
-        let said = fresh.device.check().err().map(|error| error.to_string()).unwrap_or_default();
+        let said = fresh.complaint();
         let awaited: Vec<_> = fresh.device.waits().iter().map(|wait| wait.awaited).collect();
         match (mistake, pe.pe()) {
             (7, 1) => ensure(said.is_empty(), "the PE that made no call has no error")?,
@@ -114,7 +115,7 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
         }
         pe.barrier_all()?;
     }
-    ensure(crate::cases::contents(bench, &words)? == [0; 16], "no memory was touched")
+    ensure(contents(pe, &words)? == [0; 16], "no memory was touched")
 }
 
 /// With more than eight PEs, some hear nothing from PE 0 in the first round.

@@ -83,6 +83,13 @@ impl Sender<'_> {
         Ok(self.bench.device.mlx5().ok_or("the device has queue pairs")?.counters(1)?)
     }
 
+    fn reopen(self) -> Outcome<Self> {
+        let Self { bench, model, words } = self;
+        let (job, form) = (bench.job, bench.form);
+        drop(bench);
+        Ok(Self { bench: Bench::new(job, form)?, model, words })
+    }
+
     fn await_queue(&self, entries: u64) -> Outcome {
         let start = Instant::now();
         while self.model.state().tally.longest_queue < entries {
@@ -146,15 +153,6 @@ fn deadline(builder: &Builder, form: &Form) -> Outcome {
         ensure(sender.flood(9, PATIENCE_NS)? == status::OK, "a new context works")
     };
     is_flooded(&with_sender((builder, form), stalled(), (2, 5000), case)?[1], 9)
-}
-
-impl Sender<'_> {
-    fn reopen(self) -> Outcome<Self> {
-        let Self { bench, model, words } = self;
-        let (job, form) = (bench.job, bench.form);
-        drop(bench);
-        Ok(Self { bench: Bench::new(job, form)?, model, words })
-    }
 }
 
 /// On CPU threads a warp has one lane.

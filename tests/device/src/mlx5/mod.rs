@@ -16,8 +16,7 @@ use farput::{Builder, HeapKind};
 use model::Model;
 use queue::Manner;
 
-use crate::network::Reversing;
-use crate::{Suite, faults, mixed, streams, teams};
+use crate::{Suite, faults, mixed, network, streams, teams};
 
 /// Compilers take long over all the kernels, and these use each operation.
 pub const FEW_KERNELS: &str =
@@ -26,21 +25,16 @@ pub const FEW_KERNELS: &str =
 impl Suite {
     /// The cases of every configuration, and then those of this path alone.
     pub(crate) fn run_on_mlx5(&mut self, base: &Builder) {
-        let network = base.clone().shared_memory(false).transport(|_| Ok(Reversing::default()));
+        let network = network::between_all(base);
         if self.words == ["rate"] {
             return self.case("rate", false, |form| rate::measure(&network, form));
         }
         // Some cases open a second device context.
         let usual = Manner { contexts: 2, ..Manner::default() };
-        let in_pairs = network.clone().transport(|pes| Ok(Reversing::in_pairs(pes.rank())));
+        let in_pairs = network::between_pairs(base).proxy_threads(2);
         let mut configurations = vec![
             ("mlx5", usual, network.clone(), 2),
-            (
-                "mlx5 beside mapped PEs",
-                Manner { slots: 256, ..usual },
-                in_pairs.proxy_threads(2),
-                3,
-            ),
+            ("mlx5 beside mapped PEs", Manner { slots: 256, ..usual }, in_pairs, 3),
         ];
         // The model reaches a device heap only where that is the CPU's memory.
         if self.form.as_ref().is_ok_and(|form| !form.is_gpu()) {

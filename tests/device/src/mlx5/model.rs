@@ -51,7 +51,7 @@ impl Model {
         queues.values_mut().fold(false, |worked, queue| queue.step(memory, manner, tally) | worked)
     }
 
-    /// `builder`, on these NICs. Its transport must map no peer, and use the CPU's atomics.
+    /// `builder`, on these NICs. Its transport's atomics must be the CPU's, or hold `mixed::ATOMICS`.
     pub fn serve(&self, builder: &Builder) -> Builder {
         let (model, contexts) = (self.clone(), self.state().manner.contexts);
         builder

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use farput::gpu::Buffer;
-use farput::{
-    Awaited, Compare, Context, CoreError, Element, Float16, Reduction, Scalar, SignalOp, Symmetric,
-};
+use farput::{Awaited, Compare, Context, CoreError, Float16, Reduction, Scalar, SignalOp};
 
 use super::queue::Queue;
+use crate::arrays::{expect, holding};
 use crate::faults::cause;
 use crate::form::Bench;
 use crate::{Outcome, ensure};
@@ -16,26 +15,6 @@ use crate::{Outcome, ensure};
 pub fn circle<'a>(bench: &Bench<'a>) -> (Context<'a>, [usize; 3]) {
     let pe = bench.job.context();
     (pe, [0, 1, pe.size() - 1].map(|step| (pe.pe() + step) % pe.size()))
-}
-
-pub fn holding<'a, T: Element>(pe: Context<'a>, values: &[T]) -> Outcome<Symmetric<'a, T>> {
-    let array = pe.alloc(values.len())?;
-    pe.write(&array, values)?;
-    Ok(array)
-}
-
-#[track_caller]
-pub fn expect<T: Element + PartialEq>(
-    pe: Context<'_>,
-    array: &Symmetric<'_, T>,
-    want: impl IntoIterator<Item = T>,
-) -> Outcome {
-    let mut seen = vec![T::zeroed(); array.len()];
-    pe.read(&mut seen, array)?;
-    ensure(
-        seen.into_iter().eq(want),
-        &format!("the array at {} is right", std::panic::Location::caller()),
-    )
 }
 
 /// Bytes that differ with the PE and with their place. None is 0.

@@ -9,7 +9,8 @@ use farput::CoreError;
 use farput::gpu::Grid;
 use farput::gpu::cuda::{Cuda, Program};
 
-use super::cases::{circle, expect, holding};
+use super::cases::circle;
+use crate::arrays::{expect, holding};
 use crate::form::Bench;
 use crate::{Outcome, ensure};
 

@@ -1,9 +1,7 @@
 //! A stream and its graphs, on a GPU or on CPU threads.
 
 use std::ffi::{CStr, c_void};
-use std::io::Write;
-use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::process::Command;
 use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, sys};
@@ -17,22 +15,17 @@ use crate::form::{Bench, Form};
 
 /// Compiles source as plain C++, and loads it.
 pub fn compile_for_cpu(source: &str, options: &[&str]) -> Outcome<Library> {
-    static BUILT: AtomicUsize = AtomicUsize::new(0);
-    let name = format!("farput-test-{}-{}.so", std::process::id(), BUILT.fetch_add(1, Relaxed));
-    let path = std::env::temp_dir().join(name);
-    let mut compiler = Command::new("g++")
-        .args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-xc++", "-", "-o"])
-        .arg(&path)
+    let folder = tempfile::tempdir()?;
+    std::fs::write(folder.path().join("source.cpp"), source)?;
+    let built = Command::new("g++")
+        .args("-std=c++17 -Wall -Wextra -Werror -shared -fPIC source.cpp -o built.so".split(' '))
         .arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../gpu/include"))
         .args(options)
-        .stdin(Stdio::piped())
-        .spawn()?;
-    compiler.stdin.take().ok_or("no pipe")?.write_all(source.as_bytes())?;
-    crate::ensure(compiler.wait()?.success(), "g++ compiles it")?;
+        .current_dir(&folder)
+        .status()?;
+    crate::ensure(built.success(), "g++ compiles it")?;
     // SAFETY: it is this project's source, which does nothing as it loads.
-    let library = unsafe { Library::new(&path) };
-    std::fs::remove_file(path)?;
-    Ok(library?)
+    Ok(unsafe { Library::new(folder.path().join("built.so")) }?)
 }
 
 #[derive(Clone, Copy)]

@@ -5,8 +5,9 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::cases::{circle, expect, holding};
+use super::cases::circle;
 use super::queue::{Queue, compile_for_cpu};
+use crate::arrays::{expect, holding};
 use crate::form::Bench;
 use crate::{Outcome, ensure};
 
