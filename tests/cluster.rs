@@ -57,9 +57,13 @@ fn introduce() {
     }
 }
 
-fn on(machine: &str, launcher: &str, more: &[&str]) -> Command {
-    let words = [REMOTE_SHELL, "--direct", machine, "env"].into_iter();
-    under(&words.chain(more.iter().copied()).chain(launcher.split_whitespace()).collect::<Vec<_>>())
+/// The words that run a command on `machine`, with these variables.
+fn at<'a>(machine: &'a str, variables: &[&'a str]) -> Vec<&'a str> {
+    [&[REMOTE_SHELL, "--direct", machine, "env"], variables].concat()
+}
+
+fn on(machine: &str, launcher: &str, variables: &[&str]) -> Command {
+    under(&[at(machine, variables), launcher.split_whitespace().collect()].concat())
 }
 
 /// Runs `commands` together, and expects PEs whose local ranks are `local`.
@@ -131,8 +135,7 @@ fn srun_starts_jobs() {
 
 /// Four PEs, the first two on `a`.
 fn across(settings: &[&'static str]) -> Vec<Command> {
-    let machine = |rank| if rank < 2 { "a" } else { "b" };
-    by_hand_under(4, |rank| [&[REMOTE_SHELL, "--direct", machine(rank), "env"], settings].concat())
+    by_hand_under(4, |rank| at(if rank < 2 { "a" } else { "b" }, settings))
 }
 
 #[test]
@@ -194,8 +197,7 @@ fn a_death_on_another_machine_is_named() {
     if is_pe() {
         return outlive_pe_3();
     }
-    let mut pes = start_all(across(&[ROOT, SECRET]));
-    pes.iter_mut().for_each(|pe| assert_eq!(pe.hear(), "ready"));
+    let mut pes = start_until_ready(across(&[ROOT, SECRET]));
     pes[3].signal(Signal::KILL);
     pes.remove(0).finish();
 }
@@ -206,12 +208,9 @@ fn a_machine_that_falls_silent_has_failed() {
     if is_pe() {
         return outlive_pe_3();
     }
-    let machine = |rank| if rank < 3 { "a" } else { "b" };
-    let wrapper = |rank| {
-        vec![REMOTE_SHELL, "--direct", machine(rank), "env", ROOT, SECRET, "FARPUT_INTERFACE=frail"]
-    };
-    let mut pes = start_all(by_hand_under(4, wrapper));
-    pes.iter_mut().for_each(|pe| assert_eq!(pe.hear(), "ready"));
+    let settings = [ROOT, SECRET, "FARPUT_INTERFACE=frail"];
+    let wrapper = |rank| at(if rank < 3 { "a" } else { "b" }, &settings);
+    let mut pes = start_until_ready(by_hand_under(4, wrapper));
     let unplug = Command::new("ip").args("-n b address flush dev frail".split(' ')).status();
     assert!(unplug.unwrap().success());
     pes.remove(0).finish();

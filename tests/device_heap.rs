@@ -1,28 +1,22 @@
 //! The host API on a device heap, which the `Cpu` platform keeps from the core as a GPU would.
 
-#[path = "../cli/src/check/fixture.rs"]
-mod fixture;
 #[path = "device/src/mixed.rs"]
 mod mixed;
+mod suite;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use farput::gpu::{Cpu, Platform};
 use farput::{Builder, CoreError, HeapKind, Job, Result};
 use farput_backend_ipc::Ipc;
-use farput_conformance::Suite;
 use farput_core::{AtomicSet, Capabilities};
-
-use fixture::Route;
 
 fn cpu() -> Arc<dyn Platform> {
     Arc::new(Cpu)
 }
 
 fn mapped() -> Builder {
-    let builder = Builder::new().spin(farput::Spin::For(Duration::ZERO)).heap_size(16 << 20);
-    builder.timeout(Duration::from_secs(120)).heap(HeapKind::Device).platform(cpu())
+    suite::builder().heap(HeapKind::Device).platform(cpu())
 }
 
 fn mixed() -> Builder {
@@ -30,14 +24,9 @@ fn mixed() -> Builder {
 }
 
 fn conforms(builder: &Builder, pes: usize, quick: bool) {
-    let program = |job: &Job| -> Result<()> {
+    let program = |job: &Job| {
         assert_eq!(job.context().world().mapped_heap(job.context().pe()), None);
-        for route in [Route::Host, Route::Ring] {
-            let report = fixture::check(job, route, &Suite::new().quick(quick), |_| ())?;
-            report.assert_passed();
-            assert!(pes == 1 || report.skipped() == 0, "{report}");
-        }
-        Ok(job.context().barrier_all()?)
+        suite::conforms(job, quick)
     };
     builder.spawn(pes, program).unwrap();
 }

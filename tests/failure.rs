@@ -8,17 +8,10 @@ use farput::{Awaited, Builder, Compare, ContextOptions, CoreError, Job, PeerStat
 use pes::*;
 use rustix::process::Signal;
 
-/// Starts `size` PEs, and returns once each has said that it is ready.
-fn ready(size: usize) -> Vec<Pe> {
-    let mut pes = start_all(by_hand(size));
-    pes.iter_mut().for_each(|pe| assert_eq!(pe.hear(), "ready"));
-    pes
-}
-
 #[test]
 fn every_kind_of_wait_names_a_killed_peer() {
     if !is_pe() {
-        let mut pes = ready(6);
+        let mut pes = start_until_ready(by_hand(6));
         pes.remove(0).signal(Signal::KILL);
         return finish_all(pes);
     }
@@ -68,7 +61,7 @@ fn an_error_names_the_first_failure_and_not_one_that_it_caused() {
 #[test]
 fn survivors_learn_who_died_go_on_and_start_afresh() {
     if !is_pe() {
-        let mut pes = ready(3);
+        let mut pes = start_until_ready(by_hand(3));
         pes.remove(0).signal(Signal::KILL);
         return finish_all(pes);
     }
@@ -102,7 +95,7 @@ fn survivors_learn_who_died_go_on_and_start_afresh() {
 #[test]
 fn a_finished_peer_harms_only_collectives_and_blinds_no_one() {
     if !is_pe() {
-        let mut pes = ready(3);
+        let mut pes = start_until_ready(by_hand(3));
         pes.remove(0).finish();
         assert_eq!(pes[0].hear(), "unharmed");
         pes.remove(1).signal(Signal::KILL);
@@ -128,7 +121,7 @@ fn a_finished_peer_harms_only_collectives_and_blinds_no_one() {
 #[test]
 fn a_stopped_peer_is_not_dead_and_holds_up_no_other_traffic() {
     if !is_pe() {
-        let mut pes = ready(3);
+        let mut pes = start_until_ready(by_hand(3));
         pes[2].signal(Signal::STOP);
         pes[0].tell("go");
         assert_eq!(pes[0].hear(), "done");
@@ -216,7 +209,7 @@ fn fork(child: impl FnOnce()) -> libc::pid_t {
 #[test]
 fn a_forked_worker_neither_harms_the_job_nor_hides_its_parents_death() {
     if !is_pe() {
-        let mut pes = ready(2);
+        let mut pes = start_until_ready(by_hand(2));
         pes[1].signal(Signal::KILL);
         // The worker lives until PE 1's input is closed, which is after this.
         return pes.remove(0).finish();

@@ -2,49 +2,24 @@
 
 #[path = "conformance/tests/copying/mod.rs"]
 mod copying;
-#[path = "../cli/src/check/fixture.rs"]
-mod fixture;
+mod suite;
 
 use std::alloc::Layout;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
-use farput::{Backend, Builder, Compare, ContextOptions, CoreError, Job, Result, SignalOp};
+use farput::{Backend, Compare, ContextOptions, CoreError, Job, Result, SignalOp};
 use farput_backend_ipc::SharedMemory;
-use farput_conformance::{Report, Suite};
 use farput_core::{Allocator, Capabilities, Transfer};
 
 use copying::Copying;
-use fixture::Route;
-
-/// Waits sleep at once: on a loaded machine, each yield would cost a time slice.
-fn builder() -> Builder {
-    Builder::new()
-        .spin(farput::Spin::For(Duration::ZERO))
-        .heap_size(16 << 20)
-        .timeout(Duration::from_secs(120))
-}
-
-/// Runs the suite by both routes, and gives PE 0's reports once all have passed.
-fn check(builder: &Builder, pes: usize, suite: &Suite) -> Vec<Report> {
-    let routes = |job: &Job| -> Result<Vec<Report>> {
-        let check =
-            |route| fixture::check(job, route, suite, |_| ()).inspect(Report::assert_passed);
-        let reports = [Route::Host, Route::Ring].into_iter().map(check).collect();
-        job.context().barrier_all()?;
-        reports
-    };
-    builder.spawn(pes, routes).unwrap().swap_remove(0)
-}
+use suite::{builder, conforms};
 
 #[test]
 fn ipc_conforms_from_the_host_and_through_the_ring() {
     for pes in [1, 2, 3, 5, 8] {
-        for report in check(&builder().backend(Backend::Ipc), pes, &Suite::new().quick(pes > 3)) {
-            assert!(pes == 1 || report.skipped() == 0, "{report}");
-        }
+        builder().backend(Backend::Ipc).spawn(pes, |job| conforms(job, pes > 3)).unwrap();
     }
 }
 
@@ -63,11 +38,8 @@ fn an_outside_transport_conforms_with_and_without_shared_memory_beside_it() {
             });
             Ok(transport)
         });
-        for report in check(&builder, 3, &Suite::new().quick(true)) {
-            assert_eq!(
-                (report.skipped(), report.unmapped_peers),
-                (0, if shared_memory { 0 } else { 2 })
-            );
+        for report in builder.spawn(3, |job| conforms(job, true)).unwrap().concat() {
+            assert_eq!(report.unmapped_peers, if shared_memory { 0 } else { 2 });
         }
         assert_eq!(operations.load(Relaxed) == 0, shared_memory);
     }

@@ -74,6 +74,13 @@ pub fn start_all(commands: Vec<Command>) -> Vec<Pe> {
     commands.into_iter().map(|mut command| Pe::start(&mut command)).collect()
 }
 
+/// Starts them, and returns once each has said "ready".
+pub fn start_until_ready(commands: Vec<Command>) -> Vec<Pe> {
+    let mut pes = start_all(commands);
+    pes.iter_mut().for_each(|pe| assert_eq!(pe.hear(), "ready"));
+    pes
+}
+
 pub fn finish_all(pes: impl IntoIterator<Item = Pe>) {
     pes.into_iter().for_each(Pe::finish);
 }
