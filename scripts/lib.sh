@@ -63,6 +63,38 @@ need_python_lints() {
     python_lints=$cache/python-lints-1
 }
 
+# need_matplotlib: installs it, and sets `matplotlib` to its folder.
+need_matplotlib() {
+    from_pypi matplotlib-3.10 'matplotlib==3.10.*'
+    # shellcheck disable=SC2034 # for the caller
+    matplotlib=$cache/matplotlib-3.10
+}
+
+# says TEXT COMMAND...: the command succeeds, and prints that.
+says() {
+    local said
+    said=$(timeout 300 "${@:2}" 2>&1) && [[ $said == *"$1"* ]] && return
+    echo "expected '$1' from: ${*:2}"$'\n'"$said" >&2
+    exit 1
+}
+
+# refuses TEXT COMMAND...: the command fails, and prints that. A hang is no refusal.
+refuses() {
+    # shellcheck disable=SC2016 # the inner shell expands it
+    says "$1" sh -c '! "$@"' - "${@:2}"
+}
+
+# kernels_for_cpu LIBRARY FLAG...: builds the device tests' kernels as plain C++.
+kernels_for_cpu() {
+    g++ -std=c++17 -Igpu/include -O1 -Wall -Wextra -Werror -shared -fPIC "${@:2}" \
+        -x c++ tests/device/kernels.cu -o "$1"
+}
+
+# device_tests ARGUMENT...: builds and runs them.
+device_tests() {
+    timeout 900 cargo run --locked --quiet -p farput-device-tests -- "$@"
+}
+
 # build_torch_extension ARCHIVE DIR: builds examples/torch against libfarput.a. Call need_cuda first.
 build_torch_extension() {
     "$cuda/bin/nvcc" -std=c++17 -Igpu/include -Icapi/include -arch="${CUDA_ARCH:-sm_90}" -shared \
@@ -81,13 +113,6 @@ copy_checkout() {
 # features_of MANIFEST: lists a crate's features, but for `default`.
 features_of() {
     sed -n '/^\[features\]/,/^\[/ { /^default /d; s/^\([a-z0-9-]*\) = .*/\1/p }' "$1"
-}
-
-# need_matplotlib: installs it, and sets `matplotlib` to its folder.
-need_matplotlib() {
-    from_pypi matplotlib-3.10 'matplotlib==3.10.*'
-    # shellcheck disable=SC2034 # for the caller
-    matplotlib=$cache/matplotlib-3.10
 }
 
 # nvshmem_cubin VERSION SOURCE CUBIN: builds kernels against NVSHMEM, as a module that farput attaches.

@@ -1,4 +1,4 @@
-/* OpenSHMEM 1.5, and the calls that 1.6 adds, on farput. The functions are in farput/shmem/calls.h. */
+/* OpenSHMEM 1.5 and the calls that 1.6 adds. The functions are in farput/shmem/calls.h. */
 #ifndef FARPUT_SHMEM_H
 #define FARPUT_SHMEM_H
 
