@@ -160,8 +160,8 @@ shared_struct! {
         asked: u64,
         fenced: u64,
         acknowledged_losses: u64,
-        /// When a quiet last fetched the proxy's news.
-        news_ns: u64,
+        /// Kernels that were built with an earlier header write here.
+        taken: u64,
         read_padding: [u64; 10],
         /// Set while a thread refreshes a copy for all.
         polling_read: u64,
@@ -180,7 +180,7 @@ shared_struct! {
         /// How many PEs are known to have failed, and how many of those are acknowledged.
         failures: u64,
         acknowledged: u64,
-        /// Until when a quiet among mapped device heaps need not look at the rings.
+        /// Until when a quiet that has nothing to wait for need not fetch the proxy's news.
         calm_until_ns: u64,
         padding: [u64; 11],
         /// A copy of the `Handle`, for code that is called too rarely to be worth registers.

@@ -67,10 +67,7 @@ class Context {
             detail::store_host<sizeof(T)>(direct.address, detail::to_word(value));
             return Status::Ok;
         }
-        const detail::Target target = scalar(to, pe);
-        return target.status != Status::Ok
-                   ? target.status
-                   : detail::store<sizeof(T)>(handle_, target, detail::to_word(value));
+        return detail::store<sizeof(T)>(handle_, aim(to, pe), detail::to_word(value));
     }
 
     // Reads one value.
@@ -79,10 +76,7 @@ class Context {
             return {detail::from_bits<T>(detail::acquire_host<sizeof(T)>(direct.address)),
                     Status::Ok};
         }
-        const detail::Target target = scalar(from, pe);
-        return target.status != Status::Ok
-                   ? Result<T>{{}, target.status}
-                   : detail::from_word<T>(detail::load<sizeof(T)>(handle_, target));
+        return detail::from_word<T>(detail::load<sizeof(T)>(handle_, aim(from, pe)));
     }
 
     // Copies bytes to `pe`. `from` is any memory that the group can read, and may be reused on
@@ -138,7 +132,9 @@ class Context {
     template <class S>
     FARPUT_DEVICE Status signal(S* signal, SignalOp op, u64 value, int pe) const {
         const detail::Target variable = signal_on(signal, op, value, pe).variable;
-        const Status status = in_order(variable);
+        const Status status = variable.status == Status::Ok
+                                  ? detail::keep_order(handle_, variable.pe)
+                                  : variable.status;
         return status == Status::Ok ? detail::signal(handle_, variable, op == SignalOp::Add, value)
                                     : status;
     }
@@ -341,9 +337,7 @@ class Context {
     // acknowledges, for all threads, the failures that a wait or quiet has met so far, and the
     // commands lost with them. Direct stores to a failed PE say nothing, but `quiet(pe)` does.
     FARPUT_DEVICE void acknowledge_failures() const {
-#ifdef FARPUT_MLX5
         detail::mlx5::acknowledge_losses(handle_);
-#endif
         for (u32 index = 0; !detail::has_other_version(handle_) && index < handle_.rings; ++index) {
             const detail::Monitor monitor = detail::monitor_of(handle_, index);
             detail::raise_device(&monitor.ring->acknowledged_losses,
@@ -360,8 +354,8 @@ class Context {
     template <class T>
     static constexpr u64 ADD = detail::IS_FLOAT<T> ? detail::ATOMIC_FLOAT_ADD : detail::ATOMIC_ADD;
 
-    template <class T> FARPUT_DEVICE detail::Target scalar(const T* address, int pe) const {
-        return detail::locate(handle_, address, sizeof(T), sizeof(T), pe);
+    template <class T> FARPUT_DEVICE detail::Target aim(const T* address, int pe) const {
+        return detail::aim(handle_, address, sizeof(T), sizeof(T), pe);
     }
 
     template <class T>
@@ -373,12 +367,7 @@ class Context {
     FARPUT_DEVICE detail::Signal signal_on(S* signal, SignalOp op, u64 value, int pe) const {
         static_assert(sizeof(S) == 8, "a signal has 8 bytes");
         return {op == SignalOp::Set ? detail::OP_PUT_SIGNAL_SET : detail::OP_PUT_SIGNAL_ADD,
-                scalar(signal, pe), value};
-    }
-
-    // Whether a signal or an atomic may go to `target` now.
-    FARPUT_DEVICE Status in_order(const detail::Target& target) const {
-        return target.status == Status::Ok ? detail::keep_order(handle_, target.pe) : target.status;
+                detail::locate(handle_, signal, 8, 8, pe), value};
     }
 
     template <bool Waits, class Set> static FARPUT_DEVICE Result<bool> all(Set set) {
@@ -411,12 +400,8 @@ class Context {
                         detail::atomic_at<Op, Fetches>(direct.address, words[0], words[1])),
                     Status::Ok};
         }
-        const detail::Target target = scalar(on, pe);
-        if (const Status status = in_order(target); status != Status::Ok) {
-            return {{}, status};
-        }
-        return detail::from_word<T>(
-            detail::atomic<Op, Fetches>(handle_, target, words[0], words[1]));
+        return detail::from_word<T>(detail::atomic<Op, Fetches>(
+            handle_, aim(on, pe), words[0], words[1], has(handle_, detail::FLAG_ORDERED)));
     }
 
     detail::Handle handle_;

@@ -42,10 +42,15 @@ struct Block {
 
 namespace detail {
 
-// Runs `step` on the group's first thread once all have arrived, and gives all its status.
+// Runs `step` on the first thread of a group that has just synchronised, and gives all its status.
+template <class Group, class Step> FARPUT_DEVICE Status lead_now(Group group, Step step) {
+    return static_cast<Status>(group.share(group.rank() == 0 ? static_cast<u64>(step()) : 0));
+}
+
+// The same, once all have arrived.
 template <class Group, class Step> FARPUT_DEVICE Status lead(Group group, Step step) {
     group.sync();
-    return static_cast<Status>(group.share(group.rank() == 0 ? static_cast<u64>(step()) : 0));
+    return lead_now(group, step);
 }
 
 // A sync that gives every thread the same status, which is `Ok` only if each one's is.

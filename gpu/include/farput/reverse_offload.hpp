@@ -43,11 +43,8 @@ FARPUT_DEVICE Status perform(const Handle& handle, Element element) {
     }
     // The proxy's own quiet covers one ring.
     const bool quiets = element.kind == Kind::Barrier || element.kind == Kind::Finalize;
-#ifdef FARPUT_MLX5
-    const Status others = quiets ? quiet(handle) : Status::Ok;
-#else
-    const Status others = quiets && handle.rings > 1 ? quiet(handle) : Status::Ok;
-#endif
+    const bool spread = handle.rings > 1 || mlx5::is_on(handle);
+    const Status others = quiets && spread ? quiet(handle) : Status::Ok;
     const Ring ring = Ring::of_this_block(handle);
     const Wire wire = ring.wire();
     const Result<u64> own = ring.request([&](Claim claim) {

@@ -228,7 +228,7 @@ struct RingState {
     u64 asked;
     u64 fenced;
     u64 acknowledged_losses;
-    u64 news_ns;
+    u64 taken;
     u64 read_padding[10];
     u64 polling_read;
     u64 polling_completed;
@@ -243,7 +243,7 @@ FARPUT_FIELD_AT(RingState, completed, 136);
 FARPUT_FIELD_AT(RingState, asked, 144);
 FARPUT_FIELD_AT(RingState, fenced, 152);
 FARPUT_FIELD_AT(RingState, acknowledged_losses, 160);
-FARPUT_FIELD_AT(RingState, news_ns, 168);
+FARPUT_FIELD_AT(RingState, taken, 168);
 FARPUT_FIELD_AT(RingState, read_padding, 176);
 FARPUT_FIELD_AT(RingState, polling_read, 256);
 FARPUT_FIELD_AT(RingState, polling_completed, 264);

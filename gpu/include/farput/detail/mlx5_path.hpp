@@ -16,6 +16,16 @@ template <u64 Op, class Word>
 constexpr bool EXECUTES = sizeof(Word) == 8 &&
                           (Op == ATOMIC_FETCH || Op == ATOMIC_ADD || Op == ATOMIC_COMPARE_SWAP);
 
+// Unless a kernel asks for this path, it is closed at compile time and leaves no code.
+#ifdef FARPUT_MLX5
+constexpr bool WANTED = true;
+#else
+constexpr bool WANTED = false;
+#endif
+
+// Whether this context posts to the NIC for any PE.
+FARPUT_DEVICE bool is_on(const Handle& handle) { return WANTED && handle.mlx5 != 0; }
+
 FARPUT_DEVICE Mlx5Queue* queue_to(const Handle& handle, u64 pe) {
     return at<Mlx5Queue>(handle.mlx5 + sizeof(Mlx5Table) + pe * sizeof(Mlx5Queue));
 }
@@ -27,9 +37,9 @@ class Path {
         : handle_(handle), pair_{monitor_of(handle), at<Mlx5Table>(handle.mlx5),
                                  queue_to(handle, pe)} {}
 
-    // If not, the PE is reached as it is without this header, and nothing below may be called.
+    // If not, the PE is reached as it is without a NIC, and nothing below may be called.
     FARPUT_DEVICE bool is_open() const {
-        return load_constant_if(handle_.mlx5 != 0, &pair_.queue->entries) != 0;
+        return WANTED && load_constant_if(is_on(handle_), &pair_.queue->entries) != 0;
     }
 
     FARPUT_DEVICE const Pair& pair() const { return pair_; }
@@ -104,7 +114,7 @@ FARPUT_DEVICE bool fence(const Handle& handle) {
 // Keeps the entries that have been lost so far from failing later quiets.
 FARPUT_DEVICE void acknowledge_losses(const Handle& handle) {
     FARPUT_ROLLED
-    for (u64 pe = 0; !has_other_version(handle) && handle.mlx5 != 0 && pe < handle.size; ++pe) {
+    for (u64 pe = 0; is_on(handle) && !has_other_version(handle) && pe < handle.size; ++pe) {
         Mlx5Queue* queue = queue_to(handle, pe);
         if (broken(queue) != Status::Ok) {
             raise_device(&queue->forgiven, load_device(&queue->reserved));

@@ -1,10 +1,7 @@
 // Fence and quiet over a context's rings.
 #pragma once
 
-#include "ring.hpp"
-#ifdef FARPUT_MLX5
 #include "mlx5_path.hpp"
-#endif
 
 namespace farput::detail {
 
@@ -27,9 +24,9 @@ constexpr u64 NEWS_PERIOD_NS = 20000000;
 // have gone to a dead peer. So one of them fetches the news now and then.
 FARPUT_OUTLINED Status recent_news(Monitor monitor) {
     const u64 now = now_ns();
-    if (now - load_device(&monitor.ring->news_ns) >= NEWS_PERIOD_NS &&
+    if (now >= load_device(&monitor.state->calm_until_ns) &&
         try_to_poll(&monitor.ring->polling_news)) {
-        store_device(&monitor.ring->news_ns, now);
+        store_device(&monitor.state->calm_until_ns, now + NEWS_PERIOD_NS);
         fetch_news(monitor);
         store_device(&monitor.ring->polling_news, 0);
     }
@@ -62,8 +59,7 @@ FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
     }
     const Status known = stopped(monitor_of(handle));
     Status outcome = Status::Ok;
-#ifdef FARPUT_MLX5
-    if (handle.mlx5 != 0) {
+    if (mlx5::is_on(handle)) {
         outcome = mlx5::complete(monitor_of(handle), mlx5::queue_to(handle, 0), handle.size);
         if (outcome != Status::Ok && outcome != Status::PeerFailed) {
             return outcome;
@@ -71,7 +67,6 @@ FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
         // Once the rings are known to be complete, quiets and fences leave the proxy alone.
         shares = true;
     }
-#endif
     bool heard = false;
     for (u32 index = Ring::first(handle); index < Ring::end(handle); ++index) {
         const Ring ring(handle, index);
@@ -115,14 +110,9 @@ FARPUT_DEVICE Status quiet(const Handle& handle) {
     const u64 now = now_ns();
     // Orders the stores, direct and plain, before what follows, for every peer.
     fence_system();
-    if (__builtin_expect(all_of(trouble == 0, now < calm_until), 1)) {
-        return Status::Ok;
-    }
-    return aside(handle, [](const Handle& same) {
-        // `recent_news` may answer from as long ago again.
-        store_device(&monitor_of(same).state->calm_until_ns, now_ns() + NEWS_PERIOD_NS);
-        return complete_rings(same, true);
-    });
+    return __builtin_expect(all_of(trouble == 0, now < calm_until), 1)
+               ? Status::Ok
+               : complete_rings_aside(handle);
 }
 
 // Sends a quiet for one PE through one ring. Its status says whether that PE can be reached, and in
@@ -142,7 +132,6 @@ FARPUT_DEVICE Status ask_after(const Ring& ring, u64 pe) { return inquire(ring, 
 
 // Neither another PE's slowness nor its failure shows in it.
 FARPUT_DEVICE Status quiet(const Handle& handle, u64 pe) {
-#ifdef FARPUT_MLX5
     if (mlx5::Path(handle, pe).is_open()) {
         release_plain_stores(handle);
         const Status posted = mlx5::complete(monitor_of(handle), mlx5::queue_to(handle, pe), 1);
@@ -152,7 +141,6 @@ FARPUT_DEVICE Status quiet(const Handle& handle, u64 pe) {
             return posted == Status::Ok ? stopped(monitor_of(handle)) : posted;
         }
     }
-#endif
     const Ring own = Ring::of_this_block(handle);
     if (!Wire::QUIETS_ONE_PE || has(handle, FLAG_DEVICE_PEERS)) {
         const Status status = quiet(handle);
@@ -195,16 +183,13 @@ FARPUT_DEVICE Status fence_by(const Handle& handle, u32 pe, bool one) {
 }
 
 FARPUT_DEVICE Status fence(const Handle& handle) {
-    // Markers in several rings would have to wait for each other, and could deadlock.
-    bool completes = Ring::end(handle) - Ring::first(handle) > 1;
-#ifdef FARPUT_MLX5
-    if (handle.mlx5 != 0 && mlx5::fence(handle)) {
+    if (mlx5::is_on(handle) && mlx5::fence(handle)) {
         release_plain_stores(handle);
         return stopped(monitor_of(handle));
     }
-    // A marker would not hold the NIC back.
-    completes = completes || handle.mlx5 != 0;
-#endif
+    // Markers in several rings would have to wait for each other, and could deadlock. None would
+    // hold a NIC back.
+    const bool completes = Ring::end(handle) - Ring::first(handle) > 1 || mlx5::is_on(handle);
     if (completes && !has(handle, FLAG_DEVICE_PEERS)) {
         return aside(handle, [](const Handle& same) { return insist(same, quiet(same)); });
     }
@@ -216,13 +201,11 @@ FARPUT_DEVICE Status keep_order(const Handle& handle, u64 pe) {
     if (!has(handle, FLAG_ORDERED)) {
         return Status::Ok;
     }
-#ifdef FARPUT_MLX5
     if (mlx5::Path(handle, pe).is_open()) {
         mlx5::fence(handle);
         release_plain_stores(handle);
         return Status::Ok;
     }
-#endif
     if (has(handle, FLAG_EAGER)) {
         // It will go through the channel's ring, which an eager proxy does in order.
         release_plain_stores(handle);

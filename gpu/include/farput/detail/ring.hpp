@@ -15,8 +15,9 @@ class Ring {
 
     // A block keeps to one ring, so its commands stay in order.
     static FARPUT_DEVICE Ring of_this_block(const Handle& handle) {
-        const bool fixed = handle.rings <= 1 || handle.only_ring != 0;
-        return {handle, fixed ? first(handle) : block_number() % static_cast<u32>(handle.rings)};
+        const u32 own = block_number() % static_cast<u32>(handle.rings);
+        const u32 only = static_cast<u32>(handle.only_ring);
+        return {handle, only == 0 ? own : only - 1};
     }
 
     // The rings that a context's commands may be in are those from `first` up to `end`.
@@ -49,17 +50,17 @@ class Ring {
             const u64 read = load_device(&state()->read_index);
             const Status known = stopped(monitor());
             u64 first = lanes.share(lanes.rank() == 0 ? add_device(&state()->write_index, all) : 0);
-            // Tested only now, so that the load and the atomic overlap. The gap that this leaves in
-            // the ring holds back all that follows, as it should.
-            if (known != Status::Ok) {
-                return Result<u64>{0, known};
-            }
-            // Each lane waits for itself. Were the others parked behind a leader that waits, a warp
-            // with a second group of lanes in here could hang.
-            if (first + all > read + handle_.ring_cells) {
+            // `known` is tested only now, so that its load and the atomic overlap. The gap that a
+            // stop leaves in the ring holds back all that follows, as it should.
+            const u64 end = first + all;
+            if (__builtin_expect(!all_of(known == Status::Ok, end <= read + handle_.ring_cells),
+                                 0)) {
+                // Each lane waits for itself. Were the others parked behind a leader that waits, a
+                // warp with a second group of lanes in here could hang.
                 const QueueDesc* descriptor = at<QueueDesc>(handle_.descriptors) + index_;
-                const Status room =
-                    wait_for_room(monitor(), descriptor, first + all - handle_.ring_cells);
+                const Status room = known == Status::Ok ? wait_for_room(monitor(), descriptor,
+                                                                        end - handle_.ring_cells)
+                                                        : known;
                 if (room != Status::Ok) {
                     return Result<u64>{0, room};
                 }
@@ -72,8 +73,13 @@ class Ring {
 
     // Takes one of `count` reply slots from number `first` on. `count` is a power of two.
     FARPUT_DEVICE Result<Claim> claim(u64 first, u64 count) const {
+        const u32 turn = first_turn();
+        const Claim free = try_slot(locks(), first + (turn & (count - 1)));
+        if (__builtin_expect(free.token != 0, 1)) {
+            return {free, Status::Ok};
+        }
         return wait_for_slot(monitor(), locks(), static_cast<u32>(first), static_cast<u32>(count),
-                             first_turn());
+                             turn);
     }
 
     // Posts a command that carries `claim`'s token, and waits for the reply.
@@ -120,7 +126,9 @@ class Ring {
     }
 
   private:
-    FARPUT_DEVICE u64 slots() const { return handle_.reply_slots + handle_.staging_slots; }
+    FARPUT_DEVICE u32 slots() const {
+        return static_cast<u32>(handle_.reply_slots + handle_.staging_slots);
+    }
 
     FARPUT_DEVICE u64* locks() const { return at<u64>(handle_.locks) + index_ * slots(); }
 

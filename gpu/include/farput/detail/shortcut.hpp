@@ -4,7 +4,7 @@
 #pragma once
 
 #include "copy.hpp"
-#include "watch.hpp"
+#include "target.hpp"
 
 namespace farput::detail {
 
@@ -27,7 +27,7 @@ FARPUT_DEVICE Shortcut shortcut(const Handle& handle, const void* symmetric, u64
     // An aligned scalar that starts in whole words of the heap ends there.
     const bool inside = bytes == align && align < sizeof(Wide)
                             ? within < (handle.heap_size & ~u64{align - 1})
-                            : all_of(bytes <= handle.heap_size, within <= handle.heap_size - bytes);
+                            : fits(handle, within, bytes);
     return {all_of(faults == 0, inside), at<char>(heap + within)};
 }
 

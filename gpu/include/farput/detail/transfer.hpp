@@ -1,148 +1,11 @@
-// Choosing a path for each operation: the ring, direct loads and stores, or staging.
+// Choosing a path for a put or get: the ring, the NIC, direct loads and stores, or staging.
 #pragma once
 
 #include "../group.hpp"
-#include "order.hpp"
+#include "scalar.hpp"
 #include "shortcut.hpp"
 
 namespace farput::detail {
-
-// Checked symmetric memory of a peer.
-struct Target {
-    u64 pe;
-    // From the start of the heap.
-    u64 within;
-    Status status;
-
-    FARPUT_DEVICE u64 offset(const Handle& handle) const { return handle.heap_offset + within; }
-
-    // Its address, if this GPU may load and store it.
-    FARPUT_DEVICE char* direct(const Handle& handle) const {
-        const u64 heap = load_constant_if(pe < handle.size, at<const u64>(handle.peers) + pe);
-        return !DIRECT_ONLY && heap == 0 ? nullptr : at<char>(heap + within);
-    }
-};
-
-FARPUT_DEVICE bool in_heap(const Handle& handle, const void* address, u64 bytes) {
-    return bytes <= handle.heap_size &&
-           reinterpret_cast<u64>(address) - handle.heap <= handle.heap_size - bytes;
-}
-
-// `address` is in this PE's heap, and names the same place on `pe`. Misuse stops the context.
-FARPUT_DEVICE Target locate(const Handle& handle, const void* address, u64 bytes, u64 align,
-                            int pe) {
-    Target target{static_cast<u32>(pe), reinterpret_cast<u64>(address) - handle.heap, Status::Ok};
-    if (has_other_version(handle)) {
-        target.status = Status::WrongVersion;
-    } else if (target.pe >= handle.size) {
-        target.status = stop(monitor_of(handle), Status::BadPe, target.pe, handle.size, 0);
-    } else if (bytes == 0) {
-        target.within = 0;
-    } else if (!in_heap(handle, address, bytes)) {
-        target.status =
-            stop(monitor_of(handle), Status::NotSymmetric, target.pe, target.offset(handle), bytes);
-    } else if (target.within % align != 0) {
-        target.status =
-            stop(monitor_of(handle), Status::Misaligned, 0, target.offset(handle), align);
-    }
-    return target;
-}
-
-template <unsigned Bytes> constexpr u64 LOG2 = Bytes == 8 ? 3 : Bytes / 2;
-
-template <unsigned Bytes>
-FARPUT_DEVICE Status store(const Handle& handle, const Target& to, u64 value) {
-#ifdef FARPUT_MLX5
-    if (const mlx5::Path path(handle, to.pe); path.is_open()) {
-        return mlx5::post_store(path.pair(), to.within, value, Bytes);
-    }
-#endif
-    // A scalar reaches a host heap sooner through the ring, where its warp's are one burst.
-    if (!has(handle, FLAG_HOST_HEAP)) {
-        const Status status = refusal(handle);
-        char* mapped = to.direct(handle);
-        if (has(handle, FLAG_DEVICE_PEERS) || (mapped != nullptr && is_past_fence(handle))) {
-            if (status == Status::Ok) {
-                store_host<Bytes>(mapped, value);
-            }
-            return status;
-        }
-    }
-    return Ring::of_this_block(handle)
-        .post({{OP_STORE + LOG2<Bytes>, to.pe, to.offset(handle), value}})
-        .status;
-}
-
-template <unsigned Bytes>
-FARPUT_DEVICE Result<u64> load_by_proxy(const Handle& handle, const Target& from) {
-    const Ring ring = Ring::of_this_block(handle);
-    return ring.request([&](Claim claim) {
-        return ring.ask(claim,
-                        {{OP_LOAD + LOG2<Bytes>, from.pe, from.offset(handle), claim.token}});
-    });
-}
-
-template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, const Target& from) {
-#ifdef FARPUT_MLX5
-    if (const mlx5::Path path(handle, from.pe); path.is_open()) {
-        return path.load(from.within, Bytes);
-    }
-#endif
-    const char* mapped = has(handle, FLAG_HOST_HEAP) ? nullptr : from.direct(handle);
-    return DIRECT_ONLY || mapped != nullptr ? Result<u64>{acquire_host<Bytes>(mapped), Status::Ok}
-                                            : load_by_proxy<Bytes>(handle, from);
-}
-
-template <u64 Op, bool Fetches, class Word>
-FARPUT_DEVICE Word atomic_at(char* address, Word operand, Word comparand) {
-    auto* word = reinterpret_cast<Word*>(address);
-    if constexpr (Op == ATOMIC_ADD && !Fetches) {
-        add_direct(word, operand);
-        return 0;
-    } else {
-        return atomic_direct<Op>(word, operand, comparand);
-    }
-}
-
-// Unless GPUs have mapped every heap, all atomics go to the proxy: the GPU's atomics on a word lose
-// the updates of a CPU or a NIC.
-template <u64 Op, bool Fetches, class Word>
-FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word operand,
-                                 Word comparand) {
-#ifdef FARPUT_MLX5
-    if (const mlx5::Path path(handle, on.pe); path.is_open()) {
-        if constexpr (mlx5::EXECUTES<Op, Word>) {
-            return path.atomic<Op, Fetches>(on.within, operand, comparand);
-        } else if constexpr (!Fetches) {
-            // No quiet will hear of its loss, so the call says so itself.
-            return {0, atomic<Op, true>(handle, on, operand, comparand).status};
-        } else if (const Status drained = mlx5::drain(path.pair()); drained != Status::Ok) {
-            return {0, drained};
-        }
-    }
-#endif
-    if (has(handle, FLAG_DEVICE_PEERS)) {
-        const Status status = refusal(handle);
-        char* word = on.direct(handle);
-        return {status == Status::Ok ? atomic_at<Op, Fetches>(word, operand, comparand) : 0,
-                status};
-    }
-    const Ring ring = Ring::of_this_block(handle);
-    const u64 kind = 2 * Op + sizeof(Word) / 8;
-    if constexpr (Fetches) {
-        const Cell first{OP_LONG_ATOMIC + kind, on.pe, on.offset(handle), operand};
-        return ring.request([&](Claim claim) {
-            return ring.ask(claim, {first, more(comparand, claim.token)});
-        });
-    } else {
-        return ring.post({{OP_ATOMIC + kind, on.pe, on.offset(handle), operand}});
-    }
-}
-
-FARPUT_DEVICE Status signal(const Handle& handle, const Target& variable, bool adds, u64 value) {
-    return adds ? atomic<ATOMIC_ADD, false, u64>(handle, variable, value, 0).status
-                : store<8>(handle, variable, value);
-}
 
 // What follows a put. `opcode` is `OP_PUT` if nothing does.
 struct Signal {
@@ -154,12 +17,10 @@ struct Signal {
 // Sends a put or get whose local side the proxy can reach, and waits if it has a claim.
 FARPUT_DEVICE Status send(const Handle& handle, const Ring& ring, const Target& remote, u64 local,
                           u64 bytes, const Signal& signal, Claim claim) {
-#ifdef FARPUT_MLX5
     if (const mlx5::Path path(handle, remote.pe); path.is_open()) {
         return path.copy(ring, claim, remote.within, local, bytes,
                          {signal.opcode, signal.variable.within, signal.value});
     }
-#endif
     const Cell first{signal.opcode, remote.pe, remote.offset(handle), local};
     const Cell second = more(bytes, claim.token);
     // Orders the group's writes of a source, and its reads of a destination, before the command.
@@ -303,8 +164,7 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* sym
              : copy_by_shortcut<false>(handle, group, symmetric, local, bytes, pe))) {
         return signal.opcode <= OP_GET
                    ? Status::Ok
-                   : status_of(group.share(
-                         group.rank() == 0 ? static_cast<u64>(after_copy(handle, signal)) : 0));
+                   : lead_now(group, [&] { return after_copy(handle, signal); });
     }
     const Target remote = locate(handle, symmetric, bytes, 1, pe);
     if (remote.status != Status::Ok || signal.variable.status != Status::Ok) {
@@ -319,7 +179,6 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* sym
         }
     }
     const u64 address = reinterpret_cast<u64>(local);
-#ifdef FARPUT_MLX5
     if (const mlx5::Path path(handle, remote.pe); path.is_open()) {
         const bool puts = signal.opcode != OP_GET;
         if (bytes <= (puts ? mlx5::MOST_INLINE : 0)) {
@@ -333,7 +192,6 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* sym
             return by_proxy<Blocks>(handle, group, remote, address, bytes, signal);
         }
     }
-#endif
     if (has(handle, FLAG_HOST_HEAP) && (bytes == 0 || in_heap(handle, local, bytes))) {
         return by_proxy<Blocks>(handle, group, remote, address, bytes, signal);
     }

@@ -54,19 +54,21 @@ FARPUT_DEVICE Claim try_slot(u64* locks, u64 slot) {
     return {(lock & 1) == 0 ? generation << GENERATION_SHIFT | slot : 0};
 }
 
-// Takes one of `count` slots from number `first` on, starting at `turn`. `count` is a power of two.
+// Takes one of `count` slots from number `first` on, after `turn` has failed. `count` is a power of
+// two.
 FARPUT_OUTLINED Result<Claim> wait_for_slot(Monitor monitor, u64* locks, u32 first, u32 count,
                                             u32 turn) {
-    for (Watch watch;; turn += 33) {
-        const Claim claim = try_slot(locks, first + (turn & (count - 1)));
-        if (claim.token != 0) {
-            return {claim, Status::Ok};
-        }
+    for (Watch watch;;) {
         const Status status = watch.insist(monitor);
         if (status != Status::Ok) {
             return {{}, status};
         }
         nap(LONGEST_NAP_NS / 4);
+        turn += 33;
+        const Claim claim = try_slot(locks, first + (turn & (count - 1)));
+        if (claim.token != 0) {
+            return {claim, Status::Ok};
+        }
     }
 }
 

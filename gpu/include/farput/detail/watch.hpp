@@ -78,15 +78,21 @@ constexpr u64 FORMAT_TAG = 0;
 #endif
 
 // Of another version's handle, only the first two words and the report's first can be trusted.
+FARPUT_DEVICE bool has_this_layout(const Handle& handle) {
+    return all_of(handle.version == (FORMAT_TAG | OLDEST_LAYOUT), handle.newest >= LAYOUT_VERSION);
+}
+
+FARPUT_DEVICE bool suits_kernel(const Handle& handle) {
+    return all_of(has_this_layout(handle), !DIRECT_ONLY || (handle.flags & FLAG_DEVICE_PEERS) != 0);
+}
+
+// The opposite, which also tells the host what this kernel needs.
 FARPUT_DEVICE bool has_other_version(const Handle& handle) {
-    const bool other =
-        handle.version != (FORMAT_TAG | OLDEST_LAYOUT) || handle.newest < LAYOUT_VERSION;
-    const bool unmapped = DIRECT_ONLY && (handle.flags & FLAG_DEVICE_PEERS) == 0;
-    if ((other || unmapped) && handle.report != 0) {
+    if (!suits_kernel(handle) && handle.report != 0) {
         store_host<8>(&at<Report>(handle.report)->header_version,
-                      other ? FORMAT_TAG | LAYOUT_VERSION : NEEDS_DIRECT);
+                      has_this_layout(handle) ? NEEDS_DIRECT : FORMAT_TAG | LAYOUT_VERSION);
     }
-    return other || unmapped;
+    return !suits_kernel(handle);
 }
 
 // Makes every thread's waits end. Returns whether this is the first time.
