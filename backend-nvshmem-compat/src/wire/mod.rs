@@ -111,27 +111,42 @@ pub struct Transfer {
 /// What an atomic does. Each has NVSHMEM's name and number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum Code {
     /// Private to NVSHMEM's transports: no kernel sends it.
     Ack = 1,
+    /// Adds 1.
     Inc,
+    /// Stores the operand.
     Set,
+    /// Adds the operand.
     Add,
+    /// Bitwise and.
     And,
+    /// Bitwise or.
     Or,
+    /// Bitwise exclusive or.
     Xor,
     /// The store with which barriers signal.
     Signal,
+    /// Stores a signal's value.
     SignalSet,
+    /// Adds to a signal.
     SignalAdd,
+    /// Reads the value. This and the codes after it return the old value.
     Fetch = 12,
+    /// As `Inc`.
     FetchInc,
+    /// As `Add`.
     FetchAdd,
+    /// As `And`.
     FetchAnd,
+    /// As `Or`.
     FetchOr,
+    /// As `Xor`.
     FetchXor,
+    /// As `Set`.
     Swap,
+    /// Stores the operand if the value equals the comparand.
     CompareSwap,
 }
 

@@ -11,14 +11,20 @@ use crate::error::require;
 /// `hsa_queue_t`, whose `type` is `kind` here.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-#[allow(missing_docs, reason = "the fields are HSA's")]
 pub struct HsaQueue {
+    /// Whether it takes one producer or many.
     pub kind: u32,
+    /// A mask of the kinds of dispatch that it takes.
     pub features: u32,
+    /// Its packets.
     pub base_address: *mut c_void,
+    /// The handle of the signal that takes each new packet's index.
     pub doorbell_signal: u64,
+    /// How many packets it holds: a power of two.
     pub size: u32,
+    /// Zero.
     pub reserved1: u32,
+    /// Its number, unique in the process.
     pub id: u64,
 }
 

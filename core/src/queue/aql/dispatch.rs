@@ -16,14 +16,20 @@ use crate::{Action, Atomic, AtomicOp, Error, Peers, Result, Width};
 /// The PE of a fence or quiet may be `u64::MAX`, for all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the table above explains them")]
 pub enum Function {
+    /// Writes a scalar.
     Store = 1,
+    /// Reads a scalar.
     Load,
+    /// Copies bytes to the PE.
     Put,
+    /// Copies bytes from the PE.
     Get,
+    /// Orders earlier writes before later ones.
     Fence,
+    /// Completes earlier commands.
     Quiet,
+    /// The first of the atomics.
     Atomic = 16,
 }
 

@@ -96,9 +96,11 @@ macro_rules! packets {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
         #[repr(C)]
-        #[allow(missing_docs, reason = "the fields are HSA's")]
         pub struct $name {
-            $(pub $field: $type,)*
+            $(
+                #[doc = concat!("HSA's `", stringify!($field), "`.")]
+                pub $field: $type,
+            )*
         }
 
         impl From<$name> for Packet {
