@@ -65,23 +65,18 @@ pub(crate) enum Place {
 /// One PE's mapped window, copied out of the table.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Window {
-    pe: usize,
-    start: u64,
+    pub(crate) pe: usize,
+    pub(crate) start: u64,
     words: u64,
     base: NonNull<u8>,
 }
 
 impl Window {
-    pub(crate) const EMPTY: Self = Self { pe: 0, start: 0, words: 0, base: NonNull::dangling() };
-
-    /// The address of an 8-byte word, if it is aligned and in this window.
+    /// The address of its `nth` 8-byte word, if it has one.
     #[inline(always)]
-    pub(crate) fn word(&self, pe: usize, offset: u64) -> Option<NonNull<u8>> {
-        let within = offset.wrapping_sub(self.start);
-        // The rotation makes a misaligned offset huge.
-        let inside = pe == self.pe && within.rotate_right(3) < self.words;
+    pub(crate) fn word(&self, nth: u64) -> Option<NonNull<u8>> {
         // SAFETY: the word is within the mapping.
-        inside.then(|| unsafe { self.base.add(within as usize) })
+        (nth < self.words).then(|| unsafe { self.base.add(8 * nth as usize) })
     }
 }
 

@@ -11,7 +11,7 @@ use crate::lent::Lent;
 use crate::link::Link;
 use crate::memory::{claim, load, store};
 use crate::queue::{Consumer, Format, Ring};
-use crate::route::{Place, Window};
+use crate::route::Place;
 use crate::{Action, Command, Completion, Endpoint, Error, Peers, Result, World};
 pub use backlog::Pending;
 use backlog::{Backlog, Ended, Stage};
@@ -141,17 +141,24 @@ impl<'a, F: Format> RingProxy<'a, F> {
         let (routes, floor) = (&self.world.routes, self.buffers.floor(self.world));
         // Decoding the whole run first gives its targets time to reach the cache.
         let mut run = [const { MaybeUninit::<(NonNull<u8>, u64)>::uninit() }; BATCH];
-        let mut window = Window::EMPTY;
-        let taken = self.consumer.take_stores(most, |nth, plain| {
-            let target = window.word(plain.pe, plain.offset).or_else(|| {
-                window = routes.window(plain.pe, plain.offset).filter(|_| plain.offset >= floor)?;
-                window.word(plain.pe, plain.offset)
+        let (mut taken, mut singly) = (0, 1);
+        loop {
+            let mut last = None;
+            let found = self.consumer.take_stores(singly.min(most - taken), |plain| {
+                last = routes.window(plain.pe, plain.offset).filter(|_| plain.offset >= floor);
+                let word = last.and_then(|window| window.word(plain.word_from(window.start)));
+                let Some(target) = word else { return false };
+                claim(target);
+                run[taken].write((target, plain.value));
+                taken += 1;
+                true
             });
-            let Some(target) = target else { return false };
-            claim(target);
-            run[nth].write((target, plain.value));
-            true
-        });
+            let Some(window) = last.filter(|_| found > 0) else { break };
+            let alike = self.consumer.take_words(&window, &mut run[taken..most]);
+            taken += alike;
+            // Stores that keep changing their PE cost less one by one.
+            singly = if alike < 2 { 32 } else { 1 };
+        }
         for entry in &run[..taken] {
             // SAFETY: the first `taken` entries were written, each with an aligned, mapped word.
             unsafe {
@@ -166,7 +173,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
     #[inline(never)]
     fn send_run(&mut self, most: usize) -> usize {
         let (world, link, floor) = (self.world, &mut self.link, self.buffers.floor(self.world));
-        self.consumer.take_stores(most, |_, plain| {
+        self.consumer.take_stores(most, |plain| {
             plain.offset >= floor
                 && plain.offset.is_multiple_of(8)
                 && world.routes.find(plain.pe, plain.offset, 8) == Place::Remote

@@ -1,9 +1,14 @@
 //! The consumer of a ring.
 
+use core::mem::MaybeUninit;
+use core::ptr::NonNull;
+use core::slice::ChunksExact;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::format::PlainStore;
-use super::{Fault, Format, Ring};
+use super::{Fault, Format, Ring, Word};
+use crate::memory::claim;
+use crate::route::Window;
 use crate::{Action, Command, Error, Result};
 
 /// Takes commands out of a ring. A [`RingProxy`](crate::RingProxy) is built on one.
@@ -29,7 +34,7 @@ impl<'q, F: Format> Consumer<'q, F> {
     #[inline(always)]
     pub fn pop(&mut self) -> Result<Option<Command>> {
         let mut plain = None;
-        self.take_stores(1, |_, store| plain.replace(*store).is_none());
+        self.take_stores(1, |store| plain.replace(*store).is_none());
         let Some(PlainStore { pe, offset, value }) = plain else { return self.pop_any() };
         self.release_batch(false);
         Ok(Some(Action::Store { pe, offset, value, len: 8 }.into()))
@@ -82,22 +87,51 @@ impl<'q, F: Format> Consumer<'q, F> {
     pub(crate) fn take_stores(
         &mut self,
         most: usize,
-        mut accept: impl FnMut(usize, &PlainStore) -> bool,
+        accept: impl FnMut(&PlainStore) -> bool,
     ) -> usize {
+        let lap = self.ring.lap(self.index);
+        let stores = self.store_units(most).map_while(|unit| self.format.peek_store(unit, lap));
+        let taken = stores.take_while(accept).count();
+        self.advance_stores(taken)
+    }
+
+    /// Takes plain stores for as long as they go to aligned words of `window`, and lists their
+    /// addresses and values in `run`. Returns how many. This loop bounds the rate of small puts.
+    #[inline(always)]
+    pub(crate) fn take_words(
+        &mut self,
+        window: &Window,
+        run: &mut [MaybeUninit<(NonNull<u8>, u64)>],
+    ) -> usize {
+        let (lap, mut taken) = (self.ring.lap(self.index), 0);
+        for (unit, entry) in self.store_units(run.len()).zip(run) {
+            let Some((word, value)) = self.format.peek_word(unit, lap, window.pe, window.start)
+            else {
+                break;
+            };
+            let Some(target) = window.word(word) else { break };
+            claim(target);
+            entry.write((target, value));
+            taken += 1;
+        }
+        self.advance_stores(taken)
+    }
+
+    /// Where the next `most` plain stores would be, up to the end of the ring.
+    #[inline(always)]
+    fn store_units(&self, most: usize) -> ChunksExact<'q, Word> {
         // Other memory may need a flush between a unit's flag and its fields.
         let most = if self.ring.is_coherent() { most } else { 0 };
-        let (lap, mut taken) = (self.ring.lap(self.index), 0);
         let run = self.ring.run(self.index, most * F::STORE_UNITS, F::UNIT_WORDS);
-        for unit in run.chunks_exact(F::STORE_UNITS * F::UNIT_WORDS) {
-            match self.format.peek_store(unit, lap) {
-                Some(store) if accept(taken, &store) => taken += 1,
-                _ => break,
-            }
+        run.chunks_exact(F::STORE_UNITS * F::UNIT_WORDS)
+    }
+
+    #[inline(always)]
+    fn advance_stores(&mut self, count: usize) -> usize {
+        if count > 0 {
+            self.advance((count * F::STORE_UNITS) as u64);
         }
-        if taken > 0 {
-            self.advance((taken * F::STORE_UNITS) as u64);
-        }
-        taken
+        count
     }
 
     #[inline(always)]

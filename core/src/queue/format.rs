@@ -68,7 +68,7 @@ impl<'q> Ring<'q> {
     /// 1 on the first lap, 0 on the second, and so on, so that a zeroed ring is empty.
     #[inline(always)]
     pub fn lap(&self, index: u64) -> u64 {
-        u64::from(index & self.units() == 0)
+        !index >> self.units.trailing_zeros() & 1
     }
 
     /// Whether the CPU sees the device's writes without a [`flush`](Self::flush).
@@ -93,6 +93,14 @@ pub struct PlainStore {
     pub pe: usize,
     pub offset: u64,
     pub value: u64,
+}
+
+impl PlainStore {
+    /// The number of its word from the offset `start` on. The rotation makes a misaligned one huge.
+    #[inline(always)]
+    pub(crate) fn word_from(&self, start: u64) -> u64 {
+        self.offset.wrapping_sub(start).rotate_right(3)
+    }
 }
 
 /// Turns ring memory into commands. A value of it is the state of one ring's consumer.
@@ -125,6 +133,14 @@ pub trait Format: Send {
     fn peek_store(&self, unit: &[Word], lap: u64) -> Option<PlainStore> {
         let _ = (unit, lap);
         None
+    }
+
+    /// The same if it goes to `pe`, as the number of its word from the offset `start` on, and its
+    /// value. Where there is no such word, the number may instead be past the end of any window.
+    #[inline(always)]
+    fn peek_word(&self, unit: &[Word], lap: u64, pe: usize, start: u64) -> Option<(u64, u64)> {
+        let store = self.peek_store(unit, lap).filter(|store| store.pe == pe)?;
+        Some((store.word_from(start), store.value))
     }
 
     /// Marks units as taken, before the read index passes them.

@@ -234,6 +234,22 @@ impl Format for Native {
         (is_store && (tail ^ lap) & 1 == 0).then_some(PlainStore { pe, offset, value })
     }
 
+    #[inline(always)]
+    fn peek_word(
+        &self,
+        unit: &[super::Word],
+        lap: u64,
+        pe: usize,
+        start: u64,
+    ) -> Option<(u64, u64)> {
+        let (head, tail) = (unit[0].load(Acquire), unit[1].load(Acquire) ^ lap);
+        let first =
+            start << OFFSET_SHIFT | (pe as u64) << PE_SHIFT | (OP_STORE + 3) << OPCODE_SHIFT;
+        // Another lap, opcode or PE, or a misaligned offset, leaves bits that rotate to the top.
+        let word = (head & !2).wrapping_sub(first | lap).rotate_right(OFFSET_SHIFT as u32 + 3);
+        (tail & 1 == 0).then_some((word, tail | head >> 1 & 1))
+    }
+
     #[inline]
     fn reply(&mut self, ring: &Ring<'_>, token: u64, outcome: Result<u64>) {
         let (code, value) = match outcome.map_err(|error| status::encode(&error)) {

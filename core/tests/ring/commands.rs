@@ -1,5 +1,8 @@
 //! What the native format carries, and what it refuses.
 
+use std::sync::atomic::Ordering::Relaxed;
+
+use farput_core::queue::{Format, Native, Word};
 use farput_core::{
     Action, Atomic, AtomicOp, Command, Error, MAX_PES, OFFSET_BITS, Peers, Signal, SignalOp, Start,
     Width,
@@ -48,7 +51,7 @@ pub fn any_command() -> impl Strategy<Value = Command> {
 
 fn round_trip(command: &Command, first_index: u64) -> Result<Option<Command>, Error> {
     with_ring(4, first_index, |queues| {
-        let mut consumer = queues.consumer(0, farput_core::queue::Native)?;
+        let mut consumer = queues.consumer(0, Native)?;
         let pushed = queues.producer(0)?.push(command);
         let reserved = queues.ring(0)?.descriptor.write_index() != first_index;
         assert_eq!(reserved, pushed == Ok(Start::Started), "a refusal takes no space");
@@ -65,6 +68,34 @@ proptest! {
     #[test]
     fn every_command_round_trips_from_every_cell(command in any_command(), first in 0..8_u64) {
         prop_assert_eq!(round_trip(&command, first), Ok(Some(command)));
+    }
+
+    #[test]
+    fn the_shortcut_takes_just_the_stores_to_its_window(
+        (pe, window, word, value) in (field(16), field(5), field(32), field(64)),
+        lap in 0..2_u64,
+    ) {
+        let (start, pe) = (window << 35, pe as usize);
+        let store = Action::Store { pe, offset: start + 8 * word, value, len: 8 };
+        let cell = with_ring(4, 4 * (1 - lap), |queues| {
+            assert_eq!(queues.producer(0).unwrap().push(&store.into()), Ok(Start::Started));
+            queues.ring(0).unwrap().unit::<2>(0).each_ref().map(|word| word.load(Relaxed))
+        });
+        let peek = |cell: [u64; 2]| {
+            let unit = cell.map(Word::new);
+            let long_way = Native.peek_store(&unit, lap).filter(|store| {
+                store.pe == pe && store.offset >> 35 == window && store.offset % 8 == 0
+            });
+            let taken = Native.peek_word(&unit, lap, pe, start).filter(|&(word, _)| word < 1 << 32);
+            assert_eq!(taken, long_way.map(|store| ((store.offset - start) / 8, store.value)));
+            taken
+        };
+        prop_assert_eq!(peek(cell), Some((word, value)));
+        for bit in 0..128 {
+            let mut flipped = cell;
+            flipped[bit / 64] ^= 1 << (bit % 64);
+            peek(flipped);
+        }
     }
 }
 
