@@ -115,13 +115,13 @@ features_of() {
     sed -n '/^\[features\]/,/^\[/ { /^default /d; s/^\([a-z0-9-]*\) = .*/\1/p }' "$1"
 }
 
-# nvshmem_cubin VERSION SOURCE CUBIN: builds kernels against NVSHMEM, as a module that farput attaches.
+# nvshmem_cubin VERSION SOURCE CUBIN [OPTION...]: builds kernels against NVSHMEM, for farput to attach.
 nvshmem_cubin() {
     need_cuda
     need_nvshmem "$1"
     local nvcc=("$cuda/bin/nvcc" -arch="${CUDA_ARCH:-sm_90}" -cubin)
     "${nvcc[@]}" -std=c++17 -rdc=true -isystem "$nvshmem/include" -Werror all-warnings \
-        -Ibackend-nvshmem-compat/include -include farput/nvshmem.cuh "$2" -o "$3.part.cubin"
+        -Ibackend-nvshmem-compat/include -include farput/nvshmem.cuh "${@:4}" "$2" -o "$3.part.cubin"
     "${nvcc[@]}" -dlink "$3.part.cubin" -L"$cuda/lib" -L"$nvshmem/lib" -lnvshmem_device -o "$3"
     rm "$3.part.cubin"
 }

@@ -284,11 +284,15 @@ KERNEL(laps) {
             atomicAdd(a.failed + 1, 1);
         }
     }
+    nvshmem_fence();
+    nvshmem_quiet();
 }
 
+// Its warps get neighbours, and use each result slot many times.
 KERNEL(laps_after) {
     for (u64 i = thread(); i < a.count; i += threads()) {
         CHECK(a.data[16 + i] == pattern(previous(), 0, i));
+        CHECK(nvshmem_uint64_g(a.data + 16 + i, next()) == pattern(me(), 0, i));
     }
     CHECK(thread() != 0 || a.data[0] == a.failed[1]);
 }

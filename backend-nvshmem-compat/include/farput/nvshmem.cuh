@@ -32,44 +32,160 @@
 #include <non_abi/device/pt-to-pt/nvshmemi_transfer_api.cuh>
 #endif
 
-// NVSHMEM fences at device scope before it names a buffer to the proxy, which is enough for a NIC
-// that reads device memory. farput's heap is then host memory, where the request can overtake the
-// buffer's contents. So the inline calls of NVSHMEM's API reach its device library through these,
-// which add a system fence. Scalars and atomics name no buffer, and pay nothing.
-#ifdef __CUDA_ARCH__
+// The inline calls of NVSHMEM's API reach its device library through these,
+// which add two things that a host heap needs.
+//
+// A system fence. NVSHMEM fences at device scope before it names a buffer to the proxy, which is
+// enough for a NIC that reads device memory. In host memory the request can overtake the buffer's
+// contents. Scalars and atomics name no buffer, and pay nothing.
+//
+// A turnstile. Each of NVSHMEM's threads that waits for room or for a quiet polls one word of host
+// memory, and those reads take turns on the bus. A large grid of them slows a hundredfold, and all
+// but stops on a GPU that two processes share. So its threads wait here, on device memory.
+//
+// FARPUT_NVSHMEM_BARE leaves both out, which is right only on a device heap.
+#if defined(__CUDA_ARCH__) && !defined(FARPUT_NVSHMEM_BARE)
 
-// Orders the group's earlier writes before the request, for the CPU. The group has just
-// synchronised. After a call that blocks, it orders the CPU's writes before the group's later
-// reads.
-#define FARPUT_FENCED(call, blocks)                                                                \
+namespace farput {
+namespace nvshmem_detail {
+
+// How many threads may be in NVSHMEM's library at once. Their requests fit into half of the ring.
+constexpr unsigned CALLERS = 4096;
+constexpr long long LONGEST_NAP_NS = 100000;
+
+struct Turnstile {
+    alignas(128) unsigned long long entered;
+    alignas(128) unsigned long long left;
+    // Set while a thread reads the proxy's position for all.
+    alignas(128) unsigned polling;
+};
+
+inline __device__ Turnstile turnstile;
+
+template <class Word> __device__ __forceinline__ long long peek(const Word* word) {
+    return static_cast<long long>(*static_cast<const volatile Word*>(word));
+}
+
+// Waits for this thread's turn, and then until half of the ring is free.
+inline __device__ __noinline__ void enter() {
+    const nvshmemi_device_host_state_t& state = nvshmemi_device_state_d;
+    auto* freed = reinterpret_cast<unsigned long long*>(state.proxy_channels_complete_local_ptr);
+    const auto ticket = static_cast<long long>(atomicAdd(&turnstile.entered, 1));
+    for (;;) {
+        const long long ahead = ticket - peek(&turnstile.left) - CALLERS;
+        const long long used = peek(state.proxy_channels_issue) - peek(freed);
+        if (ahead < 0 && used <= CHANNEL_BUF_SIZE / 2) {
+            return;
+        }
+        if (ahead < 0 && peek(&turnstile.polling) == 0 && atomicExch(&turnstile.polling, 1) == 0) {
+            atomicMax(freed, static_cast<unsigned long long>(peek(state.proxy_channels_complete)));
+            atomicExch(&turnstile.polling, 0);
+        }
+        __nanosleep(static_cast<unsigned>(256 + min(max(ahead, 0LL), LONGEST_NAP_NS)));
+    }
+}
+
+template <threadgroup_t SCOPE> __device__ __forceinline__ bool leads() {
+    return nvshmemi_thread_id_in_threadgroup<SCOPE>() == 0;
+}
+
+// A group's place in the library, which its first thread holds.
+template <threadgroup_t SCOPE> struct Turn {
+    __device__ __forceinline__ Turn() {
+        if (leads<SCOPE>()) {
+            enter();
+        }
+    }
+    __device__ __forceinline__ ~Turn() {
+        if (leads<SCOPE>()) {
+            atomicAdd(&turnstile.left, 1);
+        }
+    }
+};
+
+// Makes a group's call. A grid of few groups needs no turns, and pays one branch.
+template <threadgroup_t SCOPE = NVSHMEMI_THREADGROUP_THREAD, class Call>
+__device__ __forceinline__ auto in_turn(Call call) {
+    const uint64_t blocks = uint64_t{gridDim.x} * (gridDim.y * gridDim.z);
+    if (blocks * (blockDim.x * blockDim.y * blockDim.z) >
+        uint64_t{CALLERS} * nvshmemi_threadgroup_size<SCOPE>()) {
+        const Turn<SCOPE> turn;
+        return call();
+    }
+    return call();
+}
+
+// A system fence for a whole group, which has just synchronised.
+template <threadgroup_t SCOPE> __device__ __forceinline__ void fence_group() {
+    if (leads<SCOPE>()) {
+        __threadfence_system();
+    }
+}
+
+} // namespace nvshmem_detail
+} // namespace farput
+
+// The first fence orders the group's earlier writes before the request, for the CPU. After a call
+// that blocks, the second orders the CPU's writes before the group's later reads.
+#define FARPUT_WITH_BUFFER(call, blocks)                                                           \
     template <threadgroup_t SCOPE, auto... REST, class... Arguments>                               \
     __device__ __forceinline__ void farput_##call(Arguments... arguments) {                        \
-        const bool leads = nvshmemi_thread_id_in_threadgroup<SCOPE>() == 0;                        \
-        if (leads) {                                                                               \
-            __threadfence_system();                                                                \
-        }                                                                                          \
-        call<SCOPE, REST...>(arguments...);                                                        \
-        if (blocks && leads) {                                                                     \
-            __threadfence_system();                                                                \
-        }                                                                                          \
+        farput::nvshmem_detail::in_turn<SCOPE>([=] {                                               \
+            farput::nvshmem_detail::fence_group<SCOPE>();                                          \
+            call<SCOPE, REST...>(arguments...);                                                    \
+            if (blocks) {                                                                          \
+                farput::nvshmem_detail::fence_group<SCOPE>();                                      \
+            }                                                                                      \
+        });                                                                                        \
     }
-FARPUT_FENCED(nvshmemi_transfer_rma, true)
-FARPUT_FENCED(nvshmemi_transfer_rma_nbi, false)
-FARPUT_FENCED(nvshmemi_transfer_put_signal, false)
+FARPUT_WITH_BUFFER(nvshmemi_transfer_rma, true)
+FARPUT_WITH_BUFFER(nvshmemi_transfer_rma_nbi, false)
+FARPUT_WITH_BUFFER(nvshmemi_transfer_put_signal, false)
 #if FARPUT_NVSHMEM_RELEASE >= 30800
-FARPUT_FENCED(nvshmemi_transfer_put_signal_nbi, false)
+FARPUT_WITH_BUFFER(nvshmemi_transfer_put_signal_nbi, false)
 #endif
-#undef FARPUT_FENCED
+#undef FARPUT_WITH_BUFFER
+
+#define FARPUT_SCALAR(call)                                                                        \
+    template <class T, class... Arguments>                                                         \
+    __device__ __forceinline__ auto farput_##call(Arguments... arguments) {                        \
+        return farput::nvshmem_detail::in_turn([=] { return call<T>(arguments...); });             \
+    }
+FARPUT_SCALAR(nvshmemi_transfer_rma_p)
+FARPUT_SCALAR(nvshmemi_transfer_rma_g)
+FARPUT_SCALAR(nvshmemi_transfer_amo_fetch)
+#undef FARPUT_SCALAR
+
+template <threadgroup_t SCOPE, class... Arguments>
+__device__ __forceinline__ void farput_nvshmemi_transfer_fence(Arguments... arguments) {
+    farput::nvshmem_detail::in_turn<SCOPE>([=] { nvshmemi_transfer_fence<SCOPE>(arguments...); });
+}
+
+template <threadgroup_t SCOPE>
+__device__ __forceinline__ void farput_nvshmemi_transfer_quiet(bool fences) {
+    farput::nvshmem_detail::in_turn<SCOPE>([=] { nvshmemi_transfer_quiet<SCOPE>(fences); });
+}
+
+#if FARPUT_NVSHMEM_RELEASE >= 30800
+template <threadgroup_t SCOPE>
+__device__ __forceinline__ void
+farput_nvshmemi_transfer_quiet(bool fences, int pe, nvshmemx_qp_handle_t* pairs, int count) {
+    farput::nvshmem_detail::in_turn<SCOPE>(
+        [=] { nvshmemi_transfer_quiet<SCOPE>(fences, pe, pairs, count); });
+}
+#endif
 
 // Orders earlier writes before a signal, such as a sync's, for the CPU that serves a peer's get.
 template <class T, class... Rest>
 __device__ __forceinline__ void farput_nvshmemi_transfer_amo_nonfetch(void* target, T value, int pe,
                                                                       nvshmemi_amo_t op,
                                                                       Rest... rest) {
-    if (op >= NVSHMEMI_AMO_SIGNAL) {
-        __threadfence_system();
-    }
-    nvshmemi_transfer_amo_nonfetch<T>(target, value, pe, op, rest...);
+    farput::nvshmem_detail::in_turn([=] {
+        if (op >= NVSHMEMI_AMO_SIGNAL) {
+            __threadfence_system();
+        }
+        nvshmemi_transfer_amo_nonfetch<T>(target, value, pe, op, rest...);
+    });
 }
 
 // Orders what the CPU wrote before a variable that was waited for, before this thread's later
@@ -85,6 +201,11 @@ __device__ __forceinline__ void farput_nvshmemi_transfer_syncapi_update_mem() {
 #define nvshmemi_transfer_rma_nbi farput_nvshmemi_transfer_rma_nbi
 #define nvshmemi_transfer_put_signal farput_nvshmemi_transfer_put_signal
 #define nvshmemi_transfer_put_signal_nbi farput_nvshmemi_transfer_put_signal_nbi
+#define nvshmemi_transfer_rma_p farput_nvshmemi_transfer_rma_p
+#define nvshmemi_transfer_rma_g farput_nvshmemi_transfer_rma_g
+#define nvshmemi_transfer_amo_fetch farput_nvshmemi_transfer_amo_fetch
+#define nvshmemi_transfer_fence farput_nvshmemi_transfer_fence
+#define nvshmemi_transfer_quiet farput_nvshmemi_transfer_quiet
 #define nvshmemi_transfer_amo_nonfetch farput_nvshmemi_transfer_amo_nonfetch
 #define nvshmemi_transfer_syncapi_update_mem farput_nvshmemi_transfer_syncapi_update_mem
 #endif

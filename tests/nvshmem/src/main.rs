@@ -3,7 +3,7 @@
 mod faults;
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use farput::gpu::cuda::Cuda;
@@ -92,20 +92,11 @@ impl<'a> Rig<'a> {
             cases.extend([("float_atomics", block, 0), ("queue_pairs", block, 0), regions]);
         }
         // About 40 bytes for each word, in a ring of 4 MiB.
-        let (crowd, words) = if rounds < 100 { ((16, 256), 1 << 18) } else { (full, 1 << 22) };
-        cases.extend([("laps", crowd, words), ("tickets", (crowd.0.min(128), 256), words >> 7)]);
-        if crowd != full {
-            cases.extend([("tickets", (128, 256), 1 << 15), ("laps", full, 1 << 20)]);
-        }
+        let words = if rounds < 100 { 1 << 20 } else { 1 << 22 };
+        cases.extend([("laps", full, words), ("tickets", (128, 256), 1 << 15)]);
         cases.extend(mapped.then_some(("strided", (1, 1), 0)));
-        let run = |(name, grid, count): (&str, _, _)| {
-            let start = Instant::now();
-            let verdict = self.case(name, grid, count)?;
-            if rounds < 100 && pe.pe() == 0 {
-                eprintln!("{name} took {:.1?}", start.elapsed());
-            }
-            Ok((name.into(), verdict))
-        };
+        let run =
+            |(name, grid, count): (&str, _, _)| Ok((name.into(), self.case(name, grid, count)?));
         let verdicts = cases.into_iter().map(run).collect::<Result<_>>()?;
         self.nvshmem.detach()?;
         Ok(verdicts)

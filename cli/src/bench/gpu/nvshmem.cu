@@ -35,14 +35,3 @@ KERNEL(stream) {
 KERNEL(stream_buffers) {
     send_all(count, [=](uint64_t i) { nvshmem_putmem_nbi(words + i, words + i, 8, PEER); });
 }
-
-// The same as NVSHMEM alone would do it, without the system fence that farput's header adds.
-#undef nvshmemi_transfer_rma_nbi
-KERNEL(stream_buffers_unfenced) {
-#ifdef __CUDA_ARCH__
-    send_all(count, [=](uint64_t i) {
-        nvshmemi_transfer_rma_nbi<NVSHMEMI_THREADGROUP_THREAD, NVSHMEMI_OP_PUT>(words + i,
-                                                                                words + i, 8, PEER);
-    });
-#endif
-}

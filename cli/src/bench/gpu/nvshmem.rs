@@ -82,8 +82,7 @@ impl Contest<'_> {
                 let values = Vec::from_iter((first..).map(value_of).take(count));
                 rig.job.context().put(rig.words, &values, 0)?;
             }
-            let plain = if is_buffered { "stream_buffers_unfenced" } else { name };
-            let discarded = self.time(self.discarded, plain, grid, span)?;
+            let discarded = self.time(self.discarded, name, grid, span)?;
             let served = self.time(self.served, name, grid, span)?;
             rig.verify(first, count)?;
             if is_buffered {
@@ -125,18 +124,19 @@ impl Contest<'_> {
     }
 }
 
-/// Runs on both PEs, and gives the figures on PE 0.
-fn compare(bench: &Bench, job: &Job, program: &Program, image: &[u8]) -> Result<Vec<Row>> {
+/// Runs on both PEs, and gives the figures on PE 0. `images` are as farput serves the kernels, and bare.
+fn compare(bench: &Bench, job: &Job, program: &Program, images: [&[u8]; 2]) -> Result<Vec<Row>> {
     let pe = job.context().within(None);
     let words = pe.alloc_zeroed(WORDS / 4)?;
-    let attach = |unserved: bool| {
+    let attach = |image: &[u8], unserved: bool| {
         let mut options = Options::default();
         options.unserved = unserved || pe.pe() != 0;
         // SAFETY: the image is nvcc's output.
         anyhow::Ok(job.nvshmem(unsafe { job.cuda()?.load(image) }?, options)?)
     };
     // No thread is bound, since the two proxies would be bound to the same core.
-    let (served, discarded, done) = (attach(false)?, attach(true)?, AtomicBool::new(false));
+    let (served, discarded) = (attach(images[0], false)?, attach(images[1], true)?);
+    let done = AtomicBool::new(false);
     let measure = || {
         let rig = Rig::new(bench, job, program, job.device()?, &words)?;
         let (ring, done) = (discarded.ring(), &done);
@@ -158,13 +158,17 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let builder = Builder::new().heap_size(96 << 20).timeout(Duration::from_secs(10)).gpu(0);
     let builder = builder.ring_format(RingFormat::Native).direct(false).spin(Spin::Forever);
     for version in Version::KNOWN {
-        let path = std::env::current_exe()?.with_file_name(format!("bench-{version}.cubin"));
-        if !path.exists() {
+        let own = std::env::current_exe()?;
+        let paths =
+            ["bench", "bare"].map(|build| own.with_file_name(format!("{build}-{version}.cubin")));
+        if let Some(path) = paths.iter().find(|path| !path.exists()) {
             bench.skip(format!("there is no {}: scripts/gpu-bundle builds it", path.display()));
             continue;
         }
-        let image = std::fs::read(&path).with_context(|| path.display().to_string())?;
-        let rows = builder.spawn(2, |job| compare(bench, job, &program, &image))?;
+        let [image, bare] =
+            paths.map(|path| std::fs::read(&path).with_context(|| path.display().to_string()));
+        let (image, bare) = (image?, bare?);
+        let rows = builder.spawn(2, |job| compare(bench, job, &program, [&image, &bare]))?;
         rows.into_iter().flatten().for_each(|row| bench.add(row));
     }
     Ok(())
