@@ -19,10 +19,15 @@ struct Watch {
 }
 
 impl Watch {
+    /// Counts a call, and says whether to read the clock.
     #[inline]
-    fn is_due(&mut self) -> bool {
+    fn tick(&mut self) -> bool {
         self.calls = self.calls.wrapping_add(1);
-        let due = self.calls.is_multiple_of(CALLS_A_LOOK) && self.last.elapsed() >= self.every;
+        self.calls.is_multiple_of(CALLS_A_LOOK)
+    }
+
+    fn is_due(&mut self) -> bool {
+        let due = self.last.elapsed() >= self.every;
         if due {
             self.last = Instant::now();
         }
@@ -37,6 +42,8 @@ pub(crate) struct Tenant<'a> {
     own: Option<Box<Lane>>,
     keys: Table,
     watch: Option<Watch>,
+    /// Whether it is known to have nothing under way, so that a poll need not ask the lane.
+    is_idle: bool,
 }
 
 impl<'a> Tenant<'a> {
@@ -52,7 +59,7 @@ impl<'a> Tenant<'a> {
         }
         let every = verbs.options.link_timeout / 2;
         let watch = first.then(|| Watch { calls: 0, last: Instant::now(), every });
-        Self { verbs, id, own, keys: Table::default(), watch }
+        Self { verbs, id, own, keys: Table::default(), watch, is_idle: false }
     }
 
     #[inline(always)]
@@ -63,6 +70,35 @@ impl<'a> Tenant<'a> {
             None => &mut **turn.insert(lock(&self.verbs.shared)),
         };
         action(lane, self.id, &self.keys)
+    }
+
+    /// Starts an operation that may need new keys, a flush or a turn.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Endpoint::start`].
+    #[inline(never)]
+    unsafe fn start_with_care(&mut self, operation: &Operation) -> Result<Start> {
+        self.verbs.registry.refresh(&mut self.keys);
+        if operation.pe == self.verbs.pe && matches!(operation.transfer, Transfer::Get { .. }) {
+            self.flush_device(operation.offset)?;
+        }
+        // SAFETY: the caller's promise is passed on.
+        self.with_lane(|lane, id, keys| unsafe { lane.start(id, operation, keys) })
+    }
+
+    /// Makes progress, and first probes peers if it `looks` at the clock and that is due.
+    #[inline(never)]
+    fn poll(&mut self, looks: bool) -> Result<()> {
+        let due = looks && self.watch.as_mut().is_some_and(Watch::is_due);
+        let outcome = self.with_lane(|lane, id, _| {
+            if due {
+                lane.probe(id);
+            }
+            lane.progress(id).map(|()| lane.is_idle())
+        });
+        self.is_idle = matches!(outcome, Ok(true));
+        outcome.map(drop)
     }
 
     /// A get from this PE's own device memory is how a kernel asks to see what has arrived.
@@ -82,12 +118,15 @@ impl<'a> Tenant<'a> {
 // `test` waits for and `abandon` takes back, and `drop` abandons everything.
 unsafe impl Endpoint for Tenant<'_> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
-        self.verbs.registry.refresh(&mut self.keys);
-        if operation.pe == self.verbs.pe && matches!(operation.transfer, Transfer::Get { .. }) {
-            self.flush_device(operation.offset)?;
-        }
+        self.is_idle = false;
+        let is_plain = operation.pe != self.verbs.pe && self.verbs.registry.is_current(&self.keys);
         // SAFETY: the caller's promise is passed on.
-        self.with_lane(|lane, id, keys| unsafe { lane.start(id, operation, keys) })
+        unsafe {
+            match &mut self.own {
+                Some(lane) if is_plain => lane.start(self.id, operation, &self.keys),
+                _ => self.start_with_care(operation),
+            }
+        }
     }
 
     fn test(&mut self, peers: Peers, ticket: Ticket, level: Completion) -> Result<bool> {
@@ -105,13 +144,8 @@ unsafe impl Endpoint for Tenant<'_> {
     }
 
     fn progress(&mut self) -> Result<()> {
-        let due = self.watch.as_mut().is_some_and(Watch::is_due);
-        self.with_lane(|lane, id, _| {
-            if due {
-                lane.probe(id);
-            }
-            lane.progress(id)
-        })
+        let looks = self.watch.as_mut().is_some_and(Watch::tick);
+        if self.is_idle && !looks { Ok(()) } else { self.poll(looks) }
     }
 }
 

@@ -100,15 +100,14 @@ impl Registry {
     }
 
     #[inline]
-    pub(crate) fn refresh(&self, copy: &mut Table) {
-        if copy.version != self.version.load(Ordering::Relaxed) {
-            self.copy_into(copy);
-        }
+    pub(crate) fn is_current(&self, copy: &Table) -> bool {
+        copy.version == self.version.load(Ordering::Relaxed)
     }
 
-    #[cold]
-    fn copy_into(&self, copy: &mut Table) {
-        copy.clone_from(&lock(&self.entries).table);
+    pub(crate) fn refresh(&self, copy: &mut Table) {
+        if !self.is_current(copy) {
+            copy.clone_from(&lock(&self.entries).table);
+        }
     }
 
     fn change(&self, change: impl FnOnce(&mut Entries)) {

@@ -15,7 +15,7 @@ use rdma_sys::{ibv_wc, ibv_wc_status};
 use crate::nic::{Nic, Queues};
 use queue::Queue;
 pub(crate) use request::Owner;
-use request::{Chain, Request};
+use request::{CHAIN, Record, Request};
 pub(crate) use staging::BLOCK;
 use staging::Staging;
 
@@ -66,8 +66,6 @@ pub(crate) struct Lane {
     nic: Box<dyn Queues>,
     staging: Staging,
     queues: Vec<Queue>,
-    chain: Box<Chain>,
-    max_inline: usize,
     /// The PEs whose queues may hold requests back, and those whose queues may not be empty.
     held: Vec<usize>,
     busy: Vec<usize>,
@@ -85,11 +83,9 @@ impl Lane {
 
     pub(crate) fn new(nic: &dyn Nic, queues: Box<dyn Queues>, pes: usize) -> Result<Self> {
         Ok(Self {
-            max_inline: queues.max_inline(),
+            queues: (0..pes).map(|_| Queue::new(queues.max_inline())).collect(),
             nic: queues,
             staging: Staging::new(nic, pes)?,
-            queues: (0..pes).map(|_| Queue::new()).collect(),
-            chain: Chain::new(),
             held: Vec::with_capacity(pes),
             busy: Vec::with_capacity(pes),
             failed: Vec::new(),
@@ -107,46 +103,51 @@ impl Lane {
     /// Sends a write of nothing on each empty queue, to learn whether its peer still answers.
     /// Only a test of [`Ticket::MAX`] waits for these.
     pub(crate) fn probe(&mut self, owner: Owner) {
+        // What another endpoint has left on a queue may have ended long ago.
+        self.reap();
         for pe in 0..self.queues.len() {
-            if self.queues[pe].is_empty() && self.queues[pe].failure.is_none() {
-                self.push(pe, Request { owner, ..Request::EMPTY });
+            if self.queues[pe].is_empty() && self.open(pe) {
+                let record = Record { owner, ..Record::EMPTY };
+                self.queues[pe].push(Request::EMPTY, record, self.fences);
             }
         }
         self.flush();
     }
 
-    #[inline(always)]
-    fn push(&mut self, pe: usize, request: Request) {
-        let queue = &mut self.queues[pe];
-        queue.push(request, self.fences);
-        if !(queue.listed_held && queue.listed_busy) {
-            self.list(pe);
-        }
-    }
-
+    /// Makes the queue to `pe` take a request, and says whether it could. If so the caller adds
+    /// one, or flushes.
     #[inline(never)]
-    fn list(&mut self, pe: usize) {
+    fn open(&mut self, pe: usize) -> bool {
+        // A full chain leaves only now, so that its last write could still grow.
+        if self.queues[pe].held() == CHAIN {
+            self.ring(pe);
+        }
+        if self.queues[pe].is_full() {
+            self.reap();
+        }
         let queue = &mut self.queues[pe];
+        if queue.is_full() || queue.failure.is_some() {
+            return false;
+        }
+        queue.open();
         if !std::mem::replace(&mut queue.listed_held, true) {
             self.held.push(pe);
         }
         if !std::mem::replace(&mut queue.listed_busy, true) {
             self.busy.push(pe);
         }
+        true
     }
 
     /// Posts what is held back for `pe`.
     fn ring(&mut self, pe: usize) {
         let queue = &mut self.queues[pe];
-        let held = queue.held();
+        let (first, held) = (queue.posted, queue.held());
+        queue.close();
         if held == 0 {
             return;
         }
-        let positions = (0..held).map(|nth| queue.posted + nth as u64);
-        let requests =
-            positions.map(|position| (position << PE_BITS | pe as u64, queue.at(position)));
-        let chain = self.chain.write(requests, self.max_inline);
-        (queue.posted, queue.held_bytes) = (queue.next, 0);
+        let chain = queue.chain.link(held, first << PE_BITS | pe as u64, 1 << PE_BITS);
         count(&self.tally.requests, held);
         count(&self.tally.doorbells, 1);
         // SAFETY: the books never hold more than the queue does. Staging memory is kept, and a
@@ -219,7 +220,8 @@ impl Lane {
         let queue = &mut self.queues[pe];
         if queue.failure.is_none() {
             self.nic.reset(pe);
-            (queue.failure, queue.posted) = (Some(error), queue.next);
+            queue.failure = Some(error);
+            queue.close();
             self.staging.reclaim(&mut queue.loans, queue.next);
             self.failed.push(pe);
             self.busy.retain(|&other| other != pe);
@@ -235,6 +237,12 @@ impl Lane {
             .find(|queue| queue.owes(owner, ticket, level))
             .and_then(|queue| queue.failure)
             .map_or(Ok(()), Err)
+    }
+
+    /// Whether no request is under way.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.busy.is_empty()
     }
 
     #[inline]

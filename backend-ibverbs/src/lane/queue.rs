@@ -1,23 +1,25 @@
 //! The books of one queue pair's send queue.
 
-use std::ptr::NonNull;
-
 use farput_core::{Completion, Error, Ticket};
 
-use super::request::{Claim, NOBODY, Owner, Request, Verb};
-use super::staging::{CELL, Loans};
+use super::request::{CHAIN, Chain, Claim, NOBODY, Owner, Record, Request, Verb};
+use super::staging::Loans;
 use crate::keys::Target;
 use crate::nic::DEPTH;
 
 /// Requests have rising positions. Those below `complete` have ended, those from there to `posted`
-/// are with the NIC, and those from there to `next` are held back for a chain.
-#[derive(Debug)]
+/// are with the NIC, and those from there to `next` are held back in the chain.
 pub(super) struct Queue {
-    requests: Box<[Request; DEPTH]>,
+    records: Box<[Record; DEPTH]>,
+    pub(super) chain: Box<Chain>,
     pub(super) complete: u64,
     pub(super) posted: u64,
     pub(super) next: u64,
+    /// Requests below this position can be added without asking the lane.
+    limit: u64,
     pub(super) held_bytes: usize,
+    /// The remote address at which the last request ends.
+    end: u64,
     /// The positions after the last read or atomic, and after the last request with a claim.
     fetching: u64,
     claiming: u64,
@@ -32,13 +34,16 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(max_inline: usize) -> Self {
         Self {
-            requests: Box::new([Request::EMPTY; DEPTH]),
+            records: Box::new([Record::EMPTY; DEPTH]),
+            chain: Box::new(Chain::new(max_inline)),
             complete: 0,
             posted: 0,
             next: 0,
+            limit: 0,
             held_bytes: 0,
+            end: 0,
             fetching: 0,
             claiming: 0,
             fences: 0,
@@ -50,13 +55,13 @@ impl Queue {
     }
 
     #[inline]
-    pub(super) fn at(&self, position: u64) -> &Request {
-        &self.requests[position as usize % DEPTH]
+    fn at(&self, position: u64) -> &Record {
+        &self.records[position as usize % DEPTH]
     }
 
     #[inline]
-    fn at_mut(&mut self, position: u64) -> &mut Request {
-        &mut self.requests[position as usize % DEPTH]
+    fn at_mut(&mut self, position: u64) -> &mut Record {
+        &mut self.records[position as usize % DEPTH]
     }
 
     #[inline]
@@ -74,9 +79,27 @@ impl Queue {
         (self.next - self.posted) as usize
     }
 
+    /// Whether it is [open](Self::open), and still has room.
+    #[inline]
+    pub(super) fn takes_more(&self) -> bool {
+        self.next < self.limit
+    }
+
+    /// Lets it take as many requests as both it and its chain have room for.
+    #[inline]
+    pub(super) fn open(&mut self) {
+        self.limit = (self.posted + CHAIN as u64).min(self.complete + DEPTH as u64);
+    }
+
+    /// Holds nothing back any longer, and takes no more until it is opened again.
+    #[inline]
+    pub(super) fn close(&mut self) {
+        (self.posted, self.limit, self.held_bytes) = (self.next, 0, 0);
+    }
+
     /// Makes the last held request `len` bytes longer, if it is a small write that ends at `target`,
-    /// and says where the bytes go. A write's bytes land in any order, so none spans a fence; and
-    /// it stays far below one packet, so no word is split.
+    /// and says where in its cell the bytes go. A write's bytes land in any order, so none spans a
+    /// fence; and it stays far below one packet, so no word is split.
     #[inline(always)]
     pub(super) fn extend(
         &mut self,
@@ -84,42 +107,36 @@ impl Queue {
         target: Target,
         len: usize,
         fences: u64,
-    ) -> Option<NonNull<u8>> {
-        if self.held() == 0 || fences != self.fences {
-            return None;
-        }
-        let last = self.at_mut(self.next - 1);
-        let before = last.len as usize;
-        let follows = last.target.address + before as u64 == target.address
-            && last.target.key == target.key
-            && last.verb == Verb::Write
-            && last.owner == owner
-            && (1..=CELL.saturating_sub(len)).contains(&before);
-        follows.then(|| {
-            last.len += len as u32;
-            // SAFETY: a write this small is in its cell, which has room, as just checked.
-            unsafe { last.local.add(before) }
-        })
+    ) -> Option<usize> {
+        let follows = self.end == target.address
+            && self.held() > 0
+            && fences == self.fences
+            && self.at(self.next - 1).owner == owner;
+        let before = follows.then(|| self.chain.extend(self.held() - 1, target.key, len))??;
+        self.end += len as u64;
+        Some(before)
     }
 
-    /// Adds a request, for which there must be room.
+    /// Adds a request. The queue must [take more](Self::takes_more).
     #[inline(always)]
-    pub(super) fn push(&mut self, mut request: Request, fences: u64) {
+    pub(super) fn push(&mut self, request: Request, record: Record, fences: u64) {
+        let (position, nth, mut fenced) = (self.next, self.held(), false);
         // Verbs keeps writes ahead of what follows, but a write or an atomic may pass an earlier
         // read or atomic unless it is told to wait.
-        if request.verb != Verb::Read && request.len > 0 {
-            request.fenced = fences != self.fences && self.fetching > self.complete;
-            self.fences = fences;
+        if request.verb != Verb::Read && request.len > 0 && fences != self.fences {
+            (fenced, self.fences) = (self.fetching > self.complete, fences);
         }
-        *self.at_mut(self.next) = request;
         self.next += 1;
-        self.held_bytes += request.len as usize;
+        self.held_bytes += request.len;
+        self.end = request.target.address + request.len as u64;
         if request.verb != Verb::Write {
             self.fetching = self.next;
         }
-        if request.claim != Claim::None {
+        if record.claim != Claim::None {
             self.claiming = self.next;
         }
+        *self.at_mut(position) = record;
+        self.chain.write(nth, request, fenced);
     }
 
     /// Ends the requests before `end`.
@@ -131,7 +148,7 @@ impl Queue {
     pub(super) unsafe fn retire(&mut self, end: u64) {
         for position in self.complete..end.min(self.claiming) {
             // SAFETY: it has succeeded, and its staging memory is reclaimed only afterwards.
-            unsafe { self.at(position).deliver() };
+            unsafe { self.at(position).claim.deliver() };
         }
         self.complete = end;
     }

@@ -1,10 +1,11 @@
-//! What is remembered of a work request, and how a chain of them is written for the NIC.
+//! A work request: what is remembered of it, and the chain in which it waits for the NIC.
 
 use std::ptr::{self, NonNull};
 
 use farput_core::{Ticket, Transfer};
 use rdma_sys::{atomic_t, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode, rdma_t};
 
+use super::staging::CELL;
 use crate::keys::{Target, address_of};
 use crate::nic::blank;
 
@@ -19,9 +20,8 @@ pub(super) const NOBODY: Owner = Owner::MAX;
 pub(super) enum Verb {
     Write,
     Read,
-    /// Its cell holds the result, then two operands.
-    FetchAdd,
-    CompareSwap,
+    /// With its opcode, and the two operands that verbs wants.
+    Atomic(ibv_wr_opcode::Type, [u64; 2]),
 }
 
 /// What a request still needs of its caller's buffer.
@@ -30,126 +30,150 @@ pub(super) enum Claim {
     None,
     /// The NIC uses it in place.
     Lent,
-    /// What the NIC fetches is to be copied there.
-    Due(NonNull<u8>),
+    /// What the NIC reads into staging memory is to be copied there.
+    Bytes {
+        from: NonNull<u8>,
+        to: NonNull<u8>,
+        len: u32,
+    },
+    /// The same for an atomic's old value.
+    Word {
+        from: NonNull<u8>,
+        to: NonNull<u8>,
+    },
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Request {
-    pub(super) verb: Verb,
-    /// Whether it waits for earlier reads and atomics.
-    pub(super) fenced: bool,
-    pub(super) target: Target,
-    /// Registered memory, and its key.
-    pub(super) local: NonNull<u8>,
-    pub(super) key: u32,
-    pub(super) len: u32,
-    pub(super) claim: Claim,
-    pub(super) owner: Owner,
-    /// That of its first operation, if several were merged.
-    pub(super) ticket: Ticket,
-}
+// SAFETY: a claim only names buffers, which any thread may touch while its request is in flight.
+unsafe impl Send for Claim {}
 
-// SAFETY: a request only names buffers, which any thread may touch while it is in flight.
-unsafe impl Send for Request {}
-
-impl Request {
-    /// A write of nothing, which needs no key.
-    pub(super) const EMPTY: Self = Self {
-        verb: Verb::Write,
-        fenced: false,
-        target: Target { address: 0, key: 0 },
-        local: NonNull::dangling(),
-        key: 0,
-        len: 0,
-        claim: Claim::None,
-        owner: NOBODY,
-        ticket: Ticket::MAX,
-    };
-
+impl Claim {
     /// Hands over what was fetched.
     ///
     /// # Safety
     ///
     /// The request has succeeded, and its staging memory has not been reused.
-    pub(super) unsafe fn deliver(&self) {
-        if let Claim::Due(destination) = self.claim {
-            // SAFETY: a claim is dropped when its buffer is no longer the endpoint's to touch.
-            unsafe {
-                let copy = match self.verb {
-                    Verb::Read => Transfer::Put { source: self.local, len: self.len as usize },
-                    _ => Transfer::Store { value: self.local.cast().read(), len: 8 },
-                };
-                copy.execute(destination);
+    pub(super) unsafe fn deliver(self) {
+        // SAFETY: a claim is dropped when its buffer is no longer the endpoint's to touch.
+        unsafe {
+            match self {
+                Self::Bytes { from, to, len } => {
+                    Transfer::Put { source: from, len: len as usize }.execute(to);
+                }
+                Self::Word { from, to } => {
+                    Transfer::Store { value: from.cast().read(), len: 8 }.execute(to);
+                }
+                Self::None | Self::Lent => {}
             }
         }
     }
 }
 
-/// Room in which a chain is written. The provider copies it out while it posts.
+/// What is remembered of a request until it has ended.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Record {
+    pub(super) owner: Owner,
+    /// That of its first operation, if several were merged.
+    pub(super) ticket: Ticket,
+    pub(super) claim: Claim,
+}
+
+impl Record {
+    pub(super) const EMPTY: Self = Self { owner: NOBODY, ticket: Ticket::MAX, claim: Claim::None };
+}
+
+/// What the NIC is to do.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Request {
+    pub(super) verb: Verb,
+    pub(super) target: Target,
+    /// Registered memory, and its key.
+    pub(super) local: NonNull<u8>,
+    pub(super) key: u32,
+    pub(super) len: usize,
+}
+
+impl Request {
+    /// A write of nothing, which needs no key.
+    pub(super) const EMPTY: Self = Self {
+        verb: Verb::Write,
+        target: Target { address: 0, key: 0 },
+        local: NonNull::dangling(),
+        key: 0,
+        len: 0,
+    };
+}
+
+/// The requests that one queue holds back, as verbs wants them, so that each is written only once.
+/// The provider copies them out while it posts.
 pub(super) struct Chain {
-    requests: [ibv_send_wr; CHAIN],
-    buffers: [ibv_sge; CHAIN],
+    requests: [(ibv_sge, ibv_send_wr); CHAIN],
+    max_inline: usize,
 }
 
 // SAFETY: its pointers are used only while it is being posted.
 unsafe impl Send for Chain {}
 
 impl Chain {
-    pub(super) fn new() -> Box<Self> {
+    pub(super) fn new(max_inline: usize) -> Self {
         // SAFETY: plain structures.
-        Box::new(unsafe { blank() })
+        Self { requests: unsafe { blank() }, max_inline }
     }
 
-    /// Writes from 1 to [`CHAIN`] requests, each with its id. Only the last asks for a completion,
-    /// which covers the others since a queue pair completes in order.
-    #[inline]
-    pub(super) fn write<'a>(
-        &mut self,
-        requests: impl ExactSizeIterator<Item = (u64, &'a Request)>,
-        max_inline: usize,
-    ) -> *mut ibv_send_wr {
-        let count = requests.len();
-        assert!((1..=CHAIN).contains(&count));
-        let (first, buffers) = (self.requests.as_mut_ptr(), self.buffers.as_mut_ptr());
-        // SAFETY: there is room for `count` of each, as just checked.
-        unsafe {
-            for (nth, (id, request)) in requests.enumerate() {
-                let &Request { local, len: length, key: lkey, .. } = request;
-                buffers.add(nth).write(ibv_sge { addr: address_of(local), length, lkey });
-                let out = &mut *first.add(nth);
-                (out.wr_id, out.next, out.sg_list) = (id, first.add(nth + 1), buffers.add(nth));
-                describe(request, max_inline, out);
+    /// Writes the `nth` request. A `fenced` one waits for earlier reads and atomics.
+    #[inline(always)]
+    pub(super) fn write(&mut self, nth: usize, request: Request, fenced: bool) {
+        let Request { verb, target: Target { address: remote_addr, key: rkey }, len, .. } = request;
+        let (buffer, out) = &mut self.requests[nth];
+        *buffer =
+            ibv_sge { addr: address_of(request.local), length: len as u32, lkey: request.key };
+        out.num_sge = (len > 0).into();
+        out.send_flags = if fenced { ibv_send_flags::IBV_SEND_FENCE.0 } else { 0 };
+        out.wr.rdma = rdma_t { remote_addr, rkey };
+        out.opcode = match verb {
+            Verb::Write => {
+                if (1..=self.max_inline).contains(&len) {
+                    out.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+                }
+                ibv_wr_opcode::IBV_WR_RDMA_WRITE
             }
-            let last = &mut *first.add(count - 1);
-            last.next = ptr::null_mut();
-            last.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
-        }
-        first
+            Verb::Read => ibv_wr_opcode::IBV_WR_RDMA_READ,
+            Verb::Atomic(opcode, [compare_add, swap]) => {
+                out.wr.atomic = atomic_t { remote_addr, compare_add, swap, rkey };
+                opcode
+            }
+        };
     }
-}
 
-#[inline]
-fn describe(request: &Request, max_inline: usize, out: &mut ibv_send_wr) {
-    let Target { address: remote_addr, key: rkey } = request.target;
-    out.num_sge = (request.len > 0).into();
-    out.send_flags = if request.fenced { ibv_send_flags::IBV_SEND_FENCE.0 } else { 0 };
-    out.wr.rdma = rdma_t { remote_addr, rkey };
-    out.opcode = match request.verb {
-        Verb::Write => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
-        Verb::Read => ibv_wr_opcode::IBV_WR_RDMA_READ,
-        Verb::FetchAdd => ibv_wr_opcode::IBV_WR_ATOMIC_FETCH_AND_ADD,
-        Verb::CompareSwap => ibv_wr_opcode::IBV_WR_ATOMIC_CMP_AND_SWP,
-    };
-    match request.verb {
-        Verb::Write if (1..=max_inline).contains(&(request.len as usize)) => {
-            out.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+    /// Makes the `nth` request `len` bytes longer, if it is a write under the remote `key` and its
+    /// cell has room, and says how long it was.
+    #[inline(always)]
+    pub(super) fn extend(&mut self, nth: usize, key: u32, len: usize) -> Option<usize> {
+        let (buffer, out) = &mut self.requests[nth];
+        let before = buffer.length as usize;
+        let fits = out.opcode == ibv_wr_opcode::IBV_WR_RDMA_WRITE
+            // SAFETY: a write uses this part of the union.
+            && unsafe { out.wr.rdma.rkey } == key
+            && (1..=CELL.saturating_sub(len)).contains(&before);
+        fits.then(|| {
+            buffer.length += len as u32;
+            if before + len > self.max_inline {
+                out.send_flags &= !ibv_send_flags::IBV_SEND_INLINE.0;
+            }
+            before
+        })
+    }
+
+    /// Links the first `count` requests, at least one, and numbers them from `id` on. Only the last
+    /// asks for a completion, which covers the others since a queue pair completes in order.
+    #[inline]
+    pub(super) fn link(&mut self, count: usize, id: u64, step: u64) -> *mut ibv_send_wr {
+        self.requests[count - 1].1.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+        let (mut next, mut id) = (ptr::null_mut(), id.wrapping_add(count as u64 * step));
+        for (buffer, out) in self.requests[..count].iter_mut().rev() {
+            id = id.wrapping_sub(step);
+            (out.wr_id, out.next, out.sg_list) = (id, next, buffer);
+            next = out;
         }
-        Verb::Write | Verb::Read => {}
-        Verb::FetchAdd | Verb::CompareSwap => {
-            // SAFETY: an atomic's memory is its cell, which holds three words.
-            let [_, compare_add, swap] = unsafe { request.local.cast::<[u64; 3]>().read() };
-            out.wr.atomic = atomic_t { remote_addr, compare_add, swap, rkey };
-        }
+        next
     }
 }

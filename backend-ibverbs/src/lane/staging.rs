@@ -13,7 +13,7 @@ use crate::keys::address_of;
 use crate::nic::{DEPTH, Keys, Memory, Nic};
 use crate::origin::Origin;
 
-pub(crate) const CELL: usize = 64;
+pub(super) const CELL: usize = 64;
 pub(crate) const BLOCK: usize = 32 << 10;
 const BLOCKS: usize = 64;
 
@@ -48,8 +48,9 @@ impl Drop for Pages {
 /// The blocks that one queue pair holds.
 #[derive(Debug, Default)]
 pub(super) struct Loans {
-    /// Oldest first, each with the position of the last request that uses it.
-    blocks: VecDeque<(usize, u64)>,
+    /// Each with the position of the last request that uses it: the full ones, oldest first.
+    full: VecDeque<(usize, u64)>,
+    newest: Option<(usize, u64)>,
     /// The bytes taken from the newest.
     used: usize,
 }
@@ -94,33 +95,40 @@ impl Staging {
     }
 
     /// Room for `len` bytes, up to a block, until the request at `position` has ended.
+    #[inline(always)]
     pub(super) fn lend(
         &mut self,
         loans: &mut Loans,
         position: u64,
         len: usize,
     ) -> Option<NonNull<u8>> {
-        assert!(len <= BLOCK);
-        if loans.blocks.is_empty() || loans.used + len > BLOCK {
-            // No peer gets more than it leaves, so those that stall cannot take them all.
-            if loans.blocks.len() >= self.free.len() {
-                return None;
-            }
-            loans.blocks.push_back((self.free.pop()?, position));
-            loans.used = 0;
-        }
-        let (block, last) = loans.blocks.back_mut()?;
-        let room = self.at(*block * BLOCK + loans.used);
-        (*last, loans.used) = (position, loans.used + len.next_multiple_of(CELL));
+        let block = match loans.newest {
+            Some((block, _)) if loans.used + len <= BLOCK => block,
+            _ => self.next_block(loans, len)?,
+        };
+        let room = self.at(block * BLOCK + loans.used);
+        loans.newest = Some((block, position));
+        loans.used += len.next_multiple_of(CELL);
         Some(room)
+    }
+
+    fn next_block(&mut self, loans: &mut Loans, len: usize) -> Option<usize> {
+        assert!(len <= BLOCK);
+        loans.full.extend(loans.newest.take());
+        loans.used = 0;
+        // No peer gets more than it leaves, so those that stall cannot take them all.
+        if loans.full.len() < self.free.len() { self.free.pop() } else { None }
     }
 
     /// Takes back the blocks that only requests before `position` use.
     #[inline]
     pub(super) fn reclaim(&mut self, loans: &mut Loans, position: u64) {
-        while let Some(&(block, _)) = loans.blocks.front().filter(|(_, last)| *last < position) {
+        while let Some(&(block, _)) = loans.full.front().filter(|(_, last)| *last < position) {
             self.free.push(block);
-            loans.blocks.pop_front();
+            loans.full.pop_front();
+        }
+        if let Some((block, _)) = loans.newest.take_if(|(_, last)| *last < position) {
+            self.free.push(block);
         }
     }
 }

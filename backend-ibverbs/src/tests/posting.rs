@@ -34,6 +34,20 @@ fn an_operation_that_promises_no_more_sends_all_that_is_held() {
 }
 
 #[test]
+fn progress_sends_what_was_started_after_an_idle_poll() {
+    for queue_pairs in [1, 2] {
+        let rig = Rig::with(2, 64, Options { queue_pairs, ..Options::default() });
+        let mut sender = rig.open();
+        for value in 1..=3 {
+            sender.endpoint.progress().unwrap();
+            sender.start(1, 0, store(value));
+            sender.endpoint.progress().unwrap();
+            assert_eq!(rig.word(1, 0), value);
+        }
+    }
+}
+
+#[test]
 fn adjacent_small_writes_are_merged_and_inline_but_not_across_a_fence() {
     let rig = Rig::new(2);
     let mut sender = rig.open();
