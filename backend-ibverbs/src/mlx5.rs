@@ -105,9 +105,6 @@ impl Lane {
 
     /// Makes the pair to `pe` fail all its entries at once, from now on.
     pub fn abandon(&self, pe: usize) {
-        // Every state may move to this one, so only a NIC that has died refuses.
-        if let Err(error) = self.pairs.fail(pe) {
-            log::warn!("stopping the kernels' queue pair to PE {pe}: {error}");
-        }
+        self.pairs.fail(pe);
     }
 }

@@ -30,14 +30,12 @@ pub(super) fn beside(network: Opened, platform: Arc<dyn Platform>) -> Result<Ope
     Ok(Opened { nearby: Some(nearby), device_heap: Some(heap), ..network })
 }
 
-fn out_of_reach(error: CoreError) -> Error {
-    Error::Start(format!("the transport cannot reach a device heap ({error}): set {HOST_HEAP}"))
-}
-
 /// Makes the refusal of a transport that is not farput's name the host heap.
 pub(crate) fn explain(error: CoreError) -> Error {
     match error {
-        CoreError::Unsupported { .. } | CoreError::NotSymmetric { .. } => out_of_reach(error),
+        CoreError::Unsupported { .. } | CoreError::NotSymmetric { .. } => Error::Start(format!(
+            "the transport cannot reach a device heap ({error}): set {HOST_HEAP}"
+        )),
         other => other.into(),
     }
 }

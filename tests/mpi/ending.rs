@@ -38,7 +38,7 @@ fn a_pe_that_ends_early_serves_the_others_to_their_end() {
                 thread::yield_now();
             }
             // Longer than PE 1 would wait if it took this PE for failed.
-            thread::sleep(std::time::Duration::from_secs(3));
+            thread::sleep(Duration::from_secs(3));
             for value in 1..20 {
                 pe.p(word.at(0), value, 1).unwrap();
                 pe.quiet().unwrap();

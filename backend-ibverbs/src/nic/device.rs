@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use farput_core::{Error, Result};
@@ -109,6 +109,18 @@ pub(super) struct Domain {
 impl Domain {
     fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE
+    }
+
+    /// # Safety
+    ///
+    /// The queue is dropped before the domain.
+    pub(super) unsafe fn completion_queue(&self, entries: usize) -> Result<Owned<ibv_cq>> {
+        let (context, entries) = (self.context.get(), entries as c_int);
+        // SAFETY: the device is open, and the caller keeps it so.
+        unsafe {
+            let queue = ibv_create_cq(context, entries, ptr::null_mut(), ptr::null_mut(), 0);
+            Owned::new("ibv_create_cq", queue, ibv_destroy_cq)
+        }
     }
 
     /// What peers may do to symmetric memory.

@@ -91,10 +91,10 @@ pub(crate) trait Exposed: Send + Sync {
     fn connect(&self, paths: &[Path]) -> Result<()>;
 
     /// Moves a queue pair to the state in which every request fails.
-    fn fail(&self, pe: usize) -> Result<()>;
+    fn fail(&self, pe: usize);
 }
 
-/// Queue pairs that are being set up. Whoever posts to them later needs nothing from here.
+/// Queue pairs that are being set up.
 pub(crate) trait Unconnected {
     /// The number by which `pe` addresses its queue pair.
     fn number(&self, pe: usize) -> u32;

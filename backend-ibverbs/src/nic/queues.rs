@@ -36,13 +36,8 @@ impl QueuePairs {
                 remedy: "start fewer",
             });
         }
-        // SAFETY: the device is open, and stays so until the queue is destroyed.
-        let completions = unsafe {
-            let entries = (pes * DEPTH) as c_int;
-            let queue =
-                ibv_create_cq(domain.context.get(), entries, ptr::null_mut(), ptr::null_mut(), 0);
-            Owned::new("ibv_create_cq", queue, ibv_destroy_cq)
-        }?;
+        // SAFETY: locals and fields both drop the queue first.
+        let completions = unsafe { domain.completion_queue(pes * DEPTH) }?;
         let mut queues = Self { pairs: Vec::new(), completions, domain, inline: 0 };
         queues.inline =
             INLINE.into_iter().find(|&inline| queues.create(inline).is_ok()).unwrap_or(0);
@@ -73,7 +68,7 @@ impl QueuePairs {
 }
 
 /// Moves a queue pair to `state`, with those of `attributes` that `fields` names.
-pub(super) fn modify(
+fn modify(
     what: &'static str,
     pair: &Owned<ibv_qp>,
     state: ibv_qp_state::Type,
@@ -84,6 +79,15 @@ pub(super) fn modify(
     let fields = fields.iter().fold(mask::IBV_QP_STATE, |all, &field| all | field);
     // SAFETY: the queue pair is live.
     check(what, unsafe { ibv_modify_qp(pair.get(), attributes, fields.0 as c_int) })
+}
+
+/// Moves the queue pair to `pe` to `state`, which is RESET or ERR. Every state may move to those, so
+/// only a NIC that has died refuses.
+pub(super) fn stop(pair: &Owned<ibv_qp>, pe: usize, state: ibv_qp_state::Type) {
+    // SAFETY: a plain structure.
+    if let Err(error) = modify("ibv_modify_qp", pair, state, &mut unsafe { blank() }, &[]) {
+        log::warn!("stopping a queue pair to PE {pe}: {error}");
+    }
 }
 
 /// Connects a new queue pair.
@@ -159,13 +163,6 @@ impl Queues for QueuePairs {
     }
 
     fn reset(&mut self, pe: usize) {
-        // SAFETY: a plain structure.
-        let none = &mut unsafe { blank() };
-        // Every state may move to this one, so only a NIC that has died refuses.
-        if let Err(error) =
-            modify("ibv_modify_qp", &self.pairs[pe], ibv_qp_state::IBV_QPS_RESET, none, &[])
-        {
-            log::warn!("stopping the queue pair to PE {pe}: {error}");
-        }
+        stop(&self.pairs[pe], pe, ibv_qp_state::IBV_QPS_RESET);
     }
 }

@@ -38,9 +38,8 @@ impl Exposed for FakePairs {
         Ok(())
     }
 
-    fn fail(&self, pe: usize) -> Result<()> {
+    fn fail(&self, pe: usize) {
         lock(&self.1).partners.remove(&self.0[pe].number);
-        Ok(())
     }
 }
 

@@ -10,14 +10,14 @@ use library::{CompletionsView, Library, Objects, PairView, PairWishes};
 use rdma_sys::*;
 
 use super::device::{Domain, Owned, check};
-use super::queues::{bring_up, modify};
+use super::queues::{bring_up, stop};
 use super::{Exposed, Path, blank};
 use crate::mlx5::Queue;
 
 /// The driver gives each request room for the longest that verbs has, so this makes 1024 slots.
 const REQUESTS: u32 = 256;
 /// The driver adds 1. Half of them may be in use.
-const COMPLETIONS: i32 = 2047;
+const COMPLETIONS: usize = 2047;
 /// The bytes of a slot in either queue.
 const SLOT: u32 = 64;
 
@@ -64,9 +64,7 @@ impl ExposedPairs {
         // SAFETY: plain structures, and calls on live objects. The completion queue and the domains
         // outlive the queue pair.
         unsafe {
-            let completions =
-                ibv_create_cq(context, COMPLETIONS, ptr::null_mut(), ptr::null_mut(), 0);
-            let completions = Owned::new("ibv_create_cq", completions, ibv_destroy_cq)?;
+            let completions = self.domain.completion_queue(COMPLETIONS)?;
             let mut wanted = ibv_qp_init_attr_ex {
                 send_cq: completions.get(),
                 recv_cq: completions.get(),
@@ -136,9 +134,7 @@ impl Exposed for ExposedPairs {
         pairs.try_for_each(|((pair, _), path)| bring_up(&self.domain, pair, path))
     }
 
-    fn fail(&self, pe: usize) -> Result<()> {
-        // SAFETY: a plain structure.
-        let none = &mut unsafe { blank() };
-        modify("ibv_modify_qp to ERR", &self.pairs[pe].0, ibv_qp_state::IBV_QPS_ERR, none, &[])
+    fn fail(&self, pe: usize) {
+        stop(&self.pairs[pe].0, pe, ibv_qp_state::IBV_QPS_ERR);
     }
 }

@@ -66,14 +66,14 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let world = unsafe { World::new(parts, &mut Mirrors) }?;
 
     let (data, store) = ([7_u8; 256], Transfer::Store { value: 7, len: 8 });
-    let put = |len| Transfer::Put { source: NonNull::from(&data).cast(), len };
+    let put = Transfer::Put { source: NonNull::from(&data).cast(), len: data.len() };
     let add =
         Transfer::Atomic { atomic: Atomic::new(AtomicOp::Add, Width::Bits64, 1), result: None };
     let streams = [
         ("8-byte puts, scattered", store, 512, 1, STREAM),
         ("8-byte puts, to 8 peers in turn", store, 512, 8, STREAM),
         ("8-byte puts, adjacent", store, 8, 1, STREAM / 8),
-        ("256-byte puts", put(256), 512, 1, STREAM),
+        ("256-byte puts", put, 512, 1, STREAM),
         ("atomic adds", add, 512, 1, STREAM),
     ];
     let (mut endpoint, mut ticket) = (verbs.open()?, 0);
