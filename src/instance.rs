@@ -123,7 +123,16 @@ impl Instance {
         &self,
         awaited: impl Fn() -> farput_core::Result<Option<Awaited>>,
     ) -> farput_core::Result<()> {
-        let (wait, timeout) = (&self.liveness, self.settings.timeout);
+        self.wait_within(self.settings.timeout, awaited)
+    }
+
+    /// The same with another limit.
+    pub fn wait_within(
+        &self,
+        timeout: Option<std::time::Duration>,
+        awaited: impl Fn() -> farput_core::Result<Option<Awaited>>,
+    ) -> farput_core::Result<()> {
+        let wait = &self.liveness;
         let (since, mut rounds) = (wait.now(), 0_u32);
         while let Some(awaited) = awaited()? {
             if let Some(after) = timeout.filter(|&after| wait.now() - since >= after) {

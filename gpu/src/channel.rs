@@ -12,6 +12,7 @@ use farput_core::{Element, Error, Region, Result, Slice, Team, World};
 
 use crate::allocators::Owned;
 use crate::layout::{self, ContextState, LAYOUT_VERSION, OLDEST_LAYOUT, RingState, STAGING_BYTES};
+use crate::reach::{Registrations, place_in_heap};
 use crate::report::Reports;
 use crate::{Buffer, DeviceMemory, KernelWait, Pinned, Platform, TeamId, team};
 
@@ -75,31 +76,6 @@ impl Default for ChannelOptions {
 /// The rings of a [`Channel`].
 pub type ChannelRings<F = Native> = Queues<Pinned, F>;
 
-/// Host heaps that the GPU can reach until this is dropped.
-#[derive(Debug)]
-struct Registrations(Arc<dyn Platform>, Vec<Region>);
-
-impl Registrations {
-    /// # Safety
-    ///
-    /// The heap stays mapped until `self` is dropped.
-    unsafe fn add(&mut self, heap: NonNull<u8>, len: usize) -> Result<u64> {
-        // SAFETY: the caller's promise is passed on.
-        let address = unsafe { self.0.register(heap, len) }?;
-        self.1.push(Region::on_host(heap, len));
-        Ok(address)
-    }
-}
-
-impl Drop for Registrations {
-    fn drop(&mut self) {
-        for host in self.1.iter().filter_map(|region| region.host) {
-            // SAFETY: whoever launched a kernel on the channel has promised that it has ended.
-            unsafe { self.0.unregister(host) };
-        }
-    }
-}
-
 /// One device context: its rings, staging buffers and tables. It runs no proxy: give each of
 /// [`rings`](Self::rings) to a [`RingProxy`](farput_core::RingProxy), with [`buffers`](Self::buffers).
 ///
@@ -149,7 +125,7 @@ impl<'w, F: Format> Channel<'w, F> {
             Owned::array::<ContextState>(device(), 1)?,
         ];
 
-        let mut registrations = Registrations(platform.clone(), Vec::new());
+        let mut registrations = Registrations::new(platform);
         let (heap, peers) = reach_heaps(world, options, &mut registrations)?;
         let all_on_gpus = heap.host.is_none() && !peers.contains(&0) && !options.network_atomics;
         let table = Buffer::from_slice(platform, &peers)?;
@@ -240,15 +216,7 @@ impl<'w, F: Format> Channel<'w, F> {
 
     /// The address by which kernels name an array on the heap.
     pub fn address<T: Element>(&self, array: Slice<'_, T>) -> Result<u64> {
-        let offset = array.offset_in(self.world, 0)?;
-        let within = offset
-            .checked_sub(self.handle.heap_offset)
-            .filter(|&within| within <= self.handle.heap_size);
-        let outside = Error::Unsupported {
-            what: "an added segment in a kernel",
-            remedy: "allocate on the symmetric heap",
-        };
-        Ok(self.handle.heap + within.ok_or(outside)?)
+        Ok(self.handle.heap + place_in_heap(self.world, array)?)
     }
 
     /// Whether its kernels can load and store `pe`'s heap.
@@ -311,29 +279,21 @@ fn reach_heaps(
     options: &ChannelOptions,
     registrations: &mut Registrations,
 ) -> Result<(Region, Vec<u64>)> {
-    let (mut heap, mut peers) = (world.heap_and_reserve().region, vec![0; world.size()]);
+    let (mut heap, none) = (world.heap_and_reserve().region, vec![0; world.size()]);
     if options
         .device_heaps
         .as_ref()
-        .is_some_and(|heaps| heaps.len() != peers.len() || heap.host.is_some())
+        .is_some_and(|heaps| heaps.len() != world.size() || heap.host.is_some())
     {
         return Err(Error::Invalid {
             rule: "device heaps need a heap on the device, and one address for each PE",
         });
     }
-    let Some(own) = heap.host else {
-        return Ok((heap, options.device_heaps.clone().unwrap_or(peers)));
-    };
-    // SAFETY: a world's mappings last as long as it does, and the channel borrows it.
-    let mut register = |host: NonNull<u8>| unsafe { registrations.add(host, heap.len) };
-    let address = register(own)?;
-    for (pe, entry) in peers.iter_mut().enumerate().filter(|_| options.direct) {
-        *entry = if pe == world.pe() {
-            address
-        } else {
-            world.mapped_heap(pe).map_or(Ok(0), &mut register)?
-        };
+    if heap.host.is_none() {
+        return Ok((heap, options.device_heaps.clone().unwrap_or(none)));
     }
-    heap.device = Some(address);
-    Ok((heap, peers))
+    // SAFETY: the channel borrows the world, and its kernels end before it is dropped.
+    let peers = unsafe { registrations.add_heaps(world, options.direct) }?;
+    heap.device = Some(peers[world.pe()]);
+    Ok((heap, if options.direct { peers } else { none }))
 }

@@ -23,6 +23,8 @@ mod layout;
 #[doc(hidden)]
 pub mod mlx5;
 mod platform;
+#[doc(hidden)]
+pub mod reach;
 mod report;
 mod sharers;
 mod team;

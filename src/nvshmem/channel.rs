@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use farput_core::queue::{Queues, Ring, Shape};
 use farput_core::{Allocator, Awaited, Buffers, Element, Error as CoreError, Region, Slice};
+use farput_gpu::reach::{Registrations, place_in_heap};
 use farput_gpu::{Buffer, Pinned, Platform};
 
 use super::format::wire::{self, RING_BYTES};
@@ -55,30 +56,15 @@ struct Memory {
     queues: Queues<RingMemory, Nvshmem>,
     /// The heap, the slots, and their room for warps: all that a request may name as local.
     buffers: Vec<Region>,
-    registered: Vec<Region>,
+    registrations: Registrations,
     /// Why the module has stopped. The first cause stays.
     cause: OnceLock<CoreError>,
-}
-
-impl Memory {
-    /// # Safety
-    ///
-    /// The heap stays mapped until `self` is dropped.
-    unsafe fn register(&mut self, heap: NonNull<u8>, len: usize) -> farput_core::Result<u64> {
-        // SAFETY: the caller's promise is passed on.
-        let address = unsafe { self.platform.register(heap, len) }?;
-        self.registered.push(Region::on_host(heap, len));
-        Ok(address)
-    }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
         // SAFETY: the kernels have ended, and the third buffer came from this platform.
-        unsafe {
-            self.registered.iter().filter_map(|r| r.host).for_each(|h| self.platform.unregister(h));
-            self.buffers.get(2).inspect(|&&warps| self.platform.free_pinned(warps));
-        }
+        self.buffers.get(2).inspect(|&&warps| unsafe { self.platform.free_pinned(warps) });
     }
 }
 
@@ -107,8 +93,9 @@ impl Channel {
             (shape.units, shape.replies) = (RING_BYTES as usize / 8, SLOTS);
         }
         let queues = Queues::new(RingMemory(Pinned(platform.clone()), version), shape)?;
+        let registrations = Registrations::new(platform);
         let (platform, cause) = (platform.clone(), OnceLock::new());
-        let mut memory = Memory { platform, queues, buffers: vec![], registered: vec![], cause };
+        let mut memory = Memory { platform, queues, buffers: vec![], registrations, cause };
         let peers = match heap.region.host {
             Some(_) => map_host_heaps(instance, &mut memory, options.direct)?,
             None => device_heaps(instance)?,
@@ -119,7 +106,7 @@ impl Channel {
         let (memory, instance) = (Stable::new(memory), instance.clone());
         let mut channel = Self { proxy: None, memory, peers: (peers, table), instance };
         if let Some(host) = heap.region.host.filter(|_| !options.unserved) {
-            let within = sync.offset_in(channel.instance.world(), 0)? - heap.start;
+            let within = place_in_heap(channel.instance.world(), sync)?;
             // SAFETY: the array is in the heap, which peers and kernels too reach as atomics.
             let sync = unsafe {
                 NonNull::slice_from_raw_parts(host.add(within as usize).cast(), sync.len()).as_ref()
@@ -160,13 +147,7 @@ impl Channel {
     }
 
     pub fn address<T: Element>(&self, array: Slice<'_, T>) -> farput_core::Result<u64> {
-        let (world, heap) = (self.instance.world(), self.instance.world().heap());
-        let within = array.offset_in(world, 0)?.wrapping_sub(heap.start);
-        if within > heap.region.len as u64 {
-            let (what, remedy) = ("an added segment in a kernel", "allocate on the symmetric heap");
-            return Err(CoreError::Unsupported { what, remedy });
-        }
-        Ok(self.heap_address() + within)
+        Ok(self.heap_address() + place_in_heap(self.instance.world(), array)?)
     }
 
     pub fn resources(&self, sync: u64, tables: &Buffer<u8>, teams: &Buffer<i32>) -> Resources {
@@ -248,18 +229,12 @@ impl Channel {
     }
 }
 
-/// Lets kernels reach this PE's host heap, and if `direct` those of its machine's other PEs.
+/// Lets kernels reach host heaps, and lists the buffers that their requests may name.
 fn map_host_heaps(instance: &Instance, memory: &mut Memory, direct: bool) -> Result<Vec<u64>> {
     let world = instance.world();
     let mut heap = world.heap().region;
-    // Registrations nest by address, so this one must be as long as a device context's.
-    let (mut peers, whole) = (Vec::new(), world.heap_and_reserve().region.len);
-    for pe in 0..world.size() {
-        let host =
-            if pe == world.pe() { heap.host } else { world.mapped_heap(pe).filter(|_| direct) };
-        // SAFETY: a world's mappings last as long as it does, and the channel holds its instance.
-        peers.push(host.map_or(Ok(0), |host| unsafe { memory.register(host, whole) })?);
-    }
+    // SAFETY: the channel holds the world's instance, and is leaked if a kernel does not end.
+    let peers = unsafe { memory.registrations.add_heaps(world, direct) }?;
     heap.device = Some(peers[world.pe()]);
     let replies = memory.queues.ring(0)?.replies;
     let mut slots = Region::on_host(NonNull::from(replies).cast(), size_of_val(replies));

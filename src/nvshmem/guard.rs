@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use farput_core::queue::Ring;
@@ -18,10 +18,9 @@ const RELEASE_PERIOD: Duration = Duration::from_millis(50);
 /// What must stop a module, beside a bad request. A kernel's notice shows as [`Error::Stopped`].
 #[inline]
 pub(super) fn find_trouble(world: &World<'_>, ring: &Ring<'_>) -> Option<Error> {
-    let lost = || Error::PeerFailed { pe: ring.status.lost_pe.load(Relaxed) as usize };
     let notice = Counters::of(ring).notice().map(|_| Error::Stopped);
     let failure = notice.or_else(|| world.check_acknowledged().err());
-    failure.or_else(|| (ring.status.losses.load(Acquire) != 0).then(lost))
+    failure.or_else(|| ring.status.loss())
 }
 
 pub(super) struct Guard {

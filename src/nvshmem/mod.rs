@@ -33,7 +33,7 @@ use std::time::Duration;
 
 pub use farput_backend_nvshmem_compat::{self as format, HEADER, Version};
 use farput_core::queue::Ring;
-use farput_core::{Awaited, Element, Error as CoreError, Slice, Symmetric, Wait};
+use farput_core::{Awaited, Element, Error as CoreError, Slice, Symmetric};
 use farput_gpu::cuda::{Program, Stream};
 use farput_gpu::{Buffer, Grid};
 
@@ -157,11 +157,10 @@ impl Nvshmem<'_> {
         let (channel, instance) = (&self.parts.channel, &self.job.instance);
         // SAFETY: the caller vouches for the stream.
         let has_ended = || unsafe { self.program().gpu().has_ended(stream) };
-        let timeout = instance.settings.timeout;
-        let over = || Ok(has_ended()? || channel.check().is_err());
-        if !poll(&*instance.liveness, timeout, over)? {
-            let after = timeout.unwrap_or_default();
-            channel.stop(CoreError::Timeout { awaited: Awaited::Kernel, after });
+        let running = || Ok((!has_ended()?).then_some(Awaited::Kernel));
+        match instance.wait_for(|| Ok(running()?.filter(|_| channel.check().is_ok()))) {
+            Err(timeout @ CoreError::Timeout { .. }) => channel.stop(timeout),
+            other => other?,
         }
         let outcome = channel.check().and_then(|()| channel.quiet());
         if let Err(error) = &outcome {
@@ -169,8 +168,8 @@ impl Nvshmem<'_> {
                 Ending::of(self.job).announce(status);
             }
             let grace = if self.is_stuck() { Duration::ZERO } else { GRACE };
-            self.stuck
-                .fetch_or(poll(&*instance.liveness, Some(grace), has_ended) == Ok(false), Relaxed);
+            let waited = instance.wait_within(Some(grace), running);
+            self.stuck.fetch_or(matches!(waited, Err(CoreError::Timeout { .. })), Relaxed);
         }
         outcome
     }
@@ -205,23 +204,6 @@ impl Nvshmem<'_> {
     pub fn ring(&self) -> Ring<'_> {
         self.parts.channel.ring()
     }
-}
-
-/// Whether `condition` came to hold within `limit`.
-fn poll(
-    wait: &dyn Wait,
-    limit: Option<Duration>,
-    condition: impl Fn() -> farput_core::Result<bool>,
-) -> farput_core::Result<bool> {
-    let (since, mut rounds) = (wait.now(), 0_u32);
-    while !condition()? {
-        if limit.is_some_and(|limit| wait.now() - since >= limit) {
-            return Ok(false);
-        }
-        wait.pause(rounds);
-        rounds = rounds.saturating_add(1);
-    }
-    Ok(true)
 }
 
 impl Drop for Nvshmem<'_> {

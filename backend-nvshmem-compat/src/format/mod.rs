@@ -208,9 +208,7 @@ impl Format for Nvshmem {
     #[inline]
     fn reply(&mut self, ring: &Ring<'_>, token: u64, outcome: Result<u64>) {
         if self.unaware {
-            let lost = || Error::PeerFailed { pe: ring.status.lost_pe.load(Relaxed) as usize };
-            let loss = (ring.status.losses.load(Relaxed) != 0).then(lost);
-            self.failure = self.failure.or(outcome.err()).or(loss);
+            self.failure = self.failure.or(outcome.err()).or(ring.status.loss());
             if self.failure.is_some() {
                 return;
             }

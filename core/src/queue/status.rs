@@ -132,6 +132,13 @@ impl Status {
         })
     }
 
+    /// The error for the last commands that were lost with a peer, if any were.
+    #[inline]
+    pub fn loss(&self) -> Option<Error> {
+        let lost = || Error::PeerFailed { pe: self.lost_pe.load(Relaxed) as usize };
+        (self.losses.load(Acquire) != 0).then(lost)
+    }
+
     /// Asks the next producer to wake the consumer, which may sleep if it then still finds no work.
     pub fn await_doorbell(&self) {
         // Of this exchange and a producer's, one comes first: either it is asked, or this acquires

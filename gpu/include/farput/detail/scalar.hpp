@@ -74,6 +74,16 @@ FARPUT_DEVICE Word atomic_at(char* address, Word operand, Word comparand) {
     }
 }
 
+// `kind` is twice the number of the operation, plus 1 for a word of 64 bits.
+FARPUT_DEVICE Result<u64> fetch_by_proxy(const Handle& handle, const Target& on, u64 kind,
+                                         u64 operand, u64 comparand) {
+    const Ring ring = Ring::of_this_block(handle);
+    const Cell first{OP_LONG_ATOMIC + kind, on.pe, on.offset(handle), operand};
+    return ring.request([&](Claim claim) {
+        return ring.ask(claim, {first, more(comparand, claim.token)});
+    });
+}
+
 // Unless GPUs have mapped every heap, all atomics go to the proxy: the GPU's atomics on a word lose
 // the updates of a CPU or a NIC. If `ordered`, it follows what its channel has sent to that PE.
 template <u64 Op, bool Fetches, class Word>
@@ -104,15 +114,12 @@ FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word op
                     status};
         }
     }
-    const Ring ring = Ring::of_this_block(handle);
     const u64 kind = 2 * Op + sizeof(Word) / 8;
     if constexpr (Fetches) {
-        const Cell first{OP_LONG_ATOMIC + kind, on.pe, on.offset(handle), operand};
-        return ring.request([&](Claim claim) {
-            return ring.ask(claim, {first, more(comparand, claim.token)});
-        });
+        return fetch_by_proxy(handle, on, kind, operand, comparand);
     } else {
-        return ring.post({{OP_ATOMIC + kind, on.pe, on.offset(handle), operand}});
+        return Ring::of_this_block(handle).post(
+            {{OP_ATOMIC + kind, on.pe, on.offset(handle), operand}});
     }
 }
 

@@ -144,11 +144,7 @@ struct AtomicCall {
         if (has(handle, FLAG_DEVICE_PEERS)) {
             return {any_atomic(kind, word.direct(handle), operand, comparand), Status::Ok};
         }
-        const Ring ring = Ring::of_this_block(handle);
-        const Cell first{OP_LONG_ATOMIC + kind, word.pe, word.offset(handle), operand};
-        return ring.request([&](Claim claim) {
-            return ring.ask(claim, {first, more(comparand, claim.token)});
-        });
+        return fetch_by_proxy(handle, word, kind, operand, comparand);
     }
 };
 

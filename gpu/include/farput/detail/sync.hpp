@@ -30,7 +30,7 @@ constexpr u64 CALL_BITS = 0xffff0000;
 // In `last`: a collective has failed half way, so the members are out of step for good.
 constexpr u64 OUT_OF_STEP = 0x10000;
 
-FARPUT_DEVICE Status refuse(const Handle& handle, u64 rule) {
+FARPUT_DEVICE Status stop_for_rule(const Handle& handle, u64 rule) {
     return stop(monitor_of(handle), Status::BadCall, rule, 0, 0);
 }
 
@@ -70,7 +70,7 @@ struct Member {
                          team.size <= handle.size && pe_of(team.rank) == handle.pe &&
                          pe_of(0) < handle.size && pe_of(team.size - 1) < handle.size &&
                          team.stride + handle.size <= 2 * handle.size;
-        return own ? Status::Ok : refuse(handle, RULE_OWN_TEAM);
+        return own ? Status::Ok : stop_for_rule(handle, RULE_OWN_TEAM);
     }
 };
 
@@ -89,7 +89,7 @@ FARPUT_OUTLINED void abandon(const Member& member, Status cause) {
 
 FARPUT_DEVICE Status give_up(const Member& member, u64 rule) {
     abandon(member, Status::BadCall);
-    return refuse(member.handle, rule);
+    return stop_for_rule(member.handle, rule);
 }
 
 // Passes a step's status on, and abandons the team after a failure.
@@ -170,8 +170,8 @@ template <class Group> FARPUT_OUTLINED Status meet(const Member& member, Group g
         last = last >> 32 == team.serial ? last : 0;
         // Another team may have these words by now on members that have given this one up.
         if ((last & OUT_OF_STEP) != 0 || cause_in(member, farewell) != Status::Ok) {
-            return refuse(handle,
-                          (last & OUT_OF_STEP) != 0 ? RULE_TEAM_IN_STEP : RULE_MEMBER_GAVE_UP);
+            return stop_for_rule(handle, (last & OUT_OF_STEP) != 0 ? RULE_TEAM_IN_STEP
+                                                                   : RULE_MEMBER_GAVE_UP);
         }
         meeting = team.serial << 32 | ((last + 1) & COUNT_BITS);
         store_host<8>(&words->last, meeting);
