@@ -130,7 +130,7 @@ pub(crate) const TABLE: &[Row] = &[
         name: "FARPUT_DIRECT",
         form: "on or off",
         default: "on",
-        meaning: "Whether kernels may load and store the memory of peers on this machine",
+        meaning: "Whether kernels may load and store the host heaps of peers on this machine",
         set: |s, text| parse::switch(text).map(|v| s.direct = v),
         show: |s| if s.direct { "on" } else { "off" }.into(),
     },
