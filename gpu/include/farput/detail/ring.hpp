@@ -152,8 +152,9 @@ class Ring {
         return reply;
     }
 
+    // The odd factor gives the first threads of neighbouring blocks different slots.
     static FARPUT_DEVICE u32 first_turn() {
-        return block_number() * block_size() + thread_in_block();
+        return block_number() * (block_size() | 1) + thread_in_block();
     }
 
     const Handle& handle_;
