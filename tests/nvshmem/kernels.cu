@@ -311,7 +311,35 @@ KERNEL(tickets_after) {
     }
 }
 
+// Blocks, which are few and take no turns, keep the ring full until one thread's put has gone in.
+KERNEL(jostled) {
+    volatile unsigned long long* sent = a.failed + 1;
+    if (thread() == 0) {
+        for (int naps = 0; naps < 200; ++naps) {
+            __nanosleep(1000000);
+        }
+        nvshmem_uint64_p(a.data, pattern(me(), 0, 0), next());
+        *sent = 1;
+    }
+    while (blockIdx.x != 0 && __syncthreads_and(*sent == 0)) {
+        nvshmemx_putmem_nbi_block(a.data + 1024, a.data + 2048, 4096, next());
+    }
+}
+
+KERNEL(jostled_after) { CHECK(a.data[0] == pattern(previous(), 0, 0)); }
+
 #if HAS_EXTENSIONS
+// A warp's first lane comes to the quiet while the others still have puts to make.
+KERNEL(uneven_warps) {
+    nvshmemx_qp_handle_t pair = NVSHMEMX_QP_DEFAULT;
+    const u64 first = 3 * thread(), end = first + threadIdx.x % 4;
+    for (u64 i = first; i < end; ++i) {
+        nvshmem_uint64_p(a.data + i, pattern(me(), 0, i), next());
+    }
+    nvshmemx_qp_quiet_warp(next(), &pair, 1);
+    CHECK(end == first || nvshmem_uint64_g(a.data + end - 1, next()) == pattern(me(), 0, end - 1));
+}
+
 // Neighbouring threads' halves share a word.
 KERNEL(float_atomics) {
     const auto add = [a](auto* x, auto add, auto fetch_add) {

@@ -51,6 +51,7 @@ namespace nvshmem_detail {
 
 // How many threads may be in NVSHMEM's library at once. Their requests fit into half of the ring.
 constexpr unsigned CALLERS = 4096;
+constexpr long long NAP_NS = 256;
 constexpr long long LONGEST_NAP_NS = 100000;
 
 struct Turnstile {
@@ -66,22 +67,22 @@ template <class Word> __device__ __forceinline__ long long peek(const Word* word
     return static_cast<long long>(*static_cast<const volatile Word*>(word));
 }
 
-// Waits for this thread's turn, and then until half of the ring is free.
+// Waits for this thread's turn, and then until the proxy is within half a ring of the requests that
+// were there by then. Later ones do not count, or callers that take no turns could starve it.
 inline __device__ __noinline__ void enter() {
     const nvshmemi_device_host_state_t& state = nvshmemi_device_state_d;
-    auto* freed = reinterpret_cast<unsigned long long*>(state.proxy_channels_complete_local_ptr);
     const auto ticket = static_cast<long long>(atomicAdd(&turnstile.entered, 1));
-    for (;;) {
-        const long long ahead = ticket - peek(&turnstile.left) - CALLERS;
-        const long long used = peek(state.proxy_channels_issue) - peek(freed);
-        if (ahead < 0 && used <= CHANNEL_BUF_SIZE / 2) {
-            return;
-        }
-        if (ahead < 0 && peek(&turnstile.polling) == 0 && atomicExch(&turnstile.polling, 1) == 0) {
+    for (long long ahead = 0; (ahead = ticket - peek(&turnstile.left) - CALLERS) >= 0;) {
+        __nanosleep(static_cast<unsigned>(min(NAP_NS + ahead, LONGEST_NAP_NS)));
+    }
+    auto* freed = reinterpret_cast<unsigned long long*>(state.proxy_channels_complete_local_ptr);
+    const long long needed = peek(state.proxy_channels_issue) - CHANNEL_BUF_SIZE / 2;
+    while (peek(freed) < needed) {
+        if (peek(&turnstile.polling) == 0 && atomicExch(&turnstile.polling, 1) == 0) {
             atomicMax(freed, static_cast<unsigned long long>(peek(state.proxy_channels_complete)));
             atomicExch(&turnstile.polling, 0);
         }
-        __nanosleep(static_cast<unsigned>(256 + min(max(ahead, 0LL), LONGEST_NAP_NS)));
+        __nanosleep(NAP_NS);
     }
 }
 
@@ -113,6 +114,13 @@ __device__ __forceinline__ auto in_turn(Call call) {
         return call();
     }
     return call();
+}
+
+// The same for a call that ends with the group's sync. Its turn must not be held while other
+// threads of the group still need turns of their own.
+template <threadgroup_t SCOPE, class Call> __device__ __forceinline__ void sync_in_turn(Call call) {
+    nvshmemi_threadgroup_sync<SCOPE>();
+    in_turn<SCOPE>(call);
 }
 
 // A system fence for a whole group, which has just synchronised.
@@ -158,19 +166,20 @@ FARPUT_SCALAR(nvshmemi_transfer_amo_fetch)
 
 template <threadgroup_t SCOPE, class... Arguments>
 __device__ __forceinline__ void farput_nvshmemi_transfer_fence(Arguments... arguments) {
-    farput::nvshmem_detail::in_turn<SCOPE>([=] { nvshmemi_transfer_fence<SCOPE>(arguments...); });
+    farput::nvshmem_detail::sync_in_turn<SCOPE>(
+        [=] { nvshmemi_transfer_fence<SCOPE>(arguments...); });
 }
 
 template <threadgroup_t SCOPE>
 __device__ __forceinline__ void farput_nvshmemi_transfer_quiet(bool fences) {
-    farput::nvshmem_detail::in_turn<SCOPE>([=] { nvshmemi_transfer_quiet<SCOPE>(fences); });
+    farput::nvshmem_detail::sync_in_turn<SCOPE>([=] { nvshmemi_transfer_quiet<SCOPE>(fences); });
 }
 
 #if FARPUT_NVSHMEM_RELEASE >= 30800
 template <threadgroup_t SCOPE>
 __device__ __forceinline__ void
 farput_nvshmemi_transfer_quiet(bool fences, int pe, nvshmemx_qp_handle_t* pairs, int count) {
-    farput::nvshmem_detail::in_turn<SCOPE>(
+    farput::nvshmem_detail::sync_in_turn<SCOPE>(
         [=] { nvshmemi_transfer_quiet<SCOPE>(fences, pe, pairs, count); });
 }
 #endif

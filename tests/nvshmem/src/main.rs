@@ -90,10 +90,12 @@ impl<'a> Rig<'a> {
         if self.nvshmem.version() != Version::V3_4_5 {
             let regions = ("regions", (16, 256), 3 << 16);
             cases.extend([("float_atomics", block, 0), ("queue_pairs", block, 0), regions]);
+            cases.push(("uneven_warps", full, (full.0 * full.1).into()));
         }
         // About 40 bytes for each word, in a ring of 4 MiB.
         let words = if rounds < 100 { 1 << 20 } else { 1 << 22 };
         cases.extend([("laps", full, words), ("tickets", (128, 256), 1 << 15)]);
+        cases.push(("jostled", (32, 256), 0));
         cases.extend(mapped.then_some(("strided", (1, 1), 0)));
         let run =
             |(name, grid, count): (&str, _, _)| Ok((name.into(), self.case(name, grid, count)?));
