@@ -1,6 +1,8 @@
 //! The types that symmetric memory can hold.
 
+use core::ops::Range;
 use core::ptr::NonNull;
+use core::sync::atomic::{Ordering, compiler_fence};
 
 use crate::{AtomicOp, Width};
 
@@ -27,8 +29,13 @@ pub enum Reduction {
 /// Folds `count` elements at `other` into those at `total`. Both are aligned, and they are disjoint.
 pub type Combine = unsafe fn(total: NonNull<u8>, other: NonNull<u8>, count: usize);
 
+/// Sets each of `count` elements at `to` from those at `left` and `right`, which need no alignment.
+/// `to` is either the same as each of them or disjoint from it.
+pub(crate) type Merge =
+    unsafe extern "C" fn(to: *mut u8, left: *const u8, right: *const u8, count: usize);
+
 pub(crate) mod sealed {
-    use super::{AtomicOp, Combine, Reduction, Width};
+    use super::{AtomicOp, Merge, Reduction, Width};
 
     pub trait Element: bytemuck::Pod + Send + Sync {}
 
@@ -37,7 +44,7 @@ pub(crate) mod sealed {
         const ADD: AtomicOp;
         fn into_word(self) -> u64;
         fn from_word(word: u64) -> Self;
-        fn combiner(reduction: Reduction) -> Option<Combine>;
+        fn merger(reduction: Reduction) -> Option<Merge>;
     }
 
     pub trait AtomicScalar {
@@ -64,26 +71,50 @@ impl Element for u128 {}
 impl sealed::Element for i128 {}
 impl Element for i128 {}
 
-/// A [`Combine`] for one operator: a plain loop over two slices, which the compiler vectorises.
-macro_rules! combine {
-    ($type:ty, $operator:expr) => {
-        Some(|total: NonNull<u8>, other: NonNull<u8>, count: usize| {
-            #[inline(never)]
-            fn fold(total: &mut [$type], other: &[$type]) {
-                total
-                    .iter_mut()
-                    .zip(other)
-                    .for_each(|(total, &other)| *total = $operator(*total, other));
-            }
-            // SAFETY: `Combine`'s caller passes aligned, disjoint arrays that nobody else is using.
+/// Merges as many whole blocks of `N` elements as `range` has, and returns where they end. A block
+/// is read before it is written, so the compiler can vectorise it though the arrays may be the same.
+///
+/// # Safety
+///
+/// As for a [`Merge`] of the elements in `range`.
+#[inline(always)]
+unsafe fn merge_blocks<T: Copy, const N: usize>(
+    to: *mut u8,
+    sources: [*const u8; 2],
+    range: Range<usize>,
+    operator: impl Fn(T, T) -> T,
+) -> usize {
+    let mut next = range.start;
+    while range.end - next >= N {
+        let skip = next * size_of::<T>();
+        // SAFETY: the block lies within all three arrays, and any bytes are a `T`.
+        unsafe {
+            let [left, right] =
+                sources.map(|from| from.add(skip).cast::<[T; N]>().read_unaligned());
+            let merged = core::array::from_fn(|nth| operator(left[nth], right[nth]));
+            to.add(skip).cast::<[T; N]>().write_unaligned(merged);
+        }
+        // It orders nothing that matters, but keeps the compiler from vectorising across blocks,
+        // which takes a shuffle for each element.
+        compiler_fence(Ordering::SeqCst);
+        next += N;
+    }
+    next
+}
+
+/// The [`Merge`] of one operator.
+macro_rules! merge {
+    ($type:ty, $operator:expr) => {{
+        unsafe extern "C" fn merge(to: *mut u8, left: *const u8, right: *const u8, count: usize) {
+            const LINE: usize = 64 / size_of::<$type>();
+            // SAFETY: the caller's promise is passed on.
             unsafe {
-                fold(
-                    NonNull::slice_from_raw_parts(total.cast(), count).as_mut(),
-                    NonNull::slice_from_raw_parts(other.cast(), count).as_ref(),
-                );
+                let done = merge_blocks::<$type, LINE>(to, [left, right], 0..count, $operator);
+                merge_blocks::<$type, 1>(to, [left, right], done..count, $operator);
             }
-        })
-    };
+        }
+        merge
+    }};
 }
 
 macro_rules! scalars {
@@ -108,11 +139,11 @@ macro_rules! scalars {
             }
 
             #[allow(unreachable_patterns, reason = "integers have every operator")]
-            fn combiner(reduction: Reduction) -> Option<Combine> {
+            fn merger(reduction: Reduction) -> Option<Merge> {
                 #[allow(unused_imports, reason = "integers and floats use different ones")]
                 use core::ops::{Add, BitAnd, BitOr, BitXor, Mul};
                 match reduction {
-                    $(Reduction::$reduction => combine!($type, <$type>::$method),)*
+                    $(Reduction::$reduction => Some(merge!($type, <$type>::$method)),)*
                     _ => None,
                 }
             }
@@ -137,3 +168,35 @@ macro_rules! atomics {
 
 atomics!(u32: AtomicInteger, u64: AtomicInteger, usize: AtomicInteger, f32);
 atomics!(i32: AtomicInteger, i64: AtomicInteger, isize: AtomicInteger, f64);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Three unaligned arrays in a row. The result goes to the left, the right or the third.
+    fn check<T: Scalar + From<u8>>(reduction: Reduction, operator: fn(T, T) -> T) {
+        const LEN: usize = 150;
+        let before: [[T; LEN]; 3] = core::array::from_fn(|array| {
+            core::array::from_fn(|nth| T::from((nth * (7 + 30 * array) + array) as u8))
+        });
+        for (to, count) in (0..3).flat_map(|to| (0..LEN).map(move |count| (to, count))) {
+            let (mut expected, mut bytes) = (before, [0_u8; 1 + 3 * 8 * LEN]);
+            (0..count).for_each(|nth| expected[to][nth] = operator(before[0][nth], before[1][nth]));
+            let bytes = &mut bytes[1..][..size_of_val(&before)];
+            bytes.copy_from_slice(bytemuck::bytes_of(&before));
+            let first = bytes.as_mut_ptr();
+            let array = |nth: usize| first.wrapping_add(nth * size_of::<[T; LEN]>());
+            // SAFETY: each array has more than `count` elements, and they are the same or disjoint.
+            unsafe { T::merger(reduction).unwrap()(array(to), array(0), array(1), count) };
+            assert!(bytes == bytemuck::bytes_of(&expected), "{count} elements into array {to}");
+        }
+    }
+
+    #[test]
+    fn a_merge_covers_whole_blocks_and_the_rest_even_in_place() {
+        check(Reduction::Sum, u8::wrapping_add);
+        check(Reduction::Min, i16::min);
+        check(Reduction::Product, |a: f32, b| a * b);
+        check(Reduction::Max, f64::max);
+    }
+}

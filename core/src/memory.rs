@@ -7,6 +7,8 @@ use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
+use crate::element::Merge;
+
 /// Writes the low `len` bytes of `value` at once, after this thread's earlier writes.
 ///
 /// # Safety
@@ -66,11 +68,29 @@ pub(crate) unsafe fn fetch(source: NonNull<u8>, destination: NonNull<u8>, len: u
     core::sync::atomic::fence(Acquire);
 }
 
-/// Copies `len` bytes as if each were a relaxed atomic. The ranges may overlap.
+/// Calls a C function of three or four words, which may race with peers.
 ///
-/// Rust has no atomic `memmove`, and a plain one that races is undefined behaviour. Calling the
-/// platform's from assembly keeps its speed and hides it from the optimiser: what the machine then
-/// does is what some order of relaxed byte accesses would do.
+/// Rust has no atomic `memmove` or vector loads, and plain ones that race are undefined behaviour.
+/// Calling a routine from assembly keeps its speed and hides it from the optimiser: what the machine
+/// then does is what some order of relaxed byte accesses would do.
+macro_rules! call_racing {
+    ($routine:ident($a:expr, $b:expr, $c:expr $(, $d:expr)?)) => {
+        cfg_if::cfg_if! {
+            if #[cfg(all(target_arch = "x86_64", not(windows)))] {
+                core::arch::asm!("call {}", in(reg) $routine, in("rdi") $a, in("rsi") $b,
+                    in("rdx") $c, $(in("rcx") $d,)? clobber_abi("C"));
+            } else if #[cfg(target_arch = "aarch64")] {
+                core::arch::asm!("blr {}", in(reg) $routine, in("x0") $a, in("x1") $b,
+                    in("x2") $c, $(in("x3") $d,)? clobber_abi("C"));
+            } else {
+                // The volatile read hides which routine this is.
+                (&raw const $routine).read_volatile()($a, $b, $c $(, $d)?);
+            }
+        }
+    };
+}
+
+/// Copies `len` bytes as if each were a relaxed atomic. The ranges may overlap.
 ///
 /// # Safety
 ///
@@ -82,30 +102,35 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
     }
     let routine: unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8 = memmove;
     let (source, destination) = (source.as_ptr(), destination.as_ptr());
-    cfg_if::cfg_if! {
-        if #[cfg(all(target_arch = "x86_64", not(windows)))] {
-            if len == 8 {
-                // SAFETY: both are valid for 8 bytes, and these moves need no alignment.
-                return unsafe {
-                    core::arch::asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg) _, in(reg) source,
-                        in(reg) destination, options(nostack, preserves_flags));
-                };
-            }
-            // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
-            unsafe {
-                core::arch::asm!("call {}", in(reg) routine, in("rdi") destination,
-                    in("rsi") source, in("rdx") len, clobber_abi("C"));
-            }
-        } else if #[cfg(target_arch = "aarch64")] {
-            // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
-            unsafe {
-                core::arch::asm!("blr {}", in(reg) routine, in("x0") destination,
-                    in("x1") source, in("x2") len, clobber_abi("C"));
-            }
-        } else {
-            // SAFETY: the ranges are valid, and the volatile read hides which routine this is.
-            unsafe { (&raw const routine).read_volatile()(destination, source, len) };
-        }
+    #[cfg(target_arch = "x86_64")]
+    if len == 8 {
+        // SAFETY: both are valid for 8 bytes, and these moves need no alignment.
+        return unsafe {
+            core::arch::asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg) _, in(reg) source,
+                in(reg) destination, options(nostack, preserves_flags));
+        };
+    }
+    // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
+    unsafe {
+        call_racing!(routine(destination, source, len));
+    }
+}
+
+/// Runs a [`Merge`] as if each byte that it touches were a relaxed atomic.
+///
+/// # Safety
+///
+/// The arguments are as `Merge` requires.
+#[inline]
+pub(crate) unsafe fn merge(
+    routine: Merge,
+    to: NonNull<u8>,
+    [left, right]: [NonNull<u8>; 2],
+    count: usize,
+) {
+    // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
+    unsafe {
+        call_racing!(routine(to.as_ptr(), left.as_ptr(), right.as_ptr(), count));
     }
 }
 

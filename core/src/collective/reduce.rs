@@ -6,27 +6,35 @@
 use super::movement::share;
 use super::{Arrays, Call, Run, Span};
 use crate::context::task::Task;
-use crate::element::Combine;
+use crate::element::{Combine, Merge};
 use crate::error::require;
+use crate::memory::merge;
 use crate::{Completion, Context, Error, Reduction, Result, Scalar, Slice, Team};
 
 /// How to combine elements of one type.
 #[derive(Clone, Copy, Debug)]
 pub struct Reducer {
-    combine: Combine,
+    operator: Operator,
     pub(super) unit: usize,
     /// Tells operators apart in the signature.
     code: u64,
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Operator {
+    BuiltIn(Merge),
+    /// It works only on aligned copies that no peer can change.
+    Custom(Combine),
+}
+
 impl Reducer {
     /// The reducer of a built-in operator.
     pub fn of<T: Scalar>(reduction: Reduction) -> Result<Self> {
-        let combine = T::combiner(reduction)
+        let merge = T::merger(reduction)
             .ok_or(Error::Invalid { rule: "and, or and xor reduce integers only" })?;
         let signed = T::from_word(u64::MAX) < T::from_word(0);
         let code = (reduction as u64) << 8 | u64::from(signed) << 7 | T::ADD as u64;
-        Ok(Self { combine, unit: size_of::<T>(), code })
+        Ok(Self { operator: Operator::BuiltIn(merge), unit: size_of::<T>(), code })
     }
 
     /// A reducer of elements of `unit` bytes, up to 64. Members compare `code`.
@@ -37,7 +45,7 @@ impl Reducer {
     /// if each element is at a multiple of `unit` from a 64-byte boundary.
     pub unsafe fn new(combine: Combine, unit: usize, code: u64) -> Self {
         assert!((1..=64).contains(&unit));
-        Self { combine, unit, code }
+        Self { operator: Operator::Custom(combine), unit, code }
     }
 }
 
@@ -142,9 +150,15 @@ impl Run<'_> {
     pub(super) fn combine(&self, reducer: &Reducer, other: u64, len: usize) {
         let (total, other) =
             (self.world.control_address(self.area.work), self.world.control_address(other));
+        let count = len / reducer.unit;
         // SAFETY: both are this team's buffers, disjoint, whole elements from a 64-byte boundary,
         // and complete: nobody writes them until this member's next exchange or operation.
-        unsafe { (reducer.combine)(total, other, len / reducer.unit) };
+        unsafe {
+            match reducer.operator {
+                Operator::BuiltIn(routine) => merge(routine, total, [total, other], count),
+                Operator::Custom(combine) => combine(total, other, count),
+            }
+        }
     }
 
     /// How many bytes of whole elements fit in half of the work area.
@@ -171,8 +185,6 @@ impl Run<'_> {
 
     /// Reduces all members' bytes at `from` into `to`, on this member or on `everyone`. No other
     /// member touches either range, so they may be the same.
-    ///
-    /// The work area holds a tile of the total, and behind it as many members' tiles as fit.
     async fn reduce_share(
         &self,
         from: Span,
@@ -180,27 +192,58 @@ impl Run<'_> {
         reducer: &Reducer,
         everyone: bool,
     ) -> Result<()> {
-        let (work, size) = (self.area.work, self.team.size());
-        let tile = self.tile(reducer);
+        let (tile, me) = (self.tile(reducer), self.team.rank());
         for done in (0..from.len).step_by(tile) {
-            let (source, len) = (from.offset + done as u64, tile.min(from.len - done));
-            let at_once = self.world.control.work() / len - 1;
-            self.pull(0, source, work, len).await?;
-            for first in (1..size).step_by(at_once) {
-                let batch = (first..size.min(first + at_once))
-                    .map(|rank| (rank, work + ((rank - first + 1) * len) as u64));
-                for (rank, place) in batch.clone() {
-                    self.pull(rank, source, place, len).await?;
-                }
-                self.settle(Completion::Remote).await?;
-                batch.for_each(|(_, place)| self.combine(reducer, place, len));
-            }
-            self.settle(Completion::Remote).await?;
-            for rank in self.ranks().filter(|&rank| everyone || rank == self.team.rank()) {
-                self.push(work, rank, to + done as u64, len).await?;
+            let (source, target) = (from.offset + done as u64, to + done as u64);
+            let len = tile.min(from.len - done);
+            let total = match self.reduce_mapped(source, target, len, reducer) {
+                Some(()) => target,
+                None => self.reduce_pulled(source, len, reducer).await?,
+            };
+            for rank in
+                self.ranks().filter(|&rank| if rank == me { total != target } else { everyone })
+            {
+                self.push(total, rank, target, len).await?;
             }
             self.settle(Completion::Local).await?;
         }
         Ok(())
+    }
+
+    /// Reduces a tile straight from the members' memory to this member's `to`, if all are mapped.
+    /// Only the last step writes there, so giving up leaves the sources as they were.
+    fn reduce_mapped(&self, from: u64, to: u64, len: usize, reducer: &Reducer) -> Option<()> {
+        let Operator::BuiltIn(routine) = reducer.operator else { return None };
+        let mapped = |pe, offset| self.task.context.mapped(pe, offset, len);
+        let last = Some(self.team.size() - 1).filter(|&last| last > 0)?;
+        let (target, work) =
+            (mapped(self.world.pe, to)?, self.world.control_address(self.area.work));
+        let mut total = mapped(self.team.pe_of(0), from)?;
+        for rank in 1..=last {
+            let sources = [total, mapped(self.team.pe_of(rank), from)?];
+            total = if rank == last { target } else { work };
+            // SAFETY: each has `len` bytes. The work area is apart from the arrays, which have been
+            // checked to be the same or disjoint.
+            unsafe { merge(routine, total, sources, len / reducer.unit) };
+        }
+        Some(())
+    }
+
+    /// Reduces a tile into the work area, and returns that. Behind the total it holds as many
+    /// members' tiles as fit.
+    async fn reduce_pulled(&self, from: u64, len: usize, reducer: &Reducer) -> Result<u64> {
+        let (work, size) = (self.area.work, self.team.size());
+        let at_once = self.world.control.work() / len - 1;
+        self.pull(0, from, work, len).await?;
+        for first in (1..size).step_by(at_once) {
+            let batch = (first..size.min(first + at_once))
+                .map(|rank| (rank, work + ((rank - first + 1) * len) as u64));
+            for (rank, place) in batch.clone() {
+                self.pull(rank, from, place, len).await?;
+            }
+            self.settle(Completion::Remote).await?;
+            batch.for_each(|(_, place)| self.combine(reducer, place, len));
+        }
+        self.settle(Completion::Remote).await.map(|()| work)
     }
 }

@@ -32,7 +32,10 @@ impl Context<'_> {
 
     #[inline(always)]
     fn exchange<T: AtomicScalar>(&self, on: Var<'_, T>, atomic: Atomic, pe: usize) -> Result<T> {
-        if let Some(word) = self.mapped(&self.atomic_work(on, atomic, None, pe)?) {
+        let offset = on.offset_in(self.world)?;
+        if let Some(word) = self.mapped(pe, offset, size_of::<T>())
+            && self.world.routes.cpu_atomics(offset, T::WIDTH)
+        {
             // SAFETY: a variable is aligned, and this one is mapped.
             return Ok(T::from_word(unsafe { atomic.execute(word) }));
         }

@@ -107,7 +107,7 @@ impl Context<'_> {
     #[inline(always)]
     pub fn g<T: Scalar>(&self, from: Var<'_, T>, pe: usize) -> Result<T> {
         let (offset, len) = (from.offset_in(self.world)?, size_of::<T>());
-        match self.mapped(&Work::new(pe, offset, Transfer::Store { value: 0, len })) {
+        match self.mapped(pe, offset, len) {
             // SAFETY: a variable is aligned, and this one is mapped.
             Some(source) => Ok(T::from_word(unsafe { load(source, len) })),
             None => self.spilled().g_remote(offset, pe),

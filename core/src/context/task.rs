@@ -6,6 +6,7 @@
 use core::cell::Cell;
 use core::future::poll_fn;
 use core::pin::{Pin, pin};
+use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Acquire;
 use core::task::{Poll, Waker};
 
@@ -178,9 +179,10 @@ impl<'a> Context<'a> {
         self.state.open.load(Acquire) && unsafe { work.try_mapped(self.world) }
     }
 
+    /// The address of a range of `pe`, if this context may reach it with loads and stores.
     #[inline(always)]
-    pub(crate) fn mapped(&self, work: &Work) -> Option<core::ptr::NonNull<u8>> {
-        if self.state.open.load(Acquire) { work.mapped(self.world) } else { None }
+    pub(crate) fn mapped(&self, pe: usize, offset: u64, len: usize) -> Option<NonNull<u8>> {
+        if self.state.open.load(Acquire) { self.world.routes.mapped(pe, offset, len) } else { None }
     }
 
     /// Whether nothing is in flight or to be reported, so that a quiet would only be a fence.
