@@ -55,7 +55,7 @@ impl OwnedContext<'_> {
                 (queues.lend(), &*Arc::as_ptr(&instance.liveness));
             let proxy =
                 ProxyThread::for_ring(instance, 0, ring.consumer(0, format)?, Buffers::Trusted)?;
-            let producer = ring.producer(0)?.waking(proxy.waker());
+            let producer = ring.sole_producer(0)?.waking(proxy.waker());
             let endpoint: Box<dyn Endpoint> = Box::new(RingEndpoint::new(producer, wait)?);
             let mut endpoint = Stable::from(endpoint);
             let options = with_defaults(instance, options);

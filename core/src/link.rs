@@ -7,6 +7,7 @@ use core::sync::atomic::{Ordering, fence};
 
 use crate::emulate::Request;
 use crate::lent::Lent;
+use crate::route::Place;
 use crate::{
     Atomic, AtomicOp, Capabilities, Completion, Endpoint, Error, Operation, Peers, Result, Signal,
     SignalOp, Start, Ticket, Transfer, Width, World,
@@ -25,6 +26,12 @@ impl Work {
     #[inline(always)]
     pub(crate) fn new(pe: usize, offset: u64, transfer: Transfer) -> Self {
         Self { pe, offset, transfer, signal: None }
+    }
+
+    /// Whether it has a local buffer.
+    #[inline(always)]
+    pub(crate) fn lends(&self) -> bool {
+        !matches!(self.transfer, Transfer::Store { .. } | Transfer::Atomic { result: None, .. })
     }
 
     /// Checks the PE, and the bounds and alignment of the transfer and of its signal.
@@ -272,9 +279,7 @@ impl Link {
             }
         };
         match outcome {
-            Ok(Start::Started) => {
-                (self.last, self.touched) = (ticket, self.touched | 1 << (pe % 64))
-            }
+            Ok(Start::Started) => self.note_started(pe, ticket),
             Ok(Start::Busy) => self.emulated = self.emulated.min(self.last),
             // The operation was refused, and what is in flight is unharmed.
             Err(error @ Error::Unsupported { .. }) => return Err(error),
@@ -305,13 +310,52 @@ impl Link {
         offset: u64,
         value: u64,
     ) -> bool {
-        let (transfer, ticket) = (Transfer::Store { value, len: 8 }, self.last + 1);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.offer(world, pe, offset, Transfer::Store { value, len: 8 }, true) }
+    }
+
+    /// A shortcut past checking and [starting](Self::start) `work`, for a lone store or atomic with
+    /// no result that can go straight to the endpoint. It says whether it did.
+    #[inline(always)]
+    pub(crate) fn try_post(&mut self, world: &World<'_>, work: &Work) -> bool {
+        let Work { pe, offset, transfer, signal } = *work;
+        let len = match transfer {
+            Transfer::Store { len, .. } => len as u64,
+            Transfer::Atomic { atomic, result: None } if self.executes(&atomic) => {
+                atomic.width.bytes() as u64
+            }
+            _ => return false,
+        };
+        let for_endpoint = match world.routes.find(pe, offset, len) {
+            Place::Remote => true,
+            Place::Mapped(_) => !self.direct,
+            Place::Nowhere => false,
+        };
+        for_endpoint
+            && signal.is_none()
+            && offset & len.wrapping_sub(1) == 0
+            && self.takes_stores(world)
+            // SAFETY: all that it asks has just been checked.
+            && unsafe { self.offer(world, pe, offset, transfer, false) }
+    }
+
+    /// # Safety
+    ///
+    /// The operation is checked and has no buffer, and the link [takes stores](Self::takes_stores).
+    #[inline(always)]
+    unsafe fn offer(
+        &mut self,
+        world: &World<'_>,
+        pe: usize,
+        offset: u64,
+        transfer: Transfer,
+        more: bool,
+    ) -> bool {
+        let ticket = self.last + 1;
         // SAFETY: the caller vouches for the target, and there is no buffer.
-        match unsafe {
-            self.endpoint.start(&Operation { pe, offset, transfer, ticket, more: true })
-        } {
+        match unsafe { self.endpoint.start(&Operation { pe, offset, transfer, ticket, more }) } {
             Ok(Start::Started) => {
-                (self.last, self.touched) = (ticket, self.touched | 1 << (pe % 64));
+                self.note_started(pe, ticket);
                 return true;
             }
             Ok(Start::Busy) | Err(Error::Unsupported { .. }) => {}
@@ -321,6 +365,12 @@ impl Link {
         false
     }
 
+    #[inline(always)]
+    fn note_started(&mut self, pe: usize, ticket: Ticket) {
+        (self.last, self.touched) = (ticket, self.touched | 1 << (pe % 64));
+    }
+
+    #[inline]
     fn executes(&self, atomic: &Atomic) -> bool {
         let declared = self.capabilities.atomics(atomic.width);
         declared.contains(atomic.op) && declared.contains(AtomicOp::CompareSwap)

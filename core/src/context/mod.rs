@@ -15,7 +15,7 @@ use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, fence};
 use core::time::Duration;
 
-use spin::mutex::SpinMutex;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::lent::Lent;
 use crate::link::Link;
@@ -127,7 +127,15 @@ impl<'a> ContextState<'a> {
     /// Runs `step` under the lock, and then brings the unlocked copies up to date.
     #[inline]
     fn locked<T>(&self, step: impl FnOnce(&mut Shared) -> T) -> T {
-        let mut shared = self.world.lock(&self.shared);
+        self.holding(self.world.lock(&self.shared), step)
+    }
+
+    #[inline(always)]
+    fn holding<T>(
+        &self,
+        mut shared: SpinMutexGuard<'_, Shared>,
+        step: impl FnOnce(&mut Shared) -> T,
+    ) -> T {
         let outcome = step(&mut shared);
         self.open.store(shared.link.is_open(), Release);
         self.idle.store(shared.link.is_idle() && shared.lost.is_none(), Release);

@@ -23,10 +23,29 @@ impl Context<'_> {
         unsafe {
             if self.try_mapped(&work) {
                 Ok(())
-            } else {
+            } else if work.lends() {
                 self.spilled().perform_remote(Work { ..work })
+            } else {
+                self.spilled().post_remote(Work { ..work })
             }
         }
+    }
+
+    /// Work with no buffer has nothing to wait for, so it mostly needs only one call of the endpoint.
+    ///
+    /// # Safety
+    ///
+    /// As for [`perform`](Self::perform).
+    #[cold]
+    #[inline(never)]
+    unsafe fn post_remote(self, work: Work) -> Result<()> {
+        let Self { world, state, .. } = self;
+        let post = |shared: &mut Shared| shared.link.try_post(world, &work);
+        if state.shared.try_lock().is_some_and(|shared| state.holding(shared, post)) {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.perform_remote(work) }
     }
 
     /// # Safety
@@ -36,10 +55,7 @@ impl Context<'_> {
     #[inline(never)]
     pub(super) unsafe fn perform_remote(self, mut work: Work) -> Result<()> {
         let (Self { world, state, .. }, peer) = (self, Peers::One(work.pe));
-        let lends = !matches!(
-            work.transfer,
-            Transfer::Store { .. } | Transfer::Atomic { result: None, .. }
-        );
+        let lends = work.lends();
         self.admit(&work)?;
         // Most calls need no second poll, so the first takes the lock once and builds no future.
         let loan = Loan(self);

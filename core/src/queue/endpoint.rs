@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::{Encode, Producer};
+use super::{Encode, Producer, status};
 use crate::{
     Action, Command, Completion, Endpoint, Error, Operation, Peers, Result, Start, Ticket,
     Transfer, Wait,
@@ -24,8 +24,8 @@ struct Probe {
 /// [`ContextState::through_ring`](crate::ContextState::through_ring).
 ///
 /// Endpoints that share a ring share its fate: a bad command, or giving up on a transfer, stops all.
-pub struct RingEndpoint<'q, F: Encode> {
-    producer: Producer<'q, F>,
+pub struct RingEndpoint<'q, F: Encode, const SHARED: bool = true> {
+    producer: Producer<'q, F, SHARED>,
     wait: &'q dyn Wait,
     group: usize,
     probes: [Option<Probe>; PROBES],
@@ -38,16 +38,16 @@ pub struct RingEndpoint<'q, F: Encode> {
     losses: u64,
 }
 
-impl<F: Encode> core::fmt::Debug for RingEndpoint<'_, F> {
+impl<F: Encode, const SHARED: bool> core::fmt::Debug for RingEndpoint<'_, F, SHARED> {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         f.debug_struct("RingEndpoint").field("last", &self.last).finish_non_exhaustive()
     }
 }
 
-impl<'q, F: Encode> RingEndpoint<'q, F> {
+impl<'q, F: Encode, const SHARED: bool> RingEndpoint<'q, F, SHARED> {
     /// Takes 8 of the ring's reply slots. Dropping it with a transfer in flight pauses on `wait`
     /// until the proxy has let go of the buffer.
-    pub fn new(producer: Producer<'q, F>, wait: &'q dyn Wait) -> Result<Self> {
+    pub fn new(producer: Producer<'q, F, SHARED>, wait: &'q dyn Wait) -> Result<Self> {
         let (status, groups) =
             (producer.ring.status, (producer.ring.replies.len() / 2 / PROBES).min(64));
         let take =
@@ -71,6 +71,16 @@ impl<'q, F: Encode> RingEndpoint<'q, F> {
             fence: None,
             losses,
         })
+    }
+
+    /// Inlined for each kind of action, so that encoding it need not ask which it is.
+    #[inline(always)]
+    fn send(&mut self, action: Action, ticket: Ticket, lends: bool) -> Result<Start> {
+        let started = self.producer.push(&action.into())?;
+        if started == Start::Started {
+            (self.last, self.lent) = (ticket, if lends { ticket } else { self.lent });
+        }
+        Ok(started)
     }
 
     fn check_running(&self) -> Result<()> {
@@ -117,12 +127,14 @@ impl<'q, F: Encode> RingEndpoint<'q, F> {
 
 // SAFETY: the proxy answers a quiet only when the operations before it are complete or abandoned,
 // and records a fault only when it has abandoned all. `drop` waits for one or the other.
-unsafe impl<F: Encode> Endpoint for RingEndpoint<'_, F> {
+unsafe impl<F: Encode, const SHARED: bool> Endpoint for RingEndpoint<'_, F, SHARED> {
     unsafe fn start(
         &mut self,
         &Operation { pe, offset, transfer, ticket, .. }: &Operation,
     ) -> Result<Start> {
-        self.check_running()?;
+        if self.producer.ring.status.fault.load(Relaxed) != status::OK {
+            self.check_running()?;
+        }
         if let Some(peers) = self.fence
             && self.producer.push(&Action::Fence(peers).into())? == Start::Busy
         {
@@ -130,26 +142,23 @@ unsafe impl<F: Encode> Endpoint for RingEndpoint<'_, F> {
         }
         self.fence = None;
         let address = |buffer: core::ptr::NonNull<u8>| buffer.as_ptr().expose_provenance() as u64;
-        let (action, lends) = match transfer {
-            Transfer::Store { value, len } => (Action::Store { pe, offset, value, len }, false),
-            Transfer::Put { source, len } => (
-                Action::Put { pe, offset, source: address(source), len: len as u64, signal: None },
-                true,
-            ),
-            Transfer::Get { destination, len } => (
-                Action::Get { pe, offset, destination: address(destination), len: len as u64 },
-                true,
-            ),
-            Transfer::Atomic { atomic, result } => (
-                Action::Atomic { pe, offset, atomic, result: result.map(address) },
-                result.is_some(),
-            ),
-        };
-        let started = self.producer.push(&action.into())?;
-        if started == Start::Started {
-            (self.last, self.lent) = (ticket, if lends { ticket } else { self.lent });
+        match transfer {
+            Transfer::Store { value, len } => {
+                self.send(Action::Store { pe, offset, value, len }, ticket, false)
+            }
+            Transfer::Put { source, len } => {
+                let (source, len) = (address(source), len as u64);
+                self.send(Action::Put { pe, offset, source, len, signal: None }, ticket, true)
+            }
+            Transfer::Get { destination, len } => {
+                let (destination, len) = (address(destination), len as u64);
+                self.send(Action::Get { pe, offset, destination, len }, ticket, true)
+            }
+            Transfer::Atomic { atomic, result } => {
+                let result = result.map(address);
+                self.send(Action::Atomic { pe, offset, atomic, result }, ticket, result.is_some())
+            }
         }
-        Ok(started)
     }
 
     fn test(&mut self, peers: Peers, ticket: Ticket, _level: Completion) -> Result<bool> {
@@ -187,7 +196,7 @@ unsafe impl<F: Encode> Endpoint for RingEndpoint<'_, F> {
     }
 }
 
-impl<F: Encode> Drop for RingEndpoint<'_, F> {
+impl<F: Encode, const SHARED: bool> Drop for RingEndpoint<'_, F, SHARED> {
     fn drop(&mut self) {
         let mut rounds = 0_u32;
         while self.lent > self.complete

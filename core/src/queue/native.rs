@@ -308,8 +308,12 @@ unsafe impl Encode for Native {
         // Written out, since a loop keeps the compiler from dropping the cells that are absent.
         let (first, [second, third]) = cells(command);
         first.store(ring, index);
-        second.inspect(|cell| cell.store(ring, index.wrapping_add(1)));
-        third.inspect(|cell| cell.store(ring, index.wrapping_add(2)));
+        if let Some(second) = second {
+            second.store(ring, index.wrapping_add(1));
+        }
+        if let Some(third) = third {
+            third.store(ring, index.wrapping_add(2));
+        }
     }
 
     fn expect(ring: &Ring<'_>, slot: usize) -> u64 {
