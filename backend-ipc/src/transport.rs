@@ -8,6 +8,7 @@ use farput_core::{
     Ticket, Transport,
 };
 use rustix::fs::{self, Mode, OFlags};
+use rustix::io::Errno;
 
 use crate::mapping::Mapping;
 use crate::{machine_id, os};
@@ -77,7 +78,7 @@ fn offer(segment: &Segment) -> Result<Offer> {
     let Some(descriptor) = segment.region.descriptor else { return Ok([0; 4]) };
     // This process's number as `/proc` knows it, which need not be `getpid`'s.
     let link = fs::readlink("/proc/self", Vec::new()).map_err(os("reading /proc/self"))?;
-    let process = link.to_string_lossy().parse().or(Err(Error::os("reading /proc/self", 22)))?;
+    let process = link.to_string_lossy().parse().or(Err(os("reading /proc/self")(Errno::INVAL)))?;
     let inode = fs::stat(format!("/proc/self/fd/{descriptor}"))
         .map_err(os("reading /proc/self/fd"))?
         .st_ino;
@@ -91,8 +92,8 @@ fn accept(pe: usize, [_, process, descriptor, inode]: Offer, len: usize) -> Resu
         Mode::empty(),
     );
     let file = file.map_err(|errno| match errno {
-        rustix::io::Errno::NOENT => Error::PeerFailed { pe },
-        rustix::io::Errno::ACCESS | rustix::io::Errno::PERM => Error::Unsupported {
+        Errno::NOENT => Error::PeerFailed { pe },
+        Errno::ACCESS | Errno::PERM => Error::Unsupported {
             what: "sharing memory with a process whose /proc/PID/fd is closed to its own user",
             remedy: "run the program without set-user-ID or file capabilities",
         },

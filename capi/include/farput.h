@@ -133,8 +133,8 @@ farput_status farput_acknowledge_failure(farput_job* job, int pe);
 farput_status farput_alloc(farput_job* job, size_t bytes, size_t alignment, void** address);
 farput_status farput_alloc_zeroed(farput_job* job, size_t bytes, void** address);
 
-/* Collective, after a barrier on the job's context. Quiet other contexts and devices first. */
-/* With NULL it does nothing and waits for nobody, so all PEs pass NULL or none does. */
+/* Collective, after a barrier on the job's context. Quiet other contexts and devices first.
+ * With NULL it does nothing and waits for nobody, so all PEs pass NULL or none does. */
 farput_status farput_free(farput_job* job, void* address);
 
 /* Where host threads can load and store `pe`'s part of an object, or NULL if they cannot. */

@@ -82,8 +82,8 @@ impl Region {
 /// # Safety
 ///
 /// A region from [`allocate`](Self::allocate) is zeroed, has the length and at least the
-/// alignment asked for, overlaps no other, and is described truly. It stays valid, at the same addresses, until
-/// it is released or the allocator is dropped, even if the allocator moves.
+/// alignment asked for, overlaps no other, and is described truly. It stays valid, at the same
+/// addresses, until it is released or the allocator is dropped, even if the allocator moves.
 pub unsafe trait Allocator: Sync {
     /// Returns a zeroed region.
     fn allocate(&self, layout: Layout) -> Result<Region>;

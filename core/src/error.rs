@@ -110,14 +110,20 @@ impl Error {
 
 /// `Ok` if `holds`, and otherwise an error that states the broken `rule`.
 #[inline]
-pub(crate) fn require(holds: bool, rule: &'static str) -> Result<()> {
+pub fn require(holds: bool, rule: &'static str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Invalid { rule }) }
 }
 
 /// `Ok` if an array of `len` elements has `need` of them.
 #[inline]
-pub(crate) fn fits(need: usize, len: usize) -> Result<()> {
+pub fn fits(need: usize, len: usize) -> Result<()> {
     if need <= len { Ok(()) } else { Err(Error::OutOfBounds { need, len }) }
+}
+
+/// How many elements an array needs to hold `count` of them `stride` apart.
+pub fn span(count: usize, stride: usize) -> Result<usize> {
+    require(stride > 0, "a stride must be at least 1")?;
+    Ok(count.checked_sub(1).map_or(0, |last| last.saturating_mul(stride).saturating_add(1)))
 }
 
 /// What a wait that timed out was waiting for, and from whom.

@@ -62,6 +62,12 @@ pub use transport::{
 pub use wait::{PeerState, Wait};
 pub use world::{Parts, World};
 
+/// Checks of arguments. They are for farput's own crates, and not a promised interface.
+#[doc(hidden)]
+pub mod checks {
+    pub use crate::error::{fits, require, span};
+}
+
 /// Collectives as futures over untyped memory, for proxies and for bindings to other languages.
 /// They are for farput's own crates, and not a promised interface.
 #[doc(hidden)]

@@ -1,5 +1,6 @@
 //! The local side of an operation on a stream.
 
+use farput_core::checks::{fits, require, span};
 use farput_core::{Element, Slice, Symmetric};
 use farput_gpu::Buffer;
 
@@ -67,18 +68,13 @@ impl Located {
 
     /// Its first `need` elements, if it has as many.
     pub fn first(self, need: usize) -> Result<Self> {
-        if need > self.len {
-            return Err(farput_core::Error::OutOfBounds { need, len: self.len }.into());
-        }
+        fits(need, self.len)?;
         Ok(Self { len: need, ..self })
     }
 
     /// The elements from the first to the last of `count` that lie `stride` apart.
     pub fn strided(self, count: usize, stride: usize) -> Result<Self> {
-        require(stride > 0, "a stride must be at least 1")?;
-        self.first(
-            count.checked_sub(1).map_or(0, |last| last.saturating_mul(stride).saturating_add(1)),
-        )
+        self.first(span(count, stride)?)
     }
 
     /// Block `index` of `blocks` equal ones.
@@ -95,10 +91,6 @@ impl Located {
     pub fn apart_from(self, other: Self) -> Result<()> {
         let end = |array: Self| array.address + array.bytes() as u64;
         let disjoint = self.address.max(other.address) >= end(self).min(end(other));
-        require(disjoint, "on a stream, a destination must not overlap its source")
+        Ok(require(disjoint, "on a stream, a destination must not overlap its source")?)
     }
-}
-
-pub(super) fn require(holds: bool, rule: &'static str) -> Result<()> {
-    if holds { Ok(()) } else { Err(farput_core::Error::Invalid { rule }.into()) }
 }

@@ -1,10 +1,10 @@
 //! Collectives on a stream. Each is one block, and takes its turn with those that kernels call on
 //! the same team.
 
+use farput_core::checks::require;
 use farput_core::{Element, Reduction, Scalar, Slice, Team};
 use farput_gpu::Grid;
 
-use super::array::require;
 use super::{GpuArray, Kernel, LONE, Located, OnStream, Type, wide};
 use crate::Result;
 

@@ -1,12 +1,9 @@
 //! Checking what C passes.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
 
 use super::error::{Failure, Result};
-
-/// Where C wants a result.
-pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+use crate::Out;
 
 /// The argument `name`, unless it is null.
 #[inline]

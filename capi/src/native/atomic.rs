@@ -4,9 +4,10 @@ use std::ffi::c_int;
 
 use farput::{AtomicInteger, AtomicScalar, CoreError};
 
-use super::arguments::{Out, chosen, given, natural};
+use super::arguments::{chosen, given, natural};
 use super::context::ContextHandle;
 use super::error::{Result, Status, call};
+use crate::Out;
 
 /// `farput_atomic_op`.
 #[derive(Clone, Copy)]

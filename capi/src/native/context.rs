@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use farput::{Compare, Context, ContextOptions, Element, OwnedContext, Var};
 
-use super::arguments::{Out, chosen, cleared, given};
+use super::arguments::{chosen, cleared, given};
 use super::error::{Result, Status, call};
 use super::job::JobHandle;
 use super::memory::Heap;
+use crate::Out;
 
 /// `farput_context`.
 pub struct ContextHandle {

@@ -6,10 +6,11 @@ use std::ptr::NonNull;
 use farput::gpu::{KernelWait, WaitEnd};
 use farput::{Device, Job, Team};
 
-use super::arguments::{Out, cleared, given};
+use super::arguments::{cleared, given};
 use super::error::{Failure, Result, Status, call, write_text};
 use super::job::JobHandle;
 use super::memory::Heap;
+use crate::Out;
 
 /// `farput_device`.
 pub struct DeviceHandle {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use farput::{CoreError, Job, PeerState, Symmetric, Team};
 
@@ -10,11 +10,7 @@ use super::arguments::{given, natural, or_none};
 use super::context::ContextHandle;
 use super::device::DeviceHandle;
 use super::error::{Failure, Result, Status, call};
-
-/// A lock that a caught panic does not spoil: each change under it is one step.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::locked;
 
 /// The open handles of one kind. Closing one twice is an error, since it is looked up and not read.
 pub struct Handles<T>(Mutex<Vec<Arc<T>>>);
@@ -26,13 +22,13 @@ impl<T> Handles<T> {
 
     pub fn add(&self, value: T) -> *const T {
         let value = Arc::new(value);
-        lock(&self.0).push(value.clone());
+        locked(&self.0).push(value.clone());
         Arc::as_ptr(&value)
     }
 
     /// Takes out what the argument `name` points at. Null is nothing, as for `free`.
     pub fn remove(&self, handle: *const T, name: &str) -> Result<Option<Arc<T>>> {
-        let mut open = lock(&self.0);
+        let mut open = locked(&self.0);
         match open.iter().position(|value| Arc::as_ptr(value) == handle) {
             Some(index) => Ok(Some(open.swap_remove(index))),
             None if handle.is_null() => Ok(None),
@@ -44,7 +40,7 @@ impl<T> Handles<T> {
 
     /// Does `step` for each, whatever fails, and gives the first error.
     fn for_each(&self, step: impl Fn(&T) -> Result<()>) -> Result<()> {
-        lock(&self.0).iter().map(|value| step(value)).fold(Ok(()), Result::and)
+        locked(&self.0).iter().map(|value| step(value)).fold(Ok(()), Result::and)
     }
 }
 

@@ -4,9 +4,10 @@ use std::ffi::{c_int, c_void};
 
 use farput::{Context, CoreError, Element, Slice, Symmetric};
 
-use super::arguments::{Out, cleared, given, natural};
+use super::arguments::{cleared, given, natural};
 use super::error::{Failure, Result, Status, call};
-use super::job::{JobHandle, lock};
+use super::job::JobHandle;
+use crate::{Out, locked};
 
 /// That of every object for which no other is asked.
 const ALIGNMENT: usize = 64;
@@ -78,7 +79,7 @@ fn allocate(
     let address = job.default.together(&job.world, address)?;
     let object = alloc(job.default.context)?;
     let place = job.default.heap.address_of(&object);
-    lock(&job.objects).insert(place, object);
+    locked(&job.objects).insert(place, object);
     *address = std::ptr::with_exposed_provenance(place);
     Ok(())
 }
@@ -114,12 +115,12 @@ extern "C" fn farput_free(job: Option<&JobHandle>, address: *const u8) -> Status
         let unknown = || {
             Failure::invalid(format!("{address:p} is freed already, or is not from farput_alloc"))
         };
-        let is_live = lock(&job.objects).contains_key(&place);
+        let is_live = locked(&job.objects).contains_key(&place);
         let start = if is_live { handle.heap.slice(address, 0, "address") } else { Err(unknown()) };
         let start = handle.together(&job.world, start)?;
         // A free uses up the object even if it fails, so the PEs first agree which one they mean.
         handle.context.broadcast(&job.world, start, start, 0)?;
-        let object = lock(&job.objects).remove(&place).ok_or_else(unknown)?;
+        let object = locked(&job.objects).remove(&place).ok_or_else(unknown)?;
         Ok(handle.context.free(object)?)
     })
 }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use farput::nvshmem::{Nvshmem, Options};
 
-use super::arguments::{Out, cleared, given};
+use super::arguments::{cleared, given};
 use super::error::{Result, Status, call};
 use super::job::JobHandle;
 use super::memory::Heap;
+use crate::Out;
 
 /// `farput_nvshmem`.
 pub struct ModuleHandle {

@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 use farput::farput_core::MAX_PES;
 use farput::{Bootstrap, Builder, CoreError, Job, ThreadSeat, UniqueId};
 
-use super::arguments::{Out, cleared, given, natural};
+use super::arguments::{cleared, given, natural};
 use super::error::{Failure, Result, Status, call};
-use super::job::{JobHandle, lock};
+use super::job::JobHandle;
+use crate::{Out, locked};
 
 /// `farput_setting`.
 #[repr(C)]
@@ -163,7 +164,7 @@ struct Seats(Mutex<Vec<Option<ThreadSeat>>>);
 
 impl Seats {
     fn take(&self, rank: usize) -> Result<ThreadSeat> {
-        let mut seats = lock(&self.0);
+        let mut seats = locked(&self.0);
         let size = seats.len();
         let seat = seats.get_mut(rank).ok_or(CoreError::BadPe { pe: rank, size })?.take();
         let taken = || format!("seat {rank} is taken: give each thread a rank of its own");

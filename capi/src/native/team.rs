@@ -4,9 +4,10 @@ use std::ffi::c_int;
 
 use farput::Team;
 
-use super::arguments::{Out, cleared, given, natural, or_none};
+use super::arguments::{cleared, given, natural, or_none};
 use super::error::{Status, call};
 use super::job::JobHandle;
+use crate::Out;
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_team_world(job: Option<&JobHandle>) -> Option<&Team<'static>> {

@@ -2,16 +2,13 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::{self, Display};
-use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
 use farput::{CoreError, Element, Slice, Team, Var};
 
 use super::library::Library;
 use super::{ending, lifecycle};
-
-/// A pointer through which a call gives a result.
-pub(super) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+use crate::Out;
 
 /// The name of the function that the program called.
 #[derive(Clone, Copy)]

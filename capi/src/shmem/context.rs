@@ -4,11 +4,12 @@ use std::ffi::{c_int, c_long};
 
 use farput::{Context, ContextOptions, OwnedContext, Team};
 
-use super::call::{Call, Out};
+use super::call::Call;
 use super::handle::{Handle, Pool};
 use super::lifecycle;
 use super::mapped::Members;
 use super::team::TeamHandle;
+use crate::Out;
 
 pub(super) type ContextHandle = Handle<TeamContext>;
 

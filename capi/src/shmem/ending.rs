@@ -15,7 +15,7 @@ use farput::command::{self, End, Ending};
 use farput::{CoreError, Job};
 
 use super::library::Library;
-use super::locked;
+use crate::locked;
 
 /// How long an error that another PE caused waits for that PE's own word.
 const NEWS: Duration = Duration::from_secs(1);

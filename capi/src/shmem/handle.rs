@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Mutex;
 
-use super::locked;
 use super::mapped::Members;
+use crate::locked;
 
 /// How many destroyed entries are kept from reuse.
 const QUARANTINE: usize = 256;

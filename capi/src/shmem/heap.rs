@@ -9,7 +9,8 @@ use farput::{Context, CoreError, Symmetric};
 
 use super::call::Call;
 use super::team::TeamHandle;
-use super::{lifecycle, locked, mapped};
+use super::{lifecycle, mapped};
+use crate::locked;
 
 type Object = Symmetric<'static, u8>;
 

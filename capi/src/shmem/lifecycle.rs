@@ -11,7 +11,8 @@ use farput::{Backend, Builder, HeapKind, Job};
 use super::call::Call;
 use super::library::Library;
 use super::statics::{self, Statics};
-use super::{context, ending, environment, locked};
+use super::{context, ending, environment};
+use crate::locked;
 
 /// How many initialisations have not been matched by a finalisation.
 static DEPTH: AtomicUsize = AtomicUsize::new(0);

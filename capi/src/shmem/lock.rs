@@ -9,7 +9,7 @@ use std::thread::{self, ThreadId};
 use farput::LockGuard;
 
 use super::call::Call;
-use super::locked;
+use crate::locked;
 
 const _: () = assert!(size_of::<c_long>() == size_of::<u64>());
 

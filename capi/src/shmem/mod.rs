@@ -24,16 +24,11 @@ mod team;
 mod types;
 mod wait;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 /// The process's job, for `farput.h`, or why there is none.
 pub(crate) fn shared_job() -> Result<Arc<farput::Job>, &'static str> {
     library::Library::get()
         .map(|library| library.hold.clone())
         .ok_or_else(lifecycle::why_not_running)
-}
-
-/// A panic aborts, so no lock is ever found poisoned.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,10 +4,11 @@ use std::ffi::{c_int, c_long};
 
 use farput::{CoreError, Team};
 
-use super::call::{Call, Out};
+use super::call::Call;
 use super::handle::{Handle, Pool};
 use super::mapped::Members;
 use super::{context, lifecycle};
+use crate::Out;
 
 pub(super) type TeamHandle = Handle<TeamState>;
 

@@ -2,9 +2,8 @@
 
 use super::exchange::Freight;
 use super::{Arrays, Call, Fold, Run, Span};
-use crate::context::rma::span;
 use crate::context::task::Task;
-use crate::error::require;
+use crate::error::{require, span};
 use crate::{Context, Element, Result, Slice, Team};
 
 impl Context<'_> {

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::Context;
+use super::{Context, scatter};
 use crate::error::fits;
 use crate::memory::load;
 use crate::{Awaited, Result, Scalar, Slice, Var};
@@ -97,9 +97,7 @@ impl<'a, T: Scalar> Condition<'a, T> {
     fn any(&self, context: &Context<'_>) -> Result<Option<usize>> {
         // A scrambled start, not the next in turn, so that no pattern of calls starves a variable.
         let turn = context.state.rotation.fetch_add(1, Relaxed);
-        let stirred = u64::from(turn).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        for index in self.members(((stirred as u128 * self.variables.len() as u128) >> 32) as usize)
-        {
+        for index in self.members(scatter(turn.into(), self.variables.len())) {
             if self.holds(context, index)? {
                 return Ok(Some(index));
             }

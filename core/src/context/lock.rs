@@ -1,6 +1,6 @@
 //! Distributed locks: a ticket lock in one symmetric word.
 
-use super::Context;
+use super::{Context, scatter};
 use crate::error::require;
 use crate::{Awaited, Error, PeerState, Result, Var};
 
@@ -41,8 +41,7 @@ impl<'a> Context<'a> {
     /// The PE whose copy of the word is the lock. Locks are spread, so that no PE serves them all.
     fn lock_home(&self, word: Var<'_, u64>) -> Result<usize> {
         // Scrambled, since objects begin at multiples of 64.
-        let scrambled = (word.offset_in(self.world)? / 8).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        Ok(((scrambled * self.size() as u64) >> 32) as usize)
+        Ok(scatter(word.offset_in(self.world)? / 8, self.size()))
     }
 
     /// Takes the lock that `word` stands for. The word starts as 0 on every PE, and is used for

@@ -5,7 +5,7 @@ mod batch;
 mod compare;
 mod lock;
 mod objects;
-pub(crate) mod rma;
+mod rma;
 mod segments;
 pub(crate) mod task;
 mod unmapped;
@@ -231,7 +231,7 @@ impl<'a> Context<'a> {
     /// Completes stores to mapped peers, and says whether nothing else is in flight.
     #[inline]
     fn quiet_locally(&self) -> bool {
-        let idle = self.state.idle.load(core::sync::atomic::Ordering::Acquire);
+        let idle = self.is_idle();
         if self.state.direct || !self.state.options.no_store {
             // Makes this thread's stores visible to every PE before any of its later accesses.
             fence(SeqCst);
@@ -301,4 +301,10 @@ impl<'a> Context<'a> {
         self.world.routes.peers[pe].acknowledged.store(true, Relaxed);
         Ok(())
     }
+}
+
+/// An index below `len`, or 0 if there is none, in which no pattern of seeds shows.
+fn scatter(seed: u64, len: usize) -> usize {
+    let scrambled = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    ((u128::from(scrambled) * len as u128) >> 32) as usize
 }

@@ -4,7 +4,7 @@ use core::ptr::NonNull;
 
 use super::task::{Loan, Task};
 use super::{Context, Shared};
-use crate::error::{fits, require};
+use crate::error::{fits, span};
 use crate::link::Work;
 use crate::memory::load;
 use crate::{
@@ -348,10 +348,4 @@ impl Context<'_> {
             self.world.locate(pe, array.offset_in(self.world, 0)?, array.bytes() as u64)?;
         Ok(address.map(NonNull::cast))
     }
-}
-
-/// How many elements an array needs to hold `count` of them `stride` apart.
-pub(crate) fn span(count: usize, stride: usize) -> Result<usize> {
-    require(stride > 0, "a stride must be at least 1")?;
-    Ok(count.checked_sub(1).map_or(0, |last| last.saturating_mul(stride).saturating_add(1)))
 }

@@ -19,8 +19,6 @@ struct collective {
 void farputi_on_team(const struct collective* collective, shmem_team_t team);
 void farputi_on_set(const struct collective* collective, int start, int log_stride, int size);
 
-#define SPREAD(...) __VA_ARGS__
-
 /* `fields` are those of the collective from `pattern` on, in parentheses. */
 #define DESCRIBE(bytes, fields)                                                                    \
     &(struct collective) { CALL, dest, source, nelems, bytes, .pattern = SPREAD fields }

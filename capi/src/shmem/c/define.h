@@ -22,6 +22,9 @@
     }                                                                                              \
     DEFINE(R, _ctx##name, shmem_ctx_t ctx, __VA_ARGS__) { body; }
 
+/* Removes the parentheses from a list. */
+#define SPREAD(...) __VA_ARGS__
+
 /* The present function's name, without its `p`, for messages. */
 #define CALL (&__func__[1])
 

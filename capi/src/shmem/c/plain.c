@@ -5,8 +5,6 @@
 
 struct table farputi_table;
 
-#define SPREAD(...) __VA_ARGS__
-
 /* These define `name` as a call of `farputi_TARGET`, which takes the name and the same arguments.
  */
 #define FUNCTION(R, name, target, arguments, ...)                                                  \
