@@ -5,6 +5,7 @@ mod mixed;
 mod suite;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use farput::gpu::{Cpu, Platform};
 use farput::{Builder, CoreError, HeapKind, Job, Result};
@@ -127,4 +128,19 @@ fn a_width_that_the_network_lacks_is_refused_and_harms_nothing() -> Result<()> {
         Ok(pe.barrier_all()?)
     };
     mixed::cluster_with(&mapped(), &cpu(), network).spawn(2, program).map(drop)
+}
+
+#[test]
+fn a_deadline_shorter_than_one_look_at_a_variable_loses_only_the_call() -> Result<()> {
+    let job = mapped().start()?;
+    let (ring, flag) = (job.new_ring_context(Default::default())?, job.context().alloc_zeroed(1)?);
+    let hasty = ring.context().within(Duration::ZERO);
+    let (awaited, after) = (farput::Awaited::Variable { offset: flag.offset() }, Duration::ZERO);
+    for _ in 0..5 {
+        // Lets the proxy fall asleep.
+        std::thread::sleep(Duration::from_millis(10));
+        let outcome = hasty.wait_until(flag.at(0), farput::Compare::Eq, 1_u64);
+        assert_eq!(outcome, Err(CoreError::Timeout { awaited, after }));
+    }
+    Ok(())
 }

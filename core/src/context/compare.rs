@@ -1,11 +1,16 @@
 //! Waiting for, and testing, this PE's own variables.
 
 use core::sync::atomic::Ordering::Relaxed;
+use core::time::Duration;
 
 use super::{Context, scatter};
 use crate::error::fits;
 use crate::memory::load;
 use crate::{Awaited, Result, Scalar, Slice, Var};
+
+/// The least time allowed for reading a variable in device memory. That is a get, and giving up on a
+/// get stops the context, which a wait with a short deadline must not do.
+const SLOWEST_LOOK: Duration = Duration::from_secs(1);
 
 /// A comparison, read as `variable OP value`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,7 +140,10 @@ impl Context<'_> {
         match self.world.routes.mapped(self.pe(), offset, size_of::<T>()) {
             // SAFETY: a variable is aligned, and this one is mapped.
             Some(address) => Ok(T::from_word(unsafe { load(address, size_of::<T>()) })),
-            None => self.g_remote(offset, self.pe()),
+            None => {
+                let patient = self.within(self.timeout.map(|timeout| timeout.max(SLOWEST_LOOK)));
+                patient.g_remote(offset, self.pe())
+            }
         }
     }
 
