@@ -355,7 +355,7 @@ class Context {
     static constexpr u64 ADD = detail::IS_FLOAT<T> ? detail::ATOMIC_FLOAT_ADD : detail::ATOMIC_ADD;
 
     template <class T> FARPUT_DEVICE detail::Target aim(const T* address, int pe) const {
-        return detail::aim(handle_, address, sizeof(T), sizeof(T), pe);
+        return detail::aim(handle_, address, sizeof(T), pe);
     }
 
     template <class T>

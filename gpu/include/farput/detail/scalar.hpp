@@ -19,7 +19,7 @@ template <unsigned Bytes>
 FARPUT_DEVICE Status store(const Handle& handle, const Target& to, u64 value) {
     if (!is_for_ring(handle, to)) {
         if (to.status != Status::Ok) {
-            return refuse(handle, to, Bytes, Bytes);
+            return refuse(handle, to, Bytes);
         }
         if (const mlx5::Path path(handle, to.pe); path.is_open()) {
             return mlx5::post_store(path.pair(), to.within, value, Bytes);
@@ -50,7 +50,7 @@ FARPUT_DEVICE Result<u64> load_by_proxy(const Handle& handle, const Target& from
 template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, const Target& from) {
     if (!is_for_ring(handle, from)) {
         if (from.status != Status::Ok) {
-            return {0, refuse(handle, from, Bytes, Bytes)};
+            return {0, refuse(handle, from, Bytes)};
         }
         if (const mlx5::Path path(handle, from.pe); path.is_open()) {
             return path.load(from.within, Bytes);
@@ -91,7 +91,7 @@ FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word op
                                  Word comparand, bool ordered = false) {
     if (!all_of(is_for_ring(handle, on), !ordered)) {
         if (on.status != Status::Ok) {
-            return {0, refuse(handle, on, sizeof(Word), sizeof(Word))};
+            return {0, refuse(handle, on, sizeof(Word))};
         }
         if (const Status kept = ordered ? keep_order(handle, on.pe) : Status::Ok;
             kept != Status::Ok) {

@@ -29,35 +29,37 @@ FARPUT_DEVICE bool in_heap(const Handle& handle, const void* address, u64 bytes)
     return fits(handle, reinterpret_cast<u64>(address) - handle.heap, bytes);
 }
 
-// `address` is in this PE's heap, and names the same place on `pe`. It takes no branch, and leaves
-// a bad call for `refuse`.
-FARPUT_DEVICE Target aim(const Handle& handle, const void* address, u64 bytes, u64 align, int pe) {
-    const u64 within = bytes == 0 ? 0 : reinterpret_cast<u64>(address) - handle.heap;
+// `address` is in this PE's heap, and names the same place on `pe`. Misuse stops the context.
+FARPUT_DEVICE Target locate(const Handle& handle, const void* address, u64 bytes, u64 align,
+                            int pe) {
+    Target target{static_cast<u32>(pe), reinterpret_cast<u64>(address) - handle.heap, Status::Ok};
+    if (has_other_version(handle)) {
+        target.status = Status::WrongVersion;
+    } else if (target.pe >= handle.size) {
+        target.status = stop(monitor_of(handle), Status::BadPe, target.pe, handle.size, 0);
+    } else if (bytes == 0) {
+        target.within = 0;
+    } else if (!in_heap(handle, address, bytes)) {
+        target.status =
+            stop(monitor_of(handle), Status::NotSymmetric, target.pe, target.offset(handle), bytes);
+    } else if (target.within % align != 0) {
+        target.status =
+            stop(monitor_of(handle), Status::Misaligned, 0, target.offset(handle), align);
+    }
+    return target;
+}
+
+// The same without a branch, for a scalar. It leaves a bad call for `refuse`.
+FARPUT_DEVICE Target aim(const Handle& handle, const void* address, u64 bytes, int pe) {
+    const u64 within = reinterpret_cast<u64>(address) - handle.heap;
     const bool good = all_of(suits_kernel(handle), static_cast<u32>(pe) < handle.size,
-                             fits(handle, within, bytes), within % align == 0);
+                             fits(handle, within, bytes), within % bytes == 0);
     return {static_cast<u32>(pe), within, good ? Status::Ok : Status::BadCall};
 }
 
-// Stops the context for the first rule that a bad call breaks.
-FARPUT_DEVICE Status refuse(const Handle& handle, const Target& target, u64 bytes, u64 align) {
-    if (has_other_version(handle)) {
-        return Status::WrongVersion;
-    }
-    const bool known = target.pe < handle.size;
-    const bool inside = fits(handle, target.within, bytes);
-    const Status misplaced = inside ? Status::Misaligned : Status::NotSymmetric;
-    return stop(monitor_of(handle), known ? misplaced : Status::BadPe, target.pe,
-                known ? target.offset(handle) : handle.size, inside ? align : bytes);
-}
-
-// Both.
-FARPUT_DEVICE Target locate(const Handle& handle, const void* address, u64 bytes, u64 align,
-                            int pe) {
-    Target target = aim(handle, address, bytes, align, pe);
-    if (target.status != Status::Ok) {
-        target.status = refuse(handle, target, bytes, align);
-    }
-    return target;
+FARPUT_DEVICE Status refuse(const Handle& handle, const Target& scalar, u64 bytes) {
+    const auto pe = static_cast<int>(scalar.pe);
+    return locate(handle, at<char>(handle.heap + scalar.within), bytes, bytes, pe).status;
 }
 
 } // namespace farput::detail
