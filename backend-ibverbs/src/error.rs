@@ -3,7 +3,6 @@
 /// Why [`Verbs::connect`](crate::Verbs::connect) failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message explains its fields")]
 pub enum ConnectError {
     /// The system refused, the PEs disagree, or another PE failed.
     #[error(transparent)]
@@ -16,5 +15,10 @@ pub enum ConnectError {
         "PE {pe} does not answer from {from}: see that both are on one fabric, \
          or choose with FARPUT_NIC and FARPUT_GID_INDEX"
     )]
-    Unreachable { pe: usize, from: String },
+    Unreachable {
+        /// The peer.
+        pe: usize,
+        /// The port that the packet left by.
+        from: String,
+    },
 }

@@ -29,18 +29,62 @@ pub struct Signal {
 /// addresses, as the producer sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the fields are explained above")]
 pub enum Action {
     /// An inline put of the low `len` bytes of `value`: 1, 2, 4 or 8, aligned.
-    Store { pe: usize, offset: u64, value: u64, len: usize },
+    Store {
+        /// The target.
+        pe: usize,
+        /// Where in its symmetric memory.
+        offset: u64,
+        /// What to write.
+        value: u64,
+        /// How many bytes.
+        len: usize,
+    },
     /// A get of 1, 2, 4 or 8 aligned bytes into the reply.
-    Load { pe: usize, offset: u64, len: usize },
+    Load {
+        /// The target.
+        pe: usize,
+        /// Where in its symmetric memory.
+        offset: u64,
+        /// How many bytes.
+        len: usize,
+    },
     /// A put, and perhaps a signal after it.
-    Put { pe: usize, offset: u64, source: u64, len: u64, signal: Option<Signal> },
+    Put {
+        /// The target.
+        pe: usize,
+        /// Where in its symmetric memory.
+        offset: u64,
+        /// The local address to read.
+        source: u64,
+        /// How many bytes.
+        len: u64,
+        /// The update that follows the data.
+        signal: Option<Signal>,
+    },
     /// A get.
-    Get { pe: usize, offset: u64, destination: u64, len: u64 },
+    Get {
+        /// The target.
+        pe: usize,
+        /// Where in its symmetric memory.
+        offset: u64,
+        /// The local address to write.
+        destination: u64,
+        /// How many bytes.
+        len: u64,
+    },
     /// An atomic. The old value goes to `result` if there is one, and otherwise into the reply.
-    Atomic { pe: usize, offset: u64, atomic: Atomic, result: Option<u64> },
+    Atomic {
+        /// The target.
+        pe: usize,
+        /// Where in its symmetric memory.
+        offset: u64,
+        /// The operation and its operands.
+        atomic: Atomic,
+        /// A local address.
+        result: Option<u64>,
+    },
     /// Orders earlier puts and atomics to each of these peers before later ones to the same PE.
     Fence(Peers),
     /// Ends when all earlier commands to these peers are complete. It holds no later one back.

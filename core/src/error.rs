@@ -9,68 +9,150 @@ pub type Result<T, E = Error> = core::result::Result<T, E>;
 /// Why a call failed. [`Error::loss`] says how much is lost with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message explains its fields")]
 pub enum Error {
     /// A PE number, or a rank within a team, is too large.
     #[error("there is no PE {pe}: use a number below {size}")]
-    BadPe { pe: usize, size: usize },
+    BadPe {
+        /// The number given.
+        pe: usize,
+        /// How many PEs or members there are.
+        size: usize,
+    },
     /// A range of offsets does not lie within one segment of the target.
     #[error("{len} bytes at offset {offset:#x} are not symmetric memory of PE {pe}")]
-    NotSymmetric { pe: usize, offset: u64, len: u64 },
+    NotSymmetric {
+        /// The peer.
+        pe: usize,
+        /// The symmetric offset.
+        offset: u64,
+        /// How many bytes.
+        len: u64,
+    },
     /// An index or a length does not fit a symmetric object or a local slice.
     #[error("the call needs {need} elements, but the array has {len}")]
-    OutOfBounds { need: usize, len: usize },
+    OutOfBounds {
+        /// How many elements the call needs.
+        need: usize,
+        /// How many there are.
+        len: usize,
+    },
     /// An atomic or a scalar is not at a multiple of its size.
     #[error("offset {offset:#x} is misaligned: use a multiple of {align}")]
-    Misaligned { offset: u64, align: usize },
+    Misaligned {
+        /// The symmetric offset.
+        offset: u64,
+        /// What it must be a multiple of.
+        align: usize,
+    },
     /// A ring holds something that is not a command.
     #[error("opcode {opcode} is not a command here: rebuild the kernel with this version's header")]
-    BadOpcode { opcode: u32 },
+    BadOpcode {
+        /// What was found.
+        opcode: u32,
+    },
     /// A command names a local buffer that the proxy may not touch.
     #[error("{len} bytes at address {address:#x} are not memory that the proxy was given")]
-    BadBuffer { address: u64, len: u64 },
+    BadBuffer {
+        /// Its address, as the producer sees it.
+        address: u64,
+        /// How many bytes.
+        len: u64,
+    },
     /// An argument breaks the rule that the text states.
     #[error("{rule}")]
-    Invalid { rule: &'static str },
+    Invalid {
+        /// The rule.
+        rule: &'static str,
+    },
     /// This path cannot do what was asked.
     #[error("{what} is not supported: {remedy}")]
-    Unsupported { what: &'static str, remedy: &'static str },
+    Unsupported {
+        /// What was asked.
+        what: &'static str,
+        /// What to change.
+        remedy: &'static str,
+    },
     /// More of something was needed than there is.
     #[error("{what}: {need} needed, but the limit is {limit}; {remedy}")]
-    Limit { what: &'static str, need: u64, limit: u64, remedy: &'static str },
+    Limit {
+        /// What ran out.
+        what: &'static str,
+        /// How many were needed.
+        need: u64,
+        /// How many there are.
+        limit: u64,
+        /// What to change.
+        remedy: &'static str,
+    },
     /// The symmetric heap has no free block of that size.
     #[error(
         "the symmetric heap has no room for {need} bytes (its largest free block is {largest}): \
          free something, or raise FARPUT_HEAP_SIZE"
     )]
-    HeapFull { need: u64, largest: u64 },
+    HeapFull {
+        /// The bytes asked for.
+        need: u64,
+        /// The bytes of the largest free block.
+        largest: u64,
+    },
     /// Two values that must agree do not.
     #[error("{what} must be the same everywhere, but both {one} and {other} were given")]
-    Mismatch { what: &'static str, one: u64, other: u64 },
+    Mismatch {
+        /// What must agree.
+        what: &'static str,
+        /// One of the values.
+        one: u64,
+        /// The other.
+        other: u64,
+    },
     /// Members of a team made different collective calls.
     #[error(
         "PE {pe} and another member made different collective calls: \
          all must make the same call, with the same objects, sizes and root"
     )]
-    CallMismatch { pe: usize },
+    CallMismatch {
+        /// One of the members that differ.
+        pe: usize,
+    },
     /// Another PE's part of a collective call failed; its own error says why.
     #[error("this collective call failed on PE {pe}, whose error gives the cause")]
-    FailedElsewhere { pe: usize },
+    FailedElsewhere {
+        /// The peer.
+        pe: usize,
+    },
     /// A peer died or cannot be reached.
     #[error("PE {pe} has failed; the other PEs can still be reached")]
-    PeerFailed { pe: usize },
+    PeerFailed {
+        /// The peer.
+        pe: usize,
+    },
     /// A peer ended in good order while this call still needed it.
     #[error("PE {pe} has already finished, but this call needs it")]
-    PeerFinished { pe: usize },
+    PeerFinished {
+        /// The peer.
+        pe: usize,
+    },
     /// A deadline passed.
     #[error("timed out after {after:?} waiting for {awaited}")]
-    Timeout { awaited: Awaited, after: Duration },
+    Timeout {
+        /// What the call was waiting for.
+        awaited: Awaited,
+        /// The time that it was allowed.
+        after: Duration,
+    },
     /// The context gave up on operations in flight, so it takes no more.
     #[error("this context stopped after an earlier error: open a new one")]
     Stopped,
     /// The operating system, a driver or a network library refused.
     #[error("{what} failed with {source_name} error {code}")]
-    System { what: &'static str, source_name: &'static str, code: i32 },
+    System {
+        /// The call that failed.
+        what: &'static str,
+        /// Whose error code it is.
+        source_name: &'static str,
+        /// The code.
+        code: i32,
+    },
 }
 
 /// How much an [`Error`] takes with it.
@@ -129,19 +211,33 @@ pub fn span(count: usize, stride: usize) -> Result<usize> {
 /// What a wait that timed out was waiting for, and from whom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's text explains its fields")]
 pub enum Awaited {
     /// Any PE to change the local variable at `offset`.
-    Variable { offset: u64 },
+    Variable {
+        /// The symmetric offset.
+        offset: u64,
+    },
     /// Operations to complete at `pe`.
-    Completion { pe: usize },
+    Completion {
+        /// The peer.
+        pe: usize,
+    },
     /// An operation with a local buffer to complete at `pe`. To free the buffer, the context gives
     /// up all that it has in flight, and stops.
-    Transfer { pe: usize },
+    Transfer {
+        /// The peer.
+        pe: usize,
+    },
     /// `pe` to do its part of a collective.
-    Collective { pe: usize },
+    Collective {
+        /// The peer.
+        pe: usize,
+    },
     /// A lock to be released by its `holder`, if that is known.
-    Lock { holder: Option<usize> },
+    Lock {
+        /// The PE that has it.
+        holder: Option<usize>,
+    },
     /// This PE's proxy to take or finish commands.
     Proxy,
     /// Kernels to end.

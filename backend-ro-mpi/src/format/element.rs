@@ -9,14 +9,16 @@ pub(super) const WORDS: usize = 24;
 const FIELDS: core::ops::Range<usize> = 8..20;
 
 macro_rules! codes {
-    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $code:ident,)* }) => {
+    ($(#[$meta:meta])* $name:ident { $($code:ident,)* }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[repr(i32)]
         #[non_exhaustive]
-        #[allow(missing_docs, reason = "the names are rocSHMEM's")]
         pub enum $name {
-            $($(#[$doc])* $code,)*
+            $(
+                #[doc = concat!("What rocSHMEM calls ", stringify!($code), ".")]
+                $code,
+            )*
         }
 
         impl $name {

@@ -14,13 +14,18 @@ const SLOWEST_LOOK: Duration = Duration::from_secs(1);
 
 /// A comparison, read as `variable OP value`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "these are Rust's own names")]
 pub enum Compare {
+    /// `==`
     Eq,
+    /// `!=`
     Ne,
+    /// `>`
     Gt,
+    /// `>=`
     Ge,
+    /// `<`
     Lt,
+    /// `<=`
     Le,
 }
 
