@@ -32,18 +32,35 @@
 #include <non_abi/device/pt-to-pt/nvshmemi_transfer_api.cuh>
 #endif
 
-// The inline calls of NVSHMEM's API reach its device library through these,
-// which add two things that a host heap needs.
+// The inline calls of NVSHMEM's API reach its device library through these, which add two things
+// that a host heap needs.
 //
 // A system fence. NVSHMEM fences at device scope before it names a buffer to the proxy, which is
 // enough for a NIC that reads device memory. In host memory the request can overtake the buffer's
 // contents. Scalars and atomics name no buffer, and pay nothing.
 //
 // A turnstile. Each of NVSHMEM's threads that waits for room or for a quiet polls one word of host
-// memory, and those reads take turns on the bus. A large grid of them slows a hundredfold, and all
+// memory, and those reads take turns on the bus. A large grid of them slows thirtyfold, and all
 // but stops on a GPU that two processes share. So its threads wait here, on device memory.
 //
 // FARPUT_NVSHMEM_BARE leaves both out, which is right only on a device heap.
+
+namespace farput {
+namespace nvshmem_detail {
+
+struct Turnstile {
+    alignas(128) unsigned long long entered;
+    alignas(128) unsigned long long left;
+    // Set while a thread reads the proxy's position for all.
+    alignas(128) unsigned polling;
+};
+
+// The compiler's pass for the host must see it too.
+inline __device__ Turnstile turnstile;
+
+} // namespace nvshmem_detail
+} // namespace farput
+
 #if defined(__CUDA_ARCH__) && !defined(FARPUT_NVSHMEM_BARE)
 
 namespace farput {
@@ -53,15 +70,6 @@ namespace nvshmem_detail {
 constexpr unsigned CALLERS = 4096;
 constexpr long long NAP_NS = 256;
 constexpr long long LONGEST_NAP_NS = 100000;
-
-struct Turnstile {
-    alignas(128) unsigned long long entered;
-    alignas(128) unsigned long long left;
-    // Set while a thread reads the proxy's position for all.
-    alignas(128) unsigned polling;
-};
-
-inline __device__ Turnstile turnstile;
 
 template <class Word> __device__ __forceinline__ long long peek(const Word* word) {
     return static_cast<long long>(*static_cast<const volatile Word*>(word));
