@@ -28,6 +28,18 @@ static __device__ u64 pattern(int pe, u64 round, u64 index) {
     return mixed ^ (mixed >> 29);
 }
 
+// Reads a word through this multiprocessor's cache, and leaves it there.
+static __device__ u64 cached(const u64* word) {
+    u64 value;
+    asm volatile("ld.ca.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+// The compiler would drop a load whose value is not used.
+static __device__ void keep_in_cache(Arguments a, const u64* word) {
+    CHECK(cached(word) != ~u64{0});
+}
+
 // A warp that gets neighbours sends one request, and in the reverse order one for each lane.
 #define SCALARS(name, T)                                                                           \
     for (u64 round = 0; round < 2; ++round) {                                                      \
@@ -120,9 +132,18 @@ template <class Scope> __device__ void pass_signal(Arguments a, u64 round) {
         Scope::put_signal(inbox, source, 8 * WORDS, filled, adds ? 1 : round + 1,
                           adds ? NVSHMEM_SIGNAL_ADD : NVSHMEM_SIGNAL_SET, nbi);
     }
-    CHECK(nvshmem_signal_wait_until(filled, NVSHMEM_CMP_GT, round) == round + 1);
+    __syncthreads();
     for (u64 i = threadIdx.x; i < WORDS; i += blockDim.x) {
-        CHECK(inbox[i] == pattern(previous(), round, i));
+        keep_in_cache(a, inbox + i);
+    }
+    if (round / 12 % 2 == 0) {
+        CHECK(nvshmem_signal_wait_until(filled, NVSHMEM_CMP_GT, round) == round + 1);
+    } else {
+        while (nvshmem_signal_fetch(filled) != round + 1) {
+        }
+    }
+    for (u64 i = threadIdx.x; i < WORDS; i += blockDim.x) {
+        CHECK(cached(inbox + i) == pattern(previous(), round, i));
     }
     __syncthreads();
     if (threadIdx.x == 0) {
@@ -195,6 +216,9 @@ KERNEL(fence_and_quiet) {
 
 // Every PE's word is in before any PE leaves. A sync completes nothing, so a quiet comes first.
 template <class Scope> __device__ void meet(Arguments a, u64 round, bool is_sync) {
+    __shared__ volatile u64 met;
+    met = 0;
+    __syncthreads();
     if (threadIdx.x == 0) {
         __nanosleep(pattern(me(), round, 0) % 30000);
         for (int pe = 0; pe < nvshmem_n_pes(); ++pe) {
@@ -207,8 +231,14 @@ template <class Scope> __device__ void meet(Arguments a, u64 round, bool is_sync
     if (threadIdx.x < Scope::width()) {
         is_sync ? Scope::sync() : Scope::barrier();
         for (int pe = 0; pe < nvshmem_n_pes(); ++pe) {
-            CHECK(static_cast<volatile u64*>(a.data)[pe] >= round);
+            CHECK(cached(a.data + pe) >= round);
         }
+        met = 1;
+    }
+    // Meanwhile another warp brings the old words into the cache.
+    while (threadIdx.x >= 32 && threadIdx.x >= Scope::width() && met == 0) {
+        keep_in_cache(a, a.data);
+        __nanosleep(500);
     }
     __syncthreads();
 }

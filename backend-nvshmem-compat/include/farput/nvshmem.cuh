@@ -31,19 +31,19 @@
 #else
 #include <non_abi/device/pt-to-pt/nvshmemi_transfer_api.cuh>
 #endif
+#include <non_abi/device/wait/nvshmemi_wait_until_apis.cuh>
 
-// The inline calls of NVSHMEM's API reach its device library through these, which add two things
-// that a host heap needs.
+// The inline calls of NVSHMEM's API reach its device library through these, which add two things.
 //
-// A system fence. NVSHMEM fences at device scope before it names a buffer to the proxy, which is
+// System fences. NVSHMEM fences at device scope before it names a buffer to the proxy, which is
 // enough for a NIC that reads device memory. In host memory the request can overtake the buffer's
-// contents. Scalars and atomics name no buffer, and pay nothing.
+// contents. Scalars and atomics name no buffer, and pay nothing. Every wait ends with one too.
 //
 // A turnstile. Each of NVSHMEM's threads that waits for room or for a quiet polls one word of host
 // memory, and those reads take turns on the bus. A large grid of them slows thirtyfold, and all
 // but stops on a GPU that two processes share. So its threads wait here, on device memory.
 //
-// FARPUT_NVSHMEM_BARE leaves both out, which is right only on a device heap.
+// FARPUT_NVSHMEM_BARE leaves both out, to measure NVSHMEM as it is.
 
 namespace farput {
 namespace nvshmem_detail {
@@ -66,8 +66,10 @@ inline __device__ Turnstile turnstile;
 namespace farput {
 namespace nvshmem_detail {
 
-// How many threads may be in NVSHMEM's library at once. Their requests fit into half of the ring.
-constexpr unsigned CALLERS = 4096;
+// How many warps may be in NVSHMEM's library at once. Their requests fit into half of the ring. On
+// a shared GPU, thousands of warps that poll and fence make next to no progress.
+constexpr unsigned WARPS = 128;
+constexpr unsigned LANES = 32;
 constexpr long long NAP_NS = 256;
 constexpr long long LONGEST_NAP_NS = 100000;
 
@@ -75,12 +77,17 @@ template <class Word> __device__ __forceinline__ long long peek(const Word* word
     return static_cast<long long>(*static_cast<const volatile Word*>(word));
 }
 
-// Waits for this thread's turn, and then until the proxy is within half a ring of the requests that
-// were there by then. Later ones do not count, or callers that take no turns could starve it.
-inline __device__ __noinline__ void enter() {
+// Waits for the turn of the lanes that are here together, and then until the proxy is within half a
+// ring of the requests that were there by then. Later ones do not count, or callers that take no
+// turns could starve it. Returns this lane's share of the places, since each may leave alone.
+inline __device__ __noinline__ unsigned enter() {
     const nvshmemi_device_host_state_t& state = nvshmemi_device_state_d;
-    const auto ticket = static_cast<long long>(atomicAdd(&turnstile.entered, 1));
-    for (long long ahead = 0; (ahead = ticket - peek(&turnstile.left) - CALLERS) >= 0;) {
+    const unsigned lanes = __activemask();
+    const int first = __ffs(static_cast<int>(lanes)) - 1;
+    const bool is_first = nvshmemi_thread_id_in_threadgroup<NVSHMEMI_THREADGROUP_WARP>() == first;
+    const auto ticket = static_cast<long long>(
+        __shfl_sync(lanes, is_first ? atomicAdd(&turnstile.entered, LANES) : 0, first));
+    for (long long ahead = 0; (ahead = ticket - peek(&turnstile.left) - WARPS * LANES) >= 0;) {
         __nanosleep(static_cast<unsigned>(min(NAP_NS + ahead, LONGEST_NAP_NS)));
     }
     auto* freed = reinterpret_cast<unsigned long long*>(state.proxy_channels_complete_local_ptr);
@@ -92,33 +99,33 @@ inline __device__ __noinline__ void enter() {
         }
         __nanosleep(NAP_NS);
     }
+    // NVSHMEM merges the gets of a warp only if it is whole.
+    __syncwarp(lanes);
+    return is_first ? LANES + 1 - __popc(lanes) : 1;
 }
 
 template <threadgroup_t SCOPE> __device__ __forceinline__ bool leads() {
     return nvshmemi_thread_id_in_threadgroup<SCOPE>() == 0;
 }
 
-// A group's place in the library, which its first thread holds.
+// A group's turn, which its first thread holds.
 template <threadgroup_t SCOPE> struct Turn {
-    __device__ __forceinline__ Turn() {
-        if (leads<SCOPE>()) {
-            enter();
-        }
-    }
+    unsigned places;
+
     __device__ __forceinline__ ~Turn() {
         if (leads<SCOPE>()) {
-            atomicAdd(&turnstile.left, 1);
+            atomicAdd(&turnstile.left, places);
         }
     }
 };
 
-// Makes a group's call. A grid of few groups needs no turns, and pays one branch.
+// Makes a group's call. A grid in which few warps can make it needs no turns, and pays one branch.
 template <threadgroup_t SCOPE = NVSHMEMI_THREADGROUP_THREAD, class Call>
 __device__ __forceinline__ auto in_turn(Call call) {
     const uint64_t blocks = uint64_t{gridDim.x} * (gridDim.y * gridDim.z);
-    if (blocks * (blockDim.x * blockDim.y * blockDim.z) >
-        uint64_t{CALLERS} * nvshmemi_threadgroup_size<SCOPE>()) {
-        const Turn<SCOPE> turn;
+    const unsigned warps = (blockDim.x * blockDim.y * blockDim.z + LANES - 1) / LANES;
+    if (blocks * (SCOPE == NVSHMEMI_THREADGROUP_BLOCK ? 1 : warps) > WARPS) {
+        const Turn<SCOPE> turn{leads<SCOPE>() ? enter() : 0};
         return call();
     }
     return call();
@@ -214,6 +221,15 @@ __device__ __forceinline__ void farput_nvshmemi_transfer_syncapi_update_mem() {
     nvshmemi_transfer_syncapi_update_mem();
 }
 
+// The same for barriers and syncs, after which a kernel would read what its cache held before.
+template <class T, class... Arguments>
+__device__ __forceinline__ void
+farput_nvshmemi_wait_until_greater_than_equals(Arguments... arguments) {
+    nvshmemi_wait_until_greater_than_equals<T>(arguments...);
+    farput_nvshmemi_transfer_syncapi_update_mem();
+}
+
+#define nvshmemi_wait_until_greater_than_equals farput_nvshmemi_wait_until_greater_than_equals
 #define nvshmemi_transfer_rma farput_nvshmemi_transfer_rma
 #define nvshmemi_transfer_rma_nbi farput_nvshmemi_transfer_rma_nbi
 #define nvshmemi_transfer_put_signal farput_nvshmemi_transfer_put_signal
@@ -229,6 +245,27 @@ __device__ __forceinline__ void farput_nvshmemi_transfer_syncapi_update_mem() {
 
 #include <nvshmem.h>
 #include <nvshmemx.h>
+
+// NVSHMEM has no fence after a signal's fetch either, nor in 3.4.5 after its wait. Host code has
+// calls of these names too.
+#if defined(__CUDA_ARCH__) && !defined(FARPUT_NVSHMEM_BARE)
+__host__ __device__ __forceinline__ uint64_t farput_nvshmem_signal_fetch(uint64_t* signal) {
+    const uint64_t value = nvshmem_signal_fetch(signal);
+    farput_nvshmemi_transfer_syncapi_update_mem();
+    return value;
+}
+#define nvshmem_signal_fetch farput_nvshmem_signal_fetch
+
+#if FARPUT_NVSHMEM_RELEASE < 30800
+__host__ __device__ __forceinline__ uint64_t farput_nvshmem_signal_wait_until(uint64_t* signal,
+                                                                              int compare,
+                                                                              uint64_t value) {
+    nvshmem_signal_wait_until(signal, compare, value);
+    return nvshmem_signal_fetch(signal);
+}
+#define nvshmem_signal_wait_until farput_nvshmem_signal_wait_until
+#endif
+#endif
 
 namespace farput {
 namespace nvshmem_detail {
