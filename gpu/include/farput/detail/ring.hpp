@@ -130,7 +130,7 @@ class Ring {
         return static_cast<u32>(handle_.reply_slots + handle_.staging_slots);
     }
 
-    FARPUT_DEVICE u64* locks() const { return at<u64>(handle_.locks) + index_ * slots(); }
+    FARPUT_DEVICE u64* locks() const { return at<u64>(handle_.locks) + u64{index_} * slots(); }
 
     // In lockstep, a lane that has a slot cannot go on while another spins for one. So each lane
     // tries once, and those that succeed finish and give theirs back before the rest try again.
