@@ -215,7 +215,10 @@ impl Run<'_> {
     fn reduce_mapped(&self, from: u64, to: u64, len: usize, reducer: &Reducer) -> Option<()> {
         let Operator::BuiltIn(routine) = reducer.operator else { return None };
         let mapped = |pe, offset| self.task.context.mapped(pe, offset, len);
-        let last = Some(self.team.size() - 1).filter(|&last| last > 0)?;
+        let last = self.team.size() - 1;
+        if last == 0 {
+            return None;
+        }
         let (target, work) =
             (mapped(self.world.pe, to)?, self.world.control_address(self.area.work));
         let mut total = mapped(self.team.pe_of(0), from)?;

@@ -212,13 +212,12 @@ impl Link {
     #[inline(always)]
     pub(crate) fn try_post(&mut self, world: &World<'_>, work: &Work) -> bool {
         let Work { pe, offset, transfer, signal } = *work;
-        let len = match transfer {
-            Transfer::Store { len, .. } => len as u64,
-            Transfer::Atomic { atomic, result: None } if self.executes(&atomic) => {
-                atomic.width.bytes() as u64
-            }
+        match transfer {
+            Transfer::Store { .. } => {}
+            Transfer::Atomic { atomic, result: None } if self.executes(&atomic) => {}
             _ => return false,
-        };
+        }
+        let len = transfer.bytes() as u64;
         let for_endpoint = match world.routes.find(pe, offset, len) {
             Place::Remote => true,
             Place::Mapped(_) => !self.direct,

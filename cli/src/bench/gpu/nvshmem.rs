@@ -157,8 +157,8 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let program = cuda.compile(include_str!("../gpu.cu"), &[])?;
     let builder = Builder::new().heap_size(96 << 20).timeout(Duration::from_secs(10)).gpu(0);
     let builder = builder.ring_format(RingFormat::Native).direct(false).spin(Spin::Forever);
+    let own = std::env::current_exe()?;
     for version in Version::KNOWN {
-        let own = std::env::current_exe()?;
         let paths =
             ["bench", "bare"].map(|build| own.with_file_name(format!("{build}-{version}.cubin")));
         if let Some(path) = paths.iter().find(|path| !path.exists()) {
