@@ -4,11 +4,15 @@
 //! [`Ipc`] maps each peer's into this process, so that the core reaches them with plain loads, stores
 //! and atomics. PEs may be processes of one user, threads of one process, or both.
 
+mod exchange;
+mod limit;
 mod machine;
 mod mapping;
 mod memory;
 mod transport;
 
+pub use exchange::{exchange_descriptors, is_this_users, peer_of};
+pub use limit::{reserve_descriptors, with_room};
 pub use machine::machine_id;
 pub use memory::SharedMemory;
 pub use transport::Ipc;

@@ -1,5 +1,6 @@
 //! Mapping peers' segments.
 
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
@@ -7,18 +8,14 @@ use farput_core::{
     Bootstrap, Capabilities, Completion, Endpoint, Error, Operation, Peers, Result, Segment, Start,
     Ticket, Transport,
 };
-use rustix::fs::{self, Mode, OFlags};
-use rustix::io::Errno;
+use rustix::fs;
+use rustix::io::retry_on_intr;
 
 use crate::mapping::Mapping;
-use crate::{machine_id, os};
+use crate::{exchange_descriptors, os};
 
 /// Huge pages, where the system gives them to shared memory, need this alignment.
 const HUGE_PAGE: usize = 2 << 20;
-
-/// Where a PE's file can be opened: its machine, process, descriptor and inode. All are 0 if it
-/// has nothing to offer.
-type Offer = [u64; 4];
 
 #[derive(Debug)]
 struct Attached {
@@ -50,8 +47,8 @@ impl Table {
 
 /// The shared-memory [`Transport`]. Its segments come from [`SharedMemory`](crate::SharedMemory).
 ///
-/// A PE opens a peer's file through `/proc`, so no socket or name is needed. A peer that dies leaves
-/// its memory mapped, and so cannot make this process fault.
+/// PEs pass each other their files with [`exchange_descriptors`]. A peer that dies leaves its memory
+/// mapped, and so cannot make this process fault.
 #[derive(Debug, Default)]
 pub struct Ipc {
     table: RwLock<Table>,
@@ -74,35 +71,11 @@ impl Ipc {
     }
 }
 
-fn offer(segment: &Segment) -> Result<Offer> {
-    let Some(descriptor) = segment.region.descriptor else { return Ok([0; 4]) };
-    // This process's number as `/proc` knows it, which need not be `getpid`'s.
-    let link = fs::readlink("/proc/self", Vec::new()).map_err(os("reading /proc/self"))?;
-    let process = link.to_string_lossy().parse().or(Err(os("reading /proc/self")(Errno::INVAL)))?;
-    let inode = fs::stat(format!("/proc/self/fd/{descriptor}"))
-        .map_err(os("reading /proc/self/fd"))?
-        .st_ino;
-    Ok([machine_id()?, process, descriptor as u64, inode])
-}
-
-fn accept(pe: usize, [_, process, descriptor, inode]: Offer, len: usize) -> Result<Mapping> {
-    let file = fs::open(
-        format!("/proc/{process}/fd/{descriptor}"),
-        OFlags::RDWR | OFlags::CLOEXEC,
-        Mode::empty(),
-    );
-    let file = file.map_err(|errno| match errno {
-        Errno::NOENT => Error::PeerFailed { pe },
-        Errno::ACCESS | Errno::PERM => Error::Unsupported {
-            what: "sharing memory with a process whose /proc/PID/fd is closed to its own user",
-            remedy: "run the program without set-user-ID or file capabilities",
-        },
-        _ => os("opening a peer's shared memory")(errno),
-    })?;
-    let stat = fs::fstat(&file).map_err(os("fstat"))?;
-    // Another file here means that the peer has gone, and its numbers have been reused.
-    if stat.st_ino != inode || (stat.st_size as u64) < len as u64 {
-        return Err(Error::PeerFailed { pe });
+/// Maps the first `len` bytes of a peer's file.
+fn map(file: OwnedFd, len: usize) -> Result<Mapping> {
+    let size = retry_on_intr(|| fs::fstat(&file)).map_err(os("fstat"))?.st_size as u64;
+    if size < len as u64 {
+        return Err(Error::Mismatch { what: "a segment's length", one: len as u64, other: size });
     }
     Mapping::shared(
         file,
@@ -123,27 +96,24 @@ unsafe impl Transport for Ipc {
     }
 
     unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
-        let mine = offer(segment);
-        let mut offers = vec![Offer::default(); members.size()];
-        members.all_gather(
-            bytemuck::bytes_of(&mine.unwrap_or_default()),
-            bytemuck::cast_slice_mut(&mut offers),
-        )?;
-        let ([machine, ..], me) = (mine?, members.rank());
+        // SAFETY: a region's descriptor is open for as long as its memory is valid.
+        let mine = segment.region.descriptor.map(|file| unsafe { BorrowedFd::borrow_raw(file) });
+        let pes: Vec<_> = (0..members.size()).map(|rank| members.pe(rank)).collect();
         let mut peers = Vec::new();
-        for (rank, theirs) in offers.into_iter().enumerate().filter(|&(rank, _)| rank != me) {
-            let pe = members.pe(rank);
-            if machine != 0 && theirs[0] == machine {
-                peers.push((pe, accept(pe, theirs, segment.region.len)?));
-            } else if !self.partial {
-                return Err(Error::Unsupported {
-                    what: "the ipc backend across machines, users or containers, or on memory that cannot be shared",
-                    remedy: "set FARPUT_BACKEND to a network backend",
-                });
+        exchange_descriptors(members, mine, |rank, file| {
+            if mine.is_some() {
+                peers.push((pes[rank], map(file, segment.region.len)?));
             }
+            Ok(())
+        })?;
+        if !self.partial && peers.len() + 1 < pes.len() {
+            return Err(Error::Unsupported {
+                what: "the ipc backend across machines, users or network namespaces, or on memory that cannot be shared",
+                remedy: "set FARPUT_BACKEND to a network backend",
+            });
         }
         peers.sort_by_key(|(pe, _)| *pe);
-        let attached = Attached { segment: *segment, peers, me: members.pe(me) };
+        let attached = Attached { segment: *segment, peers, me: pes[members.rank()] };
         self.table.write().unwrap_or_else(PoisonError::into_inner).attached.push(attached);
         Ok(())
     }

@@ -1,0 +1,225 @@
+//! Passing file descriptors among the PEs of a machine, over Unix sockets.
+//!
+//! Each member listens on an abstract socket with a random name. A sender connects, leaves its
+//! descriptor in the connection and hangs up; after an all-gather, each member takes what was left
+//! for it. No socket call waits, so a slow or dead member is noticed by the all-gather.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use farput_core::{Bootstrap, Error, Result};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use crate::limit::{raise_descriptor_limit, with_room};
+use crate::{machine_id, os};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// The kernel counts a user's descriptors in transit, so other jobs can leave no room for a while.
+/// The members try again this often, with this pause, before they give up.
+const STALLED_ROUNDS: u32 = 1000;
+const STALL: Duration = Duration::from_millis(10);
+
+/// Where a member receives. It is all zeros if the member could not listen.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Inbox {
+    machine: u64,
+    name: [u64; 2],
+    /// Socket names are public, so a sender shows with this that it is a member.
+    password: [u64; 2],
+}
+
+/// What comes with a descriptor: the receiver's password, and the sender's rank.
+type Label = [u64; 3];
+
+/// How a member's round of sending went.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Round {
+    sent: u8,
+    has_more: u8,
+    failed: u8,
+}
+
+/// Gives `mine` to every other member that runs on this machine as this user, and calls `receive`
+/// with the rank and descriptor of each that has given one, in any order.
+///
+/// All members call it together; one that has nothing to give passes `None`. They may be threads or
+/// processes, in any user or PID namespaces. It waits only inside the all-gathers of `members`. As
+/// with [`Transport::attach`](farput_core::Transport::attach), it may fail on one member alone.
+pub fn exchange_descriptors(
+    members: &mut dyn Bootstrap,
+    mine: Option<BorrowedFd<'_>>,
+    mut receive: impl FnMut(usize, OwnedFd) -> Result<()>,
+) -> Result<()> {
+    let (me, size) = (members.rank(), members.size());
+    if size == 1 {
+        return Ok(());
+    }
+    let listening = listen();
+    let inboxes = gather(members, listening.as_ref().map_or(Inbox::zeroed(), |(_, inbox)| *inbox));
+    let ((listener, inbox), inboxes) = (listening?, inboxes?);
+    if let Some(rank) = inboxes.iter().position(|inbox| inbox.name == [0; 2]) {
+        return Err(Error::FailedElsewhere { pe: members.pe(rank) });
+    }
+    let others = (1..size).map(|step| (me + step) % size);
+    let mut unserved: Vec<_> =
+        others.filter(|rank| mine.is_some() && inboxes[*rank].machine == inbox.machine).collect();
+    let (mut outcome, mut stalled_rounds) = (Ok(()), 0);
+    loop {
+        let before = unserved.len();
+        while let (Ok(()), Some(file), Some(&rank)) = (outcome, mine, unserved.last()) {
+            match send(file, me, &inboxes[rank], members.pe(rank)) {
+                Ok(true) => drop(unserved.pop()),
+                Ok(false) => break,
+                Err(error) => outcome = Err(error),
+            }
+        }
+        let round = Round {
+            sent: (unserved.len() < before).into(),
+            has_more: (!unserved.is_empty()).into(),
+            failed: outcome.is_err().into(),
+        };
+        let rounds = gather(members, round);
+        let rounds = outcome.and(rounds)?;
+        if let Some(rank) = rounds.iter().position(|round| round.failed != 0) {
+            return Err(Error::FailedElsewhere { pe: members.pe(rank) });
+        }
+        outcome = collect(&listener, &inbox, size, &mut receive);
+        if rounds.iter().all(|round| round.has_more == 0) {
+            return outcome;
+        }
+        stalled_rounds = if rounds.iter().all(|r| r.sent == 0) { stalled_rounds + 1 } else { 0 };
+        if stalled_rounds == STALLED_ROUNDS {
+            return Err(Error::Unsupported {
+                what: "passing a descriptor while this user has `ulimit -n` others in transit",
+                remedy: "raise `ulimit -n`",
+            });
+        }
+        if stalled_rounds > 0 {
+            std::thread::sleep(STALL);
+        }
+        // Nobody sends again until all have collected, so that `collect` meets no half-made call.
+        gather(members, 0_u8)?;
+    }
+}
+
+fn gather<T: Pod>(members: &mut dyn Bootstrap, mine: T) -> Result<Vec<T>> {
+    let mut all = vec![T::zeroed(); members.size()];
+    members.all_gather(bytemuck::bytes_of(&mine), bytemuck::cast_slice_mut(&mut all))?;
+    Ok(all)
+}
+
+impl Inbox {
+    fn address(&self) -> SocketAddrUnix {
+        let name = format!("farput-{:016x}{:016x}", self.name[0], self.name[1]);
+        SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short enough")
+    }
+}
+
+fn socket() -> Result<OwnedFd> {
+    let open = || net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None);
+    with_room(open)?.map_err(os("opening a local socket"))
+}
+
+fn listen() -> Result<(OwnedFd, Inbox)> {
+    let mut inbox = Inbox::zeroed();
+    getrandom::fill(bytemuck::bytes_of_mut(&mut inbox))
+        .map_err(|error| Error::os("getting random bytes", error.raw_os_error().unwrap_or(0)))?;
+    inbox.machine = machine_id()?;
+    let listener = socket()?;
+    retry_on_intr(|| net::bind(&listener, &inbox.address()))
+        .and_then(|()| retry_on_intr(|| net::listen(&listener, i32::MAX)))
+        .map_err(os("listening on a local socket"))?;
+    Ok((listener, inbox))
+}
+
+/// Leaves `file` in the inbox of `pe`. Returns false if the kernel has no room for it just now.
+fn send(file: BorrowedFd<'_>, rank: usize, inbox: &Inbox, pe: usize) -> Result<bool> {
+    let socket = socket()?;
+    let sent = retry_on_intr(|| net::connect(&socket, &inbox.address())).and_then(|()| {
+        // This also keeps the file from a stranger who has taken the name of a member that died.
+        if !is_this_users(&socket) {
+            return Ok(());
+        }
+        let label: Label = [inbox.password[0], inbox.password[1], rank as u64];
+        let (files, mut space) =
+            ([file], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        let data = [IoSlice::new(bytemuck::bytes_of(&label))];
+        retry_on_intr(|| net::sendmsg(&socket, &data, &mut control, SendFlags::NOSIGNAL)).map(drop)
+    });
+    match sent {
+        Ok(()) => Ok(true),
+        Err(Errno::TOOMANYREFS) if raise_descriptor_limit() => send(file, rank, inbox, pe),
+        Err(Errno::TOOMANYREFS | Errno::AGAIN) => Ok(false),
+        Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE) => Err(Error::PeerFailed { pe }),
+        Err(errno) => Err(os("passing a descriptor")(errno)),
+    }
+}
+
+/// Takes every descriptor that members have left at `listener`.
+fn collect(
+    listener: &OwnedFd,
+    inbox: &Inbox,
+    size: usize,
+    receive: &mut impl FnMut(usize, OwnedFd) -> Result<()>,
+) -> Result<()> {
+    loop {
+        let caller = match with_room(|| net::accept_with(listener, FLAGS))? {
+            Err(Errno::AGAIN) => return Ok(()),
+            accepted => accepted.map_err(os("receiving a descriptor"))?,
+        };
+        let mut label = Label::zeroed();
+        // A caller that left nothing is a member that will try again, or a stranger.
+        if let Ok(file) = with_room(|| peek(&caller, &mut label))?
+            && label[..2] == inbox.password
+            && label[2] < size as u64
+        {
+            drop(caller);
+            receive(label[2] as usize, file)?;
+        }
+    }
+}
+
+/// Copies the descriptor that `caller` has left. It stays there, so a failed try can be repeated.
+fn peek(caller: &OwnedFd, label: &mut Label) -> rustix::io::Result<OwnedFd> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let data = &mut [IoSliceMut::new(bytemuck::bytes_of_mut(label))];
+    let got = net::recvmsg(caller, data, &mut control, RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC)?;
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    // The kernel cuts the message short when the process has no free descriptor.
+    file.ok_or(if got.flags.contains(ReturnFlags::CTRUNC) { Errno::MFILE } else { Errno::NODATA })
+}
+
+/// Who is at the other end of a Unix socket, as this process's namespaces number them. The process
+/// id is 0 if it is in another PID namespace, which rustix's type for this cannot hold.
+#[doc(hidden)]
+pub fn peer_of(socket: impl AsFd) -> Option<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
+    let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    let buffer = (&raw mut peer).cast();
+    // SAFETY: the buffer is as long as is said, and any bytes are a `ucred`.
+    let status =
+        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, buffer, &mut len) };
+    (status == 0).then_some(peer)
+}
+
+/// Whether the other end of a Unix socket is a process of this user.
+#[doc(hidden)]
+pub fn is_this_users(socket: impl AsFd) -> bool {
+    peer_of(socket).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
