@@ -4,21 +4,69 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-# Tools that come from PyPI are kept here.
+# Tools that are not installed on the system are kept here.
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/farput
 
-# need_packages NAME...: installs the Debian packages that are missing.
-need_packages() {
-    local package missing=() sudo=()
-    for package in "$@"; do
-        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
-            missing+=("$package")
-    done
-    ((${#missing[@]})) || return 0
+# apt_get ARGUMENT...: runs apt-get as root. It fails rather than remove a package.
+apt_get() {
+    local sudo=()
     ((EUID == 0)) || sudo=(sudo)
-    local apt=("${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
-    "${apt[@]}" update
-    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null >/dev/null
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq --no-remove --no-install-recommends \
+        -o DPkg::Lock::Timeout=300 "$@" </dev/null >/dev/null
+}
+
+# download_packages NAME...: fetches those Debian packages into the working folder.
+download_packages() {
+    apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$@" >&2
+}
+
+# unpack_package NAME: unpacks the package, and all that installing it would bring, into the cache.
+unpack_package() (
+    local work package
+    mkdir -p "$cache/unpacked"
+    work=$(mktemp -d "$cache/unpacked/.XXXXXX")
+    trap 'rm -rf "$work"' EXIT
+    cd "$work"
+    # shellcheck disable=SC2046 # several names
+    download_packages $(apt-get --simulate --no-install-recommends install "$1" | awk '$1 == "Inst" { print $2 }')
+    for package in ./*.deb; do
+        dpkg --extract "$package" root
+    done
+    # Another script may have been faster.
+    mv -T root "$cache/unpacked/$1" || [[ -d $cache/unpacked/$1 ]]
+)
+
+is_installed() {
+    [[ $(dpkg-query -Wf '${db:Status-Status}' "$1" 2>/dev/null || :) == installed ]]
+}
+
+# need_packages NAME...: installs the Debian packages that are missing. One that conflicts with an
+# installed package is unpacked into the cache instead, and put on the search paths.
+need_packages() {
+    local package root missing=()
+    for package in "$@"; do
+        is_installed "$package" || [[ -d $cache/unpacked/$package ]] || missing+=("$package")
+    done
+    if ((${#missing[@]})); then
+        apt_get update
+        apt_get install -y "${missing[@]}" 2>/dev/null || for package in "${missing[@]}"; do
+            if apt-get --simulate --no-remove --no-install-recommends install "$package" &>/dev/null; then
+                apt_get install -y "$package"
+            else
+                unpack_package "$package"
+            fi
+        done
+    fi
+    for package in "$@"; do
+        root=$cache/unpacked/$package
+        if [[ -d $root ]] && ! is_installed "$package"; then
+            local libraries=("$root"{,/usr}/lib{,/"$(uname -m)"-linux-gnu}) IFS=:
+            export PATH=$root/usr/bin:$root/usr/sbin:$root/bin:$root/sbin:$PATH
+            export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${libraries[*]}
+            export LIBRARY_PATH=${LIBRARY_PATH:+$LIBRARY_PATH:}${libraries[*]}
+            export CPATH=${CPATH:+$CPATH:}$root/usr/include
+        fi
+    done
 }
 
 # need_verbs: installs what the verbs backend is built with.
