@@ -103,7 +103,7 @@ impl ProxyThread {
         // A tuple drops in order, also if the thread never starts.
         let held = (proxy, storage, instance.clone(), control.clone());
         let (bound, binding) = std::sync::mpsc::channel();
-        let thread = thread::Builder::new().name("farput-proxy".into()).spawn(move || {
+        let thread = farput_os::thread::spawn("farput-proxy", move || {
             let mut held = held;
             let _ = bound.send(core.map_or(Ok(()), bind));
             if let Err(error) = run(&mut held.0, &held.3, pause, doorbell) {

@@ -115,8 +115,10 @@ unsafe impl Allocator for SharedMemory {
     fn allocate(&self, layout: Layout) -> Result<Region> {
         let page = rustix::param::page_size();
         let len = layout.size().max(1).next_multiple_of(page);
-        let file = fs::memfd_create("farput", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
-            .map_err(os("memfd_create"))?;
+        let file = farput_os::descriptor::open(|| {
+            fs::memfd_create("farput", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+        })
+        .map_err(os("memfd_create"))?;
         fs::ftruncate(&file, len as u64).map_err(os("sizing shared memory"))?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)
             .map_err(os("sealing shared memory"))?;

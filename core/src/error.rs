@@ -144,7 +144,7 @@ pub enum Error {
     #[error("this context stopped after an earlier error: open a new one")]
     Stopped,
     /// The operating system, a driver or a network library refused.
-    #[error("{what} failed with {source_name} error {code}")]
+    #[error("{what} failed with {source_name} error {code}{}", crate::errno::Meaning(source_name, *code))]
     System {
         /// The call that failed.
         what: &'static str,

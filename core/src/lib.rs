@@ -23,6 +23,7 @@ mod command;
 mod context;
 mod element;
 mod emulate;
+mod errno;
 mod error;
 mod heap;
 mod lent;

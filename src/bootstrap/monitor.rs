@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farput_core::{PeerState, Wait};
+use farput_os::descriptor;
 use rustix::buffer::spare_capacity;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
@@ -68,12 +69,12 @@ pub(super) fn watch(
     overseen: Option<String>,
 ) -> io::Result<Sockets> {
     let sockets = Sockets(links.iter().map(|link| Some(link.as_ref()?.socket.clone())).collect());
-    let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
+    let stop = Arc::new(descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC))?);
     let mut monitor = Monitor {
         mailbox: mailbox.clone(),
         size: links.len(),
         links: HashMap::new(),
-        epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+        epoll: descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?,
         stop: stop.clone(),
         overseen,
     };
@@ -89,12 +90,11 @@ pub(super) fn watch(
         // The handshake may have read past its own last frame.
         monitor.hear(pe);
     }
-    let thread =
-        std::thread::Builder::new().name("farput-monitor".into()).spawn(|| monitor.run())?;
+    let thread = farput_os::thread::spawn("farput-monitor", || monitor.run())?;
     let peers = sockets.clone();
     mailbox.liveness.on_leave(Box::new(move |departure| {
         peers.say_goodbye(departure);
-        if rustix::io::write(&stop, &1_u64.to_ne_bytes()).is_ok() {
+        if rustix::io::retry_on_intr(|| rustix::io::write(&stop, &1_u64.to_ne_bytes())).is_ok() {
             let _ = thread.join();
         }
         peers.0.iter().flatten().for_each(|socket| socket.hang_up());

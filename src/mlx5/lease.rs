@@ -120,7 +120,7 @@ impl Watcher {
                 thread::park_timeout(PERIOD);
             }
         };
-        let thread = thread::Builder::new().name("farput-mlx5".into()).spawn(watch);
+        let thread = farput_os::thread::spawn("farput-mlx5", watch);
         let thread = Some(thread.map_err(Error::os("start the thread that watches the NIC"))?);
         Ok(Self { thread, stop, liveness: liveness.clone() })
     }

@@ -108,7 +108,10 @@ impl StreamKernels {
         thread::scope(|scope| {
             // A compiler's recursion needs as much stack as a main thread has.
             let start = |part| {
-                thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, move || one(part))
+                let builder = thread::Builder::new().stack_size(8 << 20);
+                farput_os::thread::with_signals_blocked(|| {
+                    builder.spawn_scoped(scope, move || one(part))
+                })
             };
             let threads: io::Result<Vec<_>> = (0..PARTS).map(start).collect();
             let threads = threads.map_err(Error::os("start a compiler's thread"))?;

@@ -108,7 +108,7 @@ fn a_start_that_fails_on_one_pe_fails_on_all_and_frees_everything() {
     let fabric = Arc::<Mutex<Fabric>>::default();
     lock(&fabric).refusing.insert(1);
     let told = messages(connect(&fabric, 3, |_| Options::default()));
-    assert_eq!(told[1], "ibv_reg_mr failed with OS error 14");
+    assert_eq!(told[1], "ibv_reg_mr failed with OS error 14: Bad address");
     assert!(told[0].contains("failed on PE 1") && told[2] == told[0]);
 
     lock(&fabric).refusing.clear();

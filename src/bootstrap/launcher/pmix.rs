@@ -47,9 +47,7 @@ pub(super) fn share(mine: Option<String>, deadline: Deadline) -> io::Result<Stri
     let client = Client::load().map_err(io::Error::other)?;
     // Not every server honours a timeout, so a thread waits in the caller's stead.
     let (answer, answered) = mpsc::channel();
-    std::thread::Builder::new()
-        .name("farput-pmix".into())
-        .spawn(move || answer.send(client.share(mine)))?;
+    farput_os::thread::spawn("farput-pmix", move || answer.send(client.share(mine)))?;
     answered.recv_timeout(deadline.left()).map_err(|_| late(deadline))?
 }
 

@@ -1,0 +1,68 @@
+//! The library's threads. They take none of the program's signals, and do not keep its process
+//! alive.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::thread::{Builder, JoinHandle};
+
+use crate::last_thread;
+
+/// Starts a thread of the library's, with all signals blocked.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    spawn_with(Builder::new().name(name.into()), work)
+}
+
+/// As [`spawn`], with the name and stack size of `builder`.
+pub fn spawn_with<T: Send + 'static>(
+    builder: Builder,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    crate::stay_loaded();
+    with_signals_blocked(|| last_thread::spawn_counted(builder, work))
+}
+
+/// Calls into another library, and treats the threads that it starts as this library's own.
+/// The caller takes no signal meanwhile.
+pub fn adopting<T>(call: impl FnOnce() -> T) -> T {
+    crate::stay_loaded();
+    with_signals_blocked(|| last_thread::count_started_by(call))
+}
+
+/// Runs `work` with all signals blocked. A thread that it starts inherits that.
+pub fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+    let mut all = MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set.
+    let all = unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        all.assume_init()
+    };
+    let _restore = RestoreMask(swap_mask(&all));
+    work()
+}
+
+/// Sets this thread's signal mask, and gives the one that it had.
+fn swap_mask(mask: &libc::sigset_t) -> libc::sigset_t {
+    let mut before = MaybeUninit::zeroed();
+    // SAFETY: both sets are valid, and zeros are an empty one.
+    unsafe {
+        libc::pthread_sigmask(libc::SIG_SETMASK, mask, before.as_mut_ptr());
+        before.assume_init()
+    }
+}
+
+/// Lets this thread take every signal.
+pub(crate) fn unblock_signals() {
+    // SAFETY: zeros are an empty set.
+    swap_mask(&unsafe { std::mem::zeroed() });
+}
+
+struct RestoreMask(libc::sigset_t);
+
+impl Drop for RestoreMask {
+    fn drop(&mut self) {
+        swap_mask(&self.0);
+    }
+}
