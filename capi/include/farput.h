@@ -9,6 +9,7 @@
  * - A call that fails sets the handles and addresses that it would have returned to NULL.
  * - Any thread may make any call. A call marked "collective" is made by all PEs or all members, in
  *   the same order; a wrong argument on one of them fails it on all.
+ * - A handle is checked in each call: one that is NULL, closed or made up is an error.
  * - A symmetric object is named by its address in this PE's heap.
  * - Later versions only add calls and enumerators. Treat an unknown status as a failure. */
 #ifndef FARPUT_H
@@ -115,7 +116,7 @@ farput_status farput_shmem_job(farput_job** job);
 farput_status farput_finish(farput_job* job); /* collective: completes everything first */
 void farput_fail(farput_job* job); /* at once: peers' waits end with an error naming this PE */
 
-/* Each is -1 for NULL. */
+/* Each is -1 for a handle that is NULL or not open. */
 int farput_rank(const farput_job* job);
 int farput_size(const farput_job* job);
 int farput_local_rank(const farput_job* job); /* among the PEs of this machine */
@@ -136,6 +137,10 @@ farput_status farput_alloc_zeroed(farput_job* job, size_t bytes, void** address)
 /* Collective, after a barrier on the job's context. Quiet other contexts and devices first.
  * With NULL it does nothing and waits for nobody, so all PEs pass NULL or none does. */
 farput_status farput_free(farput_job* job, void* address);
+
+/* In bytes: the whole heap, what live objects take, and the largest object that would fit. They
+ * are the same on every PE. Pass NULL for any that is not wanted. */
+farput_status farput_heap_usage(farput_job* job, size_t* size, size_t* used, size_t* largest_free);
 
 /* Where host threads can load and store `pe`'s part of an object, or NULL if they cannot. */
 farput_status farput_ptr(farput_job* job, const void* address, int pe, void** mapped);
@@ -229,7 +234,7 @@ farput_status farput_team_split(farput_job* job, const farput_team* parent, int 
                                 int size, farput_team** team);
 farput_status farput_team_free(farput_job* job, farput_team* team);
 
-/* Each is -1 for NULL, and the last for a rank that the team does not have. */
+/* Each is -1 for a handle that is not open, and the last for a rank that the team does not have. */
 int farput_team_rank(const farput_team* team);
 int farput_team_size(const farput_team* team);
 int farput_team_pe(const farput_team* team, int rank);

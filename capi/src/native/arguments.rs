@@ -1,19 +1,93 @@
 //! Checking what C passes.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 
 use super::error::{Failure, Result};
-use crate::Out;
+use crate::handle::{Handled, Handles};
+use crate::out::Flaw;
+use crate::{Handle, Out};
 
-/// The argument `name`, unless it is null.
+/// A pointer or a handle, which may be null or otherwise unusable.
+pub trait Argument {
+    type Checked;
+
+    fn check(self) -> std::result::Result<Self::Checked, Flaw>;
+}
+
+impl<T> Argument for Option<T> {
+    type Checked = T;
+
+    #[inline]
+    fn check(self) -> std::result::Result<T, Flaw> {
+        self.ok_or("is NULL")
+    }
+}
+
+impl<T: Handled> Argument for Handle<T> {
+    type Checked = &'static T;
+
+    #[inline]
+    fn check(self) -> std::result::Result<&'static T, Flaw> {
+        self.get().ok_or(match self == Self::NULL {
+            true => "is NULL",
+            false => "is closed already, or is not a handle of that kind",
+        })
+    }
+}
+
+impl<T: 'static> Argument for Out<T> {
+    type Checked = &'static mut MaybeUninit<T>;
+
+    #[inline]
+    fn check(self) -> std::result::Result<Self::Checked, Flaw> {
+        self.place()
+    }
+}
+
+#[cold]
+fn refuse(name: &str, flaw: Flaw) -> Failure {
+    Failure::invalid(format!("`{name}` {flaw}"))
+}
+
+/// The argument `name`, if it can be used.
 #[inline]
-pub fn given<T>(argument: Option<T>, name: &str) -> Result<T> {
-    argument.ok_or_else(|| Failure::invalid(format!("`{name}` is NULL")))
+pub fn given<A: Argument>(argument: A, name: &str) -> Result<A::Checked> {
+    argument.check().map_err(|flaw| refuse(name, flaw))
+}
+
+/// Where a result is to go, or `None` if the caller does not want it.
+#[inline]
+pub fn optional<T>(out: Out<T>, name: &str) -> Result<Option<&'static mut MaybeUninit<T>>> {
+    if out.is_null() { Ok(None) } else { given(out, name).map(Some) }
 }
 
 /// Where a handle or an address is to go. It is null until the call has succeeded.
-pub fn cleared<'a, T>(out: Out<'a, *const T>, name: &str) -> Result<&'a mut *const T> {
-    Ok(given(out, name)?.write(std::ptr::null()))
+pub fn cleared<T: Default>(out: Out<T>, name: &str) -> Result<&'static mut T> {
+    out.write_checked(T::default()).map_err(|flaw| refuse(name, flaw))
+}
+
+/// Closes one of a job's handles, and gives its value. Null is nothing, as for `free`.
+pub fn close<T: Handled>(open: &Handles<T>, handle: Handle<T>, name: &str) -> Result<Option<T>> {
+    if handle == Handle::NULL {
+        return Ok(None);
+    }
+    given(handle, name)?;
+    let value = open.remove(handle);
+    Ok(Some(*value.ok_or_else(|| refuse(name, "is another job's, or one that the job keeps"))?))
+}
+
+/// Closes a handle that C owns, and gives its value. Null is nothing, as for `free`.
+///
+/// # Safety
+///
+/// As for [`Handle::close`].
+pub unsafe fn reclaim<T: Handled>(handle: Handle<T>, name: &str) -> Result<Option<Box<T>>> {
+    if handle != Handle::NULL {
+        given(handle, name)?;
+    }
+    // SAFETY: the caller's promise is passed on.
+    Ok(unsafe { handle.close() })
 }
 
 /// A rank, a size or a PE's number.

@@ -4,10 +4,10 @@ use std::ffi::c_int;
 
 use farput::{AtomicInteger, AtomicScalar, CoreError};
 
-use super::arguments::{chosen, given, natural};
+use super::arguments::{chosen, given, natural, optional};
 use super::context::ContextHandle;
 use super::error::{Result, Status, call};
-use crate::Out;
+use crate::{Handle, Out};
 
 /// `farput_atomic_op`.
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ fn atomic<W: AtomicInteger, F: AtomicScalar>(
     let op = chosen(op, 0, &[Fetch, Set, Add, And, Or, Xor, FloatAdd], "farput_atomic_op")?;
     let (context, on, pe) = (handle.context, handle.variable(address, "on")?, natural(pe, "pe")?);
     let float = || handle.variable(address.cast::<F>(), "on");
-    let Some(old) = old else {
+    let Some(old) = optional(old, "old")? else {
         return Ok(match op {
             Fetch => Err(CoreError::Invalid { rule: "a fetch needs an `old` that is not NULL" }),
             Set => context.set(on, value, pe),
@@ -61,7 +61,7 @@ macro_rules! atomics {
     ($($word:ty, $float:ty: $atomic:ident, $compare_swap:ident;)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $atomic(
-            context: Option<&ContextHandle>,
+            context: Handle<ContextHandle>,
             on: *const $word,
             op: c_int,
             value: $word,
@@ -75,7 +75,7 @@ macro_rules! atomics {
 
         #[unsafe(no_mangle)]
         extern "C" fn $compare_swap(
-            context: Option<&ContextHandle>,
+            context: Handle<ContextHandle>,
             on: *const $word,
             expected: $word,
             value: $word,
@@ -85,7 +85,7 @@ macro_rules! atomics {
             call(stringify!($compare_swap), || {
                 let (handle, pe) = (given(context, "context")?, natural(pe, "pe")?);
                 let on = handle.variable(on, "on")?;
-                match old {
+                match optional(old, "old")? {
                     Some(old) => _ = old.write(handle.context.compare_swap(on, expected, value, pe)?),
                     None => handle.context.compare_set(on, expected, value, pe)?,
                 }

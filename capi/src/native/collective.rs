@@ -7,6 +7,7 @@ use farput::{Context, CoreError, Element, Reduction, Scalar, Slice, Team};
 use super::arguments::{chosen, given, natural};
 use super::context::ContextHandle;
 use super::error::{Result, Status, call};
+use crate::Handle;
 
 impl ContextHandle {
     /// The checked `arguments` of a collective call. If they are wrong, this PE still meets the
@@ -33,8 +34,8 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     fn new(
-        handle: Option<&'a ContextHandle>,
-        team: Option<&'a Team<'a>>,
+        handle: Handle<ContextHandle>,
+        team: Handle<Team<'static>>,
         [to, from]: [*const u8; 2],
     ) -> Result<Self> {
         let handle = given(handle, "context")?;
@@ -87,12 +88,15 @@ impl<'a> Call<'a> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_barrier_all(context: Option<&ContextHandle>) -> Status {
+extern "C" fn farput_barrier_all(context: Handle<ContextHandle>) -> Status {
     call("farput_barrier_all", || Ok(given(context, "context")?.context.barrier_all()?))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_barrier(context: Option<&ContextHandle>, team: Option<&Team<'_>>) -> Status {
+extern "C" fn farput_barrier(
+    context: Handle<ContextHandle>,
+    team: Handle<Team<'static>>,
+) -> Status {
     call("farput_barrier", || {
         Ok(given(context, "context")?.context.barrier(given(team, "team")?)?)
     })
@@ -100,8 +104,8 @@ extern "C" fn farput_barrier(context: Option<&ContextHandle>, team: Option<&Team
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_broadcast(
-    context: Option<&ContextHandle>,
-    team: Option<&Team<'_>>,
+    context: Handle<ContextHandle>,
+    team: Handle<Team<'static>>,
     to: *const u8,
     from: *const u8,
     bytes: usize,
@@ -116,8 +120,8 @@ extern "C" fn farput_broadcast(
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_fcollect(
-    context: Option<&ContextHandle>,
-    team: Option<&Team<'_>>,
+    context: Handle<ContextHandle>,
+    team: Handle<Team<'static>>,
     to: *const u8,
     from: *const u8,
     bytes_each: usize,
@@ -131,8 +135,8 @@ extern "C" fn farput_fcollect(
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_alltoall(
-    context: Option<&ContextHandle>,
-    team: Option<&Team<'_>>,
+    context: Handle<ContextHandle>,
+    team: Handle<Team<'static>>,
     to: *const u8,
     from: *const u8,
     bytes_each: usize,
@@ -148,8 +152,8 @@ macro_rules! reductions {
     ($($name:ident, scatter: $scatter:literal;)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name(
-            context: Option<&ContextHandle>,
-            team: Option<&Team<'_>>,
+            context: Handle<ContextHandle>,
+            team: Handle<Team<'static>>,
             to: *const u8,
             from: *const u8,
             count: usize,

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use farput::{Compare, Context, ContextOptions, Element, OwnedContext, Var};
 
-use super::arguments::{chosen, cleared, given};
+use super::arguments::{chosen, cleared, close, given, optional};
 use super::error::{Result, Status, call};
 use super::job::JobHandle;
 use super::memory::Heap;
-use crate::Out;
+use crate::handle::{Handled, Kind};
+use crate::{Handle, Out};
 
 /// `farput_context`.
 pub struct ContextHandle {
@@ -18,6 +19,11 @@ pub struct ContextHandle {
     pub heap: Heap,
     /// What `context` borrows, unless it is the job's own.
     _state: Option<Arc<OwnedContext<'static>>>,
+}
+
+// SAFETY: no other type has this kind.
+unsafe impl Handled for ContextHandle {
+    const KIND: Kind = Kind::Context;
 }
 
 impl ContextHandle {
@@ -38,15 +44,15 @@ fn comparison(compare: c_int) -> Result<Compare> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_job_context(job: Option<&JobHandle>) -> Option<&ContextHandle> {
-    job.map(|job| &job.default)
+extern "C" fn farput_job_context(job: Handle<JobHandle>) -> Handle<ContextHandle> {
+    job.get().map_or(Handle::NULL, |job| job.default.handle())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_context_open(
-    job: Option<&JobHandle>,
+    job: Handle<JobHandle>,
     timeout_ns: u64,
-    context: Out<*const ContextHandle>,
+    context: Out<Handle<ContextHandle>>,
 ) -> Status {
     call("farput_context_open", || {
         let (context, job) = (cleared(context, "context")?, given(job, "job")?);
@@ -56,25 +62,25 @@ extern "C" fn farput_context_open(
         let state = Arc::new(unsafe { job.lend() }.new_context(options)?);
         // SAFETY: the context is kept beside its state, and dropped before it.
         let handle = ContextHandle::new(unsafe { &*Arc::as_ptr(&state) }.context());
-        *context = job.contexts.add(ContextHandle { _state: Some(state), ..handle });
+        *context = job.contexts.add(ContextHandle { _state: Some(state), ..handle })?;
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_context_close(
-    job: Option<&JobHandle>,
-    context: *const ContextHandle,
+    job: Handle<JobHandle>,
+    context: Handle<ContextHandle>,
 ) -> Status {
     call("farput_context_close", || {
-        let closed = given(job, "job")?.contexts.remove(context, "context")?;
+        let closed = close(&given(job, "job")?.contexts, context, "context")?;
         closed.map_or(Ok(()), |handle| Ok(handle.context.quiet()?))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_wait_until(
-    context: Option<&ContextHandle>,
+    context: Handle<ContextHandle>,
     variable: *const u64,
     compare: c_int,
     value: u64,
@@ -83,6 +89,7 @@ extern "C" fn farput_wait_until(
     call("farput_wait_until", || {
         let handle = given(context, "context")?;
         let variable = handle.variable(variable, "variable")?;
+        let seen = optional(seen, "seen")?;
         let value = handle.context.wait_until(variable, comparison(compare)?, value)?;
         seen.map(|seen| seen.write(value));
         Ok(())
@@ -91,7 +98,7 @@ extern "C" fn farput_wait_until(
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_test(
-    context: Option<&ContextHandle>,
+    context: Handle<ContextHandle>,
     variable: *const u64,
     compare: c_int,
     value: u64,
@@ -106,16 +113,16 @@ extern "C" fn farput_test(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_fence(context: Option<&ContextHandle>) -> Status {
+extern "C" fn farput_fence(context: Handle<ContextHandle>) -> Status {
     call("farput_fence", || Ok(given(context, "context")?.context.fence()?))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_quiet(context: Option<&ContextHandle>) -> Status {
+extern "C" fn farput_quiet(context: Handle<ContextHandle>) -> Status {
     call("farput_quiet", || Ok(given(context, "context")?.context.quiet()?))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_progress(context: Option<&ContextHandle>) -> Status {
+extern "C" fn farput_progress(context: Handle<ContextHandle>) -> Status {
     call("farput_progress", || Ok(given(context, "context")?.context.progress()?))
 }

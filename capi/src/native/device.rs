@@ -6,16 +6,22 @@ use std::ptr::NonNull;
 use farput::gpu::{KernelWait, WaitEnd};
 use farput::{Device, Job, Team};
 
-use super::arguments::{cleared, given};
+use super::arguments::{cleared, close, given};
 use super::error::{Failure, Result, Status, call, write_text};
 use super::job::JobHandle;
 use super::memory::Heap;
-use crate::Out;
+use crate::handle::{Handled, Kind};
+use crate::{Handle, Out};
 
 /// `farput_device`.
 pub struct DeviceHandle {
     pub device: Device<'static>,
     pub heap: Heap,
+}
+
+// SAFETY: no other type has this kind.
+unsafe impl Handled for DeviceHandle {
+    const KIND: Kind = Kind::Device;
 }
 
 impl DeviceHandle {
@@ -39,7 +45,7 @@ fn ordinal_of(job: &Job) -> Result<usize> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_gpu(job: Option<&JobHandle>, ordinal: Out<c_int>) -> Status {
+extern "C" fn farput_gpu(job: Handle<JobHandle>, ordinal: Out<c_int>) -> Status {
     call("farput_gpu", || {
         let ordinal = given(ordinal, "ordinal")?.write(-1);
         *ordinal = ordinal_of(given(job, "job")?.job())? as c_int;
@@ -49,22 +55,23 @@ extern "C" fn farput_gpu(job: Option<&JobHandle>, ordinal: Out<c_int>) -> Status
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_device_open(
-    job: Option<&JobHandle>,
-    device: Out<*const DeviceHandle>,
+    job: Handle<JobHandle>,
+    device: Out<Handle<DeviceHandle>>,
 ) -> Status {
     call("farput_device_open", || {
         let (handle, job) = (cleared(device, "device")?, given(job, "job")?);
         // SAFETY: the device is kept in the job's handle.
         let device = unsafe { job.lend() }.device()?;
-        *handle = job.devices.add(DeviceHandle { device, heap: job.default.heap });
+        *handle = job.devices.add(DeviceHandle { device, heap: job.default.heap })?;
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_device_close(job: Option<&JobHandle>, device: *const DeviceHandle) -> Status {
+extern "C" fn farput_device_close(job: Handle<JobHandle>, device: Handle<DeviceHandle>) -> Status {
     call("farput_device_close", || {
-        given(job, "job")?.devices.remove(device, "device")?.map_or(Ok(()), |device| device.quiet())
+        close(&given(job, "job")?.devices, device, "device")?
+            .map_or(Ok(()), |device| device.quiet())
     })
 }
 
@@ -90,7 +97,7 @@ unsafe fn fill(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn farput_device_handle(
-    device: Option<&DeviceHandle>,
+    device: Handle<DeviceHandle>,
     handle: *mut u8,
     size: usize,
 ) -> Status {
@@ -103,8 +110,8 @@ unsafe extern "C" fn farput_device_handle(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn farput_device_team(
-    device: Option<&DeviceHandle>,
-    team: Option<&Team<'_>>,
+    device: Handle<DeviceHandle>,
+    team: Handle<Team<'static>>,
     id: *mut u8,
     size: usize,
 ) -> Status {
@@ -142,7 +149,7 @@ impl From<KernelWait> for Wait {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn farput_device_waits(
-    device: Option<&DeviceHandle>,
+    device: Handle<DeviceHandle>,
     waits: *mut Wait,
     capacity: usize,
     count: Out<usize>,
@@ -161,7 +168,7 @@ unsafe extern "C" fn farput_device_waits(
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_device_address(
-    device: Option<&DeviceHandle>,
+    device: Handle<DeviceHandle>,
     address: *const u8,
     for_kernels: Out<*const u8>,
 ) -> Status {
@@ -174,11 +181,11 @@ extern "C" fn farput_device_address(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_device_check(device: Option<&DeviceHandle>) -> Status {
+extern "C" fn farput_device_check(device: Handle<DeviceHandle>) -> Status {
     call("farput_device_check", || Ok(given(device, "device")?.device.check()?))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_device_quiet(device: Option<&DeviceHandle>) -> Status {
+extern "C" fn farput_device_quiet(device: Handle<DeviceHandle>) -> Status {
     call("farput_device_quiet", || given(device, "device")?.quiet())
 }

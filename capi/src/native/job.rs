@@ -6,43 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use farput::{CoreError, Job, PeerState, Symmetric, Team};
 
-use super::arguments::{given, natural, or_none};
+use super::arguments::{given, natural, or_none, reclaim};
 use super::context::ContextHandle;
 use super::device::DeviceHandle;
 use super::error::{Failure, Result, Status, call};
-use crate::locked;
-
-/// The open handles of one kind. Closing one twice is an error, since it is looked up and not read.
-pub struct Handles<T>(Mutex<Vec<Arc<T>>>);
-
-impl<T> Handles<T> {
-    fn new() -> Self {
-        Self(Mutex::default())
-    }
-
-    pub fn add(&self, value: T) -> *const T {
-        let value = Arc::new(value);
-        locked(&self.0).push(value.clone());
-        Arc::as_ptr(&value)
-    }
-
-    /// Takes out what the argument `name` points at. Null is nothing, as for `free`.
-    pub fn remove(&self, handle: *const T, name: &str) -> Result<Option<Arc<T>>> {
-        let mut open = locked(&self.0);
-        match open.iter().position(|value| Arc::as_ptr(value) == handle) {
-            Some(index) => Ok(Some(open.swap_remove(index))),
-            None if handle.is_null() => Ok(None),
-            None => Err(Failure::invalid(format!(
-                "`{name}` is closed already, is another job's, or is one that the job keeps"
-            ))),
-        }
-    }
-
-    /// Does `step` for each, whatever fails, and gives the first error.
-    fn for_each(&self, step: impl Fn(&T) -> Result<()>) -> Result<()> {
-        locked(&self.0).iter().map(|value| step(value)).fold(Ok(()), Result::and)
-    }
-}
+use crate::Handle;
+use crate::handle::{Handled, Handles, Kind, Owned};
 
 /// `farput_job`. Its fields borrow from the last, and are dropped before it.
 pub struct JobHandle {
@@ -53,28 +22,35 @@ pub struct JobHandle {
     pub teams: Handles<Team<'static>>,
     /// What has been allocated, by address.
     pub objects: Mutex<HashMap<usize, Symmetric<'static, u8>>>,
-    pub world: Team<'static>,
-    pub shared: Team<'static>,
-    pub default: ContextHandle,
+    pub world: Owned<Team<'static>>,
+    pub shared: Owned<Team<'static>>,
+    pub default: Owned<ContextHandle>,
     job: Arc<Job>,
 }
 
+// SAFETY: no other type has this kind.
+unsafe impl Handled for JobHandle {
+    const KIND: Kind = Kind::Job;
+}
+
 impl JobHandle {
-    pub fn new(job: Arc<Job>) -> Self {
+    /// Gives `job` to C, which owns the handle from then on.
+    pub fn open(job: Arc<Job>) -> Result<Handle<Self>> {
         // SAFETY: the fields that borrow the job are dropped before the hold on it.
         let context = unsafe { &*Arc::as_ptr(&job) }.context();
-        Self {
+        let job = Self {
             #[cfg(feature = "nvshmem-compat")]
             modules: Handles::new(),
             devices: Handles::new(),
             contexts: Handles::new(),
             teams: Handles::new(),
             objects: Mutex::default(),
-            world: context.team_world(),
-            shared: context.team_shared(),
-            default: ContextHandle::new(context),
+            world: Owned::new(context.team_world())?,
+            shared: Owned::new(context.team_shared())?,
+            default: Owned::new(ContextHandle::new(context))?,
             job,
-        }
+        };
+        Ok(Owned::new(job)?.leak())
     }
 
     pub fn job(&self) -> &Job {
@@ -91,25 +67,31 @@ impl JobHandle {
 
     /// Completes all that this PE has started, and waits for the others to have done so.
     fn complete(&self) -> Result<()> {
-        let devices = self.devices.for_each(DeviceHandle::quiet);
+        // Every step is taken whatever fails, and the first error is kept.
+        let mut outcomes = Vec::new();
+        self.devices.for_each(|device| outcomes.push(device.quiet()));
         #[cfg(feature = "nvshmem-compat")]
-        let devices = devices.and(self.modules.for_each(super::nvshmem::ModuleHandle::quiet));
-        let contexts = self.contexts.for_each(|handle| Ok(handle.context.quiet()?));
-        let barrier = self.default.context.barrier_all();
-        devices.and(contexts).and(barrier.map_err(Failure::from))
+        self.modules.for_each(|module| outcomes.push(module.quiet()));
+        self.contexts.for_each(|open| outcomes.push(open.context.quiet().map_err(Failure::from)));
+        outcomes.push(self.default.context.barrier_all().map_err(Failure::from));
+        outcomes.into_iter().collect()
     }
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_finish(job: Option<Box<JobHandle>>) -> Status {
-    call("farput_finish", move || job.map_or(Ok(()), |job| job.complete()))
+extern "C" fn farput_finish(job: Handle<JobHandle>) -> Status {
+    call("farput_finish", || {
+        // SAFETY: a job's handle is leaked, and the header forbids other calls beside this one.
+        unsafe { reclaim(job, "job") }?.map_or(Ok(()), |job| job.complete())
+    })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_fail(job: Option<Box<JobHandle>>) {
+extern "C" fn farput_fail(job: Handle<JobHandle>) {
     call("farput_fail", move || {
         // Before the devices go: freeing their memory waits for peers' kernels on the same GPU.
-        if let Some(job) = job {
+        // SAFETY: as in `farput_finish`.
+        if let Some(job) = unsafe { reclaim(job, "job") }? {
             farput::command::mark_failed(job.job());
         }
         Ok(())
@@ -117,22 +99,22 @@ extern "C" fn farput_fail(job: Option<Box<JobHandle>>) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_rank(job: Option<&JobHandle>) -> c_int {
-    or_none(job.map(|job| job.world.rank()))
+extern "C" fn farput_rank(job: Handle<JobHandle>) -> c_int {
+    or_none(job.get().map(|job| job.world.rank()))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_size(job: Option<&JobHandle>) -> c_int {
-    or_none(job.map(|job| job.world.size()))
+extern "C" fn farput_size(job: Handle<JobHandle>) -> c_int {
+    or_none(job.get().map(|job| job.world.size()))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_local_rank(job: Option<&JobHandle>) -> c_int {
-    or_none(job.map(|job| job.job.local_rank()))
+extern "C" fn farput_local_rank(job: Handle<JobHandle>) -> c_int {
+    or_none(job.get().map(|job| job.job.local_rank()))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_check_peer(job: Option<&JobHandle>, pe: c_int) -> Status {
+extern "C" fn farput_check_peer(job: Handle<JobHandle>, pe: c_int) -> Status {
     call("farput_check_peer", || {
         let pe = natural(pe, "pe")?;
         match given(job, "job")?.default.context.peer_state(pe)? {
@@ -144,7 +126,7 @@ extern "C" fn farput_check_peer(job: Option<&JobHandle>, pe: c_int) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_acknowledge_failure(job: Option<&JobHandle>, pe: c_int) -> Status {
+extern "C" fn farput_acknowledge_failure(job: Handle<JobHandle>, pe: c_int) -> Status {
     call("farput_acknowledge_failure", || {
         Ok(given(job, "job")?.default.context.acknowledge_failure(natural(pe, "pe")?)?)
     })

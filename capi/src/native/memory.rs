@@ -7,7 +7,7 @@ use farput::{Context, CoreError, Element, Slice, Symmetric};
 use super::arguments::{cleared, given, natural};
 use super::error::{Failure, Result, Status, call};
 use super::job::JobHandle;
-use crate::{Out, locked};
+use crate::{Handle, Out, locked};
 
 /// That of every object for which no other is asked.
 const ALIGNMENT: usize = 64;
@@ -70,7 +70,7 @@ impl Heap {
 }
 
 fn allocate(
-    job: Option<&JobHandle>,
+    job: Handle<JobHandle>,
     address: Out<*const c_void>,
     alloc: impl FnOnce(Context<'static>) -> std::result::Result<Symmetric<'static, u8>, CoreError>,
 ) -> Result<()> {
@@ -86,7 +86,7 @@ fn allocate(
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_alloc(
-    job: Option<&JobHandle>,
+    job: Handle<JobHandle>,
     bytes: usize,
     alignment: usize,
     address: Out<*const c_void>,
@@ -97,7 +97,7 @@ extern "C" fn farput_alloc(
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_alloc_zeroed(
-    job: Option<&JobHandle>,
+    job: Handle<JobHandle>,
     bytes: usize,
     address: Out<*const c_void>,
 ) -> Status {
@@ -105,7 +105,7 @@ extern "C" fn farput_alloc_zeroed(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_free(job: Option<&JobHandle>, address: *const u8) -> Status {
+extern "C" fn farput_free(job: Handle<JobHandle>, address: *const u8) -> Status {
     call("farput_free", || {
         let job = given(job, "job")?;
         if address.is_null() {
@@ -126,14 +126,37 @@ extern "C" fn farput_free(job: Option<&JobHandle>, address: *const u8) -> Status
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn farput_heap_usage(
+    job: Handle<JobHandle>,
+    size: Out<usize>,
+    used: Out<usize>,
+    largest_free: Out<usize>,
+) -> Status {
+    call("farput_heap_usage", || {
+        let usage = given(job, "job")?.default.context.heap_usage();
+        for (out, name, bytes) in [
+            (size, "size", usage.size),
+            (used, "used", usage.used),
+            (largest_free, "largest_free", usage.largest_free),
+        ] {
+            if !out.is_null() {
+                *cleared(out, name)? = bytes as usize;
+            }
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn farput_ptr(
-    job: Option<&JobHandle>,
+    job: Handle<JobHandle>,
     address: *const u8,
     pe: c_int,
     mapped: Out<*const u8>,
 ) -> Status {
     call("farput_ptr", || {
-        let (mapped, handle) = (cleared(mapped, "mapped")?, &given(job, "job")?.default);
+        let (mapped, handle) =
+            (given(mapped, "mapped")?.write(std::ptr::null()), &given(job, "job")?.default);
         let object = handle.heap.slice(address, 1, "address")?;
         if let Some(address) = handle.context.address(object, natural(pe, "pe")?)? {
             *mapped = address.as_ptr();

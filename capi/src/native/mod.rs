@@ -1,7 +1,7 @@
 //! `farput.h`, which documents each call.
 //!
-//! C's pointers arrive as `Option`s of references, so a null one is an error and not a crash. That
-//! any other points at what the header says is the caller's promise, as everywhere in C.
+//! Handles and pointers for results are checked as they arrive, in `arguments`. That a buffer is as
+//! long as the header says is the caller's promise, as everywhere in C.
 
 mod arguments;
 mod atomic;

@@ -2,20 +2,25 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use farput::nvshmem::{Nvshmem, Options};
 
-use super::arguments::{cleared, given};
+use super::arguments::{cleared, close, given};
 use super::error::{Result, Status, call};
 use super::job::JobHandle;
 use super::memory::Heap;
-use crate::Out;
+use crate::handle::{Handled, Kind};
+use crate::{Handle, Out};
 
 /// `farput_nvshmem`.
 pub struct ModuleHandle {
     module: Nvshmem<'static>,
     heap: Heap,
+}
+
+// SAFETY: no other type has this kind.
+unsafe impl Handled for ModuleHandle {
+    const KIND: Kind = Kind::NvshmemModule;
 }
 
 impl ModuleHandle {
@@ -26,10 +31,10 @@ impl ModuleHandle {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn farput_nvshmem_open(
-    job: Option<&JobHandle>,
+    job: Handle<JobHandle>,
     kernel: Option<NonNull<c_void>>,
     direct: c_int,
-    module: Out<*const ModuleHandle>,
+    module: Out<Handle<ModuleHandle>>,
 ) -> Status {
     call("farput_nvshmem_open", || {
         let (handle, job) = (cleared(module, "module")?, given(job, "job")?);
@@ -37,22 +42,22 @@ unsafe extern "C" fn farput_nvshmem_open(
         options.direct = direct != 0;
         // SAFETY: the caller vouches for the kernel, and the module is kept in the job's handle.
         let module = unsafe { job.lend().nvshmem(job.job().cuda()?.program_of(kernel)?, options) }?;
-        *handle = job.modules.add(ModuleHandle { module, heap: job.default.heap });
+        *handle = job.modules.add(ModuleHandle { module, heap: job.default.heap })?;
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_nvshmem_close(job: Option<&JobHandle>, module: *const ModuleHandle) -> Status {
+extern "C" fn farput_nvshmem_close(job: Handle<JobHandle>, module: Handle<ModuleHandle>) -> Status {
     call("farput_nvshmem_close", || {
-        let handle = given(job, "job")?.modules.remove(module, "module")?.and_then(Arc::into_inner);
+        let handle = close(&given(job, "job")?.modules, module, "module")?;
         Ok(handle.map_or(Ok(()), |handle| handle.module.detach())?)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_nvshmem_address(
-    module: Option<&ModuleHandle>,
+    module: Handle<ModuleHandle>,
     address: *const u8,
     for_kernels: Out<*const u8>,
 ) -> Status {
@@ -66,7 +71,7 @@ extern "C" fn farput_nvshmem_address(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn farput_nvshmem_synchronize(
-    module: Option<&ModuleHandle>,
+    module: Handle<ModuleHandle>,
     stream: *mut c_void,
 ) -> Status {
     call("farput_nvshmem_synchronize", || {

@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex};
 use farput::farput_core::MAX_PES;
 use farput::{Bootstrap, Builder, CoreError, Job, ThreadSeat, UniqueId};
 
-use super::arguments::{cleared, given, natural};
+use super::arguments::{cleared, given, natural, reclaim};
 use super::error::{Failure, Result, Status, call};
 use super::job::JobHandle;
-use crate::{Out, locked};
+use crate::handle::{Handled, Kind, Owned};
+use crate::{Handle, Out, locked};
 
 /// `farput_setting`.
 #[repr(C)]
@@ -37,7 +38,7 @@ unsafe fn text(text: *const c_char, name: &str) -> Result<String> {
 /// `settings` is null, or points at `count` settings whose strings are null or end with a zero.
 unsafe fn start(
     (settings, count): (*const Setting, usize),
-    job: &mut *const JobHandle,
+    job: &mut Handle<JobHandle>,
     join: impl FnOnce(&Builder) -> farput::Result<Job>,
 ) -> Result<()> {
     farput::log_to_stderr();
@@ -51,7 +52,7 @@ unsafe fn start(
         };
         builder = farput::command::with_setting(builder, &name, &value)?;
     }
-    *job = Box::into_raw(Box::new(JobHandle::new(Arc::new(join(&builder)?))));
+    *job = JobHandle::open(Arc::new(join(&builder)?))?;
     Ok(())
 }
 
@@ -59,7 +60,7 @@ unsafe fn start(
 unsafe extern "C" fn farput_start(
     settings: *const Setting,
     count: usize,
-    job: Out<*const JobHandle>,
+    job: Out<Handle<JobHandle>>,
 ) -> Status {
     // SAFETY: the header asks that of the caller.
     call("farput_start", || unsafe {
@@ -68,11 +69,11 @@ unsafe extern "C" fn farput_start(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_shmem_job(job: Out<*const JobHandle>) -> Status {
+extern "C" fn farput_shmem_job(job: Out<Handle<JobHandle>>) -> Status {
     call("farput_shmem_job", || {
         let job = cleared(job, "job")?;
         let shared = crate::shmem::shared_job().map_err(Failure::invalid)?;
-        *job = Box::into_raw(Box::new(JobHandle::new(shared)));
+        *job = JobHandle::open(shared)?;
         Ok(())
     })
 }
@@ -99,7 +100,7 @@ unsafe extern "C" fn farput_start_with_id(
     id: Option<&Id>,
     rank: c_int,
     size: c_int,
-    job: Out<*const JobHandle>,
+    job: Out<Handle<JobHandle>>,
 ) -> Status {
     call("farput_start_with_id", || {
         let (job, id) = (cleared(job, "job")?, UniqueId::from_bytes(given(id, "id")?)?);
@@ -148,7 +149,7 @@ unsafe extern "C" fn farput_start_with_bootstrap(
     user: *mut c_void,
     rank: c_int,
     size: c_int,
-    job: Out<*const JobHandle>,
+    job: Out<Handle<JobHandle>>,
 ) -> Status {
     call("farput_start_with_bootstrap", || {
         let (job, all_gather) = (cleared(job, "job")?, given(all_gather, "all_gather")?);
@@ -162,6 +163,11 @@ unsafe extern "C" fn farput_start_with_bootstrap(
 /// `farput_seats`.
 struct Seats(Mutex<Vec<Option<ThreadSeat>>>);
 
+// SAFETY: no other type has this kind.
+unsafe impl Handled for Seats {
+    const KIND: Kind = Kind::Seats;
+}
+
 impl Seats {
     fn take(&self, rank: usize) -> Result<ThreadSeat> {
         let mut seats = locked(&self.0);
@@ -173,39 +179,36 @@ impl Seats {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_seats_new(size: c_int, seats: Out<*const Seats>) -> Status {
+extern "C" fn farput_seats_new(size: c_int, seats: Out<Handle<Seats>>) -> Status {
     call("farput_seats_new", || {
         let seats = cleared(seats, "seats")?;
         if !(1..=MAX_PES as c_int).contains(&size) {
             return Err(Failure::invalid(format!("`size` is {size}: use from 1 to {MAX_PES}")));
         }
         let group = ThreadSeat::group(size as usize).into_iter().map(Some).collect();
-        *seats = Box::into_raw(Box::new(Seats(Mutex::new(group))));
+        *seats = Owned::new(Seats(Mutex::new(group)))?.leak();
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_seats_free(seats: Option<Box<Seats>>) {
-    call("farput_seats_free", move || {
-        drop(seats);
-        Ok(())
-    });
+extern "C" fn farput_seats_free(seats: Handle<Seats>) {
+    // SAFETY: the handle is leaked, and the header has every start return before this call.
+    call("farput_seats_free", || unsafe { reclaim(seats, "seats") }.map(drop));
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn farput_start_in_seat(
     settings: *const Setting,
     count: usize,
-    seats: *const Seats,
+    seats: Handle<Seats>,
     rank: c_int,
-    job: Out<*const JobHandle>,
+    job: Out<Handle<JobHandle>>,
 ) -> Status {
     call("farput_start_in_seat", || {
         let job = cleared(job, "job");
         // The seat is taken first: if anything else is wrong, dropping it tells the other PEs.
-        // SAFETY: the header asks that of the caller. The seats may be freed once this one is taken.
-        let seat = given(unsafe { seats.as_ref() }, "seats")?.take(natural(rank, "rank")?)?;
+        let seat = given(seats, "seats")?.take(natural(rank, "rank")?)?;
         // SAFETY: the header asks that of the caller.
         unsafe { start((settings, count), job?, |builder| builder.start_in_seat(seat)) }
     })

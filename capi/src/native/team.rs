@@ -4,29 +4,35 @@ use std::ffi::c_int;
 
 use farput::Team;
 
-use super::arguments::{cleared, given, natural, or_none};
+use super::arguments::{cleared, close, given, natural, or_none};
 use super::error::{Status, call};
 use super::job::JobHandle;
-use crate::Out;
+use crate::handle::{Handled, Kind};
+use crate::{Handle, Out};
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_team_world(job: Option<&JobHandle>) -> Option<&Team<'static>> {
-    job.map(|job| &job.world)
+// SAFETY: no other type has this kind.
+unsafe impl Handled for Team<'static> {
+    const KIND: Kind = Kind::Team;
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_team_shared(job: Option<&JobHandle>) -> Option<&Team<'static>> {
-    job.map(|job| &job.shared)
+extern "C" fn farput_team_world(job: Handle<JobHandle>) -> Handle<Team<'static>> {
+    job.get().map_or(Handle::NULL, |job| job.world.handle())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_team_shared(job: Handle<JobHandle>) -> Handle<Team<'static>> {
+    job.get().map_or(Handle::NULL, |job| job.shared.handle())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_team_split(
-    job: Option<&JobHandle>,
-    parent: Option<&Team<'static>>,
+    job: Handle<JobHandle>,
+    parent: Handle<Team<'static>>,
     start: c_int,
     stride: c_int,
     size: c_int,
-    team: Out<*const Team<'static>>,
+    team: Out<Handle<Team<'static>>>,
 ) -> Status {
     call("farput_team_split", || {
         let arguments = cleared(team, "team")
@@ -36,28 +42,28 @@ extern "C" fn farput_team_split(
         if let Some(new) =
             job.default.context.split_strided(parent, start, stride as isize, size)?
         {
-            *team = job.teams.add(new);
+            *team = job.teams.add(new)?;
         }
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_team_free(job: Option<&JobHandle>, team: *const Team<'static>) -> Status {
-    call("farput_team_free", || given(job, "job")?.teams.remove(team, "team").map(drop))
+extern "C" fn farput_team_free(job: Handle<JobHandle>, team: Handle<Team<'static>>) -> Status {
+    call("farput_team_free", || close(&given(job, "job")?.teams, team, "team").map(drop))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_team_rank(team: Option<&Team<'_>>) -> c_int {
-    or_none(team.map(Team::rank))
+extern "C" fn farput_team_rank(team: Handle<Team<'static>>) -> c_int {
+    or_none(team.get().map(Team::rank))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_team_size(team: Option<&Team<'_>>) -> c_int {
-    or_none(team.map(Team::size))
+extern "C" fn farput_team_size(team: Handle<Team<'static>>) -> c_int {
+    or_none(team.get().map(Team::size))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farput_team_pe(team: Option<&Team<'_>>, rank: c_int) -> c_int {
-    or_none(team.and_then(|team| team.pe(rank.try_into().ok()?).ok()))
+extern "C" fn farput_team_pe(team: Handle<Team<'static>>, rank: c_int) -> c_int {
+    or_none(team.get().and_then(|team| team.pe(rank.try_into().ok()?).ok()))
 }

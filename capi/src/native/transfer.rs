@@ -9,6 +9,7 @@ use farput::farput_core::{Signal, Transfer};
 use super::arguments::{chosen, given, natural};
 use super::context::ContextHandle;
 use super::error::{Result, Status, call};
+use crate::Handle;
 
 /// What tells the calls apart.
 #[derive(Clone, Copy)]
@@ -66,7 +67,7 @@ macro_rules! transfers {
     ($($name:ident: $kind:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
-            context: Option<&ContextHandle>,
+            context: Handle<ContextHandle>,
             to: *const u8,
             from: *const u8,
             bytes: usize,
@@ -91,7 +92,7 @@ transfers! {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn farput_put_signal(
-    context: Option<&ContextHandle>,
+    context: Handle<ContextHandle>,
     to: *const u8,
     from: *const u8,
     bytes: usize,

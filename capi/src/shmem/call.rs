@@ -55,8 +55,10 @@ impl Call {
         Library::get().unwrap_or_else(|| self.fail(lifecycle::why_not_running()))
     }
 
-    pub fn give<T>(self, out: Out<'_, T>, value: T) {
-        out.unwrap_or_else(|| self.fail("the pointer for the result is NULL")).write(value);
+    pub fn give<T: 'static>(self, out: Out<T>, value: T) {
+        if let Err(flaw) = out.write_checked(value) {
+            self.fail(format_args!("the pointer for the result {flaw}"));
+        }
     }
 
     /// The world's number for `team`'s PE `rank`.
@@ -146,4 +148,16 @@ impl Call {
             _ => self.fail(format_args!("the stride {name} is {stride}: use {each} or more")),
         }
     }
+}
+
+/// [`Call::give`] for the functions that are written in C.
+#[unsafe(no_mangle)]
+extern "C" fn farputi_give_int(call: Call, out: Out<c_int>, value: c_int) {
+    call.give(out, value);
+}
+
+/// Ends the job unless a result can be written to `buffer`, whose first 4 bytes are cleared.
+#[unsafe(no_mangle)]
+extern "C" fn farputi_check_buffer(call: Call, buffer: Out<[u8; 4]>) {
+    call.give(buffer, [0; 4]);
 }

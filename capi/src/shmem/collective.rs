@@ -6,9 +6,9 @@ use farput::farput_core::resumable::{Arrays, Span};
 use farput::{Context, CoreError, Team};
 
 use super::call::Call;
-use super::handle::Handle;
 use super::team::TeamHandle;
 use super::types::{Kind, Operator, reducer};
+use crate::Handle;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]

@@ -5,15 +5,15 @@ use std::ffi::{c_int, c_long};
 use farput::{Context, ContextOptions, OwnedContext, Team};
 
 use super::call::Call;
-use super::handle::{Handle, Pool};
 use super::lifecycle;
-use super::mapped::Members;
+use super::mapped;
 use super::team::TeamHandle;
-use crate::Out;
+use crate::handle::{Handled, Handles, Kind, Owned};
+use crate::{Handle, Out};
 
 pub(super) type ContextHandle = Handle<TeamContext>;
 
-pub(super) static CONTEXTS: Pool<TeamContext> = Pool::new();
+pub(super) static CONTEXTS: Handles<TeamContext> = Handles::new();
 
 /// `SHMEM_CTX_NOSTORE`. The other options would save nothing here.
 const NO_STORE: c_long = 4;
@@ -21,6 +21,11 @@ const NO_STORE: c_long = 4;
 pub(super) struct TeamContext {
     owned: OwnedContext<'static>,
     team: TeamHandle,
+}
+
+// SAFETY: no other type has this kind.
+unsafe impl Handled for TeamContext {
+    const KIND: Kind = Kind::ShmemContext;
 }
 
 impl Call {
@@ -31,8 +36,8 @@ impl Call {
         match handle.get() {
             Some(made) => (made.owned.context(), self.team(made.team)),
             None if handle == Handle::FIRST => (library.context(), self.team(Handle::FIRST)),
-            None if handle == Handle::INVALID => self.fail("the context is SHMEM_CTX_INVALID"),
-            None => self.fail("the context has been destroyed"),
+            None if handle == Handle::NULL => self.fail("the context is SHMEM_CTX_INVALID"),
+            None => self.fail("the context has been destroyed, or was never created"),
         }
     }
 
@@ -45,14 +50,15 @@ impl Call {
 }
 
 pub(super) fn quiet_all(call: Call) {
-    CONTEXTS.live().into_iter().for_each(|context| farputi_quiet(call, context));
+    CONTEXTS.for_each(|made| call.check(made.owned.context().quiet()));
 }
 
 pub(super) fn destroy_those_of(call: Call, team: TeamHandle) {
-    // Under the pool's lock, since other teams' contexts may be destroyed meanwhile.
-    CONTEXTS.retain(|context| {
-        let doomed = context.get().filter(|made| made.team == team);
-        doomed.inspect(|made| call.check(made.owned.context().quiet())).is_none()
+    CONTEXTS.retain(|made| {
+        if made.team == team {
+            call.check(made.owned.context().quiet());
+        }
+        made.team != team
     });
 }
 
@@ -61,16 +67,18 @@ extern "C" fn farputi_ctx_create(
     call: Call,
     team: TeamHandle,
     flags: c_long,
-    out: Out<'_, ContextHandle>,
+    out: Out<ContextHandle>,
 ) -> c_int {
     let mut options = ContextOptions::default();
     options.no_store = flags & NO_STORE != 0;
     let made = call.team_if_valid(team).and_then(|members| {
         let owned =
             call.library().job.new_context(options).map_err(|error| call.say(error)).ok()?;
-        Some(CONTEXTS.insert(Members::of(members), TeamContext { owned, team }))
+        let made = Owned::new(TeamContext { owned, team }).map_err(|error| call.say(error)).ok()?;
+        made.show_to_c(mapped::progression(members));
+        Some(CONTEXTS.keep(made))
     });
-    call.give(out, made.unwrap_or(Handle::INVALID));
+    call.give(out, made.unwrap_or(Handle::NULL));
     made.is_none().into()
 }
 
@@ -83,25 +91,25 @@ extern "C" fn farputi_ctx_destroy(call: Call, context: ContextHandle) {
         call.fail("SHMEM_CTX_DEFAULT cannot be destroyed");
     }
     farputi_quiet(call, context);
-    CONTEXTS.retain(|other| other != context);
+    CONTEXTS.remove(context);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_ctx_get_team(
     call: Call,
     context: ContextHandle,
-    team: Out<'_, TeamHandle>,
+    team: Out<TeamHandle>,
 ) -> c_int {
     let found =
         if_valid(call, context).map(|_| context.get().map_or(Handle::FIRST, |made| made.team));
-    call.give(team, found.unwrap_or(Handle::INVALID));
+    call.give(team, found.unwrap_or(Handle::NULL));
     found.is_none().into()
 }
 
 /// For the calls that accept `SHMEM_CTX_INVALID`.
 fn if_valid(call: Call, context: ContextHandle) -> Option<Context<'static>> {
     call.library();
-    (context != Handle::INVALID).then(|| call.context(context).0)
+    (context != Handle::NULL).then(|| call.context(context).0)
 }
 
 #[unsafe(no_mangle)]

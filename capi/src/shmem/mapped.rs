@@ -1,6 +1,6 @@
 //! The table behind the fast path in `c/mapped.h`.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -28,24 +28,15 @@ unsafe extern "C" {
     safe static farputi_table: Table;
 }
 
-/// A context's team as an arithmetic progression of PEs. It is empty where there is no fast path.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(super) struct Members {
-    size: c_uint,
-    start: c_int,
-    stride: c_int,
-}
-
-impl Members {
-    /// Where all PEs are mapped the shared team is the world, so every team is such a progression.
-    pub fn of(team: &Team<'_>) -> Self {
-        if farputi_table.pes.load(Relaxed) == 0 {
-            return Self::default();
-        }
-        let pe = |rank| team.pe(rank).unwrap_or(0) as c_int;
-        Self { size: team.size() as c_uint, start: pe(0), stride: pe(1) - pe(0) }
+/// A context's team as an arithmetic progression of PEs: its size, start and stride. Where all PEs
+/// are mapped the shared team is the world, so every team is one. It is empty where there is no
+/// fast path.
+pub(super) fn progression(team: &Team<'_>) -> [c_int; 3] {
+    if farputi_table.pes.load(Relaxed) == 0 {
+        return [0; 3];
     }
+    let pe = |rank| team.pe(rank).unwrap_or(0) as c_int;
+    [team.size() as c_int, pe(0), pe(1) - pe(0)]
 }
 
 /// What the table points to, if every PE is mapped.

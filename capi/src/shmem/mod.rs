@@ -3,7 +3,7 @@
 //! The C files in `c/` define the standard's functions from the table in `farput/shmem/types.h`.
 //! They do loads and stores on mapped peers themselves, and call the `farputi_` functions of these
 //! modules for all else. Those trust their pointers as far as the standard lets a library: a local
-//! buffer is as long as the call says, and a handle is one that the library gave. A panic cannot
+//! buffer is as long as the call says. A panic cannot
 //! leave an `extern "C"` function: it aborts the PE, which ends the job.
 
 mod atomic;
@@ -12,7 +12,6 @@ mod collective;
 mod context;
 mod ending;
 mod environment;
-mod handle;
 mod heap;
 mod library;
 mod lifecycle;

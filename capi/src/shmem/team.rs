@@ -5,14 +5,13 @@ use std::ffi::{c_int, c_long};
 use farput::{CoreError, Team};
 
 use super::call::Call;
-use super::handle::{Handle, Pool};
-use super::mapped::Members;
 use super::{context, lifecycle};
-use crate::Out;
+use crate::handle::{Handled, Handles, Kind};
+use crate::{Handle, Out};
 
 pub(super) type TeamHandle = Handle<TeamState>;
 
-pub(super) static TEAMS: Pool<TeamState> = Pool::new();
+pub(super) static TEAMS: Handles<TeamState> = Handles::new();
 
 /// `SHMEM_TEAM_NUM_CONTEXTS`.
 const NUM_CONTEXTS: c_long = 1;
@@ -29,6 +28,11 @@ pub(super) struct TeamState {
     config: Config,
 }
 
+// SAFETY: no other type has this kind.
+unsafe impl Handled for TeamState {
+    const KIND: Kind = Kind::ShmemTeam;
+}
+
 impl TeamState {
     pub fn new(team: Team<'static>) -> Self {
         Self { team, config: Config::default() }
@@ -43,10 +47,11 @@ impl Call {
             Some(&library.world)
         } else if handle == Handle::SECOND {
             Some(&library.shared)
-        } else if handle == Handle::INVALID {
+        } else if handle == Handle::NULL {
             None
         } else {
-            Some(handle.get().unwrap_or_else(|| self.fail("the team has been destroyed")))
+            let unknown = "the team has been destroyed, or is not one that a split gave";
+            Some(handle.get().unwrap_or_else(|| self.fail(unknown)))
         }
     }
 
@@ -74,19 +79,23 @@ impl Call {
     }
 
     /// What a split made, or `None` if it failed on all members in a way that the standard allows.
-    fn split<T>(self, outcome: Result<T, CoreError>) -> Option<T> {
+    fn split<T>(self, parent: &Team<'_>, outcome: Result<T, CoreError>) -> Option<T> {
         use CoreError::{BadPe, Invalid, Limit};
         match outcome {
-            Err(BadPe { .. } | Invalid { .. } | Limit { .. }) => None,
+            Err(error @ (BadPe { .. } | Invalid { .. } | Limit { .. })) => {
+                // The standard's return value gives no reason, so one member says it.
+                if parent.rank() == 0 {
+                    self.say(format_args!("fails: {error}"));
+                }
+                None
+            }
             outcome => Some(self.check(outcome)),
         }
     }
 }
 
-fn register(team: Option<Team<'static>>, config: Config) -> TeamHandle {
-    team.map_or(Handle::INVALID, |team| {
-        TEAMS.insert(Members::default(), TeamState { team, config })
-    })
+fn register(call: Call, team: Option<Team<'static>>, config: Config) -> TeamHandle {
+    team.map_or(Handle::NULL, |team| call.check(TEAMS.add(TeamState { team, config })))
 }
 
 #[unsafe(no_mangle)]
@@ -104,7 +113,7 @@ extern "C" fn farputi_team_get_config(
     call: Call,
     team: TeamHandle,
     mask: c_long,
-    config: Out<'_, Config>,
+    config: Out<Config>,
 ) -> c_int {
     let Some(state) = call.team_state(team) else { return 1 };
     if mask & NUM_CONTEXTS != 0 {
@@ -133,19 +142,17 @@ extern "C" fn farputi_team_split_strided(
     size: c_int,
     config: Option<&Config>,
     mask: c_long,
-    team: Out<'_, TeamHandle>,
+    team: Out<TeamHandle>,
 ) -> c_int {
     let (context, config) = (call.library().context(), call.config(config, mask));
     let split = call.team_if_valid(parent).and_then(|parent| {
-        call.split(context.split_strided(
+        call.split(
             parent,
-            start as usize,
-            stride as isize,
-            size.max(0) as usize,
-        ))
+            context.split_strided(parent, start as usize, stride as isize, size.max(0) as usize),
+        )
     });
     let failed = split.is_none();
-    call.give(team, register(split.flatten(), config));
+    call.give(team, register(call, split.flatten(), config));
     failed.into()
 }
 
@@ -156,19 +163,19 @@ extern "C" fn farputi_team_split_2d(
     width: c_int,
     row_config: Option<&Config>,
     row_mask: c_long,
-    row: Out<'_, TeamHandle>,
+    row: Out<TeamHandle>,
     column_config: Option<&Config>,
     column_mask: c_long,
-    column: Out<'_, TeamHandle>,
+    column: Out<TeamHandle>,
 ) -> c_int {
     let context = call.library().context();
     let configs = (call.config(row_config, row_mask), call.config(column_config, column_mask));
     let split = call
         .team_if_valid(parent)
-        .and_then(|parent| call.split(context.split_2d(parent, width.max(0) as usize)));
+        .and_then(|parent| call.split(parent, context.split_2d(parent, width.max(0) as usize)));
     let (failed, teams) = (split.is_none(), split.unzip());
-    call.give(row, register(teams.0, configs.0));
-    call.give(column, register(teams.1, configs.1));
+    call.give(row, register(call, teams.0, configs.0));
+    call.give(column, register(call, teams.1, configs.1));
     failed.into()
 }
 
@@ -181,5 +188,5 @@ extern "C" fn farputi_team_destroy(call: Call, team: TeamHandle) {
         call.fail("SHMEM_TEAM_WORLD and SHMEM_TEAM_SHARED cannot be destroyed");
     }
     context::destroy_those_of(call, team);
-    TEAMS.retain(|other| other != team);
+    TEAMS.remove(team);
 }

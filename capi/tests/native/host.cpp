@@ -205,6 +205,55 @@ TEST(misuse_is_an_error_that_loses_nothing) {
     });
 }
 
+// NOLINTBEGIN(performance-no-int-to-ptr): making pointers up is the point.
+TEST(made_up_handles_and_result_pointers_are_errors) {
+    run(2, [](Pe& pe) {
+        static const uintptr_t constant = 7;
+        uint64_t *word = pe.zeroed<uint64_t>(), junk[8] = {};
+        farput_context* closed = nullptr;
+        OK(farput_context_open(pe.job, 0, &closed));
+        OK(farput_context_close(pe.job, closed));
+        for (void* made_up : {reinterpret_cast<void*>(1), reinterpret_cast<void*>(0xdeadbeef),
+                              static_cast<void*>(junk), static_cast<void*>(closed)}) {
+            auto* job = static_cast<farput_job*>(made_up);
+            auto* team = static_cast<farput_team*>(made_up);
+            FAILS(farput_quiet(static_cast<farput_context*>(made_up)), INVALID, "`context` is");
+            FAILS(farput_barrier(pe.context, team), INVALID, "`team` is");
+            FAILS(farput_device_check(static_cast<farput_device*>(made_up)), INVALID, "`device`");
+            FAILS(farput_team_free(pe.job, team), INVALID, "`team` is");
+            FAILS(farput_finish(job), INVALID, "`job` is");
+            EXPECT(farput_rank(job) == -1 && farput_team_size(team) == -1);
+            EXPECT(farput_job_context(job) == nullptr);
+        }
+        FAILS(farput_quiet(reinterpret_cast<farput_context*>(pe.world)), INVALID, "that kind");
+        FAILS(farput_atomic64(pe.context, word, FARPUT_ATOMIC_ADD, 1,
+                              reinterpret_cast<uint64_t*>(8), pe.rank),
+              INVALID, "`old` does not point");
+        EXPECT(*word == 0);
+        const auto read_only = reinterpret_cast<uintptr_t>(&constant);
+        for (const uintptr_t address : {uintptr_t{8}, uintptr_t{0xdeadbeef0}, read_only}) {
+            void* memory = nullptr;
+            void** out = pe.rank == 1 ? reinterpret_cast<void**>(address) : &memory;
+            EXPECT(farput_alloc(pe.job, 8, 0, out) ==
+                   (pe.rank == 1 ? FARPUT_ERROR_INVALID : FARPUT_ERROR_MISMATCH));
+        }
+    });
+}
+// NOLINTEND(performance-no-int-to-ptr)
+
+TEST(the_heap_says_how_full_it_is) {
+    run(2, [](Pe& pe) {
+        size_t size = 0, used = 0, largest = 0;
+        char *first = pe.zeroed<char>(100), *second = pe.zeroed<char>(64);
+        OK(farput_free(pe.job, first));
+        OK(farput_heap_usage(pe.job, &size, &used, &largest));
+        EXPECT(size == 1 << 20 && used == 64 && largest == size - 192);
+        OK(farput_free(pe.job, second));
+        OK(farput_heap_usage(pe.job, nullptr, &used, nullptr));
+        EXPECT(used == 0);
+    });
+}
+
 TEST(one_pes_wrong_argument_fails_a_collective_on_all) {
     run(3, [](Pe& pe) {
         int *values = pe.zeroed<int>(6), local = 0;

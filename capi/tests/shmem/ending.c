@@ -33,6 +33,9 @@ static void misuse(shmem_team_t team, long* heap) {
     ON("signal", shmem_putmem_signal(heap, array, 8, (uint64_t*)&word, 1, 7, 0));
     ON("context", shmem_ctx_long_p(ctx, &word, 1, 0));
     ON("team", shmem_team_sync(team));
+    ON("made-up-context", shmem_ctx_long_p((shmem_ctx_t)array, &word, 1, 0));
+    ON("made-up-team", shmem_team_sync((shmem_team_t)&local));
+    ON("result", shmem_info_get_version(NULL, &me));
     ON("free", shmem_free(heap + 1));
     ON("unlock", shmem_clear_lock(&word));
     ON("relock", (shmem_set_lock(&word), shmem_set_lock(&word)));

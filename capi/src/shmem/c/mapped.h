@@ -5,7 +5,7 @@
 
 #include "define.h"
 
-/* These three are `Window`, `Table` and `Members` in mapped.rs. */
+/* These two are `Window` and `Table` in mapped.rs. */
 struct window {
     uintptr_t start;
     size_t len;
@@ -17,20 +17,30 @@ struct table {
     struct window heap, statics;
 };
 
-struct farput_shmem_ctx {
+/* `Entry` in handle.rs. The last three describe a context's team, and are 0 for other handles. */
+struct entry {
+    shmem_ctx_t handle;
+    void* value;
     unsigned size;
     int start, stride;
 };
 
 extern __attribute__((visibility("hidden"))) struct table farputi_table;
+extern __attribute__((visibility("hidden"))) struct entry farputi_handles[1 << 16];
 
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
 INLINE bool all_mapped(void) { return LIKELY(farputi_table.pes != 0); }
 
+/* The entry that holds `ctx`, if that is an open handle. */
+INLINE const struct entry* entry_of(shmem_ctx_t ctx) {
+    return &farputi_handles[(uint16_t)(uintptr_t)ctx];
+}
+
 /* Whether `ctx` is live, and nothing can be in flight on it. */
 INLINE bool is_mapped(shmem_ctx_t ctx) {
-    return all_mapped() && (ctx == SHMEM_CTX_DEFAULT || (ctx && ctx->size != 0));
+    const struct entry* entry = entry_of(ctx);
+    return all_mapped() && (ctx == SHMEM_CTX_DEFAULT || (entry->handle == ctx && entry->size != 0));
 }
 
 INLINE bool in_window(const struct window* window, const void* address, size_t bytes, int pe,
@@ -45,9 +55,10 @@ INLINE bool in_window(const struct window* window, const void* address, size_t b
 /* Sets `there` to where `pe` of the context's team has `bytes` at `address`, if it can. */
 INLINE bool find(shmem_ctx_t ctx, const void* address, size_t bytes, int pe, char** there) {
     if (ctx != SHMEM_CTX_DEFAULT) {
-        if (!LIKELY(ctx && (unsigned)pe < ctx->size))
+        const struct entry* entry = entry_of(ctx);
+        if (!LIKELY(entry->handle == ctx && (unsigned)pe < entry->size))
             return false;
-        pe = ctx->start + pe * ctx->stride;
+        pe = entry->start + pe * entry->stride;
     }
     return LIKELY((unsigned)pe < farputi_table.pes) &&
            (in_window(&farputi_table.heap, address, bytes, pe, there) ||

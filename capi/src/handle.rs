@@ -1,0 +1,239 @@
+//! The handles that both C interfaces give out: jobs, contexts, teams and so on.
+//!
+//! A handle is a number and not an address. It names an entry of one table, and the entry holds the
+//! same number while the handle is open. So one that is made up, closed or of the wrong kind is
+//! found out by a single comparison, and nothing is read through it.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::ptr;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
+
+use farput::CoreError;
+
+use crate::locked;
+
+/// How many handles a process can have open. A handle's low 16 bits are its entry's index.
+const ENTRIES: usize = 1 << 16;
+/// Above the index is the [`Kind`], and above that a count which tells an entry's handles apart.
+const KIND_SHIFT: u32 = 16;
+const COUNT_SHIFT: u32 = 24;
+
+/// What a handle stands for. None is 0, so no small number is ever an open handle.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Job = 1,
+    Seats,
+    Context,
+    Team,
+    Device,
+    #[cfg(feature = "nvshmem-compat")]
+    NvshmemModule,
+    ShmemContext,
+    ShmemTeam,
+}
+
+/// A type that C holds by handle.
+///
+/// # Safety
+///
+/// No other type has the same `KIND`.
+pub unsafe trait Handled: Send + Sync + 'static {
+    const KIND: Kind;
+}
+
+/// `struct entry` in `shmem/c/mapped.h`.
+#[repr(C)]
+struct Entry {
+    /// The handle, or 0 while the entry is free.
+    handle: AtomicUsize,
+    value: AtomicPtr<()>,
+    /// What OpenSHMEM's fast path needs to know of a context. It is zero for all else.
+    for_c: [AtomicI32; 3],
+}
+
+#[unsafe(export_name = "farputi_handles")]
+static TABLE: [Entry; ENTRIES] = [const {
+    Entry {
+        handle: AtomicUsize::new(0),
+        value: AtomicPtr::new(ptr::null_mut()),
+        for_c: [const { AtomicI32::new(0) }; 3],
+    }
+}; ENTRIES];
+
+struct Supply {
+    /// How many handles have been given out.
+    count: usize,
+    /// How many entries have ever been used, and which of those are free again.
+    used: usize,
+    free: Vec<usize>,
+}
+
+static SUPPLY: Mutex<Supply> = Mutex::new(Supply { count: 0, used: 0, free: Vec::new() });
+
+/// Whatever C has passed as a handle to a `T`.
+#[repr(transparent)]
+pub struct Handle<T>(usize, PhantomData<T>);
+
+impl<T> Copy for Handle<T> {}
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> PartialEq for Handle<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<T> Default for Handle<T> {
+    fn default() -> Self {
+        Self::NULL
+    }
+}
+
+impl<T> Handle<T> {
+    pub const NULL: Self = Self(0, PhantomData);
+    /// In `shmem.h`, the world team or the default context.
+    pub const FIRST: Self = Self(1, PhantomData);
+    /// In `shmem.h`, the shared team.
+    pub const SECOND: Self = Self(2, PhantomData);
+
+    #[inline]
+    fn entry(self) -> &'static Entry {
+        &TABLE[self.0 % ENTRIES]
+    }
+}
+
+impl<T: Handled> Handle<T> {
+    /// Its value, if it is open.
+    #[inline]
+    pub fn get(self) -> Option<&'static T> {
+        let is_open = (self.0 >> KIND_SHIFT) as u8 == T::KIND as u8
+            && self.entry().handle.load(Acquire) == self.0;
+        // SAFETY: an open handle of this kind has a `T`. Both interfaces forbid closing a handle
+        // while a call uses it.
+        is_open.then(|| unsafe { &*self.entry().value.load(Relaxed).cast() })
+    }
+
+    /// Closes it and gives its value, if it is open.
+    ///
+    /// # Safety
+    ///
+    /// If it is open, it came from [`Owned::leak`], and no call is using it.
+    pub unsafe fn close(self) -> Option<Box<T>> {
+        self.get()?;
+        let entry = self.entry();
+        entry.handle.compare_exchange(self.0, 0, AcqRel, Relaxed).ok()?;
+        entry.for_c.iter().for_each(|word| word.store(0, Relaxed));
+        // SAFETY: `Owned::new` made the box, and only one caller has passed the exchange above.
+        let value = unsafe { Box::from_raw(entry.value.load(Relaxed).cast()) };
+        locked(&SUPPLY).free.push(self.0 % ENTRIES);
+        Some(value)
+    }
+}
+
+/// A value with an open handle, which closes when this is dropped.
+pub struct Owned<T: Handled>(Handle<T>);
+
+impl<T: Handled> Owned<T> {
+    pub fn new(value: T) -> Result<Self, CoreError> {
+        let handle = Handle(locked(&SUPPLY).next(T::KIND)?, PhantomData);
+        handle.entry().value.store(Box::into_raw(Box::new(value)).cast(), Relaxed);
+        handle.entry().handle.store(handle.0, Release);
+        Ok(Self(handle))
+    }
+
+    pub fn handle(&self) -> Handle<T> {
+        self.0
+    }
+
+    /// Sets the words that C reads beside the handle.
+    pub fn show_to_c(&self, words: [i32; 3]) {
+        self.0.entry().for_c.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+
+    /// Leaves the handle open until [`Handle::close`].
+    pub fn leak(self) -> Handle<T> {
+        std::mem::ManuallyDrop::new(self).0
+    }
+
+    /// Closes the handle, and keeps the value.
+    pub fn into_inner(self) -> Box<T> {
+        // SAFETY: it is leaked right here, and its owner closes it only when no call uses it.
+        unsafe { self.leak().close() }.expect("an owned handle is open")
+    }
+}
+
+impl<T: Handled> Deref for Owned<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the entry holds a `T` for as long as this owns it.
+        unsafe { &*self.0.entry().value.load(Relaxed).cast() }
+    }
+}
+
+impl<T: Handled> Drop for Owned<T> {
+    fn drop(&mut self) {
+        drop(Self(self.0).into_inner());
+    }
+}
+
+impl Supply {
+    fn next(&mut self, kind: Kind) -> Result<usize, CoreError> {
+        let index = self.free.pop().unwrap_or(self.used);
+        if index == ENTRIES {
+            return Err(CoreError::Limit {
+                what: "open handles",
+                need: ENTRIES as u64 + 1,
+                limit: ENTRIES as u64,
+                remedy: "close contexts and teams that are no longer used",
+            });
+        }
+        self.used = self.used.max(index + 1);
+        self.count += 1;
+        Ok(self.count << COUNT_SHIFT | (kind as usize) << KIND_SHIFT | index)
+    }
+}
+
+/// The open handles of one kind that a job owns.
+pub struct Handles<T: Handled>(Mutex<Vec<Owned<T>>>);
+
+impl<T: Handled> Handles<T> {
+    pub const fn new() -> Self {
+        Self(Mutex::new(Vec::new()))
+    }
+
+    pub fn add(&self, value: T) -> Result<Handle<T>, CoreError> {
+        Owned::new(value).map(|owned| self.keep(owned))
+    }
+
+    pub fn keep(&self, owned: Owned<T>) -> Handle<T> {
+        let handle = owned.handle();
+        locked(&self.0).push(owned);
+        handle
+    }
+
+    /// Closes `handle` and gives its value, if it is one of these.
+    pub fn remove(&self, handle: Handle<T>) -> Option<Box<T>> {
+        let mut open = locked(&self.0);
+        let index = open.iter().rposition(|owned| owned.handle() == handle)?;
+        Some(open.swap_remove(index).into_inner())
+    }
+
+    /// Closes those that `keep` refuses. No other thread can close one meanwhile.
+    pub fn retain(&self, mut keep: impl FnMut(&T) -> bool) {
+        locked(&self.0).retain(|owned| keep(owned));
+    }
+
+    /// Calls `visit` for each. No other thread can close one meanwhile.
+    pub fn for_each(&self, mut visit: impl FnMut(&T)) {
+        locked(&self.0).iter().for_each(|owned| visit(owned));
+    }
+}

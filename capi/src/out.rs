@@ -1,0 +1,46 @@
+//! Pointers through which a C call gives a result.
+
+use std::mem::MaybeUninit;
+
+/// Linux maps nothing below this address, so a smaller pointer is null or made up.
+const LOWEST_ADDRESS: usize = 1 << 16;
+
+/// What is wrong with an argument, as the end of a sentence that begins with its name.
+pub type Flaw = &'static str;
+
+const NOT_WRITABLE: Flaw = "does not point to writable memory of its type";
+
+/// Where C wants a `T`.
+#[repr(transparent)]
+pub struct Out<T>(*mut MaybeUninit<T>);
+
+impl<T: 'static> Out<T> {
+    #[inline]
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
+    /// The place, after those checks that cost a fast call nothing.
+    #[inline]
+    pub fn place(self) -> Result<&'static mut MaybeUninit<T>, Flaw> {
+        if self.0.addr() < LOWEST_ADDRESS || !self.0.is_aligned() {
+            return Err(if self.is_null() { "is NULL" } else { NOT_WRITABLE });
+        }
+        // SAFETY: the pointer is aligned, and C promises that it is the call's to write through.
+        Ok(unsafe { &mut *self.0 })
+    }
+
+    /// Writes `value`, after asking the kernel whether the memory is writable.
+    pub fn write_checked(self, value: T) -> Result<&'static mut T, Flaw> {
+        const { assert!(size_of::<T>() >= size_of::<u32>()) };
+        let null = std::ptr::null_mut::<u32>();
+        // This is the cheapest system call that writes to a given address. Where a store of ours
+        // would crash, it fails with `EFAULT`.
+        // SAFETY: it writes 4 bytes at most, which are about to be overwritten.
+        let failed = unsafe { libc::syscall(libc::SYS_getcpu, self.0, null, null) } != 0;
+        if failed && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT) {
+            return Err(NOT_WRITABLE);
+        }
+        Ok(self.place()?.write(value))
+    }
+}
