@@ -322,6 +322,10 @@ pub unsafe trait Transport: Send + Sync {
         None
     }
 
+    /// Says that calls may have deadlines from now on. A transport that is faster where its
+    /// endpoints may block, or keep a buffer until a peer answers, must stop doing so.
+    fn expect_deadlines(&self) {}
+
     /// Copies between two places that the CPU cannot address, each a PE and an offset, and completes
     /// that. If it returns false the core copies through host memory. Not a promised interface.
     ///
