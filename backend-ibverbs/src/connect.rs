@@ -1,15 +1,17 @@
 //! Connecting the lanes of all PEs. Every step ends on all of them alike, so none is left waiting.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use farput_core::{Bootstrap, Completion, Error, Peers, Result, Ticket};
+use farput_core::{Bootstrap, Error, Result};
 use rdma_sys::{ibv_ah_attr, ibv_gid, ibv_global_route};
 
-use crate::lane::{Lane, Owner};
+use crate::lane::Lane;
 use crate::nic::{Nic, Path, RETRIES};
-use crate::{ConnectError, Link, Options, Port};
+use crate::port::router_lid;
+use crate::{Link, Options, Port};
 
 /// What a PE tells the others about its port.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -42,6 +44,12 @@ impl Card {
             fetches: nic.abilities().fetches,
             padding: [0; 3],
         }
+    }
+
+    /// What names its InfiniBand subnet. A GID with a router's LID has only 16 bits left for that.
+    fn subnet(&self, other: &Self) -> &[u8] {
+        let routed = router_lid(self.gid).or(router_lid(other.gid)).is_some();
+        &self.gid[if routed { 6 } else { 0 }..8]
     }
 }
 
@@ -92,8 +100,8 @@ pub(crate) fn path(
     options: &Options,
 ) -> Path {
     // Within one InfiniBand subnet the LID is enough. All else is addressed by GID.
-    let global = mine.ethernet | mine.needs_header | theirs.needs_header != 0
-        || mine.gid[..8] != theirs.gid[..8];
+    let other_subnet = mine.ethernet == 0 && mine.subnet(theirs) != theirs.subnet(mine);
+    let global = other_subnet || mine.ethernet | mine.needs_header | theirs.needs_header != 0;
     let grh = ibv_global_route {
         dgid: ibv_gid { raw: theirs.gid },
         flow_label: 0,
@@ -104,7 +112,8 @@ pub(crate) fn path(
     Path {
         address: ibv_ah_attr {
             grh,
-            dlid: theirs.lid,
+            // The peer's own LID means nothing outside its subnet.
+            dlid: router_lid(theirs.gid).filter(|_| other_subnet).unwrap_or(theirs.lid),
             sl: options.service_level,
             src_path_bits: 0,
             static_rate: 0,
@@ -112,6 +121,7 @@ pub(crate) fn path(
             port_num: port.number,
         },
         queue_pair,
+        partition: port.partitions.first().map_or(0, |partition| partition.index),
         mtu: mine.mtu.min(theirs.mtu).into(),
         sequence: (mine.sequence, theirs.sequence),
         fetches: mine.fetches.min(theirs.fetches),
@@ -120,21 +130,34 @@ pub(crate) fn path(
 }
 
 /// Refuses PEs that cannot be connected to each other. All reach the same verdict.
-pub(crate) fn check_cards(cards: &[Card]) -> Result<(), ConnectError> {
+pub(crate) fn check_cards(cards: &[Card]) -> Result<()> {
     let first = cards[0];
-    if let Some(other) = cards.iter().find(|card| card.lanes != first.lanes) {
-        let (one, other) = (first.lanes.into(), other.lanes.into());
+    cards.iter().find(|card| card.lanes != first.lanes).map_or(Ok(()), |other| {
         let what = "the number of queue pairs (FARPUT_QUEUE_PAIRS)";
-        return Err(Error::Mismatch { what, one, other }.into());
+        Err(Error::Mismatch { what, one: first.lanes.into(), other: other.lanes.into() })
+    })
+}
+
+/// The first PE whose port has the subnet and the LID of another port, and so is on another fabric.
+/// Virtual functions, which need a global header, do share a LID.
+pub(crate) fn first_lid_clash(cards: &[Card]) -> Option<usize> {
+    let mut owners = HashMap::new();
+    cards.iter().position(|card| {
+        let (subnet, port) = card.gid.split_at(8);
+        card.ethernet | card.needs_header == 0
+            && *owners.entry((subnet, card.lid)).or_insert(port) != port
+    })
+}
+
+/// Refuses more queue pairs than the NIC has, given that each PE on PE `me`'s port makes `lanes`.
+pub(crate) fn check_room(nic: &dyn Nic, cards: &[Card], me: usize, lanes: usize) -> Result<()> {
+    let sharers = cards.iter().filter(|card| card.gid == cards[me].gid).count();
+    let (need, limit) = ((sharers * lanes * cards.len()) as u64, nic.abilities().queue_pairs);
+    if need <= limit {
+        return Ok(());
     }
-    let on = |ethernet: u8| cards.iter().position(|card| card.ethernet == ethernet);
-    match on(0).zip(on(1)) {
-        Some((infiniband, roce)) => Err(ConnectError::NoPort(format!(
-            "PE {infiniband} has an InfiniBand port and PE {roce} a RoCE one: \
-             set FARPUT_NIC so that all use one fabric"
-        ))),
-        None => Ok(()),
-    }
+    let remedy = "lower FARPUT_QUEUE_PAIRS or FARPUT_MLX5, or start fewer PEs for each NIC";
+    Err(Error::Limit { what: "queue pairs on one NIC", need, limit, remedy })
 }
 
 /// Trades the `numbers` of this PE's queue pairs, one for each PE, for the way to each one's partner.
@@ -151,39 +174,20 @@ pub(crate) fn paths(
     Ok((0..size).map(to).collect())
 }
 
-/// Connects one lane. On return every PE's side of it is ready to receive.
-pub(crate) fn lane(
+/// Connects this PE's side of one lane. The outer error is common to all PEs. The inner one is this
+/// PE's alone, and all must [agree] on it before any sends.
+pub(crate) fn own_side(
     nic: &dyn Nic,
     port: &Port,
     cards: &[Card],
     options: &Options,
     pes: &mut dyn Bootstrap,
-) -> Result<Lane> {
+) -> Result<Result<Lane>> {
     let size = pes.size();
-    let queues = nic.create_queues(size);
+    let queues = check_room(nic, cards, pes.rank(), options.queue_pairs)
+        .and_then(|()| nic.create_queues(size));
     let numbers = queues.as_ref().map(|queues| (0..size).map(|pe| queues.number(pe)).collect());
     let paths = paths(port, cards, options, numbers.map_err(|error| *error), pes)?;
     let connected = queues?.connect(&paths);
-    agree(pes, connected.and_then(|queues| Lane::new(nic, queues, size)))
-}
-
-/// Sends a packet to every PE, so that a wrong port or GID shows at start-up and by name.
-pub(crate) fn greet(
-    lane: &mut Lane,
-    port: &Port,
-    pes: &mut dyn Bootstrap,
-) -> Result<(), ConnectError> {
-    const GREETER: Owner = Owner::MAX - 1;
-    lane.probe(GREETER);
-    let outcome = loop {
-        match lane.test(GREETER, Peers::All, Ticket::MAX, Completion::Remote) {
-            Ok(false) => std::thread::sleep(Duration::from_micros(100)),
-            Ok(true) => break Ok(()),
-            Err(Error::PeerFailed { pe }) => {
-                break Err(ConnectError::Unreachable { pe, from: port.to_string() });
-            }
-            Err(error) => break Err(error.into()),
-        }
-    };
-    agree(pes, outcome)
+    Ok(connected.and_then(|queues| Lane::new(nic, queues, size, options.ordered_writes)))
 }

@@ -138,8 +138,8 @@ unsafe impl Endpoint for Tenant<'_> {
         self.verbs.origin.is_forked() || self.with_lane(|lane, id, _| lane.abandon(id, peers))
     }
 
-    fn fence(&mut self, _: Peers) -> Result<()> {
-        self.with_lane(|lane, _, _| lane.fence());
+    fn fence(&mut self, peers: Peers) -> Result<()> {
+        self.with_lane(|lane, _, _| lane.fence(peers));
         Ok(())
     }
 

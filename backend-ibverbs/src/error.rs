@@ -21,4 +21,13 @@ pub enum ConnectError {
         /// The port that the packet left by.
         from: String,
     },
+    /// Another PE's port does not lead to all its peers.
+    #[error(
+        "PE {pe} cannot reach all its peers: see that all are on one fabric, \
+         or choose with FARPUT_NIC and FARPUT_GID_INDEX"
+    )]
+    CutOff {
+        /// That PE.
+        pe: usize,
+    },
 }

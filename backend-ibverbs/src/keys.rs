@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use farput_core::{Error, Region, Result, Segment};
 use rustix::io::Errno;
+use rustix::mm::{self, Advice};
 use rustix::process::{Resource, getrlimit};
 
 use crate::nic::{Keys, Memory, Nic};
@@ -134,7 +135,9 @@ impl Registry {
         // SAFETY: the caller's promise is passed on.
         let register = |memory: Memory<'_>| unsafe { nic.register(memory) };
         let keys = if region.host.is_some() {
-            register(memory).map_err(|error| self.explain(error, region.len))
+            register(memory)
+                .inspect(|_| share_with_children(region))
+                .map_err(|error| self.explain(error, region.len))
         } else {
             let by_dma_buf = gpu.and_then(|gpu| gpu.export(region)).and_then(|(file, offset)| {
                 let keys = register(Memory { dma_buf: Some((file.as_fd(), offset)), ..memory });
@@ -187,6 +190,19 @@ impl Registry {
                 table.buffers.retain(|buffer| buffer.key != keys.local);
             }
         });
+    }
+}
+
+/// On kernels without copy-on-fork, libibverbs hides registered pages from forked children, so that
+/// copy-on-write cannot part them from the NIC. A shared file's pages are never copied, and may hold
+/// the program's static data, without which a child would crash before it could `exec`.
+fn share_with_children(region: &Region) {
+    let (Some(host), Some(_)) = (region.host, region.descriptor) else { return };
+    let within = host.addr().get() % rustix::param::page_size();
+    let first = host.as_ptr().wrapping_sub(within).cast();
+    // SAFETY: the pages are mapped, and this changes only what a child inherits.
+    if let Err(error) = unsafe { mm::madvise(first, within + region.len, Advice::LinuxDoFork) } {
+        log::warn!("a forked child may lack symmetric memory: {error}");
     }
 }
 

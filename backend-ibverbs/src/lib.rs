@@ -1,6 +1,6 @@
 //! farput's transport over InfiniBand and RoCE, on reliable-connected queue pairs.
 //!
-//! [`Verbs::connect`] picks a [`Port`] and connects a pool of *lanes* through any
+//! [`Verbs::connect`] finds a [`Port`] that reaches all PEs, and connects a pool of *lanes* through any
 //! [`Bootstrap`](farput_core::Bootstrap). A lane is a queue pair to every PE, a completion queue and
 //! some staging memory. Each endpoint has a lane to itself while the pool lasts; the others take
 //! turns on one.
@@ -8,7 +8,8 @@
 //! The NIC executes writes, reads, and 64-bit fetch-add and compare-and-swap. The core builds the
 //! other 64-bit atomics from compare-and-swap, and has the target's CPU execute all 32-bit ones.
 //!
-//! It has been run on Soft-RoCE. InfiniBand addressing and device memory are not run on hardware.
+//! It has been run on Soft-RoCE, and on a stand-in for rdma-core. InfiniBand addressing, fabrics that
+//! reorder writes, and device memory are not run on hardware.
 
 mod connect;
 mod endpoint;
@@ -21,6 +22,7 @@ mod nic;
 mod options;
 mod origin;
 mod port;
+mod search;
 #[cfg(test)]
 mod tests;
 mod transport;

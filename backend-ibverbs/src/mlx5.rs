@@ -4,6 +4,7 @@
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use farput_core::{Bootstrap, Error, Region, Result};
 
@@ -61,6 +62,8 @@ impl Lane {
     }
 
     fn create(verbs: &Verbs, heap: u64, size: usize) -> Result<Self> {
+        let lanes = verbs.options.queue_pairs + verbs.exposed_lanes.fetch_add(1, Relaxed) + 1;
+        connect::check_room(&*verbs.nic, &verbs.cards, verbs.pe, lanes)?;
         let pairs =
             verbs.nic.expose_queues(size).map_err(|error| verbs.registry.explain(error, 0))?;
         let mut table = Table::default();

@@ -19,6 +19,9 @@ pub struct Options {
     pub turn: usize,
     /// The index of the GID to send from.
     pub gid_index: Option<u8>,
+    /// The InfiniBand partition, whose membership bit is ignored. Without it, the port's first key
+    /// with full membership is used.
+    pub partition_key: Option<u16>,
     /// The largest packet, in bytes: a power of two from 256 to 4096. Each pair of PEs uses the
     /// smaller of their two.
     pub mtu: Option<usize>,
@@ -30,8 +33,12 @@ pub struct Options {
     /// each of the others serves a single endpoint. 4 at first.
     pub queue_pairs: usize,
     /// How long the NIC tries before a peer counts as failed. It is rounded down to what NICs can
-    /// count: 7.5 s times a power of two. 10 s at first.
+    /// count: 7.5 s times a power of two. 35 s at first, which makes 30 s.
     pub link_timeout: Duration,
+    /// Whether the fabric places each queue pair's writes in order, which saves a write after a
+    /// fence one round trip. Under adaptive routing it does not, and no call of verbs tells. False at
+    /// first.
+    pub ordered_writes: bool,
     /// How many bytes of host segments will be attached, so that an error about the locked-memory
     /// limit can give the whole need.
     pub expected_bytes: usize,
@@ -46,11 +53,13 @@ impl Default for Options {
             near: None,
             turn: 0,
             gid_index: None,
+            partition_key: None,
             mtu: None,
             service_level: 0,
             traffic_class: 0,
             queue_pairs: 4,
-            link_timeout: Duration::from_secs(10),
+            link_timeout: Duration::from_secs(35),
+            ordered_writes: false,
             expected_bytes: 0,
             device_memory: None,
         }

@@ -51,6 +51,25 @@ impl Gid {
     }
 }
 
+/// The "floating" LID by which InfiniBand routers reach a port from other subnets, if its GID has one.
+pub(crate) fn router_lid(gid: [u8; 16]) -> Option<u16> {
+    Some(u16::from_be_bytes([gid[4], gid[5]])).filter(|&lid| lid != 0)
+}
+
+/// An entry of an InfiniBand port's table of partitions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Partition {
+    pub(crate) index: u16,
+    pub(crate) key: u16,
+}
+
+impl Partition {
+    /// The bit of a key that says full membership. Two limited members cannot talk to each other.
+    pub(crate) const FULL_MEMBER: u16 = 0x8000;
+    /// Full membership of the default partition.
+    const USUAL: u16 = 0xffff;
+}
+
 impl fmt::Display for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = if self.roce_v2 { ", RoCE v2" } else { "" };
@@ -77,6 +96,8 @@ pub struct Port {
     /// Its addresses. A port from [`Port::choose`] has only the chosen one.
     pub gids: Vec<Gid>,
     pub(crate) lid: u16,
+    /// None on RoCE. A chosen port has only the one to use.
+    pub(crate) partitions: Vec<Partition>,
     /// Whether even packets within the subnet need a global header.
     pub(crate) needs_header: bool,
     pub(crate) place: Option<Place>,
@@ -87,7 +108,9 @@ impl fmt::Display for Port {
         let Self { device, number, link, mtu, .. } = self;
         let state = if self.active { "up" } else { "down" };
         write!(f, "{device}:{number}, {link}, {state}, MTU {mtu}")?;
-        self.gids.iter().try_for_each(|gid| write!(f, ", {gid}"))
+        self.gids.iter().try_for_each(|gid| write!(f, ", {gid}"))?;
+        let mut unusual = self.partitions.iter().filter(|known| known.key != Partition::USUAL);
+        unusual.try_for_each(|partition| write!(f, ", partition key {:#06x}", partition.key))
     }
 }
 
@@ -119,19 +142,24 @@ impl Port {
         crate::nic::survey()
     }
 
-    /// The port that [`Verbs::connect`](crate::Verbs::connect) would use, with its GID and MTU.
+    /// The port that [`Verbs::connect`](crate::Verbs::connect) tries first, with its GID and MTU.
     pub fn choose(options: &Options) -> Result<Self, ConnectError> {
+        Self::candidates(options).map(|mut ports| ports.swap_remove(0))
+    }
+
+    /// The ports to try, in order.
+    pub(crate) fn candidates(options: &Options) -> Result<Vec<Self>, ConnectError> {
         let gpu = options.near.as_ref().and_then(|address| {
             Place::of(&Path::new("/sys/bus/pci/devices").join(address.to_lowercase()))
         });
-        choose(&Self::all(), options, gpu.as_ref()).map_err(ConnectError::NoPort)
+        candidates(&Self::all(), options, gpu.as_ref()).map_err(ConnectError::NoPort)
     }
 
     fn is_named(&self, (device, number): &(String, Option<u8>)) -> bool {
         self.device.eq_ignore_ascii_case(device) && number.is_none_or(|n| n == self.number)
     }
 
-    /// This port with one GID and the MTU to use, or why it cannot be used.
+    /// This port with the GID, the partition and the MTU to use, or why it cannot be used.
     fn settle(&self, options: &Options) -> Result<Self, String> {
         let refusal = |why: String| Err(format!("{self} {why}"));
         if !self.active {
@@ -141,6 +169,12 @@ impl Port {
         }
         let gid = match options.gid_index {
             Some(index) => self.gids.iter().find(|gid| gid.index == index),
+            // The subnet manager puts the address for routers at index 1.
+            None if self.link == Link::InfiniBand => {
+                let routed =
+                    |gid: &&Gid| gid.index == 1 && router_lid(gid.address.octets()).is_some();
+                self.gids.iter().find(routed).or(self.gids.first())
+            }
             None => self.gids.iter().min_by_key(|gid| gid.rank()),
         };
         let Some(&gid) = gid else {
@@ -149,18 +183,28 @@ impl Port {
                 None => "has no GID: give its network interface an address".into(),
             });
         };
+        let is_wanted = |known: &&Partition| {
+            options.partition_key.is_none_or(|key| (key ^ known.key) & !Partition::FULL_MEMBER == 0)
+        };
+        let wanted = self.partitions.iter().filter(is_wanted);
+        let partition = wanted.min_by_key(|known| known.key & Partition::FULL_MEMBER == 0);
+        if let (None, Some(key), Link::InfiniBand) = (partition, options.partition_key, self.link) {
+            return refusal(format!("is not in partition {key:#06x}: change FARPUT_PKEY"));
+        }
+        let partitions = partition.into_iter().copied().collect();
         match options.mtu.unwrap_or(self.mtu) {
             mtu if mtu > self.mtu => refusal(format!("cannot carry {mtu} bytes: lower FARPUT_MTU")),
-            mtu => Ok(Self { gids: vec![gid], mtu, ..self.clone() }),
+            mtu => Ok(Self { gids: vec![gid], partitions, mtu, ..self.clone() }),
         }
     }
 }
 
-pub(crate) fn choose(
+/// The usable ports in the order in which to try them. There is at least one.
+pub(crate) fn candidates(
     ports: &[Port],
     options: &Options,
     gpu: Option<&Place>,
-) -> Result<Port, String> {
+) -> Result<Vec<Port>, String> {
     if ports.is_empty() {
         return Err("this machine has no InfiniBand or RoCE device that can be opened: see that \
             `ibv_devinfo` lists one, and that a container is given /dev/infiniband"
@@ -186,12 +230,29 @@ pub(crate) fn choose(
             Err(why) => refusals.push(why),
         }
     }
-    // A machine with both kinds mostly keeps Ethernet for storage, and all PEs need the same kind.
-    let badness = |port: &Port| {
+    if usable.is_empty() {
+        return Err(refusals.join("; "));
+    }
+    // A machine with both kinds mostly keeps Ethernet for storage, so InfiniBand comes first.
+    let (infiniband, roce) = usable.into_iter().partition(|port| port.link == Link::InfiniBand);
+    Ok([infiniband, roce]
+        .into_iter()
+        .flat_map(|ports| in_order(ports, options.turn, gpu))
+        .collect())
+}
+
+/// First the best of `ports` for this PE. If the PEs' best ports do not reach each other, the rails
+/// may be separate networks, so all ports follow in an order that is the same for every PE.
+fn in_order(mut ports: Vec<Port>, turn: usize, gpu: Option<&Place>) -> Vec<Port> {
+    let badness = |port: &Port, gpu: Option<&Place>| {
         let nearness = gpu.zip(port.place.as_ref()).map(|(gpu, nic)| gpu.nearness(nic));
-        (port.link == Link::Ethernet, port.gids[0].rank() > 1, Reverse((nearness, port.rate)))
+        (port.gids[0].rank() > 1, Reverse((nearness, port.rate)))
     };
-    let best = usable.iter().map(badness).min().ok_or_else(|| refusals.join("; "))?;
-    usable.retain(|port| badness(port) == best);
-    Ok(usable.swap_remove(options.turn % usable.len()))
+    ports.sort_by_key(|port| badness(port, None));
+    if ports.len() > 1 {
+        let least = ports.iter().map(|port| badness(port, gpu)).min();
+        let best: Vec<&Port> = ports.iter().filter(|p| Some(badness(p, gpu)) == least).collect();
+        ports.insert(0, best[turn % best.len()].clone());
+    }
+    ports
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use farput_core::{
@@ -11,12 +11,13 @@ use farput_core::{
     Transport,
 };
 
-use crate::connect::{self, Card, gather};
+use crate::connect::{self, Card, agree, gather};
 use crate::endpoint::Tenant;
 use crate::keys::{Name, Registry, Target, Window};
 use crate::lane::{BLOCK, Lane, Tally};
 use crate::nic::{Device, Idle, Nic};
 use crate::origin::Origin;
+use crate::search::{Found, Open, search};
 use crate::{ConnectError, Counters, Gid, Link, Options, Port};
 
 /// About what a driver locks for one queue pair and its share of the completion queue.
@@ -49,6 +50,8 @@ pub struct Verbs {
     size: usize,
     /// Whether every PE's NIC has atomics.
     atomics: bool,
+    /// How many lanes kernels have.
+    pub(crate) exposed_lanes: AtomicUsize,
     endpoints: AtomicU64,
     tallies: Vec<Arc<Tally>>,
 }
@@ -77,46 +80,41 @@ fn check(options: &Options) -> Result<()> {
 }
 
 impl Verbs {
-    /// Opens a port and connects it to every PE's. All PEs call this together, and it fails on all
-    /// if it fails on one.
+    /// Opens a port and connects it to every PE's. A port that does not reach them all gives way to
+    /// the next. All PEs call this together, and it fails on all if it fails on one.
     pub fn connect(options: Options, pes: &mut dyn Bootstrap) -> Result<Self, ConnectError> {
-        let opened = Port::choose(&options)
-            .and_then(|port| Ok((Box::new(Device::open(&port)?) as Box<dyn Nic>, port)));
-        Self::connect_on(opened, options, pes)
+        let open = |port: &Port| Ok(Box::new(Device::open(port)?) as Box<dyn Nic>);
+        Self::connect_among(Port::candidates(&options), &open, options, pes)
     }
 
     /// A transport whose NIC moves no data and completes everything at once, for measuring the
     /// cost of all else. It is not a promised interface.
     #[doc(hidden)]
     pub fn idle(pes: &mut dyn Bootstrap) -> Result<Self, ConnectError> {
-        Self::connect_on(Ok((Box::new(Idle::default()), imaginary_port())), Options::default(), pes)
+        let open = |_: &Port| Ok(Box::new(Idle::default()) as Box<dyn Nic>);
+        Self::connect_among(Ok(vec![imaginary_port()]), &open, Options::default(), pes)
     }
 
-    pub(crate) fn connect_on(
-        opened: Result<(Box<dyn Nic>, Port), ConnectError>,
+    pub(crate) fn connect_among(
+        ports: Result<Vec<Port>, ConnectError>,
+        open: Open<'_>,
         options: Options,
         pes: &mut dyn Bootstrap,
     ) -> Result<Self, ConnectError> {
-        let mut kept = None;
-        let card = check(&options).map_err(ConnectError::from).and(opened).map(|opened| {
-            let (nic, port) = kept.insert(opened);
-            vec![Card::new(port, &**nic, &options)]
-        });
-        let cards = gather(pes, 1, card)?;
-        let (nic, port) = kept.expect("gathering fails unless the port is open");
-        connect::check_cards(&cards)?;
-
         let (pe, size) = (pes.rank(), pes.size());
-        let locked =
-            Self::staging_bytes(&options, size) + options.queue_pairs * size * DRIVER_BYTES;
-        let registry = Registry::new(locked, options.expected_bytes);
-        let lanes =
-            (0..options.queue_pairs).map(|_| connect::lane(&*nic, &port, &cards, &options, pes));
-        let mut lanes: Vec<Lane> =
+        let ports = check(&options).map_err(ConnectError::from).and(ports);
+        let locked = Lane::registered_bytes(size) + size * DRIVER_BYTES;
+        let registry =
+            Registry::new(options.queue_pairs.saturating_mul(locked), options.expected_bytes);
+        let Found { lane: shared, nic, port, cards } =
+            search(ports, open, &options, &registry, pes)?;
+        let lanes = (1..options.queue_pairs).map(|_| {
+            let lane = connect::own_side(&*nic, &port, &cards, &options, pes)?;
+            agree(pes, lane)
+        });
+        let lanes: Vec<Lane> =
             lanes.collect::<Result<_>>().map_err(|error| registry.explain(error, 0))?;
-        let tallies = lanes.iter().map(|lane| lane.tally.clone()).collect();
-        let mut shared = lanes.remove(0);
-        connect::greet(&mut shared, &port, pes)?;
+        let tallies = lanes.iter().chain([&shared]).map(|lane| lane.tally.clone()).collect();
         log::info!("PE {pe} uses {port}");
         Ok(Self {
             shared: Mutex::new(shared),
@@ -130,6 +128,7 @@ impl Verbs {
             size,
             atomics: cards.iter().all(|card| card.atomics == 1),
             cards,
+            exposed_lanes: AtomicUsize::new(0),
             endpoints: AtomicU64::new(0),
             tallies,
         })
@@ -232,6 +231,7 @@ pub(crate) fn imaginary_port() -> Port {
         rate: 0,
         gids: vec![Gid { index: 0, address: Ipv6Addr::LOCALHOST, roce_v2: false }],
         lid: 1,
+        partitions: Vec::new(),
         needs_header: false,
         place: None,
     }

@@ -24,17 +24,19 @@ fn options(settings: &Settings, local_rank: usize) -> Options {
     options.nics.clone_from(&nic.names);
     options.turn = local_rank;
     options.gid_index = nic.gid_index;
+    options.partition_key = nic.partition_key;
     options.mtu = nic.mtu;
     options.service_level = nic.service_level;
     options.traffic_class = nic.traffic_class;
     options.queue_pairs = nic.queue_pairs.unwrap_or(HOST_QUEUE_PAIRS + settings.proxy_threads);
     options.link_timeout = nic.link_timeout;
+    options.ordered_writes = nic.ordered_writes;
     let heap = if settings.heap == HeapKind::Host { settings.heap_size } else { 0 };
     options.expected_bytes = heap + CONTROL_BYTES;
     options
 }
 
-/// The port that the settings give this machine's first PE, GPUs aside; or why there is none.
+/// The port that the settings have this machine's first PE try first, GPUs aside; or why there is none.
 pub(crate) fn port(settings: &Settings) -> Result<Port> {
     Port::choose(&options(settings, 0)).map_err(into_error)
 }
@@ -86,6 +88,12 @@ impl Builder {
         self.set("FARPUT_GID_INDEX", move |s| s.nic.gid_index = Some(index))
     }
 
+    /// The InfiniBand partition to send in (`FARPUT_PKEY`).
+    #[must_use]
+    pub fn partition_key(self, key: u16) -> Self {
+        self.set("FARPUT_PKEY", move |s| s.nic.partition_key = Some(key))
+    }
+
     /// The largest packet, in bytes (`FARPUT_MTU`).
     #[must_use]
     pub fn mtu(self, bytes: usize) -> Self {
@@ -115,5 +123,13 @@ impl Builder {
     #[must_use]
     pub fn link_timeout(self, timeout: Duration) -> Self {
         self.set("FARPUT_LINK_TIMEOUT", move |s| s.nic.link_timeout = timeout)
+    }
+
+    /// Says that the fabric places each queue pair's writes in order, which saves a write after a
+    /// fence one round trip (`FARPUT_ORDERED_WRITES`). Under adaptive routing that is false, and a
+    /// signal could then arrive before its data.
+    #[must_use]
+    pub fn ordered_writes(self, ordered: bool) -> Self {
+        self.set("FARPUT_ORDERED_WRITES", move |s| s.nic.ordered_writes = ordered)
     }
 }

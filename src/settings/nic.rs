@@ -11,11 +11,13 @@ type Name = (String, Option<u8>);
 pub(crate) struct NicSettings {
     pub names: Vec<Name>,
     pub gid_index: Option<u8>,
+    pub partition_key: Option<u16>,
     pub mtu: Option<usize>,
     pub service_level: u8,
     pub traffic_class: u8,
     pub queue_pairs: Option<usize>,
     pub link_timeout: Duration,
+    pub ordered_writes: bool,
     /// How many device contexts may post to the NIC from kernels.
     pub mlx5: usize,
 }
@@ -50,11 +52,19 @@ pub(super) fn show_names(names: &[Name]) -> String {
 }
 
 /// A number up to `most`, in decimal or, as switches' manuals write it, in hexadecimal.
-pub(super) fn byte(text: &str, most: u8) -> Parsed<u8> {
+fn number(text: &str, most: u16) -> Parsed<u16> {
     let hexadecimal =
         text.to_lowercase().strip_prefix("0x").map(|hex| u64::from_str_radix(hex, 16));
     let decimal = hexadecimal.and_then(Result::ok).map_or(text.into(), |value| value.to_string());
-    parse::count(&decimal, 0..=most.into()).map(|value| value as u8)
+    parse::count(&decimal, 0..=most.into()).map(|value| value as u16)
+}
+
+pub(super) fn byte(text: &str, most: u8) -> Parsed<u8> {
+    number(text, most.into()).map(|value| value as u8)
+}
+
+pub(super) fn partition_key(text: &str) -> Parsed<u16> {
+    number(text, u16::MAX)
 }
 
 pub(super) fn mtu(text: &str) -> Parsed<usize> {

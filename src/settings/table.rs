@@ -159,6 +159,14 @@ pub(crate) const TABLE: &[Row] = &[
         show: |s| shown_or(s.nic.gid_index, "auto"),
     },
     Row {
+        name: "FARPUT_PKEY",
+        form: "a partition key such as 0x8001, or auto",
+        default: "auto",
+        meaning: "The InfiniBand partition to send in",
+        set: |s, text| or_auto(text, nic::partition_key).map(|v| s.nic.partition_key = v),
+        show: |s| shown_or(s.nic.partition_key.map(|key| format!("{key:#06x}")), "auto"),
+    },
+    Row {
         name: "FARPUT_MTU",
         form: "256, 512, 1024, 2048, 4096 or auto",
         default: "auto",
@@ -193,10 +201,18 @@ pub(crate) const TABLE: &[Row] = &[
     Row {
         name: "FARPUT_LINK_TIMEOUT",
         form: "a time from 10ms to 1h, such as 30s",
-        default: "10s",
+        default: "35s",
         meaning: "How long the NIC tries to reach a peer before that peer counts as failed",
         set: |s, text| nic::link_timeout(text).map(|v| s.nic.link_timeout = v),
         show: |s| format!("{:?}", s.nic.link_timeout),
+    },
+    Row {
+        name: "FARPUT_ORDERED_WRITES",
+        form: "on or off",
+        default: "off",
+        meaning: "Whether the fabric is known to place writes in order, so has no adaptive routing",
+        set: |s, text| parse::switch(text).map(|v| s.nic.ordered_writes = v),
+        show: |s| if s.nic.ordered_writes { "on" } else { "off" }.into(),
     },
     Row {
         name: "FARPUT_MLX5",

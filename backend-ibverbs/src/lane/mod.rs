@@ -71,6 +71,7 @@ pub(crate) struct Lane {
     busy: Vec<usize>,
     /// The PEs whose queues have failed.
     failed: Vec<usize>,
+    /// How many fences for all PEs there have been.
     fences: u64,
     pub(crate) tally: Arc<Tally>,
 }
@@ -81,9 +82,15 @@ impl Lane {
         Staging::bytes(pes)
     }
 
-    pub(crate) fn new(nic: &dyn Nic, queues: Box<dyn Queues>, pes: usize) -> Result<Self> {
+    /// `ordered_writes` says that the fabric places each queue pair's writes in order.
+    pub(crate) fn new(
+        nic: &dyn Nic,
+        queues: Box<dyn Queues>,
+        pes: usize,
+        ordered_writes: bool,
+    ) -> Result<Self> {
         Ok(Self {
-            queues: (0..pes).map(|_| Queue::new(queues.max_inline())).collect(),
+            queues: (0..pes).map(|_| Queue::new(queues.max_inline(), ordered_writes)).collect(),
             nic: queues,
             staging: Staging::new(nic, pes)?,
             held: Vec::with_capacity(pes),
@@ -94,10 +101,13 @@ impl Lane {
         })
     }
 
-    /// Orders what is queued before later writes and atomics, on every queue.
+    /// Orders what is queued before later writes and atomics, on the queues to `peers`.
     #[inline]
-    pub(crate) fn fence(&mut self) {
-        self.fences += 1;
+    pub(crate) fn fence(&mut self, peers: Peers) {
+        match peers {
+            Peers::One(pe) => self.queues[pe].fence(self.fences),
+            Peers::All => self.fences += 1,
+        }
     }
 
     /// Sends a write of nothing on each empty queue, to learn whether its peer still answers.
@@ -243,6 +253,11 @@ impl Lane {
     #[inline]
     pub(crate) fn is_idle(&self) -> bool {
         self.busy.is_empty()
+    }
+
+    /// The lowest PE to which one is.
+    pub(crate) fn first_busy(&self) -> Option<usize> {
+        self.busy.iter().copied().min()
     }
 
     #[inline]

@@ -1,4 +1,10 @@
-//! The books of one queue pair's send queue.
+//! The books of one queue pair's send queue, and how its requests obey fences.
+//!
+//! Verbs promises two things. The target executes a read or an atomic after all earlier requests.
+//! And a request with the *fence flag* starts only once earlier reads and atomics have ended.
+//! Without the flag, a write or an atomic may pass those; and under adaptive routing a write may
+//! also pass earlier writes, flag or not. So the first write after a fence has the flag, and follows
+//! a read or an atomic.
 
 use farput_core::{Completion, Error, Ticket};
 
@@ -23,8 +29,11 @@ pub(super) struct Queue {
     /// The positions after the last read or atomic, and after the last request with a claim.
     fetching: u64,
     claiming: u64,
-    /// How many fences the lane had seen at the last write or atomic.
-    fences: u64,
+    /// The lane's count of fences, as far as writes and atomics have obeyed them.
+    write_fences: u64,
+    atomic_fences: u64,
+    /// Whether the fabric places writes in order.
+    ordered_writes: bool,
     pub(super) loans: Loans,
     /// Whether the lane lists it as holding requests back, and as having some in flight.
     pub(super) listed_held: bool,
@@ -34,7 +43,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(max_inline: usize) -> Self {
+    pub(super) fn new(max_inline: usize, ordered_writes: bool) -> Self {
         Self {
             records: Box::new([Record::EMPTY; DEPTH]),
             chain: Box::new(Chain::new(max_inline)),
@@ -46,7 +55,9 @@ impl Queue {
             end: 0,
             fetching: 0,
             claiming: 0,
-            fences: 0,
+            write_fences: 0,
+            atomic_fences: 0,
+            ordered_writes,
             loans: Loans::default(),
             listed_held: false,
             listed_busy: false,
@@ -97,6 +108,39 @@ impl Queue {
         (self.posted, self.limit, self.held_bytes) = (self.next, 0, 0);
     }
 
+    /// Notes a fence for this queue alone, as if it had missed one of the lane's `fences`.
+    #[inline]
+    pub(super) fn fence(&mut self, fences: u64) {
+        (self.write_fences, self.atomic_fences) = (fences.wrapping_sub(1), fences.wrapping_sub(1));
+    }
+
+    /// Whether a write now could pass one from before a fence, unless a read goes between them.
+    #[inline(always)]
+    pub(super) fn needs_read(&self, fences: u64) -> bool {
+        fences != self.write_fences
+            && !self.ordered_writes
+            && self.next > self.complete.max(self.fetching)
+    }
+
+    /// Whether a request needs the fence flag. Only the first of each kind after a fence can.
+    #[inline(always)]
+    fn obey_fences(&mut self, request: &Request, fences: u64) -> bool {
+        match request.verb {
+            Verb::Write if fences != self.write_fences && request.len > 0 => {
+                self.write_fences = fences;
+            }
+            // A later write could pass this atomic and the writes before it, unless those are ordered.
+            Verb::Atomic(..) if fences != self.atomic_fences => {
+                if self.ordered_writes {
+                    self.write_fences = fences;
+                }
+            }
+            _ => return false,
+        }
+        self.atomic_fences = fences;
+        self.fetching > self.complete
+    }
+
     /// Makes the last held request `len` bytes longer, if it is a small write that ends at `target`,
     /// and says where in its cell the bytes go. A write's bytes land in any order, so none spans a
     /// fence; and it stays far below one packet, so no word is split.
@@ -110,7 +154,7 @@ impl Queue {
     ) -> Option<usize> {
         let follows = self.end == target.address
             && self.held() > 0
-            && fences == self.fences
+            && fences == self.write_fences
             && self.at(self.next - 1).owner == owner;
         let before = follows.then(|| self.chain.extend(self.held() - 1, target.key, len))??;
         self.end += len as u64;
@@ -120,12 +164,7 @@ impl Queue {
     /// Adds a request. The queue must [take more](Self::takes_more).
     #[inline(always)]
     pub(super) fn push(&mut self, request: Request, record: Record, fences: u64) {
-        let (position, nth, mut fenced) = (self.next, self.held(), false);
-        // Verbs keeps writes ahead of what follows, but a write or an atomic may pass an earlier
-        // read or atomic unless it is told to wait.
-        if request.verb != Verb::Read && request.len > 0 && fences != self.fences {
-            (fenced, self.fences) = (self.fetching > self.complete, fences);
-        }
+        let (position, nth, fenced) = (self.next, self.held(), self.obey_fences(&request, fences));
         self.next += 1;
         self.held_bytes += request.len;
         self.end = request.target.address + request.len as u64;

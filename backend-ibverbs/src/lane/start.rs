@@ -8,7 +8,7 @@ use rdma_sys::ibv_wr_opcode::{IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND
 use super::Lane;
 use super::request::{Claim, Owner, Record, Request, Verb};
 use super::staging::CELL;
-use crate::keys::Table;
+use crate::keys::{Table, Target};
 
 /// Up to this size a copy is cheaper than keeping the caller's buffer for a round trip.
 const COPIED: usize = 1024;
@@ -68,7 +68,10 @@ impl Lane {
             // SAFETY: the last request's cell has room, and the caller vouches for a source.
             unsafe { stage(transfer, self.staging.cell(pe, queue.next - 1).add(before)) };
         } else {
-            if !queue.takes_more() && !self.open(pe) {
+            if verb == Verb::Write && queue.needs_read(self.fences) && !self.add_read(pe, target) {
+                return self.refuse(pe);
+            }
+            if !self.queues[pe].takes_more() && !self.open(pe) {
                 return self.refuse(pe);
             }
             let queue = &mut self.queues[pe];
@@ -95,6 +98,20 @@ impl Lane {
             self.flush();
         }
         Ok(Start::Started)
+    }
+
+    /// Adds a read of the byte at `target`, which ends only after all earlier writes have been placed.
+    /// Says whether there was room.
+    #[inline(never)]
+    fn add_read(&mut self, pe: usize, target: Target) -> bool {
+        if !self.queues[pe].takes_more() && !self.open(pe) {
+            return false;
+        }
+        let queue = &mut self.queues[pe];
+        let (local, key) = (self.staging.cell(pe, queue.next), self.staging.key());
+        let read = Request { verb: Verb::Read, target, local, key, len: 1 };
+        queue.push(read, Record::EMPTY, self.fences);
+        true
     }
 
     /// Why there is no room for a request to `pe`. Unless its queue has failed, there may be soon.

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use farput_core::{Error, Result};
 use rdma_sys::*;
@@ -63,8 +63,22 @@ pub(super) fn check(what: &'static str, code: c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(Error::os(what, code.abs())) }
 }
 
+/// On kernels without copy-on-fork, a fork would leave the NIC with the child's copy of the
+/// provider's queues. Newer kernels make this call do nothing.
+fn protect_from_forks() {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = crate::lock(&TURN);
+    // SAFETY: it may be called again and again, though not by two threads at once.
+    let code = unsafe { ibv_fork_init() };
+    // EINVAL says that the program has registered memory already, and is no reason not to start.
+    if code != 0 {
+        log::info!("ibv_fork_init: {}", io::Error::from_raw_os_error(code));
+    }
+}
+
 /// Opens each device that `wanted` accepts by name. iWARP devices connect another way, and are left out.
 pub(super) fn open(wanted: impl Fn(&str) -> bool) -> Vec<(String, Result<Owned<ibv_context>>)> {
+    protect_from_forks();
     let mut count = 0;
     // SAFETY: the list has `count` devices and lives until it is freed; open devices outlive it.
     unsafe {
@@ -149,16 +163,16 @@ impl Device {
 
 impl Nic for Device {
     fn abilities(&self) -> Abilities {
-        let ibv_device_attr { max_qp_rd_atom, max_qp_init_rd_atom, .. } = self.0.attributes;
+        let ibv_device_attr { max_qp, max_qp_rd_atom, max_qp_init_rd_atom, .. } = self.0.attributes;
         let fetches = max_qp_rd_atom.min(max_qp_init_rd_atom).clamp(1, 16) as u8;
-        Abilities { atomics: self.0.has_atomics(), fetches }
+        Abilities { atomics: self.0.has_atomics(), fetches, queue_pairs: max_qp as u64 }
     }
 
     unsafe fn register(
         &self,
         Memory { address, len, dma_buf, remote }: Memory<'_>,
     ) -> Result<Keys> {
-        // Relaxed ordering is never asked for: fences rely on writes landing in order.
+        // Relaxed ordering is never asked for: a read or an atomic must push earlier writes ahead.
         let remote = if remote { self.0.remote_access() } else { 0 };
         let access = (ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | remote) as c_int;
         let domain = self.0.protection.get();

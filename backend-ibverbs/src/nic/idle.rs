@@ -14,7 +14,7 @@ pub(crate) struct Idle {
 
 impl Nic for Idle {
     fn abilities(&self) -> Abilities {
-        Abilities { atomics: true, fetches: 16 }
+        Abilities { atomics: true, fetches: 16, queue_pairs: u64::MAX }
     }
 
     unsafe fn register(&self, _: Memory<'_>) -> Result<Keys> {

@@ -1,10 +1,11 @@
 //! The thin layer over libibverbs. All that is above it also runs on a NIC that is not real.
 
 mod device;
+pub(crate) mod extended;
 mod idle;
 pub(crate) mod mlx5;
 mod queues;
-mod survey;
+pub(crate) mod survey;
 
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
@@ -22,12 +23,18 @@ pub(crate) const DEPTH: usize = 128;
 /// How often a packet is sent again. Verbs allows 7, but Soft-RoCE takes that to mean for ever.
 pub(crate) const RETRIES: u8 = 6;
 
+/// What has failed if the kernel knows no way from a port to a peer's.
+pub(crate) const NO_ROUTE: &str =
+    "finding a route to a peer's GID (see FARPUT_NIC and FARPUT_GID_INDEX)";
+
 /// What a NIC can do.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Abilities {
     pub(crate) atomics: bool,
     /// How many reads and atomics may be in flight on a queue pair, in either direction.
     pub(crate) fetches: u8,
+    /// How many queue pairs it has, for all its users together.
+    pub(crate) queue_pairs: u64,
 }
 
 /// Memory to register.
@@ -53,6 +60,8 @@ pub(crate) struct Keys {
 pub(crate) struct Path {
     pub(crate) address: ibv_ah_attr,
     pub(crate) queue_pair: u32,
+    /// The index of this side's partition key.
+    pub(crate) partition: u16,
     pub(crate) mtu: usize,
     /// The first packet sequence numbers of this side and of the other.
     pub(crate) sequence: (u32, u32),

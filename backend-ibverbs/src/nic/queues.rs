@@ -10,7 +10,7 @@ use rdma_sys::ibv_qp_attr_mask as mask;
 use rdma_sys::*;
 
 use super::device::{Domain, Owned, check};
-use super::{DEPTH, Path, Queues, RETRIES, Unconnected, blank};
+use super::{DEPTH, NO_ROUTE, Path, Queues, RETRIES, Unconnected, blank};
 
 /// Sizes of inline data to ask for, in turn: no call says what a NIC allows.
 const INLINE: [u32; 3] = [64, 16, 0];
@@ -94,6 +94,7 @@ pub(super) fn stop(pair: &Owned<ibv_qp>, pe: usize, state: ibv_qp_state::Type) {
 pub(super) fn bring_up(domain: &Domain, pair: &Owned<ibv_qp>, path: &Path) -> Result<()> {
     let all = &mut ibv_qp_attr {
         port_num: domain.port,
+        pkey_index: path.partition,
         qp_access_flags: domain.remote_access(),
         ah_attr: path.address,
         path_mtu: (path.mtu / 128).ilog2(),
@@ -117,8 +118,7 @@ pub(super) fn bring_up(domain: &Domain, pair: &Owned<ibv_qp>, path: &Path) -> Re
         mask::IBV_QP_MAX_DEST_RD_ATOMIC,
         mask::IBV_QP_MIN_RNR_TIMER,
     ];
-    let what = "finding a route to a peer's GID (see FARPUT_NIC and FARPUT_GID_INDEX)";
-    modify(what, pair, ibv_qp_state::IBV_QPS_RTR, all, &receive)?;
+    modify(NO_ROUTE, pair, ibv_qp_state::IBV_QPS_RTR, all, &receive)?;
     let send = [
         mask::IBV_QP_TIMEOUT,
         mask::IBV_QP_RETRY_CNT,

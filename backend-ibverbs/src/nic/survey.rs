@@ -7,12 +7,12 @@ use rdma_sys::*;
 
 use super::blank;
 use super::device::{self, Owned};
-use crate::port::Place;
+use crate::port::{Partition, Place};
 use crate::{Gid, Link, Port};
 
 /// `IBV_LINK_LAYER_ETHERNET` and `IBV_QPF_GRH_REQUIRED`, which the bindings lack.
-const ETHERNET: u8 = 2;
-const HEADER_REQUIRED: u8 = 1;
+pub(crate) const ETHERNET: u8 = 2;
+pub(crate) const HEADER_REQUIRED: u8 = 1;
 
 pub(crate) fn survey() -> Vec<Port> {
     let mut ports = Vec::new();
@@ -33,7 +33,8 @@ fn describe(name: &str, context: &Owned<ibv_context>, number: u8) -> Option<Port
     // SAFETY: a plain structure, filled in from an open device.
     let port = unsafe {
         let mut port: ibv_port_attr = blank();
-        (___ibv_query_port(context.get(), number, &mut port) == 0).then_some(port)?
+        // The exported call fills in the structure as far as `flags`, which is all that is used.
+        (ibv_query_port(context.get(), number, (&raw mut port).cast()) == 0).then_some(port)?
     };
     let folder = Path::new("/sys/class/infiniband").join(name);
     let read = |file: &str| {
@@ -55,6 +56,14 @@ fn describe(name: &str, context: &Owned<ibv_context>, number: u8) -> Option<Port
             roce_v2: read(&format!("gid_attrs/types/{index}")).contains("v2"),
         })
     };
+    let partition = |index: u16| {
+        let mut key = 0;
+        // SAFETY: the device is open. An entry that cannot be read stays zero, like an empty one.
+        unsafe { ibv_query_pkey(context.get(), number, index.into(), &mut key) };
+        let key = u16::from_be(key);
+        (key & !Partition::FULL_MEMBER != 0).then_some(Partition { index, key })
+    };
+    let partitions = if port.link_layer == ETHERNET { 0 } else { port.pkey_tbl_len };
     // As in "100 Gb/sec (4X EDR)".
     let rate = read("rate").split([' ', '.']).next().and_then(|rate| rate.parse().ok());
     Some(Port {
@@ -66,6 +75,7 @@ fn describe(name: &str, context: &Owned<ibv_context>, number: u8) -> Option<Port
         rate: rate.unwrap_or(0),
         gids: (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(gid).collect(),
         lid: port.lid,
+        partitions: (0..partitions).filter_map(partition).collect(),
         needs_header: port.flags & HEADER_REQUIRED != 0,
         place: Place::of(&folder.join("device")),
     })

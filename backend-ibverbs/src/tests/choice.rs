@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
-use crate::connect::{Card, check_cards, path, timeout_exponent};
+use crate::connect::{Card, path, timeout_exponent};
 use crate::nic::Idle;
-use crate::port::{Place, choose};
+use crate::port::{Place, candidates};
 use crate::transport::imaginary_port;
 use crate::{Gid, Link, Options, Port};
+
+fn choose(ports: &[Port], options: &Options, gpu: Option<&Place>) -> Result<Port, String> {
+    candidates(ports, options, gpu).map(|ports| ports[0].clone())
+}
 
 fn port(device: &str, link: Link, gids: &[(&str, bool)]) -> Port {
     let gid = |(index, &(address, roce_v2)): (u8, &(&str, bool))| Gid {
@@ -108,8 +112,6 @@ fn infiniband_is_addressed_by_lid_within_a_subnet_and_all_else_by_gid() {
     let roce = choose(&[port("d", Link::Ethernet, &GIDS)], &options, None).unwrap();
     let address = between(&roce, &roce).address;
     assert_eq!((address.is_global, address.grh.sgid_index, address.grh.traffic_class), (1, 5, 104));
-    let mixed = check_cards(&[card(&roce), card(&here)]).unwrap_err().to_string();
-    assert!(mixed.starts_with("PE 1 has an InfiniBand port and PE 0 a RoCE one"));
 }
 
 #[test]
@@ -117,4 +119,6 @@ fn the_link_timeout_is_rounded_down_and_is_never_for_ever() {
     let limits =
         [Duration::from_secs(10), Duration::from_millis(540), Duration::ZERO, Duration::MAX];
     assert_eq!(limits.map(timeout_exponent), [18, 14, 1, 31]);
+    // As NCCL and NVSHMEM have it.
+    assert_eq!(timeout_exponent(Options::default().link_timeout), 20);
 }

@@ -1,7 +1,7 @@
 //! A fabric in this process that does the worst that verbs allows, and panics on misuse.
 //!
-//! Nothing moves until the sender polls. Then writes pass every earlier read and atomic that they
-//! may, and a write's bytes are read only at that moment unless they are inline.
+//! Nothing moves until the sender polls. Then writes pass every earlier request that they may, as
+//! under adaptive routing, and a write's bytes are read only at that moment unless they are inline.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem::MaybeUninit;
@@ -41,6 +41,8 @@ pub struct Fabric {
     pub refuses_dma_buf: bool,
     pub without_atomics: HashSet<usize>,
     pub max_inline: usize,
+    /// Whether writes are placed in order.
+    pub ordered_writes: bool,
     /// These PEs can expose queue pairs; and the number that each such pair is connected to.
     pub mlx5: HashSet<usize>,
     pub partners: HashMap<u32, u32>,
@@ -60,7 +62,7 @@ impl Fabric {
 #[derive(Clone, Debug)]
 pub struct Posted {
     id: u64,
-    opcode: u32,
+    pub opcode: u32,
     pub fenced: bool,
     signalled: bool,
     pub inline: Option<Vec<u8>>,
@@ -139,7 +141,8 @@ impl Drop for Deregister {
 
 impl Nic for FakeNic {
     fn abilities(&self) -> Abilities {
-        Abilities { atomics: !lock(&self.fabric).without_atomics.contains(&self.pe), fetches: 16 }
+        let atomics = !lock(&self.fabric).without_atomics.contains(&self.pe);
+        Abilities { atomics, fetches: 16, queue_pairs: u64::MAX }
     }
 
     unsafe fn register(
@@ -212,16 +215,24 @@ impl FakeQueues {
                 self.completions.push_back((pe, request.id, status));
             }
             if request.fenced {
-                passed.drain(..).rev().for_each(|request| request.execute());
+                // The flag waits for reads and atomics, and so only for the writes before those.
+                let end = passed.iter().rposition(|earlier| earlier.opcode != IBV_WR_RDMA_WRITE);
+                execute_backwards(passed.drain(..end.map_or(0, |last| last + 1)).collect());
             }
             match request.opcode {
                 _ if failed => {}
-                IBV_WR_RDMA_WRITE => request.execute(),
+                IBV_WR_RDMA_WRITE if fabric.ordered_writes => request.execute(),
                 _ => passed.push(request),
             }
         }
-        passed.iter().rev().for_each(Posted::execute);
+        execute_backwards(passed);
     }
+}
+
+/// Writes pass all else, and each other; no read or atomic passes a write.
+fn execute_backwards(mut requests: Vec<Posted>) {
+    requests.sort_by_key(|request| request.opcode == IBV_WR_RDMA_WRITE);
+    requests.iter().rev().for_each(Posted::execute);
 }
 
 impl Unconnected for FakeQueues {

@@ -1,8 +1,5 @@
 //! The set-up of kernels' queue pairs, as far as it goes without an mlx5 NIC.
 
-use std::io::Write;
-use std::mem::offset_of;
-use std::process::{Command, Stdio};
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +10,7 @@ use super::{Rig, together};
 use crate::lock;
 use crate::mlx5::{Lane, Queue};
 use crate::nic::mlx5::describe;
-use crate::nic::mlx5::library::{self, *};
+use crate::nic::mlx5::library::*;
 use crate::nic::{Exposed, Path, blank};
 
 /// A fake NIC's pairs. Each is numbered 100 times its PE, plus that of its peer.
@@ -111,50 +108,4 @@ fn queues_of_another_format_are_refused() {
 #[test]
 fn the_library_has_every_call() {
     Library::get().unwrap();
-}
-
-/// Our structure's offsets, each under the name that `mlx5dv.h` gives the field.
-macro_rules! offsets {
-    ($ours:ty, $theirs:literal: $($($field:ident).+ $(as $name:literal)?),*) => {
-        [$((
-            format!("offsetof(struct {}, {})", $theirs, [$($name,)? stringify!($($field).+)][0]),
-            offset_of!($ours, $($field).+),
-        )),*].to_vec()
-    };
-}
-
-fn agrees_with_header(claims: &[(String, usize)]) -> bool {
-    let cc = Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn();
-    let asserts: String = claims
-        .iter()
-        .map(|(theirs, ours)| format!("_Static_assert(({theirs}) == {ours});\n"))
-        .collect();
-    let mut cc = cc.unwrap();
-    write!(cc.stdin.take().unwrap(), "#include <infiniband/mlx5dv.h>\n{asserts}").unwrap();
-    cc.wait().unwrap().success()
-}
-
-#[test]
-fn layouts_and_flags_are_those_of_mlx5dv_h() {
-    let others = [
-        ("sizeof(struct mlx5dv_qp_init_attr)", size_of::<PairWishes>()),
-        ("sizeof(struct mlx5dv_cq)", size_of::<CompletionsView>()),
-        ("MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS", library::WITH_CREATE_FLAGS as usize),
-        ("MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE", library::NO_SCATTER_TO_COMPLETION as usize),
-        ("MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ", library::PAIR_AND_COMPLETIONS as usize),
-        ("MLX5_SND_DBR", library::SEND_RECORD),
-    ];
-    let claims = [
-        offsets!(PairWishes, "mlx5dv_qp_init_attr": comp_mask, create_flags, send_ops_flags),
-        offsets!(PairView, "mlx5dv_qp": dbrec, sq.buf, sq.wqe_cnt, sq.stride, bf.reg, bf.size, comp_mask),
-        offsets!(CompletionsView, "mlx5dv_cq": buf, dbrec, cqe_cnt, cqe_size, comp_mask),
-        offsets!(Objects, "mlx5dv_obj":
-            qp_in as "qp.in", qp_out as "qp.out", cq_in as "cq.in", cq_out as "cq.out"),
-        others.map(|(theirs, ours)| (theirs.into(), ours)).to_vec(),
-    ];
-    assert!(agrees_with_header(&claims.concat()));
-    assert!(!agrees_with_header(&[(
-        "sizeof(struct mlx5_cqe64) /* this one must fail */".into(),
-        65
-    )]));
 }

@@ -3,8 +3,10 @@
 mod choice;
 mod fabric;
 mod failure;
+mod layouts;
 mod memory;
 mod mlx5;
+mod order;
 mod posting;
 
 use std::ptr::NonNull;
@@ -64,8 +66,9 @@ fn connect(
     options: impl Fn(usize) -> Options + Sync,
 ) -> Vec<Result<Verbs, ConnectError>> {
     together(pes, |seat| {
-        let nic = Box::new(FakeNic { fabric: fabric.clone(), pe: seat.rank });
-        Verbs::connect_on(Ok((nic, imaginary_port())), options(seat.rank), seat)
+        let nic = FakeNic { fabric: fabric.clone(), pe: seat.rank };
+        let open = |_: &_| Ok(Box::new(nic.clone()) as _);
+        Verbs::connect_among(Ok(vec![imaginary_port()]), &open, options(seat.rank), seat)
     })
 }
 
@@ -84,6 +87,7 @@ impl Rig {
     fn with(pes: usize, max_inline: usize, options: Options) -> Self {
         let fabric = Arc::<Mutex<Fabric>>::default();
         lock(&fabric).max_inline = max_inline;
+        lock(&fabric).ordered_writes = options.ordered_writes;
         let segment = |_| {
             let mut words = vec![0; SEGMENT / 8];
             let start = NonNull::new(words.as_mut_ptr()).unwrap().cast();

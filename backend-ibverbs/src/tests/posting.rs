@@ -1,4 +1,4 @@
-//! Chains, merging, ordering, and what a quiet covers.
+//! Chains, merging, and what a quiet covers.
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -49,7 +49,7 @@ fn progress_sends_what_was_started_after_an_idle_poll() {
 
 #[test]
 fn adjacent_small_writes_are_merged_and_inline_but_not_across_a_fence() {
-    let rig = Rig::new(2);
+    let rig = Rig::with(2, 64, Options { ordered_writes: true, ..Options::default() });
     let mut sender = rig.open();
     (0..10).for_each(|nth| sender.start(1, 8 * nth, store(nth as u64 + 1)));
     sender.fence();
@@ -69,34 +69,6 @@ fn merging_goes_on_to_the_end_of_a_chain() {
     (0..1000).for_each(|nth| sender.start(1, 8 * nth, store(1)));
     sender.quiet();
     assert_eq!(rig.fabric().log.len(), 125);
-}
-
-#[test]
-fn a_write_passes_an_atomic_unless_a_fence_is_between() {
-    for (fences, outcome) in [(false, 105), (true, 100)] {
-        let rig = Rig::new(2);
-        let (mut sender, mut read) = (rig.open(), [0; 8]);
-        sender.start(1, 0, add(5, None));
-        if fences {
-            sender.fence();
-        }
-        // A fence does not order a get, so the get must not use it up.
-        sender.start(1, 64, get(&mut read));
-        sender.start(1, 0, store(100));
-        sender.quiet();
-        assert_eq!(rig.word(1, 0), outcome);
-    }
-}
-
-#[test]
-fn a_fence_between_writes_costs_nothing() {
-    let rig = Rig::new(2);
-    let mut sender = rig.open();
-    sender.start(1, 0, put(&[1; 100]));
-    sender.fence();
-    sender.start(1, 128, add(1, None));
-    sender.quiet();
-    assert_eq!(rig.fabric().log.iter().map(|r| r.fenced).collect::<Vec<_>>(), [false; 2]);
 }
 
 #[test]
@@ -200,8 +172,9 @@ proptest! {
     fn fenced_operations_leave_what_a_model_does(
         steps in proptest::collection::vec(step(), 1..600),
         max_inline in prop_oneof![Just(0), Just(16), Just(64)],
+        ordered_writes: bool,
     ) {
-        let rig = Rig::with(3, max_inline, Options::default());
+        let rig = Rig::with(3, max_inline, Options { ordered_writes, ..Options::default() });
         let (mut sender, mut model, mut end) = (rig.open(), vec![vec![0_u8; SEGMENT]; 3], [0; 3]);
         for (nth, (pe, offset, len, kind)) in steps.into_iter().enumerate() {
             let offset = offset.unwrap_or(end[pe] % (SEGMENT / 2));
@@ -223,6 +196,9 @@ proptest! {
                 }
                 _ => {
                     model[pe][offset..][..len].copy_from_slice(&data);
+                    if offset != end[pe] && !ordered_writes {
+                        sender.endpoint.fence(Peers::One(pe)).unwrap();
+                    }
                     sender.start(pe, offset, put(&data));
                     end[pe] = offset + len;
                     data.fill(0xee);

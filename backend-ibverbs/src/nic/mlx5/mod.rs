@@ -2,7 +2,7 @@
 
 pub(crate) mod library;
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use farput_core::{Error, Result};
@@ -11,7 +11,7 @@ use rdma_sys::*;
 
 use super::device::{Domain, Owned, check};
 use super::queues::{bring_up, stop};
-use super::{Exposed, Path, blank};
+use super::{Exposed, Path, blank, extended};
 use crate::mlx5::Queue;
 
 /// The driver gives each request room for the longest that verbs has, so this makes 1024 slots.
@@ -32,11 +32,6 @@ pub(super) struct ExposedPairs {
     domain: Arc<Domain>,
 }
 
-unsafe extern "C" fn free_thread_domain(domain: *mut ibv_td) -> i32 {
-    // SAFETY: `Owned` passes what it was given, once.
-    unsafe { ibv_dealloc_td(domain) }
-}
-
 impl ExposedPairs {
     pub(super) fn new(domain: Arc<Domain>, pes: usize) -> Result<Self> {
         let (library, context) = (Library::get()?, domain.context.get());
@@ -44,14 +39,11 @@ impl ExposedPairs {
         if !unsafe { (library.is_supported)((*context).device) } {
             return Err(super::NOT_MLX5);
         }
-        // SAFETY: plain structures. Locals and fields both drop each object before what it uses.
+        // SAFETY: locals and fields both drop each object before what it uses.
         let (threads, parent) = unsafe {
-            let threads = ibv_alloc_td(context, &mut blank()).unwrap_or(ptr::null_mut());
-            let threads = Owned::new("ibv_alloc_td", threads, free_thread_domain)?;
-            let (pd, td) = (domain.protection.get(), threads.get());
-            let wanted = &mut ibv_parent_domain_init_attr { pd, td, ..blank() };
-            let parent = ibv_alloc_parent_domain(context, wanted).unwrap_or(ptr::null_mut());
-            (threads, Owned::new("ibv_alloc_parent_domain", parent, ibv_dealloc_pd)?)
+            let threads = extended::thread_domain(context)?;
+            let parent = extended::parent_domain(context, domain.protection.get(), threads.get())?;
+            (threads, parent)
         };
         let mut this =
             Self { pairs: Vec::new(), parent, _threads: threads, queues: Vec::new(), domain };

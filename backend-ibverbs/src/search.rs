@@ -1,0 +1,152 @@
+//! Searching for ports that reach each other. A port that is up may still lead nowhere: it may manage
+//! a machine's own switches, or belong to a rail that is a separate network.
+
+use std::time::{Duration, Instant};
+
+use farput_core::{Bootstrap, Completion, Error, Peers, Result, Ticket};
+
+use crate::connect::{self, Card, gather};
+use crate::keys::Registry;
+use crate::lane::{Lane, Owner};
+use crate::nic::{NO_ROUTE, Nic};
+use crate::{ConnectError, Link, Options, Port};
+
+/// Opens a port's NIC.
+pub(crate) type Open<'a> = &'a dyn Fn(&Port) -> Result<Box<dyn Nic>>;
+
+/// A port from which every PE has answered, and the lane on which they did. The fields drop in this
+/// order.
+pub(crate) struct Found {
+    pub(crate) lane: Lane,
+    pub(crate) nic: Box<dyn Nic>,
+    pub(crate) port: Port,
+    pub(crate) cards: Vec<Card>,
+}
+
+/// Tries this PE's `candidates` in step with all other PEs, until every pair is connected.
+pub(crate) fn search(
+    candidates: Result<Vec<Port>, ConnectError>,
+    open: Open<'_>,
+    options: &Options,
+    registry: &Registry,
+    pes: &mut dyn Bootstrap,
+) -> Result<Found, ConnectError> {
+    let ports = plan(candidates, pes)?;
+    let (last, mut first_failure) = (ports.len() - 1, None);
+    for (nth, port) in ports.into_iter().enumerate() {
+        match try_port(port, nth == last, open, options, registry, pes) {
+            Err(error) if is_unreachable(&error) => {
+                if nth != last {
+                    log::warn!("trying the next port, since {error}");
+                }
+                first_failure.get_or_insert(error);
+            }
+            outcome => return outcome,
+        }
+    }
+    Err(first_failure.expect("a plan has at least one port"))
+}
+
+/// The port for each attempt. All PEs make as many attempts, each on the same kind of link.
+fn plan(
+    candidates: Result<Vec<Port>, ConnectError>,
+    pes: &mut dyn Bootstrap,
+) -> Result<Vec<Port>, ConnectError> {
+    let mut by_link: [Vec<Port>; 2] = Default::default();
+    let mine = candidates.map(|ports| {
+        let (infiniband, roce) = ports.into_iter().partition(|port| port.link == Link::InfiniBand);
+        by_link = [infiniband, roce];
+        vec![by_link.each_ref().map(|ports| ports.len() as u32)]
+    });
+    let counts = gather(pes, 1, mine)?;
+    let lacking = [0, 1].map(|link| counts.iter().position(|count| count[link] == 0));
+    if let [Some(roce), Some(infiniband)] = lacking {
+        return Err(ConnectError::NoPort(format!(
+            "PE {infiniband} has an InfiniBand port and PE {roce} a RoCE one: \
+             set FARPUT_NIC so that all use one fabric"
+        )));
+    }
+    let mut plan = Vec::new();
+    for (link, ports) in by_link.iter().enumerate().filter(|&(link, _)| lacking[link].is_none()) {
+        let attempts = counts.iter().map(|count| count[link] as usize).max().unwrap_or(0);
+        plan.extend((0..attempts).map(|nth| ports[nth.min(ports.len() - 1)].clone()));
+    }
+    Ok(plan)
+}
+
+fn try_port(
+    port: Port,
+    is_last: bool,
+    open: Open<'_>,
+    options: &Options,
+    registry: &Registry,
+    pes: &mut dyn Bootstrap,
+) -> Result<Found, ConnectError> {
+    let nic = open(&port);
+    let card = nic.as_ref().map(|nic| vec![Card::new(&port, &**nic, options)]);
+    let (cards, nic) = (gather(pes, 1, card.map_err(|error| *error))?, nic?);
+    connect::check_cards(&cards)?;
+    // This spares the wait for an answer that cannot come. The last port gets its chance anyway.
+    if !is_last && let Some(pe) = connect::first_lid_clash(&cards) {
+        return Err(ConnectError::CutOff { pe });
+    }
+    let explain = |error| registry.explain(error, 0);
+    let lane = connect::own_side(&*nic, &port, &cards, options, pes).map_err(explain)?;
+    let mut lane = agree_on_reach(pes, lane.map_err(|error| explain(error).into()))?;
+    // A third of the timeout still allows for a packet or two that are lost.
+    let patience = if is_last { Duration::MAX } else { options.link_timeout / 3 };
+    agree_on_reach(pes, greet(&mut lane, &port, patience))?;
+    Ok(Found { lane, nic, port, cards })
+}
+
+/// Sends a packet to every PE, so that a wrong port or GID shows at start-up and by name.
+fn greet(lane: &mut Lane, port: &Port, patience: Duration) -> Result<(), ConnectError> {
+    const GREETER: Owner = Owner::MAX - 1;
+    let silent = |pe| ConnectError::Unreachable { pe, from: port.to_string() };
+    let start = Instant::now();
+    lane.probe(GREETER);
+    loop {
+        // The clock is read first, so that a thread which was kept waiting still looks once more.
+        let is_late = start.elapsed() > patience;
+        match lane.test(GREETER, Peers::All, Ticket::MAX, Completion::Remote) {
+            Ok(true) => return Ok(()),
+            Ok(false) => match lane.first_busy().filter(|_| is_late) {
+                Some(pe) => return Err(silent(pe)),
+                None => std::thread::sleep(Duration::from_micros(100)),
+            },
+            Err(Error::PeerFailed { pe }) => return Err(silent(pe)),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Whether another port might do better.
+fn is_unreachable(error: &ConnectError) -> bool {
+    matches!(
+        error,
+        ConnectError::Unreachable { .. }
+            | ConnectError::CutOff { .. }
+            | ConnectError::Core(Error::System { what: NO_ROUTE, .. })
+    )
+}
+
+/// Like [`connect::agree`], but the error [is unreachable](is_unreachable) on all PEs or on none,
+/// so that they go on to the next port together.
+fn agree_on_reach<T>(
+    pes: &mut dyn Bootstrap,
+    outcome: Result<T, ConnectError>,
+) -> Result<T, ConnectError> {
+    let (outcome, mine) = match outcome {
+        Err(error) if !is_unreachable(&error) => (None, Err(error)),
+        outcome => {
+            let is_cut_off = u8::from(outcome.is_err());
+            (Some(outcome), Ok(vec![is_cut_off]))
+        }
+    };
+    let cut_off = gather(pes, 1, mine)?;
+    let outcome = outcome.expect("gathering fails after any other error");
+    match cut_off.iter().position(|&is_cut_off| is_cut_off == 1) {
+        Some(pe) => outcome.and(Err(ConnectError::CutOff { pe })),
+        None => outcome,
+    }
+}
