@@ -1,17 +1,40 @@
 //! The symmetric heap's allocator.
 //!
-//! It keeps a sorted list of live blocks outside the heap, where no remote write can reach it. Free
-//! space is the gaps between them, so neighbours coalesce by themselves. First fit is deterministic:
-//! PEs that make the same calls get the same offsets.
+//! It keeps the records of live blocks outside the heap, where no remote write can reach them. Free
+//! space is the gaps between blocks, so neighbours coalesce by themselves. First fit is
+//! deterministic: PEs that make the same calls get the same offsets.
+//!
+//! The records form a treap: a search tree by offset that stays about 2 log₂ n deep, because it is
+//! also a heap by a hash of the offset. Each record knows the widest gap beneath it, so one descent
+//! finds the first gap that is wide enough.
 
+use core::cmp::Ordering;
+
+use crate::error::require;
 use crate::{Error, Result};
 
 /// Blocks begin and end on cache lines, so that two objects never share one.
 pub(crate) const GRAIN: u64 = 64;
 
 /// Storage for the record of one live allocation. The embedder lends a slice of them.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, bytemuck::Zeroable)]
 pub struct Block {
+    start: u64,
+    end: u64,
+    /// The widest gap in the part of the heap that this record's subtree covers.
+    widest_gap: u64,
+    /// The subtrees before and after it. A free record links to the next free one by the first.
+    children: [Id; 2],
+}
+
+/// A record's index in the storage.
+type Id = u32;
+const NONE: Id = Id::MAX;
+
+/// A subtree, and the part of the heap that it covers. One with no root is a gap.
+#[derive(Clone, Copy)]
+struct Subtree {
+    root: Id,
     start: u64,
     end: u64,
 }
@@ -30,74 +53,185 @@ pub struct HeapUsage {
 
 pub(crate) struct Heap<S> {
     storage: S,
-    live: usize,
-    size: u64,
+    whole: Subtree,
+    used: u64,
+    /// How many records have ever been used, and the first of those that is free again.
+    touched: usize,
+    free_record: Id,
 }
 
 impl<S: core::ops::DerefMut<Target = [Block]>> Heap<S> {
     pub(crate) fn new(storage: S, size: u64) -> Self {
-        Self { storage, live: 0, size: size / GRAIN * GRAIN }
-    }
-
-    /// The free space before block `index`, or after the last block.
-    fn gap(&self, index: usize) -> Block {
-        let blocks = &self.storage[..self.live];
-        let start = index.checked_sub(1).map_or(0, |before| blocks[before].end);
-        Block { start, end: blocks.get(index).map_or(self.size, |block| block.start) }
-    }
-
-    fn position(&self, start: u64) -> Result<usize> {
-        self.storage[..self.live].binary_search_by_key(&start, |block| block.start).map_err(|_| {
-            Error::Invalid { rule: "only a live object of the heap can be freed or resized" }
-        })
+        let whole = Subtree { root: NONE, start: 0, end: size / GRAIN * GRAIN };
+        Self { storage, whole, used: 0, touched: 0, free_record: NONE }
     }
 
     /// Returns the offset of a new block. `align` is a power of two.
     pub(crate) fn allocate(&mut self, len: u64, align: u64) -> Result<u64> {
-        if self.live == self.storage.len() {
-            let limit = self.live as u64;
+        let limit = self.storage.len().min(NONE as usize) as u64;
+        if self.free_record == NONE && self.touched as u64 == limit {
             let remedy = "free some, or allocate fewer and larger arrays";
-            return Err(Error::Limit {
-                what: "live symmetric objects",
-                need: limit + 1,
-                limit,
-                remedy,
-            });
+            let what = "live symmetric objects";
+            return Err(Error::Limit { what, need: limit + 1, limit, remedy });
         }
-        for index in 0..=self.live {
-            let gap = self.gap(index);
-            let start = gap.start.next_multiple_of(align);
-            if let Some(end) = end_of(start, len).filter(|&end| end <= gap.end) {
-                self.storage.copy_within(index..self.live, index + 1);
-                self.storage[index] = Block { start, end };
-                self.live += 1;
-                return Ok(start);
-            }
-        }
-        Err(Error::HeapFull { need: len, largest: self.usage().largest_free })
+        let full = Error::HeapFull { need: len, largest: self.widest_gap(self.whole) };
+        let len = end_of(0, len).ok_or(full)?;
+        // A gap with room for the padding too always fits, so the first search never backtracks.
+        // Narrower gaps may each have to be tried, and are only the last resort.
+        let padded = len.saturating_add(align.saturating_sub(GRAIN));
+        let search = |width| self.first_fit(self.whole, width, len, align);
+        let start = search(padded).or_else(|| search(len)).ok_or(full)?;
+        self.add(start, start + len);
+        Ok(start)
     }
 
     /// Changes a block's length where it stands, and says whether there was room.
     pub(crate) fn resize(&mut self, start: u64, len: u64) -> Result<bool> {
-        let index = self.position(start)?;
-        let end = end_of(start, len).filter(|&end| end <= self.gap(index + 1).end);
-        if let Some(end) = end {
-            self.storage[index].end = end;
-        }
-        Ok(end.is_some())
+        let next_start = self.start_after(start)?;
+        let Some(end) = end_of(start, len).filter(|&end| end <= next_start) else {
+            return Ok(false);
+        };
+        self.free(start)?;
+        self.add(start, end);
+        Ok(true)
     }
 
     pub(crate) fn free(&mut self, start: u64) -> Result<()> {
-        let index = self.position(start)?;
-        self.storage.copy_within(index + 1..self.live, index);
-        self.live -= 1;
+        self.start_after(start)?;
+        self.whole.root = self.remove(self.whole, start);
         Ok(())
     }
 
     pub(crate) fn usage(&self) -> HeapUsage {
-        let gaps = (0..=self.live).map(|index| self.gap(index)).map(|gap| gap.end - gap.start);
-        let (free, largest_free) = gaps.fold((0, 0), |(sum, max), len| (sum + len, len.max(max)));
-        HeapUsage { size: self.size, used: self.size - free, largest_free }
+        HeapUsage {
+            size: self.whole.end,
+            used: self.used,
+            largest_free: self.widest_gap(self.whole),
+        }
+    }
+
+    fn block(&self, id: Id) -> Option<&Block> {
+        self.storage.get(id as usize).filter(|_| id != NONE)
+    }
+
+    /// The subtrees before and after the root of `tree`, if it has one.
+    fn children(&self, tree: Subtree) -> Option<[Subtree; 2]> {
+        let &Block { start, end, children: [before, after], .. } = self.block(tree.root)?;
+        Some([
+            Subtree { root: before, end: start, ..tree },
+            Subtree { root: after, start: end, ..tree },
+        ])
+    }
+
+    fn widest_gap(&self, tree: Subtree) -> u64 {
+        self.block(tree.root).map_or(tree.end - tree.start, |block| block.widest_gap)
+    }
+
+    /// Records with a higher priority are nearer the root. The hash is SplitMix64's.
+    fn priority(&self, id: Id) -> Option<u64> {
+        let mix = |bits: u64, shift: u32, factor: u64| (bits ^ bits >> shift).wrapping_mul(factor);
+        let start = self.block(id)?.start;
+        Some(mix(mix(start, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb))
+    }
+
+    /// The lowest aligned place for `len` bytes in a gap of at least `width`.
+    fn first_fit(&self, tree: Subtree, width: u64, len: u64, align: u64) -> Option<u64> {
+        if self.widest_gap(tree) < width {
+            return None;
+        }
+        match self.children(tree) {
+            Some(sides) => {
+                sides.into_iter().find_map(|side| self.first_fit(side, width, len, align))
+            }
+            None => tree.start.checked_next_multiple_of(align).filter(|&at| at <= tree.end - len),
+        }
+    }
+
+    /// Where the block after the one at `start` begins, or the heap ends.
+    fn start_after(&self, start: u64) -> Result<u64> {
+        let (mut tree, mut is_live) = (self.whole, false);
+        while let Some([before, after]) = self.children(tree) {
+            is_live |= before.end == start;
+            tree = if start < before.end { before } else { after };
+        }
+        require(is_live, "only a live object of the heap can be freed or resized")?;
+        Ok(tree.end)
+    }
+
+    /// Records a block that lies within a gap. There is a record to spare.
+    fn add(&mut self, start: u64, end: u64) {
+        let id = match self.block(self.free_record) {
+            Some(&Block { children: [next, _], .. }) => {
+                core::mem::replace(&mut self.free_record, next)
+            }
+            None => {
+                self.touched += 1;
+                self.touched as Id - 1
+            }
+        };
+        self.storage[id as usize] = Block { start, end, widest_gap: 0, children: [NONE; 2] };
+        self.used += end - start;
+        self.whole.root = self.insert(self.whole, id);
+    }
+
+    /// Puts the record `id` into `tree`. This and the functions below return the tree's new root.
+    fn insert(&mut self, tree: Subtree, id: Id) -> Id {
+        let Some(sides) = self.children(tree) else {
+            return self.update(Subtree { root: id, ..tree });
+        };
+        let side = usize::from(self.storage[id as usize].start > sides[0].end);
+        let child = self.insert(sides[side], id);
+        self.storage[tree.root as usize].children[side] = child;
+        if self.priority(child) > self.priority(tree.root) {
+            self.rotate(tree, side)
+        } else {
+            self.update(tree)
+        }
+    }
+
+    /// Takes the block at `start` out of `tree`, by rotating it down until it is a leaf.
+    fn remove(&mut self, mut tree: Subtree, start: u64) -> Id {
+        let block = self.storage[tree.root as usize];
+        let side = match start.cmp(&block.start) {
+            Ordering::Less => 0,
+            Ordering::Greater => 1,
+            Ordering::Equal if block.children == [NONE; 2] => {
+                self.used -= block.end - block.start;
+                self.storage[tree.root as usize].children[0] = self.free_record;
+                self.free_record = tree.root;
+                return NONE;
+            }
+            Ordering::Equal => {
+                let [before, after] = block.children.map(|child| self.priority(child));
+                let rising = usize::from(after > before);
+                tree.root = self.rotate(tree, rising);
+                1 - rising
+            }
+        };
+        let child = self.remove(self.child(tree, side), start);
+        self.storage[tree.root as usize].children[side] = child;
+        self.update(tree)
+    }
+
+    /// Makes the root's child on `side` the root.
+    fn rotate(&mut self, tree: Subtree, side: usize) -> Id {
+        let rising = self.storage[tree.root as usize].children[side];
+        let inner = &mut self.storage[rising as usize].children[1 - side];
+        self.storage[tree.root as usize].children[side] = core::mem::replace(inner, tree.root);
+        let rotated = Subtree { root: rising, ..tree };
+        self.update(self.child(rotated, 1 - side));
+        self.update(rotated)
+    }
+
+    /// Works out the root's widest gap from those of its children.
+    fn update(&mut self, tree: Subtree) -> Id {
+        let [before, after] = [0, 1].map(|side| self.widest_gap(self.child(tree, side)));
+        self.storage[tree.root as usize].widest_gap = before.max(after);
+        tree.root
+    }
+
+    fn child(&self, tree: Subtree, side: usize) -> Subtree {
+        self.children(tree).expect("the tree has a root")[side]
     }
 }
 
@@ -141,7 +275,9 @@ mod tests {
                 let count = grains(len);
                 if kind < 2 || live.is_empty() {
                     let step = grains(1 << shift);
-                    let first = (0..GRAINS).step_by(step).find(|&at| is_free(&map, at, count));
+                    let roomy = (0..GRAINS).find(|&at| is_free(&map, at, count + step - 1));
+                    let first = roomy.map(|at| at.next_multiple_of(step))
+                        .or((0..GRAINS).step_by(step).find(|&at| is_free(&map, at, count)));
                     prop_assert_eq!(heap.allocate(len, 1 << shift).ok(), first.map(|at| at as u64 * GRAIN));
                     live.extend(first.map(|at| (at, count)));
                 } else {
@@ -161,6 +297,21 @@ mod tests {
                 prop_assert_eq!(heap.usage().largest_free, longest as u64 * GRAIN);
                 prop_assert_eq!(heap.usage().used, map.iter().filter(|&&used| used).count() as u64 * GRAIN);
             }
+        }
+    }
+
+    #[test]
+    fn the_tree_stays_shallow_when_blocks_come_and_go_in_order() {
+        fn depth(heap: &Heap<Vec<Block>>, tree: Subtree) -> usize {
+            let deeper = |[one, other]: [Subtree; 2]| depth(heap, one).max(depth(heap, other));
+            heap.children(tree).map_or(0, |sides| 1 + deeper(sides))
+        }
+        for align in [GRAIN, 4096] {
+            let mut heap = Heap::new(vec![Block::default(); 1 << 14], 1 << 30);
+            (0..1 << 14).for_each(|nth| assert_eq!(heap.allocate(1, align), Ok(nth * align)));
+            assert!(depth(&heap, heap.whole) <= 3 * 14);
+            (0..1 << 14).step_by(2).for_each(|nth| heap.free(nth * align).unwrap());
+            assert!(depth(&heap, heap.whole) <= 3 * 13);
         }
     }
 
