@@ -35,6 +35,7 @@ mod proxy;
 pub mod queue;
 mod route;
 mod segment;
+mod split;
 mod symmetric;
 mod team;
 mod transport;

@@ -1,17 +1,18 @@
 //! Teams: ordered sets of PEs, each with synchronisation state of its own.
 
+use core::num::NonZeroU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
-use crate::collective::{Call, Claim, Fold};
 use crate::error::require;
+use crate::world::control::{MAX_TEAMS, TeamArea};
 use crate::{Context, Error, Result, World};
 
-pub(crate) const MAX_TEAMS: usize = 64;
 /// The world has slot 0 and the shared team slot 1.
 pub(crate) const BUILT_IN_TEAMS: usize = 2;
 
-/// What a PE keeps for one of its teams, beside the team's part of the control segment.
+/// What a PE keeps for one of its teams, beside the team's part of the control segment. Keyed
+/// active sets have the slots from `MAX_TEAMS` on.
 #[derive(Debug, Default)]
 pub(crate) struct Slot {
     /// `Slot::FREE`, `RUNNING` or `BROKEN`.
@@ -19,7 +20,7 @@ pub(crate) struct Slot {
     /// Which scratch buffer the next exchange uses.
     pub(crate) parity: AtomicBool,
     /// A number on which the members agree, and that none has had in this slot before.
-    serial: AtomicU32,
+    pub(crate) serial: AtomicU32,
 }
 
 impl Slot {
@@ -34,12 +35,15 @@ impl Slot {
 enum Kind {
     BuiltIn,
     Split,
+    /// It borrows the slot of its team.
     ActiveSet,
+    /// An active set that holds a key, and the slot that goes with it.
+    KeyedSet,
 }
 
 /// An arithmetic progression over the world's PEs, or over those of the shared team.
 #[derive(Clone, Copy, Debug)]
-struct Members {
+pub(crate) struct Members {
     of_shared: bool,
     start: usize,
     stride: isize,
@@ -48,7 +52,7 @@ struct Members {
 
 impl Members {
     /// Members `start`, `start + stride` and so on of these.
-    fn subset(&self, start: usize, stride: isize, size: usize) -> Result<Self> {
+    pub(crate) fn subset(&self, start: usize, stride: isize, size: usize) -> Result<Self> {
         let last = start as i128 + (size as i128 - 1) * stride as i128;
         require(size > 0, "a team cannot be empty")?;
         require(stride != 0 || size == 1, "a stride of 0 would repeat a member")?;
@@ -80,9 +84,12 @@ impl Members {
 #[derive(Debug)]
 pub struct Team<'a> {
     pub(crate) world: &'a World<'a>,
-    members: Members,
+    pub(crate) members: Members,
     rank: usize,
     pub(crate) slot: usize,
+    /// Whether every member has the team in the slot of this number.
+    same_slot: bool,
+    pub(crate) key: Option<NonZeroU64>,
     kind: Kind,
 }
 
@@ -146,8 +153,28 @@ impl Team<'_> {
     /// on it leaves the root's destination alone.
     pub fn active_set(&self, start: usize, log_stride: u32, size: usize) -> Result<Team<'_>> {
         let members = self.members.subset(start, 1 << log_stride.min(30), size)?;
-        let set = self.child(members, self.slot, Kind::ActiveSet);
-        set.ok_or(Error::Invalid { rule: "only a member of an active set can use it" })
+        let outside = Error::Invalid { rule: "only a member of an active set can use it" };
+        let rank = self.rank_among(&members).ok_or(outside)?;
+        Ok(Team { members, rank, kind: Kind::ActiveSet, ..*self })
+    }
+
+    /// An [`active_set`](Self::active_set) with synchronisation state of its own, which its members
+    /// name by the same `key`. OpenSHMEM's key is the address of `pSync`.
+    ///
+    /// Collectives with different keys never meet, so threads may run them at once. A PE holds a
+    /// key in one set at a time, and at most half as many keys as it can have teams. Such a set
+    /// cannot be split, add a segment or serve as a bootstrap.
+    #[inline]
+    pub fn keyed_active_set(
+        &self,
+        start: usize,
+        log_stride: u32,
+        size: usize,
+        key: NonZeroU64,
+    ) -> Result<Team<'_>> {
+        let (set, world) = (self.active_set(start, log_stride, size)?, self.world);
+        let slot = MAX_TEAMS + world.lock(&world.keys).hold(key, world.control.lanes())?;
+        Ok(Team { slot, same_slot: true, key: Some(key), kind: Kind::KeyedSet, ..set })
     }
 
     /// The same team for as long as `world`, which is its own, is borrowed.
@@ -155,8 +182,9 @@ impl Team<'_> {
     pub fn rebind<'w>(self, world: &'w World<'w>) -> Result<Team<'w>> {
         self.check_owner(world)?;
         require(!self.is_active_set(), "an active set cannot outlive its team: split one off")?;
-        let Self { members, rank, slot, kind, .. } = *core::mem::ManuallyDrop::new(self);
-        Ok(Team { world, members, rank, slot, kind })
+        let Self { members, rank, slot, same_slot, key, kind, .. } =
+            *core::mem::ManuallyDrop::new(self);
+        Ok(Team { world, members, rank, slot, same_slot, key, kind })
     }
 
     /// Its slot, below 64, and a number that tells it from earlier teams in that slot. Its members
@@ -165,6 +193,12 @@ impl Team<'_> {
     pub fn identity(&self, world: &World<'_>) -> Result<(usize, u32)> {
         self.check_owner(world)?;
         require(!self.is_active_set(), "an active set has no state of its own: split a team off")?;
+        if !self.same_slot {
+            return Err(Error::Unsupported {
+                what: "a kernel's use of a team that was made while no slot was free on all members",
+                remedy: "make the teams that kernels use first, or destroy some of the members' others",
+            });
+        }
         Ok((self.slot, self.world.slots[self.slot].serial.load(Relaxed)))
     }
 
@@ -174,7 +208,26 @@ impl Team<'_> {
 
     #[inline]
     pub(crate) fn is_active_set(&self) -> bool {
-        self.kind == Kind::ActiveSet
+        matches!(self.kind, Kind::ActiveSet | Kind::KeyedSet)
+    }
+
+    #[inline]
+    pub(crate) fn has_same_slot(&self) -> bool {
+        self.same_slot
+    }
+
+    /// Its part of this PE's control segment.
+    #[inline]
+    pub(crate) fn area(&self) -> TeamArea {
+        match self.key {
+            None => self.world.control.team(self.slot),
+            Some(_) => self.world.control.keyed_set(self.slot - MAX_TEAMS),
+        }
+    }
+
+    /// The members of a keyed set do not know where each other's work areas are.
+    pub(crate) fn check_not_keyed(&self) -> Result<()> {
+        require(self.key.is_none(), "an active set with a key cannot do this: use a team")
     }
 
     #[inline]
@@ -182,23 +235,39 @@ impl Team<'_> {
         require(core::ptr::addr_eq(self.world, world), "a team works only with the PE that made it")
     }
 
-    fn rank_among(&self, members: &Members) -> Option<usize> {
+    pub(crate) fn rank_among(&self, members: &Members) -> Option<usize> {
         members.rank_at(self.members.position(self.rank))
     }
 }
 
 impl<'a> Team<'a> {
-    fn child(&self, members: Members, slot: usize, kind: Kind) -> Option<Team<'a>> {
-        Some(Team { world: self.world, members, rank: self.rank_among(&members)?, slot, kind })
+    #[inline]
+    fn built_in(world: &'a World<'a>, members: Members, rank: usize, slot: usize) -> Self {
+        Self { world, members, rank, slot, same_slot: true, key: None, kind: Kind::BuiltIn }
+    }
+
+    /// A team that owns `slot`, which the caller has taken.
+    pub(crate) fn split_off(
+        world: &'a World<'a>,
+        members: Members,
+        rank: usize,
+        slot: usize,
+        same_slot: bool,
+    ) -> Self {
+        Self { world, members, rank, slot, same_slot, key: None, kind: Kind::Split }
     }
 }
 
 impl Drop for Team<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.kind == Kind::Split && self.world.slots[self.slot].state.load(Acquire) == Slot::FREE
-        {
-            self.world.used_slots.fetch_and(!(1 << self.slot), Release);
+        let world = self.world;
+        // A broken slot is never used again, since members may still write to it.
+        let is_sound = || world.slots[self.slot].state.load(Acquire) == Slot::FREE;
+        match self.kind {
+            Kind::Split if is_sound() => _ = world.used_slots.fetch_and(!(1 << self.slot), Release),
+            Kind::KeyedSet if is_sound() => world.lock(&world.keys).release(self.slot - MAX_TEAMS),
+            _ => {}
         }
     }
 }
@@ -208,77 +277,13 @@ impl<'a> Context<'a> {
     #[inline]
     pub fn team_world(&self) -> Team<'a> {
         let members = Members { of_shared: false, start: 0, stride: 1, size: self.size() };
-        Team { world: self.world, members, rank: self.pe(), slot: 0, kind: Kind::BuiltIn }
+        Team::built_in(self.world, members, self.pe(), 0)
     }
 
     /// The team of the PEs whose heaps this process has mapped.
     pub fn team_shared(&self) -> Team<'a> {
         let (size, rank) = self.world.shared;
         let members = Members { of_shared: true, start: 0, stride: 1, size };
-        Team { world: self.world, members, rank, slot: 1, kind: Kind::BuiltIn }
-    }
-
-    /// Makes a team of `parent`'s ranks `start + i * stride`, for `i` below `size`. All of `parent`
-    /// calls it; those left out get `None`.
-    pub fn split_strided(
-        &self,
-        parent: &Team<'_>,
-        start: usize,
-        stride: isize,
-        size: usize,
-    ) -> Result<Option<Team<'a>>> {
-        self.split(
-            parent,
-            [start as u64, stride as u64, size as u64],
-            parent.members.subset(start, stride, size),
-        )
-    }
-
-    /// Lays `parent` out in rows of `width`, the last perhaps shorter, and makes the teams of this
-    /// PE's row and of its column. All of `parent` calls it.
-    pub fn split_2d(&self, parent: &Team<'_>, width: usize) -> Result<(Team<'a>, Team<'a>)> {
-        let (size, valid) = (parent.size(), require(width > 0, "a row cannot be empty"));
-        let width = width.clamp(1, size);
-        let (column, row_start) = (parent.rank % width, parent.rank / width * width);
-        let split = |start: usize, stride: usize, size: usize| {
-            let members = valid.and(parent.members.subset(start, stride as isize, size));
-            let team = self.split(parent, [width as u64, 0, 0], members)?;
-            Ok(team.expect("a PE is in its own row and column"))
-        };
-        Ok((
-            split(row_start, 1, width.min(size - row_start))?,
-            split(column, width, (size - column).div_ceil(width))?,
-        ))
-    }
-
-    /// The teams that one call makes are disjoint, so they all take the same slot.
-    fn split(
-        &self,
-        parent: &Team<'_>,
-        arguments: [u64; 3],
-        members: Result<Members>,
-    ) -> Result<Option<Team<'a>>> {
-        let world = self.world;
-        self.collective(parent, Call::Split, arguments, async |run| {
-            let members = run.sync(members).await?;
-            let rank = parent.rank_among(&members);
-            let claim = Claim {
-                used: &world.used_slots,
-                limit: world.control.teams,
-                count: 1,
-                what: "teams",
-            };
-            let slot = run.claim(&claim, rank.is_some()).await?;
-            let team = rank.map(|rank| Team { world, members, rank, slot, kind: Kind::Split });
-            let prepared = team.as_ref().map_or(Ok(()), |_| {
-                world.slots[slot].parity.store(false, Relaxed);
-                let start = world.control.team(slot).arrivals;
-                world.commit(start, world.control.team(slot + 1).arrivals - start)
-            });
-            let serial = &world.slots[slot].serial;
-            let next = serial.load(Relaxed).wrapping_add(1);
-            let (agreed, ()) = run.fold(prepared, Fold::Max, next.into()).await?;
-            Ok(team.inspect(|_| serial.store(agreed as u32, Relaxed)))
-        })
+        Team::built_in(self.world, members, rank, 1)
     }
 }

@@ -111,7 +111,7 @@ impl Bootstrap for TeamBootstrap<'_> {
             "an all-gather needs room for exactly one block from each member",
         );
         self.context.collective(self.team, Call::AllGather, [mine.len() as u64], async |run| {
-            run.sync(sized).await?;
+            run.sync(self.team.check_not_keyed().and(sized)).await?;
             // Each member shows a piece in one half of its work area, and reads others' into the other.
             let half = run.world.control.work() / 2;
             let (shown, read) = (run.area.work, run.area.work + half as u64);
@@ -123,7 +123,8 @@ impl Bootstrap for TeamBootstrap<'_> {
                 run.sync(Ok(())).await?;
                 run.conclude(async {
                     for rank in run.ranks() {
-                        run.pull(rank, shown, read, piece.len()).await?;
+                        let theirs = run.offset_on(self.team.pe_of(rank), shown);
+                        run.pull(rank, theirs, read, piece.len()).await?;
                         run.settle(Completion::Local).await?;
                         let place = &mut all[rank * mine.len() + nth * half..][..piece.len()];
                         // SAFETY: `place` is as long as the piece.

@@ -2,21 +2,18 @@
 //!
 //! In the round with distance `d` = 1, 2, 4, … a member sends one word to the rank `d` above it and
 //! waits for the word of the rank `d` below. No member leaves before all have entered, so a sender
-//! is at most one message ahead of its receiver: two words for each pair, used in turn, are enough
-//! on any network. Messages are counted by pair, not by team, which is why active sets need no
-//! set-up and a team's slot can be reused without being cleared.
+//! is at most one message ahead of its receiver, as [`Messages`] need.
 //!
 //! A member that has an error, or sees a signature other than its own, still does every round and
 //! passes the bad news on. All members thus fail together and stay in step.
 
 use core::pin::pin;
-use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::Run;
+use super::messages::Messages;
 use crate::link::Work;
-use crate::memory::{load, store};
-use crate::{Awaited, Error, PeerState, Result, Signal, SignalOp, Transfer, World};
+use crate::{Awaited, Error, PeerState, Result, Transfer};
 
 const PAYLOAD_BITS: u32 = 40;
 /// The largest number that an exchange carries.
@@ -24,11 +21,6 @@ pub(super) const MAX_PAYLOAD: u64 = (1 << PAYLOAD_BITS) - 1;
 const SIGNATURE: u64 = ((1 << 21) - 1) << PAYLOAD_BITS;
 /// Set when the payload is bad news, not a number.
 const BAD_NEWS: u64 = 1 << 61;
-/// The top two bits count the pair's messages.
-const COUNT_SHIFT: u32 = 62;
-/// The two counters that a member keeps for each PE.
-const SENT: u64 = 0;
-const SEEN: u64 = 1;
 
 /// How members' numbers are combined.
 #[derive(Clone, Copy, Debug)]
@@ -103,8 +95,8 @@ struct Exchange {
     /// The first bad news, as the word that passes it on.
     news: Option<u64>,
     distance: usize,
-    /// What the present round waits for, if it has sent its own message.
-    awaited: Option<Arrival>,
+    /// Whether this member has sent its message of the present round.
+    has_sent: bool,
 }
 
 impl Exchange {
@@ -133,28 +125,12 @@ impl Exchange {
             Fold::RunningSum => mine,
         };
         self.distance *= 2;
+        self.has_sent = false;
     }
 
     #[inline(always)]
     fn verdict(&self) -> Result<u64> {
         self.news.map_or(Ok(self.number), |news| Err(decode(news)))
-    }
-}
-
-/// A word that `pe` is to write at `offset` in the control segment, with these top bits.
-#[derive(Clone, Copy)]
-struct Arrival {
-    pe: usize,
-    offset: u64,
-    count: u64,
-}
-
-impl Arrival {
-    #[inline(always)]
-    fn word(&self, world: &World<'_>) -> Option<u64> {
-        // SAFETY: an aligned word of the control segment.
-        let word = unsafe { load(world.control_address(self.offset), 8) };
-        ((word ^ self.count) >> COUNT_SHIFT == 0).then_some(word)
     }
 }
 
@@ -240,7 +216,7 @@ impl Run<'_> {
             _ => encode(&Error::FailedElsewhere { pe: self.world.pe }),
         });
         let (number, signature) = (number.min(MAX_PAYLOAD), self.signature >> 3 & SIGNATURE);
-        Exchange { fold, freight, scratch, signature, number, news, distance: 1, awaited: None }
+        Exchange { fold, freight, scratch, signature, number, news, distance: 1, has_sent: false }
     }
 
     /// Does the rounds for which stores and a short spin are enough. Says whether that was all.
@@ -248,17 +224,18 @@ impl Run<'_> {
     fn hurry(&self, exchange: &mut Exchange) -> bool {
         let context = &self.task.context;
         while exchange.distance < self.team.size() {
-            let (work, arrival) = self.round(exchange);
+            let (to, from) = self.partners(exchange.distance);
+            let Some(outbox) = self.outbox(to) else { return false };
             // SAFETY: the only buffer is scratch, which lasts as long as the world; flags are aligned.
-            if !unsafe { context.try_mapped(&work) } {
+            if !unsafe { context.try_mapped(&self.message(exchange, to, outbox)) } {
                 return false;
             }
-            self.count_round(work.pe, arrival.pe);
-            let Some(word) = context.spin(|| arrival.word(self.world)) else {
-                exchange.awaited = Some(arrival);
+            outbox.advance();
+            let Some(word) = context.spin(|| self.take_message(from)) else {
+                exchange.has_sent = true;
                 return false;
             };
-            exchange.hear(self.team.rank(), arrival.pe, Some(word));
+            exchange.hear(self.team.rank(), from, Some(word));
         }
         self.in_step.set(true);
         true
@@ -267,86 +244,68 @@ impl Run<'_> {
     /// Does the rounds that are left, on any path.
     async fn finish(&self, exchange: &mut Exchange) -> Result<()> {
         while exchange.distance < self.team.size() {
-            let arrival = match exchange.awaited.take() {
-                Some(arrival) => arrival,
-                None => self.send(exchange).await?,
-            };
-            exchange.hear(self.team.rank(), arrival.pe, self.receive(arrival).await?);
+            let (to, from) = self.partners(exchange.distance);
+            if !exchange.has_sent {
+                match self.send(exchange, to).await {
+                    // A member that has finished is bad news to pass on, and no reason to leave.
+                    Err(finished @ Error::PeerFinished { .. }) => exchange.report(finished),
+                    outcome => outcome?,
+                }
+                exchange.has_sent = true;
+            }
+            exchange.hear(self.team.rank(), from, self.receive(from).await?);
         }
         self.in_step.set(true);
         Ok(())
     }
 
-    async fn send(&self, exchange: &mut Exchange) -> Result<Arrival> {
-        let (work, arrival) = self.round(exchange);
-        self.count_round(work.pe, arrival.pe);
+    async fn send(&self, exchange: &Exchange, to: usize) -> Result<()> {
+        let outbox = match self.outbox(to) {
+            Some(outbox) => outbox,
+            None => self.bind_lane(to).await?,
+        };
         // SAFETY: the only buffer is scratch, which lasts as long as the world; flags are aligned.
-        match unsafe { self.task.start(work, false) }.await {
-            // A member that has finished is bad news to pass on, and no reason to leave.
-            Err(Error::PeerFinished { .. }) => exchange.report(Error::PeerFinished { pe: work.pe }),
-            outcome => drop(outcome?),
-        }
-        Ok(arrival)
+        unsafe { self.task.start(self.message(exchange, to, outbox), false) }.await?;
+        outbox.advance();
+        Ok(())
     }
 
-    /// What this member sends in the present round, and what it then awaits.
+    /// The PE that this member sends to in the round of `distance`, and the PE that it hears from.
     #[inline(always)]
-    fn round(&self, exchange: &Exchange) -> (Work, Arrival) {
-        let (rank, size, distance) = (self.team.rank(), self.team.size(), exchange.distance);
+    fn partners(&self, distance: usize) -> (usize, usize) {
+        let (rank, size) = (self.team.rank(), self.team.size());
         let above = if rank + distance < size { rank + distance } else { rank + distance - size };
         let below = if rank >= distance { rank - distance } else { rank + size - distance };
-        let (to, from) = (self.team.pe_of(above), self.team.pe_of(below));
-        // A message's count is in its top bits, and picks one of its sender's two words.
-        let place = |sender: usize, count: u64| {
-            (self.area.arrivals + 16 * sender as u64 + count % 2 * 8, count << COUNT_SHIFT)
-        };
-        let (offset, count) = place(self.world.pe, self.next_count(to, SENT));
-        let value = count | exchange.news.unwrap_or(exchange.signature | exchange.number);
-        let signal = Signal { offset, op: SignalOp::Set, value };
-        let cargo = exchange.scratch.zip(exchange.freight.load(rank, size, distance));
-        let work = match cargo.filter(|_| exchange.news.is_none()) {
+        (self.team.pe_of(above), self.team.pe_of(below))
+    }
+
+    /// What this member sends in the present round.
+    #[inline(always)]
+    fn message(&self, exchange: &Exchange, to: usize, outbox: Messages<'_>) -> Work {
+        let signal = outbox.signal(exchange.news.unwrap_or(exchange.signature | exchange.number));
+        let load = exchange.freight.load(self.team.rank(), self.team.size(), exchange.distance);
+        match exchange.scratch.zip(load).filter(|_| exchange.news.is_none()) {
             None => Work::signal(to, signal),
             Some((scratch, (len, place))) => {
                 let transfer = Transfer::Put { source: self.world.control_address(scratch), len };
-                Work { pe: to, offset: scratch + place as u64, transfer, signal: Some(signal) }
+                let offset = self.offset_on(to, scratch) + place as u64;
+                Work { pe: to, offset, transfer, signal: Some(signal) }
             }
-        };
-        let (offset, count) = place(from, self.next_count(from, SEEN));
-        (work, Arrival { pe: from, offset, count })
-    }
-
-    /// The byte that counts the messages [`SENT`] to `pe` or [`SEEN`] from it.
-    #[inline(always)]
-    fn counter(&self, pe: usize, side: u64) -> NonNull<u8> {
-        self.world.control_address(self.area.counts + 2 * pe as u64 + side)
-    }
-
-    #[inline(always)]
-    fn next_count(&self, pe: usize, side: u64) -> u64 {
-        // SAFETY: a byte of the control segment.
-        unsafe { load(self.counter(pe, side), 1) + 1 }
-    }
-
-    #[inline(always)]
-    fn count_round(&self, to: usize, from: usize) {
-        for (pe, side) in [(to, SENT), (from, SEEN)] {
-            // SAFETY: a byte of the control segment.
-            unsafe { store(self.counter(pe, side), self.next_count(pe, side), 1) };
         }
     }
 
-    /// The awaited word, or `None` if its sender has finished without sending it.
+    /// The next word of `pe`, or `None` if it has finished without sending it.
     #[inline]
-    fn receive(&self, arrival: Arrival) -> impl Future<Output = Result<Option<u64>>> {
-        self.task.awaited.set(Awaited::Collective { pe: arrival.pe });
+    fn receive(&self, pe: usize) -> impl Future<Output = Result<Option<u64>>> {
+        self.task.awaited.set(Awaited::Collective { pe });
         self.task.until(move || {
-            if let Some(word) = arrival.word(self.world) {
+            if let Some(word) = self.take_message(pe) {
                 return Ok(Some(Some(word)));
             }
             let failure = self.check_members();
-            let finished = self.world.wait.peer(arrival.pe) == PeerState::Finished;
+            let finished = self.world.wait.peer(pe) == PeerState::Finished;
             // Read again: a PE's last word arrives before the news that it has gone.
-            match arrival.word(self.world) {
+            match self.take_message(pe) {
                 None => failure.map(|()| finished.then_some(None)),
                 word => Ok(Some(word)),
             }

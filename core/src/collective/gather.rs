@@ -58,7 +58,7 @@ impl Context<'_> {
     }
 
     /// An [`alltoall`](Self::alltoall) of blocks of `count` elements, which lie `to_stride` apart
-    /// in `to` and `from_stride` apart in `from`.
+    /// in `to` and `from_stride` apart in `from`. The two may interleave, but share no element.
     pub fn alltoall_strided<'s, T: Element>(
         &self,
         team: &Team<'_>,
@@ -114,7 +114,9 @@ impl Task<'_> {
                 Ok(span(count.saturating_mul(team.size()), stride)?.saturating_mul(arrays.unit))
             };
             let from = arrays.from.first(bytes(strides[1])?, arrays.unit)?;
-            Arrays { from, ..arrays }.needing(bytes(strides[0])?, false)
+            let to = arrays.to.first(bytes(strides[0])?, arrays.unit)?;
+            let arrays = Arrays { to, from, ..arrays };
+            require(!arrays.share_an_element(strides), super::DISJOINT).map(|()| arrays)
         });
         let shape = (strides[0] as u64).rotate_left(32) ^ count as u64;
         Run::perform(self, team, Call::AllToAll, Arrays::signature(&arrays, shape), async |run| {
@@ -137,6 +139,23 @@ impl Task<'_> {
             .await
         })
         .await
+    }
+}
+
+impl Arrays {
+    /// Whether any byte is in an element of both, if theirs lie `strides` elements apart.
+    fn share_an_element(&self, strides: [usize; 2]) -> bool {
+        if !self.to.overlaps(&self.from) {
+            return false;
+        }
+        let starts = |span: Span, stride: usize| {
+            (span.offset..span.offset + span.len as u64).step_by(stride.saturating_mul(self.unit))
+        };
+        let (unit, mut sources) = (self.unit as u64, starts(self.from, strides[1]).peekable());
+        starts(self.to, strides[0]).any(|target| {
+            while sources.next_if(|source| source + unit <= target).is_some() {}
+            sources.peek().is_some_and(|&source| source < target + unit)
+        })
     }
 }
 

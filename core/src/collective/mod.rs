@@ -12,6 +12,8 @@ mod agree;
 mod broadcast;
 mod exchange;
 mod gather;
+mod keyed;
+mod messages;
 mod movement;
 mod reduce;
 mod scan;
@@ -27,7 +29,10 @@ use crate::{Awaited, Context, Element, Error, Peers, Result, Slice, Team, World}
 pub(crate) use agree::Claim;
 pub use agree::TeamBootstrap;
 pub(crate) use exchange::Fold;
+pub(crate) use keyed::Keys;
 pub use reduce::Reducer;
+
+const DISJOINT: &str = "this collective's destination and source must be disjoint";
 
 /// Which collective a member is in. It goes into the signature that members compare.
 #[derive(Clone, Copy, Debug)]
@@ -98,7 +103,7 @@ impl Arrays {
         let rule = if in_place {
             "a collective's destination and source must be the same or disjoint"
         } else {
-            "this collective's destination and source must be disjoint"
+            DISJOINT
         };
         require(!to.overlaps(&self.from) || (in_place && to == self.from), rule)?;
         Ok(Self { to, ..self })
@@ -116,7 +121,7 @@ pub(crate) struct Run<'r> {
     task: &'r Task<'r>,
     world: &'r World<'r>,
     team: &'r Team<'r>,
-    area: TeamArea,
+    pub(crate) area: TeamArea,
     signature: u64,
     /// Whether all members will end this call having made the same exchanges.
     in_step: Cell<bool>,
@@ -156,14 +161,7 @@ impl<'r> Run<'r> {
         };
         let shape = 2 * team.size() as u64 + u64::from(team.is_active_set());
         let signature = arguments.into_iter().fold(mix(call as u64, shape), mix);
-        Ok(Self {
-            task,
-            world,
-            team,
-            area: world.control.team(team.slot),
-            signature,
-            in_step: Cell::new(false),
-        })
+        Ok(Self { task, world, team, area: team.area(), signature, in_step: Cell::new(false) })
     }
 
     /// Runs `body` as a collective. If the future is dropped before its end, the team is broken.

@@ -11,7 +11,7 @@ impl Run<'_> {
     }
 
     /// Starts a get of the bytes at `from` on the member `rank` to `to` on this PE.
-    pub(super) async fn pull(&self, rank: usize, from: u64, to: u64, len: usize) -> Result<()> {
+    pub(crate) async fn pull(&self, rank: usize, from: u64, to: u64, len: usize) -> Result<()> {
         self.copy((self.team.pe_of(rank), from), (self.world.pe, to), len).await
     }
 
@@ -81,7 +81,7 @@ impl Run<'_> {
     }
 
     /// Completes what `moves` starts, and then lets every member know how it went.
-    pub(super) async fn conclude(&self, moves: impl Future<Output = Result<()>>) -> Result<()> {
+    pub(crate) async fn conclude(&self, moves: impl Future<Output = Result<()>>) -> Result<()> {
         let moved = moves.await;
         let settled = self.settle(Completion::Remote).await;
         self.sync(moved.and(settled)).await

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Release;
 use super::Context;
 use crate::collective::{Call, Claim, Fold};
 use crate::error::require;
-use crate::{Element, Region, Result, Segment, Slice, Team};
+use crate::{Element, Region, Result, Segment, Slice, Team, Width};
 
 /// A segment that a team has added. If it is only dropped, the segment stays until the job ends.
 #[derive(Debug)]
@@ -43,19 +43,7 @@ impl Context<'_> {
         region: Result<Region>,
     ) -> Result<Attachment<'t>> {
         let world = self.world;
-        let len = region.map_or(0, |region| region.len as u64);
-        let (segment, claim) = self.collective(team, Call::AddSegment, [], async |run| {
-            let region = run.agree(region.and_then(check), "a segment's length", len).await?;
-            let windows = Segment::new(0, region).windows().len();
-            let claim = Claim {
-                used: &world.used_windows,
-                limit: Segment::WINDOWS,
-                count: windows,
-                what: "segment windows of 32 GiB",
-            };
-            let window = run.claim(&claim, true).await?;
-            Ok((Segment::new(window, region), claim.bits(window)))
-        })?;
+        let (segment, claim) = self.claim_windows(team, region)?;
         let mut members = self.bootstrap(team);
         // SAFETY: the caller keeps the memory valid for as long as it is attached.
         let attached = unsafe { world.transports().attach(&segment, &mut members) };
@@ -72,6 +60,40 @@ impl Context<'_> {
             self.forget_segment(team, &segment, if alike { claim } else { 0 });
         }
         outcome.map(|()| Attachment { team, segment })
+    }
+
+    /// Gives symmetric offsets to memory that is the same on all PEs and never changes, such as a
+    /// program's constants. All PEs call it together, and it stays until the world is dropped.
+    ///
+    /// Nothing is shared or registered: reading any PE's part reads this PE's own.
+    ///
+    /// # Safety
+    ///
+    /// `region` is host memory that lasts as long as the world. Only those of its bytes that are
+    /// readable are ever used, and only as the source of a get, a fetch or a collective.
+    pub unsafe fn add_constants(&self, region: Region) -> Result<Segment> {
+        let (segment, _) = self.claim_windows(&self.team_world(), Ok(region))?;
+        for width in [Width::Bits32, Width::Bits64] {
+            self.world.routes.set_cpu_atomics(&segment, width, true);
+        }
+        self.world.routes.peers.iter().for_each(|peer| peer.open(&segment, region.host));
+        Ok(segment)
+    }
+
+    /// Finds offsets for `region` that are free on every member. Also gives its windows as bits.
+    fn claim_windows(&self, team: &Team<'_>, region: Result<Region>) -> Result<(Segment, u64)> {
+        let len = region.map_or(0, |region| region.len as u64);
+        self.collective(team, Call::AddSegment, [], async |run| {
+            let region = run.agree(region.and_then(check), "a segment's length", len).await?;
+            let claim = Claim {
+                used: &self.world.used_windows,
+                limit: Segment::WINDOWS,
+                count: Segment::new(0, region).windows().len(),
+                what: "segment windows of 32 GiB",
+            };
+            let window = run.claim(&claim, true).await?;
+            Ok((Segment::new(window, region), claim.bits(window)))
+        })
     }
 
     /// Removes a segment, after a barrier of its team on this context. Quiet other contexts first.

@@ -2,12 +2,29 @@
 
 use crate::emulate::{EXCHANGES, MAILBOX_BYTES};
 
+/// The most teams that a PE can be in.
+pub(crate) const MAX_TEAMS: usize = 64;
+/// The most keyed active sets that a PE can hold at once, and so the most lanes of a pair of PEs.
+pub(crate) const MAX_LANES: usize = MAX_TEAMS / 2;
+
+/// CPUs fetch cache lines in pairs, so what different PEs write is kept this far apart.
+const LINE: u64 = 128;
+/// The part of a [`Lane`] that the peer writes, and the part that this PE writes.
+const LANE_IN: u64 = 32;
+const LANE_OWN: u64 = 16;
+
 /// Offsets within the control segment, which begins at offset 0.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Control {
     pes: u64,
     pub(crate) teams: usize,
     pub(crate) scratch: usize,
+    /// Where the first team's area begins, and the length of each.
+    first_team: u64,
+    team_len: u64,
+    /// Where the lanes begin, and how far apart those of two PEs are.
+    first_lane: u64,
+    lanes_len: u64,
 }
 
 /// One team's part of the control segment.
@@ -15,17 +32,55 @@ pub(crate) struct Control {
 pub(crate) struct TeamArea {
     /// Two words for each PE, which that PE writes in turn.
     pub(crate) arrivals: u64,
-    /// Two bytes for each PE: messages sent to it and seen from it. Local.
-    pub(crate) counts: u64,
+    /// Two 32-bit counts for each PE: messages sent to it and taken from it. Local.
+    counts: u64,
+    /// A byte for each PE: its slot for this team, if members have different ones. Local.
+    pub(crate) slots: u64,
     /// Two buffers of `Control::scratch` bytes, which members write in turn.
     pub(crate) scratch: u64,
     /// `Control::work` bytes that only this PE writes.
     pub(crate) work: u64,
 }
 
+impl TeamArea {
+    #[inline(always)]
+    pub(crate) fn words_from(&self, pe: usize) -> u64 {
+        self.arrivals + 16 * pe as u64
+    }
+
+    #[inline(always)]
+    pub(crate) fn sent_to(&self, pe: usize) -> u64 {
+        self.counts + 8 * pe as u64
+    }
+
+    #[inline(always)]
+    pub(crate) fn taken_from(&self, pe: usize) -> u64 {
+        self.sent_to(pe) + 4
+    }
+}
+
+/// What a PE has for one lane in each direction between itself and one peer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lane {
+    /// The peer writes these: its key, and two words for messages.
+    pub(crate) key: u64,
+    pub(crate) words: u64,
+    /// The key that this PE has written to the peer.
+    pub(crate) key_sent: u64,
+    /// 32-bit counts of messages.
+    pub(crate) sent: u64,
+    pub(crate) taken: u64,
+}
+
 impl Control {
     pub(crate) fn new(pes: usize, teams: usize, scratch: usize) -> Self {
-        Self { pes: pes as u64, teams, scratch }
+        let (pes, first_team) = (pes as u64, Self::mailbox(pes).next_multiple_of(LINE));
+        let mut control =
+            Self { pes, teams, scratch, first_team, team_len: 0, first_lane: 0, lanes_len: 0 };
+        control.team_len = control.team(0).work + control.work() as u64 - first_team;
+        control.first_lane = control.keyed_set(control.lanes()).work;
+        control.lanes_len = (control.lanes() as u64 * (LANE_IN + LANE_OWN)).next_multiple_of(LINE);
+        control
     }
 
     /// Where an emulated atomic's compare-and-swap leaves the value that it found. Local.
@@ -44,17 +99,35 @@ impl Control {
 
     #[inline]
     pub(crate) fn team(&self, slot: usize) -> TeamArea {
-        // Pairs of cache lines, which CPUs fetch together.
-        let line = |bytes: u64| bytes.next_multiple_of(128);
-        let (arrivals, counts) = (line(16 * self.pes), line(2 * self.pes));
-        let buffers = 2 * self.scratch as u64;
-        let each = arrivals + counts + buffers + self.work() as u64;
-        let start = line(Self::mailbox(self.pes as usize)) + slot as u64 * each;
-        let scratch = start + arrivals + counts;
-        TeamArea { arrivals: start, counts: start + arrivals, scratch, work: scratch + buffers }
+        let arrivals = self.first_team + slot as u64 * self.team_len;
+        let counts = arrivals + (16 * self.pes).next_multiple_of(LINE);
+        let slots = counts + 8 * self.pes;
+        let scratch = (slots + self.pes).next_multiple_of(LINE);
+        TeamArea { arrivals, counts, slots, scratch, work: scratch + 2 * self.scratch as u64 }
+    }
+
+    /// The area of the keyed active set in `place`. It uses only the work area, which is its own.
+    #[inline]
+    pub(crate) fn keyed_set(&self, place: usize) -> TeamArea {
+        let work = self.team(self.teams).arrivals + (place * self.work()) as u64;
+        TeamArea { work, ..self.team(0) }
+    }
+
+    /// How many keyed active sets a PE can hold at once. A pair of PEs has as many lanes.
+    #[inline]
+    pub(crate) fn lanes(&self) -> usize {
+        self.teams / 2
+    }
+
+    #[inline]
+    pub(crate) fn lane(&self, peer: usize, index: usize) -> Lane {
+        let first = self.first_lane + peer as u64 * self.lanes_len;
+        let key = first + index as u64 * LANE_IN;
+        let own = first + self.lanes() as u64 * LANE_IN + index as u64 * LANE_OWN;
+        Lane { key, words: key + 8, key_sent: own, sent: own + 8, taken: own + 12 }
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.team(self.teams).arrivals as usize
+        (self.first_lane + self.pes * self.lanes_len) as usize
     }
 }

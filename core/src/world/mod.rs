@@ -10,16 +10,17 @@ use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
+use crate::collective::Keys;
 use crate::emulate::Agent;
 use crate::heap::Heap;
 use crate::lent::Lent;
 use crate::route::{Place, Routes};
-use crate::team::{MAX_TEAMS, Slot};
+use crate::team::Slot;
 use crate::{
     Allocator, AtomicOp, Block, Bootstrap, Capabilities, Error, Result, Segment, Transport, Wait,
     Width,
 };
-use control::Control;
+use control::{Control, MAX_LANES, MAX_TEAMS};
 pub use start::Parts;
 
 /// One PE's share of a job. Threads share it, and reach peers through [`Context`](crate::Context)s.
@@ -37,7 +38,8 @@ pub struct World<'a> {
     pub(crate) heap: SpinMutex<Heap<Lent<[Block]>>>,
     heap_size: usize,
     pub(crate) heap_align: usize,
-    pub(crate) slots: [Slot; MAX_TEAMS],
+    pub(crate) slots: [Slot; MAX_TEAMS + MAX_LANES],
+    pub(crate) keys: SpinMutex<Keys>,
     /// One bit for each team slot, and for each window, that is taken.
     pub(crate) used_slots: AtomicU64,
     pub(crate) used_windows: AtomicU64,

@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use spin::mutex::SpinMutex;
 
-use super::control::Control;
+use super::control::{Control, MAX_TEAMS};
 use super::{OwnedSegment, Transports};
 use crate::emulate::Agent;
 use crate::error::{fits, require};
@@ -14,7 +14,7 @@ use crate::heap::Heap;
 use crate::lent::Lent;
 use crate::route::Routes;
 use crate::segment::WINDOW_BITS;
-use crate::team::{BUILT_IN_TEAMS, MAX_TEAMS};
+use crate::team::BUILT_IN_TEAMS;
 use crate::{
     Allocator, Block, Bootstrap, Endpoint, Error, MAX_PES, Peer, Result, Segment, Transport, Wait,
     World,
@@ -51,7 +51,7 @@ pub struct Parts<'a> {
     /// The most teams that a PE is in at once, counting the world and the shared team: 2 to 64, 64 at first.
     pub teams: usize,
     /// The most bytes that a collective gathers along with its synchronisation: a multiple of 128
-    /// up to 16 MiB, 8192 at first. Each team takes six times as much.
+    /// up to 16 MiB, 8192 at first. Each team takes eight times as much.
     pub scratch: usize,
 }
 
@@ -244,6 +244,7 @@ impl<'a> World<'a> {
             heap_size: parts.heap_size,
             heap_align: parts.heap_align,
             slots: core::array::from_fn(|_| Default::default()),
+            keys: SpinMutex::default(),
             used_slots: AtomicU64::new((1 << BUILT_IN_TEAMS) - 1),
             used_windows: AtomicU64::new((1 << memory.heap.segment.windows().end) - 1),
             shared: (0, 0),

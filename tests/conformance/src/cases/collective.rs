@@ -16,6 +16,7 @@ cases! { "collective":
     collect,
     alltoall,
     strided_alltoall,
+    strided_arrays_may_interleave,
     reductions_of_every_operator,
     reductions_of_many_sizes,
     a_float_sum_has_the_same_bits_everywhere,
@@ -185,6 +186,20 @@ fn strided_alltoall(t: &Trial<'_>) -> Ran {
             &want,
         )
     })
+}
+
+fn strided_arrays_may_interleave(t: &Trial<'_>) -> Ran {
+    let rows: Vec<usize> = (0..t.pes).flat_map(|row| [100 * t.me + row, 0]).collect();
+    let (world, matrix) = (t.ctx.team_world(), t.holding(&[&rows[..], &rows].concat())?);
+    t.ctx.alltoall_strided(&world, matrix.slice(1..)?, 2, matrix, 2, 1)?;
+    let want: Vec<usize> = (0..t.pes).flat_map(|pe| [100 * t.me + pe, 100 * pe + t.me]).collect();
+    t.expect_holds("two columns", matrix.slice(..want.len())?, &want)?;
+    if t.pes > 1 {
+        // The second element of each is the same one.
+        let shared = t.ctx.alltoall_strided(&world, matrix.slice(1..)?, 2, matrix, 3, 1);
+        expect_error!(t, shared, Error::Invalid { .. });
+    }
+    Ok(())
 }
 
 type Operator<T> = (Reduction, fn(T, T) -> T);

@@ -1,6 +1,8 @@
 //! Making teams, and keeping their collectives apart.
 
-use farput_core::{Context, ContextOptions, Error, Reduction, Slice, Team};
+use std::num::NonZeroU64;
+
+use farput_core::{Bootstrap, Context, ContextOptions, Error, Reduction, Slice, Team};
 
 use crate::trial::{Ran, Trial, expect_error};
 
@@ -10,6 +12,9 @@ cases! { "team":
     bad_splits_are_refused_on_every_pe,
     the_shared_team_agrees_on_its_members,
     destroying_one_makes_room_for_another,
+    a_pe_can_fill_its_slots_with_any_teams,
+    active_sets_take_any_number_of_keys,
+    active_sets_with_different_keys_never_meet,
     overlapping_teams_back_to_back,
     overlapping_teams_from_several_threads,
 }
@@ -90,6 +95,66 @@ fn destroying_one_makes_room_for_another(t: &Trial<'_>) -> Ran {
     let want: Vec<usize> = (0..t.pes).step_by(2).collect();
     let new = t.ctx.split_strided(&world, 0, 2, want.len())?;
     new.map_or(Ok(()), |new| expect_members(t, &new, room, &want))
+}
+
+/// Splits off teams of all PEs until there is no room for another.
+fn fill_slots<'t>(t: &Trial<'t>) -> farput_core::Result<Vec<Team<'t>>> {
+    let mut teams = Vec::new();
+    loop {
+        match t.ctx.split_strided(&t.ctx.team_world(), 0, 1, t.pes) {
+            Ok(team) => teams.extend(team),
+            Err(Error::Limit { what: "teams", .. }) => return Ok(teams),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+fn a_pe_can_fill_its_slots_with_any_teams(t: &Trial<'_>) -> Ran {
+    let (world, room, mut teams) = (t.ctx.team_world(), t.zeros(t.pes + 1)?, fill_slots(t)?);
+    let all: Vec<usize> = (0..t.pes).collect();
+    teams.iter().take(4).try_for_each(|team| expect_members(t, team, room, &all))?;
+    // Even and odd PEs free different slots, so no slot is free on both.
+    teams.drain(t.me % 2 * 2..t.me % 2 * 2 + 2).for_each(drop);
+    let team = t.ctx.split_strided(&world, 0, 1, t.pes)?.expect("all are members");
+    expect_members(t, &team, room, &all)?;
+    let mut gathered = vec![0; t.pes];
+    t.ctx.bootstrap(&team).all_gather(&[t.me as u8], &mut gathered)?;
+    t.expect_all("the ranks", &gathered, &all.iter().map(|&pe| pe as u8).collect::<Vec<_>>());
+    let child = t.ctx.split_strided(&team, t.pes - 1, -1, t.pes)?.expect("all are members");
+    expect_members(t, &child, room, &(0..t.pes).rev().collect::<Vec<_>>())?;
+    expect_error!(t, t.ctx.split_strided(&world, t.pes - 1, 1, 1), Error::Limit { .. });
+    Ok(())
+}
+
+fn key(number: usize) -> NonZeroU64 {
+    NonZeroU64::MIN.saturating_add(number as u64)
+}
+
+/// There are more keys than a pair of PEs has lanes, so lanes are rebound.
+fn active_sets_take_any_number_of_keys(t: &Trial<'_>) -> Ran {
+    let (world, word) = (t.ctx.team_world(), t.zeros(1)?);
+    for round in 0..40 {
+        let log_stride = round as u32 % 2;
+        if t.me.is_multiple_of(1 << log_stride) {
+            let size = t.pes.div_ceil(1 << log_stride);
+            let set = world.keyed_active_set(0, log_stride, size, key(round % 37))?;
+            sum(t, t.ctx, &set, word, round)?;
+        }
+    }
+    let set = world.keyed_active_set(0, 0, t.pes, key(0))?;
+    expect_error!(t, world.keyed_active_set(0, 0, t.pes, key(0)), Error::Invalid { .. });
+    expect_error!(t, t.ctx.split_2d(&set, 1), Error::Invalid { .. });
+    Ok(())
+}
+
+fn active_sets_with_different_keys_never_meet(t: &Trial<'_>) -> Ran {
+    let (world, words) = (t.ctx.team_world(), t.zeros(3)?);
+    t.concurrently(3, |thread| {
+        (0..t.rounds() / 4).try_for_each(|round| {
+            let set = world.keyed_active_set(0, 0, t.pes, key(3 * (round % 14) + thread))?;
+            sum(t, t.ctx, &set, words.slice(thread..=thread)?, 3 * round + thread)
+        })
+    })
 }
 
 /// One sum that differs with the round and with the team's members.

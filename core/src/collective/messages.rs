@@ -1,0 +1,119 @@
+//! Where one member leaves its messages for another.
+//!
+//! A message is one word. A sender is at most one message ahead of its receiver, so two words for
+//! each pair, used in turn, are enough on any network. Both sides count the pair's messages: the
+//! count picks the word, and is repeated in the word's top bits to show that it is new. Since the
+//! counts are by pair and not by team, active sets need no set-up.
+
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{Acquire, Release};
+
+use super::Run;
+use crate::memory::{load, store};
+use crate::{Signal, SignalOp, World};
+
+/// A message has the bits below this one, and its count has the top two.
+const COUNT_SHIFT: u32 = 62;
+
+/// One side of the messages that go from one PE to another.
+#[derive(Clone, Copy)]
+pub(super) struct Messages<'w> {
+    /// The offset of the two words in the receiver's control segment.
+    words: u64,
+    /// How many messages this side has sent, or taken.
+    count: &'w AtomicU32,
+}
+
+impl<'w> Messages<'w> {
+    /// `count` is the offset of this side's counter in this PE's control segment.
+    #[inline(always)]
+    pub(super) fn new(world: &'w World<'_>, words: u64, count: u64) -> Self {
+        // SAFETY: an aligned counter of the control segment, which lasts as long as the world and
+        // is never behind a plain reference.
+        let count = unsafe { AtomicU32::from_ptr(world.control_address(count).cast().as_ptr()) };
+        Self { words, count }
+    }
+
+    #[inline(always)]
+    pub(super) fn count(self) -> u32 {
+        self.count.load(Acquire)
+    }
+
+    /// Counts one more message as sent, or as taken.
+    #[inline(always)]
+    pub(super) fn advance(self) {
+        self.count.store(self.count().wrapping_add(1), Release);
+    }
+
+    /// The offset of the next message's word, and the top bits that it has.
+    #[inline(always)]
+    fn next(self) -> (u64, u64) {
+        let count = u64::from(self.count().wrapping_add(1));
+        (self.words + count % 2 * 8, count << COUNT_SHIFT)
+    }
+
+    /// For the sender: the store that delivers `message` as the next.
+    #[inline(always)]
+    pub(super) fn signal(self, message: u64) -> Signal {
+        let (offset, count) = self.next();
+        Signal { offset, op: SignalOp::Set, value: count | message }
+    }
+
+    /// For the receiver: the next message, if it has arrived.
+    #[inline(always)]
+    pub(super) fn peek(self, world: &World<'_>) -> Option<u64> {
+        let (offset, count) = self.next();
+        // SAFETY: an aligned word of the control segment.
+        let message = unsafe { load(world.control_address(offset), 8) } ^ count;
+        (message >> COUNT_SHIFT == 0).then_some(message)
+    }
+}
+
+impl Run<'_> {
+    /// Where the member `pe` has what this PE has at `offset` in the team's area.
+    #[inline(always)]
+    pub(crate) fn offset_on(&self, pe: usize, offset: u64) -> u64 {
+        if self.team.has_same_slot() {
+            return offset;
+        }
+        // SAFETY: a byte of the control segment.
+        let slot = unsafe { load(self.world.control_address(self.area.slots + pe as u64), 1) };
+        offset - self.area.arrivals + self.world.control.team(slot as usize).arrivals
+    }
+
+    /// This PE's messages to the member `pe`. A keyed active set has none until it has
+    /// [bound a lane](Self::bind_lane).
+    #[inline(always)]
+    pub(super) fn outbox(&self, pe: usize) -> Option<Messages<'_>> {
+        if let Some(key) = self.team.key {
+            return self.keyed_outbox(key, pe);
+        }
+        let words = self.offset_on(pe, self.area.words_from(self.world.pe));
+        Some(Messages::new(self.world, words, self.area.sent_to(pe)))
+    }
+
+    /// Takes the next message of the member `pe`, if it has arrived.
+    #[inline(always)]
+    pub(super) fn take_message(&self, pe: usize) -> Option<u64> {
+        if let Some(key) = self.team.key {
+            return self.take_keyed(key, pe);
+        }
+        let inbox = Messages::new(self.world, self.area.words_from(pe), self.area.taken_from(pe));
+        inbox.peek(self.world).inspect(|_| inbox.advance())
+    }
+}
+
+impl World<'_> {
+    /// Makes `slot` forget the messages that an earlier team exchanged with `pe`, which may have
+    /// been in another of `pe`'s slots. All of those have arrived, since their collectives have ended.
+    pub(crate) fn clear_messages(&self, slot: usize, pe: usize) {
+        let area = self.control.team(slot);
+        let words = area.words_from(pe);
+        for (offset, len) in
+            [(words, 8), (words + 8, 8), (area.sent_to(pe), 4), (area.taken_from(pe), 4)]
+        {
+            // SAFETY: each is an aligned word of the control segment.
+            unsafe { store(self.control_address(offset), 0, len) };
+        }
+    }
+}
