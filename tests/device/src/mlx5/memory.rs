@@ -22,8 +22,16 @@ struct Registered {
 }
 
 /// Each registration that there has been, in the order of their keys.
-#[derive(Default)]
-pub struct Memory(Vec<Registered>);
+pub struct Memory {
+    known: Vec<Registered>,
+    skew: u64,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { known: Vec::new(), skew: SKEW }
+    }
+}
 
 /// A request whose two sides were found to be registered.
 pub struct Checked {
@@ -33,16 +41,22 @@ pub struct Checked {
 }
 
 impl Memory {
+    /// Makes the NICs name memory by the CPU's addresses, as verbs does.
+    #[cfg(feature = "ibverbs")]
+    pub fn use_real_addresses(&mut self) {
+        self.skew = 0;
+    }
+
     /// A key is for this PE's entries, or else for peers'.
     pub fn register(&mut self, pe: usize, region: &Region, remote: bool) -> Keyed {
         let host = region.host.map(|host| host.as_ptr().expose_provenance() as u64);
-        let first = host.or(region.device).expect("a region has an address") + SKEW;
-        self.0.push(Registered { pe, first, len: region.len as u64, remote, live: true });
-        Keyed { address: first, key: FIRST_KEY + self.0.len() as u32 - 1 }
+        let first = host.or(region.device).expect("a region has an address") + self.skew;
+        self.known.push(Registered { pe, first, len: region.len as u64, remote, live: true });
+        Keyed { address: first, key: FIRST_KEY + self.known.len() as u32 - 1 }
     }
 
     pub fn deregister(&mut self, key: u32) {
-        self.0[(key - FIRST_KEY) as usize].live = false;
+        self.known[(key - FIRST_KEY) as usize].live = false;
     }
 
     /// Gives none for a key that has been given back.
@@ -52,13 +66,13 @@ impl Memory {
         len: usize,
         (pe, remote): (usize, bool),
     ) -> Result<Option<NonNull<u8>>, Violation> {
-        let known = self.0.get(place.key.wrapping_sub(FIRST_KEY) as usize);
+        let known = self.known.get(place.key.wrapping_sub(FIRST_KEY) as usize);
         let known = known.ok_or("a key is one that was given out")?;
         require((known.pe, known.remote) == (pe, remote), "a key is of the right PE and kind")?;
         let within = place.address.wrapping_sub(known.first);
         let fits = within <= known.len && len as u64 <= known.len - within;
         require(fits, "a request stays within its key's memory")?;
-        let address = std::ptr::with_exposed_provenance_mut((place.address - SKEW) as usize);
+        let address = std::ptr::with_exposed_provenance_mut((place.address - self.skew) as usize);
         Ok(NonNull::new(address).filter(|_| known.live))
     }
 
@@ -69,7 +83,10 @@ impl Memory {
         from: usize,
         to: usize,
     ) -> Result<Option<Checked>, Violation> {
-        let remote = self.find(request.remote, request.len, (to, true))?;
+        let remote = match request.len {
+            0 => Some(NonNull::dangling()),
+            len => self.find(request.remote, len, (to, true))?,
+        };
         let local = match request.local() {
             Some(place) => self.find(place, request.len, (from, false))?,
             None => Some(NonNull::dangling()),
@@ -91,6 +108,7 @@ impl Checked {
             // Earlier writes are seen before this one.
             std::sync::atomic::fence(Release);
             match verb {
+                _ if len == 0 => {}
                 Verb::Inline(data)
                     if len <= 8 && len.is_power_of_two() && remote.addr().get() % len == 0 =>
                 {

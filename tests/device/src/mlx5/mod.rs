@@ -5,6 +5,8 @@ mod memory;
 mod model;
 mod queue;
 mod rate;
+#[cfg(feature = "ibverbs")]
+mod rdma_core;
 mod request;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,11 @@ use crate::{Suite, faults, mixed, network, streams, teams};
 /// Compilers take long over all the kernels, and these use each operation.
 pub const FEW_KERNELS: &str =
     concat!(include_str!("../../kernels.cu"), include_str!("../../mlx5.cuh"));
+
+fn page_size() -> usize {
+    // SAFETY: it only reads a number.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
 
 impl Suite {
     /// The cases of every configuration, and then those of this path alone.
@@ -68,6 +75,8 @@ impl Suite {
         for (name, case) in cases::CASES {
             self.case(name, false, |form| case(&network, form));
         }
+        #[cfg(feature = "ibverbs")]
+        self.run_on_rdma_core(base);
         // The same kernels, where the setting is off.
         for (name, case) in &crate::CASES[..4] {
             self.on_threads(&format!("{name} [mlx5 off]"), false, &network, 2, case);

@@ -16,9 +16,9 @@ use crate::{Outcome, ensure};
 pub struct State {
     pub manner: Manner,
     pub tally: Tally,
-    memory: Memory,
+    pub memory: Memory,
     /// By number.
-    queues: BTreeMap<u32, Queue>,
+    pub queues: BTreeMap<u32, Queue>,
     pairs_made: u32,
 }
 
@@ -46,7 +46,8 @@ impl Model {
         self.0.lock().expect("the model does not panic")
     }
 
-    fn step(&self) -> bool {
+    /// Does a bounded amount of work, and says whether anything completed.
+    pub fn step(&self) -> bool {
         let State { manner, tally, memory, queues, .. } = &mut *self.state();
         queues.values_mut().fold(false, |worked, queue| queue.step(memory, manner, tally) | worked)
     }

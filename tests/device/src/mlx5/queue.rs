@@ -1,5 +1,5 @@
 //! The NIC's side of one queue pair. It does the worst that a NIC may: it reads entries and their
-//! data as late as it can, and lets writes pass earlier reads and atomics.
+//! data as late as it can, and lets writes pass all earlier entries, as under adaptive routing.
 
 use std::alloc::Layout;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,7 +15,7 @@ use super::request::{Request, Verb, Violation, require};
 
 pub const LOCAL_OPERATION: u8 = 0x02;
 pub const LOCAL_PROTECTION: u8 = 0x04;
-const FLUSHED: u8 = 0x05;
+pub const FLUSHED: u8 = 0x05;
 pub const REMOTE_ACCESS: u8 = 0x13;
 pub const RETRIES_EXCEEDED: u8 = 0x15;
 
@@ -34,6 +34,10 @@ pub struct Manner {
     pub largest: u32,
     /// How long entries wait after their doorbell.
     pub delay: Duration,
+    /// How long an entry is sent again and again, if nothing answers.
+    pub retries: Duration,
+    /// Whether writes are placed in order.
+    pub ordered_writes: bool,
     /// Entries to this PE wait.
     pub stalled: Option<usize>,
     /// The entry to this PE with this number, from 0, ends with this syndrome.
@@ -49,6 +53,8 @@ impl Default for Manner {
             first: 0,
             largest: 10_000,
             delay,
+            retries: Duration::from_millis(50),
+            ordered_writes: true,
             stalled: None,
             failing: None,
         }
@@ -65,13 +71,17 @@ pub struct Tally {
     pub doorbells: u64,
     /// The most entries that one pair has had waiting.
     pub longest_queue: u64,
+    /// If it is asked for, the length of each write, in the order in which they were placed.
+    pub writes: Option<Vec<usize>>,
     pub violations: Vec<String>,
 }
 
 pub struct Queue {
     pub pair: Pair,
     from: usize,
-    to: usize,
+    pub to: usize,
+    /// Whether nothing answers its packets.
+    pub is_cut: bool,
     /// How many entries have been rung for, completed, and taken by the poller.
     rung: u64,
     done: u64,
@@ -84,7 +94,11 @@ pub struct Queue {
 impl Queue {
     pub fn new(from: usize, to: usize, number: u32, heap: Keyed, manner: &Manner) -> Result<Self> {
         let (slots, first, allocator) = (manner.slots as usize, manner.first, SharedMemory::new());
-        let layout = Layout::from_size_align(3 * 64 * slots + 4096, 4096).expect("it is small");
+        // As with the real driver, each queue is on pages of its own.
+        let page = super::page_size();
+        let completions = (64 * slots).next_multiple_of(page);
+        let records = completions + (2 * 64 * slots).next_multiple_of(page);
+        let layout = Layout::from_size_align(records + page, page).expect("it is small");
         let region = allocator.allocate(layout)?;
         // SAFETY: each offset is within the new region.
         let at = |offset: usize| unsafe { region.host.expect("it is mapped").add(offset) };
@@ -92,22 +106,33 @@ impl Queue {
             number,
             entries: at(0).cast(),
             slots: manner.slots,
-            completions: at(64 * slots).cast(),
+            completions: at(completions).cast(),
             completion_slots: 2 * manner.slots,
-            send_record: at(3 * 64 * slots + 4).cast(),
-            completion_record: at(3 * 64 * slots + 64).cast(),
-            doorbell: at(3 * 64 * slots + 0x800).cast(),
+            send_record: at(records + 4).cast(),
+            completion_record: at(records + 64).cast(),
+            doorbell: at(records + 0x800).cast(),
             doorbell_step: DOORBELL_STEP as u32,
             heap,
         };
         // SAFETY: as above, and nobody else has seen the region.
         unsafe {
-            (0..2 * slots).for_each(|slot| at(64 * (slots + slot) + 63).write(0xf0));
+            (0..2 * slots).for_each(|slot| at(completions + 64 * slot + 63).write(0xf0));
             pair.send_record.write((first as u32 & 0xffff).to_be());
             pair.completion_record.write((first as u32 & 0xff_ffff).to_be());
         }
         let (rung, done, taken, pages) = (first, first, first, (allocator, region));
-        Ok(Self { pair, from, to, rung, done, taken, waiting_since: None, failed: false, pages })
+        Ok(Self {
+            pair,
+            from,
+            to,
+            is_cut: false,
+            rung,
+            done,
+            taken,
+            waiting_since: None,
+            failed: false,
+            pages,
+        })
     }
 
     fn word(&self, array: std::ptr::NonNull<u64>, index: u64) -> &AtomicU64 {
@@ -205,17 +230,24 @@ impl Queue {
         if self.failed || self.rung == self.done || manner.stalled == Some(self.to) {
             return Ok(());
         }
-        if self.waiting_since.get_or_insert_with(Instant::now).elapsed() < manner.delay {
+        let wait = if self.is_cut { manner.retries } else { manner.delay };
+        if self.waiting_since.get_or_insert_with(Instant::now).elapsed() < wait {
             return Ok(());
         }
         self.waiting_since = None;
+        if self.is_cut {
+            self.fail(RETRIES_EXCEEDED);
+            return Ok(());
+        }
         let (batch, syndrome) = self.admit(memory, manner)?;
         // It is the same NIC that executes the atomics of that network.
         let _turn = crate::mixed::ATOMICS.lock();
-        for run in batch.chunk_by(|_, next| !next.request.fenced) {
-            let those = |fetches: bool| run.iter().filter(move |c| c.request.fetches() == fetches);
+        for checked in worst_order(&batch, manner.ordered_writes) {
             // SAFETY: `memory` is borrowed, so nothing is deregistered.
-            those(false).chain(those(true)).for_each(|checked| unsafe { checked.execute() });
+            unsafe { checked.execute() };
+            if let Some(writes) = tally.writes.as_mut().filter(|_| !checked.request.fetches()) {
+                writes.push(checked.request.len);
+            }
         }
         for Checked { request, .. } in &batch {
             let kind = match request.verb {
@@ -251,6 +283,24 @@ impl Queue {
         }
         self.done != before
     }
+}
+
+/// The order in which a batch takes effect. A read or an atomic follows all that is before it. A write
+/// passes everything, but for the reads and atomics that a fenced entry has waited for.
+fn worst_order(batch: &[Checked], ordered_writes: bool) -> Vec<&Checked> {
+    let (mut order, mut first) = (Vec::new(), 0);
+    let fences = (0..batch.len()).filter(|&nth| batch[nth].request.fenced);
+    let awaited = fences.filter_map(|nth| batch[..nth].iter().rposition(|c| c.request.fetches()));
+    for end in awaited.map(|last| last + 1).chain([batch.len()]) {
+        let (fetches, mut writes): (Vec<_>, Vec<_>) =
+            batch[first..end].iter().partition(|checked| checked.request.fetches());
+        if !ordered_writes {
+            writes.reverse();
+        }
+        order.extend(writes.into_iter().chain(fetches));
+        first = end;
+    }
+    order
 }
 
 impl Drop for Queue {

@@ -42,6 +42,8 @@ impl Request {
         require(word(8) & !0x80 == 0x08, "an entry has no flags but completion and fence")?;
         require(word(12) | word(28) == 0, "reserved fields are zero")?;
         let (verb, len, segments) = match slot[3] {
+            // With no data segment, a write needs no key and only asks for an answer.
+            0x08 if slot[7] == 2 => (Verb::Inline([0; 28]), 0, 2),
             0x08 if word(32) >> 31 == 1 => {
                 let len = word(32) << 1 >> 1;
                 require(len <= 28, "inline data fits its slot")?;
@@ -59,14 +61,15 @@ impl Request {
         };
         require(u32::from(slot[7]) == segments, "the segment count fits the opcode")?;
         // The NIC takes a length of 0 to mean 2 GiB.
-        require((1..1 << 31).contains(&len), "the length is from 1 byte to below 2 GiB")?;
+        let fits = segments == 2 || (1..1 << 31).contains(&len);
+        require(fits, "the length is from 1 byte to below 2 GiB")?;
         let is_atomic = matches!(slot[3], 0x11 | 0x12);
         require(!is_atomic || (len == 8 && long(16) % 8 == 0), "an atomic has 8 aligned bytes")?;
         let remote = Place { key: word(24), address: long(16) };
         Ok(Self { verb, remote, len: len as usize, fenced: slot[11] & 0x80 != 0 })
     }
 
-    /// Whether a later write may pass it, unless that is fenced.
+    /// Whether it is a read or an atomic, for which a fenced request waits.
     pub fn fetches(&self) -> bool {
         !matches!(self.verb, Verb::Inline(_) | Verb::Write(_))
     }
