@@ -58,7 +58,9 @@ impl Instance {
         let device_memory = Stable::new(on_device.transpose()?.map(DeviceMemory));
         let nearby = Stable::new(opened.nearby);
         let transport = Stable::<dyn AnyTransport>::from(opened.main);
-        let mut tables = (Stable::filled(size), Stable::filled(OBJECTS));
+        // Zeroed memory is not touched until objects use it.
+        let blocks = Stable::from(bytemuck::zeroed_slice_box(OBJECTS));
+        let mut tables = (Stable::filled(size), blocks);
         // SAFETY: locals and fields both drop each borrower before what it borrows.
         let mut endpoint: Stable<dyn Endpoint> = unsafe { transport.lend() }.open_boxed()?.into();
         // SAFETY: as above; each part is lent once, and the world is dropped with the instance.

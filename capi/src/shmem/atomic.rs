@@ -33,7 +33,10 @@ unsafe extern "C" fn farputi_atomic(
     pe: c_int,
 ) -> u64 {
     let (target, op) = (call.target(context, pe), AtomicOp::ALL[op as usize]);
-    let offset = call.words(if op == AtomicOp::Fetch { "source" } else { "dest" }, dest, 1, bytes);
+    let offset = match op {
+        AtomicOp::Fetch => call.source_word("source", dest, bytes),
+        _ => call.words("dest", dest, 1, bytes),
+    };
     let (mut narrow, mut wide) = (0_u32, 0_u64);
     let (width, returned) = match bytes {
         4 => (Width::Bits32, NonNull::from(&mut narrow).cast()),

@@ -109,14 +109,38 @@ impl Call {
         }
     }
 
-    /// The same for `count` words of `bytes` each, which must be aligned.
+    /// The same for an argument that is only read, and so may be a constant.
+    #[inline]
+    pub fn source(self, name: &str, address: *const c_void, bytes: usize) -> u64 {
+        let constant = self.library().constants.offset(address, bytes).filter(|_| bytes > 0);
+        constant.unwrap_or_else(|| self.offset(name, address, bytes))
+    }
+
+    /// The offset of `count` words of `bytes` each, which must be aligned.
     #[inline]
     pub fn words(self, name: &str, address: *const c_void, count: usize, bytes: usize) -> u64 {
-        let offset = self.offset(name, address, count.saturating_mul(bytes));
+        self.aligned(name, address, self.offset(name, address, count.saturating_mul(bytes)), bytes)
+    }
+
+    /// The same for one word that is only read.
+    #[inline]
+    pub fn source_word(self, name: &str, address: *const c_void, bytes: usize) -> u64 {
+        self.aligned(name, address, self.source(name, address, bytes), bytes)
+    }
+
+    #[inline]
+    fn aligned(self, name: &str, address: *const c_void, offset: u64, bytes: usize) -> u64 {
         if !offset.is_multiple_of(bytes as u64) {
             self.fail(format_args!("{name} ({address:p}) is not aligned to its {bytes} bytes"));
         }
         offset
+    }
+
+    /// The `len` elements at a symmetric offset that one of the methods above gave.
+    #[inline]
+    pub fn slice<T: Element>(self, offset: u64, len: usize) -> Slice<'static, T> {
+        // SAFETY: no segment is removed before the job ends.
+        self.check(unsafe { self.library().context().slice_at(offset, len) })
     }
 
     /// The symmetric array called `name`.
@@ -127,9 +151,7 @@ impl Call {
         address: *const c_void,
         len: usize,
     ) -> Slice<'static, T> {
-        let offset = self.words(name, address, len, size_of::<T>());
-        // SAFETY: no segment is removed before the job ends.
-        self.check(unsafe { self.library().context().slice_at(offset, len) })
+        self.slice(self.words(name, address, len, size_of::<T>()), len)
     }
 
     /// The symmetric variable called `name`.

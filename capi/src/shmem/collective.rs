@@ -1,6 +1,7 @@
 //! Collectives, on teams and on active sets.
 
 use std::ffi::{c_int, c_void};
+use std::num::NonZeroU64;
 
 use farput::farput_core::resumable::{Arrays, Span};
 use farput::{Context, CoreError, Team};
@@ -23,6 +24,16 @@ enum Pattern {
     ExclusiveScan,
 }
 
+/// `struct active_set` in `c/define.h`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct ActiveSet {
+    start: c_int,
+    log_stride: c_int,
+    size: c_int,
+    sync: *const c_void,
+}
+
 /// A call that moves `count` elements of `unit` bytes. Each pattern uses some of the later fields.
 #[repr(C)]
 struct Collective {
@@ -40,33 +51,20 @@ struct Collective {
 }
 
 impl Collective {
-    fn span(&self, name: &str, address: *const c_void, count: usize) -> Span {
-        let len = count.saturating_mul(self.unit);
-        Span { offset: self.call.offset(name, address, len), len }
-    }
-
     fn arrays(&self, dest_count: usize, source_count: usize) -> Arrays {
-        let from = self.span("source", self.source, source_count);
-        Arrays { to: self.span("dest", self.dest, dest_count), from, unit: self.unit }
+        let [to, from] = [dest_count, source_count].map(|count| count.saturating_mul(self.unit));
+        Arrays {
+            from: Span { offset: self.call.source("source", self.source, from), len: from },
+            to: Span { offset: self.call.offset("dest", self.dest, to), len: to },
+            unit: self.unit,
+        }
     }
 
-    fn has_constant_source(&self) -> bool {
-        self.call.library().is_constant(self.source, self.count.saturating_mul(self.unit))
-    }
-
-    /// Copies a constant source to the destination, and gives that as both arrays.
-    fn in_place_of_constant(&self) -> Arrays {
-        let to = self.span("dest", self.dest, self.count);
-        // SAFETY: both ranges have been checked.
-        unsafe { self.dest.copy_from(self.source, to.len) };
-        Arrays { to, from: to, unit: self.unit }
-    }
-
-    fn run(&self, team: &Team<'_>, is_active_set: bool) -> Result<(), CoreError> {
+    fn run(&self, team: &Team<'_>) -> Result<(), CoreError> {
         let (context, count) = (self.call.library().context(), self.count);
         let all = count.saturating_mul(team.size());
         match self.pattern {
-            Pattern::Broadcast => self.broadcast(&context, team, is_active_set),
+            Pattern::Broadcast => self.broadcast(&context, team),
             Pattern::Collect => self.collect(&context, team),
             Pattern::FixedCollect => {
                 let arrays = Ok(self.arrays(all, count));
@@ -87,20 +85,9 @@ impl Collective {
         }
     }
 
-    fn broadcast(
-        &self,
-        context: &Context<'_>,
-        team: &Team<'_>,
-        is_active_set: bool,
-    ) -> Result<(), CoreError> {
+    fn broadcast(&self, context: &Context<'_>, team: &Team<'_>) -> Result<(), CoreError> {
         self.call.pe(team, self.root);
         let root = self.root as usize;
-        if self.has_constant_source() {
-            if !(is_active_set && team.rank() == root) {
-                self.in_place_of_constant();
-            }
-            return context.sync(team);
-        }
         let arrays = Ok(self.arrays(self.count, self.count));
         context.block_on_team(async |task| task.broadcast(team, arrays, root).await)
     }
@@ -110,18 +97,15 @@ impl Collective {
         let (call, len) = (self.call, self.count.saturating_mul(self.unit));
         let room = call.library().locate(self.dest).map_or(len, |(_, room)| room);
         let to = call.array::<u8>("dest", self.dest, room);
-        context.collect(team, to, call.array("source", self.source, len)).map(drop)
+        let from = call.slice(call.source("source", self.source, len), len);
+        context.collect(team, to, from).map(drop)
     }
 
     fn reduce(&self, context: &Context<'_>, team: &Team<'_>) -> Result<(), CoreError> {
         if (self.count as isize) < 0 {
             self.call.fail(format_args!("the number of elements is {}", self.count as isize));
         }
-        let arrays = if self.has_constant_source() {
-            self.in_place_of_constant()
-        } else {
-            self.arrays(self.count, self.count)
-        };
+        let arrays = self.arrays(self.count, self.count);
         let call = Ok((arrays, reducer(self.kind, self.unit, self.operator)?));
         if self.pattern == Pattern::Reduce {
             return context.block_on_team(async |task| task.reduce(team, call).await);
@@ -132,10 +116,18 @@ impl Collective {
 }
 
 impl Call {
-    fn active_set(self, start: c_int, log_stride: c_int, size: c_int) -> Team<'static> {
+    /// The address of a symmetric `pSync` is the set's key, and nothing is ever stored there. With
+    /// any other, the set uses the world's state.
+    #[inline]
+    fn active_set(self, set: ActiveSet) -> Team<'static> {
+        let ActiveSet { start, log_stride, size, sync } = set;
         let world = self.team(Handle::FIRST);
+        let key = self.library().locate(sync).and_then(|(offset, _)| NonZeroU64::new(offset));
         let set = match (start.try_into(), log_stride.try_into(), size.try_into()) {
-            (Ok(start), Ok(log_stride), Ok(size)) => world.active_set(start, log_stride, size),
+            (Ok(start), Ok(log_stride), Ok(size)) => match key {
+                Some(key) => world.keyed_active_set(start, log_stride, size, key),
+                None => world.active_set(start, log_stride, size),
+            },
             _ => Err(CoreError::Invalid { rule: "none of them can be negative" }),
         };
         set.unwrap_or_else(|error| {
@@ -155,18 +147,13 @@ impl Call {
 #[unsafe(no_mangle)]
 extern "C" fn farputi_on_team(collective: &Collective, team: TeamHandle) {
     let call = collective.call;
-    call.check(collective.run(call.team(team), false));
+    call.check(collective.run(call.team(team)));
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farputi_on_set(
-    collective: &Collective,
-    start: c_int,
-    log_stride: c_int,
-    size: c_int,
-) {
+extern "C" fn farputi_on_set(collective: &Collective, set: ActiveSet) {
     let call = collective.call;
-    call.check(collective.run(&call.active_set(start, log_stride, size), true));
+    call.check(collective.run(&call.active_set(set)));
 }
 
 #[unsafe(no_mangle)]
@@ -175,12 +162,6 @@ extern "C" fn farputi_sync(call: Call, team: TeamHandle, quiet: bool) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn farputi_sync_set(
-    call: Call,
-    start: c_int,
-    log_stride: c_int,
-    size: c_int,
-    quiet: bool,
-) {
-    call.sync(&call.active_set(start, log_stride, size), quiet);
+extern "C" fn farputi_sync_set(call: Call, set: ActiveSet, quiet: bool) {
+    call.sync(&call.active_set(set), quiet);
 }

@@ -114,7 +114,7 @@ extern "C" fn farputi_free(call: Call, address: *mut c_void) {
 #[unsafe(no_mangle)]
 extern "C" fn farputi_addr_accessible(call: Call, address: *const c_void, pe: c_int) -> c_int {
     let library = call.library();
-    let is_symmetric = library.locate(address).is_some() || library.is_constant(address, 1);
+    let is_symmetric = library.locate(address).is_some() || library.is_constant(address);
     (is_symmetric && (pe as usize) < library.context().size()).into()
 }
 
@@ -129,7 +129,7 @@ extern "C" fn farputi_ptr(
     let context = library.context();
     let there = || {
         let pe = call.team_if_valid(team)?.pe(pe as usize).ok()?;
-        if library.is_constant(address, 1) {
+        if library.is_constant(address) {
             return Some(address);
         }
         let (offset, _) = library.locate(address)?;

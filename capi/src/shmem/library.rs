@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use farput::{Context, CoreError, Job};
 
+use super::constants::Constants;
 use super::heap::Objects;
 use super::lock::Held;
 use super::statics::{self, Statics};
@@ -29,8 +30,7 @@ pub(super) struct Library {
     pub heap: Area,
     /// The program's variables: none unless all PEs have them alike.
     pub statics: Vec<Area>,
-    /// The program's constants, which every PE has alike. They need no segment.
-    constants: Vec<Range<usize>>,
+    pub constants: Constants,
     pub world: TeamState,
     pub shared: TeamState,
     pub objects: Objects,
@@ -58,11 +58,12 @@ impl Library {
             segment.region.host.expect("the heap is the host's").as_ptr().expose_provenance();
         let heap = Area { addresses: start..start + segment.region.len, offset: segment.start };
         let statics = statics::attach(&context, statics)?;
+        let constants = if statics.is_empty() { Vec::new() } else { statics::constants() };
         let library = Box::into_raw(Box::new(Self {
             job,
             tables: mapped::Tables::new(&context, [&heap, statics.first().unwrap_or(&heap)]),
             heap,
-            constants: if statics.is_empty() { Vec::new() } else { statics::constants() },
+            constants: Constants::add(&context, constants)?,
             statics,
             world: TeamState::new(context.team_world()),
             shared: TeamState::new(context.team_shared()),
@@ -110,11 +111,9 @@ impl Library {
         Some((offset + (address - addresses.start) as u64, addresses.end - address))
     }
 
-    /// Whether these bytes are among the program's constants.
-    #[inline]
-    pub fn is_constant(&self, address: *const c_void, bytes: usize) -> bool {
-        let start = address.addr();
-        self.constants.iter().any(|range| range.contains(&start) && bytes <= range.end - start)
+    /// Whether `address` is that of one of the program's constants.
+    pub fn is_constant(&self, address: *const c_void) -> bool {
+        self.constants.offset(address, 1).is_some()
     }
 
     /// What to do about an address that is not symmetric.
@@ -122,8 +121,8 @@ impl Library {
         if self.statics.is_empty() {
             "use memory from shmem_malloc; global and static variables are symmetric only where \
              all PEs run the same executable, and it links farput or has one thread at shmem_init"
-        } else if self.is_constant(address, 1) {
-            "it is a constant, which this call cannot use there"
+        } else if self.is_constant(address) {
+            "it is a constant, which can only be a source, and only as far as the constants go"
         } else {
             "use memory from shmem_malloc, or a global or static variable of the executable"
         }

@@ -9,6 +9,7 @@
 mod atomic;
 mod call;
 mod collective;
+mod constants;
 mod context;
 mod ending;
 mod environment;

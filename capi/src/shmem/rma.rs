@@ -95,10 +95,7 @@ unsafe extern "C" fn farputi_transfer(
             (offset, put(call.buffer("source", source), offset, len))
         } else {
             let destination = call.buffer("dest", dest);
-            if call.library().is_constant(source, len) {
-                return destination.as_ptr().copy_from(source.cast(), len);
-            }
-            (call.offset("source", source, len), Transfer::Get { destination, len })
+            (call.source("source", source, len), Transfer::Get { destination, len })
         };
         call.issue(target, offset, transfer, None, matches!(way, Way::Put | Way::Get));
     }
@@ -161,11 +158,7 @@ unsafe extern "C" fn farputi_strided(
             })
         } else {
             let to = |nth| call.buffer("dest", dest).add(skip(dest_stride, nth));
-            if call.library().is_constant(source, source_len) {
-                let from = |nth| source.cast::<u8>().add(skip(source_stride, nth));
-                return (0..count).for_each(|nth| to(nth).as_ptr().copy_from(from(nth), len));
-            }
-            let from = call.offset("source", source, source_len);
+            let from = call.source("source", source, source_len);
             context.transfer_each(pe, count, |nth| {
                 (
                     from + skip(source_stride, nth) as u64,

@@ -113,5 +113,6 @@ impl Watch {
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_signal_fetch(call: Call, address: *const c_void) -> u64 {
-    call.check(call.library().context().signal_fetch(call.variable("sig_addr", address)))
+    let signal = call.slice(call.source_word("sig_addr", address, 8), 1);
+    call.check(call.library().context().signal_fetch(signal.at(0)))
 }

@@ -1,5 +1,6 @@
 /* Collectives of every type, on a team that runs backwards; then teams. */
 #include <complex.h>
+#include <pthread.h>
 
 #include "check.h"
 
@@ -90,8 +91,51 @@ static void constants_and_nothing(void) {
     CHECK(to[0] == 2 && to[1] == 3);
     shmem_sum_reduce(team, to, primes, 2);
     CHECK(to[1] == 3 * pes);
+    const int* last = to + 2L * (pes - 1);
+    shmem_fcollect(team, to, primes, 2);
+    CHECK(to[0] == 2 && last[1] == 3);
+    shmem_collect(team, to, primes, rank == 0 ? 2 : 1);
+    CHECK(to[1] == 3 && (pes == 1 || to[pes] == 2));
+    static const long counting[LARGE] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, [LARGE - 1] = 7};
+    long* wide = dest;
+    shmem_alltoall(team, wide, counting, 1);
+    CHECK(pes > 5 || wide[pes - 1] == rank);
+    shmem_alltoalls(team, wide, counting, 1, 2, 1);
+    CHECK(pes > 5 || wide[pes - 1] == 2L * rank);
+    shmem_sum_reduce(team, wide, counting, LARGE);
+    CHECK(wide[9] == 9L * pes && wide[LARGE - 1] == 7L * pes);
+    shmem_broadcast(team, wide, counting, LARGE, pes - 1);
+    CHECK(wide[9] == 9 && wide[LARGE - 1] == 7);
+    CHECK(shmem_atomic_fetch(&counting[3], next) == 3);
+    static const uint64_t signal = 5;
+    CHECK(shmem_signal_fetch(&signal) == 5);
     CHECK(shmem_int_sum_exscan(team, NULL, NULL, 0) == 0);
     CHECK(shmem_collectmem(team, NULL, NULL, 0) == 0);
+}
+
+enum { THREADS = 4, KEYS = 12 };
+static long syncs[THREADS][KEYS][SHMEM_REDUCE_SYNC_SIZE], sums[THREADS];
+
+/* The threads' calls are alike but for their pSync and their array. */
+static void* sum_on_an_active_set(void* sum) {
+    long *mine = sum, thread = mine - sums;
+    for (long round = 0; round < 2L * KEYS; round++) {
+        *mine = 100 * round + thread;
+        shmem_long_sum_to_all(mine, mine, 1, 0, 0, pes, NULL, syncs[thread][round % KEYS]);
+        CHECK(*mine == (100 * round + thread) * pes);
+    }
+    return NULL;
+}
+
+static void each_psync_has_its_own_collective(void) {
+    pthread_t threads[THREADS];
+    for (int i = 0; i < THREADS; i++)
+        CHECK(pthread_create(&threads[i], NULL, sum_on_an_active_set, &sums[i]) == 0);
+    /* One that is not symmetric uses the world's state. */
+    long on_the_stack[SHMEM_BARRIER_SYNC_SIZE] = {SHMEM_SYNC_VALUE};
+    shmem_barrier(0, 0, pes, me % 2 ? on_the_stack : NULL);
+    for (int i = 0; i < THREADS; i++)
+        CHECK(pthread_join(threads[i], NULL) == 0);
 }
 
 static void contexts_number_pes_as_their_team(void) {
@@ -138,6 +182,7 @@ int main(void) {
     REAL_TYPES(RUN, reals)
     large();
     constants_and_nothing();
+    each_psync_has_its_own_collective();
     contexts_number_pes_as_their_team();
     splits();
     shmem_finalize();

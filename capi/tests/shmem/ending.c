@@ -7,6 +7,7 @@
 #include "check.h"
 
 static const char* how;
+static const long constants[2] = {1, 2};
 static long word, never, array[64];
 
 static int is(const char* name) { return strcmp(how, name) == 0; }
@@ -36,6 +37,7 @@ static void misuse(shmem_team_t team, long* heap) {
     ON("made-up-context", shmem_ctx_long_p((shmem_ctx_t)array, &word, 1, 0));
     ON("made-up-team", shmem_team_sync((shmem_team_t)&local));
     ON("result", shmem_info_get_version(NULL, &me));
+    ON("to-a-constant", shmem_long_p((long*)constants, 1, 0));
     ON("free", shmem_free(heap + 1));
     ON("unlock", shmem_clear_lock(&word));
     ON("relock", (shmem_set_lock(&word), shmem_set_lock(&word)));
@@ -71,6 +73,7 @@ int main(int count, char** arguments) {
     ON("after", (shmem_finalize(), shmem_quiet()));
     ON("sizes", shmem_malloc(8 + me));
     ON("overlap", shmem_long_fcollect(SHMEM_TEAM_WORLD, array, array + 1, 1));
+    ON("roots", shmem_long_broadcast(SHMEM_TEAM_WORLD, array, constants, 1, me % 2));
     ON("heap", return shmem_malloc(3250586) && !shmem_malloc(4096) ? 0 : 4);
     shmem_team_t team;
     shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, pes, NULL, 0, &team);

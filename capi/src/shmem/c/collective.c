@@ -17,7 +17,7 @@ struct collective {
 };
 
 void farputi_on_team(const struct collective* collective, shmem_team_t team);
-void farputi_on_set(const struct collective* collective, int start, int log_stride, int size);
+void farputi_on_set(const struct collective* collective, struct active_set set);
 
 /* `fields` are those of the collective from `pattern` on, in parentheses. */
 #define DESCRIBE(bytes, fields)                                                                    \
@@ -31,8 +31,7 @@ void farputi_on_set(const struct collective* collective, int start, int log_stri
 
 #define ON_SET(name, T, bytes, fields, ...)                                                        \
     DEFINE(void, name, T* dest, const T* source, __VA_ARGS__, FARPUT_ACTIVE_SET, long* pSync) {    \
-        (void)pSync;                                                                               \
-        farputi_on_set(DESCRIBE(bytes, fields), PE_start, logPE_stride, PE_size);                  \
+        farputi_on_set(DESCRIBE(bytes, fields), ACTIVE_SET);                                       \
     }
 
 #define MOVES(ON, N, S, T, bytes)                                                                  \
@@ -55,9 +54,9 @@ FARPUT_WORD_SIZES(SIZED, )
             size_t nelems)                                                                         \
     DEFINE(void, N##name##_to_all, T* dest, const T* source, int nelems, FARPUT_ACTIVE_SET,        \
            T* pWrk, long* pSync) {                                                                 \
-        (void)pWrk, (void)pSync;                                                                   \
-        farputi_on_set(DESCRIBE(sizeof(T), (REDUCE, .kind = KIND(T), .op = OP##name)), PE_start,   \
-                       logPE_stride, PE_size);                                                     \
+        (void)pWrk;                                                                                \
+        farputi_on_set(DESCRIBE(sizeof(T), (REDUCE, .kind = KIND(T), .op = OP##name)),             \
+                       ACTIVE_SET);                                                                \
     }
 
 #define SCAN(N, T, name, pattern)                                                                  \

@@ -49,4 +49,11 @@ enum kind { UNSIGNED, SIGNED, FLOAT, LONG_DOUBLE, COMPLEX };
 /* As `Operator` in types.rs. */
 enum operator{ OP_sum, OP_prod, OP_min, OP_max, OP_and, OP_or, OP_xor };
 
+/* As `ActiveSet` in collective.rs. `ACTIVE_SET` makes one of a call's own arguments. */
+struct active_set {
+    int start, log_stride, size;
+    const long* sync;
+};
+#define ACTIVE_SET ((struct active_set){PE_start, logPE_stride, PE_size, pSync})
+
 #endif

@@ -140,7 +140,7 @@ DEFINE(void, _udcflush_line, void* line) { (void)line; }
 /* Synchronisation */
 
 void farputi_sync(const char* call, shmem_team_t team, bool quiet);
-void farputi_sync_set(const char* call, FARPUT_ACTIVE_SET, bool quiet);
+void farputi_sync_set(const char* call, struct active_set set, bool quiet);
 
 DEFINE(void, _barrier_all, void) { farputi_sync(CALL, SHMEM_TEAM_WORLD, true); }
 DEFINE(void, _sync_all, void) { farputi_sync(CALL, SHMEM_TEAM_WORLD, false); }
@@ -150,15 +150,9 @@ DEFINE(int, _team_sync, shmem_team_t team) {
     return 0;
 }
 
-DEFINE(void, _barrier, FARPUT_ACTIVE_SET, long* pSync) {
-    (void)pSync;
-    farputi_sync_set(CALL, PE_start, logPE_stride, PE_size, true);
-}
+DEFINE(void, _barrier, FARPUT_ACTIVE_SET, long* pSync) { farputi_sync_set(CALL, ACTIVE_SET, true); }
 
-DEFINE(void, _sync, FARPUT_ACTIVE_SET, long* pSync) {
-    (void)pSync;
-    farputi_sync_set(CALL, PE_start, logPE_stride, PE_size, false);
-}
+DEFINE(void, _sync, FARPUT_ACTIVE_SET, long* pSync) { farputi_sync_set(CALL, ACTIVE_SET, false); }
 
 FUNCTION(uint64_t, shmem_signal_fetch, signal_fetch, (signal), const uint64_t* signal)
 PROCEDURE(shmem_set_lock, set_lock, (lock), long* lock)
