@@ -226,8 +226,10 @@ impl Builder {
             Some(_) => rendezvous,
         };
         let mut membership = bootstrap::join(rendezvous, &settings)?;
+        let heap_size = settings.heap_size;
         let job = self.assemble(settings, &mut membership);
         job.map_err(|error| {
+            let error = crate::limits::with_whole_need(error, heap_size, membership.local_pes);
             let error = membership.liveness.trace(error);
             membership.liveness.leave(PeerState::Failed);
             error

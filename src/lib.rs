@@ -36,6 +36,7 @@ mod error;
 mod info;
 mod instance;
 mod job;
+mod limits;
 mod liveness;
 mod logging;
 #[cfg(doctest)]

@@ -4,6 +4,8 @@
 //! [`Ipc`] maps each peer's into this process, so that the core reaches them with plain loads, stores
 //! and atomics. PEs may be processes of one user, threads of one process, or both.
 
+mod available;
+mod backing;
 mod exchange;
 mod limit;
 mod machine;

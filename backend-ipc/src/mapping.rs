@@ -4,7 +4,9 @@ use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
 
 use farput_core::Result;
-use rustix::mm::{self, MapFlags, ProtFlags};
+use farput_os::address_space;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::param::page_size;
 
 use crate::os;
 
@@ -14,7 +16,6 @@ const UNBACKED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 /// Whole pages that are unmapped when it is dropped.
 #[derive(Debug)]
 pub(crate) struct Mapping {
-    reserved: NonNull<[u8]>,
     pub(crate) start: NonNull<u8>,
     len: usize,
 }
@@ -25,21 +26,40 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps the first `len` bytes of `file` at a multiple of `align`.
+    /// Maps the first `len` bytes of `file` at a multiple of `align`. Core dumps leave it out.
     pub(crate) fn shared(file: impl AsFd, len: usize, align: usize) -> Result<Self> {
-        let room = len.saturating_add(align);
+        let mapping = Self::reserve(len.next_multiple_of(page_size()), align)?;
+        // SAFETY: the range was reserved just above, and the advice changes no contents.
+        unsafe {
+            map_over(mapping.start, mapping.len, file)?;
+            let _ = mm::madvise(mapping.start.as_ptr().cast(), mapping.len, Advice::LinuxDontDump);
+        }
+        Ok(mapping)
+    }
+
+    fn reserve(len: usize, align: usize) -> Result<Self> {
+        let room = len.saturating_add(align - page_size());
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let first =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), room, ProtFlags::empty(), UNBACKED) };
-        let first = NonNull::new(first.map_err(os("reserving address space"))?.cast::<u8>())
-            .expect("mmap does not return null");
-        // SAFETY: the padding is less than `align`, which `room` allows for.
-        let start =
-            unsafe { first.add(first.addr().get().next_multiple_of(align) - first.addr().get()) };
-        let mapping = Self { reserved: NonNull::slice_from_raw_parts(first, room), start, len };
-        // SAFETY: the range was reserved just above.
-        unsafe { map_over(start, len, file) }?;
-        Ok(mapping)
+        let first = first.map_err(|errno| {
+            address_space::check_room(room).err().unwrap_or(os("reserving address space")(errno))
+        })?;
+        let before = first.addr().next_multiple_of(align) - first.addr();
+        let start = first.wrapping_byte_add(before);
+        let padding = [(first, before), (start.wrapping_byte_add(len), room - before - len)];
+        for (start, len) in padding.into_iter().filter(|(_, len)| *len > 0) {
+            // SAFETY: the padding is part of the new mapping, and nothing uses it.
+            let _ = unsafe { mm::munmap(start, len) };
+        }
+        Ok(Self { start: NonNull::new(start.cast()).expect("mmap does not return null"), len })
+    }
+
+    /// Has core dumps hold the first `len` bytes.
+    pub(crate) fn dump(&self, len: usize) {
+        let (start, len) = (self.start.as_ptr().cast(), len.min(self.len));
+        // SAFETY: the range is this mapping's, and the advice changes no contents.
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxDoDump) };
     }
 
     /// Lets go of the file, but keeps the addresses valid: they lead to fresh private pages.
@@ -52,7 +72,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping's, and its owner has promised that nobody uses it now.
-        let _ = unsafe { mm::munmap(self.reserved.as_ptr().cast(), self.reserved.len()) };
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
 }
 

@@ -1,32 +1,36 @@
 //! Memory that other processes can map.
 
 use std::alloc::Layout;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use farput_core::{Allocator, Error, Region, Result};
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 
+use crate::backing::{Backing, Credit};
 use crate::mapping::{self, Mapping};
-use crate::os;
 
-/// Memory is committed in steps of this size, so that PEs which together ask for too much each
-/// find out before the kernel kills one.
-const COMMIT_STEP: usize = 64 << 20;
+/// The part of a region that core dumps hold grows by whole huge pages, so that none is split.
+const DUMP_STEP: usize = 2 << 20;
 
 #[derive(Debug)]
 struct Entry {
     mapping: Mapping,
     /// None once the region is retired.
-    file: Option<OwnedFd>,
+    backing: Option<Backing>,
+    /// How many of its first bytes core dumps hold.
+    dumped: usize,
 }
 
+const NOT_LIVE: Error = Error::Invalid { rule: "the region must be a live one of this allocator" };
+
 /// An [`Allocator`] of `memfd` mappings. A page costs memory only once it is committed or touched,
-/// and the size of `/dev/shm` does not matter.
+/// and the size of `/dev/shm` does not matter. A core dump holds a region up to the last byte that
+/// has been committed.
 #[derive(Debug, Default)]
 pub struct SharedMemory {
     entries: Mutex<Vec<Entry>>,
+    credit: Mutex<Credit>,
 }
 
 impl SharedMemory {
@@ -39,19 +43,14 @@ impl SharedMemory {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn with_file<T>(
+    fn with_entry<T>(
         &self,
         region: &Region,
-        action: impl FnOnce(&OwnedFd) -> Result<T>,
+        action: impl FnOnce(&mut Entry) -> Result<T>,
     ) -> Result<T> {
-        let entries = self.entries();
-        let file = entries
-            .iter()
-            .find(|entry| Some(entry.mapping.start) == region.host)
-            .and_then(|entry| entry.file.as_ref());
-        action(
-            file.ok_or(Error::Invalid { rule: "the region must be a live one of this allocator" })?,
-        )
+        let mut entries = self.entries();
+        let entry = entries.iter_mut().find(|entry| Some(entry.mapping.start) == region.host);
+        action(entry.ok_or(NOT_LIVE)?)
     }
 
     /// Gives a region's memory back, but keeps its addresses valid until the allocator is dropped,
@@ -61,7 +60,7 @@ impl SharedMemory {
             self.entries().iter_mut().filter(|entry| Some(entry.mapping.start) == region.host)
         {
             entry.mapping.retire();
-            entry.file = None;
+            entry.backing = None;
         }
     }
 
@@ -85,7 +84,9 @@ impl SharedMemory {
         let adopted = unsafe {
             self.commit(&region, 0, len).and_then(|()| {
                 start.copy_to_nonoverlapping(region.host.expect("it is host memory"), len);
-                self.with_file(&region, |file| mapping::map_over(start, len, file))
+                self.with_entry(&region, |entry| {
+                    mapping::map_over(start, len, &entry.backing.as_ref().ok_or(NOT_LIVE)?.file)
+                })
             })
         };
         // SAFETY: nobody else has seen the region.
@@ -115,17 +116,11 @@ unsafe impl Allocator for SharedMemory {
     fn allocate(&self, layout: Layout) -> Result<Region> {
         let page = rustix::param::page_size();
         let len = layout.size().max(1).next_multiple_of(page);
-        let file = farput_os::descriptor::open(|| {
-            fs::memfd_create("farput", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
-        })
-        .map_err(os("memfd_create"))?;
-        fs::ftruncate(&file, len as u64).map_err(os("sizing shared memory"))?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)
-            .map_err(os("sealing shared memory"))?;
-        let mapping = Mapping::shared(&file, len, layout.align().max(page))?;
+        let backing = Backing::new(len)?;
+        let mapping = Mapping::shared(&backing.file, len, layout.align().max(page))?;
         let mut region = Region::on_host(mapping.start, layout.size());
-        region.descriptor = Some(file.as_raw_fd());
-        self.entries().push(Entry { mapping, file: Some(file) });
+        region.descriptor = Some(backing.file.as_raw_fd());
+        self.entries().push(Entry { mapping, backing: Some(backing), dumped: 0 });
         Ok(region)
     }
 
@@ -134,38 +129,25 @@ unsafe impl Allocator for SharedMemory {
     }
 
     unsafe fn commit(&self, region: &Region, offset: usize, len: usize) -> Result<()> {
-        self.with_file(region, |file| {
-            for done in (0..len).step_by(COMMIT_STEP) {
-                if len >= COMMIT_STEP {
-                    // What the file holds already may all lie within this range.
-                    let held = fs::fstat(file).map_err(os("fstat"))?.st_blocks as u64 * 512;
-                    check_available((len as u64).saturating_sub(held))?;
-                }
-                let step = COMMIT_STEP.min(len - done) as u64;
-                fs::fallocate(file, FallocateFlags::empty(), (offset + done) as u64, step)
-                    .map_err(os("committing shared memory"))?;
+        self.with_entry(region, |Entry { mapping, backing, dumped }| {
+            let backing = backing.as_mut().ok_or(NOT_LIVE)?;
+            if len == 0 {
+                return Ok(());
+            }
+            let mut credit = self.credit.lock().unwrap_or_else(PoisonError::into_inner);
+            backing.commit(offset..offset + len, &mut credit)?;
+            if offset + len > *dumped {
+                *dumped = (offset + len).next_multiple_of(DUMP_STEP);
+                mapping.dump(*dumped);
             }
             Ok(())
         })
     }
-}
 
-/// The kernel lets a `memfd` outgrow memory, and then kills a process of its choice.
-fn check_available(need: u64) -> Result<()> {
-    let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kibibytes = |name: &str| {
-        info.lines().find_map(|line| {
-            line.strip_prefix(name)?.trim().strip_suffix(" kB")?.parse::<u64>().ok()
-        })
-    };
-    match kibibytes("MemAvailable:").map(|free| (free + kibibytes("SwapFree:").unwrap_or(0)) * 1024)
-    {
-        Some(limit) if need > limit => Err(Error::Limit {
-            what: "bytes of free memory",
-            need,
-            limit,
-            remedy: "allocate less, or run fewer PEs on this machine",
-        }),
-        _ => Ok(()),
+    unsafe fn decommit(&self, region: &Region, offset: usize, len: usize) {
+        let _ = self.with_entry(region, |entry| {
+            entry.backing.as_mut().ok_or(NOT_LIVE)?.decommit(offset..offset + len);
+            Ok(())
+        });
     }
 }

@@ -102,7 +102,13 @@ unsafe impl Transport for Ipc {
         let mut peers = Vec::new();
         exchange_descriptors(members, mine, |rank, file| {
             if mine.is_some() {
-                peers.push((pes[rank], map(file, segment.region.len)?));
+                let to_come = if self.partial { 1 } else { pes.len() - 1 - peers.len() };
+                let mapping = map(file, segment.region.len).or_else(|error| {
+                    // A limit that is too low is named with what all the peers need.
+                    let need = to_come.saturating_mul(segment.region.len + HUGE_PAGE);
+                    farput_os::address_space::check_room(need).and(Err(error))
+                })?;
+                peers.push((pes[rank], mapping));
             }
             Ok(())
         })?;

@@ -106,6 +106,16 @@ pub unsafe trait Allocator: Sync {
         Ok(())
     }
 
+    /// Undoes a [`commit`](Self::commit), also one that failed, of a range that will not be used
+    /// after all. It changes no contents, so it may leave the memory as it is.
+    ///
+    /// # Safety
+    ///
+    /// As for `commit`, and nothing writes to the range during the call.
+    unsafe fn decommit(&self, region: &Region, offset: usize, len: usize) {
+        let _ = (region, offset, len);
+    }
+
     /// Makes the CPU and the device see each other's earlier writes to this allocator's
     /// [`Visibility::Flushed`] regions.
     fn flush(&self) {}
@@ -125,6 +135,11 @@ unsafe impl<A: Allocator + ?Sized> Allocator for &A {
     unsafe fn commit(&self, region: &Region, offset: usize, len: usize) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         unsafe { (**self).commit(region, offset, len) }
+    }
+
+    unsafe fn decommit(&self, region: &Region, offset: usize, len: usize) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { (**self).decommit(region, offset, len) }
     }
 
     fn flush(&self) {

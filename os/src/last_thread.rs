@@ -13,12 +13,10 @@ use std::thread::{self, Builder, JoinHandle, Thread};
 use std::time::Duration;
 use std::{fs, io, ptr};
 
+use crate::thread::LARGEST_STACK;
 use crate::{PerProcess, descriptor};
 
 const PERIOD: Duration = Duration::from_millis(100);
-
-/// The program's exit handlers run on the watcher, so it has a main thread's stack.
-const WATCHER_STACK: usize = 8 << 20;
 
 /// The lock is taken only with signals blocked, so a handler that exits never finds it held.
 static THREADS: PerProcess<Threads> = PerProcess::new();
@@ -43,19 +41,23 @@ impl Threads {
         self.running == 0 && self.tasks.is_empty()
     }
 
-    /// Whether the main thread has ended, and every other is the library's. The watcher calls it.
-    fn are_all_that_is_left(&self) -> bool {
+    /// Whether every thread but the caller has ended or is the library's.
+    fn are_all_but_the_caller(&self) -> bool {
         let status = status(Path::new("/proc/self"));
-        field(&status, "State:").is_some_and(|state| state.starts_with('Z')) && {
-            // A thread that the program started during a call into another library has the
-            // program's signal mask. These are counted after the total, so one that ends in
-            // between only delays the exit.
-            let mut ours = self.tasks.clone();
-            ours.retain(|task| blocks_all_signals(task));
-            ours.extend(this_task());
-            field(&status, "Threads:") == Some(&(ours.len() + 1).to_string())
-        }
+        // A main thread that has ended stays in the total.
+        let has_main_ended = field(&status, "State:").is_some_and(|state| state.starts_with('Z'));
+        // A thread that the program started during a call into another library has the program's
+        // signal mask. These are counted after the total, so one that ends in between makes the
+        // answer "no".
+        let mut ours = self.tasks.clone();
+        ours.retain(|task| blocks_all_signals(task));
+        ours.extend(this_task());
+        field(&status, "Threads:") == Some(&(ours.len() + usize::from(has_main_ended)).to_string())
     }
+}
+
+pub(crate) fn is_programs_only_thread() -> bool {
+    !IS_OURS.get() && THREADS.lock().are_all_but_the_caller()
 }
 
 fn this_task() -> Option<PathBuf> {
@@ -143,7 +145,7 @@ extern "C" fn start_watcher(_: *mut c_void) {
     crate::thread::with_signals_blocked(|| {
         let mut threads = THREADS.lock();
         if threads.watcher.is_none() && !threads.is_empty() {
-            let builder = Builder::new().name("farput-last".into()).stack_size(WATCHER_STACK);
+            let builder = Builder::new().name("farput-last".into()).stack_size(LARGEST_STACK);
             threads.watcher = builder.spawn(watch).ok().map(|watcher| watcher.thread().clone());
         }
     });
@@ -157,7 +159,7 @@ fn watch() {
             threads.watcher = None;
             return;
         }
-        if threads.are_all_that_is_left() {
+        if threads.are_all_but_the_caller() {
             break;
         }
         drop(threads);

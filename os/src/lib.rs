@@ -4,11 +4,15 @@
 //! [`descriptor::open`], so that the program's signals, standard streams and exit work as they
 //! would without it.
 
+pub mod address_space;
+mod claim;
 pub mod descriptor;
 mod last_thread;
 mod loader;
+pub mod sanitizer;
 pub mod thread;
 
+pub use claim::Claim;
 pub use loader::stay_loaded;
 
 use std::sync::atomic::AtomicPtr;

@@ -5,7 +5,11 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 
-use crate::last_thread;
+use crate::sanitizer::{ThreadSanitizer, Unwatched};
+use crate::{address_space, last_thread};
+
+/// The stack of a main thread, which one that runs the program's exit handlers needs too.
+pub(crate) const LARGEST_STACK: usize = 8 << 20;
 
 /// Starts a thread of the library's, with all signals blocked.
 pub fn spawn<T: Send + 'static>(
@@ -21,7 +25,28 @@ pub fn spawn_with<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     crate::stay_loaded();
-    with_signals_blocked(|| last_thread::spawn_counted(builder, work))
+    let sanitizer = ThreadSanitizer::get();
+    let unwatched = move || {
+        let _unwatched = Unwatched::begin(sanitizer);
+        work()
+    };
+    with_signals_blocked(|| last_thread::spawn_counted(builder, unwatched)).map_err(name_limit)
+}
+
+/// The system says only "try again" when a limit keeps a thread from starting.
+fn name_limit(error: io::Error) -> io::Error {
+    match (error.raw_os_error(), address_space::check_room(LARGEST_STACK)) {
+        (Some(libc::EAGAIN | libc::ENOMEM), Err(limit)) => io::Error::other(limit),
+        (Some(libc::EAGAIN), _) => io::Error::other(format!(
+            "{error}: one more thread is needed; raise `ulimit -u`, or the cgroup's pids.max"
+        )),
+        _ => error,
+    }
+}
+
+/// Whether the caller is the program's only thread, beside those of the library.
+pub fn is_programs_only_thread() -> bool {
+    with_signals_blocked(last_thread::is_programs_only_thread)
 }
 
 /// Calls into another library, and treats the threads that it starts as this library's own.

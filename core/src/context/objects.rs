@@ -54,7 +54,7 @@ impl<'a> Context<'a> {
                 {
                     outcome = run.zero(offset, len as usize).await.and(block);
                 }
-                self.keep_if_all_succeeded(run, block.ok(), outcome).await
+                self.keep_if_all_succeeded(run, block.ok(), len, outcome).await
             },
         )
     }
@@ -78,8 +78,16 @@ impl<'a> Context<'a> {
     fn reserve(&self, len: u64, align: usize) -> Result<u64> {
         let world = self.world;
         let offset = world.heap().start + world.lock(&world.heap).allocate(len, align as u64)?;
-        world.commit(offset, len).or_else(|error| self.release(offset).and(Err(error)))?;
+        world
+            .commit(offset, len)
+            .or_else(|error| self.undo_reserve(offset, len).and(Err(error)))?;
         Ok(offset)
+    }
+
+    /// Also frees the memory, since its lack may be why the allocation failed.
+    fn undo_reserve(&self, offset: u64, len: u64) -> Result<()> {
+        self.world.decommit(offset, len);
+        self.release(offset)
     }
 
     fn release(&self, offset: u64) -> Result<()> {
@@ -91,11 +99,12 @@ impl<'a> Context<'a> {
         &self,
         run: &Run<'_>,
         block: Option<u64>,
+        len: u64,
         outcome: Result<u64>,
     ) -> Result<u64> {
         let outcome = run.sync(outcome).await;
         if let (Err(_), Some(offset)) = (outcome, block) {
-            self.release(offset)?;
+            self.undo_reserve(offset, len)?;
         }
         outcome
     }
@@ -111,6 +120,9 @@ impl<'a> Context<'a> {
             run.agree(ready, SIZES, new_len).await?;
             if in_place(new_len)? {
                 let outcome = run.sync(self.world.commit(old, new_len)).await;
+                if outcome.is_err() && new_len > old_len {
+                    self.world.decommit(old + old_len, new_len - old_len);
+                }
                 return outcome.map(|()| old).or_else(|error| in_place(old_len).and(Err(error)));
             }
             let block = self.reserve(new_len, array.align);
@@ -118,7 +130,7 @@ impl<'a> Context<'a> {
             if let Ok(new) = block {
                 outcome = run.copy_locally(old, new, old_len as usize).await.and(block);
             }
-            let new = self.keep_if_all_succeeded(run, block.ok(), outcome).await?;
+            let new = self.keep_if_all_succeeded(run, block.ok(), new_len, outcome).await?;
             self.release(old).map(|()| new)
         })?;
         array.whole = Slice::new(self.world, offset, len);

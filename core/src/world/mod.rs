@@ -165,6 +165,16 @@ impl World<'_> {
         unsafe { owned.allocator.commit(&owned.segment.region, within as usize, len as usize) }
     }
 
+    /// Gives back what [`commit`](Self::commit) took for a range of the heap that will not be used.
+    pub(crate) fn decommit(&self, offset: u64, len: u64) {
+        let heap = &self.memory.heap;
+        let within = offset - heap.segment.start;
+        assert!(within + len <= heap.segment.region.len as u64);
+        // SAFETY: the region is live and this allocator's, the range was just checked, and no PE
+        // has been given it.
+        unsafe { heap.allocator.decommit(&heap.segment.region, within as usize, len as usize) }
+    }
+
     pub(crate) fn transports(&self) -> &Transports<'_> {
         &self.memory.transports
     }

@@ -1,0 +1,162 @@
+//! How much memory this process can still take.
+//!
+//! The kernel lets a `memfd` outgrow the machine's memory or a cgroup's limit, and then kills a
+//! process of its choice. So the library has to ask first.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use farput_core::{Error, Result};
+
+/// What a cgroup keeps free for page tables and for the program, beside 1/64 of its limit.
+const MARGIN: u64 = 4 << 20;
+
+/// The names of a memory controller's files and counters, in one version of cgroups.
+struct Controller {
+    limit: &'static str,
+    usage: &'static str,
+    /// The counters of memory that the kernel frees before it kills.
+    caches: &'static [&'static str],
+}
+
+const VERSION_1: Controller = Controller {
+    limit: "memory.limit_in_bytes",
+    usage: "memory.usage_in_bytes",
+    caches: &["total_inactive_file ", "total_active_file "],
+};
+
+const VERSION_2: Controller = Controller {
+    limit: "memory.max",
+    usage: "memory.current",
+    caches: &["inactive_file ", "active_file ", "slab_reclaimable "],
+};
+
+/// Version 1 shows "no limit" as a number above this.
+const UNLIMITED: u64 = 1 << 62;
+
+fn read(path: impl AsRef<Path>) -> String {
+    farput_os::descriptor::read_to_string(path).unwrap_or_default()
+}
+
+/// The number on the line of `text` that begins with `name`.
+fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
+/// The folders of a process's memory cgroup and of those above it, given its `cgroup` and
+/// `mountinfo` files.
+fn find_groups(membership: &str, mounts: &str) -> Vec<(PathBuf, &'static Controller)> {
+    let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
+    let of_mount = |line: &str| {
+        let (place, kind) = line.split_once(" - ")?;
+        let (mut place, mut kind) = (place.split(' ').skip(3), kind.split(' '));
+        let is_version_2 = match kind.next()? {
+            "cgroup2" => true,
+            "cgroup" if has_memory(kind.nth(1)?) => false,
+            _ => return None,
+        };
+        let path = membership.lines().find_map(|line| {
+            let (names, path) = line.split_once(':')?.1.split_once(':')?;
+            if is_version_2 { names.is_empty() } else { has_memory(names) }.then_some(path)
+        })?;
+        let mut next_path = || Some(place.next()?.replace("\\040", " ").replace("\\134", "\\"));
+        let (root, folder) = (next_path()?, PathBuf::from(next_path()?));
+        let controller = if is_version_2 { &VERSION_2 } else { &VERSION_1 };
+        let groups = Path::new(path).strip_prefix(root).ok()?.ancestors();
+        Some(groups.map(|group| (folder.join(group), controller)).collect::<Vec<_>>())
+    };
+    mounts.lines().filter_map(of_mount).flatten().collect()
+}
+
+fn room_in_group(controller: &Controller, read: impl Fn(&str) -> String) -> Option<u64> {
+    let number = |file| field(&read(file), "");
+    let limit = number(controller.limit).filter(|limit| *limit < UNLIMITED)?;
+    let counters = read("memory.stat");
+    let caches: u64 = controller.caches.iter().filter_map(|name| field(&counters, name)).sum();
+    let used = number(controller.usage)?.saturating_sub(caches);
+    Some(limit.saturating_sub(used + MARGIN + limit / 64))
+}
+
+fn room_in_groups() -> Option<u64> {
+    static GROUPS: OnceLock<Vec<(PathBuf, &Controller)>> = OnceLock::new();
+    let groups = GROUPS.get_or_init(|| {
+        let mut groups =
+            find_groups(&read("/proc/thread-self/cgroup"), &read("/proc/thread-self/mountinfo"));
+        groups.retain(|(folder, controller)| folder.join(controller.limit).exists());
+        groups
+    });
+    groups
+        .iter()
+        .filter_map(|(folder, controller)| {
+            room_in_group(controller, |file| read(folder.join(file)))
+        })
+        .min()
+}
+
+fn room_in_machine() -> Option<u64> {
+    let info = read("/proc/meminfo");
+    Some((field(&info, "MemAvailable:")? + field(&info, "SwapFree:").unwrap_or(0)) * 1024)
+}
+
+/// How many bytes there is room for, or an error if that is less than `need`.
+pub(crate) fn room_for(need: u64) -> Result<u64> {
+    let (in_machine, in_groups) =
+        (room_in_machine().unwrap_or(u64::MAX), room_in_groups().unwrap_or(u64::MAX));
+    match in_machine.min(in_groups) {
+        room if need <= room => Ok(room),
+        limit if in_groups < in_machine => Err(Error::Limit {
+            what: "bytes of free memory in this process's cgroup",
+            need,
+            limit,
+            remedy: "allocate less, or raise the cgroup's memory.max (memory.limit_in_bytes in \
+                     version 1), as with Slurm's --mem or Docker's --memory",
+        }),
+        limit => Err(Error::Limit {
+            what: "bytes of free memory",
+            need,
+            limit,
+            remedy: "allocate less, or run fewer PEs on this machine",
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folders(membership: &str, mounts: &str) -> Vec<PathBuf> {
+        let groups = find_groups(membership, mounts).into_iter();
+        groups.map(|(folder, controller)| folder.join(controller.limit)).collect()
+    }
+
+    #[test]
+    fn a_group_and_those_above_it_are_found_in_both_versions() {
+        let mounts = "22 1 0:5 / /proc rw - proc proc rw\n\
+                      30 22 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n";
+        let expected = ["/job/step/", "/job/", "/"].map(|g| format!("/sys/fs/cgroup{g}memory.max"));
+        assert_eq!(folders("0::/job/step\n", mounts), expected.map(PathBuf::from));
+
+        // A container sees only its own part of the tree.
+        let mounts = "40 22 0:30 /docker/a /cg/cpu rw - cgroup cgroup rw,cpu\n\
+                      41 22 0:31 /docker/a /cg/my\\040memory rw - cgroup cgroup rw,memory\n";
+        let expected = ["/b/", "/"].map(|g| format!("/cg/my memory{g}memory.limit_in_bytes"));
+        let found = folders("5:cpu:/docker/a\n4:memory:/docker/a/b\n0::/\n", mounts);
+        assert_eq!(found, expected.map(PathBuf::from));
+    }
+
+    #[test]
+    fn caches_count_as_room_and_a_margin_does_not() {
+        let room = |limit: &str| {
+            room_in_group(&VERSION_2, |file| match file {
+                "memory.max" => format!("{limit}\n"),
+                "memory.current" => format!("{}\n", 500 << 20),
+                "memory.stat" => {
+                    format!("shmem 7\ninactive_file {0}\nactive_file {0}\n", 100 << 20)
+                }
+                _ => String::new(),
+            })
+        };
+        assert_eq!(room("max"), None);
+        assert_eq!(room(&(640 << 20).to_string()), Some((640 - 300 - 14) << 20));
+    }
+}
