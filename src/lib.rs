@@ -33,6 +33,8 @@ mod context;
 mod device;
 mod ending;
 mod error;
+#[cfg(feature = "hip")]
+pub mod hsa;
 mod info;
 mod instance;
 mod job;

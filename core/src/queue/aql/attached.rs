@@ -46,7 +46,25 @@ pub struct Runtime {
     pub store_signal: unsafe extern "C" fn(u64, i64),
 }
 
-/// Submits packets to an existing `hsa_queue_t`. Not run on hardware.
+/// Orders this thread's earlier stores before its later ones, for a device. A queue in device memory
+/// is mapped write-combining, where a release store may pass the stores before it.
+#[inline(always)]
+fn fence_device_stores() {
+    cfg_if::cfg_if! {
+        if #[cfg(all(target_arch = "x86_64", not(miri)))] {
+            // SAFETY: it only orders stores.
+            unsafe { core::arch::asm!("sfence", options(nostack, preserves_flags)) };
+        } else if #[cfg(all(target_arch = "aarch64", not(miri)))] {
+            // SAFETY: it only orders stores.
+            unsafe { core::arch::asm!("dmb oshst", options(nostack, preserves_flags)) };
+        } else {
+            core::sync::atomic::fence(core::sync::atomic::Ordering::SeqCst);
+        }
+    }
+}
+
+/// Submits packets to an existing `hsa_queue_t`. With the feature `hip`, `farput::hsa::attach` makes
+/// one for AMD's runtime. Not run on hardware.
 #[derive(Debug)]
 pub struct Attached<'q> {
     queue: &'q HsaQueue,
@@ -93,6 +111,7 @@ impl<'q> Attached<'q> {
         let [first, body @ ..]: [u32; 16] = bytemuck::cast(packet);
         words.iter().zip(body).for_each(|(word, value)| word.store(value, Relaxed));
         // Orders the body before the header, for the packet processor.
+        fence_device_stores();
         header.store(first, Release);
         // SAFETY: the doorbell is this runtime's.
         unsafe { (self.runtime.store_signal)(self.queue.doorbell_signal, id as i64) };
