@@ -197,7 +197,8 @@ impl Builder {
 
     /// Joins the job that a launcher has started. With no launcher, this is a job of one PE.
     pub fn start(&self) -> Result<Job> {
-        self.start_by(Rendezvous::Environment { name: self.job_name.clone() })
+        let (name, own_transport) = (self.job_name.clone(), self.transport.is_some());
+        self.start_by(Rendezvous::Environment { name, own_transport })
     }
 
     /// Joins as PE `rank` of `size`, with an id that one of them made and passed to the others.
@@ -220,11 +221,6 @@ impl Builder {
         // This also covers what MPI, verbs and GPU drivers open as they start.
         let _held = farput_os::descriptor::hold_standard();
         let settings = Settings::resolve(&self.overrides)?;
-        #[cfg(feature = "ro-mpi")]
-        let rendezvous = match self.transport {
-            None => backend::mpi::take_over(rendezvous, &settings)?,
-            Some(_) => rendezvous,
-        };
         let mut membership = bootstrap::join(rendezvous, &settings)?;
         let heap_size = settings.heap_size;
         let job = self.assemble(settings, &mut membership);

@@ -105,7 +105,7 @@ impl Info {
             launcher: launch.map(|launch| (launch.launcher, launch.rank, launch.size)),
             backends: Backend::ALL
                 .iter()
-                .map(|&b| (b, backend::obstacle(b, &values, true, true)))
+                .map(|&b| (b, backend::obstacle(b, &values, true, None)))
                 .collect(),
             #[cfg(feature = "ro-mpi")]
             mpi: Some(crate::mpi::library_version()),

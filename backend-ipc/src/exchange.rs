@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use farput_core::{Bootstrap, Error, Result};
+use farput_os::descriptor;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::limit::{raise_descriptor_limit, with_room};
 use crate::{machine_id, os};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -26,6 +26,8 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The members try again this often, with this pause, before they give up.
 const STALLED_ROUNDS: u32 = 1000;
 const STALL: Duration = Duration::from_millis(10);
+
+const MOST_IN_TRANSIT: usize = 1 << 16;
 
 /// Where a member receives. It is all zeros if the member could not listen.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -74,12 +76,19 @@ pub fn exchange_descriptors(
     let mut unserved: Vec<_> =
         others.filter(|rank| mine.is_some() && inboxes[*rank].machine == inbox.machine).collect();
     let (mut outcome, mut stalled_rounds) = (Ok(()), 0);
+    let in_transit = (unserved.len() + 1).pow(2);
+    let mut room = Some(in_transit.min(MOST_IN_TRANSIT));
     loop {
         let before = unserved.len();
         while let (Ok(()), Some(file), Some(&rank)) = (outcome, mine, unserved.last()) {
             match send(file, me, &inboxes[rank], members.pe(rank)) {
                 Ok(true) => drop(unserved.pop()),
-                Ok(false) => break,
+                // The limit on open files also limits those in transit. If it cannot be raised,
+                // more rounds are needed.
+                Ok(false) => match room.take() {
+                    Some(count) => _ = descriptor::make_room(count),
+                    None => break,
+                },
                 Err(error) => outcome = Err(error),
             }
         }
@@ -127,7 +136,7 @@ impl Inbox {
 
 fn socket() -> Result<OwnedFd> {
     let open = || net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None);
-    with_room(open)?.map_err(os("opening a local socket"))
+    descriptor::open(open).map_err(os("opening a local socket"))
 }
 
 fn listen() -> Result<(OwnedFd, Inbox)> {
@@ -160,7 +169,6 @@ fn send(file: BorrowedFd<'_>, rank: usize, inbox: &Inbox, pe: usize) -> Result<b
     });
     match sent {
         Ok(()) => Ok(true),
-        Err(Errno::TOOMANYREFS) if raise_descriptor_limit() => send(file, rank, inbox, pe),
         Err(Errno::TOOMANYREFS | Errno::AGAIN) => Ok(false),
         Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE) => Err(Error::PeerFailed { pe }),
         Err(errno) => Err(os("passing a descriptor")(errno)),
@@ -175,16 +183,18 @@ fn collect(
     receive: &mut impl FnMut(usize, OwnedFd) -> Result<()>,
 ) -> Result<()> {
     loop {
-        let caller = match with_room(|| net::accept_with(listener, FLAGS))? {
+        let caller = match descriptor::open(|| net::accept_with(listener, FLAGS)) {
             Err(Errno::AGAIN) => return Ok(()),
             accepted => accepted.map_err(os("receiving a descriptor"))?,
         };
         let mut label = Label::zeroed();
-        // A caller that left nothing is a member that will try again, or a stranger.
-        if let Ok(file) = with_room(|| peek(&caller, &mut label))?
-            && label[..2] == inbox.password
-            && label[2] < size as u64
-        {
+        let file = match descriptor::open(|| peek(&caller, &mut label)) {
+            Err(Errno::MFILE) => return Err(os("receiving a descriptor")(Errno::MFILE)),
+            // A caller that left nothing is a member that will try again, or a stranger.
+            Err(_) => continue,
+            Ok(file) => file,
+        };
+        if label[..2] == inbox.password && label[2] < size as u64 {
             drop(caller);
             receive(label[2] as usize, file)?;
         }

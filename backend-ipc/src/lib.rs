@@ -7,14 +7,12 @@
 mod available;
 mod backing;
 mod exchange;
-mod limit;
 mod machine;
 mod mapping;
 mod memory;
 mod transport;
 
 pub use exchange::{exchange_descriptors, is_this_users, peer_of};
-pub use limit::{reserve_descriptors, with_room};
 pub use machine::machine_id;
 pub use memory::SharedMemory;
 pub use transport::Ipc;

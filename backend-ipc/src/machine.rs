@@ -2,21 +2,18 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use farput_core::Result;
-use rustix::fs::{self, Mode, OFlags};
+use farput_core::{Error, Result};
+use rustix::fs;
 use rustix::io::retry_on_intr;
 
-use crate::limit::with_room;
 use crate::os;
 
 /// A number that two processes share exactly if they have the same running kernel and network
 /// namespace. They then reach each other's abstract Unix sockets, and can pass descriptors.
 pub fn machine_id() -> Result<u64> {
-    let (path, flags) = ("/proc/sys/kernel/random/boot_id", OFlags::RDONLY | OFlags::CLOEXEC);
-    let mut boot = [0_u8; 36];
-    with_room(|| fs::open(path, flags, Mode::empty()))?
-        .and_then(|file| retry_on_intr(|| rustix::io::read(&file, &mut boot)))
-        .map_err(os("reading the boot id in /proc"))?;
+    let boot = farput_os::descriptor::read_to_string("/proc/sys/kernel/random/boot_id").map_err(
+        |error| Error::os("reading the boot id in /proc", error.raw_os_error().unwrap_or(0)),
+    )?;
     let network = retry_on_intr(|| fs::stat("/proc/thread-self/ns/net"))
         .map_err(os("reading /proc/thread-self/ns"))?;
     let mut hasher = DefaultHasher::new();

@@ -7,12 +7,14 @@
 pub mod address_space;
 mod claim;
 pub mod descriptor;
+mod executable;
 mod last_thread;
 mod loader;
 pub mod sanitizer;
 pub mod thread;
 
 pub use claim::Claim;
+pub use executable::Executable;
 pub use loader::stay_loaded;
 
 use std::sync::atomic::AtomicPtr;

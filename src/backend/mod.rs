@@ -57,19 +57,14 @@ pub(crate) fn obstacle(
     backend: Backend,
     settings: &Settings,
     one_machine: bool,
-    met_by_mpi: bool,
+    against_mpi: Option<&str>,
 ) -> Option<String> {
     let absent = || Some(format!("not compiled in: build with the feature \"{backend}\""));
     match backend {
         Backend::Ipc if !cfg!(feature = "ipc") => absent(),
         Backend::Ipc => (!one_machine).then(|| "the job spans machines".into()),
         Backend::RoMpi if !cfg!(feature = "ro-mpi") => absent(),
-        Backend::RoMpi => (!met_by_mpi).then(|| {
-            "the PEs are not MPI ranks: run the program with mpirun or `farput run --backend ro-mpi`, \
-             and start the job with `start`, or with `start_with_communicator` if the program \
-             initialises MPI itself"
-                .into()
-        }),
+        Backend::RoMpi => against_mpi.map(str::to_owned),
         #[cfg(feature = "ibverbs")]
         Backend::Ibverbs => verbs::port(settings).err().map(|error| error.to_string()),
         #[cfg(not(feature = "ibverbs"))]
@@ -78,14 +73,14 @@ pub(crate) fn obstacle(
 }
 
 /// The backend that the settings name, or else the fastest that fits.
-fn choose(settings: &Settings, one_machine: bool, met_by_mpi: bool) -> Result<Backend> {
+fn choose(settings: &Settings, one_machine: bool, against_mpi: Option<&str>) -> Result<Backend> {
     let fastest_first = [Backend::Ipc, Backend::Ibverbs, Backend::RoMpi];
     let mut reasons = Vec::new();
     // Whoever names a NIC wants it used across machines, or to hear why it cannot be.
     let names_nic = !one_machine && !settings.nic.names.is_empty();
     let named = settings.backend.or(names_nic.then_some(Backend::Ibverbs));
     for backend in fastest_first.into_iter().filter(|&b| named.is_none_or(|named| named == b)) {
-        match obstacle(backend, settings, one_machine, met_by_mpi) {
+        match obstacle(backend, settings, one_machine, against_mpi) {
             None => return Ok(backend),
             Some(reason) => reasons.push(format!("{backend}: {reason}")),
         }
@@ -120,7 +115,7 @@ fn open_main(
         return Ok(Opened::new(None, factory(bootstrap)?, nearby));
     }
     let chosen =
-        choose(settings, membership.local_pes == bootstrap.size(), membership.mpi.is_some());
+        choose(settings, membership.local_pes == bootstrap.size(), membership.mpi.obstacle());
     // A PE that has no backend at all says why. Any other first learns whether the rest agree.
     let meant = chosen.as_ref().ok().copied().or(settings.backend);
     let agreed =
@@ -139,8 +134,7 @@ fn open_main(
         }
         #[cfg(feature = "ro-mpi")]
         Backend::RoMpi => {
-            let ranks = membership.mpi.take().expect("`choose` has checked");
-            let main = Box::new(farput_backend_ro_mpi::Mpi::new(ranks)?);
+            let main = Box::new(mpi::open(settings, membership)?);
             Ok(Opened::new(Some(backend), main, nearby))
         }
         Backend::Ipc => Ok(Opened::new(Some(backend), Box::new(Ipc::new()), None)),

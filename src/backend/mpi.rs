@@ -9,14 +9,15 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farput_backend_ro_mpi::{Communicator, Mpi, is_applications};
+use farput_backend_ro_mpi::{Communicator, Mpi};
 pub use farput_backend_ro_mpi::{Guard, library_version, pause, prepare};
 use farput_core::Bootstrap;
 
-use crate::bootstrap::{Rendezvous, launcher};
+use crate::bootstrap::launched::require_ranks;
+use crate::bootstrap::{Membership, MpiRanks, Rendezvous};
 use crate::instance::Instance;
-use crate::settings::{Environment, Settings};
-use crate::{Backend, Builder, Error, Job, Result};
+use crate::settings::Settings;
+use crate::{Builder, Error, Job, Result};
 
 /// How long the end of a job waits for the other PEs once one has failed.
 const GRACE: Duration = Duration::from_secs(2);
@@ -38,39 +39,23 @@ impl Builder {
     }
 }
 
-/// Meets through `MPI_COMM_WORLD` in place of the launcher, if the job may run over MPI. A launcher
-/// serves a process only once, so this is decided before the PEs meet.
-pub(crate) fn take_over(rendezvous: Rendezvous, settings: &Settings) -> Result<Rendezvous> {
-    let named = settings.backend == Some(Backend::RoMpi);
-    if !matches!(rendezvous, Rendezvous::Environment { .. })
-        || (settings.backend.is_some() && !named)
-    {
-        return Ok(rendezvous);
-    }
-    let launch = launcher::detect(&Environment::of_process(), settings)?;
-    let wanted = match &launch {
-        // A program that calls MPI itself must pause farput, so it has to ask for this backend.
-        Some(launch) if launch.can_start_mpi() => {
-            named || (launch.may_span() && !is_applications())
+/// A duplicate of `MPI_COMM_WORLD`. MPI is initialised if nobody has done that.
+pub(crate) fn world(settings: &Settings) -> Result<Communicator> {
+    Ok(Communicator::world(settings.start_timeout)?)
+}
+
+/// Opens the transport, once all PEs have chosen it.
+pub(super) fn open(settings: &Settings, membership: &Membership) -> Result<Mpi> {
+    let ranks = match &membership.mpi {
+        MpiRanks::Met(ranks) => ranks.clone(),
+        MpiRanks::World { launcher } => {
+            let (pes, world) = (&membership.bootstrap, world(settings)?);
+            require_ranks(launcher, (pes.rank(), pes.size()), (world.rank(), world.size()))?;
+            world
         }
-        Some(launch) => named && launch.size == 1,
-        None => named,
+        MpiRanks::Unavailable(why) => return Err(Error::Start(why.clone())),
     };
-    if !wanted {
-        return Ok(rendezvous);
-    }
-    let world = Communicator::world(settings.start_timeout)?;
-    match launch.filter(|launch| launch.size != world.size()) {
-        None => Ok(Rendezvous::Mpi(world)),
-        Some(launch) => Err(Error::Start(format!(
-            "{} started {} ranks, but this program's MPI library ({}) sees {}: \
-             use that library's own mpirun",
-            launch.launcher,
-            launch.size,
-            library_version(),
-            world.size()
-        ))),
-    }
+    Ok(Mpi::new(ranks)?)
 }
 
 /// Serves peers until all have ended their job, if it runs over MPI.

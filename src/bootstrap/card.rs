@@ -7,7 +7,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::Neighbours;
 use super::machine::{self, Addresses, Interfaces};
-use super::wire::{Address, Socket, random};
+use super::wire::{Address, Connection, Socket, random};
 use crate::settings::Settings;
 use crate::{Error, Result};
 
@@ -18,16 +18,14 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 #[repr(C)]
 pub(super) struct Card {
     version: [u8; 32],
-    /// The same for PEs that can open each other's memory.
-    machine: [u8; 8],
-    pub network: [u8; 16],
+    pub machine: [u8; 16],
     /// Random: the name of the PE's local socket.
     pub token: [u8; 16],
     /// A bit for each core that the PE may run on.
     cores: [u8; CpuSet::MAX_CPU / 8],
     pub addresses: Addresses,
     port: [u8; 2],
-    spare: [u8; 54],
+    spare: [u8; 62],
 }
 
 const _: () = assert!(size_of::<Card>() == 320);
@@ -43,8 +41,7 @@ impl Caller {
     pub fn new() -> Result<Self> {
         let mut card = Card::zeroed();
         card.version[..VERSION.len()].copy_from_slice(VERSION.as_bytes());
-        card.machine = farput_backend_ipc::machine_id()?.to_le_bytes();
-        card.network = machine::network_id()?;
+        card.machine = machine::id()?;
         card.token = random().map_err(Error::os("get random bytes"))?;
         // On a machine with more cores than a set holds, assume that there are enough.
         let allowed = sched_getaffinity(None).ok();
@@ -100,12 +97,17 @@ pub(super) fn check(roster: &[Card]) -> Result<()> {
 
 /// Whether some PEs of `roster` need the network to reach others.
 pub(super) fn spans(roster: &[Card]) -> bool {
-    roster.iter().any(|card| card.network != roster[0].network)
+    roster.iter().any(|card| card.machine != roster[0].machine)
 }
 
-/// The PEs of `roster` that share a machine with `rank`.
-pub(super) fn neighbours(roster: &[Card], rank: usize) -> Neighbours {
-    let near = || roster.iter().enumerate().filter(|(_, c)| c.machine == roster[rank].machine);
+/// The PEs of `roster` that can share memory with `rank`: those of its machine and its user.
+pub(super) fn neighbours(roster: &[Card], rank: usize, links: &[Option<Connection>]) -> Neighbours {
+    let is_this_users =
+        |pe: usize| links[pe].as_ref().is_none_or(|link| link.socket.is_to_this_user());
+    let is_near =
+        |(pe, card): &(usize, &Card)| card.machine == roster[rank].machine && is_this_users(*pe);
+    let near: Vec<_> = roster.iter().enumerate().filter(is_near).collect();
+    let near = || near.iter();
     let cores_in = |byte| near().fold(0, |bits, (_, card)| bits | card.cores[byte] as u32);
     Neighbours {
         count: near().count(),

@@ -1,7 +1,6 @@
 //! Which machine this is, and how others reach it.
 
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
-use std::os::unix::fs::MetadataExt;
 
 use if_addrs::{IfAddr, Interface};
 
@@ -12,11 +11,8 @@ use crate::{Error, Result};
 const INWARD: &[&str] = &["docker", "br-", "virbr", "cni", "podman", "lxc", "lxd"];
 
 /// The same for processes that share a network stack, and so reach each other without a port.
-pub(super) fn network_id() -> Result<[u8; 16]> {
-    let (boot, stack) = ("/proc/sys/kernel/random/boot_id", "/proc/thread-self/ns/net");
-    let boot = std::fs::read(boot).map_err(Error::os(format!("read {boot}")))?;
-    let stack = std::fs::metadata(stack).map_err(Error::os(format!("look at {stack}")))?;
-    Ok(digest(&[&boot, &stack.ino().to_le_bytes()]))
+pub(super) fn id() -> Result<[u8; 16]> {
+    Ok(digest(&[&farput_backend_ipc::machine_id()?.to_le_bytes()]))
 }
 
 /// A few addresses in a fixed number of bytes.

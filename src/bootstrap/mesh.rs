@@ -72,7 +72,7 @@ impl<'a> Mesh<'a> {
     /// Where `pe` may be reached, the likeliest first.
     fn addresses_of(&self, pe: usize) -> Vec<Address> {
         let card = &self.roster[pe];
-        let is_remote = card.network != self.roster[self.rank].network;
+        let is_remote = card.machine != self.roster[self.rank].machine;
         let Some(interfaces) = self.interfaces.as_ref().filter(|_| is_remote) else {
             return vec![Address::Local(card.token)];
         };

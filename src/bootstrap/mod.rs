@@ -7,6 +7,7 @@
 mod card;
 mod deadline;
 mod gather;
+pub(crate) mod launched;
 pub(crate) mod launcher;
 mod machine;
 mod meeting;
@@ -16,6 +17,7 @@ mod mesh;
 mod monitor;
 pub(crate) mod overseer;
 mod place;
+pub(crate) mod program_mpi;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -30,6 +32,7 @@ use deadline::Deadline;
 use farput_core::{Bootstrap, MAX_PES, PeerState};
 pub(crate) use gather::Patience;
 use gather::{Gather, Links, Mailbox};
+use launched::Launched;
 use meeting::{Meeting, Roster};
 use mesh::Mesh;
 use place::Place;
@@ -38,14 +41,19 @@ pub use unique_id::UniqueId;
 use wire::Key;
 
 use crate::liveness::{Liveness, Pause};
-use crate::settings::{Environment, Settings};
+use crate::settings::Settings;
 use crate::{Error, Result};
+
+/// What a PE needs beside its links: two descriptors to watch them, up to four for shared memory,
+/// and three while it passes those to its peers.
+const OTHER_DESCRIPTORS: usize = 9;
 
 /// Where a PE learns its rank and finds its peers.
 pub(crate) enum Rendezvous {
-    /// From a launcher; with none, the PE is alone. `name` tells apart jobs of the same processes.
+    /// From a launcher; with none, the PE is alone. See [`Launched`] for the fields.
     Environment {
         name: String,
+        own_transport: bool,
     },
     UniqueId {
         id: UniqueId,
@@ -61,8 +69,24 @@ pub(crate) enum Rendezvous {
 
 #[cfg(feature = "ro-mpi")]
 type Communicator = farput_backend_ro_mpi::Communicator;
-#[cfg(not(feature = "ro-mpi"))]
-type Communicator = std::convert::Infallible;
+
+/// Whether a job's PEs are MPI ranks.
+#[cfg_attr(not(feature = "ro-mpi"), allow(dead_code))]
+pub(crate) enum MpiRanks {
+    /// They are not, or farput cannot use them as such. The text says why, and what to change.
+    Unavailable(String),
+    /// They should be the ranks of `MPI_COMM_WORLD`, which may not have been initialised yet.
+    World { launcher: &'static str },
+    /// They have met through this communicator.
+    #[cfg(feature = "ro-mpi")]
+    Met(Communicator),
+}
+
+impl MpiRanks {
+    pub fn obstacle(&self) -> Option<&str> {
+        if let Self::Unavailable(why) = self { Some(why) } else { None }
+    }
+}
 
 /// A PE's place in a job. Its owner must call [`Liveness::leave`], also when start-up fails.
 pub(crate) struct Membership {
@@ -74,8 +98,7 @@ pub(crate) struct Membership {
     pub local_rank: usize,
     /// Set it to the job's timeout once start-up is over.
     pub patience: Patience,
-    /// The PEs as MPI ranks, if that is how they met.
-    pub mpi: Option<Communicator>,
+    pub mpi: MpiRanks,
 }
 
 /// The PEs on this machine.
@@ -112,7 +135,11 @@ impl Membership {
             local_pes: neighbours.count,
             local_rank: neighbours.rank,
             patience,
-            mpi: None,
+            mpi: MpiRanks::Unavailable(
+                "the PEs are not MPI ranks: run the program with mpirun, and let the job take its \
+                 ranks from that launcher"
+                    .into(),
+            ),
         }
     }
 }
@@ -131,17 +158,10 @@ pub(crate) fn join(how: Rendezvous, settings: &Settings) -> Result<Membership> {
         #[cfg(feature = "ro-mpi")]
         Rendezvous::Mpi(mut ranks) => {
             let membership = joiner(ranks.rank(), ranks.size())?.trade_cards(&mut ranks)?;
-            Ok(Membership { mpi: Some(ranks), ..membership })
+            Ok(Membership { mpi: MpiRanks::Met(ranks), ..membership })
         }
-        Rendezvous::Environment { name } => {
-            match launcher::detect(&Environment::of_process(), settings)? {
-                Some(launch) => {
-                    log::info!("PE {} of {}, from {}", launch.rank, launch.size, launch.launcher);
-                    joiner(launch.rank, launch.size)?
-                        .meet(|| launch.place(&name, settings, deadline))
-                }
-                None => Ok(alone(settings)),
-            }
+        Rendezvous::Environment { name, own_transport } => {
+            Launched { name: &name, own_transport, settings, deadline }.join()
         }
     }
 }
@@ -173,6 +193,8 @@ struct Joiner<'a> {
     size: usize,
     settings: &'a Settings,
     deadline: Deadline,
+    /// The job's name, if `farput run` oversees it.
+    overseen: Option<String>,
 }
 
 impl<'a> Joiner<'a> {
@@ -181,7 +203,12 @@ impl<'a> Joiner<'a> {
         if rank >= size {
             return Err(farput_core::Error::BadPe { pe: rank, size }.into());
         }
-        Ok(Self { rank, size, settings, deadline })
+        Ok(Self { rank, size, settings, deadline, overseen: None })
+    }
+
+    fn caller(&self) -> Result<Caller> {
+        farput_os::descriptor::make_room(self.size - 1 + OTHER_DESCRIPTORS)?;
+        Caller::new()
     }
 
     fn meet(&self, place: impl FnOnce() -> Result<Place>) -> Result<Membership> {
@@ -189,7 +216,7 @@ impl<'a> Joiner<'a> {
             return Ok(alone(self.settings));
         }
         let place = &place()?;
-        let mut caller = Caller::new()?;
+        let mut caller = self.caller()?;
         if let Some(root) = &place.root {
             caller.open_port(self.settings, root.addresses.first().copied())?;
         }
@@ -218,7 +245,7 @@ impl<'a> Joiner<'a> {
             card::check(&roster)?;
             Ok((caller, roster))
         };
-        let (mut caller, mut roster) = trade(share.and_then(|_| Caller::new()))?;
+        let (mut caller, mut roster) = trade(share.and_then(|_| self.caller()))?;
         if card::spans(&roster) {
             (caller, roster) = trade(caller.open_port(self.settings, None).map(|()| caller))?;
         }
@@ -240,13 +267,13 @@ impl<'a> Joiner<'a> {
     ) -> Result<Membership> {
         card::check(roster)?;
         let links = Mesh::new(roster, self.rank, key, deadline)?.connect(caller.listeners)?;
-        let neighbours = card::neighbours(roster, self.rank);
+        let neighbours = card::neighbours(roster, self.rank, &links);
         let mailbox = neighbours.mailbox(self.rank, self.size, self.settings);
         // A host that dies while it hands out the roster makes those still without one leave.
         if let Some(host) = host.filter(|host| links.get(*host).is_some_and(Option::is_none)) {
             mailbox.liveness.record(host, PeerState::Failed);
         }
-        let sockets = monitor::watch(&mailbox, links, self.settings.job.clone())
+        let sockets = monitor::watch(&mailbox, links, self.overseen.clone())
             .map_err(Error::os("watch the other PEs"))?;
         log::debug!("PE {} is connected to its peers", self.rank);
         Ok(Membership::new(mailbox, sockets, self.size, neighbours, self.settings))

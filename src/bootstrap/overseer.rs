@@ -4,50 +4,52 @@
 //! several failures caused the others.
 
 use std::io;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use super::wire::{Address, digest, random};
-
-fn address(job: &str, topic: &[u8]) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(Address::Local(digest(&[job.as_bytes(), topic])).to_string())
-}
-
-fn reach(job: &str, topic: &[u8]) -> io::Result<UnixDatagram> {
-    let socket = UnixDatagram::unbound()?;
-    socket.set_nonblocking(true)?;
-    socket.connect_addr(&address(job, topic)?)?;
-    Ok(socket)
-}
+use super::launcher;
+use super::wire::{Name, digest, random};
+use crate::settings::Environment;
 
 const FAILURES: &[u8] = b"failures";
 
-/// Whether the launcher of `job`, if it has one, says that the process of `pe` has ended.
-pub(super) fn has_ended(job: &str, pe: usize) -> bool {
-    reach(job, &pe.to_le_bytes()).is_ok()
+/// How the name of a job of `farput run` begins. A random part follows, and a tag for each launcher
+/// that is outside the job.
+const PREFIX: &str = "farput-run-";
+
+fn name(job: &str, topic: &[u8]) -> [u8; 16] {
+    digest(&[job.as_bytes(), topic])
 }
 
-/// Tells the launcher of `job`, if it has one, that `pe` has failed.
+/// The tags of the launchers outside `job`, or `None` if `farput run` did not name it.
+pub(super) fn outer_tags(job: &str) -> Option<&str> {
+    Some(job.strip_prefix(PREFIX)?.split_once('+')?.1)
+}
+
+/// Whether the launcher of `job` says that the process of `pe` has ended.
+pub(super) fn has_ended(job: &str, pe: usize) -> bool {
+    Name::is_held(name(job, &pe.to_le_bytes()))
+}
+
+/// Tells the launcher of `job` that `pe` has failed.
 pub(super) fn report_failure(job: &str, pe: usize) {
-    let _ = reach(job, FAILURES).and_then(|socket| socket.send(&pe.to_le_bytes()));
+    Name::send(name(job, FAILURES), &pe.to_le_bytes());
 }
 
 /// The launcher's side.
 #[derive(Debug)]
 pub struct Overseer {
     job: String,
-    failures: UnixDatagram,
+    failures: Name,
     first_failure: Option<usize>,
     /// A socket whose mere name says which PE ended first.
-    first_end: Option<UnixDatagram>,
+    first_end: Option<Name>,
 }
 
 impl Overseer {
     /// One for a new job.
     pub fn new() -> io::Result<Self> {
-        let job = hex::encode(random::<16>()?);
-        let failures = UnixDatagram::bind_addr(&address(&job, FAILURES)?)?;
-        failures.set_nonblocking(true)?;
+        let outer = launcher::outer_tags(&Environment::of_process()).join("+");
+        let job = format!("{PREFIX}{}+{outer}", hex::encode(random::<16>()?));
+        let failures = Name::hold(name(&job, FAILURES))?;
         Ok(Self { job, failures, first_failure: None, first_end: None })
     }
 
@@ -60,17 +62,15 @@ impl Overseer {
     /// another failed.
     pub fn note_end(&mut self, pe: usize) -> io::Result<()> {
         if self.first_end.is_none() && self.first_failure().is_none_or(|failed| failed == pe) {
-            self.first_end =
-                Some(UnixDatagram::bind_addr(&address(&self.job, &pe.to_le_bytes())?)?);
+            self.first_end = Some(Name::hold(name(&self.job, &pe.to_le_bytes()))?);
         }
         Ok(())
     }
 
     /// The first PE that a peer saw fail.
     pub fn first_failure(&mut self) -> Option<usize> {
-        let mut bytes = [0; size_of::<usize>()];
-        if self.first_failure.is_none() && self.failures.recv(&mut bytes).is_ok() {
-            self.first_failure = Some(usize::from_le_bytes(bytes));
+        if self.first_failure.is_none() {
+            self.first_failure = self.failures.receive().map(usize::from_le_bytes);
         }
         self.first_failure
     }

@@ -3,7 +3,9 @@
 use std::io;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::ops::Range;
+use std::time::Duration;
 
+use super::deadline::Deadline;
 use super::machine::Interfaces;
 use super::wire::{Address, Key, Socket, digest};
 use crate::{Error, Result};
@@ -14,11 +16,14 @@ const PORTS: Range<u16> = 20_000..29_000;
 /// How many ports a job may try, where other programs or jobs hold the first.
 const TRIES: u8 = 4;
 
+/// Every PE asks the name server, so they do not ask often.
+const LOOK_UP_PAUSE: Duration = Duration::from_millis(250);
+
 pub(super) struct Place {
     pub key: Key,
     /// Only a job across machines has one.
     pub root: Option<Root>,
-    /// The job's name, if `farput run` may be overseeing it.
+    /// The job's name, if `farput run` oversees it.
     pub overseen: Option<String>,
 }
 
@@ -35,8 +40,8 @@ pub(super) struct Root {
 
 impl Root {
     /// The root that a user or a launcher calls `host`.
-    pub fn named(host: &str, ports: Vec<u16>) -> Result<Self> {
-        let addresses = resolve(host)?;
+    pub fn named(host: &str, ports: Vec<u16>, deadline: Deadline) -> Result<Self> {
+        let addresses = resolve(host, deadline)?;
         let interfaces = Interfaces::list()?;
         let is_here = addresses.iter().any(|ip| interfaces.has(*ip));
         // A name may mean another of this machine's addresses to the other machines.
@@ -68,14 +73,22 @@ impl Root {
     }
 }
 
-pub(super) fn resolve(host: &str) -> Result<Vec<IpAddr>> {
-    let found = (host, 0).to_socket_addrs().map_err(|error| {
-        Error::Start(format!(
-            "the root machine {host:?} has no address ({error}): \
-             give one with FARPUT_ROOT_ADDRESS"
-        ))
-    })?;
-    Ok(found.map(|address| address.ip()).collect())
+/// Tries until the deadline, since a container's name often resolves only once it has started.
+pub(super) fn resolve(host: &str, deadline: Deadline) -> Result<Vec<IpAddr>> {
+    loop {
+        match (host, 0).to_socket_addrs() {
+            Ok(found) => return Ok(found.map(|address| address.ip()).collect()),
+            Err(error) if deadline.has_passed() => {
+                return Err(Error::Start(format!(
+                    "the root machine {host:?} has no address after {:?} ({error}): give one with \
+                     FARPUT_ROOT_ADDRESS, or raise FARPUT_START_TIMEOUT",
+                    deadline.limit
+                )));
+            }
+            Err(error) => log::debug!("the root machine {host:?} has no address yet: {error}"),
+        }
+        std::thread::sleep(LOOK_UP_PAUSE.min(deadline.left()));
+    }
 }
 
 impl Place {

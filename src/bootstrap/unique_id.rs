@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::deadline::Deadline;
 use super::machine::{self, Addresses, Interfaces};
 use super::place::{self, Place, Root};
 use super::wire::{Key, digest, random};
@@ -35,7 +36,7 @@ pub struct UniqueId(Fields);
 struct Fields {
     mark: [u8; 8],
     secret: [u8; 32],
-    network: [u8; 16],
+    machine: [u8; 16],
     /// None, if the job is on one machine.
     addresses: Addresses,
     /// Zero leaves the choice to the host.
@@ -65,12 +66,17 @@ impl UniqueId {
     /// A new id for a job that may span machines. It holds this machine's addresses, or the one
     /// that `FARPUT_ROOT_ADDRESS` or `FARPUT_INTERFACE` selects.
     pub fn networked() -> Result<Self> {
-        Self::reachable(&Settings::resolve(&Overrides::default())?)
+        let _held = farput_os::descriptor::hold_standard();
+        let settings = Settings::resolve(&Overrides::default())?;
+        Self::reachable(&settings, Deadline::after(settings.start_timeout))
     }
 
-    pub(super) fn reachable(settings: &Settings) -> Result<Self> {
+    pub(super) fn reachable(settings: &Settings, deadline: Deadline) -> Result<Self> {
         if let Some((host, port)) = &settings.root_address {
-            return Self::new(place::resolve(host)?.into_iter().collect(), port.unwrap_or(0));
+            return Self::new(
+                place::resolve(host, deadline)?.into_iter().collect(),
+                port.unwrap_or(0),
+            );
         }
         let interfaces = Interfaces::list()?;
         match interfaces.chosen(settings.interface.as_deref())? {
@@ -81,8 +87,8 @@ impl UniqueId {
 
     fn new(addresses: Addresses, port: u16) -> Result<Self> {
         let secret = random().map_err(Error::os("get random bytes"))?;
-        let (network, port) = (machine::network_id()?, port.to_le_bytes());
-        Ok(Self(Fields { mark: MARK, secret, network, addresses, port, checksum: [0; 6] }.sealed()))
+        let (machine, port) = (machine::id()?, port.to_le_bytes());
+        Ok(Self(Fields { mark: MARK, secret, machine, addresses, port, checksum: [0; 6] }.sealed()))
     }
 
     /// The id as bytes, for [`from_bytes`](Self::from_bytes).
@@ -108,8 +114,8 @@ impl UniqueId {
     }
 
     pub(super) fn place(&self, settings: &Settings) -> Result<Place> {
-        let Fields { secret, network, addresses, port, .. } = self.0;
-        let is_here = network == machine::network_id()?;
+        let Fields { secret, machine, addresses, port, .. } = self.0;
+        let is_here = machine == machine::id()?;
         let mut addresses: Vec<_> = addresses.iter().collect();
         let key = Key::new(&secret, true);
         if addresses.is_empty() && is_here {

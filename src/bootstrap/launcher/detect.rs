@@ -1,131 +1,206 @@
-//! Recognises a launcher by its environment variables.
+//! Reads the job from the innermost launcher's environment variables.
 
 use std::os::fd::RawFd;
 
 use farput_core::MAX_PES;
 
-use super::{Exchange, Launch, pmi};
+use super::claim::{Claim, joined_ancestor};
+use super::kinds::{Kind, Style};
+use super::lineage::{Process, lineage};
+use super::{Exchange, Launch, nesting, pmi};
+use crate::bootstrap::overseer;
 use crate::settings::{Environment, Settings, parse};
 use crate::{Error, Result};
 
-/// The launcher that started this process, if any.
-///
-/// Launchers nest and pass their variables down, so those that others are wont to start come first.
+/// How this process was started.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// There is no sign of a launcher.
+    Alone,
+    /// By a PE, whose variables it has inherited.
+    ChildOfPe,
+    Launcher(Launch),
+    /// By a launcher that leaves out the rank or the size, which MPI may still know.
+    Incomplete(Incomplete),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Incomplete {
+    /// What the launcher does say. Its rank and size are 0.
+    pub launch: Launch,
+    pub local_size: Option<usize>,
+    /// What is missing, and what to do about it.
+    pub problem: String,
+}
+
+/// The launcher whose rank this process has, if any.
 pub(crate) fn detect(environment: &Environment, settings: &Settings) -> Result<Option<Launch>> {
-    let vars = Variables(environment);
-    let launch = if settings.rank.is_some() || settings.size.is_some() {
-        by_hand(settings)?
-    } else if vars.has("TORCHELASTIC_RUN_ID") {
-        vars.torch()?
-    } else if vars.has("OMPI_COMM_WORLD_SIZE") {
-        vars.open_mpi()?
-    } else if vars.has("MPI_LOCALNRANKS") && vars.has("PMI_SIZE") {
-        vars.pmi("MPICH's mpirun")?
-    } else if vars.has("SLURM_STEP_NUM_TASKS") {
-        vars.slurm()?
-    } else if vars.has("PMI_SIZE") {
-        vars.pmi("PMI")?
-    } else if vars.has("WORLD_SIZE") && vars.has("RANK") && vars.has("MASTER_ADDR") {
-        vars.torch()?
-    } else if vars.has("PMIX_RANK") || vars.has("PMI_RANK") {
-        return Err(Error::Start(
-            "a launcher gave this process a rank, but not the job's size: \
-             set FARPUT_RANK, FARPUT_SIZE and FARPUT_JOB from its variables"
-                .into(),
-        ));
-    } else {
-        return Ok(None);
-    };
-    Ok(Some(launch))
-}
-
-fn by_hand(settings: &Settings) -> Result<Launch> {
-    let (Some(rank), Some(size)) = (settings.rank, settings.size) else {
-        return Err(Error::Start("set both FARPUT_RANK and FARPUT_SIZE, or neither".into()));
-    };
-    let has_port = matches!(settings.root_address, Some((_, Some(_))));
-    if size > 1 && settings.job.is_none() && settings.secret.is_none() && !has_port {
-        return Err(Error::Start(
-            "set FARPUT_JOB to a name that all PEs of this job share, and no other job".into(),
-        ));
+    match origin(environment, settings)? {
+        Origin::Alone | Origin::ChildOfPe => Ok(None),
+        Origin::Launcher(launch) => Ok(Some(launch)),
+        Origin::Incomplete(incomplete) => Err(Error::Start(incomplete.problem)),
     }
-    Ok(Launch { launcher: "FARPUT_RANK", rank, size, ..Launch::default() })
 }
 
-struct Variables<'a>(&'a Environment);
+pub(crate) fn origin(environment: &Environment, settings: &Settings) -> Result<Origin> {
+    origin_among(environment, settings, lineage)
+}
+
+pub(super) fn origin_among(
+    environment: &Environment,
+    settings: &Settings,
+    lineage: impl FnOnce() -> Vec<Process>,
+) -> Result<Origin> {
+    let present = nesting::present(environment, settings);
+    if present.is_empty() {
+        return if settings.size.is_some() { Err(half_set()) } else { Ok(Origin::Alone) };
+    }
+    let lineage = &lineage();
+    let signatures: String = present.iter().map(|launcher| &*launcher.signature).collect();
+    if let Some(ancestor) = joined_ancestor(&signatures, lineage) {
+        log::info!("this process descends from a PE (process {}), so it runs alone", ancestor.id);
+        return Ok(Origin::ChildOfPe);
+    }
+    let variables = Variables { environment, settings };
+    let (inner, repeated) = nesting::innermost(present, settings, lineage)?;
+    let mut origin = variables.read(inner)?;
+    if let Some(Origin::Launcher(outer)) = repeated.map(|kind| variables.read(kind)).transpose()? {
+        origin = Origin::Launcher(match origin {
+            Origin::Launcher(inner) => outer.renumbered(&inner),
+            _ => outer,
+        });
+    }
+    if let Origin::Launcher(launch) | Origin::Incomplete(Incomplete { launch, .. }) = &mut origin {
+        launch.claim = Claim::new(&signatures, lineage);
+    }
+    Ok(origin)
+}
+
+fn half_set() -> Error {
+    Error::Start("set both FARPUT_RANK and FARPUT_SIZE, or neither".into())
+}
+
+struct Variables<'a> {
+    environment: &'a Environment,
+    settings: &'a Settings,
+}
 
 impl Variables<'_> {
-    fn has(&self, name: &str) -> bool {
-        self.0.get(name).is_some()
+    fn get(&self, name: &str) -> Option<&str> {
+        self.environment.get(name)
     }
 
-    fn joined(&self, names: &[&str]) -> String {
-        names.iter().filter_map(|name| self.0.get(name)).collect::<Vec<_>>().join(" ")
-    }
-
-    fn number(&self, name: &str, most: usize) -> Result<Option<usize>> {
-        let Some(text) = self.0.get(name) else { return Ok(None) };
+    /// The value of the first of `names` that is set.
+    fn number(&self, names: &[&str], most: usize) -> Result<Option<usize>> {
+        let Some((name, text)) = names.iter().find_map(|name| Some((name, self.get(name)?))) else {
+            return Ok(None);
+        };
         parse::count(parse::bare(text), 0..=most).map(Some).map_err(|problem| Error::Setting {
-            name: name.into(),
+            name: (*name).into(),
             value: text.into(),
             problem,
             form: "the number that the launcher gives it",
         })
     }
 
-    /// What every launcher gives. `local` counts the PEs on this machine.
-    fn basics(&self, launcher: &'static str, [rank, size, local]: [&str; 3]) -> Result<Launch> {
-        let required = |name| {
-            let unset = || Error::Start(format!("this looks like {launcher}, but {name} is unset"));
-            self.number(name, MAX_PES)?.ok_or_else(unset)
+    fn read(&self, kind: &'static Kind) -> Result<Origin> {
+        if kind.style == Style::Own {
+            return self.own().map(Origin::Launcher);
+        }
+        // FARPUT_SIZE without FARPUT_RANK completes a launcher that gives only ranks.
+        let supplied = self.settings.size.filter(|_| self.settings.rank.is_none());
+        let size = match (self.number(kind.size, MAX_PES)?, supplied) {
+            (Some(size), Some(supplied)) if size != supplied => return Err(half_set()),
+            (size, supplied) => size.or(supplied),
         };
-        let (rank, size) = (required(rank)?, required(size)?);
-        let spans = self.number(local, MAX_PES)?.map(|local| local < size);
-        Ok(Launch { launcher, rank, size, spans, ..Launch::default() })
+        let rank = self.number(kind.rank, MAX_PES)?.or((size == Some(1)).then_some(0));
+        let local_size = self.number(kind.local_size, MAX_PES)?;
+        let spans = match self.number(kind.machines, MAX_PES)? {
+            Some(machines) => Some(machines > 1),
+            None => local_size.zip(size).map(|(local, size)| local < size),
+        };
+        let launch = self.services(kind, size, spans)?;
+        let Some((rank, size)) = rank.zip(size) else {
+            let problem = self.incomplete(kind, rank.is_some(), &launch);
+            return Ok(Origin::Incomplete(Incomplete { launch, local_size, problem }));
+        };
+        Ok(Origin::Launcher(Launch { rank, size, publishes: rank == 0, ..launch }))
     }
 
-    fn pmi_fd(&self) -> Result<Option<RawFd>> {
-        Ok(self.number("PMI_FD", RawFd::MAX as usize)?.map(|fd| fd as RawFd))
+    fn incomplete(&self, kind: &Kind, has_rank: bool, launch: &Launch) -> String {
+        let lack = if has_rank { "the job's size".into() } else { kind.rank[0].to_string() };
+        let needs = match (has_rank, launch.is_identified(self.settings)) {
+            (true, true) => "FARPUT_SIZE",
+            (true, false) => "FARPUT_SIZE, and FARPUT_JOB to a name that no other job has",
+            (false, _) => "FARPUT_RANK, FARPUT_SIZE and FARPUT_JOB",
+        };
+        let (launcher, sign) = (kind.name, kind.signs[0]);
+        format!(
+            "{sign} shows that {launcher} started this process, but {lack} is not given: set {needs}"
+        )
     }
 
-    fn torch(&self) -> Result<Launch> {
+    fn own(&self) -> Result<Launch> {
+        let (rank, size) = self.settings.rank.zip(self.settings.size).ok_or_else(half_set)?;
+        let job = self.settings.job.clone();
+        let overseer = job.clone().filter(|job| overseer::outer_tags(job).is_some());
         Ok(Launch {
-            // Machines may know the master by different names, and count restarts differently.
-            job: self.joined(&["TORCHELASTIC_RUN_ID", "MASTER_PORT"]),
-            root: self.0.get("MASTER_ADDR").map(|host| host.trim_matches(['[', ']']).into()),
-            taken_port: self.number("MASTER_PORT", u16::MAX.into())?.map(|port| port as u16),
-            ..self.basics("torchrun", ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"])?
+            launcher: if overseer.is_some() { "farput run" } else { "FARPUT_RANK" },
+            rank,
+            size,
+            spans: overseer.is_some().then_some(false),
+            job: job.unwrap_or_default(),
+            job_is_unique: overseer.is_some(),
+            overseer,
+            ..Launch::default()
         })
     }
 
-    fn open_mpi(&self) -> Result<Launch> {
-        let names = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"];
-        Ok(Launch {
-            // In version 4 the namespace has only 16 bits that differ, but the other is random.
-            job: self.joined(&["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]),
-            exchange: Some(Exchange::Pmix),
-            ..self.basics("Open MPI's mpirun", names)?
-        })
-    }
-
-    fn pmi(&self, launcher: &'static str) -> Result<Launch> {
-        let fd = self.pmi_fd()?;
-        let launch = self.basics(launcher, ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"])?;
-        // No variable names the job, but on one machine the process that serves it does.
-        let server = fd.filter(|_| launch.spans == Some(false)).and_then(pmi::server);
-        let job = server.map_or_else(|| self.joined(&["PMI_JOBID"]), |pid| pid.to_string());
-        Ok(Launch { job, exchange: fd.map(Exchange::Pmi), ..launch })
-    }
-
-    fn slurm(&self) -> Result<Launch> {
-        let pmix = self.has("PMIX_RANK").then_some(Exchange::Pmix);
-        Ok(Launch {
-            spans: self.number("SLURM_STEP_NUM_NODES", MAX_PES)?.map(|nodes| nodes > 1),
-            job: self.joined(&["SLURM_JOB_ID", "SLURM_STEP_ID"]),
-            root: self.0.get("SLURM_STEP_NODELIST").map(first_host),
-            exchange: self.pmi_fd()?.map(Exchange::Pmi).or(pmix),
-            ..self.basics("srun", ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""])?
-        })
+    /// All that a launcher gives beside the rank and the size.
+    fn services(&self, kind: &Kind, size: Option<usize>, spans: Option<bool>) -> Result<Launch> {
+        // An outer launcher's descriptor does not serve this job.
+        let pmi_fd = self.number(&["PMI_FD"], RawFd::MAX as usize)?.map(|fd| fd as RawFd);
+        let pmi_size = self.number(&["PMI_SIZE"], MAX_PES)?;
+        let pmi_fd = pmi_fd.filter(|_| pmi_size.is_none() || pmi_size == size);
+        let pmix = self.get("PMIX_RANK").map(|_| Exchange::Pmix);
+        let exchange = match kind.style {
+            Style::Pmix => Some(Exchange::Pmix),
+            Style::Hydra => pmi_fd.map(Exchange::Hydra),
+            Style::Slurm | Style::Pmi | Style::Cray => pmi_fd.map(Exchange::Pmi).or(pmix),
+            Style::Own | Style::Torchrun | Style::Torch | Style::Bare => None,
+        };
+        let mut job: Vec<_> = kind.job.iter().filter_map(|name| self.get(name)).collect();
+        // torchrun's name for a run is "none" unless its user gives one.
+        job.retain(|part| *part != "none");
+        let mut job = job.join(" ");
+        // Where no variable names the job, on one machine the process that serves it does.
+        if let Some(Exchange::Hydra(fd) | Exchange::Pmi(fd)) = exchange
+            && job.is_empty()
+            && spans == Some(false)
+        {
+            job.extend(pmi::server(fd).map(|process| process.to_string()));
+        }
+        let is_cray = kind.style == Style::Cray
+            || matches!(kind.style, Style::Slurm | Style::Pmi) && self.get("PALS_RANKID").is_some();
+        let mut launch = Launch {
+            launcher: kind.name,
+            spans,
+            job_is_unique: !job.is_empty() && !kind.daemons.is_empty(),
+            job,
+            exchange,
+            starts_mpi: exchange.is_some() || is_cray,
+            ..Launch::default()
+        };
+        match kind.style {
+            Style::Slurm => launch.root = self.get("SLURM_STEP_NODELIST").map(first_host),
+            Style::Torchrun | Style::Torch => {
+                launch.root = self.get("MASTER_ADDR").map(|at| at.trim_matches(['[', ']']).into());
+                launch.taken_port = self.number(&["MASTER_PORT"], 65535)?.map(|port| port as u16);
+                launch.takes_master_port = true;
+            }
+            _ => {}
+        }
+        Ok(launch)
     }
 }
 

@@ -1,6 +1,10 @@
 //! What the launcher that started this process says about the job.
 
+mod claim;
 mod detect;
+mod kinds;
+mod lineage;
+mod nesting;
 mod pmi;
 mod pmix;
 #[cfg(test)]
@@ -11,17 +15,20 @@ use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::Mutex;
 
-pub(crate) use detect::detect;
+use claim::Claim;
+pub(crate) use detect::{Incomplete, Origin, detect, origin};
+pub(super) use nesting::outer_tags;
 
 use super::UniqueId;
 use super::deadline::Deadline;
 use super::place::{Place, Root};
+use super::program_mpi::{self, ProgramMpi};
 use super::wire::Key;
 use crate::liveness::lock;
 use crate::settings::Settings;
 use crate::{Error, Result};
 
-/// The key under which PE 0 publishes the job's unique id.
+/// The key under which the job's unique id is published.
 const ID_KEY: &str = "farput-id";
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -29,52 +36,121 @@ pub(crate) struct Launch {
     pub launcher: &'static str,
     pub rank: usize,
     pub size: usize,
+    /// The job's name, if `farput run` oversees it.
+    pub overseer: Option<String>,
+    /// Whether the launcher offers one of the services through which MPI libraries start.
+    pub starts_mpi: bool,
     /// Whether the job is on several machines, if the launcher says.
     spans: Option<bool>,
-    /// The same for all its PEs, and different for any other job that runs beside it.
+    /// The same for all its PEs, and different for the user's other jobs. Empty if there is none.
     job: String,
+    /// Whether other users' jobs differ in it too.
+    job_is_unique: bool,
     /// The machine of one of its PEs.
     root: Option<String>,
     /// A port of the launcher's own on that machine.
     taken_port: Option<u16>,
+    /// Whether `MASTER_PORT` would name the job.
+    takes_master_port: bool,
     exchange: Option<Exchange>,
+    /// Whether this process is rank 0 of the exchange.
+    publishes: bool,
+    claim: Claim,
 }
 
-/// A launcher's service for passing a value among the ranks.
+/// A service for passing a value among the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Exchange {
+    /// A PMI server that serves one session in each process, which MPI may need.
     Pmi(RawFd),
+    /// MPICH's PMI server, which also answers outside a session.
+    Hydra(RawFd),
     Pmix,
+    /// The MPI library that the program has initialised.
+    Mpi,
 }
 
 /// The error of an [`Exchange`] whose `deadline` has passed.
-fn late(deadline: Deadline) -> io::Error {
-    io::Error::other(format!("not every rank arrived within {:?}", deadline.limit))
+pub(super) fn late(deadline: Deadline) -> io::Error {
+    let text = format!("not every rank arrived within {:?}", deadline.limit);
+    io::Error::new(io::ErrorKind::TimedOut, text)
 }
 
 fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
-#[cfg(feature = "ro-mpi")]
-impl Launch {
-    /// Whether it offers one of the services through which MPI libraries start.
-    pub fn can_start_mpi(&self) -> bool {
-        self.exchange.is_some()
-    }
+/// Whether the PEs may meet through MPI, which farput then initialises, if they have no other way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum MpiFallback {
+    Never,
+    /// Where the launcher is known to start MPI ranks.
+    IfOffered,
+    Always,
+}
 
-    pub fn may_span(&self) -> bool {
-        self.size > 1 && self.spans != Some(false)
+impl MpiFallback {
+    pub fn applies_to(self, launch: &Launch) -> bool {
+        self == Self::Always || self == Self::IfOffered && launch.starts_mpi
     }
 }
 
 impl Launch {
+    /// The job of the program's own MPI, under a launcher that says no more than `self`.
+    pub(super) fn of_program_mpi(self, mpi: &ProgramMpi) -> Self {
+        let (rank, size, exchange) = (mpi.rank, mpi.size, Some(Exchange::Mpi));
+        let launcher = "the program's MPI library";
+        Self { launcher, rank, size, exchange, publishes: rank == 0, starts_mpi: true, ..self }
+    }
+
+    /// This launcher's services, for a job of the same size that `inner` describes.
+    fn renumbered(self, inner: &Self) -> Self {
+        let overseer = self.overseer.filter(|_| self.rank == inner.rank);
+        let job = format!("{} {}", self.job, inner.job).trim().into();
+        Self { rank: inner.rank, overseer, job, ..self }
+    }
+
+    /// Keeps other processes, such as this one's children, from taking its rank.
+    pub(super) fn take_rank(&self, own_name: &str, settings: &Settings) -> Result<()> {
+        self.claim.take(self, own_name, settings)
+    }
+
+    /// `FARPUT_JOB`, unless it is the name that `farput run` gave to this job or an outer one.
+    fn users_name(settings: &Settings) -> Option<&str> {
+        settings.job.as_deref().filter(|job| super::overseer::outer_tags(job).is_none())
+    }
+
+    /// Whether anything tells this job from the user's others.
+    fn is_identified(&self, settings: &Settings) -> bool {
+        !self.job.is_empty()
+            || Self::users_name(settings).is_some()
+            || settings.secret.is_some()
+            || matches!(settings.root_address, Some((_, Some(_))))
+    }
+
+    fn name(&self, own_name: &str, settings: &Settings) -> String {
+        let port = settings.root_address.as_ref().and_then(|(_, port)| *port);
+        let users = Self::users_name(settings);
+        format!("{} {:?} {users:?} {own_name:?} {port:?}", self.launcher, self.job)
+    }
+
+    fn key(&self, own_name: &str, settings: &Settings) -> Key {
+        let secret = settings.secret.as_ref().map(|secret| secret.0.as_bytes());
+        // Without a secret only one user's PEs can meet, so each user has a name of their own. A
+        // user's number differs between user namespaces, so it is left out where it can be.
+        let user = if self.job_is_unique { 0 } else { rustix::process::geteuid().as_raw() };
+        let key = Key::new(secret.unwrap_or(&user.to_le_bytes()), secret.is_some());
+        key.narrowed(self.name(own_name, settings).as_bytes())
+    }
+
+    /// Where the PEs meet, or `None` if they are to meet through MPI.
     pub(super) fn place(
         &self,
         own_name: &str,
         settings: &Settings,
         deadline: Deadline,
-    ) -> Result<Place> {
+        fallback: MpiFallback,
+    ) -> Result<Option<Place>> {
         let (host, port) = match &settings.root_address {
             Some((host, port)) => (Some(host), *port),
             None => (self.root.as_ref(), None),
@@ -83,36 +159,90 @@ impl Launch {
         let spans = match self.spans {
             Some(false) => settings.root_address.is_some() && is_far,
             Some(true) => true,
-            None => is_far || self.exchange.is_some(),
-        };
-        let name =
-            format!("{} {:?} {:?} {own_name:?} {port:?}", self.launcher, self.job, settings.job);
-        let secret = settings.secret.as_ref().map(|secret| secret.0.as_bytes());
-        // Without a secret only one user's PEs can meet, so each user has a name of their own.
-        let user = rustix::process::geteuid().as_raw().to_le_bytes();
-        let key = Key::new(secret.unwrap_or(&user), secret.is_some()).narrowed(name.as_bytes());
-        let root = match (host, self.exchange) {
-            _ if !spans => None,
-            (Some(host), _) if key.is_secret => {
-                let mut ports = port.map_or_else(|| Root::ports_for(name.as_bytes()), |p| vec![p]);
-                ports.retain(|port| Some(*port) != self.taken_port);
-                if ports.is_empty() {
-                    return Err(Error::Start(format!(
-                        "the port in FARPUT_ROOT_ADDRESS is {}'s own: name another, or none",
-                        self.launcher
-                    )));
-                }
-                Some(Root::named(host, ports)?)
+            None => {
+                is_far
+                    || self.exchange.is_some()
+                    || fallback == MpiFallback::Always && self.starts_mpi
             }
-            (_, Some(exchange)) => {
-                return self.share(exchange, settings, deadline)?.named(own_name).place(settings);
-            }
-            _ => return Err(self.lacking(host.is_some(), key.is_secret)),
         };
-        Ok(Place { key, root, overseen: settings.job.clone() })
+        let key = self.key(own_name, settings);
+        let overseen = self.overseer.clone();
+        if !spans && self.is_identified(settings) {
+            return Ok(Some(Place { key, root: None, overseen }));
+        }
+        if let Some(host) = host.filter(|_| key.is_secret) {
+            let name = self.name(own_name, settings);
+            let mut ports = port.map_or_else(|| Root::ports_for(name.as_bytes()), |p| vec![p]);
+            ports.retain(|port| Some(*port) != self.taken_port);
+            if ports.is_empty() {
+                return Err(Error::Start(
+                    "the port in FARPUT_ROOT_ADDRESS is MASTER_PORT, which is torchrun's own: \
+                     name another, or none"
+                        .into(),
+                ));
+            }
+            return Ok(Some(Place {
+                key,
+                root: Some(Root::named(host, ports, deadline)?),
+                overseen,
+            }));
+        }
+
+        let may_use_mpi = fallback.applies_to(self);
+        let mpi = ProgramMpi::running().filter(|mpi| self.starts_mpi && mpi.size == self.size);
+        let exchange = match self.exchange {
+            Some(Exchange::Pmi(_)) | None if mpi.is_some() => Exchange::Mpi,
+            Some(Exchange::Pmi(_)) | None if may_use_mpi => return Ok(None),
+            Some(Exchange::Pmi(_)) if program_mpi::is_called() => {
+                return Err(Error::Start(format!(
+                    "this program calls MPI, and {} serves PMI to only one library in a process: \
+                     initialise MPI before farput, or set {}",
+                    self.launcher,
+                    Self::needs(host.is_some(), key.is_secret)
+                )));
+            }
+            Some(exchange) => exchange,
+            None if !spans => return Err(self.unidentified()),
+            None => {
+                return Err(Error::Start(format!(
+                    "this job spans machines, and its launcher ({}) offers no private channel \
+                     between them: set {}",
+                    self.launcher,
+                    Self::needs(host.is_some(), key.is_secret)
+                )));
+            }
+        };
+        let id = || if spans { UniqueId::reachable(settings, deadline) } else { UniqueId::local() };
+        match share(exchange, self.publishes.then(id).transpose()?, deadline) {
+            Ok(id) => id.named(own_name).place(settings).map(Some),
+            // An MPI library may have a PMIx client of its own.
+            Err((io::ErrorKind::Unsupported, _)) if may_use_mpi => Ok(None),
+            Err((kind, cause)) => {
+                let advice = match kind {
+                    io::ErrorKind::TimedOut => {
+                        "see that every rank starts farput, or raise FARPUT_START_TIMEOUT".into()
+                    }
+                    _ if !spans => "set FARPUT_JOB to a name that no other job has".into(),
+                    _ => format!("set {}", Self::needs(host.is_some(), key.is_secret)),
+                };
+                Err(Error::Start(format!(
+                    "could not pass PE 0's address through {}: {cause}; {advice}",
+                    self.launcher
+                )))
+            }
+        }
     }
 
-    fn lacking(&self, has_root: bool, has_secret: bool) -> Error {
+    fn unidentified(&self) -> Error {
+        Error::Start(format!(
+            "nothing tells this job from others, with which its PEs could mix: set {}FARPUT_JOB \
+             to a value that all its PEs share, and no other job",
+            if self.takes_master_port { "MASTER_PORT or " } else { "" }
+        ))
+    }
+
+    /// The settings with which PEs on several machines meet without the launcher's help.
+    fn needs(has_root: bool, has_secret: bool) -> String {
         let root = "FARPUT_ROOT_ADDRESS (the machine of PE 0)";
         let secret = "FARPUT_SECRET (from `openssl rand -hex 16`, say)";
         let needs = match (has_root, has_secret) {
@@ -120,37 +250,26 @@ impl Launch {
             (false, true) => root.into(),
             (false, false) => format!("{root} and {secret}"),
         };
-        Error::Start(format!(
-            "this job spans machines, and its launcher ({}) offers no private channel between \
-             them: set {needs} to the same for every PE",
-            self.launcher
-        ))
+        format!("{needs} to the same for every PE")
     }
+}
 
-    /// The id that PE 0 makes. A launcher serves a process once, so later jobs use it again.
-    fn share(
-        &self,
-        exchange: Exchange,
-        settings: &Settings,
-        deadline: Deadline,
-    ) -> Result<UniqueId> {
-        static SHARED: Mutex<Option<Result<UniqueId, String>>> = Mutex::new(None);
-        let mine = (self.rank == 0).then(|| UniqueId::reachable(settings)).transpose()?;
-        let mut shared = lock(&SHARED);
-        let shared = shared.get_or_insert_with(|| {
-            let mine = mine.map(|id| id.to_string());
-            let text = match exchange {
-                Exchange::Pmi(fd) => pmi::share(fd, mine, deadline),
-                Exchange::Pmix => pmix::share(mine, deadline),
-            };
-            text.map_err(|error| error.to_string())?.parse().map_err(|e: Error| e.to_string())
-        });
-        shared.clone().map_err(|cause| {
-            Error::Start(format!(
-                "could not pass PE 0's address through {}: {cause}; with FARPUT_ROOT_ADDRESS and \
-                 FARPUT_SECRET set, farput does without that",
-                self.launcher
-            ))
-        })
-    }
+type Shared = Result<UniqueId, (io::ErrorKind, String)>;
+
+/// The id that one rank has as `mine`. A launcher may serve a process only once, so later jobs get
+/// the same answer.
+fn share(exchange: Exchange, mine: Option<UniqueId>, deadline: Deadline) -> Shared {
+    static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
+    let mine = mine.map(|id| id.to_string());
+    let ask = || {
+        let text = match exchange {
+            Exchange::Pmi(fd) => pmi::share(fd, true, mine, deadline),
+            Exchange::Hydra(fd) => pmi::share(fd, !program_mpi::is_loaded(), mine, deadline),
+            Exchange::Pmix => pmix::share(mine, deadline),
+            Exchange::Mpi => program_mpi::share(mine, 2 * UniqueId::LEN, deadline),
+        };
+        let id = text.and_then(|text| text.parse().map_err(io::Error::other));
+        id.map_err(|error| (error.kind(), error.to_string()))
+    };
+    lock(&SHARED).get_or_insert_with(ask).clone()
 }

@@ -1,27 +1,25 @@
 //! Version 1 of the process-management interface: lines of `key=value` on an inherited socket.
 //! MPICH's Hydra and `srun --mpi=pmi2` speak it.
 
-use std::io::{self, BufRead, BufReader, Read};
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
-use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 
-use rustix::net::SendFlags;
+use farput_backend_ipc::peer_of;
+use farput_os::descriptor;
+use rustix::event::PollFlags;
+use rustix::io::{Errno, fcntl_dupfd_cloexec, retry_on_intr};
+use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::{ID_KEY, late};
 use crate::bootstrap::deadline::Deadline;
-use crate::bootstrap::wire::peer_of;
+use crate::bootstrap::wire::await_event;
 
-const LONGEST_LINE: u64 = 4096;
+const LONGEST_LINE: usize = 4096;
 
 /// A copy of the launcher's descriptor, which stays the process's own.
-fn copy(fd: RawFd) -> io::Result<UnixStream> {
-    // SAFETY: duplicating touches no memory, and fails if `fd` is not open.
-    match unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: it is new, so nothing else owns it.
-        copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }.into()),
-    }
+fn copy(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: it is borrowed only to be duplicated, which fails if it is not open.
+    Ok(descriptor::open(|| fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(fd) }, 0))?)
 }
 
 /// The process at the other end of `fd`.
@@ -29,10 +27,18 @@ pub(super) fn server(fd: RawFd) -> Option<i32> {
     Some(peer_of(copy(fd).ok()?)?.pid).filter(|&process| process != 0)
 }
 
-/// Gives every rank the value that one of them has as `mine`.
-pub(super) fn share(fd: RawFd, mine: Option<String>, deadline: Deadline) -> io::Result<String> {
-    let mut server = Server { lines: BufReader::new(copy(fd)?), deadline };
-    server.ask("init pmi_version=1 pmi_subversion=1")?;
+/// Gives every rank the value that one of them has as `mine`. Without a `session` of its own, it
+/// leaves the server as it was, for an MPI library that has begun or will begin one.
+pub(super) fn share(
+    fd: RawFd,
+    session: bool,
+    mine: Option<String>,
+    deadline: Deadline,
+) -> io::Result<String> {
+    let server = Server { socket: copy(fd)?, deadline };
+    if session {
+        server.ask("init pmi_version=1 pmi_subversion=1")?;
+    }
     let space = field(&server.ask("get_my_kvsname")?, "kvsname")?;
     if let Some(value) = mine {
         server.ask(&format!("put kvsname={space} key={ID_KEY} value={value}"))?;
@@ -40,30 +46,44 @@ pub(super) fn share(fd: RawFd, mine: Option<String>, deadline: Deadline) -> io::
     server.ask("barrier_in")?;
     let value = field(&server.ask(&format!("get kvsname={space} key={ID_KEY}"))?, "value")?;
     // Without this, the launcher would take the process's exit for a crash.
-    server.ask("finalize")?;
+    if session {
+        server.ask("finalize")?;
+    }
     Ok(value)
 }
 
+/// MPI may share the socket, so none of its options is changed.
 struct Server {
-    lines: BufReader<UnixStream>,
+    socket: OwnedFd,
     deadline: Deadline,
 }
 
 impl Server {
-    fn ask(&mut self, command: &str) -> io::Result<String> {
-        let socket = self.lines.get_ref();
-        socket.set_read_timeout(Some(self.deadline.left().max(Duration::from_millis(1))))?;
-        rustix::net::send(socket, format!("cmd={command}\n").as_bytes(), SendFlags::NOSIGNAL)?;
-        let mut reply = String::new();
-        match (&mut self.lines).take(LONGEST_LINE).read_line(&mut reply) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(late(self.deadline)),
-            Err(error) => Err(error),
-            Ok(_) if reply.is_empty() || field(&reply, "rc").is_ok_and(|code| code != "0") => {
-                let name = command.split(' ').next().unwrap_or_default();
-                Err(io::Error::other(format!("PMI answered {name} with {reply:?}")))
-            }
-            Ok(_) => Ok(reply),
+    fn ask(&self, command: &str) -> io::Result<String> {
+        let line = format!("cmd={command}\n");
+        retry_on_intr(|| net::send(&self.socket, line.as_bytes(), SendFlags::NOSIGNAL))?;
+        let reply = self.reply()?;
+        if reply.is_empty() || field(&reply, "rc").is_ok_and(|code| code != "0") {
+            let name = command.split(' ').next().unwrap_or_default();
+            return Err(io::Error::other(format!("PMI answered {name} with {reply:?}")));
         }
+        Ok(reply)
+    }
+
+    /// The server sends one line for each command, and nothing unasked.
+    fn reply(&self) -> io::Result<String> {
+        let (mut line, mut len) = ([0; LONGEST_LINE], 0);
+        while !line[..len].ends_with(b"\n") && len < LONGEST_LINE {
+            await_event(&self.socket, PollFlags::IN, self.deadline)
+                .map_err(|_| late(self.deadline))?;
+            match net::recv(&self.socket, &mut line[len..], RecvFlags::DONTWAIT) {
+                Ok((0, _)) => break,
+                Ok((more, _)) => len += more,
+                Err(Errno::INTR | Errno::AGAIN) => {}
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(String::from_utf8_lossy(&line[..len]).into())
     }
 }
 

@@ -42,13 +42,18 @@ struct Client {
     finalize: unsafe extern "C" fn(Infos, usize) -> c_int,
 }
 
-/// Gives every rank the value that rank 0 has as `mine`.
+/// Gives every rank the value that rank 0 has as `mine`. The error is `Unsupported` if the library
+/// is missing or cannot talk to this launcher.
 pub(super) fn share(mine: Option<String>, deadline: Deadline) -> io::Result<String> {
-    let client = Client::load().map_err(io::Error::other)?;
+    let client = Client::load().map_err(unsupported)?;
     // Not every server honours a timeout, so a thread waits in the caller's stead.
     let (answer, answered) = mpsc::channel();
     farput_os::thread::spawn("farput-pmix", move || answer.send(client.share(mine)))?;
     answered.recv_timeout(deadline.left()).map_err(|_| late(deadline))?
+}
+
+fn unsupported(error: impl std::error::Error + Send + Sync + 'static) -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, error)
 }
 
 fn check(call: &str, status: c_int) -> io::Result<()> {
@@ -77,7 +82,7 @@ impl Client {
         let key = CString::new(ID_KEY)?;
         let mut process = Process { namespace: [0; 256], rank: 0 };
         // SAFETY: `process` is writable, and no infos are passed.
-        check("PMIx_Init", unsafe { (self.init)(&mut process, null(), 0) })?;
+        check("PMIx_Init", unsafe { (self.init)(&mut process, null(), 0) }).map_err(unsupported)?;
         let shared = self.trade(&Process { rank: 0, ..process }, &key, mine);
         // SAFETY: it ends the session that was begun above.
         unsafe { (self.finalize)(null(), 0) };

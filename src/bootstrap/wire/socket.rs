@@ -3,20 +3,20 @@
 use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use farput_os::descriptor;
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, SocketAddrAny, SocketAddrUnix, SocketFlags, sockopt};
-use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 
 use super::frame::{Decoder, Frame, LONGEST_GREETING};
 use super::unforked::Unforked;
 use crate::bootstrap::deadline::Deadline;
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A machine whose kernel is silent for this long has failed. The kernel also answers for a
 /// process that is stopped or busy, so a slow PE is never taken for a dead one.
@@ -30,7 +30,7 @@ pub enum Address {
 }
 
 impl Address {
-    fn raw(&self) -> io::Result<SocketAddrAny> {
+    pub(super) fn raw(&self) -> io::Result<SocketAddrAny> {
         Ok(match self {
             Self::Local(_) => {
                 SocketAddrUnix::new_abstract_name(self.to_string().as_bytes())?.into()
@@ -62,19 +62,12 @@ impl AsFd for Socket {
 }
 
 impl Socket {
-    /// A job needs a descriptor for each peer, so the soft limit is raised when it is in the way.
     fn open(is_tcp: bool, open: impl Fn() -> Result<OwnedFd, Errno>) -> io::Result<Self> {
-        let mut opened = Unforked::new(&open);
-        if matches!(opened, Err(Errno::MFILE)) {
-            let maximum = getrlimit(Resource::Nofile).maximum;
-            setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-            opened = Unforked::new(&open);
-        }
-        match opened {
+        match Unforked::new(|| descriptor::open(open)) {
             Ok(fd) => Ok(Self { fd, is_tcp }),
             Err(Errno::MFILE) => Err(io::Error::new(
                 io::ErrorKind::QuotaExceeded,
-                "too many open files, of which a PE needs one for each peer: raise `ulimit -Hn`",
+                "too many open files, of which a PE needs one for each peer: raise `ulimit -n`",
             )),
             Err(errno) => Err(errno.into()),
         }
@@ -94,8 +87,8 @@ impl Socket {
                 sockopt::set_ipv6_v6only(&socket, false)?;
             }
         }
-        net::bind(&socket, &raw)?;
-        net::listen(&socket, i32::MAX)?;
+        retry_on_intr(|| net::bind(&socket, &raw))?;
+        retry_on_intr(|| net::listen(&socket, i32::MAX))?;
         Ok(socket)
     }
 
@@ -126,9 +119,9 @@ impl Socket {
 
     pub fn connect(address: Address, deadline: Deadline) -> io::Result<Self> {
         let (socket, raw) = Self::towards(&address)?;
-        match net::connect(&socket, &raw) {
-            Err(Errno::INPROGRESS) => {
-                socket.await_event(PollFlags::OUT, deadline)?;
+        match retry_on_intr(|| net::connect(&socket, &raw)) {
+            Err(Errno::INPROGRESS | Errno::ALREADY) => {
+                await_event(&socket, PollFlags::OUT, deadline)?;
                 sockopt::socket_error(&socket)??;
             }
             connected => connected?,
@@ -149,7 +142,7 @@ impl Socket {
 
     /// Whether the kernel says that the other end is a process of this user.
     pub fn is_to_this_user(&self) -> bool {
-        !self.is_tcp && peer_of(self).is_some_and(|peer| peer.uid == geteuid().as_raw())
+        !self.is_tcp && farput_backend_ipc::is_this_users(self)
     }
 
     pub fn send(&self, frame: &Frame, deadline: Deadline) -> io::Result<()> {
@@ -158,7 +151,8 @@ impl Socket {
         while !rest.is_empty() {
             match net::send(self, rest, net::SendFlags::NOSIGNAL) {
                 Ok(sent) => rest = &rest[sent..],
-                Err(Errno::AGAIN) => self.await_event(PollFlags::OUT, deadline)?,
+                Err(Errno::AGAIN) => await_event(self, PollFlags::OUT, deadline)?,
+                Err(Errno::INTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
         }
@@ -167,7 +161,7 @@ impl Socket {
 
     /// Ends the connection for both sides, whoever else holds this socket.
     pub fn hang_up(&self) {
-        let _ = net::shutdown(self, net::Shutdown::Both);
+        let _ = retry_on_intr(|| net::shutdown(self, net::Shutdown::Both));
     }
 
     /// Waits for up to `limit`, and says which of `sockets` have something to read.
@@ -179,15 +173,15 @@ impl Socket {
         poll(&mut polled, limit)?;
         Ok(polled.iter().map(|fd| !fd.revents().is_empty()).collect())
     }
+}
 
-    fn await_event(&self, event: PollFlags, deadline: Deadline) -> io::Result<()> {
-        while poll(&mut [PollFd::new(self, event)], deadline.left())? == 0 {
-            if deadline.has_passed() {
-                return Err(io::ErrorKind::TimedOut.into());
-            }
+pub fn await_event(socket: impl AsFd, event: PollFlags, deadline: Deadline) -> io::Result<()> {
+    while poll(&mut [PollFd::new(&socket, event)], deadline.left())? == 0 {
+        if deadline.has_passed() {
+            return Err(io::ErrorKind::TimedOut.into());
         }
-        Ok(())
     }
+    Ok(())
 }
 
 /// A signal only cuts the wait short.
@@ -221,6 +215,7 @@ impl Connection {
                 Ok((0, _)) => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Ok((len, _)) => self.decoder.feed(&bytes[..len]),
                 Err(Errno::AGAIN) => return Ok(None),
+                Err(Errno::INTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
         }
@@ -231,25 +226,7 @@ impl Connection {
             if let Some(frame) = self.receive()? {
                 return Ok(frame);
             }
-            self.socket.await_event(PollFlags::IN, deadline)?;
+            await_event(&*self.socket, PollFlags::IN, deadline)?;
         }
     }
-}
-
-/// Who is at the other end of a Unix socket. Its process id is 0 if it is in another PID namespace,
-/// which rustix's type for this cannot hold.
-pub(crate) fn peer_of(socket: impl AsFd) -> Option<libc::ucred> {
-    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
-    let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-    // SAFETY: the buffer is as long as is said, and any bytes are a `ucred`.
-    let status = unsafe {
-        libc::getsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &mut len,
-        )
-    };
-    (status == 0).then_some(peer)
 }
