@@ -101,6 +101,27 @@ fn counters_pass_2_to_the_32() -> Result<()> {
     builder().spawn(2, program).map(drop)
 }
 
+#[test]
+fn later_segments_take_over_the_addresses_of_removed_ones() -> Result<()> {
+    let program = |job: &Job| {
+        let (pe, mut addresses) = (job.context(), std::collections::HashSet::new());
+        let team = pe.team_world();
+        for pages in 1..=100 {
+            let segment = job.add_segment(&team, pages << 12)?;
+            let words = segment.as_slice::<usize>();
+            for peer in 0..pe.size() {
+                addresses.insert(pe.address(words, peer)?);
+                assert_eq!(pe.swap(words.at(words.len() - 1 - pe.pe()), pages, peer)?, 0);
+            }
+            segment.remove()?;
+        }
+        // Each PE's part moves once for each doubling of the length.
+        assert!(addresses.len() <= 8 * pe.size(), "{} mappings", addresses.len());
+        Ok(())
+    };
+    builder().spawn(3, program).map(drop)
+}
+
 /// The segment is not committed and the source is untouched zeros, so only the put's target costs.
 #[test]
 #[ignore = "it needs 4 GiB of memory: scripts/checks/25-host runs it"]

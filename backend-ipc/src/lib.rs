@@ -10,6 +10,7 @@ mod exchange;
 mod machine;
 mod mapping;
 mod memory;
+mod retired;
 mod transport;
 
 pub use exchange::{exchange_descriptors, is_this_users, peer_of};

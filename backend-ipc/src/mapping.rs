@@ -1,16 +1,20 @@
 //! A range of this process's address space.
+//!
+//! Pages are replaced and unmapped through the C library. MPI libraries cache registrations by
+//! address, and hook those functions to learn that an address has come to mean other pages.
 
-use std::os::fd::AsFd;
+use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::{self, NonNull};
 
 use farput_core::Result;
 use farput_os::address_space;
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::param::page_size;
 
 use crate::os;
 
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const UNBACKED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 /// Whole pages that are unmapped when it is dropped.
@@ -18,6 +22,7 @@ const UNBACKED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 pub(crate) struct Mapping {
     pub(crate) start: NonNull<u8>,
     len: usize,
+    pub(crate) was_retired: bool,
 }
 
 // SAFETY: it only owns address space; nothing here reads or writes through it.
@@ -26,18 +31,9 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps the first `len` bytes of `file` at a multiple of `align`. Core dumps leave it out.
-    pub(crate) fn shared(file: impl AsFd, len: usize, align: usize) -> Result<Self> {
-        let mapping = Self::reserve(len.next_multiple_of(page_size()), align)?;
-        // SAFETY: the range was reserved just above, and the advice changes no contents.
-        unsafe {
-            map_over(mapping.start, mapping.len, file)?;
-            let _ = mm::madvise(mapping.start.as_ptr().cast(), mapping.len, Advice::LinuxDontDump);
-        }
-        Ok(mapping)
-    }
-
-    fn reserve(len: usize, align: usize) -> Result<Self> {
+    /// Takes addresses for `len` bytes at a multiple of `align`.
+    pub(crate) fn reserve(len: usize, align: usize) -> Result<Self> {
+        let len = len.next_multiple_of(page_size());
         let room = len.saturating_add(align - page_size());
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let first =
@@ -52,7 +48,27 @@ impl Mapping {
             // SAFETY: the padding is part of the new mapping, and nothing uses it.
             let _ = unsafe { mm::munmap(start, len) };
         }
-        Ok(Self { start: NonNull::new(start.cast()).expect("mmap does not return null"), len })
+        let start = NonNull::new(start.cast()).expect("mmap does not return null");
+        Ok(Self { start, len, was_retired: false })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn fits(&self, len: usize, align: usize) -> bool {
+        len <= self.len && self.start.addr().get().is_multiple_of(align)
+    }
+
+    /// Maps the first `len` bytes of `file` at its start. Core dumps leave them out.
+    pub(crate) fn share(&self, file: impl AsFd, len: usize) -> Result<()> {
+        assert!(len <= self.len);
+        // SAFETY: the range is this mapping's, and the advice changes no contents.
+        unsafe {
+            map_over(self.start, len, file)?;
+            let _ = mm::madvise(self.start.as_ptr().cast(), len, Advice::LinuxDontDump);
+        }
+        Ok(())
     }
 
     /// Has core dumps hold the first `len` bytes.
@@ -63,7 +79,8 @@ impl Mapping {
     }
 
     /// Lets go of the file, but keeps the addresses valid: they lead to fresh private pages.
-    pub(crate) fn retire(&self) {
+    pub(crate) fn retire(&mut self) {
+        self.was_retired = true;
         // SAFETY: the range is this mapping's. If the call fails, the file merely stays mapped.
         let _ = unsafe { blank(self.start, self.len) };
     }
@@ -72,7 +89,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping's, and its owner has promised that nobody uses it now.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
     }
 }
 
@@ -83,18 +100,8 @@ impl Drop for Mapping {
 /// The pages are the caller's to replace.
 pub(crate) unsafe fn map_over(start: NonNull<u8>, len: usize, file: impl AsFd) -> Result<()> {
     // SAFETY: the caller owns the range.
-    unsafe {
-        mm::mmap(
-            start.as_ptr().cast(),
-            len,
-            READ_WRITE,
-            MapFlags::SHARED | MapFlags::FIXED,
-            file,
-            0,
-        )
-    }
-    .map(drop)
-    .map_err(os("mapping shared memory"))
+    unsafe { replace(start, len, libc::MAP_SHARED, file.as_fd().as_raw_fd()) }
+        .map_err(os("mapping shared memory"))
 }
 
 /// Replaces pages with private ones that hold zeros.
@@ -105,8 +112,21 @@ pub(crate) unsafe fn map_over(start: NonNull<u8>, len: usize, file: impl AsFd) -
 pub(crate) unsafe fn blank(start: NonNull<u8>, len: usize) -> Result<()> {
     // SAFETY: the caller owns the range.
     unsafe {
-        mm::mmap_anonymous(start.as_ptr().cast(), len, READ_WRITE, UNBACKED | MapFlags::FIXED)
+        replace(start, len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1)
     }
-    .map(drop)
     .map_err(os("mapping private memory"))
+}
+
+/// # Safety
+///
+/// The pages are the caller's to replace.
+unsafe fn replace(start: NonNull<u8>, len: usize, flags: c_int, file: c_int) -> Result<(), Errno> {
+    let (start, access) = (start.as_ptr().cast(), libc::PROT_READ | libc::PROT_WRITE);
+    // SAFETY: the caller owns the range.
+    match unsafe { libc::mmap(start, len, access, flags | libc::MAP_FIXED, file, 0) } {
+        libc::MAP_FAILED => {
+            Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::NOMEM))
+        }
+        _ => Ok(()),
+    }
 }

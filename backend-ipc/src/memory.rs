@@ -9,6 +9,7 @@ use farput_core::{Allocator, Error, Region, Result};
 
 use crate::backing::{Backing, Credit};
 use crate::mapping::{self, Mapping};
+use crate::retired::Retired;
 
 /// The part of a region that core dumps hold grows by whole huge pages, so that none is split.
 const DUMP_STEP: usize = 2 << 20;
@@ -16,8 +17,7 @@ const DUMP_STEP: usize = 2 << 20;
 #[derive(Debug)]
 struct Entry {
     mapping: Mapping,
-    /// None once the region is retired.
-    backing: Option<Backing>,
+    backing: Backing,
     /// How many of its first bytes core dumps hold.
     dumped: usize,
 }
@@ -30,6 +30,7 @@ const NOT_LIVE: Error = Error::Invalid { rule: "the region must be a live one of
 #[derive(Debug, Default)]
 pub struct SharedMemory {
     entries: Mutex<Vec<Entry>>,
+    retired: Retired,
     credit: Mutex<Credit>,
 }
 
@@ -53,14 +54,17 @@ impl SharedMemory {
         action(entry.ok_or(NOT_LIVE)?)
     }
 
+    fn remove(&self, region: &Region) -> Option<Mapping> {
+        let mut entries = self.entries();
+        let index = entries.iter().position(|entry| Some(entry.mapping.start) == region.host)?;
+        Some(entries.remove(index).mapping)
+    }
+
     /// Gives a region's memory back, but keeps its addresses valid until the allocator is dropped,
-    /// so that an operation which is still in flight lands nowhere.
+    /// so that an operation which is still in flight cannot fault. A later region may get them.
     pub fn retire(&self, region: &Region) {
-        for entry in
-            self.entries().iter_mut().filter(|entry| Some(entry.mapping.start) == region.host)
-        {
-            entry.mapping.retire();
-            entry.backing = None;
+        if let Some(mapping) = self.remove(region) {
+            self.retired.keep(mapping);
         }
     }
 
@@ -84,9 +88,7 @@ impl SharedMemory {
         let adopted = unsafe {
             self.commit(&region, 0, len).and_then(|()| {
                 start.copy_to_nonoverlapping(region.host.expect("it is host memory"), len);
-                self.with_entry(&region, |entry| {
-                    mapping::map_over(start, len, &entry.backing.as_ref().ok_or(NOT_LIVE)?.file)
-                })
+                self.with_entry(&region, |entry| mapping::map_over(start, len, &entry.backing.file))
             })
         };
         // SAFETY: nobody else has seen the region.
@@ -117,20 +119,21 @@ unsafe impl Allocator for SharedMemory {
         let page = rustix::param::page_size();
         let len = layout.size().max(1).next_multiple_of(page);
         let backing = Backing::new(len)?;
-        let mapping = Mapping::shared(&backing.file, len, layout.align().max(page))?;
+        let mapping = self.retired.map(&backing.file, len, layout.align().max(page))?;
         let mut region = Region::on_host(mapping.start, layout.size());
         region.descriptor = Some(backing.file.as_raw_fd());
-        self.entries().push(Entry { mapping, backing: Some(backing), dumped: 0 });
+        self.entries().push(Entry { mapping, backing, dumped: 0 });
         Ok(region)
     }
 
     unsafe fn release(&self, region: Region) {
-        self.entries().retain(|entry| Some(entry.mapping.start) != region.host);
+        if let Some(mapping) = self.remove(&region) {
+            self.retired.release(mapping);
+        }
     }
 
     unsafe fn commit(&self, region: &Region, offset: usize, len: usize) -> Result<()> {
         self.with_entry(region, |Entry { mapping, backing, dumped }| {
-            let backing = backing.as_mut().ok_or(NOT_LIVE)?;
             if len == 0 {
                 return Ok(());
             }
@@ -146,7 +149,7 @@ unsafe impl Allocator for SharedMemory {
 
     unsafe fn decommit(&self, region: &Region, offset: usize, len: usize) {
         let _ = self.with_entry(region, |entry| {
-            entry.backing.as_mut().ok_or(NOT_LIVE)?.decommit(offset..offset + len);
+            entry.backing.decommit(offset..offset + len);
             Ok(())
         });
     }

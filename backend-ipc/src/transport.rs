@@ -12,6 +12,7 @@ use rustix::fs;
 use rustix::io::retry_on_intr;
 
 use crate::mapping::Mapping;
+use crate::retired::Retired;
 use crate::{exchange_descriptors, os};
 
 /// Huge pages, where the system gives them to shared memory, need this alignment.
@@ -28,8 +29,6 @@ struct Attached {
 #[derive(Debug, Default)]
 struct Table {
     attached: Vec<Attached>,
-    /// Mappings of detached segments, whose addresses must stay valid.
-    retired: Vec<Mapping>,
 }
 
 impl Table {
@@ -52,6 +51,7 @@ impl Table {
 #[derive(Debug, Default)]
 pub struct Ipc {
     table: RwLock<Table>,
+    retired: Retired,
     partial: bool,
 }
 
@@ -72,16 +72,12 @@ impl Ipc {
 }
 
 /// Maps the first `len` bytes of a peer's file.
-fn map(file: OwnedFd, len: usize) -> Result<Mapping> {
+fn map(retired: &Retired, file: OwnedFd, len: usize) -> Result<Mapping> {
     let size = retry_on_intr(|| fs::fstat(&file)).map_err(os("fstat"))?.st_size as u64;
     if size < len as u64 {
         return Err(Error::Mismatch { what: "a segment's length", one: len as u64, other: size });
     }
-    Mapping::shared(
-        file,
-        len,
-        if len >= HUGE_PAGE { HUGE_PAGE } else { rustix::param::page_size() },
-    )
+    retired.map(file, len, if len >= HUGE_PAGE { HUGE_PAGE } else { rustix::param::page_size() })
 }
 
 // SAFETY: only a segment's own file is offered. Mappings are page-aligned, as long as the segment,
@@ -100,10 +96,10 @@ unsafe impl Transport for Ipc {
         let mine = segment.region.descriptor.map(|file| unsafe { BorrowedFd::borrow_raw(file) });
         let pes: Vec<_> = (0..members.size()).map(|rank| members.pe(rank)).collect();
         let mut peers = Vec::new();
-        exchange_descriptors(members, mine, |rank, file| {
+        let exchanged = exchange_descriptors(members, mine, |rank, file| {
             if mine.is_some() {
                 let to_come = if self.partial { 1 } else { pes.len() - 1 - peers.len() };
-                let mapping = map(file, segment.region.len).or_else(|error| {
+                let mapping = map(&self.retired, file, segment.region.len).or_else(|error| {
                     // A limit that is too low is named with what all the peers need.
                     let need = to_come.saturating_mul(segment.region.len + HUGE_PAGE);
                     farput_os::address_space::check_room(need).and(Err(error))
@@ -111,12 +107,14 @@ unsafe impl Transport for Ipc {
                 peers.push((pes[rank], mapping));
             }
             Ok(())
-        })?;
-        if !self.partial && peers.len() + 1 < pes.len() {
-            return Err(Error::Unsupported {
-                what: "the ipc backend across machines, users or network namespaces, or on memory that cannot be shared",
-                remedy: "set FARPUT_BACKEND to a network backend",
-            });
+        });
+        let whole = (self.partial || peers.len() + 1 == pes.len()).then_some(()).ok_or(Error::Unsupported {
+            what: "the ipc backend across machines, users or network namespaces, or on memory that cannot be shared",
+            remedy: "set FARPUT_BACKEND to a network backend",
+        });
+        if let Err(error) = exchanged.and(whole) {
+            peers.into_iter().for_each(|(_, mapping)| self.retired.release(mapping));
+            return Err(error);
         }
         peers.sort_by_key(|(pe, _)| *pe);
         let attached = Attached { segment: *segment, peers, me: pes[members.rank()] };
@@ -125,12 +123,9 @@ unsafe impl Transport for Ipc {
     }
 
     fn detach(&self, segment: &Segment) {
-        let Table { attached, retired } =
-            &mut *self.table.write().unwrap_or_else(PoisonError::into_inner);
+        let attached = &mut self.table.write().unwrap_or_else(PoisonError::into_inner).attached;
         for gone in attached.extract_if(.., |attached| attached.segment == *segment) {
-            retired.extend(
-                gone.peers.into_iter().map(|(_, mapping)| mapping).inspect(Mapping::retire),
-            );
+            gone.peers.into_iter().for_each(|(_, mapping)| self.retired.keep(mapping));
         }
     }
 
