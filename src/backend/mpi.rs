@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use farput_backend_ro_mpi::{Communicator, Mpi};
 pub use farput_backend_ro_mpi::{Guard, library_version, pause, prepare};
-use farput_core::Bootstrap;
+use farput_core::{Bootstrap, Wait};
 
 use crate::bootstrap::launched::require_ranks;
 use crate::bootstrap::{Membership, MpiRanks, Rendezvous};
@@ -55,19 +55,24 @@ pub(super) fn open(settings: &Settings, membership: &Membership) -> Result<Mpi> 
         }
         MpiRanks::Unavailable(why) => return Err(Error::Start(why.clone())),
     };
+    // MPI itself would wait for a failed PE for good.
+    let (report, watched) = (ranks.failure_reporter(), Arc::downgrade(&membership.liveness));
+    let first_failure = move || watched.upgrade().and_then(|liveness| liveness.first_failure());
+    membership.liveness.on_change(Box::new(move || first_failure().into_iter().for_each(&report)));
     Ok(Mpi::new(ranks)?)
 }
 
 /// Serves peers until all have ended their job, if it runs over MPI.
 ///
-/// After a failure the others may never come. The instance is then leaked, since they can still
-/// write to its memory.
+/// After a failure or the job's timeout the others may never come. The instance is then leaked,
+/// since they can still write to its memory.
 pub(crate) fn close(instance: &Arc<Instance>) {
     let Some(mpi) = (instance.transport() as &dyn Any).downcast_ref::<Mpi>() else { return };
     let failed_at = OnceCell::new();
     let give_up = |waited: Duration| {
-        instance.liveness.has_any_failed()
-            && waited.saturating_sub(*failed_at.get_or_init(|| waited)) > GRACE
+        instance.settings.timeout.is_some_and(|timeout| waited > timeout.max(GRACE))
+            || (instance.liveness.has_any_failed()
+                && waited.saturating_sub(*failed_at.get_or_init(|| waited)) > GRACE)
     };
     // A forked child is no rank, and must not touch its parent's connections.
     if instance.liveness.is_forked() || mpi.close(give_up).is_err() {

@@ -14,6 +14,11 @@ pub fn builder() -> Builder {
     Builder::new().backend(Backend::RoMpi).shared_memory(false).heap_size(8 << 20)
 }
 
+/// Whether this runs within `scripts/two-hosts`.
+pub fn has_two_hosts() -> bool {
+    env::var_os("TWO_HOSTS_LINK").is_some()
+}
+
 pub struct Launch {
     command: Command,
     ranks: usize,
@@ -27,23 +32,27 @@ impl Launch {
         command.args(["-k", "20", "240"]).args(launcher.split_whitespace());
         command.args(["-n", &ranks.to_string()]).arg(env::current_exe().unwrap());
         command.args(["--exact", std::thread::current().name().unwrap()]);
-        command.args(["--nocapture", "--test-threads=1"]).stdin(Stdio::null());
+        command.args(["--include-ignored", "--nocapture", "--test-threads=1"]).stdin(Stdio::null());
         // What any Open MPI program needs as root, on few cores and with no outside network.
         command.envs([
             ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
             ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
             ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
         ]);
-        if env::var_os("MPIRUN").is_none() {
-            command.env("OMPI_MCA_oob_tcp_if_include", "lo");
+        if !has_two_hosts() {
+            command.env("OMPI_MCA_oob_tcp_if_include", "lo").env("UCX_NET_DEVICES", "lo");
         }
         // Open MPI passes only its own variables on to other machines.
         command.env(IS_RANK, "1").env("OMPI_MCA_mca_base_env_list", IS_RANK);
         Self { command, ranks }
     }
 
-    pub fn env(mut self, name: &str, value: &str) -> Self {
-        self.command.env(name, value);
+    /// Makes operations wait for their target's MPI calls, even on one machine.
+    pub fn as_on_a_network(mut self) -> Self {
+        if farput::mpi::library_version().starts_with("Open MPI v4") {
+            self.command.env("OMPI_MCA_osc", "pt2pt");
+        }
+        self.command.env("MPIR_CVAR_NOLOCAL", "1");
         self
     }
 

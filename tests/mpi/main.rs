@@ -6,3 +6,6 @@ mod application;
 mod ending;
 mod launch;
 mod operations;
+mod silent_peer;
+mod stand_in;
+mod surroundings;

@@ -10,38 +10,65 @@ use farput_core::{Bootstrap, Error, Result};
 use mpi::ffi;
 use parking_lot::Mutex;
 
-use super::library::{self, Guard, call, output};
+use super::failure::{Failure, GRACE};
+use super::library::{self, ABSENT, GiveUp, Guard, call, output};
 
 /// A wait yields for this long, and then naps between polls.
 const EAGER: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(100);
 
-/// Whether to give up a wait that has lasted so long.
-pub(super) type GiveUp<'a> = &'a dyn Fn(Duration) -> bool;
-
 /// Held by the one thread of this process that may make a blocking collective call.
 static BLOCKING: Mutex<()> = Mutex::new(());
 
+/// MPI's name for a communicator.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Handle(ffi::MPI_Comm);
+
+// SAFETY: a handle is only a name, and is passed to MPI only in a turn.
+unsafe impl Send for Handle {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    pub(super) fn raw(self) -> ffi::MPI_Comm {
+        self.0
+    }
+
+    /// How many ranks MPI has on this machine. It is a blocking collective.
+    ///
+    /// # Safety
+    ///
+    /// The communicator is live, and the caller may call MPI.
+    pub(super) unsafe fn local_size(self) -> Result<usize> {
+        // SAFETY: the caller's promise, and the new communicator is freed after its one use.
+        unsafe {
+            let (kind, info) = (ffi::RSMPI_COMM_TYPE_SHARED, ffi::RSMPI_INFO_NULL);
+            let mut near = output(|to| call!(MPI_Comm_split_type(self.0, kind, 0, info, to)))?;
+            let size = output(|size| call!(MPI_Comm_size(near, size)));
+            call!(MPI_Comm_free(&mut near))?;
+            Ok(size? as usize)
+        }
+    }
+}
+
 #[derive(Debug)]
 struct Owned {
-    handle: ffi::MPI_Comm,
+    handle: Handle,
     /// It is the application's, and is used only to agree on duplicating it.
     lent: bool,
     /// A collective was given up, so the ranks are out of step for good.
     broken: AtomicBool,
+    failure: Arc<Failure>,
 }
-
-// SAFETY: a handle is only a name, and is passed to MPI only by the thread whose turn it is.
-unsafe impl Send for Owned {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Owned {}
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        let turn = Guard::wait();
-        if turn.running().is_ok() && !self.lent && !self.broken.load(Relaxed) {
+        if !self.lent
+            && !self.broken.load(Relaxed)
+            && let Ok(_turn) = Guard::idle(&|waited| waited > GRACE)
+        {
             // SAFETY: the communicator is ours, and nothing is pending on it.
-            unsafe { ffi::MPI_Comm_free(&mut self.handle) };
+            unsafe { ffi::MPI_Comm_free(&mut self.handle.0) };
         }
     }
 }
@@ -62,9 +89,16 @@ impl Communicator {
     ///
     /// If nobody has initialised MPI, it does, and finalises it when the process exits.
     pub fn world(timeout: Duration) -> Result<Self> {
-        drop(library::start()?);
+        drop(library::start(timeout, false)?);
         // SAFETY: MPI is running, so its world is valid.
         unsafe { Self::duplicate(ffi::RSMPI_COMM_WORLD, timeout) }
+    }
+
+    /// As [`world`](Self::world), for a program that may go on to call MPI itself, `MPI_Finalize`
+    /// included. If nobody has initialised MPI, it asks for `MPI_THREAD_MULTIPLE`.
+    pub fn world_shared(timeout: Duration) -> Result<Self> {
+        drop(library::start(timeout, true)?);
+        Self::world(timeout)
     }
 
     /// Duplicates the application's communicator, given as the integer from `MPI_Comm_c2f`, which
@@ -79,7 +113,7 @@ impl Communicator {
                 rule: "call MPI_Init_thread before passing a communicator",
             });
         }
-        let turn = library::start()?;
+        let turn = library::start(timeout, false)?;
         // SAFETY: it is this thread's turn, and the caller vouches for the handle.
         unsafe {
             let theirs = ffi::RSMPI_Comm_f2c(handle);
@@ -104,35 +138,46 @@ impl Communicator {
         // windows need, and that job keeps the turn that a peer needs to join this one.
         // SAFETY: the caller vouches for the handle, and the duplicate is ours.
         unsafe {
+            let theirs = Handle(theirs);
             let lent = Self::around(theirs, true, timeout)?;
-            lent.together(&lent.too_long(), |_| {
-                let ours = Self::around(
-                    output(|ours| call!(MPI_Comm_dup(theirs, ours)))?,
-                    false,
-                    timeout,
-                )?;
-                call!(MPI_Comm_set_errhandler(ours.handle(), ffi::RSMPI_ERRORS_RETURN))
-                    .map(|()| ours)
-            })
+            let ours = lent.together(&lent.too_long(), |turn| {
+                lent.on_worker(turn, move || {
+                    let ours = output(|ours| call!(MPI_Comm_dup(theirs.raw(), ours)))?;
+                    call!(MPI_Comm_set_errhandler(ours, ffi::RSMPI_ERRORS_RETURN))?;
+                    Ok(Handle(ours))
+                })
+            })?;
+            Self::around(ours, false, timeout)
         }
     }
 
     /// # Safety
     ///
     /// `handle` is a live intra-communicator, which is the result's to free unless it is `lent`.
-    unsafe fn around(handle: ffi::MPI_Comm, lent: bool, timeout: Duration) -> Result<Self> {
-        let owned = Arc::new(Owned { handle, lent, broken: AtomicBool::new(false) });
-        let turn = Guard::wait();
-        turn.running()?;
+    unsafe fn around(handle: Handle, lent: bool, timeout: Duration) -> Result<Self> {
+        let (broken, failure) = (AtomicBool::new(false), Arc::default());
+        let owned = Arc::new(Owned { handle, lent, broken, failure });
+        let _turn = Guard::idle(&|waited| waited > timeout)?;
         // SAFETY: it is this thread's turn, and the caller vouches for the handle.
         unsafe {
-            let rank = output(|rank| call!(MPI_Comm_rank(handle, rank)))? as usize;
-            let size = output(|size| call!(MPI_Comm_size(handle, size)))? as usize;
+            let rank = output(|rank| call!(MPI_Comm_rank(handle.0, rank)))? as usize;
+            let size = output(|size| call!(MPI_Comm_size(handle.0, size)))? as usize;
             Ok(Self { owned, rank, size, timeout })
         }
     }
 
-    pub(super) fn handle(&self) -> ffi::MPI_Comm {
+    /// A function to call with the number of a PE that has failed, for which MPI would wait for good.
+    /// From then on a wait in MPI that lasts 2 s is given up, and the process may lose MPI with it.
+    pub fn failure_reporter(&self) -> impl Fn(usize) + Send + Sync + use<> {
+        let failure = self.failure().clone();
+        move |pe| failure.report(pe)
+    }
+
+    pub(super) fn failure(&self) -> &Arc<Failure> {
+        &self.owned.failure
+    }
+
+    pub(super) fn handle(&self) -> Handle {
         self.owned.handle
     }
 
@@ -151,9 +196,9 @@ impl Communicator {
         let buffers = Box::new((mine.to_vec(), vec![0_u8; mine.len() * self.size]));
         // SAFETY: both buffers are in the box, and are as long as the call needs.
         let gathered = unsafe {
-            complete(buffers, give_up, |(mine, all), request| {
+            complete(buffers, self.failure(), give_up, |(mine, all), request| {
                 let (from, to, byte) = (mine.as_ptr(), all.as_mut_ptr(), ffi::RSMPI_UINT8_T);
-                let ranks = self.handle();
+                let ranks = self.handle().raw();
                 call!(MPI_Iallgather(
                     from.cast(),
                     count,
@@ -188,12 +233,13 @@ impl Communicator {
         give_up: GiveUp<'_>,
         blocking: impl FnOnce(&Guard) -> Result<T>,
     ) -> Result<T> {
+        let began = Instant::now();
+        let give_up = &|_| give_up(began.elapsed());
         self.gather(&[0], give_up)?;
         loop {
             let claim = BLOCKING.try_lock();
             if !self.gather(&[claim.is_some().into()], give_up)?.contains(&0) {
-                let turn = Guard::wait();
-                return turn.running().and_then(|()| blocking(&turn));
+                return blocking(&Guard::idle(give_up)?);
             }
             drop(claim);
             // A random pause, so that two jobs which each hold some ranks do not meet again.
@@ -202,17 +248,13 @@ impl Communicator {
         }
     }
 
-    /// Whether MPI has all ranks on one machine. It is a blocking collective.
-    pub(super) fn is_one_machine(&self, _: &Guard) -> Result<bool> {
-        // SAFETY: it is this thread's turn, and the new communicator is freed after its one use.
-        unsafe {
-            let (kind, info) = (ffi::RSMPI_COMM_TYPE_SHARED, ffi::RSMPI_INFO_NULL);
-            let mut near =
-                output(|to| call!(MPI_Comm_split_type(self.handle(), kind, 0, info, to)))?;
-            let size = output(|size| call!(MPI_Comm_size(near, size)));
-            call!(MPI_Comm_free(&mut near))?;
-            Ok(size? as usize == self.size)
-        }
+    /// Has the worker make the blocking calls of [`together`](Self::together), until the timeout.
+    pub(super) fn on_worker<T: Send + 'static>(
+        &self,
+        turn: &Guard,
+        task: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        turn.on_worker(self.failure(), &self.too_long(), task)
     }
 }
 
@@ -231,13 +273,6 @@ impl Bootstrap for Communicator {
     }
 }
 
-const ABSENT: Error = Error::System {
-    what: "waiting for every rank of the communicator (see that all start farput, \
-           or raise FARPUT_START_TIMEOUT)",
-    source_name: "OS",
-    code: libc::ETIMEDOUT,
-};
-
 /// Starts a request on `buffers` and polls it. A collective cannot be cancelled, so if it does not
 /// complete, the buffers are leaked.
 ///
@@ -246,19 +281,20 @@ const ABSENT: Error = Error::System {
 /// `begin` starts a request that touches nothing but `buffers`.
 unsafe fn complete<T>(
     buffers: Box<T>,
+    failure: &Failure,
     give_up: GiveUp<'_>,
     begin: impl FnOnce(&mut T, *mut ffi::MPI_Request) -> Result<()>,
 ) -> Result<Box<T>> {
     let (buffers, began) = (Box::into_raw(buffers), Instant::now());
     let mut request = {
-        let turn = Guard::wait();
-        turn.running()?;
+        let _turn = Guard::idle(give_up)?;
         // SAFETY: the box is live, and `begin` writes the request.
         unsafe { output(|request| begin(&mut *buffers, request)) }?
     };
     loop {
-        if let Some(turn) = Guard::soon() {
-            turn.running()?;
+        if let Some(turn) = Guard::soon()
+            && turn.ready()?
+        {
             // SAFETY: the request is live, and once it is complete MPI has let go of the buffers.
             unsafe {
                 if output(|done| call!(MPI_Test(&mut request, done, ffi::RSMPI_STATUS_IGNORE)))?
@@ -267,6 +303,9 @@ unsafe fn complete<T>(
                     return Ok(Box::from_raw(buffers));
                 }
             }
+        }
+        if let Some(pe) = failure.ends_wait(|| began) {
+            return Err(Error::PeerFailed { pe });
         }
         match began.elapsed() {
             waited if give_up(waited) => return Err(ABSENT),

@@ -1,85 +1,168 @@
 //! One context's record of what it has in flight.
 
-use farput_core::{Bootstrap, Completion, Endpoint, Operation, Peers, Result, Start, Ticket};
+use std::cell::RefMut;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use farput_core::{
+    Bootstrap, Completion, Endpoint, Operation, Peers, Result, Start, Ticket, Transfer,
+};
 
 use super::Shared;
-use super::engine::CONTROL;
+use super::calls::CONTROL;
+use super::engine::{Engine, Issued, Owner};
 use super::ledger::Ledger;
 use super::library::Guard;
 
 /// It takes a turn in MPI only to start an operation or to make a flush that is owed.
 pub(super) struct Port<'a> {
     shared: &'a Shared,
-    /// Operations whose buffers MPI has.
+    id: Owner,
+    /// Operations whose buffers are in use.
     lent: Ledger,
     /// Operations that may not have changed their targets yet.
     unflushed: Ledger,
+    /// What is left of a put or get that is being copied piece by piece.
+    rest: Option<Operation>,
     /// The target of the last flush for one PE alone, until the next operation.
     fenced: Option<usize>,
 }
 
 impl<'a> Port<'a> {
     pub(super) fn new(shared: &'a Shared) -> Self {
-        let ledger = || Ledger::new(shared.ranks.size());
-        Self { shared, lent: ledger(), unflushed: ledger(), fenced: None }
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let (id, ledger) = (OPENED.fetch_add(1, Relaxed), || Ledger::new(shared.ranks.size()));
+        Self { shared, id, lent: ledger(), unflushed: ledger(), rest: None, fenced: None }
+    }
+
+    /// The engine, once it keeps deadlines if it must.
+    #[inline]
+    fn engine<'t>(&self, turn: &'t Guard) -> Result<Option<RefMut<'t, Engine>>>
+    where
+        'a: 't,
+    {
+        let mut engine = self.shared.engine.get(turn);
+        let is_fit = !self.shared.has_deadlines.load(Relaxed) || engine.keep_deadlines(turn)?;
+        Ok(is_fit.then_some(engine))
+    }
+
+    /// Starts as much of `operation` as the engine takes at once, and keeps the rest.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Endpoint::start`].
+    #[inline]
+    unsafe fn issue(
+        &mut self,
+        turn: &Guard,
+        engine: &mut Engine,
+        operation: &Operation,
+    ) -> Result<Option<Issued>> {
+        // SAFETY: the caller's promise is passed on.
+        let Some(issued) = unsafe { engine.issue(turn, self.id, operation) }? else {
+            return Ok(None);
+        };
+        let (&Operation { pe, ticket, .. }, [local, remote]) = (operation, issued.flushes);
+        if issued.lent {
+            self.lent.record(pe, ticket, local);
+        }
+        if !matches!(operation.transfer, Transfer::Get { .. }) {
+            self.unflushed.record(pe, ticket, remote);
+        }
+        if issued.bytes < operation.transfer.bytes() {
+            self.rest = Some(after(*operation, issued.bytes));
+        }
+        Ok(Some(issued))
+    }
+
+    /// Starts the next piece of what is left, and says whether nothing is left after it.
+    #[inline]
+    fn issue_rest(&mut self, turn: &Guard, engine: &mut Engine) -> Result<bool> {
+        let Some(rest) = self.rest.take() else { return Ok(true) };
+        // SAFETY: it is part of a started operation, whose buffer has not been reported free.
+        let issued = unsafe { self.issue(turn, engine, &rest) };
+        if !matches!(issued, Ok(Some(_))) {
+            self.rest = Some(rest);
+        }
+        issued.map(|_| self.rest.is_none())
     }
 }
 
-// SAFETY: MPI is given only the bytes that an operation names. A buffer that it keeps is in `lent`
-// until a flush has returned, and `test`, `abandon` and `drop` all wait for that.
+/// A put or get without its first `done` bytes.
+fn after(mut operation: Operation, done: usize) -> Operation {
+    if let Transfer::Put { source: buffer, len } | Transfer::Get { destination: buffer, len } =
+        &mut operation.transfer
+    {
+        // SAFETY: the buffer is longer than `done`.
+        (*buffer, *len) = (unsafe { buffer.add(done) }, *len - done);
+    }
+    operation.offset += done as u64;
+    operation
+}
+
+// SAFETY: MPI is given only the bytes that an operation names. A buffer is in `lent` or `rest` until
+// the engine is done with it, or has given it back for `abandon`, which `drop` calls too.
 unsafe impl Endpoint for Port<'_> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
-        let Some(turn) = Guard::soon() else { return Ok(Start::Busy) };
-        let mut engine = self.shared.engine(&turn)?;
+        let Some(turn) = &Guard::soon() else { return Ok(Start::Busy) };
+        let Some(mut engine) = self.engine(turn)? else { return Ok(Start::Busy) };
+        if !self.issue_rest(turn, &mut engine)? {
+            return Ok(Start::Busy);
+        }
         // SAFETY: the caller's promise is passed on.
-        let issued = unsafe { engine.issue(operation) }?;
-        if issued.lent {
-            self.lent.record(operation.pe, issued.window, operation.ticket);
-        }
-        if issued.writes {
-            self.unflushed.record(operation.pe, issued.window, operation.ticket);
-        }
+        let Some(issued) = unsafe { self.issue(turn, &mut engine, operation) }? else {
+            return Ok(Start::Busy);
+        };
         // A library may hold small writes back until the next progress, which makes streams fast.
         // But someone is waiting for a collective's word, and for a signal, which follows a fence.
         let awaited = self.fenced.take() == Some(operation.pe) || issued.window == CONTROL;
         if awaited && !issued.lent && !operation.more {
             // The operation has started, so an error is left for the next flush to report.
-            let _ = engine.flush(operation.pe, 1 << issued.window, Completion::Local);
+            let _ = engine.flush(turn, operation.pe, Completion::Local, issued.flushes[0]);
         }
         Ok(Start::Started)
     }
 
     fn test(&mut self, peers: Peers, ticket: Ticket, level: Completion) -> Result<bool> {
         let remote = level == Completion::Remote && self.unflushed.owes(peers, ticket);
-        if !remote && !self.lent.owes(peers, ticket) {
+        let has_rest = self.rest.is_some_and(|it| peers.contains(it.pe) && it.ticket <= ticket);
+        if !remote && !has_rest && !self.lent.owes(peers, ticket) {
             return Ok(true);
         }
-        let Some(turn) = Guard::soon() else { return Ok(false) };
-        let mut engine = self.shared.engine(&turn)?;
-        if remote {
-            self.fenced = if let Peers::One(pe) = peers { Some(pe) } else { None };
-            self.unflushed.settle(peers, ticket, |pe, windows| engine.flush(pe, windows, level))?;
+        let Some(turn) = &Guard::soon() else { return Ok(false) };
+        let Some(mut engine) = self.engine(turn)? else { return Ok(false) };
+        if has_rest && !self.issue_rest(turn, &mut engine)? {
+            return Ok(false);
         }
-        self.lent
-            .settle(peers, ticket, |pe, windows| engine.flush(pe, windows, Completion::Local))?;
-        Ok(true)
+        if level == Completion::Remote && (remote || has_rest) {
+            self.fenced = if let Peers::One(pe) = peers { Some(pe) } else { None };
+            let flush = |pe, flushes| engine.flush(turn, pe, level, flushes);
+            if !self.unflushed.settle(peers, ticket, flush)? {
+                return Ok(false);
+            }
+        }
+        let flush = |pe, flushes| engine.flush(turn, pe, Completion::Local, flushes);
+        self.lent.settle(peers, ticket, flush)
     }
 
-    /// MPI cannot take an operation back, so this waits for the buffers.
+    /// MPI cannot take an operation back, so they all go on.
     fn abandon(&mut self, peers: Peers) -> bool {
-        if self.test(peers, Ticket::MAX, Completion::Local) == Ok(false) {
+        self.rest.take_if(|rest| peers.contains(rest.pe));
+        let reclaim = |turn: Guard| self.shared.engine.get(&turn).reclaim(&turn, self.id, peers);
+        if self.lent.owes(peers, Ticket::MAX) && !Guard::soon().is_some_and(reclaim) {
             return false;
         }
-        // After a failed flush there is nothing more to ask of the library.
         for ledger in [&mut self.lent, &mut self.unflushed] {
-            let _ = ledger.settle(peers, Ticket::MAX, |_, _| Ok(()));
+            let _ = ledger.settle(peers, Ticket::MAX, |_, _| Ok(true));
         }
         true
     }
 
     fn progress(&mut self) -> Result<()> {
         // Whoever has the turn is making progress already.
-        Guard::now().map_or(Ok(()), |turn| self.shared.engine(&turn)?.progress())
+        let Some(turn) = &Guard::now() else { return Ok(()) };
+        let Some(mut engine) = self.engine(turn)? else { return Ok(()) };
+        self.issue_rest(turn, &mut engine)?;
+        engine.progress(turn).map(drop)
     }
 }
 

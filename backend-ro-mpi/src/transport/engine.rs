@@ -1,31 +1,46 @@
-//! What a transport's endpoints share: its windows, the routes into them, and staging memory.
+//! What a transport's endpoints share: the routes into its windows, and the choice of who calls MPI.
+//!
+//! A flush blocks until its target answers, and in some libraries so does an atomic. The caller's own
+//! thread makes those calls while nothing can require it to leave them. Otherwise the
+//! [worker](super::worker) does, and the caller's buffers are copied.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use farput_core::{
-    Atomic, AtomicOp, Bootstrap, Completion, Error, Operation, Result, Segment, Transfer, Width,
-};
-use mpi::ffi;
+use farput_core::{Bootstrap, Completion, Error, Operation, Peers, Result, Segment, Transfer};
+use mpi::ffi::MPI_Aint;
 
-use super::Communicator;
-use super::ledger::{Ledger, Windows};
-use super::library::call;
-use super::window::{Target, UNKNOWN, Window};
-
-/// The index of the window over the core's own memory.
-pub(super) const CONTROL: usize = 0;
-
-/// The index of the dynamic window. The two segments that a job starts with have those before it.
-pub(super) const DYNAMIC: usize = 2;
+use super::calls::{Call, Calls, PIECE};
+use super::failure::{Failure, GRACE};
+use super::ledger::Flushes;
+use super::library::Guard;
+use super::window::{Request, Target};
+use super::worker::{self, Pending};
+use super::{Communicator, escape};
 
 /// A put up to this size is copied, so that its source is free without a flush.
 const STAGED_PUT: usize = 1024;
-const STAGING_WORDS: usize = 16 << 10;
 
-/// After this many operations the engine makes progress unasked. That bounds what the library
-/// queues, and serves peers while one thread keeps the turn.
+/// After this many operations the engine makes progress unasked. That serves peers while one thread
+/// keeps the turn.
 const PROGRESS_EVERY: u32 = 1024;
+
+/// Libraries queue writes without limit, here or at a target that is not keeping up. So once this
+/// many bytes are on their way to a PE, the next operation first waits for them to arrive.
+const BACKLOG: usize = 4 << 20;
+
+/// What a write adds to the backlog beside its bytes, and the most bytes that count: a longer one
+/// is sent only when the target is ready for it.
+const HEADER: usize = 64;
+const EAGER_LIMIT: usize = 64 << 10;
+
+/// The most requests in flight. A library whose queues are full waits within the call that starts one.
+const REQUESTS: usize = 32;
+
+/// How long a caller waits for the worker before it goes back to check its deadline.
+const HANDOVER: Duration = Duration::from_millis(1);
 
 /// How to reach one segment.
 #[derive(Debug)]
@@ -33,214 +48,431 @@ pub(super) struct Route {
     pub segment: Segment,
     pub window: usize,
     /// Where each PE's part begins in the dynamic window. Elsewhere it is empty, and they begin at 0.
-    pub bases: Box<[ffi::MPI_Aint]>,
+    pub bases: Box<[MPI_Aint]>,
 }
 
-/// What an operation that has been started is waiting for.
+/// Who makes the calls that may block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mode {
+    /// The caller, who stays until they return. On one machine no peer is lost without dying, and the
+    /// launcher then ends the job.
+    Direct,
+    /// The caller, who can [escape](super::escape) after a peer has failed.
+    Escapable,
+    /// The worker. Gets and large puts still use the caller's buffer, as requests that can be tested.
+    Worker,
+    /// The worker, with every buffer copied, so that a timeout can take it back and lose nothing.
+    Copying,
+}
+
+/// The part of an operation that has been started, and what it is waiting for.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Issued {
     pub window: usize,
-    /// MPI has the caller's buffer until a local flush.
+    pub bytes: usize,
+    /// The caller's buffer is in use until a local flush.
     pub lent: bool,
-    /// It changes the target, which only a full flush completes.
-    pub writes: bool,
+    /// The target's count of flushes, by [`Completion`].
+    pub flushes: [Flushes; 2],
 }
 
-/// Whoever borrows it has the turn, and has checked that MPI is running.
+/// Tells the endpoints apart.
+pub(super) type Owner = u64;
+
+/// A staged result that is copied to a caller's buffer when the worker is done.
+#[derive(Debug)]
+struct Delivery {
+    owner: Owner,
+    pe: usize,
+    staged: NonNull<u8>,
+    /// It names the caller's buffer as a destination.
+    copy: Transfer,
+}
+
+/// A request that uses a caller's buffer.
+#[derive(Debug)]
+struct Loan {
+    owner: Owner,
+    pe: usize,
+    request: Request,
+    abandoned: Option<Instant>,
+}
+
+/// Whoever borrows it has the turn.
 #[derive(Debug)]
 pub(super) struct Engine {
-    ranks: Communicator,
-    pub windows: [Option<Window>; DYNAMIC + 1],
+    rank: usize,
+    failure: Arc<Failure>,
+    mode: Mode,
     /// By the first of the core's offset windows that the segment takes.
     pub routes: [Option<Route>; Segment::WINDOWS],
-    /// The library may hold an operation back, and may read its staging, until a local flush.
-    unsent: Ledger,
-    /// Raw, since MPI uses parts of it while others are written.
-    staging: NonNull<[u64]>,
-    staged: usize,
+    /// Absent while the worker has them, and once the transport is closed.
+    calls: Option<Box<Calls>>,
+    away: Option<Pending<(Box<Calls>, Result<()>)>>,
+    standing: Option<Request>,
+    deliveries: Vec<Delivery>,
+    loans: Vec<Loan>,
+    /// Whether a call made by the caller's own thread may still use a caller's buffer.
+    has_lent: bool,
     issued: u32,
+    /// MPI's first error. It may have hit any endpoint's operations, so all of them get it.
+    error: Option<Error>,
 }
 
-// SAFETY: the staging memory is the engine's own.
+// SAFETY: any thread may fill a lent buffer until its endpoint takes it back.
 unsafe impl Send for Engine {}
 
-impl Drop for Engine {
-    fn drop(&mut self) {
-        // A window that could not be freed may still use the staging memory.
-        if self.windows.iter().all(Option::is_none) {
-            // SAFETY: it came from a box, and nothing is in flight.
-            drop(unsafe { Box::from_raw(self.staging.as_ptr()) });
-        }
-    }
-}
-
 impl Engine {
-    pub(super) fn new(ranks: Communicator, dynamic: Option<Window>) -> Self {
+    pub(super) fn new(ranks: &Communicator, calls: Calls, standing: Request, mode: Mode) -> Self {
         Self {
-            unsent: Ledger::new(ranks.size()),
-            ranks,
-            windows: [None, None, dynamic],
+            rank: ranks.rank(),
+            failure: ranks.failure().clone(),
+            mode,
             routes: Default::default(),
-            staging: Box::leak(vec![0; STAGING_WORDS].into_boxed_slice()).into(),
-            staged: 0,
+            calls: Some(calls.into()),
+            away: None,
+            standing: Some(standing),
+            deliveries: Vec::new(),
+            loans: Vec::new(),
+            has_lent: false,
             issued: 0,
+            error: None,
         }
     }
 
-    /// Hands an operation to MPI.
+    /// Whether MPI and the calls are free for this turn.
+    #[inline]
+    fn ready(&mut self, turn: &Guard) -> Result<bool> {
+        if !turn.ready()? {
+            return Ok(false);
+        }
+        if self.away.is_some() {
+            self.collect(turn);
+        }
+        self.error.map_or(Ok(self.calls.is_some()), Err)
+    }
+
+    /// Whether the windows have been freed, which completes everything.
+    fn is_closed(&self, turn: &Guard) -> bool {
+        self.standing.is_none() && turn.running().is_ok()
+    }
+
+    /// The calls. The engine has been found [ready](Self::ready).
+    #[inline]
+    fn calls(&mut self) -> &mut Calls {
+        self.calls.as_mut().expect("the engine is ready")
+    }
+
+    /// The calls, in a turn in which the worker is idle.
+    pub(super) fn idle_calls(&mut self, turn: &Guard) -> Result<&mut Calls> {
+        self.ready(turn)?;
+        self.calls.as_deref_mut().ok_or(Error::Stopped)
+    }
+
+    /// Takes the calls back if the worker is soon done with them, and hands their results over.
+    fn collect(&mut self, turn: &Guard) -> bool {
+        let done = self.away.as_ref().and_then(|away| away.take_within(turn, HANDOVER));
+        let Some((mut calls, outcome)) = done else { return false };
+        for Delivery { staged, copy, .. } in self.deliveries.drain(..) {
+            // SAFETY: the buffer is valid until its endpoint hears of this, or abandons it.
+            unsafe { copy.execute(staged) };
+        }
+        calls.reuse_staging();
+        (self.calls, self.away, self.error) = (Some(calls), None, outcome.err());
+        true
+    }
+
+    /// Runs `step`, which may block, after the queued operations. If it returns false, the step has
+    /// not been run or has not ended, and the engine is not ready.
+    #[inline]
+    fn block(
+        &mut self,
+        turn: &Guard,
+        step: impl Fn(&mut Calls) -> Result<()> + Send + 'static,
+    ) -> Result<bool> {
+        let calls = self.calls.as_deref_mut().expect("the engine is ready");
+        let outcome = match self.mode {
+            Mode::Direct => Some(step(calls)),
+            // SAFETY: a step only uses the calls, which have no destructors.
+            Mode::Escapable => unsafe { escape::escapable(turn, &self.failure, || step(calls)) },
+            Mode::Worker | Mode::Copying => return self.hand_over(turn, step),
+        };
+        match outcome {
+            Some(Ok(())) => return Ok(true),
+            Some(Err(error)) => return Err(*self.error.insert(error)),
+            None => turn.lose(),
+        }
+        Ok(false)
+    }
+
+    #[inline(never)]
+    fn hand_over(
+        &mut self,
+        turn: &Guard,
+        step: impl Fn(&mut Calls) -> Result<()> + Send + 'static,
+    ) -> Result<bool> {
+        // Within MPI, the worker would move the requests' data too.
+        if !self.test_loans(Peers::All)? {
+            return Ok(false);
+        }
+        let mut calls = self.calls.take().expect("the engine is ready");
+        let task = move || {
+            // SAFETY: the worker may call MPI, and queued operations use only staging memory.
+            let outcome = unsafe {
+                calls.make_queued().and_then(|()| step(&mut calls)).and_then(|()| calls.send_all())
+            };
+            (calls, outcome)
+        };
+        self.away = Some(worker::start(turn, &self.failure, task)?);
+        let is_done = self.collect(turn);
+        self.error.map_or(Ok(is_done), Err)
+    }
+
+    /// Says whether the requests to `peers` are complete.
+    fn test_loans(&mut self, peers: Peers) -> Result<bool> {
+        while let Some(nth) = self.loans.iter().position(|loan| peers.contains(loan.pe)) {
+            if !self.loans[nth].request.test().inspect_err(|&error| self.error = Some(error))? {
+                return Ok(false);
+            }
+            self.loans.remove(nth);
+        }
+        Ok(true)
+    }
+
+    /// Keeps callers and their buffers out of blocking calls from now on, and says whether it does.
+    #[inline]
+    pub(super) fn keep_deadlines(&mut self, turn: &Guard) -> Result<bool> {
+        if self.mode != Mode::Copying && (!self.has_lent || self.send_held(turn)?) {
+            self.mode = Mode::Copying;
+        }
+        Ok(self.mode == Mode::Copying)
+    }
+
+    /// Starts an operation, or the first piece of it, unless it has to wait.
     ///
     /// # Safety
     ///
     /// As for [`Endpoint::start`](farput_core::Endpoint::start).
     #[inline]
-    pub(super) unsafe fn issue(&mut self, operation: &Operation) -> Result<Issued> {
+    pub(super) unsafe fn issue(
+        &mut self,
+        turn: &Guard,
+        owner: Owner,
+        operation: &Operation,
+    ) -> Result<Option<Issued>> {
         let &Operation { pe, offset, transfer, .. } = operation;
-        let own = pe == self.ranks.rank();
-        if self.issued >= PROGRESS_EVERY || self.staged + STAGED_PUT / 8 > STAGING_WORDS {
-            self.progress()?;
-        } else if own {
+        if !self.make_room(turn, pe)? {
+            return Ok(None);
+        }
+        let missing = Error::NotSymmetric { pe, offset, len: transfer.bytes() as u64 };
+        let first = self.routes[..=Segment::window_of(offset)].iter().rev().flatten().next();
+        let &Route { ref segment, window, ref bases } = first.ok_or(missing)?;
+        let displacement = bases.get(pe).unwrap_or(&0) + (offset - segment.start) as MPI_Aint;
+        let target = Target { rank: pe as c_int, displacement };
+        let flushes = self.calls().traffic[pe].flushes;
+        let mut call = Call { window, target, transfer };
+        let lent = match transfer {
+            Transfer::Put { len, .. } => len > STAGED_PUT,
+            Transfer::Store { .. } | Transfer::Atomic { result: None, .. } => false,
+            _ => true,
+        };
+        let mut issued = Issued { window, bytes: transfer.bytes(), lent, flushes };
+        // SAFETY: the core has checked the target, and the caller vouches for its buffer.
+        unsafe {
+            if matches!(self.mode, Mode::Direct | Mode::Escapable) {
+                if let Transfer::Put { len, .. } = transfer
+                    && !lent
+                {
+                    call.transfer = self.stage_put(transfer, len);
+                }
+                self.has_lent |= lent;
+                if !self.block(turn, move |calls| calls.make(call))? {
+                    return Ok(None);
+                }
+            } else if !(lent && self.lend(owner, call)?) {
+                self.enqueue(owner, call, &mut issued);
+            }
+        }
+        if !matches!(transfer, Transfer::Get { .. }) {
+            self.calls().traffic[pe].backlog += HEADER + issued.bytes.min(EAGER_LIMIT);
+        }
+        self.issued += 1;
+        Ok(Some(issued))
+    }
+
+    /// Says whether an operation to `pe` can start now.
+    #[inline]
+    fn make_room(&mut self, turn: &Guard, pe: usize) -> Result<bool> {
+        if !self.ready(turn)? {
+            return if self.is_closed(turn) { Err(Error::Stopped) } else { Ok(false) };
+        }
+        if self.calls().traffic[pe].backlog > BACKLOG
+            && !self.flush_now(turn, pe, Completion::Remote)?
+        {
+            return Ok(false);
+        }
+        if self.issued >= PROGRESS_EVERY || !self.calls().has_room() {
+            return self.progress(turn);
+        }
+        if pe == self.rank {
             // An operation on itself need not enter the library's progress loop, and a PE that
             // spins on its own word is waiting for a peer's.
             self.admit()?;
         }
-        let missing = || Error::NotSymmetric { pe, offset, len: transfer.bytes() as u64 };
-        let first = self.routes[..=Segment::window_of(offset)].iter().rev().flatten().next();
-        let route = first.ok_or_else(missing)?;
-        let window = self.windows[route.window].as_ref().ok_or_else(missing)?;
-        let within = (offset - route.segment.start) as usize;
-        let displacement = route.bases.get(pe).unwrap_or(&0) + within as ffi::MPI_Aint;
-        let target = Target { rank: pe as c_int, displacement };
-        let mut stage = Stage { memory: self.staging.cast(), used: &mut self.staged };
-        // SAFETY: the core has checked the target, and the caller vouches for its buffer. There is
-        // room to stage one operation, and staging is reused only after a flush.
-        let (lent, writes) = unsafe { send(window, target, transfer, &mut stage) }?;
-        self.unsent.record(pe, route.window, 0);
-        self.issued += 1;
-        Ok(Issued { window: route.window, lent, writes })
+        Ok(self.loans.len() < REQUESTS || self.test_loans(Peers::All)?)
     }
 
-    /// Blocks until all that any endpoint has aimed at `pe` on `windows` has reached `level`.
+    /// A put of a copy of the first `len` bytes of `put`.
+    ///
+    /// # Safety
+    ///
+    /// The put's source is valid.
     #[inline]
-    pub(super) fn flush(&mut self, pe: usize, windows: Windows, level: Completion) -> Result<()> {
-        // Open MPI's `pt2pt` sends only what it holds for `pe`, but then waits for the whole
-        // window's gets, so what it holds for other targets must leave first.
-        let shared = windows & self.unsent.of_others(pe);
-        if shared != 0 {
-            each(&self.windows, shared).try_for_each(Window::flush_local_all)?;
-            self.unsent.forgive_all(shared);
+    unsafe fn stage_put(&mut self, put: Transfer, len: usize) -> Transfer {
+        let Transfer::Put { source, .. } = put else { return put };
+        let copy = self.calls().stage(len);
+        // SAFETY: the caller vouches for the source, and nothing else uses the copy.
+        unsafe { Transfer::Put { source, len }.execute(copy) };
+        Transfer::Put { source: copy, len }
+    }
+
+    /// Starts a put or get as a request if that cannot block, and says whether it did.
+    ///
+    /// # Safety
+    ///
+    /// As for [`issue`](Self::issue).
+    unsafe fn lend(&mut self, owner: Owner, call: Call) -> Result<bool> {
+        let (Call { window, target, transfer }, pe) = (call, call.target.rank as usize);
+        let (is_put, buffer) = match transfer {
+            Transfer::Put { source, .. } => (true, source),
+            Transfer::Get { destination, .. } => (false, destination),
+            _ => return Ok(false),
+        };
+        let (mode, calls) = (self.mode, self.calls());
+        // The worker waits for all requests, so new ones must not keep it from its queue.
+        if mode == Mode::Copying || !calls.is_connected(pe, window) || !calls.queue.is_empty() {
+            return Ok(false);
         }
-        each(&self.windows, windows).try_for_each(|window| window.flush(pe, level))?;
-        self.unsent.forgive(pe, windows);
-        Ok(())
-    }
-
-    /// Sends what the library holds back, and lets peers' operations in.
-    pub(super) fn progress(&mut self) -> Result<()> {
-        self.send_held()?;
-        self.admit()
-    }
-
-    /// Sends what the library holds back.
-    pub(super) fn send_held(&mut self) -> Result<()> {
-        while let Some((pe, windows)) = self.unsent.any() {
-            self.flush(pe, windows, Completion::Local)?;
+        if is_put {
+            calls.note_put(window, target);
         }
-        (self.staged, self.issued) = (0, 0);
-        Ok(())
+        // SAFETY: the caller's promise; the buffer is lent until the request is complete.
+        let request = unsafe {
+            calls.window(window).request(target, is_put, buffer.as_ptr(), transfer.bytes())
+        }?;
+        self.loans.push(Loan { owner, pe, request, abandoned: None });
+        Ok(true)
     }
 
-    /// MPI has no call that only makes progress. A probe for a message that never comes is the nearest.
-    fn admit(&self) -> Result<()> {
-        let (rank, ranks) = (self.ranks.rank() as c_int, self.ranks.handle());
-        // SAFETY: the communicator is live, and the flag is a local.
-        unsafe { call!(MPI_Iprobe(rank, 0, ranks, &mut 0, ffi::RSMPI_STATUS_IGNORE)) }
+    /// Queues an operation, or its first piece, with staging memory in place of the caller's buffer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`issue`](Self::issue).
+    unsafe fn enqueue(&mut self, owner: Owner, mut call: Call, issued: &mut Issued) {
+        let (pe, len) = (call.target.rank as usize, issued.bytes.min(PIECE));
+        match &mut call.transfer {
+            Transfer::Get { destination, .. }
+            | Transfer::Atomic { result: Some(destination), .. } => {
+                let staged = self.calls().stage(len);
+                let copy =
+                    Transfer::Get { destination: std::mem::replace(destination, staged), len };
+                self.deliveries.push(Delivery { owner, pe, staged, copy });
+            }
+            // SAFETY: the caller's promise.
+            other => (*other, issued.lent) = (unsafe { self.stage_put(*other, len) }, false),
+        }
+        if let Transfer::Get { len: whole, .. } = &mut call.transfer {
+            *whole = len;
+        }
+        issued.bytes = len;
+        self.calls().queue.push(call);
     }
-}
 
-#[inline]
-fn each(all: &[Option<Window>], windows: Windows) -> impl Iterator<Item = &Window> {
-    let chosen = all.iter().enumerate().filter(move |(index, _)| windows >> index & 1 == 1);
-    chosen.filter_map(|(_, window)| window.as_ref())
-}
-
-/// The free end of the staging memory, which has room for one operation.
-struct Stage<'a> {
-    memory: NonNull<u64>,
-    used: &'a mut usize,
-}
-
-impl Stage<'_> {
+    /// Whether the operations that started at `pe`'s count of `flushes` have reached `level`.
     #[inline]
-    fn take(&mut self, len: usize) -> NonNull<u8> {
-        let first = *self.used;
-        *self.used += len.div_ceil(8);
-        assert!(*self.used <= STAGING_WORDS);
-        // SAFETY: it is within the staging memory, as just checked.
-        unsafe { self.memory.add(first).cast() }
+    pub(super) fn flush(
+        &mut self,
+        turn: &Guard,
+        pe: usize,
+        level: Completion,
+        flushes: Flushes,
+    ) -> Result<bool> {
+        if !self.ready(turn)? {
+            return Ok(self.is_closed(turn));
+        }
+        Ok(self.calls().traffic[pe].flushes[level as usize] != flushes
+            || self.flush_now(turn, pe, level)?)
     }
 
-    /// A copy of the low `len` bytes of `value`.
     #[inline]
-    fn word(&mut self, value: u64, len: usize) -> *mut u8 {
-        let place = self.take(8);
-        // SAFETY: the place is an aligned word that nothing else uses.
-        unsafe { Transfer::Store { value, len }.execute(place) };
-        place.as_ptr()
-    }
-}
-
-/// Makes the MPI call. Returns whether it lent the caller's buffer, and whether it writes the target.
-///
-/// # Safety
-///
-/// The target is in the window, and the transfer's buffer is valid until the next flush.
-#[inline]
-unsafe fn send(
-    window: &Window,
-    target: Target,
-    transfer: Transfer,
-    stage: &mut Stage<'_>,
-) -> Result<(bool, bool)> {
-    // SAFETY: the caller's promise; staged copies last as long.
-    unsafe {
-        match transfer {
-            // A put of less than a word may be copied a byte at a time.
-            Transfer::Store { value, len: 4 } => {
-                window.update(
-                    target,
-                    (AtomicOp::Swap, Width::Bits32),
-                    stage.word(value, 4),
-                    None,
-                )?;
-            }
-            Transfer::Store { value, len } => window.put(target, stage.word(value, len), len)?,
-            Transfer::Put { len, .. } if len <= STAGED_PUT => {
-                let copy = stage.take(len);
-                transfer.execute(copy);
-                window.put(target, copy.as_ptr(), len)?;
-            }
-            Transfer::Put { source, len } => {
-                return window.put(target, source.as_ptr(), len).map(|()| (true, true));
-            }
-            Transfer::Get { destination, len } => {
-                return window.get(target, destination.as_ptr(), len).map(|()| (true, false));
-            }
-            Transfer::Atomic { atomic, result } => {
-                let Atomic { op, width, .. } = atomic;
-                let operand = stage.word(atomic.operand, width.bytes());
-                // MPI has no form of these two that drops the old value.
-                let fetches = matches!(op, AtomicOp::Fetch | AtomicOp::CompareSwap);
-                match result.or_else(|| fetches.then(|| stage.take(8))).map(NonNull::as_ptr) {
-                    Some(old) if op == AtomicOp::CompareSwap => {
-                        let comparand = stage.word(atomic.comparand, width.bytes());
-                        window.compare_swap(target, width, [operand, comparand, old])?;
-                    }
-                    old => window.update(target, (op, width), operand, old)?,
-                }
-                return Ok((result.is_some(), true));
-            }
-            _ => return Err(UNKNOWN),
+    fn flush_now(&mut self, turn: &Guard, pe: usize, level: Completion) -> Result<bool> {
+        if !self.loans.is_empty() && !self.test_loans(Peers::One(pe))? {
+            return Ok(false);
+        }
+        // SAFETY: `block` runs it where MPI may be called, and without that it calls nothing.
+        let flush = move |calls: &mut Calls| unsafe { calls.flush(pe, level) };
+        if self.calls().needs_flush(pe, level) {
+            self.block(turn, flush)
+        } else {
+            flush(self.calls()).map(|()| true)
         }
     }
-    Ok((false, true))
+
+    /// Takes back the buffers that `owner` has lent to operations on `peers`, and says whether it has.
+    pub(super) fn reclaim(&mut self, turn: &Guard, owner: Owner, peers: Peers) -> bool {
+        self.deliveries.retain(|it| !(it.owner == owner && peers.contains(it.pe)));
+        if self.has_lent && self.send_held(turn) == Ok(false) && turn.running().is_ok() {
+            return false;
+        }
+        if self.ready(turn) == Ok(true) {
+            let _ = self.test_loans(peers);
+        }
+        // MPI cannot take a request back, so one that does not end costs the library.
+        let mut loans =
+            self.loans.iter_mut().filter(|it| it.owner == owner && peers.contains(it.pe));
+        let Some(loan) = loans.next() else { return true };
+        if loan.abandoned.get_or_insert_with(Instant::now).elapsed() > GRACE {
+            turn.lose();
+        }
+        turn.running().is_err()
+    }
+
+    /// Sends what the library holds back and lets peers' operations in, and says whether it has.
+    pub(super) fn progress(&mut self, turn: &Guard) -> Result<bool> {
+        let is_sent = self.send_held(turn)?;
+        if is_sent {
+            self.admit()?;
+        }
+        Ok(is_sent)
+    }
+
+    /// Sends what the library holds back, and says whether it has.
+    pub(super) fn send_held(&mut self, turn: &Guard) -> Result<bool> {
+        if !self.ready(turn)? {
+            return Ok(self.is_closed(turn));
+        }
+        // SAFETY: `block` runs it where MPI may be called.
+        if !self.calls().is_sent() && !self.block(turn, |calls| unsafe { calls.send_all() })? {
+            return Ok(false);
+        }
+        self.calls().reuse_staging();
+        (self.issued, self.has_lent) = (0, false);
+        Ok(true)
+    }
+
+    fn admit(&mut self) -> Result<()> {
+        self.standing.as_mut().map_or(Ok(()), |standing| standing.test().map(drop))
+    }
+
+    /// Gives up the calls, for their windows to be freed. The worker is idle in this turn.
+    pub(super) fn close(&mut self, turn: &Guard) -> Result<Box<Calls>> {
+        self.idle_calls(turn)?;
+        // Only a process that exits while other threads use its job gets here with any of these.
+        if self.has_lent || !self.loans.is_empty() || !self.deliveries.is_empty() {
+            return Err(Error::Stopped);
+        }
+        self.standing.take().map_or(Ok(()), Request::cancel)?;
+        self.calls.take().ok_or(Error::Stopped)
+    }
 }

@@ -1,15 +1,14 @@
-//! Which targets are owed a flush, and on which windows.
+//! Which targets one endpoint is owed a flush by.
 
 use farput_core::{Peers, Result, Ticket};
 
-/// One bit for each of a transport's windows.
-pub(super) type Windows = u8;
+/// How many flushes of a target have ended. An operation is complete once that has changed.
+pub(super) type Flushes = u64;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Debt {
-    /// The first operation since the last flush, if `windows` has any.
-    oldest: Ticket,
-    windows: Windows,
+    /// The first operation that is not known to be complete, and the count when it started.
+    oldest: Option<(Ticket, Flushes)>,
     listed: bool,
 }
 
@@ -27,12 +26,11 @@ impl Ledger {
     }
 
     #[inline]
-    pub(super) fn record(&mut self, pe: usize, window: usize, ticket: Ticket) {
+    pub(super) fn record(&mut self, pe: usize, ticket: Ticket, flushes: Flushes) {
         let debt = &mut self.debts[pe];
-        if debt.windows == 0 {
-            debt.oldest = ticket;
+        if debt.oldest.is_none_or(|(_, then)| then != flushes) {
+            debt.oldest = Some((ticket, flushes));
         }
-        debt.windows |= 1 << window;
         if !std::mem::replace(&mut debt.listed, true) {
             self.listed.push(pe);
         }
@@ -41,73 +39,40 @@ impl Ledger {
     /// Whether one of `peers` is owed a flush for an operation up to `ticket`.
     #[inline]
     pub(super) fn owes(&self, peers: Peers, ticket: Ticket) -> bool {
-        let owes = |&pe: &usize| self.debts[pe].is_due(ticket);
+        let owes = |&pe: &usize| self.debts[pe].oldest.is_some_and(|(first, _)| first <= ticket);
         match peers {
             Peers::One(pe) => owes(&pe),
             Peers::All => self.listed.iter().any(owes),
         }
     }
 
-    /// Notes that `windows` have been flushed for `pe`.
-    #[inline]
-    pub(super) fn forgive(&mut self, pe: usize, windows: Windows) {
-        self.debts[pe].windows &= !windows;
-    }
-
-    /// Notes that `windows` have been flushed for every PE.
-    pub(super) fn forgive_all(&mut self, windows: Windows) {
-        self.listed.iter().for_each(|&pe| self.debts[pe].windows &= !windows);
-    }
-
-    /// The windows on which some PE other than `pe` is owed a flush.
-    #[inline]
-    pub(super) fn of_others(&self, pe: usize) -> Windows {
-        let others = self.listed.iter().filter(|&&other| other != pe);
-        others.fold(0, |windows, &other| windows | self.debts[other].windows)
-    }
-
-    /// A PE that is owed a flush, and on which windows.
-    #[inline]
-    pub(super) fn any(&mut self) -> Option<(usize, Windows)> {
-        while let Some(pe) = self.listed.pop_if(|pe| self.debts[*pe].windows == 0) {
-            self.debts[pe].listed = false;
-        }
-        self.listed.last().map(|&pe| (pe, self.debts[pe].windows))
-    }
-
-    /// Calls `flush` for each of `peers` that [`owes`](Self::owes) would report.
+    /// Calls `flush` for each of `peers` that [`owes`](Self::owes) would report, and says whether it
+    /// gave true for all.
     #[inline]
     pub(super) fn settle(
         &mut self,
         peers: Peers,
         ticket: Ticket,
-        mut flush: impl FnMut(usize, Windows) -> Result<()>,
-    ) -> Result<()> {
-        let mut settle = |pe: usize, debt: &mut Debt| {
-            if debt.is_due(ticket) {
-                flush(pe, debt.windows)?;
-                debt.windows = 0;
+        mut flush: impl FnMut(usize, Flushes) -> Result<bool>,
+    ) -> Result<bool> {
+        let mut settle = |pe: usize, debt: &mut Debt| match debt.oldest {
+            Some((first, flushes)) if first <= ticket => {
+                flush(pe, flushes).inspect(|&done| debt.oldest = debt.oldest.filter(|_| !done))
             }
-            Ok(())
+            _ => Ok(true),
         };
         if let Peers::One(pe) = peers {
             return settle(pe, &mut self.debts[pe]);
         }
-        let mut outcome = Ok(());
+        let mut outcome = Ok(true);
         self.listed.retain(|&pe| {
             let debt = &mut self.debts[pe];
-            outcome = outcome.and(settle(pe, debt));
-            debt.listed = debt.windows != 0;
+            let settled = settle(pe, debt);
+            outcome = outcome.and_then(|all| Ok(all & settled?));
+            debt.listed = debt.oldest.is_some();
             debt.listed
         });
         outcome
-    }
-}
-
-impl Debt {
-    #[inline]
-    fn is_due(&self, ticket: Ticket) -> bool {
-        self.windows != 0 && self.oldest <= ticket
     }
 }
 
@@ -117,38 +82,47 @@ mod tests {
 
     use super::*;
 
-    fn flushes(ledger: &mut Ledger, peers: Peers, ticket: Ticket) -> Vec<(usize, Windows)> {
+    fn flushed(ledger: &mut Ledger, peers: Peers, ticket: Ticket) -> Vec<usize> {
         let mut made = Vec::new();
-        let note = |pe, windows| {
-            made.push((pe, windows));
-            Ok(())
+        let note = |pe, _| {
+            made.push(pe);
+            Ok(true)
         };
-        ledger.settle(peers, ticket, note).unwrap();
+        assert_eq!(ledger.settle(peers, ticket, note), Ok(true));
         made
     }
 
     #[test]
-    fn only_targets_and_windows_with_earlier_operations_are_flushed() {
+    fn only_targets_with_earlier_operations_are_flushed() {
         let mut ledger = Ledger::new(4);
-        for (ticket, (pe, window)) in (1..).zip([(1, 0), (3, 1), (1, 2), (2, 1)]) {
-            ledger.record(pe, window, ticket);
+        for (ticket, pe) in (1..).zip([1, 3, 1, 2]) {
+            ledger.record(pe, ticket, 0);
         }
-        assert_eq!(flushes(&mut ledger, Peers::One(0), 4), []);
-        assert_eq!(flushes(&mut ledger, Peers::All, 3), [(1, 0b101), (3, 0b010)]);
-        ledger.record(1, 1, 5);
+        assert_eq!(flushed(&mut ledger, Peers::One(0), 4), []);
+        assert_eq!(flushed(&mut ledger, Peers::All, 3), [1, 3]);
+        ledger.record(1, 5, 1);
         // The operations after a fence do not make it flush again.
         assert!(!ledger.owes(Peers::One(1), 4) && ledger.owes(Peers::All, 4));
-        assert_eq!(flushes(&mut ledger, Peers::All, 5), [(2, 0b010), (1, 0b010)]);
+        assert_eq!(flushed(&mut ledger, Peers::All, 5), [2, 1]);
         assert!(ledger.listed.is_empty());
+    }
+
+    #[test]
+    fn a_stream_of_later_operations_does_not_starve_a_quiet() {
+        let mut ledger = Ledger::new(1);
+        ledger.record(0, 1, 0);
+        assert_eq!(ledger.settle(Peers::All, 1, |_, _| Ok(false)), Ok(false));
+        ledger.record(0, 2, 1);
+        assert!(!ledger.owes(Peers::All, 1) && ledger.owes(Peers::All, 2));
     }
 
     #[test]
     fn a_failed_flush_is_still_owed_and_spares_no_other() {
         let mut ledger = Ledger::new(2);
-        ledger.record(0, 0, 1);
-        ledger.record(1, 0, 2);
-        let flush = |pe, _| if pe == 0 { Err(Error::Stopped) } else { Ok(()) };
+        ledger.record(0, 1, 0);
+        ledger.record(1, 2, 0);
+        let flush = |pe, _| if pe == 0 { Err(Error::Stopped) } else { Ok(true) };
         assert_eq!(ledger.settle(Peers::All, 2, flush), Err(Error::Stopped));
-        assert_eq!(flushes(&mut ledger, Peers::All, 2), [(0, 1)]);
+        assert_eq!(flushed(&mut ledger, Peers::All, 2), [0]);
     }
 }

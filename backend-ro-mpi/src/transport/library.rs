@@ -6,14 +6,16 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use farput_core::{Error, Result};
 use mpi::ffi;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
-use super::{exit, open, open_mpi};
+use super::failure::Failure;
+use super::{exit, open, open_mpi, worker};
 
 /// How long a call that should not wait queues for its turn. The lock hands over fairly about twice
 /// a millisecond, so even a thread that calls MPI without a break cannot starve the others.
@@ -24,10 +26,22 @@ const QUEUE_FOR: Duration = Duration::from_millis(2);
 static STAND_BACK: AtomicU32 = AtomicU32::new(0);
 const POLLS_TO_SKIP: u32 = 64;
 
+/// For this long after the loss of MPI, calls wait instead of failing. Those that need the failed PE
+/// end meanwhile with an error that names it.
+const NEWS: Duration = Duration::from_secs(1);
+
+/// How often a thread that waits for the worker asks whether to give up.
+const TICK: Duration = Duration::from_millis(10);
+
+/// Whether to give up a wait that has lasted so long.
+pub(super) type GiveUp<'a> = &'a dyn Fn(Duration) -> bool;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Unused,
     Running,
+    /// A call was left behind at this time, so farput never enters the library again.
+    Lost(Instant),
     Finalised,
 }
 
@@ -38,6 +52,18 @@ const FINALISED: Error = Error::System {
     source_name: "MPI",
     code: ffi::MPI_ERR_OTHER as i32,
 };
+
+pub(super) const LOST: Error = Error::os(
+    "MPI is lost to this process, since one of its calls still waits for a PE that has failed \
+     or does not answer (end the process, and start the job again): waiting for it",
+    libc::ETIMEDOUT,
+);
+
+pub(super) const ABSENT: Error = Error::os(
+    "waiting for every MPI rank to arrive (see that all start farput, with the same \
+     FARPUT_BACKEND, or raise FARPUT_START_TIMEOUT)",
+    libc::ETIMEDOUT,
+);
 
 /// The right to call MPI. While one thread has it, farput makes no MPI call on any other.
 ///
@@ -77,10 +103,90 @@ impl Guard {
         if skips.is_ok() { None } else { Self::try_take() }
     }
 
-    /// `Ok` while MPI may be called.
+    /// A turn in which MPI is [ready](Self::ready).
+    pub(super) fn idle(give_up: GiveUp<'_>) -> Result<Self> {
+        let began = Instant::now();
+        loop {
+            if let Some(turn) = Self::soon() {
+                turn.running()?;
+                if turn.ready()? {
+                    return Ok(turn);
+                }
+            }
+            if give_up(began.elapsed()) {
+                return Err(ABSENT);
+            }
+            std::thread::sleep(QUEUE_FOR / 20);
+        }
+    }
+
+    /// Whether this thread has the turn already.
+    pub(super) fn is_held() -> bool {
+        LIBRARY.is_owned_by_current_thread()
+    }
+
+    /// `Ok` until MPI is finalised or lost.
     #[inline]
     pub(super) fn running(&self) -> Result<()> {
-        if self.0.get() == Stage::Running { Ok(()) } else { Err(FINALISED) }
+        match self.0.get() {
+            Stage::Running => Ok(()),
+            Stage::Lost(_) => Err(LOST),
+            Stage::Unused | Stage::Finalised => Err(FINALISED),
+        }
+    }
+
+    /// Whether MPI may be called in this turn. It may not while the worker is inside it.
+    #[inline]
+    pub(super) fn ready(&self) -> Result<bool> {
+        if self.running().is_ok() && !worker::is_busy() { Ok(true) } else { self.not_ready() }
+    }
+
+    #[cold]
+    fn not_ready(&self) -> Result<bool> {
+        match self.0.get() {
+            Stage::Running if worker::is_stuck() => self.lose(),
+            // The worker may need this very core.
+            Stage::Running => std::thread::yield_now(),
+            Stage::Lost(since) if since.elapsed() < NEWS => {}
+            _ => self.running()?,
+        }
+        Ok(false)
+    }
+
+    /// Keeps farput out of MPI for good. A library moves data only within its calls, so the buffers
+    /// that it was given are free from now on.
+    pub(super) fn lose(&self) {
+        if matches!(self.0.get(), Stage::Unused | Stage::Running) {
+            log::error!("{LOST}");
+            self.0.set(Stage::Lost(Instant::now()));
+        }
+    }
+
+    /// Has the idle worker run `task`, and treats the threads that MPI starts meanwhile as farput's.
+    /// Giving up loses MPI.
+    pub(super) fn on_worker<T: Send + 'static>(
+        &self,
+        failure: &Arc<Failure>,
+        give_up: GiveUp<'_>,
+        task: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let began = Instant::now();
+        let pending = worker::start(self, failure, || farput_os::thread::adopting(task))?;
+        loop {
+            if let Some(outcome) = pending.take_within(self, TICK) {
+                return outcome;
+            }
+            let failed = failure.ends_wait(|| began);
+            if failed.is_some() || give_up(began.elapsed()) {
+                self.lose();
+                return Err(failed.map_or(ABSENT, |pe| Error::PeerFailed { pe }));
+            }
+        }
+    }
+
+    /// Notes that MPI is ending.
+    pub(super) fn end(&self) {
+        self.0.set(Stage::Finalised);
     }
 }
 
@@ -147,15 +253,31 @@ pub(super) fn text(room: usize, write: impl FnOnce(*mut c_char, *mut c_int) -> c
     CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// All that the library says about itself.
+fn description() -> String {
+    // SAFETY: MPI allows this call at any time and on any thread, and the buffer has the size that
+    // it asks for.
+    text(ffi::MPI_MAX_LIBRARY_VERSION_STRING as usize, |to, len| unsafe {
+        ffi::MPI_Get_library_version(to, len)
+    })
+}
+
 /// The MPI library's name and version, such as `Open MPI v4.1.4`. It does not start MPI.
 pub fn library_version() -> String {
-    let _turn = Guard::wait();
-    // SAFETY: MPI allows this call at any time, and the buffer has the size that it asks for.
-    let whole = text(ffi::MPI_MAX_LIBRARY_VERSION_STRING as usize, |to, len| unsafe {
-        ffi::MPI_Get_library_version(to, len)
-    });
+    let whole = description();
     let first = whole.split([',', '\n']).next().unwrap_or_default();
     first.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+pub(super) fn is_open_mpi() -> bool {
+    description().starts_with("Open MPI")
+}
+
+/// Whether a put may go straight to libfabric, as in MPICH and its relatives. Its flush does not
+/// wait for a small put there, and the provider `tcp` writes a put in whatever parts have arrived.
+pub(super) fn may_put_by_libfabric() -> bool {
+    let has_only_ucx = |line: &str| line.split_whitespace().eq(["MPICH", "Device:", "ch4:ucx"]);
+    !is_open_mpi() && !description().lines().any(has_only_ucx)
 }
 
 /// Whether the library says that it reaches GPU memory. MPI must be running.
@@ -179,11 +301,13 @@ pub fn is_applications() -> bool {
 /// Whether the application runs MPI at a thread level at which it must pause farput for its own calls.
 pub fn needs_pauses() -> bool {
     let turn = Guard::wait();
-    // SAFETY: MPI is running, it is this thread's turn, and the constant never changes.
-    let is_low = || unsafe {
-        output(|level| call!(MPI_Query_thread(level))) != Ok(ffi::RSMPI_THREAD_MULTIPLE)
-    };
-    turn.running().is_ok() && is_applications() && is_low()
+    turn.running().is_ok() && is_applications() && !allows_many_threads(&turn)
+}
+
+/// Whether MPI runs at `MPI_THREAD_MULTIPLE`. It must be running.
+pub(super) fn allows_many_threads(_: &Guard) -> bool {
+    // SAFETY: MPI allows this call on any thread, and the constant never changes.
+    unsafe { output(|level| call!(MPI_Query_thread(level))) == Ok(ffi::RSMPI_THREAD_MULTIPLE) }
 }
 
 pub(super) fn is_initialised() -> bool {
@@ -192,12 +316,21 @@ pub(super) fn is_initialised() -> bool {
     unsafe { output(|flag| call!(MPI_Initialized(flag))) }.is_ok_and(|flag| flag != 0)
 }
 
-/// Initialises MPI unless the application has, and checks that farput can use it.
-pub(super) fn start() -> Result<Guard> {
+/// Initialises MPI unless the application has, and checks that farput can use it. If it `is_shared`,
+/// the application may call it too without pausing farput.
+pub(super) fn start(timeout: Duration, is_shared: bool) -> Result<Guard> {
+    let too_long = |waited| waited > timeout;
     let turn = Guard::wait();
     if turn.0.get() != Stage::Unused {
-        return turn.running().map(|()| turn);
+        drop(turn);
+        return Guard::idle(&too_long);
     }
+    // Two copies would not take turns.
+    let claim = farput_os::Claim::new("MPI").ok_or(Error::Invalid {
+        rule: "another copy of farput in this process uses MPI: link both to libfarput.so",
+    })?;
+    // MPI opens a connection when it first needs one, which may be at any time from now on.
+    std::mem::forget(farput_os::descriptor::hold_standard());
     // SAFETY: it is this thread's turn, each call is made in a state that allows it, and each
     // pointer is to a local.
     unsafe {
@@ -206,9 +339,12 @@ pub(super) fn start() -> Result<Guard> {
         }
         if !is_initialised() {
             open_mpi::prepare();
-            let level = ffi::RSMPI_THREAD_SERIALIZED;
-            call!(MPI_Init_thread(null_mut(), null_mut(), level, &mut 0))?;
-            exit::finalise_at_exit()?;
+            let level =
+                if is_shared { ffi::RSMPI_THREAD_MULTIPLE } else { ffi::RSMPI_THREAD_SERIALIZED };
+            exit::finalise_at_exit();
+            turn.on_worker(&Arc::default(), &too_long, move || {
+                call!(MPI_Init_thread(null_mut(), null_mut(), level, &mut 0))
+            })?;
         }
         if output(|level| call!(MPI_Query_thread(level)))? < ffi::RSMPI_THREAD_SERIALIZED {
             return Err(Error::Unsupported {
@@ -222,6 +358,7 @@ pub(super) fn start() -> Result<Guard> {
         })?;
         call!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, null_mut()))?;
     }
+    std::mem::forget(claim);
     turn.0.set(Stage::Running);
     Ok(turn)
 }
@@ -241,8 +378,11 @@ unsafe extern "C" fn never_copy(
 
 /// Keeps the threads of a job that is still running out of a finalised library.
 extern "C" fn stop(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
-    // MPI still works here, and some libraries abort if they end with a window open.
-    open::close_all();
-    Guard::wait().0.set(Stage::Finalised);
+    // The worker finalises only for a thread that has done all this, and that has the turn.
+    if !worker::is_current() {
+        // MPI still works here, and some libraries abort if they end with a window open.
+        open::close_all();
+        Guard::wait().end();
+    }
     ffi::MPI_SUCCESS as c_int
 }

@@ -5,44 +5,51 @@
 //! libraries serve fastest. Those that teams add later share a dynamic one, to which each PE
 //! attaches memory by itself.
 
+mod calls;
 mod communicator;
 mod endpoint;
 mod engine;
+mod escape;
 mod exit;
+mod failure;
 mod ledger;
 mod library;
 mod open;
 mod open_mpi;
 mod window;
+mod worker;
 
-use std::cell::RefMut;
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use farput_core::{
-    AtomicSet, Bootstrap, Capabilities, Endpoint, Error, Region, Result, Segment, Transport,
+    AtomicOp, AtomicSet, Bootstrap, Capabilities, Completion, Endpoint, Error, Region, Result,
+    Segment, Transport,
 };
 use mpi::ffi::MPI_Aint;
 use parking_lot::Mutex;
 
+use calls::{Calls, DYNAMIC};
 pub use communicator::Communicator;
-use communicator::GiveUp;
-use engine::{DYNAMIC, Engine, Route};
+use engine::{Engine, Mode, Route};
 pub use exit::finalise;
-use library::Guarded;
+use library::{GiveUp, Guarded};
 pub use library::{Guard, is_applications, library_version, needs_pauses};
 pub use open::pause;
 pub use open_mpi::prepare;
-use window::Window;
+use window::{Request, Window};
 
 /// MPI counts bytes in a C `int`.
 const MAX_TRANSFER: usize = 1 << 30;
 
 /// The [`Transport`] over MPI windows. A PE's number is its rank in the [`Communicator`].
 ///
-/// It needs `MPI_THREAD_SERIALIZED`. Unlike other transports it can block: a flush waits until the
-/// target is within MPI, and detaching the heap [closes](Self::close) it, which waits for every PE.
+/// It needs `MPI_THREAD_SERIALIZED`. Unlike other transports it can block. Until it is told to
+/// [expect deadlines](Transport::expect_deadlines), a flush may wait until the target is within MPI or
+/// a failure has been [reported](Communicator::failure_reporter). Detaching the heap
+/// [closes](Self::close) it, which waits for every PE.
 #[derive(Debug)]
 pub struct Mpi(Arc<Shared>);
 
@@ -53,14 +60,16 @@ struct Shared {
     /// If not, the core has the target's CPU execute them.
     atomics: bool,
     reaches_gpus: bool,
+    has_deadlines: AtomicBool,
     /// How closing went, once it has been tried.
     closed: Mutex<Option<Result<()>>>,
 }
 
 impl Shared {
-    #[inline]
-    fn engine<'a>(&'a self, turn: &'a Guard) -> Result<RefMut<'a, Engine>> {
-        turn.running().map(|()| self.engine.get(turn))
+    /// Runs `action` on the engine's calls, once the worker is idle.
+    fn with_calls<T>(&self, action: impl FnOnce(&mut Calls) -> Result<T>) -> Result<T> {
+        let turn = Guard::idle(&self.ranks.too_long())?;
+        action(self.engine.get(&turn).idle_calls(&turn)?)
     }
 
     fn close(&self, give_up: GiveUp<'_>) -> Result<()> {
@@ -74,10 +83,26 @@ impl Shared {
             }
         };
         *closed.get_or_insert_with(|| {
-            self.engine(&Guard::wait())?.progress()?;
-            self.ranks.together(give_up, |turn| {
-                let windows = std::mem::take(&mut self.engine(turn)?.windows);
-                windows.into_iter().flatten().try_for_each(|window| window.free(&self.ranks))
+            // Peers may need what is held back before they can end.
+            let send = |turn: &Guard| self.engine.get(turn).send_held(turn);
+            while !send(&Guard::idle(&|_| give_up(began.elapsed()))?)? {
+                if give_up(began.elapsed()) {
+                    return Err(Error::Stopped);
+                }
+            }
+            self.ranks.together(&|_| give_up(began.elapsed()), |turn| {
+                let (mut calls, ranks) = (self.engine.get(turn).close(turn)?, self.ranks.handle());
+                self.ranks.on_worker(turn, move || {
+                    // SAFETY: the worker may call MPI, and the engine has checked that no operation
+                    // uses a caller's buffer.
+                    unsafe {
+                        calls.make_queued()?;
+                        (0..calls.traffic.len())
+                            .try_for_each(|pe| calls.flush(pe, Completion::Remote))?;
+                    }
+                    let windows = std::mem::take(&mut calls.windows);
+                    windows.into_iter().flatten().try_for_each(|window| window.free(ranks))
+                })
             })
         })
     }
@@ -86,24 +111,38 @@ impl Shared {
 impl Mpi {
     /// Opens the transport. Every rank of `ranks` calls it, and it fails on all if on one.
     pub fn new(ranks: Communicator) -> Result<Self> {
+        let (handle, size) = (ranks.handle(), ranks.size());
         let opened = ranks.together(&ranks.too_long(), |turn| {
-            let reaches_gpus = library::reaches_gpus(turn);
-            // A lone PE reaches its memory by itself, and Open MPI would refuse it a window.
-            if ranks.size() == 1 {
-                return Ok((None, true, reaches_gpus));
-            }
-            let on_one_machine = ranks.is_one_machine(turn)?;
-            // SAFETY: a dynamic window starts without memory.
-            let window = unsafe { Window::create(turn, &ranks, None) }?;
-            let (name, version) = (window.name(), library_version());
+            let open = move || {
+                // A lone PE reaches its memory by itself, and Open MPI would refuse it a window.
+                if size == 1 {
+                    return Ok((true, None));
+                }
+                // SAFETY: the worker may call MPI, and a dynamic window starts without memory.
+                unsafe { Ok((handle.local_size()? == size, Some(Window::create(handle, None)?))) }
+            };
+            let (on_one_machine, dynamic) = ranks.on_worker(turn, open)?;
+            let name = dynamic.as_ref().map(Window::name).unwrap_or_default();
             let atomics = open_mpi::has_sound_atomics(&name, on_one_machine);
-            log::info!("{version}, window {name:?}, its own atomics: {atomics}");
-            Ok((Some(window), atomics, reaches_gpus))
+            let mode = match escape::is_possible(turn) {
+                true => Mode::Escapable,
+                false if on_one_machine => Mode::Direct,
+                false => Mode::Worker,
+            };
+            let version = library_version();
+            log::info!("{version}, window {name:?}, its own atomics: {atomics}, calls: {mode:?}");
+            Ok((dynamic, mode, atomics, library::reaches_gpus(turn)))
         });
-        let (dynamic, atomics, reaches_gpus) = ranks.agree(opened)?;
-        let engine = Guarded::new(Engine::new(ranks.clone(), dynamic));
+        let (dynamic, mode, atomics, reaches_gpus) = ranks.agree(opened)?;
+        let standing = {
+            let _turn = Guard::idle(&ranks.too_long())?;
+            // SAFETY: it is this thread's turn, and closing cancels the request.
+            unsafe { Request::standing(handle, ranks.rank()) }?
+        };
+        let engine = Guarded::new(Engine::new(&ranks, Calls::new(size, dynamic), standing, mode));
+        let (has_deadlines, closed) = Default::default();
         let shared =
-            Arc::new(Shared { ranks, engine, atomics, reaches_gpus, closed: Mutex::new(None) });
+            Arc::new(Shared { ranks, engine, atomics, reaches_gpus, has_deadlines, closed });
         open::remember(&shared);
         Ok(Self(shared))
     }
@@ -136,13 +175,17 @@ impl Mpi {
     /// The memory stays valid until the transport is closed.
     unsafe fn attach_at_start(&self, segment: &Segment, window: usize) -> Result<Route> {
         let ranks = &self.0.ranks;
-        let memory = (ranks.agree(self.address(&segment.region))?, segment.region.len);
-        // SAFETY: the caller's promise.
-        let made = ranks.together(&ranks.too_long(), |turn| unsafe {
-            Window::create(turn, ranks, Some(memory))
+        let base = ranks.agree(self.address(&segment.region))?.expose_provenance();
+        let (handle, memory) = (ranks.handle(), Some((base, segment.region.len)));
+        // SAFETY: it is called in a turn, and the caller vouches for the memory. If the worker is
+        // left behind, no rank gets past the agreement below, so nothing is aimed at the window.
+        let create = move || unsafe { Window::create(handle, memory) };
+        let made = ranks.together(&ranks.too_long(), |turn| {
+            // MPI finds GPU memory through the GPU context of the thread that calls it.
+            if segment.region.host.is_some() { ranks.on_worker(turn, create) } else { create() }
         });
         let made = ranks.agree(made)?;
-        self.0.engine(&Guard::wait())?.windows[window] = Some(made);
+        self.0.with_calls(|calls| Ok(calls.windows[window].replace(made)))?;
         Ok(Route { segment: *segment, window, bases: Box::default() })
     }
 
@@ -170,13 +213,15 @@ impl Mpi {
     }
 
     fn detach_later(&self, segment: &Segment) {
-        // It fails only if the window is gone already.
-        let _ = self.with_dynamic(|window| window.detach(self.address(&segment.region)?));
+        let detached = self.with_dynamic(|window| window.detach(self.address(&segment.region)?));
+        // The memory is about to go, so peers must not reach it. A closed transport has no window.
+        if detached.is_err_and(|error| error != Error::Stopped) {
+            Guard::wait().lose();
+        }
     }
 
     fn with_dynamic<T>(&self, action: impl FnOnce(&Window) -> Result<T>) -> Result<T> {
-        let turn = Guard::wait();
-        action(self.0.engine(&turn)?.windows[DYNAMIC].as_ref().ok_or(Error::Stopped)?)
+        self.0.with_calls(|calls| action(calls.windows[DYNAMIC].as_ref().ok_or(Error::Stopped)?))
     }
 }
 
@@ -196,8 +241,10 @@ unsafe impl Transport for Mpi {
         capabilities.max_transfer = MAX_TRANSFER;
         capabilities.target_progress = true;
         if self.0.atomics {
-            capabilities.atomics32 = AtomicSet::STANDARD;
-            capabilities.atomics64 = AtomicSet::STANDARD;
+            // A sum of floats would not be atomic beside an integer operation on the same word, so
+            // the core builds it from compare-and-swap.
+            let integer = AtomicSet::STANDARD.without(AtomicOp::FloatAdd);
+            (capabilities.atomics32, capabilities.atomics64) = (integer, integer);
         }
         capabilities
     }
@@ -225,17 +272,28 @@ unsafe impl Transport for Mpi {
                 self.attach_later(segment, members)
             }
         }?;
-        self.0.engine(&Guard::wait())?.routes[first] = Some(route);
+        self.0.engine.get(&Guard::wait()).routes[first] = Some(route);
         Ok(())
     }
 
     fn detach(&self, segment: &Segment) {
         let route =
             self.0.engine.get(&Guard::wait()).routes[Segment::window_of(segment.start)].take();
-        match route.map(|route| route.window) {
-            Some(DYNAMIC) => self.detach_later(segment),
-            Some(_) => drop(self.close(|_| false)),
-            None => {}
+        match route {
+            Some(Route { window: DYNAMIC, bases, .. }) => {
+                let _ = self.0.with_calls(|calls| {
+                    calls.forget_puts(&bases, segment.region.len);
+                    Ok(())
+                });
+                self.detach_later(segment);
+            }
+            // The memory is about to go, so peers must not reach it.
+            Some(_) if self.close(|_| false).is_err() => Guard::wait().lose(),
+            _ => {}
         }
+    }
+
+    fn expect_deadlines(&self) {
+        self.0.has_deadlines.store(true, Relaxed);
     }
 }

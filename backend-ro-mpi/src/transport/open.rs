@@ -37,7 +37,8 @@ pub fn pause() -> Guard {
     // A peer may need what the library holds back before it joins the application's call.
     for transport in all() {
         // An error comes again at the next flush, whose caller can be told.
-        let _ = transport.engine(&turn).and_then(|mut engine| engine.send_held());
+        while transport.engine.get(&turn).send_held(&turn) == Ok(false) {}
     }
+    while turn.ready() == Ok(false) {}
     turn
 }

@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use farput_core::{AtomicOp, Completion, Error, Result, Width};
+use farput_core::{AtomicOp, Completion, Error, Result};
 use mpi::ffi;
 
-use super::Communicator;
-use super::library::{Guard, call, output, text};
+use super::communicator::Handle;
+use super::library::{call, output, text};
 
 unsafe extern "C" {
     safe fn farput_mpi_replace() -> ffi::MPI_Op;
@@ -17,9 +17,9 @@ unsafe extern "C" {
 
 const NO_WINDOW: Error = Error::Unsupported {
     what: "making an MPI window with this library's settings",
-    remedy: "with Open MPI 4 over TCP, ask for MPI_THREAD_SERIALIZED rather than MPI_THREAD_MULTIPLE, \
-             and call farput::mpi::prepare before MPI_Init_thread or pass `--mca osc pt2pt` to mpirun; \
-             FARPUT_LOG=error shows the library's own message",
+    remedy: "Open MPI 4 makes windows over TCP only with `mpirun --mca osc pt2pt`, and only at \
+             MPI_THREAD_SERIALIZED rather than MPI_THREAD_MULTIPLE, so a program that needs the latter \
+             needs Open MPI 5 or MPICH; FARPUT_LOG=error shows the library's own message",
 };
 
 /// Where an operation is aimed.
@@ -29,7 +29,7 @@ pub(super) struct Target {
     pub displacement: ffi::MPI_Aint,
 }
 
-/// Its methods are for the thread whose turn it is, while MPI runs: it lives in the guarded engine.
+/// Its methods are for whoever may call MPI: the thread whose turn it is, or the worker.
 #[derive(Debug)]
 pub(super) struct Window(ffi::MPI_Win);
 
@@ -41,17 +41,15 @@ impl Window {
     ///
     /// # Safety
     ///
-    /// The memory stays valid until the window is freed.
-    pub(super) unsafe fn create(
-        _: &Guard,
-        ranks: &Communicator,
-        memory: Option<(*mut c_void, usize)>,
-    ) -> Result<Self> {
-        // SAFETY: it is this thread's turn, and the caller vouches for the memory.
+    /// The caller may call MPI, and the memory stays valid until the window is freed.
+    pub(super) unsafe fn create(ranks: Handle, memory: Option<(usize, usize)>) -> Result<Self> {
+        // SAFETY: the caller's promise.
         unsafe {
-            let (info, ranks) = (ffi::RSMPI_INFO_NULL, ranks.handle());
+            let (info, ranks) = (ffi::RSMPI_INFO_NULL, ranks.raw());
             let window = output(|window| match memory {
-                Some((base, len)) => call!(MPI_Win_create(base, len as _, 1, info, ranks, window)),
+                Some((base, len)) => {
+                    call!(MPI_Win_create(base as _, len as _, 1, info, ranks, window))
+                }
                 None => call!(MPI_Win_create_dynamic(info, ranks, window)),
             })
             .or(Err(NO_WINDOW))?;
@@ -116,13 +114,13 @@ impl Window {
     }
 
     /// Completes every rank's operations and frees the window. It is a blocking collective.
-    pub(super) fn free(mut self, ranks: &Communicator) -> Result<()> {
+    pub(super) fn free(mut self, ranks: Handle) -> Result<()> {
         // SAFETY: the window is live and locked, and is not used again.
         unsafe {
             // An epoch that took no lock need not complete anything as it ends.
             call!(MPI_Win_flush_all(self.0))?;
             call!(MPI_Win_unlock_all(self.0))?;
-            call!(MPI_Barrier(ranks.handle()))?;
+            call!(MPI_Barrier(ranks.raw()))?;
             call!(MPI_Win_free(&mut self.0))
         }
     }
@@ -154,7 +152,31 @@ impl Window {
         }
     }
 
-    /// Any atomic but compare-and-swap.
+    /// Starts a put or a get of `len` bytes at `buffer`, which is free once the request is complete.
+    ///
+    /// # Safety
+    ///
+    /// As for [`put`](Self::put), but the buffer stays valid until then.
+    pub(super) unsafe fn request(
+        &self,
+        Target { rank, displacement: at }: Target,
+        is_put: bool,
+        buffer: *mut u8,
+        len: usize,
+    ) -> Result<Request> {
+        let (buffer, count, window) = (buffer.cast(), len as c_int, self.0);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let byte = ffi::RSMPI_UINT8_T;
+            output(|new| match is_put {
+                true => call!(MPI_Rput(buffer, count, byte, rank, at, count, byte, window, new)),
+                false => call!(MPI_Rget(buffer, count, byte, rank, at, count, byte, window, new)),
+            })
+            .map(Request)
+        }
+    }
+
+    /// Any integer atomic but compare-and-swap, on a word of `len` bytes.
     ///
     /// # Safety
     ///
@@ -163,24 +185,22 @@ impl Window {
     pub(super) unsafe fn update(
         &self,
         Target { rank, displacement: at }: Target,
-        (op, width): (AtomicOp, Width),
+        (op, len): (AtomicOp, usize),
         operand: *const u8,
         result: Option<*mut u8>,
     ) -> Result<()> {
         // SAFETY: the caller's promise; MPI's constants never change.
         unsafe {
-            let (op, kind) = match (op, width) {
-                (AtomicOp::Fetch, _) => (farput_mpi_no_op(), integer(width)),
-                (AtomicOp::Swap, _) => (farput_mpi_replace(), integer(width)),
-                (AtomicOp::Add, _) => (ffi::RSMPI_SUM, integer(width)),
-                (AtomicOp::And, _) => (ffi::RSMPI_BAND, integer(width)),
-                (AtomicOp::Or, _) => (ffi::RSMPI_BOR, integer(width)),
-                (AtomicOp::Xor, _) => (ffi::RSMPI_BXOR, integer(width)),
-                (AtomicOp::FloatAdd, Width::Bits32) => (ffi::RSMPI_SUM, ffi::RSMPI_FLOAT),
-                (AtomicOp::FloatAdd, Width::Bits64) => (ffi::RSMPI_SUM, ffi::RSMPI_DOUBLE),
+            let op = match op {
+                AtomicOp::Fetch => farput_mpi_no_op(),
+                AtomicOp::Swap => farput_mpi_replace(),
+                AtomicOp::Add => ffi::RSMPI_SUM,
+                AtomicOp::And => ffi::RSMPI_BAND,
+                AtomicOp::Or => ffi::RSMPI_BOR,
+                AtomicOp::Xor => ffi::RSMPI_BXOR,
                 _ => return Err(UNKNOWN),
             };
-            let operand = operand.cast();
+            let (operand, kind) = (operand.cast(), integer(len));
             match result {
                 Some(old) => {
                     call!(MPI_Fetch_and_op(operand, old.cast(), kind, rank, at, op, self.0))
@@ -197,25 +217,68 @@ impl Window {
     pub(super) unsafe fn compare_swap(
         &self,
         Target { rank, displacement: at }: Target,
-        width: Width,
+        len: usize,
         [operand, comparand, old]: [*mut u8; 3],
     ) -> Result<()> {
-        let (new, expected, kind) = (operand.cast(), comparand.cast(), integer(width));
+        let (new, expected, kind) = (operand.cast(), comparand.cast(), integer(len));
         // SAFETY: the caller's promise.
         unsafe { call!(MPI_Compare_and_swap(new, expected, old.cast(), kind, rank, at, self.0)) }
+    }
+}
+
+/// A request that has not completed. Its methods are for whoever may call MPI.
+#[derive(Debug)]
+pub(super) struct Request(ffi::MPI_Request);
+
+// SAFETY: a handle is only a name.
+unsafe impl Send for Request {}
+
+impl Request {
+    /// A receive that nothing matches. MPI has no call that only makes progress, and testing this is
+    /// the nearest. A probe would not do: over UCX, Open MPI serves windows at one probe in 100.
+    ///
+    /// # Safety
+    ///
+    /// The caller may call MPI, and the communicator is live until the request is cancelled.
+    pub(super) unsafe fn standing(ranks: Handle, own_rank: usize) -> Result<Self> {
+        // SAFETY: the caller's promise, and there is no buffer.
+        unsafe {
+            let (byte, from) = (ffi::RSMPI_UINT8_T, own_rank as c_int);
+            output(|new| call!(MPI_Irecv(null_mut(), 0, byte, from, 0, ranks.raw(), new))).map(Self)
+        }
+    }
+
+    /// Makes progress, and says whether the request is complete.
+    #[inline]
+    pub(super) fn test(&mut self) -> Result<bool> {
+        // SAFETY: the request is live, or null once it has completed.
+        unsafe { output(|done| call!(MPI_Test(&mut self.0, done, ffi::RSMPI_STATUS_IGNORE))) }
+            .map(|done| done != 0)
+    }
+
+    /// Takes back a [standing](Self::standing) receive.
+    pub(super) fn cancel(mut self) -> Result<()> {
+        // SAFETY: the request is live, and the wait for a cancelled one needs no peer.
+        unsafe {
+            call!(MPI_Cancel(&mut self.0))?;
+            call!(MPI_Wait(&mut self.0, ffi::RSMPI_STATUS_IGNORE))
+        }
     }
 }
 
 pub(super) const UNKNOWN: Error =
     Error::Unsupported { what: "this operation over MPI", remedy: "use another backend" };
 
+/// The one datatype for words of `len` bytes. MPI promises atomicity only among operations that use
+/// the same.
 #[inline]
-fn integer(width: Width) -> ffi::MPI_Datatype {
+fn integer(len: usize) -> ffi::MPI_Datatype {
     // SAFETY: MPI's constants never change.
     unsafe {
-        match width {
-            Width::Bits32 => ffi::RSMPI_UINT32_T,
-            Width::Bits64 => ffi::RSMPI_UINT64_T,
+        match len {
+            2 => ffi::RSMPI_UINT16_T,
+            4 => ffi::RSMPI_UINT32_T,
+            _ => ffi::RSMPI_UINT64_T,
         }
     }
 }
