@@ -5,6 +5,12 @@
 
 #include "shmem.h"
 
+/* As in shmem.h. */
+#if defined(__cplusplus) ? __cplusplus < 201103L                                                   \
+                         : !defined(__STDC_VERSION__) || __STDC_VERSION__ < 199901L
+#pragma GCC system_header
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif

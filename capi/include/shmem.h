@@ -2,6 +2,12 @@
 #ifndef FARPUT_SHMEM_H
 #define FARPUT_SHMEM_H
 
+/* The declarations are made by variadic macros, of which C89 and C++98 would otherwise warn. */
+#if defined(__cplusplus) ? __cplusplus < 201103L                                                   \
+                         : !defined(__STDC_VERSION__) || __STDC_VERSION__ < 199901L
+#pragma GCC system_header
+#endif
+
 #include <stddef.h>
 #include <stdint.h>
 
@@ -17,23 +23,26 @@
 #define SHMEM_THREAD_SERIALIZED 2
 #define SHMEM_THREAD_MULTIPLE 3
 
-#define SHMEM_CMP_EQ 1
-#define SHMEM_CMP_NE 2
-#define SHMEM_CMP_GT 3
-#define SHMEM_CMP_GE 4
-#define SHMEM_CMP_LT 5
-#define SHMEM_CMP_LE 6
+/* No other library gives the comparisons, signal operations, context options or built-in handles
+ * these values, so a program that was compiled with another's header is refused and not
+ * misunderstood. */
+#define SHMEM_CMP_EQ 0x4651
+#define SHMEM_CMP_NE 0x4652
+#define SHMEM_CMP_GT 0x4653
+#define SHMEM_CMP_GE 0x4654
+#define SHMEM_CMP_LT 0x4655
+#define SHMEM_CMP_LE 0x4656
 
-#define SHMEM_SIGNAL_SET 0
-#define SHMEM_SIGNAL_ADD 1
+#define SHMEM_SIGNAL_SET 0x4661
+#define SHMEM_SIGNAL_ADD 0x4662
 
 #define SHMEM_MALLOC_ATOMICS_REMOTE 1L
 #define SHMEM_MALLOC_SIGNAL_REMOTE 2L
 
 typedef struct farput_shmem_team* shmem_team_t;
 #define SHMEM_TEAM_INVALID ((shmem_team_t)0)
-#define SHMEM_TEAM_WORLD ((shmem_team_t)1)
-#define SHMEM_TEAM_SHARED ((shmem_team_t)2)
+#define SHMEM_TEAM_WORLD ((shmem_team_t)0x4671)
+#define SHMEM_TEAM_SHARED ((shmem_team_t)0x4672)
 
 typedef struct {
     int num_contexts;
@@ -42,10 +51,10 @@ typedef struct {
 
 typedef struct farput_shmem_ctx* shmem_ctx_t;
 #define SHMEM_CTX_INVALID ((shmem_ctx_t)0)
-#define SHMEM_CTX_DEFAULT ((shmem_ctx_t)1)
-#define SHMEM_CTX_SERIALIZED 1L
-#define SHMEM_CTX_PRIVATE 2L
-#define SHMEM_CTX_NOSTORE 4L
+#define SHMEM_CTX_DEFAULT ((shmem_ctx_t)0x4671)
+#define SHMEM_CTX_SERIALIZED 0x100000L
+#define SHMEM_CTX_PRIVATE 0x200000L
+#define SHMEM_CTX_NOSTORE 0x400000L
 
 typedef struct {
     size_t total_ops;

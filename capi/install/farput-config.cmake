@@ -4,11 +4,18 @@
 #   farput::static   the static library
 #   farput::device   no library, and C++17, for kernels that include farput/device.hpp
 
-if(TARGET farput::farput)
-  return()
-endif()
 get_filename_component(_farput_prefix "${CMAKE_CURRENT_LIST_DIR}" REALPATH)
 get_filename_component(_farput_prefix "${_farput_prefix}/../../.." ABSOLUTE)
+
+# An MPI library's folder may hold another shmem.h, and a target's own folders come before those of
+# its libraries. So each target that links farput searches first a folder that leads to farput's.
+include_directories(BEFORE
+  "$<$<BOOL:$<TARGET_PROPERTY:FARPUT_LINKED>>:${_farput_prefix}/include/farput/first>")
+
+if(TARGET farput::farput)
+  unset(_farput_prefix)
+  return()
+endif()
 
 add_library(farput::farput SHARED IMPORTED)
 set_target_properties(farput::farput PROPERTIES
@@ -30,5 +37,8 @@ endforeach()
 
 set_target_properties(farput::farput farput::static farput::device PROPERTIES
   INTERFACE_INCLUDE_DIRECTORIES "${_farput_prefix}/include")
+set_target_properties(farput::farput farput::static PROPERTIES
+  INTERFACE_FARPUT_LINKED TRUE
+  COMPATIBLE_INTERFACE_BOOL FARPUT_LINKED)
 unset(_farput_feature)
 unset(_farput_prefix)

@@ -99,9 +99,9 @@ impl<T> Default for Handle<T> {
 impl<T> Handle<T> {
     pub const NULL: Self = Self(0, PhantomData);
     /// In `shmem.h`, the world team or the default context.
-    pub const FIRST: Self = Self(1, PhantomData);
+    pub const FIRST: Self = Self(0x4671, PhantomData);
     /// In `shmem.h`, the shared team.
-    pub const SECOND: Self = Self(2, PhantomData);
+    pub const SECOND: Self = Self(0x4672, PhantomData);
 
     #[inline]
     fn entry(self) -> &'static Entry {

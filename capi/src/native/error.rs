@@ -115,11 +115,20 @@ pub fn write_text(buffer: &mut [u8], text: impl Display) {
     buffer[end] = 0;
 }
 
+/// The Rust functions that messages advise, and their counterparts in `farput.h`.
+const C_NAMES: &[(&str, &str)] = &[
+    ("UniqueId::networked", "farput_id_networked"),
+    ("Device::address", "farput_device_address"),
+    ("Device::team", "farput_device_team"),
+];
+
 #[cold]
 fn record(name: &str, failure: &Failure) -> Status {
+    let translate = |cause: String, (rust, c): &(&str, &str)| cause.replace(rust, c);
+    let cause = C_NAMES.iter().fold(failure.cause.clone(), translate);
     LAST.with_borrow_mut(|Last { loss, message }| {
         *loss = failure.loss;
-        write_text(message, format_args!("{name}: {}", failure.cause));
+        write_text(message, format_args!("{name}: {cause}"));
     });
     failure.status
 }
@@ -161,6 +170,12 @@ mod tests {
         assert_eq!(call("f", || panic!("at {}", 3)), Status::Internal);
         assert_eq!(message(), "f: a fault in farput itself: at 3");
         assert_eq!(farput_error_loss(), 4);
+    }
+
+    #[test]
+    fn advice_names_the_function_that_c_has() {
+        call("f", || Err(Failure::invalid("make it with `UniqueId::networked`")));
+        assert_eq!(message(), "f: make it with `farput_id_networked`");
     }
 
     #[test]

@@ -10,6 +10,10 @@ use super::library::Library;
 use super::{ending, lifecycle};
 use crate::Out;
 
+/// The likeliest cause of a constant or a built-in handle that the library does not know.
+pub(super) const OTHER_HEADER: &str = "if the program was compiled with another library's shmem.h, \
+    or an older farput's, rebuild it with oshcc";
+
 /// The name of the function that the program called.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -37,6 +41,12 @@ impl Call {
     #[cold]
     pub fn fail(self, cause: impl Display) -> ! {
         ending::fail(|| self.say(cause))
+    }
+
+    /// Fails for an argument that is none of the `expected` constants.
+    #[cold]
+    pub fn bad_constant(self, name: &str, value: i64, expected: &str) -> ! {
+        self.fail(format_args!("{name} is {value}: use {expected}; {OTHER_HEADER}"))
     }
 
     #[inline]

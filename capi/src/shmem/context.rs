@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_long};
 
 use farput::{Context, ContextOptions, OwnedContext, Team};
 
-use super::call::Call;
+use super::call::{Call, OTHER_HEADER};
 use super::lifecycle;
 use super::mapped;
 use super::team::TeamHandle;
@@ -16,7 +16,9 @@ pub(super) type ContextHandle = Handle<TeamContext>;
 pub(super) static CONTEXTS: Handles<TeamContext> = Handles::new();
 
 /// `SHMEM_CTX_NOSTORE`. The other options would save nothing here.
-const NO_STORE: c_long = 4;
+const NO_STORE: c_long = 0x40_0000;
+/// All the `SHMEM_CTX_` options.
+const OPTIONS: c_long = 0x70_0000;
 
 pub(super) struct TeamContext {
     owned: OwnedContext<'static>,
@@ -37,7 +39,9 @@ impl Call {
             Some(made) => (made.owned.context(), self.team(made.team)),
             None if handle == Handle::FIRST => (library.context(), self.team(Handle::FIRST)),
             None if handle == Handle::NULL => self.fail("the context is SHMEM_CTX_INVALID"),
-            None => self.fail("the context has been destroyed, or was never created"),
+            None => self.fail(format_args!(
+                "the context has been destroyed, or was never created; {OTHER_HEADER}"
+            )),
         }
     }
 
@@ -69,6 +73,9 @@ extern "C" fn farputi_ctx_create(
     flags: c_long,
     out: Out<ContextHandle>,
 ) -> c_int {
+    if flags & !OPTIONS != 0 {
+        call.bad_constant("options", flags, "0 or SHMEM_CTX_ constants");
+    }
     let mut options = ContextOptions::default();
     options.no_store = flags & NO_STORE != 0;
     let made = call.team_if_valid(team).and_then(|members| {

@@ -9,6 +9,10 @@ use farput::{Context, SignalOp};
 use super::call::Call;
 use super::context::ContextHandle;
 
+/// `SHMEM_SIGNAL_SET` and `SHMEM_SIGNAL_ADD`.
+const SIGNAL_SET: c_int = 0x4661;
+const SIGNAL_ADD: c_int = 0x4662;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
 #[expect(dead_code, reason = "C makes them")]
@@ -116,9 +120,9 @@ unsafe extern "C" fn farputi_put_signal(
 ) {
     let target = call.target(context, pe);
     let op = match op {
-        0 => SignalOp::Set,
-        1 => SignalOp::Add,
-        _ => call.fail(format_args!("sig_op is {op}: use SHMEM_SIGNAL_SET or SHMEM_SIGNAL_ADD")),
+        SIGNAL_SET => SignalOp::Set,
+        SIGNAL_ADD => SignalOp::Add,
+        _ => call.bad_constant("sig_op", op.into(), "SHMEM_SIGNAL_SET or SHMEM_SIGNAL_ADD"),
     };
     let signal = Signal { offset: call.words("sig_addr", variable.cast(), 1, 8), op, value };
     let offset = call.offset("dest", dest, len);

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_long};
 
 use farput::{CoreError, Team};
 
-use super::call::Call;
+use super::call::{Call, OTHER_HEADER};
 use super::{context, lifecycle};
 use crate::handle::{Handled, Handles, Kind};
 use crate::{Handle, Out};
@@ -51,7 +51,11 @@ impl Call {
             None
         } else {
             let unknown = "the team has been destroyed, or is not one that a split gave";
-            Some(handle.get().unwrap_or_else(|| self.fail(unknown)))
+            Some(
+                handle
+                    .get()
+                    .unwrap_or_else(|| self.fail(format_args!("{unknown}; {OTHER_HEADER}"))),
+            )
         }
     }
 

@@ -7,6 +7,9 @@ use farput::{Compare, Condition, Scalar};
 use super::call::Call;
 use super::types::{Kind, with_integer};
 
+/// `SHMEM_CMP_EQ`, which the other comparisons follow.
+const FIRST_COMPARISON: usize = 0x4651;
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[expect(dead_code, reason = "C makes them")]
@@ -35,8 +38,9 @@ impl Call {
     #[inline]
     fn compare(self, code: c_int) -> Compare {
         use Compare::{Eq, Ge, Gt, Le, Lt, Ne};
-        let known = [Eq, Ne, Gt, Ge, Lt, Le].get((code as usize).wrapping_sub(1)).copied();
-        known.unwrap_or_else(|| self.fail(format_args!("cmp is {code}: use a SHMEM_CMP_ constant")))
+        let known =
+            [Eq, Ne, Gt, Ge, Lt, Le].get((code as usize).wrapping_sub(FIRST_COMPARISON)).copied();
+        known.unwrap_or_else(|| self.bad_constant("cmp", code.into(), "a SHMEM_CMP_ constant"))
     }
 }
 
