@@ -12,21 +12,60 @@ fn farput(arguments: &[&str]) -> (Output, String) {
     (output, stdout)
 }
 
+fn cases_of(route: &str) -> usize {
+    farput(&["check", "--list", "--route", route]).1.lines().count()
+}
+
 #[test]
-fn every_case_passes_on_this_machine_by_both_routes() {
-    let cases = farput(&["check", "--list"]).1.lines().count();
-    let (output, stdout) = farput(&["check", "--quick"]);
+fn every_case_passes_on_this_machine_by_every_route() {
+    let cases = 2 * cases_of("host") + cases_of("kernel");
+    let (output, stdout) = farput(&["check", "--quick", "--cpu-kernels"]);
     assert!(output.status.success(), "{output:?}");
-    assert_eq!(stdout.lines().count(), 2 * cases + 2);
+    assert_eq!(stdout.lines().count(), cases + 3);
+    let paths = "kernel paths: CPU threads, host heap, native rings; 6 of 6 peers by loads and stores \
+                 for bulk data, and else by proxy; atomics by the CPUs\n";
+    assert!(stdout.contains(paths), "{stdout}");
+    assert_eq!(stdout.lines().last().unwrap(), format!("{cases} passed, 0 failed, 0 skipped"));
+}
+
+#[test]
+fn without_a_gpu_the_kernel_cases_are_skipped_with_the_reason() {
+    let mut check = Command::new(FARPUT);
+    check.args(["check", "-n", "1", "--json", "kernel/"]);
+    let output = check
+        .envs(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"].map(|name| (name, "-1")))
+        .output()
+        .unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(
-        stdout.lines().last().unwrap(),
-        format!("{} passed, 0 failed, 0 skipped", 2 * cases)
+        (&report["skipped"], &report["kernel_paths"]),
+        (&cases_of("kernel").into(), &"none".into())
     );
+    assert!(report["cases"][0]["reason"].as_str().unwrap().contains("--cpu-kernels"));
+}
+
+/// The compiler is told to leave the last word of each put behind, and to lose every add.
+#[test]
+fn late_data_and_lost_atomics_are_found() {
+    let folder = tempfile::tempdir().unwrap();
+    let compiler = folder.path().join("compiler");
+    let script = r#"for source; do :; done
+        sed -i 's/send(round, 8 \* message.length)/send(round, 8 * message.length - 8)/
+                s/(arguments.words), 1, 0)/(arguments.words), 0, 0)/' "$source"
+        exec c++ "$@""#;
+    std::fs::write(&compiler, script).unwrap();
+    let mut check = Command::new(FARPUT);
+    check.args(["check", "-n", "2", "--cpu-kernels", "kernel/"]);
+    let output = check.env("CXX", format!("sh {}", compiler.display())).output().unwrap();
+    let stdout = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(stdout.matches("PE 0: 24 words were wrong or late").count(), 4, "{stdout}");
+    assert_eq!(stdout.matches("so some were lost").count(), 2, "{stdout}");
+    assert_eq!(output.status.code(), Some(1));
 }
 
 #[test]
 fn every_case_passes_in_the_other_ring_formats() {
-    let cases = farput(&["check", "--list"]).1.lines().count() as u64;
+    let cases = cases_of("ring");
     for format in ["reverse-offload", "aql"] {
         let (output, stdout) =
             farput(&["check", "--quick", "--json", "--route", "ring", "--ring-format", format]);

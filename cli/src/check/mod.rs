@@ -1,6 +1,7 @@
 //! `farput check`.
 
 mod fixture;
+mod kernel;
 
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
@@ -8,12 +9,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use clap::builder::PossibleValue;
 use farput::{Backend, Builder, Job, RingFormat, command};
 use farput_conformance::{Outcome, Report, Suite, Verdict};
 use serde_json::{Value, json};
-
-use fixture::Route;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -29,9 +27,13 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     backend: Option<Backend>,
 
-    /// Check only this route [default: both]
+    /// Check only this route [default: all]
     #[arg(long, ignore_case = true)]
     route: Option<Route>,
+
+    /// Run the kernel route on CPU threads, not on GPUs. It needs a C++ compiler
+    #[arg(long)]
+    cpu_kernels: bool,
 
     /// The format of the ring route: native, reverse-offload, aql or nvshmem
     #[arg(long, value_name = "NAME")]
@@ -58,32 +60,74 @@ pub struct Options {
     list: bool,
 }
 
-// Here and not derived, since tests that have no clap include `fixture.rs`.
-impl Route {
-    const ALL: &[Self] = &[Self::Host, Self::Ring];
+/// Who makes the calls.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Route {
+    Host,
+    Ring,
+    Kernel,
+}
 
+impl Route {
     fn name(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::Ring => "ring",
+            Self::Kernel => "kernel",
         }
     }
 }
 
-impl clap::ValueEnum for Route {
-    fn value_variants<'a>() -> &'a [Self] {
-        Self::ALL
+/// The selected cases, and the routes that have any.
+struct Cases {
+    /// For the host and the ring.
+    suite: Suite,
+    kernel: Vec<kernel::Case>,
+    routes: Vec<Route>,
+}
+
+impl Cases {
+    fn select(options: &Options) -> Result<Self> {
+        for part in &options.cases {
+            let matches = Self::named(std::slice::from_ref(part), options).names().count();
+            ensure!(
+                matches > 0,
+                "no case's name contains {part:?}: `farput check --list` names them"
+            );
+        }
+        Ok(Self::named(&options.cases, options))
     }
 
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        Some(PossibleValue::new(self.name()))
+    /// Those whose names contain one of `parts`, or all if there are none.
+    fn named(parts: &[String], options: &Options) -> Self {
+        let mut parts: Vec<String> = parts.iter().map(|part| part.trim().to_lowercase()).collect();
+        parts.extend(parts.is_empty().then(String::new));
+        let wants = |route| options.route.is_none_or(|only| only == route);
+        let for_suite = if wants(Route::Host) || wants(Route::Ring) { &parts[..] } else { &[] };
+        let suite = Suite::new().quick(options.quick).deadline(options.timeout).only(for_suite);
+        let mut kernel = kernel::CASES.to_vec();
+        kernel.retain(|case| {
+            wants(Route::Kernel) && parts.iter().any(|part| case.name.contains(part))
+        });
+        let mut cases = Self { suite, kernel, routes: Vec::new() };
+        let routes = [Route::Host, Route::Ring, Route::Kernel].into_iter();
+        cases.routes = routes.filter(|&route| wants(route) && cases.count(route) > 0).collect();
+        cases
+    }
+
+    fn count(&self, route: Route) -> usize {
+        if route == Route::Kernel { self.kernel.len() } else { self.suite.cases().len() }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.suite.cases().chain(self.kernel.iter().map(|case| case.name))
     }
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let suite = suite(options)?;
+    let cases = Cases::select(options)?;
     if options.list {
-        let names: Vec<&str> = suite.cases().collect();
+        let names: Vec<&str> = cases.names().collect();
         let text = if options.json { json!(names).to_string() } else { names.join("\n") };
         writeln!(io::stdout(), "{text}")?;
         return Ok(ExitCode::SUCCESS);
@@ -94,12 +138,12 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let builder = options.backend.into_iter().fold(Builder::new(), Builder::backend);
     let builder = options.ring_format.into_iter().fold(builder, Builder::ring_format);
     let job = builder.shared_memory(options.shared_memory).timeout(options.timeout).start()?;
-    let reports = check_routes(&job, &suite, options)?;
+    let (reports, paths) = check_routes(&job, &cases, options)?;
     let mut total = Report::default();
     total.outcomes.extend(reports.iter().flat_map(|(_, report)| report.outcomes.clone()));
     if job.context().pe() == 0 {
         let text = if options.json {
-            to_json(&job, &reports, &total).to_string()
+            to_json(&job, &reports, paths, &total).to_string()
         } else {
             total.summary()
         };
@@ -113,15 +157,6 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(finished.map(|()| ExitCode::SUCCESS)?)
 }
 
-fn suite(options: &Options) -> Result<Suite> {
-    for part in &options.cases {
-        let matches = Suite::new().only([part]).cases().len();
-        ensure!(matches > 0, "no case's name contains {part:?}: `farput check --list` names them");
-    }
-    let suite = Suite::new().quick(options.quick).deadline(options.timeout);
-    Ok(if options.cases.is_empty() { suite } else { suite.only(&options.cases) })
-}
-
 /// Becomes `farput run`, with this command as its program. It returns only if that fails.
 fn launch(options: &Options) -> io::Error {
     let backend = options.backend.map(|backend| format!("--backend={backend}"));
@@ -129,7 +164,12 @@ fn launch(options: &Options) -> io::Error {
         .map_or_else(|error| error, |mut run| run.args(std::env::args_os().skip(1)).exec())
 }
 
-fn check_routes(job: &Job, suite: &Suite, options: &Options) -> Result<Vec<(Route, Report)>> {
+/// Returns each route's report, and the paths that kernels took.
+fn check_routes(
+    job: &Job,
+    cases: &Cases,
+    options: &Options,
+) -> Result<(Vec<(Route, Report)>, Option<String>)> {
     let (pe, size) = (job.context().pe(), job.context().size());
     // A reader that has gone is noticed at the summary, so that the PEs stay in step until then.
     let show = |line: String| {
@@ -142,19 +182,30 @@ fn check_routes(job: &Job, suite: &Suite, options: &Options) -> Result<Vec<(Rout
     let backend = job.backend().map(|backend| backend.to_string()).unwrap_or_default();
     let mapped = job.context().team_shared().size() - 1;
     show(format!("backend {backend}, PEs {size}, peers in shared memory with PE 0: {mapped}"));
-    let routes = options.route.as_ref().map_or(Route::ALL, std::slice::from_ref);
-    let (mut done, total) = (0, routes.len() * suite.cases().len());
-    let check = |&route: &Route| {
-        let report = fixture::check(job, route, suite, |outcome| {
+    let total: usize = cases.routes.iter().map(|&route| cases.count(route)).sum();
+    let (mut done, mut reports, mut paths) = (0, Vec::new(), None);
+    for &route in &cases.routes {
+        let progress = |outcome: &Outcome| {
             done += 1;
             show(format!("[{done:3}/{total}] {}  {outcome}", route.name()));
-        });
-        Ok((route, report.with_context(|| format!("cannot check the {} route", route.name()))?))
-    };
-    routes.iter().map(check).collect()
+        };
+        let show_paths = |line| show(format!("kernel paths: {}", paths.insert(line)));
+        let report = match route {
+            Route::Host => fixture::check(job, fixture::Route::Host, &cases.suite, progress),
+            Route::Ring => fixture::check(job, fixture::Route::Ring, &cases.suite, progress),
+            Route::Kernel => {
+                Ok(kernel::check(job, &cases.kernel, options.cpu_kernels, show_paths, progress))
+            }
+        };
+        reports.push((
+            route,
+            report.with_context(|| format!("cannot check the {} route", route.name()))?,
+        ));
+    }
+    Ok((reports, paths))
 }
 
-fn to_json(job: &Job, reports: &[(Route, Report)], total: &Report) -> Value {
+fn to_json(job: &Job, reports: &[(Route, Report)], paths: Option<String>, total: &Report) -> Value {
     let case = |route: Route, outcome: &Outcome| {
         let (verdict, reason) = match &outcome.verdict {
             Verdict::Failed(cause) => ("failed", Some(cause)),
@@ -170,7 +221,8 @@ fn to_json(job: &Job, reports: &[(Route, Report)], total: &Report) -> Value {
         "backend": job.backend().map(|backend| backend.to_string()),
         "ring_format": job.ring_format().to_string(),
         "pes": job.context().size(),
-        "unmapped_peers": reports.first().map(|(_, report)| report.unmapped_peers),
+        "unmapped_peers": job.context().size() - job.context().team_shared().size(),
+        "kernel_paths": paths,
         "passed": total.passed(),
         "failed": total.failed(),
         "skipped": total.skipped(),

@@ -24,6 +24,13 @@ pub struct Outcome {
     pub verdict: Verdict,
 }
 
+impl Outcome {
+    /// For cases of the caller's own, to be reported beside the suite's.
+    pub fn new(case: &'static str, verdict: Verdict) -> Self {
+        Self { case, verdict }
+    }
+}
+
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.verdict {

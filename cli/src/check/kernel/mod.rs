@@ -1,0 +1,116 @@
+//! The kernel route: what only a user's own GPUs, buses and NICs can show.
+
+mod cases;
+mod paths;
+mod program;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use cases::Trial;
+pub use cases::{CASES, Case};
+use farput::gpu::Platform;
+use farput::{CoreError, Job};
+use farput_conformance::{Outcome, Report, Verdict};
+use farput_core::Bootstrap;
+use program::Program;
+
+/// The most bytes of a cause that one PE tells the others.
+const CAUSE_BYTES: usize = 600;
+
+/// One PE's means to run the kernels.
+pub struct Bench<'a> {
+    job: &'a Job,
+    on_cpu: bool,
+    platform: Arc<dyn Platform>,
+    program: Program,
+}
+
+/// Runs `cases` on this PE. All PEs call it together, and get the same verdicts. `show_paths` is first told
+/// how kernels reach their peers.
+pub fn check(
+    job: &Job,
+    cases: &[Case],
+    on_cpu: bool,
+    show_paths: impl FnOnce(String),
+    mut progress: impl FnMut(&Outcome),
+) -> Report {
+    let bench = Bench::open(job, on_cpu);
+    show_paths(bench.as_ref().map_or("none".into(), |(_, paths)| paths.clone()));
+    let mut report = Report::default();
+    for &case in cases {
+        let ended = bench.as_ref().map_err(Verdict::clone).and_then(|(bench, _)| bench.run(case));
+        let outcome = Outcome::new(case.name, ended.err().unwrap_or(Verdict::Passed));
+        progress(&outcome);
+        report.outcomes.push(outcome);
+    }
+    report
+}
+
+impl<'a> Bench<'a> {
+    fn open(job: &'a Job, on_cpu: bool) -> Result<(Self, String), Verdict> {
+        let platform = program::platform(job, on_cpu).map_err(|error| {
+            Verdict::Skipped(format!("it has no GPU ({error}); --cpu-kernels uses CPU threads"))
+        });
+        let platform = agree(job, platform)?;
+        let compile = || -> Result<_> {
+            let device = job.device_on(&platform)?;
+            let program = Program::compile(job, on_cpu, device.compiler_options())?;
+            Ok((program, paths::count(job, &device)))
+        };
+        let (program, counts) = agree(job, compile().map_err(verdict_of))?;
+        let paths = paths::describe(job, on_cpu, &gather(job, counts)?);
+        Ok((Self { job, on_cpu, platform, program }, paths))
+    }
+
+    fn run(&self, case: Case) -> Result<(), Verdict> {
+        let words = self.job.context().alloc_zeroed(case.words(self));
+        let words = words.map_err(|error| Verdict::Failed(error.to_string()))?;
+        // No PE launches before all have allocated, nor frees before all kernels have ended.
+        let trial = agree(self.job, Trial::new(self, case, &words).map_err(verdict_of))?;
+        let fetched = agree(self.job, trial.run().map_err(verdict_of))?;
+        trial.check(&gather(self.job, fetched)?).map_err(verdict_of)
+    }
+}
+
+/// What this machine refuses by name is no wrong result.
+fn verdict_of(error: anyhow::Error) -> Verdict {
+    let is_refused =
+        matches!(error.downcast_ref(), Some(farput::Error::Core(CoreError::Unsupported { .. })))
+            || matches!(error.downcast_ref(), Some(farput::gpu::CompileError::NoCompiler));
+    let cause = format!("{error:#}");
+    if is_refused { Verdict::Skipped(cause) } else { Verdict::Failed(cause) }
+}
+
+/// Every PE's `mine`.
+fn gather<T: bytemuck::Pod>(job: &Job, mine: T) -> Result<Vec<T>, Verdict> {
+    let (pe, world) = (job.context(), job.context().team_world());
+    let mut all = vec![T::zeroed(); pe.size()];
+    let gathered = pe
+        .bootstrap(&world)
+        .all_gather(bytemuck::bytes_of(&mine), bytemuck::cast_slice_mut(&mut all));
+    gathered.map(|()| all).map_err(|error| Verdict::Failed(error.to_string()))
+}
+
+/// Succeeds only if it has on every PE. If not, all get the first failure, or else the first skip.
+fn agree<T>(job: &Job, mine: Result<T, Verdict>) -> Result<T, Verdict> {
+    const FAILED: u8 = 2;
+    const SKIPPED: u8 = 1;
+    let (kind, cause) = match &mine {
+        Err(Verdict::Failed(cause)) => (FAILED, cause.as_str()),
+        Err(Verdict::Skipped(cause)) => (SKIPPED, cause.as_str()),
+        _ => (0, ""),
+    };
+    let mut note = [kind; 1 + CAUSE_BYTES];
+    note[1..].fill_with({
+        let mut bytes = cause.bytes();
+        move || bytes.next().unwrap_or(0)
+    });
+    let notes = gather(job, note)?;
+    let first = |kind: u8| {
+        let pe = notes.iter().position(|note| note[0] == kind)?;
+        let cause = String::from_utf8_lossy(&notes[pe][1..]);
+        Some(format!("PE {pe}: {}", cause.trim_end_matches('\0')))
+    };
+    first(FAILED).map(Verdict::Failed).or(first(SKIPPED).map(Verdict::Skipped)).map_or(mine, Err)
+}
