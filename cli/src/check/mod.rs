@@ -78,6 +78,8 @@ impl Route {
     }
 }
 
+type Reports = Vec<(Route, Report)>;
+
 /// The selected cases, and the routes that have any.
 struct Cases {
     /// For the host and the ring.
@@ -165,11 +167,7 @@ fn launch(options: &Options) -> io::Error {
 }
 
 /// Returns each route's report, and the paths that kernels took.
-fn check_routes(
-    job: &Job,
-    cases: &Cases,
-    options: &Options,
-) -> Result<(Vec<(Route, Report)>, Option<String>)> {
+fn check_routes(job: &Job, cases: &Cases, options: &Options) -> Result<(Reports, Option<String>)> {
     let (pe, size) = (job.context().pe(), job.context().size());
     // A reader that has gone is noticed at the summary, so that the PEs stay in step until then.
     let show = |line: String| {
