@@ -62,6 +62,8 @@ impl Mapping {
 
     /// Maps the first `len` bytes of `file` at its start. Core dumps leave them out.
     pub(crate) fn share(&self, file: impl AsFd, len: usize) -> Result<()> {
+        // Linux would round this up by itself, but qemu-user does not.
+        let len = len.next_multiple_of(page_size());
         assert!(len <= self.len);
         // SAFETY: the range is this mapping's, and the advice changes no contents.
         unsafe {
