@@ -91,6 +91,13 @@ from_pypi() {
     touch "$cache/$1/complete"
 }
 
+# from_conda_forge NAME ARGUMENT...: has micromamba install into the folder `$cache/NAME`, once.
+from_conda_forge() {
+    [[ -e $cache/$1/complete ]] && return
+    micromamba create --quiet --yes --prefix "$cache/$1" --channel conda-forge "${@:2}"
+    touch "$cache/$1/complete"
+}
+
 # need_cuda: installs CUDA's compilers, which need no GPU, and sets `cuda` to their folder.
 need_cuda() {
     from_pypi cuda-13.0 nvidia-{cuda-nvcc,cuda-nvrtc,cuda-runtime,cuda-cccl,cuda-crt,nvvm}=='13.0.*'
