@@ -60,7 +60,7 @@ fn sub_communicators_are_jobs_and_mpi_stays_the_applications() {
 
 #[test]
 fn the_guard_first_sends_what_a_peer_is_waiting_for() {
-    Launch::of(2).as_on_a_network().run(|| {
+    Launch::of(2).like_a_network().run(|| {
         let universe = initialise(Threading::Serialized);
         let job = builder().start().unwrap();
         let pe = job.context();
@@ -150,7 +150,7 @@ fn a_null_communicator_is_refused() {
 
 #[test]
 fn multiple_threads_work_or_the_error_says_what_to_change() {
-    Launch::of(2).as_on_a_network().run(|| {
+    Launch::of(2).like_a_network().run(|| {
         let universe = initialise(Threading::Multiple);
         let job = builder().start();
         if farput::mpi::library_version().starts_with("Open MPI v4") {

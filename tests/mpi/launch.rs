@@ -48,7 +48,7 @@ impl Launch {
     }
 
     /// Makes operations wait for their target's MPI calls, even on one machine.
-    pub fn as_on_a_network(mut self) -> Self {
+    pub fn like_a_network(mut self) -> Self {
         if farput::mpi::library_version().starts_with("Open MPI v4") {
             self.command.env("OMPI_MCA_osc", "pt2pt");
         }

@@ -119,7 +119,7 @@ fn a_signal_follows_its_data_on_every_route() {
 
 #[test]
 fn gets_from_several_pes_are_in_flight_at_once() {
-    Launch::of(3).as_on_a_network().run(|| {
+    Launch::of(3).like_a_network().run(|| {
         let job = builder().start().unwrap();
         let pe = job.context();
         let word = pe.alloc::<usize>(1).unwrap();

@@ -17,7 +17,7 @@ fn pattern() -> Vec<u8> {
 
 #[test]
 fn large_transfers_arrive_whole_with_and_without_deadlines() {
-    Launch::of(2).as_on_a_network().run(|| {
+    Launch::of(2).like_a_network().run(|| {
         for timeout in [None, Some(Duration::from_secs(200))] {
             let job = builder().start().unwrap();
             let (pe, other) = (job.context().within(timeout), 1 - job.context().pe());
@@ -39,13 +39,12 @@ fn large_transfers_arrive_whole_with_and_without_deadlines() {
 
 /// PE 0 repeats a call on PE 1, with no deadline, until `lose` has made PE 1 fall silent.
 fn ends_with_the_lost_pe_named(is_large_get: bool, lose: fn(farput::Job), restore: fn()) {
-    let outcome = Launch::of(2).as_on_a_network().outcome(|| {
+    let outcome = Launch::of(2).like_a_network().outcome(|| {
         let job = builder().start().unwrap();
         let pe = job.context();
         let (data, word) = (pe.alloc::<u8>(LARGE).unwrap(), pe.alloc_zeroed::<u64>(1).unwrap());
         if pe.pe() == 1 {
             pe.wait_until(word.at(0), Compare::Ge, 3).unwrap();
-            drop((data, word));
             return lose(job);
         }
         let mut buffer = vec![0; LARGE];
@@ -57,7 +56,7 @@ fn ends_with_the_lost_pe_named(is_large_get: bool, lose: fn(farput::Job), restor
                 Err(error) => break error,
             }
         };
-        drop((buffer, data, word));
+        drop(buffer);
         drop(job);
         println!("the call ended with {error:?}");
         restore();

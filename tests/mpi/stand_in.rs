@@ -95,7 +95,7 @@ intercept!(MPI_Fetch_and_op, PMPI_Fetch_and_op(from: *const c_void, old: *mut c_
 
 #[test]
 fn a_quiet_delivers_a_small_put_that_a_flush_would_not() {
-    Launch::of(2).as_on_a_network().run(|| {
+    Launch::of(2).like_a_network().run(|| {
         FAULT.set(Fault::Libfabric).unwrap();
         let job = builder().start().unwrap();
         let pe = job.context();
@@ -113,7 +113,7 @@ fn a_quiet_delivers_a_small_put_that_a_flush_would_not() {
 
 #[test]
 fn a_scalar_arrives_whole_where_a_put_may_not() {
-    Launch::of(2).as_on_a_network().run(|| {
+    Launch::of(2).like_a_network().run(|| {
         FAULT.set(Fault::Libfabric).unwrap();
         let job = builder().start().unwrap();
         let pe = job.context();
@@ -128,7 +128,7 @@ fn a_scalar_arrives_whole_where_a_put_may_not() {
 
 #[test]
 fn a_pe_that_computes_serves_its_peers_where_a_probe_would_not() {
-    Launch::of(2).as_on_a_network().run(|| {
+    Launch::of(2).like_a_network().run(|| {
         FAULT.set(Fault::IdleProbe).unwrap();
         let job = builder().start().unwrap();
         let pe = job.context();
@@ -147,7 +147,7 @@ fn a_pe_that_computes_serves_its_peers_where_a_probe_would_not() {
 /// MPI promises atomicity only among operations with the same datatype.
 #[test]
 fn floats_are_added_with_the_datatype_that_swaps_them() {
-    Launch::of(2).as_on_a_network().run(|| {
+    Launch::of(2).like_a_network().run(|| {
         let job = builder().start().unwrap();
         let (pe, other) = (job.context(), 1 - job.context().pe());
         let (wide, narrow) =

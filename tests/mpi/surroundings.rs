@@ -35,7 +35,7 @@ fn exit_from_a_signal_handler_ends_the_job_with_its_status() {
         // SAFETY: programs do this, though POSIX does not promise that it works.
         unsafe { libc::exit(3) }
     }
-    let outcome = Launch::of(2).as_on_a_network().outcome(|| {
+    let outcome = Launch::of(2).like_a_network().outcome(|| {
         let job = builder().start().unwrap();
         let pe = job.context();
         let word = pe.alloc_zeroed::<u64>(1).unwrap();
@@ -62,7 +62,7 @@ fn exit_from_a_signal_handler_ends_the_job_with_its_status() {
 #[test]
 fn mpi_takes_neither_signals_nor_a_closed_standard_descriptor() {
     let tasks = || fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path());
-    Launch::of(2).as_on_a_network().run(|| {
+    Launch::of(2).like_a_network().run(|| {
         let own: Vec<_> = tasks().collect();
         // SAFETY: nothing reads the standard input.
         unsafe { libc::close(0) };
@@ -90,7 +90,7 @@ fn puts_to_a_pe_that_is_not_keeping_up_take_bounded_memory() {
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
         line.trim_end_matches("kB").trim().parse().unwrap()
     };
-    Launch::of(2).as_on_a_network().run(|| {
+    Launch::of(2).like_a_network().run(|| {
         let job = builder().start().unwrap();
         let pe = job.context();
         let data = pe.alloc_zeroed::<u8>(1024).unwrap();
