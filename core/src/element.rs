@@ -2,8 +2,8 @@
 
 use core::ops::Range;
 use core::ptr::NonNull;
-use core::sync::atomic::{Ordering, compiler_fence};
 
+use crate::memory::{self, read, write};
 use crate::{AtomicOp, Width};
 
 /// How a reduction combines values.
@@ -30,9 +30,8 @@ pub enum Reduction {
 pub type Combine = unsafe fn(total: NonNull<u8>, other: NonNull<u8>, count: usize);
 
 /// Sets each of `count` elements at `to` from those at `left` and `right`, which need no alignment.
-/// `to` is either the same as each of them or disjoint from it.
-pub(crate) type Merge =
-    unsafe extern "C" fn(to: *mut u8, left: *const u8, right: *const u8, count: usize);
+/// `to` is either the same as each of them or disjoint from it. Peers may be changing all three.
+pub(crate) type Merge = unsafe fn(to: NonNull<u8>, sources: [NonNull<u8>; 2], count: usize);
 
 pub(crate) mod sealed {
     use super::{AtomicOp, Merge, Reduction, Width};
@@ -78,25 +77,26 @@ impl Element for i128 {}
 ///
 /// As for a [`Merge`] of the elements in `range`.
 #[inline(always)]
-unsafe fn merge_blocks<T: Copy, const N: usize>(
-    to: *mut u8,
-    sources: [*const u8; 2],
+unsafe fn merge_blocks<T: bytemuck::Pod, const N: usize>(
+    to: NonNull<u8>,
+    [left, right]: [NonNull<u8>; 2],
     range: Range<usize>,
     operator: impl Fn(T, T) -> T,
-) -> usize {
+) -> usize
+where
+    [T; N]: bytemuck::Pod,
+{
     let mut next = range.start;
     while range.end - next >= N {
         let skip = next * size_of::<T>();
-        // SAFETY: the block lies within all three arrays, and any bytes are a `T`.
+        // SAFETY: the block lies within all three arrays.
         unsafe {
-            let [left, right] =
-                sources.map(|from| from.add(skip).cast::<[T; N]>().read_unaligned());
-            let merged = core::array::from_fn(|nth| operator(left[nth], right[nth]));
-            to.add(skip).cast::<[T; N]>().write_unaligned(merged);
+            let (left, right) = (read::<[T; N]>(left.add(skip)), read::<[T; N]>(right.add(skip)));
+            write::<[T; N]>(
+                to.add(skip),
+                core::array::from_fn(|nth| operator(left[nth], right[nth])),
+            );
         }
-        // It orders nothing that matters, but keeps the compiler from vectorising across blocks,
-        // which takes a shuffle for each element.
-        compiler_fence(Ordering::SeqCst);
         next += N;
     }
     next
@@ -105,12 +105,12 @@ unsafe fn merge_blocks<T: Copy, const N: usize>(
 /// The [`Merge`] of one operator.
 macro_rules! merge {
     ($type:ty, $operator:expr) => {{
-        unsafe extern "C" fn merge(to: *mut u8, left: *const u8, right: *const u8, count: usize) {
-            const LINE: usize = 64 / size_of::<$type>();
+        unsafe fn merge(to: NonNull<u8>, sources: [NonNull<u8>; 2], count: usize) {
+            const LINE: usize = memory::LINE / size_of::<$type>();
             // SAFETY: the caller's promise is passed on.
             unsafe {
-                let done = merge_blocks::<$type, LINE>(to, [left, right], 0..count, $operator);
-                merge_blocks::<$type, 1>(to, [left, right], done..count, $operator);
+                let done = merge_blocks::<$type, LINE>(to, sources, 0..count, $operator);
+                merge_blocks::<$type, 1>(to, sources, done..count, $operator);
             }
         }
         merge
@@ -173,30 +173,35 @@ atomics!(i32: AtomicInteger, i64: AtomicInteger, isize: AtomicInteger, f64);
 mod tests {
     use super::*;
 
-    /// Three unaligned arrays in a row. The result goes to the left, the right or the third.
-    fn check<T: Scalar + From<u8>>(reduction: Reduction, operator: fn(T, T) -> T) {
+    /// Three arrays in a row, `skew` bytes off their alignment. The result goes to the left, the right
+    /// or the third.
+    fn check<T: Scalar + From<u8>>(skew: usize, reduction: Reduction, operator: fn(T, T) -> T) {
         const LEN: usize = 150;
         let before: [[T; LEN]; 3] = core::array::from_fn(|array| {
             core::array::from_fn(|nth| T::from((nth * (7 + 30 * array) + array) as u8))
         });
         for (to, count) in (0..3).flat_map(|to| (0..LEN).map(move |count| (to, count))) {
-            let (mut expected, mut bytes) = (before, [0_u8; 1 + 3 * 8 * LEN]);
+            let (mut expected, mut words) = (before, [0_u64; 1 + 3 * LEN]);
             (0..count).for_each(|nth| expected[to][nth] = operator(before[0][nth], before[1][nth]));
-            let bytes = &mut bytes[1..][..size_of_val(&before)];
+            let bytes =
+                &mut bytemuck::cast_slice_mut::<_, u8>(&mut words)[skew..][..size_of_val(&before)];
             bytes.copy_from_slice(bytemuck::bytes_of(&before));
             let first = bytes.as_mut_ptr();
-            let array = |nth: usize| first.wrapping_add(nth * size_of::<[T; LEN]>());
+            let array =
+                |nth: usize| NonNull::new(first.wrapping_add(nth * size_of::<[T; LEN]>())).unwrap();
             // SAFETY: each array has more than `count` elements, and they are the same or disjoint.
-            unsafe { T::merger(reduction).unwrap()(array(to), array(0), array(1), count) };
+            unsafe { T::merger(reduction).unwrap()(array(to), [array(0), array(1)], count) };
             assert!(bytes == bytemuck::bytes_of(&expected), "{count} elements into array {to}");
         }
     }
 
     #[test]
     fn a_merge_covers_whole_blocks_and_the_rest_even_in_place() {
-        check(Reduction::Sum, u8::wrapping_add);
-        check(Reduction::Min, i16::min);
-        check(Reduction::Product, |a: f32, b| a * b);
-        check(Reduction::Max, f64::max);
+        for skew in [0, 1] {
+            check(skew, Reduction::Sum, u8::wrapping_add);
+            check(skew, Reduction::Min, i16::min);
+            check(skew, Reduction::Product, |a: f32, b| a * b);
+            check(skew, Reduction::Max, f64::max);
+        }
     }
 }

@@ -3,11 +3,12 @@
 //! A program with a missing wait races with its peers. That must give it wrong numbers and nothing
 //! worse, so all such memory is reached through these functions and [`Atomic`](crate::Atomic).
 
+use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use crate::element::Merge;
+use bytemuck::Pod;
 
 /// Writes the low `len` bytes of `value` at once, after this thread's earlier writes.
 ///
@@ -68,29 +69,11 @@ pub(crate) unsafe fn fetch(source: NonNull<u8>, destination: NonNull<u8>, len: u
     core::sync::atomic::fence(Acquire);
 }
 
-/// Calls a C function of three or four words, which may race with peers.
-///
-/// Rust has no atomic `memmove` or vector loads, and plain ones that race are undefined behaviour.
-/// Calling a routine from assembly keeps its speed and hides it from the optimiser: what the machine
-/// then does is what some order of relaxed byte accesses would do.
-macro_rules! call_racing {
-    ($routine:ident($a:expr, $b:expr, $c:expr $(, $d:expr)?)) => {
-        cfg_if::cfg_if! {
-            if #[cfg(all(target_arch = "x86_64", not(windows)))] {
-                core::arch::asm!("call {}", in(reg) $routine, in("rdi") $a, in("rsi") $b,
-                    in("rdx") $c, $(in("rcx") $d,)? clobber_abi("C"));
-            } else if #[cfg(target_arch = "aarch64")] {
-                core::arch::asm!("blr {}", in(reg) $routine, in("x0") $a, in("x1") $b,
-                    in("x2") $c, $(in("x3") $d,)? clobber_abi("C"));
-            } else {
-                // The volatile read hides which routine this is.
-                (&raw const $routine).read_volatile()($a, $b, $c $(, $d)?);
-            }
-        }
-    };
-}
-
 /// Copies `len` bytes as if each were a relaxed atomic. The ranges may overlap.
+///
+/// Rust has no atomic `memmove`, and a plain one that races is undefined behaviour. Calling it from
+/// assembly keeps its speed and hides it from the optimiser: what the machine then does is what some
+/// order of relaxed byte accesses would do.
 ///
 /// # Safety
 ///
@@ -112,26 +95,135 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
     }
     // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
     unsafe {
-        call_racing!(routine(destination, source, len));
+        cfg_if::cfg_if! {
+            if #[cfg(all(target_arch = "x86_64", not(windows)))] {
+                core::arch::asm!("call {}", in(reg) routine, in("rdi") destination, in("rsi") source,
+                    in("rdx") len, clobber_abi("C"));
+            } else if #[cfg(target_arch = "aarch64")] {
+                core::arch::asm!("blr {}", in(reg) routine, in("x0") destination, in("x1") source,
+                    in("x2") len, clobber_abi("C"));
+            } else {
+                // The volatile read hides which routine this is.
+                (&raw const routine).read_volatile()(destination, source, len);
+            }
+        }
     }
 }
 
-/// Runs a [`Merge`] as if each byte that it touches were a relaxed atomic.
+cfg_if::cfg_if! {
+    if #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))] {
+        use core::arch::x86_64::__m128i as Vector;
+        macro_rules! move_vector {
+            (load $value:ident, $from:expr, $skip:literal) => {
+                core::arch::asm!("movups {}, [{} + {}]", lateout(xmm_reg) $value, in(reg) $from,
+                    const $skip, options(nostack, preserves_flags, readonly))
+            };
+            (store $value:ident, $to:expr, $skip:literal) => {
+                core::arch::asm!("movups [{} + {}], {}", in(reg) $to, const $skip,
+                    in(xmm_reg) $value, options(nostack, preserves_flags))
+            };
+        }
+    } else if #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))] {
+        use core::arch::aarch64::uint8x16_t as Vector;
+        macro_rules! move_vector {
+            (load $value:ident, $from:expr, $skip:literal) => {
+                core::arch::asm!("ldr {:q}, [{}, #{}]", lateout(vreg) $value, in(reg) $from,
+                    const $skip, options(nostack, preserves_flags, readonly))
+            };
+            (store $value:ident, $to:expr, $skip:literal) => {
+                core::arch::asm!("str {:q}, [{}, #{}]", in(vreg) $value, in(reg) $to,
+                    const $skip, options(nostack, preserves_flags))
+            };
+        }
+    } else {
+        type Vector = u128;
+        macro_rules! move_vector {
+            (load $value:ident, $from:expr, $skip:literal) => {
+                $value = read_by_copy(NonNull::new_unchecked($from).add($skip))
+            };
+            (store $value:ident, $to:expr, $skip:literal) => {
+                copy(NonNull::from(&$value).cast(), NonNull::new_unchecked($to).add($skip), 16)
+            };
+        }
+    }
+}
+
+/// The size of a value that [`read`] and [`write`] move through vector registers.
+pub(crate) const LINE: usize = 4 * size_of::<Vector>();
+
+/// Reads a value as if each of its bytes were a relaxed atomic. It needs no alignment.
 ///
 /// # Safety
 ///
-/// The arguments are as `Merge` requires.
-#[inline]
-pub(crate) unsafe fn merge(
-    routine: Merge,
-    to: NonNull<u8>,
-    [left, right]: [NonNull<u8>; 2],
-    count: usize,
-) {
-    // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
+/// `source` is valid for reads and writes of a `T`.
+#[inline(always)]
+pub(crate) unsafe fn read<T: Pod>(source: NonNull<u8>) -> T {
+    // SAFETY: the caller vouches for the bytes, each arm reads as many as a `T` has, and any bytes
+    // are a `T`.
     unsafe {
-        call_racing!(routine(to.as_ptr(), left.as_ptr(), right.as_ptr(), count));
+        match size_of::<T>() {
+            LINE => {
+                let (from, a, b, c, d): (_, Vector, Vector, Vector, Vector);
+                from = source.as_ptr();
+                move_vector!(load a, from, 0);
+                move_vector!(load b, from, 16);
+                move_vector!(load c, from, 32);
+                move_vector!(load d, from, 48);
+                core::mem::transmute_copy(&[a, b, c, d])
+            }
+            len if is_word(source, len) => core::mem::transmute_copy(&load(source, len)),
+            _ => read_by_copy(source),
+        }
     }
+}
+
+/// # Safety
+///
+/// As for [`read`].
+#[inline(always)]
+unsafe fn read_by_copy<T: Pod>(source: NonNull<u8>) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: the caller vouches for the source, and the copy fills the value.
+    unsafe {
+        copy(source, NonNull::from(&mut value).cast(), size_of::<T>());
+        value.assume_init()
+    }
+}
+
+/// Writes a value as if each of its bytes were a relaxed atomic. It needs no alignment.
+///
+/// # Safety
+///
+/// `target` is valid for writes of a `T`.
+#[inline(always)]
+pub(crate) unsafe fn write<T: Pod>(target: NonNull<u8>, value: T) {
+    // SAFETY: the caller vouches for the bytes, and each arm writes as many as a `T` has.
+    unsafe {
+        match size_of::<T>() {
+            LINE => {
+                let (to, [a, b, c, d]): (_, [Vector; 4]) =
+                    (target.as_ptr(), core::mem::transmute_copy(&value));
+                move_vector!(store a, to, 0);
+                move_vector!(store b, to, 16);
+                move_vector!(store c, to, 32);
+                move_vector!(store d, to, 48);
+            }
+            len if is_word(target, len) => {
+                let mut word = [0; 8];
+                word[..len].copy_from_slice(bytemuck::bytes_of(&value));
+                store(target, u64::from_le_bytes(word), len);
+            }
+            len => copy(NonNull::from(&value).cast(), target, len),
+        }
+    }
+}
+
+/// Whether `len` bytes at `place` are an aligned word, and the first bytes of a `u64` that holds it.
+#[inline(always)]
+fn is_word(place: NonNull<u8>, len: usize) -> bool {
+    cfg!(target_endian = "little")
+        && matches!(len, 1 | 2 | 4 | 8)
+        && place.addr().get().is_multiple_of(len)
 }
 
 /// Starts taking the cache line of `address` away from the other cores that hold it. A plain

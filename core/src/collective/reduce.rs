@@ -8,7 +8,6 @@ use super::{Arrays, Call, Run, Span};
 use crate::context::task::Task;
 use crate::element::{Combine, Merge};
 use crate::error::require;
-use crate::memory::merge;
 use crate::{Completion, Context, Error, Reduction, Result, Scalar, Slice, Team};
 
 /// How to combine elements of one type.
@@ -155,7 +154,7 @@ impl Run<'_> {
         // and complete: nobody writes them until this member's next exchange or operation.
         unsafe {
             match reducer.operator {
-                Operator::BuiltIn(routine) => merge(routine, total, [total, other], count),
+                Operator::BuiltIn(routine) => routine(total, [total, other], count),
                 Operator::Custom(combine) => combine(total, other, count),
             }
         }
@@ -227,7 +226,7 @@ impl Run<'_> {
             total = if rank == last { target } else { work };
             // SAFETY: each has `len` bytes. The work area is apart from the arrays, which have been
             // checked to be the same or disjoint.
-            unsafe { merge(routine, total, sources, len / reducer.unit) };
+            unsafe { routine(total, sources, len / reducer.unit) };
         }
         Some(())
     }
