@@ -46,6 +46,10 @@ impl OwnedContext<'_> {
         format: F,
         options: ContextOptions,
     ) -> Result<Self> {
+        if !format.reads_back() {
+            let rule = "this ring format was made for kernels: give a ring context its default one";
+            return Err(farput_core::Error::Invalid { rule }.into());
+        }
         let shape = Shape::within::<F>(1, instance.settings.ring_size);
         let queues = Stable::new(Queues::<_, F>::new(HostMemory, shape)?);
         // SAFETY: the fields drop the state, the endpoint, the proxy, the ring and the instance, in

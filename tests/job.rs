@@ -85,3 +85,13 @@ fn posting_from_kernels_is_refused_without_its_backend() {
     let error = builder().backend(farput::Backend::Ipc).mlx5(1).start().unwrap_err().to_string();
     assert!(error.contains("FARPUT_BACKEND=ibverbs, or FARPUT_MLX5=off"), "{error}");
 }
+
+/// Such a format would shift each put by the heap's address, and so into other symmetric memory.
+#[test]
+fn a_ring_context_refuses_a_format_that_was_made_for_kernels() -> Result<()> {
+    let job = builder().start()?;
+    let format = farput_backend_ro_mpi::format::ReverseOffload::for_device(1 << 35, 0, 4096);
+    let error = job.new_ring_context_in(format, ContextOptions::default()).unwrap_err();
+    assert!(error.to_string().contains("made for kernels"), "{error}");
+    Ok(())
+}

@@ -282,3 +282,13 @@ fn pes_with_different_versions_are_all_refused() {
         assert!(error.to_string().ends_with("PE 0 has 3.4.5 and PE 1 has 3.8.0"), "{error}");
     }
 }
+
+#[test]
+fn a_ring_context_refuses_the_formats_that_its_producer_does_not_write() {
+    use super::format::Nvshmem;
+    let job = builder().start().unwrap();
+    for format in [Nvshmem::for_kernels(Version::V3_8_0, 0, 4096), Nvshmem::new(Version::V3_4_5)] {
+        let error = job.new_ring_context_in(format, Default::default()).unwrap_err();
+        assert!(error.to_string().contains("made for kernels"), "{error}");
+    }
+}

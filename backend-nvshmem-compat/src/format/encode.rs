@@ -86,6 +86,10 @@ fn request<'a>(command: &Command, pair: &'a mut [Pair; 1]) -> Result<Option<Requ
 // SAFETY: `read` gives each address and length as it was written. A fetch is answered by `reply`,
 // and a quiet by a counter that passes it only once `reply` has ended it.
 unsafe impl Encode for Nvshmem {
+    fn reads_back(&self) -> bool {
+        self.version == VERSION && !self.unaware
+    }
+
     #[inline(always)]
     fn units(command: &Command) -> Result<u64> {
         request(command, &mut Default::default())?.map_or(Ok(0), |request| request.words(VERSION))

@@ -85,6 +85,10 @@ fn first_element(action: &Action, status: u64) -> Option<(Element, usize)> {
 /// and above it the command's PE, which an error names.
 // SAFETY: `read` gives back the element's addresses, and only `reply` sets a status byte.
 unsafe impl Encode for ReverseOffload<'_> {
+    fn reads_back(&self) -> bool {
+        self.replies.is_none()
+    }
+
     #[inline(always)]
     fn units(command: &Command) -> Result<u64> {
         let unfit = |rule| Err(Error::Invalid { rule });

@@ -163,9 +163,16 @@ pub trait Format: Send {
 ///
 /// # Safety
 ///
-/// A proxy trusts the addresses in these commands. `read` gives back exactly what was written, and
-/// `answer` gives a reply only after `reply` was called with that token.
+/// A proxy trusts the addresses in these commands. Where [`reads_back`](Self::reads_back) says so,
+/// `read` gives back exactly what was written, and `answer` gives a reply only after `reply` was
+/// called with that token.
 pub unsafe trait Encode: Format {
+    /// Whether this consumer reads commands as [`write`](Self::write) means them. One that was made
+    /// for kernels takes their addresses, and not symmetric offsets.
+    fn reads_back(&self) -> bool {
+        true
+    }
+
     /// How many units `command` takes, or an error if a field does not fit the format.
     fn units(command: &Command) -> Result<u64>;
 
