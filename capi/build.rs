@@ -3,7 +3,7 @@
 fn main() {
     println!("cargo::rerun-if-changed=src/shmem/c");
     println!("cargo::rerun-if-changed=include");
-    let files = ["atomic", "collective", "combine", "plain", "rma", "wait"];
+    let files = ["atomic", "collective", "combine", "plain", "rma", "start", "streams", "wait"];
     cc::Build::new()
         .files(files.map(|name| format!("src/shmem/c/{name}.c")))
         .include("include")

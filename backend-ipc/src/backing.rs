@@ -101,7 +101,8 @@ impl Backing {
             };
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             if hole < start && self.allocate(punch, &(hole..start)).is_ok() {
-                let cut = |kept: &Range<usize>| gaps(&[hole..start][..], kept.clone());
+                let cut =
+                    |kept: &Range<usize>| gaps(std::slice::from_ref(&(hole..start)), kept.clone());
                 self.committed = self.committed.iter().flat_map(cut).collect();
             }
         }

@@ -6,7 +6,7 @@ mod columns;
 mod info;
 mod run;
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -29,7 +29,7 @@ enum Command {
 
 /// Tells the user something on standard error, which may be closed.
 fn say(message: impl std::fmt::Display) {
-    let _ = io::stderr().write_all(format!("farput: {message}\n").as_bytes());
+    run::label::say(&format!("farput: {message}\n"));
 }
 
 /// The exit status for `outcome`, whose error is shown unless the output's reader just went away.

@@ -24,6 +24,8 @@ pub struct Area<'a> {
     pub protection: MprotectFlags,
     /// Whether other mappings see what is written to them.
     pub is_shared: bool,
+    /// Where they begin in the mapped file.
+    pub offset: u64,
     /// The mapped file's, or 0 if there is none.
     pub inode: u64,
     /// The beginning of the file's name.
@@ -31,19 +33,23 @@ pub struct Area<'a> {
 }
 
 impl<'a> Area<'a> {
-    fn parse(line: &'a [u8]) -> Option<Self> {
+    /// Leaves out what lies below the address `from`.
+    fn parse(line: &'a [u8], from: usize) -> Option<Self> {
         let mut fields = line.splitn(6, |byte| *byte == b' ');
         let mut text = || str::from_utf8(fields.next()?).ok();
-        let (pages, flags, _offset, _device, inode) = (text()?, text()?, text()?, text()?, text()?);
+        let (pages, flags, offset, _device, inode) = (text()?, text()?, text()?, text()?, text()?);
         let (start, end) = pages.split_once('-')?;
+        let (start, end) =
+            (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
         let allowed =
             |letter, flag| if flags.contains(letter) { flag } else { MprotectFlags::empty() };
         Some(Self {
-            pages: usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?,
+            pages: start.max(from)..end,
             protection: allowed('r', MprotectFlags::READ)
                 | allowed('w', MprotectFlags::WRITE)
                 | allowed('x', MprotectFlags::EXEC),
             is_shared: flags.ends_with('s'),
+            offset: u64::from_str_radix(offset, 16).ok()? + (start.max(from) - start) as u64,
             inode: inode.parse().ok()?,
             name: fields.next().unwrap_or_default().trim_ascii_start(),
         })
@@ -70,12 +76,12 @@ pub fn for_each_area(
             if !part.ends_with(b"\n") {
                 continue;
             }
-            let area = Area::parse(line[..std::mem::take(&mut len)].trim_ascii_end());
+            let area = Area::parse(line[..std::mem::take(&mut len)].trim_ascii_end(), within.start);
             let area = area.ok_or(io::Errno::INVAL)?;
             if area.pages.start >= within.end {
                 return Ok(());
             }
-            let pages = area.pages.start.max(within.start)..area.pages.end.min(within.end);
+            let pages = area.pages.start..area.pages.end.min(within.end);
             if !pages.is_empty() {
                 visit(Area { pages, ..area });
             }

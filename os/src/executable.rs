@@ -1,5 +1,7 @@
 //! The program's executable, as the loader has mapped it.
 
+mod imports;
+
 use std::ffi::{c_int, c_void};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -24,23 +26,33 @@ pub struct Executable {
 impl Executable {
     /// This process's.
     pub fn get() -> Self {
-        unsafe extern "C" fn first(
+        Self::find(Some).expect("a process has an executable")
+    }
+
+    /// Calls `visit` for the executable and then for each shared library, until it gives something.
+    /// A library may be unloaded once this has returned.
+    fn find<T>(mut visit: impl FnMut(Self) -> Option<T>) -> Option<T> {
+        type Visit<'a> = &'a mut dyn FnMut(Executable) -> bool;
+        unsafe extern "C" fn each(
             info: *mut libc::dl_phdr_info,
             _: usize,
-            out: *mut c_void,
+            visit: *mut c_void,
         ) -> c_int {
-            // SAFETY: the loader passes a valid record, and `out` is the option below.
-            unsafe { *out.cast() = Some(*info) };
-            1
+            // SAFETY: the loader passes a valid record, and `visit` is the closure below.
+            unsafe {
+                let headers =
+                    std::slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
+                (*visit.cast::<Visit<'_>>())(Executable { base: (*info).dlpi_addr, headers }).into()
+            }
         }
-        let mut found: Option<libc::dl_phdr_info> = None;
-        // SAFETY: the first object is the executable, whose headers stay mapped.
-        unsafe {
-            libc::dl_iterate_phdr(Some(first), (&raw mut found).cast());
-            let info = found.expect("a process has an executable");
-            let headers = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-            Self { base: info.dlpi_addr, headers }
-        }
+        let mut found = None;
+        let mut visit: Visit<'_> = &mut |object| {
+            found = visit(object);
+            found.is_some()
+        };
+        // SAFETY: `each` gets the argument that it expects.
+        unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
+        found
     }
 
     /// The addresses and flags of its segments of this kind, such as `PT_LOAD`.
@@ -67,20 +79,31 @@ impl Executable {
         unsafe { std::slice::from_raw_parts(start, header.p_filesz as usize) }
     }
 
+    /// The values of the dynamic section's entries with this tag.
+    fn dynamic(self, tag: u64) -> impl Iterator<Item = u64> {
+        let section = self.headers(PT_DYNAMIC).next().map_or(&[][..], |header| self.bytes(header));
+        let entries = section.as_chunks::<8>().0.as_chunks::<2>().0.iter();
+        let entries = entries.map(|entry| entry.map(u64::from_ne_bytes));
+        entries
+            .take_while(|entry| entry[0] != 0)
+            .filter(move |entry| entry[0] == tag)
+            .map(|entry| entry[1])
+    }
+
+    /// The address of the table that the dynamic section names by this tag.
+    fn table(self, tag: u64) -> Option<usize> {
+        // Some loaders relocate such an entry, and some leave it as it is in the file.
+        let table = self.dynamic(tag).next()?;
+        Some(if table < self.base { self.base + table } else { table } as usize)
+    }
+
     /// The names that it imports and exports, each followed by a zero.
     pub fn dynamic_names(self) -> &'static [u8] {
-        let value = |tag: u64| {
-            let (words, _) = self.bytes(self.headers(PT_DYNAMIC).next()?).as_chunks::<8>();
-            let entry = words.chunks_exact(2).find(|entry| entry[0] == tag.to_ne_bytes())?;
-            Some(u64::from_ne_bytes(entry[1]))
+        let Some((start, len)) = self.table(DT_STRTAB).zip(self.dynamic(DT_STRSZ).next()) else {
+            return &[];
         };
-        let Some((table, len)) = value(DT_STRTAB).zip(value(DT_STRSZ)) else { return &[] };
-        // Some loaders relocate this entry, and some leave it as it is in the file.
-        let start = if table < self.base { self.base + table } else { table };
         // SAFETY: the table is in a read-only segment, which stays mapped.
-        unsafe {
-            std::slice::from_raw_parts(ptr::with_exposed_provenance(start as usize), len as usize)
-        }
+        unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(start), len as usize) }
     }
 
     /// A number that differs between builds: a hash of the build id, or of the content if the

@@ -10,6 +10,7 @@ use super::wire::{Name, digest, random};
 use crate::settings::Environment;
 
 const FAILURES: &[u8] = b"failures";
+const REPRIEVE: &[u8] = b"reprieve";
 
 /// How the name of a job of `farput run` begins. A random part follows, and a tag for each launcher
 /// that is outside the job.
@@ -32,6 +33,26 @@ pub(super) fn has_ended(job: &str, pe: usize) -> bool {
 /// Tells the launcher of `job` that `pe` has failed.
 pub(super) fn report_failure(job: &str, pe: usize) {
     Name::send(name(job, FAILURES), &pe.to_le_bytes());
+}
+
+fn reprieve(job: &str, pe: usize) -> [u8; 16] {
+    name(job, &[REPRIEVE, &pe.to_le_bytes()].concat())
+}
+
+/// While it lives, `farput run` does not stop this PE after a failure. It is for a PE that is
+/// ending by itself, and may have to wait for the reader of its output.
+#[derive(Debug)]
+pub struct Reprieve {
+    _name: Name,
+}
+
+impl Reprieve {
+    /// Gives none under another launcher, or if this PE has one already.
+    pub fn ask() -> Option<Self> {
+        let job = std::env::var("FARPUT_JOB").ok().filter(|job| outer_tags(job).is_some())?;
+        let pe = std::env::var("FARPUT_RANK").ok()?.parse().ok()?;
+        Some(Self { _name: Name::hold(reprieve(&job, pe)).ok()? })
+    }
 }
 
 /// The launcher's side.
@@ -65,6 +86,11 @@ impl Overseer {
             self.first_end = Some(Name::hold(name(&self.job, &pe.to_le_bytes()))?);
         }
         Ok(())
+    }
+
+    /// Whether `pe` holds a [`Reprieve`].
+    pub fn has_reprieve(&self, pe: usize) -> bool {
+        Name::is_held(reprieve(&self.job, pe))
     }
 
     /// The first PE that a peer saw fail.

@@ -2,41 +2,62 @@
 //!
 //! The PE that decides tells all the others, whose monitor threads hear of it whatever the program
 //! is doing. In each process one thread carries the end out, and any other that comes to it stops.
+//! That may be the *standby* thread, which each job has for when the program's own cannot act.
 
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::fmt::Display;
-use std::io::Write;
-use std::sync::{Mutex, OnceLock, mpsc};
+use std::io::{self, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Mutex, OnceLock};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{ptr, thread};
 
 use farput::command::{self, End, Ending};
 use farput::{CoreError, Job};
 
 use super::library::Library;
+use super::output::{self, STANDARD};
+use super::{lifecycle, signal_frame};
 use crate::locked;
 
-/// How long an error that another PE caused waits for that PE's own word.
+/// How long an error that another PE caused waits for that PE's own word. It is also how long a
+/// slow reader of this PE's output may delay its word to the others.
 const NEWS: Duration = Duration::from_secs(1);
 
-/// How long flushing may take, and then ending MPI. A thread of the program can block either.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+/// How long the standby thread leaves an exit to the program's own, which may be in a call.
+const FIRST_CHOICE: Duration = Duration::from_millis(250);
 
-/// How long a thread that has given way waits for the end.
+/// How long a signal handler waits for the standby thread.
+const FROM_HANDLER: Duration = Duration::from_secs(3);
+
+/// How long exit handlers may take, not counting the time for which a reader holds them up.
 const PATIENCE: Duration = Duration::from_secs(20);
 
 static JOB: Mutex<Option<(usize, Ending)>> = Mutex::new(None);
+static STANDBY: Mutex<Option<(SyncSender<Task>, JoinHandle<()>)>> = Mutex::new(None);
 /// Set by the thread that ends the process.
 static ENDS_WITH: OnceLock<c_int> = OnceLock::new();
+/// Whether exit handlers run at another PE's request.
+static IS_FOLLOWING: AtomicBool = AtomicBool::new(false);
+/// Held by a thread that flushes the program's streams.
+static FLUSHING: Mutex<()> = Mutex::new(());
 
 thread_local! {
     /// The status with which this thread is ending the process, if it is.
     static STATUS: Cell<Option<c_int>> = const { Cell::new(None) };
 }
 
-unsafe extern "C" {
-    static mut stdout: *mut libc::FILE;
+/// What the standby thread is asked to do.
+enum Task {
+    /// End this PE, since the job cannot go on.
+    Follow(End),
+    /// Stand by while another thread ends this PE with this status.
+    Attend(c_int),
+    /// Run a step for a signal handler, and then set the flag.
+    Run(fn(), &'static AtomicBool),
 }
 
 /// One write, so that the lines of several PEs do not mingle.
@@ -54,17 +75,78 @@ pub(super) fn this_pe() -> usize {
 }
 
 /// From now on, this process ends as soon as `job` cannot go on.
-pub(super) fn watch(job: &Job) {
+pub(super) fn watch(job: &Job) -> io::Result<()> {
+    // Its room is allocated now, so that a signal handler can send. Further news adds nothing.
+    let (sender, tasks) = mpsc::sync_channel(8);
+    let thread =
+        farput_os::thread::spawn("farput-standby", || tasks.into_iter().for_each(carry_out))?;
+    *locked(&STANDBY) = Some((sender, thread));
     let ending = Ending::of(job);
     *locked(&JOB) = Some((job.context().pe(), ending.clone()));
-    ending.watch(|end| {
-        // Without a thread, the program's next wait ends it.
-        let _ = thread::Builder::new().name("farput-exit".into()).spawn(move || follow(end));
-    });
+    ending.watch(|end| ask_standby(Task::Follow(end)));
+    Ok(())
 }
 
-pub(super) fn forget_job() {
+/// Undoes [`watch`]. If the standby thread is ending the process, this does not return.
+pub(super) fn stop_watching() {
+    let standby = locked(&STANDBY).take();
+    if let Some((sender, thread)) = standby {
+        drop(sender);
+        let _ = thread.join();
+    }
     locked(&JOB).take();
+}
+
+fn ask_standby(task: Task) {
+    if !lifecycle::is_forked() {
+        locked(&STANDBY).as_ref().map(|(sender, _)| sender.try_send(task));
+    }
+}
+
+fn carry_out(task: Task) {
+    match task {
+        Task::Follow(end) => {
+            if matches!(end, End::Exit(_)) {
+                leave_exit_to_program();
+            }
+            follow(end);
+        }
+        Task::Attend(status) => {
+            let _reprieve = command::Reprieve::ask();
+            thread::sleep(NEWS);
+            announce(status);
+            drop(locked(&FLUSHING));
+            output::sleep_beside_readers(&STANDARD, PATIENCE);
+        }
+        Task::Run(step, is_done) => {
+            step();
+            is_done.store(true, Release);
+        }
+    }
+}
+
+/// Saves the C streams at once, since some launchers kill all PEs as soon as one has exited. Then
+/// gives the program's own thread time to come to the exit.
+fn leave_exit_to_program() {
+    std::mem::forget(command::Reprieve::ask());
+    let flushing = locked(&FLUSHING);
+    if ENDS_WITH.get().is_none() {
+        output::flush_c();
+    }
+    drop(flushing);
+    thread::sleep(FIRST_CHOICE);
+}
+
+/// Has the standby thread run `step` for a signal handler. What the signal interrupted may hold a
+/// lock that the step needs, so the handler waits only for a while.
+pub(super) fn run_for_handler(step: fn()) {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    ask_standby(Task::Run(step, &IS_DONE));
+    let began = Instant::now();
+    while !IS_DONE.swap(false, Acquire) && began.elapsed() < FROM_HANDLER {
+        thread::sleep(FROM_HANDLER / 1000);
+    }
+    give_way();
 }
 
 /// Whether the caller is an exit handler, run by `shmem_global_exit`.
@@ -75,10 +157,16 @@ pub(super) fn is_exiting() -> bool {
 /// Stops the caller for good if another thread is ending the process.
 pub(super) fn give_way() {
     if let Some(&status) = ENDS_WITH.get().filter(|_| !is_exiting()) {
-        thread::sleep(PATIENCE);
+        // The flushes before and after the exit handlers have no limit.
+        for _ in 0..2 {
+            drop(locked(&FLUSHING));
+            output::sleep_beside_readers(&STANDARD, PATIENCE / 2);
+        }
+        drop(locked(&FLUSHING));
         say(
             "exit handlers were cut short: they may be waiting for a thread that called the library",
         );
+        flush_all();
         // SAFETY: it only ends the process.
         unsafe { libc::_exit(status) }
     }
@@ -93,25 +181,37 @@ fn claim(status: c_int) {
         give_way();
     }
     STATUS.set(Some(status));
+    ask_standby(Task::Attend(status));
 }
 
 /// Asks the peers to exit. Output comes first: a launcher may kill all as soon as one has.
 fn announce(status: c_int) {
-    // SAFETY: the stream is the C library's own.
-    with_limit(|| _ = unsafe { libc::fflush(stdout) });
-    if let Some((_, ending)) = job() {
+    // A thread that finds another announcing must not exit before that one has finished.
+    static ANNOUNCING: Mutex<()> = Mutex::new(());
+    if let Some((_, ending)) = job().filter(|_| !lifecycle::is_forked()) {
+        let _announcing = locked(&ANNOUNCING);
         ending.announce(status);
     }
 }
 
+fn flush_all() {
+    let _flushing = locked(&FLUSHING);
+    output::flush_c();
+    output::flush_cxx();
+    output::flush_c();
+}
+
 /// Ends the job with status 1, after `explain` has said why.
 pub(super) fn fail(explain: impl FnOnce()) -> ! {
-    // An exit handler's mistake is explained too, but leaves the status as it is.
+    // An exit handler's mistake leaves the status as it is. It is explained too, unless the handler
+    // runs only because another PE has asked.
     let status = STATUS.get().unwrap_or_else(|| {
         claim(1);
         1
     });
-    explain();
+    if !IS_FOLLOWING.load(Relaxed) {
+        explain();
+    }
     halt(status)
 }
 
@@ -135,6 +235,14 @@ fn follow(end: End) -> ! {
     match end {
         End::Exit(status) => {
             claim(status);
+            // Only exit handlers can flush a global `std::ofstream`.
+            if !lifecycle::has_begun_to_exit()
+                && !signal_frame::is_in_handler()
+                && farput_os::thread::is_programs_only_thread()
+            {
+                IS_FOLLOWING.store(true, Relaxed);
+                exit(status);
+            }
             halt(status)
         }
         End::Failure(pe) => {
@@ -146,30 +254,29 @@ fn follow(end: End) -> ! {
 /// Ends all PEs. This one's exit handlers do not run, since its other threads may still use what
 /// they free.
 fn halt(status: c_int) -> ! {
+    std::mem::forget(command::Reprieve::ask());
+    flush_all();
     announce(status);
-    // SAFETY: null means every stream.
-    with_limit(|| _ = unsafe { libc::fflush(ptr::null_mut()) });
     // An MPI launcher takes an exit without this for a failure, whatever the status.
-    with_limit(command::end_mpi);
+    output::unless_stuck(&[], command::end_mpi);
     // SAFETY: it only ends the process.
     unsafe { libc::_exit(status) }
 }
 
-fn with_limit(step: fn()) {
-    let (done, wait) = mpsc::channel::<()>();
-    let _ = thread::Builder::new().spawn(move || {
-        step();
-        drop(done);
-    });
-    let _ = wait.recv_timeout(LAST_WORDS);
+/// Ends all PEs, and runs this one's exit handlers.
+fn exit(status: c_int) -> ! {
+    // Nobody would answer a call that an exit handler makes.
+    Library::withdraw();
+    let flushing = locked(&FLUSHING);
+    output::flush_c();
+    drop(flushing);
+    announce(status);
+    // SAFETY: this is the end that the program asked for.
+    unsafe { libc::exit(status) }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_global_exit(status: c_int) -> ! {
     claim(status);
-    // Nobody would answer a call that an exit handler makes.
-    Library::withdraw();
-    announce(status);
-    // SAFETY: this is the end that the program asked for.
-    unsafe { libc::exit(status) }
+    exit(status)
 }

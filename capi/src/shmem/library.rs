@@ -81,7 +81,11 @@ impl Library {
     /// Makes every later call find no library, and gives the one that there was.
     pub fn withdraw() -> *mut Self {
         mapped::withdraw();
-        LIBRARY.swap(ptr::null_mut(), AcqRel)
+        // A process that exits without closing it keeps this pointer, so no checker sees a leak.
+        static WITHDRAWN: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
+        let library = LIBRARY.swap(ptr::null_mut(), AcqRel);
+        std::hint::black_box(&WITHDRAWN).store(library, Release);
+        library
     }
 
     /// Ends the job, and frees everything.
@@ -119,8 +123,7 @@ impl Library {
     /// What to do about an address that is not symmetric.
     pub fn advice(&self, address: *const c_void) -> &'static str {
         if self.statics.is_empty() {
-            "use memory from shmem_malloc; global and static variables are symmetric only where \
-             all PEs run the same executable, and it links farput or has one thread at shmem_init"
+            statics::why_not_symmetric()
         } else if self.is_constant(address) {
             "it is a constant, which can only be a source, and only as far as the constants go"
         } else {

@@ -2,37 +2,55 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, Once};
 
-use farput::{Backend, Builder, HeapKind, Job};
+use farput::{Builder, HeapKind, Job};
+use farput_os::{Claim, Executable};
 
 use super::call::Call;
 use super::library::Library;
 use super::statics::{self, Statics};
-use super::{context, ending, environment};
+use super::{context, ending, environment, signal_frame};
 use crate::locked;
 
 /// How many initialisations have not been matched by a finalisation.
 static DEPTH: AtomicUsize = AtomicUsize::new(0);
-/// Held while a job starts or ends.
-static CHANGING: Mutex<()> = Mutex::new(());
+/// Held while a job starts or ends. It holds the claim while one runs.
+static CHANGING: Mutex<Option<Claim>> = Mutex::new(None);
 static HAS_RUN: AtomicBool = AtomicBool::new(false);
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
 /// The process is exiting, and has left its job.
 static HAS_LEFT: AtomicBool = AtomicBool::new(false);
 static FINALIZES_AT_EXIT: AtomicBool = AtomicBool::new(false);
+static HAS_BEGUN_TO_EXIT: AtomicBool = AtomicBool::new(false);
 static EXITS_WELL: AtomicBool = AtomicBool::new(false);
+static EXITS_FROM_HANDLER: AtomicBool = AtomicBool::new(false);
+
+/// What only one copy of the library in a process can serve at a time.
+const DUTY: &str = "openshmem";
+const OTHER_COPY: &str = "another copy of the library in this process is initialised: link the program \
+                          and its plug-ins to the shared library, without -static-libfarput";
 
 unsafe extern "C" {
     /// Like `atexit`, but the handler learns the status.
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
+pub(super) fn is_forked() -> bool {
+    IS_FORKED.load(Relaxed)
+}
+
+pub(super) fn has_begun_to_exit() -> bool {
+    HAS_BEGUN_TO_EXIT.load(Relaxed)
+}
+
 pub(super) fn why_not_running() -> &'static str {
     if IS_FORKED.load(Relaxed) {
         "this process is a forked child of the PE, and cannot use its job"
+    } else if CHANGING.try_lock().is_ok_and(|claim| claim.is_none() && Claim::exists(DUTY)) {
+        OTHER_COPY
     } else if HAS_RUN.load(Relaxed) {
         "the library is not initialised: this call comes after shmem_finalize"
     } else {
@@ -40,11 +58,15 @@ pub(super) fn why_not_running() -> &'static str {
     }
 }
 
-fn start() -> farput::Result<(Job, Option<&'static Statics>)> {
-    // Before the job has threads, which a static link would let write to that very data.
-    let statics = statics::share()?;
+fn start() -> farput::Result<(Job, Option<&'static Statics>, Claim)> {
+    let claim = Claim::new(DUTY).ok_or_else(|| farput::Error::Start(OTHER_COPY.into()))?;
+    // Before the job has threads.
+    let statics = statics::for_job()?;
     farput::log_to_stderr();
-    Ok((Builder::new().heap(HeapKind::Host).start()?, statics))
+    let job = Builder::new().heap(HeapKind::Host).start()?;
+    ending::watch(&job)
+        .map_err(|cause| farput::Error::Os { action: "start a thread".into(), cause })?;
+    Ok((job, statics, claim))
 }
 
 #[unsafe(no_mangle)]
@@ -52,9 +74,9 @@ extern "C" fn farputi_init(call: Call, may_fail: bool) -> c_int {
     if IS_FORKED.load(Relaxed) {
         call.fail(why_not_running());
     }
-    let _changing = locked(&CHANGING);
+    let mut changing = locked(&CHANGING);
     if DEPTH.load(Relaxed) == 0 {
-        let (job, statics) = match start() {
+        let (job, statics, claim) = match start() {
             Ok(started) => started,
             Err(error) if !may_fail => call.fail(error),
             Err(error) => {
@@ -62,14 +84,13 @@ extern "C" fn farputi_init(call: Call, may_fail: bool) -> c_int {
                 return 1;
             }
         };
-        ending::watch(&job);
+        *changing = Some(claim);
         if farput::command::needs_mpi_pauses(&job) {
             call.fail(
                 "over ro-mpi, a program that calls MPI itself must ask for MPI_THREAD_MULTIPLE",
             );
         }
         environment::report(call, call.check(Library::open(job, statics)));
-        // After MPI has registered its own, so that this one runs first.
         if !HAS_RUN.swap(true, Relaxed) {
             // SAFETY: the handler does not unwind, and the library is never unloaded.
             unsafe { on_exit(at_exit, ptr::null_mut()) };
@@ -102,7 +123,11 @@ extern "C" fn farputi_finalize(call: Call) {
     if is_over() {
         return;
     }
-    let _changing = locked(&CHANGING);
+    if DEPTH.load(Relaxed) == 1 && signal_frame::is_in_handler() {
+        FINALIZES_AT_EXIT.store(true, Relaxed);
+        return leave_from_handler();
+    }
+    let mut changing = locked(&CHANGING);
     if HAS_RUN.load(Relaxed) && DEPTH.load(Relaxed) == 0 {
         return;
     }
@@ -110,11 +135,15 @@ extern "C" fn farputi_finalize(call: Call) {
     if DEPTH.fetch_sub(1, Relaxed) > 1 {
         return call.check(library.context().barrier_all());
     }
+    if let Err(error) = farput::command::check_program_mpi() {
+        call.fail(error);
+    }
     complete_all(call, library);
     FINALIZES_AT_EXIT.store(false, Relaxed);
     // SAFETY: the standard allows no other call beside the last finalisation.
     unsafe { Library::close() };
-    ending::forget_job();
+    ending::stop_watching();
+    *changing = None;
 }
 
 fn complete_all(call: Call, library: &Library) {
@@ -123,18 +152,35 @@ fn complete_all(call: Call, library: &Library) {
 }
 
 /// A PE that exits with status 0 has finished, and its peers go on. With any other it has failed.
+/// The job lasts until the program's own exit handlers and destructors have run.
 extern "C" fn at_exit(status: c_int, _: *mut c_void) {
     ending::give_way();
-    EXITS_WELL.store(status == 0, Relaxed);
-    // MPI's handler comes next. Any other job lasts until the program's own handlers have run.
-    if Library::get().is_some_and(|library| library.job.backend() == Some(Backend::RoMpi)) {
-        farputi_unload();
+    HAS_BEGUN_TO_EXIT.store(true, Relaxed);
+    if status == 0 && Library::get().is_some() && !is_over() {
+        EXITS_WELL.store(true, Relaxed);
+        EXITS_FROM_HANDLER.store(signal_frame::is_in_handler(), Relaxed);
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_unload() {
-    let Some(library) = Library::get().filter(|_| EXITS_WELL.swap(false, Relaxed)) else { return };
+    if is_forked() || ending::is_exiting() {
+        return;
+    }
+    let is_to_leave = EXITS_WELL.swap(false, Relaxed);
+    if EXITS_FROM_HANDLER.load(Relaxed) {
+        return is_to_leave.then(leave_from_handler).unwrap_or_default();
+    }
+    if is_to_leave {
+        leave();
+    }
+    // The C library flushes next, without locks, so the standby thread must not do so as well.
+    ending::stop_watching();
+}
+
+/// Leaves the job as finished, and frees nothing: other threads may still be in calls.
+fn leave() {
+    let Some(library) = Library::get() else { return };
     let call = Call::named(c"exit");
     if FINALIZES_AT_EXIT.load(Relaxed) {
         complete_all(call, library);
@@ -145,18 +191,38 @@ extern "C" fn farputi_unload() {
     library.job.leave();
 }
 
-/// Fork handlers nest. These are registered as the library is loaded, so that a child has static
-/// data of its own before any handler of the program's writes to it.
+/// A PE that cannot leave in good order from there ends as failed, which ends the job.
+fn leave_from_handler() {
+    ending::run_for_handler(leave);
+    if let Some(library) = Library::get().filter(|_| !HAS_LEFT.swap(true, Relaxed)) {
+        farput::command::mark_failed(library.job);
+    }
+}
+
+/// Runs as the library is loaded. `is_called` says that the program is known to initialise it.
 #[unsafe(no_mangle)]
-extern "C" fn farputi_prepare() {
-    environment::prepare_mpi();
-    statics::note_linkage();
+extern "C" fn farputi_prepare(is_called: bool) {
     extern "C" fn in_child() {
-        statics::in_child();
+        statics::fork::make_private();
         IS_FORKED.fetch_or(!Library::withdraw().is_null(), Relaxed);
     }
-    // SAFETY: the handlers make only system calls, and do nothing before the first initialisation.
-    unsafe {
-        libc::pthread_atfork(Some(statics::before_fork), Some(statics::in_parent), Some(in_child))
+    // The loader may bind the constructors of several copies to this one function.
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        environment::prepare_mpi();
+        let (before, in_parent) = (statics::fork::before_fork, statics::fork::in_parent);
+        // Fork handlers nest. These come first, so that a child has static data of its own before
+        // any handler of the program's writes to it.
+        // SAFETY: the handlers make only system calls.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    });
+    let initialises = |name: &[u8]| {
+        matches!(
+            name.strip_prefix(b"p").unwrap_or(name),
+            b"shmem_init" | b"shmem_init_thread" | b"start_pes"
+        )
     };
+    if is_called || Executable::or_a_library_imports(initialises) {
+        statics::share();
+    }
 }

@@ -1,45 +1,54 @@
 //! The executable's global and static variables as symmetric memory.
 //!
-//! Their pages are replaced, once and for good, by a shared file with the same contents. A forked
-//! child gets a copy that was taken before the fork: one taken in the child would race the parent.
-//! Only system calls and volatile reads touch the pages, since a sanitiser's `memcpy` would object
-//! to the gaps between variables.
+//! Their pages are replaced, once and for good, by a shared file with the same contents. A write
+//! by another thread would be lost meanwhile, so this is done only while there is none: as the
+//! library is loaded into a program that uses OpenSHMEM, or else at its initialisation.
+
+mod core_dump;
+pub(super) mod fork;
+mod replace;
 
 use std::alloc::Layout;
-use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::os::unix::fs::MetadataExt;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{LazyLock, Mutex};
 
 use farput::farput_core::{Allocator, Region};
 use farput::{Bootstrap, Context, CoreError};
 use farput_backend_ipc::SharedMemory;
-use rustix::fs::{SeekFrom, seek};
-use rustix::io::{Errno, pread, pwrite, retry_on_intr};
-use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use farput_os::address_space::{self, MAPS, for_each_area};
+use farput_os::thread::with_signals_blocked;
+use farput_os::{Executable, descriptor};
+use rustix::fs::{SeekFrom, fstat, seek};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::param::page_size;
 
-use super::call::Call;
 use super::library::Area;
+use crate::locked;
 
 /// An executable has one writable segment, or two in the large code models.
 const MOST_PIECES: usize = 4;
 
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-
+/// Null while the pages are private.
 static STATICS: AtomicPtr<Statics> = AtomicPtr::new(ptr::null_mut());
-static IS_LINKED: AtomicBool = AtomicBool::new(false);
-
-thread_local! {
-    /// The copies for the child, for the length of a fork. They cannot be in static data themselves.
-    static COPIES: Cell<[Option<usize>; MOST_PIECES]> = const { Cell::new([None; MOST_PIECES]) };
-}
+/// Owns what [`STATICS`] has pointed to, and the files. Neither is ever freed.
+static KEPT: Mutex<Vec<&Statics>> = Mutex::new(Vec::new());
+static MEMORY: LazyLock<SharedMemory> = LazyLock::new(SharedMemory::new);
+/// Why the pages could not be replaced at the last attempt.
+static FAILURE: Mutex<Option<CoreError>> = Mutex::new(None);
+/// Whether a job has been given the pages.
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
 pub(super) struct Statics {
     pieces: Vec<Piece>,
+    /// Whether this copy of the library replaced them. Another that did also handles forks.
+    is_ours: bool,
     /// Whether the C library's own variables are among them. It changes those in a forked child
     /// before any handler runs.
     has_libc: bool,
@@ -49,77 +58,50 @@ struct Piece {
     pages: Range<usize>,
     /// The file, and a second view of it for the transports.
     region: Region,
+    inode: u64,
 }
+
+/// An area of a piece, without its name.
+type Pages = address_space::Area<'static>;
 
 fn pointer(address: usize) -> *mut c_void {
     ptr::with_exposed_provenance_mut(address)
 }
 
-/// The addresses and flags of the executable's program headers of this kind.
-fn segments(kind: u32) -> Vec<(Range<usize>, u32)> {
-    unsafe extern "C" fn first(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid record, and `out` is the option below.
-        unsafe { *out.cast() = Some(*info) };
-        1
-    }
-    let mut executable: Option<libc::dl_phdr_info> = None;
-    // SAFETY: the first object is the executable, whose headers stay mapped.
-    let (base, headers) = unsafe {
-        libc::dl_iterate_phdr(Some(first), (&raw mut executable).cast());
-        let info = executable.expect("a process has an executable");
-        (info.dlpi_addr, std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()))
-    };
-    let of_kind = headers.iter().filter(|header| header.p_type == kind);
-    of_kind
-        .map(|header| {
-            let start = (base + header.p_vaddr) as usize;
-            (start..start + header.p_memsz as usize, header.p_flags)
-        })
-        .collect()
+fn failed(errno: Errno) -> CoreError {
+    CoreError::os("sharing static data", errno.raw_os_error())
+}
+
+fn segments(kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
+    Executable::get().segments(kind)
 }
 
 /// The executable's addresses that nothing writes to once it is loaded.
 pub(super) fn constants() -> Vec<Range<usize>> {
-    let loaded = segments(libc::PT_LOAD).into_iter();
-    let fixed = loaded.filter(|(_, flags)| flags & libc::PF_W == 0);
+    let fixed = segments(libc::PT_LOAD).filter(|(_, flags)| flags & libc::PF_W == 0);
     fixed.chain(segments(libc::PT_GNU_RELRO)).map(|(range, _)| range).collect()
 }
 
 /// The executable's pages that stay writable after relocation.
-fn writable_pages() -> Vec<Range<usize>> {
-    let sealed = segments(libc::PT_GNU_RELRO);
-    let loaded = segments(libc::PT_LOAD).into_iter();
-    let writable = loaded.filter(|(_, flags)| *flags == libc::PF_R | libc::PF_W);
-    writable
-        .filter_map(|(Range { start, end }, _)| {
-            let seal = sealed.iter().find(|(seal, _)| seal.start < end && start < seal.end);
-            let start = seal.map_or(start, |(seal, _)| seal.end);
-            (start < end).then(|| start - start % page_size()..end.next_multiple_of(page_size()))
-        })
-        .take(MOST_PIECES)
-        .collect()
-}
-
-/// Call it as the library is loaded. One that `dlopen` loads is not yet among the program's symbols
-/// then, even with `RTLD_GLOBAL`.
-pub(super) fn note_linkage() {
-    // SAFETY: both only look up. The handle of the program itself needs no closing.
-    let is_linked = unsafe {
-        let program = libc::dlopen(ptr::null(), libc::RTLD_LAZY);
-        !program.is_null() && !libc::dlsym(program, c"pshmem_init".as_ptr()).is_null()
-    };
-    IS_LINKED.store(is_linked, Release);
-}
-
-/// A write by another thread while the pages are replaced would be lost. A program that links the
-/// library has been told so, but an interpreter that loads it with `dlopen` has not.
-fn may_replace(pages: &[Range<usize>]) -> bool {
-    let is_within = pages.iter().any(|pages| pages.contains(&(&raw const STATICS).addr()));
-    is_within || IS_LINKED.load(Acquire) || has_one_thread()
+fn writable_pages() -> impl Iterator<Item = Range<usize>> {
+    let writable = segments(libc::PT_LOAD).filter(|(_, flags)| *flags == libc::PF_R | libc::PF_W);
+    writable.filter_map(|(Range { start, end }, _)| {
+        let seal =
+            segments(libc::PT_GNU_RELRO).find(|(seal, _)| seal.start < end && start < seal.end);
+        let start = seal.map_or(start, |(seal, _)| seal.end);
+        (start < end).then(|| start - start % page_size()..end.next_multiple_of(page_size()))
+    })
 }
 
 pub(super) fn has_one_thread() -> bool {
-    std::fs::read_dir("/proc/self/task").is_ok_and(|tasks| tasks.count() == 1)
+    let _held = descriptor::hold_standard();
+    // An emulator has threads of its own, which only `/proc` counts. glibc has this since 2.32.
+    // SAFETY: the variable is a byte, which only a thread that starts another writes.
+    let has_started_none = unsafe {
+        let flag = libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr());
+        flag.cast::<u8>().as_ref().is_some_and(|flag| *flag != 0)
+    };
+    has_started_none || std::fs::read_dir("/proc/self/task").is_ok_and(|tasks| tasks.count() == 1)
 }
 
 fn shared() -> Option<&'static Statics> {
@@ -127,36 +109,98 @@ fn shared() -> Option<&'static Statics> {
     unsafe { STATICS.load(Acquire).as_ref() }
 }
 
-/// Makes the pages shareable, unless they are already or must be left alone.
-pub(super) fn share() -> Result<Option<&'static Statics>, CoreError> {
-    let pages = writable_pages();
-    if shared().is_none() && may_replace(&pages) {
-        let memory = Box::leak(Box::new(SharedMemory::new()));
-        let pieces = pages.into_iter().map(|pages| {
-            let layout = Layout::from_size_align(pages.len(), page_size()).expect("they exist");
-            Ok(Piece { region: memory.allocate(layout)?, pages })
-        });
-        let pieces = pieces.collect::<Result<_, CoreError>>()?;
-        let has_libc = segments(libc::PT_INTERP).is_empty();
-        let statics = Box::leak(Box::new(Statics { pieces, has_libc }));
-        let failed = |errno: Errno| CoreError::os("sharing static data", errno.raw_os_error());
-        statics.pieces.iter().try_for_each(Piece::replace).map_err(failed)?;
-        STATICS.store(statics, Release);
+/// Makes the pages shareable, unless they are already or must be left alone. A failure is kept for
+/// [`for_job`].
+pub(super) fn share() {
+    if shared().is_none()
+        && let Some(outcome) = try_to_share().transpose()
+    {
+        *locked(&FAILURE) = outcome.err();
+    }
+}
+
+/// The pages for a job that is about to start, if they can be shared.
+pub(super) fn for_job() -> Result<Option<&'static Statics>, CoreError> {
+    share();
+    locked(&FAILURE).map_or(Ok(()), Err)?;
+    if let Some(statics) = shared()
+        && !IS_IN_USE.swap(true, Relaxed)
+    {
+        core_dump::leave_out_unused(&statics.pieces);
     }
     Ok(shared())
 }
 
-/// Adds the pieces to the job, if all its PEs have them alike. All call it together.
+/// Gives `None` if the pages must be left alone.
+fn try_to_share() -> Result<Option<()>, CoreError> {
+    let all: Vec<_> = writable_pages().take(MOST_PIECES).collect();
+    let areas = all.iter().map(areas_of).collect::<Result<Vec<_>, _>>().map_err(failed)?;
+    if areas.iter().flatten().any(|area| area.is_shared) {
+        let pieces =
+            all.into_iter().zip(&areas).map(|(pages, areas)| Piece::of_other_copy(pages, areas));
+        return Ok(pieces.collect::<Option<_>>().map(|pieces| _ = publish(pieces, false)));
+    }
+    if !has_one_thread() {
+        return Ok(None);
+    }
+    // The fork handlers must outlive a `dlclose` from now on.
+    farput_os::stay_loaded();
+    let statics = publish(all.into_iter().map(Piece::new).collect::<Result<_, _>>()?, true);
+    let mut reader = replace::Reader::new();
+    with_signals_blocked(|| {
+        for (piece, areas) in statics.pieces.iter().zip(&areas) {
+            for area in areas {
+                // SAFETY: there is one thread, and its signals are blocked.
+                unsafe { reader.replace(piece, area) }.map_err(failed)?;
+            }
+        }
+        Ok(Some(()))
+    })
+}
+
+fn publish(pieces: Vec<Piece>, is_ours: bool) -> &'static Statics {
+    let has_libc = segments(libc::PT_INTERP).count() == 0;
+    let statics: &Statics = Box::leak(Box::new(Statics { pieces, is_ours, has_libc }));
+    locked(&KEPT).push(statics);
+    STATICS.store(ptr::from_ref(statics).cast_mut(), Release);
+    statics
+}
+
+fn areas_of(pages: &Range<usize>) -> Result<Vec<Pages>, Errno> {
+    let maps = descriptor::open_file(MAPS)
+        .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+    let mut areas = Vec::new();
+    for_each_area(maps, pages.clone(), |area| {
+        let address_space::Area { pages, protection, is_shared, offset, inode, .. } = area;
+        areas.push(Pages { pages, protection, is_shared, offset, inode, name: &[] });
+    })?;
+    Ok(areas)
+}
+
+/// What to tell a program whose job has no static data.
+pub(super) fn why_not_symmetric() -> &'static str {
+    if shared().is_some() {
+        "use memory from shmem_malloc; global and static variables are symmetric only where all PEs \
+         run the same build of one executable, and none had a second thread before it loaded farput"
+    } else {
+        "use memory from shmem_malloc; the executable's global and static variables are not \
+         symmetric, since a second thread ran before farput was loaded: link -lfarput after any \
+         library that starts threads"
+    }
+}
+
+/// Adds the pieces to the job, if all its PEs run the same executable and have them. All call it together.
 pub(super) fn attach(
     context: &Context<'_>,
     mine: Option<&Statics>,
 ) -> Result<Vec<Area>, CoreError> {
     let (pieces, world) = (mine.map_or(&[][..], |statics| &statics.pieces), context.team_world());
-    let length = |nth| pieces.get(nth).map_or(0, |piece: &Piece| piece.pages.len()).to_le_bytes();
-    let lengths: Vec<u8> = (0..MOST_PIECES).flat_map(length).collect();
-    let mut all = vec![0; lengths.len() * context.size()];
-    context.bootstrap(&world).all_gather(&lengths, &mut all)?;
-    let are_alike = all.chunks(lengths.len()).all(|theirs| theirs == lengths);
+    let own = [Executable::get().identity(), pieces.len() as u64];
+    let mut all = vec![own; context.size()];
+    context
+        .bootstrap(&world)
+        .all_gather(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all))?;
+    let are_alike = all.iter().all(|theirs| *theirs == own);
     let attach = |piece: &Piece| {
         // SAFETY: the region is never released, and Rust code has no reference into this view.
         let attachment = unsafe { context.add_segment(&world, Ok(piece.region)) }?;
@@ -166,97 +210,49 @@ pub(super) fn attach(
 }
 
 impl Piece {
+    /// A piece with an empty file.
+    fn new(pages: Range<usize>) -> Result<Self, CoreError> {
+        let layout = Layout::from_size_align(pages.len(), page_size()).expect("they exist");
+        let piece = Self { region: MEMORY.allocate(layout)?, pages, inode: 0 };
+        Ok(Self { inode: retry_on_intr(|| fstat(piece.file())).map_err(failed)?.st_ino, ..piece })
+    }
+
+    /// A piece that another copy of the library in this process has replaced, if one has.
+    fn of_other_copy(pages: Range<usize>, areas: &[Pages]) -> Option<Self> {
+        let inode = areas.first()?.inode;
+        let _held = descriptor::hold_standard();
+        let file = std::fs::read_dir("/proc/thread-self/fd").ok()?.flatten().find(|file| {
+            std::fs::read_link(file.path())
+                .is_ok_and(|to| to.as_os_str() == "/memfd:farput (deleted)")
+                && std::fs::metadata(file.path())
+                    .is_ok_and(|facts| facts.ino() == inode && facts.len() == pages.len() as u64)
+        })?;
+        let number = file.file_name().to_str()?.parse().ok()?;
+        let (len, protection) = (pages.len(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: that copy never closes the descriptor, and a new mapping disturbs nothing.
+        let view = unsafe {
+            let file = BorrowedFd::borrow_raw(number);
+            let view =
+                mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0).ok()?;
+            let _ = mm::madvise(view, len, Advice::LinuxDontDump);
+            view
+        };
+        let mut region = Region::on_host(NonNull::new(view.cast())?, len);
+        region.descriptor = Some(number);
+        Some(Self { pages, region, inode })
+    }
+
     fn file(&self) -> BorrowedFd<'static> {
-        // SAFETY: the allocator is leaked, so the descriptor stays open.
+        // SAFETY: the region is never released, so the descriptor stays open.
         unsafe { BorrowedFd::borrow_raw(self.region.descriptor.expect("shared memory has one")) }
     }
 
-    /// Pages of zeros are left out of the file, so a large array costs nothing until it is used.
-    fn replace(&self) -> Result<(), Errno> {
-        let size = page_size();
-        for page in self.pages.clone().step_by(size) {
-            let words = pointer(page).cast::<[u64; 8]>();
-            // SAFETY: the page is mapped and readable.
-            if (0..size / 64).any(|nth| unsafe { words.add(nth).read_volatile() } != [0; 8]) {
-                // SAFETY: as above; only the kernel reads through the slice.
-                let bytes = unsafe { std::slice::from_raw_parts(words.cast(), size) };
-                let place = (page - self.pages.start) as u64;
-                if retry_on_intr(|| pwrite(self.file(), bytes, place))? != size {
-                    return Err(Errno::NOSPC);
-                }
-            }
-        }
-        let (start, flags) = (pointer(self.pages.start), MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: the new pages hold what the old ones did, and no other thread writes meanwhile.
-        unsafe { mm::mmap(start, self.pages.len(), READ_WRITE, flags, self.file(), 0) }.map(drop)
-    }
-
-    /// The address of a private copy.
-    fn copy(&self) -> Result<usize, Errno> {
-        let (len, flags) = (self.pages.len(), MapFlags::PRIVATE | MapFlags::NORESERVE);
-        // SAFETY: a new mapping disturbs nothing, and is this function's alone.
-        let copy = unsafe {
-            let start = mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags)?;
-            std::slice::from_raw_parts_mut(start.cast::<u8>(), len)
-        };
-        let outcome = self.read_into(copy);
-        let address = copy.as_ptr().expose_provenance();
-        outcome.map(|()| address).inspect_err(|_| self.discard(address))
-    }
-
-    fn read_into(&self, zeros: &mut [u8]) -> Result<(), Errno> {
-        let mut done = 0;
-        loop {
-            let start = match seek(self.file(), SeekFrom::Data(done)) {
-                Err(Errno::NXIO) => return Ok(()),
-                start => start?,
-            };
-            let run =
-                &mut zeros[start as usize..seek(self.file(), SeekFrom::Hole(start))? as usize];
-            done = start + retry_on_intr(|| pread(self.file(), &mut *run, start))? as u64;
+    /// The first run of used bytes in the file at `offset` or after it.
+    fn used_from(&self, offset: usize) -> Result<Option<Range<usize>>, Errno> {
+        let find = |place| retry_on_intr(|| seek(self.file(), place));
+        match find(SeekFrom::Data(offset as u64)) {
+            Err(Errno::NXIO) => Ok(None),
+            start => Ok(Some(start? as usize..find(SeekFrom::Hole(start?))? as usize)),
         }
     }
-
-    fn discard(&self, copy: usize) {
-        // SAFETY: it is a mapping from `copy`, which nothing uses.
-        let _ = unsafe { mm::munmap(pointer(copy), self.pages.len()) };
-    }
-}
-
-fn pieces() -> &'static [Piece] {
-    shared().map_or(&[], |statics| &statics.pieces)
-}
-
-pub(super) extern "C" fn before_fork() {
-    if shared().is_some_and(|statics| statics.has_libc) {
-        let cause =
-            "the child would corrupt a program that was linked with -static: use -static-libfarput";
-        Call::named(c"fork").fail(cause);
-    }
-    COPIES.set(std::array::from_fn(|nth| pieces().get(nth)?.copy().ok()));
-}
-
-pub(super) extern "C" fn in_parent() {
-    for (piece, copy) in pieces().iter().zip(COPIES.take()) {
-        copy.into_iter().for_each(|copy| piece.discard(copy));
-    }
-}
-
-pub(super) fn in_child() {
-    for (piece, copy) in pieces().iter().zip(COPIES.take()) {
-        let (place, len) = (pointer(piece.pages.start), piece.pages.len());
-        // SAFETY: the child has one thread, and the copy holds what the pages held at the fork.
-        let moved = copy.is_some_and(|copy| unsafe {
-            mm::mremap_fixed(pointer(copy), len, len, MremapFlags::MAYMOVE, place).is_ok()
-        });
-        if !moved {
-            let text = b"farput: a forked child has no memory for its own copy of static data\n";
-            // SAFETY: both are allowed in a forked child. To go on would corrupt the parent.
-            unsafe {
-                libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len());
-                libc::_exit(1);
-            }
-        }
-    }
-    STATICS.store(ptr::null_mut(), Release);
 }

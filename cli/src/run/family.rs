@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
+use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
 pub fn adopt_orphans() -> io::Result<()> {
@@ -12,14 +13,14 @@ pub fn adopt_orphans() -> io::Result<()> {
 
 /// A child that has ended, if there is one.
 pub fn reap() -> Option<(Pid, ExitStatus)> {
-    let (pid, status) = process::wait(WaitOptions::NOHANG).ok()??;
+    let (pid, status) = retry_on_intr(|| process::wait(WaitOptions::NOHANG)).ok()??;
     Some((pid, ExitStatus::from_raw(status.as_raw())))
 }
 
 /// Whether any child is still running. Those that have ended are forgotten.
 pub fn has_children() -> bool {
     while reap().is_some() {}
-    process::wait(WaitOptions::NOHANG).is_ok()
+    retry_on_intr(|| process::wait(WaitOptions::NOHANG)).is_ok()
 }
 
 pub fn children() -> Vec<Pid> {
@@ -48,7 +49,7 @@ pub fn kill_all(spared: &[Pid]) {
             return;
         }
         for pid in killed {
-            let _ = process::waitpid(Some(pid), WaitOptions::empty());
+            let _ = retry_on_intr(|| process::waitpid(Some(pid), WaitOptions::empty()));
         }
     }
 }

@@ -46,6 +46,14 @@ impl Link {
     }
 }
 
+/// A signal from `signals`, unless none is there or the read is interrupted.
+pub fn next_signal(signals: &SignalFd) -> nix::Result<Option<libc::signalfd_siginfo>> {
+    match signals.read_signal() {
+        Err(nix::Error::EINTR) => Ok(None),
+        read => read,
+    }
+}
+
 /// Whether the user has `signal` ignored, as `nohup` does.
 fn is_ignored(signal: Signal) -> bool {
     let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
@@ -80,7 +88,7 @@ pub fn run(supervise: impl FnOnce(Link) -> Result<ExitCode>) -> Result<ExitCode>
         }
     };
     loop {
-        let Some(info) = signals.read_signal()? else { continue };
+        let Some(info) = next_signal(&signals)? else { continue };
         if info.ssi_signo != Signal::SIGCHLD as u32 {
             // A hang-up comes from the kernel too, but to the session's leader alone.
             let typed = info.ssi_code == libc::SI_KERNEL && info.ssi_signo != Signal::SIGHUP as u32;

@@ -1,21 +1,65 @@
 //! Output with each line marked by its PE.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::process::Child;
+use std::sync::{LazyLock, Mutex, PoisonError};
 use std::thread::JoinHandle;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr, write};
 
 /// A longer line is cut into several, so that a PE cannot fill the launcher's memory.
 const LONGEST_LINE: u64 = 1 << 20;
 
+/// One of the launcher's outputs, and the lock that keeps its lines whole.
+#[derive(Clone, Copy)]
+struct Output(BorrowedFd<'static>, &'static Mutex<()>);
+
+impl Output {
+    /// Standard output and standard error. They have one lock if they are one file.
+    fn both() -> [Self; 2] {
+        static LOCKS: [Mutex<()>; 2] = [const { Mutex::new(()) }; 2];
+        static STREAMS: LazyLock<(io::Stdout, io::Stderr, bool)> = LazyLock::new(|| {
+            let file = |path| std::fs::metadata(path).ok().map(|facts| (facts.dev(), facts.ino()));
+            (io::stdout(), io::stderr(), file("/proc/self/fd/1") != file("/proc/self/fd/2"))
+        });
+        let (out, err, are_two) = &*STREAMS;
+        [Self(out.as_fd(), &LOCKS[0]), Self(err.as_fd(), &LOCKS[usize::from(*are_two)])]
+    }
+
+    /// Waits for the reader, also where the descriptor does not block.
+    fn write_all(self, mut line: &[u8]) -> io::Result<()> {
+        let _turn = self.1.lock().unwrap_or_else(PoisonError::into_inner);
+        while !line.is_empty() {
+            match retry_on_intr(|| write(self.0, line)) {
+                Err(Errno::AGAIN) => {
+                    retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], None))?;
+                }
+                written => line = &line[written?..],
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Writes a line of the launcher's own to standard error, between those of the PEs.
+pub fn say(line: &str) {
+    let _ = Output::both()[1].write_all(line.as_bytes());
+}
+
 /// Starts to copy whichever outputs of `child` are piped. The threads end when the pipes do.
 pub fn relay(pe: usize, child: &mut Child) -> io::Result<Vec<JoinHandle<io::Result<()>>>> {
-    let thread = std::thread::Builder::new;
-    let out = child.stdout.take().map(|from| thread().spawn(move || copy(pe, from, io::stdout())));
-    let err = child.stderr.take().map(|from| thread().spawn(move || copy(pe, from, io::stderr())));
+    let ([out, err], name) = (Output::both(), "farput-label");
+    let out =
+        child.stdout.take().map(|from| farput_os::thread::spawn(name, move || copy(pe, from, out)));
+    let err =
+        child.stderr.take().map(|from| farput_os::thread::spawn(name, move || copy(pe, from, err)));
     out.into_iter().chain(err).collect()
 }
 
-fn copy(pe: usize, from: impl Read, mut to: impl Write) -> io::Result<()> {
+fn copy(pe: usize, from: impl Read, to: Output) -> io::Result<()> {
     let mut from = BufReader::new(from);
     let mut line = format!("[{pe}] ").into_bytes();
     let label = line.len();

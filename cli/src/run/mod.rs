@@ -5,7 +5,7 @@
 
 mod family;
 mod front;
-mod label;
+pub mod label;
 mod mpirun;
 mod start;
 mod supervisor;
@@ -42,7 +42,8 @@ pub struct Options {
     #[arg(short, long)]
     pub label: bool,
 
-    /// How long the others may go on after a PE fails, or "forever"
+    /// How long the others may go on after a PE fails, and the PEs' children after all have
+    /// succeeded, or "forever"
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = time_limit)]
     pub grace: Duration,
 

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use nix::sys::signal::SigSet;
-use rustix::process::{self, Signal};
+use rustix::process::{self, Resource, Rlimit, Signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::Options;
@@ -37,12 +37,14 @@ fn share(cores: &[usize], pe: usize, pes: usize) -> &[usize] {
     &cores[pe * cores.len() / pes..(pe + 1) * cores.len() / pes]
 }
 
+/// `mask` and `open_files` are the user's, which the launcher has changed for itself.
 pub fn command(
     options: &Options,
     job: &str,
     pe: usize,
     cores: Option<CpuSet>,
     mask: SigSet,
+    open_files: Rlimit,
 ) -> Command {
     let mut command = Command::new(&options.program[0]);
     command.args(&options.program[1..]);
@@ -63,6 +65,7 @@ pub fn command(
         if process::getppid() != Some(supervisor) {
             return Err(io::ErrorKind::Interrupted.into());
         }
+        process::setrlimit(Resource::Nofile, open_files)?;
         cores.map_or(Ok(()), |cores| sched_setaffinity(None, &cores))?;
         Ok(mask.thread_set_mask()?)
     };

@@ -10,18 +10,24 @@ use anyhow::Result;
 use farput::command::Overseer;
 use nix::sys::signal::{Signal, kill};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::Pid;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit};
 use rustix::thread::CpuSet;
 
-use super::front::{Link, Taken};
+use super::front::{Link, Taken, next_signal};
 use super::{Options, family, label, start};
 use crate::say;
 
 /// From asking the PEs to stop until killing them.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
-/// How long a PE's own children, such as a `tee`, may outlive the job.
+/// How long a PE's own children, such as a `tee`, may outlive a job that has failed.
 const STRAGGLERS: Duration = Duration::from_millis(200);
+
+/// How often the launcher looks at what gives it no signal.
+const TICK: Duration = Duration::from_millis(5);
+
+/// The descriptors that the supervisor needs beside the pipes of `--label`.
+const OWN_DESCRIPTORS: usize = 8;
 
 /// A signal that comes again sooner is an echo: `timeout`, for one, sends each twice.
 const ECHO: Duration = Duration::from_millis(500);
@@ -29,6 +35,8 @@ const ECHO: Duration = Duration::from_millis(500);
 struct Pe {
     pid: Pid,
     status: Option<ExitStatus>,
+    /// The signal that it gets next once the job has failed, and when.
+    due: Option<(Signal, Instant)>,
 }
 
 struct Job {
@@ -39,24 +47,26 @@ struct Job {
     first_failed: Option<usize>,
     /// The status of the failure that was reported.
     verdict: Option<u8>,
-    /// The signal that the remaining PEs get next, and when.
-    due: Option<(Signal, Instant)>,
+    has_stopped_any: bool,
     interrupted: Option<Instant>,
 }
 
 pub fn supervise(options: &Options, shares: &[CpuSet], mut link: Link) -> Result<ExitCode> {
     family::adopt_orphans()?;
+    let open_files = getrlimit(Resource::Nofile);
+    let pipes = if options.label { 2 * options.pes } else { 0 };
+    farput_os::descriptor::make_room(pipes + OWN_DESCRIPTORS)?;
     let mut job = Job {
         pes: Vec::new(),
         overseer: Overseer::new()?,
         grace: options.grace,
         first_failed: None,
         verdict: None,
-        due: None,
+        has_stopped_any: false,
         interrupted: None,
     };
-    let outcome = match job.start(options, shares, &link) {
-        Ok(relays) => job.watch(&mut link).and_then(|()| finish(relays)),
+    let outcome = match job.start(options, shares, &link, open_files) {
+        Ok(relays) => job.watch(&mut link).and_then(|()| job.finish(relays, &mut link)),
         Err(error) => {
             job.verdict = Some(start::refuse(&options.program[0], &error));
             Ok(())
@@ -68,25 +78,34 @@ pub fn supervise(options: &Options, shares: &[CpuSet], mut link: Link) -> Result
 
 type Relays = Vec<JoinHandle<io::Result<()>>>;
 
-/// Ends what the PEs left running, and passes on the last of their output.
-fn finish(relays: Relays) -> Result<()> {
-    let ended = Instant::now();
-    while family::has_children() && ended.elapsed() < STRAGGLERS {
-        std::thread::sleep(STRAGGLERS / 40);
-    }
-    family::kill_all(&[]);
-    let copied: Vec<_> = relays.into_iter().filter_map(|relay| relay.join().ok()).collect();
-    Ok(copied.into_iter().collect::<io::Result<()>>()?)
+/// Waits for up to `limit` for a child to end or a signal to come, and gives that signal.
+fn await_news(link: &mut Link, limit: Option<Duration>) -> Result<Option<Taken>> {
+    let mut news =
+        [PollFd::new(&link.pipe, PollFlags::IN), PollFd::new(&link.endings, PollFlags::IN)];
+    let limit = limit.and_then(|limit| limit.try_into().ok());
+    rustix::io::retry_on_intr(|| poll(&mut news, limit.as_ref()))?;
+    let has_signal = !news[0].revents().is_empty();
+    next_signal(&link.endings)?;
+    // With the front gone there is nobody to tell.
+    let take = || link.take().ok_or(io::Error::from(io::ErrorKind::BrokenPipe));
+    Ok(has_signal.then(take).transpose()?)
 }
 
 impl Job {
-    fn start(&mut self, options: &Options, shares: &[CpuSet], link: &Link) -> io::Result<Relays> {
+    fn start(
+        &mut self,
+        options: &Options,
+        shares: &[CpuSet],
+        link: &Link,
+        open_files: Rlimit,
+    ) -> io::Result<Relays> {
         let mut relays = Vec::new();
         for pe in 0..options.pes {
             let cores = shares.get(pe).copied();
             let mut child =
-                start::command(options, self.overseer.job(), pe, cores, link.mask).spawn()?;
-            self.pes.push(Pe { pid: Pid::from_child(&child), status: None });
+                start::command(options, self.overseer.job(), pe, cores, link.mask, open_files)
+                    .spawn()?;
+            self.pes.push(Pe { pid: Pid::from_child(&child), status: None, due: None });
             relays.extend(label::relay(pe, &mut child)?);
         }
         Ok(relays)
@@ -98,25 +117,39 @@ impl Job {
 
     fn watch(&mut self, link: &mut Link) -> Result<()> {
         while self.running().next().is_some() {
-            let left = self.due.map(|(_, at)| at.saturating_duration_since(Instant::now()));
-            let mut news =
-                [PollFd::new(&link.pipe, PollFlags::IN), PollFd::new(&link.endings, PollFlags::IN)];
-            let left = left.and_then(|left| left.try_into().ok());
-            rustix::io::retry_on_intr(|| poll(&mut news, left.as_ref()))?;
-            if !news[0].revents().is_empty() {
-                // With the front gone there is nobody to tell.
-                self.forward(link.take().ok_or(io::Error::from(io::ErrorKind::BrokenPipe))?);
+            let next = self.running().filter_map(|pe| pe.due).map(|(_, at)| at).min();
+            let left = next.map(|at| at.saturating_duration_since(Instant::now()));
+            if let Some(taken) = await_news(link, left)? {
+                self.forward(taken);
             }
-            link.endings.read_signal()?;
             while let Some((pid, status)) = family::reap() {
                 self.note_end(pid, status)?;
             }
             self.judge(false);
-            if let Some((signal, _)) = self.due.filter(|(_, at)| *at <= Instant::now()) {
-                self.stop_the_rest(signal);
-            }
+            (0..self.pes.len()).for_each(|pe| self.stop_if_due(pe));
         }
         Ok(())
+    }
+
+    /// Ends what the PEs left running, once it has had its time, and passes on the last of their
+    /// output. A request to stop cuts both short.
+    fn finish(&mut self, relays: Relays, link: &mut Link) -> Result<()> {
+        let ended = Instant::now();
+        let allowed = if self.first_failed.is_none() { self.grace } else { STRAGGLERS };
+        while family::has_children() || !relays.iter().all(JoinHandle::is_finished) {
+            if ended.elapsed() >= allowed {
+                family::kill_all(&[]);
+            }
+            if let Some(Taken { signal, .. }) = await_news(link, Some(TICK))?
+                && !matches!(signal, Signal::SIGUSR1 | Signal::SIGUSR2)
+                && self.interrupted.is_none_or(|first| first.elapsed() > ECHO)
+            {
+                self.verdict.get_or_insert(128 + signal as u8);
+                return Ok(());
+            }
+        }
+        let copied: Vec<_> = relays.into_iter().filter_map(|relay| relay.join().ok()).collect();
+        Ok(copied.into_iter().collect::<io::Result<()>>()?)
     }
 
     fn signal_all(&self, signal: Signal) {
@@ -141,7 +174,8 @@ impl Job {
         self.pes[pe].status = Some(status);
         if !status.success() && self.first_failed.is_none() {
             self.first_failed = Some(pe);
-            self.due = Instant::now().checked_add(self.grace).map(|at| (Signal::SIGTERM, at));
+            let due = Instant::now().checked_add(self.grace).map(|at| (Signal::SIGTERM, at));
+            self.pes.iter_mut().for_each(|pe| pe.due = due);
         }
         self.overseer.note_end(pe)
     }
@@ -160,19 +194,28 @@ impl Job {
             }
             _ => first,
         };
-        let Pe { pid, status: Some(status) } = self.pes[pe] else { return };
+        let Pe { pid, status: Some(status), .. } = self.pes[pe] else { return };
         say(format_args!("PE {pe} (process {pid}) {}", describe(status)));
         self.verdict = Some(family::code(status));
     }
 
-    fn stop_the_rest(&mut self, signal: Signal) {
-        self.judge(true);
-        let is_first_call = signal == Signal::SIGTERM;
-        if is_first_call && self.running().next().is_some() {
+    fn stop_if_due(&mut self, pe: usize) {
+        let Pe { pid, status: None, due: Some((signal, at)) } = self.pes[pe] else { return };
+        let now = Instant::now();
+        if now < at {
+            return;
+        }
+        // A PE that is ending by itself may be waiting for the reader of its output.
+        if self.overseer.has_reprieve(pe) {
+            self.pes[pe].due = Some((signal, now + LAST_WORDS));
+            return;
+        }
+        let _ = kill(nix::unistd::Pid::from_raw(pid.as_raw_pid()), signal);
+        self.pes[pe].due = (signal == Signal::SIGTERM).then(|| (Signal::SIGKILL, now + LAST_WORDS));
+        if !std::mem::replace(&mut self.has_stopped_any, true) {
+            self.judge(true);
             say("stopping the other PEs (--grace gives them longer)");
         }
-        self.signal_all(signal);
-        self.due = is_first_call.then(|| (Signal::SIGKILL, Instant::now() + LAST_WORDS));
     }
 }
 

@@ -14,35 +14,18 @@ struct table farputi_table;
     void farputi_##target(const char* call, __VA_ARGS__);                                          \
     DEFINE_AS(void, name, __VA_ARGS__) { farputi_##target(CALL, SPREAD arguments); }
 
-/* Start and end */
+/* The end, and queries. Initialisation is in start.c. */
 
-void farputi_prepare(void);
-void farputi_unload(void);
-int farputi_init(const char* call, bool may_fail);
-void farputi_start_pes(const char* call);
 void farputi_finalize(const char* call);
 __attribute__((noreturn)) void farputi_global_exit(int status);
 bool farputi_is_initialized(void);
 void farputi_give_int(const char* call, int* out, int value);
 void farputi_check_buffer(const char* call, char* name);
 
-/* The priority puts these outside the program's own constructors and destructors. */
-__attribute__((constructor(101))) static void load(void) { farputi_prepare(); }
-__attribute__((destructor(101))) static void unload(void) { farputi_unload(); }
-
 DEFINE(void, _query_thread, int* provided) {
     farputi_give_int(CALL, provided, SHMEM_THREAD_MULTIPLE);
 }
 
-DEFINE(int, _init_thread, int requested, int* provided) {
-    (void)requested;
-    /* Programs that do not care which level they get pass NULL here. */
-    if (provided)
-        farputi_give_int(CALL, provided, SHMEM_THREAD_MULTIPLE);
-    return farputi_init(CALL, true);
-}
-
-DEFINE(void, _init, void) { farputi_init(CALL, false); }
 DEFINE(void, _finalize, void) { farputi_finalize(CALL); }
 DEFINE(void, _query_initialized, int* initialized) {
     farputi_give_int(CALL, initialized, farputi_is_initialized());
@@ -57,11 +40,6 @@ __attribute__((noreturn)) DEFINE(void, _global_exit, int status) { farputi_globa
 DEFINE(void, _info_get_version, int* major, int* minor) {
     farputi_give_int(CALL, major, SHMEM_MAJOR_VERSION);
     farputi_give_int(CALL, minor, SHMEM_MINOR_VERSION);
-}
-
-DEFINE_AS(void, start_pes, int npes) {
-    (void)npes;
-    farputi_start_pes(CALL);
 }
 
 /* Teams and contexts */
