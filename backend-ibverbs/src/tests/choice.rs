@@ -71,6 +71,20 @@ fn the_nic_nearest_the_gpu_is_chosen_and_equals_take_turns() {
 }
 
 #[test]
+fn a_devices_place_is_read_through_its_link_in_sysfs() {
+    let root = tempfile::tempdir().unwrap();
+    let (device, link) =
+        (root.path().canonicalize().unwrap().join("pci0"), root.path().join("link"));
+    std::fs::create_dir(&device).unwrap();
+    assert_eq!(Place::of(&link), None);
+    std::os::unix::fs::symlink(&device, &link).unwrap();
+    for (text, numa_node) in [("1\n", Some(1)), ("-1\n", None)] {
+        std::fs::write(device.join("numa_node"), text).unwrap();
+        assert_eq!(Place::of(&link), Some(Place { path: device.clone(), numa_node }));
+    }
+}
+
+#[test]
 fn a_port_that_is_down_or_slow_is_passed_over_and_a_name_overrides() {
     let ports = [
         Port { active: false, rate: 400, ..infiniband("down") },

@@ -39,6 +39,9 @@ pub struct Fabric {
     /// These PEs cannot register memory.
     pub refusing: HashSet<usize>,
     pub refuses_dma_buf: bool,
+    /// The NIC has died, so that posting, or polling, gives this error.
+    pub post_error: Option<Error>,
+    pub poll_error: Option<Error>,
     pub without_atomics: HashSet<usize>,
     pub max_inline: usize,
     /// Whether writes are placed in order.
@@ -255,6 +258,7 @@ impl Queues for FakeQueues {
 
     unsafe fn post(&mut self, pe: usize, mut chain: *mut ibv_send_wr) -> Result<()> {
         let (pair, mut fabric) = (&mut self.pairs[pe], lock(&self.nic.fabric));
+        fabric.post_error.map_or(Ok(()), Err)?;
         assert!(!pair.reset, "a post to a queue pair that was reset");
         while !chain.is_null() {
             // SAFETY: the chain is well formed.
@@ -270,6 +274,7 @@ impl Queues for FakeQueues {
     }
 
     fn poll(&mut self, completions: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        lock(&self.nic.fabric).poll_error.map_or(Ok(()), Err)?;
         (0..self.pairs.len()).for_each(|pe| self.run(pe));
         let count = self.completions.len().min(completions.len());
         for (out, (pe, wr_id, status)) in

@@ -40,6 +40,38 @@ fn a_local_fault_is_not_blamed_on_the_peer() {
 }
 
 #[test]
+fn a_nic_that_refuses_to_post_or_to_poll_gives_its_error_and_frees_the_buffers() {
+    let error = Error::os("the NIC", 5);
+    for (post_error, poll_error) in [(Some(error), None), (None, Some(error))] {
+        let rig = Rig::new(2);
+        let mut sender = rig.open();
+        rig.fabric().post_error = post_error;
+        rig.fabric().poll_error = poll_error;
+        sender.start(1, 0, Transfer::Get { destination: rig.address(0, 0), len: 4096 });
+        assert_eq!(sender.test(Peers::All, Completion::Local), Err(error));
+        assert!(sender.endpoint.abandon(Peers::All));
+    }
+}
+
+#[test]
+fn an_endpoint_is_dropped_only_once_the_nic_has_let_go_of_its_buffers() {
+    let rig = Rig::new(2);
+    let mut sender = rig.open();
+    sender.start(1, 0, store(7));
+    sender.quiet();
+    rig.fabric().stalled.insert(1);
+    sender.start(1, 0, Transfer::Get { destination: rig.address(0, 0), len: 4096 });
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(10));
+            rig.fabric().stalled.clear();
+        });
+        drop(sender);
+        assert_eq!(rig.word(0, 0), 7);
+    });
+}
+
+#[test]
 fn what_arrived_before_a_failure_is_not_lost() {
     let rig = Rig::new(2);
     let (mut sender, mut old) = (rig.open(), 9);

@@ -66,6 +66,22 @@ fn a_fence_holds_wherever_it_falls_in_a_chain_or_a_full_queue() {
 }
 
 #[test]
+fn a_fence_holds_if_the_read_or_the_write_behind_it_first_finds_no_room() {
+    for before in [DEPTH - 1, DEPTH] {
+        let rig = Rig::new(2);
+        let mut sender = rig.open();
+        rig.fabric().stalled.insert(1);
+        (0..before).for_each(|_| sender.start(1, 0, store(1)));
+        sender.fence();
+        assert_eq!(sender.try_start(1, 0, store(2)), Ok(Start::Busy));
+        rig.fabric().stalled.clear();
+        sender.start(1, 0, store(2));
+        sender.quiet();
+        assert_eq!(rig.word(1, 0), 2);
+    }
+}
+
+#[test]
 fn only_a_write_behind_a_write_in_flight_costs_a_read() {
     for ordered_writes in [false, true] {
         let rig = Rig::with(2, 64, Options { ordered_writes, ..Options::default() });

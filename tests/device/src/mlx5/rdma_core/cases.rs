@@ -4,16 +4,19 @@
 mod fixture;
 
 use std::net::Ipv6Addr;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use farput::gpu::Cpu;
-use farput::{Backend, Builder, Compare, HeapKind, Job, SignalOp, ThreadSeat};
+use farput::{Backend, Builder, Compare, CoreError, HeapKind, Job, SignalOp, ThreadSeat};
+use farput_backend_ibverbs::{DeviceMemory, Options, Verbs};
+use farput_core::Region;
 use fixture::Route;
 
 use super::{MACHINE, Nic, run_on, with_cluster};
 use crate::mlx5::queue::Manner;
-use crate::{CASES, Outcome, Suite, ensure, together};
+use crate::{CASES, Outcome, Suite, ensure, faults, together};
 
 type Case = fn(&Builder) -> Outcome;
 
@@ -27,6 +30,8 @@ const HOST_CASES: &[(&str, Case)] = &[
     ("partitions", partitions),
     ("too many queue pairs", too_many_queue_pairs),
     ("a NIC of another kind", another_kind),
+    ("a cut link", cut_link),
+    ("dma-buf", dma_buf),
     ("a fork", fork),
 ];
 
@@ -41,6 +46,9 @@ impl Suite {
             return;
         }
         let on_host = verbs.mlx5(1);
+        self.case("dead peer [rdma-core]", false, |form| {
+            run_on(one_nic(), Manner::default(), |_| faults::dead_peer(&on_host, form))
+        });
         let on_device = on_host.clone().heap(HeapKind::Device).platform(Arc::new(Cpu));
         // A device heap refuses the other cases' 32-bit atomics.
         let runs: [(_, _, &[_]); 2] = [
@@ -262,7 +270,66 @@ fn too_many_queue_pairs(builder: &Builder) -> Outcome {
 
 fn another_kind(builder: &Builder) -> Outcome {
     let nics = vec![Nic::new(0, "mlx5_0", 1), Nic { is_mlx5: false, ..Nic::new(1, "qib0", 2) }];
-    is_refused(&builder.clone().mlx5(1), nics, "driver is not mlx5")
+    is_refused(&builder.clone().mlx5(1), nics, "driver is not mlx5")?;
+    let old = vec![
+        Nic::new(0, "mlx5_0", 1),
+        Nic { has_thread_domains: false, ..Nic::new(1, "mlx5_0", 2) },
+    ];
+    is_refused(&builder.clone().mlx5(1), old, "ibv_alloc_td failed")?;
+    let small = vec![Nic::new(0, "mlx5_0", 1), Nic { max_cqe: 255, ..Nic::new(1, "mlx5_0", 2) }];
+    is_refused(builder, small, "PEs on this NIC: 2 needed")
+}
+
+/// Nothing but the NIC tells PE 0 that its peer has gone.
+fn cut_link(builder: &Builder) -> Outcome {
+    let gate = Barrier::new(2);
+    let case = |job: &Job| -> Outcome {
+        let pe = job.context();
+        let word = pe.alloc_zeroed::<u64>(1)?;
+        gate.wait();
+        let outcome = (pe.pe() == 0).then(|| {
+            with_cluster(|cluster| {
+                cluster.model.state().queues.values_mut().for_each(|queue| queue.is_cut = true)
+            });
+            pe.g(word.at(0), 1)
+        });
+        gate.wait();
+        ensure(
+            outcome.is_none_or(|got| got == Err(CoreError::PeerFailed { pe: 1 })),
+            "a get names the peer",
+        )
+    };
+    run_on(one_nic(), Manner::default(), |_| builder.spawn(2, case).map(drop))
+}
+
+#[derive(Debug)]
+struct DmaBuf;
+
+impl DeviceMemory for DmaBuf {
+    fn export(&self, _: &Region) -> Option<(OwnedFd, u64)> {
+        Some((std::fs::File::open("/dev/null").ok()?.into(), 0))
+    }
+}
+
+fn dma_buf(builder: &Builder) -> Outcome {
+    let builder = builder.clone().heap(HeapKind::Device).platform(Arc::new(Cpu)).transport(|pes| {
+        let mut options = Options::default();
+        options.device_memory = Some(Arc::new(DmaBuf));
+        Ok(Verbs::connect(options, pes).expect("the stand-in connects"))
+    });
+    let case = |job: &Job| -> Outcome {
+        let (pe, mut seen) = (job.context(), [0]);
+        let word = pe.alloc_zeroed::<u64>(1)?;
+        pe.p(word.at(0), 7, 1 - pe.pe())?;
+        pe.barrier_all()?;
+        pe.read(&mut seen, &word)?;
+        pe.barrier_all()?;
+        ensure(
+            seen == [7] && with_cluster(|cluster| cluster.dma_bufs) == 2,
+            "each heap is a dma-buf",
+        )
+    };
+    run_on(one_nic(), Manner::default(), |_| builder.spawn(2, case).map(drop))
 }
 
 fn fork(builder: &Builder) -> Outcome {

@@ -70,9 +70,13 @@ extern "C" fn ibv_get_device_name(device: &ibv_device) -> *const c_char {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
+unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
     let mut table: Box<verbs_context> = Box::new(blank());
-    table.sz = size_of::<verbs_context>();
+    // SAFETY: the device was listed.
+    let is_new = with_cluster(|cluster| cluster.nics[unsafe { nic_of(device) }].has_thread_domains);
+    // An older table ends sooner, counted back from the context.
+    let missing = if is_new { 0 } else { offset_of!(verbs_context, alloc_td) + 8 };
+    table.sz = size_of::<verbs_context>() - missing;
     table.alloc_td = Some(objects::alloc_td);
     table.dealloc_td = Some(objects::dealloc_td);
     table.alloc_parent_domain = Some(objects::alloc_parent_domain);
@@ -98,10 +102,11 @@ unsafe extern "C" fn ibv_query_device(
     context: *mut ibv_context,
     out: &mut ibv_device_attr,
 ) -> c_int {
+    // SAFETY: the device is open.
+    let Nic { max_qp, max_cqe, .. } = unsafe { describe(context) };
     *out = ibv_device_attr {
-        // SAFETY: the device is open.
-        max_qp: unsafe { describe(context) }.max_qp,
-        max_cqe: (1 << 22) - 1,
+        max_qp,
+        max_cqe,
         max_qp_rd_atom: 16,
         max_qp_init_rd_atom: 16,
         atomic_cap: ibv_atomic_cap::IBV_ATOMIC_HCA,

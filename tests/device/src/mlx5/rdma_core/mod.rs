@@ -35,7 +35,10 @@ pub struct Nic {
     pub lid: u16,
     pub partition_keys: Vec<u16>,
     pub max_qp: i32,
+    pub max_cqe: i32,
     pub is_mlx5: bool,
+    /// Whether its provider is new enough for them.
+    pub has_thread_domains: bool,
 }
 
 impl Nic {
@@ -50,7 +53,9 @@ impl Nic {
             lid,
             partition_keys: vec![0xffff],
             max_qp: 1 << 17,
+            max_cqe: (1 << 22) - 1,
             is_mlx5: true,
+            has_thread_domains: true,
         }
     }
 }
@@ -68,6 +73,8 @@ struct Cluster {
     /// The kernel lacks copy-on-fork, so `ibv_fork_init` must come before the first registration.
     is_fork_safe: bool,
     has_registered: bool,
+    /// How many registrations have been of a dma-buf.
+    dma_bufs: usize,
 }
 
 static CLUSTER: Mutex<Option<Cluster>> = Mutex::new(None);
@@ -135,6 +142,7 @@ pub fn run_on(nics: Vec<Nic>, manner: Manner, case: impl FnOnce(&Model) -> Outco
         exposed: BTreeSet::new(),
         is_fork_safe: false,
         has_registered: false,
+        dma_bufs: 0,
     });
     let outcome = case(&model);
     let left = lock().take().map_or(0, |cluster| cluster.objects.len());

@@ -123,6 +123,7 @@ extern "C" fn ibv_reg_dmabuf_mr(
     _file: c_int,
     access: u32,
 ) -> *mut ibv_mr {
+    with_cluster(|cluster| cluster.dma_bufs += 1);
     ibv_reg_mr(domain, ptr::with_exposed_provenance_mut(address as usize), length, access)
 }
 
