@@ -27,6 +27,7 @@ pub struct Builder {
     platform: Option<Arc<dyn Platform>>,
     pub(crate) mlx5_model: Option<crate::mlx5::Connect>,
     job_name: String,
+    pub(crate) is_for_c: bool,
 }
 
 impl Builder {
@@ -198,7 +199,7 @@ impl Builder {
     /// Joins the job that a launcher has started. With no launcher, this is a job of one PE.
     pub fn start(&self) -> Result<Job> {
         let (name, own_transport) = (self.job_name.clone(), self.transport.is_some());
-        self.start_by(Rendezvous::Environment { name, own_transport })
+        self.start_by(Rendezvous::Environment { name, own_transport, can_pause: !self.is_for_c })
     }
 
     /// Joins as PE `rank` of `size`, with an id that one of them made and passed to the others.

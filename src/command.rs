@@ -1,6 +1,6 @@
 //! What the `farput` command and the C API need of the library. None of it is promised to others.
 
-pub use crate::bootstrap::launched::check_program_mpi;
+pub use crate::bootstrap::launched::{check_program_mpi, may_share_mpi};
 pub use crate::bootstrap::overseer::{Overseer, Reprieve};
 pub use crate::ending::{End, Ending};
 pub use crate::info::{Info, Limit, Setting};
@@ -17,6 +17,13 @@ pub fn check_settings(replaced: &[&str]) -> crate::Result<Vec<String>> {
     Ok(environment.strangers().map(str::to_owned).collect())
 }
 
+/// The builder for a C program, which has no way to pause farput's MPI calls for its own.
+pub fn builder_for_c() -> Builder {
+    let mut builder = Builder::new();
+    builder.is_for_c = true;
+    builder
+}
+
 /// Whether a launcher has started this process as a PE.
 pub fn is_launched() -> crate::Result<bool> {
     Ok(launched_rank()?.is_some())
@@ -27,15 +34,6 @@ pub fn launched_rank() -> crate::Result<Option<usize>> {
     let settings = Settings::resolve(&Overrides::default())?;
     let launch = crate::bootstrap::launcher::detect(&Environment::of_process(), &settings)?;
     Ok(launch.map(|launch| launch.rank))
-}
-
-/// Whether `job` has a thread that calls MPI, beside an application that would have to pause it.
-pub fn needs_mpi_pauses(job: &Job) -> bool {
-    #[cfg(feature = "ro-mpi")]
-    let is_low = farput_backend_ro_mpi::needs_pauses;
-    #[cfg(not(feature = "ro-mpi"))]
-    let is_low = || false;
-    job.backend() == Some(crate::Backend::RoMpi) && job.context().world().is_networked() && is_low()
 }
 
 /// Ends MPI as `exit` would, if farput initialised it, for a process that will skip its exit handlers.

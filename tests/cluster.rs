@@ -43,6 +43,10 @@ fn start() -> farput::Result<Job> {
 
 /// In a PE: starts twice, and says where it stands.
 fn introduce() {
+    introduce_by(start);
+}
+
+fn introduce_by(start: fn() -> farput::Result<Job>) {
     if std::env::var("LATE_RANK").is_ok_and(|late| std::env::var("SLURM_PROCID") == Ok(late)) {
         std::thread::sleep(std::time::Duration::from_secs(3));
     }
@@ -100,6 +104,91 @@ fn mpich_starts_jobs() {
     let far =
         format!("mpirun.mpich -launcher rsh -launcher-exec {REMOTE_SHELL} -hosts a:2,b:2 -n 4");
     expect(vec![on("a", &far, &[])], TWO_MACHINES);
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn a_program_that_calls_mpi_initialises_the_two_in_either_order() {
+    if is_pe() {
+        let name = std::ffi::CString::new(std::env::var("LIBRARY").unwrap()).unwrap();
+        let farput_is_first = std::env::var("FIRST").unwrap() == "farput";
+        // SAFETY: the library is MPI's, and these are the standard's signatures.
+        unsafe {
+            let library = libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
+            let find = |name: &std::ffi::CStr| libc::dlsym(library, name.as_ptr());
+            let init: extern "C" fn(usize, usize) -> i32 = std::mem::transmute(find(c"MPI_Init"));
+            let finalize: extern "C" fn() -> i32 = std::mem::transmute(find(c"MPI_Finalize"));
+            farput_is_first.then(introduce);
+            assert_eq!(init(0, 0), 0);
+            (!farput_is_first).then(introduce);
+            return assert_eq!(finalize(), 0);
+        }
+    }
+    let hydra =
+        format!("mpirun.mpich -launcher rsh -launcher-exec {REMOTE_SHELL} -hosts a,b -n 2 env");
+    let open_mpi = format!("{OPEN_MPI} --mca plm_rsh_agent {REMOTE_SHELL} -H a,b -n 2 env");
+    let mpich = "LIBRARY=libmpich.so.12";
+    for (launcher, library, first) in [
+        (&*hydra, mpich, "farput"),
+        (&hydra, mpich, "mpi"),
+        (&open_mpi, "LIBRARY=libmpi.so.40", "farput"),
+        (&open_mpi, "LIBRARY=libmpi.so.40", "mpi"),
+        ("srun --mpi=pmi2 -N 2 -n 2 env", mpich, "mpi"),
+    ] {
+        expect(vec![on("a", &format!("{launcher} {library} FIRST={first}"), &[])], &[0, 0]);
+    }
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn the_innermost_of_two_launchers_starts_the_job() {
+    if is_pe() {
+        return introduce();
+    }
+    let by_hand = "env FARPUT_RANK=0 FARPUT_SIZE=1";
+    // The shell stays, as a script or a PE that starts a job of its own would.
+    let shell = ["sh", "-c", r#""$@" && true"#, "sh"];
+    for (outer, inner) in [
+        (by_hand, &*format!("{OPEN_MPI} -n 3")),
+        ("srun -n 1", "mpirun.mpich -launcher fork -n 3"),
+        (&format!("{OPEN_MPI} -n 1"), "srun --mpi=none -N 1 -n 3"),
+        ("mpirun.mpich -n 1", "srun --mpi=pmi2 -N 1 -n 3"),
+    ] {
+        let words = outer.split(' ').chain(shell).chain(inner.split(' '));
+        expect(vec![under(&[at("a", &[]), words.collect()].concat())], ONE_MACHINE);
+    }
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn pes_in_namespaces_of_their_own_share_memory() {
+    if is_pe() {
+        return introduce_by(Job::start);
+    }
+    let own = "unshare --user --map-root-user --pid --fork --mount-proc";
+    for launcher in [OPEN_MPI, "mpirun.mpich"] {
+        expect(vec![on("a", &format!("{launcher} -n 3 {own}"), &[])], ONE_MACHINE);
+    }
+    // Without root's rights, only as many descriptors can be in transit as a process may have open.
+    let limited = [vec!["prlimit", "--nofile=32"], own.split(' ').collect()].concat();
+    let pes = by_hand_under(10, |_| at("a", &limited));
+    expect(pes, &(0..10).collect::<Vec<_>>());
+}
+
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn the_name_of_the_root_may_come_late() {
+    if is_pe() {
+        return introduce();
+    }
+    let name_it = std::thread::spawn(|| {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        // The cluster has this file in place of /etc/hosts.
+        let mut hosts = File::options().append(true).open("/run/hosts").unwrap();
+        std::io::Write::write_all(&mut hosts, b"10.0.0.1 late\n").unwrap();
+    });
+    expect(across(&["FARPUT_ROOT_ADDRESS=late", SECRET]), TWO_MACHINES);
+    name_it.join().unwrap();
 }
 
 #[test]

@@ -14,7 +14,7 @@ pub use farput_backend_ro_mpi::{Guard, library_version, pause, prepare};
 use farput_core::{Bootstrap, Wait};
 
 use crate::bootstrap::launched::require_ranks;
-use crate::bootstrap::{Membership, MpiRanks, Rendezvous};
+use crate::bootstrap::{Membership, MpiRanks, Rendezvous, program_mpi};
 use crate::instance::Instance;
 use crate::settings::Settings;
 use crate::{Builder, Error, Job, Result};
@@ -41,7 +41,9 @@ impl Builder {
 
 /// A duplicate of `MPI_COMM_WORLD`. MPI is initialised if nobody has done that.
 pub(crate) fn world(settings: &Settings) -> Result<Communicator> {
-    Ok(Communicator::world(settings.start_timeout)?)
+    let open =
+        if program_mpi::is_called() { Communicator::world_shared } else { Communicator::world };
+    Ok(open(settings.start_timeout)?)
 }
 
 /// Opens the transport, once all PEs have chosen it.

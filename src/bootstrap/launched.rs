@@ -10,8 +10,12 @@ use super::deadline::Deadline;
 use super::launcher::{self, Incomplete, Launch, MpiFallback, Origin};
 use super::program_mpi::{self, ProgramMpi};
 use super::{Joiner, Membership, MpiRanks, alone};
-use crate::settings::{Environment, Settings};
+use crate::settings::{Environment, Overrides, Settings};
 use crate::{Backend, Error, Result};
+
+/// What a program must do to call MPI while farput runs over it.
+const SHARE_MPI: &str = "it must ask for MPI_THREAD_MULTIPLE in MPI_Init_thread, which over TCP \
+    needs Open MPI 5 or MPICH";
 
 /// Whether this process is one of several PEs of `farput run`, which starts no MPI ranks.
 static IS_NO_MPI_RANK: AtomicBool = AtomicBool::new(false);
@@ -31,12 +35,34 @@ pub fn check_program_mpi() -> Result<()> {
     Ok(())
 }
 
+/// Whether a job that this process starts is likely to run over MPI, beside the program's own calls.
+pub fn may_share_mpi() -> bool {
+    let environment = Environment::of_process();
+    let Ok(settings) = Settings::resolve_in(&environment, &Overrides::default()) else {
+        return false;
+    };
+    if let Some(named) = settings.backend {
+        return named == Backend::RoMpi;
+    }
+    let spans = || match launcher::origin(&environment, &settings) {
+        Ok(Origin::Launcher(launch)) => launch.starts_mpi && launch.may_span(),
+        Ok(Origin::Incomplete(_)) => true,
+        _ => false,
+    };
+    cfg!(feature = "ro-mpi")
+        && program_mpi::is_called()
+        && spans()
+        && crate::backend::obstacle(Backend::Ibverbs, &settings, false, None).is_some()
+}
+
 /// One PE's way into a launcher's job.
 pub(super) struct Launched<'a> {
     /// It tells apart jobs of the same processes.
     pub name: &'a str,
     /// Whether the program supplies the transport, so that no backend of farput's is used.
     pub own_transport: bool,
+    /// Whether the program can take turns in MPI with farput's threads, as only Rust's can.
+    pub can_pause: bool,
     pub settings: &'a Settings,
     pub deadline: Deadline,
 }
@@ -117,20 +143,16 @@ impl Launched<'_> {
     }
 
     /// Why farput cannot call MPI beside the program's own calls, if it cannot.
-    fn clash_with_program(&self) -> Option<&'static str> {
+    fn clash_with_program(&self) -> Option<String> {
         if program_mpi::will_start_unasked() {
-            return Some(
-                "this program initialises MPI later, and MPI allows that only once: \
-                 call MPI_Init_thread with MPI_THREAD_MULTIPLE before starting farput",
-            );
+            let why = "this program initialises MPI later, and MPI allows that only once";
+            return Some(format!("{why}: before farput starts, {SHARE_MPI}"));
         }
-        // A program that names the backend has agreed to take turns with farput's threads.
+        // A Rust program that names the backend has agreed to take turns with farput's threads.
         let must_take_turns = program_mpi::has_started()
             && !ProgramMpi::running().is_some_and(|mpi| mpi.allows_threads);
-        (must_take_turns && !self.names_mpi()).then_some(
-            "this program calls MPI itself: initialise it with MPI_Init_thread and \
-             MPI_THREAD_MULTIPLE, so that farput's threads may call it too",
-        )
+        (must_take_turns && !(self.can_pause && self.names_mpi()))
+            .then(|| format!("this program calls MPI itself, so {SHARE_MPI}"))
     }
 
     /// Whether the PEs that have met can go on to use `MPI_COMM_WORLD`.
@@ -146,7 +168,7 @@ impl Launched<'_> {
                  use mpirun, or srun with --mpi=pmix"
             ))
         } else if let Some(why) = self.clash_with_program() {
-            MpiRanks::Unavailable(why.into())
+            MpiRanks::Unavailable(why)
         } else {
             MpiRanks::World { launcher }
         }

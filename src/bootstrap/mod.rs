@@ -54,6 +54,7 @@ pub(crate) enum Rendezvous {
     Environment {
         name: String,
         own_transport: bool,
+        can_pause: bool,
     },
     UniqueId {
         id: UniqueId,
@@ -160,8 +161,8 @@ pub(crate) fn join(how: Rendezvous, settings: &Settings) -> Result<Membership> {
             let membership = joiner(ranks.rank(), ranks.size())?.trade_cards(&mut ranks)?;
             Ok(Membership { mpi: MpiRanks::Met(ranks), ..membership })
         }
-        Rendezvous::Environment { name, own_transport } => {
-            Launched { name: &name, own_transport, settings, deadline }.join()
+        Rendezvous::Environment { name, own_transport, can_pause } => {
+            Launched { name: &name, own_transport, can_pause, settings, deadline }.join()
         }
     }
 }

@@ -42,7 +42,7 @@ unsafe fn start(
     join: impl FnOnce(&Builder) -> farput::Result<Job>,
 ) -> Result<()> {
     farput::log_to_stderr();
-    let mut builder = Builder::new();
+    let mut builder = farput::command::builder_for_c();
     for index in 0..count {
         // SAFETY: the caller's promise is passed on.
         let (name, value) = unsafe {

@@ -2,8 +2,7 @@
 
 use std::io::Write;
 
-use farput::Backend;
-use farput::command::show_size;
+use farput::command::{may_share_mpi, show_size};
 
 use super::call::Call;
 use super::library::Library;
@@ -24,8 +23,7 @@ fn read(name: &str) -> Option<String> {
 /// Makes a program's plain `MPI_Init` allow farput's own MPI calls beside it, if the job is to run
 /// over MPI. That call comes before `shmem_init`, so this is done as the library is loaded.
 pub(super) fn prepare_mpi() {
-    let named = std::env::var("FARPUT_BACKEND").ok().and_then(|name| name.parse().ok());
-    if named != Some(Backend::RoMpi) {
+    if !may_share_mpi() {
         return;
     }
     let levels = [

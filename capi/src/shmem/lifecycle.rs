@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, Once};
 
-use farput::{Builder, HeapKind, Job};
+use farput::{HeapKind, Job};
 use farput_os::{Claim, Executable};
 
 use super::call::Call;
@@ -63,7 +63,7 @@ fn start() -> farput::Result<(Job, Option<&'static Statics>, Claim)> {
     // Before the job has threads.
     let statics = statics::for_job()?;
     farput::log_to_stderr();
-    let job = Builder::new().heap(HeapKind::Host).start()?;
+    let job = farput::command::builder_for_c().heap(HeapKind::Host).start()?;
     ending::watch(&job)
         .map_err(|cause| farput::Error::Os { action: "start a thread".into(), cause })?;
     Ok((job, statics, claim))
@@ -85,11 +85,6 @@ extern "C" fn farputi_init(call: Call, may_fail: bool) -> c_int {
             }
         };
         *changing = Some(claim);
-        if farput::command::needs_mpi_pauses(&job) {
-            call.fail(
-                "over ro-mpi, a program that calls MPI itself must ask for MPI_THREAD_MULTIPLE",
-            );
-        }
         environment::report(call, call.check(Library::open(job, statics)));
         if !HAS_RUN.swap(true, Relaxed) {
             // SAFETY: the handler does not unwind, and the library is never unloaded.

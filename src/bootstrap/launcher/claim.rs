@@ -16,7 +16,12 @@ use crate::{Error, Result};
 
 /// The name held by a `process` that has joined under these launchers' `signatures`.
 fn mark(signatures: &str, process: &Process) -> [u8; 16] {
-    digest(&[b"joined", signatures.as_bytes(), &process.id.to_le_bytes()])
+    digest(&[
+        b"joined",
+        signatures.as_bytes(),
+        &process.id.to_le_bytes(),
+        &process.started.to_le_bytes(),
+    ])
 }
 
 /// The ancestor, if any, that has joined a job with just the variables that this process has.

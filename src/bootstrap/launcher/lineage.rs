@@ -9,6 +9,8 @@ const MOST_ANCESTORS: usize = 256;
 pub(super) struct Process {
     /// Its number in `/proc`.
     pub id: u32,
+    /// When it started. This tells apart processes that have one number in different namespaces.
+    pub started: u64,
     pub name: String,
     /// The variables that it was started with, each followed by a zero. Empty if they are hidden.
     pub environment: String,
@@ -29,8 +31,11 @@ impl Process {
         let (id, rest) = stat.split_once(" (")?;
         let (name, rest) = rest.rsplit_once(") ")?;
         let environment = read_to_string(format!("/proc/{folder}/environ")).unwrap_or_default();
-        let process = Self { id: id.parse().ok()?, name: name.into(), environment };
-        Some((process, rest.split(' ').nth(1)?.into()))
+        let (parent, started) = (rest.split(' ').nth(1)?, rest.split(' ').nth(19)?.parse().ok()?);
+        Some((
+            Self { id: id.parse().ok()?, started, name: name.into(), environment },
+            parent.into(),
+        ))
     }
 }
 

@@ -96,6 +96,10 @@ impl MpiFallback {
 }
 
 impl Launch {
+    pub(super) fn may_span(&self) -> bool {
+        self.size > 1 && self.spans != Some(false)
+    }
+
     /// The job of the program's own MPI, under a launcher that says no more than `self`.
     pub(super) fn of_program_mpi(self, mpi: &ProgramMpi) -> Self {
         let (rank, size, exchange) = (mpi.rank, mpi.size, Some(Exchange::Mpi));

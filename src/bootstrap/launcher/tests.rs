@@ -31,7 +31,7 @@ fn descend(generations: &[(&str, Pairs)]) -> Result<(Origin, Settings)> {
         variables.splice(0..0, added.iter().copied());
         let environment =
             variables.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
-        lineage.insert(0, Process { id: 0, name: name.to_string(), environment });
+        lineage.insert(0, Process { name: name.to_string(), environment, ..Process::default() });
     }
     let environment = Environment::of(&variables);
     let settings = Settings::resolve_in(&environment, &Overrides::default())?;

@@ -1,0 +1,2 @@
+/* It stands for the header of another library. */
+#define OTHER_SHMEM 1

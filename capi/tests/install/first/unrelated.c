@@ -1,0 +1,3 @@
+#include <shmem.h>
+
+int other = OTHER_SHMEM;
