@@ -36,8 +36,9 @@ pub fn launched_rank() -> crate::Result<Option<usize>> {
     Ok(launch.map(|launch| launch.rank))
 }
 
-/// Ends MPI as `exit` would, if farput initialised it, for a process that will skip its exit handlers.
+/// Ends PMIx and MPI as `exit` would, if farput began them, for a process that will skip its exit handlers.
 pub fn end_mpi() {
+    crate::bootstrap::launcher::end_pmix_session();
     #[cfg(feature = "ro-mpi")]
     farput_backend_ro_mpi::finalise();
 }

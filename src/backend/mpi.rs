@@ -14,7 +14,7 @@ pub use farput_backend_ro_mpi::{Guard, library_version, pause, prepare};
 use farput_core::{Bootstrap, Wait};
 
 use crate::bootstrap::launched::require_ranks;
-use crate::bootstrap::{Membership, MpiRanks, Rendezvous, program_mpi};
+use crate::bootstrap::{Membership, MpiRanks, Rendezvous, launcher, program_mpi};
 use crate::instance::Instance;
 use crate::settings::Settings;
 use crate::{Builder, Error, Job, Result};
@@ -43,7 +43,10 @@ impl Builder {
 pub(crate) fn world(settings: &Settings) -> Result<Communicator> {
     let open =
         if program_mpi::is_called() { Communicator::world_shared } else { Communicator::world };
-    Ok(open(settings.start_timeout)?)
+    let world = open(settings.start_timeout)?;
+    // MPI now has a session of its own.
+    launcher::end_pmix_session();
+    Ok(world)
 }
 
 /// Opens the transport, once all PEs have chosen it.

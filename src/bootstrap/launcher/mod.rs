@@ -18,6 +18,7 @@ use std::sync::Mutex;
 use claim::Claim;
 pub(crate) use detect::{Incomplete, Origin, detect, origin};
 pub(super) use nesting::outer_tags;
+pub(crate) use pmix::end_session as end_pmix_session;
 
 use super::UniqueId;
 use super::deadline::Deadline;

@@ -4,12 +4,15 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
 use std::ptr::{null, null_mut};
-use std::sync::mpsc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{OnceLock, mpsc};
 
 use libloading::Library;
 
 use super::{ID_KEY, late};
 use crate::bootstrap::deadline::Deadline;
+use crate::bootstrap::program_mpi;
 
 const LIBRARY: &str = "libpmix.so.2";
 const STRING: u16 = 3;
@@ -32,6 +35,10 @@ struct Value {
 
 type Infos = *const c_void;
 
+/// The process that has a session open, or 0. A forked child must not end its parent's.
+static SESSION_OWNER: AtomicU32 = AtomicU32::new(0);
+static FINALIZE: OnceLock<unsafe extern "C" fn(Infos, usize) -> c_int> = OnceLock::new();
+
 struct Client {
     init: unsafe extern "C" fn(*mut Process, Infos, usize) -> c_int,
     put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
@@ -48,8 +55,20 @@ pub(super) fn share(mine: Option<String>, deadline: Deadline) -> io::Result<Stri
     let client = Client::load().map_err(unsupported)?;
     // Not every server honours a timeout, so a thread waits in the caller's stead.
     let (answer, answered) = mpsc::channel();
-    farput_os::thread::spawn("farput-pmix", move || answer.send(client.share(mine)))?;
+    // The library starts a thread too, which must not keep the process alive.
+    let share = move || answer.send(farput_os::thread::adopting(|| client.share(mine)));
+    farput_os::thread::spawn("farput-pmix", share)?;
     answered.recv_timeout(deadline.left()).map_err(|_| late(deadline))?
+}
+
+/// Ends farput's session, if it is open. A launcher takes a process that exits within one for a
+/// failure.
+pub(crate) extern "C" fn end_session() {
+    let is_open = SESSION_OWNER.compare_exchange(std::process::id(), 0, Acquire, Relaxed).is_ok();
+    if let Some(finalize) = FINALIZE.get().filter(|_| is_open) {
+        // SAFETY: it ends the session that `share` began, and only one caller gets here.
+        unsafe { finalize(null(), 0) };
+    }
 }
 
 fn unsupported(error: impl std::error::Error + Send + Sync + 'static) -> io::Error {
@@ -77,15 +96,23 @@ impl Client {
         }
     }
 
-    /// The library counts its users, so this leaves an application's own session as it is.
+    /// The library counts its users, so this leaves an application's own session as it is. It
+    /// cannot start again once all have left, so the session stays open for an MPI that comes later.
     fn share(&self, mine: Option<String>) -> io::Result<String> {
         let key = CString::new(ID_KEY)?;
         let mut process = Process { namespace: [0; 256], rank: 0 };
         // SAFETY: `process` is writable, and no infos are passed.
         check("PMIx_Init", unsafe { (self.init)(&mut process, null(), 0) }).map_err(unsupported)?;
         let shared = self.trade(&Process { rank: 0, ..process }, &key, mine);
-        // SAFETY: it ends the session that was begun above.
-        unsafe { (self.finalize)(null(), 0) };
+        let _ = FINALIZE.set(self.finalize);
+        SESSION_OWNER.store(std::process::id(), Release);
+        // SAFETY: the handler does not unwind, and its code stays loaded.
+        if shared.is_err()
+            || program_mpi::has_started()
+            || unsafe { libc::atexit(end_session) } != 0
+        {
+            end_session();
+        }
         shared
     }
 
