@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use farput_backend_ipc::SharedMemory;
 use farput_core::{Awaited, Block, Endpoint, Parts, Peer, Transport, Wait, World};
-use farput_gpu::{DeviceHeap, DeviceMemory};
+use farput_gpu::DeviceHeap;
 
 use crate::backend::{AnyTransport, Opened, device_heap};
 use crate::bootstrap::Membership;
 use crate::device::Gpu;
+use crate::heap::HeapMemory;
 use crate::liveness::Liveness;
 use crate::mlx5::{Connect, Lanes};
 use crate::settings::Settings;
@@ -17,11 +18,6 @@ use crate::{Backend, HeapKind, Result};
 
 /// The most symmetric objects that are live at once. Their records take 1 MiB.
 pub(crate) const OBJECTS: usize = 1 << 16;
-
-/// The largest alignment of a symmetric object is the heap's size, between the two sizes of huge page.
-const HEAP_ALIGN: (usize, usize) = (2 << 20, 1 << 30);
-/// The same on a device heap: all that GPU drivers promise.
-const DEVICE_HEAP_ALIGN: usize = 256;
 
 /// Whatever has a thread or an endpoint holds one in an `Arc`, so that leaking it cannot leave
 /// that thread with a freed world. Fields borrow from those below them.
@@ -33,8 +29,8 @@ pub(crate) struct Instance {
     transport: Stable<dyn AnyTransport>,
     _nearby: Stable<Option<Box<dyn Transport>>>,
     memory: Stable<SharedMemory>,
-    _device_memory: Stable<Option<DeviceMemory>>,
-    pub device_heap: Option<DeviceHeap>,
+    _heap: Stable<HeapMemory>,
+    pub device_heap: DeviceHeap,
     pub gpu: Gpu,
     pub liveness: Arc<Liveness>,
     pub settings: Settings,
@@ -54,8 +50,9 @@ impl Instance {
     ) -> Result<Arc<Self>> {
         let (liveness, size) = (membership.liveness.clone(), membership.bootstrap.size());
         let memory = Stable::new(SharedMemory::new());
-        let on_device = (settings.heap == HeapKind::Device).then(|| gpu.platform());
-        let device_memory = Stable::new(on_device.transpose()?.map(DeviceMemory));
+        let pes = &mut *membership.bootstrap;
+        let heap =
+            Stable::new(HeapMemory::new(settings.heap, &settings, &gpu, &opened.device_heap, pes)?);
         let nearby = Stable::new(opened.nearby);
         let transport = Stable::<dyn AnyTransport>::from(opened.main);
         // Zeroed memory is not touched until objects use it.
@@ -74,14 +71,13 @@ impl Instance {
                 wait,
                 peers,
                 blocks,
-                settings.heap_size,
+                heap.get().size,
             );
             parts.nearby = nearby.lend().as_deref();
-            parts.heap_reserve = farput_gpu::heap_reserve(settings.heap_size);
-            parts.heap_align = 1 << settings.heap_size.clamp(HEAP_ALIGN.0, HEAP_ALIGN.1).ilog2();
-            if let Some(device_memory) = device_memory.lend() {
-                (parts.heap_allocator, parts.heap_align) = (device_memory, DEVICE_HEAP_ALIGN);
-            }
+            parts.heap_allocator = heap.lend().allocator(memory.lend());
+            parts.heap_align = heap.get().align;
+            parts.heap_growth = Some(heap.lend());
+            parts.heap_reserve = farput_gpu::heap_reserve(heap.get().size);
             let callers = settings.heap == HeapKind::Device && opened.backend.is_none();
             World::new(parts, &mut *membership.bootstrap)
                 .map_err(|error| if callers { device_heap::explain(error) } else { error.into() })?
@@ -95,7 +91,7 @@ impl Instance {
             transport,
             _nearby: nearby,
             memory,
-            _device_memory: device_memory,
+            _heap: heap,
             device_heap: opened.device_heap,
             gpu,
             liveness,

@@ -33,6 +33,7 @@ mod context;
 mod device;
 mod ending;
 mod error;
+mod heap;
 #[cfg(feature = "hip")]
 pub mod hsa;
 mod info;

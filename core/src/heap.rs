@@ -66,8 +66,13 @@ impl<S: core::ops::DerefMut<Target = [Block]>> Heap<S> {
         Self { storage, whole, used: 0, touched: 0, free_record: NONE }
     }
 
-    /// Returns the offset of a new block. `align` is a power of two.
-    pub(crate) fn allocate(&mut self, len: u64, align: u64) -> Result<u64> {
+    #[cfg(test)]
+    fn allocate(&mut self, len: u64, align: u64) -> Result<u64> {
+        self.allocate_past(0, len, align)
+    }
+
+    /// Returns the offset of a new block, which is `past` or more. `align` is a power of two.
+    pub(crate) fn allocate_past(&mut self, past: u64, len: u64, align: u64) -> Result<u64> {
         let limit = self.storage.len().min(NONE as usize) as u64;
         if self.free_record == NONE && self.touched as u64 == limit {
             let remedy = "free some, or allocate fewer and larger arrays";
@@ -79,7 +84,7 @@ impl<S: core::ops::DerefMut<Target = [Block]>> Heap<S> {
         // A gap with room for the padding too always fits, so the first search never backtracks.
         // Narrower gaps may each have to be tried, and are only the last resort.
         let padded = len.saturating_add(align.saturating_sub(GRAIN));
-        let search = |width| self.first_fit(self.whole, width, len, align);
+        let search = |width| self.first_fit(self.whole, past, width, len, align);
         let start = search(padded).or_else(|| search(len)).ok_or(full)?;
         self.add(start, start + len);
         Ok(start)
@@ -134,16 +139,20 @@ impl<S: core::ops::DerefMut<Target = [Block]>> Heap<S> {
         Some(mix(mix(start, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb))
     }
 
-    /// The lowest aligned place for `len` bytes in a gap of at least `width`.
-    fn first_fit(&self, tree: Subtree, width: u64, len: u64, align: u64) -> Option<u64> {
-        if self.widest_gap(tree) < width {
+    /// The lowest aligned place from `past` on for `len` bytes, in a gap of at least `width`.
+    fn first_fit(&self, tree: Subtree, past: u64, width: u64, len: u64, align: u64) -> Option<u64> {
+        if self.widest_gap(tree) < width || tree.end <= past {
             return None;
         }
         match self.children(tree) {
             Some(sides) => {
-                sides.into_iter().find_map(|side| self.first_fit(side, width, len, align))
+                sides.into_iter().find_map(|side| self.first_fit(side, past, width, len, align))
             }
-            None => tree.start.checked_next_multiple_of(align).filter(|&at| at <= tree.end - len),
+            None => tree
+                .start
+                .max(past)
+                .checked_next_multiple_of(align.max(GRAIN))
+                .filter(|&at| at <= tree.end - len),
         }
     }
 

@@ -37,6 +37,7 @@ mod route;
 mod segment;
 mod split;
 mod symmetric;
+mod symmetric_heap;
 mod team;
 mod transport;
 mod wait;
@@ -57,6 +58,7 @@ pub use proxy::{Buffers, Pending, Proxy, RingProxy, Step};
 pub use route::Peer;
 pub use segment::{MAX_PES, OFFSET_BITS, Segment};
 pub use symmetric::{Slice, Symmetric, Var};
+pub use symmetric_heap::{Growth, SymmetricHeap};
 pub use team::Team;
 pub use transport::{
     Capabilities, Completion, Endpoint, Operation, Peers, Start, Ticket, Transfer, Transport,

@@ -16,6 +16,7 @@ use crate::{Element, Result, World};
 #[derive(Debug)]
 pub struct Symmetric<'a, T> {
     pub(crate) whole: Slice<'a, T>,
+    pub(crate) heap: &'a crate::SymmetricHeap<'a>,
     pub(crate) align: usize,
 }
 

@@ -21,6 +21,8 @@ pub struct Grid {
     pub threads: [u32; 3],
     /// The bytes of dynamic shared memory that each block has.
     pub shared_bytes: u32,
+    /// Whether it may start before the kernel ahead of it on its stream has ended.
+    pub overlaps: bool,
 }
 
 fn product(extent: [u32; 3]) -> u64 {
@@ -35,13 +37,20 @@ impl Grid {
 
     /// The same along x, y and z.
     pub const fn in_3d(blocks: [u32; 3], threads: [u32; 3]) -> Self {
-        Self { blocks, threads, shared_bytes: 0 }
+        Self { blocks, threads, shared_bytes: 0, overlaps: false }
     }
 
     /// The same with this many bytes of dynamic shared memory in each block.
     #[must_use]
     pub const fn shared_memory(self, bytes: u32) -> Self {
         Self { shared_bytes: bytes, ..self }
+    }
+
+    /// The same as a programmatic dependent launch, on NVIDIA's GPUs from compute capability 9.0.
+    /// The kernel must run `griddepcontrol.wait` before it touches what earlier kernels use.
+    #[must_use]
+    pub const fn overlapping(self) -> Self {
+        Self { overlaps: true, ..self }
     }
 
     /// How many blocks it has in all.

@@ -14,10 +14,11 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device_heap;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod driver;
 mod header;
 #[cfg(feature = "hip")]
 pub mod hip;
-mod host_atomics;
 mod launch;
 mod layout;
 #[doc(hidden)]
@@ -26,19 +27,27 @@ mod platform;
 #[doc(hidden)]
 pub mod reach;
 mod report;
-mod sharers;
+mod sharing;
 mod team;
-#[cfg(any(feature = "cuda", feature = "hip"))]
-mod vendor;
+mod worker;
 
 pub use allocators::{Buffer, DeviceMemory, Pinned, Registered};
 pub use channel::{Channel, ChannelOptions, ChannelRings, Handle};
 pub use cpu::{Cpu, HostMemory};
-pub use device_heap::DeviceHeap;
+pub use device_heap::host_atomics::{AtomicRequest, AtomicUnit};
+pub use device_heap::{DeviceHeap, DevicePeers};
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub use driver::{Gpu, Program, Stream};
 pub use header::HEADERS;
-pub use host_atomics::{AtomicRequest, AtomicUnit};
 pub use launch::{CompileError, Grid, Kernels};
 pub use layout::LAYOUT_VERSION;
-pub use platform::{Exported, Platform};
+pub use platform::Platform;
 pub use report::{KernelWait, WaitEnd};
+#[doc(hidden)]
+pub use sharing::{EvenHeaps, Exported, GRANULE, GpuId, Link, SharedBuffer, VirtualMemory};
 pub use team::{TeamId, heap_reserve};
+
+/// Takes a lock whose data a panic cannot leave half changed.
+fn locked<T>(lock: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    lock.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -5,30 +5,7 @@ use std::sync::Arc;
 
 use farput_core::{Error, Region, Result};
 
-use crate::{AtomicUnit, CompileError, Kernels};
-
-/// Device memory as another PE of this machine can open it. Sharing is for farput's own
-/// platforms, and not a promised interface.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Exported {
-    pub(crate) process: u64,
-    pub(crate) gpu: u64,
-    pub(crate) address: u64,
-    pub(crate) handle: [u8; 64],
-}
-
-impl Exported {
-    pub(crate) fn new(gpu: usize, address: u64, handle: [u8; 64]) -> Self {
-        Self { process: std::process::id().into(), gpu: gpu as u64, address, handle }
-    }
-
-    /// A process cannot open its own handles, and has no need to.
-    pub(crate) fn is_ours(&self) -> bool {
-        self.process == u64::from(std::process::id())
-    }
-}
+use crate::{AtomicUnit, CompileError, Exported, GpuId, Kernels, Link, VirtualMemory};
 
 /// One GPU's memory. Device addresses are plain numbers. Every call is complete when it returns,
 /// and none but the freeing ones waits for a kernel.
@@ -111,6 +88,45 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     unsafe fn copy_between(&self, to: u64, from: u64, len: usize) -> Result<()> {
         let _ = (to, from, len);
         Err(NO_SHARING)
+    }
+
+    /// Whether the GPU's address for registered memory is always the host's, so that neighbouring
+    /// registrations make one range.
+    #[doc(hidden)]
+    fn keeps_host_addresses(&self) -> bool {
+        false
+    }
+
+    /// Whether `address` may be device memory of this kind of platform. One whose copies would
+    /// follow any address must know.
+    #[doc(hidden)]
+    fn owns(&self, address: u64) -> bool {
+        let _ = address;
+        true
+    }
+
+    /// How many multiprocessors, or compute units, the GPU has.
+    #[doc(hidden)]
+    fn multiprocessors(&self) -> Result<u32> {
+        Ok(1)
+    }
+
+    /// What the machine's other PEs know this GPU by.
+    #[doc(hidden)]
+    fn id(&self) -> Result<GpuId> {
+        Ok(GpuId::default())
+    }
+
+    /// How this GPU reaches the memory of `peer`, which may be itself.
+    #[doc(hidden)]
+    fn link_to(&self, peer: GpuId) -> Link {
+        if self.id() == Ok(peer) { Link::SAME_GPU } else { Link::NONE }
+    }
+
+    /// Its virtual-memory calls, if it has them.
+    #[doc(hidden)]
+    fn virtual_memory(self: Arc<Self>) -> Option<Arc<dyn VirtualMemory>> {
+        None
     }
 
     /// Loads what executes the host's atomics on this GPU's memory.

@@ -1,33 +1,45 @@
-//! A device heap beside a network transport.
+//! Device memory beside each kind of transport.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use farput_backend_ipc::{Ipc, machine_id};
 use farput_core::{AtomicOp, Bootstrap, Capabilities, Endpoint, Segment, Transport};
-use farput_gpu::{DeviceHeap, Platform};
+use farput_gpu::DeviceHeap;
 
-use super::Opened;
-use crate::{CoreError, Error, HeapKind, Job, Result};
+use super::{AnyTransport, Opened};
+use crate::settings::Settings;
+use crate::{Backend, CoreError, Error, HeapKind, Job, Result};
 
 const HOST_HEAP: &str = "FARPUT_HEAP=host";
 
-/// Adds to a network what a device heap needs, or refuses it.
-///
-/// The GPU's atomics are not atomic beside the network's, so the network executes them all.
-pub(super) fn beside(network: Opened, platform: Arc<dyn Platform>) -> Result<Opened> {
-    if !network.main.capabilities().atomics64.contains(AtomicOp::CompareSwap) {
-        return Err(Error::Start(format!(
-            "a device heap needs a network with atomics of its own, since no CPU can reach the \
-             heap to stand in for them: set {HOST_HEAP}"
-        )));
+impl Opened {
+    /// The `ipc` backend.
+    pub fn one_machine() -> Self {
+        let device_heap = DeviceHeap::unopened(None);
+        let main = Box::new(Local { host: Ipc::new(), device: device_heap.clone() });
+        Self { backend: Some(Backend::Ipc), main, nearby: None, device_heap }
     }
-    if network.nearby.is_none() {
-        return Ok(network);
+
+    /// A network, and beside it shared memory unless that is turned off.
+    ///
+    /// The GPU's atomics are not atomic beside the network's, so the network executes them all.
+    pub fn network(
+        backend: Option<Backend>,
+        main: Box<dyn AnyTransport>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let has_atomics = main.capabilities().atomics64.contains(AtomicOp::CompareSwap);
+        if settings.heap == HeapKind::Device && !has_atomics {
+            return Err(Error::Start(format!(
+                "a device heap needs a network with atomics of its own, since no CPU can reach the \
+                 heap to stand in for them: set {HOST_HEAP}"
+            )));
+        }
+        let is_shared = cfg!(feature = "ipc") && settings.shared_memory;
+        let device_heap = DeviceHeap::unopened(Some(if is_shared { machine_id()? } else { 0 }));
+        let local = || Box::new(Local { host: Ipc::nearby(), device: device_heap.clone() }) as _;
+        Ok(Self { backend, main, nearby: is_shared.then(local), device_heap })
     }
-    let heap = DeviceHeap::nearby(platform, machine_id()?);
-    let nearby = Box::new(Nearby { host: Ipc::nearby(), device: heap.clone() });
-    Ok(Opened { nearby: Some(nearby), device_heap: Some(heap), ..network })
 }
 
 /// Makes the refusal of a transport that is not farput's name the host heap.
@@ -58,20 +70,21 @@ pub(crate) fn prove(job: Job) -> Result<Job> {
     }
 }
 
-/// Maps this machine's PEs: their host segments for the CPU, and their heaps for the GPU.
-struct Nearby {
+/// Maps this machine's PEs: their host segments for the CPU, and their device segments for the GPU.
+struct Local {
     host: Ipc,
     device: DeviceHeap,
 }
 
 // SAFETY: both parts vouch for what they attach, and only `Ipc` maps memory for the CPU.
-unsafe impl Transport for Nearby {
+unsafe impl Transport for Local {
     fn capabilities(&self) -> Capabilities {
-        self.host.capabilities()
+        self.device.capabilities()
     }
 
+    /// The core reaches host segments by itself.
     fn open(&self) -> farput_core::Result<impl Endpoint + '_> {
-        self.host.open()
+        self.device.open()
     }
 
     unsafe fn attach(
@@ -79,11 +92,11 @@ unsafe impl Transport for Nearby {
         segment: &Segment,
         members: &mut dyn Bootstrap,
     ) -> farput_core::Result<()> {
-        // Both are called whatever the first says, since other members gather in both.
+        // The core has seen that all members give the same kind of memory.
+        let on_host = segment.region.host.is_some();
+        let part: &dyn Transport = if on_host { &self.host } else { &self.device };
         // SAFETY: the caller's promise is passed on.
-        let (host, device) =
-            unsafe { (self.host.attach(segment, members), self.device.attach(segment, members)) };
-        host.and(device).inspect_err(|_| self.detach(segment))
+        unsafe { part.attach(segment, members) }
     }
 
     fn detach(&self, segment: &Segment) {
@@ -93,5 +106,19 @@ unsafe impl Transport for Nearby {
 
     fn mapped(&self, segment: &Segment, pe: usize) -> Option<NonNull<u8>> {
         self.host.mapped(segment, pe)
+    }
+
+    fn expect_deadlines(&self) {
+        self.device.expect_deadlines();
+    }
+
+    unsafe fn copy_unmapped(
+        &self,
+        from: (usize, u64),
+        to: (usize, u64),
+        len: usize,
+    ) -> farput_core::Result<bool> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.device.copy_unmapped(from, to, len) }
     }
 }

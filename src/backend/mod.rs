@@ -9,14 +9,13 @@ pub(crate) mod verbs;
 use std::any::Any;
 use std::sync::Arc;
 
-use farput_backend_ipc::Ipc;
 use farput_core::{Bootstrap, Endpoint, Transport};
 use farput_gpu::DeviceHeap;
 
 use crate::bootstrap::Membership;
 use crate::device::Gpu;
 use crate::settings::Settings;
-use crate::{Backend, Error, HeapKind, Result, agreement};
+use crate::{Backend, Error, Result, agreement};
 
 /// A [`Transport`] whose endpoints can be opened without knowing its type.
 pub(crate) trait AnyTransport: Transport + Any {
@@ -40,15 +39,8 @@ pub(crate) struct Opened {
     pub main: Box<dyn AnyTransport>,
     /// Maps the PEs of this machine, beside a network transport.
     pub nearby: Option<Box<dyn Transport>>,
-    /// The part of either that maps device heaps for kernels.
-    pub device_heap: Option<DeviceHeap>,
-}
-
-impl Opened {
-    pub fn new(backend: Option<Backend>, main: Box<dyn AnyTransport>, nearby: Option<Ipc>) -> Self {
-        let nearby = nearby.map(|ipc| Box::new(ipc) as Box<dyn Transport>);
-        Self { backend, main, nearby, device_heap: None }
-    }
+    /// The part of either that maps device memory for kernels.
+    pub device_heap: DeviceHeap,
 }
 
 /// Why `backend` cannot serve this job from this PE, if it cannot.
@@ -89,30 +81,17 @@ fn choose(settings: &Settings, one_machine: bool, against_mpi: Option<&str>) -> 
 }
 
 /// Opens the job's transports. All PEs call it together.
+#[cfg_attr(not(feature = "ibverbs"), expect(unused_variables))]
 pub(crate) fn open(
     settings: &Settings,
     factory: Option<&Factory>,
     membership: &mut Membership,
     gpu: &Gpu,
 ) -> Result<Opened> {
-    let opened = open_main(settings, factory, membership, gpu)?;
-    if settings.heap == HeapKind::Device && opened.device_heap.is_none() {
-        return device_heap::beside(opened, gpu.platform()?);
-    }
-    Ok(opened)
-}
-
-fn open_main(
-    settings: &Settings,
-    factory: Option<&Factory>,
-    membership: &mut Membership,
-    gpu: &Gpu,
-) -> Result<Opened> {
     let bootstrap = &mut *membership.bootstrap;
-    let nearby = (cfg!(feature = "ipc") && settings.shared_memory).then(Ipc::nearby);
     if let Some(factory) = factory {
         agreement::check(settings, "the caller's own transport".into(), bootstrap)?;
-        return Ok(Opened::new(None, factory(bootstrap)?, nearby));
+        return Opened::network(None, factory(bootstrap)?, settings);
     }
     let chosen =
         choose(settings, membership.local_pes == bootstrap.size(), membership.mpi.obstacle());
@@ -122,22 +101,17 @@ fn open_main(
         agreement::check(settings, meant.map_or("none".into(), |b| b.to_string()), bootstrap);
     let backend = if meant.is_some() { agreed.and(chosen) } else { chosen }?;
     match backend {
-        Backend::Ipc if settings.heap == HeapKind::Device => {
-            let heap = DeviceHeap::new(gpu.platform()?);
-            let opened = Opened::new(Some(backend), Box::new(heap.clone()), Some(Ipc::nearby()));
-            Ok(Opened { device_heap: Some(heap), ..opened })
-        }
         #[cfg(feature = "ibverbs")]
         Backend::Ibverbs => {
             let main = Box::new(verbs::open(settings, membership, gpu)?);
-            Ok(Opened::new(Some(backend), main, nearby))
+            Opened::network(Some(backend), main, settings)
         }
         #[cfg(feature = "ro-mpi")]
         Backend::RoMpi => {
             let main = Box::new(mpi::open(settings, membership)?);
-            Ok(Opened::new(Some(backend), main, nearby))
+            Opened::network(Some(backend), main, settings)
         }
-        Backend::Ipc => Ok(Opened::new(Some(backend), Box::new(Ipc::new()), None)),
+        Backend::Ipc => Ok(Opened::one_machine()),
         #[cfg(not(all(feature = "ibverbs", feature = "ro-mpi")))]
         _ => unreachable!("`choose` gives only what is compiled in"),
     }

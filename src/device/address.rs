@@ -25,7 +25,7 @@ impl Job {
             what: "a device address outside a device heap",
             remedy: "set FARPUT_HEAP=device, or for a host heap use Device::address",
         })?;
-        let mapped = || Some(self.instance.device_heap.as_ref()?.addresses()?[pe]);
+        let mapped = || Some(self.instance.device_heap.addresses()?[pe]);
         let start = if pe == context.pe() { Some(own) } else { mapped().filter(|&at| at != 0) };
         Ok(start.map(|start| start + (array.offset() - heap.start)))
     }

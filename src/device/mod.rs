@@ -10,7 +10,7 @@ use std::sync::Arc;
 use farput_backend_ro_mpi::format::ReverseOffload;
 use farput_core::queue::Native;
 use farput_core::{Buffers, Element, Slice, Team};
-use farput_gpu::{Channel, ChannelOptions, DeviceHeap, Handle, KernelWait, Platform, TeamId};
+use farput_gpu::{Channel, ChannelOptions, Handle, KernelWait, Platform, TeamId};
 pub(crate) use gpu::Gpu;
 use offload::Offload;
 
@@ -67,8 +67,8 @@ impl Job {
         options.ring_size = settings.ring_size;
         options.direct = settings.direct;
         options.timeout = settings.timeout;
-        options.device_heaps = instance.device_heap.as_ref().and_then(DeviceHeap::addresses);
-        options.network_atomics = instance.device_heap.as_ref().is_some_and(DeviceHeap::is_nearby);
+        options.device_heaps = instance.device_heap.addresses();
+        options.network_atomics = instance.device_heap.is_nearby();
         // SAFETY: the fields drop the lease and the proxies, then the channel, then the instance. The
         // channel's buffers are its own and the heap, neither of which is ever behind a plain reference.
         let (proxies, mlx5, channel) = unsafe {

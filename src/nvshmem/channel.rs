@@ -244,7 +244,7 @@ fn map_host_heaps(instance: &Instance, memory: &mut Memory, direct: bool) -> Res
 }
 
 fn device_heaps(instance: &Instance) -> farput_core::Result<Vec<u64>> {
-    let heaps = instance.device_heap.as_ref().and_then(|heap| heap.addresses());
+    let heaps = instance.device_heap.addresses();
     heaps.ok_or(CoreError::Unsupported {
         what: "NVSHMEM's kernels on a device heap that some PE cannot map",
         remedy: "set FARPUT_HEAP=host",

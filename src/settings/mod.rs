@@ -26,6 +26,8 @@ const SHORTEST_INHERITED: Duration = Duration::from_secs(5);
 pub(crate) struct Settings {
     pub backend: Option<Backend>,
     pub heap_size: usize,
+    /// If not, a device heap grows where it can.
+    pub is_heap_size_set: bool,
     pub heap: HeapKind,
     pub timeout: Option<Duration>,
     pub start_timeout: Duration,
@@ -154,6 +156,8 @@ impl Settings {
                 None => row.read(environment, &mut settings)?,
             }
         }
+        settings.is_heap_size_set = Row::named("FARPUT_HEAP_SIZE")
+            .is_some_and(|row| overrides.last(row).is_some() || row.find_in(environment).is_some());
         settings.inherit_start_timeout(environment, overrides);
         Ok(settings)
     }

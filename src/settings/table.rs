@@ -44,7 +44,7 @@ pub(crate) const TABLE: &[Row] = &[
         name: "FARPUT_HEAP_SIZE",
         form: "a size such as 512M or 0.5 GiB",
         default: "256 MiB",
-        meaning: "The size of each PE's symmetric heap",
+        meaning: "The size of each PE's symmetric heap. Unless this is set, a device heap grows where it can",
         set: |s, text| parse::size(text, 0..=1 << OFFSET_BITS).map(|v| s.heap_size = v),
         show: |s| parse::show_size(s.heap_size),
     },

@@ -17,7 +17,7 @@ use crate::{Awaited, Error, PeerState, Result, Transfer};
 
 const PAYLOAD_BITS: u32 = 40;
 /// The largest number that an exchange carries.
-pub(super) const MAX_PAYLOAD: u64 = (1 << PAYLOAD_BITS) - 1;
+pub(crate) const MAX_PAYLOAD: u64 = (1 << PAYLOAD_BITS) - 1;
 const SIGNATURE: u64 = ((1 << 21) - 1) << PAYLOAD_BITS;
 /// Set when the payload is bad news, not a number.
 const BAD_NEWS: u64 = 1 << 61;

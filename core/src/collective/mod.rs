@@ -28,7 +28,7 @@ use crate::world::control::TeamArea;
 use crate::{Awaited, Context, Element, Error, Peers, Result, Slice, Team, World};
 pub(crate) use agree::Claim;
 pub use agree::TeamBootstrap;
-pub(crate) use exchange::Fold;
+pub(crate) use exchange::{Fold, MAX_PAYLOAD};
 pub(crate) use keyed::Keys;
 pub use reduce::Reducer;
 

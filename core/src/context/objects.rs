@@ -1,13 +1,13 @@
 //! Collective allocation on the symmetric heap. Every PE makes the same calls in the same order.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use super::Context;
-use crate::collective::{Call, Run};
-use crate::error::require;
+use crate::collective::{Call, Fold, MAX_PAYLOAD, Run};
 use crate::heap::GRAIN;
 use crate::link::check_aligned;
-use crate::{Element, Error, HeapUsage, Result, Slice, Symmetric};
+use crate::{Element, Error, HeapUsage, Result, Slice, Symmetric, SymmetricHeap};
 
-const HUGE_PAGE_BITS: u32 = 21;
 const SIZES: &str = "the size in bytes of a symmetric allocation";
 
 fn bytes<T>(len: usize) -> u64 {
@@ -17,123 +17,138 @@ fn bytes<T>(len: usize) -> u64 {
 impl<'a> Context<'a> {
     /// Allocates an array of `len` elements on every PE. They hold whatever the heap last held.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Symmetric<'a, T>> {
-        self.allocate(len, GRAIN as usize, false)
+        self.alloc_in(&self.world.heap, len, None, false)
     }
 
     /// Allocates an array of zeros. Peers may write to it as soon as their own call has returned.
     pub fn alloc_zeroed<T: Element>(&self, len: usize) -> Result<Symmetric<'a, T>> {
-        self.allocate(len, GRAIN as usize, true)
+        self.alloc_in(&self.world.heap, len, None, true)
     }
 
     /// Allocates an array whose address is a multiple of `align`, a power of two.
     pub fn alloc_aligned<T: Element>(&self, len: usize, align: usize) -> Result<Symmetric<'a, T>> {
-        self.allocate(len, align, false)
+        self.alloc_in(&self.world.heap, len, Some(align), false)
     }
 
-    fn allocate<T: Element>(
+    /// Allocates on any heap of this world. Not a promised interface.
+    #[doc(hidden)]
+    pub fn alloc_in<T: Element>(
         &self,
+        heap: &'a SymmetricHeap<'a>,
         len: usize,
-        align: usize,
+        align: Option<usize>,
         zeroed: bool,
     ) -> Result<Symmetric<'a, T>> {
-        let offset = self.allocate_bytes(bytes::<T>(len), align, zeroed)?;
-        Ok(Symmetric { whole: Slice::new(self.world, offset, len), align })
+        let (size, align, first) =
+            (bytes::<T>(len), align.unwrap_or(GRAIN as usize), heap.segment.start);
+        let (world, arguments) = (self.team_world(), [first, align as u64, zeroed.into()]);
+        let start = self.collective(&world, Call::Allocate, arguments, async |run| {
+            run.agree(heap.check_align(align), SIZES, size).await?;
+            self.take_block(run, heap, size, align).await
+        })?;
+        let zero = async |run: &Run<'_>| run.zero(first + start, size as usize).await;
+        self.make_ready(heap, start + size, zeroed.then_some(zero))
+            .inspect_err(|_| self.give_back(heap, start, size))?;
+        Ok(Symmetric { whole: Slice::new(self.world, first + start, len), heap, align })
     }
 
-    fn allocate_bytes(&self, len: u64, align: usize, zeroed: bool) -> Result<u64> {
-        self.collective(
-            &self.team_world(),
-            Call::Allocate,
-            [align as u64, zeroed.into()],
-            async |run| {
-                run.agree(self.check_align(align), SIZES, len).await?;
-                let block = self.reserve(len, align);
-                let mut outcome = block;
-                if let Ok(offset) = block
-                    && zeroed
-                {
-                    outcome = run.zero(offset, len as usize).await.and(block);
-                }
-                self.keep_if_all_succeeded(run, block.ok(), len, outcome).await
-            },
-        )
-    }
-
-    fn check_align(&self, align: usize) -> Result<()> {
-        require(align.is_power_of_two(), "an alignment must be a power of two")?;
-        let (need, limit) = (align as u64, self.largest_align());
-        let too_large =
-            Error::Limit { what: "bytes of alignment", need, limit, remedy: "ask for less" };
-        if need <= limit { Ok(()) } else { Err(too_large) }
-    }
-
-    fn largest_align(&self) -> u64 {
-        let (region, asked) = (self.world.heap().region, self.world.heap_align as u64);
-        // A GPU's driver promises little alignment, but gives a large heap much more.
-        let given = region.device.filter(|_| region.host.is_none()).map_or(0, u64::trailing_zeros);
-        asked.max(1 << given.min(HUGE_PAGE_BITS))
-    }
-
-    /// Takes a block of this PE's heap and backs it with memory.
-    fn reserve(&self, len: u64, align: usize) -> Result<u64> {
-        let world = self.world;
-        let offset = world.heap().start + world.lock(&world.heap).allocate(len, align as u64)?;
-        world
-            .commit(offset, len)
-            .or_else(|error| self.undo_reserve(offset, len).and(Err(error)))?;
-        Ok(offset)
-    }
-
-    /// Also frees the memory, since its lack may be why the allocation failed.
-    fn undo_reserve(&self, offset: u64, len: u64) -> Result<()> {
-        self.world.decommit(offset, len);
-        self.release(offset)
-    }
-
-    fn release(&self, offset: u64) -> Result<()> {
-        self.world.lock(&self.world.heap).free(offset.wrapping_sub(self.world.heap().start))
-    }
-
-    /// Keeps the heaps alike: if any PE's `outcome` is an error, each gives its `block` back.
-    async fn keep_if_all_succeeded(
+    /// Takes the same block on every PE, backs it with memory, and returns its place in the heap. It
+    /// is the first that crosses no PE's [seam](crate::Growth::seam), or else the first of all.
+    async fn take_block(
         &self,
         run: &Run<'_>,
-        block: Option<u64>,
+        heap: &SymmetricHeap<'_>,
         len: u64,
-        outcome: Result<u64>,
+        align: usize,
     ) -> Result<u64> {
-        let outcome = run.sync(outcome).await;
-        if let (Err(_), Some(offset)) = (outcome, block) {
-            self.undo_reserve(offset, len)?;
+        let (mut past, mut avoids_seams) = (0, true);
+        loop {
+            let block = self.world.lock(&heap.blocks).allocate_past(past, len, align as u64);
+            if block.is_err() && past > 0 {
+                (past, avoids_seams) = (0, false);
+                continue;
+            }
+            let seam = block.ok().filter(|_| avoids_seams).map(|start| heap.seam(start, len));
+            let seam = seam.unwrap_or(u64::MAX);
+            let commit = |start| if seam == u64::MAX { heap.commit(start, len) } else { Ok(()) };
+            let verdict = run.fold(block.and_then(commit), Fold::Min, seam).await;
+            if let Ok((MAX_PAYLOAD, ())) = verdict {
+                return block;
+            }
+            block.into_iter().for_each(|start| self.give_back(heap, start, len));
+            (past, ()) = verdict?;
         }
-        outcome
+    }
+
+    /// Undoes [`take_block`](Self::take_block). It also frees the memory, since its lack may be why
+    /// the allocation failed.
+    fn give_back(&self, heap: &SymmetricHeap<'_>, start: u64, len: u64) {
+        heap.decommit(start, len);
+        self.world.lock(&heap.blocks).free(start).expect("the block has just been taken");
+    }
+
+    /// Grows every PE's heap to `end`, and then runs `fill`. It fails on all PEs if it fails on one.
+    fn make_ready(
+        &self,
+        heap: &SymmetricHeap<'_>,
+        end: u64,
+        fill: Option<impl AsyncFnOnce(&Run<'_>) -> Result<()>>,
+    ) -> Result<()> {
+        let world = self.team_world();
+        if let Some(growth) = heap.growth.filter(|_| end > heap.usable.load(Relaxed)) {
+            let grown = growth.grow(&heap.segment, end, &mut self.bootstrap(&world));
+            // If the growth has put the team out of step, its own error says why.
+            let verdict =
+                self.collective(&world, Call::Allocate, [end], async |run| run.sync(grown).await);
+            heap.usable.store(grown.and(verdict)?, Relaxed);
+        }
+        let Some(fill) = fill else { return Ok(()) };
+        self.collective(&world, Call::Allocate, [end], async |run| run.sync(fill(run).await).await)
     }
 
     /// Changes an array's length on every PE, keeping the elements that both lengths have. It may
     /// move. After an error it is as it was.
     pub fn resize<T: Element>(&self, array: &mut Symmetric<'a, T>, len: usize) -> Result<()> {
-        let (old, old_len, new_len) = (array.offset(), array.whole.bytes() as u64, bytes::<T>(len));
-        let in_place =
-            |len| self.world.lock(&self.world.heap).resize(old - self.world.heap().start, len);
-        let offset = self.collective(&self.team_world(), Call::Resize, [old], async |run| {
-            let ready = array.whole.offset_in(self.world, 0).and(run.quiet().await);
-            run.agree(ready, SIZES, new_len).await?;
-            if in_place(new_len)? {
-                let outcome = run.sync(self.world.commit(old, new_len)).await;
-                if outcome.is_err() && new_len > old_len {
-                    self.world.decommit(old + old_len, new_len - old_len);
+        let (heap, first) = (array.heap, array.heap.segment.start);
+        let (old, old_len, new_len) =
+            (array.offset() - first, array.whole.bytes() as u64, bytes::<T>(len));
+        let in_place = |len| self.world.lock(&heap.blocks).resize(old, len);
+        let undo_in_place = || {
+            heap.decommit(old + old_len, new_len.saturating_sub(old_len));
+            in_place(old_len).expect("the block is live");
+        };
+        let new =
+            self.collective(&self.team_world(), Call::Resize, [first + old], async |run| {
+                let ready = array.whole.offset_in(self.world, 0).and(run.quiet().await);
+                run.agree(ready, SIZES, new_len).await?;
+                let (seam, ()) = run.fold(Ok(()), Fold::Min, heap.seam(old, new_len)).await?;
+                let should_move = seam != MAX_PAYLOAD
+                    && new_len > old_len
+                    && new_len.saturating_add(array.align as u64)
+                        <= self.usage_of(heap).largest_free;
+                if !should_move && in_place(new_len)? {
+                    let outcome = run.sync(heap.commit(old, new_len)).await;
+                    return outcome.map(|()| old).inspect_err(|_| undo_in_place());
                 }
-                return outcome.map(|()| old).or_else(|error| in_place(old_len).and(Err(error)));
+                self.take_block(run, heap, new_len, array.align).await
+            })?;
+        let has_moved = new != old;
+        let copy = async |run: &Run<'_>| {
+            run.copy_locally(first + old, first + new, old_len as usize).await
+        };
+        match self.make_ready(heap, new + new_len, has_moved.then_some(copy)) {
+            Ok(()) if has_moved => self.world.lock(&heap.blocks).free(old)?,
+            Ok(()) => {}
+            Err(error) => {
+                if has_moved {
+                    self.give_back(heap, new, new_len)
+                } else {
+                    undo_in_place()
+                }
+                return Err(error);
             }
-            let block = self.reserve(new_len, array.align);
-            let mut outcome = block;
-            if let Ok(new) = block {
-                outcome = run.copy_locally(old, new, old_len as usize).await.and(block);
-            }
-            let new = self.keep_if_all_succeeded(run, block.ok(), new_len, outcome).await?;
-            self.release(old).map(|()| new)
-        })?;
-        array.whole = Slice::new(self.world, offset, len);
+        }
+        array.whole = Slice::new(self.world, first + new, len);
         Ok(())
     }
 
@@ -141,13 +156,20 @@ impl<'a> Context<'a> {
     pub fn free<T: Element>(&self, array: Symmetric<'a, T>) -> Result<()> {
         self.collective(&self.team_world(), Call::Free, [array.offset()], async |run| {
             let offset = array.whole.offset_in(self.world, 0);
-            self.release(run.sync(run.quiet().await.and(offset)).await?)
+            let offset = run.sync(run.quiet().await.and(offset)).await?;
+            self.world.lock(&array.heap.blocks).free(offset - array.heap.segment.start)
         })
     }
 
-    /// How full the heap is. It is the same on every PE.
+    /// How full the heap is. It is the same on every PE. One that grows counts all that it can reach.
     pub fn heap_usage(&self) -> HeapUsage {
-        self.world.lock(&self.world.heap).usage()
+        self.usage_of(&self.world.heap)
+    }
+
+    /// The same for any heap of this world. Not a promised interface.
+    #[doc(hidden)]
+    pub fn usage_of(&self, heap: &SymmetricHeap<'_>) -> HeapUsage {
+        self.world.lock(&heap.blocks).usage()
     }
 
     /// Names `len` elements at a symmetric offset, for bindings to other languages.

@@ -85,6 +85,8 @@ impl Context<'_> {
         let len = region.map_or(0, |region| region.len as u64);
         self.collective(team, Call::AddSegment, [], async |run| {
             let region = run.agree(region.and_then(check), "a segment's length", len).await?;
+            let kind = "a segment's kind of memory (0 is a GPU's, and 1 the host's)";
+            run.agree(Ok(()), kind, region.host.is_some().into()).await?;
             let claim = Claim {
                 used: &self.world.used_windows,
                 limit: Segment::WINDOWS,

@@ -12,13 +12,11 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::collective::Keys;
 use crate::emulate::Agent;
-use crate::heap::Heap;
-use crate::lent::Lent;
 use crate::route::{Place, Routes};
 use crate::team::Slot;
 use crate::{
-    Allocator, AtomicOp, Block, Bootstrap, Capabilities, Error, Result, Segment, Transport, Wait,
-    Width,
+    Allocator, AtomicOp, Bootstrap, Capabilities, Error, Result, Segment, SymmetricHeap, Transport,
+    Wait, Width,
 };
 use control::{Control, MAX_LANES, MAX_TEAMS};
 pub use start::Parts;
@@ -35,9 +33,8 @@ pub struct World<'a> {
     /// Whether any segment has had an unmapped member, so that waits must make progress.
     networked: AtomicBool,
     pub(crate) agent: SpinMutex<Agent>,
-    pub(crate) heap: SpinMutex<Heap<Lent<[Block]>>>,
+    pub(crate) heap: SymmetricHeap<'a>,
     heap_size: usize,
-    pub(crate) heap_align: usize,
     pub(crate) slots: [Slot; MAX_TEAMS + MAX_LANES],
     pub(crate) keys: SpinMutex<Keys>,
     /// One bit for each team slot, and for each window, that is taken.
@@ -155,24 +152,12 @@ impl World<'_> {
         unsafe { region.host.expect("checked at start").add(offset as usize) }
     }
 
-    /// Backs part of the heap, or of the control segment, with memory.
+    /// Backs part of the control segment with memory.
     pub(crate) fn commit(&self, offset: u64, len: u64) -> Result<()> {
-        let owned =
-            if offset < self.heap().start { &self.memory.control } else { &self.memory.heap };
-        let within = offset - owned.segment.start;
-        assert!(within + len <= owned.segment.region.len as u64);
+        let OwnedSegment { segment, allocator } = &self.memory.control;
+        assert!(offset + len <= segment.region.len as u64);
         // SAFETY: the region is live and this allocator's, and the range was just checked.
-        unsafe { owned.allocator.commit(&owned.segment.region, within as usize, len as usize) }
-    }
-
-    /// Gives back what [`commit`](Self::commit) took for a range of the heap that will not be used.
-    pub(crate) fn decommit(&self, offset: u64, len: u64) {
-        let heap = &self.memory.heap;
-        let within = offset - heap.segment.start;
-        assert!(within + len <= heap.segment.region.len as u64);
-        // SAFETY: the region is live and this allocator's, the range was just checked, and no PE
-        // has been given it.
-        unsafe { heap.allocator.decommit(&heap.segment.region, within as usize, len as usize) }
+        unsafe { allocator.commit(&segment.region, offset as usize, len as usize) }
     }
 
     pub(crate) fn transports(&self) -> &Transports<'_> {

@@ -10,14 +10,13 @@ use super::control::{Control, MAX_TEAMS};
 use super::{OwnedSegment, Transports};
 use crate::emulate::Agent;
 use crate::error::{fits, require};
-use crate::heap::Heap;
 use crate::lent::Lent;
 use crate::route::Routes;
 use crate::segment::WINDOW_BITS;
 use crate::team::BUILT_IN_TEAMS;
 use crate::{
-    Allocator, Block, Bootstrap, Endpoint, Error, MAX_PES, Peer, Result, Segment, Transport, Wait,
-    World,
+    Allocator, Block, Bootstrap, Endpoint, Error, Growth, MAX_PES, Peer, Result, Segment,
+    SymmetricHeap, Transport, Wait, World,
 };
 
 /// What a [`World`] is built from. [`Parts::new`] takes what is needed; the other fields can then be set.
@@ -40,6 +39,9 @@ pub struct Parts<'a> {
     /// Zeroed symmetric bytes after the heap that no object takes: see [`World::heap_and_reserve`].
     #[doc(hidden)]
     pub heap_reserve: usize,
+    /// What makes more of the heap usable, unless all of it is from the start.
+    #[doc(hidden)]
+    pub heap_growth: Option<&'a dyn Growth>,
     /// The alignment of the heap, and so the largest of any object: a power of two from 64, 4096 at first.
     pub heap_align: usize,
     /// How to block.
@@ -80,6 +82,7 @@ impl<'a> Parts<'a> {
             heap_allocator: allocator,
             heap_size,
             heap_reserve: 0,
+            heap_growth: None,
             heap_align: 4096,
             wait,
             peers,
@@ -236,13 +239,18 @@ impl<'a> World<'a> {
             networked: false.into(),
             // SAFETY: the world holds the borrow for `'a`.
             agent: SpinMutex::new(Agent::new(unsafe { Lent::endpoint(parts.endpoint) })),
-            // SAFETY: the world holds the borrow for `'a`.
-            heap: SpinMutex::new(Heap::new(
-                unsafe { Lent::new(parts.blocks) },
-                parts.heap_size as u64,
-            )),
+            // SAFETY: the world owns the region, and every PE has attached it.
+            heap: unsafe {
+                SymmetricHeap::new(
+                    memory.heap.segment,
+                    parts.heap_size,
+                    parts.heap_align,
+                    parts.heap_allocator,
+                    parts.heap_growth,
+                    parts.blocks,
+                )
+            },
             heap_size: parts.heap_size,
-            heap_align: parts.heap_align,
             slots: core::array::from_fn(|_| Default::default()),
             keys: SpinMutex::default(),
             used_slots: AtomicU64::new((1 << BUILT_IN_TEAMS) - 1),

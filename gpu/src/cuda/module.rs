@@ -4,11 +4,10 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
 use farput_core::Result;
 
-use super::{Cuda, Program, check, driver};
-use crate::vendor::{c_string, returned};
+use super::{Cuda, Program, sys};
+use crate::driver::{Raw, c_string, returned, unless_code};
 
 #[doc(hidden)]
 impl Cuda {
@@ -18,24 +17,9 @@ impl Cuda {
     ///
     /// `kernel` is a `CUfunction` of this GPU's primary context, which outlives the result.
     pub unsafe fn program_of(self: &Arc<Self>, kernel: *mut c_void) -> Result<Program> {
-        let _current = self.enter()?;
         // SAFETY: the caller vouches for the kernel.
-        let module = returned(|module| unsafe { driver!(cuFuncGetModule(module, kernel.cast())) })?;
-        Ok(Program { cuda: self.clone(), module, borrowed: true })
-    }
-
-    /// Whether all that was queued on `stream` has ended. It does not wait.
-    ///
-    /// # Safety
-    ///
-    /// `stream` is a `CUstream` of this GPU's primary context, or null for the default one.
-    pub unsafe fn has_ended(&self, stream: *mut c_void) -> Result<bool> {
-        let _current = self.enter()?;
-        // SAFETY: the caller vouches for the stream.
-        match unsafe { sys::cuStreamQuery(stream.cast()) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => check("a kernel", result).map(|()| true),
-        }
+        let find = |module| unsafe { sys::cuFuncGetModule(module, Raw(kernel)) };
+        Ok(Program::new(self, self.with(|_| returned(find))?, true))
     }
 }
 
@@ -43,14 +27,11 @@ impl Cuda {
 impl Program {
     /// The address and size of its `__device__` or `__constant__` variable `name`, if it has one.
     pub fn variable(&self, name: &str) -> Result<Option<(u64, usize)>> {
-        let (name, _current) = (c_string(name)?, self.cuda.enter()?);
-        let (mut address, mut len) = (0, 0);
+        let (name, mut address, mut len) = (c_string(name)?, 0, 0);
         // SAFETY: the module is loaded, and the pointers are valid.
-        match unsafe {
+        let found = self.gpu().with(|_| unsafe {
             sys::cuModuleGetGlobal_v2(&mut address, &mut len, self.module, name.as_ptr())
-        } {
-            CUresult::CUDA_ERROR_NOT_FOUND => Ok(None),
-            result => check("cuModuleGetGlobal", result).map(|()| Some((address, len))),
-        }
+        });
+        Ok(unless_code(found, sys::ERROR_NOT_FOUND)?.then_some((address, len)))
     }
 }

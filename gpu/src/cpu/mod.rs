@@ -1,22 +1,29 @@
 //! CPU threads standing in for a GPU.
 
+mod virtual_memory;
+
 use std::alloc::{self, Layout};
+use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
+use std::sync::{Arc, Mutex};
 
 use farput_core::{Allocator, Error, Region, Result, Transfer};
 
-use crate::{AtomicRequest, AtomicUnit, Exported, Platform, sharers};
+use crate::sharing::sharers;
+use crate::{AtomicRequest, AtomicUnit, Exported, GpuId, Platform, VirtualMemory, locked};
 
 /// A page: drivers too give a heap more than the 256 bytes that they promise.
 const ALIGN: usize = 4096;
 const NO_MEMORY: Error = Error::os("allocating host memory", 12);
 const ONE_PROCESS: Error = Error::Unsupported {
-    what: "a device heap on the CPU platform across processes",
-    remedy: "start the PEs as threads, or set FARPUT_HEAP=host",
+    what: "this use of the CPU platform's device memory from another process or platform",
+    remedy: "start the PEs as threads, all on this platform, or set FARPUT_HEAP=host",
 };
+
+/// The length of each range that stands for device memory, by its start.
+static DEVICE_RANGES: Mutex<BTreeMap<u64, usize>> = Mutex::new(BTreeMap::new());
 
 /// An [`Allocator`] of this process's ordinary memory, aligned to at most 256 bytes. Its device
 /// address is its host address.
@@ -56,7 +63,7 @@ unsafe impl Allocator for HostMemory {
 }
 
 /// The [`Platform`] of the device header compiled as plain C++: all its memory is the host's.
-/// PEs that are threads of one process can have a device heap on it.
+/// PEs can have a device heap on it, which grows as a GPU's does.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cpu;
 
@@ -72,11 +79,14 @@ unsafe impl Platform for Cpu {
     }
 
     fn allocate_device(&self, len: usize) -> Result<u64> {
-        self.allocate_pinned(len)?.device.ok_or(NO_MEMORY)
+        let address = self.allocate_pinned(len)?.device.ok_or(NO_MEMORY)?;
+        locked(&DEVICE_RANGES).insert(address, len);
+        Ok(address)
     }
 
     unsafe fn free_device(&self, address: u64, len: usize) {
         if let Some(len) = sharers::leave(address, len) {
+            locked(&DEVICE_RANGES).remove(&address);
             // SAFETY: the caller's promise is passed on, and no other PE uses the memory.
             unsafe { HostMemory.release(Region::on_host(pointer_to(address), len)) }
         }
@@ -117,6 +127,26 @@ unsafe impl Platform for Cpu {
         unsafe { self.upload(to, pointer_to(from), len) }
     }
 
+    fn keeps_host_addresses(&self) -> bool {
+        true
+    }
+
+    fn owns(&self, address: u64) -> bool {
+        let ranges = locked(&DEVICE_RANGES);
+        ranges
+            .range(..=address)
+            .next_back()
+            .is_some_and(|(start, &len)| address - start < len as u64)
+    }
+
+    fn id(&self) -> Result<GpuId> {
+        Ok(GpuId::new("cpu"))
+    }
+
+    fn virtual_memory(self: Arc<Self>) -> Option<Arc<dyn VirtualMemory>> {
+        Some(self)
+    }
+
     fn atomic_unit(self: Arc<Self>) -> Result<Box<dyn AtomicUnit>> {
         Ok(Box::new(Self))
     }
@@ -127,7 +157,8 @@ unsafe impl Platform for Cpu {
     }
 
     fn import(&self, exported: &Exported) -> Result<u64> {
-        if exported.is_ours() { sharers::join(exported.address) } else { Err(ONE_PROCESS) }
+        let is_near = exported.is_ours() && self.owns(exported.address);
+        if is_near { sharers::join(exported.address) } else { Err(ONE_PROCESS) }
     }
 
     unsafe fn close(&self, _: &Exported, address: u64) {

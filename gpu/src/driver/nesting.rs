@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ptr::NonNull;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use farput_core::Result;
 
@@ -17,7 +17,7 @@ impl Nesting {
         host: NonNull<u8>,
         register: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let mut counts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut counts = crate::locked(&self.0);
         if !counts.contains_key(&host.addr().get()) {
             register()?;
         }
@@ -27,7 +27,7 @@ impl Nesting {
 
     /// Undoes one, and calls `unregister` if it was the last.
     pub(crate) fn leave(&self, host: NonNull<u8>, unregister: impl FnOnce()) {
-        let mut counts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut counts = crate::locked(&self.0);
         match counts.remove(&host.addr().get()) {
             None => {}
             Some(1) => unregister(),

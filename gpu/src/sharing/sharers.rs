@@ -2,7 +2,7 @@
 //! these PEs share the very address, and any of them may end first.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use farput_core::{Error, Result};
 
@@ -14,7 +14,7 @@ struct Shared {
 
 fn table() -> MutexGuard<'static, BTreeMap<u64, Shared>> {
     static TABLE: Mutex<BTreeMap<u64, Shared>> = Mutex::new(BTreeMap::new());
-    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
+    crate::locked(&TABLE)
 }
 
 /// Lets other PEs join the owner of the allocation at `address`.

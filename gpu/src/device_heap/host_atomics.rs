@@ -3,12 +3,12 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use farput_core::{Atomic, Result};
 
 use crate::allocators::Owned;
-use crate::{Pinned, Platform};
+use crate::{Pinned, Platform, locked};
 
 /// How many atomics one PE has in flight, over all its contexts.
 const SLOTS: usize = 256;
@@ -31,11 +31,14 @@ pub trait AtomicUnit: Send + Sync + std::fmt::Debug {
     ///
     /// # Safety
     ///
-    /// The word is aligned device memory. It and the reply stay valid until the unit is dropped.
+    /// The word is aligned device memory. It and the reply stay valid until the unit has finished.
     unsafe fn start(&self, request: &AtomicRequest) -> Result<()>;
 
     /// An error if those that were started will never be answered.
     fn check(&self) -> Result<()>;
+
+    /// Waits for all that were started.
+    fn finish(&self) {}
 }
 
 /// One PE's unit and reply slots.
@@ -59,29 +62,22 @@ impl HostAtomics {
     }
 
     fn free(&self) -> MutexGuard<'_, Vec<usize>> {
-        self.free.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.free)
     }
 
-    /// Starts an atomic, unless all slots are taken.
-    ///
-    /// # Safety
-    ///
-    /// The word is aligned device memory that outlives `self`.
-    pub(crate) unsafe fn start(
-        self: &Arc<Self>,
-        word: u64,
-        atomic: Atomic,
-    ) -> Result<Option<Flight>> {
-        let Some(slot) = self.free().pop() else { return Ok(None) };
-        let flight = Flight { owner: self.clone(), slot, stamp: self.stamps.fetch_add(1, Relaxed) };
-        let reply = self.replies.address() + 16 * slot as u64;
-        // SAFETY: the caller vouches for the word, and the replies outlive the unit.
-        unsafe { self.unit.start(&AtomicRequest { word, atomic, reply, stamp: flight.stamp }) }?;
-        Ok(Some(flight))
+    /// Waits for all atomics, those that were abandoned too.
+    pub(crate) fn finish(&self) {
+        self.unit.finish();
+    }
+
+    /// A reply slot for one atomic, unless all are taken.
+    pub(crate) fn reserve(self: &Arc<Self>) -> Option<Flight> {
+        let slot = self.free().pop()?;
+        Some(Flight { owner: self.clone(), slot, stamp: self.stamps.fetch_add(1, Relaxed) })
     }
 }
 
-/// An atomic that has been started. It may be dropped early: the slot's next user runs after it,
+/// One atomic and its reply slot. It may be dropped early: the slot's next user runs after it,
 /// and looks for another stamp.
 #[derive(Debug)]
 pub(crate) struct Flight {
@@ -91,6 +87,17 @@ pub(crate) struct Flight {
 }
 
 impl Flight {
+    /// Starts the atomic.
+    ///
+    /// # Safety
+    ///
+    /// The word is aligned device memory, which stays until [`HostAtomics::finish`] or its drop.
+    pub(crate) unsafe fn start(&self, word: u64, atomic: Atomic) -> Result<()> {
+        let reply = self.owner.replies.address() + 16 * self.slot as u64;
+        // SAFETY: the caller vouches for the word, and the replies outlive the unit.
+        unsafe { self.owner.unit.start(&AtomicRequest { word, atomic, reply, stamp: self.stamp }) }
+    }
+
     /// The old value, once the atomic has been executed.
     pub(crate) fn answer(&self) -> Result<Option<u64>> {
         let replies = self.owner.replies.region.host.expect("it is pinned");
@@ -137,10 +144,10 @@ mod tests {
         let (platform, gpu): (Arc<dyn Platform>, _) = (Arc::new(Cpu), Full::default());
         let word = Buffer::from_slice(&platform, &[5_u64])?;
         let atomics = HostAtomics::new(&platform, Box::new(gpu.clone()))?;
+        let one = Atomic::new(AtomicOp::Add, Width::Bits64, 1);
         // SAFETY: the word outlives the unit.
-        let add = || unsafe {
-            atomics.start(word.address(), Atomic::new(AtomicOp::Add, Width::Bits64, 1)).unwrap()
-        };
+        let start = |flight: &Flight| unsafe { flight.start(word.address(), one) }.unwrap();
+        let add = || atomics.reserve().inspect(start);
         // SAFETY: the request is one of those above.
         let run_one = || unsafe { Cpu.start(&gpu.0.lock().unwrap().remove(0)) };
         drop(add());

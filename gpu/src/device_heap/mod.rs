@@ -1,0 +1,250 @@
+//! Symmetric segments in the memory of one machine's GPUs.
+
+mod copy;
+mod endpoint;
+pub(crate) mod host_atomics;
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::RecvTimeoutError;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use endpoint::Copies;
+use farput_core::checks::require;
+use farput_core::{
+    Awaited, Bootstrap, Capabilities, Endpoint, Error, Region, Result, Segment, Transport,
+};
+use host_atomics::HostAtomics;
+
+use crate::sharing::PeerMappings;
+use crate::worker::Worker;
+use crate::{EvenHeaps, Platform, locked};
+
+const NO_PEER_ATOMICS: Error = Error::Unsupported {
+    what: "an atomic on device memory, between GPUs that lack native peer atomics (as over PCIe),",
+    remedy: "use signals that set, keep such words in host memory, or set FARPUT_HEAP=host",
+};
+
+/// How a GPU reaches the members' parts of a device segment.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct DevicePeers {
+    /// By PE, this GPU's address for its part, or 0. PEs past the end are not members.
+    pub addresses: Vec<u64>,
+    /// Whether the GPUs' atomics on it are atomic beside each other.
+    pub has_atomics: bool,
+}
+
+#[derive(Debug)]
+struct Attached {
+    segment: Segment,
+    peers: DevicePeers,
+    /// One of these keeps the addresses valid.
+    even: Option<Arc<EvenHeaps>>,
+    _whole: Option<PeerMappings>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    platform: OnceLock<Arc<dyn Platform>>,
+    attached: Mutex<Vec<Attached>>,
+    /// Heaps that are mapped already, and yet to be attached.
+    offered: Mutex<Option<Arc<EvenHeaps>>>,
+    /// If the kernel could not be loaded, all but atomics still works.
+    atomics: OnceLock<Result<Arc<HostAtomics>>>,
+    /// Any driver call may wait for running kernels. So once calls may have deadlines, a worker makes
+    /// the driver's calls for them.
+    has_deadlines: AtomicBool,
+    worker: OnceLock<Result<Worker>>,
+}
+
+/// A [`Transport`] for device segments whose PEs are all on one machine. Host segments are left to a
+/// shared-memory transport beside it.
+///
+/// Kernels reach these segments with loads, stores and the GPU's atomics. Host puts and gets are
+/// copies by the driver, and each host atomic is a kernel of one thread, since all atomics on a word
+/// must be the GPU's. A PE must outlive other processes' use of its memory. A clone is another
+/// handle to the same segments.
+#[derive(Clone, Debug)]
+pub struct DeviceHeap {
+    state: Arc<State>,
+    /// Beside a network, the number of this PE's machine.
+    machine: Option<u64>,
+}
+
+impl DeviceHeap {
+    /// A transport with nothing attached.
+    pub fn new(platform: Arc<dyn Platform>) -> Self {
+        let heap = Self::unopened(None);
+        heap.use_platform(&platform);
+        heap
+    }
+
+    /// One that only maps memory for kernels, beside a network transport that reaches it all and
+    /// executes every atomic. It maps those PEs that give the same `machine` and that it can open.
+    pub fn nearby(platform: Arc<dyn Platform>, machine: u64) -> Self {
+        Self { machine: Some(machine), ..Self::new(platform) }
+    }
+
+    /// Either kind, for a job that may never need its GPU.
+    #[doc(hidden)]
+    pub fn unopened(machine: Option<u64>) -> Self {
+        Self { state: Arc::default(), machine }
+    }
+
+    /// Names the GPU, before a device segment is attached. Only the first call counts.
+    #[doc(hidden)]
+    pub fn use_platform(&self, platform: &Arc<dyn Platform>) {
+        self.state.platform.get_or_init(|| platform.clone());
+    }
+
+    /// Says that the next segment to be attached may be one of `heaps`.
+    #[doc(hidden)]
+    pub fn offer(&self, heaps: &Arc<EvenHeaps>) {
+        *locked(&self.state.offered) = Some(heaps.clone());
+    }
+
+    /// How this GPU reaches the attached segment that begins at the offset `start`.
+    #[doc(hidden)]
+    pub fn peers(&self, start: u64) -> Option<DevicePeers> {
+        let attached = locked(&self.state.attached);
+        attached.iter().find(|one| one.segment.start == start).map(|one| one.peers.clone())
+    }
+
+    /// This GPU's address for each PE's heap, once that is attached: 0 if it is not mapped.
+    pub fn addresses(&self) -> Option<Vec<u64>> {
+        self.peers_of_heap().map(|peers| peers.addresses)
+    }
+
+    /// Whether every GPU has native atomics on the heaps that it maps. It is the same on all PEs.
+    pub fn has_peer_atomics(&self) -> bool {
+        self.peers_of_heap().is_some_and(|peers| peers.has_atomics)
+    }
+
+    fn peers_of_heap(&self) -> Option<DevicePeers> {
+        // A world's heap begins its second window.
+        self.peers(Segment::new(1, Region::on_device(0, 0)).start)
+    }
+
+    /// Whether atomics on these segments are a network's, and not the GPU's.
+    pub fn is_nearby(&self) -> bool {
+        self.machine.is_some()
+    }
+
+    fn platform(&self) -> Result<&Arc<dyn Platform>> {
+        self.state.platform.get().ok_or(Error::Invalid { rule: "device memory needs a GPU" })
+    }
+
+    fn worker(&self) -> Result<Option<&Worker>> {
+        let worker = || self.state.worker.get_or_init(|| Worker::start("farput-copy"));
+        let worker = self.state.has_deadlines.load(Relaxed).then(worker);
+        worker.map(|worker| worker.as_ref().map_err(|&error| error)).transpose()
+    }
+
+    /// This GPU's address for a range on `pe`, and whether it may execute atomics there.
+    fn locate(&self, pe: usize, offset: u64, len: usize) -> Result<(u64, bool)> {
+        let (attached, window) = (locked(&self.state.attached), Segment::window_of(offset));
+        let found = attached.iter().find(|one| one.segment.windows().contains(&window));
+        let start = found.and_then(|one| one.peers.addresses.get(pe)).filter(|&&start| start != 0);
+        let (Attached { segment, peers, even, .. }, start) =
+            found.zip(start).ok_or(Error::Unsupported {
+                what: "a device heap without shared memory between all PEs",
+                remedy: "set FARPUT_HEAP=host",
+            })?;
+        let within = offset - segment.start;
+        if even.as_ref().is_some_and(|heaps| !heaps.holds(within, len)) {
+            return Err(Error::Unsupported {
+                what: "reaching a part of the device heap that has never been allocated",
+                remedy: "keep within the array",
+            });
+        }
+        Ok((start + within, peers.has_atomics))
+    }
+
+    fn load_atomics(&self, platform: &Arc<dyn Platform>) -> Result<Arc<HostAtomics>> {
+        require(!self.is_nearby(), "beside a network, only the network has atomics")?;
+        HostAtomics::new(platform, platform.clone().atomic_unit()?)
+    }
+
+    /// Opens the members' parts of a whole allocation.
+    fn open_whole(&self, own: u64, members: &mut dyn Bootstrap) -> Result<PeerMappings> {
+        let platform = self.platform()?;
+        let rule = "a DeviceHeap must have the platform whose memory the heap is";
+        let own = require(platform.owns(own), rule).map(|()| own);
+        let peers = PeerMappings::open(platform, own, self.machine.unwrap_or(0), members)?;
+        // The network reaches whom the GPU cannot.
+        own.and(peers.refusal.filter(|_| !self.is_nearby()).map_or(Ok(peers), Err))
+    }
+}
+
+// SAFETY: only device segments are exported, and nothing is mapped for the CPU.
+unsafe impl Transport for DeviceHeap {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::SHARED_MEMORY
+    }
+
+    fn open(&self) -> Result<impl Endpoint + '_> {
+        Ok(Copies::new(self))
+    }
+
+    unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
+        let (None, Some(own)) = (segment.region.host, segment.region.device) else { return Ok(()) };
+        let even = locked(&self.state.offered).take_if(|heaps| heaps.own_address() == own);
+        let (by_rank, has_atomics, whole) = match &even {
+            Some(heaps) => (heaps.addresses().collect(), heaps.has_atomics, None),
+            None => {
+                let whole = self.open_whole(own, members)?;
+                (whole.addresses.clone(), whole.has_atomics, Some(whole))
+            }
+        };
+        let mut addresses = Vec::new();
+        for (rank, address) in by_rank.into_iter().enumerate() {
+            addresses.resize(addresses.len().max(members.pe(rank) + 1), 0);
+            addresses[members.pe(rank)] = address;
+        }
+        let (platform, peers) = (self.platform()?, DevicePeers { addresses, has_atomics });
+        self.state.atomics.get_or_init(|| self.load_atomics(platform));
+        let attached = Attached { segment: *segment, peers, even, _whole: whole };
+        locked(&self.state.attached).push(attached);
+        Ok(())
+    }
+
+    fn detach(&self, segment: &Segment) {
+        let is_it = |one: &mut Attached| one.segment == *segment;
+        let Some(gone) = locked(&self.state.attached).extract_if(.., is_it).next() else { return };
+        // Copies and atomics that were abandoned may still name its memory.
+        if let Some(Ok(worker)) = self.state.worker.get() {
+            let _ = worker.run(|| ()).recv();
+        }
+        if let Some(Ok(atomics)) = self.state.atomics.get() {
+            atomics.finish();
+        }
+        drop(gone);
+    }
+
+    fn expect_deadlines(&self) {
+        self.state.has_deadlines.store(true, Relaxed);
+    }
+
+    unsafe fn copy_unmapped(
+        &self,
+        from: (usize, u64),
+        to: (usize, u64),
+        len: usize,
+    ) -> Result<bool> {
+        let limit: Option<Duration> = None;
+        let [source, target] = [from, to].map(|(pe, offset)| self.locate(pe, offset, len));
+        let (Ok((source, _)), Ok((target, _))) = (source, target) else { return Ok(false) };
+        let platform = self.platform()?.clone();
+        // SAFETY: the caller vouches for both ranges, and `detach` waits for the worker.
+        let copy = move || unsafe { platform.copy_between(target, source, len) }.map(|()| true);
+        let (Some(worker), Some(after)) = (self.worker()?, limit) else { return copy() };
+        worker.run(copy).recv_timeout(after).map_err(|error| match error {
+            RecvTimeoutError::Timeout => {
+                Error::Timeout { awaited: Awaited::Completion { pe: to.0 }, after }
+            }
+            RecvTimeoutError::Disconnected => Error::Stopped,
+        })?
+    }
+}

@@ -1,0 +1,29 @@
+//! A thread that makes driver calls for callers who cannot wait for them without a limit.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use farput_core::{Error, Result};
+
+/// Runs tasks in order. Its thread ends after the last task, once this is dropped.
+#[derive(Debug)]
+pub(crate) struct Worker(Sender<Box<dyn FnOnce() + Send>>);
+
+impl Worker {
+    pub fn start(name: &str) -> Result<Self> {
+        let (tasks, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        let started =
+            farput_os::thread::spawn(name, move || queue.into_iter().for_each(|task| task()));
+        let refused = |error: std::io::Error| {
+            Error::os("starting a thread for GPU calls", error.raw_os_error().unwrap_or(0))
+        };
+        started.map(|_| Self(tasks)).map_err(refused)
+    }
+
+    /// Queues `task`, and returns where its result will arrive. That may be dropped early.
+    pub fn run<T: Send + 'static>(&self, task: impl FnOnce() -> T + Send + 'static) -> Receiver<T> {
+        let (answer, result) = mpsc::channel();
+        // If an earlier task has panicked, the receiver reports that nothing will come.
+        let _ = self.0.send(Box::new(move || drop(answer.send(task()))));
+        result
+    }
+}
