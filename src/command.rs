@@ -1,6 +1,7 @@
 //! What the `farput` command and the C API need of the library. None of it is promised to others.
 
 pub use crate::bootstrap::launched::{check_program_mpi, may_share_mpi};
+pub use crate::bootstrap::launcher::reserve_rank;
 pub use crate::bootstrap::overseer::{Overseer, Reprieve};
 pub use crate::ending::{End, Ending};
 pub use crate::info::{Info, Limit, Setting};

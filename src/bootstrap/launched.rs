@@ -164,7 +164,7 @@ impl Launched<'_> {
             MpiRanks::Unavailable(why.into())
         } else if !launch.starts_mpi && !self.names_mpi() {
             MpiRanks::Unavailable(format!(
-                "the PEs are not MPI ranks, since {launcher} started them without PMI or PMIx: \
+                "the PEs are not MPI ranks, since their launcher ({launcher}) offers no PMI or PMIx: \
                  use mpirun, or srun with --mpi=pmix"
             ))
         } else if let Some(why) = self.clash_with_program() {

@@ -219,5 +219,6 @@ extern "C" fn farputi_prepare(is_called: bool) {
     };
     if is_called || Executable::or_a_library_imports(initialises) {
         statics::share();
+        farput::command::reserve_rank();
     }
 }

@@ -14,19 +14,51 @@ use crate::liveness::lock;
 use crate::settings::Settings;
 use crate::{Error, Result};
 
-/// The name held by a `process` that has joined under these launchers' `signatures`.
-fn mark(signatures: &str, process: &Process) -> [u8; 16] {
-    digest(&[
-        b"joined",
-        signatures.as_bytes(),
-        &process.id.to_le_bytes(),
-        &process.started.to_le_bytes(),
-    ])
+/// What a process says by holding a [`mark`].
+const JOINED: &[u8] = b"joined";
+const RESERVED: &[u8] = b"reserved";
+
+/// The mark that this process holds until it joins. A forked child has a copy, but not the name.
+static RESERVATION: Mutex<Option<([u8; 16], Name)>> = Mutex::new(None);
+
+/// The name with which a `process` under these launchers' `signatures` shows its `state`.
+fn mark(state: &[u8], signatures: &str, process: &Process) -> [u8; 16] {
+    let (id, started) = (process.id.to_le_bytes(), process.started.to_le_bytes());
+    digest(&[state, signatures.as_bytes(), &id, &started])
+}
+
+/// Shows this process's children that it means to join.
+pub(super) fn reserve(signatures: &str, lineage: &[Process]) {
+    let name = lineage.first().map(|process| mark(RESERVED, signatures, process));
+    if let Some(held) = name.and_then(|name| Some((name, Name::hold(name).ok()?))) {
+        *lock(&RESERVATION) = Some(held);
+    }
 }
 
 /// The ancestor, if any, that has joined a job with just the variables that this process has.
-pub(super) fn joined_ancestor<'a>(signatures: &str, lineage: &'a [Process]) -> Option<&'a Process> {
-    lineage.iter().skip(1).find(|ancestor| Name::is_held(mark(signatures, ancestor)))
+///
+/// One that has yet to join may have meant this process to join in its place, or to run alone.
+/// Nothing shows which, so that is an error, unless this process is only a fork of it.
+pub(super) fn joined_ancestor<'a>(
+    signatures: &str,
+    lineage: &'a [Process],
+) -> Result<Option<&'a Process>> {
+    let inherited = lock(&RESERVATION).as_ref().map(|(name, _)| *name);
+    for ancestor in lineage.iter().skip(1) {
+        if Name::is_held(mark(JOINED, signatures, ancestor)) {
+            return Ok(Some(ancestor));
+        }
+        let reservation = mark(RESERVED, signatures, ancestor);
+        if inherited != Some(reservation) && Name::is_held(reservation) {
+            return Err(Error::Start(format!(
+                "this process has inherited the rank of its parent {:?}, an OpenSHMEM program that \
+                 has not called shmem_init yet: start it after that call, or set FARPUT_RANK=0 and \
+                 FARPUT_SIZE=1 to run it alone; to let it take the rank, replace the parent by exec",
+                ancestor.name
+            )));
+        }
+    }
+    Ok(None)
 }
 
 /// This process's own [`mark`], before it is held. There is none without a launcher's variables.
@@ -35,7 +67,7 @@ pub(super) struct Claim(Option<[u8; 16]>);
 
 impl Claim {
     pub fn new(signatures: &str, lineage: &[Process]) -> Self {
-        Self(lineage.first().map(|process| mark(signatures, process)))
+        Self(lineage.first().map(|process| mark(JOINED, signatures, process)))
     }
 
     /// Takes the rank. Several processes may share one if their jobs have names of their own.
@@ -53,6 +85,7 @@ impl Claim {
             held.push(hold(digest(&[&proof]))?.ok_or_else(|| taken(launch.rank))?);
         }
         held.push(mark);
+        *lock(&RESERVATION) = None;
         Ok(())
     }
 }

@@ -4,12 +4,12 @@ use std::os::fd::RawFd;
 
 use farput_core::MAX_PES;
 
-use super::claim::{Claim, joined_ancestor};
+use super::claim::{self, Claim, joined_ancestor};
 use super::kinds::{Kind, Style};
 use super::lineage::{Process, lineage};
 use super::{Exchange, Launch, nesting, pmi};
 use crate::bootstrap::overseer;
-use crate::settings::{Environment, Settings, parse};
+use crate::settings::{Environment, Overrides, Settings, parse};
 use crate::{Error, Result};
 
 /// How this process was started.
@@ -56,8 +56,8 @@ pub(super) fn origin_among(
         return if settings.size.is_some() { Err(half_set()) } else { Ok(Origin::Alone) };
     }
     let lineage = &lineage();
-    let signatures: String = present.iter().map(|launcher| &*launcher.signature).collect();
-    if let Some(ancestor) = joined_ancestor(&signatures, lineage) {
+    let signatures = signatures(&present);
+    if let Some(ancestor) = joined_ancestor(&signatures, lineage)? {
         log::info!("this process descends from a PE (process {}), so it runs alone", ancestor.id);
         return Ok(Origin::ChildOfPe);
     }
@@ -74,6 +74,20 @@ pub(super) fn origin_among(
         launch.claim = Claim::new(&signatures, lineage);
     }
     Ok(origin)
+}
+
+fn signatures(present: &[nesting::Present]) -> String {
+    present.iter().map(|launcher| &*launcher.signature).collect()
+}
+
+/// Keeps the children of a process that is going to join from taking its rank before it does.
+pub fn reserve_rank() {
+    let environment = Environment::of_process();
+    let Ok(settings) = Settings::resolve_in(&environment, &Overrides::default()) else { return };
+    let present = nesting::present(&environment, &settings);
+    if !present.is_empty() {
+        claim::reserve(&signatures(&present), &lineage());
+    }
 }
 
 fn half_set() -> Error {

@@ -16,6 +16,7 @@ use std::os::fd::RawFd;
 use std::sync::Mutex;
 
 use claim::Claim;
+pub use detect::reserve_rank;
 pub(crate) use detect::{Incomplete, Origin, detect, origin};
 pub(super) use nesting::outer_tags;
 pub(crate) use pmix::end_session as end_pmix_session;
