@@ -106,7 +106,7 @@ impl ProxyThread {
         let thread = farput_os::thread::spawn("farput-proxy", move || {
             let mut held = held;
             let _ = bound.send(core.map_or(Ok(()), bind));
-            if let Err(error) = run(&mut held.0, &held.3, pause, doorbell) {
+            if let Err(error) = run(&mut held.0, &held.3, pause.for_this_proxy(), doorbell) {
                 log::error!("a proxy has stopped: {error}");
                 let _ = held.3.error.set(error);
             }

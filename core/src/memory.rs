@@ -226,6 +226,51 @@ fn is_word(place: NonNull<u8>, len: usize) -> bool {
         && place.addr().get().is_multiple_of(len)
 }
 
+/// A [`copy`] whose stores pass the cache by, where the CPU can do that. It saves reading the
+/// destination first, so one core moves half as much again of data that no CPU is about to use.
+///
+/// # Safety
+///
+/// As for [`copy`], and the ranges are disjoint.
+pub(crate) unsafe fn copy_past_cache(source: NonNull<u8>, destination: NonNull<u8>, len: usize) {
+    let can = cfg!(all(target_arch = "x86_64", target_feature = "sse2"));
+    let head = if can { (destination.addr().get().wrapping_neg() % 64).min(len) } else { len };
+    let tail = head + (len - head) / 64 * 64;
+    // SAFETY: the three parts lie within both ranges, and the middle one is whole, aligned lines of
+    // the destination. The `sfence` orders its stores before this thread's later ones, for the peer.
+    unsafe {
+        copy(source, destination, head);
+        #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+        if head < tail {
+            core::arch::asm!(
+                "2:",
+                "movups {a}, [{from} + {at}]",
+                "movups {b}, [{from} + {at} + 16]",
+                "movups {c}, [{from} + {at} + 32]",
+                "movups {d}, [{from} + {at} + 48]",
+                "movntps [{to} + {at}], {a}",
+                "movntps [{to} + {at} + 16], {b}",
+                "movntps [{to} + {at} + 32], {c}",
+                "movntps [{to} + {at} + 48], {d}",
+                "add {at}, 64",
+                "cmp {at}, {end}",
+                "jb 2b",
+                "sfence",
+                from = in(reg) source.as_ptr(),
+                to = in(reg) destination.as_ptr(),
+                at = inout(reg) head => _,
+                end = in(reg) tail,
+                a = out(xmm_reg) _,
+                b = out(xmm_reg) _,
+                c = out(xmm_reg) _,
+                d = out(xmm_reg) _,
+                options(nostack),
+            );
+        }
+        copy(source.add(tail), destination.add(tail), len - tail);
+    }
+}
+
 /// Starts taking the cache line of `address` away from the other cores that hold it. A plain
 /// prefetch would leave them their copies, and the write to wait for those.
 #[inline(always)]
@@ -236,4 +281,17 @@ pub(crate) fn claim(address: NonNull<u8>) {
         core::arch::asm!("prefetchw [{}]", in(reg) address.addr().get(), options(nostack, nomem, preserves_flags));
     }
     let _ = address;
+}
+
+#[test]
+fn a_copy_past_the_cache_moves_just_its_bytes_at_any_alignment() {
+    let source: [u8; 400] = core::array::from_fn(|at| (at % 251) as u8 + 1);
+    for (to, len) in (0..64).flat_map(|to| [0, 1, 63, 64, 65, 127, 128, 300].map(|len| (to, len))) {
+        let (mut got, mut want) = ([0; 400], [0; 400]);
+        want[to..][..len].copy_from_slice(&source[3..][..len]);
+        let (from, to) = (NonNull::from(&source[3..]).cast(), NonNull::from(&mut got[to..]).cast());
+        // SAFETY: both are longer than `len`.
+        unsafe { copy_past_cache(from, to, len) };
+        assert_eq!(got, want);
+    }
 }

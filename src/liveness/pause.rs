@@ -11,8 +11,31 @@ const SPIN_ROUNDS: u32 = 1024;
 /// A poll of a network takes about 100 ns, so this is some tens of microseconds too.
 const AWAKE_ROUNDS: u32 = 256;
 
-/// Polling this often costs about 1% of a core.
-const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+/// How a thread sleeps between polls: for a share of the time that it has been idle, within limits.
+#[derive(Clone, Copy, Debug)]
+struct Sleeps {
+    share: u32,
+    shortest: Duration,
+    longest: Duration,
+}
+
+impl Sleeps {
+    /// Oversleeping adds at most an eighth to a wait. Its longest sleeps cost about 1% of a core.
+    const WAIT: Self =
+        Self { share: 8, shortest: Duration::ZERO, longest: Duration::from_millis(1) };
+
+    /// A kernel cannot wake its proxy. With the timer's own delay, a command after a pause is late
+    /// by under 2% of that pause, and by under 1 ms.
+    const PROXY: Self = Self {
+        share: 80,
+        shortest: Duration::from_micros(15),
+        longest: Duration::from_micros(800),
+    };
+
+    fn after(&self, idle: Duration) -> Duration {
+        (idle / self.share).clamp(self.shortest, self.longest)
+    }
+}
 
 thread_local! {
     /// When this thread's current wait stopped spinning.
@@ -24,12 +47,20 @@ thread_local! {
 pub(crate) struct Pause {
     spin_rounds: u32,
     spin: Spin,
+    sleeps: Sleeps,
 }
 
 impl Pause {
     /// Where `pes` outnumber their `cores`, the awaited PE may need this very core.
     pub fn new(spin: Spin, pes: usize, cores: usize) -> Self {
-        Self { spin_rounds: if pes > cores { 0 } else { SPIN_ROUNDS }, spin }
+        Self { spin_rounds: if pes > cores { 0 } else { SPIN_ROUNDS }, spin, sleeps: Sleeps::WAIT }
+    }
+
+    /// The same with shorter sleeps, for the calling thread, which is a proxy's.
+    pub fn for_this_proxy(self) -> Self {
+        // By default Linux may end each sleep 50 µs late. If it refuses, that is all that is lost.
+        let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1000));
+        Self { sleeps: Sleeps::PROXY, ..self }
     }
 
     /// A pause between polls that serve peers. It never sleeps, and with a core to itself it
@@ -61,8 +92,7 @@ impl Pause {
         }
         match SINCE.get().elapsed().checked_sub(spin) {
             None => std::thread::yield_now(),
-            // Oversleeping then adds at most an eighth to the wait.
-            Some(idle) => std::thread::sleep((idle / 8).min(LONGEST_SLEEP)),
+            Some(idle) => std::thread::sleep(self.sleeps.after(idle)),
         }
     }
 }

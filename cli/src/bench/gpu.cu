@@ -61,15 +61,17 @@ KERNEL(fetch_add) {
     }
 }
 
-// Leaves in `wrong[1]` the nanoseconds that fetch-adds took, each after `extra` of idleness.
+// Leaves in `wrong[1]` the nanoseconds of the slowest fetch-add, each after at least `extra` of
+// idleness. The first is only there to start the proxy's idleness.
 KERNEL(wake) {
     for (u64 i = 0; i < count; ++i) {
         // The odd amount spreads the calls over the proxy's period of sleep.
-        const u64 until = farput::detail::now_ns() + extra + value_of(i) % 1000000;
+        const u64 until =
+            farput::detail::now_ns() + (i == 0 ? 0 : extra + value_of(i) % (extra / 16));
         while (farput::detail::now_ns() < until) {
         }
         const farput::Result<u64> old = pe.fetch_add(words, 1, PEER);
-        wrong[1] += farput::detail::now_ns() - until;
+        wrong[1] = i == 0 ? 0 : max(wrong[1], farput::detail::now_ns() - until);
         expect(wrong, old.ok() && old.value == first + i);
     }
 }

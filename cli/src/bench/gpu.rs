@@ -15,7 +15,7 @@ use farput::gpu::{Buffer, Pinned, Platform};
 use farput::{Builder, Device, Job, Spin, Symmetric};
 use farput_core::{Allocator, Region};
 
-use super::report::Target::{AtLeast, AtMost, Over};
+use super::report::Target::{AtLeast, AtMost, Over, Under};
 use super::{Bench, Row, cores};
 
 /// 64 MiB.
@@ -228,14 +228,42 @@ fn large_put(rig: &Rig<'_>, name: &str) -> Result<Row> {
     Ok(Row::new(name, speed(put), "GB/s").beside("cudaMemcpyAsync to pinned memory", speed(copy)))
 }
 
-fn wake(rig: &Rig<'_>) -> Result<Row> {
-    let count = 3 * rig.rounds;
-    rig.time("wake", (1, 1), None, [0, count, 15_000_000])?;
-    Ok(Row::new(
-        "fetch-add that wakes a sleeping proxy, mean",
-        rig.results.to_vec()?[1] as f64 / count as f64 / 1e3,
-        "µs",
-    ))
+/// The slowest of several first calls after each length of pause, and then the cost of idleness.
+fn wake(rig: &Rig<'_>) -> Result<Vec<Row>> {
+    let (mut rows, mut first) = (Vec::new(), 0);
+    for (pause_ms, calls) in [(3, 6), (10, 4), (50, 2), (1000, 0)] {
+        let count = 1 + (calls * rig.rounds).max(3);
+        rig.time("wake", (1, 1), None, [first, count, pause_ms * 1_000_000])?;
+        first += count;
+        let name = format!("fetch-add after a pause of {pause_ms} ms, slowest of {}", count - 1);
+        let allowed = (pause_ms as f64 * 20.0).min(1000.0);
+        rows.push(
+            Row::new(name, rig.results.to_vec()?[1] as f64 / 1e3, "µs").target(Under(allowed)),
+        );
+    }
+    std::thread::sleep(Duration::from_secs(1));
+    let (before, start) = (proxies_time()?, Instant::now());
+    std::thread::sleep(Duration::from_secs(1));
+    let share = (proxies_time()? - before) / start.elapsed().as_secs_f64();
+    rows.push(
+        Row::new("a proxy that has been idle for 1 s", 100.0 * share, "% of a core")
+            .target(Under(2.0)),
+    );
+    Ok(rows)
+}
+
+/// The seconds for which this process's proxy threads have run.
+fn proxies_time() -> Result<f64> {
+    let mut nanoseconds = 0.0;
+    for thread in std::fs::read_dir("/proc/self/task")? {
+        let folder = thread?.path();
+        let read = |name| std::fs::read_to_string(folder.join(name));
+        if read("comm")?.trim() == "farput-proxy" {
+            let times = read("schedstat")?;
+            nanoseconds += times.split(' ').next().unwrap_or_default().parse::<f64>()?;
+        }
+    }
+    Ok(nanoseconds / 1e9)
 }
 
 /// The first GPU, if it is there and NVRTC too. Otherwise the section is skipped.
@@ -282,10 +310,13 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         })?
         .target(AtLeast(0.9)),
     );
-    rows.push(with_rig(bench, program, proxies(4).direct(false), |rig| {
-        large_put(rig, "the same, staged through 4 proxy threads")
-    })?);
-    rows.push(with_rig(bench, program, proxies(1).spin(Spin::default()).direct(false), wake)?);
+    rows.push(
+        with_rig(bench, program, proxies(4).direct(false), |rig| {
+            large_put(rig, "the same, staged through 4 proxy threads")
+        })?
+        .target(AtLeast(0.75)),
+    );
+    rows.extend(with_rig(bench, program, proxies(1).spin(Spin::default()).direct(false), wake)?);
     rows.into_iter().for_each(|row| bench.add(row));
     Ok(())
 }

@@ -9,10 +9,10 @@ use core::ptr::NonNull;
 use crate::error::require;
 use crate::lent::Lent;
 use crate::link::Link;
-use crate::memory::{claim, load, store};
+use crate::memory::{claim, copy_past_cache, load, store};
 use crate::queue::{Consumer, Format, Ring};
 use crate::route::Place;
-use crate::{Action, Command, Completion, Endpoint, Error, Peers, Result, World};
+use crate::{Action, Command, Completion, Endpoint, Error, Peers, Result, Transfer, World};
 pub use backlog::Pending;
 use backlog::{Backlog, Ended, Stage};
 pub use check::Buffers;
@@ -23,6 +23,9 @@ const BATCH: usize = 1024;
 /// A put or get counts as one more command for each this many bytes, so that a ring full of large
 /// copies does not keep the thread from its other rings.
 const BYTES_PER_COMMAND: u64 = 1024;
+
+/// A staged put of this many bytes is stored past the cache.
+const BULK_BYTES: usize = 16 << 10;
 
 /// What a [`Proxy::step`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -242,11 +245,35 @@ impl<'a, F: Format> RingProxy<'a, F> {
         let mut fetched = 0_u64;
         let cell = NonNull::from(&mut fetched).cast();
         job.fetch_into(cell);
+        if let Transfer::Put { source, len: len @ BULK_BYTES.. } = job.work.transfer
+            && self.put_staged(&job, source, len)
+        {
+            // Only its signal is left.
+            job.work.transfer = Transfer::Put { source, len: 0 };
+        }
         // SAFETY: the job is checked, and its buffer is vouched for or is `cell`, an aligned word.
         unsafe {
             let done = self.is_open() && job.work.try_mapped(self.world);
             done.then(|| if job.fetches == 0 { 0 } else { load(cell, job.fetches) })
         }
+    }
+
+    /// Delivers the data of a put that a kernel has staged, if it is one and its peer is mapped. Such
+    /// data is new to this core and will not be read by it.
+    #[inline(never)]
+    fn put_staged(&self, job: &Checked, source: NonNull<u8>, len: usize) -> bool {
+        let within = |start: NonNull<u8>, size: usize| {
+            source.addr().get().wrapping_sub(start.addr().get()) < size
+        };
+        let Some(target) = job.work.mapped(self.world) else { return false };
+        let heap = self.world.heap().region;
+        let is_staged = matches!(self.buffers, Buffers::Within(_))
+            && !heap.host.is_some_and(|start| within(start, heap.len))
+            && source.addr().get().abs_diff(target.addr().get()) >= len;
+        // SAFETY: the job is checked, and the ranges are disjoint.
+        (is_staged && self.is_open())
+            .then(|| unsafe { copy_past_cache(source, target, len) })
+            .is_some()
     }
 
     #[inline(always)]

@@ -1,27 +1,40 @@
 //! The host API on a device heap, which the `Cpu` platform keeps from the core as a GPU would.
+//! With `TEST_ON_GPU=1` the same tests run on the first NVIDIA GPU.
 
-#[path = "device/src/mixed.rs"]
+#[path = "../device/src/altered.rs"]
+mod altered;
+mod growth;
+#[path = "../device/src/mixed.rs"]
 mod mixed;
+#[path = "../pes/mod.rs"]
+mod pes;
+#[path = "../suite/mod.rs"]
 mod suite;
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farput::gpu::{Cpu, Platform};
-use farput::{Builder, CoreError, HeapKind, Job, Result};
+use altered::Altered;
+use farput::gpu::{Cpu, DeviceHeap, Platform};
+use farput::{Builder, CoreError, HeapKind, Job, Result, SignalOp};
 use farput_backend_ipc::Ipc;
 use farput_core::{AtomicSet, Capabilities};
 
-fn cpu() -> Arc<dyn Platform> {
+fn platform() -> Arc<dyn Platform> {
+    #[cfg(feature = "cuda")]
+    if std::env::var_os("TEST_ON_GPU").is_some() {
+        return farput::gpu::cuda::Cuda::new(0).unwrap();
+    }
     Arc::new(Cpu)
 }
 
 fn mapped() -> Builder {
-    suite::builder().heap(HeapKind::Device).platform(cpu())
+    suite::builder().heap(HeapKind::Device).platform(platform())
 }
 
 fn mixed() -> Builder {
-    mixed::cluster(&mapped(), &cpu())
+    mixed::cluster(&mapped(), &platform())
 }
 
 fn conforms(builder: &Builder, pes: usize, quick: bool) {
@@ -80,8 +93,13 @@ fn the_gpu_has_addresses_for_just_the_peers_that_it_maps() -> Result<()> {
         pe.write(&words, &[0, 0, 10 + pe.pe()])?;
         pe.barrier_all()?;
         let last = words.slice(2..)?;
-        // SAFETY: this platform's addresses are the host's, and nothing writes the word now.
-        let read = |at: u64| unsafe { *std::ptr::with_exposed_provenance::<usize>(at as usize) };
+        let gpu = job.gpu()?;
+        let read = |at: u64| {
+            let mut word = 0_usize;
+            // SAFETY: both are the address of a word.
+            unsafe { gpu.download(NonNull::from(&mut word).cast(), at, 8) }.unwrap();
+            word
+        };
         let seen = (0..3).map(|peer| Ok(job.device_address(last, peer)?.map(read))).collect();
         assert!(job.device_address(last, 3).is_err());
         pe.barrier_all()?;
@@ -103,7 +121,7 @@ fn the_gpu_has_addresses_for_just_the_peers_that_it_maps() -> Result<()> {
 #[test]
 fn a_network_that_cannot_serve_a_device_heap_is_refused_at_the_start() {
     let refused = [
-        (mixed::cluster_with(&mapped(), &cpu(), Capabilities::MINIMAL), "atomics of its own"),
+        (mixed::cluster_with(&mapped(), &platform(), Capabilities::MINIMAL), "atomics of its own"),
         // One refuses to attach the heap, and the other attaches it and then cannot reach it.
         (mapped().transport(|_| Ok(Ipc::new())), "cannot reach"),
         (mapped().transport(|_| Ok(Ipc::nearby())), "cannot reach"),
@@ -127,7 +145,7 @@ fn a_width_that_the_network_lacks_is_refused_and_harms_nothing() -> Result<()> {
         assert_eq!((pe.g(narrow.at(0), 0)?, pe.g(wide.at(0), 0)?), (0, 2));
         Ok(pe.barrier_all()?)
     };
-    mixed::cluster_with(&mapped(), &cpu(), network).spawn(2, program).map(drop)
+    mixed::cluster_with(&mapped(), &platform(), network).spawn(2, program).map(drop)
 }
 
 #[test]
@@ -143,4 +161,62 @@ fn a_deadline_shorter_than_one_look_at_a_variable_loses_only_the_call() -> Resul
         assert_eq!(outcome, Err(CoreError::Timeout { awaited, after }));
     }
     Ok(())
+}
+
+#[test]
+fn gpus_without_peer_atomics_refuse_those_and_do_all_else() -> Result<()> {
+    let program = |job: &Job| -> Result<()> {
+        let (pe, me) = (job.context(), job.context().pe());
+        let (data, signal) = (pe.alloc_zeroed::<u64>(1)?, pe.alloc_zeroed::<u64>(1)?);
+        for refusal in [pe.inc(data.at(0), 0), pe.fetch_add(data.at(0), 1, 1).map(drop)] {
+            assert!(refusal.unwrap_err().to_string().contains("native peer atomics"));
+        }
+        pe.put_signal(&data, &[10 + me as u64], signal.at(0), SignalOp::Set, 1, 1 - me)?;
+        pe.wait_until(signal.at(0), farput::Compare::Eq, 1)?;
+        pe.reduce(&pe.team_world(), &data, &data, farput::Reduction::Sum)?;
+        assert_eq!(pe.g(data.at(0), me)?, 21);
+        Ok(pe.barrier_all()?)
+    };
+    let pcie = Altered::without_peer_atomics(&platform());
+    let mut hidden = Altered::new(&platform());
+    hidden.link = farput::gpu::Link::NONE;
+    for gpu in [pcie, Arc::new(hidden)] {
+        mapped().platform(gpu).spawn(2, program)?;
+    }
+    Ok(())
+}
+
+/// A GPU at whose addresses the CPU has nothing.
+#[derive(Debug)]
+struct Elsewhere;
+
+// SAFETY: the job is refused before anything uses its memory.
+unsafe impl Platform for Elsewhere {
+    fn allocate_device(&self, _: usize) -> farput_core::Result<u64> {
+        Ok(4096)
+    }
+    unsafe fn free_device(&self, _: u64, _: usize) {}
+    fn allocate_pinned(&self, _: usize) -> farput_core::Result<farput_core::Region> {
+        Err(CoreError::Stopped)
+    }
+    unsafe fn free_pinned(&self, _: farput_core::Region) {}
+    unsafe fn register(&self, _: NonNull<u8>, _: usize) -> farput_core::Result<u64> {
+        Err(CoreError::Stopped)
+    }
+    unsafe fn unregister(&self, _: NonNull<u8>) {}
+    unsafe fn upload(&self, _: u64, _: NonNull<u8>, _: usize) -> farput_core::Result<()> {
+        Err(CoreError::Stopped)
+    }
+    unsafe fn download(&self, _: NonNull<u8>, _: u64, _: usize) -> farput_core::Result<()> {
+        Err(CoreError::Stopped)
+    }
+}
+
+#[test]
+fn the_cpu_platform_never_follows_another_platforms_addresses() {
+    for heap in [DeviceHeap::new(Arc::new(Cpu)), DeviceHeap::nearby(Arc::new(Cpu), 0)] {
+        let builder = mapped().platform(Arc::new(Elsewhere)).transport(move |_| Ok(heap.clone()));
+        let refusal = builder.start().unwrap_err().to_string();
+        assert!(refusal.contains("the platform whose memory the heap is"), "{refusal}");
+    }
 }
