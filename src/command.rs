@@ -1,5 +1,6 @@
 //! What the `farput` command and the C API need of the library. None of it is promised to others.
 
+use crate::Builder;
 pub use crate::bootstrap::launched::{check_program_mpi, may_share_mpi};
 pub use crate::bootstrap::launcher::reserve_rank;
 pub use crate::bootstrap::overseer::{Overseer, Reprieve};
@@ -8,7 +9,6 @@ pub use crate::info::{Info, Limit, Setting};
 use crate::settings::parse::word;
 pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size};
 use crate::settings::{Environment, Overrides, Row, Settings};
-use crate::{Builder, Job, PeerState};
 
 /// Checks the settings that the PEs of a new job would inherit, but for those in `replaced`.
 /// Gives the names that look like settings and are none.
@@ -63,9 +63,4 @@ pub fn with_setting(builder: Builder, name: &str, text: &str) -> crate::Result<B
         }
         _ => builder.set_text(Row::typed_as(name)?.name, text),
     })
-}
-
-/// Tells the other PEs that this one has failed, as [`Job::fail`] does, while it is still borrowed.
-pub fn mark_failed(job: &Job) {
-    job.instance.liveness.leave(PeerState::Failed);
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use farput_backend_ipc::SharedMemory;
-use farput_core::{Awaited, Block, Endpoint, Parts, Peer, Transport, Wait, World};
+use farput_core::{Awaited, Block, Endpoint, Parts, Peer, Stopwatch, Transport, Wait, World};
 use farput_gpu::DeviceHeap;
 
 use crate::backend::{AnyTransport, Opened, device_heap};
@@ -131,10 +131,10 @@ impl Instance {
         awaited: impl Fn() -> farput_core::Result<Option<Awaited>>,
     ) -> farput_core::Result<()> {
         let wait = &self.liveness;
-        let (since, mut rounds) = (wait.now(), 0_u32);
+        let (mut stopwatch, mut rounds) = (Stopwatch::default(), 0_u32);
         while let Some(awaited) = awaited()? {
-            if let Some(after) = timeout.filter(|&after| wait.now() - since >= after) {
-                return Err(farput_core::Error::Timeout { awaited, after });
+            if let Some(after) = timeout.filter(|&after| stopwatch.read(wait.now()) >= after) {
+                return Err(self.world().report(farput_core::Error::Timeout { awaited, after }));
             }
             wait.pause(rounds);
             rounds = rounds.saturating_add(1);

@@ -1,27 +1,33 @@
 //! A running PE.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use farput_backend_ro_mpi::format::ReverseOffload;
+use farput_core::checks::require;
 use farput_core::queue::aql::Aql;
 use farput_core::queue::{Encode, Native};
-use farput_core::{Context, ContextOptions, PeerState};
+use farput_core::{Context, ContextOptions, Farewell, Loss, PeerState, Wait};
 
 use crate::instance::Instance;
+use crate::liveness::Notice;
 use crate::proxy_threads::ProxyThread;
-use crate::{Backend, Builder, OwnedContext, Result, RingFormat};
+use crate::{Backend, Builder, HeapKind, OwnedContext, Result, RingFormat};
 
 /// One PE's part in a job. Threads may share it.
 ///
-/// Dropping it completes this PE's operations and tells the others that it has finished, or, during
-/// a panic, that it has failed. It waits for no one: use [`finish`](Self::finish) if peers may
-/// still be reaching this PE's memory over a network. Over MPI, whose windows end together, it
-/// does wait, and serves the others until they have dropped theirs.
+/// End it with [`finish`](Self::finish). Dropping it, as `?` does, completes this PE's operations
+/// and then ends the others' waits on variables with an error that names this PE. That is harmless
+/// after the job's last barrier. During a panic, dropping it is a [failure](Self::fail).
+///
+/// A drop waits for no one, though peers may still be reaching this PE's memory over a network.
+/// Over MPI, whose windows end together, it does wait, and serves the others meanwhile.
 #[derive(Debug)]
 pub struct Job {
     default: OwnedContext<'static>,
     _progress: Option<ProxyThread>,
     pub(crate) instance: Arc<Instance>,
+    /// How it leaves, if that is on purpose.
+    farewell: OnceLock<Farewell>,
 }
 
 impl Job {
@@ -40,7 +46,11 @@ impl Job {
         let progress =
             instance.world().needs_progress().then(|| ProxyThread::for_progress(&instance));
         let default = OwnedContext::new(&instance, ContextOptions::default())?;
-        Ok(Self { default, _progress: progress.transpose()?, instance })
+        instance.liveness.note_started();
+        if instance.settings.heap == HeapKind::Device {
+            instance.liveness.expect_kernels();
+        }
+        Ok(Self { default, _progress: progress.transpose()?, instance, farewell: OnceLock::new() })
     }
 
     /// The default context, through which every operation is done.
@@ -97,37 +107,112 @@ impl Job {
         self.instance.local_rank
     }
 
-    /// Ends this PE after a barrier of all PEs.
+    /// Completes this PE's operations, and ends it once every other PE is finishing too.
+    ///
+    /// Until then its memory can be reached, and the others' waits on variables go on, so this is
+    /// also how a PE leaves early. A collective or a lock that needs this PE is an error.
+    ///
+    /// A peer that has failed, or has left without this call, makes it end at once with an error,
+    /// unless that was [acknowledged](Context::acknowledge_failure).
     pub fn finish(self) -> Result<()> {
-        Ok(self.context().barrier_all()?)
+        crate::bootstrap::launched::check_program_mpi()?;
+        Ok(self.finish_shared()?)
+    }
+
+    /// What [`finish`](Self::finish) does before it drops the job.
+    #[doc(hidden)]
+    pub fn finish_shared(&self) -> farput_core::Result<()> {
+        let (pe, liveness) = (self.context(), &self.instance.liveness);
+        require(liveness.is_member(), "this PE has failed, or is a forked child of its process")?;
+        let is_peers = |error: &farput_core::Error| matches!(error.loss(), Loss::Peer(_));
+        // Members that are in that barrier need this PE's later rounds.
+        if let Err(error @ farput_core::Error::Timeout { .. }) = pe.resume_barrier_all() {
+            return Err(error);
+        }
+        let drained = pe.drain();
+        if !drained.as_ref().is_err_and(|error| !is_peers(error)) {
+            self.announce(Farewell::Finishing);
+            let met = pe.wait_for_all_to_finish(farput_os::thread::note_waiting);
+            // A PE that gives up waiting takes its memory away from those that are still at work.
+            if met.as_ref().err().is_none_or(is_peers) {
+                self.farewell.get_or_init(|| Farewell::Finishing);
+            }
+            met?;
+        }
+        match drained.map_err(|error| (error, error.loss())) {
+            Err((_, Loss::Peer(lost))) if pe.world().is_acknowledged(lost) => Ok(()),
+            drained => drained.map_err(|(error, _)| error),
+        }
     }
 
     /// Ends this PE as failed, so that every peer's wait on it ends with an error that names it.
-    pub fn fail(self) {
-        self.instance.liveness.leave(PeerState::Failed);
+    /// So do the waits of this PE's own threads.
+    pub fn fail(&self) {
+        let liveness = &self.instance.liveness;
+        self.name_cause();
+        liveness.leave(PeerState::Failed);
+        liveness.record(self.context().pe(), PeerState::Failed);
+        self.instance.world().notice_failures();
     }
 
-    /// Does what dropping it does, but frees nothing: for a process that exits while other threads
-    /// may still use the job.
+    /// Makes a later drop say that this PE's work is done, so that it ends no peer's wait.
+    pub(crate) fn mark_done(&self) {
+        self.farewell.get_or_init(|| Farewell::Ended);
+    }
+
+    /// Leaves on purpose, without waiting for the others, and frees nothing: for a process that
+    /// exits while other threads may still use the job.
     #[doc(hidden)]
     pub fn leave(&self) {
+        self.mark_done();
+        self.depart();
+    }
+
+    fn announce(&self, farewell: Farewell) {
+        self.instance.liveness.announce(Notice::Farewell { pe: self.context().pe(), farewell });
+    }
+
+    /// If an error has told this PE of a peer that failed or left early, passes that peer on, so
+    /// that the others' errors name it and not this PE.
+    fn name_cause(&self) {
+        let (context, liveness) = (self.context(), &self.instance.liveness);
+        if let Some(pe) = self.instance.world().blamed()
+            && (context.peer_state(pe) == Ok(PeerState::Failed)
+                || liveness.farewell(pe).is_some_and(Farewell::is_early))
+        {
+            liveness.name_cause(pe);
+        }
+    }
+
+    fn depart(&self) {
         let liveness = &self.instance.liveness;
         if std::thread::panicking() {
-            liveness.leave(PeerState::Failed);
+            self.fail();
         } else if liveness.is_member() {
-            // Operations that were lost with a peer are no fault of this PE's.
-            let drained = self.context().drain();
-            let in_order =
-                matches!(drained.map_err(|error| error.loss()), Ok(()) | Err(crate::Loss::Peer(_)));
-            liveness.leave(if in_order { PeerState::Finished } else { PeerState::Failed });
+            let timed_out = self.instance.world().has_timed_out();
+            // Naming the cause comes first, since the drain may meet peers that left later.
+            if self.farewell.get().is_none() {
+                self.name_cause();
+            }
+            match (self.context().drain().map_err(|error| error.loss()), self.farewell.get()) {
+                // Operations that were lost with a peer are no fault of this PE's.
+                (Ok(()) | Err(Loss::Peer(_)), Some(Farewell::Finishing)) => {}
+                (Ok(()) | Err(Loss::Peer(_)), farewell) => {
+                    let early = if timed_out { Farewell::TimedOut } else { Farewell::Dropped };
+                    self.announce(farewell.copied().unwrap_or(early));
+                }
+                (Err(_), _) => self.fail(),
+            }
         }
+        // This PE goes on watching its peers for as long as it serves them.
         #[cfg(feature = "ro-mpi")]
         crate::backend::mpi::close(&self.instance);
+        liveness.leave(PeerState::Finished);
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.leave();
+        self.depart();
     }
 }

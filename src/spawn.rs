@@ -15,7 +15,8 @@ pub fn spawn<T: Send>(count: usize, pe: impl Fn(&Job) -> Result<T> + Sync) -> Re
 impl Builder {
     /// Runs `pe` on `count` threads, each a PE of one job, and returns their results in PE order.
     ///
-    /// A PE that returns an error or panics counts as failed, so none waits for it in vain. The
+    /// A PE that returns a value has finished, and the others go on without it.
+    /// One that returns an error or panics counts as failed, so none waits for it in vain. The
     /// first such error is returned; a panic is resumed once all threads have ended.
     pub fn spawn<T: Send, E: From<Error> + Send>(
         &self,
@@ -32,7 +33,7 @@ impl Builder {
                     first_failed.get_or_init(|| rank);
                 }
             })?;
-            pe(&job).inspect_err(|_| {
+            pe(&job).inspect(|_| job.mark_done()).inspect_err(|_| {
                 first_failed.get_or_init(|| rank);
                 job.fail();
             })

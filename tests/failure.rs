@@ -87,18 +87,17 @@ fn survivors_learn_who_died_go_on_and_start_afresh() {
         pe.wait_until(arrived.at(0), Compare::Eq, 1).unwrap();
         pe.get(&mut bytes, &id, 2).unwrap();
     }
-    drop(job);
+    job.finish().unwrap();
     let fresh = Builder::new().start_with_id(UniqueId::from_bytes(&bytes).unwrap(), rank, 2);
     pass_round(fresh.unwrap().context()).unwrap();
 }
 
 #[test]
-fn a_finished_peer_harms_only_collectives_and_blinds_no_one() {
+fn a_finishing_peer_harms_only_collectives_and_blinds_no_one() {
     if !is_pe() {
         let mut pes = start_until_ready(by_hand(3));
-        pes.remove(0).finish();
-        assert_eq!(pes[0].hear(), "unharmed");
-        pes.remove(1).signal(Signal::KILL);
+        assert_eq!(pes[1].hear(), "unharmed");
+        pes.remove(2).signal(Signal::KILL);
         return finish_all(pes);
     }
     let job = Job::start().unwrap();
@@ -106,9 +105,11 @@ fn a_finished_peer_harms_only_collectives_and_blinds_no_one() {
     let word = pe.alloc_zeroed::<u64>(1).unwrap();
     say("ready");
     if pe.pe() == 0 {
-        return;
+        return assert_eq!(job.finish().unwrap_err().loss(), farput::Loss::Peer(2));
     }
-    assert_eq!(pe.barrier_all(), Err(CoreError::PeerFinished { pe: 0 }));
+    for _ in 0..5 {
+        assert_eq!(pe.barrier_all(), Err(CoreError::PeerFinished { pe: 0 }));
+    }
     if pe.pe() == 2 {
         pe.p(word.at(0), 1, 1).unwrap();
         return drop(listen());
@@ -170,7 +171,7 @@ fn a_timeout_says_what_was_awaited_and_from_whom() {
             ));
             let timeout = |awaited| Err(CoreError::Timeout { awaited, after });
             assert_eq!(lock, timeout(Awaited::Lock { holder: Some(1) }));
-            assert_eq!(barrier, timeout(Awaited::Collective { pe: 1 }));
+            assert_eq!(barrier, timeout(Awaited::Barrier { pe: 1 }));
         }
         drop(held);
         Ok(())

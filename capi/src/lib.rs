@@ -14,3 +14,11 @@ use out::Out;
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// Finishes `job`. Where the other C interface holds it too, the job goes on after a barrier.
+fn finish(job: &std::sync::Arc<farput::Job>) -> Result<(), farput::CoreError> {
+    match std::sync::Arc::strong_count(job) {
+        1 => job.finish_shared(),
+        _ => job.context().barrier_all(),
+    }
+}

@@ -126,10 +126,43 @@ pub enum Error {
         /// The peer.
         pe: usize,
     },
-    /// A peer ended in good order while this call still needed it.
-    #[error("PE {pe} has already finished, but this call needs it")]
+    /// A peer is finishing, has finished or has dropped its job, while this call still needs it.
+    #[error("PE {pe} has already finished its part in the job, or left it, but this call needs it")]
     PeerFinished {
         /// The peer.
+        pe: usize,
+    },
+    /// Another member has abandoned the team of a collective.
+    #[error(
+        "PE {pe} has destroyed this team, or lost it in a collective that timed out or failed, \
+         but this call needs it"
+    )]
+    TeamAbandoned {
+        /// The member.
+        pe: usize,
+    },
+    /// An earlier collective of the team was left half done on this PE.
+    #[error(
+        "this team is out of step since a collective on it timed out or failed: split a new one \
+         from another team, or, if there is none, finish the job and start a new one"
+    )]
+    TeamLost,
+    /// A lock's word holds something that no sequence of locks and unlocks leaves there.
+    #[error(
+        "this lock's word on PE {pe} was never zeroed, or was overwritten: \
+         set it to 0 on every PE before its first use, and use it for nothing else"
+    )]
+    LockNotZeroed {
+        /// The PE whose copy of the word is the lock.
+        pe: usize,
+    },
+    /// A lock's holder timed out as it released it.
+    #[error(
+        "PE {pe} timed out while it released this lock: \
+         try again once a quiet of that PE has completed its writes"
+    )]
+    UnlockTimedOut {
+        /// The holder.
         pe: usize,
     },
     /// A deadline passed.
@@ -177,9 +210,13 @@ impl Error {
         match *self {
             Self::PeerFailed { pe } | Self::PeerFinished { pe } => Loss::Peer(pe),
             Self::Stopped | Self::BadOpcode { .. } | Self::BadBuffer { .. } => Loss::Context,
-            Self::Timeout { awaited: Awaited::Transfer { .. }, .. } => Loss::Context,
-            Self::Timeout { awaited: Awaited::Collective { .. }, .. } => Loss::Team,
-            Self::System { .. } => Loss::Instance,
+            Self::Timeout { awaited: Awaited::Transfer { pe }, .. } => Loss::Peer(pe),
+            Self::Timeout { awaited: Awaited::Collective { .. }, .. }
+            | Self::TeamAbandoned { .. }
+            | Self::TeamLost => Loss::Team,
+            Self::Timeout { awaited: Awaited::Finish { .. }, .. } | Self::System { .. } => {
+                Loss::Instance
+            }
             _ => Loss::Call,
         }
     }
@@ -222,14 +259,24 @@ pub enum Awaited {
         /// The peer.
         pe: usize,
     },
-    /// An operation with a local buffer to complete at `pe`. To free the buffer, the context gives
-    /// up all that it has in flight, and stops.
+    /// An operation with a local buffer to complete at `pe`. The buffer could be freed only by
+    /// giving that peer up, so it now counts as failed.
     Transfer {
         /// The peer.
         pe: usize,
     },
     /// `pe` to do its part of a collective.
     Collective {
+        /// The peer.
+        pe: usize,
+    },
+    /// `pe` to do its part of a barrier, which the team's next barrier resumes.
+    Barrier {
+        /// The peer.
+        pe: usize,
+    },
+    /// `pe` to finish.
+    Finish {
         /// The peer.
         pe: usize,
     },
@@ -251,8 +298,12 @@ impl fmt::Display for Awaited {
                 write!(f, "any PE to change the variable at offset {offset:#x}")
             }
             Self::Completion { pe } => write!(f, "operations to complete at PE {pe}"),
-            Self::Transfer { pe } => write!(f, "a transfer with PE {pe}; the context has stopped"),
+            Self::Transfer { pe } => {
+                write!(f, "a transfer with PE {pe}, which now counts as failed")
+            }
             Self::Collective { pe } => write!(f, "PE {pe} to join a collective"),
+            Self::Barrier { pe } => write!(f, "PE {pe} to join a barrier"),
+            Self::Finish { pe } => write!(f, "PE {pe} to finish"),
             Self::Lock { holder: Some(pe) } => write!(f, "PE {pe} to release a lock"),
             Self::Lock { holder: None } => f.write_str("a lock that is changing hands"),
             Self::Proxy => f.write_str("this PE's proxy to finish commands"),

@@ -63,7 +63,9 @@ pub use team::Team;
 pub use transport::{
     Capabilities, Completion, Endpoint, Operation, Peers, Start, Ticket, Transfer, Transport,
 };
-pub use wait::{PeerState, Wait};
+#[doc(hidden)]
+pub use wait::Stopwatch;
+pub use wait::{Departures, Farewell, PeerState, Wait};
 pub use world::{Parts, World};
 
 /// Checks of arguments. They are for farput's own crates, and not a promised interface.

@@ -4,6 +4,9 @@ use core::num::NonZeroU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
+use spin::mutex::SpinMutex;
+
+use crate::collective::Suspended;
 use crate::error::require;
 use crate::world::control::{MAX_TEAMS, TeamArea};
 use crate::{Context, Error, Result, World};
@@ -15,12 +18,15 @@ pub(crate) const BUILT_IN_TEAMS: usize = 2;
 /// active sets have the slots from `MAX_TEAMS` on.
 #[derive(Debug, Default)]
 pub(crate) struct Slot {
-    /// `Slot::FREE`, `RUNNING` or `BROKEN`.
+    /// `Slot::FREE`, `RUNNING`, `BROKEN` or `SUSPENDED`.
     pub(crate) state: AtomicU8,
     /// Which scratch buffer the next exchange uses.
     pub(crate) parity: AtomicBool,
     /// A number on which the members agree, and that none has had in this slot before.
     pub(crate) serial: AtomicU32,
+    pub(crate) suspended: SpinMutex<Option<Suspended>>,
+    /// The error of every collective, if the slot is broken because a member has left.
+    pub(crate) missing_member: SpinMutex<Option<Error>>,
 }
 
 impl Slot {
@@ -29,6 +35,8 @@ impl Slot {
     pub(crate) const RUNNING: u8 = 1;
     /// A collective was left half done, so the members are out of step for good.
     pub(crate) const BROKEN: u8 = 2;
+    /// A barrier has timed out, and the next one goes on with it.
+    pub(crate) const SUSPENDED: u8 = 3;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -264,6 +272,9 @@ impl Drop for Team<'_> {
         let world = self.world;
         // A broken slot is never used again, since members may still write to it.
         let is_sound = || world.slots[self.slot].state.load(Acquire) == Slot::FREE;
+        if self.kind == Kind::Split {
+            self.mark_abandoned();
+        }
         match self.kind {
             Kind::Split if is_sound() => _ = world.used_slots.fetch_and(!(1 << self.slot), Release),
             Kind::KeyedSet if is_sound() => world.lock(&world.keys).release(self.slot - MAX_TEAMS),

@@ -1,5 +1,6 @@
 //! What a backend implements.
 
+use core::ops::Range;
 use core::ptr::NonNull;
 
 use crate::{Atomic, AtomicSet, Bootstrap, Result, Segment, Width};
@@ -202,7 +203,7 @@ pub enum Completion {
 ///
 /// An endpoint touches only the bytes that an operation names. It stops touching an operation's
 /// local buffer once `test` has reported it complete, once `abandon` has returned true for its
-/// target, and once the endpoint is dropped.
+/// target or `release_buffer` for that buffer, and once the endpoint is dropped.
 pub unsafe trait Endpoint: Send {
     /// Starts an operation. After `Busy` or an error, it has not been started.
     ///
@@ -222,6 +223,17 @@ pub unsafe trait Endpoint: Send {
     /// or may not happen. Returns whether their local buffers are free; the core calls it until
     /// they are. Afterwards `test` counts them as complete, and the core starts no more to `peers`.
     fn abandon(&mut self, peers: Peers) -> bool;
+
+    /// Stops touching the local memory at these addresses, because its call has timed out, and
+    /// says whether it has. The operations stay in flight: a put still delivers its bytes, and what
+    /// a get or an atomic would write there is discarded.
+    ///
+    /// Where this returns false the core waits for the operations, and abandons a peer that takes
+    /// five more seconds.
+    fn release_buffer(&mut self, addresses: Range<usize>) -> bool {
+        let _ = addresses;
+        false
+    }
 
     /// Delivers each earlier store, put and atomic to one of `peers` before any later one to the
     /// same PE. It is called only if [`Capabilities::fences`] is set. The default suits a transport

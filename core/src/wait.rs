@@ -14,6 +14,36 @@ pub enum PeerState {
     Failed,
 }
 
+/// How a peer has said that its operations are complete, and that it will start no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Farewell {
+    /// It is waiting for the others to finish too, and can be reached meanwhile.
+    Finishing,
+    /// It has left on purpose, without waiting for the others.
+    Ended,
+    /// It has left without saying that its work was done.
+    Dropped,
+    /// The same, after a call of its own timed out. Errors say that it has failed.
+    TimedOut,
+}
+
+impl Farewell {
+    /// Whether the peer may have left undone what others wait for.
+    pub fn is_early(self) -> bool {
+        self >= Self::Dropped
+    }
+}
+
+/// How many peers have stopped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Departures {
+    /// Those that have failed, finished or said [`Farewell`].
+    pub all: usize,
+    /// Those whose farewell [is early](Farewell::is_early).
+    pub early: usize,
+}
+
 /// How to pause, what time it is, and which peers have gone. The embedder supplies it.
 ///
 /// ```
@@ -58,5 +88,70 @@ pub trait Wait: Sync {
     /// failed later, perhaps because of it.
     fn first_failure(&self) -> Option<usize> {
         None
+    }
+
+    /// What `pe` has said as it stopped. It may still be [`PeerState::Running`].
+    fn farewell(&self, pe: usize) -> Option<Farewell> {
+        (self.peer(pe) == PeerState::Finished).then_some(Farewell::Ended)
+    }
+
+    /// How many peers have stopped. Waits on variables poll it, so it must be cheap, and it must
+    /// rise only after [`peer`](Self::peer) or [`farewell`](Self::farewell) reports the news.
+    fn departures(&self) -> Departures {
+        Departures { all: self.failures(), early: 0 }
+    }
+
+    /// If `pe` has stopped because another PE failed or left early, that other PE.
+    fn cause(&self, pe: usize) -> Option<usize> {
+        let _ = pe;
+        None
+    }
+
+    /// Whether it is known that no other thread or kernel of this PE will act before the caller
+    /// does. A wait that no peer can end asks again and again, once it has lasted a second.
+    fn is_only_active_thread(&self) -> bool {
+        false
+    }
+}
+
+/// Measures how long a loop has polled, leaving out the time for which it was suspended.
+///
+/// A suspension shows as a gap between two readings that is far longer than the gap before it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stopwatch {
+    last_reading: Option<Duration>,
+    last_gap: Duration,
+    elapsed: Duration,
+}
+
+impl Stopwatch {
+    /// A gap up to this always counts.
+    const SHORT_GAP: Duration = Duration::from_millis(100);
+
+    /// The time since the first reading, given the clock's time `now`.
+    pub fn read(&mut self, now: Duration) -> Duration {
+        let gap = now.saturating_sub(self.last_reading.replace(now).unwrap_or(now));
+        let is_usual = gap <= Self::SHORT_GAP.max(2 * self.last_gap);
+        self.elapsed += if is_usual { gap } else { self.last_gap };
+        self.last_gap = gap;
+        self.elapsed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn elapsed(readings: &[u64]) -> u128 {
+        let mut stopwatch = Stopwatch::default();
+        let read = readings.iter().map(|&now| stopwatch.read(Duration::from_millis(now)));
+        read.last().unwrap().as_millis()
+    }
+
+    #[test]
+    fn a_suspension_does_not_count_but_slow_polls_do() {
+        assert_eq!(elapsed(&[7, 8, 9, 59]), 52);
+        assert_eq!(elapsed(&[7, 8, 9, 60_009, 60_010]), 4);
+        assert_eq!(elapsed(&[0, 500, 1000, 1600, 2100]), 1600);
     }
 }

@@ -60,15 +60,15 @@ pub(crate) fn is_programs_only_thread() -> bool {
     !IS_OURS.get() && THREADS.lock().are_all_but_the_caller()
 }
 
-fn this_task() -> Option<PathBuf> {
+pub(crate) fn this_task() -> Option<PathBuf> {
     Some(Path::new("/proc/self/task").join(fs::read_link("/proc/thread-self").ok()?.file_name()?))
 }
 
-fn status(task: &Path) -> String {
+pub(crate) fn status(task: &Path) -> String {
     descriptor::read_to_string(task.join("status")).unwrap_or_default()
 }
 
-fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+pub(crate) fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
     status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim()))
 }
 
@@ -87,6 +87,15 @@ fn tasks() -> Vec<PathBuf> {
         .flatten()
         .map(|task| task.path())
         .collect()
+}
+
+/// The threads of this process that are not the library's, in a fixed order.
+pub(crate) fn program_tasks() -> Vec<PathBuf> {
+    let ours = crate::thread::with_signals_blocked(|| THREADS.lock().tasks.clone());
+    let mut tasks = tasks();
+    tasks.retain(|task| !(ours.contains(task) && blocks_all_signals(task)));
+    tasks.sort_unstable();
+    tasks
 }
 
 /// Takes its thread out of the count, also after a panic.

@@ -11,6 +11,7 @@ mod executable;
 mod last_thread;
 mod loader;
 pub mod sanitizer;
+mod stuck;
 pub mod thread;
 
 pub use claim::Claim;

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use farput_core::{Awaited, Bootstrap, Error, PeerState, Result, Wait};
+use farput_core::{Awaited, Bootstrap, Error, Result, Wait};
 
 use super::deadline::Deadline;
-use crate::liveness::{Departure, Liveness, lock};
+use crate::liveness::{Departure, Liveness, Notice, lock};
 
 /// The most bytes in one part. Longer contributions take several rounds.
 pub(super) const LONGEST_PART: usize = 32 << 10;
@@ -50,14 +50,23 @@ impl Mailbox {
         }
     }
 
+    /// Takes in what `from` has announced. What it says of this PE is no news.
+    pub fn hear(&self, from: usize, notice: Notice) {
+        if notice.pe() != self.rank {
+            self.liveness.hear(from, notice);
+        }
+    }
+
     /// Records that `pe` has gone, and first the failure that it knew of, so that errors name the
     /// PE that died and not one that left because of it.
     pub fn depart(&self, pe: usize, departure: Departure) {
         if let Some(status) = departure.exit {
             self.liveness.record_exit(status);
         }
-        if let Some(cause) = departure.cause.filter(|cause| *cause != self.rank) {
-            self.liveness.record(cause, PeerState::Failed);
+        self.liveness.adopt_cause(pe);
+        if let Some(cause) = departure.cause {
+            self.hear(pe, Notice::Cause { pe: cause });
+            self.liveness.adopt_cause(pe);
         }
         self.liveness.record(pe, departure.state);
         lock(&self.slots)[pe].is_closed = true;

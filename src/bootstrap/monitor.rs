@@ -45,9 +45,13 @@ impl Sockets {
             Some(status) => Frame::Exit { status, cause },
             None => Frame::Goodbye { failed, cause },
         };
+        self.tell_all(&frame);
+    }
+
+    fn tell_all(&self, frame: &Frame) {
         let deadline = Deadline::after(LINGER);
         for socket in self.0.iter().flatten() {
-            let _ = socket.send(&frame, deadline);
+            let _ = socket.send(frame, deadline);
         }
     }
 }
@@ -91,14 +95,16 @@ pub(super) fn watch(
         monitor.hear(pe);
     }
     let thread = farput_os::thread::spawn("farput-monitor", || monitor.run())?;
-    let peers = sockets.clone();
-    mailbox.liveness.on_leave(Box::new(move |departure| {
+    let (hearers, peers) = (sockets.clone(), sockets.clone());
+    let announce = move |notice| hearers.tell_all(&Frame::Notice(notice));
+    let say_goodbye = move |departure| {
         peers.say_goodbye(departure);
         if rustix::io::retry_on_intr(|| rustix::io::write(&stop, &1_u64.to_ne_bytes())).is_ok() {
             let _ = thread.join();
         }
         peers.0.iter().flatten().for_each(|socket| socket.hang_up());
-    }));
+    };
+    mailbox.liveness.connect(Box::new(announce), Box::new(say_goodbye));
     Ok(sockets)
 }
 
@@ -133,6 +139,9 @@ impl Monitor {
             match link.receive() {
                 Ok(None) => return,
                 Ok(Some(Frame::Part(part))) => self.mailbox.deliver(pe, part),
+                Ok(Some(Frame::Notice(notice))) if notice.pe() < self.size => {
+                    self.mailbox.hear(pe, notice);
+                }
                 Ok(Some(Frame::Goodbye { failed, cause })) => {
                     let state = if failed { PeerState::Failed } else { PeerState::Finished };
                     break Some(Departure { state, cause: known(cause), exit: None });
@@ -159,13 +168,19 @@ impl Monitor {
         }
     }
 
-    /// The launcher hears first, since this PE may exit as soon as it knows.
+    /// The launcher and the peers hear of the first failure before this PE's own threads do. Those
+    /// may exit at once and without a goodbye, and their exit must not be taken for the cause.
     fn depart(&mut self, pe: usize, departure: Departure) {
-        if departure.state == PeerState::Failed
-            && let Some(job) = self.overseen.take()
-        {
-            let first = self.mailbox.liveness.first_failure().or(departure.cause);
-            overseer::report_failure(&job, first.unwrap_or(pe));
+        let liveness = &self.mailbox.liveness;
+        if departure.state == PeerState::Failed {
+            let named = liveness.named_cause(pe).or(departure.cause);
+            let first = liveness.first_failure().or(named).unwrap_or(pe);
+            if let Some(job) = self.overseen.take() {
+                overseer::report_failure(&job, first);
+            }
+            if departure.exit.is_none() {
+                liveness.pass_on_failure(first);
+            }
         }
         self.mailbox.depart(pe, departure);
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::deadline::Deadline;
 use super::gather::{Links, Mailbox};
 use super::{Membership, Neighbours};
-use crate::liveness::{Departure, lock};
+use crate::liveness::{Departure, Notice, lock};
 use crate::settings::Settings;
 
 /// One thread's place in a job whose PEs are all threads of this process.
@@ -36,9 +36,10 @@ enum Place {
     Taken(Arc<Mailbox>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum News {
     Part(Vec<u8>),
+    Notice(Notice),
     Gone(Departure),
 }
 
@@ -46,6 +47,7 @@ impl News {
     fn deliver(self, from: usize, mailbox: &Mailbox) {
         match self {
             Self::Part(part) => mailbox.deliver(from, part),
+            Self::Notice(notice) => mailbox.hear(from, notice),
             Self::Gone(departure) => mailbox.depart(from, departure),
         }
     }
@@ -59,9 +61,9 @@ impl Group {
         }
     }
 
-    fn depart(&self, from: usize, departure: Departure) {
+    fn tell_others(&self, from: usize, news: &News) {
         for to in (0..self.places.len()).filter(|to| *to != from) {
-            self.tell(from, to, News::Gone(departure));
+            self.tell(from, to, news.clone());
         }
     }
 }
@@ -89,8 +91,11 @@ impl ThreadSeat {
         let (rank, size) = (self.rank, self.size());
         let neighbours = Neighbours { count: size, rank, cores: self.group.cores };
         let mailbox = neighbours.mailbox(rank, size, settings);
-        let group = self.group.clone();
-        mailbox.liveness.on_leave(Box::new(move |departure| group.depart(rank, departure)));
+        let (hearers, group) = (self.group.clone(), self.group.clone());
+        mailbox.liveness.connect(
+            Box::new(move |notice| hearers.tell_others(rank, &News::Notice(notice))),
+            Box::new(move |departure| group.tell_others(rank, &News::Gone(departure))),
+        );
         self.taken = true;
 
         let mut place = lock(&self.group.places[rank]);
@@ -112,7 +117,7 @@ impl Links for ThreadSeat {
 impl Drop for ThreadSeat {
     fn drop(&mut self) {
         if !self.taken {
-            self.group.depart(self.rank, Departure::DIED);
+            self.group.tell_others(self.rank, &News::Gone(Departure::DIED));
         }
     }
 }

@@ -62,6 +62,7 @@ impl Job {
     /// header as plain C++.
     pub fn device_on(&self, platform: &Arc<dyn Platform>) -> Result<Device<'_>> {
         let (instance, settings) = (&self.instance, &self.instance.settings);
+        instance.liveness.expect_kernels();
         let mut options = ChannelOptions::default();
         options.rings = settings.proxy_threads;
         options.ring_size = settings.ring_size;

@@ -1,5 +1,6 @@
 //! Which peers have gone, and how to wait for those that have not.
 
+mod farewell;
 mod pause;
 
 use std::fmt;
@@ -7,7 +8,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use farput_core::{Error as Core, PeerState, Wait};
+use farewell::Farewells;
+pub(crate) use farewell::Notice;
+use farput_core::{Departures, Error as Core, Farewell, PeerState, Wait};
+use farput_os::thread::OtherThreads;
 pub(crate) use pause::Pause;
 
 use crate::Error;
@@ -16,7 +20,8 @@ use crate::Error;
 const NEWS: Duration = Duration::from_secs(1);
 
 type Listener = Box<dyn Fn() + Send + Sync>;
-type Farewell = Box<dyn FnOnce(Departure) + Send>;
+type Goodbye = Box<dyn FnOnce(Departure) + Send>;
+type Announcer = Box<dyn Fn(Notice) + Send>;
 
 /// What a PE tells its peers as it leaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +52,14 @@ pub(crate) struct Liveness {
     epoch: Instant,
     /// `None` once this PE has left.
     listeners: Mutex<Option<Vec<Listener>>>,
-    farewell: Mutex<Option<Farewell>>,
+    goodbye: Mutex<Option<Goodbye>>,
+    /// `None` once this PE has left.
+    announcer: Mutex<Option<Announcer>>,
+    farewells: Farewells,
+    passes_on_failure: AtomicBool,
+    other_threads: OtherThreads,
+    /// Whether kernels may be running, which can change this PE's variables at any time.
+    has_kernels: AtomicBool,
     process: u32,
 }
 
@@ -68,7 +80,12 @@ impl Liveness {
             left_failed: AtomicBool::new(false),
             epoch: Instant::now(),
             listeners: Mutex::new(Some(Vec::new())),
-            farewell: Mutex::new(None),
+            goodbye: Mutex::new(None),
+            announcer: Mutex::new(None),
+            farewells: Farewells::new(size),
+            passes_on_failure: AtomicBool::new(false),
+            other_threads: OtherThreads::from_now(),
+            has_kernels: AtomicBool::new(false),
             process: std::process::id(),
         }
     }
@@ -95,9 +112,10 @@ impl Liveness {
         self.left_failed.fetch_or(state == PeerState::Failed, Ordering::Relaxed);
         let listeners = lock(&self.listeners).take();
         drop(listeners);
-        let farewell = lock(&self.farewell).take();
-        if let Some(farewell) = farewell {
-            farewell(Departure { state, cause: self.first_failure(), exit: self.exit_status() });
+        lock(&self.announcer).take();
+        let goodbye = lock(&self.goodbye).take();
+        if let Some(goodbye) = goodbye {
+            goodbye(Departure { state, cause: self.first_failure(), exit: self.exit_status() });
         }
     }
 
@@ -138,9 +156,69 @@ impl Liveness {
         self.awake.store(true, Ordering::Relaxed);
     }
 
-    /// Sets what [`leave`](Self::leave) does to tell the peers.
-    pub fn on_leave(&self, farewell: Farewell) {
-        *lock(&self.farewell) = Some(farewell);
+    /// Notes that this PE may run kernels from now on.
+    pub fn expect_kernels(&self) {
+        self.has_kernels.store(true, Ordering::Relaxed);
+    }
+
+    /// Sets how [`announce`](Self::announce) and [`leave`](Self::leave) tell the peers.
+    pub fn connect(&self, announcer: Announcer, goodbye: Goodbye) {
+        *lock(&self.announcer) = Some(announcer);
+        *lock(&self.goodbye) = Some(goodbye);
+    }
+
+    /// Tells every peer, unless this PE has left or this is a forked child.
+    pub fn announce(&self, notice: Notice) {
+        if !self.is_forked() {
+            lock(&self.announcer).iter().for_each(|announce| announce(notice));
+        }
+    }
+
+    /// Tells the peers that this PE is stopping because of `pe`, which has failed or left early.
+    pub fn name_cause(&self, pe: usize) {
+        if let Some(farewell) = self.farewell(pe).filter(|farewell| farewell.is_early()) {
+            self.announce(Notice::Farewell { pe, farewell });
+        }
+        self.announce(Notice::Cause { pe });
+    }
+
+    /// Names `pe` as the cause ahead of time, if this PE has started and has not done so yet.
+    pub fn pass_on_failure(&self, pe: usize) {
+        if self.passes_on_failure.swap(false, Ordering::Relaxed) {
+            self.name_cause(pe);
+        }
+    }
+
+    /// Notes that start-up has stopped sending, so that notices cannot get in between its frames.
+    pub fn note_started(&self) {
+        self.passes_on_failure.store(true, Ordering::Relaxed);
+    }
+
+    /// The cause that `pe` has named, whether or not it has stopped.
+    pub fn named_cause(&self, pe: usize) -> Option<usize> {
+        self.farewells.named_cause(pe)
+    }
+
+    /// Takes in what the peer `from` has announced.
+    pub fn hear(&self, from: usize, notice: Notice) {
+        match notice {
+            Notice::Cause { pe } => self.farewells.note_cause(from, pe),
+            Notice::Farewell { pe, farewell } => {
+                if pe == from {
+                    self.adopt_cause(pe);
+                }
+                self.farewells.record(pe, farewell);
+            }
+        }
+    }
+
+    /// `pe` is stopping, so the cause that it has named now holds.
+    pub fn adopt_cause(&self, pe: usize) {
+        if let Some(cause) = self.farewells.confirm_cause(pe)
+            && !self.farewells.of(cause).is_some_and(Farewell::is_early)
+        {
+            self.record(cause, PeerState::Failed);
+        }
     }
 
     /// Records that a PE has asked all to exit with `status`. The first request counts, and
@@ -171,6 +249,7 @@ impl Liveness {
             // Release: a waiter that sees the count rise also sees the state.
             self.failures.fetch_add(1, Ordering::Release);
         }
+        self.farewells.count(pe);
         for listener in lock(&self.listeners).iter().flatten() {
             listener();
         }
@@ -203,6 +282,26 @@ impl Wait for Liveness {
 
     fn first_failure(&self) -> Option<usize> {
         self.first_failure.get().copied()
+    }
+
+    #[inline]
+    fn farewell(&self, pe: usize) -> Option<Farewell> {
+        // The state is read first, since a farewell comes before it.
+        let has_finished = self.peer(pe) == PeerState::Finished;
+        self.farewells.of(pe).or(has_finished.then_some(Farewell::Ended))
+    }
+
+    #[inline]
+    fn departures(&self) -> Departures {
+        self.farewells.departures()
+    }
+
+    fn cause(&self, pe: usize) -> Option<usize> {
+        self.farewells.cause(pe)
+    }
+
+    fn is_only_active_thread(&self) -> bool {
+        !self.has_kernels.load(Ordering::Relaxed) && self.other_threads.are_stuck()
     }
 }
 

@@ -41,6 +41,10 @@ impl Failure {
     pub fn invalid(cause: impl Into<String>) -> Self {
         Self { status: Status::Invalid, loss: Loss::Call, cause: cause.into() }
     }
+
+    pub fn is_timeout(&self) -> bool {
+        self.status == Status::Timeout
+    }
 }
 
 impl From<CoreError> for Failure {
@@ -54,9 +58,9 @@ impl From<CoreError> for Failure {
                 Status::Mismatch
             }
             E::PeerFailed { .. } => Status::PeerFailed,
-            E::PeerFinished { .. } => Status::PeerFinished,
-            E::Timeout { .. } => Status::Timeout,
-            E::Stopped => Status::Stopped,
+            E::PeerFinished { .. } | E::TeamAbandoned { .. } => Status::PeerFinished,
+            E::Timeout { .. } | E::UnlockTimedOut { .. } => Status::Timeout,
+            E::Stopped | E::TeamLost => Status::Stopped,
             E::System { .. } => Status::System,
             _ => Status::Invalid,
         };

@@ -68,12 +68,16 @@ impl JobHandle {
     /// Completes all that this PE has started, and waits for the others to have done so.
     fn complete(&self) -> Result<()> {
         // Every step is taken whatever fails, and the first error is kept.
-        let mut outcomes = Vec::new();
+        let mut outcomes = vec![farput::command::check_program_mpi().map_err(Failure::from)];
         self.devices.for_each(|device| outcomes.push(device.quiet()));
         #[cfg(feature = "nvshmem-compat")]
         self.modules.for_each(|module| outcomes.push(module.quiet()));
         self.contexts.for_each(|open| outcomes.push(open.context.quiet().map_err(Failure::from)));
-        outcomes.push(self.default.context.barrier_all().map_err(Failure::from));
+        if outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(Failure::is_timeout)) {
+            // Peers must not take this PE's operations for complete.
+            self.job.fail();
+        }
+        outcomes.push(crate::finish(&self.job).map_err(Failure::from));
         outcomes.into_iter().collect()
     }
 }
@@ -92,7 +96,7 @@ extern "C" fn farput_fail(job: Handle<JobHandle>) {
         // Before the devices go: freeing their memory waits for peers' kernels on the same GPU.
         // SAFETY: as in `farput_finish`.
         if let Some(job) = unsafe { reclaim(job, "job") }? {
-            farput::command::mark_failed(job.job());
+            job.job().fail();
         }
         Ok(())
     });

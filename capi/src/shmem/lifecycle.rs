@@ -143,7 +143,7 @@ extern "C" fn farputi_finalize(call: Call) {
 
 fn complete_all(call: Call, library: &Library) {
     context::quiet_all(call);
-    call.check(library.context().barrier_all());
+    call.check(crate::finish(&library.hold));
 }
 
 /// A PE that exits with status 0 has finished, and its peers go on. With any other it has failed.
@@ -190,7 +190,7 @@ fn leave() {
 fn leave_from_handler() {
     ending::run_for_handler(leave);
     if let Some(library) = Library::get().filter(|_| !HAS_LEFT.swap(true, Relaxed)) {
-        farput::command::mark_failed(library.job);
+        library.job.fail();
     }
 }
 

@@ -7,13 +7,15 @@
 //! A member that has an error, or sees a signature other than its own, still does every round and
 //! passes the bad news on. All members thus fail together and stay in step.
 
+use core::future::poll_fn;
 use core::pin::pin;
 use core::sync::atomic::Ordering::Relaxed;
+use core::task::Poll;
 
 use super::Run;
 use super::messages::Messages;
 use crate::link::Work;
-use crate::{Awaited, Error, PeerState, Result, Transfer};
+use crate::{Awaited, Error, Result, Transfer};
 
 const PAYLOAD_BITS: u32 = 40;
 /// The largest number that an exchange carries.
@@ -70,6 +72,7 @@ fn encode(news: &Error) -> u64 {
             Error::CallMismatch { pe } => 1 << 32 | pe as u64,
             Error::PeerFinished { pe } => 2 << 32 | pe as u64,
             Error::PeerFailed { pe } => 3 << 32 | pe as u64,
+            Error::TeamAbandoned { pe } => 4 << 32 | pe as u64,
             Error::FailedElsewhere { pe } => pe as u64,
             _ => unreachable!("a member's own error travels as `FailedElsewhere`"),
         }
@@ -81,12 +84,14 @@ fn decode(word: u64) -> Error {
         1 => Error::CallMismatch { pe },
         2 => Error::PeerFinished { pe },
         3 => Error::PeerFailed { pe },
+        4 => Error::TeamAbandoned { pe },
         _ => Error::FailedElsewhere { pe },
     }
 }
 
 /// How far one member has got in an exchange.
-struct Exchange {
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Exchange {
     fold: Fold,
     freight: Freight,
     scratch: Option<u64>,
@@ -105,16 +110,16 @@ impl Exchange {
         self.news.get_or_insert(encode(&news));
     }
 
-    /// Ends a round with the word of `pe`, or with none if it has finished.
+    /// Ends a round with the word of `pe`, or with the news that it will send none.
     #[inline(always)]
-    fn hear(&mut self, rank: usize, pe: usize, heard: Option<u64>) {
+    fn hear(&mut self, rank: usize, pe: usize, heard: Result<u64>) {
         match heard {
-            None => self.report(Error::PeerFinished { pe }),
-            Some(word) if word & BAD_NEWS != 0 => self.report(decode(word)),
-            Some(word) if word & SIGNATURE != self.signature => {
+            Err(news) => self.report(news),
+            Ok(word) if word & BAD_NEWS != 0 => self.report(decode(word)),
+            Ok(word) if word & SIGNATURE != self.signature => {
                 self.report(Error::CallMismatch { pe })
             }
-            Some(_) => {}
+            Ok(_) => {}
         }
         let (mine, theirs) = (self.number, heard.unwrap_or(0) & MAX_PAYLOAD);
         self.number = match self.fold {
@@ -126,11 +131,6 @@ impl Exchange {
         };
         self.distance *= 2;
         self.has_sent = false;
-    }
-
-    #[inline(always)]
-    fn verdict(&self) -> Result<u64> {
-        self.news.map_or(Ok(self.number), |news| Err(decode(news)))
     }
 }
 
@@ -176,29 +176,34 @@ impl Run<'_> {
         if !(self.task.blocks && self.hurry(&mut exchange)) {
             self.finish(&mut exchange).await?;
         }
-        own_error.map_or_else(|| exchange.verdict(), Err)
+        let verdict = self.verdict(&exchange);
+        own_error.map_or(verdict, Err)
     }
 
-    /// A blocking [`sync`](Self::sync) of a member that has no error. Among mapped members it is
-    /// little more than a store and a load, so it builds a future only if one keeps it waiting.
+    /// How an exchange that has done all its rounds went.
     #[inline(always)]
-    pub(super) fn sync_blocking(&self) -> Result<()> {
-        let mut exchange = self.open(None, Fold::Max, 0, Freight::None);
-        if self.hurry(&mut exchange) {
-            exchange.verdict().map(drop)
-        } else {
-            self.wait_out(exchange)
+    pub(super) fn verdict(&self, exchange: &Exchange) -> Result<u64> {
+        exchange.news.map_or(Ok(exchange.number), |news| Err(self.note_bad_news(decode(news))))
+    }
+
+    /// Members that went on without one of their number could run more than one message ahead of
+    /// each other. So that ends the team, whose later collectives give the same error at once. An
+    /// active set has no state of its own to end.
+    #[cold]
+    fn note_bad_news(&self, news: Error) -> Error {
+        if let Error::PeerFinished { pe } | Error::PeerFailed { pe } | Error::TeamAbandoned { pe } =
+            news
+            && self.team.rank_of(pe).is_some()
+            && !self.team.is_active_set()
+        {
+            *self.world.slots[self.team.slot].missing_member.lock() = Some(news);
+            self.in_step.set(false);
         }
-    }
-
-    #[inline(never)]
-    fn wait_out(&self, mut exchange: Exchange) -> Result<()> {
-        self.task.block_on(pin!(self.finish(&mut exchange)))?;
-        exchange.verdict().map(drop)
+        news
     }
 
     #[inline(always)]
-    fn open(
+    pub(super) fn open(
         &self,
         own_error: Option<&Error>,
         fold: Fold,
@@ -221,7 +226,7 @@ impl Run<'_> {
 
     /// Does the rounds for which stores and a short spin are enough. Says whether that was all.
     #[inline(always)]
-    fn hurry(&self, exchange: &mut Exchange) -> bool {
+    pub(super) fn hurry(&self, exchange: &mut Exchange) -> bool {
         let context = &self.task.context;
         while exchange.distance < self.team.size() {
             let (to, from) = self.partners(exchange.distance);
@@ -235,20 +240,20 @@ impl Run<'_> {
                 exchange.has_sent = true;
                 return false;
             };
-            exchange.hear(self.team.rank(), from, Some(word));
+            exchange.hear(self.team.rank(), from, Ok(word));
         }
         self.in_step.set(true);
         true
     }
 
     /// Does the rounds that are left, on any path.
-    async fn finish(&self, exchange: &mut Exchange) -> Result<()> {
+    pub(super) async fn finish(&self, exchange: &mut Exchange) -> Result<()> {
         while exchange.distance < self.team.size() {
             let (to, from) = self.partners(exchange.distance);
             if !exchange.has_sent {
                 match self.send(exchange, to).await {
                     // A member that has finished is bad news to pass on, and no reason to leave.
-                    Err(finished @ Error::PeerFinished { .. }) => exchange.report(finished),
+                    Err(Error::PeerFinished { .. }) => exchange.report(self.world.gone_error(to)),
                     outcome => outcome?,
                 }
                 exchange.has_sent = true;
@@ -294,22 +299,32 @@ impl Run<'_> {
         }
     }
 
-    /// The next word of `pe`, or `None` if it has finished without sending it.
-    #[inline]
-    fn receive(&self, pe: usize) -> impl Future<Output = Result<Option<u64>>> {
-        self.task.awaited.set(Awaited::Collective { pe });
-        self.task.until(move || {
+    /// The next word of `pe`, or the bad news that it will never send one.
+    async fn receive(&self, pe: usize) -> Result<Result<u64>> {
+        let (mut abandoned, mut polls) = (pin!(self.abandoned_by(pe)), 0_u32);
+        poll_fn(|waker| {
             if let Some(word) = self.take_message(pe) {
-                return Ok(Some(Some(word)));
+                return Poll::Ready(Ok(Ok(word)));
             }
+            polls = polls.wrapping_add(1);
+            // That future reads the clock, which costs more than the rest of a poll.
+            let is_abandoned = polls % 64 == 0 && abandoned.as_mut().poll(waker).is_ready();
+            self.task.awaited.set(Awaited::Collective { pe });
             let failure = self.check_members();
-            let finished = self.world.wait.peer(pe) == PeerState::Finished;
+            let news = match self.world.wait.farewell(pe) {
+                Some(_) => Some(self.world.gone_error(pe)),
+                None => is_abandoned.then_some(Error::TeamAbandoned { pe }),
+            };
             // Read again: a PE's last word arrives before the news that it has gone.
-            match self.take_message(pe) {
-                None => failure.map(|()| finished.then_some(None)),
-                word => Ok(Some(word)),
+            match (self.take_message(pe), failure, news) {
+                (Some(word), ..) => Poll::Ready(Ok(Ok(word))),
+                (None, Err(error), _) => Poll::Ready(Err(error)),
+                (None, Ok(()), news) => {
+                    news.map_or(Poll::Pending, |news| Poll::Ready(Ok(Err(news))))
+                }
             }
         })
+        .await
     }
 
     #[inline]

@@ -16,7 +16,7 @@ use crate::error::require;
 use crate::link::Work;
 use crate::memory::{load, store};
 use crate::world::control::{Lane, MAX_LANES};
-use crate::{Awaited, Completion, Error, PeerState, Peers, Result, Transfer, World};
+use crate::{Awaited, Completion, Error, Peers, Result, Transfer, World};
 
 /// The keys that this PE's active sets hold now. Each has a place, with a work area of its own.
 #[derive(Debug, Default)]
@@ -119,9 +119,7 @@ impl Run<'_> {
             }
             // The receiver has entered the lane's last collective, so it soon takes what is left.
             self.check_members()?;
-            if world.wait.peer(pe) == PeerState::Finished {
-                return Err(Error::PeerFinished { pe });
-            }
+            world.absence(pe).map_or(Ok(()), Err)?;
             self.task.awaited.set(Awaited::Collective { pe });
             let mut has_paused = false;
             self.task.until(|| Ok(core::mem::replace(&mut has_paused, true).then_some(()))).await?;

@@ -8,7 +8,9 @@
 //! All are futures over the team's part of the control segment, so they are resumable and borrow no
 //! private memory.
 
+mod abandoned;
 mod agree;
+mod barrier;
 mod broadcast;
 mod exchange;
 mod gather;
@@ -28,6 +30,7 @@ use crate::world::control::TeamArea;
 use crate::{Awaited, Context, Element, Error, Peers, Result, Slice, Team, World};
 pub(crate) use agree::Claim;
 pub use agree::TeamBootstrap;
+pub(crate) use barrier::Suspended;
 pub(crate) use exchange::{Fold, MAX_PAYLOAD};
 pub(crate) use keyed::Keys;
 pub use reduce::Reducer;
@@ -138,30 +141,28 @@ impl<'r> Run<'r> {
         let world = task.context.world;
         team.check_owner(world)?;
         world.check_failures(|pe| team.rank_of(pe).is_some())?;
-        match world.slots[team.slot].state.compare_exchange(
-            Slot::FREE,
-            Slot::RUNNING,
-            Acquire,
-            Relaxed,
-        ) {
-            Ok(_) => {}
-            Err(Slot::RUNNING) => {
-                return Err(Error::Invalid {
-                    rule: "a team runs one collective at a time: give each thread a team of its own",
-                });
-            }
-            Err(_) => {
-                return Err(Error::Invalid {
-                    rule: "this team is out of step since a collective on it timed out or failed: use another",
-                });
-            }
+        let slot = &world.slots[team.slot];
+        match slot.state.compare_exchange(Slot::FREE, Slot::RUNNING, Acquire, Relaxed) {
+            Ok(_) => Ok(Self::new(task, team, call, arguments)),
+            Err(state) => Err(refusal(slot, state)),
         }
+    }
+
+    /// A run whose caller has marked the team's slot as running.
+    #[inline(always)]
+    fn new<const N: usize>(
+        task: &'r Task<'r>,
+        team: &'r Team<'r>,
+        call: Call,
+        arguments: [u64; N],
+    ) -> Self {
+        let world = task.context.world;
         let mix = |hash: u64, value: u64| {
             (hash.rotate_left(29) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
         let shape = 2 * team.size() as u64 + u64::from(team.is_active_set());
         let signature = arguments.into_iter().fold(mix(call as u64, shape), mix);
-        Ok(Self { task, world, team, area: team.area(), signature, in_step: Cell::new(false) })
+        Self { task, world, team, area: team.area(), signature, in_step: Cell::new(false) }
     }
 
     /// Runs `body` as a collective. If the future is dropped before its end, the team is broken.
@@ -184,6 +185,7 @@ impl<'r> Run<'r> {
     fn end(self) {
         if self.in_step.get() {
             self.world.slots[self.team.slot].state.store(Slot::FREE, Release);
+            self.world.forget_timeouts();
             core::mem::forget(self);
         }
     }
@@ -201,30 +203,23 @@ impl<'r> Run<'r> {
 
 impl Drop for Run<'_> {
     fn drop(&mut self) {
+        self.team.mark_abandoned();
         self.world.slots[self.team.slot].state.store(Slot::BROKEN, Release);
     }
 }
 
-impl Task<'_> {
-    /// [`Context::barrier`] if `quiet`, and otherwise [`Context::sync`].
-    #[inline]
-    pub async fn barrier(&self, team: &Team<'_>, quiet: bool) -> Result<()> {
-        Run::perform(self, team, Call::Sync, [], async |run| {
-            run.sync(if quiet { run.quiet().await } else { Ok(()) }).await
-        })
-        .await
-    }
-}
-
-/// Whatever it was waiting for, a timeout leaves the team out of step.
+/// Why a collective cannot begin in a slot that is in `state`.
 #[cold]
-fn blame_team(error: Error) -> Error {
-    match error {
-        Error::Timeout { awaited: Awaited::Completion { pe }, after } => {
-            Error::Timeout { awaited: Awaited::Collective { pe }, after }
+fn refusal(slot: &Slot, state: u8) -> Error {
+    let rule = match state {
+        Slot::RUNNING => "a team runs one collective at a time: give each thread a team of its own",
+        Slot::SUSPENDED => {
+            "a barrier of this team, or of one of its active sets, timed out: \
+             call that barrier again before any other collective"
         }
-        other => other,
-    }
+        _ => return slot.missing_member.lock().unwrap_or(Error::TeamLost),
+    };
+    Error::Invalid { rule }
 }
 
 impl<'a> Context<'a> {
@@ -232,7 +227,18 @@ impl<'a> Context<'a> {
     #[inline]
     #[doc(hidden)]
     pub fn block_on_team<T>(&self, body: impl AsyncFnOnce(&Task<'a>) -> Result<T>) -> Result<T> {
-        self.block(body).map_err(blame_team)
+        self.block(body).map_err(|error| self.blame_team(error))
+    }
+
+    /// Whatever it was waiting for, a timeout leaves the team out of step.
+    #[cold]
+    fn blame_team(&self, error: Error) -> Error {
+        let Error::Timeout { awaited, after } = error else { return error };
+        let pe = match awaited {
+            Awaited::Completion { pe } | Awaited::Collective { pe } => pe,
+            _ => self.pe(),
+        };
+        Error::Timeout { awaited: Awaited::Collective { pe }, after }
     }
 
     pub(crate) fn collective<T, const N: usize>(
@@ -243,42 +249,5 @@ impl<'a> Context<'a> {
         body: impl AsyncFnOnce(&Run<'_>) -> Result<T>,
     ) -> Result<T> {
         self.block_on_team(async |task| Run::perform(task, team, call, arguments, body).await)
-    }
-
-    /// Waits until every member has called it. Their earlier local stores are then visible, but
-    /// puts and atomics are not completed.
-    pub fn sync(&self, team: &Team<'_>) -> Result<()> {
-        let task = Task::blocking(*self);
-        let run = Run::begin(&task, team, Call::Sync, [])?;
-        let outcome = run.sync_blocking();
-        run.end();
-        outcome.map_err(blame_team)
-    }
-
-    /// A [`quiet`](Self::quiet) of this context, and then a [`sync`](Self::sync).
-    #[inline]
-    pub fn barrier(&self, team: &Team<'_>) -> Result<()> {
-        // Among mapped PEs, the sync's own releases and acquires publish all earlier stores.
-        if self.is_idle() && !self.world.is_networked() {
-            self.sync(team)
-        } else {
-            self.quiet_and_sync(team)
-        }
-    }
-
-    fn quiet_and_sync(&self, team: &Team<'_>) -> Result<()> {
-        self.block_on_team(async |task| task.barrier(team, true).await)
-    }
-
-    /// A [`sync`](Self::sync) of all PEs.
-    #[inline]
-    pub fn sync_all(&self) -> Result<()> {
-        self.sync(&self.team_world())
-    }
-
-    /// A [`barrier`](Self::barrier) of all PEs.
-    #[inline]
-    pub fn barrier_all(&self) -> Result<()> {
-        self.barrier(&self.team_world())
     }
 }

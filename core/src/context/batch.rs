@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use super::Context;
 use super::atomic::atomic;
-use super::task::Loan;
+use super::loan::Loan;
 use crate::link::Work;
 use crate::{
     Atomic, AtomicInteger, AtomicOp, AtomicScalar, Element, Error, Peers, Result, SignalOp, Slice,
@@ -23,20 +23,19 @@ impl<'a> Context<'a> {
     /// Runs `body`, which starts non-blocking operations, and then does a [`quiet`](Self::quiet).
     ///
     /// Their buffers and symmetric objects stay borrowed until this returns, so none can be freed,
-    /// reused or read too early. If `body` panics or the deadline passes, the context gives up what
-    /// it has in flight and stops.
+    /// reused or read too early. If `body` panics or the deadline passes, this still waits until
+    /// the buffers are free, and a peer that keeps one for five more seconds counts as failed.
     pub fn batch<'env, T, E: From<Error>>(
         &self,
         body: impl FnOnce(&Batch<'a, 'env>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let (loan, before) = (Loan(*self), self.state.losses());
+        let (loan, before) = (Loan::new(*self, Peers::All, None), self.state.losses());
         let outcome = body(&Batch { context: *self, buffers: PhantomData });
-        core::mem::forget(loan);
-        let quiet = self.block_lending(Peers::All, async |task| task.quiet(Peers::All).await);
+        let quiet = loan.block(async |task| task.quiet(Peers::All).await);
         // Another thread's quiet may have taken the news that some of ours were lost.
         let quiet = quiet.and(match self.state.losses() {
             now if now == before => Ok(()),
-            (_, pe) => Err(self.world.gone_error(pe)),
+            (_, pe) => Err(self.world.report(self.world.gone_error(pe))),
         });
         outcome.and_then(|value| Ok(quiet.map(|()| value)?))
     }

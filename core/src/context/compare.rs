@@ -6,11 +6,16 @@ use core::time::Duration;
 use super::{Context, scatter};
 use crate::error::fits;
 use crate::memory::load;
+use crate::wait::Stopwatch;
 use crate::{Awaited, Result, Scalar, Slice, Var};
 
-/// The least time allowed for reading a variable in device memory. That is a get, and giving up on a
-/// get stops the context, which a wait with a short deadline must not do.
+/// The least time allowed for reading a variable in device memory. That is a get, and a wait with a
+/// short deadline must time out on the variable, not on reading it.
 const SLOWEST_LOOK: Duration = Duration::from_secs(1);
+
+/// How long a wait goes on once no peer can end it, before it asks whether this PE still could.
+/// It gives this PE's own operations on the variable time to arrive.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 /// A comparison, read as `variable OP value`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,34 +150,49 @@ impl Context<'_> {
         match self.world.routes.mapped(self.pe(), offset, size_of::<T>()) {
             // SAFETY: a variable is aligned, and this one is mapped.
             Some(address) => Ok(T::from_word(unsafe { load(address, size_of::<T>()) })),
-            None => {
-                let patient = self.within(self.timeout.map(|timeout| timeout.max(SLOWEST_LOOK)));
-                patient.g_remote(offset, self.pe())
-            }
+            None => self.allowing_at_least(SLOWEST_LOOK).g_remote(offset, self.pe()),
         }
     }
 
-    /// One look at variables that any PE could change. Finding nothing is an error if one has failed.
+    /// One look at variables that any PE could change. Finding nothing is an error if one has
+    /// failed, or if `check_writers` gives one.
     #[inline(always)]
-    fn look<R>(&self, mut find: impl FnMut() -> Result<Option<R>>) -> Result<Option<R>> {
-        // Read first, so that what a peer wrote before it failed is still found.
-        let failure = self.world.check_acknowledged();
-        match find()? {
-            None => failure.map(|()| None),
-            found => Ok(found),
+    fn look<R>(
+        &self,
+        mut find: impl FnMut() -> Result<Option<R>>,
+        check_writers: impl FnOnce() -> Result<()>,
+    ) -> Result<Option<R>> {
+        if let Some(found) = find()? {
+            return Ok(Some(found));
+        }
+        match self.world.check_acknowledged().and_then(|()| check_writers()) {
+            Ok(()) => Ok(None),
+            // What a peer wrote before it stopped must still be found.
+            Err(error) => find()?.map(Some).ok_or_else(|| self.world.report(error)),
         }
     }
 
     fn test_once<R>(&self, find: impl FnMut() -> Result<Option<R>>) -> Result<Option<R>> {
         self.progress()?;
-        self.look(find)
+        self.look(find, || self.world.check_early_leavers_for_test())
     }
 
     #[inline]
     fn watch<R>(&self, offset: u64, mut find: impl FnMut() -> Result<Option<R>>) -> Result<R> {
+        let (world, mut alone) = (self.world, Stopwatch::default());
+        let mut check_writers = || {
+            let departures = world.wait.departures();
+            if departures.early > 0 {
+                world.check_early_leavers()?;
+            }
+            let is_hopeless = departures.all + 1 >= world.size()
+                && alone.read(world.wait.now()) >= LAST_CHANCE
+                && world.wait.is_only_active_thread();
+            if is_hopeless { Err(world.nobody_left()) } else { Ok(()) }
+        };
         self.block(async |task| {
             task.awaited.set(Awaited::Variable { offset });
-            task.until(|| self.look(&mut find)).await
+            task.until(|| self.look(&mut find, &mut check_writers)).await
         })
     }
 

@@ -3,6 +3,8 @@
 mod atomic;
 mod batch;
 mod compare;
+mod leaving;
+mod loan;
 mod lock;
 mod objects;
 mod rma;
@@ -18,8 +20,8 @@ use core::time::Duration;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::lent::Lent;
-use crate::link::Link;
-use crate::{Capabilities, Completion, Endpoint, PeerState, Peers, Result, World};
+use crate::link::{Link, Work};
+use crate::{Capabilities, Completion, Endpoint, Peers, Result, Ticket, World};
 pub use batch::Batch;
 pub use compare::{Compare, Condition};
 pub use lock::LockGuard;
@@ -52,6 +54,7 @@ pub struct ContextState<'a> {
     /// Stirred by each search of a wait set, to start the next somewhere else.
     rotation: AtomicU32,
     shared: SpinMutex<Shared>,
+    locks: lock::LockMemory,
 }
 
 struct Shared {
@@ -60,6 +63,16 @@ struct Shared {
     lost: Option<usize>,
     /// How often that has been set, and to whom last.
     losses: (u64, usize),
+    /// The atomics of unlocks that timed out, each to be started once a ticket is complete.
+    releases: heapless::Vec<(Ticket, Work), 8>,
+}
+
+impl Shared {
+    /// Whether nothing is in flight, to be started or to be reported.
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.link.is_idle() && self.lost.is_none() && self.releases.is_empty()
+    }
 }
 
 impl core::fmt::Debug for ContextState<'_> {
@@ -105,6 +118,9 @@ impl<'a> ContextState<'a> {
         direct: bool,
         options: ContextOptions,
     ) -> Self {
+        if options.timeout.is_some() {
+            world.transports().main.expect_deadlines();
+        }
         // SAFETY: the state holds the borrow for `'a`.
         let link = Link::new(world, unsafe { Lent::endpoint(endpoint) }, capabilities, direct);
         Self {
@@ -114,7 +130,13 @@ impl<'a> ContextState<'a> {
             direct,
             options,
             rotation: AtomicU32::new(0),
-            shared: SpinMutex::new(Shared { link, lost: None, losses: (0, 0) }),
+            shared: SpinMutex::new(Shared {
+                link,
+                lost: None,
+                losses: (0, 0),
+                releases: heapless::Vec::new(),
+            }),
+            locks: lock::LockMemory::default(),
         }
     }
 
@@ -138,7 +160,7 @@ impl<'a> ContextState<'a> {
     ) -> T {
         let outcome = step(&mut shared);
         self.open.store(shared.link.is_open(), Release);
-        self.idle.store(shared.link.is_idle() && shared.lost.is_none(), Release);
+        self.idle.store(shared.is_idle(), Release);
         outcome
     }
 
@@ -187,7 +209,23 @@ impl<'a> Context<'a> {
     /// The same context, with each call limited to `timeout`, or unlimited for `None`.
     #[must_use]
     pub fn within(&self, timeout: impl Into<Option<Duration>>) -> Self {
-        Self { timeout: timeout.into(), ..*self }
+        let timeout = timeout.into();
+        if timeout.is_some() {
+            self.world.transports().main.expect_deadlines();
+        }
+        Self { timeout, ..*self }
+    }
+
+    /// The same context, with a deadline no shorter than `least` if it has one.
+    #[inline]
+    fn allowing_at_least(&self, least: Duration) -> Self {
+        Self { timeout: self.timeout.map(|timeout| timeout.max(least)), ..*self }
+    }
+
+    /// `Ok` if `pe` is a PE that can be reached.
+    #[inline]
+    fn check_pe(&self, pe: usize) -> Result<()> {
+        self.world.check_pe(pe).map_err(|error| self.world.report(error))
     }
 
     /// A copy for a slow path. If that were given the original's address, the compiler would keep
@@ -219,7 +257,7 @@ impl<'a> Context<'a> {
 
     /// A [`quiet`](Self::quiet) for the operations to one PE.
     pub fn quiet_pe(&self, pe: usize) -> Result<()> {
-        self.world.check_pe(pe)?;
+        self.check_pe(pe)?;
         self.quiet_at(Peers::One(pe))
     }
 
@@ -242,25 +280,15 @@ impl<'a> Context<'a> {
     #[inline(never)]
     fn quiet_link(self, peers: Peers) -> Result<()> {
         // Often one poll completes everything, which takes the lock once and builds no future.
-        let at_once = |Shared { link, lost, .. }: &mut Shared| {
+        let at_once = |shared: &mut Shared| {
+            let link = &mut shared.link;
             let reached = link.reached(self.world, peers, link.last(), Completion::Remote);
-            reached == Ok(true) && link.is_idle() && lost.is_none()
+            reached == Ok(true) && shared.is_idle()
         };
         if peers == Peers::All && self.state.locked(at_once) {
             return Ok(());
         }
         self.block(async |task| task.quiet(peers).await)
-    }
-
-    /// Completes this context's operations, and the answers that this PE owes for peers' emulated
-    /// atomics. A PE calls it last, before it tells others that it has finished.
-    pub fn drain(&self) -> Result<()> {
-        let outcome = self.quiet();
-        let world = self.world;
-        self.block(async |task| {
-            task.until(|| Ok(world.lock(&world.agent).is_quiet(world)?.then_some(()))).await
-        })?;
-        outcome
     }
 
     /// Lets the transport run, without waiting. A loop that polls by itself should call it.
@@ -269,36 +297,11 @@ impl<'a> Context<'a> {
         if self.state.idle.load(Relaxed) {
             return Ok(());
         }
-        // A stopped link reports its error to the calls that use it, not to every wait.
-        let _ = self.state.locked(|shared| shared.link.progress(self.world));
-        Ok(())
-    }
-
-    /// What is known of `pe`.
-    pub fn peer_state(&self, pe: usize) -> Result<PeerState> {
-        self.world.notice_failures();
-        match self.world.check_pe(pe) {
-            Ok(()) => Ok(self.world.wait.peer(pe)),
-            Err(crate::Error::PeerFailed { .. }) => Ok(PeerState::Failed),
-            Err(crate::Error::PeerFinished { .. }) => Ok(PeerState::Finished),
-            Err(error) => Err(error),
-        }
-    }
-
-    /// The PEs that have failed, in rising order.
-    pub fn failed_pes(&self) -> impl Iterator<Item = usize> + use<'a> {
-        self.world.notice_failures();
-        self.world.failed()
-    }
-
-    /// Says that this PE no longer expects anything from the failed `pe`.
-    ///
-    /// Any PE could change a variable, so a failure ends every wait on one until it is
-    /// acknowledged. Operations on the failed PE, and its teams' collectives, still fail.
-    pub fn acknowledge_failure(&self, pe: usize) -> Result<()> {
-        let failed = self.peer_state(pe)? == PeerState::Failed;
-        crate::error::require(failed, "only a PE that has failed can be acknowledged")?;
-        self.world.routes.peers[pe].acknowledged.store(true, Relaxed);
+        self.state.locked(|shared| {
+            // A stopped link reports its error to the calls that use it, not to every wait.
+            let _ = shared.link.progress(self.world);
+            shared.release_locks(self.world);
+        });
         Ok(())
     }
 }

@@ -2,7 +2,8 @@
 
 use core::ptr::NonNull;
 
-use super::task::{Loan, Task};
+use super::loan::Loan;
+use super::task::Task;
 use super::{Context, Shared};
 use crate::error::{fits, span};
 use crate::link::Work;
@@ -58,7 +59,7 @@ impl Context<'_> {
         let lends = work.lends();
         self.admit(&work)?;
         // Most calls need no second poll, so the first takes the lock once and builds no future.
-        let loan = Loan(self);
+        let loan = Loan::new(self, peer, work.buffer());
         let (started, is_done) = state.locked(|Shared { link, .. }| {
             // SAFETY: the work is checked, and its buffer is lent until it is free, here or below.
             let started = unsafe { link.start(world, &mut work, false) };
@@ -66,8 +67,8 @@ impl Context<'_> {
                 || link.reached(world, peer, link.last(), Completion::Local) == Ok(true);
             (started, started == Ok(Start::Started) && (!lends || is_free()))
         });
-        core::mem::forget(loan);
         if is_done {
+            core::mem::forget(loan);
             return Ok(());
         }
         let rest = async |task: &Task<'_>| match started? {
@@ -75,7 +76,11 @@ impl Context<'_> {
             // SAFETY: a buffer is lent for as long as the operation uses it.
             Start::Busy => unsafe { task.start(work, false) }.await.map(drop),
         };
-        if lends { self.block_lending(peer, rest) } else { self.block(rest) }
+        if lends {
+            return loan.block(rest);
+        }
+        core::mem::forget(loan);
+        self.block(rest)
     }
 
     #[inline(always)]
@@ -122,9 +127,15 @@ impl Context<'_> {
     /// Reads one value from `pe`.
     #[inline(always)]
     pub fn g<T: Scalar>(&self, from: Var<'_, T>, pe: usize) -> Result<T> {
-        let (offset, len) = (from.offset_in(self.world)?, size_of::<T>());
+        self.g_at(from.offset_in(self.world)?, pe)
+    }
+
+    /// The same for an offset, which is a multiple of the value's size.
+    #[inline(always)]
+    pub(super) fn g_at<T: Scalar>(&self, offset: u64, pe: usize) -> Result<T> {
+        let len = size_of::<T>();
         match self.mapped(pe, offset, len) {
-            // SAFETY: a variable is aligned, and this one is mapped.
+            // SAFETY: the value is aligned and mapped.
             Some(source) => Ok(T::from_word(unsafe { load(source, len) })),
             None => self.spilled().g_remote(offset, pe),
         }

@@ -10,9 +10,10 @@ use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Acquire;
 use core::task::{Poll, Waker};
 
-use super::Context;
+use super::{Context, Shared};
 use crate::error::require;
 use crate::link::Work;
+use crate::wait::Stopwatch;
 use crate::{Awaited, Completion, Error, Peers, Result, Start, Ticket};
 
 /// How many pauses [`Context::spin`] makes: about a microsecond's worth, if they only spin.
@@ -54,7 +55,7 @@ impl<'a> Task<'a> {
             if let Poll::Ready(outcome) =
                 future.as_mut().poll(&mut core::task::Context::from_waker(Waker::noop()))
             {
-                return outcome;
+                return outcome.map_err(|error| self.context.world.report(error));
             }
             patience.pause(self)?;
         }
@@ -130,10 +131,18 @@ impl<'a> Task<'a> {
             return Ok(());
         }
         self.flush(peers, Completion::Remote).await?;
+        if peers == Peers::All && state.locked(|shared| !shared.releases.is_empty()) {
+            let release = |shared: &mut Shared| {
+                shared.release_locks(world);
+                shared.releases.is_empty().then_some(())
+            };
+            self.until(|| Ok(state.locked(release))).await?;
+            self.flush(peers, Completion::Remote).await?;
+        }
         let lost = state.locked(|shared| {
             let news = if peers == Peers::All { shared.link.take_lost() } else { None };
             news.inspect(|&pe| shared.losses = (shared.losses.0 + 1, pe));
-            shared.lost = news.or(shared.lost.filter(|&pe| !world.is_acknowledged(pe)));
+            shared.lost = news.or(shared.lost.filter(|&pe| world.is_unacknowledged_failure(pe)));
             shared.lost
         });
         lost.filter(|&pe| peers.contains(pe)).map_or(Ok(()), |pe| Err(world.gone_error(pe)))
@@ -160,7 +169,7 @@ impl<'a> Context<'a> {
     /// Checks `work`, and that this thread may use the link.
     #[inline]
     pub(super) fn admit(&self, work: &Work) -> Result<()> {
-        work.check(self.world)?;
+        work.check(self.world).map_err(|error| self.world.report(error))?;
         let exclusive = self.state.options.private || self.state.options.serialized;
         require(
             !(exclusive && self.state.shared.is_locked()),
@@ -214,67 +223,13 @@ impl<'a> Context<'a> {
         let task = Task::blocking(*self);
         task.block_on(pin!(body(&task)))
     }
-
-    /// Like [`block`](Self::block), for a body that lends the caller's memory to operations on
-    /// `peers`. However it ends, nothing touches that memory afterwards.
-    pub(crate) fn block_lending<T>(
-        &self,
-        peers: Peers,
-        body: impl AsyncFnOnce(&Task<'a>) -> Result<T>,
-    ) -> Result<T> {
-        let loan = Loan(*self);
-        let outcome = self.block(async |task| {
-            let outcome = body(task).await;
-            let known = outcome.is_ok() || !matches!(peers, Peers::One(pe) if pe >= self.size());
-            let flushed = if known { task.flush(peers, Completion::Local).await } else { Ok(()) };
-            Ok(outcome.and_then(|value| flushed.map(|()| value)))
-        });
-        // Only a timeout or a failure of progress ends `block` with operations in flight.
-        let outcome = outcome.map_err(|error| match error {
-            Error::Timeout { awaited: Awaited::Completion { pe }, after } => {
-                Error::Timeout { awaited: Awaited::Transfer { pe }, after }
-            }
-            other => other,
-        })?;
-        core::mem::forget(loan);
-        outcome
-    }
-}
-
-/// Stops the context if it is dropped, since borrowed memory is about to go.
-pub(crate) struct Loan<'a>(pub(crate) Context<'a>);
-
-impl Drop for Loan<'_> {
-    fn drop(&mut self) {
-        let Context { world, state, .. } = self.0;
-        let mut rounds = 0_u32;
-        let no_unwinding = NoUnwinding;
-        state.locked(|shared| shared.link.stop(Error::Stopped));
-        while state
-            .locked(|shared| shared.link.reached(world, Peers::All, 0, Completion::Local))
-            .is_ok()
-        {
-            world.wait.pause(rounds);
-            rounds = rounds.saturating_add(1);
-        }
-        core::mem::forget(no_unwinding);
-    }
-}
-
-/// Turns a panic into an abort, by a second panic, where unwinding would free a lent buffer.
-struct NoUnwinding;
-
-impl Drop for NoUnwinding {
-    fn drop(&mut self) {
-        panic!("a `Wait` or an `Endpoint` panicked while a transport still held a buffer");
-    }
 }
 
 /// The pauses of one wait.
 #[derive(Default)]
 struct Patience {
     rounds: u32,
-    since: Option<core::time::Duration>,
+    stopwatch: Stopwatch,
 }
 
 impl Patience {
@@ -285,11 +240,9 @@ impl Patience {
         // Reading the clock costs more than a poll, so the first rounds, which spin, mostly skip it.
         if let Some(after) = timeout
             && (self.rounds > 256 || self.rounds % 16 == 15)
+            && self.stopwatch.read(world.wait.now()) >= after
         {
-            let now = world.wait.now();
-            if now.saturating_sub(*self.since.get_or_insert(now)) >= after {
-                return Err(Error::Timeout { awaited: task.culprit(), after });
-            }
+            return Err(world.report(Error::Timeout { awaited: task.culprit(), after }));
         }
         world.wait.pause(self.rounds);
         self.rounds = self.rounds.saturating_add(1);

@@ -3,6 +3,7 @@
 use core::ptr::NonNull;
 
 use super::Context;
+use super::loan::Loan;
 use super::task::Task;
 use crate::link::Work;
 use crate::world::by_mail;
@@ -89,9 +90,9 @@ impl Context<'_> {
         self.admit(&Work::new(to.0, to.1, Transfer::Put { source: NonNull::dangling(), len }))?;
         let mut buffer = [0_u8; BOUNCE_BYTES];
         let bounce = (NonNull::from(&mut buffer).cast(), BOUNCE_BYTES);
+        let addresses = bounce.0.addr().get()..bounce.0.addr().get() + BOUNCE_BYTES;
+        let loan = Loan::new(*self, Peers::All, Some(addresses));
         // SAFETY: the buffer is lent for as long as operations use it.
-        self.block_lending(Peers::All, async |task| unsafe {
-            task.copy_unmapped(from, to, len, bounce).await
-        })
+        loan.block(async |task| unsafe { task.copy_unmapped(from, to, len, bounce).await })
     }
 }

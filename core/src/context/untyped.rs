@@ -1,6 +1,7 @@
 //! Operations on offsets and raw buffers, for bindings to other languages.
 
 use super::Context;
+use super::loan::Loan;
 use crate::link::Work;
 use crate::{Peers, Result, Signal, Transfer};
 
@@ -51,8 +52,8 @@ impl Context<'_> {
         count: usize,
         nth: impl Fn(usize) -> (u64, Transfer),
     ) -> Result<()> {
-        self.world.check_pe(pe)?;
-        self.block_lending(Peers::One(pe), async |task| {
+        self.check_pe(pe)?;
+        Loan::new(*self, Peers::One(pe), None).block(async |task| {
             for i in 0..count {
                 let (offset, transfer) = nth(i);
                 // SAFETY: the buffer is lent for as long as the operation uses it.

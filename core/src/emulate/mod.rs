@@ -6,6 +6,7 @@
 
 mod mailbox;
 
+use core::ops::Range;
 use core::ptr::NonNull;
 
 use crate::lent::Lent;
@@ -87,8 +88,15 @@ impl Agent {
         Ok(Start::Started)
     }
 
-    /// Whether `owner` has a request to `peers` in flight, with a ticket up to `ticket`.
-    pub(crate) fn pending(&self, owner: usize, peers: Peers, ticket: Ticket) -> Result<bool> {
+    /// Whether `owner` has a request to `peers`, with a ticket up to `ticket`, that has not
+    /// reached `level`.
+    pub(crate) fn pending(
+        &self,
+        owner: usize,
+        peers: Peers,
+        ticket: Ticket,
+        level: Completion,
+    ) -> Result<bool> {
         let mut pending = false;
         for (request, stage) in self.exchanges.iter().flatten() {
             if request.owner == Some(owner)
@@ -103,7 +111,7 @@ impl Agent {
                         len,
                     });
                 }
-                pending = true;
+                pending |= level == Completion::Remote || request.result.is_some();
             }
         }
         Ok(pending)
@@ -115,6 +123,13 @@ impl Agent {
             if request.owner == Some(owner) && peers.contains(request.pe) {
                 (request.owner, request.result) = (None, None);
             }
+        }
+    }
+
+    /// Discards the results that would be written at these addresses.
+    pub(crate) fn release_buffer(&mut self, addresses: &Range<usize>) {
+        for (request, _) in self.exchanges.iter_mut().flatten() {
+            request.result.take_if(|result| addresses.contains(&result.addr().get()));
         }
     }
 

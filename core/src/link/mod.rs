@@ -4,6 +4,7 @@
 
 mod work;
 
+use core::ops::Range;
 use core::ptr::NonNull;
 use core::sync::atomic::{Ordering, fence};
 
@@ -320,6 +321,25 @@ impl Link {
         Ok(reached)
     }
 
+    /// Whether operations to `pe` up to `ticket` have let go of `buffer`, or of all their buffers
+    /// if none is named. It takes a named one from them where it can, and leaves them in flight.
+    pub(crate) fn takes_back(
+        &mut self,
+        world: &World<'_>,
+        pe: usize,
+        ticket: Ticket,
+        buffer: &Option<Range<usize>>,
+    ) -> bool {
+        if let Some(addresses) = buffer {
+            world.lock(&world.agent).release_buffer(addresses);
+            if self.endpoint.release_buffer(addresses.clone()) {
+                return true;
+            }
+        }
+        self.touched >> (pe % 64) & 1 == 0
+            || self.reached(world, Peers::One(pe), ticket, Completion::Local) != Ok(false)
+    }
+
     fn test(
         &mut self,
         world: &World<'_>,
@@ -328,16 +348,22 @@ impl Link {
         level: Completion,
     ) -> Result<bool> {
         let reached = self.endpoint.test(peers, ticket, level)?;
-        Ok(!self.emulations_pending(world, peers, ticket)? && reached)
+        Ok(!self.emulations_pending(world, peers, ticket, level)? && reached)
     }
 
-    fn emulations_pending(&self, world: &World<'_>, peers: Peers, ticket: Ticket) -> Result<bool> {
+    fn emulations_pending(
+        &self,
+        world: &World<'_>,
+        peers: Peers,
+        ticket: Ticket,
+        level: Completion,
+    ) -> Result<bool> {
         if self.emulated <= self.complete {
             return Ok(false);
         }
         let mut agent = world.lock(&world.agent);
         agent.step(world)?;
-        agent.pending(self.id, peers, ticket)
+        agent.pending(self.id, peers, ticket, level)
     }
 
     /// Sends what is held back, reaps completions, and moves emulated atomics on.
@@ -345,10 +371,9 @@ impl Link {
         if !self.settle(world)? {
             return Ok(());
         }
-        let outcome = self
-            .endpoint
-            .progress()
-            .and_then(|()| self.emulations_pending(world, Peers::All, self.last));
+        let outcome = self.endpoint.progress().and_then(|()| {
+            self.emulations_pending(world, Peers::All, self.last, Completion::Remote)
+        });
         outcome.map(drop).or_else(|error| self.absorb(world, error))
     }
 

@@ -1,5 +1,6 @@
 //! What a link is asked to do.
 
+use core::ops::Range;
 use core::ptr::NonNull;
 
 use crate::{Atomic, AtomicOp, Error, Result, Signal, SignalOp, Transfer, Width, World};
@@ -23,6 +24,17 @@ impl Work {
     #[inline(always)]
     pub(crate) fn lends(&self) -> bool {
         !matches!(self.transfer, Transfer::Store { .. } | Transfer::Atomic { result: None, .. })
+    }
+
+    /// The addresses of its local buffer, if it has one.
+    #[inline(always)]
+    pub(crate) fn buffer(&self) -> Option<Range<usize>> {
+        let start = match self.transfer {
+            Transfer::Put { source: start, .. } | Transfer::Get { destination: start, .. } => start,
+            Transfer::Atomic { result, .. } => result?,
+            Transfer::Store { .. } => return None,
+        };
+        Some(start.addr().get()..start.addr().get() + self.transfer.bytes())
     }
 
     /// Checks the PE, and the bounds and alignment of the transfer and of its signal.

@@ -9,7 +9,7 @@ use core::ptr::NonNull;
 use super::check::Checked;
 use crate::link::Link;
 use crate::memory::load;
-use crate::{Completion, Error, PeerState, Peers, Result, Start, Ticket, World};
+use crate::{Completion, Error, Peers, Result, Start, Ticket, World};
 
 /// The most PEs that may refuse work at once before the proxy stops taking commands.
 const STALLED_PES: usize = 32;
@@ -205,7 +205,7 @@ impl<'a> Backlog<'a> {
             }
             Stage::Quiet { peers, ticket, .. } if ticket.is_some() || !self.holds_up(*peers) => {
                 let ticket = *ticket.get_or_insert(link.last());
-                let finished = |pe| world.wait.peer(pe) == PeerState::Finished;
+                let finished = |pe| world.wait.farewell(pe).is_some();
                 let reached = link.reached(world, *peers, ticket, Completion::Remote)?;
                 Ok(reached.then(|| matches!(*peers, Peers::One(pe) if finished(pe)).into()))
             }

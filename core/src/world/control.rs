@@ -34,6 +34,10 @@ pub(crate) struct TeamArea {
     pub(crate) arrivals: u64,
     /// Two 32-bit counts for each PE: messages sent to it and taken from it. Local.
     counts: u64,
+    /// A word that says which teams in this slot this PE has abandoned. Members read it.
+    pub(crate) abandoned: u64,
+    /// A word for what this PE reads from a member's area. Local.
+    pub(crate) answer: u64,
     /// A byte for each PE: its slot for this team, if members have different ones. Local.
     pub(crate) slots: u64,
     /// Two buffers of `Control::scratch` bytes, which members write in turn.
@@ -101,9 +105,11 @@ impl Control {
     pub(crate) fn team(&self, slot: usize) -> TeamArea {
         let arrivals = self.first_team + slot as u64 * self.team_len;
         let counts = arrivals + (16 * self.pes).next_multiple_of(LINE);
-        let slots = counts + 8 * self.pes;
+        let abandoned = counts + 8 * self.pes;
+        let (answer, slots) = (abandoned + 8, abandoned + 16);
         let scratch = (slots + self.pes).next_multiple_of(LINE);
-        TeamArea { arrivals, counts, slots, scratch, work: scratch + 2 * self.scratch as u64 }
+        let work = scratch + 2 * self.scratch as u64;
+        TeamArea { arrivals, counts, abandoned, answer, slots, scratch, work }
     }
 
     /// The area of the keyed active set in `place`. It uses only the work area, which is its own.
@@ -127,7 +133,17 @@ impl Control {
         Lane { key, words: key + 8, key_sent: own, sent: own + 8, taken: own + 12 }
     }
 
+    /// The word for a note on a lock whose home is this PE. Notes whose `number`s are far apart
+    /// may share one.
+    pub(crate) fn lock_note(&self, number: u64) -> u64 {
+        self.first_lane + self.pes * self.lanes_len + 8 * (number % self.lock_notes())
+    }
+
+    fn lock_notes(&self) -> u64 {
+        256 + 2 * self.pes
+    }
+
     pub(crate) fn len(&self) -> usize {
-        (self.first_lane + self.pes * self.lanes_len) as usize
+        (self.lock_note(0) + 8 * self.lock_notes()) as usize
     }
 }

@@ -1,9 +1,13 @@
 //! Which peers are gone, and what that means for a wait.
 
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use crate::{Error, PeerState, Result, Segment, World};
+use crate::{Error, Farewell, PeerState, Result, Segment, World};
+
+/// For how many milliseconds tests may fail after a peer has left early, before that is an error.
+/// A loop of tests is a wait, but a test after the job's last barrier only asks a question.
+const TESTING_MILLIS: u64 = 1000;
 
 #[derive(Debug, Default)]
 pub(super) struct Losses {
@@ -13,6 +17,12 @@ pub(super) struct Losses {
     noticed: AtomicUsize,
     /// The peer that was marked failed last.
     newest: AtomicUsize,
+    /// 1 more than the first unacknowledged peer that an error has named, or 0.
+    blamed: AtomicUsize,
+    /// Whether a call has timed out since the last collective that ended in step.
+    timed_out: AtomicBool,
+    /// The millisecond, plus 1, at which a test first failed after a peer had left early, or 0.
+    testing_since: AtomicU64,
 }
 
 impl World<'_> {
@@ -33,9 +43,6 @@ impl World<'_> {
     pub(crate) fn mark_gone(&self, pe: usize) {
         let Some(peer) = self.routes.peers.get(pe) else { return };
         let finished = self.wait.peer(pe) == PeerState::Finished;
-        if finished {
-            peer.acknowledged.store(true, Relaxed);
-        }
         if !peer.gone.swap(true, SeqCst) {
             peer.close(0..Segment::WINDOWS);
             if !finished {
@@ -54,11 +61,113 @@ impl World<'_> {
         self.routes.peers[pe].gone.load(Acquire)
     }
 
+    /// The error of a call that needs `pe`, which has gone or said farewell.
     pub(crate) fn gone_error(&self, pe: usize) -> Error {
-        match self.wait.peer(pe) {
-            PeerState::Finished => Error::PeerFinished { pe },
-            _ => Error::PeerFailed { pe },
+        match (self.wait.peer(pe), self.wait.farewell(pe)) {
+            (PeerState::Failed, _) | (_, None | Some(Farewell::TimedOut)) => {
+                Error::PeerFailed { pe }
+            }
+            _ => Error::PeerFinished { pe },
         }
+    }
+
+    /// That error, if `pe` will do nothing more for this PE.
+    #[inline]
+    pub(crate) fn absence(&self, pe: usize) -> Option<Error> {
+        (self.is_gone(pe) || self.wait.farewell(pe).is_some()).then(|| self.gone_error(pe))
+    }
+
+    /// What the program is told of `pe`.
+    pub(crate) fn state_of(&self, pe: usize) -> PeerState {
+        match (self.wait.peer(pe), self.wait.farewell(pe)) {
+            (PeerState::Failed, _) | (_, Some(Farewell::TimedOut)) => PeerState::Failed,
+            (PeerState::Finished, _) | (_, Some(Farewell::Ended | Farewell::Dropped)) => {
+                PeerState::Finished
+            }
+            _ if self.is_gone(pe) => PeerState::Failed,
+            _ => PeerState::Running,
+        }
+    }
+
+    /// Prepares an error for the program, and remembers it for when this PE leaves. Where it names
+    /// a PE that only gave up because of another, it names that other instead.
+    #[cold]
+    #[doc(hidden)]
+    pub fn report(&self, error: Error) -> Error {
+        let (Error::PeerFailed { pe } | Error::PeerFinished { pe }) = error else {
+            self.losses.timed_out.fetch_or(matches!(error, Error::Timeout { .. }), Relaxed);
+            return error;
+        };
+        let cause = self.wait.cause(pe).filter(|&pe| pe < self.size() && !self.is_acknowledged(pe));
+        let named = cause.unwrap_or(pe);
+        if named < self.size() && !self.is_acknowledged(named) {
+            let _ = self.losses.blamed.compare_exchange(0, named + 1, Relaxed, Relaxed);
+        }
+        cause.map_or(error, |cause| self.gone_error(cause))
+    }
+
+    /// The first peer that an error has named, unless it has been acknowledged since.
+    #[doc(hidden)]
+    pub fn blamed(&self) -> Option<usize> {
+        self.losses.blamed.load(Relaxed).checked_sub(1)
+    }
+
+    /// Whether an error has named `pe`. That can come before the [`Wait`](crate::Wait)'s news.
+    pub(crate) fn blames(&self, pe: usize) -> bool {
+        self.blamed() == Some(pe)
+    }
+
+    /// Whether a call has timed out, and no collective has ended well since.
+    #[doc(hidden)]
+    pub fn has_timed_out(&self) -> bool {
+        self.losses.timed_out.load(Relaxed)
+    }
+
+    /// Notes that this PE has got over its timeouts.
+    #[inline(always)]
+    pub(crate) fn forget_timeouts(&self) {
+        if self.losses.timed_out.load(Relaxed) {
+            self.losses.timed_out.store(false, Relaxed);
+        }
+    }
+
+    pub(crate) fn acknowledge(&self, pe: usize) {
+        self.routes.peers[pe].acknowledged.store(true, Relaxed);
+        let _ = self.losses.blamed.compare_exchange(pe + 1, 0, Relaxed, Relaxed);
+        self.losses.testing_since.store(0, Relaxed);
+    }
+
+    /// An error naming a peer that has left early and has not been acknowledged, if there is one.
+    #[cold]
+    pub(crate) fn check_early_leavers(&self) -> Result<()> {
+        let matters = |pe: usize| {
+            self.wait.farewell(pe).is_some_and(Farewell::is_early) && !self.is_acknowledged(pe)
+        };
+        (0..self.size()).find(|&pe| matters(pe)).map_or(Ok(()), |pe| Err(self.gone_error(pe)))
+    }
+
+    /// The same for a test, once tests have failed for a while.
+    #[inline]
+    pub(crate) fn check_early_leavers_for_test(&self) -> Result<()> {
+        if self.wait.departures().early == 0 {
+            return Ok(());
+        }
+        self.check_early_leavers().or_else(|error| {
+            let now = self.wait.now().as_millis() as u64 + 1;
+            match self.losses.testing_since.compare_exchange(0, now, Relaxed, Relaxed) {
+                Err(since) if now.saturating_sub(since) >= TESTING_MILLIS => Err(error),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// The error of a wait on a variable that nothing can change any more.
+    #[cold]
+    pub(crate) fn nobody_left(&self) -> Error {
+        let others = (0..self.size()).filter(|&pe| pe != self.pe);
+        let rule = "this job has one PE, and that has no other thread to change the variable";
+        let named = others.min_by_key(|&pe| self.is_acknowledged(pe));
+        named.map_or(Error::Invalid { rule }, |pe| self.gone_error(pe))
     }
 
     /// `Ok` if `pe` is a PE that can be reached.
@@ -87,8 +196,14 @@ impl World<'_> {
         self.check_failures(|pe| !self.is_acknowledged(pe))
     }
 
-    pub(crate) fn is_acknowledged(&self, pe: usize) -> bool {
+    /// Whether the program has said that it expects nothing more from `pe`, which is a PE.
+    #[doc(hidden)]
+    pub fn is_acknowledged(&self, pe: usize) -> bool {
         self.routes.peers[pe].acknowledged.load(Relaxed)
+    }
+
+    pub(crate) fn is_unacknowledged_failure(&self, pe: usize) -> bool {
+        !self.is_acknowledged(pe) && self.wait.peer(pe) != PeerState::Finished
     }
 
     /// An error naming the first failed PE for which `matters` holds.

@@ -7,6 +7,8 @@
 use std::io;
 use std::time::Duration;
 
+use crate::liveness::Notice;
+
 /// The longest frame from a peer that has proved itself, and from one that has not yet.
 pub const LONGEST_FRAME: usize = 64 << 10;
 pub const LONGEST_GREETING: usize = 1 << 10;
@@ -30,6 +32,8 @@ pub enum Frame {
     Off(Verdict),
     /// A piece of the roster or of an all-gather.
     Part(Vec<u8>),
+    /// How or why a PE stops.
+    Notice(Notice),
     /// The last frame of a PE that leaves.
     Goodbye { failed: bool, cause: Option<u32> },
     /// The same, from one that asks all PEs to exit with `status`.
@@ -80,6 +84,7 @@ impl Frame {
                 frame(10, &[&le(one.0), &le(one.1), &le(other.0), &le(other.1)])
             }
             Self::Off(Verdict::Duplicate { pe }) => frame(11, &[&le(*pe)]),
+            Self::Notice(notice) => frame(20, &[&le(notice.pe() as u32), &[notice.code()]]),
             Self::Exit { status, cause } => {
                 frame(12, &[&status.to_le_bytes(), &le(cause.unwrap_or(u32::MAX))])
             }
@@ -109,6 +114,7 @@ impl Frame {
                 status: i32::from_le_bytes(f.take()?),
                 cause: Some(f.u32()?).filter(|pe| *pe != u32::MAX),
             },
+            [20] => Self::Notice(Notice::decode(f.u32()? as usize, u8::from_le_bytes(f.take()?))?),
             _ => return None,
         };
         f.0.is_empty().then_some(frame)
@@ -195,6 +201,8 @@ mod tests {
             Frame::Part(vec![]),
             Frame::Goodbye { failed: true, cause: Some(3) },
             Frame::Goodbye { failed: false, cause: None },
+            Frame::Notice(Notice::Cause { pe: 5 }),
+            Frame::Notice(Notice::Farewell { pe: 4, farewell: farput_core::Farewell::TimedOut }),
             Frame::Exit { status: -3, cause: Some(1) },
             Frame::Off(Verdict::Missing { after, pes: vec![0, 9, 65535] }),
             Frame::Off(Verdict::Failed { pe: 2 }),

@@ -130,7 +130,6 @@ struct Bench<'a> {
     jury: Team<'a>,
     ballot: Symmetric<'a, u8>,
     arena: Symmetric<'a, u8>,
-    all_well: bool,
 }
 
 impl<'a> Bench<'a> {
@@ -141,7 +140,7 @@ impl<'a> Bench<'a> {
         let wanted = if suite.quick { 512 << 10 } else { 6 << 20 };
         let arena = wanted.min(context.heap_usage().largest_free / 2) as usize;
         let arena = context.alloc_zeroed(arena)?;
-        Ok(Self { suite, context, jury, ballot, arena, all_well: true })
+        Ok(Self { suite, context, jury, ballot, arena })
     }
 
     fn close(self) -> Result<()> {
@@ -160,7 +159,6 @@ impl<'a> Bench<'a> {
             let failure = format!("PE {}: no verdict was agreed: {error}", self.context.pe());
             (Ending::Broken, if ending >= Ending::Wrong { cause } else { failure })
         });
-        self.all_well &= agreed.0 < Ending::Wrong;
         agreed
     }
 
@@ -172,7 +170,6 @@ impl<'a> Bench<'a> {
             fixture,
             quick: self.suite.quick,
             deadline: self.suite.deadline,
-            all_well: self.all_well,
             arena: Slice::from(&self.arena),
             used: 0.into(),
             wrong: Default::default(),

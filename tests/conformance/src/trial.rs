@@ -36,8 +36,6 @@ pub(crate) struct Trial<'a> {
     pub(crate) fixture: &'a dyn Fixture,
     pub(crate) quick: bool,
     pub(crate) deadline: Duration,
-    /// Whether no earlier case has failed.
-    pub(crate) all_well: bool,
     /// Symmetric memory that is zero on every PE when a case begins, and how much has been taken.
     pub(crate) arena: Slice<'a, u8>,
     pub(crate) used: AtomicUsize,

@@ -1,11 +1,11 @@
 //! Programs on the simulated network: its own promises, and what the core does when peers stall or fail.
 
+mod timeouts;
+
 use std::time::Duration;
 
 use farput_conformance::{Node, Simulator};
-use farput_core::{
-    Awaited, Capabilities, Compare, Context, ContextOptions, Error, Loss, Reduction, Result,
-};
+use farput_core::{Capabilities, Compare, Context, Error, Reduction, Result};
 
 const NETWORKS: [Capabilities; 3] =
     [Capabilities::SHARED_MEMORY, Simulator::EFA, Simulator::COMPARE_SWAP_ONLY];
@@ -123,44 +123,6 @@ fn a_failure_at_any_moment_is_named_and_the_survivors_go_on() {
         pe.barrier(&survivors)?;
         assert_eq!(pe.fetch(words.at(2), 0)?, 3);
         pe.barrier(&survivors)
-    });
-}
-
-#[test]
-fn a_get_that_times_out_leaves_its_buffer_alone_and_stops_only_its_context() {
-    everywhere(2, 3, |node| {
-        let (pe, mut buffer) = (node.context(), [0; 100]);
-        let array = pe.alloc::<u8>(100)?;
-        pe.write(&array, &[9; 100])?;
-        pe.barrier_all()?;
-        if pe.pe() == 0 {
-            pe.quiet()?;
-            node.stall(1, true);
-            node.with_context(ContextOptions::default(), |other| {
-                let got = other.within(Duration::from_secs(1)).get(&mut buffer, &array, 1);
-                assert_eq!(got.map_err(|error| error.loss()), Err(Loss::Context));
-                node.stall(1, false);
-                node.sleep(Duration::from_secs(1));
-                assert_eq!(other.p(array.at(0), 1, 1).and(other.quiet()), Err(Error::Stopped));
-            })?;
-            assert_eq!((buffer, pe.g(array.at(0), 1)?), ([0; 100], 9));
-        }
-        pe.barrier_all()
-    });
-}
-
-#[test]
-fn a_collective_that_times_out_names_a_member_and_breaks_only_its_team() {
-    everywhere(2, 3, |node| {
-        let pe = node.context();
-        let team = pe.split_strided(&pe.team_world(), 0, 1, 2)?.unwrap();
-        if pe.pe() == 0 {
-            let after = Duration::from_secs(1);
-            let timeout = Error::Timeout { awaited: Awaited::Collective { pe: 1 }, after };
-            assert_eq!(pe.within(after).barrier(&team), Err(timeout));
-            assert!(pe.sync(&team).unwrap_err().to_string().contains("out of step"));
-        }
-        pe.barrier_all()
     });
 }
 

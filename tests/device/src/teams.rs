@@ -145,7 +145,7 @@ pub fn deserted(builder: &Builder, form: &Form) -> Outcome {
     let run = |seat| -> Outcome {
         let job = builder.start_in_seat(seat)?;
         if job.context().pe() == 1 {
-            return Ok(job.finish()?);
+            return Ok(job.context().barrier_all()?);
         }
         let bench = Bench::new(&job, form)?;
         bench.prepare("be_deserted")?;

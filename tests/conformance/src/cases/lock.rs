@@ -1,14 +1,14 @@
 //! Distributed locks.
 
-use farput_core::{Awaited, Context, ContextOptions, Error, Var};
+use farput_core::{Awaited, Error};
 
-use crate::trial::{Ran, Stop, Trial};
+use crate::trial::{Ran, Trial};
 
 cases! { "lock":
     try_lock_fails_while_another_holds_it,
     a_timeout_names_the_holder,
     holders_exclude_each_other,
-    queued_holders_exclude_each_other,
+    a_word_that_was_never_zeroed_is_refused,
 }
 
 fn try_lock_fails_while_another_holds_it(t: &Trial<'_>) -> Ran {
@@ -31,11 +31,9 @@ fn a_timeout_names_the_holder(t: &Trial<'_>) -> Ran {
     let guard = (t.me == 1).then(|| t.ctx.lock(word)).transpose()?;
     t.barrier()?;
     if t.me == 0 {
-        t.expect_eq(
-            "what was awaited",
-            time_out(t, word)?,
-            Some(Awaited::Lock { holder: Some(1) }),
-        );
+        let (awaited, after) = (Awaited::Lock { holder: Some(1) }, t.moment());
+        let locked = t.ctx.within(after).lock(word).map(drop);
+        t.expect_eq("a lock that is held", locked, Err(Error::Timeout { awaited, after }));
     }
     t.barrier()?;
     drop(guard);
@@ -46,26 +44,9 @@ fn a_timeout_names_the_holder(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-/// What a call of `lock` with a short deadline timed out on. If a single round trip takes longer,
-/// that stops its context, so it is tried again with another and more time.
-fn time_out(t: &Trial<'_>, word: Var<'_, u64>) -> Ran<Option<Awaited>> {
-    let (mut patience, mut locked) = (t.moment(), Ok(()));
-    loop {
-        t.fixture.with_context(ContextOptions::default(), &mut |ctx| {
-            locked = ctx.within(patience).lock(word).map(drop);
-        })?;
-        match locked {
-            Err(Error::Timeout { awaited: lock @ Awaited::Lock { .. }, .. }) => {
-                return Ok(Some(lock));
-            }
-            Err(Error::Timeout { .. }) if patience < t.deadline => patience *= 2,
-            other => return Ok(other.map(|()| None)?),
-        }
-    }
-}
-
 /// Adds to a counter with a get and a put, which only the lock keeps from racing.
-fn count_under_lock(t: &Trial<'_>, ctx: Context<'_>) -> Ran {
+fn holders_exclude_each_other(t: &Trial<'_>) -> Ran {
+    let ctx = t.ctx;
     let (word, counter, turns) = (t.zero::<u64>()?, t.zero::<usize>()?, t.rounds() / 4);
     for _ in 0..turns {
         let guard = ctx.lock(word)?;
@@ -77,14 +58,19 @@ fn count_under_lock(t: &Trial<'_>, ctx: Context<'_>) -> Ran {
     Ok(())
 }
 
-fn holders_exclude_each_other(t: &Trial<'_>) -> Ran {
-    count_under_lock(t, t.ctx)
-}
-
-/// Only callers without a deadline stand in line.
-fn queued_holders_exclude_each_other(t: &Trial<'_>) -> Ran {
-    if !t.all_well {
-        return Err(Stop::Skip("it has no deadline, so it could hang after a failed case".into()));
+fn a_word_that_was_never_zeroed_is_refused(t: &Trial<'_>) -> Ran {
+    for left_over in [1, 1.0_f64.to_bits(), 1 << 32, u64::MAX] {
+        let word = t.holding(&[left_over])?.at(0);
+        t.barrier()?;
+        // One at a time: a caller that arrives while another is being refused may draw a ticket.
+        for pe in [0, t.pes - 1] {
+            if t.me == pe {
+                let outcomes = [t.ctx.lock(word).map(drop), t.ctx.try_lock(word).map(drop)];
+                let is_refusal = |outcome| matches!(outcome, Err(Error::LockNotZeroed { .. }));
+                t.expect(outcomes.into_iter().all(is_refusal), "a dirty word was taken for a lock");
+            }
+            t.barrier()?;
+        }
     }
-    count_under_lock(t, t.ctx.within(None))
+    Ok(())
 }

@@ -1,0 +1,68 @@
+//! Finding out that a member has abandoned a team: destroyed it, or lost it in a collective.
+//!
+//! Such a member only writes the team's serial into its own area, since a drop cannot communicate.
+//! A member that has waited long for its message reads that word.
+
+use core::sync::atomic::Ordering::Relaxed;
+use core::time::Duration;
+
+use super::Run;
+use crate::link::Work;
+use crate::memory::{load, store};
+use crate::{Completion, Peers, Result, Team, Transfer};
+
+/// How often a waiting member asks.
+const PERIOD: Duration = Duration::from_millis(200);
+
+impl Team<'_> {
+    /// What a member's word is at least, once it has abandoned this team. Serials rise in a slot.
+    fn abandoned_mark(&self) -> u64 {
+        u64::from(self.world.slots[self.slot].serial.load(Relaxed)) + 1
+    }
+
+    /// Lets the other members see that this one will send them nothing more on this team.
+    #[cold]
+    pub(crate) fn mark_abandoned(&self) {
+        if self.key.is_none() {
+            let word = self.world.control_address(self.area().abandoned);
+            // SAFETY: an aligned word of the control segment.
+            unsafe { store(word, self.abandoned_mark(), 8) };
+        }
+    }
+}
+
+impl Run<'_> {
+    /// Ends once `pe` has abandoned the team, with no message of its own still on the way here.
+    pub(super) async fn abandoned_by(&self, pe: usize) -> Result<()> {
+        // An answer to an earlier, unfinished question can land in the same cell, so two must agree.
+        let mut agreeing = 0;
+        while agreeing < 2 {
+            let due = self.world.wait.now() + PERIOD;
+            let may_ask = || self.team.key.is_none() && self.world.wait.now() >= due;
+            self.task.until(|| Ok(may_ask().then_some(()))).await?;
+            agreeing = if self.has_abandoned(pe).await == Ok(true) { agreeing + 1 } else { 0 };
+        }
+        Ok(())
+    }
+
+    async fn has_abandoned(&self, pe: usize) -> Result<bool> {
+        if self.read_from(pe, self.area.abandoned, 8).await? < self.team.abandoned_mark() {
+            return Ok(false);
+        }
+        let sent = self.read_from(pe, self.area.sent_to(self.world.pe), 4).await? as u32;
+        // SAFETY: an aligned counter of the control segment.
+        let taken = unsafe { load(self.world.control_address(self.area.taken_from(pe)), 4) } as u32;
+        Ok(sent != taken.wrapping_add(1))
+    }
+
+    /// The word of `len` bytes that `pe` has where this PE has `offset`.
+    async fn read_from(&self, pe: usize, offset: u64, len: usize) -> Result<u64> {
+        let destination = self.world.control_address(self.area.answer);
+        let work = Work::new(pe, self.offset_on(pe, offset), Transfer::Get { destination, len });
+        // SAFETY: the cell lasts as long as the world.
+        unsafe { self.task.start(work, false) }.await?;
+        self.task.flush(Peers::One(pe), Completion::Local).await?;
+        // SAFETY: the cell is an aligned word.
+        Ok(unsafe { load(destination, len) })
+    }
+}

@@ -1,0 +1,156 @@
+//! Barriers. Unlike other collectives they carry no data, so one that times out can be resumed.
+
+use core::pin::pin;
+use core::sync::atomic::Ordering::{Acquire, Release};
+
+use super::exchange::{Exchange, Freight};
+use super::{Call, Fold, Run};
+use crate::context::task::Task;
+use crate::team::Slot;
+use crate::{Awaited, Context, Error, Result, Team};
+
+/// A barrier that timed out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Suspended {
+    /// Tells its team from the active sets that share the slot.
+    team: [usize; 4],
+    exchange: Exchange,
+}
+
+fn describe(team: &Team<'_>) -> [usize; 4] {
+    [team.pe_of(0), team.pe_of(team.size() - 1), team.size(), team.is_active_set().into()]
+}
+
+impl Run<'_> {
+    /// Takes over the barrier of this very team that timed out, if there is one.
+    #[cold]
+    pub(super) fn resume(team: &Team<'_>) -> Option<Exchange> {
+        let slot = &team.world.slots[team.slot];
+        let mut suspended = team.world.lock(&slot.suspended);
+        let Suspended { exchange, .. } =
+            suspended.take_if(|barrier| barrier.team == describe(team))?;
+        slot.state.store(Slot::RUNNING, Release);
+        Some(exchange)
+    }
+
+    /// Does the rounds that are left, and keeps them for the next barrier if they time out.
+    #[inline(never)]
+    fn wait_out(self, mut exchange: Exchange) -> Result<()> {
+        let outcome = self.task.block_on(pin!(self.finish(&mut exchange)));
+        match outcome {
+            // A keyed set may be in the midst of binding a lane, which cannot be resumed.
+            Err(Error::Timeout { awaited, after }) if self.team.key.is_none() => {
+                let slot = &self.world.slots[self.team.slot];
+                let mut suspended = self.world.lock(&slot.suspended);
+                *suspended = Some(Suspended { team: describe(self.team), exchange });
+                slot.state.store(Slot::SUSPENDED, Release);
+                core::mem::forget(self);
+                let awaited = match awaited {
+                    Awaited::Collective { pe } => Awaited::Barrier { pe },
+                    other => other,
+                };
+                Err(Error::Timeout { awaited, after })
+            }
+            Err(error) => Err(self.task.context.blame_team(error)),
+            Ok(()) => self.end_barrier(&exchange),
+        }
+    }
+
+    #[inline(always)]
+    fn end_barrier(self, exchange: &Exchange) -> Result<()> {
+        let (world, verdict) = (self.world, self.verdict(exchange));
+        self.end();
+        verdict.map(drop).map_err(|error| world.report(error))
+    }
+}
+
+impl Task<'_> {
+    /// [`Context::barrier`] if `quiet`, and otherwise [`Context::sync`]. It cannot be resumed.
+    #[inline]
+    pub async fn barrier(&self, team: &Team<'_>, quiet: bool) -> Result<()> {
+        Run::perform(self, team, Call::Sync, [], async |run| {
+            run.sync(if quiet { run.quiet().await } else { Ok(()) }).await
+        })
+        .await
+    }
+}
+
+impl Context<'_> {
+    /// Waits until every member has called it. Their earlier local stores are then visible, but
+    /// puts and atomics are not completed.
+    ///
+    /// After a timeout, the team's next sync or barrier goes on with this one.
+    pub fn sync(&self, team: &Team<'_>) -> Result<()> {
+        self.sync_reporting(team, None)
+    }
+
+    /// A sync that passes `own_error` on to all members. Among mapped members it is little more
+    /// than a store and a load, so it builds a future only if one keeps it waiting.
+    #[inline(always)]
+    fn sync_reporting(&self, team: &Team<'_>, own_error: Option<&Error>) -> Result<()> {
+        let task = Task::blocking(*self);
+        let run = match Run::begin(&task, team, Call::Sync, []) {
+            Ok(run) => run,
+            Err(error) => return self.resume_or(team, error),
+        };
+        let mut exchange = run.open(own_error, Fold::Max, 0, Freight::None);
+        if run.hurry(&mut exchange) { run.end_barrier(&exchange) } else { run.wait_out(exchange) }
+    }
+
+    /// Goes on with the team's barrier that timed out, if that is why a new one gave `refusal`.
+    #[cold]
+    fn resume_or(&self, team: &Team<'_>, refusal: Error) -> Result<()> {
+        team.check_owner(self.world)?;
+        let task = Task::blocking(*self);
+        match Run::resume(team) {
+            Some(exchange) => Run::new(&task, team, Call::Sync, []).wait_out(exchange),
+            None => Err(self.world.report(refusal)),
+        }
+    }
+
+    /// A [`quiet`](Self::quiet) of this context, and then a [`sync`](Self::sync).
+    ///
+    /// After a timeout, call it again to go on waiting. The other members may have passed it
+    /// already, so it need not cover operations that were started in between.
+    #[inline]
+    pub fn barrier(&self, team: &Team<'_>) -> Result<()> {
+        // Among mapped PEs, the sync's own releases and acquires publish all earlier stores.
+        if self.is_idle() && !self.world.is_networked() {
+            self.sync(team)
+        } else {
+            self.quiet_and_sync(team)
+        }
+    }
+
+    fn quiet_and_sync(&self, team: &Team<'_>) -> Result<()> {
+        match self.quiet() {
+            Ok(()) => self.sync(team),
+            // No member has heard of this barrier, so the next one simply starts afresh.
+            Err(error @ Error::Timeout { .. }) => Err(error),
+            Err(error) => match self.sync_reporting(team, Some(&error)) {
+                Err(timeout @ Error::Timeout { .. }) => Err(timeout),
+                _ => Err(error),
+            },
+        }
+    }
+
+    /// A [`sync`](Self::sync) of all PEs.
+    #[inline]
+    pub fn sync_all(&self) -> Result<()> {
+        self.sync(&self.team_world())
+    }
+
+    /// A [`barrier`](Self::barrier) of all PEs.
+    #[inline]
+    pub fn barrier_all(&self) -> Result<()> {
+        self.barrier(&self.team_world())
+    }
+
+    /// Goes on with a barrier of all PEs that timed out, if there is one.
+    #[doc(hidden)]
+    pub fn resume_barrier_all(&self) -> Result<()> {
+        let world = self.team_world();
+        let is_suspended = self.world.slots[world.slot].state.load(Acquire) == Slot::SUSPENDED;
+        if is_suspended { self.sync(&world) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,79 @@
+//! How a PE leaves its job, and what it knows of peers that have.
+
+use super::Context;
+use crate::error::require;
+use crate::{Awaited, Farewell, PeerState, Result};
+
+impl<'a> Context<'a> {
+    /// Completes this context's operations, and the answers that this PE owes for peers' emulated
+    /// atomics. A PE calls it last, before it tells others that it has finished.
+    pub fn drain(&self) -> Result<()> {
+        let outcome = self.quiet();
+        let world = self.world;
+        self.block(async |task| {
+            task.until(|| Ok(world.lock(&world.agent).is_quiet(world)?.then_some(()))).await
+        })?;
+        outcome
+    }
+
+    /// Serves peers until each is [finishing](Farewell::Finishing) too, and calls `on_poll`
+    /// meanwhile. One that has stopped in another way is an error, unless that was acknowledged.
+    #[doc(hidden)]
+    pub fn wait_for_all_to_finish(&self, on_poll: impl Fn()) -> Result<()> {
+        let (world, mut next) = (self.world, 0);
+        let is_finishing = |pe: usize| world.wait.farewell(pe) == Some(Farewell::Finishing);
+        self.block(async |task| {
+            task.until(|| {
+                on_poll();
+                world.check_failures(|pe| !world.is_acknowledged(pe) && !is_finishing(pe))?;
+                while next < world.size() {
+                    if next != world.pe() && !world.is_acknowledged(next) {
+                        // The absence is read first, since a peer may start to finish in between.
+                        match (world.absence(next), is_finishing(next)) {
+                            (_, true) => {}
+                            (Some(error), false) => return Err(error),
+                            (None, false) => {
+                                task.awaited.set(Awaited::Finish { pe: next });
+                                return Ok(None);
+                            }
+                        }
+                    }
+                    next += 1;
+                }
+                Ok(Some(()))
+            })
+            .await
+        })
+    }
+
+    /// What is known of `pe`. One that dropped its job after a timeout has failed.
+    pub fn peer_state(&self, pe: usize) -> Result<PeerState> {
+        self.world.notice_failures();
+        if pe >= self.size() {
+            self.world.check_pe(pe)?;
+        }
+        Ok(self.world.state_of(pe))
+    }
+
+    /// The PEs that have failed, in rising order.
+    pub fn failed_pes(&self) -> impl Iterator<Item = usize> + use<'a> {
+        let world = self.world;
+        world.notice_failures();
+        let is_all_well = world.gone_count() == 0 && world.wait.departures().early == 0;
+        let suspects = if is_all_well { 0 } else { world.size() };
+        (0..suspects).filter(move |&pe| world.state_of(pe) == PeerState::Failed)
+    }
+
+    /// Says that this PE no longer expects anything from `pe`, which has failed or left.
+    ///
+    /// Any PE could change a variable, so one that fails, or drops its job without finishing it,
+    /// ends every wait on a variable until this is called. Operations on a failed PE, and its
+    /// teams' collectives, still fail.
+    pub fn acknowledge_failure(&self, pe: usize) -> Result<()> {
+        self.peer_state(pe)?;
+        let may = pe != self.pe() && (self.world.absence(pe).is_some() || self.world.blames(pe));
+        require(may, "only another PE that has failed or left can be acknowledged")?;
+        self.world.acknowledge(pe);
+        Ok(())
+    }
+}

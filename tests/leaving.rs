@@ -1,0 +1,234 @@
+//! What peers see when a PE drops its job, finishes early, gives up or is suspended.
+
+mod pes;
+
+use std::thread;
+use std::time::Duration;
+
+use farput::{Builder, Compare, Context, CoreError, Job, Loss, PeerState, ThreadSeat, Var};
+use pes::*;
+use rustix::process::Signal;
+
+const MOMENT: Duration = Duration::from_millis(30);
+
+/// Runs `pe` on `count` threads, each of which owns its job.
+fn in_seats(count: usize, pe: impl Fn(Job) + Sync) {
+    let run = |seat| pe(Builder::new().heap_size(1 << 20).start_in_seat(seat).unwrap());
+    thread::scope(|scope| {
+        ThreadSeat::group(count).into_iter().for_each(|seat| _ = scope.spawn(|| run(seat)));
+    });
+}
+
+fn wait(pe: Context<'_>, word: Var<'_, u64>, value: u64) -> Result<(), CoreError> {
+    pe.wait_until(word, Compare::Eq, value).map(drop)
+}
+
+fn await_end(pe: Context<'_>, peer: usize) {
+    while pe.peer_state(peer) == Ok(PeerState::Running) {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn a_drop_delivers_its_puts_and_ends_other_waits_until_it_is_acknowledged() {
+    if !is_pe() {
+        return finish_all(start_all(by_hand(3)));
+    }
+    let job = Job::start().unwrap();
+    let pe = job.context();
+    let words = pe.alloc_zeroed::<u64>(3).unwrap();
+    if pe.pe() == 0 {
+        return (1..3).for_each(|peer| pe.p(words.at(0), 1, peer).unwrap());
+    }
+    assert_eq!(wait(pe, words.at(0), 1), Ok(()));
+    let left = Err(CoreError::PeerFinished { pe: 0 });
+    assert_eq!(wait(pe, words.at(1), 1), left);
+    // One test only asks, but a loop of them waits.
+    assert_eq!(pe.test(words.at(1), Compare::Eq, 1), Ok(false));
+    let test = |()| pe.test(words.at(1), Compare::Eq, 1).map(drop);
+    assert_eq!(std::iter::repeat(()).try_for_each(test), left);
+
+    pe.acknowledge_failure(0).unwrap();
+    pe.p(words.at(2), 1, 3 - pe.pe()).unwrap();
+    assert_eq!(wait(pe, words.at(2), 1), Ok(()));
+    job.finish().unwrap();
+}
+
+#[test]
+fn a_drop_after_the_last_barrier_harms_nobody_even_after_a_timeout() {
+    for _ in 0..10 {
+        in_seats(5, |job| {
+            let pe = job.context();
+            let word = pe.alloc_zeroed::<u64>(1).unwrap();
+            pe.barrier_all().unwrap();
+            if pe.pe() == 0 {
+                wait(pe.within(Duration::ZERO), word.at(0), 1).unwrap_err();
+            }
+            assert_eq!(pe.test(word.at(0), Compare::Eq, 1), Ok(false));
+            assert_eq!(pe.g(word.at(0), 0), Ok(0));
+        });
+    }
+}
+
+#[test]
+fn finish_names_a_peer_that_dropped_its_job() {
+    in_seats(2, |job| {
+        if job.context().pe() == 0 {
+            assert_eq!(job.finish().unwrap_err().loss(), Loss::Peer(1));
+        }
+    });
+}
+
+#[test]
+fn an_error_names_the_pe_that_left_first_and_not_those_that_followed() {
+    in_seats(4, |job| {
+        let pe = job.context();
+        let word = pe.alloc_zeroed::<u64>(1).unwrap();
+        if pe.pe() == 3 {
+            return;
+        }
+        // Each PE waits until the one before it has given up.
+        (0..pe.pe()).for_each(|earlier| await_end(pe, earlier));
+        let first = Err(CoreError::PeerFinished { pe: 3 });
+        assert_eq!(wait(pe, word.at(0), 1), first);
+        match pe.pe() {
+            1 => job.fail(),
+            2 => assert_eq!([pe.p(word.at(0), 1, 1), pe.barrier_all()], [first; 2]),
+            _ => {}
+        }
+    });
+}
+
+#[test]
+fn a_survivor_that_exits_without_a_word_is_not_taken_for_the_cause() {
+    if !is_pe() {
+        let mut pes = start_until_ready(by_hand(3));
+        // PE 0 finds both sockets closed when it runs again, in an order that tells it nothing.
+        pes[0].signal(Signal::STOP);
+        pes.remove(2).signal(Signal::KILL);
+        assert_eq!(pes[1].status().code(), Some(9));
+        pes[0].signal(Signal::CONT);
+        return pes.remove(0).finish();
+    }
+    let job = Job::start().unwrap();
+    let pe = job.context();
+    let word = pe.alloc_zeroed::<u64>(1).unwrap();
+    say("ready");
+    let first = Err(CoreError::PeerFailed { pe: 2 });
+    assert_eq!(wait(pe, word.at(0), 1), first);
+    if pe.pe() == 1 {
+        std::process::exit(9);
+    }
+    assert_eq!(std::iter::repeat(()).try_for_each(|()| pe.p(word.at(0), 0, 1)), first);
+}
+
+#[test]
+fn fail_ends_the_waits_of_peers_and_of_its_own_threads() {
+    in_seats(2, |job| {
+        let pe = job.context();
+        let word = pe.alloc_zeroed::<u64>(1).unwrap();
+        thread::scope(|scope| {
+            if pe.pe() == 1 {
+                scope.spawn(|| job.fail());
+            }
+            assert_eq!(wait(pe, word.at(0), 1), Err(CoreError::PeerFailed { pe: 1 }));
+        });
+        job.finish().unwrap_err();
+    });
+}
+
+#[test]
+fn a_pe_that_leaves_after_a_timeout_has_failed_unless_it_got_over_that() {
+    for recovers in [false, true] {
+        in_seats(2, |job| {
+            let pe = job.context();
+            let word = pe.alloc_zeroed::<u64>(1).unwrap();
+            if pe.pe() == 1 {
+                wait(pe.within(MOMENT), word.at(0), 1).unwrap_err();
+            }
+            if recovers {
+                pe.barrier_all().unwrap();
+            }
+            if pe.pe() == 0 {
+                let expected = match recovers {
+                    true => (CoreError::PeerFinished { pe: 1 }, PeerState::Finished),
+                    false => (CoreError::PeerFailed { pe: 1 }, PeerState::Failed),
+                };
+                assert_eq!((pe.barrier_all().unwrap_err(), pe.peer_state(1).unwrap()), expected);
+            }
+        });
+    }
+}
+
+#[test]
+fn finish_resumes_a_barrier_and_works_without_the_world_team() {
+    for loses_team in [false, true] {
+        let has_timed_out = std::sync::Barrier::new(4);
+        in_seats(4, |job| {
+            let pe = job.context();
+            if pe.pe() == 0 {
+                let hasty = pe.within(MOMENT);
+                let late =
+                    if loses_team { hasty.alloc::<u8>(1).map(drop) } else { hasty.sync_all() };
+                let loss = if loses_team { Loss::Team } else { Loss::Call };
+                assert_eq!(late.unwrap_err().loss(), loss);
+            }
+            has_timed_out.wait();
+            if pe.pe() != 0 && !loses_team {
+                pe.sync_all().unwrap();
+            }
+            job.finish().unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_lock_or_a_variable_that_needs_a_finishing_pe_is_an_error() {
+    if !is_pe() {
+        return finish_all(start_all(by_hand(2)));
+    }
+    let job = Job::start().unwrap();
+    let pe = job.context();
+    let words = pe.alloc_zeroed::<u64>(3).unwrap();
+    std::mem::forget(pe.lock(words.at(pe.pe())).unwrap());
+    pe.barrier_all().unwrap();
+    if pe.pe() == 0 {
+        let finishing = Err(CoreError::PeerFinished { pe: 1 });
+        assert_eq!(pe.lock(words.at(1)).map(drop), finishing);
+        thread::scope(|scope| {
+            // A thread that can still set the variable keeps the wait going.
+            scope.spawn(|| {
+                thread::sleep(Duration::from_secs(2));
+                pe.p(words.at(2), 1, 0).unwrap();
+            });
+            assert_eq!(wait(pe, words.at(2), 1), Ok(()));
+            // Threads that wait for their own lock, or for another thread, cannot.
+            let relock = scope.spawn(|| pe.lock(words.at(0)).map(drop));
+            let waiter = scope.spawn(|| wait(pe, words.at(2), 2));
+            assert_eq!(waiter.join().unwrap(), finishing);
+            assert!(relock.join().unwrap().unwrap_err().to_string().contains("holds the lock"));
+        });
+    }
+    job.finish().unwrap();
+}
+
+#[test]
+fn the_time_for_which_the_job_was_suspended_does_not_count() {
+    const DEADLINE: Duration = Duration::from_secs(3);
+    if !is_pe() {
+        let mut pes = start_until_ready(by_hand(2));
+        thread::sleep(10 * MOMENT);
+        pes.iter().for_each(|pe| pe.signal(Signal::STOP));
+        thread::sleep(DEADLINE);
+        pes.iter().for_each(|pe| pe.signal(Signal::CONT));
+        thread::sleep(MOMENT);
+        pes[1].tell("go");
+        return finish_all(pes);
+    }
+    let job = Job::start().unwrap();
+    say("ready");
+    if rank() == 1 {
+        listen();
+    }
+    job.context().within(DEADLINE).barrier_all().unwrap();
+}
