@@ -71,7 +71,7 @@ fn ends_with_the_lost_pe_named(is_large_get: bool, lose: fn(farput::Job), restor
 fn fail_in_silence(job: farput::Job) {
     let _paused = farput::mpi::pause();
     thread::sleep(Duration::from_millis(200));
-    farput::command::mark_failed(&job);
+    job.fail();
     thread::sleep(Duration::from_secs(1000));
 }
 
