@@ -1,5 +1,6 @@
 //! An endpoint: the use of a lane, alone or in turns.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use farput_core::{Completion, Endpoint, Operation, Peers, Result, Start, Ticket, Transfer};
@@ -115,7 +116,7 @@ impl<'a> Tenant<'a> {
 }
 
 // SAFETY: a staged source is copied within `start`. Any other buffer is a request's claim, which
-// `test` waits for and `abandon` takes back, and `drop` abandons everything.
+// `test` waits for and `abandon` or `release_buffer` takes back, and `drop` abandons everything.
 unsafe impl Endpoint for Tenant<'_> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
         self.is_idle = false;
@@ -136,6 +137,10 @@ unsafe impl Endpoint for Tenant<'_> {
     fn abandon(&mut self, peers: Peers) -> bool {
         // The NIC cannot touch a forked child's memory.
         self.verbs.origin.is_forked() || self.with_lane(|lane, id, _| lane.abandon(id, peers))
+    }
+
+    fn release_buffer(&mut self, addresses: Range<usize>) -> bool {
+        self.with_lane(|lane, id, _| lane.release_buffer(id, &addresses))
     }
 
     fn fence(&mut self, peers: Peers) -> Result<()> {

@@ -6,6 +6,7 @@ mod staging;
 mod start;
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -284,6 +285,11 @@ impl Lane {
             owes(self)
         };
         self.loss(owner, peers, ticket, level).map(|()| !waits)
+    }
+
+    /// Takes `addresses` back from `owner`'s requests, which stay in flight, and says whether it could.
+    pub(crate) fn release_buffer(&mut self, owner: Owner, addresses: &Range<usize>) -> bool {
+        self.busy.iter().fold(true, |free, &pe| self.queues[pe].release(owner, addresses) & free)
     }
 
     /// Gives up `owner`'s requests to `peers`, and says whether their buffers are free.

@@ -6,6 +6,8 @@
 //! also pass earlier writes, flag or not. So the first write after a fence has the flag, and follows
 //! a read or an atomic.
 
+use std::ops::Range;
+
 use farput_core::{Completion, Error, Ticket};
 
 use super::request::{CHAIN, Chain, Claim, NOBODY, Owner, Record, Request, Verb};
@@ -202,13 +204,30 @@ impl Queue {
             .is_some_and(|request| request.ticket <= ticket)
     }
 
+    /// Discards what `owner`'s requests would fetch into `addresses`. Says whether the NIC uses none
+    /// of those in place.
+    pub(super) fn release(&mut self, owner: Owner, addresses: &Range<usize>) -> bool {
+        let mut free = true;
+        for position in self.complete..self.next {
+            let request = self.at_mut(position);
+            if request.owner == owner && request.claim.touches(addresses) {
+                if request.claim.is_lent() {
+                    free = false;
+                } else {
+                    request.claim = Claim::None;
+                }
+            }
+        }
+        free
+    }
+
     /// Leaves `owner`'s requests to end unobserved, but for those whose buffers the NIC still uses.
     /// Says whether there are none of those.
     pub(super) fn disown(&mut self, owner: Owner) -> bool {
         let (stopped, mut free) = (self.failure.is_some(), true);
         for position in self.complete..self.next {
             let request = self.at_mut(position);
-            if request.owner == owner && request.claim == Claim::Lent && !stopped {
+            if request.owner == owner && request.claim.is_lent() && !stopped {
                 free = false;
             } else if request.owner == owner {
                 (request.owner, request.claim) = (NOBODY, Claim::None);

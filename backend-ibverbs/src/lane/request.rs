@@ -1,5 +1,6 @@
 //! A work request: what is remembered of it, and the chain in which it waits for the NIC.
 
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use farput_core::{Ticket, Transfer};
@@ -29,7 +30,10 @@ pub(super) enum Verb {
 pub(super) enum Claim {
     None,
     /// The NIC uses it in place.
-    Lent,
+    Lent {
+        at: NonNull<u8>,
+        len: u32,
+    },
     /// What the NIC reads into staging memory is to be copied there.
     Bytes {
         from: NonNull<u8>,
@@ -47,6 +51,21 @@ pub(super) enum Claim {
 unsafe impl Send for Claim {}
 
 impl Claim {
+    /// Whether any of the caller's buffer lies within `addresses`.
+    pub(super) fn touches(self, addresses: &Range<usize>) -> bool {
+        let (start, len) = match self {
+            Self::None => return false,
+            Self::Lent { at, len } | Self::Bytes { to: at, len, .. } => (at, len as usize),
+            Self::Word { to, .. } => (to, 8),
+        };
+        start.addr().get() < addresses.end && addresses.start < start.addr().get() + len
+    }
+
+    /// Whether the NIC itself uses the buffer, so that nothing but stopping it takes the buffer back.
+    pub(super) fn is_lent(self) -> bool {
+        matches!(self, Self::Lent { .. })
+    }
+
     /// Hands over what was fetched.
     ///
     /// # Safety
@@ -62,7 +81,7 @@ impl Claim {
                 Self::Word { from, to } => {
                     Transfer::Store { value: from.cast().read(), len: 8 }.execute(to);
                 }
-                Self::None | Self::Lent => {}
+                Self::None | Self::Lent { .. } => {}
             }
         }
     }

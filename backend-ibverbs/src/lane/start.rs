@@ -78,7 +78,7 @@ impl Lane {
             let in_place =
                 buffer.filter(|_| len > COPIED).and_then(|b| Some((b, keys.local_key(b, len)?)));
             let (local, key, claim) = if let Some((buffer, key)) = in_place {
-                (buffer, key, Claim::Lent)
+                (buffer, key, Claim::Lent { at: buffer, len: len as u32 })
             } else {
                 let room = match len {
                     ..=CELL => Some(self.staging.cell(pe, queue.next)),

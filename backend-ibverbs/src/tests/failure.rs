@@ -100,6 +100,25 @@ fn an_abandoned_or_dropped_get_never_writes_its_buffer() {
 }
 
 #[test]
+fn a_staged_buffer_is_released_at_once_and_its_neighbours_still_arrive() {
+    let rig = Rig::new(2);
+    let (mut sender, mut data, mut old) = (rig.open(), [3; 200], 3);
+    let range = |start: NonNull<u8>, len| start.addr().get()..start.addr().get() + len;
+    let start = NonNull::from(&mut data).cast::<u8>();
+    rig.fabric().stalled.insert(1);
+    data.chunks_mut(100).for_each(|half| sender.start(1, 64, get(half)));
+    sender.start(1, 0, add(5, Some(&mut old)));
+    sender.start(1, 64, Transfer::Get { destination: rig.address(0, 0), len: 4096 });
+    assert!(sender.endpoint.release_buffer(range(start, 100)));
+    assert!(sender.endpoint.release_buffer(range(NonNull::from(&old).cast(), 8)));
+    assert!(!sender.endpoint.release_buffer(range(rig.address(0, 4095), 1)));
+    assert_eq!(sender.test(Peers::All, Completion::Remote), Ok(false));
+    rig.fabric().stalled.clear();
+    sender.quiet();
+    assert_eq!((&data[..], old, rig.word(1, 0)), (&[[3; 100], [0; 100]].concat()[..], 3, 5));
+}
+
+#[test]
 fn a_buffer_that_the_nic_holds_is_free_once_it_is_done_or_the_peer_is_cut_off() {
     let rig = Rig::new(3);
     let mut sender = rig.open();

@@ -7,9 +7,6 @@ use farput_core::{Error, Result};
 
 use crate::Platform;
 
-/// The NIC's page. Records of several pairs share one, and so do registers.
-const PAGE: usize = 4096;
-
 /// Pages that the GPU can reach until this is dropped.
 #[derive(Debug)]
 pub(super) struct Pages {
@@ -38,8 +35,7 @@ impl Pages {
         len: usize,
         registers: bool,
     ) -> Result<u64> {
-        let within = start.addr().get() % PAGE;
-        let len = (within + len).next_multiple_of(PAGE);
+        let (within, len) = whole_pages(start.addr().get(), len, rustix::param::page_size());
         // SAFETY: the caller vouches for the whole pages.
         let address = unsafe {
             let first = start.cast::<u8>().sub(within);
@@ -55,6 +51,13 @@ impl Pages {
     }
 }
 
+/// How far into its first page a range starts, and the length of all its pages. The GPU's driver
+/// registers the system's pages, which on ARM may have 64 KiB. Records of several queue pairs share a
+/// page, and so do registers, and registrations nest only if they are of the same range.
+fn whole_pages(start: usize, len: usize, page: usize) -> (usize, usize) {
+    (start % page, (start % page + len).next_multiple_of(page))
+}
+
 fn explain(error: Error) -> Error {
     let Error::System { source_name, code, .. } = error else { return error };
     let what = "mapping the NIC's doorbell into the GPU (NVIDIA's driver needs \
@@ -67,4 +70,12 @@ impl Drop for Pages {
         // SAFETY: whoever launched a kernel on the pages has promised that it has ended.
         self.firsts.iter().for_each(|&first| unsafe { self.platform.unregister(first) });
     }
+}
+
+#[test]
+fn records_in_one_large_page_are_registered_as_that_page() {
+    const PAGE: usize = 64 << 10;
+    let registered = [0x40, 0x1040, 0xffc0].map(|within| whole_pages(7 * PAGE + within, 4, PAGE));
+    assert_eq!(registered, [(0x40, PAGE), (0x1040, PAGE), (0xffc0, PAGE)]);
+    assert_eq!(whole_pages(PAGE - 8, 16, PAGE), (PAGE - 8, 2 * PAGE));
 }
