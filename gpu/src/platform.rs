@@ -36,6 +36,14 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// uses it again.
     unsafe fn free_device(&self, address: u64, len: usize);
 
+    /// Where the CPU loads and stores an allocation from [`allocate_device`](Self::allocate_device),
+    /// if it can. Each side sees the other's writes there only across a [`flush`](Self::flush).
+    #[doc(hidden)]
+    fn host_view(&self, address: u64) -> Option<NonNull<u8>> {
+        let _ = address;
+        None
+    }
+
     /// Lets the GPU reach host pages, and returns its address for them. Calls nest.
     ///
     /// # Safety

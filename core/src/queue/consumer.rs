@@ -175,12 +175,15 @@ impl<'q, F: Format> Consumer<'q, F> {
     }
 
     fn raise_alarm(&mut self) {
+        // Within one flush, the alarm could reach a producer before the news that it is about.
+        self.ring.flush();
         self.alarmed = true;
         self.publish_completed();
     }
 
     pub(crate) fn report_failures(&mut self, count: usize, pe: usize) {
         self.ring.status.failed_pe.store(pe as u64, Relaxed);
+        self.ring.flush();
         self.ring.status.failures.store(count as u64, Release);
         self.raise_alarm();
     }
@@ -188,6 +191,7 @@ impl<'q, F: Format> Consumer<'q, F> {
     pub(crate) fn report_loss(&mut self, pe: usize) {
         self.losses += 1;
         self.ring.status.lost_pe.store(pe as u64, Relaxed);
+        self.ring.flush();
         self.ring.status.losses.store(self.losses, Release);
         self.raise_alarm();
     }

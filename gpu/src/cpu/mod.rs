@@ -92,6 +92,10 @@ unsafe impl Platform for Cpu {
         }
     }
 
+    fn host_view(&self, address: u64) -> Option<NonNull<u8>> {
+        Some(pointer_to(address))
+    }
+
     unsafe fn register(&self, host: NonNull<u8>, _len: usize) -> Result<u64> {
         Ok(address_of(host))
     }

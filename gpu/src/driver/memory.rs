@@ -124,6 +124,11 @@ unsafe impl<D: Driver> Platform for Gpu<D> {
         unsafe { self.copy(Direction::DeviceToHost, address_of(to), from, len) }
     }
 
+    fn host_view(&self, address: u64) -> Option<NonNull<u8>> {
+        let view = NonNull::new(std::ptr::with_exposed_provenance_mut(address as usize));
+        view.filter(|_| self.driver.maps_device_memory())
+    }
+
     fn flush(&self) {
         self.driver.flush();
     }

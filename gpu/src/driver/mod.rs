@@ -108,6 +108,10 @@ pub unsafe trait Driver: Send + Sync + Debug + Sized + 'static {
         from: u64,
         len: usize,
     ) -> Result<()>;
+    /// Whether the CPU can load and store device memory, at the GPU's own addresses.
+    fn maps_device_memory(&self) -> bool {
+        false
+    }
     /// As [`Platform::flush`](crate::Platform::flush). The GPU need not be current.
     fn flush(&self) {}
 

@@ -212,6 +212,15 @@ unsafe impl Driver for HipDriver {
         unsafe { runtime!(hipMemcpyAsync(pointer(to), pointer(from), len, kind, stream.0.cast())) }
     }
 
+    /// It can if the PCI window, the BAR, is as large as the memory.
+    fn maps_device_memory(&self) -> bool {
+        let what = hipDeviceAttribute_t::hipDeviceAttributeIsLargeBar;
+        returned(|is_large| unsafe {
+            runtime!(hipDeviceGetAttribute(is_large, what, self.ordinal))
+        })
+        .is_ok_and(|is_large| is_large != 0)
+    }
+
     fn flush(&self) {
         let Some(register) = NonNull::new(self.hdp_flush.0.cast::<u32>()) else { return };
         // The first fence sends the CPU's write-combined stores to the GPU before the flush, and the
