@@ -9,16 +9,15 @@ use std::ffi::c_void;
 
 use farput_core::{Compare, Element, Scalar, SignalOp, Slice, Var};
 use farput_gpu::Grid;
+use farput_gpu::stream_calls::{CopyArguments, SignalArguments, StridedArguments, WaitArguments};
+use farput_gpu::stream_calls::{ElementType, STREAM_BYTES_PER_BLOCK, STREAM_STRIDED_BYTES};
 
 use crate::{Device, Result};
 pub use array::GpuArray;
 use array::Located;
 pub use collective::Float16;
 pub use kernels::StreamKernels;
-use kernels::{BYTES_PER_BLOCK, Kernel, LONE, Type, wide};
-
-/// A strided element counts as this many bytes when blocks are shared out.
-const STRIDED_COST: usize = 32;
+use kernels::{BYTES, Kernel, LONE, bits_of, type_of, wide};
 
 /// Queues operations on one stream, each as a small kernel. A graph can capture and replay them.
 ///
@@ -51,12 +50,17 @@ impl Device<'_> {
 }
 
 impl OnStream<'_> {
-    /// `call` has the fields of the kernel's structure in `stream_calls.hpp`, which name only checked
-    /// arrays.
-    fn enqueue(&self, kernel: Kernel, element: Type, grid: Grid, call: &[u64]) -> Result<()> {
-        let queue = (self.stream, self.device.handle());
+    /// `call` is the kernel's structure of arguments, which name only checked arrays.
+    fn enqueue(
+        &self,
+        kernel: Kernel,
+        element: ElementType,
+        grid: Grid,
+        call: impl bytemuck::Pod,
+    ) -> Result<()> {
+        let (queue, call) = ((self.stream, self.device.handle()), [call]);
         // SAFETY: whoever made `self` vouched for the stream, and keeps the arrays alive.
-        unsafe { self.kernels.enqueue(queue, (kernel, element), grid, call) }
+        unsafe { self.kernels.enqueue(queue, (kernel, element), grid, bytemuck::cast_slice(&call)) }
     }
 
     fn local<'s, T: Element>(&self, array: impl Into<GpuArray<'s, T>>) -> Result<Located> {
@@ -77,16 +81,17 @@ impl OnStream<'_> {
     }
 
     /// Checks the PE of a copy, and that the copy does not run over itself.
-    fn peer_between(&self, to: Located, from: Located, pe: usize) -> Result<u64> {
+    fn between(&self, to: Located, from: Located, pe: usize) -> Result<CopyArguments> {
         if pe == self.device.instance.world().pe() {
             to.apart_from(from)?;
         }
-        self.peer(pe)
+        let (bytes, peer) = (to.bytes() as u64, self.peer(pe)?);
+        Ok(CopyArguments { to: to.address, from: from.address, bytes, peer })
     }
 
     fn copy(&self, kernel: Kernel, to: Located, from: Located, pe: usize) -> Result<()> {
-        let call = [to.address, from.address, to.bytes() as u64, self.peer_between(to, from, pe)?];
-        self.enqueue(kernel, Type::NONE, wide(to.bytes()), &call)
+        let call = self.between(to, from, pe)?;
+        self.enqueue(kernel, BYTES, wide(call.bytes), call)
     }
 
     /// Copies `from` to the start of `to` on `pe`. A large one takes many blocks.
@@ -120,9 +125,15 @@ impl OnStream<'_> {
     ) -> Result<()> {
         let [(to, to_stride), (from, from_stride)] = arrays;
         let (to, from) = (to.strided(count, to_stride)?, from.strided(count, from_stride)?);
-        let [to_stride, from_stride] = [to_stride, from_stride].map(|stride| stride as u64);
-        let call = [to.address, from.address, to_stride, from_stride, count as u64, self.peer(pe)?];
-        self.enqueue(kernel, Type::bits::<T>(), wide(count * STRIDED_COST), &call)
+        let call = StridedArguments {
+            to: to.address,
+            from: from.address,
+            to_stride: to_stride as u64,
+            from_stride: from_stride as u64,
+            count: count as u64,
+            peer: self.peer(pe)?,
+        };
+        self.enqueue(kernel, bits_of::<T>(), wide(call.count * STREAM_STRIDED_BYTES), call)
     }
 
     /// Copies `from[i * from_stride]` to `to[i * to_stride]` on `pe`, for each `i` below `count`.
@@ -165,15 +176,14 @@ impl OnStream<'_> {
     ) -> Result<()> {
         let (from, signal) = (self.local(from)?, self.variable(signal)?);
         let to = self.symmetric(to)?.first(from.len)?;
-        let (peer, mut bytes) = (self.peer_between(to, from, pe)?, to.bytes());
+        let mut put = self.between(to, from, pe)?;
         // The end of a kernel is what tells that all its blocks are done.
-        if bytes > BYTES_PER_BLOCK {
+        if put.bytes > STREAM_BYTES_PER_BLOCK {
             self.copy(Kernel::PUT, to, from, pe)?;
-            bytes = 0;
+            put.bytes = 0;
         }
-        let adds = u64::from(op == SignalOp::Add);
-        let call = [to.address, from.address, bytes as u64, signal, adds, value, peer];
-        self.enqueue(Kernel::SIGNAL, Type::NONE, wide(bytes), &call)
+        let call = SignalArguments { put, signal, op: op as u64, value };
+        self.enqueue(Kernel::SIGNAL, BYTES, wide(put.bytes), call)
     }
 
     /// Updates `signal` on `pe`, after all that the stream's earlier kernels have put to that PE.
@@ -201,13 +211,14 @@ impl OnStream<'_> {
         value: T,
     ) -> Result<()> {
         let Located { address, len, .. } = self.symmetric(variables)?;
-        let call = [address, len as u64, compare as u64, value.into_word()];
-        self.enqueue(Kernel::WAIT, Type::of::<T>(), LONE, &call)
+        let (compare, value) = (compare as u64, value.into_word());
+        let call = WaitArguments { variables: address, count: len as u64, compare, value };
+        self.enqueue(Kernel::WAIT, type_of::<T>(), LONE, call)
     }
 
     /// Completes what the stream's earlier kernels have left in flight.
     pub fn quiet(&self) -> Result<()> {
         // An empty structure of C++ takes room too.
-        self.enqueue(Kernel::QUIET, Type::NONE, LONE, &[0])
+        self.enqueue(Kernel::QUIET, BYTES, LONE, 0_u64)
     }
 }

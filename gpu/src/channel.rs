@@ -1,7 +1,5 @@
 //! The memory of one device context.
 
-use std::mem::offset_of;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -11,15 +9,13 @@ use farput_core::queue::{Format, Native, Queues, Shape};
 use farput_core::{Element, Error, Region, Result, Slice, Team, World};
 
 use crate::allocators::Owned;
-use crate::layout::{self, ContextState, LAYOUT_VERSION, OLDEST_LAYOUT, RingState, STAGING_BYTES};
-use crate::reach::{Registrations, place_in_heap};
+use crate::layout::{self, LAYOUT_VERSION, MOST_RINGS, REPLY_SLOTS, RingMemory};
+use crate::layout::{STAGING_BYTES, STAGING_SLOTS};
+use crate::reach::Registrations;
 use crate::report::Reports;
-use crate::{Buffer, DeviceMemory, KernelWait, Pinned, Platform, TeamId, team};
+use crate::segments::DeviceState;
+use crate::{Atomics, KernelSegment, KernelWait, Pinned, Platform, TeamId, team};
 
-/// How many fetches and blocking transfers each ring has in flight.
-const REPLY_SLOTS: usize = 4096;
-/// How many staging buffers a context has, over all its rings: 4 MiB.
-const STAGING_SLOTS: usize = 128;
 const SMALLEST_RING: usize = 4096;
 /// A warp may reserve three units for each of 64 lanes at once.
 const FEWEST_UNITS: usize = 256;
@@ -27,9 +23,17 @@ const FEWEST_UNITS: usize = 256;
 /// What a kernel takes by value, as `farput::Context`. It holds only addresses and sizes.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct Handle(layout::Handle);
+pub struct Handle([u64; 32]);
 
 impl Handle {
+    /// Its size is the same in every version, so that a kernel which refuses it still finds its other
+    /// arguments.
+    fn new(fields: &layout::Handle) -> Self {
+        let (mut words, used) = ([0; 32], bytemuck::cast_slice(std::slice::from_ref(fields)));
+        words[..used.len()].copy_from_slice(used);
+        Self(words)
+    }
+
     /// Its bytes, for a library that takes kernel arguments so.
     pub fn as_bytes(&self) -> &[u8] {
         bytemuck::bytes_of(&self.0)
@@ -37,7 +41,7 @@ impl Handle {
 
     /// The same in 64-bit words, which GPU libraries accept as an argument's type.
     pub fn to_words(self) -> [u64; 32] {
-        bytemuck::must_cast(self.0)
+        self.0
     }
 }
 
@@ -58,6 +62,11 @@ pub struct ChannelOptions {
     pub device_heaps: Option<Vec<u64>>,
     /// Whether it does so even if all are mapped, since other PEs or the host use its atomics.
     pub network_atomics: bool,
+    /// Whether the GPUs can do atomics on each other's device heaps. They can at first.
+    pub peer_atomics: bool,
+    /// The main heap, if the caller has mapped or registered it. It takes the place of `direct` and
+    /// of the three options above.
+    pub heap: Option<KernelSegment>,
 }
 
 impl Default for ChannelOptions {
@@ -69,6 +78,8 @@ impl Default for ChannelOptions {
             timeout: None,
             device_heaps: None,
             network_atomics: false,
+            peer_atomics: true,
+            heap: None,
         }
     }
 }
@@ -92,7 +103,7 @@ pub struct Channel<'w, F = Native> {
     /// The address by which kernels reach each heap, or 0.
     peers: Vec<u64>,
     _staging: Owned<Pinned>,
-    _tables: (Buffer<u64>, [Owned<DeviceMemory>; 3]),
+    state: DeviceState,
     _registrations: Registrations,
 }
 
@@ -103,89 +114,98 @@ impl<'w, F: Format> Channel<'w, F> {
         platform: &Arc<dyn Platform>,
         options: &ChannelOptions,
     ) -> Result<Self> {
-        if options.ring_size < SMALLEST_RING || !(1..=64).contains(&options.rings) {
+        if options.ring_size < SMALLEST_RING || !(1..=MOST_RINGS as usize).contains(&options.rings)
+        {
             return Err(Error::Invalid {
                 rule: "kernels need from 1 to 64 rings of at least 4 KiB: see FARPUT_RING_SIZE",
             });
         }
-        let (pinned, device) = (Pinned(platform.clone()), || DeviceMemory(platform.clone()));
-        let staging_slots = STAGING_SLOTS / options.rings.next_power_of_two();
+        let pinned = Pinned(platform.clone());
+        let staging_slots = STAGING_SLOTS as usize / options.rings.next_power_of_two();
         let mut shape = Shape::within::<F>(options.rings, options.ring_size);
         shape.units = shape.units.max(FEWEST_UNITS);
-        shape.replies = REPLY_SLOTS + staging_slots;
+        shape.replies = REPLY_SLOTS as usize + staging_slots;
         let rings = Queues::new(pinned.clone(), shape)?;
         let staging = Owned::array::<[u8; STAGING_BYTES as usize]>(
             pinned.clone(),
             options.rings * staging_slots,
         )?;
         let reports = Reports::new(pinned)?;
-        let [ring_states, locks, state] = [
-            Owned::array::<RingState>(device(), options.rings)?,
-            Owned::array::<u64>(device(), options.rings * shape.replies)?,
-            Owned::array::<ContextState>(device(), 1)?,
-        ];
+        let state = DeviceState::new(platform, world, options.rings, reports.address())?;
+        for ring in 0..options.rings {
+            let parts = rings.device_addresses(ring).expect("pinned memory has a device address");
+            state.set_ring(&RingMemory {
+                cells: parts.words,
+                capacity: shape.units as u64,
+                replies: parts.replies,
+                status: parts.status,
+                descriptor: parts.descriptor,
+                staging: staging.address() + (ring * staging_slots) as u64 * STAGING_BYTES,
+                staging_slots: staging_slots as u64,
+                index: ring as u64,
+            })?;
+        }
 
         let mut registrations = Registrations::new(platform);
-        let (heap, peers) = reach_heaps(world, options, &mut registrations)?;
-        let all_on_gpus = heap.host.is_none() && !peers.contains(&0) && !options.network_atomics;
-        let table = Buffer::from_slice(platform, &peers)?;
-        let flag = |on: bool, flag: u64| u64::from(on) * flag;
-        let first = rings.device_addresses(0).expect("pinned memory has a device address");
+        let heap = match &options.heap {
+            Some(heap) => heap.clone(),
+            None => reach_heaps(world, options, &mut registrations)?,
+        };
+        state.set_segment(&heap)?;
+        let stride = heap.stride();
+        let eager = if world.is_networked() { 0 } else { layout::FLAG_EAGER };
         let handle = layout::Handle {
-            version: u64::from(F::DEVICE_TAG) << 32 | OLDEST_LAYOUT,
+            version: u64::from(F::DEVICE_TAG) << 32 | LAYOUT_VERSION,
             report: reports.address(),
+            state: state.address(),
             pe: world.pe() as u64,
             size: world.size() as u64,
-            flags: flag(heap.host.is_some(), layout::FLAG_HOST_HEAP)
-                | flag(all_on_gpus, layout::FLAG_DEVICE_PEERS)
-                | flag(!world.is_networked(), layout::FLAG_EAGER),
+            options: heap.flags() | eager | (options.rings as u64) << layout::RINGS_SHIFT,
             timeout_ns: options
                 .timeout
                 .and_then(|timeout| timeout.as_nanos().try_into().ok())
                 .unwrap_or(u64::MAX),
-            heap: heap
-                .device
-                .ok_or(Error::Invalid { rule: "a heap must be host or device memory" })?,
-            heap_size: world.heap().region.len as u64,
-            heap_offset: world.heap().start,
-            peers: table.address(),
-            rings: options.rings as u64,
-            ring_cells: shape.units as u64,
-            reply_slots: REPLY_SLOTS as u64,
-            staging_slots: staging_slots as u64,
-            descriptors: first.descriptor,
-            statuses: first.status,
-            cells: first.words,
-            replies: first.replies,
-            staging: staging.address(),
-            ring_states: ring_states.address(),
-            locks: locks.address(),
-            state: state.address(),
-            newest: LAYOUT_VERSION,
-            teams: team::place(world),
-            only_ring: 0,
-            direct_pes: flag(all_on_gpus, world.size() as u64),
-            mlx5: 0,
-            spare: [0; 5],
+            heap: heap.address,
+            heap_offset: heap.offset,
+            // The heap may grow, so `handle` fills this in.
+            heap_size: 0,
+            spaced_pes: stride.map_or(0, |_| world.size() as u64),
+            to_first_heap: heap.peers[0].wrapping_sub(heap.address),
+            heap_stride: stride.unwrap_or(0),
+            peers: state.peers_address(0),
+            teams: team::place(world).map_or(0, |place| heap.address + place),
         };
-        store_copy(platform, &handle)?;
+        let mut region = world.heap_and_reserve().region;
+        region.device = Some(heap.address);
         Ok(Self {
             world,
             handle,
             rings,
-            buffers: [staging.region, heap],
+            buffers: [staging.region, region],
             reports,
             losses: (0..options.rings).map(|_| AtomicU64::new(0)).collect(),
             _staging: staging,
-            peers,
-            _tables: (table, [ring_states, locks, state]),
+            peers: heap.peers,
+            state,
             _registrations: registrations,
         })
     }
 
-    /// What its kernels take.
+    /// What its kernels take. An earlier handle reaches a heap that has grown too, by a longer way.
     pub fn handle(&self) -> Handle {
-        Handle(self.handle)
+        Handle::new(&layout::Handle { heap_size: self.state.heap_len() / 16 * 16, ..self.handle })
+    }
+
+    /// Lets kernels reach a second heap or another segment. For one that they reach already, such as
+    /// the main heap, it changes the length alone. Kernels may be running, and those with earlier
+    /// handles see the change. The caller keeps the memory mapped while kernels use it.
+    pub fn set_segment(&self, segment: &KernelSegment) -> Result<()> {
+        self.state.set_segment(segment)
+    }
+
+    /// Makes kernels refuse the addresses of the added segment that begins at `offset`.
+    pub fn remove_segment(&self, offset: u64) -> Result<()> {
+        self.state.remove_segment(offset)
     }
 
     /// Its rings.
@@ -204,9 +224,9 @@ impl<'w, F: Format> Channel<'w, F> {
     }
 
     /// Gives its kernels the table with which they post to a NIC.
-    pub(crate) fn set_mlx5(&mut self, platform: &Arc<dyn Platform>, table: u64) -> Result<()> {
-        self.handle.mlx5 = table;
-        store_copy(platform, &self.handle)
+    pub(crate) fn set_mlx5(&mut self, table: u64) -> Result<()> {
+        self.handle.options |= layout::FLAG_NIC;
+        self.state.set_mlx5(table)
     }
 
     /// The address by which kernels name the heap's first byte.
@@ -214,9 +234,9 @@ impl<'w, F: Format> Channel<'w, F> {
         self.handle.heap
     }
 
-    /// The address by which kernels name an array on the heap.
+    /// The address by which kernels name a symmetric array.
     pub fn address<T: Element>(&self, array: Slice<'_, T>) -> Result<u64> {
-        Ok(self.handle.heap + place_in_heap(self.world, array)?)
+        self.state.address_of(array.offset_in(self.world, 0)?)
     }
 
     /// Whether its kernels can load and store `pe`'s heap.
@@ -266,34 +286,35 @@ impl<'w, F: Format> Channel<'w, F> {
     }
 }
 
-/// Keeps a copy of a channel's handle in its `ContextState`.
-fn store_copy(platform: &Arc<dyn Platform>, handle: &layout::Handle) -> Result<()> {
-    let stored = handle.state + offset_of!(ContextState, handle) as u64;
-    // SAFETY: the state has a field of the handle's size there.
-    unsafe { platform.upload(stored, NonNull::from(handle).cast(), size_of_val(handle)) }
-}
-
-/// This PE's heap with its device address, and for each PE the address that kernels may use or 0.
+/// The main heap as the options describe it. A host heap is registered here.
 fn reach_heaps(
     world: &World<'_>,
     options: &ChannelOptions,
     registrations: &mut Registrations,
-) -> Result<(Region, Vec<u64>)> {
-    let (mut heap, none) = (world.heap_and_reserve().region, vec![0; world.size()]);
-    if options
-        .device_heaps
-        .as_ref()
-        .is_some_and(|heaps| heaps.len() != world.size() || heap.host.is_some())
-    {
+) -> Result<KernelSegment> {
+    let (heap, none) = (world.heap(), vec![0; world.size()]);
+    let on_host = heap.region.host.is_some();
+    if options.device_heaps.as_ref().is_some_and(|heaps| heaps.len() != world.size() || on_host) {
         return Err(Error::Invalid {
             rule: "device heaps need a heap on the device, and one address for each PE",
         });
     }
-    if heap.host.is_none() {
-        return Ok((heap, options.device_heaps.clone().unwrap_or(none)));
-    }
-    // SAFETY: the channel borrows the world, and its kernels end before it is dropped.
-    let peers = unsafe { registrations.add_heaps(world, options.direct) }?;
-    heap.device = Some(peers[world.pe()]);
-    Ok((heap, if options.direct { peers } else { none }))
+    let (address, peers) = if on_host {
+        // SAFETY: the channel borrows the world, and its kernels end before it is dropped.
+        let peers = unsafe { registrations.add_heaps(world, options.direct) }?;
+        (peers[world.pe()], if options.direct { peers } else { none })
+    } else {
+        let rule = "a heap must be host or device memory";
+        let address = heap.region.device.ok_or(Error::Invalid { rule })?;
+        (address, options.device_heaps.clone().unwrap_or(none))
+    };
+    let atomics = if on_host || peers.contains(&0) || options.network_atomics {
+        Atomics::Transport
+    } else if options.peer_atomics {
+        Atomics::Gpu
+    } else {
+        Atomics::Missing
+    };
+    let (offset, len) = (heap.start, heap.region.len as u64);
+    Ok(KernelSegment { offset, len, address, peers, on_host, atomics })
 }

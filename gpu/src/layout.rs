@@ -2,27 +2,50 @@
 
 use std::sync::atomic::AtomicU64;
 
-use farput_core::{shared_constants, shared_struct};
+use farput_core::{Compare, Reduction, Segment, shared_constants, shared_struct};
 
-/// The version of all that the device header shares with the host. A kernel that was built with a
-/// later one does nothing but report it.
-pub const LAYOUT_VERSION: u64 = 2;
+/// The version of all that the device header shares with the host. A kernel that was built with
+/// another one does nothing but report it.
+pub const LAYOUT_VERSION: u64 = 3;
+
+/// Every comparison. Kernels number them as Rust does.
+pub(crate) const COMPARES: [Compare; 6] =
+    [Compare::Eq, Compare::Ne, Compare::Gt, Compare::Ge, Compare::Lt, Compare::Le];
+
+/// The reductions, in the order in which kernels number them. The last three are for integers.
+pub const REDUCTIONS: [Reduction; 7] = {
+    use Reduction::{And, Max, Min, Or, Product, Sum, Xor};
+    [Sum, Max, Min, Product, And, Or, Xor]
+};
 
 shared_constants! { HANDLE_CODES:
-    /// Later versions have only added to this one, so kernels that were built with it still work.
-    OLDEST_LAYOUT = 1;
     /// In `Report::header_version`: the kernel has only the direct path, which is not enough.
     NEEDS_DIRECT = 1 << 63;
-    /// The heap is host memory, which the proxy can read and write.
-    FLAG_HOST_HEAP = 1;
-    /// Every PE's heap is device memory that this GPU has mapped, so nothing needs the proxy.
-    FLAG_DEVICE_PEERS = 2;
+    /// This flag and the next two describe a segment, and in `Handle::options` the main heap. It is
+    /// host memory, which the proxy can read and write.
+    FLAG_ON_HOST = 1;
+    /// Every PE's part is device memory that this GPU has mapped, and no proxy touches it.
+    FLAG_DIRECT = 2;
+    /// It is direct, but the GPUs cannot do atomics on each other's memory.
+    FLAG_NO_ATOMICS = 4;
     /// The proxy completes commands as it takes them, so a quiet need not ask it to.
-    FLAG_EAGER = 4;
+    FLAG_EAGER = 8;
+    /// Kernels may post to an mlx5 NIC.
+    FLAG_NIC = 16;
     /// A fence or quiet need not cover the kernel's plain stores.
-    FLAG_NO_STORE = 8;
+    FLAG_NO_STORE = 32;
     /// Signals and atomics follow earlier puts.
-    FLAG_ORDERED = 16;
+    FLAG_ORDERED = 64;
+    /// In `Handle::options`, a byte for the number of rings. Then a byte that is 0 if each block takes
+    /// a ring by its number, and else 1 more than the only ring to use.
+    RINGS_SHIFT = 16;
+    ONLY_RING_SHIFT = 24;
+    MOST_RINGS = 64;
+    /// How many fetches and blocking transfers each ring has in flight.
+    REPLY_SLOTS = 4096;
+    /// How many staging buffers a context has, over all its rings.
+    STAGING_SLOTS = 128;
+    MOST_SEGMENTS = Segment::WINDOWS as u64;
     /// The size of one staging buffer.
     STAGING_BYTES = 32 << 10;
     /// In `Report::awaited`: the proxy, or the second plus a PE that has not joined a collective.
@@ -47,61 +70,64 @@ shared_constants! { HANDLE_CODES:
     RULE_FEW_MEMBERS = 4;
     RULE_OWN_TEAM = 5;
     RULE_MEMBER_GAVE_UP = 6;
+    RULE_PEER_ATOMICS = 7;
+    RULE_NEEDS_PROXY = 8;
 }
 
 shared_struct! {
-    /// What a kernel takes by value. The first two fields never move.
+    /// What a kernel takes by value: all that a direct call needs. The first two fields never move,
+    /// so that a kernel of any version can report a mismatch.
     #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
     pub(crate) struct Handle {
-        /// `OLDEST_LAYOUT`, and above it the tag of the ring format.
+        /// `LAYOUT_VERSION`, and above it the tag of the ring format.
         pub version: u64,
         /// A `Report`, in pinned memory.
         pub report: u64,
-        pub pe: u64,
-        pub size: u64,
-        pub flags: u64,
-        pub timeout_ns: u64,
-        /// This PE's heap: its address, its length and its symmetric offset.
-        pub heap: u64,
-        pub heap_size: u64,
-        pub heap_offset: u64,
-        /// For each PE, the address of its heap or 0, in device memory.
-        pub peers: u64,
-        /// How many rings there are, and what each has.
-        pub rings: u64,
-        pub ring_cells: u64,
-        pub reply_slots: u64,
-        pub staging_slots: u64,
-        /// Arrays in pinned memory, ring after ring.
-        pub descriptors: u64,
-        pub statuses: u64,
-        pub cells: u64,
-        pub replies: u64,
-        pub staging: u64,
-        /// Arrays in device memory, ring after ring: a `RingState`, and a word for each slot.
-        pub ring_states: u64,
-        pub locks: u64,
         /// A `ContextState`, in device memory.
         pub state: u64,
-        /// The library's `LAYOUT_VERSION`, or 0 for version 1.
-        pub newest: u64,
-        /// Where the teams' words are, from the heap's start, or 0 if it has no reserve.
+        pub pe: u64,
+        pub size: u64,
+        /// Flags, and the rings to use.
+        pub options: u64,
+        pub timeout_ns: u64,
+        /// This PE's main heap: its address, and its symmetric offset.
+        pub heap: u64,
+        pub heap_offset: u64,
+        /// How many of its bytes were mapped when the handle was made, rounded down to 16.
+        pub heap_size: u64,
+        /// `size` if the heap is direct and evenly spaced, and else 0. One comparison then checks
+        /// both the PE and the path.
+        pub spaced_pes: u64,
+        /// The heap of such a PE is at `heap + to_first_heap + pe * heap_stride`, which may wrap.
+        pub to_first_heap: u64,
+        pub heap_stride: u64,
+        /// For each PE, the address of its main heap or 0, in device memory.
+        pub peers: u64,
+        /// The address of the teams' words, or 0 if the heap has no reserve for them.
         pub teams: u64,
-        /// 0 if each block takes a ring by its number, or else 1 more than the only ring to use.
-        pub only_ring: u64,
-        /// `size` with `FLAG_DEVICE_PEERS`, and else 0, so that one comparison checks both.
-        pub direct_pes: u64,
-        /// The table with which kernels post to an mlx5 NIC, in device memory, or 0.
-        pub mlx5: u64,
-        /// Room for later versions, so that a kernel's other arguments stay where they are.
-        pub spare: [u64; 5],
+    }
+}
+
+shared_struct! {
+    /// Symmetric memory that kernels can name.
+    #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+    pub(crate) struct SegmentEntry {
+        /// This PE's part. The length is 0 if the entry is free.
+        pub address: u64,
+        pub len: u64,
+        pub offset: u64,
+        pub flags: u64,
+        /// For each PE, the address of its part or 0, in device memory.
+        pub peers: u64,
+        pub padding: [u64; 3],
     }
 }
 
 shared_struct! {
     /// A team as a kernel knows it: the PEs `start + rank * stride`.
     #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-    pub(crate) struct Members {
+    #[doc(hidden)]
+    pub struct Members {
         pub start: u64,
         pub stride: u64,
         pub size: u64,
@@ -144,6 +170,27 @@ shared_struct! {
         /// What a wait was for when it timed out, written after how long it took.
         pub awaited: AtomicU64,
         pub timeout_ns: AtomicU64,
+        /// The host writes these: how many failed PEs it has acknowledged, and each ring's count of
+        /// losses when it last did so.
+        pub acknowledged: AtomicU64,
+        pub acknowledged_losses: [AtomicU64; MOST_RINGS as usize],
+    }
+}
+
+shared_struct! {
+    /// Where a ring's parts are. All are in pinned memory.
+    #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+    pub(crate) struct RingMemory {
+        pub cells: u64,
+        /// How many units the ring holds: a power of two.
+        pub capacity: u64,
+        pub replies: u64,
+        pub status: u64,
+        pub descriptor: u64,
+        pub staging: u64,
+        pub staging_slots: u64,
+        /// The ring's number.
+        pub index: u64,
     }
 }
 
@@ -160,31 +207,44 @@ shared_struct! {
         asked: u64,
         fenced: u64,
         acknowledged_losses: u64,
-        /// Kernels that were built with an earlier header write here.
-        taken: u64,
-        read_padding: [u64; 10],
+        read_padding: [u64; 11],
         /// Set while a thread refreshes a copy for all.
         polling_read: u64,
         polling_completed: u64,
         polling_news: u64,
         polling_padding: [u64; 13],
+        pub memory: RingMemory,
+        memory_padding: [u64; 8],
+        /// For each reply slot, twice its last generation, plus 1 while a thread holds it.
+        locks: [u64; (REPLY_SLOTS + STAGING_SLOTS) as usize],
     }
 }
 
 shared_struct! {
-    /// What all threads of a context share, in device memory.
+    /// What all threads of a context share, in device memory. A `RingState` for each ring follows
+    /// it, and then each segment's table of peers.
     pub(crate) struct ContextState {
-        /// Set by the first thread to stop the context, which then stores the status.
-        stopping: u64,
+        /// Bits that say why a fence, quiet or signal must leave the direct path.
+        attention: u64,
+        /// Until when a quiet that has nothing to wait for need not fetch the proxy's news.
+        calm_until_ns: u64,
+        /// The status with which the context has stopped, or `OK`.
         stopped: u64,
         /// How many PEs are known to have failed, and how many of those are acknowledged.
         failures: u64,
         acknowledged: u64,
-        /// Until when a quiet that has nothing to wait for need not fetch the proxy's news.
-        calm_until_ns: u64,
         padding: [u64; 11],
-        /// A copy of the `Handle`, for code that is called too rarely to be worth registers.
-        pub handle: [u64; 32],
+        /// As in the `Handle`.
+        pub report: u64,
+        pub pe: u64,
+        pub size: u64,
+        /// The table with which kernels post to an mlx5 NIC, in device memory, or 0.
+        pub mlx5: u64,
+        /// No entry from this one on has been used.
+        pub segments_used: u64,
+        constant_padding: [u64; 11],
+        /// The first is the main heap.
+        pub segments: [SegmentEntry; MOST_SEGMENTS as usize],
         /// Set while a thread has the `WaitRecord` with this number.
         recording: [u64; 2 * WAIT_RECORDS as usize],
     }

@@ -15,5 +15,3 @@ namespace farput {
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-namespace detail {
-

@@ -16,6 +16,8 @@ pub mod cuda;
 mod device_heap;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod driver;
+#[cfg(test)]
+mod generate;
 mod header;
 #[cfg(feature = "hip")]
 pub mod hip;
@@ -27,7 +29,10 @@ mod platform;
 #[doc(hidden)]
 pub mod reach;
 mod report;
+mod segments;
 mod sharing;
+#[doc(hidden)]
+pub mod stream_calls;
 mod team;
 mod worker;
 
@@ -41,8 +46,11 @@ pub use driver::{Gpu, Program, Stream};
 pub use header::HEADERS;
 pub use launch::{CompileError, Grid, Kernels};
 pub use layout::LAYOUT_VERSION;
+#[doc(hidden)]
+pub use layout::REDUCTIONS;
 pub use platform::Platform;
 pub use report::{KernelWait, WaitEnd};
+pub use segments::{Atomics, KernelSegment};
 #[doc(hidden)]
 pub use sharing::{EvenHeaps, Exported, GRANULE, GpuId, Link, SharedBuffer, VirtualMemory};
 pub use team::{TeamId, heap_reserve};

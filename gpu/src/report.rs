@@ -10,7 +10,7 @@ use farput_core::{Awaited, Compare, Error, Result};
 
 use crate::Pinned;
 use crate::allocators::Owned;
-use crate::layout::{self, LAYOUT_VERSION, OLDEST_LAYOUT, Report, WAIT_RECORDS, WaitRecord};
+use crate::layout::{self, LAYOUT_VERSION, Report, WAIT_RECORDS, WaitRecord};
 
 /// A wait of one thread in a kernel. Of blocks whose numbers differ by a multiple of 256, and of
 /// the threads of a block, one stands for all.
@@ -97,18 +97,16 @@ impl Reports {
             });
         }
         let (other_format, other_layout) = (other >> 32, other & 0xffff_ffff);
-        if (OLDEST_LAYOUT..=LAYOUT_VERSION).contains(&other_layout) && other_format != version >> 32
-        {
+        if other_layout == LAYOUT_VERSION && other_format != version >> 32 {
             return Err(Error::Invalid {
                 rule: "a kernel was built for another ring format: FARPUT_RING_FORMAT=reverse-offload \
                        goes with farput/reverse_offload.hpp, and native with farput/device.hpp alone",
             });
         }
         if other != 0 {
-            return Err(Error::Mismatch {
-                what: "the layout version of the library and of a kernel's header",
-                one: LAYOUT_VERSION,
-                other: other_layout,
+            return Err(Error::Invalid {
+                rule: "a kernel was built with the header of another version of farput: rebuild it \
+                       with this version's",
             });
         }
         let code = report.code.load(Acquire);
@@ -178,6 +176,14 @@ fn rule(code: u64) -> &'static str {
         layout::RULE_FEW_MEMBERS => {
             "a kernel reduces through its proxy over at most 1024 members: split the team"
         }
+        layout::RULE_PEER_ATOMICS => {
+            "these GPUs have no native peer atomics, so a kernel cannot do an atomic or a signal that \
+             adds on a device heap: use SignalOp::Set, or a variable on a host heap"
+        }
+        layout::RULE_NEEDS_PROXY => {
+            "a kernel that was built with FARPUT_DIRECT_ONLY made a call that needs the proxy, such as \
+             an atomic on host memory: build it without that option"
+        }
         _ => {
             "a kernel's team must come from Device::team of the same PE, in a job that farput started"
         }
@@ -186,10 +192,9 @@ fn rule(code: u64) -> &'static str {
 
 /// A record's wait, unless it has none or is changing.
 fn read(record: &WaitRecord, heap_offset: u64) -> Option<KernelWait> {
-    use Compare::{Eq, Ge, Gt, Le, Lt, Ne};
     let stamp = record.stamp.load(Acquire);
     let (who, compare) = (record.who.load(Relaxed), record.compare.load(Relaxed));
-    let compare = [Eq, Ne, Gt, Ge, Lt, Le].get((compare as usize).wrapping_sub(1)).copied();
+    let compare = layout::COMPARES.into_iter().find(|&known| known as u64 + 1 == compare);
     let wait = KernelWait {
         block: (who >> 32) as u32,
         thread: who as u32,

@@ -43,8 +43,8 @@ pub fn heap_reserve(heap_size: usize) -> usize {
     heap_size.wrapping_neg() % TEAM_BYTES as usize + (TEAMS * TEAM_BYTES) as usize
 }
 
-/// Where the teams' words begin, from the heap's start, or 0 if the world has no room for them.
-pub(crate) fn place(world: &World<'_>) -> u64 {
+/// Where the teams' words begin, from the heap's start, if the world has room for them.
+pub(crate) fn place(world: &World<'_>) -> Option<u64> {
     let (size, whole) = (world.heap().region.len, world.heap_and_reserve().region.len);
-    if whole - size < heap_reserve(size) { 0 } else { (size as u64).next_multiple_of(TEAM_BYTES) }
+    (whole - size >= heap_reserve(size)).then(|| (size as u64).next_multiple_of(TEAM_BYTES))
 }

@@ -2,8 +2,9 @@
 //! to its PE.
 
 use farput_core::{AtomicInteger, AtomicOp, AtomicScalar, Var};
+use farput_gpu::stream_calls::AtomicArguments;
 
-use super::{GpuArray, Kernel, LONE, OnStream, Type};
+use super::{BYTES, GpuArray, Kernel, LONE, OnStream};
 use crate::Result;
 
 impl OnStream<'_> {
@@ -18,8 +19,9 @@ impl OnStream<'_> {
         let old = old.map(|old| self.local(old)?.first(1)).transpose()?;
         let [operand, comparand] = values.map(T::into_word);
         let (old, on) = (old.map_or(0, |old| old.address), self.variable(on)?);
-        let call = [old, on, 2 * op as u64 + T::WIDTH as u64, operand, comparand, self.peer(pe)?];
-        self.enqueue(Kernel::ATOMIC, Type::NONE, LONE, &call)
+        let (op, bytes, peer) = (op as u64, size_of::<T>() as u64, self.peer(pe)?);
+        let call = AtomicArguments { old, on, op, bytes, operand, comparand, peer };
+        self.enqueue(Kernel::ATOMIC, BYTES, LONE, call)
     }
 
     /// Reads a variable of `pe` atomically, into `value[0]`.

@@ -3,9 +3,11 @@
 
 use farput_core::checks::require;
 use farput_core::{Element, Reduction, Scalar, Slice, Team};
-use farput_gpu::Grid;
+use farput_gpu::REDUCTIONS;
+use farput_gpu::stream_calls::{ElementType, Members, ReduceArguments};
+use farput_gpu::stream_calls::{TeamArguments, TeamCallKind as Kind};
 
-use super::{GpuArray, Kernel, LONE, Located, OnStream, Type, wide};
+use super::{BYTES, GpuArray, Kernel, LONE, Located, OnStream, type_of, wide};
 use crate::Result;
 
 /// A float of 16 bits, which Rust holds as a `u16`.
@@ -19,48 +21,37 @@ pub enum Float16 {
 }
 
 impl Float16 {
-    fn element(self) -> Type {
-        if self == Self::Half { Type::HALF } else { Type::BFLOAT16 }
+    fn element(self) -> ElementType {
+        if self == Self::Half { ElementType::Half } else { ElementType::Bfloat16 }
     }
 }
 
-/// As `TeamCall::Kind` in `stream_calls.hpp`.
-enum Kind {
-    Sync,
-    Barrier,
-    Broadcast,
-    Fcollect,
-    Alltoall,
-}
-
 /// The number that `farput::Reduction` gives it.
-fn operator(reduction: Reduction, element: Type) -> Result<u64> {
-    use Reduction::{And, Max, Min, Or, Product, Sum, Xor};
-    let known: &[Reduction] = &[Sum, Max, Min, Product, And, Or, Xor];
-    let known = if element.is_float() { &known[..4] } else { known };
+fn operator(reduction: Reduction, element: ElementType) -> Result<u64> {
+    let known = if element >= ElementType::F32 { &REDUCTIONS[..4] } else { &REDUCTIONS };
     let number = known.iter().position(|&other| other == reduction);
     require(number.is_some(), "and, or and xor reduce integers only")?;
     Ok(number.unwrap_or(0) as u64)
 }
 
+/// The kernel that reduces a type.
+fn reducer(element: ElementType) -> Kernel {
+    match element {
+        _ if element >= ElementType::F32 => Kernel::REDUCE_FLOATS,
+        _ if element >= ElementType::I8 => Kernel::REDUCE_SIGNED,
+        _ => Kernel::REDUCE_UNSIGNED,
+    }
+}
+
 impl OnStream<'_> {
-    fn on_team(
-        &self,
-        team: &Team<'_>,
-        (kernel, element): (Kernel, Type),
-        grid: Grid,
-        call: [u64; 5],
-    ) -> Result<()> {
-        self.enqueue(
-            kernel,
-            element,
-            grid,
-            &[&self.device.team(team)?.to_words()[..], &call].concat(),
-        )
+    fn members(&self, team: &Team<'_>) -> Result<Members> {
+        Ok(bytemuck::cast(self.device.team(team)?.to_words()))
     }
 
     fn meet(&self, team: &Team<'_>, kind: Kind) -> Result<()> {
-        self.on_team(team, (Kernel::TEAM, Type::NONE), LONE, [kind as u64, 0, 0, 0, 0])
+        let (team, kind) = (self.members(team)?, kind as u64);
+        let call = TeamArguments { team, kind, to: 0, from: 0, bytes: 0, root: 0 };
+        self.enqueue(Kernel::TEAM, BYTES, LONE, call)
     }
 
     fn exchange(
@@ -70,8 +61,15 @@ impl OnStream<'_> {
         [to, from, block]: [Located; 3],
         root: usize,
     ) -> Result<()> {
-        let call = [kind as u64, to.address, from.address, block.bytes() as u64, root as u64];
-        self.on_team(team, (Kernel::TEAM, Type::NONE), wide(0), call)
+        let call = TeamArguments {
+            team: self.members(team)?,
+            kind: kind as u64,
+            to: to.address,
+            from: from.address,
+            bytes: block.bytes() as u64,
+            root: root as u64,
+        };
+        self.enqueue(Kernel::TEAM, BYTES, wide(0), call)
     }
 
     /// Holds the stream back until every member's has reached its own call.
@@ -138,21 +136,22 @@ impl OnStream<'_> {
         scatters: bool,
         [to, from]: [Located; 2],
         reduction: Reduction,
-        element: Type,
+        element: ElementType,
     ) -> Result<()> {
         let own = if scatters { from.block(team.rank(), team.size())? } else { from };
         let to = to.first(own.len)?;
         if to != own {
             to.apart_from(from)?;
         }
-        let call = [
-            scatters.into(),
-            to.address,
-            from.address,
-            own.len as u64,
-            operator(reduction, element)?,
-        ];
-        self.on_team(team, (element.reducer(), element), wide(0), call)
+        let call = ReduceArguments {
+            team: self.members(team)?,
+            scatters: scatters.into(),
+            to: to.address,
+            from: from.address,
+            count: own.len as u64,
+            reduction: operator(reduction, element)?,
+        };
+        self.enqueue(reducer(element), element, wide(0), call)
     }
 
     /// Sets element `i` of every member's `to` to the reduction of element `i` of all members'
@@ -165,7 +164,7 @@ impl OnStream<'_> {
         reduction: Reduction,
     ) -> Result<()> {
         let arrays = [self.symmetric(to)?, self.symmetric(from)?];
-        self.combine(team, false, arrays, reduction, Type::of::<T>())
+        self.combine(team, false, arrays, reduction, type_of::<T>())
     }
 
     /// Cuts `from` into one block for each member, and leaves the reduction of block `i` in `to` on
@@ -178,7 +177,7 @@ impl OnStream<'_> {
         reduction: Reduction,
     ) -> Result<()> {
         let arrays = [self.local(to)?, self.symmetric(from)?];
-        self.combine(team, true, arrays, reduction, Type::of::<T>())
+        self.combine(team, true, arrays, reduction, type_of::<T>())
     }
 
     /// A [`reduce`](Self::reduce) of 16-bit floats, which are rounded once, at the end.

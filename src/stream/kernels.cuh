@@ -6,9 +6,6 @@
 using namespace farput;
 using namespace farput::detail;
 
-// As `Type` in kernels.rs.
-enum Type : u64 { U8, U16, U32, U64, I8, I16, I32, I64, F32, F64, HALF, BFLOAT16 };
-
 template <class Call> struct Arguments {
     Context pe;
     u64 type;
@@ -16,17 +13,17 @@ template <class Call> struct Arguments {
 };
 
 // Takes the call's type from among `Types`, which are those from `First` on.
-template <u64 First, class... Types, class Call>
+template <ElementType First, class... Types, class Call>
 FARPUT_DEVICE void among(const Arguments<Call>& given, Place place) {
-    u64 type = First;
+    u64 type = static_cast<u64>(First);
     ((given.type == type++ ? given.call.template run<Types>(given.pe, place) : void()), ...);
 }
 
-#define UNTYPED among<U8, void>(given, place)
-#define UNSIGNED among<U8, unsigned char, unsigned short, u32, u64>(given, place)
-#define SIGNED among<I8, signed char, short, int, long long>(given, place)
-#define FLOATS among<F32, float, double>(given, place)
-#define FLOATS16 among<HALF, Half, Bfloat16>(given, place)
+#define UNTYPED among<ElementType::U8, void>(given, place)
+#define UNSIGNED among<ElementType::U8, unsigned char, unsigned short, u32, u64>(given, place)
+#define SIGNED among<ElementType::I8, signed char, short, int, long long>(given, place)
+#define FLOATS among<ElementType::F32, float, double>(given, place)
+#define FLOATS16 among<ElementType::Half, Half, Bfloat16>(given, place)
 
 #if defined(__CUDACC__) || defined(__HIP__)
 #define KERNEL(name, Call, ...)                                                                    \

@@ -6,21 +6,21 @@ use std::sync::Arc;
 use std::{io, thread};
 
 use farput_core::{AtomicOp, Scalar};
+use farput_gpu::stream_calls::ElementType;
+use farput_gpu::stream_calls::{STREAM_BYTES_PER_BLOCK, STREAM_MOST_BLOCKS, STREAM_THREADS};
 use farput_gpu::{CompileError, Grid, Handle, Kernels};
 
 use crate::{Device, Error, Result};
-
-/// As in `farput/stream.hpp`, whose kernels are right on any number of blocks.
-pub(super) const BYTES_PER_BLOCK: usize = 64 << 10;
-const MOST_BLOCKS: usize = 256;
-const THREADS: u32 = 512;
 
 /// A kernel for one thread.
 pub(super) const LONE: Grid = Grid::new(1, 1);
 
 /// As many whole blocks as suit `bytes`, and at least one.
-pub(super) fn wide(bytes: usize) -> Grid {
-    Grid::new(bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, MOST_BLOCKS) as u32, THREADS)
+pub(super) fn wide(bytes: u64) -> Grid {
+    Grid::new(
+        bytes.div_ceil(STREAM_BYTES_PER_BLOCK).clamp(1, STREAM_MOST_BLOCKS) as u32,
+        STREAM_THREADS as u32,
+    )
 }
 
 /// How many parts the source has.
@@ -54,41 +54,24 @@ kernels! {
     REDUCE_FLOATS = c"farput_reduce_floats" in 5,
 }
 
-/// An element type, as `Type` in `kernels.cuh` numbers it.
-#[derive(Clone, Copy)]
-pub(super) struct Type(u64);
+/// What a kernel for one type of element, or for bytes, is given as its type.
+pub(super) const BYTES: ElementType = ElementType::U8;
 
-impl Type {
-    pub const NONE: Self = Self(0);
-    const I8: u64 = 4;
-    const F32: u64 = 8;
-    pub const HALF: Self = Self(10);
-    pub const BFLOAT16: Self = Self(11);
+/// The unsigned integer of `T`'s size.
+pub(super) fn bits_of<T: Scalar>() -> ElementType {
+    use ElementType::{U8, U16, U32, U64};
+    [U8, U16, U32, U64][size_of::<T>().ilog2() as usize]
+}
 
-    /// The unsigned integer of `T`'s size.
-    pub fn bits<T: Scalar>() -> Self {
-        Self(size_of::<T>().ilog2().into())
-    }
-
-    pub fn of<T: Scalar>() -> Self {
-        let (Self(size), signed) = (Self::bits::<T>(), T::from_word(u64::MAX) < T::from_word(0));
-        match T::ADD {
-            AtomicOp::FloatAdd => Self(Self::F32 + size - 2),
-            _ => Self(size + u64::from(signed) * Self::I8),
+pub(super) fn type_of<T: Scalar>() -> ElementType {
+    use ElementType::{F32, F64, I8, I16, I32, I64};
+    match (T::ADD, size_of::<T>()) {
+        (AtomicOp::FloatAdd, 4) => F32,
+        (AtomicOp::FloatAdd, _) => F64,
+        (_, size) if T::from_word(u64::MAX) < T::from_word(0) => {
+            [I8, I16, I32, I64][size.ilog2() as usize]
         }
-    }
-
-    pub fn is_float(self) -> bool {
-        self.0 >= Self::F32
-    }
-
-    /// The kernel that reduces it.
-    pub fn reducer(self) -> Kernel {
-        match self.0 {
-            ..Self::I8 => Kernel::REDUCE_UNSIGNED,
-            Self::I8..Self::F32 => Kernel::REDUCE_SIGNED,
-            _ => Kernel::REDUCE_FLOATS,
-        }
+        _ => bits_of::<T>(),
     }
 }
 
@@ -139,11 +122,11 @@ impl StreamKernels {
     pub(super) unsafe fn enqueue(
         &self,
         (stream, handle): (*mut c_void, Handle),
-        (Kernel(name, part), element): (Kernel, Type),
+        (Kernel(name, part), element): (Kernel, ElementType),
         grid: Grid,
         call: &[u64],
     ) -> Result<()> {
-        let arguments = [&handle.to_words()[..], &[element.0], call].concat();
+        let arguments = [&handle.to_words()[..], &[element as u64], call].concat();
         // SAFETY: these are the fields of `Arguments`, and the caller vouches for the rest.
         Ok(unsafe { self.0[part].enqueue(stream, name, grid, &arguments) }?)
     }

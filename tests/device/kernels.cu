@@ -42,6 +42,10 @@ FARPUT_DEVICE u64 thread() { return block() * farput::Block{}.size() + farput::B
 FARPUT_DEVICE u64 threads() { return blocks() * farput::Block{}.size(); }
 FARPUT_DEVICE int next(const Context& pe) { return pe.pe() + 1 == pe.size() ? 0 : pe.pe() + 1; }
 
+FARPUT_DEVICE farput::detail::Monitor monitor_of(const Context& pe) {
+    return farput::detail::monitor_of(farput::detail::caller_of(pe.detail_handle()));
+}
+
 #define CHECK(condition)                                                                           \
     ((condition) ? void() : farput::detail::raise_device(arguments.failed_line, __LINE__))
 #define OK(call) CHECK((call) == Status::Ok)
@@ -227,13 +231,17 @@ KERNEL misuse(Context pe, Arguments arguments) {
     case 6: CHECK(pe.p(word, 1, 0) == expected); break;
     default:
         // What only a stray write could put into a ring.
-        OK(farput::detail::Ring::of_this_block(reinterpret_cast<const farput::detail::Handle&>(pe))
-               .post({{63, 0, 0, 0}})
+        OK(farput::detail::post<farput::DefaultFormat>(monitor_of(pe), {1, {{63, 0, 0, 0}}})
                .status);
     }
     CHECK(pe.quiet() == expected);
-    // A flag must not follow the data that was refused.
-    CHECK(pe.fence() == expected && pe.p(word, 1, 0) == expected);
+    CHECK(pe.fence() == expected && pe.quiet(0) == expected);
+    CHECK(pe.wait_until(word, Compare::Eq, 0).status == expected);
+    // No signal may follow the data that was refused.
+    CHECK(pe.signal(word, SignalOp::Set, 1, 0) == expected);
+    CHECK(pe.signal(word, SignalOp::Add, 1, 0) == expected);
+    CHECK(pe.put_signal(word, word, 0, word + 1, SignalOp::Set, 1, 0) == expected);
+    CHECK(pe.channel(0).atomic_add(word, 1, 0) == expected);
 }
 
 KERNEL time_out(Context pe, Arguments arguments) {

@@ -7,6 +7,8 @@ pub struct Field {
     pub name: &'static str,
     pub offset: usize,
     pub words: usize,
+    /// Its type, as the source spells it.
+    pub type_name: &'static str,
 }
 
 /// A `repr(C)` structure of nothing but 64-bit words.
@@ -34,6 +36,7 @@ macro_rules! shared_struct {
                 name: stringify!($field),
                 offset: core::mem::offset_of!($name, $field),
                 words: size_of::<$type>() / 8,
+                type_name: stringify!($type),
             }),*];
         }
     };

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "detail/await.hpp"
+#include "detail/strided.hpp"
+#include "paths.hpp"
 
 namespace farput {
 
@@ -9,74 +11,70 @@ namespace farput {
 constexpr u64 LAYOUT_VERSION = detail::LAYOUT_VERSION;
 
 // One PE's handle, as the host's `Device::handle` gives it. All threads of any number of kernels
-// may use it at once.
-class Context {
+// may use it at once. `Path` is one of paths.hpp. Every path takes the same handle.
+//
+// A call with a bad argument does nothing, and stops the context. Every later fence, quiet, signal
+// and wait then fails, for all threads that have synchronised with the one that erred.
+template <class Path> class BasicContext {
   public:
     FARPUT_DEVICE int pe() const { return static_cast<int>(handle_.pe); }
     FARPUT_DEVICE int size() const { return static_cast<int>(handle_.size); }
 
     // The same context, with each wait limited to this many nanoseconds.
-    FARPUT_DEVICE Context within(u64 nanoseconds) const {
-        Context limited = *this;
+    FARPUT_DEVICE BasicContext within(u64 nanoseconds) const {
+        BasicContext limited = *this;
         limited.handle_.timeout_ns = nanoseconds;
         return limited;
     }
 
     // The same context, with a fence and quiet that cover farput's own operations but not the
     // kernel's plain stores. That saves a system-scope fence.
-    FARPUT_DEVICE Context no_store() const {
-        Context faster = *this;
-        faster.handle_.flags |= detail::FLAG_NO_STORE;
+    FARPUT_DEVICE BasicContext no_store() const {
+        BasicContext faster = *this;
+        faster.handle_.options |= detail::FLAG_NO_STORE;
         return faster;
     }
 
     // A context of its own: its fence and quiet cover only what went through a context with this
     // `number`, which may be any. It keeps to one ring, so its fence never waits. The quiet of the
     // kernel's first context covers all.
-    FARPUT_DEVICE Context context(u32 number) const {
-        Context own = *this;
-        own.handle_.only_ring =
-            handle_.rings <= 1 ? 1 : 1 + number % static_cast<u32>(handle_.rings);
-        own.handle_.flags &= ~detail::FLAG_ORDERED;
+    FARPUT_DEVICE BasicContext context(u32 number) const {
+        BasicContext own = *this;
+        const u32 rings = handle_.options >> detail::RINGS_SHIFT & 0xff;
+        const u32 ring = rings <= 1 ? 0 : number % rings;
+        own.handle_.options &= ((1U << detail::ONLY_RING_SHIFT) - 1) & ~detail::FLAG_ORDERED;
+        own.handle_.options |= (ring + 1) << detail::ONLY_RING_SHIFT;
         return own;
     }
 
     // The same, but each signal and atomic is delivered after all earlier puts and atomics of this
     // `number` to its PE: this thread's, and those of threads that it has synchronised with.
-    FARPUT_DEVICE Context channel(u32 number) const {
-        Context ordered = context(number);
-        ordered.handle_.flags |= detail::FLAG_ORDERED;
+    FARPUT_DEVICE BasicContext channel(u32 number) const {
+        BasicContext ordered = context(number);
+        ordered.handle_.options |= detail::FLAG_ORDERED;
         return ordered;
     }
 
     // Where this GPU can load and store `pe`'s part of a symmetric object, or null if it cannot.
     // Fence, quiet and a channel's signals cover such stores. Use no atomic through it.
     template <class T> FARPUT_DEVICE T* ptr(T* address, int pe) const {
-        if (detail::has_other_version(handle_) || static_cast<u32>(pe) >= handle_.size ||
-            !detail::in_heap(handle_, address, 1)) {
-            return nullptr;
+        if (detail::is_direct_scalar<Path>(handle_, address, 1, pe)) {
+            return reinterpret_cast<T*>(detail::peer_address(handle_, address, pe));
         }
-        const detail::Target target{static_cast<u32>(pe),
-                                    reinterpret_cast<u64>(address) - handle_.heap, Status::Ok};
-        return pe == this->pe() ? address : reinterpret_cast<T*>(target.direct(handle_));
+        return usable() && detail::is_pe(handle_, pe)
+                   ? reinterpret_cast<T*>(
+                         detail::pointer_out_of_line(state(), detail::address_of(address), pe))
+                   : nullptr;
     }
 
     // Writes one value of 1, 2, 4 or 8 bytes, all at once. It may not have arrived on return.
     template <class T> FARPUT_DEVICE Status p(T* to, detail::Same<T> value, int pe) const {
-        if (const detail::Shortcut direct = shortcut(to, pe); __builtin_expect(direct.open, 1)) {
-            detail::store_host<sizeof(T)>(direct.address, detail::to_word(value));
-            return Status::Ok;
-        }
-        return detail::store<sizeof(T)>(handle_, aim(to, pe), detail::to_word(value));
+        return detail::store<Path, sizeof(T)>(handle_, to, detail::to_word(value), pe);
     }
 
     // Reads one value.
     template <class T> FARPUT_DEVICE Result<T> g(const T* from, int pe) const {
-        if (const detail::Shortcut direct = shortcut(from, pe); __builtin_expect(direct.open, 1)) {
-            return {detail::from_bits<T>(detail::acquire_host<sizeof(T)>(direct.address)),
-                    Status::Ok};
-        }
-        return detail::from_word<T>(detail::load<sizeof(T)>(handle_, aim(from, pe)));
+        return detail::from_word<T>(detail::load<Path, sizeof(T)>(handle_, from, pe));
     }
 
     // Copies bytes to `pe`. `from` is any memory that the group can read, and may be reused on
@@ -84,31 +82,30 @@ class Context {
     template <class Group = Thread>
     FARPUT_DEVICE Status put(void* to, const void* from, u64 bytes, int pe,
                              Group group = {}) const {
-        return detail::transfer<true>(handle_, group, to, from, bytes, pe, {detail::OP_PUT, {}, 0});
+        return detail::transfer<Path>(handle_, group, detail::OP_PUT, detail::CALL_BLOCKS, to, from,
+                                      bytes, pe);
     }
 
     // The same, but `from` must be left alone until a quiet.
     template <class Group = Thread>
     FARPUT_DEVICE Status put_nbi(void* to, const void* from, u64 bytes, int pe,
                                  Group group = {}) const {
-        return detail::transfer<false>(handle_, group, to, from, bytes, pe,
-                                       {detail::OP_PUT, {}, 0});
+        return detail::transfer<Path>(handle_, group, detail::OP_PUT, 0, to, from, bytes, pe);
     }
 
     // Copies bytes from `pe` into any memory that the group can write.
     template <class Group = Thread>
     FARPUT_DEVICE Status get(void* into, const void* from, u64 bytes, int pe,
                              Group group = {}) const {
-        return detail::transfer<true>(handle_, group, from, into, bytes, pe,
-                                      {detail::OP_GET, {}, 0});
+        return detail::transfer<Path>(handle_, group, detail::OP_GET, detail::CALL_BLOCKS, from,
+                                      into, bytes, pe);
     }
 
     // The same, but `into` is valid only after a quiet.
     template <class Group = Thread>
     FARPUT_DEVICE Status get_nbi(void* into, const void* from, u64 bytes, int pe,
                                  Group group = {}) const {
-        return detail::transfer<false>(handle_, group, from, into, bytes, pe,
-                                       {detail::OP_GET, {}, 0});
+        return detail::transfer<Path>(handle_, group, detail::OP_GET, 0, from, into, bytes, pe);
     }
 
     // A put, and then an update of the 8-byte `signal` on the same PE. Whoever sees the update
@@ -116,27 +113,23 @@ class Context {
     template <class S, class Group = Thread>
     FARPUT_DEVICE Status put_signal(void* to, const void* from, u64 bytes, S* signal, SignalOp op,
                                     u64 value, int pe, Group group = {}) const {
-        return detail::transfer<true>(handle_, group, to, from, bytes, pe,
-                                      signal_on(signal, op, value, pe));
+        return detail::transfer<Path>(handle_, group, opcode_of<S>(op), detail::CALL_BLOCKS, to,
+                                      from, bytes, pe, signal, value);
     }
 
     // The same, but `from` must be left alone until a quiet.
     template <class S, class Group = Thread>
     FARPUT_DEVICE Status put_signal_nbi(void* to, const void* from, u64 bytes, S* signal,
                                         SignalOp op, u64 value, int pe, Group group = {}) const {
-        return detail::transfer<false>(handle_, group, to, from, bytes, pe,
-                                       signal_on(signal, op, value, pe));
+        return detail::transfer<Path>(handle_, group, opcode_of<S>(op), 0, to, from, bytes, pe,
+                                      signal, value);
     }
 
     // The update alone. Only on a channel, or after a fence, does it follow earlier puts.
     template <class S>
     FARPUT_DEVICE Status signal(S* signal, SignalOp op, u64 value, int pe) const {
-        const detail::Target variable = signal_on(signal, op, value, pe).variable;
-        const Status status = variable.status == Status::Ok
-                                  ? detail::keep_order(handle_, variable.pe)
-                                  : variable.status;
-        return status == Status::Ok ? detail::signal(handle_, variable, op == SignalOp::Add, value)
-                                    : status;
+        const bool adds = opcode_of<S>(op) == detail::OP_PUT_SIGNAL_ADD;
+        return detail::signal<Path>(handle_, signal, adds, value, pe);
     }
 
     // Copies `count` elements that lie `to_stride` and `from_stride` elements apart. Otherwise they
@@ -144,14 +137,14 @@ class Context {
     template <class T, class Group = Thread>
     FARPUT_DEVICE Status iput(T* to, const T* from, u64 to_stride, u64 from_stride, u64 count,
                               int pe, Group group = {}) const {
-        return detail::strided<false, T>(handle_, group, to, to_stride, from, from_stride, count,
-                                         pe);
+        return detail::strided<Path, false, T>(handle_, group, to, to_stride, from, from_stride,
+                                               count, pe);
     }
     template <class T, class Group = Thread>
     FARPUT_DEVICE Status iget(T* into, const T* from, u64 into_stride, u64 from_stride, u64 count,
                               int pe, Group group = {}) const {
-        return detail::strided<true, T>(handle_, group, from, from_stride, into, into_stride, count,
-                                        pe);
+        return detail::strided<Path, true, T>(handle_, group, from, from_stride, into, into_stride,
+                                              count, pe);
     }
 
     // Atomics on 4 or 8 bytes that may finish as late as the next quiet.
@@ -208,24 +201,13 @@ class Context {
 
     // Delivers earlier puts and atomics to each PE before later ones to that same PE. It covers
     // this thread's, and those of threads that it has synchronised with.
-    FARPUT_DEVICE Status fence() const {
-        return detail::has_other_version(handle_) ? Status::WrongVersion : detail::fence(handle_);
-    }
+    FARPUT_DEVICE Status fence() const { return detail::fence<Path>(handle_); }
 
     // Waits until the same operations, and gets too, are complete and visible to every PE.
-    FARPUT_DEVICE Status quiet() const {
-        return detail::has_other_version(handle_) ? Status::WrongVersion : detail::quiet(handle_);
-    }
+    FARPUT_DEVICE Status quiet() const { return detail::quiet<Path>(handle_); }
 
     // The same for one PE's operations. Another's slowness or failure does not show in it.
-    FARPUT_DEVICE Status quiet(int pe) const {
-        const detail::Target peer = detail::locate(handle_, nullptr, 0, 1, pe);
-        return peer.status != Status::Ok
-                   ? peer.status
-                   : detail::aside(handle_, [pe](const detail::Handle& handle) {
-                         return detail::quiet(handle, static_cast<u32>(pe));
-                     });
-    }
+    FARPUT_DEVICE Status quiet(int pe) const { return detail::quiet<Path>(handle_, pe); }
 
     // One fence or quiet for all the threads of a group.
     template <class Group, class = decltype(Group{}.rank())>
@@ -242,7 +224,7 @@ class Context {
     template <class T>
     FARPUT_DEVICE Result<T> wait_until(const T* variable, Compare compare,
                                        detail::Same<T> value) const {
-        detail::Set<T, T> set{handle_, variable, 1, compare, value, nullptr, 0};
+        detail::Set<Path, T, T> set{handle_, variable, 1, compare, value, nullptr, 0};
         const Result<bool> outcome = set.template run<true>([&](detail::Subject& subject) {
             const bool ready = set.is_ready(0, subject);
             set.found = subject.seen;
@@ -263,29 +245,29 @@ class Context {
     template <class T, class Values>
     FARPUT_DEVICE Status wait_until_all(const T* variables, u64 count, Compare compare,
                                         Values values, const int* excluded = nullptr) const {
-        return all<true>(
-                   detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, 0})
+        return all<true>(detail::Set<Path, T, Values>{handle_, variables, count, compare, values,
+                                                      excluded, 0})
             .status;
     }
     template <class T, class Values>
     FARPUT_DEVICE Result<bool> test_all(const T* variables, u64 count, Compare compare,
                                         Values values, const int* excluded = nullptr) const {
         return all<false>(
-            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, 0});
+            detail::Set<Path, T, Values>{handle_, variables, count, compare, values, excluded, 0});
     }
 
     // These give the index of one that is ready, or `NO_INDEX`. Repeated calls pass none over.
     template <class T, class Values>
     FARPUT_DEVICE Result<u64> wait_until_any(const T* variables, u64 count, Compare compare,
                                              Values values, const int* excluded = nullptr) const {
-        return any<true>(
-            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, NO_INDEX});
+        return any<true>(detail::Set<Path, T, Values>{handle_, variables, count, compare, values,
+                                                      excluded, NO_INDEX});
     }
     template <class T, class Values>
     FARPUT_DEVICE Result<u64> test_any(const T* variables, u64 count, Compare compare,
                                        Values values, const int* excluded = nullptr) const {
-        return any<false>(
-            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, NO_INDEX});
+        return any<false>(detail::Set<Path, T, Values>{handle_, variables, count, compare, values,
+                                                       excluded, NO_INDEX});
     }
 
     // These give how many are ready, and write their `indices`, which has room for `count`.
@@ -294,7 +276,7 @@ class Context {
                                               Compare compare, Values values,
                                               const int* excluded = nullptr) const {
         return some<true>(
-            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, 0},
+            detail::Set<Path, T, Values>{handle_, variables, count, compare, values, excluded, 0},
             indices);
     }
     template <class T, class Index, class Values>
@@ -302,34 +284,22 @@ class Context {
                                         Compare compare, Values values,
                                         const int* excluded = nullptr) const {
         return some<false>(
-            detail::Set<T, Values>{handle_, variables, count, compare, values, excluded, 0},
+            detail::Set<Path, T, Values>{handle_, variables, count, compare, values, excluded, 0},
             indices);
     }
 
     // The PE that failed last, or -1 if none has.
     FARPUT_DEVICE int failed_pe() const {
-        if (detail::has_other_version(handle_)) {
-            return -1;
-        }
-        // A wait may have heard from one proxy what the others have yet to tell.
-        u64 most = 0;
-        int newest = -1;
-        for (u32 index = 0; index < handle_.rings; ++index) {
-            const detail::RingStatus* proxy = detail::monitor_of(handle_, index).proxy();
-            if (const u64 failures = detail::acquire_host<8>(&proxy->failures); failures > most) {
-                most = failures;
-                newest = static_cast<int>(detail::acquire_host<8>(&proxy->failed_pe));
-            }
-        }
-        return newest;
+        return usable() ? detail::newest_failure(detail::caller_of(handle_)) : -1;
     }
 
     // `Ok` if `pe` can be reached, and otherwise `PeerFailed` or `PeerFinished`.
     FARPUT_DEVICE Status peer_status(int pe) const {
-        const detail::Target peer = detail::locate(handle_, nullptr, 0, 1, pe);
-        return peer.status == Status::Ok
-                   ? detail::ask_after(detail::Ring::of_this_block(handle_), peer.pe)
-                   : peer.status;
+        const Status checked = detail::check<Path>(handle_, nullptr, 0, 1, pe);
+        return checked == Status::Ok ? detail::inquire<typename Path::Wire>(
+                                           detail::monitor_of(detail::caller_of(handle_)), pe)
+                                           .status
+                                     : checked;
     }
 
     // Until it is acknowledged, a PE's failure ends every wait and quiet on this context.
@@ -337,13 +307,8 @@ class Context {
     // acknowledges, for all threads, the failures that a wait or quiet has met so far, and the
     // commands lost with them. Direct stores to a failed PE say nothing, but `quiet(pe)` does.
     FARPUT_DEVICE void acknowledge_failures() const {
-        detail::mlx5::acknowledge_losses(handle_);
-        for (u32 index = 0; !detail::has_other_version(handle_) && index < handle_.rings; ++index) {
-            const detail::Monitor monitor = detail::monitor_of(handle_, index);
-            detail::raise_device(&monitor.ring->acknowledged_losses,
-                                 detail::acquire_host<8>(&monitor.proxy()->losses));
-            detail::raise_device(&monitor.state->acknowledged,
-                                 detail::load_device(&monitor.state->failures));
+        if (usable()) {
+            detail::acknowledge_failures<Path>(detail::caller_of(handle_));
         }
     }
 
@@ -354,20 +319,15 @@ class Context {
     template <class T>
     static constexpr u64 ADD = detail::IS_FLOAT<T> ? detail::ATOMIC_FLOAT_ADD : detail::ATOMIC_ADD;
 
-    template <class T> FARPUT_DEVICE detail::Target aim(const T* address, int pe) const {
-        return detail::aim(handle_, address, sizeof(T), pe);
+    FARPUT_DEVICE bool usable() const { return detail::accepts<Path>(handle_); }
+
+    FARPUT_DEVICE detail::ContextState* state() const {
+        return detail::at<detail::ContextState>(handle_.state);
     }
 
-    template <class T>
-    FARPUT_DEVICE detail::Shortcut shortcut(const T* address, int pe, u64 unless = 0) const {
-        return detail::shortcut(handle_, address, sizeof(T), sizeof(T), pe, unless);
-    }
-
-    template <class S>
-    FARPUT_DEVICE detail::Signal signal_on(S* signal, SignalOp op, u64 value, int pe) const {
+    template <class S> static FARPUT_DEVICE u32 opcode_of(SignalOp op) {
         static_assert(sizeof(S) == 8, "a signal has 8 bytes");
-        return {op == SignalOp::Set ? detail::OP_PUT_SIGNAL_SET : detail::OP_PUT_SIGNAL_ADD,
-                detail::locate(handle_, signal, 8, 8, pe), value};
+        return op == SignalOp::Set ? detail::OP_PUT_SIGNAL_SET : detail::OP_PUT_SIGNAL_ADD;
     }
 
     template <bool Waits, class Set> static FARPUT_DEVICE Result<bool> all(Set set) {
@@ -392,19 +352,17 @@ class Context {
                                    detail::Same<T> comparand = {}) const {
         static_assert(sizeof(T) == 4 || sizeof(T) == 8, "an atomic has 4 or 8 bytes");
         using Word = detail::Unsigned<sizeof(T)>;
-        const Word words[2] = {static_cast<Word>(detail::to_word(operand)),
-                               static_cast<Word>(detail::to_word(comparand))};
-        if (const detail::Shortcut direct = shortcut(on, pe, detail::FLAG_ORDERED);
-            __builtin_expect(direct.open, 1)) {
-            return {detail::from_bits<T>(
-                        detail::atomic_at<Op, Fetches>(direct.address, words[0], words[1])),
-                    Status::Ok};
-        }
-        return detail::from_word<T>(detail::atomic<Op, Fetches>(
-            handle_, aim(on, pe), words[0], words[1], has(handle_, detail::FLAG_ORDERED)));
+        return detail::from_word<T>(detail::atomic<Path, Op, Fetches>(
+            handle_, on, static_cast<Word>(detail::to_word(operand)),
+            static_cast<Word>(detail::to_word(comparand)), pe));
     }
 
     detail::Handle handle_;
+    // Every version's handle has 256 bytes.
+    [[maybe_unused]] u64 padding_[32 - sizeof(detail::Handle) / 8];
 };
+
+// The context that chooses its path for each call.
+using Context = BasicContext<DefaultPath>;
 
 } // namespace farput

@@ -42,27 +42,30 @@ struct Block {
 
 namespace detail {
 
-// Runs `step` on the first thread of a group that has just synchronised, and gives all its status.
-template <class Group, class Step> FARPUT_DEVICE Status lead_now(Group group, Step step) {
-    return static_cast<Status>(group.share(group.rank() == 0 ? static_cast<u64>(step()) : 0));
-}
-
-// The same, once all have arrived.
-template <class Group, class Step> FARPUT_DEVICE Status lead(Group group, Step step) {
-    group.sync();
-    return lead_now(group, step);
-}
-
 // A sync that gives every thread the same status, which is `Ok` only if each one's is.
 template <class Group> FARPUT_DEVICE Status agree(Group group, Status own) {
     if (!group.any(own != Status::Ok)) {
         return Status::Ok;
     }
     u32 code = 1;
+    FARPUT_ROLLED
     while (!group.any(static_cast<u32>(own) == code)) {
         ++code;
     }
     return static_cast<Status>(code);
+}
+
+FARPUT_DEVICE Status agree(Thread /*group*/, Status own) { return own; }
+
+// Runs `step` on the first thread of a group that has just synchronised, and gives all its status.
+template <class Group, class Step> FARPUT_DEVICE Status lead_now(Group group, Step step) {
+    return agree(group, group.rank() == 0 ? step() : Status::Ok);
+}
+
+// The same, once all have arrived.
+template <class Group, class Step> FARPUT_DEVICE Status lead(Group group, Step step) {
+    group.sync();
+    return lead_now(group, step);
 }
 
 } // namespace detail

@@ -9,6 +9,7 @@
 // Under nvcc and hipcc it also gives `launch_resident`. As plain C++, each call runs at once.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <type_traits>
 
@@ -21,13 +22,13 @@ namespace farput {
 //
 // A call returns the runtime's error for its launch. What goes wrong in the kernel, such as a bad
 // address, a timeout or a failed PE, is reported to the host as for any kernel.
-class Stream {
+template <class Path> class BasicStream {
   public:
     // Its collectives are those of all PEs.
-    Stream(const Context& pe, RuntimeStream stream) : pe_(pe), stream_(stream) {}
+    BasicStream(const BasicContext<Path>& pe, RuntimeStream stream) : pe_(pe), stream_(stream) {}
 
     // The same, with the collectives of another team.
-    Stream(const Context& pe, RuntimeStream stream, const TeamId& team)
+    BasicStream(const BasicContext<Path>& pe, RuntimeStream stream, const TeamId& team)
         : pe_(pe), stream_(stream), team_(team) {}
 
     // Loads, on the current GPU, the kernel of every call that the program makes, and makes room
@@ -36,27 +37,23 @@ class Stream {
     static RuntimeError prepare() { return detail::load_stream_kernels(); }
 
     RuntimeError put(void* to, const void* from, u64 bytes, int pe) const {
-        return wide(detail::CopyCall<false>{word(to), word(from), bytes, word(pe)}, bytes);
+        return wide(detail::CopyCall<false>{copy(to, from, bytes, pe)}, bytes);
     }
 
     RuntimeError get(void* into, const void* from, u64 bytes, int pe) const {
-        return wide(detail::CopyCall<true>{word(into), word(from), bytes, word(pe)}, bytes);
+        return wide(detail::CopyCall<true>{copy(into, from, bytes, pe)}, bytes);
     }
 
     template <class T>
     RuntimeError iput(T* to, const T* from, u64 to_stride, u64 from_stride, u64 count,
                       int pe) const {
-        return wide<T>(detail::StridedCall<false>{word(to), word(from), to_stride, from_stride,
-                                                  count, word(pe)},
-                       count * STRIDED_COST);
+        return strided<false>(to, from, to_stride, from_stride, count, pe);
     }
 
     template <class T>
     RuntimeError iget(T* into, const T* from, u64 into_stride, u64 from_stride, u64 count,
                       int pe) const {
-        return wide<T>(detail::StridedCall<true>{word(into), word(from), into_stride, from_stride,
-                                                 count, word(pe)},
-                       count * STRIDED_COST);
+        return strided<true>(into, from, into_stride, from_stride, count, pe);
     }
 
     // Signals and atomics also follow all that the stream's earlier kernels have put to that PE.
@@ -64,10 +61,13 @@ class Stream {
     RuntimeError put_signal(void* to, const void* from, u64 bytes, S* signal, SignalOp op,
                             u64 value, int pe) const {
         static_assert(sizeof(S) == 8, "a signal has 8 bytes");
-        const bool apart = bytes > BYTES_PER_BLOCK;
+        const bool apart = bytes > detail::STREAM_BYTES_PER_BLOCK;
         const RuntimeError error = apart ? put(to, from, bytes, pe) : RuntimeError{};
-        const detail::SignalCall call{word(to), word(from), apart ? 0 : bytes, word(signal),
-                                      word(op), value,      word(pe)};
+        detail::SignalCall call{};
+        call.put = copy(to, from, apart ? 0 : bytes, pe);
+        call.signal = word(signal);
+        call.op = word(op);
+        call.value = value;
         return error == RuntimeError{} ? wide(call, 0) : error;
     }
 
@@ -83,7 +83,12 @@ class Stream {
     template <class T>
     RuntimeError wait_until_all(const T* variables, u64 count, Compare compare,
                                 detail::Same<T> value) const {
-        return lone<T>(detail::WaitCall{word(variables), count, word(compare), word(value)});
+        detail::WaitCall call{};
+        call.variables = word(variables);
+        call.count = count;
+        call.compare = word(compare);
+        call.value = word(value);
+        return lone<T>(call);
     }
 
     // Atomics on 4 or 8 bytes. The old value goes to `old`, any memory of the GPU's, unless it is
@@ -122,41 +127,28 @@ class Stream {
     RuntimeError quiet() const { return lone(detail::QuietCall{}); }
 
     // Each collective is one block, and takes its turn with those that kernels call on the team.
-    RuntimeError sync() const {
-        return lone(detail::TeamCall{team_, detail::TeamCall::SYNC, 0, 0, 0, 0});
-    }
-    RuntimeError barrier() const {
-        return lone(detail::TeamCall{team_, detail::TeamCall::BARRIER, 0, 0, 0, 0});
-    }
+    RuntimeError sync() const { return lone(on_team(Kind::Sync)); }
+    RuntimeError barrier() const { return lone(on_team(Kind::Barrier)); }
     RuntimeError broadcast(void* to, const void* from, u64 bytes, int root) const {
-        return wide(detail::TeamCall{team_, detail::TeamCall::BROADCAST, word(to), word(from),
-                                     bytes, word(root)},
-                    0);
+        return wide(on_team(Kind::Broadcast, to, from, bytes, root), 0);
     }
     RuntimeError fcollect(void* to, const void* from, u64 bytes) const {
-        return wide(
-            detail::TeamCall{team_, detail::TeamCall::FCOLLECT, word(to), word(from), bytes, 0}, 0);
+        return wide(on_team(Kind::Fcollect, to, from, bytes), 0);
     }
     RuntimeError alltoall(void* to, const void* from, u64 bytes) const {
-        return wide(
-            detail::TeamCall{team_, detail::TeamCall::ALLTOALL, word(to), word(from), bytes, 0}, 0);
+        return wide(on_team(Kind::Alltoall, to, from, bytes), 0);
     }
     template <class T>
     RuntimeError reduce(T* to, const T* from, u64 count, Reduction reduction) const {
-        return wide<T>(detail::ReduceCall{team_, 0, word(to), word(from), count, word(reduction)},
-                       0);
+        return combine(false, to, from, count, reduction);
     }
     template <class T>
     RuntimeError reduce_scatter(T* to, const T* from, u64 count, Reduction reduction) const {
-        return wide<T>(detail::ReduceCall{team_, 1, word(to), word(from), count, word(reduction)},
-                       0);
+        return combine(true, to, from, count, reduction);
     }
 
   private:
-    static constexpr u64 BYTES_PER_BLOCK = 64 << 10;
-    static constexpr u64 MOST_BLOCKS = 256;
-    // A strided element counts as this many bytes.
-    static constexpr u64 STRIDED_COST = 32;
+    using Kind = detail::TeamCallKind;
 
     template <class T> static u64 word(T value) {
         u64 bits = 0;
@@ -167,8 +159,8 @@ class Stream {
 
     // Launches as many whole blocks as suit `bytes`, and at least one.
     template <class T = void, class Call> RuntimeError wide(const Call& call, u64 bytes) const {
-        const u64 wanted = bytes == 0 ? 1 : (bytes - 1) / BYTES_PER_BLOCK + 1;
-        const auto blocks = static_cast<u32>(wanted < MOST_BLOCKS ? wanted : MOST_BLOCKS);
+        const u64 wanted = bytes == 0 ? 1 : (bytes - 1) / detail::STREAM_BYTES_PER_BLOCK + 1;
+        const auto blocks = static_cast<u32>(std::min(wanted, detail::STREAM_MOST_BLOCKS));
         return detail::launch_call<T>(stream_, pe_, call, blocks, detail::STREAM_THREADS);
     }
 
@@ -180,14 +172,69 @@ class Stream {
     template <class T>
     RuntimeError atomic(T* old, const T* on, u64 op, T operand, int pe, T comparand = {}) const {
         static_assert(sizeof(T) == 4 || sizeof(T) == 8, "an atomic has 4 or 8 bytes");
-        const u64 kind = 2 * op + sizeof(T) / 8;
-        return lone(detail::AtomicCall{word(old), word(on), kind, word(operand), word(comparand),
-                                       word(pe)});
+        detail::AtomicCall call{};
+        call.old = word(old);
+        call.on = word(on);
+        call.op = op;
+        call.bytes = sizeof(T);
+        call.operand = word(operand);
+        call.comparand = word(comparand);
+        call.peer = word(pe);
+        return lone(call);
     }
 
-    Context pe_;
+    static detail::CopyArguments copy(void* to, const void* from, u64 bytes, int pe) {
+        detail::CopyArguments call{};
+        call.to = word(to);
+        call.from = word(from);
+        call.bytes = bytes;
+        call.peer = word(pe);
+        return call;
+    }
+
+    template <bool Gets, class T>
+    RuntimeError strided(T* to, const T* from, u64 to_stride, u64 from_stride, u64 count,
+                         int pe) const {
+        detail::StridedCall<Gets> call{};
+        call.to = word(to);
+        call.from = word(from);
+        call.to_stride = to_stride;
+        call.from_stride = from_stride;
+        call.count = count;
+        call.peer = word(pe);
+        return wide<T>(call, count * detail::STREAM_STRIDED_BYTES);
+    }
+
+    detail::TeamCall on_team(Kind kind, void* to = nullptr, const void* from = nullptr,
+                             u64 bytes = 0, int root = 0) const {
+        detail::TeamCall call{};
+        call.team = team_.detail_members;
+        call.kind = word(kind);
+        call.to = word(to);
+        call.from = word(from);
+        call.bytes = bytes;
+        call.root = word(root);
+        return call;
+    }
+
+    template <class T>
+    RuntimeError combine(bool scatters, T* to, const T* from, u64 count,
+                         Reduction reduction) const {
+        detail::ReduceCall call{};
+        call.team = team_.detail_members;
+        call.scatters = word(scatters);
+        call.to = word(to);
+        call.from = word(from);
+        call.count = count;
+        call.reduction = word(reduction);
+        return wide<T>(call, 0);
+    }
+
+    BasicContext<Path> pe_;
     RuntimeStream stream_;
     TeamId team_{};
 };
+
+using Stream = BasicStream<DefaultPath>;
 
 } // namespace farput

@@ -17,13 +17,8 @@ struct __nv_bfloat16;
 
 namespace farput {
 
-// Read as `variable OP value`.
-enum class Compare { Eq, Ne, Gt, Ge, Lt, Le };
-
-enum class SignalOp { Set, Add };
-
-// `And`, `Or` and `Xor` are for integers.
-enum class Reduction : u32 { Sum, Max, Min, Product, And, Or, Xor };
+// `Compare`, `SignalOp` and `Reduction` are generated, in detail/layout.hpp. A comparison reads as
+// `variable OP value`. The reductions `And`, `Or` and `Xor` are for integers.
 
 // What a wait or test for any variable of a set gives when it has no index to give.
 constexpr u64 NO_INDEX = ~0ULL;
@@ -33,6 +28,13 @@ namespace detail {
 // Keeps an argument out of deduction, so that `p(pointer, 1, pe)` works for any pointer.
 template <class T> struct Identity { using Type = T; };
 template <class T> using Same = typename Identity<T>::Type;
+
+template <class T> FARPUT_DEVICE T* at(u64 address) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the host gives addresses as numbers
+    return reinterpret_cast<T*>(address);
+}
+
+FARPUT_DEVICE u64 address_of(const void* pointer) { return reinterpret_cast<u64>(pointer); }
 
 // `&&` without its branches.
 template <class... Truths> FARPUT_DEVICE bool all_of(Truths... truths) { return (... & truths); }

@@ -89,7 +89,7 @@ impl Posting {
             bytemuck::must_cast_slice(&queues),
         ];
         let table = Buffer::from_slice(platform, &words.concat())?;
-        channel.set_mlx5(platform, table.address())?;
+        channel.set_mlx5(table.address())?;
         let _registrations = [first, second];
         Ok(Self { _registrations, _results: results, verdicts, table, peers, _pages: pages, lane })
     }

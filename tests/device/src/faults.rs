@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use farput::farput_core::queue::status;
-use farput::gpu::{Buffer, LAYOUT_VERSION};
+use farput::gpu::Buffer;
 use farput::{Awaited, Builder, Compare, CoreError, Error, ThreadSeat};
 
 use crate::form::{Bench, Form};
@@ -42,8 +42,8 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
         fresh.verdict()?;
         let reported = cause(fresh.device.check());
         let right = match reported {
-            Some(CoreError::Mismatch { other, .. }) => {
-                code == status::WRONG_VERSION && other == LAYOUT_VERSION
+            Some(CoreError::Invalid { rule }) => {
+                code == status::WRONG_VERSION && rule.contains("rebuild")
             }
             Some(CoreError::BadPe { pe: bad, size }) if mistake == 0 => {
                 (bad, size) == (pe.size(), pe.size())

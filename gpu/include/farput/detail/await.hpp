@@ -1,50 +1,76 @@
 // Waiting for peers to change this PE's variables.
 #pragma once
 
-#include "strided.hpp"
+#include "scalar.hpp"
 
 namespace farput::detail {
 
-// Polls until `ready` says so, a PE fails or the deadline passes. `ready` is given what the host is
-// told of the wait, to keep that up to date.
-template <class Ready> FARPUT_DEVICE Status await(const Handle& handle, Ready ready) {
-    Subject subject{};
-    if (ready(subject)) {
-        return Status::Ok;
-    }
-    const Monitor monitor = monitor_of(handle);
+// A wait that has not ended at once.
+struct LongWait {
+    Monitor monitor;
+    Subject subject;
     Watch watch;
-    Status status = Status::Ok;
-    bool shown = false;
-    bool done = false;
-    // It reads once more after bad news: a peer may have written just before it failed.
-    for (u32 looks = 0; !done && status == Status::Ok; done = ready(subject)) {
-        if (watch.is_due(monitor)) {
-            // The answer may depend on a command in any ring, so each proxy is asked in turn.
-            status = watch.look(monitor_of(handle, looks++ % static_cast<u32>(handle.rings)));
-            status = has_new_failures(monitor) ? Status::PeerFailed : status;
-            if (!shown && watch.waited_ns() >= LONG_WAIT_NS) {
-                shown = record_wait(monitor, subject, watch.waited_ns(), Status::Ok);
-            }
+    // Whether the host has a record of it.
+    bool shown;
+};
+
+// Call it after each poll that found nothing. It gives `Ok` if the wait may go on.
+FARPUT_OUTLINED Status keep_waiting(LongWait& wait) {
+    const u32 before = wait.watch.periods();
+    Status status = wait.watch.look(wait.monitor);
+    const u32 periods = wait.watch.periods();
+    if (status != Status::Ok || periods != before) {
+        status = has_new_failures(wait.monitor) ? Status::PeerFailed : status;
+        // The answer may depend on a command in any ring, so each proxy is asked in turn.
+        const auto next = static_cast<u32>(wait.monitor.ring->memory.index) + 1;
+        wait.monitor.use_ring(next == wait.monitor.rings() ? 0 : next);
+        if (!wait.shown && periods > LONG_WAIT_NS >> Watch::PERIOD_BITS) {
+            wait.shown = record_wait(wait.monitor, wait.subject, wait.watch.start_ns(), Status::Ok);
         }
-        watch.pause();
     }
-    if (shown) {
-        erase_wait(monitor);
+    wait.watch.pause();
+    return status;
+}
+
+// Takes the wait's record back, and leaves one of its failure unless `status` is `Ok`.
+FARPUT_OUTLINED Status end_wait(const LongWait& wait, Status status) {
+    if (wait.shown) {
+        erase_wait(wait.monitor);
     }
-    if (done) {
-        return Status::Ok;
+    if (status != Status::Ok) {
+        record_wait(wait.monitor, wait.subject, wait.watch.start_ns(), status);
     }
-    record_wait(monitor, subject, watch.waited_ns(), status);
-    return status == Status::Timeout ? note_timeout(monitor, subject.awaited) : status;
+    return status == Status::Timeout ? note_timeout(wait.monitor, wait.subject.awaited) : status;
+}
+
+// Polls until `ready` says so, a PE fails or the deadline passes. `ready` is given what the host is
+// told of the wait, to keep that up to date. The clock starts after `quick_polls`.
+template <class Ready> FARPUT_DEVICE Status await(Caller caller, u32 quick_polls, Ready ready) {
+    FARPUT_ROLLED
+    for (; quick_polls > 0; --quick_polls) {
+        if (Subject untold; ready(untold)) {
+            return Status::Ok;
+        }
+    }
+    LongWait wait{monitor_of(caller), {}, {}, false};
+    // It reads once more after bad news: a peer may have written just before it failed.
+    for (Status status = Status::Ok;; status = keep_waiting(wait)) {
+        const bool done = ready(wait.subject);
+        if (done || status != Status::Ok) {
+            return done && !wait.shown ? Status::Ok : end_wait(wait, done ? Status::Ok : status);
+        }
+    }
 }
 
 // Makes all that a peer put before the word `own` visible, once that has been seen. A NIC's earlier
 // writes to device memory may show later, and a read through the NIC pushes them in. Not run on
 // hardware.
-FARPUT_DEVICE Status settle_arrivals(const Handle& handle, const Target& own) {
-    return has(handle, FLAG_HOST_HEAP | FLAG_DEVICE_PEERS) ? Status::Ok
-                                                           : load_by_proxy<1>(handle, own).status;
+template <class Path> FARPUT_OUTLINED Status settle_arrivals(Caller caller, u64 place) {
+    Scalar call{monitor_of(caller), target_of(caller, place, caller.state->pe), 0, 0, OP_LOAD, {}};
+    const Status status = locate(call.monitor, call.target, 1, 1);
+    return !Path::RINGS || status != Status::Ok || call.target.has(FLAG_ON_HOST | FLAG_DIRECT)
+               ? status
+               : by_ring<typename Path::Wire, Access::Load>(call).status;
 }
 
 // One value for all variables, or a pointer to one for each.
@@ -53,9 +79,15 @@ template <class T> FARPUT_DEVICE T value_for(const Same<T>* values, u64 index) {
     return values[index];
 }
 
+FARPUT_OUTLINED Result<u64> offset_out_of_line(Caller caller, u64 address, u64 bytes, u32 align) {
+    Target own = target_of(caller, address, caller.state->pe);
+    const Status status = locate_in_table(monitor_of(caller), own, bytes, align);
+    return {own.offset, status};
+}
+
 // Some of this PE's variables, and what each is to be compared with. Each search says whether it is
 // over, and leaves what it has found in `found`.
-template <class T, class Values> struct Set {
+template <class Path, class T, class Values> struct Set {
     const Handle& handle;
     const T* variables;
     u64 count;
@@ -63,6 +95,8 @@ template <class T, class Values> struct Set {
     Values values;
     const int* excluded;
     u64 found;
+    // The symmetric offset of the first.
+    u64 offset = 0;
 
     // Goes on from the variable `found`.
     FARPUT_DEVICE bool all(Subject& subject) {
@@ -74,7 +108,8 @@ template <class T, class Values> struct Set {
 
     // It starts wherever the clock says, so that no ready variable is passed over for ever.
     FARPUT_DEVICE bool any(Subject& subject) {
-        const u64 start = count == 0 ? 0 : (now_ns() * 0x9e3779b97f4a7c15ULL >> 24) % count;
+        // A fraction of 24 bits, of a count that has at most 40.
+        const u64 start = (static_cast<u32>(now_ns()) * 0x9e3779b9U >> 8) * count >> 24;
         bool empty = true;
         for (u64 nth = 0; nth < count; ++nth) {
             found = start + nth < count ? start + nth : start + nth - count;
@@ -100,19 +135,37 @@ template <class T, class Values> struct Set {
     }
 
     // Makes `search` once, or until it is over if `Waits`. Its value says whether it is.
-    template <bool Waits, class Search> FARPUT_DEVICE Result<bool> run(Search search) const {
-        const Target own = locate(handle, variables, extent(count, 1, sizeof(T)), sizeof(T),
-                                  static_cast<int>(handle.pe));
-        Status status = own.status;
-        bool over = status == Status::Ok;
-        if constexpr (Waits) {
-            status = over ? await(handle, search) : status;
-        } else {
-            Subject untold{};
-            over = over && search(untold);
+    template <bool Waits, class Search> FARPUT_DEVICE Result<bool> run(Search search) {
+        if (!accepts<Path>(handle)) {
+            return {false, Status::WrongVersion};
         }
-        status = over && status == Status::Ok ? settle_arrivals(handle, own) : status;
-        return {over && status == Status::Ok, status};
+        const u64 bytes = array_bytes(count, sizeof(T));
+        const bool inside = in_heap(handle, variables, bytes, sizeof(T));
+        offset = place_of(handle, variables, true);
+        if (__builtin_expect(!inside, 0)) {
+            const Result<u64> located =
+                offset_out_of_line(caller_of(handle), address_of(variables), bytes, sizeof(T));
+            if (!located.ok()) {
+                return {false, located.status};
+            }
+            offset = located.value;
+        }
+        Status status = Status::Ok;
+        if constexpr (Waits) {
+            // It is tested last, so that its load and the first poll overlap.
+            const Status known = known_stop(at<ContextState>(handle.state));
+            // A poll of host memory or of a large set may take long, and the deadline must hold.
+            const bool quick = all_of(inside, has(handle, FLAG_DIRECT), count <= 64);
+            status = await(caller_of(handle), quick ? QUICK_POLLS : 1, search);
+            status = status == Status::Ok ? known : status;
+        } else if (Subject untold; !search(untold)) {
+            return {false, Status::Ok};
+        }
+        if (status == Status::Ok && count != 0 &&
+            !all_of(inside, has(handle, FLAG_ON_HOST | FLAG_DIRECT))) {
+            status = settle_arrivals<Path>(caller_of(handle), address_of(variables));
+        }
+        return {status == Status::Ok, status};
     }
 
     FARPUT_DEVICE bool includes(u64 index) const {
@@ -121,10 +174,9 @@ template <class T, class Values> struct Set {
 
     FARPUT_DEVICE bool is_ready(u64 index, Subject& subject) const {
         const T value = value_for<T>(values, index);
-        subject = {handle.heap_offset + (reinterpret_cast<u64>(variables + index) - handle.heap),
-                   static_cast<u64>(compare) + 1, to_word(value),
-                   acquire_host<sizeof(T)>(variables + index)};
-        return holds(from_bits<T>(subject.seen), compare, value);
+        const u64 seen = acquire_host<sizeof(T)>(variables + index);
+        subject = {offset + index * sizeof(T), static_cast<u64>(compare) + 1, to_word(value), seen};
+        return holds(from_bits<T>(seen), compare, value);
     }
 };
 

@@ -6,18 +6,30 @@
 namespace farput::detail {
 
 struct Cell {
-    u64 opcode;
-    u64 pe;
+    u32 opcode;
+    u32 pe;
     u64 offset;
     u64 value;
 };
 
 FARPUT_DEVICE Cell more(u64 value, u64 offset) { return {OP_MORE, 0, offset, value}; }
 
-// The two words of a ring's reply slot.
-FARPUT_DEVICE u64* reply_of(const Handle& handle, u64 ring, Claim claim) {
-    return at<u64>(handle.replies) +
-           2 * (ring * (handle.reply_slots + handle.staging_slots) + claim.slot());
+struct Command {
+    u32 count;
+    Cell cells[3];
+};
+
+// A reply slot that this thread holds, as the token that names it to the proxy. 0 is no slot.
+struct Claim {
+    u64 token;
+
+    FARPUT_DEVICE u32 slot() const { return token & ((1U << GENERATION_SHIFT) - 1); }
+    FARPUT_DEVICE u32 generation() const { return static_cast<u32>(token >> GENERATION_SHIFT); }
+};
+
+// The slot's two words, in pinned memory.
+FARPUT_DEVICE u64* reply_of(const Monitor& monitor, Claim claim) {
+    return at<u64>(global(monitor.ring)->memory.replies) + 2ULL * claim.slot();
 }
 
 } // namespace farput::detail

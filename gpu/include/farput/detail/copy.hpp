@@ -136,7 +136,15 @@ FARPUT_DEVICE bool is_whole(Group group, const void* to, const void* from, u64 b
 template <bool Fresh, class Group>
 FARPUT_DEVICE void copy_whole(Group group, char* to, const char* from, u64 bytes) {
     asm volatile("" ::: "memory");
-    copy_aligned<Fresh, CREW<Group>, 4>({group.rank(), group.size()}, to, from, bytes);
+    if (bytes <= group.size() * sizeof(Wide)) {
+        // A small copy costs what its instructions do, times the group's warps.
+        if (const u32 byte = group.rank() * sizeof(Wide); byte < static_cast<u32>(bytes)) {
+            *reinterpret_cast<Wide*>(to + byte) =
+                load_piece<Fresh>(reinterpret_cast<const Wide*>(from + byte));
+        }
+    } else {
+        copy_aligned<Fresh, CREW<Group>, 4>({group.rank(), group.size()}, to, from, bytes);
+    }
     asm volatile("" ::: "memory");
 }
 

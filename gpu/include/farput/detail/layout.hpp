@@ -15,16 +15,64 @@ namespace farput {
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
+
+enum class Status : u32 {
+    Ok = 0,
+    PeerFailed = 1,
+    PeerFinished = 2,
+    BadOpcode = 3,
+    BadPe = 4,
+    NotSymmetric = 5,
+    Misaligned = 6,
+    BadBuffer = 7,
+    Unsupported = 8,
+    Stopped = 9,
+    Timeout = 10,
+    WrongVersion = 11,
+    BadCall = 12,
+};
+
+enum class Compare : u32 {
+    Eq = 0,
+    Ne = 1,
+    Gt = 2,
+    Ge = 3,
+    Lt = 4,
+    Le = 5,
+};
+
+enum class SignalOp : u32 {
+    Set = 0,
+    Add = 1,
+};
+
+enum class Reduction : u32 {
+    Sum = 0,
+    Max = 1,
+    Min = 2,
+    Product = 3,
+    And = 4,
+    Or = 5,
+    Xor = 6,
+};
+
 namespace detail {
 
-constexpr u64 LAYOUT_VERSION = 2U;
-constexpr u64 OLDEST_LAYOUT = 1U;
+constexpr u64 LAYOUT_VERSION = 3U;
 constexpr u64 NEEDS_DIRECT = 9223372036854775808U;
-constexpr u64 FLAG_HOST_HEAP = 1U;
-constexpr u64 FLAG_DEVICE_PEERS = 2U;
-constexpr u64 FLAG_EAGER = 4U;
-constexpr u64 FLAG_NO_STORE = 8U;
-constexpr u64 FLAG_ORDERED = 16U;
+constexpr u64 FLAG_ON_HOST = 1U;
+constexpr u64 FLAG_DIRECT = 2U;
+constexpr u64 FLAG_NO_ATOMICS = 4U;
+constexpr u64 FLAG_EAGER = 8U;
+constexpr u64 FLAG_NIC = 16U;
+constexpr u64 FLAG_NO_STORE = 32U;
+constexpr u64 FLAG_ORDERED = 64U;
+constexpr u64 RINGS_SHIFT = 16U;
+constexpr u64 ONLY_RING_SHIFT = 24U;
+constexpr u64 MOST_RINGS = 64U;
+constexpr u64 REPLY_SLOTS = 4096U;
+constexpr u64 STAGING_SLOTS = 128U;
+constexpr u64 MOST_SEGMENTS = 32U;
 constexpr u64 STAGING_BYTES = 32768U;
 constexpr u64 AWAITED_PROXY = 1U;
 constexpr u64 AWAITED_MEMBER = 2U;
@@ -40,6 +88,8 @@ constexpr u64 RULE_INTEGERS = 3U;
 constexpr u64 RULE_FEW_MEMBERS = 4U;
 constexpr u64 RULE_OWN_TEAM = 5U;
 constexpr u64 RULE_MEMBER_GAVE_UP = 6U;
+constexpr u64 RULE_PEER_ATOMICS = 7U;
+constexpr u64 RULE_NEEDS_PROXY = 8U;
 constexpr u64 OP_STORE = 1U;
 constexpr u64 OP_LOAD = 5U;
 constexpr u64 OP_PUT = 9U;
@@ -89,66 +139,83 @@ constexpr u64 ATOMIC_AND = 4U;
 constexpr u64 ATOMIC_OR = 5U;
 constexpr u64 ATOMIC_XOR = 6U;
 constexpr u64 ATOMIC_FLOAT_ADD = 7U;
+constexpr u64 STREAM_THREADS = 512U;
+constexpr u64 STREAM_BYTES_PER_BLOCK = 65536U;
+constexpr u64 STREAM_MOST_BLOCKS = 256U;
+constexpr u64 STREAM_STRIDED_BYTES = 32U;
+
+enum class ElementType : u32 {
+    U8 = 0,
+    U16 = 1,
+    U32 = 2,
+    U64 = 3,
+    I8 = 4,
+    I16 = 5,
+    I32 = 6,
+    I64 = 7,
+    F32 = 8,
+    F64 = 9,
+    Half = 10,
+    Bfloat16 = 11,
+};
+
+enum class TeamCallKind : u32 {
+    Sync = 0,
+    Barrier = 1,
+    Broadcast = 2,
+    Fcollect = 3,
+    Alltoall = 4,
+};
 
 struct Handle {
     u64 version;
     u64 report;
+    u64 state;
     u64 pe;
     u64 size;
-    u64 flags;
+    u64 options;
     u64 timeout_ns;
     u64 heap;
-    u64 heap_size;
     u64 heap_offset;
+    u64 heap_size;
+    u64 spaced_pes;
+    u64 to_first_heap;
+    u64 heap_stride;
     u64 peers;
-    u64 rings;
-    u64 ring_cells;
-    u64 reply_slots;
-    u64 staging_slots;
-    u64 descriptors;
-    u64 statuses;
-    u64 cells;
-    u64 replies;
-    u64 staging;
-    u64 ring_states;
-    u64 locks;
-    u64 state;
-    u64 newest;
     u64 teams;
-    u64 only_ring;
-    u64 direct_pes;
-    u64 mlx5;
-    u64 spare[5];
 };
-static_assert(sizeof(Handle) == 256);
+static_assert(sizeof(Handle) == 120);
 FARPUT_FIELD_AT(Handle, version, 0);
 FARPUT_FIELD_AT(Handle, report, 8);
-FARPUT_FIELD_AT(Handle, pe, 16);
-FARPUT_FIELD_AT(Handle, size, 24);
-FARPUT_FIELD_AT(Handle, flags, 32);
-FARPUT_FIELD_AT(Handle, timeout_ns, 40);
-FARPUT_FIELD_AT(Handle, heap, 48);
-FARPUT_FIELD_AT(Handle, heap_size, 56);
+FARPUT_FIELD_AT(Handle, state, 16);
+FARPUT_FIELD_AT(Handle, pe, 24);
+FARPUT_FIELD_AT(Handle, size, 32);
+FARPUT_FIELD_AT(Handle, options, 40);
+FARPUT_FIELD_AT(Handle, timeout_ns, 48);
+FARPUT_FIELD_AT(Handle, heap, 56);
 FARPUT_FIELD_AT(Handle, heap_offset, 64);
-FARPUT_FIELD_AT(Handle, peers, 72);
-FARPUT_FIELD_AT(Handle, rings, 80);
-FARPUT_FIELD_AT(Handle, ring_cells, 88);
-FARPUT_FIELD_AT(Handle, reply_slots, 96);
-FARPUT_FIELD_AT(Handle, staging_slots, 104);
-FARPUT_FIELD_AT(Handle, descriptors, 112);
-FARPUT_FIELD_AT(Handle, statuses, 120);
-FARPUT_FIELD_AT(Handle, cells, 128);
-FARPUT_FIELD_AT(Handle, replies, 136);
-FARPUT_FIELD_AT(Handle, staging, 144);
-FARPUT_FIELD_AT(Handle, ring_states, 152);
-FARPUT_FIELD_AT(Handle, locks, 160);
-FARPUT_FIELD_AT(Handle, state, 168);
-FARPUT_FIELD_AT(Handle, newest, 176);
-FARPUT_FIELD_AT(Handle, teams, 184);
-FARPUT_FIELD_AT(Handle, only_ring, 192);
-FARPUT_FIELD_AT(Handle, direct_pes, 200);
-FARPUT_FIELD_AT(Handle, mlx5, 208);
-FARPUT_FIELD_AT(Handle, spare, 216);
+FARPUT_FIELD_AT(Handle, heap_size, 72);
+FARPUT_FIELD_AT(Handle, spaced_pes, 80);
+FARPUT_FIELD_AT(Handle, to_first_heap, 88);
+FARPUT_FIELD_AT(Handle, heap_stride, 96);
+FARPUT_FIELD_AT(Handle, peers, 104);
+FARPUT_FIELD_AT(Handle, teams, 112);
+
+struct SegmentEntry {
+    u64 address;
+    u64 len;
+    u64 offset;
+    u64 flags;
+    u64 peers;
+    u64 padding[3];
+};
+static_assert(sizeof(SegmentEntry) == 64);
+FARPUT_FIELD_AT(SegmentEntry, address, 0);
+FARPUT_FIELD_AT(SegmentEntry, len, 8);
+FARPUT_FIELD_AT(SegmentEntry, offset, 16);
+FARPUT_FIELD_AT(SegmentEntry, flags, 24);
+FARPUT_FIELD_AT(SegmentEntry, peers, 32);
+FARPUT_FIELD_AT(SegmentEntry, padding, 40);
 
 struct Members {
     u64 start;
@@ -192,33 +259,69 @@ struct Report {
     u64 details[3];
     u64 awaited;
     u64 timeout_ns;
+    u64 acknowledged;
+    u64 acknowledged_losses[64];
 };
-static_assert(sizeof(Report) == 56);
+static_assert(sizeof(Report) == 576);
 FARPUT_FIELD_AT(Report, header_version, 0);
 FARPUT_FIELD_AT(Report, code, 8);
 FARPUT_FIELD_AT(Report, details, 16);
 FARPUT_FIELD_AT(Report, awaited, 40);
 FARPUT_FIELD_AT(Report, timeout_ns, 48);
+FARPUT_FIELD_AT(Report, acknowledged, 56);
+FARPUT_FIELD_AT(Report, acknowledged_losses, 64);
 
 struct ContextState {
-    u64 stopping;
+    u64 attention;
+    u64 calm_until_ns;
     u64 stopped;
     u64 failures;
     u64 acknowledged;
-    u64 calm_until_ns;
     u64 padding[11];
-    u64 handle[32];
+    u64 report;
+    u64 pe;
+    u64 size;
+    u64 mlx5;
+    u64 segments_used;
+    u64 constant_padding[11];
+    SegmentEntry segments[32];
     u64 recording[512];
 };
-static_assert(sizeof(ContextState) == 4480);
-FARPUT_FIELD_AT(ContextState, stopping, 0);
-FARPUT_FIELD_AT(ContextState, stopped, 8);
-FARPUT_FIELD_AT(ContextState, failures, 16);
-FARPUT_FIELD_AT(ContextState, acknowledged, 24);
-FARPUT_FIELD_AT(ContextState, calm_until_ns, 32);
+static_assert(sizeof(ContextState) == 6400);
+FARPUT_FIELD_AT(ContextState, attention, 0);
+FARPUT_FIELD_AT(ContextState, calm_until_ns, 8);
+FARPUT_FIELD_AT(ContextState, stopped, 16);
+FARPUT_FIELD_AT(ContextState, failures, 24);
+FARPUT_FIELD_AT(ContextState, acknowledged, 32);
 FARPUT_FIELD_AT(ContextState, padding, 40);
-FARPUT_FIELD_AT(ContextState, handle, 128);
-FARPUT_FIELD_AT(ContextState, recording, 384);
+FARPUT_FIELD_AT(ContextState, report, 128);
+FARPUT_FIELD_AT(ContextState, pe, 136);
+FARPUT_FIELD_AT(ContextState, size, 144);
+FARPUT_FIELD_AT(ContextState, mlx5, 152);
+FARPUT_FIELD_AT(ContextState, segments_used, 160);
+FARPUT_FIELD_AT(ContextState, constant_padding, 168);
+FARPUT_FIELD_AT(ContextState, segments, 256);
+FARPUT_FIELD_AT(ContextState, recording, 2304);
+
+struct RingMemory {
+    u64 cells;
+    u64 capacity;
+    u64 replies;
+    u64 status;
+    u64 descriptor;
+    u64 staging;
+    u64 staging_slots;
+    u64 index;
+};
+static_assert(sizeof(RingMemory) == 64);
+FARPUT_FIELD_AT(RingMemory, cells, 0);
+FARPUT_FIELD_AT(RingMemory, capacity, 8);
+FARPUT_FIELD_AT(RingMemory, replies, 16);
+FARPUT_FIELD_AT(RingMemory, status, 24);
+FARPUT_FIELD_AT(RingMemory, descriptor, 32);
+FARPUT_FIELD_AT(RingMemory, staging, 40);
+FARPUT_FIELD_AT(RingMemory, staging_slots, 48);
+FARPUT_FIELD_AT(RingMemory, index, 56);
 
 struct RingState {
     u64 write_index;
@@ -228,14 +331,16 @@ struct RingState {
     u64 asked;
     u64 fenced;
     u64 acknowledged_losses;
-    u64 taken;
-    u64 read_padding[10];
+    u64 read_padding[11];
     u64 polling_read;
     u64 polling_completed;
     u64 polling_news;
     u64 polling_padding[13];
+    RingMemory memory;
+    u64 memory_padding[8];
+    u64 locks[4224];
 };
-static_assert(sizeof(RingState) == 384);
+static_assert(sizeof(RingState) == 34304);
 FARPUT_FIELD_AT(RingState, write_index, 0);
 FARPUT_FIELD_AT(RingState, write_padding, 8);
 FARPUT_FIELD_AT(RingState, read_index, 128);
@@ -243,12 +348,14 @@ FARPUT_FIELD_AT(RingState, completed, 136);
 FARPUT_FIELD_AT(RingState, asked, 144);
 FARPUT_FIELD_AT(RingState, fenced, 152);
 FARPUT_FIELD_AT(RingState, acknowledged_losses, 160);
-FARPUT_FIELD_AT(RingState, taken, 168);
-FARPUT_FIELD_AT(RingState, read_padding, 176);
+FARPUT_FIELD_AT(RingState, read_padding, 168);
 FARPUT_FIELD_AT(RingState, polling_read, 256);
 FARPUT_FIELD_AT(RingState, polling_completed, 264);
 FARPUT_FIELD_AT(RingState, polling_news, 272);
 FARPUT_FIELD_AT(RingState, polling_padding, 280);
+FARPUT_FIELD_AT(RingState, memory, 384);
+FARPUT_FIELD_AT(RingState, memory_padding, 448);
+FARPUT_FIELD_AT(RingState, locks, 512);
 
 struct QueueDesc {
     u64 read_index;
@@ -373,6 +480,108 @@ FARPUT_FIELD_AT(Mlx5Queue, completed, 384);
 FARPUT_FIELD_AT(Mlx5Queue, broken, 392);
 FARPUT_FIELD_AT(Mlx5Queue, forgiven, 400);
 FARPUT_FIELD_AT(Mlx5Queue, completed_padding, 408);
+
+struct CopyArguments {
+    u64 to;
+    u64 from;
+    u64 bytes;
+    u64 peer;
+};
+static_assert(sizeof(CopyArguments) == 32);
+FARPUT_FIELD_AT(CopyArguments, to, 0);
+FARPUT_FIELD_AT(CopyArguments, from, 8);
+FARPUT_FIELD_AT(CopyArguments, bytes, 16);
+FARPUT_FIELD_AT(CopyArguments, peer, 24);
+
+struct StridedArguments {
+    u64 to;
+    u64 from;
+    u64 to_stride;
+    u64 from_stride;
+    u64 count;
+    u64 peer;
+};
+static_assert(sizeof(StridedArguments) == 48);
+FARPUT_FIELD_AT(StridedArguments, to, 0);
+FARPUT_FIELD_AT(StridedArguments, from, 8);
+FARPUT_FIELD_AT(StridedArguments, to_stride, 16);
+FARPUT_FIELD_AT(StridedArguments, from_stride, 24);
+FARPUT_FIELD_AT(StridedArguments, count, 32);
+FARPUT_FIELD_AT(StridedArguments, peer, 40);
+
+struct SignalArguments {
+    CopyArguments put;
+    u64 signal;
+    u64 op;
+    u64 value;
+};
+static_assert(sizeof(SignalArguments) == 56);
+FARPUT_FIELD_AT(SignalArguments, put, 0);
+FARPUT_FIELD_AT(SignalArguments, signal, 32);
+FARPUT_FIELD_AT(SignalArguments, op, 40);
+FARPUT_FIELD_AT(SignalArguments, value, 48);
+
+struct AtomicArguments {
+    u64 old;
+    u64 on;
+    u64 op;
+    u64 bytes;
+    u64 operand;
+    u64 comparand;
+    u64 peer;
+};
+static_assert(sizeof(AtomicArguments) == 56);
+FARPUT_FIELD_AT(AtomicArguments, old, 0);
+FARPUT_FIELD_AT(AtomicArguments, on, 8);
+FARPUT_FIELD_AT(AtomicArguments, op, 16);
+FARPUT_FIELD_AT(AtomicArguments, bytes, 24);
+FARPUT_FIELD_AT(AtomicArguments, operand, 32);
+FARPUT_FIELD_AT(AtomicArguments, comparand, 40);
+FARPUT_FIELD_AT(AtomicArguments, peer, 48);
+
+struct WaitArguments {
+    u64 variables;
+    u64 count;
+    u64 compare;
+    u64 value;
+};
+static_assert(sizeof(WaitArguments) == 32);
+FARPUT_FIELD_AT(WaitArguments, variables, 0);
+FARPUT_FIELD_AT(WaitArguments, count, 8);
+FARPUT_FIELD_AT(WaitArguments, compare, 16);
+FARPUT_FIELD_AT(WaitArguments, value, 24);
+
+struct TeamArguments {
+    Members team;
+    u64 kind;
+    u64 to;
+    u64 from;
+    u64 bytes;
+    u64 root;
+};
+static_assert(sizeof(TeamArguments) == 88);
+FARPUT_FIELD_AT(TeamArguments, team, 0);
+FARPUT_FIELD_AT(TeamArguments, kind, 48);
+FARPUT_FIELD_AT(TeamArguments, to, 56);
+FARPUT_FIELD_AT(TeamArguments, from, 64);
+FARPUT_FIELD_AT(TeamArguments, bytes, 72);
+FARPUT_FIELD_AT(TeamArguments, root, 80);
+
+struct ReduceArguments {
+    Members team;
+    u64 scatters;
+    u64 to;
+    u64 from;
+    u64 count;
+    u64 reduction;
+};
+static_assert(sizeof(ReduceArguments) == 88);
+FARPUT_FIELD_AT(ReduceArguments, team, 0);
+FARPUT_FIELD_AT(ReduceArguments, scatters, 48);
+FARPUT_FIELD_AT(ReduceArguments, to, 56);
+FARPUT_FIELD_AT(ReduceArguments, from, 64);
+FARPUT_FIELD_AT(ReduceArguments, count, 72);
+FARPUT_FIELD_AT(ReduceArguments, reduction, 80);
 
 } // namespace detail
 } // namespace farput

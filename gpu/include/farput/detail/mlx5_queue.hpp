@@ -11,7 +11,7 @@ namespace farput::detail::mlx5 {
 constexpr u64 MOST_UNRUNG = 64;
 static_assert(MOST_UNRUNG + 2ULL * 64 <= MLX5_SMALLEST_WINDOW);
 
-// What posting needs of the handle.
+// What posting needs of a context.
 struct Pair {
     Monitor monitor;
     const Mlx5Table* table;
@@ -29,7 +29,7 @@ FARPUT_DEVICE Status broken(const Mlx5Queue* queue) {
 
 // Returns how many entries are complete, given that `completed` were. A pair completes in order,
 // and nothing succeeds after a failure, so one read across the bus can speak for many entries.
-FARPUT_DEVICE u64 reap(Monitor monitor, Mlx5Queue* queue, u64 completed) {
+FARPUT_DEVICE u64 reap(const Monitor& monitor, Mlx5Queue* queue, u64 completed) {
     const u64 slots = queue->completion_slots;
     for (u64 ahead = load_device(&queue->published) - completed; ahead > 0; ahead /= 2) {
         const u64 index = completed + ahead - 1;
@@ -55,7 +55,7 @@ FARPUT_DEVICE u64 reap(Monitor monitor, Mlx5Queue* queue, u64 completed) {
 }
 
 // Polls for all threads, unless another is doing so. Returns whether this one did.
-FARPUT_DEVICE bool try_to_reap(Monitor monitor, Mlx5Queue* queue) {
+FARPUT_DEVICE bool try_to_reap(const Monitor& monitor, Mlx5Queue* queue) {
     u64* word = &queue->completed;
     if (Lanes::with(reinterpret_cast<u64>(word)).rank() != 0 || (load_device(word) & 1) != 0 ||
         (or_device(word, 1) & 1) != 0) {
@@ -71,7 +71,8 @@ FARPUT_DEVICE bool try_to_reap(Monitor monitor, Mlx5Queue* queue) {
 
 // Waits until the entries below `end` are complete. One who `insists` holds a place in the queue
 // or has lent the NIC a buffer, so giving up stops the context.
-FARPUT_OUTLINED Status wait_for_entries(Monitor monitor, Mlx5Queue* queue, u64 end, bool insists) {
+FARPUT_OUTLINED Status wait_for_entries(const Monitor& monitor, Mlx5Queue* queue, u64 end,
+                                        bool insists) {
     for (Watch watch;;) {
         Status status = broken(queue);
         const u64 completed = completed_of(queue);
@@ -98,7 +99,7 @@ FARPUT_OUTLINED Status wait_for_entries(Monitor monitor, Mlx5Queue* queue, u64 e
 }
 
 // Waits until all entries below `first` are written.
-FARPUT_OUTLINED Status wait_for_turn(Monitor monitor, const Mlx5Queue* queue, u64 first) {
+FARPUT_OUTLINED Status wait_for_turn(const Monitor& monitor, const Mlx5Queue* queue, u64 first) {
     for (Watch watch; acquire_device(&queue->published) < first; watch.pause()) {
         const Status cause = status_of(load_device(&queue->broken));
         const Status status = cause != Status::Ok ? cause : watch.insist(monitor);
@@ -128,7 +129,7 @@ FARPUT_DEVICE void publish(Mlx5Queue* queue, u64 first, u64 end, u64 control) {
 
 // Posts `count` entries, 1 or 2, and returns the index after them. The lanes that are here together
 // for one pair reserve with one atomic, and ring at most once.
-FARPUT_OUTLINED Result<u64> post(Pair pair, u32 count, const Entry* entries) {
+FARPUT_OUTLINED Result<u64> post(const Pair& pair, u32 count, const Entry* entries) {
     const Monitor& monitor = pair.monitor;
     Mlx5Queue* queue = pair.queue;
     return Lanes::together(reinterpret_cast<u64>(queue) + count, [&](Lanes lanes) {

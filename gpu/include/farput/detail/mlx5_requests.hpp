@@ -40,14 +40,14 @@ FARPUT_DEVICE Entry signal_entry(const Pair& pair, const Sequel& sequel) {
                : store_entry(variable, sequel.value, 8);
 }
 
-FARPUT_OUTLINED Status post_store(Pair pair, u64 within, u64 value, u64 bytes) {
+FARPUT_OUTLINED Status post_store(const Pair& pair, u64 within, u64 value, u64 bytes) {
     const Entry entry = store_entry(remote(pair, within), value, bytes);
     return started(post(pair, 1, &entry));
 }
 
 // A read of `operand` bytes, or an atomic. Unless `word` is 0, it waits for what lands in that
 // word.
-FARPUT_OUTLINED Result<u64> post_fetch(Pair pair, u64 opcode, u64 within, u64 operand,
+FARPUT_OUTLINED Result<u64> post_fetch(const Pair& pair, u64 opcode, u64 within, u64 operand,
                                        u64 comparand, u64 word) {
     const Keyed from = remote(pair, within);
     const Entry entry = opcode == MLX5_READ
@@ -62,7 +62,7 @@ FARPUT_OUTLINED Result<u64> post_fetch(Pair pair, u64 opcode, u64 within, u64 op
 }
 
 // A put of up to `MOST_INLINE` bytes from any memory, which may be reused on return.
-FARPUT_OUTLINED Status post_inline(Pair pair, u64 within, const void* source, u64 bytes,
+FARPUT_OUTLINED Status post_inline(const Pair& pair, u64 within, const void* source, u64 bytes,
                                    Sequel sequel) {
     const Entry entries[2] = {inline_entry(remote(pair, within), source, bytes),
                               signal_entry(pair, sequel)};
@@ -72,8 +72,8 @@ FARPUT_OUTLINED Status post_inline(Pair pair, u64 within, const void* source, u6
 }
 
 // A put or get of at least one byte. If it `waits`, its local side is free on return.
-FARPUT_OUTLINED Status post_copy(Pair pair, u64 within, Keyed local, u64 bytes, Sequel sequel,
-                                 bool waits) {
+FARPUT_OUTLINED Status post_copy(const Pair& pair, u64 within, Keyed local, u64 bytes,
+                                 Sequel sequel, bool waits) {
     const u64 opcode = sequel.opcode == OP_GET ? MLX5_READ : MLX5_WRITE;
     Result<u64> end{0, Status::Ok};
     for (u64 sent = 0; sent < bytes && started(end) == Status::Ok;) {
@@ -88,7 +88,7 @@ FARPUT_OUTLINED Status post_copy(Pair pair, u64 within, Keyed local, u64 bytes, 
 }
 
 // Completes all that was posted, before an operation goes to the same PE by proxy.
-FARPUT_OUTLINED Status drain(Pair pair) {
+FARPUT_OUTLINED Status drain(const Pair& pair) {
     const Status status = finished(pair, {load_device(&pair.queue->reserved), Status::Ok});
     if (status != Status::Ok) {
         // That operation is lost too, which the next quiet must report.
@@ -98,7 +98,7 @@ FARPUT_OUTLINED Status drain(Pair pair) {
 }
 
 // Completes every entry that any thread has reserved so far in `count` queues.
-FARPUT_OUTLINED Status complete(Monitor monitor, Mlx5Queue* queues, u64 count) {
+FARPUT_OUTLINED Status complete(const Monitor& monitor, Mlx5Queue* queues, u64 count) {
     Status outcome = Status::Ok;
     for (Mlx5Queue* queue = queues; queue < queues + count; ++queue) {
         const u64 end = load_device(&queue->reserved);

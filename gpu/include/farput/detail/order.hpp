@@ -1,235 +1,319 @@
-// Fence and quiet over a context's rings.
+// Fence and quiet, and the questions that a kernel asks its proxies about failed PEs.
 #pragma once
 
 #include "mlx5_path.hpp"
 
 namespace farput::detail {
 
-// Orders the caller's plain stores before what it does next, for the proxy and for peers.
-FARPUT_DEVICE void release_plain_stores(const Handle& handle) {
-    if (!has(handle, FLAG_NO_STORE) || !has(handle, FLAG_HOST_HEAP)) {
+// Orders the caller's plain and direct stores before what it does next, for the proxy and for
+// peers.
+FARPUT_DEVICE void release_stores(const Monitor& monitor) {
+    const bool needless = monitor.has(CALL_FENCED) ||
+                          (monitor.has(FLAG_NO_STORE) && monitor.has(FLAG_ON_HOST) &&
+                           (load_cached(&monitor.state->attention) & HAS_STORED_DIRECTLY) == 0);
+    if (!needless) {
         fence_system();
     }
-}
-
-// Whether the context has stopped, as far as this thread has reason to know. It is cheap enough to
-// ask before each direct store, so that no flag follows data that was refused.
-FARPUT_DEVICE Status refusal(const Handle& handle) {
-    return status_of(load_cached_if(true, &at<ContextState>(handle.state)->stopped));
 }
 
 constexpr u64 NEWS_PERIOD_NS = 20000000;
 
 // A quiet that found its rings complete has heard nothing from the proxy, yet direct stores may
 // have gone to a dead peer. So one of them fetches the news now and then.
-FARPUT_OUTLINED Status recent_news(Monitor monitor) {
-    const u64 now = now_ns();
-    if (now >= load_device(&monitor.state->calm_until_ns) &&
+FARPUT_OUTLINED Status recent_news(const Monitor& monitor) {
+    if (now_ns() >= load_device(&monitor.state->calm_until_ns) &&
         try_to_poll(&monitor.ring->polling_news)) {
-        store_device(&monitor.state->calm_until_ns, now + NEWS_PERIOD_NS);
+        store_device(&monitor.state->calm_until_ns, now_ns() + NEWS_PERIOD_NS);
         fetch_news(monitor);
         store_device(&monitor.ring->polling_news, 0);
     }
     return has_new_failures(monitor) ? Status::PeerFailed : Status::Ok;
 }
 
-// Over a network the proxy flushes only when asked. All rings are asked before any is awaited.
-FARPUT_DEVICE Status ask_rings(const Handle& context) {
-    return aside(context, [](const Handle& handle) {
-        for (u32 index = Ring::first(handle); index < Ring::end(handle); ++index) {
-            const Ring ring(handle, index);
-            if (!ring.is_complete()) {
-                const Result<u64> end = ring.post({{OP_QUIET, 0, 0, 0}});
-                if (!end.ok()) {
-                    return end.status;
-                }
-                raise_device(&ring.state()->asked, end.value);
-            }
-        }
-        return Status::Ok;
-    });
+// Posts a command that is one cell, and raises the ring's word `Mark` to the index after it.
+template <class Wire, u64 RingState::*Mark>
+FARPUT_DEVICE Status post_marker(const Monitor& monitor, const Command& command) {
+    const Result<u64> end = post<Wire>(monitor, command);
+    if (end.ok()) {
+        raise_device(&(monitor.ring->*Mark), end.value);
+    }
+    return end.status;
 }
 
 // Completes every command that any thread has reserved so far. With `shares`, other threads learn
 // of that too, and need not ask the proxy again.
-FARPUT_DEVICE Status complete_rings(const Handle& handle, bool shares) {
-    const bool eager = has(handle, FLAG_EAGER);
-    if (const Status asked = eager ? Status::Ok : ask_rings(handle); asked != Status::Ok) {
-        return asked;
+template <class Path> FARPUT_OUTLINED Status complete_rings(Caller caller, bool shares) {
+    struct {
+        Monitor each;
+        Completion wait;
+        u32 index;
+        Status known, outcome;
+        bool shares, heard;
+    } now{{caller.state, nullptr, caller.timeout_ns, caller.options}, {}, 0, {}, {}, shares, false};
+    keep_in_memory(now);
+    Monitor& each = now.each;
+    // Over a network the proxy flushes only when asked. All rings are asked before any is awaited.
+    for (now.index = each.first_ring(); !each.has(FLAG_EAGER) && now.index < each.end_ring();
+         ++now.index) {
+        each.use_ring(now.index);
+        const Status asked = is_complete(each.ring)
+                                 ? Status::Ok
+                                 : post_marker<typename Path::Wire, &RingState::asked>(
+                                       each, {1, {{OP_QUIET, 0, 0, 0}}});
+        if (asked != Status::Ok) {
+            return asked;
+        }
     }
-    const Status known = stopped(monitor_of(handle));
-    Status outcome = Status::Ok;
-    if (mlx5::is_on(handle)) {
-        outcome = mlx5::complete(monitor_of(handle), mlx5::queue_to(handle, 0), handle.size);
-        if (outcome != Status::Ok && outcome != Status::PeerFailed) {
-            return outcome;
+    if (mlx5::is_on<Path>(each)) {
+        each.use_ring(0);
+        now.outcome = mlx5::complete(each, mlx5::queue_to(each, 0), each.state->size);
+        if (now.outcome != Status::Ok && now.outcome != Status::PeerFailed) {
+            return now.outcome;
         }
         // Once the rings are known to be complete, quiets and fences leave the proxy alone.
-        shares = true;
+        now.shares = true;
     }
-    bool heard = false;
-    for (u32 index = Ring::first(handle); index < Ring::end(handle); ++index) {
-        const Ring ring(handle, index);
-        const u64 end = load_device(eager ? &ring.state()->write_index : &ring.state()->asked);
-        const u64 polling = load_device(&ring.state()->polling_completed);
-        const u64 completed = acquire_device(&ring.state()->completed);
-        heard = heard || completed >> 1 < end;
-        const bool crowded = shares || polling != 0 || end > (completed >> 1) + 8;
-        const Status status =
-            wait_for_completion(ring.monitor(), ring.proxy(), end, completed, crowded);
+    for (now.index = each.first_ring(); now.index < each.end_ring(); ++now.index) {
+        each.use_ring(now.index);
+        const RingState* ring = each.ring;
+        const u64 end = load_device(each.has(FLAG_EAGER) ? &ring->write_index : &ring->asked);
+        const bool polling = static_cast<u32>(load_device(&ring->polling_completed)) != 0;
+        const Status known = stopped(each);
+        const u64 completed = acquire_device(&ring->completed);
+        now.known = known;
+        now.heard = now.heard || completed >> 1 < end;
+        now.wait = {end, completed, now.shares || polling || end > (completed >> 1) + 8};
+        const Status status = wait_for_completion(each, now.wait);
         if (status != Status::Ok && status != Status::PeerFailed) {
             return status;
         }
-        outcome = status == Status::Ok ? outcome : status;
+        now.outcome = status == Status::Ok ? now.outcome : status;
     }
-    if (known != Status::Ok) {
-        return known;
+    if (now.known != Status::Ok) {
+        return now.known;
     }
-    return heard || outcome != Status::Ok ? outcome : recent_news(monitor_of(handle));
+    return now.heard || now.outcome != Status::Ok ? now.outcome : recent_news(each);
 }
 
-// Stops the context after a timeout, where later commands must not go on without what was awaited.
-FARPUT_DEVICE Status insist(const Handle& handle, Status status) {
-    return status == Status::Timeout ? stop(monitor_of(handle), status, 0, handle.timeout_ns, 0)
-                                     : status;
+// The same where later commands must not go on without those. Another peer's failure is for a quiet
+// to report.
+template <class Path> FARPUT_DEVICE Status complete_before_next(const Monitor& monitor) {
+    const Status status = stop_on_timeout(monitor, complete_rings<Path>(monitor.caller(), true));
+    return status == Status::PeerFailed ? Status::Ok : status;
 }
 
-FARPUT_DEVICE Status complete_rings_aside(const Handle& context) {
-    return aside(context, [](const Handle& handle) { return complete_rings(handle, true); });
+template <class Path> FARPUT_OUTLINED Status quiet_out_of_line(Caller caller) {
+    release_stores({caller.state, nullptr, 0, caller.options});
+    return complete_rings<Path>(caller, (caller.options & FLAG_DIRECT) != 0);
 }
 
-FARPUT_DEVICE Status quiet(const Handle& handle) {
-    if (!has(handle, FLAG_DEVICE_PEERS)) {
-        release_plain_stores(handle);
-        return complete_rings(handle, false);
-    }
-    // No data is in a ring, so there is only bad news to look for, and now and then to fetch.
-    const ContextState* state = monitor_of(handle).state;
-    const u64 trouble = load_device(&state->stopped) | load_device(&state->failures);
-    const u64 calm_until = load_device(&state->calm_until_ns);
+// The quiet of a direct context. No data is in a ring, so there is only bad news to look for, which
+// it reads while its stores drain. Returns false if there is more to do.
+FARPUT_DEVICE bool quiet_directly(const Handle& handle) {
+    u64 attention = 0;
+    u64 calm_until_ns = 0;
+    load_pair(&at<ContextState>(handle.state)->attention, attention, calm_until_ns);
     const u64 now = now_ns();
     // Orders the stores, direct and plain, before what follows, for every peer.
     fence_system();
-    return __builtin_expect(all_of(trouble == 0, now < calm_until), 1)
-               ? Status::Ok
-               : complete_rings_aside(handle);
+    return all_of(attention == 0, now < calm_until_ns);
 }
 
-// Sends a quiet for one PE through one ring. Its status says whether that PE can be reached, and in
-// the native format its value whether it has finished.
-FARPUT_DEVICE Result<u64> inquire(const Ring& ring, u64 pe) {
-    const Result<u64> reply = ring.request([&](Claim claim) {
-        return ring.ask(claim, {{OP_QUIET, pe, claim.token, 1}});
+// For the call that follows a try of the direct path, if there was one.
+template <class Path> FARPUT_DEVICE Caller after_direct_fence(const Handle& handle) {
+    return caller_of(handle, is_direct<Path>(handle) ? CALL_FENCED : 0);
+}
+
+template <class Path> FARPUT_DEVICE Status quiet(const Handle& handle) {
+    if (__builtin_expect(is_direct<Path>(handle) && quiet_directly(handle), 1)) {
+        return Status::Ok;
+    }
+    return accepts<Path>(handle) ? quiet_out_of_line<Path>(after_direct_fence<Path>(handle))
+                                 : Status::WrongVersion;
+}
+
+// Sends a quiet for one PE through the monitor's ring. Its status says whether that PE can be
+// reached, and in the native format its value whether it has finished.
+template <class Wire> FARPUT_OUTLINED Result<u64> inquire(const Monitor& monitor, u32 pe) {
+    Command command{1, {{OP_QUIET, pe, 0, 1}}};
+    const Result<u64> reply = with_reply_slot(monitor, [&](const Claim& claim) {
+        command.cells[0].offset = claim.token;
+        const Result<u64> posted = post<Wire>(monitor, command);
+        return posted.ok() ? Wire{monitor}.answer(claim, OP_QUIET) : posted;
     });
     if (reply.status == Status::PeerFailed) {
         // The caller may acknowledge the failure next, which takes the proxy's count of them.
-        fetch_news(ring.monitor());
+        fetch_news(monitor);
     }
     return reply;
 }
 
-FARPUT_DEVICE Status ask_after(const Ring& ring, u64 pe) { return inquire(ring, pe).status; }
-
-// Neither another PE's slowness nor its failure shows in it.
-FARPUT_DEVICE Status quiet(const Handle& handle, u64 pe) {
-    if (mlx5::Path(handle, pe).is_open()) {
-        release_plain_stores(handle);
-        const Status posted = mlx5::complete(monitor_of(handle), mlx5::queue_to(handle, pe), 1);
-        // Only the proxy knows which PEs have failed, if any has.
-        const bool deaths = load_device(&monitor_of(handle).state->failures) != 0;
-        if (posted != Status::Ok || (!deaths && mlx5::rings_are_idle(handle))) {
-            return posted == Status::Ok ? stopped(monitor_of(handle)) : posted;
+// Neither another PE's slowness nor its failure shows in it. `pe` is good.
+template <class Path> FARPUT_OUTLINED Status quiet_one_out_of_line(Caller caller, u32 pe) {
+    using Wire = typename Path::Wire;
+    const Monitor own = monitor_of(caller);
+    release_stores(own);
+    // Only the proxy knows which PEs have failed, if any has.
+    const auto deaths = [&] { return load_device(&own.state->failures) != 0; };
+    if (mlx5::serves<Path>(own, pe)) {
+        const Status posted = mlx5::complete(own, mlx5::queue_to(own, pe), 1);
+        if (posted != Status::Ok || (!deaths() && mlx5::rings_are_idle(own))) {
+            return posted == Status::Ok ? stopped(own) : posted;
         }
     }
-    const Ring own = Ring::of_this_block(handle);
-    if (!Wire::QUIETS_ONE_PE || has(handle, FLAG_DEVICE_PEERS)) {
-        const Status status = quiet(handle);
-        const bool deaths =
-            status == Status::Ok && load_device(&own.monitor().state->failures) != 0;
-        return status == Status::PeerFailed || deaths ? ask_after(own, pe) : status;
+    if (!Wire::QUIETS_ONE_PE || own.has(FLAG_DIRECT)) {
+        const Status status = complete_rings<Path>(own.caller(), own.has(FLAG_DIRECT));
+        return status == Status::PeerFailed || (status == Status::Ok && deaths())
+                   ? inquire<Wire>(own, pe).status
+                   : status;
     }
-    release_plain_stores(handle);
     Status status = Status::Ok;
-    for (u32 index = Ring::first(handle); index < Ring::end(handle) && status == Status::Ok;
-         ++index) {
-        const Ring ring(handle, index);
-        if (ring.state() == own.state() || !ring.is_complete()) {
-            status = ask_after(ring, pe);
+    for (u32 index = own.first_ring(); index < own.end_ring() && status == Status::Ok; ++index) {
+        const Monitor each = own.on_ring(index);
+        if (each.ring == own.ring || !is_complete(each.ring)) {
+            status = inquire<Wire>(each, pe).status;
         }
     }
     return status;
 }
 
-// A fence of a context that has one ring, or that needs none. It is for `pe` alone if `one`.
-FARPUT_DEVICE Status fence_by(const Handle& handle, u32 pe, bool one) {
-    if (has(handle, FLAG_DEVICE_PEERS)) {
-        const Status known = stopped(monitor_of(handle));
-        release_plain_stores(handle);
-        return known;
+template <class Path> FARPUT_DEVICE Status quiet(const Handle& handle, int pe) {
+    if (all_of(is_direct<Path>(handle), is_pe(handle, pe)) && quiet_directly(handle)) {
+        return Status::Ok;
     }
-    release_plain_stores(handle);
-    const Ring ring(handle, Ring::first(handle));
-    // An eager proxy does commands in order, so only direct stores need to know of the fence.
-    const Result<u64> end =
-        has(handle, FLAG_EAGER)
-            ? Result<u64>{load_device(&ring.state()->write_index), Status::Ok}
-            : aside(handle, [=](const Handle& same) {
-                  return Ring(same, Ring::first(same)).post({{OP_FENCE, pe, 0, one ? 1U : 0U}});
-              });
-    if (end.ok()) {
-        raise_device(&ring.state()->fenced, end.value);
-    }
-    return end.ok() ? stopped(ring.monitor()) : end.status;
+    const Status checked = check<Path>(handle, nullptr, 0, 1, pe);
+    return checked == Status::Ok ? quiet_one_out_of_line<Path>(after_direct_fence<Path>(handle), pe)
+                                 : checked;
 }
 
-FARPUT_DEVICE Status fence(const Handle& handle) {
-    if (mlx5::is_on(handle) && mlx5::fence(handle)) {
-        release_plain_stores(handle);
-        return stopped(monitor_of(handle));
+// The fence of a context that has one ring. It is for `pe` alone if `one`.
+template <class Path>
+FARPUT_DEVICE Status fence_one_ring(const Monitor& monitor, u32 pe, bool one) {
+    release_stores(monitor);
+    if (monitor.has(FLAG_EAGER)) {
+        // An eager proxy does commands in order, so only direct stores need to know of the fence.
+        const Status known = stopped(monitor);
+        raise_device(&monitor.ring->fenced, load_device(&monitor.ring->write_index));
+        return known;
+    }
+    return post_marker<typename Path::Wire, &RingState::fenced>(
+        monitor, {1, {{OP_FENCE, pe, 0, one ? 1U : 0U}}});
+}
+
+// The fence of a direct context. Its later stores look at no ring, so any that has data is emptied.
+template <class Path> FARPUT_DEVICE Status fence_directly(const Monitor& monitor) {
+    release_stores(monitor);
+    const bool used = Path::RINGS && (load_cached(&monitor.state->attention) & HAS_USED_RINGS) != 0;
+    return used ? complete_before_next<Path>(monitor) : known_stop(monitor.state);
+}
+
+template <class Path> FARPUT_OUTLINED Status fence_out_of_line(Caller caller) {
+    const Monitor monitor = monitor_of(caller);
+    if (!Path::RINGS || monitor.has(FLAG_DIRECT)) {
+        return fence_directly<Path>(monitor);
+    }
+    if (mlx5::is_on<Path>(monitor) && mlx5::fence(monitor)) {
+        release_stores(monitor);
+        return stopped(monitor);
     }
     // Markers in several rings would have to wait for each other, and could deadlock. None would
     // hold a NIC back.
-    const bool completes = Ring::end(handle) - Ring::first(handle) > 1 || mlx5::is_on(handle);
-    if (completes && !has(handle, FLAG_DEVICE_PEERS)) {
-        return aside(handle, [](const Handle& same) { return insist(same, quiet(same)); });
+    if (monitor.end_ring() - monitor.first_ring() > 1 || mlx5::is_on<Path>(monitor)) {
+        release_stores(monitor);
+        return stop_on_timeout(monitor, complete_rings<Path>(monitor.caller(), false));
     }
-    return fence_by(handle, 0, false);
+    return fence_one_ring<Path>(monitor, 0, false);
 }
 
-// On a channel, puts the signal or atomic that comes next behind all that has gone to `pe`.
-FARPUT_DEVICE Status keep_order(const Handle& handle, u64 pe) {
-    if (!has(handle, FLAG_ORDERED)) {
+template <class Path> FARPUT_DEVICE Status fence(const Handle& handle) {
+    if (__builtin_expect(is_direct<Path>(handle), 1)) {
+        const u64 attention = load_device(&at<ContextState>(handle.state)->attention);
+        // Orders the stores, direct and plain, before later ones, for every peer.
+        fence_system();
+        if (__builtin_expect(attention == 0, 1)) {
+            return Status::Ok;
+        }
+    }
+    return accepts<Path>(handle) ? fence_out_of_line<Path>(after_direct_fence<Path>(handle))
+                                 : Status::WrongVersion;
+}
+
+// On a channel, puts the signal or atomic that comes next behind all that has gone to its PE.
+template <class Path> FARPUT_DEVICE Status keep_order(const Monitor& monitor, const Target& next) {
+    if (!monitor.has(FLAG_ORDERED)) {
         return Status::Ok;
     }
-    if (mlx5::Path(handle, pe).is_open()) {
-        mlx5::fence(handle);
-        release_plain_stores(handle);
+    if (!Path::RINGS || monitor.has(FLAG_DIRECT)) {
+        return fence_directly<Path>(monitor);
+    }
+    if (mlx5::serves<Path>(monitor, next.pe)) {
+        mlx5::fence(monitor);
+        release_stores(monitor);
         return Status::Ok;
     }
-    if (has(handle, FLAG_EAGER)) {
+    if (monitor.has(FLAG_EAGER) && next.has(FLAG_ON_HOST)) {
         // It will go through the channel's ring, which an eager proxy does in order.
-        release_plain_stores(handle);
+        release_stores(monitor);
         return Status::Ok;
     }
-    return fence_by(handle, static_cast<u32>(pe), true);
+    return fence_one_ring<Path>(monitor, next.pe, true);
 }
 
 // Whether the commands before the last fence are complete, so that a direct store may follow.
-FARPUT_DEVICE bool is_past_fence(const Handle& handle) {
-    const RingState* state = Ring(handle, Ring::first(handle)).state();
-    const u64 fenced = load_device(&state->fenced);
-    return acquire_device(&state->completed) >> 1 >= fenced;
+FARPUT_DEVICE bool is_past_fence(const Monitor& monitor) {
+    if (monitor.has(FLAG_DIRECT)) {
+        return true;
+    }
+    const u64 fenced = load_device(&monitor.ring->fenced);
+    return acquire_device(&monitor.ring->completed) >> 1 >= fenced;
 }
 
-// Holds a direct store back until then.
-FARPUT_DEVICE Status honour_fence(const Handle& handle) {
-    const Status known = stopped(monitor_of(handle));
-    if (is_past_fence(handle)) {
-        return known;
+// Holds a direct store back until then. It also refuses one on a context that has stopped.
+template <class Path> FARPUT_DEVICE Status honour_fence(const Monitor& monitor) {
+    return !Path::RINGS || is_past_fence(monitor) ? known_stop(monitor.state)
+                                                  : complete_before_next<Path>(monitor);
+}
+
+// Call it before data goes through a ring, or to the NIC.
+template <class Path>
+FARPUT_DEVICE Status begin_sending(const Monitor& monitor, const Target& target) {
+    if (!Path::RINGS) {
+        return stop_for_rule(monitor, RULE_NEEDS_PROXY);
     }
-    const Status status = insist(handle, complete_rings_aside(handle));
-    // Another peer's failure is for a quiet to report.
-    return status == Status::PeerFailed ? Status::Ok : status;
+    if (monitor.has(FLAG_DIRECT)) {
+        raise_attention(monitor.state, HAS_USED_RINGS);
+    }
+    return mlx5::serves<Path>(monitor, target.pe) && !is_in_main_heap(monitor, target)
+               ? mlx5::drain(mlx5::pair_to(monitor, target.pe))
+               : Status::Ok;
+}
+
+// The PE that failed last, or -1. A wait may have heard from one proxy what the others have yet to
+// tell.
+FARPUT_OUTLINED int newest_failure(Caller caller) {
+    const Monitor monitor = monitor_of(caller);
+    u64 most = 0;
+    int newest = -1;
+    for (u32 index = 0; index < monitor.rings(); ++index) {
+        const RingStatus* proxy = monitor.on_ring(index).proxy();
+        if (const u64 failures = acquire_host<8>(&proxy->failures); failures > most) {
+            most = failures;
+            newest = static_cast<int>(acquire_host<8>(&proxy->failed_pe));
+        }
+    }
+    return newest;
+}
+
+template <class Path> FARPUT_OUTLINED void acknowledge_failures(Caller caller) {
+    const Monitor monitor = monitor_of(caller);
+    if (mlx5::is_on<Path>(monitor)) {
+        mlx5::acknowledge_losses(monitor);
+    }
+    for (u32 index = 0; index < monitor.rings(); ++index) {
+        const Monitor each = monitor.on_ring(index);
+        raise_device(&each.ring->acknowledged_losses, acquire_host<8>(&each.proxy()->losses));
+    }
+    raise_device(&monitor.state->acknowledged, load_device(&monitor.state->failures));
 }
 
 } // namespace farput::detail

@@ -12,16 +12,13 @@
 #include "layout.hpp"
 
 #define FARPUT_DEVICE inline
-#define FARPUT_OUTLINED inline
+#define FARPUT_OUTLINED inline __attribute__((noinline))
 #define FARPUT_ROLLED
 
 namespace farput::detail {
 
 inline u64 load_device(const u64* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
-inline u32 load_cached_if(bool wanted, const u64* word) {
-    return wanted ? static_cast<u32>(load_device(word)) : 1;
-}
-inline u64 load_constant_if(bool wanted, const u64* word) { return wanted ? *word : 0; }
+inline u64 load_cached(const u64* word) { return load_device(word); }
 template <class T> T* global(T* address) { return address; }
 inline u64 acquire_device(const u64* word) { return load_device(word); }
 inline void store_device(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
@@ -49,6 +46,10 @@ template <unsigned Bytes> u64 acquire_host(const void* address) {
     return __atomic_load_n(static_cast<const Unsigned<Bytes>*>(address), __ATOMIC_ACQUIRE);
 }
 
+template <unsigned Bytes> u64 load_host(const void* address) {
+    return acquire_host<Bytes>(address);
+}
+
 template <unsigned Bytes> void store_host(void* address, u64 value) {
     __atomic_store_n(static_cast<Unsigned<Bytes>*>(address), static_cast<Unsigned<Bytes>>(value),
                      __ATOMIC_RELEASE);
@@ -64,6 +65,10 @@ inline void acquire_pair(const u64* pair, u64& first, u64& second) {
     second = acquire_host<8>(pair + 1);
 }
 
+inline void load_pair(const u64* pair, u64& first, u64& second) {
+    acquire_pair(pair, first, second);
+}
+
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void fence_device() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 
@@ -75,7 +80,7 @@ struct alignas(16) Wide {
 
 template <class T> T load_fresh(const T* address) { return *address; }
 
-template <class T> T* in_memory(T* object) { return object; }
+template <class T> void keep_in_memory(T& /*object*/) {}
 
 inline void copy_bits(void* to, const void* from, u64 bytes) { std::memcpy(to, from, bytes); }
 
@@ -147,12 +152,8 @@ inline void sync_block() {}
 inline bool any_in_block(bool holds) { return holds; }
 inline u64 share_in_block(u64 value) { return value; }
 
-// A test may have CPU threads take the paths of lanes in lockstep.
-#ifdef FARPUT_LOCKSTEP
-constexpr bool LOCKSTEP = true;
-#else
-constexpr bool LOCKSTEP = false;
-#endif
+constexpr u32 QUICK_POLLS = 2;
+constexpr bool SPACED_HEAPS = true;
 
 struct Lanes {
     static Lanes with(u64 /*key*/) { return {}; }

@@ -23,23 +23,11 @@ FARPUT_DEVICE u64 load_device(const u64* word) {
     return value;
 }
 
-// The low half of a word if `wanted`, and else 1. It may come from this multiprocessor's cache: it
-// shows what this block has stored, and what other threads did before they synchronised with it.
-FARPUT_DEVICE u32 load_cached_if(bool wanted, const u64* word) {
-    u32 value = 1;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.cta.global.u32 %0, [%1]; }"
-                 : "+r"(value)
-                 : "l"(word), "r"(static_cast<u32>(wanted))
-                 : "memory");
-    return value;
-}
-
-// A word that no kernel changes if `wanted`, and else 0. The compiler may move it out of a loop.
-FARPUT_DEVICE u64 load_constant_if(bool wanted, const u64* word) {
-    u64 value = 0;
-    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u64 %0, [%1]; }"
-        : "+l"(value)
-        : "l"(word), "r"(static_cast<u32>(wanted)));
+// It may come from this multiprocessor's cache: it shows what this block has stored, and what other
+// threads did before they synchronised with it.
+FARPUT_DEVICE u64 load_cached(const u64* word) {
+    u64 value;
+    asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
 }
 
@@ -53,9 +41,11 @@ FARPUT_DEVICE void store_device(u64* word, u64 value) {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-// Spares an access the code for shared and local memory.
+// Spares an access the code for shared and local memory. A cast by `__cvta_global_to_generic` would
+// do the same, but can send the compiler of CUDA 13.0 into an endless loop.
 template <class T> FARPUT_DEVICE T* global(T* address) {
-    return static_cast<T*>(__cvta_global_to_generic(reinterpret_cast<u64>(address)));
+    __builtin_assume(__isGlobal(address));
+    return address;
 }
 
 FARPUT_DEVICE u64 add_device(u64* word, u64 value) { return atomicAdd(global(word), value); }
@@ -77,6 +67,21 @@ template <unsigned Bytes> FARPUT_DEVICE u64 acquire_host(const void* address) {
     return value;
 }
 
+// The same with no order, so that several can be in flight.
+template <unsigned Bytes> FARPUT_DEVICE u64 load_host(const void* address) {
+    u64 value;
+    if constexpr (Bytes == 8) {
+        asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    } else if constexpr (Bytes == 4) {
+        asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    } else if constexpr (Bytes == 2) {
+        asm volatile("ld.relaxed.sys.global.u16 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    } else {
+        asm volatile("ld.relaxed.sys.global.u8 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    }
+    return value;
+}
+
 template <unsigned Bytes> FARPUT_DEVICE void store_host(void* address, u64 value) {
     if constexpr (Bytes == 8) {
         asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
@@ -92,6 +97,13 @@ template <unsigned Bytes> FARPUT_DEVICE void store_host(void* address, u64 value
 // Two words in one transaction on the bus. Each is atomic; the pair is not.
 FARPUT_DEVICE void store_pair(u64* pair, u64 first, u64 second) {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(first), "l"(second)
+                 : "memory");
+}
+
+FARPUT_DEVICE void load_pair(const u64* pair, u64& first, u64& second) {
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(first), "=l"(second)
+                 : "l"(pair)
                  : "memory");
 }
 
@@ -157,10 +169,9 @@ template <class Word> FARPUT_DEVICE void add_direct(Word* word, Word operand) {
     }
 }
 
-// Keeps an object in memory, so that its fields take registers only while they are used.
-template <class T> FARPUT_DEVICE T* in_memory(T* object) {
-    asm volatile("" : "+l"(object)::"memory");
-    return object;
+// Keeps an object on the stack, so that its fields take registers only while they are used.
+template <class T> FARPUT_DEVICE void keep_in_memory(T& object) {
+    asm volatile("" ::"l"(&object) : "memory");
 }
 
 FARPUT_DEVICE void copy_bits(void* to, const void* from, u64 bytes) { memcpy(to, from, bytes); }
@@ -201,8 +212,11 @@ FARPUT_DEVICE void between_polls(u32 polls) {
     }
 }
 
-// Whether a lane that spins keeps the other lanes of its warp from running.
-constexpr bool LOCKSTEP = false;
+// How often a wait on device memory polls in line, before it starts its clock.
+constexpr u32 QUICK_POLLS = 128;
+
+// Whether the library can place device heaps at even distances.
+constexpr bool SPACED_HEAPS = true;
 
 // Some lanes of one warp, acting together.
 struct Lanes {

@@ -5,7 +5,10 @@
 // another branch do not run. So no lane may wait for what another lane of its wavefront holds.
 #pragma once
 
+// hipRTC declares all of this by itself, and may have no such file.
+#ifndef __HIPCC_RTC__
 #include <hip/hip_runtime.h>
+#endif
 
 #include "layout.hpp"
 
@@ -32,10 +35,9 @@ constexpr int SYSTEM_SCOPE = __HIP_MEMORY_SCOPE_SYSTEM;
 FARPUT_DEVICE u64 load_device(const u64* word) {
     return __hip_atomic_load(word, __ATOMIC_RELAXED, DEVICE_SCOPE);
 }
-FARPUT_DEVICE u32 load_cached_if(bool wanted, const u64* word) {
-    return wanted ? __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP) : 1;
+FARPUT_DEVICE u64 load_cached(const u64* word) {
+    return __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
-FARPUT_DEVICE u64 load_constant_if(bool wanted, const u64* word) { return wanted ? *word : 0; }
 template <class T> FARPUT_DEVICE T* global(T* address) { return address; }
 FARPUT_DEVICE u64 acquire_device(const u64* word) {
     return __hip_atomic_load(word, __ATOMIC_ACQUIRE, DEVICE_SCOPE);
@@ -58,6 +60,11 @@ template <unsigned Bytes> FARPUT_DEVICE u64 acquire_host(const void* address) {
     return __hip_atomic_load(static_cast<const Word*>(address), __ATOMIC_ACQUIRE, SYSTEM_SCOPE);
 }
 
+template <unsigned Bytes> FARPUT_DEVICE u64 load_host(const void* address) {
+    using Word = Unsigned<Bytes>;
+    return __hip_atomic_load(static_cast<const Word*>(address), __ATOMIC_RELAXED, SYSTEM_SCOPE);
+}
+
 template <unsigned Bytes> FARPUT_DEVICE void store_host(void* address, u64 value) {
     using Word = Unsigned<Bytes>;
     __hip_atomic_store(static_cast<Word*>(address), static_cast<Word>(value), __ATOMIC_RELAXED,
@@ -69,10 +76,13 @@ FARPUT_DEVICE void store_pair(u64* pair, u64 first, u64 second) {
     store_host<8>(pair, first);
 }
 
+FARPUT_DEVICE void load_pair(const u64* pair, u64& first, u64& second) {
+    first = load_host<8>(pair);
+    second = load_host<8>(pair + 1);
+}
+
 FARPUT_DEVICE void acquire_pair(const u64* pair, u64& first, u64& second) {
-    // Both loads are in flight at once.
-    first = __hip_atomic_load(pair, __ATOMIC_RELAXED, SYSTEM_SCOPE);
-    second = __hip_atomic_load(pair + 1, __ATOMIC_RELAXED, SYSTEM_SCOPE);
+    load_pair(pair, first, second);
     // Orders them before this thread's later reads of what the proxy wrote.
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
@@ -89,7 +99,7 @@ template <class T> FARPUT_DEVICE T load_fresh(const T* address) {
     return *static_cast<const volatile T*>(address);
 }
 
-template <class T> FARPUT_DEVICE T* in_memory(T* object) { return object; }
+template <class T> FARPUT_DEVICE void keep_in_memory(T& /*object*/) {}
 
 FARPUT_DEVICE void copy_bits(void* to, const void* from, u64 bytes) {
     __builtin_memcpy(to, from, bytes);
@@ -165,7 +175,8 @@ FARPUT_DEVICE void nap(u32 nanoseconds) { linger(nanoseconds); }
 
 FARPUT_DEVICE void between_polls(u32 /*polls*/) { __builtin_amdgcn_s_sleep(1); }
 
-constexpr bool LOCKSTEP = true;
+constexpr u32 QUICK_POLLS = 32;
+constexpr bool SPACED_HEAPS = false;
 
 struct Lanes {
     u64 mask;

@@ -49,16 +49,19 @@ template <class T> FARPUT_DEVICE T apply(Reduction reduction, T one, T other) {
     }
 }
 
-// Where each rank's piece can be read: in a staging buffer, or else in its heap.
+// Where each rank's piece can be read: in its part of a segment, or else in a staging buffer.
 struct Pieces {
-    const Member& member;
+    // The segment's table, from the first member's entry on, or null.
+    const u64* parts;
+    // From the start of each part, or else the buffer's address.
     u64 start;
-    u64 staged_step;
+    // From one member's entry, or piece, to the next.
+    int step;
+    u32 members;
 
-    FARPUT_DEVICE const char* of(u64 rank) const {
-        return staged_step != 0
-                   ? at<char>(start + rank * staged_step)
-                   : Target{member.pe_of(rank), start, Status::Ok}.direct(member.handle);
+    FARPUT_DEVICE const char* of(u32 rank) const {
+        const long long place = static_cast<long long>(rank) * step;
+        return at<char>(start + (parts != nullptr ? parts[place] : place));
     }
 };
 
@@ -69,16 +72,16 @@ FARPUT_DEVICE void combine_by(Part part, T* to, const Pieces& pieces, u64 first,
     using Math = Arithmetic<T>;
     // NOLINTNEXTLINE(bugprone-sizeof-expression): a piece may be one element.
     constexpr u32 LANES = sizeof(Piece) / sizeof(T);
-    const u64 members = pieces.member.team.size;
+    const u32 members = pieces.members;
     for (u64 byte = first + part.rank * sizeof(Piece); byte < end;
          byte += part.size * sizeof(Piece)) {
-        const auto piece_of = [&](u64 rank) {
+        const auto piece_of = [&](u32 rank) {
             return load_fresh(reinterpret_cast<const Piece*>(pieces.of(rank) + byte));
         };
         typename Math::Type totals[LANES] = {};
         T values[LANES];
         Piece piece = piece_of(0);
-        for (u64 rank = 0; rank < members; ++rank) {
+        for (u32 rank = 0; rank < members; ++rank) {
             copy_bits(values, &piece, sizeof piece);
             if (rank + 1 < members) {
                 piece = piece_of(rank + 1);
@@ -109,76 +112,90 @@ FARPUT_OUTLINED void combine(Part part, T* to, const Pieces& pieces, u64 bytes,
     asm volatile("" ::: "memory");
 }
 
-FARPUT_DEVICE bool maps_all(const Member& member) {
+// The pieces at `source` on every member, if this GPU has mapped them all. Else `parts` is null.
+template <class Path>
+FARPUT_DEVICE Pieces mapped_pieces(const Member<Path>& member, const Target& source) {
+    const u64* parts = at<u64>(load_cached(&source.segment->peers));
     bool all = true;
-    for (u64 rank = 0; all && rank < member.team.size; ++rank) {
-        all = Target{member.pe_of(rank), 0, Status::Ok}.direct(member.handle) != nullptr;
+    for (u32 rank = 0; all && !source.has(FLAG_DIRECT) && rank < member.size(); ++rank) {
+        all = load_cached(parts + member.pe_of(rank)) != 0;
     }
-    return all;
+    return {all ? parts + member.team.start : nullptr, source.within(),
+            static_cast<int>(member.team.stride), member.size()};
 }
 
-// Gets `bytes` from `within` on every member into the staging buffer that `pieces` names.
-template <class Group>
-FARPUT_OUTLINED Status gather(Group group, const Pieces& pieces, u64 within, u64 bytes) {
-    const Member& member = pieces.member;
-    const Ring ring = Ring::of_this_block(member.handle);
+// Gets the bytes that `get` names from every member, into the staging buffer that `pieces` names.
+template <class Path, class Group>
+FARPUT_OUTLINED Status gather(const Member<Path>& member, Group group, const Pieces& pieces,
+                              Transfer& get) {
     Status status = Status::Ok;
-    for (u64 rank = group.rank(); rank < member.team.size && status == Status::Ok;
+    for (u32 rank = group.rank(); rank < member.size() && status == Status::Ok;
          rank += group.size()) {
-        status = send(member.handle, ring, {member.pe_of(rank), within, Status::Ok},
-                      reinterpret_cast<u64>(pieces.of(rank)), bytes, {OP_GET, {}, 0}, {});
+        get.remote.pe = member.pe_of(rank);
+        get.local = address_of(pieces.of(rank));
+        status = begin_sending<Path>(get.monitor, get.remote);
+        status = Path::RINGS && status == Status::Ok ? send<Path>(get) : status;
     }
     status = agree(group, status);
-    return status == Status::Ok
-               ? lead(group,
-                      [&] { return insist(member.handle, complete_rings_aside(member.handle)); })
-               : status;
-}
-
-// Combines `count` elements from the symmetric `from` of every member into this PE's `to`.
-template <class T, class Group>
-FARPUT_OUTLINED Status collect(const Member& member, Group group, T* to, const T* from, u64 count,
-                               Reduction reduction) {
-    const Handle& handle = member.handle;
-    const Part part{group.rank(), group.size()};
-    const u64 within = member.on(0, from).within;
-    const u64 bytes = count * sizeof(T);
-    if (count == 0 || maps_all(member)) {
-        combine(part, to, {member, within, 0}, bytes, reduction);
-        group.sync();
-        return Status::Ok;
-    }
-    return in_turns(group, [&] {
-        const Ring ring = Ring::of_this_block(handle);
-        const Result<Claim> slot = claim_staging(handle, group, ring);
-        if (!slot.ok()) {
-            return slot.status;
-        }
-        const u64 step = STAGING_BYTES / member.team.size / sizeof(Wide) * sizeof(Wide);
-        const Pieces pieces{member, ring.staging(slot.value), step};
-        Status status = Status::Ok;
-        for (u64 done = 0; done < bytes && status == Status::Ok; done += step) {
-            const u64 piece = bytes - done < step ? bytes - done : step;
-            status = gather(group, pieces, within + done, piece);
-            if (status == Status::Ok) {
-                combine(part, to + done / sizeof(T), pieces, piece, reduction);
-            }
-            group.sync();
-        }
-        release_staging(group, ring, slot.value, status, true);
-        return status;
+    return status != Status::Ok ? status : lead_now(group, [&] {
+        return stop_on_timeout(get.monitor, complete_rings<Path>(get.monitor.caller(), true));
     });
 }
 
-template <class T> FARPUT_DEVICE Status check_reduction(const Member& member, Reduction reduction) {
-    static_assert(sizeof(T) <= 8, "a kernel reduces numbers of up to 8 bytes");
-    constexpr u64 MOST_STAGED_MEMBERS = 1024;
-    if (IS_FLOAT<typename Arithmetic<T>::Type> && reduction >= Reduction::And) {
-        return give_up(member, RULE_INTEGERS);
+// Combines `count` elements from the symmetric `from` of every member into this PE's `to`.
+template <class Path, class T, class Group>
+FARPUT_OUTLINED Status collect(const Member<Path>& member, Group group, T* to, const T* from,
+                               u64 count, Reduction reduction) {
+    constexpr u32 MOST_STAGED_MEMBERS = 1024;
+    struct {
+        Transfer get;
+        Pieces pieces;
+        Claim slot;
+        T* to;
+        u64 left;
+    } now{};
+    keep_in_memory(now);
+    const Monitor& monitor = now.get.monitor = member.monitor();
+    now.get.remote = target_of(monitor.caller(), address_of(from), member.handle.pe);
+    now.get.opcode = OP_GET;
+    now.to = to;
+    now.left = count * sizeof(T);
+    if (const Status located = locate_in_table(monitor, now.get.remote, now.left, sizeof(T));
+        located != Status::Ok || now.left == 0) {
+        return located;
     }
-    return member.team.size <= MOST_STAGED_MEMBERS || maps_all(member)
-               ? Status::Ok
-               : give_up(member, RULE_FEW_MEMBERS);
+    now.pieces = mapped_pieces(member, now.get.remote);
+    if (now.pieces.parts != nullptr) {
+        combine({group.rank(), group.size()}, now.to, now.pieces, now.left, reduction);
+        group.sync();
+        return Status::Ok;
+    }
+    if (member.size() > MOST_STAGED_MEMBERS) {
+        return give_up(member, RULE_FEW_MEMBERS);
+    }
+    return in_turns(group, [&] {
+        Status status = claim_staging(monitor, group, now.slot);
+        if (status != Status::Ok) {
+            return status;
+        }
+        const u32 step = u32{STAGING_BYTES} / member.size() / sizeof(Wide) * sizeof(Wide);
+        now.pieces = {nullptr, staging_of(monitor, now.slot), static_cast<int>(step),
+                      member.size()};
+        while (now.left > 0 && status == Status::Ok) {
+            const auto most = static_cast<u64>(now.pieces.step);
+            now.get.bytes = now.left < most ? now.left : most;
+            status = gather(member, group, now.pieces, now.get);
+            if (status == Status::Ok) {
+                combine({group.rank(), group.size()}, now.to, now.pieces, now.get.bytes, reduction);
+            }
+            group.sync();
+            now.to += now.get.bytes / sizeof(T);
+            now.get.remote.offset += now.get.bytes;
+            now.left -= now.get.bytes;
+        }
+        release_staging(monitor, group, now.slot, status, true);
+        return status;
+    });
 }
 
 } // namespace farput::detail

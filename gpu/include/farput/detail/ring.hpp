@@ -1,164 +1,121 @@
-// The kernel's side of one ring: reserving room and reply slots, whatever the format.
+// The kernel's side of a monitor's ring: reserving room and reply slots, whatever the format.
 #pragma once
 
-#ifdef FARPUT_REVERSE_OFFLOAD
-#include "wire_reverse_offload.hpp"
-#else
-#include "wire_native.hpp"
-#endif
+#include "cell.hpp"
 
 namespace farput::detail {
 
-class Ring {
-  public:
-    FARPUT_DEVICE Ring(const Handle& handle, u32 index) : handle_(handle), index_(index) {}
-
-    // A block keeps to one ring, so its commands stay in order.
-    static FARPUT_DEVICE Ring of_this_block(const Handle& handle) {
-        const u32 own = block_number() % static_cast<u32>(handle.rings);
-        const u32 only = static_cast<u32>(handle.only_ring);
-        return {handle, only == 0 ? own : only - 1};
-    }
-
-    // The rings that a context's commands may be in are those from `first` up to `end`.
-    static FARPUT_DEVICE u32 first(const Handle& handle) {
-        return handle.only_ring == 0 ? 0 : static_cast<u32>(handle.only_ring - 1);
-    }
-    static FARPUT_DEVICE u32 end(const Handle& handle) {
-        return handle.only_ring == 0 ? static_cast<u32>(handle.rings)
-                                     : static_cast<u32>(handle.only_ring);
-    }
-
-    FARPUT_DEVICE RingState* state() const { return at<RingState>(handle_.ring_states) + index_; }
-    FARPUT_DEVICE Monitor monitor() const { return monitor_of(handle_, index_); }
-    FARPUT_DEVICE const RingStatus* proxy() const {
-        return at<RingStatus>(handle_.statuses) + index_;
-    }
-
-    FARPUT_DEVICE Wire wire() const { return {handle_, index_}; }
-
-    // Writes a command, and returns the index after it.
-    template <u32 Count> FARPUT_DEVICE Result<u64> post(const Cell (&cells)[Count]) const {
-        return emit(Wire::units(cells), [&](u64 first) { wire().write(first, cells); });
-    }
-
-    // Reserves `units`, has `write` fill them, and returns the index after them. The lanes that are
-    // here together reserve with one atomic, and their commands leave as one burst.
-    template <class Write> FARPUT_DEVICE Result<u64> emit(u32 units, Write write) const {
-        return Lanes::together(reinterpret_cast<u64>(state()) + units, [&](Lanes lanes) {
-            const u64 all = static_cast<u64>(units) * lanes.size();
-            const u64 read = load_device(&state()->read_index);
-            const Status known = stopped(monitor());
-            u64 first = lanes.share(lanes.rank() == 0 ? add_device(&state()->write_index, all) : 0);
-            // `known` is tested only now, so that its load and the atomic overlap. The gap that a
-            // stop leaves in the ring holds back all that follows, as it should.
-            const u64 end = first + all;
-            if (__builtin_expect(!all_of(known == Status::Ok, end <= read + handle_.ring_cells),
-                                 0)) {
-                // Each lane waits for itself. Were the others parked behind a leader that waits, a
-                // warp with a second group of lanes in here could hang.
-                const QueueDesc* descriptor = at<QueueDesc>(handle_.descriptors) + index_;
-                const Status room = known == Status::Ok ? wait_for_room(monitor(), descriptor,
-                                                                        end - handle_.ring_cells)
-                                                        : known;
-                if (room != Status::Ok) {
-                    return Result<u64>{0, room};
-                }
+// Reserves `units`, has `write` fill them, and returns the index after them. The lanes that are
+// here together reserve with one atomic, and their commands leave as one burst.
+template <class Write>
+FARPUT_DEVICE Result<u64> reserve(const Monitor& monitor, u32 units, Write write) {
+    RingState* ring = monitor.ring;
+    const ContextState* state = monitor.state;
+    return Lanes::together(address_of(ring) + units, [&](Lanes lanes) {
+        const u32 all = units * lanes.size();
+        // These are tested only after the atomic, so that all four share one trip to the cache.
+        const u64 read = load_device(&ring->read_index);
+        const u64 capacity = load_cached(&ring->memory.capacity);
+        const Status known = status_of(load_device(&state->stopped));
+        const u64 start = lanes.share(lanes.rank() == 0 ? add_device(&ring->write_index, all) : 0);
+        u64 first = start + u64{units} * lanes.rank();
+        if (__builtin_expect(!all_of(known == Status::Ok, start + all <= read + capacity), 0)) {
+            // Each lane waits for itself. Were the others parked behind a leader that waits, a warp
+            // with a second group of lanes in here could hang. The gap that a stop leaves in the
+            // ring holds back all that follows, as it should.
+            u64 indices[2] = {first, start + all - capacity};
+            keep_in_memory(indices);
+            const Status room = known == Status::Ok ? wait_for_room(monitor, indices[1]) : known;
+            if (room != Status::Ok) {
+                return Result<u64>{0, room};
             }
-            first += static_cast<u64>(units) * lanes.rank();
-            write(first);
-            return Result<u64>{first + units, Status::Ok};
-        });
-    }
-
-    // Takes one of `count` reply slots from number `first` on. `count` is a power of two.
-    FARPUT_DEVICE Result<Claim> claim(u64 first, u64 count) const {
-        const u32 turn = first_turn();
-        const Claim free = try_slot(locks(), first + (turn & (count - 1)));
-        if (__builtin_expect(free.token != 0, 1)) {
-            return {free, Status::Ok};
+            first = indices[0];
         }
-        return wait_for_slot(monitor(), locks(), static_cast<u32>(first), static_cast<u32>(count),
-                             turn);
-    }
+        write(first);
+        return Result<u64>{first + units, Status::Ok};
+    });
+}
 
-    // Posts a command that carries `claim`'s token, and waits for the reply.
-    template <u32 Count>
-    FARPUT_DEVICE Result<u64> ask(Claim claim, const Cell (&cells)[Count]) const {
-        const Result<u64> posted = post(cells);
-        return posted.ok() ? wire().answer(claim, cells[0]) : posted;
-    }
+// Writes a command, and returns the index after it.
+template <class Wire>
+FARPUT_OUTLINED Result<u64> post(const Monitor& monitor, const Command& command) {
+    return reserve(monitor, Wire::units(command),
+                   [&](u64 first) { Wire{monitor}.write(first, command); });
+}
 
-    // Gives a slot back. A reply that is still to come has an old generation, and misleads nobody.
-    FARPUT_DEVICE void release(Claim claim) const {
-        store_device(locks() + claim.slot(), claim.generation() << 1);
-    }
+// Takes a slot, or gives the token 0.
+FARPUT_DEVICE Claim try_slot(const Monitor& monitor, u32 slot) {
+    const u64 lock = or_device(monitor.ring->locks + slot, 1);
+    const u64 generation = lock >> 1 == LAST_GENERATION ? 1 : (lock >> 1) + 1;
+    return {(lock & 1) == 0 ? generation << GENERATION_SHIFT | slot : 0};
+}
 
-    // All three, for a command that `build` makes from the token.
-    template <class Build> FARPUT_DEVICE Result<u64> request(Build build) const {
-        if constexpr (LOCKSTEP) {
-            return request_in_lockstep(build);
-        }
-        const Result<Claim> slot = claim(0, handle_.reply_slots);
-        if (!slot.ok()) {
-            return {0, slot.status};
-        }
-        const Result<u64> reply = build(slot.value);
-        release(slot.value);
-        return reply;
-    }
+// Gives a slot back. A reply that is still to come has an old generation, and misleads nobody.
+FARPUT_DEVICE void release_slot(const Monitor& monitor, Claim claim) {
+    store_device(monitor.ring->locks + claim.slot(), u64{claim.generation()} << 1);
+}
 
-    // The pinned buffer that goes with a slot from `reply_slots` on.
-    FARPUT_DEVICE u64 staging(Claim claim) const {
-        return handle_.staging +
-               (index_ * handle_.staging_slots + claim.slot() - handle_.reply_slots) *
-                   STAGING_BYTES;
-    }
-
-    // Whether all below `end` is known to be complete, without a trip across the bus.
-    FARPUT_DEVICE bool has_completed(u64 end) const {
-        return load_device(&state()->completed) >> 1 >= end;
-    }
-
-    // The same for all that has been reserved.
-    FARPUT_DEVICE bool is_complete() const {
-        return has_completed(load_device(&state()->write_index));
-    }
-
-  private:
-    FARPUT_DEVICE u32 slots() const {
-        return static_cast<u32>(handle_.reply_slots + handle_.staging_slots);
-    }
-
-    FARPUT_DEVICE u64* locks() const { return at<u64>(handle_.locks) + u64{index_} * slots(); }
-
-    // In lockstep, a lane that has a slot cannot go on while another spins for one. So each lane
-    // tries once, and those that succeed finish and give theirs back before the rest try again.
-    template <class Build> FARPUT_DEVICE Result<u64> request_in_lockstep(Build build) const {
-        Result<u64> reply{};
-        Watch watch;
-        bool done = false;
-        for (u32 turn = first_turn(); Lanes::any(!done); turn += 33) {
-            const Claim slot = done ? Claim{} : try_slot(locks(), turn & (handle_.reply_slots - 1));
-            if (slot.token != 0) {
-                reply = build(slot);
-                release(slot);
-                done = true;
-            } else if (!done) {
-                reply.status = watch.insist(monitor());
-                done = !reply.ok();
-            }
-        }
-        return reply;
-    }
-
+// A thread's search for a free slot.
+struct SlotSearch {
+    Watch watch;
+    Claim claim{};
     // The odd factor gives the first threads of neighbouring blocks different slots.
-    static FARPUT_DEVICE u32 first_turn() {
-        return block_number() * (block_size() | 1) + thread_in_block();
+    u32 turn = block_number() * (block_size() | 1) + thread_in_block();
+
+    // Tries one of the `count` slots from number `first` on. `count` is a power of two.
+    FARPUT_DEVICE bool try_next(const Monitor& monitor, u32 first, u32 count) {
+        claim = try_slot(monitor, first + (turn & (count - 1)));
+        return claim.token != 0;
     }
 
-    const Handle& handle_;
-    u32 index_;
+    // Call it after a try that failed. It gives `Ok` if the search may go on.
+    FARPUT_DEVICE Status pause(const Monitor& monitor) {
+        turn += 33;
+        nap(LONGEST_NAP_NS / 4);
+        return watch.insist(monitor);
+    }
 };
+
+// Runs `use` while this thread holds a reply slot. On AMD's GPUs a lane that has a slot cannot go
+// on while another spins for one. So each lane tries once, and those that succeed finish and give
+// theirs back before the rest try again.
+template <class Use> FARPUT_DEVICE Result<u64> with_reply_slot(const Monitor& monitor, Use use) {
+    SlotSearch search;
+    Result<u64> reply{};
+    for (bool done = false; Lanes::any(!done);) {
+        if (!done && search.try_next(monitor, 0, REPLY_SLOTS)) {
+            reply = use(search.claim);
+            release_slot(monitor, search.claim);
+            done = true;
+        } else if (!done) {
+            reply = {0, search.pause(monitor)};
+            done = !reply.ok();
+        }
+    }
+    return reply;
+}
+
+// Takes a slot that has a staging buffer.
+FARPUT_DEVICE Status claim_staging_slot(const Monitor& monitor, Claim& claim) {
+    SlotSearch search;
+    Status status = Status::Ok;
+    while (status == Status::Ok &&
+           !search.try_next(monitor, REPLY_SLOTS, global(monitor.ring)->memory.staging_slots)) {
+        status = search.pause(monitor);
+    }
+    claim = search.claim;
+    return status;
+}
+
+// The pinned buffer that goes with such a slot.
+FARPUT_DEVICE u64 staging_of(const Monitor& monitor, Claim claim) {
+    return global(monitor.ring)->memory.staging + (claim.slot() - REPLY_SLOTS) * STAGING_BYTES;
+}
+
+// Whether all that has been reserved is known to be complete, without a trip across the bus.
+FARPUT_DEVICE bool is_complete(const RingState* ring) {
+    const u64 end = load_device(&ring->write_index);
+    return acquire_device(&ring->completed) >> 1 >= end;
+}
 
 } // namespace farput::detail

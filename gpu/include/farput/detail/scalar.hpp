@@ -1,131 +1,286 @@
-// Choosing a path for a store, load or atomic: the ring, the NIC, or the GPU's own. Each takes a
-// target from `aim`, and refuses a bad one.
+// Stores, loads, atomics and signals: the direct path in line, and the choice among the others.
 #pragma once
 
+#include "any_atomic.hpp"
 #include "order.hpp"
-#include "target.hpp"
 
 namespace farput::detail {
 
-template <unsigned Bytes> constexpr u64 LOG2 = Bytes == 8 ? 3 : Bytes / 2;
+template <unsigned Bytes> constexpr u32 LOG2 = Bytes == 8 ? 3 : Bytes / 2;
 
-// The usual case of the proxy path, behind one branch. A scalar reaches even a mapped host heap
-// sooner through the ring, where its warp's are one burst.
-FARPUT_DEVICE bool is_for_ring(const Handle& handle, const Target& target) {
-    return all_of(target.status == Status::Ok, has(handle, FLAG_HOST_HEAP), !mlx5::is_on(handle));
+// What a scalar call needs of a ring: one cell and no reply, one cell and a reply, or two and a
+// reply.
+enum class Access { Update, Load, Fetch };
+
+// A scalar call out of line. `opcode` is that of its command in a ring.
+struct Scalar {
+    Monitor monitor;
+    Target target;
+    u64 operand;
+    u64 comparand;
+    u32 opcode;
+    Result<u64> result;
+
+    FARPUT_DEVICE bool is_atomic() const { return opcode >= OP_ATOMIC; }
+    FARPUT_DEVICE bool is_load() const { return opcode >= OP_LOAD && !is_atomic(); }
+
+    // Of an atomic, as for `any_atomic`.
+    FARPUT_DEVICE u32 kind() const { return opcode % 16; }
+
+    FARPUT_DEVICE u32 bytes() const {
+        return is_atomic() ? 4U << kind() % 2 : 1U << (opcode - OP_STORE) % 4;
+    }
+};
+
+template <class Wire, Access Kind> FARPUT_DEVICE Result<u64> by_ring(const Scalar& call) {
+    const Wire wire{call.monitor};
+    // The command is made only once it has its place, so that a wait for room holds none of it.
+    const auto command = [&](u64 token) {
+        const Cell first{call.opcode, call.target.pe, call.target.offset,
+                         Kind == Access::Load ? token : call.operand};
+        return Kind == Access::Fetch ? Command{2, {first, more(call.comparand, token)}}
+                                     : Command{1, {first}};
+    };
+    const auto send = [&](const Claim& claim) {
+        return reserve(call.monitor, Wire::units(command(0)),
+                       [&](u64 first) { wire.write(first, command(claim.token)); });
+    };
+    if constexpr (Kind == Access::Update) {
+        return send({});
+    } else {
+        return with_reply_slot(call.monitor, [&](const Claim& claim) {
+            const Result<u64> sent = send(claim);
+            return sent.ok() ? wire.answer(claim, call.opcode) : sent;
+        });
+    }
 }
 
-template <unsigned Bytes>
-FARPUT_DEVICE Status store(const Handle& handle, const Target& to, u64 value) {
-    if (!is_for_ring(handle, to)) {
-        if (to.status != Status::Ok) {
-            return refuse(handle, to, Bytes);
+// The GPU's own load, store or atomic, chosen as the kernel runs.
+FARPUT_OUTLINED u64 access_mapped(const Scalar& call) {
+    char* address = call.target.mapped();
+    if (call.is_atomic()) {
+        return any_atomic(call.kind(), address, call.operand, call.comparand);
+    }
+    switch (call.opcode) {
+    case OP_STORE + 0: store_host<1>(address, call.operand); return 0;
+    case OP_STORE + 1: store_host<2>(address, call.operand); return 0;
+    case OP_STORE + 2: store_host<4>(address, call.operand); return 0;
+    case OP_STORE + 3: store_host<8>(address, call.operand); return 0;
+    case OP_LOAD + 0: return load_host<1>(address);
+    case OP_LOAD + 1: return load_host<2>(address);
+    case OP_LOAD + 2: return load_host<4>(address);
+    default: return load_host<8>(address);
+    }
+}
+
+// A call to a PE that the NIC serves.
+template <class Path> FARPUT_OUTLINED Result<u64> by_nic(Scalar& call) {
+    using Wire = typename Path::Wire;
+    const mlx5::Pair pair = mlx5::pair_to(call.monitor, call.target.pe);
+    if (is_in_main_heap(call.monitor, call.target)) {
+        const u64 within = call.target.within();
+        if (!call.is_atomic()) {
+            return call.is_load()
+                       ? mlx5::fetch(pair, MLX5_READ, within, call.bytes(), 0)
+                       : Result<u64>{0, mlx5::post_store(pair, within, call.operand, call.bytes())};
         }
-        if (const mlx5::Path path(handle, to.pe); path.is_open()) {
-            return mlx5::post_store(path.pair(), to.within, value, Bytes);
-        }
-        const Status status = refusal(handle);
-        char* mapped = has(handle, FLAG_HOST_HEAP) ? nullptr : to.direct(handle);
-        if (has(handle, FLAG_DEVICE_PEERS) || (mapped != nullptr && is_past_fence(handle))) {
-            if (status == Status::Ok) {
-                store_host<Bytes>(mapped, value);
-            }
-            return status;
+        if (mlx5::executes(call.kind())) {
+            const u32 op = call.kind() / 2;
+            const u64 opcode = op == ATOMIC_COMPARE_SWAP ? MLX5_COMPARE_SWAP : MLX5_FETCH_ADD;
+            const u64 value = op == ATOMIC_FETCH ? 0 : call.operand;
+            return call.opcode >= OP_LONG_ATOMIC
+                       ? mlx5::fetch(pair, opcode, within, value, call.comparand)
+                       : mlx5::post_fetch(pair, opcode, within, value, call.comparand, 0);
         }
     }
-    return Ring::of_this_block(handle)
-        .post({{OP_STORE + LOG2<Bytes>, to.pe, to.offset(handle), value}})
+    if (const Status drained = mlx5::drain(pair); drained != Status::Ok) {
+        return {0, drained};
+    }
+    if (call.is_atomic()) {
+        // Its reply tells that it is complete, and whether it was lost.
+        call.opcode = OP_LONG_ATOMIC + call.kind();
+        return by_ring<Wire, Access::Fetch>(call);
+    }
+    if (call.is_load()) {
+        return by_ring<Wire, Access::Load>(call);
+    }
+    const Status sent = by_ring<Wire, Access::Update>(call).status;
+    return {0, sent == Status::Ok ? complete_before_next<Path>(call.monitor) : sent};
+}
+
+// Whether the GPU does the call itself. Unless GPUs have mapped every part of a segment, its
+// atomics go to the proxy: the GPU's atomics on a word lose the updates of a CPU or a NIC.
+FARPUT_DEVICE bool goes_directly(const Scalar& call) {
+    const Target& target = call.target;
+    // A scalar reaches even a mapped host heap sooner through the ring, where its warp's are one
+    // burst.
+    const bool allowed =
+        target.has(FLAG_DIRECT) ||
+        (!call.is_atomic() && !(target.has(FLAG_ON_HOST) && call.monitor.has(FLAG_ON_HOST)));
+    // A store that a fence holds back can follow that fence through the ring.
+    return allowed && target.mapped() != nullptr &&
+           (target.has(FLAG_DIRECT) || call.is_load() || is_past_fence(call.monitor));
+}
+
+// Checks a call, and does it unless it is for the ring. Returns whether it is; if not, the call has
+// its result.
+template <class Path, Access Kind> FARPUT_DEVICE bool is_left_to_ring(Scalar& call) {
+    const Monitor& monitor = call.monitor;
+    Status status = locate(monitor, call.target, call.bytes(), call.bytes());
+    if (status == Status::Ok && call.is_atomic() && call.target.has(FLAG_NO_ATOMICS)) {
+        status = stop_for_rule(monitor, RULE_PEER_ATOMICS);
+    }
+    if (Kind != Access::Load && status == Status::Ok) {
+        status = keep_order<Path>(monitor, call.target);
+    }
+    call.result = {0, status};
+    if (status != Status::Ok) {
+        return false;
+    }
+    if (mlx5::serves<Path>(monitor, call.target.pe)) {
+        if constexpr (Path::NIC) {
+            call.result = by_nic<Path>(call);
+        }
+        return false;
+    }
+    if (!goes_directly(call)) {
+        call.result.status = begin_sending<Path>(monitor, call.target);
+        return call.result.ok();
+    }
+    if (Kind != Access::Load) {
+        call.result.status =
+            call.target.has(FLAG_DIRECT) ? honour_fence<Path>(monitor) : known_stop(monitor.state);
+        if (monitor.has(FLAG_ON_HOST)) {
+            raise_attention(monitor.state, HAS_STORED_DIRECTLY);
+        }
+    }
+    if (call.result.ok()) {
+        call.result.value = access_mapped(call);
+    }
+    return false;
+}
+
+// Every scalar call that the direct path does not take in line. If the caller has `FLAG_ORDERED`,
+// it follows what its channel has sent to that PE. None changes memory once the context has
+// stopped.
+template <class Path, Access Kind>
+FARPUT_OUTLINED Result<u64> scalar_out_of_line(Caller caller, u64 place, u32 pe, u32 opcode,
+                                               u64 operand, u64 comparand) {
+    // The usual case of the proxy path is behind one branch.
+    constexpr u32 USUAL = CALL_CHECKED | FLAG_ON_HOST;
+    constexpr u32 UNUSUAL = FLAG_ORDERED | (Path::NIC ? FLAG_NIC : 0);
+    Scalar call{monitor_of(caller), target_of(caller, place, pe), operand, comparand, opcode, {}};
+    const bool usual = Path::RINGS && (caller.options & (USUAL | UNUSUAL)) == USUAL;
+    if (!usual) {
+        keep_in_memory(call);
+        if (!is_left_to_ring<Path, Kind>(call)) {
+            return call.result;
+        }
+    }
+    if constexpr (Path::RINGS) {
+        return by_ring<typename Path::Wire, Kind>(call);
+    } else {
+        return call.result;
+    }
+}
+
+// The same from code that is out of line itself, for a target that it has located.
+template <class Path, Access Kind>
+FARPUT_DEVICE Result<u64> scalar_on(const Monitor& monitor, const Target& target, u32 opcode,
+                                    u64 operand = 0) {
+    const bool main = is_in_main_heap(monitor, target);
+    const u64 place =
+        main ? target.offset : load_cached(&target.segment->address) + target.within();
+    return scalar_out_of_line<Path, Kind>(monitor.caller(main ? CALL_CHECKED : 0, FLAG_ORDERED),
+                                          place, target.pe, opcode, operand, 0);
+}
+
+// Goes out of line with a scalar of `bytes`, and without the handle's flags in `unless`.
+template <class Path, Access Kind>
+FARPUT_DEVICE Result<u64> leave_line(const Handle& handle, u32 unless, const void* address,
+                                     u32 bytes, int pe, u32 opcode, u64 operand = 0,
+                                     u64 comparand = 0) {
+    if (!accepts<Path>(handle)) {
+        return {0, Status::WrongVersion};
+    }
+    const bool checked = all_of(is_pe(handle, pe), scalar_in_heap(handle, address, bytes));
+    return scalar_out_of_line<Path, Kind>(caller_of(handle, checked ? CALL_CHECKED : 0, unless),
+                                          place_of(handle, address, checked), pe, opcode, operand,
+                                          comparand);
+}
+
+template <class Path>
+FARPUT_DEVICE bool is_direct_scalar(const Handle& handle, const void* address, u32 bytes, int pe,
+                                    u32 unless = 0) {
+    return all_of(reaches<Path>(handle, pe, unless), scalar_in_heap(handle, address, bytes));
+}
+
+template <class Path, unsigned Bytes>
+FARPUT_DEVICE Status store(const Handle& handle, void* to, u64 value, int pe) {
+    if (__builtin_expect(is_direct_scalar<Path>(handle, to, Bytes, pe), 1)) {
+        store_host<Bytes>(peer_address(handle, to, pe), value);
+        return Status::Ok;
+    }
+    return leave_line<Path, Access::Update>(handle, FLAG_ORDERED, to, Bytes, pe,
+                                            OP_STORE + LOG2<Bytes>, value)
         .status;
 }
 
-template <unsigned Bytes>
-FARPUT_DEVICE Result<u64> load_by_proxy(const Handle& handle, const Target& from) {
-    const Ring ring = Ring::of_this_block(handle);
-    return ring.request([&](Claim claim) {
-        return ring.ask(claim,
-                        {{OP_LOAD + LOG2<Bytes>, from.pe, from.offset(handle), claim.token}});
-    });
+template <class Path, unsigned Bytes>
+FARPUT_DEVICE Result<u64> load(const Handle& handle, const void* from, int pe) {
+    if (__builtin_expect(is_direct_scalar<Path>(handle, from, Bytes, pe), 1)) {
+        return {load_host<Bytes>(peer_address(handle, from, pe)), Status::Ok};
+    }
+    return leave_line<Path, Access::Load>(handle, FLAG_ORDERED, from, Bytes, pe,
+                                          OP_LOAD + LOG2<Bytes>);
 }
 
-template <unsigned Bytes> FARPUT_DEVICE Result<u64> load(const Handle& handle, const Target& from) {
-    if (!is_for_ring(handle, from)) {
-        if (from.status != Status::Ok) {
-            return {0, refuse(handle, from, Bytes)};
-        }
-        if (const mlx5::Path path(handle, from.pe); path.is_open()) {
-            return path.load(from.within, Bytes);
-        }
-        const char* mapped = has(handle, FLAG_HOST_HEAP) ? nullptr : from.direct(handle);
-        if (DIRECT_ONLY || mapped != nullptr) {
-            return {acquire_host<Bytes>(mapped), Status::Ok};
+template <class Path, u64 Op, bool Fetches, class Word>
+FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const void* on, Word operand, Word comparand,
+                                 int pe) {
+    constexpr u32 CLOSED_BY = FLAG_ORDERED | FLAG_NO_ATOMICS;
+    if (__builtin_expect(is_direct_scalar<Path>(handle, on, sizeof(Word), pe, CLOSED_BY), 1)) {
+        auto* word = reinterpret_cast<Word*>(peer_address(handle, on, pe));
+        if constexpr (Op == ATOMIC_ADD && !Fetches) {
+            add_direct(word, operand);
+            return {0, Status::Ok};
+        } else {
+            return {atomic_direct<Op>(word, operand, comparand), Status::Ok};
         }
     }
-    return load_by_proxy<Bytes>(handle, from);
+    constexpr u32 OPCODE = (Fetches ? OP_LONG_ATOMIC : OP_ATOMIC) + 2 * Op + sizeof(Word) / 8;
+    constexpr Access KIND = Fetches ? Access::Fetch : Access::Update;
+    return leave_line<Path, KIND>(handle, 0, on, sizeof(Word), pe, OPCODE, operand, comparand);
 }
 
-template <u64 Op, bool Fetches, class Word>
-FARPUT_DEVICE Word atomic_at(char* address, Word operand, Word comparand) {
-    auto* word = reinterpret_cast<Word*>(address);
-    if constexpr (Op == ATOMIC_ADD && !Fetches) {
-        add_direct(word, operand);
-        return 0;
-    } else {
-        return atomic_direct<Op>(word, operand, comparand);
-    }
+FARPUT_DEVICE u32 signal_opcode(bool adds) {
+    return adds ? OP_ATOMIC + 2 * ATOMIC_ADD + 1 : OP_STORE + LOG2<8>;
 }
 
-// `kind` is twice the number of the operation, plus 1 for a word of 64 bits.
-FARPUT_DEVICE Result<u64> fetch_by_proxy(const Handle& handle, const Target& on, u64 kind,
-                                         u64 operand, u64 comparand) {
-    const Ring ring = Ring::of_this_block(handle);
-    const Cell first{OP_LONG_ATOMIC + kind, on.pe, on.offset(handle), operand};
-    return ring.request([&](Claim claim) {
-        return ring.ask(claim, {first, more(comparand, claim.token)});
-    });
+template <class Path>
+FARPUT_DEVICE bool is_direct_signal(const Handle& handle, const void* variable, bool adds, int pe) {
+    return is_direct_scalar<Path>(handle, variable, 8, pe, adds ? FLAG_NO_ATOMICS : 0);
 }
 
-// Unless GPUs have mapped every heap, all atomics go to the proxy: the GPU's atomics on a word lose
-// the updates of a CPU or a NIC. If `ordered`, it follows what its channel has sent to that PE.
-template <u64 Op, bool Fetches, class Word>
-FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const Target& on, Word operand,
-                                 Word comparand, bool ordered = false) {
-    if (!all_of(is_for_ring(handle, on), !ordered)) {
-        if (on.status != Status::Ok) {
-            return {0, refuse(handle, on, sizeof(Word))};
+// A signal vouches for earlier data, so it is refused once the context has stopped. With
+// `after_copy`, it follows the direct stores that this thread has synchronised with.
+template <class Path>
+FARPUT_DEVICE Status signal(const Handle& handle, void* variable, bool adds, u64 value, int pe,
+                            bool after_copy = false) {
+    if (__builtin_expect(is_direct_signal<Path>(handle, variable, adds, pe), 1)) {
+        const u64 attention = load_cached(&at<ContextState>(handle.state)->attention);
+        if (after_copy || has(handle, FLAG_ORDERED)) {
+            // Orders the data before the signal, for the peer.
+            fence_system();
         }
-        if (const Status kept = ordered ? keep_order(handle, on.pe) : Status::Ok;
-            kept != Status::Ok) {
-            return {0, kept};
-        }
-        if (const mlx5::Path path(handle, on.pe); path.is_open()) {
-            if constexpr (mlx5::EXECUTES<Op, Word>) {
-                return path.atomic<Op, Fetches>(on.within, operand, comparand);
-            } else if constexpr (!Fetches) {
-                // No quiet will hear of its loss, so the call says so itself.
-                return {0, atomic<Op, true>(handle, on, operand, comparand).status};
-            } else if (const Status drained = mlx5::drain(path.pair()); drained != Status::Ok) {
-                return {0, drained};
-            }
-        }
-        if (has(handle, FLAG_DEVICE_PEERS)) {
-            const Status status = refusal(handle);
-            char* word = on.direct(handle);
-            return {status == Status::Ok ? atomic_at<Op, Fetches>(word, operand, comparand) : 0,
-                    status};
+        if (__builtin_expect(static_cast<u32>(attention) == 0, 1)) {
+            auto* word = reinterpret_cast<u64*>(peer_address(handle, variable, pe));
+            adds ? add_direct(word, value) : store_host<8>(word, value);
+            return Status::Ok;
         }
     }
-    const u64 kind = 2 * Op + sizeof(Word) / 8;
-    if constexpr (Fetches) {
-        return fetch_by_proxy(handle, on, kind, operand, comparand);
-    } else {
-        return Ring::of_this_block(handle).post(
-            {{OP_ATOMIC + kind, on.pe, on.offset(handle), operand}});
-    }
-}
-
-FARPUT_DEVICE Status signal(const Handle& handle, const Target& variable, bool adds, u64 value) {
-    return adds ? atomic<ATOMIC_ADD, false, u64>(handle, variable, value, 0).status
-                : store<8>(handle, variable, value);
+    return leave_line<Path, Access::Update>(handle, 0, variable, 8, pe, signal_opcode(adds), value)
+        .status;
 }
 
 } // namespace farput::detail

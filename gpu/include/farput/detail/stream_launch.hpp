@@ -12,8 +12,8 @@
 
 namespace farput::detail {
 
-template <class Call, class T>
-__global__ void __launch_bounds__(STREAM_THREADS) stream_kernel(Context pe, Call call) {
+template <class Path, class Call, class T>
+__global__ void __launch_bounds__(STREAM_THREADS) stream_kernel(BasicContext<Path> pe, Call call) {
     call.template run<T>(pe, {blockIdx.x, gridDim.x});
 }
 
@@ -43,13 +43,14 @@ inline RuntimeError load_kernel(const void* kernel) {
     return error;
 }
 
-template <class Call, class T> RuntimeError load_stream_kernel() {
-    return load_kernel(reinterpret_cast<const void*>(stream_kernel<Call, T>));
+template <class Path, class Call, class T> RuntimeError load_stream_kernel() {
+    return load_kernel(reinterpret_cast<const void*>(stream_kernel<Path, Call, T>));
 }
 
-template <class Call, class T> struct Listed { static const bool DONE; };
-template <class Call, class T>
-const bool Listed<Call, T>::DONE = (stream_loaders().push_back(load_stream_kernel<Call, T>), true);
+template <class Path, class Call, class T> struct Listed { static const bool DONE; };
+template <class Path, class Call, class T>
+const bool Listed<Path, Call, T>::DONE =
+    (stream_loaders().push_back(load_stream_kernel<Path, Call, T>), true);
 
 inline RuntimeError load_stream_kernels() {
     RuntimeError error{};
@@ -59,11 +60,12 @@ inline RuntimeError load_stream_kernels() {
     return error;
 }
 
-template <class T, class Call>
-RuntimeError launch_call(RuntimeStream stream, Context pe, Call call, u32 blocks, u32 threads) {
-    static_cast<void>(&Listed<Call, T>::DONE);
+template <class T, class Path, class Call>
+RuntimeError launch_call(RuntimeStream stream, BasicContext<Path> pe, Call call, u32 blocks,
+                         u32 threads) {
+    static_cast<void>(&Listed<Path, Call, T>::DONE);
     void* arguments[] = {&pe, &call};
-    return FARPUT_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(stream_kernel<Call, T>),
+    return FARPUT_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(stream_kernel<Path, Call, T>),
                                         dim3(blocks), dim3(threads), arguments, 0, stream);
 }
 
@@ -80,8 +82,8 @@ namespace detail {
 
 inline RuntimeError load_stream_kernels() { return 0; }
 
-template <class T, class Call>
-RuntimeError launch_call(RuntimeStream /*stream*/, Context pe, Call call, u32 blocks,
+template <class T, class Path, class Call>
+RuntimeError launch_call(RuntimeStream /*stream*/, BasicContext<Path> pe, Call call, u32 blocks,
                          u32 /*threads*/) {
     for (u32 block = 0; block < blocks; ++block) {
         call.template run<T>(pe, {block, blocks});

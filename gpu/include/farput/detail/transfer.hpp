@@ -1,103 +1,98 @@
-// Choosing a path for a put or get: the ring, the NIC, direct loads and stores, or staging.
+// Puts and gets: the direct path in line, and the choice among the ring, the NIC, direct loads and
+// stores, and staging.
 #pragma once
 
-#include "../group.hpp"
+#include "copy.hpp"
 #include "scalar.hpp"
-#include "shortcut.hpp"
 
 namespace farput::detail {
 
-// What follows a put. `opcode` is `OP_PUT` if nothing does.
-struct Signal {
-    u64 opcode;
-    Target variable;
+// A put or get out of line.
+struct Transfer {
+    Monitor monitor;
+    Target remote;
+    Target signal;
+    u64 local;
+    u64 bytes;
+    // The signal's.
     u64 value;
+    // The slot for the reply, if the transfer waits for one.
+    Claim claim;
+    // That of its command in a ring.
+    u32 opcode;
+
+    FARPUT_DEVICE bool gets() const { return opcode == OP_GET; }
+    FARPUT_DEVICE bool signals() const { return opcode >= OP_PUT_SIGNAL_SET; }
+    FARPUT_DEVICE mlx5::Sequel sequel() const {
+        return {opcode, signals() ? signal.within() : 0, value};
+    }
 };
 
-// Sends a put or get whose local side the proxy can reach, and waits if it has a claim.
-FARPUT_DEVICE Status send(const Handle& handle, const Ring& ring, const Target& remote, u64 local,
-                          u64 bytes, const Signal& signal, Claim claim) {
-    if (const mlx5::Path path(handle, remote.pe); path.is_open()) {
-        return path.copy(ring, claim, remote.within, local, bytes,
-                         {signal.opcode, signal.variable.within, signal.value});
+// Sends a transfer whose local side the proxy or the NIC can reach, and waits if it has a claim.
+template <class Path> FARPUT_DEVICE Status send(const Transfer& call) {
+    using Wire = typename Path::Wire;
+    if (mlx5::reaches<Path>(call.monitor, call.remote)) {
+        return mlx5::copy(mlx5::pair_to(call.monitor, call.remote.pe), call.claim,
+                          call.remote.within(), call.local, call.bytes, call.sequel());
     }
-    const Cell first{signal.opcode, remote.pe, remote.offset(handle), local};
-    const Cell second = more(bytes, claim.token);
+    const Command command{call.signals() ? 3U : 2U,
+                          {{call.opcode, call.remote.pe, call.remote.offset, call.local},
+                           more(call.bytes, call.claim.token),
+                           more(call.value, call.signal.offset)}};
     // Orders the group's writes of a source, and its reads of a destination, before the command.
     fence_system();
-    if (signal.opcode == OP_PUT || signal.opcode == OP_GET) {
-        return (claim.token == 0 ? ring.post({first, second}) : ring.ask(claim, {first, second}))
-            .status;
+    const Status posted = post<Wire>(call.monitor, command).status;
+    return posted == Status::Ok && call.claim.token != 0
+               ? Wire{call.monitor}.answer(call.claim, call.opcode).status
+               : posted;
+}
+
+// The local side is in this PE's main heap, so the proxy or the NIC moves the data.
+template <class Path> FARPUT_DEVICE Status send_in_place(Transfer& call) {
+    if (!call.monitor.has(CALL_BLOCKS)) {
+        return send<Path>(call);
     }
-    const Cell third = more(signal.value, signal.variable.offset(handle));
-    return (claim.token == 0 ? ring.post({first, second, third})
-                             : ring.ask(claim, {first, second, third}))
-        .status;
-}
-
-// The local side is in this PE's host heap, so the proxy moves the data.
-template <bool Blocks, class Group>
-FARPUT_DEVICE Status by_proxy(const Handle& handle, Group group, const Target& remote, u64 local,
-                              u64 bytes, const Signal& signal) {
-    return lead(group, [&] {
-        const Ring ring = Ring::of_this_block(handle);
-        const auto with = [&](Claim claim) {
-            return Result<u64>{0, send(handle, ring, remote, local, bytes, signal, claim)};
-        };
-        return (Blocks ? ring.request(with) : with({})).status;
-    });
-}
-
-// What the first thread of a group does once all have stored a put's data.
-FARPUT_DEVICE Status after_copy(const Handle& handle, const Signal& signal) {
-    // Completes the group's stores, for the peer, before any signal or later command.
-    fence_system();
-    return signal.opcode == OP_PUT
-               ? Status::Ok
-               : detail::signal(handle, signal.variable, signal.opcode == OP_PUT_SIGNAL_ADD,
-                                signal.value);
+    const auto with = [&](Claim claim) {
+        call.claim = claim;
+        return Result<u64>{0, send<Path>(call)};
+    };
+    return with_reply_slot(call.monitor, with).status;
 }
 
 // The peer is mapped, so the group moves the data.
-template <class Group>
-FARPUT_DEVICE Status directly(const Handle& handle, Group group, char* remote, char* local,
-                              u64 bytes, const Signal& signal) {
-    if (signal.opcode == OP_GET) {
+template <class Path, class Group>
+FARPUT_DEVICE Status copy_mapped(const Transfer& call, Group group) {
+    if (call.gets()) {
         group.sync();
-        copy<true>(group, local, remote, bytes);
+        copy<true>(group, at<char>(call.local), call.remote.mapped(), call.bytes);
         group.sync();
         return Status::Ok;
     }
-    if (has(handle, FLAG_DEVICE_PEERS)) {
-        // Nothing is in a ring, and every fence or quiet covers direct stores.
-        if (group.any(refusal(handle) != Status::Ok)) {
-            return stopped(monitor_of(handle));
-        }
-    } else if (const Status ready = lead(group, [&] { return honour_fence(handle); });
-               ready != Status::Ok) {
+    const Status ready = lead(group, [&] { return honour_fence<Path>(call.monitor); });
+    if (ready != Status::Ok) {
         return ready;
     }
-    copy<false>(group, remote, local, bytes);
-    if (signal.opcode == OP_PUT && !has(handle, FLAG_HOST_HEAP)) {
-        group.sync();
+    copy<false>(group, call.remote.mapped(), at<char>(call.local), call.bytes);
+    return lead(group, [&] {
+        if (call.signals() || call.monitor.has(FLAG_ON_HOST)) {
+            // Completes the group's stores, for the peer, before any signal or later command.
+            fence_system();
+        }
         return Status::Ok;
-    }
-    return lead(group, [&] { return after_copy(handle, signal); });
+    });
 }
 
 // Takes one pinned buffer for the whole group.
 template <class Group>
-FARPUT_DEVICE Result<Claim> claim_staging(const Handle& handle, Group group, const Ring& ring) {
-    Result<Claim> slot{};
-    const Status status = lead(group, [&] {
-        return (slot = ring.claim(handle.reply_slots, handle.staging_slots)).status;
-    });
-    return {{group.share(slot.value.token)}, status};
+FARPUT_DEVICE Status claim_staging(const Monitor& monitor, Group group, Claim& claim) {
+    const Status status = lead(group, [&] { return claim_staging_slot(monitor, claim); });
+    claim.token = group.share(claim.token);
+    return status;
 }
 
 // Gives it back, once the group has synchronised. `status` is that of the last command to use it.
 template <class Group>
-FARPUT_DEVICE void release_staging(Group group, const Ring& ring, Claim slot, Status status,
+FARPUT_DEVICE void release_staging(const Monitor& monitor, Group group, Claim claim, Status status,
                                    bool was_read) {
     // Without a reply the proxy may yet use the buffer, so nobody else gets it.
     if (group.rank() == 0 &&
@@ -106,103 +101,204 @@ FARPUT_DEVICE void release_staging(Group group, const Ring& ring, Claim slot, St
             // Orders the group's reads of the buffer before its next user's writes.
             fence_system();
         }
-        ring.release(slot);
+        release_slot(monitor, claim);
     }
 }
 
 // Neither can reach both sides, so the group copies through pinned buffers. The proxy never calls
 // the GPU's driver, which could block behind the very kernel that is waiting for it.
-template <class Group>
-FARPUT_DEVICE Status staged(const Handle& handle, Group group, Target remote, char* local,
-                            u64 bytes, const Signal& signal) {
-    const Ring ring = Ring::of_this_block(handle);
-    const bool gets = signal.opcode == OP_GET;
+template <class Path, class Group> FARPUT_DEVICE Status copy_staged(Transfer& piece, Group group) {
+    struct {
+        u64 local, bytes;
+        u32 opcode;
+    } left{piece.local, piece.bytes, piece.opcode};
+    keep_in_memory(left);
     Status status = Status::Ok;
     do {
-        const u64 piece = bytes < STAGING_BYTES ? bytes : STAGING_BYTES;
-        const Result<Claim> slot = claim_staging(handle, group, ring);
-        if (!slot.ok()) {
-            return slot.status;
+        status = claim_staging(piece.monitor, group, piece.claim);
+        if (status != Status::Ok) {
+            return status;
         }
-        const u64 buffer = ring.staging(slot.value);
-        if (!gets) {
-            copy<false>(group, at<char>(buffer), local, piece);
+        piece.local = staging_of(piece.monitor, piece.claim);
+        piece.bytes = left.bytes < STAGING_BYTES ? left.bytes : STAGING_BYTES;
+        // Only the last piece has the signal.
+        piece.opcode = left.opcode == OP_GET || piece.bytes == left.bytes ? left.opcode : OP_PUT;
+        if (!piece.gets()) {
+            copy<false>(group, at<char>(piece.local), at<char>(left.local), piece.bytes);
         }
-        const Signal own = gets || piece == bytes ? signal : Signal{OP_PUT, {}, 0};
-        status =
-            lead(group, [&] { return send(handle, ring, remote, buffer, piece, own, slot.value); });
-        if (gets && status == Status::Ok) {
-            copy<true>(group, local, at<char>(buffer), piece);
+        status = lead(group, [&] { return send<Path>(piece); });
+        if (piece.gets() && status == Status::Ok) {
+            copy<true>(group, at<char>(left.local), at<char>(piece.local), piece.bytes);
         }
         group.sync();
-        release_staging(group, ring, slot.value, status, gets);
-        local += piece;
-        remote.within += piece;
-        bytes -= piece;
-    } while (bytes > 0 && status == Status::Ok);
+        release_staging(piece.monitor, group, piece.claim, status, piece.gets());
+        left.local += piece.bytes;
+        left.bytes -= piece.bytes;
+        piece.remote.offset += piece.bytes;
+    } while (left.bytes > 0 && status == Status::Ok);
     return status;
 }
 
-// Runs what takes a staging buffer. Lone threads in lockstep take turns, or one would hold a buffer
-// while it waits for others to get one.
-template <class Group, class Body> FARPUT_DEVICE Status in_turns(Group group, Body body) {
-    if constexpr (LOCKSTEP) {
-        return Lanes::together(group.size() == 1 ? thread_in_block() : 0,
-                               [&](Lanes) { return body(); });
-    } else {
-        return body();
-    }
+// Runs what takes a staging buffer. On AMD's GPUs the lone threads of a wavefront take turns, or
+// one would hold a buffer while it waits for others to get one.
+template <class Body> FARPUT_DEVICE Status in_turns(Thread /*group*/, Body body) {
+    return Lanes::together(thread_in_block(), [&](Lanes) { return body(); });
+}
+template <class Group, class Body> FARPUT_DEVICE Status in_turns(Group /*group*/, Body body) {
+    return body();
 }
 
-// A put, a put with signal or a get, as `signal.opcode` says.
-template <bool Blocks, class Group>
-FARPUT_DEVICE Status transfer(const Handle& handle, Group group, const void* symmetric,
-                              const void* local, u64 bytes, int pe, const Signal& signal) {
-    if (signal.variable.status == Status::Ok &&
-        (signal.opcode == OP_GET
-             ? copy_by_shortcut<true>(handle, group, symmetric, local, bytes, pe)
-             : copy_by_shortcut<false>(handle, group, symmetric, local, bytes, pe))) {
-        return signal.opcode <= OP_GET
-                   ? Status::Ok
-                   : lead_now(group, [&] { return after_copy(handle, signal); });
-    }
-    const Target remote = locate(handle, symmetric, bytes, 1, pe);
-    if (remote.status != Status::Ok || signal.variable.status != Status::Ok) {
-        return remote.status != Status::Ok ? remote.status : signal.variable.status;
-    }
-    if (signal.opcode >= OP_PUT_SIGNAL_SET && has(handle, FLAG_ORDERED) &&
-        !has(handle, FLAG_DEVICE_PEERS)) {
-        // On the direct path, the fence before the signal does this.
-        const Status ordered = lead(group, [&] { return keep_order(handle, remote.pe); });
-        if (ordered != Status::Ok) {
-            return ordered;
-        }
-    }
-    const u64 address = reinterpret_cast<u64>(local);
-    if (const mlx5::Path path(handle, remote.pe); path.is_open()) {
-        const bool puts = signal.opcode != OP_GET;
-        if (bytes <= (puts ? mlx5::MOST_INLINE : 0)) {
-            const mlx5::Sequel sequel{signal.opcode, signal.variable.within, signal.value};
-            return lead(group, [&] {
-                return mlx5::post_inline(path.pair(), remote.within, local, bytes, sequel);
-            });
+enum class Route { InPlace, Mapped, Staged, Inline };
+
+// Chooses how the data of a transfer that has been located travels.
+template <class Path> FARPUT_DEVICE Route route_of(const Transfer& call) {
+    const Monitor& monitor = call.monitor;
+    const auto in_heap = [&] {
+        return monitor.has(CALL_LOCAL_IN_HEAP) || call.bytes == 0 ||
+               contains(monitor.state->segments, call.local, call.bytes);
+    };
+    if (mlx5::reaches<Path>(monitor, call.remote)) {
+        if (call.bytes <= (call.gets() ? 0 : mlx5::MOST_INLINE)) {
+            return Route::Inline;
         }
         // The NIC reads a device heap too. What it writes there may show after its completion.
-        if (puts && in_heap(handle, local, bytes)) {
-            return by_proxy<Blocks>(handle, group, remote, address, bytes, signal);
+        if (!call.gets() && in_heap()) {
+            return Route::InPlace;
         }
     }
-    if (has(handle, FLAG_HOST_HEAP) && (bytes == 0 || in_heap(handle, local, bytes))) {
-        return by_proxy<Blocks>(handle, group, remote, address, bytes, signal);
+    if (monitor.has(FLAG_ON_HOST) && !call.remote.has(FLAG_DIRECT) && in_heap()) {
+        return Route::InPlace;
     }
-    char* mapped = remote.direct(handle);
-    if (DIRECT_ONLY || mapped != nullptr) {
-        return directly(handle, group, mapped, at<char>(address), bytes, signal);
+    return call.remote.mapped() != nullptr ? Route::Mapped : Route::Staged;
+}
+
+// Moves the data of a transfer that the GPU cannot copy by itself.
+template <class Path, class Group>
+FARPUT_DEVICE Status send_by(Route route, Transfer& call, Group group) {
+    const Monitor& monitor = call.monitor;
+    if (Path::NIC && route == Route::Inline) {
+        return lead(group, [&] {
+            return mlx5::post_inline(mlx5::pair_to(monitor, call.remote.pe), call.remote.within(),
+                                     at<char>(call.local), call.bytes, call.sequel());
+        });
     }
-    return aside(handle, [=](const Handle& same) {
-        return in_turns(
-            group, [&] { return staged(same, group, remote, at<char>(address), bytes, signal); });
+    Status status = lead(group, [&] {
+        const Status begun = begin_sending<Path>(monitor, call.remote);
+        return Path::RINGS && begun == Status::Ok && route == Route::InPlace
+                   ? send_in_place<Path>(call)
+                   : begun;
     });
+    if (Path::RINGS && status == Status::Ok && route == Route::Staged) {
+        status = in_turns(group, [&] { return copy_staged<Path>(call, group); });
+    }
+    // What goes to the NIC next must not pass what has gone to the same PE by ring.
+    if (status == Status::Ok && mlx5::serves<Path>(monitor, call.remote.pe) &&
+        !is_in_main_heap(monitor, call.remote)) {
+        status = lead(group, [&] { return complete_before_next<Path>(monitor); });
+    }
+    return status;
+}
+
+// Checks all the arguments before any data moves.
+FARPUT_DEVICE Status locate(Transfer& call) {
+    Status status = locate(call.monitor, call.remote, call.bytes, 1);
+    if (status == Status::Ok && call.signals()) {
+        status = locate(call.monitor, call.signal, 8, 8);
+        call.remote = call.bytes == 0 ? call.signal : call.remote;
+    }
+    return status == Status::Ok && call.opcode == OP_PUT_SIGNAL_ADD &&
+                   call.signal.has(FLAG_NO_ATOMICS)
+               ? stop_for_rule(call.monitor, RULE_PEER_ATOMICS)
+               : status;
+}
+
+// Every put and get that the direct path does not take in line.
+template <class Path, class Group>
+FARPUT_OUTLINED Status transfer_out_of_line(Caller caller, u32 opcode, u64 remote, u64 local,
+                                            u64 bytes, u32 pe, u64 signal, u64 value) {
+    const Group group;
+    struct : Transfer {
+        Route route;
+        // The opcode of a signal that cannot travel with its data, or 0.
+        u32 late_signal;
+    } call{{monitor_of(caller),
+            target_of(caller, remote, pe),
+            target_of(caller, signal, pe),
+            local,
+            bytes,
+            value,
+            {},
+            opcode},
+           {},
+           0};
+    keep_in_memory(call);
+    Status status = locate(call);
+    if (status == Status::Ok && call.signals() && call.monitor.has(FLAG_ORDERED)) {
+        status = lead(group, [&] { return keep_order<Path>(call.monitor, call.remote); });
+    }
+    if (status != Status::Ok) {
+        return status;
+    }
+    call.route = route_of<Path>(call);
+    const bool apart = call.signals() && call.signal.segment != call.remote.segment;
+    if (apart || (call.signals() && call.route == Route::Mapped)) {
+        call.late_signal = signal_opcode(call.opcode == OP_PUT_SIGNAL_ADD);
+    }
+    if (call.route == Route::Mapped) {
+        status = copy_mapped<Path>(call, group);
+    } else {
+        call.opcode = apart ? OP_PUT : call.opcode;
+        status = send_by<Path>(call.route, call, group);
+    }
+    if (status != Status::Ok || call.late_signal == 0) {
+        return status;
+    }
+    return lead_now(group, [&] {
+        const Status sent =
+            call.route == Route::Mapped ? Status::Ok : complete_before_next<Path>(call.monitor);
+        return sent == Status::Ok ? scalar_on<Path, Access::Update>(call.monitor, call.signal,
+                                                                    call.late_signal, call.value)
+                                        .status
+                                  : sent;
+    });
+}
+
+// A put, a put with signal or a get, as `opcode` says. `flags` is `CALL_BLOCKS` or 0.
+template <class Path, class Group>
+FARPUT_DEVICE Status transfer(const Handle& handle, Group group, u32 opcode, u32 flags,
+                              const void* symmetric, const void* local, u64 bytes, int pe,
+                              void* variable = nullptr, u64 value = 0) {
+    const bool signals = opcode >= OP_PUT_SIGNAL_SET;
+    const bool adds = opcode == OP_PUT_SIGNAL_ADD;
+    const bool inside =
+        all_of(in_heap(handle, symmetric, bytes), !signals || scalar_in_heap(handle, variable, 8));
+    if (__builtin_expect(all_of(inside, reaches<Path>(handle, pe, adds ? FLAG_NO_ATOMICS : 0)),
+                         1)) {
+        char* remote = global(peer_address(handle, symmetric, pe));
+        auto* own = static_cast<char*>(const_cast<void*>(local));
+        const bool whole = is_whole(group, symmetric, own, bytes);
+        group.sync();
+        if (opcode == OP_GET) {
+            whole ? copy_whole<true>(group, own, remote, bytes)
+                  : copy<true>(group, own, remote, bytes);
+        } else {
+            whole ? copy_whole<false>(group, remote, own, bytes)
+                  : copy<false>(group, remote, own, bytes);
+        }
+        group.sync();
+        return !signals ? Status::Ok : lead_now(group, [&] {
+            return signal<Path>(handle, variable, adds, value, pe, true);
+        });
+    }
+    if (!accepts<Path>(handle)) {
+        return Status::WrongVersion;
+    }
+    const bool checked = all_of(inside, is_pe(handle, pe));
+    flags |=
+        (checked ? CALL_CHECKED : 0) | (in_heap(handle, local, bytes) ? CALL_LOCAL_IN_HEAP : 0);
+    return transfer_out_of_line<Path, Group>(
+        caller_of(handle, flags), opcode, place_of(handle, symmetric, checked), address_of(local),
+        bytes, pe, signals ? place_of(handle, variable, checked) : 0, value);
 }
 
 } // namespace farput::detail

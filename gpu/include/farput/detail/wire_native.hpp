@@ -5,36 +5,50 @@
 
 namespace farput::detail {
 
-struct Wire {
-    const Handle& handle;
-    u64 ring;
+template <u32 FirstPollCycles> struct NativeWire {
+    const Monitor& monitor;
+
+    // What tells this format's handles from another's.
+    static constexpr u64 TAG = 0;
 
     // Whether a quiet that names a PE completes what went to it.
     static constexpr bool QUIETS_ONE_PE = true;
 
     // How many units of the ring a command takes.
-    template <u32 Count> static FARPUT_DEVICE u32 units(const Cell (&)[Count]) { return Count; }
+    static FARPUT_DEVICE u32 units(const Command& command) { return command.count; }
 
-    template <u32 Count> FARPUT_DEVICE void write(u64 first, const Cell (&cells)[Count]) const {
-        for (u32 nth = 0; nth < Count; ++nth) {
-            write(first + nth, cells[nth]);
+    FARPUT_DEVICE void write(u64 first, const Command& command) const {
+        for (u32 nth = 0; nth < 3 && nth < command.count; ++nth) {
+            write(first + nth, command.cells[nth]);
         }
     }
 
-    // Waits for the reply to the command that began with `first` and carried `claim`'s token.
-    FARPUT_DEVICE Result<u64> answer(Claim claim, const Cell& /*first*/) const {
-        return wait_for_reply(monitor_of(handle, ring), reply_of(handle, ring, claim),
-                              claim.generation());
+    // Waits for the reply to the command that had this opcode and carried `claim`'s token.
+    FARPUT_DEVICE Result<u64> answer(const Claim& claim, u32 /*opcode*/) const {
+        linger(FirstPollCycles);
+        Status status = Status::Ok;
+        for (Watch watch; status == Status::Ok; status = watch.insist(monitor)) {
+            u64 low = 0;
+            u64 high = 0;
+            acquire_pair(reply_of(monitor, claim), low, high);
+            const u64 tag = low >> REPLY_GENERATION_SHIFT;
+            if ((tag & LAST_GENERATION) == claim.generation() &&
+                high >> REPLY_GENERATION_SHIFT == tag) {
+                return {high << 32 | static_cast<u32>(low), status_of(low >> REPLY_STATUS_SHIFT)};
+            }
+            watch.pause();
+        }
+        return {0, status};
     }
 
   private:
     FARPUT_DEVICE void write(u64 index, const Cell& cell) const {
-        const u64 lap = (index & handle.ring_cells) == 0 ? 1 : 0;
+        const RingMemory& ring = global(monitor.ring)->memory;
+        const u64 lap = (index & ring.capacity) == 0 ? 1 : 0;
         const u64 head =
             cell.offset << OFFSET_SHIFT | cell.pe << PE_SHIFT | cell.opcode << OPCODE_SHIFT;
-        u64* pair = at<u64>(handle.cells) +
-                    2 * (ring * handle.ring_cells + (index & (handle.ring_cells - 1)));
-        store_pair(pair, head | (cell.value & 1) << 1 | lap, (cell.value & ~1ULL) | lap);
+        store_pair(at<u64>(ring.cells) + 2 * (index & (ring.capacity - 1)),
+                   head | (cell.value & 1) << 1 | lap, (cell.value & ~1ULL) | lap);
     }
 };
 

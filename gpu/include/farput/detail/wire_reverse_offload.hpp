@@ -4,7 +4,7 @@
 
 #include "cell.hpp"
 
-namespace farput::detail {
+namespace farput::detail::offload {
 
 // clang-format off
 enum class Kind : u32 {
@@ -34,7 +34,8 @@ struct Element {
 };
 
 // The proxy sets a status byte to 1 more than a status, after the result word that follows it.
-FARPUT_OUTLINED Result<u64> wait_for_status(Monitor monitor, const u64* reply, bool fetches) {
+FARPUT_OUTLINED Result<u64> wait_for_status(const Monitor& monitor, const u64* reply,
+                                            bool fetches) {
     Status status = Status::Ok;
     for (Watch watch; status == Status::Ok; status = watch.insist(monitor)) {
         const u64 code = acquire_host<1>(reply);
@@ -51,31 +52,21 @@ FARPUT_OUTLINED Result<u64> wait_for_status(Monitor monitor, const u64* reply, b
 
 // wire_native.hpp says what each function is for.
 struct Wire {
-    const Handle& handle;
-    u64 ring;
+    const Monitor& monitor;
 
+    static constexpr u64 TAG = 1;
     static constexpr bool QUIETS_ONE_PE = false;
 
     // A put with a signal is a put, a fence and an atomic.
-    template <u32 Count> static FARPUT_DEVICE u32 units(const Cell (&cells)[Count]) {
-        return Count == 3 && cells[0].opcode < OP_ATOMIC ? 3 : 1;
+    static FARPUT_DEVICE u32 units(const Command& command) { return command.count == 3 ? 3 : 1; }
+
+    FARPUT_DEVICE void write(u64 first, const Command& command) const {
+        write_elements(monitor, first, command);
     }
 
-    template <u32 Count> FARPUT_DEVICE void write(u64 first, const Cell (&cells)[Count]) const {
-        fill(first, translate(cells[0], Count > 1 ? cells[1 % Count] : Cell{}));
-        if (units(cells) == 3) {
-            const Cell& signal = cells[Count - 1];
-            const u64 op = cells[0].opcode == OP_PUT_SIGNAL_SET ? ATOMIC_SWAP : ATOMIC_ADD;
-            fill(first + 1, {Kind::Fence});
-            fill(first + 2,
-                 atomic({OP_ATOMIC + 2 * op + 1, cells[0].pe, signal.offset, signal.value}, {}));
-        }
-        publish(first, units(cells));
-    }
-
-    FARPUT_DEVICE Result<u64> answer(Claim claim, const Cell& first) const {
-        const bool fetches = first.opcode < OP_PUT || first.opcode >= OP_LONG_ATOMIC;
-        return wait_for_status(monitor_of(handle, ring), reply_of(handle, ring, claim), fetches);
+    FARPUT_DEVICE Result<u64> answer(Claim claim, u32 opcode) const {
+        const bool fetches = opcode < OP_PUT || opcode >= OP_LONG_ATOMIC;
+        return wait_for_status(monitor, reply_of(monitor, claim), fetches);
     }
 
     FARPUT_DEVICE void fill(u64 index, const Element& element) const {
@@ -83,7 +74,7 @@ struct Wire {
             store_host<1>(element.status, 0);
         }
         store_pair(field(index, 64), join(element.kind, element.pe), element.src);
-        store_pair(field(index, 80), element.dst, ring % 32);
+        store_pair(field(index, 80), element.dst, monitor.ring->memory.index % 32);
         store_pair(field(index, 112), join(element.op, element.datatype), element.root);
         store_pair(field(index, 128), reinterpret_cast<u64>(element.status), element.communicator);
         store_pair(field(index, 144), element.size, element.compare);
@@ -99,22 +90,38 @@ struct Wire {
     }
 
   private:
+    static FARPUT_OUTLINED void write_elements(const Monitor& monitor, u64 first,
+                                               const Command& command) {
+        const Wire wire{monitor};
+        const Cell* cells = command.cells;
+        wire.fill(first, wire.translate(cells[0], cells[1]));
+        if (command.count == 3) {
+            const u64 op = cells[0].opcode == OP_PUT_SIGNAL_SET ? ATOMIC_SWAP : ATOMIC_ADD;
+            const Cell signal{static_cast<u32>(OP_ATOMIC + 2 * op + 1), cells[0].pe,
+                              cells[2].offset, cells[2].value};
+            wire.fill(first + 1, {Kind::Fence});
+            wire.fill(first + 2, wire.atomic(signal, {}));
+        }
+        wire.publish(first, units(command));
+    }
+
     template <class Low, class High> static FARPUT_DEVICE u64 join(Low low, High high) {
         return static_cast<u64>(low) | static_cast<u64>(high) << 32;
     }
 
     FARPUT_DEVICE u64* field(u64 index, u64 offset) const {
-        const u64 slot = ring * handle.ring_cells + (index & (handle.ring_cells - 1));
-        return at<u64>(handle.cells + 192 * slot + offset);
+        const RingMemory& ring = monitor.ring->memory;
+        return at<u64>(ring.cells + 192 * (index & (ring.capacity - 1)) + offset);
     }
 
-    // A remote object goes by its address in this PE's heap.
+    // A remote object goes by its distance from this PE's main heap, added to that heap's address.
     FARPUT_DEVICE u64 address(u64 offset) const {
-        return handle.heap + (offset - handle.heap_offset);
+        const SegmentEntry& heap = monitor.state->segments[0];
+        return heap.address + (offset - heap.offset);
     }
 
     FARPUT_DEVICE u64* status(u64 token) const {
-        return token == 0 ? nullptr : reply_of(handle, ring, {token});
+        return token == 0 ? nullptr : reply_of(monitor, {token});
     }
 
     FARPUT_DEVICE u64 result(u64 token) const {
@@ -161,7 +168,7 @@ struct Wire {
         }
         if (opcode == OP_QUIET && value != 0) {
             // No quiet names a PE, but an empty get finds out as well whether it can be reached.
-            return {Kind::Get, pe, handle.heap, 0, 0, status(offset)};
+            return {Kind::Get, pe, monitor.state->segments[0].address, 0, 0, status(offset)};
         }
         if (opcode <= OP_QUIET) {
             return {opcode == OP_FENCE ? Kind::Fence : Kind::Quiet, 0, 0, 0, 0, status(offset)};
@@ -172,4 +179,4 @@ struct Wire {
     }
 };
 
-} // namespace farput::detail
+} // namespace farput::detail::offload

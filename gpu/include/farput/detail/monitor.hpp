@@ -1,0 +1,151 @@
+// What code that is out of line knows of its context, and how it stops that context.
+//
+// A kernel needs the registers of its deepest chain of calls, even if it never takes that chain. So
+// each entry point copies its few arguments to the stack, and what it calls reads them from there.
+#pragma once
+
+#include "../values.hpp"
+
+namespace farput::detail {
+
+constexpr u32 SEGMENT_FLAGS = FLAG_ON_HOST | FLAG_DIRECT | FLAG_NO_ATOMICS;
+
+// Flags for one call, beside those of its handle. The first says that its PE is good and that its
+// symmetric arguments are within the main heap.
+constexpr u32 CALL_CHECKED = 1 << 8;
+constexpr u32 CALL_LOCAL_IN_HEAP = 1 << 9;
+// Its local buffer must be free on return.
+constexpr u32 CALL_BLOCKS = 1 << 10;
+// The thread has just made a system fence.
+constexpr u32 CALL_FENCED = 1 << 11;
+constexpr u32 CALL_FLAGS = 0xff00;
+
+// The bits of `ContextState::attention`, which stay set.
+constexpr u64 HAS_STOPPED = 1;
+constexpr u64 HAS_FAILURES = 2;
+// A context whose main heap is direct has sent data through a ring, to another segment.
+constexpr u64 HAS_USED_RINGS = 4;
+// One whose main heap is on the host has stored straight into another segment.
+constexpr u64 HAS_STORED_DIRECTLY = 8;
+
+// What a call out of line is given of its handle.
+struct Caller {
+    ContextState* state;
+    u64 timeout_ns;
+    u32 options;
+};
+
+FARPUT_DEVICE Caller caller_of(const Handle& handle, u32 add = 0, u32 remove = 0) {
+    return {at<ContextState>(handle.state), handle.timeout_ns,
+            (static_cast<u32>(handle.options) & ~remove) | add};
+}
+
+// A caller, and the ring that it is using.
+struct Monitor {
+    ContextState* state;
+    RingState* ring;
+    u64 timeout_ns;
+    u32 options;
+
+    // Whether any of these flags is set.
+    FARPUT_DEVICE bool has(u32 flags) const { return (options & flags) != 0; }
+
+    FARPUT_DEVICE u32 rings() const { return options >> RINGS_SHIFT & 0xff; }
+
+    // The rings that the context's commands may be in are those from `first_ring` up to `end_ring`.
+    FARPUT_DEVICE u32 first_ring() const { return only_ring() == 0 ? 0 : only_ring() - 1; }
+    FARPUT_DEVICE u32 end_ring() const { return only_ring() == 0 ? rings() : only_ring(); }
+    FARPUT_DEVICE u32 only_ring() const { return options >> ONLY_RING_SHIFT; }
+
+    FARPUT_DEVICE Monitor on_ring(u32 index) const {
+        return {state, reinterpret_cast<RingState*>(state + 1) + index, timeout_ns, options};
+    }
+
+    FARPUT_DEVICE void use_ring(u32 index) { ring = on_ring(index).ring; }
+
+    // For another call on the same context.
+    FARPUT_DEVICE Caller caller(u32 add = 0, u32 remove = 0) const {
+        return {state, timeout_ns, (options & ~(CALL_FLAGS | remove)) | add};
+    }
+
+    FARPUT_DEVICE Report* report() const { return at<Report>(global(state)->report); }
+    FARPUT_DEVICE const RingStatus* proxy() const {
+        return at<RingStatus>(global(ring)->memory.status);
+    }
+};
+
+// A block keeps to one ring, so its commands stay in order.
+FARPUT_DEVICE Monitor monitor_of(Caller caller) {
+    const Monitor any{caller.state, nullptr, caller.timeout_ns, caller.options};
+    u32 index = any.first_ring();
+    if (any.end_ring() - index > 1) {
+        index = block_number() % any.rings();
+    }
+    return any.on_ring(index);
+}
+
+FARPUT_DEVICE Status status_of(u64 code) { return static_cast<Status>(code); }
+
+FARPUT_DEVICE Status stopped(const Monitor& monitor) {
+    return status_of(load_device(&monitor.state->stopped));
+}
+
+// The same, as far as this thread has reason to know: it shows the stops of all the threads that it
+// has synchronised with. It is cheaper.
+FARPUT_DEVICE Status known_stop(const ContextState* state) {
+    return status_of(load_cached(&state->stopped));
+}
+
+FARPUT_DEVICE void raise_attention(ContextState* state, u64 bit) {
+    if ((load_cached(&state->attention) & bit) == 0) {
+        or_device(&state->attention, bit);
+    }
+}
+
+// Makes every thread's waits end. Returns whether this is the first time.
+FARPUT_DEVICE bool mark_stopped(const Monitor& monitor, Status cause) {
+    const bool first = (or_device(&monitor.state->attention, HAS_STOPPED) & HAS_STOPPED) == 0;
+    // A later one must not go on before the first has stored its cause.
+    if (first || load_device(&monitor.state->stopped) == 0) {
+        store_device(&monitor.state->stopped, static_cast<u64>(cause));
+    }
+    return first;
+}
+
+// Stops the context, and leaves the first cause for the host.
+FARPUT_DEVICE Status stop_inline(const Monitor& monitor, Status cause, u64 pe, u64 a, u64 b) {
+    if (mark_stopped(monitor, cause)) {
+        Report* report = monitor.report();
+        store_host<8>(&report->details[0], pe);
+        store_host<8>(&report->details[1], a);
+        store_host<8>(&report->details[2], b);
+        // Orders the details before the code, for the host.
+        fence_system();
+        store_host<8>(&report->code, static_cast<u64>(cause));
+    }
+    return cause;
+}
+
+FARPUT_OUTLINED Status stop(const Monitor& monitor, Status cause, u32 pe, u64 a, u64 b) {
+    return stop_inline(monitor, cause, pe, a, b);
+}
+
+FARPUT_DEVICE Status stop_for_rule(const Monitor& monitor, u32 rule) {
+    return stop(monitor, Status::BadCall, rule, 0, 0);
+}
+
+// Stops the context after a timeout, where later commands must not go on without what was awaited.
+FARPUT_DEVICE Status stop_on_timeout(const Monitor& monitor, Status status) {
+    return status == Status::Timeout ? stop(monitor, status, 0, monitor.timeout_ns, 0) : status;
+}
+
+// Tells the host of a timeout that stopped nothing, in case the kernel ignores its status.
+FARPUT_OUTLINED Status note_timeout(const Monitor& monitor, u64 awaited) {
+    store_host<8>(&monitor.report()->timeout_ns, monitor.timeout_ns);
+    // Orders the length before the mark, for the host.
+    fence_system();
+    store_host<8>(&monitor.report()->awaited, awaited);
+    return Status::Timeout;
+}
+
+} // namespace farput::detail

@@ -1,0 +1,129 @@
+// Finding the segment that a kernel's pointer names, and refusing a pointer that names none. The
+// table is in device memory, so it shows heaps that have grown and segments that were added since
+// the kernel's handle was made.
+#pragma once
+
+#include "direct.hpp"
+
+namespace farput::detail {
+
+// Symmetric memory of a peer.
+struct Target {
+    const SegmentEntry* segment;
+    // Until `locate` has succeeded, this is what `place_of` gave.
+    u64 offset;
+    u32 pe;
+    // The segment's.
+    u32 flags;
+
+    FARPUT_DEVICE bool has(u32 any) const { return (flags & any) != 0; }
+
+    // From the start of the segment.
+    FARPUT_DEVICE u64 within() const { return offset - load_cached(&segment->offset); }
+
+    // Its address, if this GPU may load and store it, and else null.
+    FARPUT_DEVICE char* mapped() const {
+        const u64 part = load_cached(at<u64>(load_cached(&segment->peers)) + pe);
+        return part == 0 ? nullptr : at<char>(part + within());
+    }
+};
+
+// It is complete if the call is `CALL_CHECKED`.
+FARPUT_DEVICE Target target_of(const Caller& caller, u64 place, u32 pe) {
+    return {caller.state->segments, place, pe, caller.options & SEGMENT_FLAGS};
+}
+
+FARPUT_DEVICE bool is_in_main_heap(const Monitor& monitor, const Target& target) {
+    return target.segment == monitor.state->segments;
+}
+
+FARPUT_DEVICE bool contains(const SegmentEntry* segment, u64 address, u64 bytes) {
+    const u64 len = load_cached(&segment->len);
+    return lies_within(address, bytes, load_cached(&segment->address), len);
+}
+
+// The segment that holds all of at least one byte, or null.
+FARPUT_DEVICE const SegmentEntry* find_segment(const ContextState* state, const u64& address,
+                                               const u64& bytes) {
+    FARPUT_ROLLED
+    for (bool refreshed = false;; refreshed = true) {
+        u32 index = 0;
+        FARPUT_ROLLED
+        do {
+            if (contains(state->segments + index, address, bytes)) {
+                return state->segments + index;
+            }
+        } while (++index < static_cast<u32>(load_cached(&state->segments_used)));
+        if (refreshed) {
+            return nullptr;
+        }
+        // Orders the host's latest change of the table before this thread's second look.
+        fence_system();
+    }
+}
+
+// Completes a target that holds the caller's pointer, if that is symmetric and aligned.
+FARPUT_DEVICE Status resolve(const ContextState* state, Target& target, const u64& bytes,
+                             u32 align) {
+    const SegmentEntry* segment = find_segment(state, target.offset, bytes);
+    if (segment == nullptr) {
+        return Status::NotSymmetric;
+    }
+    if ((static_cast<u32>(target.offset) & (align - 1)) != 0) {
+        return Status::Misaligned;
+    }
+    target.segment = segment;
+    target.offset += load_cached(&segment->offset) - load_cached(&segment->address);
+    target.flags = static_cast<u32>(load_cached(&segment->flags));
+    return Status::Ok;
+}
+
+// The same, and it checks the PE. Misuse stops the context. An empty range may have any address.
+FARPUT_OUTLINED Status locate_in_table(const Monitor& monitor, Target& target, u64 bytes,
+                                       u32 align) {
+    Status status = Status::Ok;
+    if (target.pe >= global(monitor.state)->size) {
+        status = Status::BadPe;
+    } else if (bytes == 0) {
+        target.offset = load_cached(&target.segment->offset);
+    } else {
+        status = resolve(monitor.state, target, bytes, align);
+    }
+    return status == Status::Ok
+               ? status
+               : stop_inline(monitor, status, target.pe,
+                             status == Status::BadPe ? monitor.state->size : target.offset,
+                             status == Status::Misaligned ? align : bytes);
+}
+
+FARPUT_DEVICE Status locate(const Monitor& monitor, Target& target, u64 bytes, u32 align) {
+    return monitor.has(CALL_CHECKED) ? Status::Ok : locate_in_table(monitor, target, bytes, align);
+}
+
+FARPUT_OUTLINED Status check_out_of_line(Caller caller, u64 address, u64 bytes, u32 align, u32 pe) {
+    Target target = target_of(caller, address, pe);
+    return locate_in_table(monitor_of(caller), target, bytes, align);
+}
+
+// Checks a range and a PE as any call would, and does nothing else.
+template <class Path>
+FARPUT_DEVICE Status check(const Handle& handle, const void* address, u64 bytes, u32 align,
+                           int pe) {
+    if (!accepts<Path>(handle)) {
+        return Status::WrongVersion;
+    }
+    return all_of(is_pe(handle, pe), bytes == 0 || in_heap(handle, address, bytes, align))
+               ? Status::Ok
+               : check_out_of_line(caller_of(handle), address_of(address), bytes, align, pe);
+}
+
+// Where this GPU reaches `pe`'s part of the object at `address`, or null. `pe` is good.
+FARPUT_OUTLINED char* pointer_out_of_line(ContextState* state, u64 address, u32 pe) {
+    Target target{nullptr, address, pe, 0};
+    if (resolve(state, target, 1, 1) != Status::Ok) {
+        return nullptr;
+    }
+    return pe == state->pe ? at<char>(address) : target.mapped();
+}
+
+} // namespace farput::detail
