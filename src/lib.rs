@@ -64,8 +64,8 @@ pub use error::{Error, Result};
 pub use farput_backend_ro_mpi::format as reverse_offload;
 pub use farput_core::{
     self, AtomicInteger, AtomicScalar, Awaited, Batch, Bootstrap, Compare, Condition, Context,
-    ContextOptions, Element, Error as CoreError, HeapUsage, LockGuard, Loss, PeerState, Reduction,
-    Scalar, SignalOp, Slice, Symmetric, Team, Var,
+    ContextOptions, Element, Error as CoreError, HeapUsage, LockGuard, Loss, Number, PeerState,
+    Reduction, Scalar, SignalOp, Slice, Symmetric, Team, Var, bf16, f16,
 };
 pub use farput_gpu as gpu;
 pub use job::Job;

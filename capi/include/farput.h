@@ -265,7 +265,9 @@ typedef enum farput_type {
     FARPUT_UINT32 = 6,
     FARPUT_UINT64 = 7,
     FARPUT_FLOAT = 8,
-    FARPUT_DOUBLE = 9
+    FARPUT_DOUBLE = 9,
+    FARPUT_HALF = 10, /* these two are combined as floats, and rounded once */
+    FARPUT_BFLOAT16 = 11
 } farput_type;
 
 /* The values are apart from farput_type's, so that swapping the two arguments is an error. */

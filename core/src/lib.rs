@@ -31,6 +31,7 @@ mod link;
 mod memory;
 #[cfg(doctest)]
 mod misuse;
+mod number;
 mod proxy;
 pub mod queue;
 mod route;
@@ -53,7 +54,9 @@ pub use context::{
 };
 pub use element::{AtomicInteger, AtomicScalar, Element, Reduction, Scalar};
 pub use error::{Awaited, Error, Loss, Result};
+pub use half::{bf16, f16};
 pub use heap::{Block, HeapUsage};
+pub use number::{Number, NumberKind, number_kind};
 pub use proxy::{Buffers, Pending, Proxy, RingProxy, Step};
 pub use route::Peer;
 pub use segment::{MAX_PES, OFFSET_BITS, Segment};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use farput::{Context, CoreError, Element, Reduction, Scalar, Slice, Team};
+use farput::{Context, CoreError, Element, Number, Reduction, Slice, Team, bf16, f16};
 
 use super::arguments::{chosen, given, natural};
 use super::context::ContextHandle;
@@ -58,7 +58,7 @@ impl<'a> Call<'a> {
         self.checked(to.and_then(|to| Ok([to, heap.slice(self.from.cast(), from, "from")?])))
     }
 
-    fn reduce_as<T: Scalar>(&self, count: usize, how: Reduction, scatter: bool) -> Result<()> {
+    fn reduce_as<T: Number>(&self, count: usize, how: Reduction, scatter: bool) -> Result<()> {
         let [to, from] =
             self.arrays::<T>(count, if scatter { self.for_all(count) } else { count })?;
         Ok(match scatter {
@@ -80,6 +80,8 @@ impl<'a> Call<'a> {
             Self::reduce_as::<u64>,
             Self::reduce_as::<f32>,
             Self::reduce_as::<f64>,
+            Self::reduce_as::<f16>,
+            Self::reduce_as::<bf16>,
         ];
         let reduce = self.checked(chosen(element, 0, &by_type, "farput_type"))?;
         let how = chosen(how, 64, &[Sum, Product, Min, Max, And, Or, Xor], "farput_reduction");

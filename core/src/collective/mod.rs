@@ -33,6 +33,7 @@ pub use agree::TeamBootstrap;
 pub(crate) use barrier::Suspended;
 pub(crate) use exchange::{Fold, MAX_PAYLOAD};
 pub(crate) use keyed::Keys;
+pub(crate) use reduce::Operator;
 pub use reduce::Reducer;
 
 const DISJOINT: &str = "this collective's destination and source must be disjoint";

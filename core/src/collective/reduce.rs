@@ -3,12 +3,15 @@
 //! Small data is gathered everywhere, and each member combines it all. For large data each member
 //! reads and combines one share, and sends that to the others.
 
+use core::ptr::NonNull;
+
 use super::movement::share;
 use super::{Arrays, Call, Run, Span};
 use crate::context::task::Task;
 use crate::element::{Combine, Merge};
 use crate::error::require;
-use crate::{Completion, Context, Error, Reduction, Result, Scalar, Slice, Team};
+use crate::number::Widening;
+use crate::{Completion, Context, Error, Number, Reduction, Result, Slice, Team};
 
 /// How to combine elements of one type.
 #[derive(Clone, Copy, Debug)]
@@ -20,20 +23,21 @@ pub struct Reducer {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Operator {
+pub enum Operator {
     BuiltIn(Merge),
+    /// Like a custom one, but its totals take twice the room of its elements.
+    Widened(Widening),
     /// It works only on aligned copies that no peer can change.
     Custom(Combine),
 }
 
 impl Reducer {
     /// The reducer of a built-in operator.
-    pub fn of<T: Scalar>(reduction: Reduction) -> Result<Self> {
-        let merge = T::merger(reduction)
+    pub fn of<T: Number>(reduction: Reduction) -> Result<Self> {
+        let operator = T::operator(reduction)
             .ok_or(Error::Invalid { rule: "and, or and xor reduce integers only" })?;
-        let signed = T::from_word(u64::MAX) < T::from_word(0);
-        let code = (reduction as u64) << 8 | u64::from(signed) << 7 | T::ADD as u64;
-        Ok(Self { operator: Operator::BuiltIn(merge), unit: size_of::<T>(), code })
+        let code = (reduction as u64) << 8 | T::kind() as u64;
+        Ok(Self { operator, unit: size_of::<T>(), code })
     }
 
     /// A reducer of elements of `unit` bytes, up to 64. Members compare `code`.
@@ -51,7 +55,7 @@ impl Reducer {
 impl Context<'_> {
     /// Sets element `i` of every member's `to` to the reduction of element `i` of all members'
     /// `from`. The two may be the same array.
-    pub fn reduce<'s, T: Scalar>(
+    pub fn reduce<'s, T: Number>(
         &self,
         team: &Team<'_>,
         to: impl Into<Slice<'s, T>>,
@@ -64,7 +68,7 @@ impl Context<'_> {
 
     /// Cuts `from` into one block for each member, and leaves the reduction of block `i` in `to` on
     /// rank `i`. `to` may be that very block of `from`, but must not overlap another.
-    pub fn reduce_scatter<'s, T: Scalar>(
+    pub fn reduce_scatter<'s, T: Number>(
         &self,
         team: &Team<'_>,
         to: impl Into<Slice<'s, T>>,
@@ -91,7 +95,7 @@ impl Context<'_> {
         })
     }
 
-    fn reduction<T: Scalar>(
+    fn reduction<T: Number>(
         &self,
         to: Slice<'_, T>,
         from: Slice<'_, T>,
@@ -139,6 +143,11 @@ impl Reducer {
         (call, Arrays::signature(&call.map(|(arrays, _)| arrays), operator))
     }
 
+    /// How many times the room of its elements its totals take.
+    fn growth(&self) -> usize {
+        if matches!(self.operator, Operator::Widened(_)) { 2 } else { 1 }
+    }
+
     fn signature(&self) -> u64 {
         self.code << 8 | self.unit as u64
     }
@@ -155,14 +164,30 @@ impl Run<'_> {
         unsafe {
             match reducer.operator {
                 Operator::BuiltIn(routine) => routine(total, [total, other], count),
-                Operator::Custom(combine) => combine(total, other, count),
+                Operator::Custom(combine) | Operator::Widened(Widening { combine, .. }) => {
+                    combine(total, other, count)
+                }
             }
         }
     }
 
-    /// How many bytes of whole elements fit in half of the work area.
+    /// Has a reducer with wider totals `convert` the start of the work area, for `len` bytes of elements.
+    fn convert(
+        &self,
+        reducer: &Reducer,
+        len: usize,
+        convert: impl FnOnce(Widening) -> unsafe fn(NonNull<u8>, usize),
+    ) {
+        if let Operator::Widened(widening) = reducer.operator {
+            let total = self.world.control_address(self.area.work);
+            // SAFETY: the work area is aligned, is this run's alone, and has room for the totals.
+            unsafe { convert(widening)(total, len / reducer.unit) }
+        }
+    }
+
+    /// How many bytes of whole elements have totals that fit in half of the work area.
     pub(super) fn tile(&self, reducer: &Reducer) -> usize {
-        self.world.control.work() / 2 / reducer.unit * reducer.unit
+        self.world.control.work() / 2 / reducer.growth() / reducer.unit * reducer.unit
     }
 
     /// Leaves the reduction over the first `ranks` members in this member's `to`.
@@ -178,7 +203,9 @@ impl Run<'_> {
             return self.zero(to.offset, from.len).await;
         }
         self.copy_locally(block_of(0), self.area.work, from.len).await?;
+        self.convert(reducer, from.len, |widening| widening.widen);
         (1..ranks).for_each(|rank| self.combine(reducer, block_of(rank), from.len));
+        self.convert(reducer, from.len, |widening| widening.narrow);
         self.copy_locally(self.area.work, to.offset, from.len).await
     }
 
@@ -235,16 +262,22 @@ impl Run<'_> {
     /// members' tiles as fit.
     async fn reduce_pulled(&self, from: u64, len: usize, reducer: &Reducer) -> Result<u64> {
         let (work, size) = (self.area.work, self.team.size());
-        let at_once = self.world.control.work() / len - 1;
+        let at_once = self.world.control.work() / len - reducer.growth();
         self.pull(0, from, work, len).await?;
         for first in (1..size).step_by(at_once) {
             let batch = (first..size.min(first + at_once))
-                .map(|rank| (rank, work + ((rank - first + 1) * len) as u64));
+                .map(|rank| (rank, work + ((rank - first + reducer.growth()) * len) as u64));
             for (rank, place) in batch.clone() {
                 self.pull(rank, from, place, len).await?;
             }
             self.settle(Completion::Remote).await?;
+            if first == 1 {
+                self.convert(reducer, len, |widening| widening.widen);
+            }
             batch.for_each(|(_, place)| self.combine(reducer, place, len));
+        }
+        if size > 1 {
+            self.convert(reducer, len, |widening| widening.narrow);
         }
         self.settle(Completion::Remote).await.map(|()| work)
     }
