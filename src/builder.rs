@@ -160,6 +160,13 @@ impl Builder {
         self.set("FARPUT_RING_FORMAT", move |s| s.ring_format = format)
     }
 
+    /// Where kernels' rings lie (`FARPUT_RING_MEMORY`). Device memory needs an AMD GPU with a large
+    /// BAR, and a proxy then flushes at every poll. Not run on hardware.
+    #[must_use]
+    pub fn ring_memory(self, kind: HeapKind) -> Self {
+        self.set("FARPUT_RING_MEMORY", move |s| s.ring_memory = kind)
+    }
+
     /// Whether kernels may copy straight to and from the host heaps of this machine's PEs
     /// (`FARPUT_DIRECT`). If not, all their data goes through the proxy.
     #[must_use]

@@ -14,7 +14,7 @@ use crate::layout::{STAGING_BYTES, STAGING_SLOTS};
 use crate::reach::Registrations;
 use crate::report::Reports;
 use crate::segments::DeviceState;
-use crate::{Atomics, KernelSegment, KernelWait, Pinned, Platform, TeamId, team};
+use crate::{Atomics, KernelSegment, KernelWait, Pinned, Platform, RingAllocator, TeamId, team};
 
 const SMALLEST_RING: usize = 4096;
 /// A warp may reserve three units for each of 64 lanes at once.
@@ -53,6 +53,8 @@ pub struct ChannelOptions {
     pub rings: usize,
     /// The bytes of each ring: a power of two from 4 KiB, 1 MiB at first.
     pub ring_size: usize,
+    /// Whether the rings are in device memory, which proxies must flush. They are not at first.
+    pub rings_on_device: bool,
     /// Whether kernels may copy straight to and from mapped host heaps. They may at first.
     pub direct: bool,
     /// The deadline of every wait in a kernel.
@@ -74,6 +76,7 @@ impl Default for ChannelOptions {
         Self {
             rings: 1,
             ring_size: 1 << 20,
+            rings_on_device: false,
             direct: true,
             timeout: None,
             device_heaps: None,
@@ -85,7 +88,7 @@ impl Default for ChannelOptions {
 }
 
 /// The rings of a [`Channel`].
-pub type ChannelRings<F = Native> = Queues<Pinned, F>;
+pub type ChannelRings<F = Native> = Queues<RingAllocator, F>;
 
 /// One device context: its rings, staging buffers and tables. It runs no proxy: give each of
 /// [`rings`](Self::rings) to a [`RingProxy`](farput_core::RingProxy), with [`buffers`](Self::buffers).
@@ -125,7 +128,8 @@ impl<'w, F: Format> Channel<'w, F> {
         let mut shape = Shape::within::<F>(options.rings, options.ring_size);
         shape.units = shape.units.max(FEWEST_UNITS);
         shape.replies = REPLY_SLOTS as usize + staging_slots;
-        let rings = Queues::new(pinned.clone(), shape)?;
+        let on_device = options.rings_on_device;
+        let rings = Queues::new(RingAllocator { platform: platform.clone(), on_device }, shape)?;
         let staging = Owned::array::<[u8; STAGING_BYTES as usize]>(
             pinned.clone(),
             options.rings * staging_slots,
@@ -133,7 +137,7 @@ impl<'w, F: Format> Channel<'w, F> {
         let reports = Reports::new(pinned)?;
         let state = DeviceState::new(platform, world, options.rings, reports.address())?;
         for ring in 0..options.rings {
-            let parts = rings.device_addresses(ring).expect("pinned memory has a device address");
+            let parts = rings.device_addresses(ring).expect("a ring has a device address");
             state.set_ring(&RingMemory {
                 cells: parts.words,
                 capacity: shape.units as u64,

@@ -29,6 +29,7 @@ mod platform;
 #[doc(hidden)]
 pub mod reach;
 mod report;
+mod ring_allocator;
 mod segments;
 mod sharing;
 #[doc(hidden)]
@@ -50,6 +51,7 @@ pub use layout::LAYOUT_VERSION;
 pub use layout::REDUCTIONS;
 pub use platform::Platform;
 pub use report::{KernelWait, WaitEnd};
+pub use ring_allocator::RingAllocator;
 pub use segments::{Atomics, KernelSegment};
 #[doc(hidden)]
 pub use sharing::{EvenHeaps, Exported, GRANULE, GpuId, Link, SharedBuffer, VirtualMemory};

@@ -66,6 +66,7 @@ impl Job {
         let mut options = ChannelOptions::default();
         options.rings = settings.proxy_threads;
         options.ring_size = settings.ring_size;
+        options.rings_on_device = settings.ring_memory == crate::HeapKind::Device;
         options.direct = settings.direct;
         options.timeout = settings.timeout;
         options.device_heaps = instance.device_heap.addresses();

@@ -65,7 +65,7 @@ impl FromStr for Backend {
     }
 }
 
-/// Where the symmetric heap lies.
+/// Where the symmetric heap, or other memory that the GPU and the CPU share, lies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum HeapKind {
@@ -81,7 +81,7 @@ impl HeapKind {
         match parse::word(text).as_str() {
             "host" | "cpu" => Ok(Self::Host),
             "device" | "gpu" => Ok(Self::Device),
-            _ => Err("is not a kind of heap".into()),
+            _ => Err("is not a kind of memory".into()),
         }
     }
 }

@@ -37,6 +37,7 @@ pub(crate) struct Settings {
     pub spin: Spin,
     pub ring_size: usize,
     pub ring_format: RingFormat,
+    pub ring_memory: HeapKind,
     pub direct: bool,
     pub shared_memory: bool,
     pub nic: NicSettings,

@@ -127,6 +127,14 @@ pub(crate) const TABLE: &[Row] = &[
         show: |s| s.ring_format.to_string(),
     },
     Row {
+        name: "FARPUT_RING_MEMORY",
+        form: "host or device",
+        default: "host",
+        meaning: "Where kernels' rings lie; only an AMD GPU's memory can hold them",
+        set: |s, text| HeapKind::parse(text).map(|v| s.ring_memory = v),
+        show: |s| s.ring_memory.to_string(),
+    },
+    Row {
         name: "FARPUT_DIRECT",
         form: "on or off",
         default: "on",

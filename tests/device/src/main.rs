@@ -4,6 +4,7 @@ mod arrays;
 mod calls;
 mod cases;
 mod faults;
+mod flushed;
 mod form;
 mod mixed;
 mod mlx5;
@@ -130,6 +131,7 @@ impl Suite {
                 self.on_threads(&format!("{name} [{configuration}]"), false, builder, *pes, case);
             }
         }
+        self.run_on_flushed_rings(base);
         // Enough for a second round of messages.
         self.on_threads("barriers of ten", false, base, 10, teams::barriers);
         self.on_threads("barriers of ten [device heap]", false, &on_device, 10, teams::barriers);

@@ -153,6 +153,7 @@ macro_rules! pass_on {
         }
     )*};
 }
+pub(crate) use pass_on;
 
 // SAFETY: the real platform does all the work.
 unsafe impl Platform for Pairs {
