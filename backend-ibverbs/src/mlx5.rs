@@ -39,6 +39,7 @@ pub struct Lane {
     pairs: Box<dyn Exposed>,
     heaps: Vec<Target>,
     heap: Target,
+    orders_writes: bool,
     nic: Arc<dyn Nic>,
 }
 
@@ -72,12 +73,19 @@ impl Lane {
         let heaps: Vec<Target> =
             (0..size).map(|pe| table.target(pe, heap).ok_or(detached)).collect::<Result<_>>()?;
         let key = verbs.registry.segment_key(heap).ok_or(detached)?;
-        Ok(Self { pairs, heap: Target { key, ..heaps[verbs.pe] }, heaps, nic: verbs.nic.clone() })
+        let (heap, orders_writes) =
+            (Target { key, ..heaps[verbs.pe] }, verbs.options.ordered_writes);
+        Ok(Self { pairs, heap, heaps, orders_writes, nic: verbs.nic.clone() })
     }
 
     /// One for each PE.
     pub fn queues(&self) -> &[Queue] {
         self.pairs.queues()
+    }
+
+    /// As [`Options::ordered_writes`](crate::Options::ordered_writes).
+    pub fn orders_writes(&self) -> bool {
+        self.orders_writes
     }
 
     /// The address of this PE's heap, and its local key.

@@ -40,6 +40,17 @@ KERNEL one_each(Context pe, Arguments arguments) {
          pe.put_signal(words + 1 + thread(), &value, 8, words, SignalOp::Add, 1, next(pe)));
 }
 
+// Each thread sends two words with a signal that sets. With `words[2]`, a fence and a word follow.
+KERNEL one_set_each(Context pe, Arguments arguments) {
+    u64* words = arguments.array<u64>(1) + 4 * thread();
+    const u64 values[2] = {1, 2};
+    note(arguments, 0, pe.put_signal(words, values, 16, words + 2, SignalOp::Set, 3, next(pe)));
+    if (arguments.words[2] != 0) {
+        note(arguments, 0, pe.fence(farput::Warp{}));
+        note(arguments, 0, pe.p(reinterpret_cast<u32*>(words + 3), 4, next(pe)));
+    }
+}
+
 // Neighbouring lanes aim at different PEs, with one entry, two, or one whose result they wait for.
 // Each of `words[2]` turns adds 1 to the first word of some PE.
 KERNEL scatter(Context pe, Arguments arguments) {

@@ -34,7 +34,9 @@ shared_struct! {
         pub results: u64,
         pub results_address: u64,
         pub results_key: u64,
-        constant_padding: [u64; 8],
+        /// 1 unless the fabric is known to place writes in order.
+        pub reorders_writes: u64,
+        constant_padding: [u64; 7],
         /// How many fences there have been.
         fences: u64,
         fence_padding: [u64; 15],

@@ -38,6 +38,9 @@ pub unsafe trait Lane: Send + Sync {
     /// The most bytes of one write or read, below 2 GiB.
     fn largest_transfer(&self) -> u32;
 
+    /// Whether the fabric is known to place each pair's writes in order.
+    fn orders_writes(&self) -> bool;
+
     /// Whether the doorbells are a device's registers, and not ordinary memory.
     fn has_registers(&self) -> bool;
 

@@ -71,6 +71,7 @@ impl Posting {
             unsafe { (lane.register(staging)?, lane.register(&results.region)?) };
         let mut table = Mlx5Table::zeroed();
         table.largest = lane.largest_transfer().into();
+        table.reorders_writes = (!lane.orders_writes()).into();
         (table.heap_address, table.heap_key) = (lane.heap().address, lane.heap().key.into());
         (table.staging_address, table.staging_key) = (staging.address, staging.key.into());
         (table.results_address, table.results_key) = (fetched.address, fetched.key.into());

@@ -52,6 +52,10 @@ unsafe impl Lane for NicLane {
         1 << 30
     }
 
+    fn orders_writes(&self) -> bool {
+        self.lane.orders_writes()
+    }
+
     fn has_registers(&self) -> bool {
         true
     }

@@ -412,7 +412,8 @@ struct Mlx5Table {
     u64 results;
     u64 results_address;
     u64 results_key;
-    u64 constant_padding[8];
+    u64 reorders_writes;
+    u64 constant_padding[7];
     u64 fences;
     u64 fence_padding[15];
 };
@@ -425,7 +426,8 @@ FARPUT_FIELD_AT(Mlx5Table, staging_key, 32);
 FARPUT_FIELD_AT(Mlx5Table, results, 40);
 FARPUT_FIELD_AT(Mlx5Table, results_address, 48);
 FARPUT_FIELD_AT(Mlx5Table, results_key, 56);
-FARPUT_FIELD_AT(Mlx5Table, constant_padding, 64);
+FARPUT_FIELD_AT(Mlx5Table, reorders_writes, 64);
+FARPUT_FIELD_AT(Mlx5Table, constant_padding, 72);
 FARPUT_FIELD_AT(Mlx5Table, fences, 128);
 FARPUT_FIELD_AT(Mlx5Table, fence_padding, 136);
 

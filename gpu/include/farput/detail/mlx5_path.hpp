@@ -1,7 +1,7 @@
 // What the rest of the device header calls, to go through the NIC and not through a ring.
 //
-// All that goes to one PE's main heap shares one queue pair, which keeps writes ahead of what
-// follows them. An operation that the NIC lacks, or one on another segment, waits for that pair and
+// All that goes to one PE's main heap shares one queue pair, on which `post` makes fences and
+// signals hold. An operation that the NIC lacks, or one on another segment, waits for that pair and
 // then for its own completion, so it is in order with all the rest.
 #pragma once
 
@@ -87,7 +87,7 @@ FARPUT_DEVICE bool rings_are_idle(const Monitor& monitor) {
     return idle;
 }
 
-// Makes the next entry of each pair wait for the atomics before it, which it could otherwise pass.
+// Makes the next entry of each pair wait for the entries before it, which it could otherwise pass.
 // Returns whether that is all that a fence must do, since nothing is in a ring.
 FARPUT_DEVICE bool fence(const Monitor& monitor) {
     // Orders earlier reservations before the count, for the threads that see it rise.

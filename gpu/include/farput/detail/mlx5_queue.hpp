@@ -9,7 +9,7 @@ namespace farput::detail::mlx5 {
 // The doorbell rings at least once in this many entries. A queue has room for these and for the
 // largest reservation, so no reservation waits for an entry that only it could ring for.
 constexpr u64 MOST_UNRUNG = 64;
-static_assert(MOST_UNRUNG + 2ULL * 64 <= MLX5_SMALLEST_WINDOW);
+static_assert(MOST_UNRUNG + 2ULL * 64 + 2 <= MLX5_SMALLEST_WINDOW);
 
 // What posting needs of a context.
 struct Pair {
@@ -127,19 +127,40 @@ FARPUT_DEVICE void publish(Mlx5Queue* queue, u64 first, u64 end, u64 control) {
     store_device(&queue->published, end);
 }
 
-// Posts `count` entries, 1 or 2, and returns the index after them. The lanes that are here together
-// for one pair reserve with one atomic, and ring at most once.
+// Word 0 takes the results that nobody wants.
+FARPUT_DEVICE Keyed result(const Pair& pair, u64 word) {
+    return {pair.table->results_address + 8 * word, pair.table->results_key};
+}
+
+// Posts `count` entries: one, or a put and its signal. Returns the index after them. The lanes that
+// are here together for one pair reserve with one atomic, and ring at most once. All their first
+// entries come before all their second ones.
+//
+// The fence flag holds an entry back until earlier reads and atomics have ended. Under adaptive
+// routing it could still pass earlier writes, so a read goes first, which the target executes after
+// those. That is done after a fence, and between the puts and signals that set.
 FARPUT_OUTLINED Result<u64> post(const Pair& pair, u32 count, const Entry* entries) {
     const Monitor& monitor = pair.monitor;
     Mlx5Queue* queue = pair.queue;
-    return Lanes::together(reinterpret_cast<u64>(queue) + count, [&](Lanes lanes) {
-        const u64 all = static_cast<u64>(count) * lanes.size();
+    const bool reorders = pair.table->reorders_writes != 0;
+    const u32 reads_between = reorders && count == 2 && entries[1].opcode == MLX5_WRITE ? 1 : 0;
+    const u64 kind = reinterpret_cast<u64>(queue) + count + reads_between;
+    return Lanes::together(kind, [&](Lanes lanes) {
         // Makes the first lane see the fences that any of them has seen.
         lanes.sync();
         const u64 fences = acquire_device(&pair.table->fences);
         const u64 due = lanes.share(fences > acquire_device(&queue->obeyed) ? fences : 0);
+        const auto is_busy = [&] { return completed_of(queue) < load_device(&queue->reserved); };
+        const u64 reads_first = due != 0 && reorders ? lanes.share(is_busy() ? 1 : 0) : 0;
+        const u64 stride = lanes.size() + reads_between;
+        const u64 all = reads_first + static_cast<u64>(count) * lanes.size() + reads_between;
         const u64 first = lanes.share(lanes.rank() == 0 ? add_device(&queue->reserved, all) : 0);
-        const u64 own = first + static_cast<u64>(count) * lanes.rank();
+        const u64 own = first + reads_first + lanes.rank();
+        const u64 end = own + (count - 1) * stride + 1;
+        const auto write = [&](const Entry& entry, u64 index, bool fenced) {
+            u64* slot = at<u64>(queue->entries) + 8 * (index & (queue->slots - 1));
+            entry.write(slot, index, queue->number, fenced);
+        };
         Status status = stopped(monitor);
         status = status == Status::Ok ? status_of(load_device(&queue->broken)) : status;
         // Each lane waits for itself, here and below: none is parked behind a leader that waits.
@@ -148,23 +169,27 @@ FARPUT_OUTLINED Result<u64> post(const Pair& pair, u32 count, const Entry* entri
         }
         if (status == Status::Ok) {
             FARPUT_ROLLED
-            for (u64 index = own; index < own + count; ++index) {
-                u64* slot = at<u64>(queue->entries) + 8 * (index & (queue->slots - 1));
-                entries[index - own].write(slot, index, queue->number, due != 0 && index == first);
+            for (u32 nth = 0; nth < count; ++nth) {
+                const u64 index = own + nth * stride;
+                const bool leads = lanes.rank() == 0;
+                if (leads && (nth == 0 ? reads_first : reads_between) != 0) {
+                    write(copy_entry(MLX5_READ, entries[nth].remote, result(pair, 0), 1), index - 1,
+                          false);
+                }
+                write(entries[nth], index, leads && (nth == 0 ? due : reads_between) != 0);
             }
             // Orders the entries, and the data that they name, before any doorbell, for the NIC.
             fence_system();
             status = wait_for_turn(monitor, queue, first);
         }
         lanes.sync();
-        if (!lanes.vote(status != Status::Ok) && own + count == first + all) {
+        if (!lanes.vote(status != Status::Ok) && end == first + all) {
             if (due != 0) {
                 raise_device(&queue->obeyed, due);
             }
-            const u64 last = first + all - 1;
-            publish(queue, first, last + 1, entries[count - 1].control(last, queue->number));
+            publish(queue, first, end, entries[count - 1].control(end - 1, queue->number));
         }
-        return Result<u64>{own + count, status};
+        return Result<u64>{end, status};
     });
 }
 

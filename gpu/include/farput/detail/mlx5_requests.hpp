@@ -28,11 +28,6 @@ FARPUT_DEVICE Keyed remote(const Pair& pair, u64 within) {
     return {pair.queue->remote_address + within, pair.queue->remote_key};
 }
 
-// Word 0 takes the results that nobody wants.
-FARPUT_DEVICE Keyed result(const Pair& pair, u64 word) {
-    return {pair.table->results_address + 8 * word, pair.table->results_key};
-}
-
 FARPUT_DEVICE Entry signal_entry(const Pair& pair, const Sequel& sequel) {
     const Keyed variable = remote(pair, sequel.within);
     return sequel.opcode == OP_PUT_SIGNAL_ADD

@@ -9,7 +9,7 @@ use farput::gpu::mlx5::Counters;
 use farput::{Awaited, Builder, CoreError, Symmetric};
 
 use super::model::Model;
-use super::queue::{LOCAL_PROTECTION, Manner, REMOTE_ACCESS, RETRIES_EXCEEDED};
+use super::queue::{LOCAL_PROTECTION, Manner, REMOTE_ACCESS, RETRIES_EXCEEDED, Tally};
 use crate::cases::scramble;
 use crate::faults::cause;
 use crate::form::{Bench, Form};
@@ -22,6 +22,7 @@ pub const CASES: &[(&str, Case)] = &[
     ("a full send queue", full_queue),
     ("a deadline on a full send queue", deadline),
     ("one doorbell for a warp", one_doorbell),
+    ("order of writes", order_of_writes),
     ("lanes that scatter", scatter),
     ("order between NIC and proxy", order),
     ("error completions", errors),
@@ -168,6 +169,29 @@ fn one_doorbell(builder: &Builder, form: &Form) -> Outcome {
     })?;
     ensure(heaps[1][0] == lanes, "every signal arrived")?;
     is_flooded(&heaps[1][1..], 0)
+}
+
+/// The NIC sees all entries at once, so it reverses whichever it may. Each kind has its own length.
+fn order_of_writes(builder: &Builder, form: &Form) -> Outcome {
+    let (grid, lanes) = (form.grid(1, 32), form.grid(1, 32).1 as usize);
+    for (ordered_writes, fences) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
+        let manner = Manner { ordered_writes, ..stalled() };
+        let heaps = with_sender((builder, form), manner, (2, 4 * lanes), |sender| {
+            sender.model.state().tally.writes = Some(Vec::new());
+            let ran = sender.run("one_set_each", grid, &[fences]);
+            sender.model.state().manner.stalled = None;
+            ran.and(sender.bench.device.quiet().map_err(Into::into))?;
+            let Tally { writes, executed: [_, _, reads, ..], .. } =
+                sender.model.state().tally.clone();
+            let expected =
+                [16, 8, 4][..2 + fences as usize].iter().flat_map(|&len| vec![len; lanes]);
+            ensure(writes == Some(expected.collect()), "signals follow data, and a fence holds")?;
+            let needed = if ordered_writes { 0 } else { 1 + fences };
+            ensure(reads == needed, &format!("a warp makes {needed} reads, not {reads}"))
+        })?;
+        ensure(heaps[1] == [1, 2, 3, 4 * fences].repeat(lanes), "every word arrived")?;
+    }
+    Ok(())
 }
 
 fn scatter(builder: &Builder, form: &Form) -> Outcome {

@@ -133,6 +133,10 @@ unsafe impl Lane for ModelLane {
         self.model.state().manner.largest
     }
 
+    fn orders_writes(&self) -> bool {
+        self.model.state().manner.ordered_writes
+    }
+
     fn has_registers(&self) -> bool {
         false
     }

@@ -54,7 +54,7 @@ impl Default for Manner {
             largest: 10_000,
             delay,
             retries: Duration::from_millis(50),
-            ordered_writes: true,
+            ordered_writes: false,
             stalled: None,
             failing: None,
         }

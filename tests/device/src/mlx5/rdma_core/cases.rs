@@ -130,16 +130,13 @@ fn conformance(builder: &Builder) -> Outcome {
         }
         Ok(job.context().barrier_all()?)
     };
-    run_on(one_nic(), Manner { ordered_writes: false, ..Manner::default() }, |_| {
-        builder.spawn(2, check).map(drop)
-    })
+    run_on(one_nic(), Manner::default(), |_| builder.spawn(2, check).map(drop))
 }
 
 /// With the setting, which is a lie on this fabric, the signal passes its data.
 fn signal(builder: &Builder) -> Outcome {
     let is_in_order = |ordered_writes: bool, expected: bool| {
-        let manner =
-            Manner { delay: Duration::from_millis(2), ordered_writes: false, ..Manner::default() };
+        let manner = Manner { delay: Duration::from_millis(2), ..Manner::default() };
         run_on(one_nic(), manner, |model| {
             let gate = Barrier::new(2);
             let case = |job: &Job| -> Outcome {
