@@ -229,6 +229,8 @@ impl Builder {
         // This also covers what MPI, verbs and GPU drivers open as they start.
         let _held = farput_os::descriptor::hold_standard();
         let settings = Settings::resolve(&self.overrides)?;
+        let are_threads = matches!(rendezvous, Rendezvous::Threads(_));
+        let _ticker = (!are_threads).then(farput_os::clock::Ticker::start);
         let mut membership = bootstrap::join(rendezvous, &settings)?;
         let heap_size = settings.heap_size;
         let job = self.assemble(settings, &mut membership);

@@ -47,6 +47,7 @@ impl Job {
             instance.world().needs_progress().then(|| ProxyThread::for_progress(&instance));
         let default = OwnedContext::new(&instance, ContextOptions::default())?;
         instance.liveness.note_started();
+        crate::forks::disable_in_children(&instance);
         if instance.settings.heap == HeapKind::Device {
             instance.liveness.expect_kernels();
         }
@@ -112,8 +113,8 @@ impl Job {
     /// Until then its memory can be reached, and the others' waits on variables go on, so this is
     /// also how a PE leaves early. A collective or a lock that needs this PE is an error.
     ///
-    /// A peer that has failed, or has left without this call, makes it end at once with an error,
-    /// unless that was [acknowledged](Context::acknowledge_failure).
+    /// It gives an error if a peer has failed, or has left without this call: at once, or after
+    /// waiting for the others if that was [acknowledged](Context::acknowledge_failure).
     pub fn finish(self) -> Result<()> {
         crate::bootstrap::launched::check_program_mpi()?;
         Ok(self.finish_shared()?)
@@ -130,19 +131,18 @@ impl Job {
             return Err(error);
         }
         let drained = pe.drain();
-        if !drained.as_ref().is_err_and(|error| !is_peers(error)) {
-            self.announce(Farewell::Finishing);
-            let met = pe.wait_for_all_to_finish(farput_os::thread::note_waiting);
-            // A PE that gives up waiting takes its memory away from those that are still at work.
-            if met.as_ref().err().is_none_or(is_peers) {
-                self.farewell.get_or_init(|| Farewell::Finishing);
-            }
-            met?;
+        if let Err(error) = drained
+            && !is_peers(&error)
+        {
+            return Err(error);
         }
-        match drained.map_err(|error| (error, error.loss())) {
-            Err((_, Loss::Peer(lost))) if pe.world().is_acknowledged(lost) => Ok(()),
-            drained => drained.map_err(|(error, _)| error),
+        self.announce(Farewell::Finishing);
+        let met = pe.wait_for_all_to_finish(farput_os::thread::note_waiting);
+        // A PE that gives up waiting takes its memory away from those that are still at work.
+        if met.as_ref().err().is_none_or(is_peers) {
+            self.farewell.get_or_init(|| Farewell::Finishing);
         }
+        met.and(drained)
     }
 
     /// Ends this PE as failed, so that every peer's wait on it ends with an error that names it.

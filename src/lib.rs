@@ -33,6 +33,7 @@ mod context;
 mod device;
 mod ending;
 mod error;
+mod forks;
 mod heap;
 #[cfg(feature = "hip")]
 pub mod hsa;

@@ -87,7 +87,7 @@ fn survivors_learn_who_died_go_on_and_start_afresh() {
         pe.wait_until(arrived.at(0), Compare::Eq, 1).unwrap();
         pe.get(&mut bytes, &id, 2).unwrap();
     }
-    job.finish().unwrap();
+    assert_eq!(job.finish().unwrap_err().loss(), farput::Loss::Peer(0));
     let fresh = Builder::new().start_with_id(UniqueId::from_bytes(&bytes).unwrap(), rank, 2);
     pass_round(fresh.unwrap().context()).unwrap();
 }
@@ -216,9 +216,21 @@ fn a_forked_worker_neither_harms_the_job_nor_hides_its_parents_death() {
         return pes.remove(0).finish();
     }
     let mut job = Some(Job::start().unwrap());
+    let word = job.as_ref().unwrap().context().alloc_zeroed::<u64>(1).unwrap().offset();
+    let misuse = |job: Job| {
+        let pe = job.context();
+        // SAFETY: the word is on the heap, and is never freed.
+        let word = unsafe { pe.slice_at::<u64>(word, 1) }.map(|word| word.at(0));
+        let put = word.and_then(|word| pe.p(word, 1, 0));
+        let refused =
+            Err(CoreError::Invalid { rule: "a forked child cannot use its parent's job" });
+        if [put, pe.barrier_all(), pe.progress()] != [refused; 3] {
+            std::process::abort();
+        }
+    };
     let mut status = -1;
     // SAFETY: `status` is writable.
-    unsafe { libc::waitpid(fork(|| drop(job.take())), &mut status, 0) };
+    unsafe { libc::waitpid(fork(|| misuse(job.take().unwrap())), &mut status, 0) };
     assert_eq!(status, 0);
     assert!(std::process::Command::new("true").status().unwrap().success());
     let job = job.unwrap();

@@ -5,7 +5,9 @@ mod pes;
 use std::thread;
 use std::time::Duration;
 
-use farput::{Builder, Compare, Context, CoreError, Job, Loss, PeerState, ThreadSeat, Var};
+use farput::{
+    Builder, Compare, Context, CoreError, Job, Loss, PeerState, Reduction, ThreadSeat, Var,
+};
 use pes::*;
 use rustix::process::Signal;
 
@@ -51,7 +53,7 @@ fn a_drop_delivers_its_puts_and_ends_other_waits_until_it_is_acknowledged() {
     pe.acknowledge_failure(0).unwrap();
     pe.p(words.at(2), 1, 3 - pe.pe()).unwrap();
     assert_eq!(wait(pe, words.at(2), 1), Ok(()));
-    job.finish().unwrap();
+    assert_eq!(job.finish().unwrap_err().loss(), Loss::Peer(0));
 }
 
 #[test]
@@ -216,19 +218,44 @@ fn a_lock_or_a_variable_that_needs_a_finishing_pe_is_an_error() {
 fn the_time_for_which_the_job_was_suspended_does_not_count() {
     const DEADLINE: Duration = Duration::from_secs(3);
     if !is_pe() {
-        let mut pes = start_until_ready(by_hand(2));
-        thread::sleep(10 * MOMENT);
-        pes.iter().for_each(|pe| pe.signal(Signal::STOP));
-        thread::sleep(DEADLINE);
-        pes.iter().for_each(|pe| pe.signal(Signal::CONT));
-        thread::sleep(MOMENT);
-        pes[1].tell("go");
+        let mut pes = start_all(by_hand(2));
+        // PE 0 waits for PE 1, first to start and then in a barrier.
+        for _ in 0..2 {
+            pes.iter_mut().for_each(|pe| assert_eq!(pe.hear(), "ready"));
+            thread::sleep(10 * MOMENT);
+            pes.iter().for_each(|pe| pe.signal(Signal::STOP));
+            thread::sleep(DEADLINE);
+            pes.iter().for_each(|pe| pe.signal(Signal::CONT));
+            thread::sleep(MOMENT);
+            pes[1].tell("go");
+        }
         return finish_all(pes);
     }
-    let job = Job::start().unwrap();
-    say("ready");
-    if rank() == 1 {
-        listen();
-    }
+    let linger = || {
+        say("ready");
+        (rank() == 1).then(listen)
+    };
+    linger();
+    let job = Builder::new().start_timeout(DEADLINE).start().unwrap();
+    linger();
     job.context().within(DEADLINE).barrier_all().unwrap();
+}
+
+#[test]
+fn a_team_that_was_lost_gives_its_slot_back_once_all_members_have_dropped_it() {
+    in_seats(2, |job| {
+        let pe = job.context();
+        let number = pe.alloc::<u64>(1).unwrap();
+        for round in 0..100 {
+            let team = pe.split_strided(&pe.team_world(), 0, 1, 2).unwrap().unwrap();
+            let sum = |pe: Context<'_>| pe.reduce(&team, &number, &number, Reduction::Sum);
+            pe.write(&number, &[round]).unwrap();
+            sum(pe).unwrap();
+            assert_eq!(pe.g(number.at(0), pe.pe()), Ok(2 * round));
+            if pe.pe() == 0 {
+                assert_eq!(sum(pe.within(Duration::ZERO)).unwrap_err().loss(), Loss::Team);
+            }
+        }
+        job.finish().unwrap();
+    });
 }

@@ -38,7 +38,7 @@ typedef enum farput_status {
     FARPUT_ERROR_LIMIT = 3,         /* the heap is full, or something else has run out */
     FARPUT_ERROR_MISMATCH = 4,      /* PEs disagree, or a collective failed on another PE */
     FARPUT_ERROR_PEER_FAILED = 5,   /* a peer died or cannot be reached */
-    FARPUT_ERROR_PEER_FINISHED = 6, /* a peer has ended in good order, but the call needs it */
+    FARPUT_ERROR_PEER_FINISHED = 6, /* a peer that is needed has finished, or freed the team */
     FARPUT_ERROR_TIMEOUT = 7,
     FARPUT_ERROR_STOPPED = 8, /* the context takes no more after an earlier error */
     FARPUT_ERROR_START = 9,   /* the PEs could not meet */
@@ -113,7 +113,7 @@ farput_status farput_shmem_job(farput_job** job);
 
 /* Both free the job, whatever they return, with its contexts, teams, devices and memory. Its
  * kernels must have ended, and no other thread may be using it. NULL is accepted. */
-farput_status farput_finish(farput_job* job); /* collective: completes everything first */
+farput_status farput_finish(farput_job* job); /* completes everything, and waits for all PEs */
 void farput_fail(farput_job* job); /* at once: peers' waits end with an error naming this PE */
 
 /* Each is -1 for a handle that is NULL or not open. */
@@ -124,7 +124,7 @@ int farput_local_rank(const farput_job* job); /* among the PEs of this machine *
 /* FARPUT_OK while `pe` runs, and otherwise FARPUT_ERROR_PEER_FAILED or _FINISHED. */
 farput_status farput_check_peer(farput_job* job, int pe);
 
-/* Lets waits go on without a PE that has failed. Until then, each ends with an error. */
+/* Lets waits go on without a PE that has failed or left. Until then, each ends with an error. */
 farput_status farput_acknowledge_failure(farput_job* job, int pe);
 
 /* ---- Symmetric memory ---- */

@@ -53,6 +53,7 @@ impl<'a> Context<'a> {
         let world = self.world;
         self.collective(parent, Call::Split, arguments, async |run| {
             let members = run.sync(parent.check_not_keyed().and(members)).await?;
+            world.reclaim_slots();
             let rank = parent.rank_among(&members);
             let claim = Claim {
                 used: &world.used_slots,

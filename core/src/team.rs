@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
 use spin::mutex::SpinMutex;
 
-use crate::collective::Suspended;
+use crate::collective::{Retired, Suspended};
 use crate::error::require;
 use crate::world::control::{MAX_TEAMS, TeamArea};
 use crate::{Context, Error, Result, World};
@@ -24,6 +24,9 @@ pub(crate) struct Slot {
     pub(crate) parity: AtomicBool,
     /// A number on which the members agree, and that none has had in this slot before.
     pub(crate) serial: AtomicU32,
+    /// Whether a team in this slot has ever sent messages through a ring, which delivers them later.
+    pub(crate) used_ring: AtomicBool,
+    pub(crate) retired: SpinMutex<Option<Retired>>,
     pub(crate) suspended: SpinMutex<Option<Suspended>>,
     /// The error of every collective, if the slot is broken because a member has left.
     pub(crate) missing_member: SpinMutex<Option<Error>>,
@@ -270,13 +273,14 @@ impl Drop for Team<'_> {
     #[inline]
     fn drop(&mut self) {
         let world = self.world;
-        // A broken slot is never used again, since members may still write to it.
+        // A broken slot is not freed here, since members may still write to it.
         let is_sound = || world.slots[self.slot].state.load(Acquire) == Slot::FREE;
         if self.kind == Kind::Split {
             self.mark_abandoned();
         }
         match self.kind {
             Kind::Split if is_sound() => _ = world.used_slots.fetch_and(!(1 << self.slot), Release),
+            Kind::Split => self.retire(),
             Kind::KeyedSet if is_sound() => world.lock(&world.keys).release(self.slot - MAX_TEAMS),
             _ => {}
         }

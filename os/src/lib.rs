@@ -6,6 +6,7 @@
 
 pub mod address_space;
 mod claim;
+pub mod clock;
 pub mod descriptor;
 mod executable;
 mod last_thread;

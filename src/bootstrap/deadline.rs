@@ -1,20 +1,22 @@
 //! A moment by which something must have happened.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use farput_os::clock::Moment;
 
 /// How often start-up looks for what sends no signal, such as the end of a PE that never called.
 pub(super) const TICK: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadline {
-    from: Instant,
+    from: Moment,
     /// `Duration::MAX` never passes.
     pub limit: Duration,
 }
 
 impl Deadline {
     pub fn after(limit: Duration) -> Self {
-        Self { from: Instant::now(), limit }
+        Self { from: Moment::now(), limit }
     }
 
     /// For what must succeed at once or not at all.

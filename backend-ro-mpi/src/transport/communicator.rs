@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use farput_core::{Bootstrap, Error, Result};
+use farput_os::clock::Moment;
 use mpi::ffi;
 use parking_lot::Mutex;
 
@@ -233,7 +234,7 @@ impl Communicator {
         give_up: GiveUp<'_>,
         blocking: impl FnOnce(&Guard) -> Result<T>,
     ) -> Result<T> {
-        let began = Instant::now();
+        let began = Moment::now();
         let give_up = &|_| give_up(began.elapsed());
         self.gather(&[0], give_up)?;
         loop {
@@ -285,7 +286,8 @@ unsafe fn complete<T>(
     give_up: GiveUp<'_>,
     begin: impl FnOnce(&mut T, *mut ffi::MPI_Request) -> Result<()>,
 ) -> Result<Box<T>> {
-    let (buffers, began) = (Box::into_raw(buffers), Instant::now());
+    let (buffers, began) = (Box::into_raw(buffers), Moment::now());
+    let called = Instant::now();
     let mut request = {
         let _turn = Guard::idle(give_up)?;
         // SAFETY: the box is live, and `begin` writes the request.
@@ -304,7 +306,7 @@ unsafe fn complete<T>(
                 }
             }
         }
-        if let Some(pe) = failure.ends_wait(|| began) {
+        if let Some(pe) = failure.ends_wait(|| called) {
             return Err(Error::PeerFailed { pe });
         }
         match began.elapsed() {

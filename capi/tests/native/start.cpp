@@ -138,3 +138,38 @@ TEST(survivors_learn_who_failed_and_go_on) {
         pe.job = nullptr;
     });
 }
+
+TEST(a_barrier_that_timed_out_is_resumed) {
+    run(3, [](Pe& pe) {
+        auto* flag = pe.zeroed<uint64_t>();
+        farput_context* hasty = nullptr;
+        OK(farput_context_open(pe.job, 1000000, &hasty));
+        if (pe.rank == 0) {
+            FAILS(farput_barrier_all(hasty), TIMEOUT, "to join a barrier");
+            EXPECT(farput_error_loss() == FARPUT_LOST_CALL);
+            OK(farput_atomic64(hasty, flag, FARPUT_ATOMIC_SET, 1, nullptr, 2));
+        } else if (pe.rank == 2) {
+            OK(farput_wait_until(pe.context, flag, FARPUT_EQ, 1, nullptr));
+        }
+        OK(farput_barrier_all(pe.context));
+    });
+}
+
+TEST(a_wait_for_what_can_no_longer_happen_names_the_pe) {
+    run(2, [](Pe& pe) {
+        auto* flag = pe.zeroed<uint64_t>(2);
+        farput_team* team = nullptr;
+        OK(farput_team_split(pe.job, pe.world, 0, 1, 2, &team));
+        if (pe.rank == 1) {
+            OK(farput_team_free(pe.job, team));
+            OK(farput_wait_until(pe.context, flag, FARPUT_EQ, 1, nullptr));
+            return;
+        }
+        FAILS(farput_barrier(pe.context, team), PEER_FINISHED, "PE 1 has destroyed this team");
+        EXPECT(farput_error_loss() == FARPUT_LOST_TEAM && farput_error_pe() == 1);
+        OK(farput_atomic64(pe.context, flag, FARPUT_ATOMIC_SET, 1, nullptr, 1));
+        FAILS(farput_barrier_all(pe.context), PEER_FINISHED, "PE 1");
+        FAILS(farput_wait_until(pe.context, flag + 1, FARPUT_EQ, 1, nullptr), PEER_FINISHED,
+              "PE 1");
+    });
+}

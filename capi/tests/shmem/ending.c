@@ -63,6 +63,23 @@ static void act(shmem_team_t team, long* heap) {
     shmem_global_exit(WEXITSTATUS(status));
 }
 
+/* PE 1 waits for something that the others, which finalise, will never do. */
+static void wait_in_vain(shmem_team_t team, long* heap) {
+    static long lock;
+    *heap = 1;
+    if (me == 2)
+        shmem_set_lock(&lock);
+    shmem_barrier_all();
+    if (me == 1) {
+        ON("vain-sync", shmem_team_sync(team));
+        ON("vain-lock", shmem_set_lock(&lock));
+        ON("vain-flag", shmem_long_wait_until(&never, SHMEM_CMP_NE, 0));
+        ON("vain-dirty", shmem_set_lock(heap));
+    }
+    shmem_finalize();
+    exit(0);
+}
+
 int main(int count, char** arguments) {
     CHECK(count == 2);
     how = arguments[1];
@@ -81,6 +98,8 @@ int main(int count, char** arguments) {
     printf("PE %d was flushed\n", me);
     shmem_barrier_all();
     ON("no-finalize", return 0);
+    if (strncmp(how, "vain-", 5) == 0)
+        wait_in_vain(team, heap);
     if (me == 1)
         act(team, heap);
     while (me == 0)

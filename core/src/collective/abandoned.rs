@@ -3,30 +3,78 @@
 //! Such a member only writes the team's serial into its own area, since a drop cannot communicate.
 //! A member that has waited long for its message reads that word.
 
-use core::sync::atomic::Ordering::Relaxed;
+use core::mem::ManuallyDrop;
+use core::sync::atomic::Ordering::{Relaxed, Release};
 use core::time::Duration;
 
 use super::Run;
 use crate::link::Work;
 use crate::memory::{load, store};
-use crate::{Completion, Peers, Result, Team, Transfer};
+use crate::team::{Members, Slot};
+use crate::{Completion, Peers, Result, Team, Transfer, World};
 
 /// How often a waiting member asks.
 const PERIOD: Duration = Duration::from_millis(200);
 
+/// The low bit of a member's word. It is set if messages of that member may still be in flight.
+const IN_FLIGHT: u64 = 1;
+
+/// A team that was dropped out of step. Its slot stays taken while members may still write to it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Retired {
+    members: Members,
+    rank: usize,
+    same_slot: bool,
+}
+
 impl Team<'_> {
     /// What a member's word is at least, once it has abandoned this team. Serials rise in a slot.
     fn abandoned_mark(&self) -> u64 {
-        u64::from(self.world.slots[self.slot].serial.load(Relaxed)) + 1
+        (u64::from(self.world.slots[self.slot].serial.load(Relaxed)) + 1) << 1
     }
 
     /// Lets the other members see that this one will send them nothing more on this team.
     #[cold]
     pub(crate) fn mark_abandoned(&self) {
         if self.key.is_none() {
-            let word = self.world.control_address(self.area().abandoned);
+            let (world, word) = (self.world, self.world.control_address(self.area().abandoned));
+            let in_flight = world.is_networked() || world.slots[self.slot].used_ring.load(Relaxed);
             // SAFETY: an aligned word of the control segment.
-            unsafe { store(word, self.abandoned_mark(), 8) };
+            unsafe { store(word, self.abandoned_mark() | u64::from(in_flight), 8) };
+        }
+    }
+
+    /// Keeps what [`World::reclaim_slots`] needs, as this team is dropped out of step.
+    #[cold]
+    pub(crate) fn retire(&self) {
+        let (members, rank, same_slot) = (self.members, self.rank(), self.has_same_slot());
+        *self.world.slots[self.slot].retired.lock() = Some(Retired { members, rank, same_slot });
+    }
+
+    /// Whether no member can write to this PE's area any more.
+    fn is_deserted(&self) -> bool {
+        self.pes().all(|pe| {
+            let word = self.world.routes.mapped(pe, self.offset_on(pe, self.area().abandoned), 8);
+            // SAFETY: an aligned, mapped word of that member's control segment.
+            let word = word.map(|word| unsafe { load(word, 8) });
+            word.is_some_and(|word| word >= self.abandoned_mark() && word & IN_FLIGHT == 0)
+        })
+    }
+}
+
+impl World<'_> {
+    /// Frees the slots of retired teams that all their members have abandoned.
+    pub(crate) fn reclaim_slots(&self) {
+        for (number, slot) in self.slots.iter().enumerate() {
+            let is_deserted = |&mut Retired { members, rank, same_slot }: &mut Retired| {
+                let team = Team::split_off(self, members, rank, number, same_slot);
+                ManuallyDrop::new(team).is_deserted()
+            };
+            if self.lock(&slot.retired).take_if(is_deserted).is_some() {
+                (*slot.suspended.lock(), *slot.missing_member.lock()) = (None, None);
+                slot.state.store(Slot::FREE, Release);
+                self.used_slots.fetch_and(!(1 << number), Release);
+            }
         }
     }
 }

@@ -270,7 +270,11 @@ impl Run<'_> {
             None => self.bind_lane(to).await?,
         };
         // SAFETY: the only buffer is scratch, which lasts as long as the world; flags are aligned.
-        unsafe { self.task.start(self.message(exchange, to, outbox), false) }.await?;
+        let started = unsafe { self.task.start(self.message(exchange, to, outbox), false) };
+        if !self.task.context.is_direct() {
+            self.world.slots[self.team.slot].used_ring.store(true, Relaxed);
+        }
+        started.await?;
         outbox.advance();
         Ok(())
     }

@@ -10,7 +10,7 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 
 use super::Run;
 use crate::memory::{load, store};
-use crate::{Signal, SignalOp, World};
+use crate::{Signal, SignalOp, Team, World};
 
 /// A message has the bits below this one, and its count has the top two.
 const COUNT_SHIFT: u32 = 62;
@@ -69,16 +69,25 @@ impl<'w> Messages<'w> {
     }
 }
 
-impl Run<'_> {
+impl Team<'_> {
     /// Where the member `pe` has what this PE has at `offset` in the team's area.
     #[inline(always)]
     pub(crate) fn offset_on(&self, pe: usize, offset: u64) -> u64 {
-        if self.team.has_same_slot() {
+        if self.has_same_slot() {
             return offset;
         }
+        let area = self.area();
         // SAFETY: a byte of the control segment.
-        let slot = unsafe { load(self.world.control_address(self.area.slots + pe as u64), 1) };
-        offset - self.area.arrivals + self.world.control.team(slot as usize).arrivals
+        let slot = unsafe { load(self.world.control_address(area.slots + pe as u64), 1) };
+        offset - area.arrivals + self.world.control.team(slot as usize).arrivals
+    }
+}
+
+impl Run<'_> {
+    /// As [`Team::offset_on`].
+    #[inline(always)]
+    pub(crate) fn offset_on(&self, pe: usize, offset: u64) -> u64 {
+        self.team.offset_on(pe, offset)
     }
 
     /// This PE's messages to the member `pe`. A keyed active set has none until it has

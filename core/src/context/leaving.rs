@@ -17,7 +17,8 @@ impl<'a> Context<'a> {
     }
 
     /// Serves peers until each is [finishing](Farewell::Finishing) too, and calls `on_poll`
-    /// meanwhile. One that has stopped in another way is an error, unless that was acknowledged.
+    /// meanwhile. One that has stopped in another way is an error: at once, or at the end if that
+    /// was acknowledged.
     #[doc(hidden)]
     pub fn wait_for_all_to_finish(&self, on_poll: impl Fn()) -> Result<()> {
         let (world, mut next) = (self.world, 0);
@@ -40,7 +41,9 @@ impl<'a> Context<'a> {
                     }
                     next += 1;
                 }
-                Ok(Some(()))
+                world.check_failures(|pe| !is_finishing(pe))?;
+                let missing = (0..world.size()).find(|&pe| pe != world.pe() && !is_finishing(pe));
+                missing.map_or(Ok(Some(())), |pe| Err(world.gone_error(pe)))
             })
             .await
         })

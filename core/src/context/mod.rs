@@ -279,6 +279,7 @@ impl<'a> Context<'a> {
 
     #[inline(never)]
     fn quiet_link(self, peers: Peers) -> Result<()> {
+        self.world.check_owned()?;
         // Often one poll completes everything, which takes the lock once and builds no future.
         let at_once = |shared: &mut Shared| {
             let link = &mut shared.link;

@@ -182,7 +182,7 @@ impl<'a> Context<'a> {
         if offset < self.world.heap().start {
             return Err(Error::NotSymmetric { pe, offset, len: size });
         }
-        self.world.locate(pe, offset, size)?;
+        self.world.locate(pe, offset, size).map_err(|error| self.world.report(error))?;
         check_aligned(offset, align_of::<T>())?;
         Ok(Slice::new(self.world, offset, len))
     }

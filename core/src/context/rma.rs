@@ -355,8 +355,7 @@ impl Context<'_> {
         pe: usize,
     ) -> Result<Option<NonNull<T>>> {
         let array = array.into();
-        let address =
-            self.world.locate(pe, array.offset_in(self.world, 0)?, array.bytes() as u64)?;
-        Ok(address.map(NonNull::cast))
+        let address = self.world.locate(pe, array.offset_in(self.world, 0)?, array.bytes() as u64);
+        Ok(address.map_err(|error| self.world.report(error))?.map(NonNull::cast))
     }
 }

@@ -194,6 +194,12 @@ impl<'a> Context<'a> {
         if self.state.open.load(Acquire) { self.world.routes.mapped(pe, offset, len) } else { None }
     }
 
+    /// Whether it reaches mapped peers by itself, and not through a ring.
+    #[inline(always)]
+    pub(crate) fn is_direct(&self) -> bool {
+        self.state.direct
+    }
+
     /// Whether nothing is in flight or to be reported, so that a quiet would only be a fence.
     #[inline(always)]
     pub(crate) fn is_idle(&self) -> bool {

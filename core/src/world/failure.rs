@@ -3,6 +3,7 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
+use crate::error::require;
 use crate::{Error, Farewell, PeerState, Result, Segment, World};
 
 /// For how many milliseconds tests may fail after a peer has left early, before that is an error.
@@ -23,6 +24,8 @@ pub(super) struct Losses {
     timed_out: AtomicBool,
     /// The millisecond, plus 1, at which a test first failed after a peer had left early, or 0.
     testing_since: AtomicU64,
+    /// Whether this is a copy of the world in a process that is not its PE.
+    is_disowned: AtomicBool,
 }
 
 impl World<'_> {
@@ -50,6 +53,19 @@ impl World<'_> {
             }
             self.losses.gone.fetch_add(1, Release);
         }
+    }
+
+    /// Makes every call an error, in a forked child of the PE. It only loads and stores.
+    #[doc(hidden)]
+    pub fn disown(&self) {
+        self.losses.is_disowned.store(true, Relaxed);
+        (0..self.size()).for_each(|pe| self.mark_gone(pe));
+    }
+
+    #[inline]
+    pub(crate) fn check_owned(&self) -> Result<()> {
+        let is_disowned = self.losses.is_disowned.load(Relaxed);
+        require(!is_disowned, "a forked child cannot use its parent's job")
     }
 
     #[inline]
@@ -94,6 +110,9 @@ impl World<'_> {
     #[cold]
     #[doc(hidden)]
     pub fn report(&self, error: Error) -> Error {
+        if let Err(disowned) = self.check_owned() {
+            return disowned;
+        }
         let (Error::PeerFailed { pe } | Error::PeerFinished { pe }) = error else {
             self.losses.timed_out.fetch_or(matches!(error, Error::Timeout { .. }), Relaxed);
             return error;
@@ -196,9 +215,7 @@ impl World<'_> {
         self.check_failures(|pe| !self.is_acknowledged(pe))
     }
 
-    /// Whether the program has said that it expects nothing more from `pe`, which is a PE.
-    #[doc(hidden)]
-    pub fn is_acknowledged(&self, pe: usize) -> bool {
+    pub(crate) fn is_acknowledged(&self, pe: usize) -> bool {
         self.routes.peers[pe].acknowledged.load(Relaxed)
     }
 

@@ -58,7 +58,13 @@ pub(super) fn share(mine: Option<String>, deadline: Deadline) -> io::Result<Stri
     // The library starts a thread too, which must not keep the process alive.
     let share = move || answer.send(farput_os::thread::adopting(|| client.share(mine)));
     farput_os::thread::spawn("farput-pmix", share)?;
-    answered.recv_timeout(deadline.left()).map_err(|_| late(deadline))?
+    loop {
+        match answered.recv_timeout(deadline.left()) {
+            // Time during which the process was suspended does not count.
+            Err(mpsc::RecvTimeoutError::Timeout) if !deadline.has_passed() => {}
+            answer => return answer.map_err(|_| late(deadline))?,
+        }
+    }
 }
 
 /// Ends farput's session, if it is open. A launcher takes a process that exits within one for a
