@@ -85,6 +85,8 @@ pub struct RingProxy<'a, F: Format> {
     buffers: Buffers<'a>,
     /// How many gone peers the producers have been told of.
     reported: usize,
+    /// What they were last told of peers that left early.
+    reported_drops: (usize, Option<usize>),
     /// Where and why it is stopping, and whether the producers have been told.
     stopping: Option<(u64, Error, bool)>,
 }
@@ -120,6 +122,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
             backlog: Backlog::new(backlog),
             buffers,
             reported: 0,
+            reported_drops: (0, None),
             stopping: None,
         })
     }
@@ -338,6 +341,13 @@ impl<'a, F: Format> RingProxy<'a, F> {
             self.reported = gone;
             if let Some(pe) = self.world.newest_failure() {
                 self.consumer.report_failures(self.world.failed().count(), pe);
+            }
+        }
+        let early = self.world.wait.departures().early;
+        if early > 0 {
+            let drops = (early, self.world.early_leaver());
+            if core::mem::replace(&mut self.reported_drops, drops) != drops {
+                self.consumer.report_drops(drops.0, drops.1);
             }
         }
     }

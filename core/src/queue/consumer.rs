@@ -188,6 +188,13 @@ impl<'q, F: Format> Consumer<'q, F> {
         self.raise_alarm();
     }
 
+    pub(crate) fn report_drops(&mut self, count: usize, unacknowledged: Option<usize>) {
+        self.ring.status.drops.store(count as u64, Relaxed);
+        self.ring.flush();
+        self.ring.status.dropped_pe.store(unacknowledged.map_or(0, |pe| pe as u64 + 1), Release);
+        self.ring.flush();
+    }
+
     pub(crate) fn report_loss(&mut self, pe: usize) {
         self.losses += 1;
         self.ring.status.lost_pe.store(pe as u64, Relaxed);

@@ -42,7 +42,12 @@ crate::shared_struct! {
         pub fault: Word,
         pub fault_index: Word,
         pub fault_details: [Word; 3],
-        fault_padding: [u64; 7],
+        /// How many PEs have dropped their job without finishing it, and 1 more than one of them
+        /// that the host has not acknowledged, or 0. They end waits on variables and nothing else,
+        /// so `completed` does not show them.
+        pub drops: Word,
+        pub dropped_pe: Word,
+        fault_padding: [u64; 5],
         /// Set to make the proxy give up what it has in flight, and stop.
         pub halt: Word,
         /// Whether the ring has its consumer, and which kind of producer it has on the CPU.
@@ -114,7 +119,9 @@ impl Status {
             fault: zero(),
             fault_index: zero(),
             fault_details: [zero(), zero(), zero()],
-            fault_padding: [0; 7],
+            drops: zero(),
+            dropped_pe: zero(),
+            fault_padding: [0; 5],
             halt: zero(),
             roles: zero(),
             reply_groups: zero(),

@@ -156,13 +156,18 @@ impl World<'_> {
         self.losses.testing_since.store(0, Relaxed);
     }
 
-    /// An error naming a peer that has left early and has not been acknowledged, if there is one.
+    /// A peer that has left early and has not been acknowledged.
     #[cold]
-    pub(crate) fn check_early_leavers(&self) -> Result<()> {
+    pub(crate) fn early_leaver(&self) -> Option<usize> {
         let matters = |pe: usize| {
             self.wait.farewell(pe).is_some_and(Farewell::is_early) && !self.is_acknowledged(pe)
         };
-        (0..self.size()).find(|&pe| matters(pe)).map_or(Ok(()), |pe| Err(self.gone_error(pe)))
+        (0..self.size()).find(|&pe| matters(pe))
+    }
+
+    /// An error naming such a peer, if there is one.
+    pub(crate) fn check_early_leavers(&self) -> Result<()> {
+        self.early_leaver().map_or(Ok(()), |pe| Err(self.gone_error(pe)))
     }
 
     /// The same for a test, once tests have failed for a while.
