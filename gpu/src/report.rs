@@ -114,6 +114,9 @@ impl Reports {
         match code {
             status::OK => Ok(()),
             status::TIMEOUT => Err(timeout(Awaited::Proxy, details[1])),
+            status::BAD_CALL if details[0] == layout::RULE_PEER_ATOMICS => {
+                Err(crate::device_heap::NO_PEER_ATOMICS)
+            }
             status::BAD_CALL => Err(Error::Invalid { rule: rule(details[0]) }),
             _ => Err(status::decode(code, details)),
         }
@@ -175,10 +178,6 @@ fn rule(code: u64) -> &'static str {
         layout::RULE_INTEGERS => "a kernel can reduce only integers by and, or and xor",
         layout::RULE_FEW_MEMBERS => {
             "a kernel reduces through its proxy over at most 1024 members: split the team"
-        }
-        layout::RULE_PEER_ATOMICS => {
-            "these GPUs have no native peer atomics, so a kernel cannot do an atomic or a signal that \
-             adds on a device heap: use SignalOp::Set, or a variable on a host heap"
         }
         layout::RULE_NEEDS_PROXY => {
             "a kernel that was built with FARPUT_DIRECT_ONLY made a call that needs the proxy, such as \

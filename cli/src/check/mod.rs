@@ -6,9 +6,11 @@ mod kernel;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
+use farput::gpu::Cpu;
 use farput::{Backend, Builder, Job, RingFormat, command};
 use farput_conformance::{Outcome, Report, Suite, Verdict};
 use serde_json::{Value, json};
@@ -139,6 +141,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     let builder = options.backend.into_iter().fold(Builder::new(), Builder::backend);
     let builder = options.ring_format.into_iter().fold(builder, Builder::ring_format);
+    let builder = if options.cpu_kernels { builder.platform(Arc::new(Cpu)) } else { builder };
     let job = builder.shared_memory(options.shared_memory).timeout(options.timeout).start()?;
     let (reports, paths) = check_routes(&job, &cases, options)?;
     let mut total = Report::default();

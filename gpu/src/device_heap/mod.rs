@@ -21,7 +21,7 @@ use crate::sharing::PeerMappings;
 use crate::worker::Worker;
 use crate::{EvenHeaps, Platform, locked};
 
-const NO_PEER_ATOMICS: Error = Error::Unsupported {
+pub(crate) const NO_PEER_ATOMICS: Error = Error::Unsupported {
     what: "an atomic on device memory, between GPUs that lack native peer atomics (as over PCIe),",
     remedy: "use signals that set, keep such words in host memory, or set FARPUT_HEAP=host",
 };

@@ -27,7 +27,7 @@ pub struct Bench<'a> {
 }
 
 /// Runs `cases` on this PE. All PEs call it together, and get the same verdicts. `show_paths` is first told
-/// how kernels reach their peers.
+/// how kernels reach their peers. `on_cpu` says that the job's platform is CPU threads.
 pub fn check(
     job: &Job,
     cases: &[Case],
@@ -49,7 +49,7 @@ pub fn check(
 
 impl<'a> Bench<'a> {
     fn open(job: &'a Job, on_cpu: bool) -> Result<(Self, String), Verdict> {
-        let platform = program::platform(job, on_cpu).map_err(|error| {
+        let platform = job.gpu().map_err(|error| {
             Verdict::Skipped(format!("it has no GPU ({error}); --cpu-kernels uses CPU threads"))
         });
         let platform = agree(job, platform)?;
@@ -59,7 +59,7 @@ impl<'a> Bench<'a> {
             Ok((program, paths::count(job, &device)))
         };
         let (program, counts) = agree(job, compile().map_err(verdict_of))?;
-        let paths = paths::describe(job, on_cpu, &gather(job, counts)?);
+        let paths = paths::describe(job, on_cpu, &gather(job, counts)?, refuses_atomics(job)?);
         Ok((Self { job, on_cpu, platform, program }, paths))
     }
 
@@ -71,6 +71,12 @@ impl<'a> Bench<'a> {
         let fetched = agree(self.job, trial.run().map_err(verdict_of))?;
         trial.check(&gather(self.job, fetched)?).map_err(verdict_of)
     }
+}
+
+fn refuses_atomics(job: &Job) -> Result<bool, Verdict> {
+    let pe = job.context();
+    let word = pe.alloc_zeroed::<u64>(1).map_err(|error| Verdict::Failed(error.to_string()))?;
+    Ok(matches!(pe.fetch(word.at(0), pe.pe()), Err(CoreError::Unsupported { .. })))
 }
 
 /// What this machine refuses by name is no wrong result.

@@ -30,7 +30,12 @@ pub fn count(job: &Job, device: &Device<'_>) -> [u64; PATHS.len()] {
 }
 
 /// One line for the `counts` of all PEs.
-pub fn describe(job: &Job, on_cpu: bool, counts: &[[u64; PATHS.len()]]) -> String {
+pub fn describe(
+    job: &Job,
+    on_cpu: bool,
+    counts: &[[u64; PATHS.len()]],
+    refuses_atomics: bool,
+) -> String {
     let place = if on_cpu { "CPU threads" } else { "GPUs" };
     let heap = if has_host_heap(job) { "host" } else { "device" };
     let mut line = format!("{place}, {heap} heap, {} rings", job.ring_format());
@@ -39,10 +44,11 @@ pub fn describe(job: &Job, on_cpu: bool, counts: &[[u64; PATHS.len()]]) -> Strin
         let pairs: u64 = counts.iter().map(|counts| counts[nth]).sum();
         line.extend((pairs > 0).then(|| format!("; {pairs} of {all} peers by {path}")));
     }
-    let agent = match (job.backend(), has_host_heap(job)) {
-        (Some(Backend::Ipc), false) => "the GPUs",
-        (_, true) if !job.context().world().is_networked() => "the CPUs",
-        _ => "the network",
+    let atomics = match (job.backend(), has_host_heap(job)) {
+        _ if refuses_atomics => "refused",
+        (Some(Backend::Ipc), false) => "by the GPUs",
+        (_, true) if !job.context().world().is_networked() => "by the CPUs",
+        _ => "by the network",
     };
-    format!("{line}; atomics by {agent}")
+    format!("{line}; atomics {atomics}")
 }

@@ -1,11 +1,11 @@
 //! The kernels, compiled for this PE's GPU or for CPU threads.
 
+use std::ffi::CString;
 use std::process::Command;
-use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use farput::Job;
-use farput::gpu::{Cpu, HEADERS, Handle, Platform};
+use farput::gpu::{HEADERS, Handle};
 use libloading::Library;
 
 const SOURCE: &str = include_str!("cases.cu");
@@ -25,12 +25,8 @@ pub enum Program {
     Hip(farput::gpu::hip::Module),
 }
 
-pub fn platform(job: &Job, on_cpu: bool) -> farput::Result<Arc<dyn Platform>> {
-    if on_cpu { Ok(Arc::new(Cpu)) } else { job.gpu() }
-}
-
 impl Program {
-    /// Compiles for the same [`platform`].
+    /// Compiles for CPU threads, or for the GPU that [`Job::gpu`] gives.
     #[cfg_attr(not(any(feature = "cuda", feature = "hip")), expect(unused_variables))]
     pub fn compile(job: &Job, on_cpu: bool, options: &[&str]) -> Result<Self> {
         // A PE uses an AMD GPU only if it has no NVIDIA one.
@@ -57,10 +53,12 @@ impl Program {
     ///
     /// The arguments name the memory that the kernel expects.
     pub unsafe fn run(&self, name: &str, handle: Handle, arguments: Arguments) -> Result<()> {
-        let handle = handle.to_words();
+        let (name, handle) = (CString::new(name)?, handle.to_words());
         let with_block = |block: u64| -> [u64; 7] {
             std::array::from_fn(|nth| arguments.get(nth).copied().unwrap_or(block))
         };
+        #[cfg(any(feature = "cuda", feature = "hip"))]
+        let for_gpu = || [&handle[..], &with_block(0)].concat();
         // SAFETY: these are the kernels' parameters, and the caller vouches for their memory.
         unsafe {
             match self {
@@ -74,17 +72,9 @@ impl Program {
                     });
                 }
                 #[cfg(feature = "cuda")]
-                Self::Cuda(program) => {
-                    let (stream, arguments) = (program.gpu().stream()?, with_block(0));
-                    let parameters = [&handle[..], &arguments].map(bytemuck::cast_slice);
-                    stream.launch(program, name, self.grid(), &parameters)?;
-                    stream.synchronize()?;
-                }
+                Self::Cuda(program) => program.run(&name, self.grid(), &for_gpu())?,
                 #[cfg(feature = "hip")]
-                Self::Hip(module) => {
-                    let arguments = [&handle[..], &with_block(0)].concat();
-                    module.run(&std::ffi::CString::new(name)?, self.grid(), &arguments)?;
-                }
+                Self::Hip(module) => module.run(&name, self.grid(), &for_gpu())?,
             }
         }
         Ok(())
