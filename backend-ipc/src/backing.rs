@@ -34,18 +34,25 @@ pub(crate) struct Backing {
 #[derive(Debug, Default)]
 pub(crate) struct Credit(usize);
 
+/// `Ok` unless `ulimit -f` forbids `len` bytes of shared memory. The kernel would end the process
+/// for asking.
+#[doc(hidden)]
+pub fn check_file_size(len: usize) -> Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if limit < len as u64 => Err(Error::Limit {
+            what: "KiB in one file (shared memory counts as a file)",
+            need: len.div_ceil(1024) as u64,
+            limit: limit / 1024,
+            remedy: "raise `ulimit -f`, or lower FARPUT_HEAP_SIZE if this is the heap",
+        }),
+        _ => Ok(()),
+    }
+}
+
 impl Backing {
     /// A file of `len` bytes, which nobody can shrink. It has no memory yet.
     pub(crate) fn new(len: usize) -> Result<Self> {
-        // The kernel would end the process with `SIGXFSZ`.
-        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|most| *most < len as u64) {
-            return Err(Error::Limit {
-                what: "KiB in one file (shared memory counts as a file)",
-                need: len.div_ceil(1024) as u64,
-                limit: limit / 1024,
-                remedy: "raise `ulimit -f`, or lower FARPUT_HEAP_SIZE if this is the heap",
-            });
-        }
+        check_file_size(len)?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file =
             descriptor::open(|| fs::memfd_create("farput", flags)).map_err(os("memfd_create"))?;

@@ -13,6 +13,7 @@ mod memory;
 mod retired;
 mod transport;
 
+pub use backing::check_file_size;
 pub use exchange::{exchange_descriptors, is_this_users, peer_of};
 pub use machine::machine_id;
 pub use memory::SharedMemory;

@@ -1,5 +1,6 @@
 //! farput for C and C++.
 
+mod allocator;
 mod handle;
 mod native;
 mod out;

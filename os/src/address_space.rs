@@ -13,8 +13,6 @@ use crate::descriptor;
 /// The file that [`for_each_area`] reads.
 pub const MAPS: &str = "/proc/thread-self/maps";
 
-const WHAT: &str = "KiB of address space";
-
 /// A range of pages that the kernel treats alike.
 #[derive(Clone, Debug)]
 pub struct Area<'a> {
@@ -97,16 +95,11 @@ pub fn check_room(more: usize) -> Result<(), Error> {
     match (pages * rustix::param::page_size() as u64).saturating_add(more as u64) {
         need if need <= limit => Ok(()),
         need => Err(Error::Limit {
-            what: WHAT,
+            what: "KiB of address space",
             need: need.div_ceil(1024),
             limit: limit / 1024,
             remedy: "raise `ulimit -v`, or lower FARPUT_HEAP_SIZE: a PE maps the heaps of all PEs \
                      on its machine",
         }),
     }
-}
-
-/// Whether `error` came from [`check_room`].
-pub fn is_exhausted(error: &Error) -> bool {
-    matches!(error, Error::Limit { what: WHAT, .. })
 }

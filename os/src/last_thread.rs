@@ -13,6 +13,7 @@ use std::thread::{self, Builder, JoinHandle, Thread};
 use std::time::Duration;
 use std::{fs, io, ptr};
 
+use crate::sanitizer::{ThreadSanitizer, Unwatched};
 use crate::thread::LARGEST_STACK;
 use crate::{PerProcess, descriptor};
 
@@ -115,8 +116,10 @@ pub(crate) fn spawn_counted<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     watch_after_this_thread();
+    let sanitizer = ThreadSanitizer::get();
     let mut threads = THREADS.lock();
-    let thread = builder.spawn(|| {
+    let thread = builder.spawn(move || {
+        let _unwatched = Unwatched::begin(sanitizer);
         let running = Running(this_task());
         THREADS.lock().tasks.extend(running.0.clone());
         IS_OURS.set(true);

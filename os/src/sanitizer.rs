@@ -5,6 +5,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 type Annotation = unsafe extern "C" fn(*const c_char, c_int);
 type OnAddress = unsafe extern "C" fn(*const c_char, c_int, *const c_void);
@@ -23,6 +24,7 @@ pub struct ThreadSanitizer {
 const FILE: *const c_char = c"farput".as_ptr();
 
 static SANITIZER: OnceLock<Option<ThreadSanitizer>> = OnceLock::new();
+static IS_PRESENT: AtomicBool = AtomicBool::new(false);
 
 impl ThreadSanitizer {
     /// The program's, if it has one.
@@ -48,6 +50,7 @@ impl ThreadSanitizer {
         // SAFETY: these are the signatures of the sanitiser's interface.
         unsafe {
             function::<unsafe extern "C" fn()>(c"__tsan_init")?;
+            IS_PRESENT.store(true, Relaxed);
             Some(Self {
                 begin_ignoring: function(c"AnnotateIgnoreWritesBegin")?,
                 end_ignoring: function(c"AnnotateIgnoreWritesEnd")?,
@@ -65,21 +68,38 @@ impl ThreadSanitizer {
     }
 }
 
-/// Orders what this thread has done so far before any later [`acquire`].
-#[inline]
-pub fn release() {
-    if let Some(sanitizer) = ThreadSanitizer::get() {
-        // SAFETY: the address is only a key.
-        unsafe { (sanitizer.happens_before)(FILE, 0, (&raw const SANITIZER).cast()) }
+/// Covers a call through which the program's threads may order their own accesses. For the
+/// sanitiser, what comes after its end follows all that came before any such call's beginning.
+#[derive(Debug)]
+#[must_use]
+pub struct Ordered(bool);
+
+impl Ordered {
+    /// Without a sanitiser, it costs one load. [`ThreadSanitizer::get`] must have been called.
+    #[inline]
+    pub fn begin() -> Self {
+        let is_watched = IS_PRESENT.load(Relaxed);
+        if is_watched {
+            annotate(|sanitizer| sanitizer.happens_before);
+        }
+        Self(is_watched)
     }
 }
 
-/// Orders what this thread does next after every earlier [`release`].
-#[inline]
-pub fn acquire() {
+impl Drop for Ordered {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0 {
+            annotate(|sanitizer| sanitizer.happens_after);
+        }
+    }
+}
+
+#[cold]
+fn annotate(choose: fn(&ThreadSanitizer) -> OnAddress) {
     if let Some(sanitizer) = ThreadSanitizer::get() {
         // SAFETY: the address is only a key.
-        unsafe { (sanitizer.happens_after)(FILE, 0, (&raw const SANITIZER).cast()) }
+        unsafe { choose(sanitizer)(FILE, 0, (&raw const SANITIZER).cast()) }
     }
 }
 

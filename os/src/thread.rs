@@ -5,7 +5,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 
-use crate::sanitizer::{ThreadSanitizer, Unwatched};
 use crate::{address_space, last_thread};
 
 /// The stack of a main thread, which one that runs the program's exit handlers needs too.
@@ -26,12 +25,7 @@ pub fn spawn_with<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     crate::stay_loaded();
-    let sanitizer = ThreadSanitizer::get();
-    let unwatched = move || {
-        let _unwatched = Unwatched::begin(sanitizer);
-        work()
-    };
-    with_signals_blocked(|| last_thread::spawn_counted(builder, unwatched)).map_err(name_limit)
+    with_signals_blocked(|| last_thread::spawn_counted(builder, work)).map_err(name_limit)
 }
 
 /// The system says only "try again" when a limit keeps a thread from starting.

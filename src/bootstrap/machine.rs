@@ -46,6 +46,7 @@ pub(super) struct Interfaces(Vec<Interface>);
 
 impl Interfaces {
     pub fn list() -> Result<Self> {
+        let _held = farput_os::descriptor::hold_standard();
         let all = if_addrs::get_if_addrs().map_err(Error::os("list the network interfaces"))?;
         Ok(Self(all))
     }

@@ -98,6 +98,7 @@ thread_local! {
 /// Runs the body of the C function `name`, which no panic leaves.
 #[inline]
 pub fn call(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
+    let _ordered = farput_os::sanitizer::Ordered::begin();
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => Status::Ok,
         Ok(Err(failure)) => record(name, &failure),

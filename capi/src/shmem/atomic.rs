@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::NonNull;
 
 use farput::farput_core::{Atomic, AtomicOp, Transfer, Width};
+use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
 use super::context::ContextHandle;
@@ -32,6 +33,7 @@ unsafe extern "C" fn farputi_atomic(
     fetch: *mut c_void,
     pe: c_int,
 ) -> u64 {
+    let _ordered = Ordered::begin();
     let (target, op) = (call.target(context, pe), AtomicOp::ALL[op as usize]);
     let offset = match op {
         AtomicOp::Fetch => call.source_word("source", dest, bytes),

@@ -62,7 +62,16 @@ impl Call {
 
     #[inline]
     pub fn library(self) -> &'static Library {
-        Library::get().unwrap_or_else(|| self.fail(lifecycle::why_not_running()))
+        Library::get().unwrap_or_else(|| self.library_at_exit())
+    }
+
+    /// An exit handler may still ask who it is, which takes no lock and needs no peer.
+    #[cold]
+    fn library_at_exit(self) -> &'static Library {
+        let name = self.to_string();
+        let only_asks = ["_my_pe", "_n_pes", "_num_pes"].iter().any(|end| name.ends_with(end));
+        let library = Library::withdrawn().filter(|_| only_asks && !lifecycle::is_forked());
+        library.unwrap_or_else(|| self.fail(lifecycle::why_not_running()))
     }
 
     pub fn give<T: 'static>(self, out: Out<T>, value: T) {

@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 
 use farput::farput_core::resumable::{Arrays, Span};
 use farput::{Context, CoreError, Team};
+use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
 use super::team::TeamHandle;
@@ -139,6 +140,7 @@ impl Call {
 
     #[inline]
     fn sync(self, team: &Team<'_>, quiet: bool) {
+        let _ordered = Ordered::begin();
         let context = self.library().context();
         self.check(if quiet { context.barrier(team) } else { context.sync(team) });
     }

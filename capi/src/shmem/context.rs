@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_long};
 
 use farput::{Context, ContextOptions, OwnedContext, Team};
+use farput_os::sanitizer::Ordered;
 
 use super::call::{Call, OTHER_HEADER};
 use super::lifecycle;
@@ -121,11 +122,13 @@ fn if_valid(call: Call, context: ContextHandle) -> Option<Context<'static>> {
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_fence(call: Call, context: ContextHandle) {
+    let _ordered = Ordered::begin();
     call.check(if_valid(call, context).map_or(Ok(()), |context| context.fence()));
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_quiet(call: Call, context: ContextHandle) {
+    let _ordered = Ordered::begin();
     call.check(if_valid(call, context).map_or(Ok(()), |context| context.quiet()));
 }
 

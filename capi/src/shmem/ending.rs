@@ -20,7 +20,8 @@ use farput::{CoreError, Job};
 
 use super::library::Library;
 use super::output::{self, STANDARD};
-use super::{lifecycle, signal_frame};
+use super::signal_frame::{Interrupted, interrupted};
+use super::{exit, lifecycle};
 use crate::locked;
 
 /// How long an error that another PE caused waits for that PE's own word. It is also how long a
@@ -177,11 +178,23 @@ fn claim(status: c_int) {
     if let Some(status) = STATUS.get() {
         halt(status);
     }
+    leave_to_caller(status);
+    STATUS.set(Some(status));
+    ask_standby(Task::Attend(status));
+}
+
+/// For an exit that has begun: lets no later call into the library, and ends the job soon.
+pub(super) fn withdraw_for_exit(status: c_int) {
+    claim(status);
+    Library::withdraw();
+}
+
+/// Keeps every other thread from ending the process, or stops the caller if one is. The flush at the
+/// end of `exit` takes no locks, so a second flush beside it would double output.
+pub(super) fn leave_to_caller(status: c_int) {
     if ENDS_WITH.set(status).is_err() {
         give_way();
     }
-    STATUS.set(Some(status));
-    ask_standby(Task::Attend(status));
 }
 
 /// Asks the peers to exit. Output comes first: a launcher may kill all as soon as one has.
@@ -236,12 +249,12 @@ fn follow(end: End) -> ! {
         End::Exit(status) => {
             claim(status);
             // Only exit handlers can flush a global `std::ofstream`.
-            if !lifecycle::has_begun_to_exit()
-                && !signal_frame::is_in_handler()
+            if !exit::has_begun()
+                && interrupted() == Interrupted::Nothing
                 && farput_os::thread::is_programs_only_thread()
             {
                 IS_FOLLOWING.store(true, Relaxed);
-                exit(status);
+                run_exit_handlers(status);
             }
             halt(status)
         }
@@ -264,7 +277,7 @@ fn halt(status: c_int) -> ! {
 }
 
 /// Ends all PEs, and runs this one's exit handlers.
-fn exit(status: c_int) -> ! {
+fn run_exit_handlers(status: c_int) -> ! {
     // Nobody would answer a call that an exit handler makes.
     Library::withdraw();
     let flushing = locked(&FLUSHING);
@@ -278,5 +291,5 @@ fn exit(status: c_int) -> ! {
 #[unsafe(no_mangle)]
 extern "C" fn farputi_global_exit(status: c_int) -> ! {
     claim(status);
-    exit(status)
+    run_exit_handlers(status)
 }

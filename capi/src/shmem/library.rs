@@ -17,6 +17,7 @@ use super::team::TeamState;
 use super::{context, mapped, team};
 
 static LIBRARY: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
+static WITHDRAWN: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
 
 /// A segment of symmetric memory, at the addresses by which the program knows it.
 #[derive(Clone, Debug)]
@@ -81,11 +82,15 @@ impl Library {
     /// Makes every later call find no library, and gives the one that there was.
     pub fn withdraw() -> *mut Self {
         mapped::withdraw();
-        // A process that exits without closing it keeps this pointer, so no checker sees a leak.
-        static WITHDRAWN: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
         let library = LIBRARY.swap(ptr::null_mut(), AcqRel);
-        std::hint::black_box(&WITHDRAWN).store(library, Release);
+        WITHDRAWN.store(library, Release);
         library
+    }
+
+    /// The library that an exit has withdrawn. It is never freed.
+    pub fn withdrawn() -> Option<&'static Self> {
+        // SAFETY: `close` clears the pointer before it frees the library.
+        unsafe { WITHDRAWN.load(Acquire).as_ref() }
     }
 
     /// Ends the job, and frees everything.
@@ -96,8 +101,10 @@ impl Library {
     pub unsafe fn close() {
         context::CONTEXTS.retain(|_| false);
         team::TEAMS.retain(|_| false);
+        let library = Self::withdraw();
+        WITHDRAWN.store(ptr::null_mut(), Release);
         // SAFETY: `open` made the box.
-        drop(unsafe { Box::from_raw(Self::withdraw()) });
+        drop(unsafe { Box::from_raw(library) });
     }
 
     /// The default context.

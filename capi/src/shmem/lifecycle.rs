@@ -1,7 +1,6 @@
-//! Initialisation and finalisation, and what becomes of a job at `exit` and `fork`.
+//! Loading, initialisation and finalisation, and what becomes of a job at `fork`.
 
-use std::ffi::{c_int, c_void};
-use std::ptr;
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, Once};
@@ -11,8 +10,9 @@ use farput_os::{Claim, Executable};
 
 use super::call::Call;
 use super::library::Library;
+use super::signal_frame::{Interrupted, interrupted};
 use super::statics::{self, Statics};
-use super::{context, ending, environment, signal_frame};
+use super::{context, ending, environment, exit};
 use crate::locked;
 
 /// How many initialisations have not been matched by a finalisation.
@@ -21,34 +21,23 @@ static DEPTH: AtomicUsize = AtomicUsize::new(0);
 static CHANGING: Mutex<Option<Claim>> = Mutex::new(None);
 static HAS_RUN: AtomicBool = AtomicBool::new(false);
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
-/// The process is exiting, and has left its job.
-static HAS_LEFT: AtomicBool = AtomicBool::new(false);
-static FINALIZES_AT_EXIT: AtomicBool = AtomicBool::new(false);
-static HAS_BEGUN_TO_EXIT: AtomicBool = AtomicBool::new(false);
-static EXITS_WELL: AtomicBool = AtomicBool::new(false);
-static EXITS_FROM_HANDLER: AtomicBool = AtomicBool::new(false);
 
 /// What only one copy of the library in a process can serve at a time.
 const DUTY: &str = "openshmem";
 const OTHER_COPY: &str = "another copy of the library in this process is initialised: link the program \
                           and its plug-ins to the shared library, without -static-libfarput";
 
-unsafe extern "C" {
-    /// Like `atexit`, but the handler learns the status.
-    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-}
-
 pub(super) fn is_forked() -> bool {
     IS_FORKED.load(Relaxed)
-}
-
-pub(super) fn has_begun_to_exit() -> bool {
-    HAS_BEGUN_TO_EXIT.load(Relaxed)
 }
 
 pub(super) fn why_not_running() -> &'static str {
     if IS_FORKED.load(Relaxed) {
         "this process is a forked child of the PE, and cannot use its job"
+    } else if exit::has_interrupted_a_call() {
+        "this exit handler cannot use the job: `exit` came from a signal that interrupted another call"
+    } else if ending::is_exiting() {
+        "this exit handler cannot use the job, which has ended"
     } else if CHANGING.try_lock().is_ok_and(|claim| claim.is_none() && Claim::exists(DUTY)) {
         OTHER_COPY
     } else if HAS_RUN.load(Relaxed) {
@@ -60,10 +49,11 @@ pub(super) fn why_not_running() -> &'static str {
 
 fn start() -> farput::Result<(Job, Option<&'static Statics>, Claim)> {
     let claim = Claim::new(DUTY).ok_or_else(|| farput::Error::Start(OTHER_COPY.into()))?;
-    // Before the job has threads.
-    let statics = statics::for_job()?;
+    // This comes before the job has threads. Its error comes after the job's, whose need is greater.
+    let statics = statics::for_job();
     farput::log_to_stderr();
     let job = farput::command::builder_for_c().heap(HeapKind::Host).start()?;
+    let statics = statics?;
     ending::watch(&job)
         .map_err(|cause| farput::Error::Os { action: "start a thread".into(), cause })?;
     Ok((job, statics, claim))
@@ -86,10 +76,8 @@ extern "C" fn farputi_init(call: Call, may_fail: bool) -> c_int {
         };
         *changing = Some(claim);
         environment::report(call, call.check(Library::open(job, statics)));
-        if !HAS_RUN.swap(true, Relaxed) {
-            // SAFETY: the handler does not unwind, and the library is never unloaded.
-            unsafe { on_exit(at_exit, ptr::null_mut()) };
-        }
+        HAS_RUN.store(true, Relaxed);
+        exit::prepare();
     }
     DEPTH.fetch_add(1, Relaxed);
     0
@@ -99,7 +87,7 @@ extern "C" fn farputi_init(call: Call, may_fail: bool) -> c_int {
 extern "C" fn farputi_start_pes(call: Call) {
     if !farputi_is_initialized() {
         farputi_init(call, false);
-        FINALIZES_AT_EXIT.store(true, Relaxed);
+        exit::finalize_too();
     }
 }
 
@@ -110,7 +98,7 @@ extern "C" fn farputi_is_initialized() -> bool {
 
 /// Whether a call that only cleans up has nothing left to clean: it may well be an exit handler's.
 pub(super) fn is_over() -> bool {
-    IS_FORKED.load(Relaxed) || HAS_LEFT.load(Relaxed) || ending::is_exiting()
+    IS_FORKED.load(Relaxed) || exit::has_left() || ending::is_exiting()
 }
 
 #[unsafe(no_mangle)]
@@ -118,9 +106,9 @@ extern "C" fn farputi_finalize(call: Call) {
     if is_over() {
         return;
     }
-    if DEPTH.load(Relaxed) == 1 && signal_frame::is_in_handler() {
-        FINALIZES_AT_EXIT.store(true, Relaxed);
-        return leave_from_handler();
+    if DEPTH.load(Relaxed) == 1 && interrupted() == Interrupted::Call {
+        exit::finalize_too();
+        return exit::leave_from_handler();
     }
     let mut changing = locked(&CHANGING);
     if HAS_RUN.load(Relaxed) && DEPTH.load(Relaxed) == 0 {
@@ -134,64 +122,15 @@ extern "C" fn farputi_finalize(call: Call) {
         call.fail(error);
     }
     complete_all(call, library);
-    FINALIZES_AT_EXIT.store(false, Relaxed);
     // SAFETY: the standard allows no other call beside the last finalisation.
     unsafe { Library::close() };
     ending::stop_watching();
     *changing = None;
 }
 
-fn complete_all(call: Call, library: &Library) {
+pub(super) fn complete_all(call: Call, library: &Library) {
     context::quiet_all(call);
     call.check(crate::finish(&library.hold));
-}
-
-/// A PE that exits with status 0 has finished, and its peers go on. With any other it has failed.
-/// The job lasts until the program's own exit handlers and destructors have run.
-extern "C" fn at_exit(status: c_int, _: *mut c_void) {
-    ending::give_way();
-    HAS_BEGUN_TO_EXIT.store(true, Relaxed);
-    if status == 0 && Library::get().is_some() && !is_over() {
-        EXITS_WELL.store(true, Relaxed);
-        EXITS_FROM_HANDLER.store(signal_frame::is_in_handler(), Relaxed);
-    }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn farputi_unload() {
-    if is_forked() || ending::is_exiting() {
-        return;
-    }
-    let is_to_leave = EXITS_WELL.swap(false, Relaxed);
-    if EXITS_FROM_HANDLER.load(Relaxed) {
-        return is_to_leave.then(leave_from_handler).unwrap_or_default();
-    }
-    if is_to_leave {
-        leave();
-    }
-    // The C library flushes next, without locks, so the standby thread must not do so as well.
-    ending::stop_watching();
-}
-
-/// Leaves the job as finished, and frees nothing: other threads may still be in calls.
-fn leave() {
-    let Some(library) = Library::get() else { return };
-    let call = Call::named(c"exit");
-    if FINALIZES_AT_EXIT.load(Relaxed) {
-        complete_all(call, library);
-    } else {
-        context::quiet_all(call);
-    }
-    HAS_LEFT.store(true, Relaxed);
-    library.job.leave();
-}
-
-/// A PE that cannot leave in good order from there ends as failed, which ends the job.
-fn leave_from_handler() {
-    ending::run_for_handler(leave);
-    if let Some(library) = Library::get().filter(|_| !HAS_LEFT.swap(true, Relaxed)) {
-        library.job.fail();
-    }
 }
 
 /// Runs as the library is loaded. `is_called` says that the program is known to initialise it.

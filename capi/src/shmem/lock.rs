@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use std::thread::{self, ThreadId};
 
 use farput::LockGuard;
+use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
 use crate::locked;
@@ -23,6 +24,7 @@ fn hold(call: Call, lock: *const c_void, guard: LockGuard<'static>) {
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_set_lock(call: Call, lock: *const c_void) {
+    let _ordered = Ordered::begin();
     let library = call.library();
     let holder = locked(&library.locks).get(&lock.addr()).map(|(_, thread)| *thread);
     if holder == Some(thread::current().id()) {
@@ -35,12 +37,14 @@ extern "C" fn farputi_set_lock(call: Call, lock: *const c_void) {
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_test_lock(call: Call, lock: *const c_void) -> c_int {
+    let _ordered = Ordered::begin();
     let guard = call.check(call.library().context().try_lock(call.variable("lock", lock)));
     guard.map(|guard| hold(call, lock, guard)).is_none().into()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_clear_lock(call: Call, lock: *const c_void) {
+    let _ordered = Ordered::begin();
     let held = locked(&call.library().locks).remove(&lock.addr());
     let (guard, _) = held
         .unwrap_or_else(|| call.fail(format_args!("this PE does not hold the lock at {lock:p}")));

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use farput::{Context, Team};
+use farput_os::sanitizer::ThreadSanitizer;
 
 use super::library::Area;
 
@@ -49,7 +50,12 @@ impl Tables {
             Some((area.clone(), bases.collect::<Option<_>>()?))
         };
         let both = || Some([table(heap)?, table(statics)?]);
-        Self(if context.world().is_networked() { None } else { both() })
+        // The sanitiser learns of the order between threads only on the path through Rust.
+        Self(if context.world().is_networked() || ThreadSanitizer::get().is_some() {
+            None
+        } else {
+            both()
+        })
     }
 
     /// Opens the fast path, which must be [withdrawn](withdraw) before these are dropped.

@@ -13,6 +13,7 @@ mod constants;
 mod context;
 mod ending;
 mod environment;
+mod exit;
 mod heap;
 mod library;
 mod lifecycle;

@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 
 use farput::farput_core::{Signal, Transfer};
 use farput::{Context, SignalOp};
+use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
 use super::context::ContextHandle;
@@ -118,6 +119,7 @@ unsafe extern "C" fn farputi_put_signal(
     pe: c_int,
     way: Way,
 ) {
+    let _ordered = Ordered::begin();
     let target = call.target(context, pe);
     let op = match op {
         SIGNAL_SET => SignalOp::Set,

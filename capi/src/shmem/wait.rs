@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use farput::{Compare, Condition, Scalar};
+use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
 use super::types::{Kind, with_integer};
@@ -54,6 +55,7 @@ extern "C" fn farputi_watch_one(
     bytes: usize,
     blocks: bool,
 ) -> u64 {
+    let _ordered = Ordered::begin();
     let (context, compare) = (call.library().context(), call.compare(compare));
     with_integer!(kind, bytes, T => {
         let variable = call.variable::<T>("ivar", address);
@@ -72,6 +74,7 @@ unsafe extern "C" fn farputi_watch_set(
     kind: Kind,
     bytes: usize,
 ) -> usize {
+    let _ordered = Ordered::begin();
     // SAFETY: the program's arrays are as long as the standard says.
     with_integer!(kind, bytes, T => unsafe { watch.run::<T>(call) })
 }
@@ -117,6 +120,7 @@ impl Watch {
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_signal_fetch(call: Call, address: *const c_void) -> u64 {
+    let _ordered = Ordered::begin();
     let signal = call.slice(call.source_word("sig_addr", address, 8), 1);
     call.check(call.library().context().signal_fetch(signal.at(0)))
 }
