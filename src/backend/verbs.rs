@@ -16,8 +16,10 @@ use crate::{Builder, Error, HeapKind, Result};
 /// Beside one for each proxy thread: the shared one, the default context's, and one to spare.
 const HOST_QUEUE_PAIRS: usize = 3;
 
-/// The library's own symmetric memory, and a little over.
-const CONTROL_BYTES: usize = 4 << 20;
+/// The library's own symmetric memory in a job of `pes`, and a little over.
+const fn control_bytes(pes: usize) -> usize {
+    (5 << 20) + pes * (4 << 10)
+}
 
 fn options(settings: &Settings, local_rank: usize) -> Options {
     let (nic, mut options) = (&settings.nic, Options::default());
@@ -31,8 +33,6 @@ fn options(settings: &Settings, local_rank: usize) -> Options {
     options.queue_pairs = nic.queue_pairs.unwrap_or(HOST_QUEUE_PAIRS + settings.proxy_threads);
     options.link_timeout = nic.link_timeout;
     options.ordered_writes = nic.ordered_writes;
-    let heap = if settings.heap == HeapKind::Host { settings.heap_size } else { 0 };
-    options.expected_bytes = heap + CONTROL_BYTES;
     options
 }
 
@@ -67,7 +67,9 @@ pub(crate) fn annotate(
 
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables, reason = "no vendor is compiled in"))]
 pub(super) fn open(settings: &Settings, membership: &mut Membership, gpu: &Gpu) -> Result<Verbs> {
-    let options = options(settings, membership.local_rank);
+    let mut options = options(settings, membership.local_rank);
+    let heap = if settings.heap == HeapKind::Host { settings.heap_size } else { 0 };
+    options.expected_bytes = heap + control_bytes(membership.bootstrap.size());
     #[cfg(feature = "cuda")]
     let options = cuda::beside(gpu, settings.heap, options);
     Verbs::connect(options, &mut *membership.bootstrap).map_err(into_error)
