@@ -11,7 +11,7 @@ pub mod format;
 mod transport;
 
 #[cfg(feature = "transport")]
-pub use transport::{Communicator, Guard, Mpi, is_applications, library_version, pause, prepare};
-#[cfg(feature = "transport")]
 #[doc(hidden)]
-pub use transport::{finalise, needs_pauses};
+pub use transport::finalise;
+#[cfg(feature = "transport")]
+pub use transport::{Communicator, Guard, Mpi, is_applications, library_version, pause, prepare};

@@ -69,13 +69,15 @@ pub(super) fn open(settings: &Settings, membership: &Membership) -> Result<Mpi> 
 
 /// Serves peers until all have ended their job, if it runs over MPI.
 ///
-/// After a failure or the job's timeout the others may never come. The instance is then leaked,
-/// since they can still write to its memory.
+/// After a failure or a timeout the others may never come. The instance is then leaked, since
+/// they can still write to its memory.
 pub(crate) fn close(instance: &Arc<Instance>) {
     let Some(mpi) = (instance.transport() as &dyn Any).downcast_ref::<Mpi>() else { return };
     let failed_at = OnceCell::new();
+    // A PE that is merely done early serves the others for however long they work.
+    let timeout = instance.settings.timeout.filter(|_| instance.world().has_timed_out());
     let give_up = |waited: Duration| {
-        instance.settings.timeout.is_some_and(|timeout| waited > timeout.max(GRACE))
+        timeout.is_some_and(|timeout| waited > timeout.max(GRACE))
             || (instance.liveness.has_any_failed()
                 && waited.saturating_sub(*failed_at.get_or_init(|| waited)) > GRACE)
     };

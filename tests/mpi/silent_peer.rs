@@ -2,17 +2,83 @@
 
 use std::process::{self, Command};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
-use farput::Compare;
+use farput::{Compare, Context, CoreError, Loss};
 
 use crate::launch::{Launch, builder, has_two_hosts};
+use crate::operations::pass_around;
 
 /// Several of the pieces in which a transfer is copied, and a part of one.
 const LARGE: usize = (3 << 20) + 1001;
 
 fn pattern() -> Vec<u8> {
     (0..LARGE).map(|at| (at % 251) as u8).collect()
+}
+
+/// The process id of PE 1, on every PE. The hosts of these tests share their processes.
+fn process_of_pe_1(pe: Context<'_>) -> i32 {
+    let id = pe.alloc::<i32>(1).unwrap();
+    pe.write(&id, &[process::id() as i32]).unwrap();
+    pe.broadcast(&pe.team_world(), &id, &id, 1).unwrap();
+    pe.barrier_all().unwrap();
+    pe.g(id.at(0), pe.pe()).unwrap()
+}
+
+fn signal(process: i32, number: i32) {
+    // SAFETY: it only sends a signal, to a rank of this test.
+    assert_eq!(unsafe { libc::kill(process, number) }, 0);
+}
+
+fn await_stop(process: i32) {
+    let has_stopped = |task: fs::DirEntry| {
+        fs::read_to_string(task.path().join("status")).is_ok_and(|it| it.contains("T (stopped)"))
+    };
+    while !fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten().all(has_stopped) {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn a_deadline_ends_each_call_to_a_paused_peer_and_loses_nothing() {
+    Launch::of(2).like_a_network().run(|| {
+        let job = builder().start().unwrap();
+        let pe = job.context();
+        let (data, words) = (pe.alloc::<u8>(LARGE).unwrap(), pe.alloc_zeroed::<u64>(2).unwrap());
+        let inbox = pe.alloc_zeroed::<u8>(LARGE).unwrap();
+        pe.write(&data, &pattern()).unwrap();
+        let peer = process_of_pe_1(pe);
+        if pe.pe() == 1 {
+            pe.wait_until(words.at(1), Compare::Eq, 1).unwrap();
+        } else {
+            let hasty = pe.within(Duration::from_millis(50));
+            let mut late = vec![0; LARGE];
+            let calls: [&mut dyn FnMut() -> Result<(), CoreError>; 5] = [
+                &mut || hasty.get(&mut late, &data, 1),
+                &mut || hasty.put(&inbox, &pattern(), 1),
+                &mut || hasty.fetch_add(words.at(0), 1, 1).map(drop),
+                &mut || hasty.compare_swap(words.at(0), 9, 0, 1).map(drop),
+                &mut || hasty.p(words.at(0), 0, 1).and_then(|()| hasty.quiet()),
+            ];
+            for call in calls {
+                signal(peer, libc::SIGSTOP);
+                await_stop(peer);
+                let outcome = call();
+                signal(peer, libc::SIGCONT);
+                let error = outcome.unwrap_err();
+                assert!(matches!(error, CoreError::Timeout { .. }), "{error}");
+                assert_eq!(error.loss(), Loss::Call);
+                pe.quiet().unwrap();
+                assert_eq!(pe.g(data.at(250), 1), Ok(250));
+            }
+            assert!(late.iter().all(|&byte| byte == 0), "a get wrote to its buffer after it ended");
+            pe.get(&mut late, &inbox, 1).unwrap();
+            assert!(late == pattern(), "a put that timed out sent other bytes than its own");
+            pe.p(words.at(1), 1, 1).unwrap();
+        }
+        pass_around(&job);
+        job.finish().unwrap();
+    });
 }
 
 #[test]
@@ -35,6 +101,22 @@ fn large_transfers_arrive_whole_with_and_without_deadlines() {
             }
         }
     });
+}
+
+#[test]
+fn a_pe_that_has_timed_out_does_not_wait_for_good_to_drop_its_job() {
+    let outcome = Launch::of(2).outcome(|| {
+        let job = builder().timeout(Duration::from_secs(1)).start().unwrap();
+        if job.context().pe() == 1 {
+            thread::sleep(Duration::from_secs(1000));
+        }
+        assert!(matches!(job.context().barrier_all(), Err(CoreError::Timeout { .. })));
+        drop(job);
+        println!("PE 0 has dropped its job");
+    });
+    if let Some((status, text)) = outcome {
+        assert!(status != 0 && text.contains("PE 0 has dropped its job"), "{status}: {text}");
+    }
 }
 
 /// PE 0 repeats a call on PE 1, with no deadline, until `lose` has made PE 1 fall silent.

@@ -1,6 +1,8 @@
 //! One context's record of what it has in flight.
 
 use std::cell::RefMut;
+use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use farput_core::{
@@ -9,7 +11,7 @@ use farput_core::{
 
 use super::Shared;
 use super::calls::CONTROL;
-use super::engine::{Engine, Issued, Owner};
+use super::engine::{Engine, Issued, Owner, touches};
 use super::ledger::Ledger;
 use super::library::Guard;
 
@@ -23,6 +25,8 @@ pub(super) struct Port<'a> {
     unflushed: Ledger,
     /// What is left of a put or get that is being copied piece by piece.
     rest: Option<Operation>,
+    /// The bytes of that put, if its call has timed out.
+    rescued: Vec<u8>,
     /// The target of the last flush for one PE alone, until the next operation.
     fenced: Option<usize>,
 }
@@ -31,7 +35,8 @@ impl<'a> Port<'a> {
     pub(super) fn new(shared: &'a Shared) -> Self {
         static OPENED: AtomicU64 = AtomicU64::new(0);
         let (id, ledger) = (OPENED.fetch_add(1, Relaxed), || Ledger::new(shared.ranks.size()));
-        Self { shared, id, lent: ledger(), unflushed: ledger(), rest: None, fenced: None }
+        let (lent, unflushed) = (ledger(), ledger());
+        Self { shared, id, lent, unflushed, rest: None, rescued: Vec::new(), fenced: None }
     }
 
     /// The engine, once it keeps deadlines if it must.
@@ -82,6 +87,8 @@ impl<'a> Port<'a> {
         let issued = unsafe { self.issue(turn, engine, &rest) };
         if !matches!(issued, Ok(Some(_))) {
             self.rest = Some(rest);
+        } else if self.rest.is_none() {
+            self.rescued = Vec::new();
         }
         issued.map(|_| self.rest.is_none())
     }
@@ -100,7 +107,7 @@ fn after(mut operation: Operation, done: usize) -> Operation {
 }
 
 // SAFETY: MPI is given only the bytes that an operation names. A buffer is in `lent` or `rest` until
-// the engine is done with it, or has given it back for `abandon`, which `drop` calls too.
+// the engine is done with it, or has given it back for `release_buffer` or `abandon`. `drop` abandons.
 unsafe impl Endpoint for Port<'_> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
         let Some(turn) = &Guard::soon() else { return Ok(Start::Busy) };
@@ -146,7 +153,9 @@ unsafe impl Endpoint for Port<'_> {
 
     /// MPI cannot take an operation back, so they all go on.
     fn abandon(&mut self, peers: Peers) -> bool {
-        self.rest.take_if(|rest| peers.contains(rest.pe));
+        if self.rest.take_if(|rest| peers.contains(rest.pe)).is_some() {
+            self.rescued = Vec::new();
+        }
         let reclaim = |turn: Guard| self.shared.engine.get(&turn).reclaim(&turn, self.id, peers);
         if self.lent.owes(peers, Ticket::MAX) && !Guard::soon().is_some_and(reclaim) {
             return false;
@@ -155,6 +164,21 @@ unsafe impl Endpoint for Port<'_> {
             let _ = ledger.settle(peers, Ticket::MAX, |_, _| Ok(true));
         }
         true
+    }
+
+    fn release_buffer(&mut self, addresses: Range<usize>) -> bool {
+        if let Some(mut rest) = self.rest.take_if(|rest| touches(rest.transfer, &addresses))
+            && let Transfer::Put { source, len } = &mut rest.transfer
+        {
+            self.rescued = vec![0; *len];
+            let copy = NonNull::from(&mut self.rescued[..]).cast();
+            // SAFETY: the source is still lent, and the copy is as long.
+            unsafe { Transfer::Put { source: *source, len: *len }.execute(copy) };
+            *source = copy;
+            self.rest = Some(rest);
+        }
+        let release = |turn: Guard| self.shared.engine.get(&turn).release(self.id, &addresses);
+        !self.lent.owes(Peers::All, Ticket::MAX) || Guard::soon().is_some_and(release)
     }
 
     fn progress(&mut self) -> Result<()> {

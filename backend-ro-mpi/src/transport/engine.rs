@@ -5,6 +5,7 @@
 //! [worker](super::worker) does, and the caller's buffers are copied.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -419,6 +420,13 @@ impl Engine {
         }
     }
 
+    /// Discards the results that `owner` awaits at these addresses, and says whether MPI itself has
+    /// none of its buffers.
+    pub(super) fn release(&mut self, owner: Owner, addresses: &Range<usize>) -> bool {
+        self.deliveries.retain(|it| !(it.owner == owner && touches(it.copy, addresses)));
+        !self.has_lent && self.loans.iter().all(|loan| loan.owner != owner)
+    }
+
     /// Takes back the buffers that `owner` has lent to operations on `peers`, and says whether it has.
     pub(super) fn reclaim(&mut self, turn: &Guard, owner: Owner, peers: Peers) -> bool {
         self.deliveries.retain(|it| !(it.owner == owner && peers.contains(it.pe)));
@@ -475,4 +483,14 @@ impl Engine {
         self.standing.take().map_or(Ok(()), Request::cancel)?;
         self.calls.take().ok_or(Error::Stopped)
     }
+}
+
+/// Whether the local buffer of a put or get has any of these addresses.
+pub(super) fn touches(transfer: Transfer, addresses: &Range<usize>) -> bool {
+    let (Transfer::Put { source: buffer, len } | Transfer::Get { destination: buffer, len }) =
+        transfer
+    else {
+        return false;
+    };
+    buffer.addr().get() < addresses.end && addresses.start < buffer.addr().get() + len
 }

@@ -298,12 +298,6 @@ pub fn is_applications() -> bool {
     is_initialised() && !exit::is_ours()
 }
 
-/// Whether the application runs MPI at a thread level at which it must pause farput for its own calls.
-pub fn needs_pauses() -> bool {
-    let turn = Guard::wait();
-    turn.running().is_ok() && is_applications() && !allows_many_threads(&turn)
-}
-
 /// Whether MPI runs at `MPI_THREAD_MULTIPLE`. It must be running.
 pub(super) fn allows_many_threads(_: &Guard) -> bool {
     // SAFETY: MPI allows this call on any thread, and the constant never changes.

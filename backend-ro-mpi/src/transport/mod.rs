@@ -36,7 +36,7 @@ pub use communicator::Communicator;
 use engine::{Engine, Mode, Route};
 pub use exit::finalise;
 use library::{GiveUp, Guarded};
-pub use library::{Guard, is_applications, library_version, needs_pauses};
+pub use library::{Guard, is_applications, library_version};
 pub use open::pause;
 pub use open_mpi::prepare;
 use window::{Request, Window};
@@ -124,10 +124,15 @@ impl Mpi {
             let (on_one_machine, dynamic) = ranks.on_worker(turn, open)?;
             let name = dynamic.as_ref().map(Window::name).unwrap_or_default();
             let atomics = open_mpi::has_sound_atomics(&name, on_one_machine);
-            let mode = match escape::is_possible(turn) {
-                true => Mode::Escapable,
-                false if on_one_machine => Mode::Direct,
-                false => Mode::Worker,
+            let mode = if open_mpi::waits_in_its_progress_engine(&name) && escape::is_possible(turn)
+            {
+                Mode::Escapable
+            } else if on_one_machine {
+                Mode::Direct
+            } else if open_mpi::waits_to_start_a_request(&name) {
+                Mode::Copying
+            } else {
+                Mode::Worker
             };
             let version = library_version();
             log::info!("{version}, window {name:?}, its own atomics: {atomics}, calls: {mode:?}");

@@ -1,4 +1,4 @@
-//! What Open MPI 4 needs beyond the standard.
+//! What Open MPI needs beyond the standard.
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -54,6 +54,17 @@ fn allowing_tcp(list: &str) -> Option<String> {
 /// compare-and-swap that a rank aims at itself, and the CPU's is not atomic beside those of peers.
 pub(super) fn has_sound_atomics(window_name: &str, on_one_machine: bool) -> bool {
     !(on_one_machine && window_name.starts_with("rdma") && is_version_4_or_older())
+}
+
+/// Whether all waits of the window's component are in Open MPI's own progress engine. Some of the
+/// component `ucx` are inside UCX.
+pub(super) fn waits_in_its_progress_engine(window_name: &str) -> bool {
+    ["pt2pt", "rdma"].iter().any(|component| window_name.starts_with(component))
+}
+
+/// Whether `MPI_Rput` and `MPI_Rget` can block. They make a UCX fence, which may be a flush.
+pub(super) fn waits_to_start_a_request(window_name: &str) -> bool {
+    window_name.starts_with("ucx") && is_version_4_or_older()
 }
 
 #[cfg(test)]
