@@ -23,6 +23,8 @@ pub enum Notice {
     Exit(i32),
     /// It was built with `NVSHMEM_TIMEOUT_DEVICE_POLLING`, and has waited for ten seconds.
     Timeout(TimeoutRecord),
+    /// It called an atomic, which the GPUs lack on each other's memory. This one ends the kernel.
+    AtomicRefused,
 }
 
 /// The wait that a kernel reported.
@@ -54,6 +56,8 @@ impl<'q> Counters<'q> {
     pub const EXIT_STATE: usize = 5 * APART;
     /// The kernels': its 32-bit status.
     pub const EXIT_STATUS: usize = Self::EXIT_STATE + 1;
+    /// The kernels': set once an atomic has been refused.
+    pub const REFUSAL: usize = Self::EXIT_STATE + 2;
     /// The kernels': eight words, which are a version, a signal and a [`TimeoutRecord`], padded.
     pub const TIMEOUT: usize = 6 * APART;
     pub(crate) const WORDS: usize = 7 * APART;
@@ -76,6 +80,9 @@ impl<'q> Counters<'q> {
     pub fn notice(&self) -> Option<Notice> {
         if self.word(Self::EXIT_STATE).load(Acquire) as u32 == EXIT_REQUESTED {
             return Some(Notice::Exit(self.word(Self::EXIT_STATUS).load(Relaxed) as i32));
+        }
+        if self.word(Self::REFUSAL).load(Relaxed) != 0 {
+            return Some(Notice::AtomicRefused);
         }
         (self.word(Self::TIMEOUT + 1).load(Acquire) != 0).then(|| {
             let [caller, address, found, expected] =

@@ -31,6 +31,11 @@ const NAMEABLE_PES: usize = 1 << 16;
 /// When a kernel built with `NVSHMEM_TIMEOUT_DEVICE_POLLING` reports a wait.
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(10);
 
+const NO_ATOMICS: CoreError = CoreError::Unsupported {
+    what: "an atomic or a signal's add between GPUs that lack peer atomics, as over PCIe,",
+    remedy: "set FARPUT_HEAP=host, where the proxy executes them",
+};
+
 /// Pinned memory that leaves room after a ring for the regions which 3.8.0 writes there.
 #[derive(Clone, Debug)]
 struct RingMemory(Pinned, Version);
@@ -74,6 +79,7 @@ pub(super) struct Channel {
     memory: Stable<Memory>,
     /// For each PE, the address at which kernels reach its heap, or 0.
     peers: (Vec<u64>, Buffer<u64>),
+    refuses_atomics: bool,
     instance: Arc<Instance>,
 }
 
@@ -104,7 +110,10 @@ impl Channel {
         table[NAMEABLE_PES..][..peers.len()].copy_from_slice(&peers);
         let table = Buffer::from_slice(&memory.platform, &table)?;
         let (memory, instance) = (Stable::new(memory), instance.clone());
-        let mut channel = Self { proxy: None, memory, peers: (peers, table), instance };
+        let refuses_atomics = heap.region.host.is_none()
+            && (options.without_peer_atomics || !instance.device_heap.has_peer_atomics());
+        let mut channel =
+            Self { proxy: None, memory, peers: (peers, table), refuses_atomics, instance };
         if let Some(host) = heap.region.host.filter(|_| !options.unserved) {
             let within = place_in_heap(channel.instance.world(), sync)?;
             // SAFETY: the array is in the heap, which peers and kernels too reach as atomics.
@@ -176,6 +185,7 @@ impl Channel {
             exit_state: counter(Counters::EXIT_STATE),
             exit_status: counter(Counters::EXIT_STATUS),
             timeout: counter(Counters::TIMEOUT),
+            refusal: if self.refuses_atomics { counter(Counters::REFUSAL) } else { 0 },
         }
     }
 
@@ -202,6 +212,7 @@ impl Channel {
             (Some(CoreError::Stopped), Some(Notice::Timeout(record))) => {
                 Err(self.timeout(record).into())
             }
+            (Some(CoreError::Stopped), Some(Notice::AtomicRefused)) => Err(NO_ATOMICS.into()),
             _ => Ok(cause.map_or(Ok(()), Err)?),
         }
     }
@@ -243,10 +254,12 @@ fn map_host_heaps(instance: &Instance, memory: &mut Memory, direct: bool) -> Res
     Ok(peers)
 }
 
-fn device_heaps(instance: &Instance) -> farput_core::Result<Vec<u64>> {
-    let heaps = instance.device_heap.addresses();
-    heaps.ok_or(CoreError::Unsupported {
-        what: "NVSHMEM's kernels on a device heap that some PE cannot map",
-        remedy: "set FARPUT_HEAP=host",
+/// Where this GPU has each PE's device heap. A network would execute the heap's atomics, and only a
+/// proxy could reach it, but NVSHMEM's kernels get none on a device heap.
+pub(super) fn device_heaps(instance: &Instance) -> farput_core::Result<Vec<u64>> {
+    let heap = &instance.device_heap;
+    heap.addresses().filter(|_| !heap.is_nearby()).ok_or(CoreError::Unsupported {
+        what: "a device heap beside a network, for NVSHMEM's kernels,",
+        remedy: "set FARPUT_HEAP=host, or on one machine FARPUT_BACKEND=ipc",
     })
 }

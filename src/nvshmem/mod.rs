@@ -50,12 +50,14 @@ const GRACE: Duration = Duration::from_secs(2);
 #[non_exhaustive]
 pub struct Options {
     /// Lets kernels load and store the host heaps of PEs on this machine, as `nvshmem_ptr`, `iput`
-    /// and `iget` need. All PEs give the same. Atomics still go through the proxy, so with this
-    /// only a quiet, and not a fence, keeps a later put to such a PE behind a non-fetching atomic.
+    /// and `iget` need. All PEs give the same. Atomics still go through the proxy.
     pub direct: bool,
     /// Starts no proxy, for a benchmark that drains [`Nvshmem::ring`] itself.
     #[doc(hidden)]
     pub unserved: bool,
+    /// Treats device heaps as those of GPUs that lack peer atomics, for a test on one GPU.
+    #[doc(hidden)]
+    pub without_peer_atomics: bool,
 }
 
 /// A module of NVSHMEM kernels that is attached to a PE, with its ring, its proxy and a stream.
@@ -84,7 +86,8 @@ impl Job {
     /// Attaches a module that was built against NVSHMEM, with `farput/nvshmem.cuh`, to this PE. All
     /// PEs call it together, with modules of one version. PEs that share a process each load their own.
     ///
-    /// It takes about 22 MiB of the symmetric heap, for NVSHMEM's collectives.
+    /// It takes about 22 MiB of the symmetric heap, for NVSHMEM's collectives, and runs the header's
+    /// kernel. So the program must have been loaded, and not compiled from source by farput.
     pub fn nvshmem(&self, program: Program, options: Options) -> Result<Nvshmem<'_>> {
         let (pe, platform) = (self.context(), self.gpu()?);
         let (one, other) = (self.cuda()?.ordinal() as u64, program.gpu().ordinal() as u64);
@@ -94,6 +97,10 @@ impl Job {
         }
         let (stream, mut module) = (program.gpu().stream()?, Module::open(program, pe.size())?);
         let places = teams::agree(pe, module.version(), options)?;
+        if pe.world().heap().region.host.is_none() {
+            // All PEs refuse alike, and before they allocate.
+            channel::device_heaps(&self.instance)?;
+        }
         let sync = pe.alloc_zeroed::<u64>(module.sync_words())?;
         let channel =
             Channel::new(&self.instance, &platform, module.version(), options, (&sync).into())?;
@@ -160,7 +167,9 @@ impl Nvshmem<'_> {
         let running = || Ok((!has_ended()?).then_some(Awaited::Kernel));
         match instance.wait_for(|| Ok(running()?.filter(|_| channel.check().is_ok()))) {
             Err(timeout @ CoreError::Timeout { .. }) => channel.stop(timeout),
-            other => other?,
+            // A kernel that is refused a call says why, and then ends itself with a fault.
+            Err(fault) => return channel.check().and(Err(fault.into())),
+            Ok(()) => {}
         }
         let outcome = channel.check().and_then(|()| channel.quiet());
         if let Err(error) = &outcome {

@@ -10,7 +10,7 @@ use farput_gpu::cuda::{Program, Stream};
 use super::Version;
 
 /// As in the header.
-const INTERFACE: u64 = 1;
+const INTERFACE: u64 = 2;
 
 /// What a module needs. The header explains the fields.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -48,6 +48,7 @@ pub(super) struct Resources {
     pub exit_state: u64,
     pub exit_status: u64,
     pub timeout: u64,
+    pub refusal: u64,
 }
 
 const NOT_PREPARED: Error = Error::Invalid {
@@ -78,6 +79,11 @@ fn read(program: &Program, name: &str) -> Result<(u64, Vec<u8>)> {
 impl Module {
     /// Checks that `program` can be attached in a job of `pes`.
     pub fn open(program: Program, pes: usize) -> Result<Self> {
+        // Attaching runs a kernel of the module's. Whoever loads one vouches for that kernel, but
+        // safe code can compile any. NVRTC cannot link NVSHMEM's device library in any case.
+        if program.is_from_source() {
+            return Err(NOT_PREPARED);
+        }
         let needs = bytemuck::try_pod_read_unaligned(&read(&program, "farput_nvshmem_needs")?.1);
         let rule =
             "the module has another version's farput/nvshmem.cuh: rebuild it with this one's";

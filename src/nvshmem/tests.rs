@@ -292,3 +292,36 @@ fn a_ring_context_refuses_the_formats_that_its_producer_does_not_write() {
         assert!(error.to_string().contains("made for kernels"), "{error}");
     }
 }
+
+fn on_device_heap() -> Builder {
+    builder().platform(Arc::new(Cpu)).heap(crate::HeapKind::Device)
+}
+
+#[test]
+fn a_device_heap_beside_a_network_is_refused() {
+    let network = on_device_heap().transport(|_| Ok(farput_gpu::DeviceHeap::new(Arc::new(Cpu))));
+    let attach =
+        |job: &Job| Ok::<_, Error>(Kernel::new(job, Version::V3_4_5, Options::default()).err());
+    for error in network.spawn(2, attach).unwrap() {
+        assert!(error.unwrap().to_string().contains("beside a network"));
+    }
+}
+
+#[test]
+fn an_atomic_between_gpus_that_lack_them_is_refused_by_name() {
+    let attach = |job: &Job| {
+        let with_atomics = Kernel::new(job, Version::V3_4_5, Options::default())?;
+        assert_eq!(with_atomics.given.refusal, 0);
+        let options = Options { without_peer_atomics: true, ..Options::default() };
+        let kernel = Kernel::new(job, Version::V3_4_5, options)?;
+        kernel.channel.check()?;
+        word(kernel.given.refusal).store(1, SeqCst);
+        Ok::<_, Error>(kernel.error().to_string())
+    };
+    for error in on_device_heap().spawn(2, attach).unwrap() {
+        assert!(
+            error.contains("lack peer atomics") && error.contains("FARPUT_HEAP=host"),
+            "{error}"
+        );
+    }
+}

@@ -214,6 +214,19 @@ KERNEL(fence_and_quiet) {
     CHECK(nvshmem_uint64_test(flag, NVSHMEM_CMP_GT, a.count) == 0);
 }
 
+// The GPU stores to its own heap, and maybe to the next, while the proxy has the atomic.
+KERNEL(store_after_atomic) {
+    for (u64 round = 0; round < a.count; ++round) {
+        const int pe = round % 2 == 0 ? me() : next();
+        u64* word = a.data + 2 * threadIdx.x + round % 2;
+        nvshmem_uint64_atomic_add(word, 1, pe);
+        nvshmem_fence();
+        nvshmem_uint64_p(word, round << 8, pe);
+        nvshmem_quiet();
+        CHECK(nvshmem_uint64_atomic_fetch(word, pe) == round << 8);
+    }
+}
+
 // Every PE's word is in before any PE leaves. A sync completes nothing, so a quiet comes first.
 template <class Scope> __device__ void meet(Arguments a, u64 round, bool is_sync) {
     __shared__ volatile u64 met;
@@ -285,6 +298,12 @@ __device__ __noinline__ void collect(Arguments a, nvshmem_team_t team, u64 count
     nvshmemx_uint64_alltoall_block(team, to, from, count);
     CHECK(holds(size * count, [=](u64 i) { return of(i / count, rank * count + i % count); }));
     nvshmemx_uint64_sum_reduce_block(team, to, from, count);
+    CHECK(holds(count, sum));
+    for (u64 i = threadIdx.x; i < count; i += blockDim.x) {
+        to[i] = of(rank, i);
+    }
+    nvshmemx_barrier_block(team);
+    nvshmemx_uint64_sum_reduce_block(team, to, to, count);
     CHECK(holds(count, sum));
     nvshmemx_uint64_sum_reducescatter_block(team, to, from, count);
     CHECK(holds(count, [=](u64 i) { return sum(rank * count + i); }));
@@ -458,6 +477,8 @@ KERNEL(dead_peer) {
     nvshmemx_barrier_all_block();
     wait_for_everything(a);
 }
+
+KERNEL(refused_atomic) { nvshmem_uint64_atomic_fetch_inc(a.data, next()); }
 
 // The rest run until their process ends.
 KERNEL(global_exit) { nvshmem_global_exit(42); }

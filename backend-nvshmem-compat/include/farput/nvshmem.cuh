@@ -17,6 +17,7 @@
 #endif
 
 #include <non_abi/nvshmem_version.h>
+#include <type_traits>
 
 #define FARPUT_NVSHMEM_RELEASE                                                                     \
     (NVSHMEM_VENDOR_MAJOR_VERSION * 10000 + NVSHMEM_VENDOR_MINOR_VERSION * 100 +                   \
@@ -33,7 +34,7 @@
 #endif
 #include <non_abi/device/wait/nvshmemi_wait_until_apis.cuh>
 
-// The inline calls of NVSHMEM's API reach its device library through these, which add two things.
+// The inline calls of NVSHMEM's API reach its device library through these, which add these things.
 //
 // System fences. NVSHMEM fences at device scope before it names a buffer to the proxy, which is
 // enough for a NIC that reads device memory. In host memory the request can overtake the buffer's
@@ -43,10 +44,32 @@
 // memory, and those reads take turns on the bus. A large grid of them slows thirtyfold, and all
 // but stops on a GPU that two processes share. So its threads wait here, on device memory.
 //
-// FARPUT_NVSHMEM_BARE leaves both out, to measure NVSHMEM as it is.
+// Order and atomicity where the GPU stores to a PE but must not execute its atomics. A fence waits
+// for the atomics that the proxy still has. Between GPUs that lack atomics, a call for one is
+// refused.
+//
+// A reduction in place that is right at any size.
+//
+// FARPUT_NVSHMEM_BARE leaves all of them out, to measure NVSHMEM as it is.
 
 namespace farput {
 namespace nvshmem_detail {
+
+using u64 = unsigned long long;
+
+// The world, the shared team, the node, and the PEs with this one's place on their nodes.
+constexpr int TEAMS = 4;
+constexpr u64 MOST_PES = SYNC_SIZE;
+constexpr u64 REDUCE_SCRATCH_BYTES = 1 << 20;
+// NVSHMEM reduces this much at a time.
+constexpr u64 REDUCE_PIECE_BYTES = REDUCE_SCRATCH_BYTES / 2 / sizeof(long);
+
+// Enough for either version, with the thresholds of the low-latency algorithms at 0.
+constexpr u64 SYNC_WORDS_PER_TEAM = 4 * NVSHMEMI_SYNC_SIZE + NVSHMEMI_BCAST_SYNC_SIZE +
+                                    2 * NVSHMEMI_ALLTOALL_SYNC_SIZE + REDUCE_SCRATCH_BYTES / 8 +
+                                    MOST_PES;
+// After NVSHMEM's words, each team has room for a copy of one piece.
+constexpr u64 SYNC_WORDS = TEAMS * (SYNC_WORDS_PER_TEAM + REDUCE_PIECE_BYTES / 8);
 
 struct Turnstile {
     alignas(128) unsigned long long entered;
@@ -55,8 +78,17 @@ struct Turnstile {
     alignas(128) unsigned polling;
 };
 
-// The compiler's pass for the host must see it too.
+// Counts of the atomics that went to the proxy for PEs that the GPU stores to, and did not fetch.
+struct alignas(16) MappedAtomics {
+    u64 sent;
+    u64 completed;
+};
+
+// The compiler's pass for the host must see these too.
 inline __device__ Turnstile turnstile;
+inline __device__ MappedAtomics mapped_atomics;
+// Where a kernel tells the host that it has been refused an atomic.
+inline __device__ u64* refusal;
 
 } // namespace nvshmem_detail
 } // namespace farput
@@ -145,6 +177,47 @@ template <threadgroup_t SCOPE> __device__ __forceinline__ void fence_group() {
     }
 }
 
+// Where this GPU has the heap of `pe` mapped, or null.
+__device__ __forceinline__ char* heap_of(int pe) {
+    const auto* heaps = reinterpret_cast<const u64*>(nvshmemi_device_state_d.peer_heap_base_p2p);
+    return reinterpret_cast<char*>(__ldg(heaps + pe));
+}
+
+// Whether all heaps are mapped, but the GPUs' atomics on them would lose updates. There is no
+// proxy.
+__device__ __forceinline__ bool lacks_atomics() {
+    return nvshmemi_device_state_d.job_connectivity == NVSHMEMI_JOB_GPU_LDST_REMOTE_ATOMICS;
+}
+
+// Ends the kernel, which would otherwise go on to store wrong values to its peers.
+inline __device__ __noinline__ void refuse_atomic() {
+    *static_cast<volatile u64*>(refusal) = 1;
+    __threadfence_system();
+    __trap();
+}
+
+// A store by the GPU would overtake an atomic that is still in the ring, so a fence completes
+// those.
+__device__ __forceinline__ void complete_mapped_atomics() {
+    const long long sent = peek(&mapped_atomics.sent);
+    if (peek(&mapped_atomics.completed) < sent) {
+        // Orders the read of the count before the quiet's read of the ring's position.
+        __threadfence();
+        nvshmemi_transfer_quiet<NVSHMEMI_THREADGROUP_THREAD>(true);
+        atomicMax(&mapped_atomics.completed, static_cast<u64>(sent));
+    }
+}
+
+// NVSHMEM's quiet leaves its fence to the proxy's part.
+template <threadgroup_t SCOPE, class Quiet> __device__ __forceinline__ void quiet(Quiet call) {
+    sync_in_turn<SCOPE>([=] {
+        if (lacks_atomics()) {
+            fence_group<SCOPE>();
+        }
+        call();
+    });
+}
+
 } // namespace nvshmem_detail
 } // namespace farput
 
@@ -176,39 +249,70 @@ FARPUT_WITH_BUFFER(nvshmemi_transfer_put_signal_nbi, false)
     }
 FARPUT_SCALAR(nvshmemi_transfer_rma_p)
 FARPUT_SCALAR(nvshmemi_transfer_rma_g)
-FARPUT_SCALAR(nvshmemi_transfer_amo_fetch)
 #undef FARPUT_SCALAR
+
+template <class T, class... Arguments>
+__device__ __forceinline__ T farput_nvshmemi_transfer_amo_fetch(Arguments... arguments) {
+    if (farput::nvshmem_detail::lacks_atomics()) {
+        farput::nvshmem_detail::refuse_atomic();
+    }
+    return farput::nvshmem_detail::in_turn(
+        [=] { return nvshmemi_transfer_amo_fetch<T>(arguments...); });
+}
 
 template <threadgroup_t SCOPE, class... Arguments>
 __device__ __forceinline__ void farput_nvshmemi_transfer_fence(Arguments... arguments) {
-    farput::nvshmem_detail::sync_in_turn<SCOPE>(
-        [=] { nvshmemi_transfer_fence<SCOPE>(arguments...); });
+    farput::nvshmem_detail::sync_in_turn<SCOPE>([=] {
+        if (farput::nvshmem_detail::leads<SCOPE>()) {
+            farput::nvshmem_detail::complete_mapped_atomics();
+        }
+        nvshmemi_transfer_fence<SCOPE>(arguments...);
+    });
 }
 
 template <threadgroup_t SCOPE>
 __device__ __forceinline__ void farput_nvshmemi_transfer_quiet(bool fences) {
-    farput::nvshmem_detail::sync_in_turn<SCOPE>([=] { nvshmemi_transfer_quiet<SCOPE>(fences); });
+    farput::nvshmem_detail::quiet<SCOPE>([=] { nvshmemi_transfer_quiet<SCOPE>(fences); });
 }
 
 #if FARPUT_NVSHMEM_RELEASE >= 30800
 template <threadgroup_t SCOPE>
 __device__ __forceinline__ void
 farput_nvshmemi_transfer_quiet(bool fences, int pe, nvshmemx_qp_handle_t* pairs, int count) {
-    farput::nvshmem_detail::sync_in_turn<SCOPE>(
+    farput::nvshmem_detail::quiet<SCOPE>(
         [=] { nvshmemi_transfer_quiet<SCOPE>(fences, pe, pairs, count); });
 }
 #endif
 
-// Orders earlier writes before a signal, such as a sync's, for the CPU that serves a peer's get.
+// NVSHMEM's barriers send their signals this way too, as NVSHMEMI_AMO_SIGNAL.
 template <class T, class... Rest>
 __device__ __forceinline__ void farput_nvshmemi_transfer_amo_nonfetch(void* target, T value, int pe,
                                                                       nvshmemi_amo_t op,
                                                                       Rest... rest) {
-    farput::nvshmem_detail::in_turn([=] {
+    namespace detail = farput::nvshmem_detail;
+    detail::in_turn([=] {
         if (op >= NVSHMEMI_AMO_SIGNAL) {
+            // Orders earlier writes before a signal, for the peer and for the CPU that serves its
+            // get.
             __threadfence_system();
         }
+        if (detail::lacks_atomics()) {
+            if (op != NVSHMEMI_AMO_SIGNAL) {
+                detail::refuse_atomic();
+            }
+            if constexpr (std::is_integral_v<T>) {
+                const auto offset = static_cast<char*>(target) -
+                                    static_cast<char*>(nvshmemi_device_state_d.heap_base);
+                *reinterpret_cast<volatile T*>(detail::heap_of(pe) + offset) = value;
+            }
+            return;
+        }
         nvshmemi_transfer_amo_nonfetch<T>(target, value, pe, op, rest...);
+        if (op != NVSHMEMI_AMO_SIGNAL && detail::heap_of(pe) != nullptr) {
+            // Orders the request's place in the ring before the count, for another thread's fence.
+            __threadfence();
+            atomicAdd(&detail::mapped_atomics.sent, 1);
+        }
     });
 }
 
@@ -241,6 +345,35 @@ farput_nvshmemi_wait_until_greater_than_equals(Arguments... arguments) {
 #define nvshmemi_transfer_quiet farput_nvshmemi_transfer_quiet
 #define nvshmemi_transfer_amo_nonfetch farput_nvshmemi_transfer_amo_nonfetch
 #define nvshmemi_transfer_syncapi_update_mem farput_nvshmemi_transfer_syncapi_update_mem
+
+#include <non_abi/device/coll/defines.cuh>
+
+// NVSHMEM sends its source to each peer in turn, and meanwhile adds to its destination. In place,
+// that is right only if all peers are served in one turn, so a larger source is first copied piece
+// by piece.
+template <class T, rdxn_ops_t OP, threadgroup_t SCOPE>
+__device__ __forceinline__ void farput_nvshmemi_reduce_threadgroup(nvshmem_team_t team, T* to,
+                                                                   const T* from, size_t count) {
+    namespace detail = farput::nvshmem_detail;
+    const nvshmemi_device_host_state_t& state = nvshmemi_device_state_d;
+    const size_t peers = state.team_pool[team]->size - 1;
+    const bool copies =
+        to == from && peers > 1 && count * sizeof(T) * peers > detail::REDUCE_PIECE_BYTES;
+    T* copy = reinterpret_cast<T*>(state.psync_pool + detail::TEAMS * detail::SYNC_WORDS_PER_TEAM +
+                                   team * (detail::REDUCE_PIECE_BYTES / 8));
+    size_t done = 0;
+    do {
+        const size_t most = copies ? detail::REDUCE_PIECE_BYTES / sizeof(T) : count;
+        const size_t len = count - done < most ? count - done : most;
+        if (copies) {
+            nvshmemi_threadgroup_sync<SCOPE>();
+            nvshmemi_memcpy_threadgroup<SCOPE>(copy, from + done, len * sizeof(T));
+        }
+        nvshmemi_reduce_threadgroup<T, OP, SCOPE>(team, to + done, copies ? copy : from, len);
+        done += len;
+    } while (done < count);
+}
+#define nvshmemi_reduce_threadgroup farput_nvshmemi_reduce_threadgroup
 #endif
 
 #include <nvshmem.h>
@@ -270,18 +403,12 @@ __host__ __device__ __forceinline__ uint64_t farput_nvshmem_signal_wait_until(ui
 namespace farput {
 namespace nvshmem_detail {
 
-using u64 = unsigned long long;
-
 // Raised when `Needs` or `Resources` changes. src/nvshmem/module.rs has their twins.
-constexpr u64 INTERFACE = 1;
+constexpr u64 INTERFACE = 2;
 
-// The world, the shared team, the node, and the PEs with this one's place on their nodes.
-constexpr int TEAMS = 4;
 // Any other handle finds a null team, and its kernel faults.
 constexpr int TEAM_HANDLES = 256;
-constexpr u64 REDUCE_SCRATCH_BYTES = 1 << 20;
 constexpr unsigned REGION_SLOTS = 4096;
-constexpr u64 MOST_PES = SYNC_SIZE;
 
 // What the host must provide.
 struct Needs {
@@ -322,6 +449,8 @@ struct Resources {
     u64 exit_state;
     u64 exit_status;
     u64 timeout;
+    // It is 0 unless the GPUs lack atomics on each other's heaps.
+    u64 refusal;
 };
 
 // What only kernels touch. The state is first, for the host to copy into the module's constant.
@@ -339,12 +468,6 @@ struct Tables {
     nvshmemi_region_slot_t regions[REGION_SLOTS];
 #endif
 };
-
-// Enough for either version, with the thresholds of the low-latency algorithms at 0.
-constexpr u64 SYNC_WORDS_PER_TEAM = 4 * NVSHMEMI_SYNC_SIZE + NVSHMEMI_BCAST_SYNC_SIZE +
-                                    2 * NVSHMEMI_ALLTOALL_SYNC_SIZE + REDUCE_SCRATCH_BYTES / 8 +
-                                    MOST_PES;
-constexpr u64 SYNC_WORDS = TEAMS * SYNC_WORDS_PER_TEAM;
 
 template <class T> __device__ void point(T*& pointer, u64 address) {
     pointer = reinterpret_cast<T*>(address);
@@ -422,7 +545,11 @@ __device__ inline void describe(const Resources& from) {
     state.pe_dist = NVSHMEMI_PE_DIST_MISC;
     state.proxy = proxied ? NVSHMEMI_PROXY_FULL : NVSHMEMI_PROXY_MINIMAL;
     // The first leaves all atomics to the proxy: a GPU's and a CPU's on one word lose updates.
-    state.job_connectivity = proxied ? NVSHMEMI_JOB_GPU_PROXY : NVSHMEMI_JOB_GPU_LDST_ATOMICS;
+    // The second has NVSHMEM call the functions above for every atomic, and they refuse.
+    state.job_connectivity = proxied             ? NVSHMEMI_JOB_GPU_PROXY
+                             : from.refusal != 0 ? NVSHMEMI_JOB_GPU_LDST_REMOTE_ATOMICS
+                                                 : NVSHMEMI_JOB_GPU_LDST_ATOMICS;
+    point(refusal, from.refusal);
     point(state.heap_base, from.heap);
     state.heap_size = from.heap_size;
     point(state.peer_heap_base_p2p, from.peers);

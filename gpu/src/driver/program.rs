@@ -46,7 +46,8 @@ impl<D: Driver> Gpu<D> {
     ///
     /// # Safety
     ///
-    /// The image is whole: the driver trusts its headers.
+    /// The image is whole: the driver trusts its headers. If it has names that begin with
+    /// `farput_nvshmem_`, they are those of `farput/nvshmem.cuh`, whose kernel farput may run.
     pub unsafe fn load(self: &Arc<Self>, image: &[u8]) -> Result<Program<D>> {
         // SAFETY: the caller vouches for the image.
         let module = self.with(|driver| unsafe { driver.load(image) })?;

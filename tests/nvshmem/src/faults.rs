@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use farput::gpu::Buffer;
 use farput::nvshmem::Options;
-use farput::{Builder, Compare, Job, Symmetric, ThreadSeat};
+use farput::{Builder, Compare, HeapKind, Job, Symmetric, ThreadSeat};
 
 use crate::{Rig, USAGE, Verdicts, report};
 
@@ -17,6 +17,7 @@ fn provoke<T: Send>(
     (kernel, message, stuck): (&str, &str, bool),
     finish: impl Fn(Result<()>) -> T + Sync,
 ) -> Result<T> {
+    let options = crate::options(false, kernel != "refused_atomic");
     let on_first = |rig: &Rig<'_>, data: &Symmetric<'_, u64>| {
         let scratch = Buffer::zeroed(&rig.job.gpu()?, 2)?;
         let outcome = rig.run(kernel, (1, 64), (&scratch, data), 0);
@@ -27,7 +28,7 @@ fn provoke<T: Send>(
     };
     let run = |seat: ThreadSeat| {
         let job = builder.clone().heap_size(32 << 20).start_in_seat(seat)?;
-        let (pe, rig) = (job.context().within(None), Rig::new(&job, image, false)?);
+        let (pe, rig) = (job.context().within(None), Rig::new(&job, image, options)?);
         let data = pe.alloc_zeroed::<u64>(1)?;
         if pe.pe() == 0 {
             let finished = on_first(&rig, &data);
@@ -49,8 +50,16 @@ fn provoke<T: Send>(
     })
 }
 
+/// Safe code compiles a module that passes for an attachable one, and whose kernel would fault.
 fn unprepared_module(job: &Job) -> Result<()> {
-    let program = job.cuda()?.compile("extern \"C\" __global__ void idle() {}", &[])?;
+    const IMPOSTOR: &str = r#"extern "C" {
+        __device__ unsigned long long farput_nvshmem_needs[] = {2, 3, 4, 5, 8, 8, 8, 8};
+        __device__ int nvshmemi_device_lib_version_d[] = {3, 4, 5};
+        __device__ long long nvshmemi_device_state_d;
+        struct Resources { long long words[21]; };
+        __global__ void farput_nvshmem_describe(Resources) { __trap(); }
+    }"#;
+    let program = job.cuda()?.compile(IMPOSTOR, &[])?;
     let said = format!("{:?}", job.nvshmem(program, Options::default()).map(drop));
     ensure!(said.contains("-include farput/nvshmem.cuh"), "it gave {said}");
     Ok(())
@@ -78,6 +87,7 @@ pub fn fatal(builder: &Builder, image: &[u8], kernel: &str) -> Result<bool> {
         "endless_wait" => (builder.clone().timeout(Duration::from_secs(2)), "kernels to end", true),
         // NVSHMEM's own assertion, since the peer is not mapped.
         "strided" => (builder.clone(), "a kernel failed with CUDA error 710", false),
+        "refused_atomic" => (builder.clone().heap(HeapKind::Device), "lack peer atomics", false),
         _ => bail!(USAGE),
     };
     provoke(&builder, image, (kernel, message, stuck), |verdict| {

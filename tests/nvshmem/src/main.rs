@@ -14,12 +14,18 @@ use farput::{Builder, HeapKind, Job, Symmetric};
 const USAGE: &str = "usage: farput-nvshmem-tests CUBIN [launched | ENDING]
   CUBIN     kernels.cu, built against NVSHMEM
   launched  join the launcher's job, and do not start PEs as threads
-  ENDING    global_exit, endless_wait or strided: a case that leaves the GPU unusable";
+  ENDING    global_exit, endless_wait, strided or refused_atomic: a case that leaves the GPU unusable";
 
 const SOURCE: &str = include_str!("../kernels.cu");
 
 /// Each case's name, and how it went.
 type Verdicts = Vec<(String, Result<()>)>;
+
+fn options(direct: bool, has_atomics: bool) -> Options {
+    let mut options = Options::default();
+    (options.direct, options.without_peer_atomics) = (direct, !has_atomics);
+    options
+}
 
 /// One PE's means to run kernels.
 struct Rig<'a> {
@@ -28,9 +34,7 @@ struct Rig<'a> {
 }
 
 impl<'a> Rig<'a> {
-    fn new(job: &'a Job, image: &[u8], direct: bool) -> Result<Self> {
-        let mut options = Options::default();
-        options.direct = direct;
+    fn new(job: &'a Job, image: &[u8], options: Options) -> Result<Self> {
         // SAFETY: the image is nvcc's output.
         Ok(Self { job, nvshmem: job.nvshmem(unsafe { job.cuda()?.load(image) }?, options)? })
     }
@@ -73,10 +77,10 @@ impl<'a> Rig<'a> {
     }
 
     /// Every case that applies. PEs that are processes take turns on the GPU, so they make few `rounds`.
-    fn cases(self, rounds: u64, direct: bool) -> Result<Verdicts> {
+    fn cases(self, rounds: u64, options: Options) -> Result<Verdicts> {
         let pe = self.job.context();
         let on_device = pe.world().heap().region.host.is_none();
-        let mapped = direct || on_device || pe.size() == 1;
+        let mapped = options.direct || on_device || pe.size() == 1;
         let (block, full) = ((1, 64), (8 * self.job.cuda()?.multiprocessors()?, 256));
         let mut cases = vec![
             ("scalars", block, 0),
@@ -84,6 +88,7 @@ impl<'a> Rig<'a> {
             ("signals", block, rounds),
             ("atomics", block, on_device.into()),
             ("fence_and_quiet", (1, 4), rounds),
+            ("store_after_atomic", (1, 4), rounds.min(100)),
             ("barriers", block, rounds),
             ("collectives", (1, 128), 0),
         ];
@@ -97,6 +102,11 @@ impl<'a> Rig<'a> {
         cases.extend([("laps", full, words), ("tickets", (128, 256), 1 << 15)]);
         cases.push(("jostled", (32, 256), 0));
         cases.extend(mapped.then_some(("strided", (1, 1), 0)));
+        if options.without_peer_atomics {
+            let need_none =
+                ["scalars", "transfers", "fence_and_quiet", "barriers", "collectives", "strided"];
+            cases.retain(|case| need_none.contains(&case.0));
+        }
         let run =
             |(name, grid, count): (&str, _, _)| Ok((name.into(), self.case(name, grid, count)?));
         let verdicts = cases.into_iter().map(run).collect::<Result<_>>()?;
@@ -106,9 +116,9 @@ impl<'a> Rig<'a> {
 }
 
 /// Runs the cases on PEs that are threads. One fails if it does on any PE.
-fn on_threads(builder: &Builder, pes: usize, image: &[u8], direct: bool) -> Result<Verdicts> {
+fn on_threads(builder: &Builder, pes: usize, image: &[u8], options: Options) -> Result<Verdicts> {
     let all = builder.spawn(pes, |job| {
-        Rig::new(job, image, direct)?.cases(if pes > 2 { 12_000 } else { 1200 }, direct)
+        Rig::new(job, image, options)?.cases(if pes > 2 { 12_000 } else { 1200 }, options)
     })?;
     let merge = |ones: Verdicts, others: Verdicts| {
         ones.into_iter()
@@ -121,13 +131,15 @@ fn on_threads(builder: &Builder, pes: usize, image: &[u8], direct: bool) -> Resu
 
 fn in_every_configuration(base: &Builder, image: &[u8]) -> Verdicts {
     let mut verdicts = faults::survivable(base, image);
-    for (configuration, builder, pes, direct) in [
-        ("three PEs", base.clone(), 3, false),
-        ("one PE", base.clone(), 1, false),
-        ("direct", base.clone(), 2, true),
-        ("device heap", base.clone().heap(HeapKind::Device), 2, false),
+    let (usual, on_device) = (Options::default(), base.clone().heap(HeapKind::Device));
+    for (configuration, builder, pes, options) in [
+        ("three PEs", base, 3, usual),
+        ("one PE", base, 1, usual),
+        ("direct", base, 2, options(true, true)),
+        ("device heap", &on_device, 2, usual),
+        ("device heap without peer atomics", &on_device, 3, options(false, false)),
     ] {
-        let ran = on_threads(&builder, pes, image, direct);
+        let ran = on_threads(builder, pes, image, options);
         let ran = ran.unwrap_or_else(|error| vec![("all".into(), Err(error))]);
         verdicts.extend(ran.into_iter().map(|(name, v)| (format!("{name} [{configuration}]"), v)));
     }
@@ -163,8 +175,9 @@ fn main() -> Result<ExitCode> {
         None => report(&in_every_configuration(&base, &image), true),
         Some("launched") => {
             let job = base.timeout(Duration::from_secs(30)).start()?;
+            let usual = Options::default();
             let passed =
-                report(&Rig::new(&job, &image, false)?.cases(12, false)?, job.context().pe() == 0);
+                report(&Rig::new(&job, &image, usual)?.cases(12, usual)?, job.context().pe() == 0);
             job.finish().map(|()| passed)?
         }
         Some(ending) => faults::fatal(&base, &image, ending)?,
