@@ -104,6 +104,7 @@ impl Error {
     pub fn loss(&self) -> Loss {
         match self {
             Self::Core(error) => error.loss(),
+            Self::Compile(_) => Loss::Call,
             _ => Loss::Instance,
         }
     }
@@ -139,6 +140,14 @@ fn name_pes(pes: &[usize]) -> String {
 #[cfg(test)]
 mod tests {
     use super::name_pes;
+
+    #[test]
+    fn a_failed_compilation_loses_only_the_call() {
+        use farput_gpu::CompileError::{NoCompiler, Rejected};
+        for failure in [NoCompiler, Rejected(String::new())] {
+            assert_eq!(super::Error::Compile(failure).loss(), super::Loss::Call);
+        }
+    }
 
     #[test]
     fn runs_of_pes_are_folded() {

@@ -1,15 +1,15 @@
 //! All that one PE of a job owns, put together as the core's [`World`].
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use farput_backend_ipc::SharedMemory;
 use farput_core::{Awaited, Block, Endpoint, Parts, Peer, Stopwatch, Transport, Wait, World};
-use farput_gpu::DeviceHeap;
+use farput_gpu::{Buffer, DeviceHeap};
 
 use crate::backend::{AnyTransport, Opened, device_heap};
 use crate::bootstrap::Membership;
-use crate::device::Gpu;
-use crate::heap::HeapMemory;
+use crate::device::{Area, Gpu, KernelMemory};
+use crate::heap::{HeapMemory, SecondHeap};
 use crate::liveness::Liveness;
 use crate::mlx5::{Connect, Lanes};
 use crate::settings::Settings;
@@ -28,8 +28,12 @@ pub(crate) struct Instance {
     _tables: (Stable<[Peer]>, Stable<[Block]>),
     transport: Stable<dyn AnyTransport>,
     _nearby: Stable<Option<Box<dyn Transport>>>,
+    pub second_heap: OnceLock<SecondHeap>,
+    /// The memory of the device segments that have been added.
+    pub device_segments: Mutex<Vec<Buffer<u8>>>,
     memory: Stable<SharedMemory>,
     _heap: Stable<HeapMemory>,
+    pub kernel_memory: Arc<KernelMemory>,
     pub device_heap: DeviceHeap,
     pub gpu: Gpu,
     pub liveness: Arc<Liveness>,
@@ -53,6 +57,7 @@ impl Instance {
         let pes = &mut *membership.bootstrap;
         let heap =
             Stable::new(HeapMemory::new(settings.heap, &settings, &gpu, &opened.device_heap, pes)?);
+        let kernel_memory = KernelMemory::new(pes.rank(), size, &opened.device_heap);
         let nearby = Stable::new(opened.nearby);
         let transport = Stable::<dyn AnyTransport>::from(opened.main);
         // Zeroed memory is not touched until objects use it.
@@ -76,12 +81,14 @@ impl Instance {
             parts.nearby = nearby.lend().as_deref();
             parts.heap_allocator = heap.lend().allocator(memory.lend());
             parts.heap_align = heap.get().align;
-            parts.heap_growth = Some(heap.lend());
+            parts.heap_growth = Some(&*Arc::as_ptr(&kernel_memory));
             parts.heap_reserve = farput_gpu::heap_reserve(heap.get().size);
             let callers = settings.heap == HeapKind::Device && opened.backend.is_none();
             World::new(parts, &mut *membership.bootstrap)
                 .map_err(|error| if callers { device_heap::explain(error) } else { error.into() })?
         };
+        let mapped = (0..size).filter_map(|pe| Some((pe, world.mapped_heap(pe)?)));
+        kernel_memory.add(heap.get().area(Area::segment(world.heap_and_reserve(), mapped)))?;
         let pes = &mut *membership.bootstrap;
         Ok(Arc::new(Self {
             mlx5: Lanes::connect(&settings, mlx5_model, transport.get(), &world, pes)?,
@@ -90,7 +97,10 @@ impl Instance {
             _tables: tables,
             transport,
             _nearby: nearby,
+            second_heap: OnceLock::new(),
+            device_segments: Mutex::default(),
             memory,
+            kernel_memory,
             _heap: heap,
             device_heap: opened.device_heap,
             gpu,
@@ -160,6 +170,13 @@ impl Instance {
     pub unsafe fn lend_world(&self) -> &'static World<'static> {
         // SAFETY: the caller holds the instance.
         unsafe { self.world.lend() }
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        // GPUs let go of host memory before the world unmaps it.
+        self.kernel_memory.clear();
     }
 }
 

@@ -69,6 +69,7 @@ pub use farput_core::{
     Reduction, Scalar, SignalOp, Slice, Symmetric, Team, Var, bf16, f16,
 };
 pub use farput_gpu as gpu;
+pub use heap::Heap;
 pub use job::Job;
 pub use logging::log_to_stderr;
 pub use segment::TeamSegment;

@@ -2,10 +2,13 @@
 
 use std::alloc::Layout;
 use std::ptr::NonNull;
+use std::sync::PoisonError;
 
-use farput_core::{Allocator, Attachment, Element, Region, Slice, Team};
+use farput_core::{Allocator, Attachment, Element, Region, Segment, Slice, Team};
+use farput_gpu::{Buffer, fail_together};
 
-use crate::{Job, Result};
+use crate::device::Area;
+use crate::{HeapKind, Job, Result};
 
 /// A team's own piece of symmetric memory. See [`Job::add_segment`].
 ///
@@ -13,13 +16,14 @@ use crate::{Job, Result};
 #[derive(Debug)]
 pub struct TeamSegment<'t> {
     job: &'t Job,
+    team: &'t Team<'t>,
     attachment: Attachment<'t>,
     /// The caller's pages, if it was made from them.
     adopted: Option<Pages>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Pages(NonNull<[u8]>);
+pub(crate) struct Pages(NonNull<[u8]>);
 
 // SAFETY: the address is used only to remove the segment, which takes the handle by value.
 unsafe impl Send for Pages {}
@@ -27,7 +31,7 @@ unsafe impl Send for Pages {}
 unsafe impl Sync for Pages {}
 
 impl Job {
-    /// Adds `len` bytes of zeroed symmetric memory among a team. All its members call this.
+    /// Adds `len` bytes of zeroed symmetric host memory among a team. All its members call this.
     pub fn add_segment<'t>(&'t self, team: &'t Team<'t>, len: usize) -> Result<TeamSegment<'t>> {
         let memory = self.instance.memory();
         let layout = Layout::from_size_align(len, 64)
@@ -37,7 +41,30 @@ impl Job {
             let committed = unsafe { memory.commit(&region, 0, len) };
             committed.map(|()| region).inspect_err(|_| memory.retire(&region))
         });
-        self.attach(team, region, None)
+        self.attach(team, region, None, |area| area)
+    }
+
+    /// The same in host or device memory, whichever kind the heap is.
+    pub fn add_segment_in<'t>(
+        &'t self,
+        kind: HeapKind,
+        team: &'t Team<'t>,
+        len: usize,
+    ) -> Result<TeamSegment<'t>> {
+        match kind {
+            HeapKind::Host => self.add_segment(team, len),
+            HeapKind::Device => self.attach(team, self.allocate_on_device(len), None, |area| area),
+        }
+    }
+
+    /// Device memory that lasts until it is given back, or the job ends.
+    pub(crate) fn allocate_on_device(&self, len: usize) -> farput_core::Result<Region> {
+        let platform = self.instance.gpu.platform()?;
+        self.instance.device_heap.use_platform(&platform);
+        let buffer = Buffer::zeroed(&platform, len)?;
+        let region = Region::on_device(buffer.address(), len);
+        self.instance.device_segments.lock().unwrap_or_else(PoisonError::into_inner).push(buffer);
+        Ok(region)
     }
 
     /// Makes memory that the caller owns symmetric among a team. All its members call this, each
@@ -54,24 +81,47 @@ impl Job {
         memory: NonNull<[u8]>,
     ) -> Result<TeamSegment<'t>> {
         // SAFETY: the caller's promise is passed on.
-        self.attach(team, unsafe { self.instance.memory().adopt(memory) }, Some(Pages(memory)))
+        let region = unsafe { self.instance.memory().adopt(memory) };
+        self.attach(team, region, Some(Pages(memory)), |area| area)
     }
 
-    fn attach<'t>(
+    /// Makes `region` symmetric, and tells kernels of it as `describe` says.
+    pub(crate) fn attach<'t>(
         &'t self,
         team: &'t Team<'t>,
         region: farput_core::Result<Region>,
         adopted: Option<Pages>,
+        describe: impl FnOnce(Area) -> Area,
     ) -> Result<TeamSegment<'t>> {
-        // SAFETY: the region is only ever retired, so its addresses last as long as the world.
-        match (unsafe { self.context().add_segment(team, region) }, region) {
-            (Ok(attachment), _) => Ok(TeamSegment { job: self, attachment, adopted }),
-            (Err(error), Ok(region)) => self.give_back(&region, adopted).and(Err(error.into())),
-            (Err(error), Err(_)) => Err(error.into()),
+        let pe = self.context();
+        // SAFETY: host memory is only ever retired, so its addresses last as long as the world.
+        // Device memory is freed only after it is detached, which waits for operations on it.
+        let attachment = match (unsafe { pe.add_segment(team, region) }, region) {
+            (Ok(attachment), _) => attachment,
+            (Err(error), Ok(region)) => {
+                return self.give_back(&region, adopted).and(Err(error.into()));
+            }
+            (Err(error), Err(_)) => return Err(error.into()),
+        };
+        let added = TeamSegment { job: self, team, attachment, adopted };
+        let mapped = |peer| Some((peer, pe.address(added.as_slice::<u8>(), peer).ok()??));
+        let area = describe(Area::segment(added.segment(), team.pes().filter_map(mapped)));
+        match fail_together(&mut pe.bootstrap(team), self.instance.kernel_memory.add(area)) {
+            Ok(()) => Ok(added),
+            Err(error) => {
+                let _ = added.remove();
+                Err(error.into())
+            }
         }
     }
 
     fn give_back(&self, region: &Region, adopted: Option<Pages>) -> Result<()> {
+        if region.host.is_none() {
+            let buffers = &self.instance.device_segments;
+            let mut buffers = buffers.lock().unwrap_or_else(PoisonError::into_inner);
+            buffers.retain(|buffer| Some(buffer.address()) != region.device);
+            return Ok(());
+        }
         let memory = self.instance.memory();
         // SAFETY: the region came from adopting these pages, which their owner is not using now.
         let restored =
@@ -82,6 +132,10 @@ impl Job {
 }
 
 impl TeamSegment<'_> {
+    pub(crate) fn segment(&self) -> Segment {
+        *self.attachment.segment()
+    }
+
     /// The whole segment as an array. Only the team's members can be targets.
     pub fn as_slice<T: Element>(&self) -> Slice<'_, T> {
         self.attachment.as_slice()
@@ -89,9 +143,17 @@ impl TeamSegment<'_> {
 
     /// Removes it, after a barrier of its team on the job's context. Quiet other contexts first.
     /// Memory that was the caller's is private again, with what it then held.
+    ///
+    /// Kernels must have stopped using it. If they were given its address and it is host memory, the
+    /// driver makes this wait for all running kernels.
     pub fn remove(self) -> Result<()> {
-        let region = self.attachment.segment().region;
-        let removed = self.job.context().remove_segment(self.attachment);
+        let (Segment { start, region, .. }, pe) = (self.segment(), self.job.context());
+        self.job.instance.kernel_memory.remove(start);
+        let mut removed = pe.remove_segment(self.attachment);
+        if region.host.is_none() {
+            // Other processes close device memory before its owner frees it.
+            removed = removed.and_then(|()| pe.sync(self.team));
+        }
         self.job.give_back(&region, self.adopted)?;
         Ok(removed?)
     }

@@ -339,7 +339,8 @@ pub unsafe trait Transport: Send + Sync {
     fn expect_deadlines(&self) {}
 
     /// Copies between two places that the CPU cannot address, each a PE and an offset, and completes
-    /// that. If it returns false the core copies through host memory. Not a promised interface.
+    /// that within `limit`. If it returns false the core copies through host memory. Not a promised
+    /// interface.
     ///
     /// # Safety
     ///
@@ -350,8 +351,9 @@ pub unsafe trait Transport: Send + Sync {
         from: (usize, u64),
         to: (usize, u64),
         len: usize,
+        limit: Option<core::time::Duration>,
     ) -> Result<bool> {
-        let _ = (from, to, len);
+        let _ = (from, to, len, limit);
         Ok(false)
     }
 }

@@ -25,7 +25,9 @@ mod launch;
 mod layout;
 #[doc(hidden)]
 pub mod mlx5;
+mod pinned_part;
 mod platform;
+mod pointer;
 #[doc(hidden)]
 pub mod reach;
 mod report;
@@ -49,12 +51,16 @@ pub use launch::{CompileError, Grid, Kernels};
 pub use layout::LAYOUT_VERSION;
 #[doc(hidden)]
 pub use layout::REDUCTIONS;
+pub use pinned_part::PinnedPart;
 pub use platform::Platform;
+pub use pointer::is_gpu_memory;
 pub use report::{KernelWait, WaitEnd};
 pub use ring_allocator::RingAllocator;
 pub use segments::{Atomics, KernelSegment};
 #[doc(hidden)]
-pub use sharing::{EvenHeaps, Exported, GRANULE, GpuId, Link, SharedBuffer, VirtualMemory};
+pub use sharing::{
+    EvenHeaps, Exported, GRANULE, GpuId, Link, SharedBuffer, VirtualMemory, fail_together,
+};
 pub use team::{TeamId, heap_reserve};
 
 /// Takes a lock whose data a panic cannot leave half changed.

@@ -1,6 +1,7 @@
 //! Device memory beside each kind of transport.
 
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use farput_backend_ipc::{Ipc, machine_id};
 use farput_core::{AtomicOp, Bootstrap, Capabilities, Endpoint, Segment, Transport};
@@ -117,8 +118,9 @@ unsafe impl Transport for Local {
         from: (usize, u64),
         to: (usize, u64),
         len: usize,
+        limit: Option<Duration>,
     ) -> farput_core::Result<bool> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.device.copy_unmapped(from, to, len) }
+        unsafe { self.device.copy_unmapped(from, to, len, limit) }
     }
 }

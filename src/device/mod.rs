@@ -2,6 +2,7 @@
 
 mod address;
 mod gpu;
+mod kernel_memory;
 mod offload;
 
 use std::marker::PhantomData;
@@ -12,6 +13,8 @@ use farput_core::queue::Native;
 use farput_core::{Buffers, Element, Slice, Team};
 use farput_gpu::{Channel, ChannelOptions, Handle, KernelWait, Platform, TeamId};
 pub(crate) use gpu::Gpu;
+use kernel_memory::Subscription;
+pub(crate) use kernel_memory::{Area, KernelMemory};
 use offload::Offload;
 
 use crate::instance::Instance;
@@ -29,6 +32,7 @@ use crate::{Job, Result, RingFormat};
 pub struct Device<'job> {
     mlx5: Option<Lease>,
     proxies: Vec<ProxyThread>,
+    _subscription: Subscription,
     channel: AnyChannel,
     pub(crate) instance: Arc<Instance>,
     pub(crate) platform: Arc<dyn Platform>,
@@ -53,7 +57,7 @@ macro_rules! on_channel {
 
 impl Job {
     /// Opens a context for kernels on this PE's GPU. Peers take no part. The first one registers the
-    /// heaps that kernels may reach, which commits all their memory.
+    /// host heaps that kernels may reach, as far as they are in use, and allocations extend that.
     pub fn device(&self) -> Result<Device<'_>> {
         self.device_on(&self.gpu()?)
     }
@@ -67,13 +71,11 @@ impl Job {
         options.rings = settings.proxy_threads;
         options.ring_size = settings.ring_size;
         options.rings_on_device = settings.ring_memory == crate::HeapKind::Device;
-        options.direct = settings.direct;
         options.timeout = settings.timeout;
-        options.device_heaps = instance.device_heap.addresses();
-        options.network_atomics = instance.device_heap.is_nearby();
+        options.heap = Some(instance.kernel_memory.main_heap(platform, settings.direct)?);
         // SAFETY: the fields drop the lease and the proxies, then the channel, then the instance. The
         // channel's buffers are its own and the heap, neither of which is ever behind a plain reference.
-        let (proxies, mlx5, channel) = unsafe {
+        let (channel, mlx5, proxies) = unsafe {
             let (world, rings) = (instance.lend_world(), 0..options.rings);
             match settings.ring_format {
                 RingFormat::Native => {
@@ -85,18 +87,16 @@ impl Job {
                         let consumer = lent.rings().consumer(ring, Native)?;
                         ProxyThread::for_ring(instance, ring, consumer, buffers)
                     };
-                    (rings.map(proxy).collect::<Result<_>>()?, mlx5, AnyChannel::Native(channel))
+                    let proxies = rings.map(proxy).collect::<Result<_>>()?;
+                    (AnyChannel::Native(channel), mlx5, proxies)
                 }
                 RingFormat::ReverseOffload => {
                     let mut channel = Stable::new(Channel::new(world, platform, &options)?);
                     let mlx5 = Lease::new(instance, platform, &mut channel)?;
                     let offload = Offload::new(instance, platform);
                     let proxies = rings.map(|ring| offload.serve(channel.lend(), ring));
-                    (
-                        proxies.collect::<Result<_>>()?,
-                        mlx5,
-                        AnyChannel::ReverseOffload(channel, offload),
-                    )
+                    let proxies = proxies.collect::<Result<_>>()?;
+                    (AnyChannel::ReverseOffload(channel, offload), mlx5, proxies)
                 }
                 RingFormat::Aql | RingFormat::Nvshmem => {
                     let remedy = "set FARPUT_RING_FORMAT to native or reverse-offload";
@@ -104,7 +104,15 @@ impl Job {
                 }
             }
         };
+        // SAFETY: locals and fields both drop the subscription before the channel.
+        let table: &dyn kernel_memory::SegmentTable = unsafe {
+            match &channel {
+                AnyChannel::Native(channel) => channel.lend(),
+                AnyChannel::ReverseOffload(channel, _) => channel.lend(),
+            }
+        };
         Ok(Device {
+            _subscription: instance.kernel_memory.subscribe(table, platform, settings.direct)?,
             mlx5,
             proxies,
             channel,
@@ -125,9 +133,13 @@ impl Device<'_> {
         on_channel!(self.handle())
     }
 
-    /// The address by which kernels name an array on the heap, and reach this PE's part of it.
+    /// The address by which kernels name an array on either heap or in an added segment, and reach
+    /// this PE's part of it. The first call for an added host segment registers that with the GPU.
     pub fn address<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<u64> {
-        Ok(on_channel!(self.address(array.into()))?)
+        let array = array.into();
+        let address = || on_channel!(self.address(array));
+        let add = |_| self.instance.kernel_memory.want(array.offset()).and_then(|()| address());
+        Ok(address().or_else(add)?)
     }
 
     /// The options with which a kernel that includes `farput/device.hpp` produces this device's

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use farput_core::queue::{Queues, Ring, Shape};
 use farput_core::{Allocator, Awaited, Buffers, Element, Error as CoreError, Region, Slice};
-use farput_gpu::reach::{Registrations, place_in_heap};
+use farput_gpu::reach::place_in_heap;
 use farput_gpu::{Buffer, Pinned, Platform};
 
 use super::format::wire::{self, RING_BYTES};
@@ -61,7 +61,6 @@ struct Memory {
     queues: Queues<RingMemory, Nvshmem>,
     /// The heap, the slots, and their room for warps: all that a request may name as local.
     buffers: Vec<Region>,
-    registrations: Registrations,
     /// Why the module has stopped. The first cause stays.
     cause: OnceLock<CoreError>,
 }
@@ -99,9 +98,8 @@ impl Channel {
             (shape.units, shape.replies) = (RING_BYTES as usize / 8, SLOTS);
         }
         let queues = Queues::new(RingMemory(Pinned(platform.clone()), version), shape)?;
-        let registrations = Registrations::new(platform);
         let (platform, cause) = (platform.clone(), OnceLock::new());
-        let mut memory = Memory { platform, queues, buffers: vec![], registrations, cause };
+        let mut memory = Memory { platform, queues, buffers: vec![], cause };
         let peers = match heap.region.host {
             Some(_) => map_host_heaps(instance, &mut memory, options.direct)?,
             None => device_heaps(instance)?,
@@ -244,14 +242,13 @@ impl Channel {
 fn map_host_heaps(instance: &Instance, memory: &mut Memory, direct: bool) -> Result<Vec<u64>> {
     let world = instance.world();
     let mut heap = world.heap().region;
-    // SAFETY: the channel holds the world's instance, and is leaked if a kernel does not end.
-    let peers = unsafe { memory.registrations.add_heaps(world, direct) }?;
-    heap.device = Some(peers[world.pe()]);
+    let mut reached = instance.kernel_memory.main_heap(&memory.platform, direct)?;
+    (heap.device, reached.peers[world.pe()]) = (Some(reached.address), reached.address);
     let replies = memory.queues.ring(0)?.replies;
     let mut slots = Region::on_host(NonNull::from(replies).cast(), size_of_val(replies));
     slots.device = memory.queues.device_addresses(0).map(|ring| ring.replies);
     memory.buffers = vec![heap, slots, memory.platform.allocate_pinned(SLOTS * WARP_BYTES)?];
-    Ok(peers)
+    Ok(reached.peers)
 }
 
 /// Where this GPU has each PE's device heap. A network would execute the heap's atomics, and only a

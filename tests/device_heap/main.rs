@@ -5,11 +5,13 @@
 mod altered;
 mod growth;
 #[path = "../device/src/mixed.rs"]
+#[expect(unused_imports, reason = "only the device tests share its macro")]
 mod mixed;
 #[path = "../pes/mod.rs"]
 mod pes;
 #[path = "../suite/mod.rs"]
 mod suite;
+mod two_kinds;
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -219,4 +221,29 @@ fn the_cpu_platform_never_follows_another_platforms_addresses() {
         let refusal = builder.start().unwrap_err().to_string();
         assert!(refusal.contains("the platform whose memory the heap is"), "{refusal}");
     }
+}
+
+#[test]
+fn host_calls_keep_their_deadline_while_the_driver_waits_for_a_kernel() -> Result<()> {
+    let gpu = Arc::new(Altered::new(&platform()));
+    let job = mapped().platform(gpu.clone()).start()?;
+    let pe = job.context();
+    let (array, other) = (pe.alloc_zeroed::<u8>(3 << 20)?, pe.alloc_zeroed::<u8>(3 << 20)?);
+    let contexts = [(); 3].map(|()| job.new_context(Default::default()).unwrap());
+    let hasty = contexts.each_ref().map(|own| own.context().within(Duration::from_millis(20)));
+    let (mut sent, mut got) = (vec![1; array.len()], vec![7; array.len()]);
+    let kernel = gpu.kernel.write().unwrap();
+    let outcomes = [
+        hasty[0].put(&array, &sent, 0),
+        hasty[1].get(&mut got, &array, 0),
+        hasty[2].put_from(&other, &array, 0),
+    ];
+    assert!(outcomes.iter().all(|o| matches!(o, Err(CoreError::Timeout { .. }))), "{outcomes:?}");
+    // Both buffers are the caller's again: the put has its own copy, and the get's data is dropped.
+    sent.fill(2);
+    drop(kernel);
+    let mut delivered = vec![0; array.len()];
+    pe.get(&mut delivered, &array, 0)?;
+    assert!(delivered == vec![1; array.len()] && got == vec![7; array.len()]);
+    Ok(())
 }

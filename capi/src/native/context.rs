@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farput::{Compare, Context, ContextOptions, Element, OwnedContext, Var};
+use farput::{Compare, Context, ContextOptions, Element, Job, OwnedContext, Var};
 
 use super::arguments::{chosen, cleared, close, given, optional};
 use super::error::{Result, Status, call};
@@ -17,6 +17,7 @@ use crate::{Handle, Out};
 pub struct ContextHandle {
     pub context: Context<'static>,
     pub heap: Heap,
+    pub job: &'static Job,
     /// What `context` borrows, unless it is the job's own.
     _state: Option<Arc<OwnedContext<'static>>>,
 }
@@ -27,8 +28,8 @@ unsafe impl Handled for ContextHandle {
 }
 
 impl ContextHandle {
-    pub fn new(context: Context<'static>) -> Self {
-        Self { context, heap: Heap::of(context), _state: None }
+    pub fn new(job: &'static Job, context: Context<'static>) -> Self {
+        Self { context, heap: Heap::of(context), job, _state: None }
     }
 
     /// The variable that the argument `name` points at.
@@ -59,9 +60,10 @@ extern "C" fn farput_context_open(
         let mut options = ContextOptions::default();
         options.timeout = (timeout_ns > 0).then(|| Duration::from_nanos(timeout_ns));
         // SAFETY: the state is kept in the job's handle.
-        let state = Arc::new(unsafe { job.lend() }.new_context(options)?);
+        let lent = unsafe { job.lend() };
+        let state = Arc::new(lent.new_context(options)?);
         // SAFETY: the context is kept beside its state, and dropped before it.
-        let handle = ContextHandle::new(unsafe { &*Arc::as_ptr(&state) }.context());
+        let handle = ContextHandle::new(lent, unsafe { &*Arc::as_ptr(&state) }.context());
         *context = job.contexts.add(ContextHandle { _state: Some(state), ..handle })?;
         Ok(())
     })

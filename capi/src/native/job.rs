@@ -37,7 +37,8 @@ impl JobHandle {
     /// Gives `job` to C, which owns the handle from then on.
     pub fn open(job: Arc<Job>) -> Result<Handle<Self>> {
         // SAFETY: the fields that borrow the job are dropped before the hold on it.
-        let context = unsafe { &*Arc::as_ptr(&job) }.context();
+        let lent = unsafe { &*Arc::as_ptr(&job) };
+        let context = lent.context();
         let job = Self {
             #[cfg(feature = "nvshmem-compat")]
             modules: Handles::new(),
@@ -47,7 +48,7 @@ impl JobHandle {
             objects: Mutex::default(),
             world: Owned::new(context.team_world())?,
             shared: Owned::new(context.team_shared())?,
-            default: Owned::new(ContextHandle::new(context))?,
+            default: Owned::new(ContextHandle::new(lent, context))?,
             job,
         };
         Ok(Owned::new(job)?.leak())

@@ -3,8 +3,9 @@
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use farput::SignalOp;
 use farput::farput_core::{Signal, Transfer};
+use farput::gpu::is_gpu_memory;
+use farput::{Context, Job, SignalOp, Slice};
 
 use super::arguments::{chosen, given, natural};
 use super::context::ContextHandle;
@@ -24,7 +25,7 @@ struct Kind {
 /// The local side is valid for as long as the header says, and the signal is a variable's.
 #[inline]
 unsafe fn transfer(
-    ContextHandle { context, heap, .. }: &ContextHandle,
+    ContextHandle { context, heap, job, .. }: &ContextHandle,
     Kind { is_put, blocks }: Kind,
     (to, from, len): (*const u8, *const u8, usize),
     signal: Option<Signal>,
@@ -33,14 +34,17 @@ unsafe fn transfer(
     let (to, from) = ((to, "to"), (from, "from"));
     let ((remote, remote_name), (local, name)) = if is_put { (to, from) } else { (from, to) };
     let (remote, pe) = (heap.slice(remote, len, remote_name)?, natural(pe, "pe")?);
-    let (buffer, len) = if heap.is_on_device(local) {
+    let is_on_heap = heap.is_on_device(local);
+    let (buffer, len) = if is_on_heap || is_gpu_memory(local.addr() as u64, len) {
         // The CPU cannot reach it, so it is copied here and now, and only the signal is left.
-        let local = heap.slice(local, len, name)?;
-        if is_put {
-            context.put_from(remote, local, pe)
+        if !is_on_heap {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { through_host(job, *context, is_put, remote, local.addr() as u64, pe) }?;
+        } else if is_put {
+            context.put_from(remote, heap.slice(local, len, name)?, pe)?;
         } else {
-            context.get_into(local, remote, pe)
-        }?;
+            context.get_into(heap.slice(local, len, name)?, remote, pe)?;
+        }
         if signal.is_none() {
             return Ok(());
         }
@@ -61,6 +65,40 @@ unsafe fn transfer(
             false => context.start_transfer(pe, remote.offset(), transfer, signal),
         }
     }?)
+}
+
+/// A put or get whose local side is GPU memory outside the heap, in pieces through host memory.
+///
+/// # Safety
+///
+/// `local` is as long as `remote`.
+#[cold]
+unsafe fn through_host(
+    job: &Job,
+    context: Context<'_>,
+    is_put: bool,
+    remote: Slice<'_, u8>,
+    local: u64,
+    pe: usize,
+) -> Result<()> {
+    const PIECE: usize = 16 << 20;
+    let (gpu, mut buffer) = (job.gpu()?, vec![0; remote.len().min(PIECE)]);
+    for done in (0..remote.len()).step_by(PIECE) {
+        let (remote, local) = (remote.slice(done..)?, local + done as u64);
+        let len = remote.len().min(PIECE);
+        let piece = &mut buffer[..len];
+        // SAFETY: both sides have `len` bytes.
+        unsafe {
+            if is_put {
+                gpu.download(NonNull::from(&mut *piece).cast(), local, len)?;
+                context.put(remote, piece, pe)?;
+            } else {
+                context.get(piece, remote, pe)?;
+                gpu.upload(local, NonNull::from(piece).cast(), len)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 macro_rules! transfers {

@@ -97,7 +97,7 @@ impl Run<'_> {
             let (me, end) = (self.world.pe, offset + done as u64);
             // Within a GPU each copy doubles what is done, since a call costs more than its bytes.
             let doubled = done.min(len - done);
-            if done > 0 && self.world.copy_by_transport((me, offset), (me, end), doubled)? {
+            if done > 0 && self.task.context.copy_by_transport((me, offset), (me, end), doubled)? {
                 done += doubled;
             } else {
                 self.copy_locally(self.area.work, end, most.min(len - done)).await?;

@@ -19,17 +19,20 @@ fn overlap((from_pe, from): Place, (to_pe, to): Place, len: usize) -> bool {
     from_pe == to_pe && from.abs_diff(to) < len as u64
 }
 
-impl World<'_> {
+impl Context<'_> {
     /// Has the transport copy between two unmapped places, and says whether it could.
     pub(crate) fn copy_by_transport(&self, from: Place, to: Place, len: usize) -> Result<bool> {
-        let locate = |(pe, offset): Place| self.locate(pe, offset, len as u64);
+        let locate = |(pe, offset): Place| self.world.locate(pe, offset, len as u64);
         if locate(from)?.or(locate(to)?).is_some() || overlap(from, to, len) {
             return Ok(false);
         }
+        let transport = self.world.transports().main;
         // SAFETY: both ranges were just checked.
-        Ok(len == 0 || unsafe { self.transports().main.copy_unmapped(from, to, len) }?)
+        Ok(len == 0 || unsafe { transport.copy_unmapped(from, to, len, self.timeout) }?)
     }
+}
 
+impl World<'_> {
     /// Refuses an atomic that only the target's CPU could execute, on a word that no CPU reaches.
     pub(crate) fn check_emulable(&self, offset: u64, width: Width) -> Result<()> {
         if by_mail(&self.capabilities, width) && self.routes.mapped(self.pe, offset, 0).is_none() {
@@ -58,7 +61,7 @@ impl Task<'_> {
     ) -> Result<()> {
         // The transport's copy knows nothing of this context's fences.
         self.flush(Peers::One(to.0), Completion::Remote).await?;
-        if self.context.world.copy_by_transport(from, to, len)? {
+        if self.context.copy_by_transport(from, to, len)? {
             return Ok(());
         }
         let (pieces, backwards) = (len.div_ceil(most), overlap(from, to, len) && to.1 > from.1);

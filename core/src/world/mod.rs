@@ -87,6 +87,12 @@ impl World<'_> {
         self.memory.heap.segment
     }
 
+    /// What allocates objects on it. Not a promised interface.
+    #[doc(hidden)]
+    pub fn main_heap(&self) -> &SymmetricHeap<'_> {
+        &self.heap
+    }
+
     /// Where this process has `pe`'s part of the symmetric heap mapped, if it has.
     pub fn mapped_heap(&self, pe: usize) -> Option<NonNull<u8>> {
         self.routes.mapped(pe, self.heap().start, self.heap().region.len)

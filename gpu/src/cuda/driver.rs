@@ -22,19 +22,24 @@ pub struct CudaDriver {
     capability: u32,
 }
 
-/// Keeps a context current on this thread, and then restores the one before it.
+/// Keeps a context current on this thread, and then restores the one before it. Meanwhile the
+/// thread's calls cannot spoil a graph that is being captured on some other stream.
 #[derive(Debug)]
-pub struct Current;
+pub struct Current {
+    capture_mode: c_int,
+}
 
 impl Drop for Current {
     fn drop(&mut self) {
-        // SAFETY: it pops the context that `enter` pushed.
-        let _ = returned(|popped| unsafe { sys::cuCtxPopCurrent_v2(popped) });
+        // SAFETY: these restore what `enter` changed.
+        unsafe {
+            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
+            let _ = returned(|popped| sys::cuCtxPopCurrent_v2(popped));
+        }
     }
 }
 
 /// Whether `address` is memory of an NVIDIA GPU that the CPU cannot touch. It does not start CUDA.
-#[inline]
 pub fn is_device_memory(address: u64) -> bool {
     if sys::DRIVER.is_none() {
         return false;
@@ -139,7 +144,10 @@ unsafe impl Driver for CudaDriver {
     }
 
     fn enter(&self) -> Result<Current> {
-        unsafe { sys::cuCtxPushCurrent_v2(self.context) }.map(|()| Current)
+        unsafe { sys::cuCtxPushCurrent_v2(self.context) }?;
+        let mut current = Current { capture_mode: sys::CAPTURE_MODE_RELAXED };
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut current.capture_mode) }?;
+        Ok(current)
     }
 
     fn name(&self) -> Result<String> {

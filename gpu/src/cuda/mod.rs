@@ -8,8 +8,7 @@ mod sys;
 mod virtual_memory;
 
 use driver::CudaDriver;
-#[doc(hidden)]
-pub use driver::is_device_memory;
+pub(crate) use driver::is_device_memory;
 use farput_core::Result;
 
 pub use crate::CompileError;

@@ -38,6 +38,7 @@ pub const HOST_PORTABLE_AND_MAPPED: c_uint = 3;
 pub const HOST_REGISTER_IO_MEMORY: c_uint = 4;
 pub const IPC_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const CAPTURE_MODE_RELAXED: c_int = 2;
 pub const ALLOCATION_PINNED: c_int = 1;
 pub const LOCATION_DEVICE: c_int = 1;
 pub const ACCESS_READ_WRITE: c_int = 3;
@@ -141,6 +142,7 @@ functions! { DRIVER, "CUDA":
     cuDevicePrimaryCtxRelease_v2(device: c_int);
     cuCtxPushCurrent_v2(context: Raw);
     cuCtxPopCurrent_v2(context: *mut Raw);
+    cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
     cuCtxEnablePeerAccess(peer: Raw, flags: c_uint);
     cuCtxGetLimit(value: *mut usize, limit: c_int);
     cuCtxSetLimit(limit: c_int, value: usize);

@@ -1,5 +1,6 @@
 //! A copy between host and device memory, done at once or by the worker.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
@@ -45,6 +46,32 @@ impl LocalSide {
     /// Gives up on what has not been copied yet.
     pub fn cancel(&self) {
         locked(&self.0).0 = None;
+    }
+
+    /// Stops using the caller's buffer if it overlaps `range`. A put goes on from a copy of it.
+    pub fn release(&self, range: &Range<usize>) {
+        let (transfer, kept) = &mut *locked(&self.0);
+        let overlaps = |buffer: NonNull<u8>, len: usize| {
+            buffer.addr().get() < range.end && range.start < buffer.addr().get() + len
+        };
+        match *transfer {
+            Some(put @ Transfer::Put { source, len }) if overlaps(source, len) => {
+                let mut copy = vec![0; len];
+                let source = NonNull::from(&mut copy[..]).cast();
+                // SAFETY: the caller's buffer is valid until this returns, and the copy is as long.
+                unsafe { put.execute(source) };
+                (*transfer, *kept) = (Some(Transfer::Put { source, len }), copy);
+            }
+            Some(Transfer::Get { destination: buffer, len }) if overlaps(buffer, len) => {
+                *transfer = None;
+            }
+            Some(Transfer::Atomic { result: Some(buffer), atomic })
+                if overlaps(buffer, atomic.width.bytes()) =>
+            {
+                *transfer = None;
+            }
+            _ => {}
+        }
     }
 
     /// Gives an atomic's old value to the caller, if that still wants it.

@@ -1,5 +1,6 @@
 //! The host's operations on device segments.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
@@ -7,7 +8,7 @@ use farput_core::{Completion, Endpoint, Error, Operation, Peers, Result, Start, 
 
 use super::copy::{LocalSide, copy};
 use super::host_atomics::{Flight, HostAtomics};
-use super::{DeviceHeap, NO_PEER_ATOMICS};
+use super::{DeviceHeap, NO_PEER_ATOMICS, locate};
 
 /// An endpoint. It keeps operations in order by starting none while one is in flight.
 pub(super) struct Copies<'a> {
@@ -49,10 +50,11 @@ unsafe impl Endpoint for Copies<'_> {
             return Ok(Start::Busy);
         }
         let (Operation { pe, offset, transfer, .. }, transport) = (operation, self.transport);
-        let (target, has_atomics) = transport.locate(pe, offset, transfer.bytes())?;
+        let attached = transport.attached();
+        let (target, has_atomics) = locate(&attached, pe, offset, transfer.bytes())?;
         let (platform, worker) = (transport.platform()?, transport.worker()?);
         // SAFETY: the target has been checked, and the caller vouches for the buffer. Detaching the
-        // segment waits for the worker and for atomics.
+        // segment waits for the lock, for the worker and for atomics.
         unsafe {
             let Transfer::Atomic { atomic, .. } = transfer else {
                 let Some(worker) = worker else {
@@ -89,6 +91,11 @@ unsafe impl Endpoint for Copies<'_> {
 
     fn abandon(&mut self, peers: Peers) -> bool {
         self.pending.take_if(|pending| peers.contains(pending.operation.pe));
+        true
+    }
+
+    fn release_buffer(&mut self, buffer: Range<usize>) -> bool {
+        self.pending.iter().for_each(|pending| pending.local.release(&buffer));
         true
     }
 

@@ -7,7 +7,7 @@ pub(crate) mod host_atomics;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::RecvTimeoutError;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
 use endpoint::Copies;
@@ -48,7 +48,7 @@ struct Attached {
 #[derive(Debug, Default)]
 struct State {
     platform: OnceLock<Arc<dyn Platform>>,
-    attached: Mutex<Vec<Attached>>,
+    attached: RwLock<Vec<Attached>>,
     /// Heaps that are mapped already, and yet to be attached.
     offered: Mutex<Option<Arc<EvenHeaps>>>,
     /// If the kernel could not be loaded, all but atomics still works.
@@ -108,7 +108,7 @@ impl DeviceHeap {
     /// How this GPU reaches the attached segment that begins at the offset `start`.
     #[doc(hidden)]
     pub fn peers(&self, start: u64) -> Option<DevicePeers> {
-        let attached = locked(&self.state.attached);
+        let attached = self.attached();
         attached.iter().find(|one| one.segment.start == start).map(|one| one.peers.clone())
     }
 
@@ -142,24 +142,13 @@ impl DeviceHeap {
         worker.map(|worker| worker.as_ref().map_err(|&error| error)).transpose()
     }
 
-    /// This GPU's address for a range on `pe`, and whether it may execute atomics there.
-    fn locate(&self, pe: usize, offset: u64, len: usize) -> Result<(u64, bool)> {
-        let (attached, window) = (locked(&self.state.attached), Segment::window_of(offset));
-        let found = attached.iter().find(|one| one.segment.windows().contains(&window));
-        let start = found.and_then(|one| one.peers.addresses.get(pe)).filter(|&&start| start != 0);
-        let (Attached { segment, peers, even, .. }, start) =
-            found.zip(start).ok_or(Error::Unsupported {
-                what: "a device heap without shared memory between all PEs",
-                remedy: "set FARPUT_HEAP=host",
-            })?;
-        let within = offset - segment.start;
-        if even.as_ref().is_some_and(|heaps| !heaps.holds(within, len)) {
-            return Err(Error::Unsupported {
-                what: "reaching a part of the device heap that has never been allocated",
-                remedy: "keep within the array",
-            });
-        }
-        Ok((start + within, peers.has_atomics))
+    /// The segments stay attached while this is held.
+    fn attached(&self) -> RwLockReadGuard<'_, Vec<Attached>> {
+        self.state.attached.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn change_attached(&self) -> RwLockWriteGuard<'_, Vec<Attached>> {
+        self.state.attached.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn load_atomics(&self, platform: &Arc<dyn Platform>) -> Result<Arc<HostAtomics>> {
@@ -176,6 +165,26 @@ impl DeviceHeap {
         // The network reaches whom the GPU cannot.
         own.and(peers.refusal.filter(|_| !self.is_nearby()).map_or(Ok(peers), Err))
     }
+}
+
+/// This GPU's address for a range on `pe`, and whether it may execute atomics there.
+fn locate(attached: &[Attached], pe: usize, offset: u64, len: usize) -> Result<(u64, bool)> {
+    let window = Segment::window_of(offset);
+    let found = attached.iter().find(|one| one.segment.windows().contains(&window));
+    let start = found.and_then(|one| one.peers.addresses.get(pe)).filter(|&&start| start != 0);
+    let (Attached { segment, peers, even, .. }, start) =
+        found.zip(start).ok_or(Error::Unsupported {
+            what: "a device heap without shared memory between all PEs",
+            remedy: "set FARPUT_HEAP=host",
+        })?;
+    let within = offset - segment.start;
+    if even.as_ref().is_some_and(|heaps| !heaps.holds(within, len)) {
+        return Err(Error::Unsupported {
+            what: "reaching a part of the device heap that has never been allocated",
+            remedy: "keep within the array",
+        });
+    }
+    Ok((start + within, peers.has_atomics))
 }
 
 // SAFETY: only device segments are exported, and nothing is mapped for the CPU.
@@ -206,13 +215,13 @@ unsafe impl Transport for DeviceHeap {
         let (platform, peers) = (self.platform()?, DevicePeers { addresses, has_atomics });
         self.state.atomics.get_or_init(|| self.load_atomics(platform));
         let attached = Attached { segment: *segment, peers, even, _whole: whole };
-        locked(&self.state.attached).push(attached);
+        self.change_attached().push(attached);
         Ok(())
     }
 
     fn detach(&self, segment: &Segment) {
         let is_it = |one: &mut Attached| one.segment == *segment;
-        let Some(gone) = locked(&self.state.attached).extract_if(.., is_it).next() else { return };
+        let Some(gone) = self.change_attached().extract_if(.., is_it).next() else { return };
         // Copies and atomics that were abandoned may still name its memory.
         if let Some(Ok(worker)) = self.state.worker.get() {
             let _ = worker.run(|| ()).recv();
@@ -232,9 +241,10 @@ unsafe impl Transport for DeviceHeap {
         from: (usize, u64),
         to: (usize, u64),
         len: usize,
+        limit: Option<Duration>,
     ) -> Result<bool> {
-        let limit: Option<Duration> = None;
-        let [source, target] = [from, to].map(|(pe, offset)| self.locate(pe, offset, len));
+        let attached = self.attached();
+        let [source, target] = [from, to].map(|(pe, offset)| locate(&attached, pe, offset, len));
         let (Ok((source, _)), Ok((target, _))) = (source, target) else { return Ok(false) };
         let platform = self.platform()?.clone();
         // SAFETY: the caller vouches for both ranges, and `detach` waits for the worker.

@@ -37,7 +37,8 @@ impl<D: Driver> Gpu<D> {
             return Err(CompileError::Rejected("these options give no machine code".into()));
         }
         // SAFETY: the vendor's compiler made the image.
-        let mut program = unsafe { self.load(&image) }?;
+        let loaded = unsafe { self.load(&image) };
+        let mut program = loaded.map_err(|error| CompileError::Rejected(error.to_string()))?;
         program.is_from_source = true;
         Ok(program)
     }

@@ -2,9 +2,9 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Arc, LazyLock};
 
 use farput_core::{Error, Result};
 use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t, hipDeviceP2PAttr, hipError_t};
@@ -48,6 +48,21 @@ fn address_from(call: impl FnOnce(*mut *mut c_void) -> Result<()>) -> Result<u64
 pub(super) fn runtime_version() -> i32 {
     // SAFETY: the pointer is valid.
     starting(|| returned(|version| unsafe { runtime!(hipRuntimeGetVersion(version)) })).unwrap_or(0)
+}
+
+/// Whether this library has opened a GPU.
+static HAS_OPENED: AtomicBool = AtomicBool::new(false);
+
+/// Whether `address` is memory of an AMD GPU. Asking would start the runtime, so until a GPU has
+/// been opened the answer is no.
+pub fn is_device_memory(address: u64) -> bool {
+    /// `hipMemoryTypeDevice`, which ROCm 6 has renumbered.
+    static DEVICE: LazyLock<u32> = LazyLock::new(|| 1 + u32::from(runtime_version() >= 60_000_000));
+    let (asked, mut kind) = (sys::hipPointer_attribute::HIP_POINTER_ATTRIBUTE_MEMORY_TYPE, 0_u32);
+    HAS_OPENED.load(Relaxed)
+        // SAFETY: the attribute is a 32-bit number, and the runtime only looks the address up.
+        && unsafe { runtime!(hipPointerGetAttribute((&raw mut kind).cast(), asked, pointer(address))) }.is_ok()
+        && kind == *DEVICE
 }
 
 /// A stream's priority, given the runtime's least and greatest. ROCm puts the streams of each
@@ -108,6 +123,7 @@ unsafe impl Driver for HipDriver {
         let attribute = hipDeviceAttribute_t::hipDeviceAttributeHdpMemFlushCntl;
         // For this attribute the runtime writes a whole pointer, not an `int`.
         unsafe { runtime!(hipDeviceGetAttribute((&raw mut register).cast(), attribute, ordinal)) }?;
+        HAS_OPENED.store(true, Relaxed);
         Ok(Self { ordinal, hdp_flush: Raw(register) })
     }
 
@@ -186,10 +202,7 @@ unsafe impl Driver for HipDriver {
     }
 
     fn is_device_memory(&self, address: u64) -> bool {
-        // The numbers of memory types differ between ROCm versions, so this asks only whether the
-        // address is in an allocation of the runtime's.
-        let (mut start, mut len) = (ptr::null_mut(), 0);
-        unsafe { runtime!(hipMemGetAddressRange(&mut start, &mut len, pointer(address))) }.is_ok()
+        is_device_memory(address)
     }
 
     unsafe fn zero(&self, stream: Raw, address: u64, len: usize) -> Result<()> {

@@ -6,6 +6,7 @@ mod driver;
 use std::ffi::CStr;
 
 use driver::HipDriver;
+pub(crate) use driver::is_device_memory;
 use farput_core::Result;
 
 use crate::Grid;

@@ -122,7 +122,7 @@ fn all_agree(members: &mut dyn Bootstrap, yes: bool) -> Result<bool> {
 }
 
 /// `outcome`, unless that of another member is an error.
-fn fail_together<T>(members: &mut dyn Bootstrap, outcome: Result<T>) -> Result<T> {
+pub fn fail_together<T>(members: &mut dyn Bootstrap, outcome: Result<T>) -> Result<T> {
     let all = gather(members, u8::from(outcome.is_ok()));
     let value = outcome?;
     match all?.iter().position(|&is_ok| is_ok == 0) {

@@ -1,8 +1,9 @@
 //! A platform that differs from a real one as other machines' GPUs do.
 
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
 use farput::farput_core::{Error, Region, Result};
 use farput::gpu::{
@@ -18,12 +19,15 @@ pub struct Altered {
     pub free: usize,
     /// Whoever writes to this stands for a kernel behind which the driver holds all copies up.
     pub kernel: Arc<RwLock<()>>,
+    /// The host memory that is registered now.
+    pub registered: Arc<Mutex<Vec<Range<usize>>>>,
 }
 
 impl Altered {
     /// One that does not differ yet.
     pub fn new(gpu: &Arc<dyn Platform>) -> Self {
-        Self { gpu: gpu.clone(), link: Link::SAME_GPU, free: usize::MAX, kernel: Arc::default() }
+        let (kernel, registered) = Default::default();
+        Self { gpu: gpu.clone(), link: Link::SAME_GPU, free: usize::MAX, kernel, registered }
     }
 
     /// GPUs that map each other but have no atomics there, as over PCIe.
@@ -61,8 +65,7 @@ unsafe impl Platform for Altered {
         @unsafe free_pinned(region: Region) -> ();
         allocate_device(len: usize) -> Result<u64>;
         @unsafe free_device(address: u64, len: usize) -> ();
-        @unsafe register(host: NonNull<u8>, len: usize) -> Result<u64>;
-        @unsafe unregister(host: NonNull<u8>) -> ();
+        keeps_host_addresses() -> bool;
         owns(address: u64) -> bool;
         id() -> Result<GpuId>;
         multiprocessors() -> Result<u32>;
@@ -75,6 +78,18 @@ unsafe impl Platform for Altered {
         @unsafe upload(to: u64, from: NonNull<u8>, len: usize) -> Result<()>;
         @unsafe download(to: NonNull<u8>, from: u64, len: usize) -> Result<()>;
         @unsafe copy_between(to: u64, from: u64, len: usize) -> Result<()>;
+    }
+
+    unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
+        self.registered.lock().unwrap().push(host.addr().get()..host.addr().get() + len);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.gpu.register(host, len) }
+    }
+
+    unsafe fn unregister(&self, host: NonNull<u8>) {
+        self.registered.lock().unwrap().retain(|piece| piece.start != host.addr().get());
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.gpu.unregister(host) }
     }
 
     fn link_to(&self, _: GpuId) -> Link {

@@ -19,7 +19,7 @@ pub fn scramble(seed: u64) -> u64 {
 
 pub fn scalars(bench: &Bench<'_>) -> Outcome {
     let grid = bench.form.grid(8, 200);
-    let array = bench.job.context().alloc_zeroed::<[u64; 4]>((grid.0 * grid.1) as usize)?;
+    let array = bench.heap.alloc_zeroed::<[u64; 4]>((grid.0 * grid.1) as usize)?;
     // SAFETY: each thread has its 32 bytes.
     unsafe { bench.run("scalars", grid, &[bench.device.address(&array)?]) }?;
     let expected = |thread: u64| {
@@ -38,11 +38,11 @@ pub fn atomics(bench: &Bench<'_>) -> Outcome {
     let threads = (grid.0 * grid.1) as usize;
     let all = threads * pe.size();
     let (own, counter, tickets) = (
-        pe.alloc_zeroed::<[u32; 4]>(threads)?,
-        pe.alloc_zeroed::<u64>(1)?,
-        pe.alloc_zeroed::<u32>(all)?,
+        bench.heap.alloc_zeroed::<[u32; 4]>(threads)?,
+        bench.heap.alloc_zeroed::<u64>(1)?,
+        bench.heap.alloc_zeroed::<u32>(all)?,
     );
-    let (single, double) = (pe.alloc_zeroed::<f32>(1)?, pe.alloc_zeroed::<f64>(1)?);
+    let (single, double) = (bench.heap.alloc_zeroed::<f32>(1)?, bench.heap.alloc_zeroed::<f64>(1)?);
     let words = [
         device.address(&own)?,
         device.address(&counter)?,
@@ -96,7 +96,7 @@ pub fn with_local_memory(
 pub fn bulk(bench: &Bench<'_>) -> Outcome {
     // More than one staging buffer.
     const ROOM: usize = 36_000;
-    let remote = bench.job.context().alloc_zeroed::<u8>(3 * ROOM)?;
+    let remote = bench.heap.alloc_zeroed::<u8>(3 * ROOM)?;
     with_local_memory(bench, 6 * ROOM, |local| {
         // SAFETY: each of the three groups has its room.
         unsafe {
@@ -121,7 +121,7 @@ pub fn signals(bench: &Bench<'_>) -> Outcome {
     let blocks = grid.0 as usize;
     with_local_memory(bench, 8 * WORDS * blocks, |outbox| {
         let (inbox, flags) =
-            (pe.alloc::<u64>(WORDS * blocks)?, pe.alloc_zeroed::<u64>(2 * blocks)?);
+            (bench.heap.alloc::<u64>(WORDS * blocks)?, bench.heap.alloc_zeroed::<u64>(2 * blocks)?);
         let words = [
             bench.device.address(&inbox)?,
             outbox,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use farput::gpu::cuda::{Cuda, Program};
 use farput::gpu::{Buffer, Cpu, Platform};
-use farput::{Device, Job};
+use farput::{Device, Heap, HeapKind, Job};
 use libloading::Library;
 
 use crate::Outcome;
@@ -92,16 +92,20 @@ pub struct Bench<'a> {
     pub form: &'a Form,
     pub platform: Arc<dyn Platform>,
     pub device: Device<'a>,
-    failed_line: Buffer<u64>,
+    /// Where cases put the arrays that kernels aim at.
+    pub heap: Heap<'a>,
+    pub failed_line: Buffer<u64>,
 }
 
 impl<'a> Bench<'a> {
     pub fn new(job: &'a Job, form: &'a Form) -> Outcome<Self> {
         let platform = form.platform(job)?;
+        let on_host = job.context().world().heap().region.host.is_some();
         Ok(Self {
             job,
             form,
             device: job.device_on(&platform)?,
+            heap: job.heap(if on_host { HeapKind::Host } else { HeapKind::Device })?,
             failed_line: Buffer::zeroed(&platform, 1)?,
             platform,
         })

@@ -1,11 +1,13 @@
 //! The device header against the real proxy. Each case runs in each configuration.
 
+mod altered;
 mod arrays;
 mod calls;
 mod cases;
 mod faults;
 mod flushed;
 mod form;
+mod memory;
 mod mixed;
 mod mlx5;
 mod network;
@@ -132,6 +134,7 @@ impl Suite {
             }
         }
         self.run_on_flushed_rings(base);
+        self.run_on_memory(base, &platform);
         // Enough for a second round of messages.
         self.on_threads("barriers of ten", false, base, 10, teams::barriers);
         self.on_threads("barriers of ten [device heap]", false, &on_device, 10, teams::barriers);

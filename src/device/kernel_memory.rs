@@ -1,0 +1,283 @@
+//! The symmetric memory that this PE's kernels reach. It keeps every open device up to date as
+//! heaps grow and segments come and go.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use farput_core::queue::Format;
+use farput_core::{Bootstrap, Error, Growth, Result, Segment};
+use farput_gpu::{
+    Atomics, Channel, DeviceHeap, EvenHeaps, GpuId, KernelSegment, PinnedPart, Platform,
+};
+
+/// The part of a host heap that counts as in use grows by multiples of this.
+const HOST_STEP: u64 = 1 << 20;
+
+/// A device's table of segments.
+pub(crate) trait SegmentTable: Sync {
+    fn set(&self, segment: &KernelSegment) -> Result<()>;
+    fn remove(&self, offset: u64) -> Result<()>;
+}
+
+impl<F: Format> SegmentTable for Channel<'_, F>
+where
+    Self: Sync,
+{
+    fn set(&self, segment: &KernelSegment) -> Result<()> {
+        self.set_segment(segment)
+    }
+
+    fn remove(&self, offset: u64) -> Result<()> {
+        self.remove_segment(offset)
+    }
+}
+
+/// A heap or an added segment.
+pub(crate) struct Area {
+    segment: Segment,
+    /// How far objects can reach, and how far they may now.
+    size: u64,
+    in_use: u64,
+    /// Where this process has each PE's part of host memory mapped.
+    mapped: BTreeMap<usize, NonNull<u8>>,
+    even: Option<Arc<EvenHeaps>>,
+    /// Whether devices are told of it. Unregistering host memory waits for running kernels, so an
+    /// added host segment is left alone until somebody asks for its address.
+    is_wanted: bool,
+    /// The parts of host memory that are registered, by GPU and PE.
+    pinned: Vec<(GpuId, BTreeMap<usize, PinnedPart>)>,
+}
+
+// SAFETY: the addresses are only given to platforms, which any thread may call.
+unsafe impl Send for Area {}
+
+impl Area {
+    /// A segment that is in use whole. `mapped` has this process's address for each part.
+    pub fn segment(segment: Segment, mapped: impl Iterator<Item = (usize, NonNull<u8>)>) -> Self {
+        let (size, is_wanted) = (segment.region.len as u64, segment.region.host.is_none());
+        let (mapped, pinned) = (mapped.collect(), Vec::new());
+        Self { segment, size, in_use: size, mapped, even: None, is_wanted, pinned }
+    }
+
+    /// Makes it a heap in its first `size` bytes.
+    pub fn into_heap(self, size: usize, even: Option<&Arc<EvenHeaps>>) -> Self {
+        let in_use = match even {
+            Some(heaps) => heaps.mapped() as u64,
+            None if self.segment.region.host.is_some() => HOST_STEP,
+            None => u64::MAX,
+        };
+        let (size, even) = (size as u64, even.cloned());
+        Self { size, in_use: in_use.min(size), even, is_wanted: true, ..self }
+    }
+
+    fn holds(&self, offset: u64) -> bool {
+        self.segment.windows().contains(&Segment::window_of(offset))
+    }
+
+    /// Registers the parts of `pes` with a GPU, and returns its address for each.
+    fn pin(
+        &mut self,
+        platform: &Arc<dyn Platform>,
+        pes: impl Fn(usize) -> bool,
+    ) -> Result<BTreeMap<usize, u64>> {
+        let gpu = platform.id()?;
+        let nth = self.pinned.iter().position(|(id, _)| *id == gpu).unwrap_or_else(|| {
+            self.pinned.push((gpu, BTreeMap::new()));
+            self.pinned.len() - 1
+        });
+        let (parts, len) = (&mut self.pinned[nth].1, self.segment.region.len);
+        // What follows a heap's objects is in use from the start.
+        let tail = if self.in_use < self.size { self.size as usize } else { 0 };
+        let mut addresses = BTreeMap::new();
+        for (&pe, &host) in self.mapped.iter().filter(|&(&pe, _)| pes(pe)) {
+            let part = match parts.entry(pe) {
+                Entry::Occupied(known) => known.into_mut(),
+                // SAFETY: an area is removed before its segment is detached, and by then its kernels
+                // have ended.
+                place => place.or_insert(unsafe { PinnedPart::new(platform, host, tail, len) }?),
+            };
+            part.extend(self.in_use as usize)?;
+            addresses.insert(pe, part.address());
+        }
+        Ok(addresses)
+    }
+}
+
+/// An open device.
+struct Subscriber {
+    table: &'static dyn SegmentTable,
+    platform: Arc<dyn Platform>,
+    direct: bool,
+}
+
+#[derive(Default)]
+struct State {
+    /// The first is the main heap.
+    areas: Vec<Area>,
+    subscribers: Vec<Subscriber>,
+}
+
+pub(crate) struct KernelMemory {
+    pe: usize,
+    size: usize,
+    device_heap: DeviceHeap,
+    state: Mutex<State>,
+}
+
+/// Keeps a device's table up to date until it is dropped.
+pub(crate) struct Subscription(Arc<KernelMemory>, &'static dyn SegmentTable);
+
+impl KernelMemory {
+    pub fn new(pe: usize, size: usize, device_heap: &DeviceHeap) -> Arc<Self> {
+        Arc::new(Self { pe, size, device_heap: device_heap.clone(), state: Mutex::default() })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds an attached segment. Even after an error it must be [removed](Self::remove).
+    pub fn add(&self, area: Area) -> Result<()> {
+        let State { areas, subscribers } = &mut *self.state();
+        areas.push(area);
+        self.publish(areas.last_mut().expect("it has just been added"), subscribers)
+    }
+
+    /// Forgets the segment that begins at `start`, before it is detached.
+    pub fn remove(&self, start: u64) {
+        let mut state = self.state();
+        // An error means that the GPU has failed, and no kernel will read the table again.
+        state.subscribers.iter().for_each(|device| device.table.remove(start).unwrap_or(()));
+        let gone = state.areas.extract_if(.., |area| area.segment.start == start).next();
+        drop(state);
+        drop(gone);
+    }
+
+    /// Forgets all, before the world is dropped.
+    pub fn clear(&self) {
+        self.state().areas.clear();
+    }
+
+    /// Lets a GPU reach the main heap, and if `direct` this machine's other host heaps too.
+    pub fn main_heap(&self, platform: &Arc<dyn Platform>, direct: bool) -> Result<KernelSegment> {
+        let rule = "a device must be on the kind of platform whose memory the heap is";
+        self.describe(&mut self.state().areas[0], platform, direct)?.ok_or(Error::Invalid { rule })
+    }
+
+    /// Tells `table` of all segments, now and as they change.
+    pub fn subscribe(
+        self: &Arc<Self>,
+        table: &'static dyn SegmentTable,
+        platform: &Arc<dyn Platform>,
+        direct: bool,
+    ) -> Result<Subscription> {
+        let State { areas, subscribers } = &mut *self.state();
+        let new = [Subscriber { table, platform: platform.clone(), direct }];
+        areas.iter_mut().try_for_each(|area| self.publish(area, &new))?;
+        subscribers.extend(new);
+        Ok(Subscription(self.clone(), table))
+    }
+
+    /// Sees that all devices reach the segment that holds `offset`.
+    pub fn want(&self, offset: u64) -> Result<()> {
+        let State { areas, subscribers } = &mut *self.state();
+        let unwanted = areas.iter_mut().find(|area| area.holds(offset) && !area.is_wanted);
+        let Some(area) = unwanted else { return Ok(()) };
+        area.is_wanted = true;
+        self.publish(area, subscribers).inspect_err(|_| area.is_wanted = false)
+    }
+
+    /// Where this PE's GPU reaches `offset` of device memory on `pe`, if it has mapped that.
+    pub fn device_address(&self, offset: u64, pe: usize) -> Result<Option<u64>> {
+        let segment = self.state().areas.iter().find(|area| area.holds(offset)).map(|a| a.segment);
+        let on_device = segment.filter(|segment| segment.region.host.is_none());
+        let Segment { start, region, .. } = on_device.ok_or(Error::Unsupported {
+            what: "a device address outside device memory",
+            remedy: "set FARPUT_HEAP=device, or for host memory use Device::address",
+        })?;
+        let mapped = || self.device_heap.peers(start)?.addresses.get(pe).copied();
+        let part = if pe == self.pe { region.device } else { mapped() };
+        Ok(part.filter(|&part| part != 0).map(|part| part + (offset - start)))
+    }
+
+    fn publish(&self, area: &mut Area, devices: &[Subscriber]) -> Result<()> {
+        let is_wanted = area.is_wanted;
+        for Subscriber { table, platform, direct } in devices.iter().filter(|_| is_wanted) {
+            self.describe(area, platform, *direct)?.map_or(Ok(()), |found| table.set(&found))?;
+        }
+        Ok(())
+    }
+
+    /// How `platform` reaches an area, unless that is device memory of another kind of platform.
+    fn describe(
+        &self,
+        area: &mut Area,
+        platform: &Arc<dyn Platform>,
+        direct: bool,
+    ) -> Result<Option<KernelSegment>> {
+        let (Segment { start, region, .. }, mut peers) = (area.segment, vec![0; self.size]);
+        let (address, atomics) = if region.host.is_some() {
+            let parts = area.pin(platform, |pe| direct || pe == self.pe)?;
+            parts.iter().filter(|_| direct).for_each(|(&pe, &address)| peers[pe] = address);
+            (parts[&self.pe], Atomics::Transport)
+        } else {
+            let Some(own) = region.device.filter(|&own| platform.owns(own)) else {
+                return Ok(None);
+            };
+            let mapped = self.device_heap.peers(start);
+            mapped.iter().for_each(|m| peers[..m.addresses.len()].copy_from_slice(&m.addresses));
+            let atomics = match mapped.filter(|_| !self.device_heap.is_nearby()) {
+                None => Atomics::Transport,
+                Some(mapped) if mapped.has_atomics => Atomics::Gpu,
+                Some(_) => Atomics::Missing,
+            };
+            (own, atomics)
+        };
+        let (len, on_host) = (area.in_use, region.host.is_some());
+        Ok(Some(KernelSegment { offset: start, len, address, peers, on_host, atomics }))
+    }
+}
+
+impl Growth for KernelMemory {
+    fn grow(&self, heap: &Segment, end: u64, members: &mut dyn Bootstrap) -> Result<u64> {
+        let is_it = |area: &Area| area.segment == *heap;
+        let even = self.state().areas.iter().find(|area| is_it(area)).and_then(|a| a.even.clone());
+        let end = match even {
+            // This waits for other PEs, so the lock is not held.
+            Some(heaps) => heaps.grow(end as usize, members).map(|()| heaps.mapped() as u64)?,
+            None if heap.region.host.is_some() => end.next_multiple_of(HOST_STEP),
+            None => u64::MAX,
+        };
+        let State { areas, subscribers } = &mut *self.state();
+        let area = areas.iter_mut().find(|area| is_it(area)).expect("a heap is added at once");
+        let end = end.min(area.size);
+        // Kernels that were built against NVSHMEM have no table, so registrations grow by themselves.
+        let mut parts = area.pinned.iter_mut().flat_map(|(_, parts)| parts.values_mut());
+        parts.try_for_each(|part| part.extend(end as usize))?;
+        area.in_use = area.in_use.max(end);
+        self.publish(area, subscribers).map(|()| end)
+    }
+
+    fn seam(&self, heap: &Segment, object: Range<u64>) -> Option<u64> {
+        let state = self.state();
+        let area = state.areas.iter().find(|area| area.segment == *heap)?;
+        let own = area.pinned.iter().filter_map(|(_, parts)| parts.get(&self.pe));
+        let seam = own.filter_map(|part| part.seam_after(object.start as usize)).min()? as u64;
+        (seam < object.end).then_some(seam)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.0.state().subscribers.retain(|device| !std::ptr::addr_eq(device.table, self.1));
+    }
+}
+
+impl std::fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Subscription")
+    }
+}
