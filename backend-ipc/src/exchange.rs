@@ -66,6 +66,7 @@ pub fn exchange_descriptors(
     if size == 1 {
         return Ok(());
     }
+    let _held = descriptor::hold_standard();
     let listening = listen();
     let inboxes = gather(members, listening.as_ref().map_or(Inbox::zeroed(), |(_, inbox)| *inbox));
     let ((listener, inbox), inboxes) = (listening?, inboxes?);
@@ -134,9 +135,17 @@ impl Inbox {
     }
 }
 
+/// As [`descriptor::open`], but cheaper for a caller that already holds the standard descriptors.
+fn open(mut call: impl FnMut() -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errno> {
+    match retry_on_intr(&mut call) {
+        Err(Errno::MFILE) => descriptor::open(call),
+        opened => opened,
+    }
+}
+
 fn socket() -> Result<OwnedFd> {
-    let open = || net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None);
-    descriptor::open(open).map_err(os("opening a local socket"))
+    open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))
+        .map_err(os("opening a local socket"))
 }
 
 fn listen() -> Result<(OwnedFd, Inbox)> {
@@ -183,12 +192,12 @@ fn collect(
     receive: &mut impl FnMut(usize, OwnedFd) -> Result<()>,
 ) -> Result<()> {
     loop {
-        let caller = match descriptor::open(|| net::accept_with(listener, FLAGS)) {
+        let caller = match open(|| net::accept_with(listener, FLAGS)) {
             Err(Errno::AGAIN) => return Ok(()),
             accepted => accepted.map_err(os("receiving a descriptor"))?,
         };
         let mut label = Label::zeroed();
-        let file = match descriptor::open(|| peek(&caller, &mut label)) {
+        let file = match open(|| peek(&caller, &mut label)) {
             Err(Errno::MFILE) => return Err(os("receiving a descriptor")(Errno::MFILE)),
             // A caller that left nothing is a member that will try again, or a stranger.
             Err(_) => continue,

@@ -45,6 +45,11 @@ pub(super) fn is_loaded() -> bool {
     symbol(c"PMPI_Initialized").is_some()
 }
 
+/// Whether that library is Open MPI, of the first version that has sessions or a later one.
+pub(super) fn is_open_mpi_5() -> bool {
+    symbol(c"ompi_mpi_comm_world").and(symbol(c"PMPI_Session_init")).is_some()
+}
+
 /// Whether the program, and not farput, has initialised MPI. It may have finalised it since.
 pub(crate) fn has_started() -> bool {
     #[cfg(feature = "ro-mpi")]

@@ -199,6 +199,7 @@ impl Launch {
         let exchange = match self.exchange {
             Some(Exchange::Pmi(_)) | None if mpi.is_some() => Exchange::Mpi,
             Some(Exchange::Pmi(_)) | None if may_use_mpi => return Ok(None),
+            Some(Exchange::Pmix) if may_use_mpi && !pmix::leaves_mpi_working() => return Ok(None),
             Some(Exchange::Pmi(_)) if program_mpi::is_called() => {
                 return Err(Error::Start(format!(
                     "this program calls MPI, and {} serves PMI to only one library in a process: \

@@ -40,6 +40,7 @@ static SESSION_OWNER: AtomicU32 = AtomicU32::new(0);
 static FINALIZE: OnceLock<unsafe extern "C" fn(Infos, usize) -> c_int> = OnceLock::new();
 
 struct Client {
+    get_version: unsafe extern "C" fn() -> *const c_char,
     init: unsafe extern "C" fn(*mut Process, Infos, usize) -> c_int,
     put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
@@ -67,6 +68,15 @@ pub(super) fn share(mine: Option<String>, deadline: Deadline) -> io::Result<Stri
     }
 }
 
+/// Whether MPI is known to start after farput has used PMIx. Open MPI 5 fails within an open
+/// session, and a client that is not the server's own version suggests that MPI has another.
+pub(super) fn leaves_mpi_working() -> bool {
+    let (Ok(client), Ok(server)) = (Client::load(), std::env::var("PMIX_VERSION")) else {
+        return false;
+    };
+    client.version().contains(&server) && (client.can_restart() || !program_mpi::is_open_mpi_5())
+}
+
 /// Ends farput's session, if it is open. A launcher takes a process that exits within one for a
 /// failure.
 pub(crate) extern "C" fn end_session() {
@@ -92,6 +102,7 @@ impl Client {
         unsafe {
             let library = std::mem::ManuallyDrop::new(Library::new(LIBRARY)?);
             Ok(Self {
+                get_version: *library.get(b"PMIx_Get_version\0")?,
                 init: *library.get(b"PMIx_Init\0")?,
                 put: *library.get(b"PMIx_Put\0")?,
                 commit: *library.get(b"PMIx_Commit\0")?,
@@ -102,8 +113,8 @@ impl Client {
         }
     }
 
-    /// The library counts its users, so this leaves an application's own session as it is. It
-    /// cannot start again once all have left, so the session stays open for an MPI that comes later.
+    /// The library counts its users, so this leaves an application's own session as it is. For an
+    /// MPI that comes later, the session stays open unless a new one can follow it.
     fn share(&self, mine: Option<String>) -> io::Result<String> {
         let key = CString::new(ID_KEY)?;
         let mut process = Process { namespace: [0; 256], rank: 0 };
@@ -112,14 +123,28 @@ impl Client {
         let shared = self.trade(&Process { rank: 0, ..process }, &key, mine);
         let _ = FINALIZE.set(self.finalize);
         SESSION_OWNER.store(std::process::id(), Release);
+        let stays_open = shared.is_ok()
+            && !self.can_restart()
+            && !program_mpi::has_started()
+            && !program_mpi::is_open_mpi_5();
         // SAFETY: the handler does not unwind, and its code stays loaded.
-        if shared.is_err()
-            || program_mpi::has_started()
-            || unsafe { libc::atexit(end_session) } != 0
-        {
+        if !stays_open || unsafe { libc::atexit(end_session) } != 0 {
             end_session();
         }
         shared
+    }
+
+    /// Such as "OpenPMIx 5.0.8 (PMIx Standard: 5.0)".
+    fn version(&self) -> String {
+        // SAFETY: it may be called at any time, and gives a string constant.
+        unsafe { CStr::from_ptr((self.get_version)()) }.to_string_lossy().into_owned()
+    }
+
+    /// Whether the library works again after its last user has left.
+    fn can_restart(&self) -> bool {
+        let version = self.version();
+        let major = version.split(|c: char| !c.is_ascii_digit()).find_map(|n| n.parse().ok());
+        major.is_some_and(|major: u32| major >= 5)
     }
 
     /// A server may say "not found" both before the owner has published and after it has left, so
