@@ -56,6 +56,8 @@ fn late_data_and_lost_atomics_are_found() {
     std::fs::write(&compiler, script).unwrap();
     let mut check = Command::new(FARPUT);
     check.args(["check", "-n", "2", "--cpu-kernels", "kernel/"]);
+    // Each case must give its memory back.
+    check.env("FARPUT_HEAP_SIZE", "2M");
     let output = check.env("CXX", format!("sh {}", compiler.display())).output().unwrap();
     let stdout = String::from_utf8(output.stdout).unwrap();
     assert_eq!(stdout.matches("PE 0: 24 words were wrong or late").count(), 4, "{stdout}");

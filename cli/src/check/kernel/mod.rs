@@ -10,7 +10,7 @@ use anyhow::Result;
 use cases::Trial;
 pub use cases::{CASES, Case};
 use farput::gpu::Platform;
-use farput::{CoreError, Job};
+use farput::{CoreError, Job, Symmetric};
 use farput_conformance::{Outcome, Report, Verdict};
 use farput_core::Bootstrap;
 use program::Program;
@@ -64,19 +64,36 @@ impl<'a> Bench<'a> {
     }
 
     fn run(&self, case: Case) -> Result<(), Verdict> {
-        let words = self.job.context().alloc_zeroed(case.words(self));
-        let words = words.map_err(|error| Verdict::Failed(error.to_string()))?;
-        // No PE launches before all have allocated, nor frees before all kernels have ended.
-        let trial = agree(self.job, Trial::new(self, case, &words).map_err(verdict_of))?;
-        let fetched = agree(self.job, trial.run().map_err(verdict_of))?;
-        trial.check(&gather(self.job, fetched)?).map_err(verdict_of)
+        with_words(self.job, case.words(self), |words| {
+            // No PE launches before all have allocated, nor frees before all kernels have ended.
+            let trial = agree(self.job, Trial::new(self, case, words).map_err(verdict_of))?;
+            let fetched = agree(self.job, trial.run().map_err(verdict_of))?;
+            trial.check(&gather(self.job, fetched)?).map_err(verdict_of)
+        })
     }
+}
+
+/// Lends `action` zeroed symmetric memory. All PEs call it together.
+fn with_words<T>(
+    job: &Job,
+    len: usize,
+    action: impl FnOnce(&Symmetric<'_, u64>) -> Result<T, Verdict>,
+) -> Result<T, Verdict> {
+    let words = job.context().alloc_zeroed(len).map_err(failed)?;
+    let outcome = action(&words);
+    let freed = job.context().free(words).map_err(failed);
+    outcome.and_then(|value| freed.map(|()| value))
 }
 
 fn refuses_atomics(job: &Job) -> Result<bool, Verdict> {
     let pe = job.context();
-    let word = pe.alloc_zeroed::<u64>(1).map_err(|error| Verdict::Failed(error.to_string()))?;
-    Ok(matches!(pe.fetch(word.at(0), pe.pe()), Err(CoreError::Unsupported { .. })))
+    with_words(job, 1, |word| {
+        Ok(matches!(pe.fetch(word.at(0), pe.pe()), Err(CoreError::Unsupported { .. })))
+    })
+}
+
+fn failed(error: CoreError) -> Verdict {
+    Verdict::Failed(error.to_string())
 }
 
 /// What this machine refuses by name is no wrong result.
@@ -95,7 +112,7 @@ fn gather<T: bytemuck::Pod>(job: &Job, mine: T) -> Result<Vec<T>, Verdict> {
     let gathered = pe
         .bootstrap(&world)
         .all_gather(bytemuck::bytes_of(&mine), bytemuck::cast_slice_mut(&mut all));
-    gathered.map(|()| all).map_err(|error| Verdict::Failed(error.to_string()))
+    gathered.map(|()| all).map_err(failed)
 }
 
 /// Succeeds only if it has on every PE. If not, all get the first failure, or else the first skip.
