@@ -174,6 +174,12 @@ impl Builder {
         self.set("FARPUT_DIRECT", move |s| s.direct = on)
     }
 
+    /// Makes communicators use slower links than they could, for testing (`FARPUT_TOPOLOGY`).
+    #[must_use]
+    pub fn topology(self, topology: crate::Topology) -> Self {
+        self.set("FARPUT_TOPOLOGY", move |s| s.topology = topology)
+    }
+
     /// The network interface, by name or address, on which PEs of different machines connect to
     /// start and to watch each other (`FARPUT_INTERFACE`).
     #[must_use]

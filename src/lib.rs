@@ -21,6 +21,7 @@
 //! | Communicate from the host | [`Context`] |
 //! | Communicate from a kernel | [`Job::device`], and the header `farput/device.hpp` in [`gpu`] |
 //! | Communicate in the order of a stream or a graph | [`Device::on_stream`] |
+//! | Run collectives on any device arrays | [`Job::communicator`] |
 //! | Write a backend, or embed the bare core | [`farput_core`] |
 
 mod agreement;
@@ -29,6 +30,7 @@ mod bootstrap;
 mod builder;
 #[doc(hidden)]
 pub mod command;
+mod communicator;
 mod context;
 mod device;
 mod ending;
@@ -59,6 +61,7 @@ mod stream;
 pub use backend::mpi;
 pub use bootstrap::{ThreadSeat, UniqueId};
 pub use builder::Builder;
+pub use communicator::{Communicator, CommunicatorOnStream, CommunicatorOptions, Topology};
 pub use context::OwnedContext;
 pub use device::Device;
 pub use error::{Error, Result};

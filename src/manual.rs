@@ -24,5 +24,8 @@ struct Mpi;
 struct Starting;
 
 #[cfg(feature = "cuda")]
+#[doc = include_str!("../docs/collectives.md")]
+struct Collectives;
+#[cfg(feature = "cuda")]
 #[doc = include_str!("../docs/streams.md")]
 struct Streams;

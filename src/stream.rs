@@ -14,10 +14,10 @@ use farput_gpu::stream_calls::{ElementType, STREAM_BYTES_PER_BLOCK, STREAM_STRID
 
 use crate::{Device, Result};
 pub use array::GpuArray;
-use array::Located;
+pub(crate) use array::Located;
 pub use collective::Float16;
 pub use kernels::StreamKernels;
-use kernels::{BYTES, Kernel, LONE, bits_of, type_of, wide};
+use kernels::{BYTES, Kernel, LONE, bits_of, wide};
 
 /// Queues operations on one stream, each as a small kernel. A graph can capture and replay them.
 ///
@@ -64,7 +64,7 @@ impl OnStream<'_> {
     }
 
     fn local<'s, T: Element>(&self, array: impl Into<GpuArray<'s, T>>) -> Result<Located> {
-        array.into().locate(self.device)
+        array.into().locate(|array| self.device.address(array))
     }
 
     fn symmetric<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<Located> {
@@ -213,7 +213,7 @@ impl OnStream<'_> {
         let Located { address, len, .. } = self.symmetric(variables)?;
         let (compare, value) = (compare as u64, value.into_word());
         let call = WaitArguments { variables: address, count: len as u64, compare, value };
-        self.enqueue(Kernel::WAIT, type_of::<T>(), LONE, call)
+        self.enqueue(Kernel::WAIT, ElementType::of::<T>(), LONE, call)
     }
 
     /// Completes what the stream's earlier kernels have left in flight.

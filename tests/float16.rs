@@ -2,10 +2,12 @@
 
 use farput::{Number, Reduction, bf16, f16};
 
+type Apply = fn(f32, f32) -> f32;
+
 /// Three PEs reduce values whose sums would differ if each step were rounded.
 fn rounds_once<T: Number>(narrow: fn(f32) -> T, widen: fn(T) -> f32) {
     let value = |pe: usize, at: usize| narrow(((at * 37 + pe * 101) % 997) as f32 / 7.0 - 60.0);
-    let operators: [(Reduction, fn(f32, f32) -> f32); 3] = [
+    let operators: [(Reduction, Apply); 3] = [
         (Reduction::Sum, |a, b| a + b),
         (Reduction::Product, |a, b| a * b),
         (Reduction::Min, f32::min),

@@ -9,7 +9,7 @@ use farput_core::{AtomicOp, SignalOp};
 use crate::layout::{self, ContextState, Handle, Members, Report};
 use crate::layout::{RingMemory, RingState, SegmentEntry, WaitRecord};
 use crate::mlx5::layout::{MLX5_CODES, Mlx5Queue, Mlx5Table};
-use crate::stream_calls as stream;
+use crate::{collective, stream_calls as stream};
 
 /// The header's text so far, and the name and words of each structure in it.
 #[derive(Default)]
@@ -85,7 +85,9 @@ fn generate() -> String {
     }
     header.constants("", stream::STREAM_CODES);
     header.enumeration("ElementType", stream::ElementType::ALL);
-    header.enumeration("TeamCallKind", stream::TeamCallKind::ALL);
+    header.constants("", collective::COLLECTIVE_CODES);
+    header.enumeration("Collective", collective::Collective::ALL);
+    header.enumeration("Trouble", collective::Trouble::ALL);
     header.structure::<Handle>("Handle");
     header.structure::<SegmentEntry>("SegmentEntry");
     header.structure::<Members>("Members");
@@ -103,8 +105,18 @@ fn generate() -> String {
     header.structure::<stream::SignalArguments>("SignalArguments");
     header.structure::<stream::AtomicArguments>("AtomicArguments");
     header.structure::<stream::WaitArguments>("WaitArguments");
+    header.structure::<stream::MeetingArguments>("MeetingArguments");
     header.structure::<stream::TeamArguments>("TeamArguments");
-    header.structure::<stream::ReduceArguments>("ReduceArguments");
+    header.structure::<collective::CommunicatorHandle>("CommunicatorHandle");
+    header.structure::<collective::MemberRoute>("MemberRoute");
+    header.structure::<collective::Mailbox>("Mailbox");
+    header.structure::<collective::LaneFlags>("LaneFlags");
+    header.structure::<collective::CommunicatorState>("CommunicatorState");
+    header.structure::<collective::CommunicatorReport>("CommunicatorReport");
+    header.structure::<collective::CollectiveCall>("CollectiveCall");
+    header.structure::<collective::CollectiveArguments>("CollectiveArguments");
+    header.structure::<collective::UnevenEnds>("UnevenEnds");
+    header.structure::<collective::Fold>("Fold");
     header.text + "\n} // namespace detail\n} // namespace farput\n\n#undef FARPUT_FIELD_AT\n"
 }
 

@@ -9,6 +9,7 @@ macro_rules! headers {
 /// Each file of the device header: its path below the include folder, and its text. Kernels include
 /// `farput/device.hpp`. Give these to a run-time compiler, or write them out from a build script.
 pub const HEADERS: &[(&str, &str)] = headers![
+    "farput/communicator.hpp",
     "farput/context.hpp",
     "farput/device.hpp",
     "farput/group.hpp",
@@ -24,6 +25,16 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/detail/any_atomic.hpp",
     "farput/detail/await.hpp",
     "farput/detail/cell.hpp",
+    "farput/detail/collective/access.hpp",
+    "farput/detail/collective/direct.hpp",
+    "farput/detail/collective/lane.hpp",
+    "farput/detail/collective/move.hpp",
+    "farput/detail/collective/packets.hpp",
+    "farput/detail/collective/pipeline.hpp",
+    "farput/detail/collective/plan.hpp",
+    "farput/detail/collective/run.hpp",
+    "farput/detail/collective/total.hpp",
+    "farput/detail/collective/watch.hpp",
     "farput/detail/copy.hpp",
     "farput/detail/layout.hpp",
     "farput/detail/mlx5_entry.hpp",
@@ -43,6 +54,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/detail/direct.hpp",
     "farput/detail/stream_calls.hpp",
     "farput/detail/stream_launch.hpp",
+    "farput/detail/stream_team.hpp",
     "farput/detail/strided.hpp",
     "farput/detail/sync.hpp",
     "farput/detail/segments.hpp",

@@ -10,6 +10,8 @@
 
 mod allocators;
 mod channel;
+#[doc(hidden)]
+pub mod collective;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;

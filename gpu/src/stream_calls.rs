@@ -2,9 +2,11 @@
 //! `farput/detail/layout.hpp`, and not a promised interface.
 
 use bytemuck::{Pod, Zeroable};
+use farput_core::{Error, Number, NumberKind, Reduction, Result, number_kind};
 use farput_core::{shared_constants, shared_struct};
 
 pub use crate::layout::Members;
+use crate::layout::REDUCTIONS;
 
 shared_constants! { STREAM_CODES:
     /// The threads of a block that moves data.
@@ -14,6 +16,10 @@ shared_constants! { STREAM_CODES:
     STREAM_MOST_BLOCKS = 256;
     /// A strided element counts as this many bytes.
     STREAM_STRIDED_BYTES = 32;
+    /// The stages of a team's collective. One that takes several blocks has a launch for each.
+    STAGE_OPEN = 1;
+    STAGE_MOVE = 2;
+    STAGE_CLOSE = 4;
 }
 
 /// Defines an enumeration, and the list of its variants from which the header's copy is generated.
@@ -30,15 +36,36 @@ macro_rules! shared_enum {
         }
     };
 }
+pub(crate) use shared_enum;
 
 shared_enum! {
     /// The type of a call's elements, for a kernel that serves several.
     ElementType: U8, U16, U32, U64, I8, I16, I32, I64, F32, F64, Half, Bfloat16
 }
 
-shared_enum! {
-    /// A collective that combines nothing.
-    TeamCallKind: Sync, Barrier, Broadcast, Fcollect, Alltoall
+impl ElementType {
+    pub fn of<T: Number>() -> Self {
+        Self::with(number_kind::<T>(), size_of::<T>())
+    }
+
+    /// The type of this kind whose elements have `bytes`.
+    pub fn with(kind: NumberKind, bytes: usize) -> Self {
+        let width = bytes.ilog2() as usize;
+        match kind {
+            NumberKind::Unsigned => [Self::U8, Self::U16, Self::U32, Self::U64][width],
+            NumberKind::Signed => [Self::I8, Self::I16, Self::I32, Self::I64][width],
+            NumberKind::Float => [Self::F32, Self::F64][width - 2],
+            NumberKind::Half => Self::Half,
+            NumberKind::Bfloat16 => Self::Bfloat16,
+        }
+    }
+
+    /// The number that kernels give `reduction`, if it applies to this type.
+    pub fn operator(self, reduction: Reduction) -> Result<u64> {
+        let known = if self >= Self::F32 { &REDUCTIONS[..4] } else { &REDUCTIONS };
+        let number = known.iter().position(|&other| other == reduction);
+        Ok(number.ok_or(Error::Invalid { rule: "and, or and xor reduce integers only" })? as u64)
+    }
 }
 
 shared_struct! {
@@ -104,28 +131,29 @@ shared_struct! {
 }
 
 shared_struct! {
+    /// A sync, or with `quiets` a barrier.
     #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-    pub struct TeamArguments {
+    pub struct MeetingArguments {
         /// One of size 0 stands for the world.
         pub team: Members,
-        /// A `TeamCallKind`.
-        pub kind: u64,
-        pub to: u64,
-        pub from: u64,
-        pub bytes: u64,
-        pub root: u64,
+        pub quiets: u64,
     }
 }
 
 shared_struct! {
+    /// A team's collective that moves data.
     #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-    pub struct ReduceArguments {
+    pub struct TeamArguments {
         pub team: Members,
-        pub scatters: u64,
+        /// Which of its stages this launch does.
+        pub stages: u64,
+        /// These are as in a `CollectiveCall`.
+        pub collective: u64,
+        pub element: u64,
+        pub reduction: u64,
         pub to: u64,
         pub from: u64,
-        pub count: u64,
-        /// An index into `REDUCTIONS`.
-        pub reduction: u64,
+        pub bytes: u64,
+        pub root: u64,
     }
 }

@@ -40,6 +40,7 @@ pub(crate) struct Settings {
     pub ring_memory: HeapKind,
     pub direct: bool,
     pub shared_memory: bool,
+    pub topology: crate::Topology,
     pub nic: NicSettings,
     pub interface: Option<String>,
     pub root_address: Option<(String, Option<u16>)>,

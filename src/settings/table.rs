@@ -151,6 +151,14 @@ pub(crate) const TABLE: &[Row] = &[
         show: |s| if s.shared_memory { "on" } else { "off" }.into(),
     },
     Row {
+        name: "FARPUT_TOPOLOGY",
+        form: "auto, host, network, or how many PEs map each other and how many share a machine, such as 2,4",
+        default: "auto",
+        meaning: "Slower links for communicators to use than they could, for testing",
+        set: |s, text| crate::Topology::parse(text).map(|v| s.topology = v),
+        show: |s| s.topology.to_string(),
+    },
+    Row {
         name: "FARPUT_NIC",
         form: "NICs such as mlx5_0 or mlx5_0:1,mlx5_1:1, or auto",
         default: "auto",

@@ -1,10 +1,12 @@
 //! The local side of an operation on a stream.
 
+use std::ops::Range;
+
 use farput_core::checks::{fits, require, span};
 use farput_core::{Element, Slice, Symmetric};
 use farput_gpu::Buffer;
 
-use crate::{Device, Result};
+use crate::Result;
 
 /// An array that this PE's GPU can reach: part of the heap, a [`Buffer`], or another library's.
 #[derive(Clone, Copy, Debug)]
@@ -16,7 +18,7 @@ enum Place<'a, T> {
     Elsewhere { address: u64, len: usize },
 }
 
-impl<T: Element> GpuArray<'_, T> {
+impl<'a, T: Element> GpuArray<'a, T> {
     /// `len` elements at a device address.
     ///
     /// # Safety
@@ -26,9 +28,25 @@ impl<T: Element> GpuArray<'_, T> {
         Self(Place::Elsewhere { address, len })
     }
 
-    pub(super) fn locate(self, device: &Device<'_>) -> Result<Located> {
+    /// The elements in `range`.
+    pub fn slice(self, range: Range<usize>) -> Result<Self> {
+        Ok(Self(match self.0 {
+            Place::Heap(array) => Place::Heap(array.slice(range)?),
+            Place::Elsewhere { address, len } => {
+                fits(range.end, len).and(fits(range.start, range.end))?;
+                let address = address + (range.start * size_of::<T>()) as u64;
+                Place::Elsewhere { address, len: range.len() }
+            }
+        }))
+    }
+
+    /// `on_heap` gives the address of an array of the heap's.
+    pub(crate) fn locate(
+        self,
+        on_heap: impl FnOnce(Slice<'a, T>) -> Result<u64>,
+    ) -> Result<Located> {
         let (address, len) = match self.0 {
-            Place::Heap(array) => (device.address(array)?, array.len()),
+            Place::Heap(array) => (on_heap(array)?, array.len()),
             Place::Elsewhere { address, len } => (address, len),
         };
         Ok(Located { address, len, unit: size_of::<T>() })
@@ -55,7 +73,7 @@ impl<'a, T: Element> From<&'a Buffer<T>> for GpuArray<'a, T> {
 
 /// An array by its device address.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Located {
+pub(crate) struct Located {
     pub address: u64,
     pub len: usize,
     unit: usize,

@@ -1,13 +1,12 @@
-//! Collectives on a stream. Each is one block, and takes its turn with those that kernels call on
-//! the same team.
+//! A team's collectives on a stream. Each takes its turn with those that kernels call on the team.
 
-use farput_core::checks::require;
-use farput_core::{Element, Reduction, Scalar, Slice, Team};
-use farput_gpu::REDUCTIONS;
-use farput_gpu::stream_calls::{ElementType, Members, ReduceArguments};
-use farput_gpu::stream_calls::{TeamArguments, TeamCallKind as Kind};
+use bytemuck::Zeroable;
+use farput_core::{Element, Number, Reduction, Slice, Team};
+use farput_gpu::collective::Collective;
+use farput_gpu::stream_calls::{ElementType, MeetingArguments, Members, TeamArguments};
+use farput_gpu::stream_calls::{STAGE_CLOSE, STAGE_MOVE, STAGE_OPEN, STREAM_BYTES_PER_BLOCK};
 
-use super::{BYTES, GpuArray, Kernel, LONE, Located, OnStream, type_of, wide};
+use super::{BYTES, GpuArray, Kernel, LONE, Located, OnStream, wide};
 use crate::Result;
 
 /// A float of 16 bits, which Rust holds as a `u16`.
@@ -26,21 +25,10 @@ impl Float16 {
     }
 }
 
-/// The number that `farput::Reduction` gives it.
-fn operator(reduction: Reduction, element: ElementType) -> Result<u64> {
-    let known = if element >= ElementType::F32 { &REDUCTIONS[..4] } else { &REDUCTIONS };
-    let number = known.iter().position(|&other| other == reduction);
-    require(number.is_some(), "and, or and xor reduce integers only")?;
-    Ok(number.unwrap_or(0) as u64)
-}
-
-/// The kernel that reduces a type.
-fn reducer(element: ElementType) -> Kernel {
-    match element {
-        _ if element >= ElementType::F32 => Kernel::REDUCE_FLOATS,
-        _ if element >= ElementType::I8 => Kernel::REDUCE_SIGNED,
-        _ => Kernel::REDUCE_UNSIGNED,
-    }
+/// A call that moves `block`s between these arrays.
+fn between(collective: Collective, [to, from, block]: [Located; 3]) -> TeamArguments {
+    let (to, from, bytes) = (to.address, from.address, block.bytes() as u64);
+    TeamArguments { collective: collective as u64, to, from, bytes, ..Zeroable::zeroed() }
 }
 
 impl OnStream<'_> {
@@ -48,38 +36,33 @@ impl OnStream<'_> {
         Ok(bytemuck::cast(self.device.team(team)?.to_words()))
     }
 
-    fn meet(&self, team: &Team<'_>, kind: Kind) -> Result<()> {
-        let (team, kind) = (self.members(team)?, kind as u64);
-        let call = TeamArguments { team, kind, to: 0, from: 0, bytes: 0, root: 0 };
-        self.enqueue(Kernel::TEAM, BYTES, LONE, call)
+    fn meet(&self, team: &Team<'_>, quiets: bool) -> Result<()> {
+        let call = MeetingArguments { team: self.members(team)?, quiets: quiets.into() };
+        self.enqueue(Kernel::MEETING, BYTES, LONE, call)
     }
 
-    fn exchange(
-        &self,
-        team: &Team<'_>,
-        kind: Kind,
-        [to, from, block]: [Located; 3],
-        root: usize,
-    ) -> Result<()> {
-        let call = TeamArguments {
-            team: self.members(team)?,
-            kind: kind as u64,
-            to: to.address,
-            from: from.address,
-            bytes: block.bytes() as u64,
-            root: root as u64,
+    /// The end of a launch is what tells that all its blocks are done.
+    fn in_stages(&self, team: &Team<'_>, call: TeamArguments) -> Result<()> {
+        let team = self.members(team)?;
+        let launch = |stages: u64, bytes: u64| {
+            self.enqueue(Kernel::TEAM, BYTES, wide(bytes), TeamArguments { team, stages, ..call })
         };
-        self.enqueue(Kernel::TEAM, BYTES, wide(0), call)
+        if call.bytes <= STREAM_BYTES_PER_BLOCK {
+            return launch(STAGE_OPEN | STAGE_MOVE | STAGE_CLOSE, 0);
+        }
+        launch(STAGE_OPEN, 0)?;
+        launch(STAGE_MOVE, call.bytes)?;
+        launch(STAGE_CLOSE, 0)
     }
 
     /// Holds the stream back until every member's has reached its own call.
     pub fn sync(&self, team: &Team<'_>) -> Result<()> {
-        self.meet(team, Kind::Sync)
+        self.meet(team, false)
     }
 
     /// A [`quiet`](Self::quiet), and then a [`sync`](Self::sync).
     pub fn barrier(&self, team: &Team<'_>) -> Result<()> {
-        self.meet(team, Kind::Barrier)
+        self.meet(team, true)
     }
 
     /// Copies `from` on the member with rank `root` to the start of `to` on every member. The two
@@ -97,7 +80,8 @@ impl OnStream<'_> {
         if to != from {
             to.apart_from(from)?;
         }
-        self.exchange(team, Kind::Broadcast, [to, from, from], root)
+        let call = between(Collective::Broadcast, [to, from, from]);
+        self.in_stages(team, TeamArguments { root: root as u64, ..call })
     }
 
     /// Joins every member's `from`, in rank order, at the start of every member's `to`. `from` may
@@ -113,7 +97,7 @@ impl OnStream<'_> {
         if to.block(team.rank(), team.size())? != from {
             to.apart_from(from)?;
         }
-        self.exchange(team, Kind::Fcollect, [to, from, from], 0)
+        self.in_stages(team, between(Collective::AllGather, [to, from, from]))
     }
 
     /// Cuts `from` into one block for each member, and sends block `j` of rank `i` to block `i` of
@@ -127,7 +111,7 @@ impl OnStream<'_> {
         let from = self.local(from)?;
         let to = self.symmetric(to)?.first(from.len)?;
         to.apart_from(from)?;
-        self.exchange(team, Kind::Alltoall, [to, from, from.block(0, team.size())?], 0)
+        self.in_stages(team, between(Collective::AllToAll, [to, from, from.block(0, team.size())?]))
     }
 
     fn combine(
@@ -143,20 +127,17 @@ impl OnStream<'_> {
         if to != own {
             to.apart_from(from)?;
         }
-        let call = ReduceArguments {
-            team: self.members(team)?,
-            scatters: scatters.into(),
-            to: to.address,
-            from: from.address,
-            count: own.len as u64,
-            reduction: operator(reduction, element)?,
-        };
-        self.enqueue(reducer(element), element, wide(0), call)
+        let collective = if scatters { Collective::ReduceScatter } else { Collective::AllReduce };
+        let (element, reduction) = (element as u64, element.operator(reduction)?);
+        self.in_stages(
+            team,
+            TeamArguments { element, reduction, ..between(collective, [to, from, own]) },
+        )
     }
 
     /// Sets element `i` of every member's `to` to the reduction of element `i` of all members'
     /// `from`. The two may be the same array.
-    pub fn reduce<'s, T: Scalar>(
+    pub fn reduce<'s, T: Number>(
         &self,
         team: &Team<'_>,
         to: impl Into<Slice<'s, T>>,
@@ -164,12 +145,12 @@ impl OnStream<'_> {
         reduction: Reduction,
     ) -> Result<()> {
         let arrays = [self.symmetric(to)?, self.symmetric(from)?];
-        self.combine(team, false, arrays, reduction, type_of::<T>())
+        self.combine(team, false, arrays, reduction, ElementType::of::<T>())
     }
 
     /// Cuts `from` into one block for each member, and leaves the reduction of block `i` in `to` on
     /// rank `i`. `to` may be that very block of `from`.
-    pub fn reduce_scatter<'s, T: Scalar>(
+    pub fn reduce_scatter<'s, T: Number>(
         &self,
         team: &Team<'_>,
         to: impl Into<GpuArray<'s, T>>,
@@ -177,7 +158,7 @@ impl OnStream<'_> {
         reduction: Reduction,
     ) -> Result<()> {
         let arrays = [self.local(to)?, self.symmetric(from)?];
-        self.combine(team, true, arrays, reduction, type_of::<T>())
+        self.combine(team, true, arrays, reduction, ElementType::of::<T>())
     }
 
     /// A [`reduce`](Self::reduce) of 16-bit floats, which are rounded once, at the end.

@@ -1,7 +1,7 @@
 // The calls of `farput/stream.hpp` as kernels with plain names, for Rust to launch. Where C++ has a
 // kernel for each element type, these are told the type. With PART defined it gives only that part
 // of them, so that the parts can be compiled at once.
-#include <farput/detail/stream_calls.hpp>
+#include <farput/detail/stream_team.hpp>
 
 using namespace farput;
 using namespace farput::detail;
@@ -23,7 +23,6 @@ FARPUT_DEVICE void among(const Arguments<Call>& given, Place place) {
 #define UNSIGNED among<ElementType::U8, unsigned char, unsigned short, u32, u64>(given, place)
 #define SIGNED among<ElementType::I8, signed char, short, int, long long>(given, place)
 #define FLOATS among<ElementType::F32, float, double>(given, place)
-#define FLOATS16 among<ElementType::Half, Half, Bfloat16>(given, place)
 
 #if defined(__CUDACC__) || defined(__HIP__)
 #define KERNEL(name, Call, ...)                                                                    \
@@ -50,14 +49,8 @@ KERNEL(farput_atomic, AtomicCall, UNTYPED)
 #if !defined(PART) || PART == 2
 KERNEL(farput_wait, WaitCall, UNSIGNED, SIGNED, FLOATS)
 KERNEL(farput_quiet, QuietCall, UNTYPED)
-KERNEL(farput_team, TeamCall, UNTYPED)
+KERNEL(farput_meeting, MeetingCall, UNTYPED)
 #endif
 #if !defined(PART) || PART == 3
-KERNEL(farput_reduce_unsigned, ReduceCall, UNSIGNED)
-#endif
-#if !defined(PART) || PART == 4
-KERNEL(farput_reduce_signed, ReduceCall, SIGNED)
-#endif
-#if !defined(PART) || PART == 5
-KERNEL(farput_reduce_floats, ReduceCall, FLOATS, FLOATS16)
+KERNEL(farput_team, TeamCall, UNTYPED)
 #endif

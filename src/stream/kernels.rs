@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::{io, thread};
 
-use farput_core::{AtomicOp, Scalar};
+use farput_core::{NumberKind, Scalar};
 use farput_gpu::stream_calls::ElementType;
 use farput_gpu::stream_calls::{STREAM_BYTES_PER_BLOCK, STREAM_MOST_BLOCKS, STREAM_THREADS};
 use farput_gpu::{CompileError, Grid, Handle, Kernels};
@@ -24,7 +24,7 @@ pub(super) fn wide(bytes: u64) -> Grid {
 }
 
 /// How many parts the source has.
-const PARTS: usize = 6;
+const PARTS: usize = 4;
 
 /// A kernel's name, and the part that has it.
 #[derive(Clone, Copy)]
@@ -48,10 +48,8 @@ kernels! {
     ATOMIC = c"farput_atomic" in 1,
     WAIT = c"farput_wait" in 2,
     QUIET = c"farput_quiet" in 2,
-    TEAM = c"farput_team" in 2,
-    REDUCE_UNSIGNED = c"farput_reduce_unsigned" in 3,
-    REDUCE_SIGNED = c"farput_reduce_signed" in 4,
-    REDUCE_FLOATS = c"farput_reduce_floats" in 5,
+    MEETING = c"farput_meeting" in 2,
+    TEAM = c"farput_team" in 3,
 }
 
 /// What a kernel for one type of element, or for bytes, is given as its type.
@@ -59,20 +57,7 @@ pub(super) const BYTES: ElementType = ElementType::U8;
 
 /// The unsigned integer of `T`'s size.
 pub(super) fn bits_of<T: Scalar>() -> ElementType {
-    use ElementType::{U8, U16, U32, U64};
-    [U8, U16, U32, U64][size_of::<T>().ilog2() as usize]
-}
-
-pub(super) fn type_of<T: Scalar>() -> ElementType {
-    use ElementType::{F32, F64, I8, I16, I32, I64};
-    match (T::ADD, size_of::<T>()) {
-        (AtomicOp::FloatAdd, 4) => F32,
-        (AtomicOp::FloatAdd, _) => F64,
-        (_, size) if T::from_word(u64::MAX) < T::from_word(0) => {
-            [I8, I16, I32, I64][size.ilog2() as usize]
-        }
-        _ => bits_of::<T>(),
-    }
+    ElementType::with(NumberKind::Unsigned, size_of::<T>())
 }
 
 /// The kernels behind [`OnStream`](super::OnStream), loaded on one GPU for one ring format. PEs that

@@ -4,6 +4,8 @@
 //! moved, and adds [`Row`]s. To add one, give it a file and an entry in [`SECTIONS`].
 
 mod collectives;
+#[cfg(feature = "cuda")]
+mod communicator;
 mod cores;
 #[cfg(feature = "cuda")]
 mod direct;
@@ -52,6 +54,14 @@ const SECTIONS: &[Section] = &[
     Section::alone("nvshmem", "NVSHMEM's kernels on farput, beside its ideal and farput's own", gpu::nvshmem::run),
     #[cfg(feature = "cuda")]
     Section::alone("direct", "From a kernel to a peer's device heap, beside NVSHMEM", direct::run),
+    #[cfg(feature = "cuda")]
+    Section::alone("nccl", "A communicator's collectives on one shared GPU, beside NCCL's", communicator::collectives),
+    #[cfg(feature = "cuda")]
+    Section::alone("nccl-pairs", "The same for all-to-all, and for send and receive", communicator::pairs),
+    #[cfg(feature = "cuda")]
+    Section::alone("nccl-sweep", "The same at other sizes and types, and without a graph", communicator::sweep),
+    #[cfg(feature = "cuda")]
+    Section::alone("host-link", "A communicator's all-reduce through pinned host memory", communicator::through_host),
     #[cfg(feature = "ibverbs")]
     Section::alone("verbs", "Two PEs through this machine's NIC, beside perftest", verbs::run),
     #[cfg(feature = "ibverbs")]
@@ -184,6 +194,13 @@ impl Bench {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
+    #[cfg(feature = "cuda")]
+    for (name, value) in
+        communicator::environment().filter(|(name, _)| std::env::var_os(name).is_none())
+    {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var(name, value) };
+    }
     let cores = cores::choose(options.cores.as_deref())?;
     let builder = options.backend.into_iter().fold(Builder::new(), Builder::backend);
     let job = builder.start()?;

@@ -126,29 +126,32 @@ template <class Path> class BasicStream {
     // Completes what the stream's earlier kernels have left in flight.
     RuntimeError quiet() const { return lone(detail::QuietCall{}); }
 
-    // Each collective is one block, and takes its turn with those that kernels call on the team.
-    RuntimeError sync() const { return lone(on_team(Kind::Sync)); }
-    RuntimeError barrier() const { return lone(on_team(Kind::Barrier)); }
+    // Each collective takes its turn with those that kernels call on the team. When the stream goes
+    // on, all members have their results.
+    RuntimeError sync() const { return lone(detail::MeetingCall{{team_.detail_members, 0}}); }
+    RuntimeError barrier() const { return lone(detail::MeetingCall{{team_.detail_members, 1}}); }
     RuntimeError broadcast(void* to, const void* from, u64 bytes, int root) const {
-        return wide(on_team(Kind::Broadcast, to, from, bytes, root), 0);
+        detail::TeamCall call = on_team(Kind::Broadcast, to, from, bytes);
+        call.root = word(root);
+        return in_stages(call);
     }
     RuntimeError fcollect(void* to, const void* from, u64 bytes) const {
-        return wide(on_team(Kind::Fcollect, to, from, bytes), 0);
+        return in_stages(on_team(Kind::AllGather, to, from, bytes));
     }
     RuntimeError alltoall(void* to, const void* from, u64 bytes) const {
-        return wide(on_team(Kind::Alltoall, to, from, bytes), 0);
+        return in_stages(on_team(Kind::AllToAll, to, from, bytes));
     }
     template <class T>
     RuntimeError reduce(T* to, const T* from, u64 count, Reduction reduction) const {
-        return combine(false, to, from, count, reduction);
+        return combine(Kind::AllReduce, to, from, count, reduction);
     }
     template <class T>
     RuntimeError reduce_scatter(T* to, const T* from, u64 count, Reduction reduction) const {
-        return combine(true, to, from, count, reduction);
+        return combine(Kind::ReduceScatter, to, from, count, reduction);
     }
 
   private:
-    using Kind = detail::TeamCallKind;
+    using Kind = detail::Collective;
 
     template <class T> static u64 word(T value) {
         u64 bits = 0;
@@ -205,29 +208,37 @@ template <class Path> class BasicStream {
         return wide<T>(call, count * detail::STREAM_STRIDED_BYTES);
     }
 
-    detail::TeamCall on_team(Kind kind, void* to = nullptr, const void* from = nullptr,
-                             u64 bytes = 0, int root = 0) const {
+    detail::TeamCall on_team(Kind kind, void* to, const void* from, u64 bytes) const {
         detail::TeamCall call{};
         call.team = team_.detail_members;
-        call.kind = word(kind);
+        call.collective = word(kind);
         call.to = word(to);
         call.from = word(from);
         call.bytes = bytes;
-        call.root = word(root);
         return call;
     }
 
     template <class T>
-    RuntimeError combine(bool scatters, T* to, const T* from, u64 count,
-                         Reduction reduction) const {
-        detail::ReduceCall call{};
-        call.team = team_.detail_members;
-        call.scatters = word(scatters);
-        call.to = word(to);
-        call.from = word(from);
-        call.count = count;
+    RuntimeError combine(Kind kind, T* to, const T* from, u64 count, Reduction reduction) const {
+        // A count that overflows stays too large for any heap.
+        detail::TeamCall call = on_team(kind, to, from, std::min(count, ~0ULL / 8) * sizeof(T));
+        call.element = detail::ELEMENT_TYPE<T>;
         call.reduction = word(reduction);
-        return wide<T>(call, 0);
+        return in_stages(call);
+    }
+
+    // The end of a launch is what tells that all its blocks are done.
+    RuntimeError in_stages(detail::TeamCall call) const {
+        const auto launch = [&](u64 stages, u64 bytes) {
+            call.stages = stages;
+            return wide(call, bytes);
+        };
+        if (call.bytes <= detail::STREAM_BYTES_PER_BLOCK) {
+            return launch(detail::STAGE_OPEN | detail::STAGE_MOVE | detail::STAGE_CLOSE, 0);
+        }
+        RuntimeError error = launch(detail::STAGE_OPEN, 0);
+        error = error == RuntimeError{} ? launch(detail::STAGE_MOVE, call.bytes) : error;
+        return error == RuntimeError{} ? launch(detail::STAGE_CLOSE, 0) : error;
     }
 
     BasicContext<Path> pe_;

@@ -55,15 +55,10 @@ template <class Path> class BasicTeam {
     template <class Group = Thread>
     FARPUT_DEVICE Status broadcast(void* to, const void* from, u64 bytes, int root,
                                    Group group = {}) const {
-        Call call(member_, 1);
+        Call call(member_, detail::Collective::Broadcast);
         call.symmetric(to, bytes);
-        if (call.status == Status::Ok && pe(root) < 0) {
-            detail::abandon(call.member, Status::BadPe);
-            call.status = detail::stop(member_.monitor(), Status::BadPe, root, size(), 0);
-        }
+        call.from_root(to, from, bytes, root);
         const u64 sent = root == rank() ? bytes : 0;
-        call.apart(to, sent, from, sent, to == from);
-        call.agree_on(root);
         return call.run(group, [&] { return call.spread(group, to, from, 0, sent); });
     }
 
@@ -72,7 +67,7 @@ template <class Path> class BasicTeam {
     template <class Group = Thread>
     FARPUT_DEVICE Status fcollect(void* to, const void* from, u64 bytes, Group group = {}) const {
         char* own = block(static_cast<char*>(to), bytes);
-        Call call(member_, 2);
+        Call call(member_, detail::Collective::AllGather);
         call.symmetric(to, all(bytes));
         call.apart(to, all(bytes), from, bytes, own == from);
         return call.run(group, [&] { return call.spread(group, own, from, 0, bytes); });
@@ -82,7 +77,7 @@ template <class Path> class BasicTeam {
     template <class Group = Thread>
     FARPUT_DEVICE Status alltoall(void* to, const void* from, u64 bytes, Group group = {}) const {
         char* own = block(static_cast<char*>(to), bytes);
-        Call call(member_, 3);
+        Call call(member_, detail::Collective::AllToAll);
         call.symmetric(to, all(bytes));
         call.apart(to, all(bytes), from, all(bytes), false);
         return call.run(group, [&] { return call.spread(group, own, from, bytes, bytes); });
@@ -95,7 +90,7 @@ template <class Path> class BasicTeam {
     FARPUT_DEVICE Status reduce(T* to, const T* from, u64 count, Reduction reduction,
                                 Group group = {}) const {
         const u64 bytes = detail::array_bytes(count, sizeof(T));
-        Call call(member_, 4);
+        Call call(member_, detail::Collective::AllReduce);
         call.reducible(from, bytes, reduction);
         call.symmetric(to, bytes, sizeof(T));
         call.apart(to, bytes, from, bytes, to == from);
@@ -119,7 +114,7 @@ template <class Path> class BasicTeam {
                                         Group group = {}) const {
         const u64 bytes = detail::array_bytes(count, sizeof(T));
         const T* own = block(from, count);
-        Call call(member_, 5);
+        Call call(member_, detail::Collective::ReduceScatter);
         call.reducible(from, all(bytes), reduction);
         call.apart(to, bytes, from, all(bytes), to == own);
         return call.run(group, [&] { return call.collect(group, to, own, count, reduction); });

@@ -151,6 +151,11 @@ unsafe impl Platform for Cpu {
         Some(self)
     }
 
+    /// Threads never run out of room, so this only sets how many blocks a call takes.
+    fn multiprocessors(&self) -> Result<u32> {
+        Ok(16)
+    }
+
     fn atomic_unit(self: Arc<Self>) -> Result<Box<dyn AtomicUnit>> {
         Ok(Box::new(Self))
     }

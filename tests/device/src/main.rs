@@ -4,6 +4,7 @@ mod altered;
 mod arrays;
 mod calls;
 mod cases;
+mod communicator;
 mod faults;
 mod flushed;
 mod form;
@@ -125,6 +126,10 @@ impl Suite {
             ("device heap, network, none mapped", cluster.shared_memory(false), 2),
         ];
         streams::run(self, &configurations);
+        // A communicator uses no ring, so one format is enough.
+        if self.format == RingFormat::Native {
+            communicator::run(self, base, &on_device);
+        }
         for (configuration, builder, pes) in &configurations {
             let on_device = configuration.starts_with("device heap");
             for (name, case) in

@@ -143,6 +143,9 @@ constexpr u64 STREAM_THREADS = 512U;
 constexpr u64 STREAM_BYTES_PER_BLOCK = 65536U;
 constexpr u64 STREAM_MOST_BLOCKS = 256U;
 constexpr u64 STREAM_STRIDED_BYTES = 32U;
+constexpr u64 STAGE_OPEN = 1U;
+constexpr u64 STAGE_MOVE = 2U;
+constexpr u64 STAGE_CLOSE = 4U;
 
 enum class ElementType : u32 {
     U8 = 0,
@@ -158,13 +161,34 @@ enum class ElementType : u32 {
     Half = 10,
     Bfloat16 = 11,
 };
+constexpr u64 MOST_MEMBERS = 128U;
+constexpr u64 COLLECTIVE_THREADS = 256U;
+constexpr u64 RUN_BYTES = 4096U;
+constexpr u64 SLICE_ALIGN = 128U;
+constexpr u64 TAG_SHIFT = 40U;
+constexpr u64 LENGTH_BITS = 19U;
+constexpr u64 PACKET_MASK = 18443929089865777127U;
+constexpr u64 NO_RANK = 4294967295U;
 
-enum class TeamCallKind : u32 {
-    Sync = 0,
-    Barrier = 1,
-    Broadcast = 2,
-    Fcollect = 3,
-    Alltoall = 4,
+enum class Collective : u32 {
+    AllReduce = 0,
+    Reduce = 1,
+    ReduceScatter = 2,
+    AllGather = 3,
+    Broadcast = 4,
+    AllToAll = 5,
+    Uneven = 6,
+    SendReceive = 7,
+};
+
+enum class Trouble : u32 {
+    None = 0,
+    Failed = 1,
+    Finished = 2,
+    Timeout = 3,
+    Mismatch = 4,
+    BadCall = 5,
+    Rebuild = 6,
 };
 
 struct Handle {
@@ -557,37 +581,195 @@ FARPUT_FIELD_AT(WaitArguments, count, 8);
 FARPUT_FIELD_AT(WaitArguments, compare, 16);
 FARPUT_FIELD_AT(WaitArguments, value, 24);
 
+struct MeetingArguments {
+    Members team;
+    u64 quiets;
+};
+static_assert(sizeof(MeetingArguments) == 56);
+FARPUT_FIELD_AT(MeetingArguments, team, 0);
+FARPUT_FIELD_AT(MeetingArguments, quiets, 48);
+
 struct TeamArguments {
     Members team;
-    u64 kind;
+    u64 stages;
+    u64 collective;
+    u64 element;
+    u64 reduction;
     u64 to;
     u64 from;
     u64 bytes;
     u64 root;
 };
-static_assert(sizeof(TeamArguments) == 88);
+static_assert(sizeof(TeamArguments) == 112);
 FARPUT_FIELD_AT(TeamArguments, team, 0);
-FARPUT_FIELD_AT(TeamArguments, kind, 48);
-FARPUT_FIELD_AT(TeamArguments, to, 56);
-FARPUT_FIELD_AT(TeamArguments, from, 64);
-FARPUT_FIELD_AT(TeamArguments, bytes, 72);
-FARPUT_FIELD_AT(TeamArguments, root, 80);
+FARPUT_FIELD_AT(TeamArguments, stages, 48);
+FARPUT_FIELD_AT(TeamArguments, collective, 56);
+FARPUT_FIELD_AT(TeamArguments, element, 64);
+FARPUT_FIELD_AT(TeamArguments, reduction, 72);
+FARPUT_FIELD_AT(TeamArguments, to, 80);
+FARPUT_FIELD_AT(TeamArguments, from, 88);
+FARPUT_FIELD_AT(TeamArguments, bytes, 96);
+FARPUT_FIELD_AT(TeamArguments, root, 104);
 
-struct ReduceArguments {
-    Members team;
-    u64 scatters;
+struct CommunicatorHandle {
+    u64 version;
+    u64 report;
+    u64 rank;
+    u64 size;
+    u64 routes;
+    u64 state;
+    u64 timeout_ns;
+    u64 heap;
+    u64 heap_bytes;
+    u64 lanes;
+    u64 slot_bytes;
+    u64 piece_bytes;
+    u64 least_rounds;
+    u64 packet_bytes;
+    u64 packets_at;
+    u64 slots_at;
+    u64 device_outbox;
+    u64 host_outbox;
+    u64 has_mapped_peers;
+};
+static_assert(sizeof(CommunicatorHandle) == 152);
+FARPUT_FIELD_AT(CommunicatorHandle, version, 0);
+FARPUT_FIELD_AT(CommunicatorHandle, report, 8);
+FARPUT_FIELD_AT(CommunicatorHandle, rank, 16);
+FARPUT_FIELD_AT(CommunicatorHandle, size, 24);
+FARPUT_FIELD_AT(CommunicatorHandle, routes, 32);
+FARPUT_FIELD_AT(CommunicatorHandle, state, 40);
+FARPUT_FIELD_AT(CommunicatorHandle, timeout_ns, 48);
+FARPUT_FIELD_AT(CommunicatorHandle, heap, 56);
+FARPUT_FIELD_AT(CommunicatorHandle, heap_bytes, 64);
+FARPUT_FIELD_AT(CommunicatorHandle, lanes, 72);
+FARPUT_FIELD_AT(CommunicatorHandle, slot_bytes, 80);
+FARPUT_FIELD_AT(CommunicatorHandle, piece_bytes, 88);
+FARPUT_FIELD_AT(CommunicatorHandle, least_rounds, 96);
+FARPUT_FIELD_AT(CommunicatorHandle, packet_bytes, 104);
+FARPUT_FIELD_AT(CommunicatorHandle, packets_at, 112);
+FARPUT_FIELD_AT(CommunicatorHandle, slots_at, 120);
+FARPUT_FIELD_AT(CommunicatorHandle, device_outbox, 128);
+FARPUT_FIELD_AT(CommunicatorHandle, host_outbox, 136);
+FARPUT_FIELD_AT(CommunicatorHandle, has_mapped_peers, 144);
+
+struct MemberRoute {
+    u64 send;
+    u64 receive;
+    u64 outbox;
+    u64 heap;
+};
+static_assert(sizeof(MemberRoute) == 32);
+FARPUT_FIELD_AT(MemberRoute, send, 0);
+FARPUT_FIELD_AT(MemberRoute, receive, 8);
+FARPUT_FIELD_AT(MemberRoute, outbox, 16);
+FARPUT_FIELD_AT(MemberRoute, heap, 24);
+
+struct Mailbox {
+    u64 headers[8];
+    u64 farewell;
+    u64 padding[7];
+};
+static_assert(sizeof(Mailbox) == 128);
+FARPUT_FIELD_AT(Mailbox, headers, 0);
+FARPUT_FIELD_AT(Mailbox, farewell, 64);
+FARPUT_FIELD_AT(Mailbox, padding, 72);
+
+struct LaneFlags {
+    u64 steps[2];
+    u64 padding[6];
+};
+static_assert(sizeof(LaneFlags) == 64);
+FARPUT_FIELD_AT(LaneFlags, steps, 0);
+FARPUT_FIELD_AT(LaneFlags, padding, 16);
+
+struct CommunicatorState {
+    u64 has_trouble;
+    u64 last_looks[4];
+    u64 padding[11];
+    u64 handle[32];
+    u64 barriers[16];
+    u64 packet_tickets[16];
+    u64 tickets[128];
+};
+static_assert(sizeof(CommunicatorState) == 1664);
+FARPUT_FIELD_AT(CommunicatorState, has_trouble, 0);
+FARPUT_FIELD_AT(CommunicatorState, last_looks, 8);
+FARPUT_FIELD_AT(CommunicatorState, padding, 40);
+FARPUT_FIELD_AT(CommunicatorState, handle, 128);
+FARPUT_FIELD_AT(CommunicatorState, barriers, 384);
+FARPUT_FIELD_AT(CommunicatorState, packet_tickets, 512);
+FARPUT_FIELD_AT(CommunicatorState, tickets, 640);
+
+struct CommunicatorReport {
+    u64 trouble;
+    u64 gone[128];
+};
+static_assert(sizeof(CommunicatorReport) == 1032);
+FARPUT_FIELD_AT(CommunicatorReport, trouble, 0);
+FARPUT_FIELD_AT(CommunicatorReport, gone, 8);
+
+struct CollectiveCall {
+    u64 collective;
+    u64 element;
+    u64 reduction;
     u64 to;
     u64 from;
-    u64 count;
-    u64 reduction;
+    u64 bytes;
+    u64 longest;
+    u64 root;
+    u64 destination;
+    u64 receive_bytes;
+    u64 shift;
+    u64 depth;
+    u64 overlaps;
 };
-static_assert(sizeof(ReduceArguments) == 88);
-FARPUT_FIELD_AT(ReduceArguments, team, 0);
-FARPUT_FIELD_AT(ReduceArguments, scatters, 48);
-FARPUT_FIELD_AT(ReduceArguments, to, 56);
-FARPUT_FIELD_AT(ReduceArguments, from, 64);
-FARPUT_FIELD_AT(ReduceArguments, count, 72);
-FARPUT_FIELD_AT(ReduceArguments, reduction, 80);
+static_assert(sizeof(CollectiveCall) == 104);
+FARPUT_FIELD_AT(CollectiveCall, collective, 0);
+FARPUT_FIELD_AT(CollectiveCall, element, 8);
+FARPUT_FIELD_AT(CollectiveCall, reduction, 16);
+FARPUT_FIELD_AT(CollectiveCall, to, 24);
+FARPUT_FIELD_AT(CollectiveCall, from, 32);
+FARPUT_FIELD_AT(CollectiveCall, bytes, 40);
+FARPUT_FIELD_AT(CollectiveCall, longest, 48);
+FARPUT_FIELD_AT(CollectiveCall, root, 56);
+FARPUT_FIELD_AT(CollectiveCall, destination, 64);
+FARPUT_FIELD_AT(CollectiveCall, receive_bytes, 72);
+FARPUT_FIELD_AT(CollectiveCall, shift, 80);
+FARPUT_FIELD_AT(CollectiveCall, depth, 88);
+FARPUT_FIELD_AT(CollectiveCall, overlaps, 96);
+
+struct CollectiveArguments {
+    CommunicatorHandle handle;
+    CollectiveCall call;
+};
+static_assert(sizeof(CollectiveArguments) == 256);
+FARPUT_FIELD_AT(CollectiveArguments, handle, 0);
+FARPUT_FIELD_AT(CollectiveArguments, call, 152);
+
+struct UnevenEnds {
+    u64 sent[128];
+    u64 received[128];
+};
+static_assert(sizeof(UnevenEnds) == 2048);
+FARPUT_FIELD_AT(UnevenEnds, sent, 0);
+FARPUT_FIELD_AT(UnevenEnds, received, 1024);
+
+struct Fold {
+    u64 element;
+    u64 reduction;
+    u64 source_count;
+    u64 target_count;
+    u64 sources[128];
+    u64 targets[128];
+};
+static_assert(sizeof(Fold) == 2080);
+FARPUT_FIELD_AT(Fold, element, 0);
+FARPUT_FIELD_AT(Fold, reduction, 8);
+FARPUT_FIELD_AT(Fold, source_count, 16);
+FARPUT_FIELD_AT(Fold, target_count, 24);
+FARPUT_FIELD_AT(Fold, sources, 32);
+FARPUT_FIELD_AT(Fold, targets, 1056);
 
 } // namespace detail
 } // namespace farput

@@ -31,6 +31,23 @@ template <class T> struct InFloats {
 template <> struct Arithmetic<Half> : InFloats<Half> {};
 template <> struct Arithmetic<Bfloat16> : InFloats<Bfloat16> {};
 
+// How a kernel that serves every type is told of `T`.
+template <class T> struct TypeOf {
+    static_assert(sizeof(T) <= 8, "a kernel reduces numbers of up to 8 bytes");
+    static constexpr u32 WIDTH = LOG2<sizeof(T)>;
+    static constexpr u32 NUMBER = IS_FLOAT<T> ? static_cast<u32>(ElementType::F32) + WIDTH - 2
+                                  : static_cast<T>(-1) < T{1}
+                                      ? static_cast<u32>(ElementType::I8) + WIDTH
+                                      : WIDTH;
+};
+template <> struct TypeOf<Half> {
+    static constexpr u32 NUMBER = static_cast<u32>(ElementType::Half);
+};
+template <> struct TypeOf<Bfloat16> {
+    static constexpr u32 NUMBER = static_cast<u32>(ElementType::Bfloat16);
+};
+template <class T> constexpr u64 ELEMENT_TYPE = TypeOf<typename Stored<T>::Type>::NUMBER;
+
 template <class T> FARPUT_DEVICE T apply(Reduction reduction, T one, T other) {
     if (reduction == Reduction::Max || reduction == Reduction::Min) {
         return (reduction == Reduction::Max ? other > one : other < one) ? other : one;
@@ -143,9 +160,9 @@ FARPUT_OUTLINED Status gather(const Member<Path>& member, Group group, const Pie
 }
 
 // Combines `count` elements from the symmetric `from` of every member into this PE's `to`.
-template <class Path, class T, class Group>
+template <class Path, class T, class Group, class Operator>
 FARPUT_OUTLINED Status collect(const Member<Path>& member, Group group, T* to, const T* from,
-                               u64 count, Reduction reduction) {
+                               u64 count, Operator reduction) {
     constexpr u32 MOST_STAGED_MEMBERS = 1024;
     struct {
         Transfer get;

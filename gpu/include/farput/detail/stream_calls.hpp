@@ -148,40 +148,4 @@ struct QuietCall {
     }
 };
 
-// A team of size 0 stands for the world.
-template <class Path>
-FARPUT_DEVICE BasicTeam<Path> team_of(const BasicContext<Path>& pe, const Members& team) {
-    return team.size == 0 ? BasicTeam<Path>(pe) : BasicTeam<Path>(pe, {team});
-}
-
-struct TeamCall : TeamArguments {
-    template <class, class Path>
-    FARPUT_DEVICE void run(const BasicContext<Path>& pe, Place /*place*/) const {
-        report_gone(pe, call(team_of(pe, team)));
-    }
-
-    template <class Path> FARPUT_DEVICE Status call(const BasicTeam<Path>& members) const {
-        switch (static_cast<TeamCallKind>(kind)) {
-        case TeamCallKind::Sync: return members.sync(Block{});
-        case TeamCallKind::Barrier: return members.barrier(Block{});
-        case TeamCallKind::Broadcast:
-            return members.broadcast(at<char>(to), at<char>(from), bytes, narrow(root), Block{});
-        case TeamCallKind::Fcollect:
-            return members.fcollect(at<char>(to), at<char>(from), bytes, Block{});
-        default: return members.alltoall(at<char>(to), at<char>(from), bytes, Block{});
-        }
-    }
-};
-
-struct ReduceCall : ReduceArguments {
-    template <class T, class Path>
-    FARPUT_DEVICE void run(const BasicContext<Path>& pe, Place /*place*/) const {
-        const BasicTeam<Path> members = team_of(pe, team);
-        const auto how = static_cast<Reduction>(reduction);
-        report_gone(pe, scatters != 0
-                            ? members.reduce_scatter(at<T>(to), at<T>(from), count, how, Block{})
-                            : members.reduce(at<T>(to), at<T>(from), count, how, Block{}));
-    }
-};
-
 } // namespace farput::detail

@@ -1,7 +1,7 @@
 // How host code in C++ launches a call of stream_calls.hpp. As plain C++, it runs there and then.
 #pragma once
 
-#include "stream_calls.hpp"
+#include "stream_team.hpp"
 
 #if defined(__CUDACC__) || defined(__HIP__)
 

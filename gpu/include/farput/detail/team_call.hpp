@@ -12,10 +12,9 @@ template <class Path> struct TeamOperation {
     // A hash of all that the members must agree on.
     u64 digest;
 
-    // `kind` tells one collective from another.
-    FARPUT_DEVICE TeamOperation(const Member<Path>& own, u64 kind)
+    FARPUT_DEVICE TeamOperation(const Member<Path>& own, Collective kind)
         : member(own), status(own.check()), digest(0) {
-        agree_on(kind);
+        agree_on(static_cast<u64>(kind) + 1);
     }
 
     FARPUT_DEVICE void agree_on(u64 word) {
@@ -33,14 +32,30 @@ template <class Path> struct TeamOperation {
         agree_on(bytes);
     }
 
-    template <class T> FARPUT_DEVICE void reducible(const T* from, u64 bytes, Reduction reduction) {
-        static_assert(sizeof(T) <= 8, "a kernel reduces numbers of up to 8 bytes");
-        using Number = typename Arithmetic<typename Stored<T>::Type>::Type;
-        symmetric(from, bytes, sizeof(T));
-        if (status == Status::Ok && IS_FLOAT<Number> && reduction >= Reduction::And) {
+    // `unit` is the bytes of one element.
+    FARPUT_DEVICE void reducible(const void* from, u64 bytes, u32 unit, bool is_float,
+                                 Reduction reduction) {
+        symmetric(from, bytes, unit);
+        if (status == Status::Ok && is_float && reduction >= Reduction::And) {
             status = give_up(member, RULE_INTEGERS);
         }
-        agree_on(sizeof(T) << 8 | static_cast<u32>(reduction));
+        agree_on(unit << 8 | static_cast<u32>(reduction));
+    }
+
+    template <class T> FARPUT_DEVICE void reducible(const T* from, u64 bytes, Reduction reduction) {
+        reducible(from, bytes, sizeof(T), ELEMENT_TYPE<T> >= static_cast<u64>(ElementType::F32),
+                  reduction);
+    }
+
+    // Checks the root of a broadcast, and its arrays on that member.
+    FARPUT_DEVICE void from_root(const void* to, const void* from, u64 bytes, int root) {
+        if (status == Status::Ok && static_cast<u32>(root) >= member.size()) {
+            abandon(member, Status::BadPe);
+            status = stop(member.monitor(), Status::BadPe, root, member.size(), 0);
+        }
+        const u64 sent = static_cast<u32>(root) == member.team.rank ? bytes : 0;
+        apart(to, sent, from, sent, to == from);
+        agree_on(root);
     }
 
     // Refuses arrays that overlap.

@@ -3,7 +3,7 @@
 mod cases;
 mod failure;
 mod gpu;
-mod queue;
+pub mod queue;
 mod user;
 
 use std::time::Duration;
@@ -91,5 +91,5 @@ fn with_cpp(suite: &mut Suite, cases: impl FnOnce(&mut Suite)) {
 pub fn compile() -> Outcome<usize> {
     let parts =
         StreamKernels::compile_parts(|source, part| Cuda::compile_for(90, source, &[part]))?;
-    Ok(parts.concat().len())
+    Ok(parts.concat().len() + Cuda::compile_for(90, farput::Communicator::SOURCE, &[])?.len())
 }

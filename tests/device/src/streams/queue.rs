@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, sys};
@@ -36,6 +37,11 @@ struct Place(u64, u64);
 struct Launch(extern "C" fn(*const u64, Place), u64, Vec<u64>);
 
 impl Launch {
+    fn run_in_turn(&self) {
+        let Self(kernel, blocks, arguments) = self;
+        (0..*blocks).rev().for_each(|block| kernel(arguments.as_ptr(), Place(block, *blocks)));
+    }
+
     fn run(&self) {
         let Self(kernel, blocks, arguments) = self;
         std::thread::scope(|scope| {
@@ -50,7 +56,7 @@ impl Launch {
 type Launches = Mutex<Vec<Launch>>;
 
 #[derive(Debug)]
-struct OnCpu(Library);
+pub struct OnCpu(pub Library);
 
 impl Kernels for OnCpu {
     fn load_now(&self, _: &CStr) -> farput_core::Result<()> {
@@ -92,20 +98,33 @@ fn kernels(bench: &Bench<'_>) -> Outcome<&'static StreamKernels> {
 /// One PE's stream.
 pub struct Queue<'a> {
     bench: &'a Bench<'a>,
-    kernels: &'static StreamKernels,
+    kernels: Option<&'static StreamKernels>,
     stream: Option<Stream>,
     launches: Launches,
+    is_in_turn: AtomicBool,
 }
 
 impl<'a> Queue<'a> {
     /// It ends with a barrier, so a case allocates first.
     pub fn new(bench: &'a Bench<'a>) -> Outcome<Self> {
+        let kernels = Some(kernels(bench)?);
+        Ok(Self { kernels, ..Self::bare(bench)? })
+    }
+
+    /// The same for a case that brings its own kernels.
+    pub fn bare(bench: &'a Bench<'a>) -> Outcome<Self> {
         let stream = match bench.form {
             Form::Gpu(cuda, _) => Some(cuda.stream()?),
             Form::Cpu(_) => None,
         };
-        let queue = Self { bench, kernels: kernels(bench)?, stream, launches: Mutex::default() };
-        bench.job.context().barrier_all()?;
+        let queue = Self {
+            bench,
+            kernels: None,
+            stream,
+            launches: Mutex::default(),
+            is_in_turn: false.into(),
+        };
+        bench.job.context().within(None).barrier_all()?;
         Ok(queue)
     }
 
@@ -115,7 +134,12 @@ impl<'a> Queue<'a> {
 
     pub fn on(&self) -> OnStream<'_> {
         // SAFETY: each case waits for its operations before it drops anything.
-        unsafe { self.bench.device.on_stream(self.kernels, self.raw()) }
+        unsafe { self.bench.device.on_stream(self.kernels.expect("it is not bare"), self.raw()) }
+    }
+
+    /// From now on, CPU blocks run one after another, last first, on the thread that waits for them.
+    pub fn run_blocks_in_turn(&self) {
+        self.is_in_turn.store(true, Relaxed);
     }
 
     fn take(&self) -> Vec<Launch> {
@@ -124,7 +148,8 @@ impl<'a> Queue<'a> {
 
     /// Waits for this PE's stream.
     pub fn synchronize(&self) -> Outcome {
-        self.take().iter().for_each(Launch::run);
+        let run = if self.is_in_turn.load(Relaxed) { Launch::run_in_turn } else { Launch::run };
+        self.take().iter().for_each(run);
         Ok(self.stream.as_ref().map_or(Ok(()), Stream::synchronize)?)
     }
 

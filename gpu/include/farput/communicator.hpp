@@ -1,0 +1,173 @@
+// A communicator's collectives, called by a whole grid. It compiles with nvcc, NVRTC and hipcc, and
+// as plain C++17.
+//
+//     extern "C" __global__ void step(farput::Communicator all, float* gradient, farput::u64 count)
+//     {
+//         compute(gradient);
+//         all.all_reduce(gradient, gradient, count, farput::Reduction::Sum);
+//         apply(gradient);
+//     }
+#pragma once
+
+#include "detail/collective/run.hpp"
+#include "device.hpp"
+
+namespace farput {
+
+// One block's place in the grid that makes a call. On a GPU it knows that by itself.
+struct WholeGrid {
+#if defined(__CUDACC__) || defined(__HIP__)
+    u32 block = detail::block_number();
+    u32 blocks = gridDim.x * gridDim.y * gridDim.z;
+#else
+    u32 block = 0;
+    u32 blocks = 1;
+#endif
+};
+
+// What the host's `Communicator::handle` gives.
+//
+// Every thread of a grid makes the same call, on every member, and the grids have equally many
+// blocks. All blocks of a grid must be resident at once: see `launch_resident`. A call waits for
+// the whole grid before it reads its input, and on return every thread sees this member's result.
+//
+// Arrays are any device memory, and may be the same as for the host's calls of these names. A call
+// returns `Ok`, or else `Stopped`, and the host's `Communicator::check` then says why.
+class Communicator {
+  public:
+    FARPUT_DEVICE int rank() const { return static_cast<int>(handle_.rank); }
+    FARPUT_DEVICE int size() const { return static_cast<int>(handle_.size); }
+
+    // `T` is an integer, `float`, `double`, `Half`, `Bfloat16` or a vendor's type for one of those.
+    template <class T>
+    FARPUT_DEVICE Status all_reduce(T* to, const T* from, u64 count, Reduction reduction,
+                                    const WholeGrid& grid = {}) const {
+        return run(reducing(Kind::AllReduce, to, from, count, reduction, 0), grid);
+    }
+
+    template <class T>
+    FARPUT_DEVICE Status reduce(T* to, const T* from, u64 count, Reduction reduction, int root,
+                                const WholeGrid& grid = {}) const {
+        return run(reducing(Kind::Reduce, root == rank() ? to : from, from, count, reduction, root),
+                   grid);
+    }
+
+    // `count` is that of one member's block.
+    template <class T>
+    FARPUT_DEVICE Status reduce_scatter(T* to, const T* from, u64 count, Reduction reduction,
+                                        const WholeGrid& grid = {}) const {
+        return run(reducing(Kind::ReduceScatter, to, from, count, reduction, 0), grid);
+    }
+
+    FARPUT_DEVICE Status broadcast(void* to, const void* from, u64 bytes, int root,
+                                   const WholeGrid& grid = {}) const {
+        return run(moving(Kind::Broadcast, to, root == rank() ? from : to, bytes, root), grid);
+    }
+
+    // For these two, `bytes` is that of one member's block.
+    FARPUT_DEVICE Status all_gather(void* to, const void* from, u64 bytes,
+                                    const WholeGrid& grid = {}) const {
+        return run(moving(Kind::AllGather, to, from, bytes, 0), grid);
+    }
+    FARPUT_DEVICE Status all_to_all(void* to, const void* from, u64 bytes,
+                                    const WholeGrid& grid = {}) const {
+        return run(moving(Kind::AllToAll, to, from, bytes, 0), grid);
+    }
+
+    // Waits for every thread of every member's grid. What they stored before is then visible.
+    FARPUT_DEVICE Status barrier(const WholeGrid& grid = {}) const {
+        return all_gather(nullptr, nullptr, 0, grid);
+    }
+
+  private:
+    using Kind = detail::Collective;
+    using Call = detail::CollectiveCall;
+
+    FARPUT_DEVICE Call moving(Kind kind, const void* to, const void* from, u64 bytes,
+                              int root) const {
+        const bool has_slices =
+            kind == Kind::AllReduce || kind == Kind::Reduce || kind == Kind::Broadcast;
+        const u64 grain = handle_.size * detail::SLICE_ALIGN;
+        Call call{};
+        call.collective = static_cast<u64>(kind);
+        call.to = reinterpret_cast<u64>(to);
+        call.from = reinterpret_cast<u64>(from);
+        call.bytes = bytes;
+        call.longest = has_slices ? (bytes + grain - 1) / grain * detail::SLICE_ALIGN : bytes;
+        call.root = static_cast<u32>(root);
+        return call;
+    }
+
+    template <class T>
+    FARPUT_DEVICE Call reducing(Kind kind, const T* to, const T* from, u64 count,
+                                Reduction reduction, int root) const {
+        Call call = moving(kind, to, from, count * sizeof(T), root);
+        call.element = detail::ELEMENT_TYPE<T>;
+        call.reduction = static_cast<u64>(reduction);
+        // No member has this rank, so the call is refused.
+        call.root = (call.to | call.from) % sizeof(T) == 0 ? call.root : detail::NO_RANK;
+        return call;
+    }
+
+    FARPUT_DEVICE bool is_valid(const Call& call) const {
+        const auto kind = static_cast<Kind>(call.collective);
+        const u64 all = call.bytes * handle_.size;
+        const u64 own = call.bytes * handle_.rank;
+        const u64 to_bytes = kind == Kind::AllGather || kind == Kind::AllToAll ? all : call.bytes;
+        const u64 from_bytes =
+            kind == Kind::ReduceScatter || kind == Kind::AllToAll ? all : call.bytes;
+        const u64 in_place = kind == Kind::AllGather       ? own
+                             : kind == Kind::ReduceScatter ? 0 - own
+                                                           : 0;
+        const u64 distance = call.from - call.to;
+        const bool overlap = distance < to_bytes || 0 - distance < from_bytes;
+        const bool is_bitwise = call.reduction >= static_cast<u64>(Reduction::And);
+        return call.root < handle_.size && (!overlap || distance == in_place) &&
+               (!is_bitwise || call.element < static_cast<u64>(detail::ElementType::F32));
+    }
+
+    // Waits for all blocks of this member's grid.
+    FARPUT_DEVICE bool sync(const WholeGrid& grid) const {
+        using namespace detail::collective;
+        bool is_well = true;
+        detail::sync_block();
+        if (detail::thread_in_block() == 0) {
+            u64* counter = state_of(handle_.state)->barriers;
+            // Orders the block's accesses before its arrival, for this grid and for other members.
+            detail::fence_system();
+            const u64 round = take_ticket(counter, grid.block, grid.blocks) >> 16;
+            is_well = wait_for(handle_.state, nullptr, rank(),
+                               [=] { return detail::acquire_device(counter) >> 16 != round; }) &&
+                      !has_trouble(handle_.state);
+        }
+        return !detail::any_in_block(!is_well);
+    }
+
+    FARPUT_OUTLINED Status run(const Call& call, const WholeGrid& grid) const {
+        using namespace detail::collective;
+        if (handle_.version != detail::LAYOUT_VERSION) {
+            detail::store_host<8>(pointer<u64>(handle_.report),
+                                  trouble_with(detail::Trouble::Rebuild, 0));
+            return Status::Stopped;
+        }
+        if (!is_valid(call) || grid.blocks > MOST_TICKETS) {
+            if (detail::thread_in_block() == 0) {
+                give_up(handle_.state, trouble_with(detail::Trouble::BadCall, handle_.rank));
+            }
+            return Status::Stopped;
+        }
+        const u32 lanes = smaller(grid.blocks, static_cast<u32>(handle_.lanes));
+        if (!sync(grid)) {
+            return Status::Stopped;
+        }
+        if (grid.block < lanes) {
+            run_large(handle_, call, static_cast<Kind>(call.collective), nullptr, grid.block,
+                      lanes);
+        }
+        return sync(grid) ? Status::Ok : Status::Stopped;
+    }
+
+    detail::CommunicatorHandle handle_;
+};
+
+} // namespace farput

@@ -1,0 +1,127 @@
+// Large collectives on symmetric arrays, among members that all map each other. Owners read and
+// write the members' arrays themselves, so no workspace is used.
+//
+// Each member's header says where on the heap its arrays are, so they need not be at the same
+// places. If one member's are not on the heap, all take the pipeline instead.
+#pragma once
+
+#include <farput/detail/collective/lane.hpp>
+
+namespace farput::detail::collective {
+
+// In a header: these arrays are not on the heap.
+constexpr u64 ELSEWHERE = UNTAGGED;
+
+// Where on the heap the arrays are that other members would touch. Any other counts as being at 0.
+struct Places {
+    u64 from = ELSEWHERE;
+    u64 to = ELSEWHERE;
+
+    FARPUT_DEVICE explicit Places(const Plan& plan) {
+        const CollectiveCall& call = plan.call;
+        // In place, an all-to-all would overwrite blocks that have yet to be sent.
+        if (plan.handle.heap_bytes == 0 || plan.is_whole() || plan.is_between_pairs() ||
+            (plan.is(Collective::AllToAll) && call.to == call.from)) {
+            return;
+        }
+        const bool is_root = plan.rank() == plan.root();
+        const bool has_blocks = plan.is(Collective::AllGather) || plan.is(Collective::AllToAll);
+        const bool is_read = plan.reduces() || (plan.is(Collective::Broadcast) && is_root);
+        const bool is_written = !plan.is(Collective::ReduceScatter) && plan.gathers(plan.rank());
+        const u64 all = call.bytes * plan.size();
+        const auto find = [&](bool is_touched, u64 array, u64 bytes) {
+            const u64 place = array - plan.handle.heap;
+            const bool fits =
+                place < plan.handle.heap_bytes && bytes <= plan.handle.heap_bytes - place;
+            return !is_touched ? 0 : fits ? place : ELSEWHERE;
+        };
+        to = find(is_written, call.to, has_blocks ? all : call.bytes);
+        // A fold's targets must all be aligned alike.
+        if (to % 16 == 0) {
+            from = find(is_read, call.from, plan.is(Collective::ReduceScatter) ? all : call.bytes);
+        }
+    }
+
+    FARPUT_DEVICE bool are_on_heap() const { return from != ELSEWHERE; }
+};
+
+// One block's part of a call whose arrays are on this member's heap. It is made before the previous
+// kernel has ended.
+class Direct {
+  public:
+    FARPUT_DEVICE Direct(const Plan& plan, Lane& lane, const Places& own)
+        : lane_(lane), own_(own), first_source_(plan.first_source()),
+          start_(plan.is(Collective::AllToAll) ? plan.rank() * plan.call.bytes
+                                               : plan.slice_start(plan.rank())),
+          bytes_(plan.slice_bytes(plan.rank())), share_(share_of(bytes_, lane.count)) {
+        if (thread_in_block() == 0) {
+            const bool has_one = plan.is(Collective::Reduce) || plan.is(Collective::ReduceScatter);
+            lane.fold.target_count =
+                has_one ? 1 : plan.size() - (plan.is(Collective::Broadcast) ? 1 : 0);
+        }
+    }
+
+    // Waits for the header of the member `rank`, and notes where this member's slice of its arrays
+    // is. Returns false if they are not on the heap, or if the wait fails.
+    FARPUT_DEVICE bool find_arrays(const Plan& plan, u32 rank) const {
+        const Peer& peer = lane_.peers[rank];
+        const u64 signature = lane_.signatures[rank];
+        u64 from = own_.from;
+        u64 to = own_.to;
+        if (rank != plan.rank()) {
+            const u64* header = header_in(peer.route.receive, signature);
+            const bool came = wait_for(plan.handle.state, lane_.signatures, rank, [&] {
+                const Vector places = load_packet(reinterpret_cast<u64>(header + 2));
+                const u64 seen = acquire_host<8>(header);
+                from = places.low ^ (signature & ~UNTAGGED);
+                to = places.high ^ (signature & ~UNTAGGED);
+                return seen == signature && (from | to) <= UNTAGGED;
+            });
+            from = came ? from : ELSEWHERE;
+        }
+        if (rank - first_source_ < plan.source_count()) {
+            lane_.fold.sources[rank - first_source_] =
+                plan.is(Collective::AllGather) ? peer.from : peer.route.heap + from + start_;
+        }
+        const u64 target = peer.route.heap + to + start_;
+        if (plan.is(Collective::ReduceScatter)) {
+            if (rank == plan.rank()) {
+                lane_.fold.targets[0] = peer.to;
+            }
+        } else if (plan.gathers(rank)) {
+            // The root of a broadcast makes its own copy, and that of a reduction is the only
+            // target.
+            const bool follows_root = plan.is(Collective::Broadcast) && rank > plan.root();
+            lane_.fold.targets[plan.is(Collective::Reduce) ? 0 : rank - (follows_root ? 1 : 0)] =
+                target;
+        }
+        return from != ELSEWHERE;
+    }
+
+    FARPUT_DEVICE void run(const Plan& plan) const {
+        if (plan.is(Collective::AllToAll)) {
+            FARPUT_ROLLED
+            for (u32 after = plan.rank() + 1; after < plan.rank() + plan.size(); ++after) {
+                const u32 rank = after < plan.size() ? after : after - plan.size();
+                copy_part(lane_.fold.targets[rank], lane_.peers[rank].from, plan.call.bytes,
+                          lane_.number, lane_.count);
+            }
+        } else {
+            fold_part(lane_.fold, bytes_, share_, lane_.number, lane_.count);
+        }
+        // This member's result is complete, and its input free, once the others have done so too.
+        meet(
+            lane_, [](const Peer&) { return true; }, [](const Peer&) { return 0ULL; }, [](u32) {});
+    }
+
+  private:
+    Lane& lane_;
+    const Places& own_;
+    u32 first_source_;
+    // This member's slice, and each lane's share of it.
+    u64 start_;
+    u64 bytes_;
+    u32 share_;
+};
+
+} // namespace farput::detail::collective

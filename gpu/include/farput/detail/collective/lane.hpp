@@ -1,0 +1,76 @@
+// What one block knows of a large call, and how it meets the other members.
+//
+// A call is cut into lanes, one for each block. A lane exchanges data only with the same lane of
+// other members, and blocks take lanes in the order that they start. So the lowest unfinished lane
+// is always running on every member, however few blocks fit at once.
+#pragma once
+
+#include <farput/detail/collective/move.hpp>
+#include <farput/detail/collective/plan.hpp>
+#include <farput/detail/collective/watch.hpp>
+
+namespace farput::detail::collective {
+
+struct Peer : Traffic {
+    // How often this lane has met its like there.
+    u32 steps;
+    MemberRoute route;
+};
+
+// One block's state, in its shared memory.
+struct Lane {
+    u32 number;
+    u32 count;
+    // Copies of the kernel's arguments. Code that reads them here needs no registers to keep them.
+    CommunicatorHandle handle;
+    CollectiveCall call;
+    Fold fold;
+    // As `review` takes them.
+    u64 signatures[MOST_MEMBERS];
+    Peer peers[MOST_MEMBERS];
+
+    FARPUT_DEVICE Plan plan(Collective collective) const {
+        return {handle, call, collective, false};
+    }
+
+    // Where it counts its meetings with the member `rank`, from call to call.
+    FARPUT_DEVICE u64* steps_with(u32 rank) const {
+        return pointer<u64>(handle.state + sizeof(CommunicatorState)) + number * handle.size + rank;
+    }
+
+    FARPUT_DEVICE u64 flag_in(u64 mailbox, u32 step) const {
+        return mailbox + sizeof(Mailbox) + number * sizeof(LaneFlags) + (step % 2 == 0 ? 0 : 8);
+    }
+};
+
+// Waits until this lane has come as far on each member that it `meets`. What they wrote before is
+// then visible. `note` gives the low bits of a member's flag. `meanwhile` is called with every rank
+// while the flags travel. Returns whether all came.
+template <class Meets, class Note, class Meanwhile>
+FARPUT_DEVICE bool meet(Lane& lane, Meets meets, Note note, Meanwhile meanwhile) {
+    const auto size = static_cast<u32>(lane.handle.size);
+    sync_block();
+    for_each_rank(size, [&](u32 rank) {
+        Peer& peer = lane.peers[rank];
+        if (rank != lane.handle.rank && meets(peer)) {
+            const u32 step = ++peer.steps;
+            // Orders the block's reads and writes before the flag, for the peer and the host.
+            release(lane.flag_in(peer.route.send, step), u64{step} << TAG_SHIFT | note(peer));
+            store_device(lane.steps_with(rank), step);
+        }
+        meanwhile(rank);
+    });
+    bool came = true;
+    for_each_rank(size, [&](u32 rank) {
+        const Peer& peer = lane.peers[rank];
+        if (came && rank != lane.handle.rank && meets(peer)) {
+            const u64* flag = pointer<u64>(lane.flag_in(peer.route.receive, peer.steps));
+            const u64 tag = u64{peer.steps} << TAG_SHIFT;
+            came = wait_for(lane.handle.state, lane.signatures, rank,
+                            [=] { return (acquire_host<8>(flag) ^ tag) <= UNTAGGED; });
+        }
+    });
+    return !any_in_block(!came);
+}
+
+} // namespace farput::detail::collective

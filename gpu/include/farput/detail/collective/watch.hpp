@@ -1,0 +1,167 @@
+// How members find out that they agree, and what ends a wait that would never end.
+//
+// Every call begins with a header to each member that takes part. Its first word is the signature:
+// the number of calls that the two have made together, and a hash of this one. It is the same word
+// whichever algorithm a call takes, so members that disagree in size find out too.
+#pragma once
+
+#include <farput/detail/collective/access.hpp>
+
+namespace farput::detail::collective {
+
+// The low bits of a tagged word. Its tag is the number of a call or of a step.
+constexpr u64 UNTAGGED = (1ULL << TAG_SHIFT) - 1;
+
+// Marks a timeout that has not come yet.
+constexpr u64 NOT_YET = 1ULL << 63;
+
+constexpr u32 MOST_TICKETS = 1U << 15;
+
+// Counts one of `blocks` blocks in, with one atomic and nothing to reset: block 0 adds so much more
+// than the others that together they add `1 << 16`. Returns the number of earlier such rounds, and
+// below that in 16 bits how many blocks came before this one.
+FARPUT_DEVICE u64 take_ticket(u64* counter, u32 block, u32 blocks) {
+    const u32 surplus = (1U << 16) - blocks;
+    const u64 ticket = add_device(counter, block == 0 ? surplus + 1 : 1);
+    return (ticket & 0xffff) > surplus ? ticket - surplus : ticket;
+}
+
+// A hash is odd, so no signature is 0.
+FARPUT_DEVICE u64 signature_of(u64 ticket, u64 hash) {
+    return ((ticket >> 16) + 1) << TAG_SHIFT | hash;
+}
+
+// Calls alternate between two places in a mailbox, since a member can be one call ahead of another.
+FARPUT_DEVICE u64* header_in(u64 mailbox, u64 signature) {
+    return pointer<Mailbox>(mailbox)->headers + ((signature >> TAG_SHIFT) % 2 == 0 ? 0 : 4);
+}
+
+FARPUT_DEVICE CommunicatorState* state_of(u64 address) {
+    return pointer<CommunicatorState>(address);
+}
+
+FARPUT_DEVICE bool has_trouble(u64 state) {
+    return load_device(&state_of(state)->has_trouble) != 0;
+}
+
+FARPUT_DEVICE const CommunicatorHandle& stored_handle(u64 state) {
+    return *reinterpret_cast<const CommunicatorHandle*>(state_of(state)->handle);
+}
+
+FARPUT_DEVICE u64 trouble_with(Trouble trouble, u64 rank) {
+    return static_cast<u64>(trouble) << 32 | rank;
+}
+
+// Ends the communicator for good. The first cause goes to the host, and to the other members.
+FARPUT_DEVICE void give_up(u64 state, u64 trouble) {
+    const CommunicatorHandle& handle = stored_handle(state);
+    if (or_device(&state_of(state)->has_trouble, 1) != 0) {
+        return;
+    }
+    store_host<8>(&pointer<CommunicatorReport>(handle.report)->trouble, trouble);
+    FARPUT_ROLLED
+    for (u32 rank = 0; rank < handle.size; ++rank) {
+        const u64 mailbox = pointer<MemberRoute>(handle.routes)[rank].send;
+        if (rank != handle.rank) {
+            store_host<8>(&pointer<Mailbox>(mailbox)->farewell, trouble);
+        }
+    }
+}
+
+// Why the member `rank` may never do its part. `signature` is 0 if the caller does not know it.
+FARPUT_DEVICE u64 trouble_of(const CommunicatorHandle& handle, u32 rank, u64 signature) {
+    const u64 mailbox = pointer<MemberRoute>(handle.routes)[rank].receive;
+    const auto gone = static_cast<Trouble>(
+        acquire_host<8>(pointer<CommunicatorReport>(handle.report)->gone + rank));
+    const u64 farewell = acquire_host<8>(&pointer<Mailbox>(mailbox)->farewell);
+    // The header is read last, since a member may have sent it just before it went.
+    const u64 differences =
+        signature == 0 ? 0 : acquire_host<8>(header_in(mailbox, signature)) ^ signature;
+    const bool is_absent = differences > UNTAGGED;
+    if (differences != 0 && !is_absent) {
+        return trouble_with(Trouble::Mismatch, rank);
+    }
+    if (farewell == 0 && (gone == Trouble::Failed || (gone == Trouble::Finished && is_absent))) {
+        return trouble_with(gone, rank);
+    }
+    return farewell == 0 && is_absent ? trouble_with(Trouble::Timeout, rank) | NOT_YET : farewell;
+}
+
+// Looks for a reason to end a wait for the member `awaited`. Returns when the wait began, which is
+// now if `since` is 0, or else 0 if it must end. `signatures` has this call's for each member that
+// takes part, and 0 for the rest. It is null in a lane that leaves the headers to another.
+FARPUT_OUTLINED u64 review(u64 state, const u64* signatures, u32 awaited, u64 since) {
+    constexpr u32 PERIOD_BITS = 20;
+    // The lane with the headers can tell better who is to blame, so the others let it go first.
+    constexpr u64 GRACE_NS = 10000000;
+    if (has_trouble(state)) {
+        return 0;
+    }
+    const u64 now = now_ns() | 1;
+    if (since == 0) {
+        return now;
+    }
+    // Looking takes trips across the bus, so one thread does it for all, once a millisecond.
+    u64* last_look = state_of(state)->last_looks + (signatures == nullptr ? 0 : 1);
+    const u64 period = now >> PERIOD_BITS;
+    if (load_device(last_look) == period || or_device(last_look + 2, 1) != 0) {
+        return since;
+    }
+    store_device(last_look, period);
+    const CommunicatorHandle& handle = stored_handle(state);
+    u64 trouble = trouble_with(Trouble::Timeout, awaited) | NOT_YET;
+    FARPUT_ROLLED
+    for (u32 rank = 0; rank < handle.size && trouble >= NOT_YET; ++rank) {
+        const u64 signature = signatures == nullptr ? 0 : signatures[rank];
+        if (rank != handle.rank && (signatures == nullptr || signature != 0)) {
+            const u64 found = trouble_of(handle, rank, signature);
+            trouble = found != 0 ? found : trouble;
+        }
+    }
+    store_device(last_look + 2, 0);
+    const u64 waited = now - since;
+    const u64 grace = signatures == nullptr ? smaller(GRACE_NS, waited) : 0;
+    if (trouble >= NOT_YET && waited - grace < handle.timeout_ns) {
+        return since;
+    }
+    give_up(state, trouble & ~NOT_YET);
+    return 0;
+}
+
+// Polls until `ready` says so, and returns whether it did. The arguments are those of `review`.
+template <class Ready>
+FARPUT_DEVICE bool wait_for(u64 state, const u64* signatures, u32 rank, Ready ready) {
+    constexpr u32 POLLS_BETWEEN_REVIEWS = 64;
+    constexpr u32 EAGER_POLLS = 256;
+    u64 since = 0;
+    FARPUT_ROLLED
+    for (u32 polls = 1; !ready(); ++polls) {
+        if (polls % POLLS_BETWEEN_REVIEWS == 0) {
+            since = review(state, signatures, rank, since);
+            if (since == 0) {
+                return false;
+            }
+        }
+        between_polls(polls / EAGER_POLLS);
+    }
+    return true;
+}
+
+// Waits until the member `rank` has begun the same call. The first lane of every call does this for
+// every member, so that none gets two calls ahead of another.
+FARPUT_DEVICE bool await_header(u64 state, const u64* signatures, u32 rank, u64 mailbox) {
+    const u64 signature = signatures[rank];
+    const u64* header = header_in(mailbox, signature);
+    return wait_for(state, signatures, rank, [=] { return acquire_host<8>(header) == signature; });
+}
+
+// Calls `body` with each member's rank, on one thread each. It takes the block's last threads,
+// which have the least else to do.
+template <class Body> FARPUT_DEVICE void for_each_rank(u32 size, Body body) {
+    FARPUT_ROLLED
+    for (u32 rank = block_size() - 1 - thread_in_block(); rank < size; rank += block_size()) {
+        body(rank);
+    }
+}
+
+} // namespace farput::detail::collective

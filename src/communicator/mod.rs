@@ -1,0 +1,259 @@
+//! Collectives on any device arrays, in the order of a stream or from a whole grid.
+//!
+//! | File | Its job |
+//! |---|---|
+//! | `group` | Agreeing on who the members are, and on how each pair is linked |
+//! | `layout` | Cutting the workspace into mailboxes, and sizing each call's launch |
+//! | `workspace` | The memory, and this GPU's routes into it |
+//! | `courier` | The thread that carries mailboxes to other machines |
+//! | `calls`, `kernels` | Checking and launching calls |
+
+mod calls;
+mod courier;
+mod group;
+mod kernels;
+mod layout;
+mod workspace;
+
+use std::mem::offset_of;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
+
+use farput_core::{Awaited, PeerState, Team, Wait};
+use farput_gpu::collective::{
+    CommunicatorHandle, CommunicatorState, MemberRoute, PinnedReport, Trouble,
+};
+use farput_gpu::{Buffer, Kernels, LAYOUT_VERSION, Platform};
+
+use crate::{CoreError, Job, Result};
+pub use calls::CommunicatorOnStream;
+use courier::Courier;
+use group::Group;
+pub use group::Topology;
+use layout::Layout;
+use workspace::Workspace;
+
+/// A communicator's kernels, and the GPU that they are on.
+type Loaded = (Arc<dyn Kernels>, Arc<dyn Platform>);
+
+/// Who a [`Communicator`]'s members are, and how much of their GPUs it may take.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CommunicatorOptions {
+    /// Its members, as ranks of the team, in any order and this PE among them. Each member gives the
+    /// same list. At first it is `None`, for the whole team.
+    pub ranks: Option<Vec<usize>>,
+    /// The most blocks that a call takes, of 256 threads each. The smallest of the members' numbers
+    /// holds. At first it is `None`, for one on each multiprocessor, or fewer on a shared GPU.
+    pub blocks: Option<usize>,
+    /// The bytes of device memory that it takes, and of pinned host memory if some GPUs cannot map
+    /// each other. It is 32 MiB at first, and must be the same on all PEs of the team.
+    pub workspace_bytes: usize,
+}
+
+impl Default for CommunicatorOptions {
+    fn default() -> Self {
+        Self { ranks: None, blocks: None, workspace_bytes: 32 << 20 }
+    }
+}
+
+/// A group of PEs, with the workspace through which their GPUs run collectives.
+///
+/// Its members make the same calls in the same order, and one at a time: give each stream that runs
+/// collectives at once a communicator of its own. After an error in a kernel it takes no more calls.
+/// Its kernels must have ended before it is dropped.
+#[derive(Debug)]
+pub struct Communicator<'t> {
+    courier: Option<Courier>,
+    handle: CommunicatorHandle,
+    kernels: Arc<dyn Kernels>,
+    layout: Layout,
+    /// Each member's PE.
+    pes: Vec<usize>,
+    report: Arc<PinnedReport>,
+    _tables: (Buffer<u64>, Buffer<u64>),
+    workspace: Workspace<'t>,
+    job: &'t Job,
+}
+
+impl Job {
+    /// Makes a communicator of a team's members, who all call this. The first on a GPU compiles its
+    /// kernels, with NVRTC or hipRTC.
+    ///
+    /// PEs that share a process make theirs before any launches a kernel that waits, and drop them
+    /// after all kernels have ended: the driver may make allocating and freeing wait for those.
+    pub fn communicator<'t>(&'t self, team: &'t Team<'t>) -> Result<Communicator<'t>> {
+        self.communicator_with(team, &CommunicatorOptions::default())
+    }
+
+    /// The same with options. All of `team` calls it, and each PE gets the communicator of the
+    /// [`ranks`](CommunicatorOptions::ranks) that it names, which may be itself alone.
+    pub fn communicator_with<'t>(
+        &'t self,
+        team: &'t Team<'t>,
+        options: &CommunicatorOptions,
+    ) -> Result<Communicator<'t>> {
+        let gpu = self.gpu().and_then(|gpu| Ok((kernels::load(&gpu)?, gpu)));
+        self.communicator_on(team, options, gpu)
+    }
+
+    /// The same with these kernels on this GPU. An error in their place fails the call on every PE.
+    /// It is public for farput's own crates, and not a promised interface.
+    #[doc(hidden)]
+    pub fn communicator_on<'t>(
+        &'t self,
+        team: &'t Team<'t>,
+        options: &CommunicatorOptions,
+        gpu: Result<Loaded>,
+    ) -> Result<Communicator<'t>> {
+        let (group, (kernels, platform)) = Group::form(self, team, options, gpu)?;
+        let workspace = Workspace::new(self, team, &group, &platform, options.workspace_bytes)?;
+        let opened = Communicator::open(self, &group, workspace, kernels, &platform);
+        // No member writes to another's workspace before all have theirs.
+        group::succeed_together(self, team, opened)
+    }
+}
+
+impl<'t> Communicator<'t> {
+    fn open(
+        job: &'t Job,
+        group: &Group,
+        mut workspace: Workspace<'t>,
+        kernels: Arc<dyn Kernels>,
+        platform: &Arc<dyn Platform>,
+    ) -> Result<Self> {
+        let layout = Layout::new(group, workspace.slowest, workspace.bytes)?;
+        let mut routes = workspace.routes(group, &layout)?;
+        let heaps = workspace.heaps.iter().flatten();
+        routes.iter_mut().zip(heaps).for_each(|(route, &heap)| route.heap = heap);
+        let table =
+            Buffer::from_slice(platform, bytemuck::cast_slice::<MemberRoute, u64>(&routes))?;
+        let words = size_of::<CommunicatorState>() / 8 + layout.lanes * group.size();
+        let (state, report) = (Buffer::zeroed(platform, words)?, PinnedReport::new(platform)?);
+        let timeout = job.instance.settings.timeout;
+        let heap_bytes = job.context().world().heap().region.len;
+        let handle = CommunicatorHandle {
+            version: LAYOUT_VERSION,
+            report: report.address(),
+            rank: group.rank as u64,
+            size: group.size() as u64,
+            routes: table.address(),
+            state: state.address(),
+            timeout_ns: timeout
+                .and_then(|time| time.as_nanos().try_into().ok())
+                .unwrap_or(u64::MAX),
+            heap: routes[group.rank].heap,
+            heap_bytes: workspace.heaps.as_ref().map_or(0, |_| heap_bytes as u64),
+            lanes: layout.lanes as u64,
+            slot_bytes: layout.slot_bytes as u64,
+            piece_bytes: layout.piece_bytes as u64,
+            least_rounds: layout.least_rounds as u64,
+            packet_bytes: layout.packet_bytes as u64,
+            packets_at: layout.packets_at as u64,
+            slots_at: layout.slots_at as u64,
+            device_outbox: routes[group.rank].outbox,
+            host_outbox: workspace.host_outbox(group, &layout),
+            has_mapped_peers: workspace.has_mapped_peers(group).into(),
+        };
+        let stored = state.address() + offset_of!(CommunicatorState, handle) as u64;
+        // SAFETY: the state has a field there that is longer than the handle.
+        unsafe { platform.upload(stored, NonNull::from(&handle).cast(), size_of_val(&handle)) }?;
+        let report = Arc::new(report);
+        report_departures(job, &group.pes, &report);
+        Ok(Self {
+            courier: Courier::start(job, workspace.deliveries(group, &layout), layout, &report)?,
+            handle,
+            kernels,
+            layout,
+            pes: group.pes.clone(),
+            report,
+            _tables: (table, state),
+            workspace,
+            job,
+        })
+    }
+
+    /// This PE's number among the members.
+    pub fn rank(&self) -> usize {
+        self.handle.rank as usize
+    }
+
+    /// How many members it has.
+    pub fn size(&self) -> usize {
+        self.pes.len()
+    }
+
+    /// The most blocks that a call takes.
+    pub fn blocks(&self) -> usize {
+        self.layout.lanes
+    }
+
+    /// The bytes of what a kernel takes, by value, as `farput::Communicator`.
+    pub fn handle(&self) -> &[u8] {
+        bytemuck::bytes_of(&self.handle)
+    }
+
+    /// Where this GPU has each member's device workspace, or 0. Not a promised interface.
+    #[doc(hidden)]
+    pub fn workspaces(&self) -> &[u64] {
+        self.workspace.on_device.addresses()
+    }
+
+    /// What has gone wrong in its kernels, if anything: a member that has gone, a timeout, or members
+    /// that made different calls. Call it after synchronising the stream, before you trust results.
+    pub fn check(&self) -> Result<()> {
+        let word = self.report.get().trouble.load(Acquire);
+        let pe = self.pes.get(word as u32 as usize).copied().unwrap_or(usize::MAX);
+        let error = match Trouble::ALL.get((word >> 32) as usize) {
+            Some(Trouble::None) => return Ok(()),
+            Some(Trouble::Failed) => self
+                .courier
+                .as_ref()
+                .and_then(Courier::error)
+                .unwrap_or(CoreError::PeerFailed { pe }),
+            Some(Trouble::Finished) => CoreError::PeerFinished { pe },
+            Some(Trouble::Timeout) => CoreError::Timeout {
+                awaited: Awaited::Collective { pe },
+                after: Duration::from_nanos(self.handle.timeout_ns),
+            },
+            Some(Trouble::Mismatch) => CoreError::CallMismatch { pe },
+            Some(Trouble::BadCall) if pe != self.pes[self.rank()] => {
+                CoreError::FailedElsewhere { pe }
+            }
+            Some(Trouble::BadCall) => CoreError::Invalid {
+                rule: "a grid's collective needs a root that is a member, integers for and, or and \
+                       xor, aligned arrays that overlap only in place, and at most 32,768 blocks",
+            },
+            _ => CoreError::Invalid {
+                rule: "a kernel was built with the header of another version of farput: rebuild it",
+            },
+        };
+        Err(error.into())
+    }
+
+    /// Frees it, together with all PEs of its team. If it is only dropped, and has host memory, that
+    /// stays until the job ends.
+    pub fn close(self) -> Result<()> {
+        let Self { courier, workspace, .. } = self;
+        drop(courier);
+        workspace.close()
+    }
+}
+
+/// Tells kernels of each member that fails or finishes, for as long as they have the report.
+fn report_departures(job: &Job, pes: &[usize], report: &Arc<PinnedReport>) {
+    let liveness = &job.instance.liveness;
+    let (watched, report, pes) = (Arc::downgrade(liveness), Arc::downgrade(report), pes.to_vec());
+    liveness.on_change(Box::new(move || {
+        let Some((liveness, report)) = watched.upgrade().zip(report.upgrade()) else { return };
+        for (gone, &pe) in report.get().gone.iter().zip(&pes) {
+            match liveness.peer(pe) {
+                PeerState::Running => {}
+                PeerState::Finished => gone.store(Trouble::Finished as u64, Release),
+                _ => gone.store(Trouble::Failed as u64, Release),
+            }
+        }
+    }));
+}

@@ -1,0 +1,168 @@
+//! Members that disagree, do not come, or make bad calls.
+
+use std::time::Duration;
+
+use farput::gpu::Buffer;
+use farput::{Awaited, Builder, CommunicatorOnStream, Compare, CoreError, GpuArray, Reduction};
+
+use super::Member;
+use crate::faults::{cause, in_seats};
+use crate::form::{Bench, Form};
+use crate::{Outcome, ensure};
+
+const LARGE: usize = 600_000;
+
+type Call = for<'a> fn(CommunicatorOnStream<'a>, GpuArray<'a, f32>) -> farput::Result<()>;
+
+fn sum(on: CommunicatorOnStream<'_>, array: GpuArray<'_, f32>, len: usize) -> farput::Result<()> {
+    on.all_reduce(array.slice(0..len)?, array.slice(0..len)?, Reduction::Sum)
+}
+
+/// Every member gets an error, whichever algorithms their calls take, and no later call passes.
+pub fn disagreement(bench: &Bench<'_>) -> Outcome {
+    // What rank 1 calls, and what the others do.
+    let pairs: [[Call; 2]; 5] = [
+        [|on, array| sum(on, array, LARGE), |on, array| sum(on, array, 10)],
+        [|on, array| sum(on, array, 10), |on, array| sum(on, array, LARGE)],
+        [|on, array| sum(on, array, 11), |on, array| sum(on, array, 10)],
+        [
+            |on, array| on.all_reduce(array, array, Reduction::Max),
+            |on, array| sum(on, array, LARGE),
+        ],
+        [|on, array| on.receive(array, 0), |on, _| on.barrier()],
+    ];
+    let (pe, world) = (bench.job.context(), bench.job.context().team_world());
+    let (buffer, symmetric) =
+        (Buffer::<f32>::zeroed(&bench.platform, LARGE)?, pe.alloc::<f32>(LARGE)?);
+    let array = if pe.address(&symmetric, pe.pe())?.is_none() {
+        (&symmetric).into()
+    } else {
+        GpuArray::from(&buffer)
+    };
+    for (nth, calls) in pairs.into_iter().enumerate() {
+        let member = Member::new(bench, &world)?;
+        calls[usize::from(world.rank() != 1)](member.on(), array)?;
+        // It may be refused already.
+        let _ = member.on().barrier();
+        member.queue.synchronize()?;
+        let error = cause(member.communicator.check());
+        ensure(
+            matches!(error, Some(CoreError::CallMismatch { .. })),
+            &format!("pair {nth} is a mismatch: {error:?}"),
+        )?;
+        ensure(member.on().barrier().is_err(), "later calls are refused")?;
+        member.meet()?;
+        member.communicator.close()?;
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Absence {
+    Dead,
+    Finished,
+    Late,
+}
+
+pub const ABSENCES: [Absence; 3] = [Absence::Dead, Absence::Finished, Absence::Late];
+
+/// PE 1 never makes the call, and both other PEs name it.
+pub fn absent(builder: &Builder, form: &Form, absence: Absence) -> Outcome {
+    for len in [10, LARGE] {
+        in_seats(3, |seat| {
+            let hasty = builder.clone().timeout(Duration::from_millis(150));
+            let job =
+                if absence == Absence::Late { &hasty } else { builder }.start_in_seat(seat)?;
+            let (pe, world) = (job.context().within(None), job.context().team_world());
+            let bench = Bench::new(&job, form)?;
+            let array = Buffer::<f32>::zeroed(&bench.platform, len)?;
+            let ready = pe.alloc_zeroed::<u64>(3)?;
+            let member = Member::new(&bench, &world)?;
+            // PE 1 may be gone before this is known to be complete.
+            let _ = pe.p(ready.at(pe.pe()), 1, 1).and(pe.quiet());
+            if pe.pe() == 1 {
+                (0..3).try_for_each(|other| {
+                    pe.wait_until(ready.at(other), Compare::Eq, 1).map(drop)
+                })?;
+                match absence {
+                    Absence::Dead => job.fail(),
+                    Absence::Finished => job.leave(),
+                    Absence::Late => pe.barrier_all()?,
+                }
+                return Ok(());
+            }
+            sum(member.on(), (&array).into(), len)?;
+            member.queue.synchronize()?;
+            let error = cause(member.communicator.check());
+            let is_named = match error {
+                Some(CoreError::PeerFailed { pe: 1 }) => absence == Absence::Dead,
+                Some(CoreError::PeerFinished { pe: 1 }) => absence == Absence::Finished,
+                Some(CoreError::Timeout { awaited: Awaited::Collective { pe: 1 }, .. }) => {
+                    pe.barrier_all()?;
+                    absence == Absence::Late
+                }
+                _ => false,
+            };
+            ensure(is_named, &format!("{error:?} names PE 1"))
+        })?;
+    }
+    Ok(())
+}
+
+/// Bad options fail on every PE. A bad call is refused before it is queued, so it stops nothing.
+pub fn misuse(bench: &Bench<'_>) -> Outcome {
+    let world = bench.job.context().team_world();
+    let rank = world.rank();
+    for ranks in [vec![rank, 1 - rank], vec![0], vec![0, 1, 1], vec![0, 1, 2]] {
+        let refused =
+            Member::with(bench, &world, |options| options.ranks = Some(ranks.clone())).is_err();
+        ensure(refused, &format!("the ranks {ranks:?} are refused"))?;
+    }
+    for bytes in [100, (1 + rank) << 20] {
+        let refused =
+            Member::with(bench, &world, |options| options.workspace_bytes = bytes).is_err();
+        ensure(refused, &format!("a workspace of {bytes} bytes is refused"))?;
+    }
+    let member = Member::new(bench, &world)?;
+    let buffer = Buffer::from_slice(&bench.platform, &[1_f32; 9])?;
+    let part = |range| GpuArray::from(&buffer).slice(range);
+    let (on, first, last) = (member.on(), part(0..4)?, part(5..9)?);
+    let too_short = [
+        on.all_reduce(part(0..3)?, last, Reduction::Sum),
+        on.all_gather(first, last),
+        on.all_to_all_uneven(first, &[3, 3], last, &[3, 3]),
+        part(5..10).map(drop),
+    ];
+    let invalid = [
+        on.all_reduce(first, part(1..5)?, Reduction::Sum),
+        on.all_reduce(first, last, Reduction::Xor),
+        on.reduce_scatter(first, part(4..9)?, Reduction::Sum),
+        on.all_gather(first, part(1..3)?),
+        on.all_to_all_uneven(first, &[1], last, &[1, 1]),
+        on.all_to_all_uneven(first, &[1, 1], last, &[2, 2]),
+        on.send(first, rank),
+    ];
+    let bad_rank = [
+        on.broadcast(first, last, 2),
+        on.reduce(first, last, Reduction::Sum, 2),
+        on.receive(first, 1 << 32),
+    ];
+    ensure(
+        too_short
+            .map(cause)
+            .iter()
+            .all(|cause| matches!(cause, Some(CoreError::OutOfBounds { .. }))),
+        "each short array is named",
+    )?;
+    ensure(
+        invalid.map(cause).iter().all(|cause| matches!(cause, Some(CoreError::Invalid { .. }))),
+        "each broken rule is named",
+    )?;
+    ensure(
+        bad_rank.map(cause).iter().all(|cause| matches!(cause, Some(CoreError::BadPe { .. }))),
+        "each bad rank is named",
+    )?;
+    member.run(|on| on.barrier())?;
+    ensure(buffer.to_vec()? == [1.0; 9], "nothing was written")?;
+    member.meet()
+}

@@ -1,0 +1,127 @@
+//! A communicator's collectives, on every kind of link and on mixtures of them.
+
+mod cases;
+mod faults;
+mod grid;
+mod traffic;
+
+use std::sync::{Arc, OnceLock};
+
+use farput::gpu::Kernels;
+use farput::{Builder, Communicator, CommunicatorOnStream, CommunicatorOptions, Team, Topology};
+
+use crate::form::Bench;
+use crate::streams::queue::{OnCpu, Queue, compile_for_cpu};
+use crate::{Outcome, Suite, network};
+
+pub const GRID_SOURCE: &str = include_str!("../../grid.cu");
+
+/// On CPU threads, so that arrays of modest size take every algorithm and several steps.
+const SMALL_WORKSPACE: usize = 2 << 20;
+
+/// The communicator's kernels and the test's own, as plain C++.
+fn on_cpu() -> Outcome<&'static Arc<OnCpu>> {
+    static KERNELS: OnceLock<Outcome<Arc<OnCpu>>> = OnceLock::new();
+    let compile = || {
+        Ok(Arc::new(OnCpu(compile_for_cpu(&[Communicator::SOURCE, GRID_SOURCE].concat(), &[])?)))
+    };
+    Ok(KERNELS.get_or_init(compile).as_ref().map_err(ToString::to_string)?)
+}
+
+/// One PE's communicator and stream.
+struct Member<'a> {
+    bench: &'a Bench<'a>,
+    communicator: Communicator<'a>,
+    queue: Queue<'a>,
+}
+
+impl<'a> Member<'a> {
+    fn new(bench: &'a Bench<'a>, team: &'a Team<'a>) -> Outcome<Self> {
+        Self::with(bench, team, |_| {})
+    }
+
+    fn with(
+        bench: &'a Bench<'a>,
+        team: &'a Team<'a>,
+        choose: impl FnOnce(&mut CommunicatorOptions),
+    ) -> Outcome<Self> {
+        let mut options = CommunicatorOptions::default();
+        if !bench.form.is_gpu() {
+            (options.workspace_bytes, options.blocks) = (SMALL_WORKSPACE, Some(3));
+        }
+        choose(&mut options);
+        let communicator = if bench.form.is_gpu() {
+            bench.job.communicator_with(team, &options)?
+        } else {
+            let kernels: Arc<dyn Kernels> = on_cpu()?.clone();
+            bench.job.communicator_on(team, &options, Ok((kernels, bench.platform.clone())))?
+        };
+        Ok(Self { bench, communicator, queue: Queue::bare(bench)? })
+    }
+
+    fn on(&self) -> CommunicatorOnStream<'_> {
+        // SAFETY: each case waits for its calls before it drops anything.
+        unsafe { self.communicator.on_stream(self.queue.raw()) }
+    }
+
+    /// Waits for all PEs. No PE allocates or frees while another's kernels wait.
+    fn meet(&self) -> Outcome {
+        Ok(self.bench.job.context().barrier_all()?)
+    }
+
+    /// Queues `calls` once all PEs are ready, and waits for every PE's.
+    fn run(&self, calls: impl FnOnce(CommunicatorOnStream<'_>) -> farput::Result<()>) -> Outcome {
+        self.meet()?;
+        calls(self.on())?;
+        self.queue.synchronize()?;
+        self.communicator.check()?;
+        self.meet()
+    }
+}
+
+/// Runs the cases. `on_device` is `base` with a device heap.
+pub fn run(suite: &mut Suite, base: &Builder, on_device: &Builder) {
+    let on_device = &on_device.clone().heap_size(256 << 20);
+    let linked = |builder: &Builder, topology| builder.clone().topology(topology);
+    let (host, far) = (linked(base, Topology::HOST), network::between_all(base));
+    let mixed = linked(on_device, Topology::runs(2, 4));
+    let links = [
+        ("mapped", on_device, 3),
+        ("host memory", &host, 3),
+        ("network", &far, 3),
+        ("mixed", &mixed, 6),
+    ];
+    let more = [("one PE", on_device, 1), ("two PEs", on_device, 2), ("six PEs", on_device, 6)];
+    let mut case = |case: &str, link: &str, builder: &Builder, pes, body: crate::Case| {
+        suite.on_threads(&format!("communicator {case} [{link}]"), false, builder, pes, body);
+    };
+    for (link, builder, pes) in links.into_iter().chain(more) {
+        case("calls", link, builder, pes, cases::calls);
+    }
+    for (link, builder, pes) in links {
+        case("graph", link, builder, pes, cases::graph);
+        case("grid", link, builder, pes, grid::chain);
+        case("one block at a time", link, builder, pes, cases::one_block_at_a_time);
+        case("disagreement", link, builder, pes, faults::disagreement);
+    }
+    case("types", "mapped", base, 3, cases::types);
+    case("escapes", "mapped", base, 3, cases::escapes);
+    case("any set of PEs", "mixed", &linked(base, Topology::runs(2, 4)), 5, cases::any_set);
+    case("misuse", "mapped", on_device, 2, faults::misuse);
+    case("grid misuse", "mapped", base, 2, grid::misuse);
+    if suite.form.as_ref().is_ok_and(|form| !form.is_gpu()) {
+        suite.on_threads(
+            "communicator traffic",
+            false,
+            on_device,
+            traffic::PES,
+            traffic::between_pairs,
+        );
+    }
+    for (link, builder, _) in &links[..3] {
+        for absence in faults::ABSENCES {
+            let name = format!("communicator {absence:?} member [{link}]");
+            suite.case(&name, false, |form| faults::absent(builder, form, absence));
+        }
+    }
+}
