@@ -158,7 +158,7 @@ farput_context* farput_job_context(farput_job* job);
 farput_status farput_context_open(farput_job* job, uint64_t timeout_ns, farput_context** context);
 farput_status farput_context_close(farput_job* job, farput_context* context);
 
-/* The local side is host memory, or is on the heap. A put's may be reused on return, but may not
+/* The local side is host or GPU memory, or the heap. A put's may be reused on return, but may not
  * have arrived. */
 farput_status farput_put(farput_context* context, void* to, const void* from, size_t bytes, int pe);
 farput_status farput_get(farput_context* context, void* to, const void* from, size_t bytes, int pe);

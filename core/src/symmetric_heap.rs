@@ -16,9 +16,9 @@ const HUGE_PAGE_BITS: u32 = 21;
 /// counted from the heap's start. Not a promised interface.
 #[doc(hidden)]
 pub trait Growth: Sync {
-    /// Makes at least the first `end` bytes of `heap` usable, and returns how many are. That number
-    /// is the same on all PEs, which call this together, inside an allocation.
-    fn grow(&self, heap: &Segment, end: u64, members: &mut dyn Bootstrap) -> Result<u64>;
+    /// Makes `heap` usable at least to the end of `object`, and returns how many bytes are. That
+    /// number is the same on all PEs, which call this together, inside an allocation.
+    fn grow(&self, heap: &Segment, object: Range<u64>, members: &mut dyn Bootstrap) -> Result<u64>;
 
     /// The first place inside `object` where two pieces of this PE's heap meet, or would after
     /// growing. Allocation avoids such places if it can, since GPU drivers copy only within a piece.

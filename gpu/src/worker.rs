@@ -6,7 +6,10 @@ use farput_core::{Error, Result};
 
 /// Runs tasks in order. Its thread ends after the last task, once this is dropped.
 #[derive(Debug)]
-pub(crate) struct Worker(Sender<Box<dyn FnOnce() + Send>>);
+pub(crate) struct Worker {
+    tasks: Sender<Box<dyn FnOnce() + Send>>,
+    process: u32,
+}
 
 impl Worker {
     pub fn start(name: &str) -> Result<Self> {
@@ -16,14 +19,17 @@ impl Worker {
         let refused = |error: std::io::Error| {
             Error::os("starting a thread for GPU calls", error.raw_os_error().unwrap_or(0))
         };
-        started.map(|_| Self(tasks)).map_err(refused)
+        started.map(|_| Self { tasks, process: std::process::id() }).map_err(refused)
     }
 
     /// Queues `task`, and returns where its result will arrive. That may be dropped early.
     pub fn run<T: Send + 'static>(&self, task: impl FnOnce() -> T + Send + 'static) -> Receiver<T> {
         let (answer, result) = mpsc::channel();
-        // If an earlier task has panicked, the receiver reports that nothing will come.
-        let _ = self.0.send(Box::new(move || drop(answer.send(task()))));
+        // In a forked child, which has no such thread, or after a task has panicked, the receiver
+        // reports that nothing will come.
+        if self.process == std::process::id() {
+            let _ = self.tasks.send(Box::new(move || drop(answer.send(task()))));
+        }
         result
     }
 }

@@ -13,8 +13,13 @@ use farput_gpu::{
     Atomics, Channel, DeviceHeap, EvenHeaps, GpuId, KernelSegment, PinnedPart, Platform,
 };
 
-/// The part of a host heap that counts as in use grows by multiples of this.
-const HOST_STEP: u64 = 1 << 20;
+/// How far a host heap counts as in use once it holds `object`. Each new end may become a seam, which
+/// wastes the space before it that the next object does not fit. So it leaves room for only a few
+/// more objects of that size, 1/64 of the heap in use at most.
+fn host_end_for(object: Range<u64>) -> u64 {
+    let (len, spare) = ((object.end - object.start).max(1).next_multiple_of(64), object.end / 64);
+    (object.end + spare / len * len).next_multiple_of(4096)
+}
 
 /// A device's table of segments.
 pub(crate) trait SegmentTable: Sync {
@@ -66,7 +71,7 @@ impl Area {
     pub fn into_heap(self, size: usize, even: Option<&Arc<EvenHeaps>>) -> Self {
         let in_use = match even {
             Some(heaps) => heaps.mapped() as u64,
-            None if self.segment.region.host.is_some() => HOST_STEP,
+            None if self.segment.region.host.is_some() => 0,
             None => u64::MAX,
         };
         let (size, even) = (size as u64, even.cloned());
@@ -242,13 +247,15 @@ impl KernelMemory {
 }
 
 impl Growth for KernelMemory {
-    fn grow(&self, heap: &Segment, end: u64, members: &mut dyn Bootstrap) -> Result<u64> {
+    fn grow(&self, heap: &Segment, object: Range<u64>, members: &mut dyn Bootstrap) -> Result<u64> {
         let is_it = |area: &Area| area.segment == *heap;
         let even = self.state().areas.iter().find(|area| is_it(area)).and_then(|a| a.even.clone());
         let end = match even {
             // This waits for other PEs, so the lock is not held.
-            Some(heaps) => heaps.grow(end as usize, members).map(|()| heaps.mapped() as u64)?,
-            None if heap.region.host.is_some() => end.next_multiple_of(HOST_STEP),
+            Some(heaps) => {
+                heaps.grow(object.end as usize, members).map(|()| heaps.mapped() as u64)?
+            }
+            None if heap.region.host.is_some() => host_end_for(object),
             None => u64::MAX,
         };
         let State { areas, subscribers } = &mut *self.state();

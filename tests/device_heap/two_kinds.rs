@@ -114,3 +114,15 @@ fn an_array_that_fits_in_no_one_piece_still_gets_the_whole_heap() -> Result<()> 
     );
     Ok(())
 }
+
+#[test]
+fn keeping_arrays_in_one_piece_wastes_next_to_nothing() -> Result<()> {
+    for len in [MIB + 64, 600_000, 40_000] {
+        let job = Builder::new().heap_size(32 * MIB).platform(platform()).start()?;
+        let (pe, _device) = (job.context(), job.device()?);
+        pe.alloc::<u8>(1)?;
+        while pe.alloc::<u8>(len).is_ok() {}
+        assert!(pe.heap_usage().used > 30 * MIB as u64, "{len}: {:?}", pe.heap_usage());
+    }
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! Collective allocation on the symmetric heap. Every PE makes the same calls in the same order.
 
+use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::Context;
@@ -47,7 +48,7 @@ impl<'a> Context<'a> {
             self.take_block(run, heap, size, align).await
         })?;
         let zero = async |run: &Run<'_>| run.zero(first + start, size as usize).await;
-        self.make_ready(heap, start + size, zeroed.then_some(zero))
+        self.make_ready(heap, start..start + size, zeroed.then_some(zero))
             .inspect_err(|_| self.give_back(heap, start, size))?;
         Ok(Symmetric { whole: Slice::new(self.world, first + start, len), heap, align })
     }
@@ -87,16 +88,16 @@ impl<'a> Context<'a> {
         self.world.lock(&heap.blocks).free(start).expect("the block has just been taken");
     }
 
-    /// Grows every PE's heap to `end`, and then runs `fill`. It fails on all PEs if it fails on one.
+    /// Grows every PE's heap to hold `object`, and then runs `fill`. It fails on all if on one.
     fn make_ready(
         &self,
         heap: &SymmetricHeap<'_>,
-        end: u64,
+        object: Range<u64>,
         fill: Option<impl AsyncFnOnce(&Run<'_>) -> Result<()>>,
     ) -> Result<()> {
-        let world = self.team_world();
+        let (world, end) = (self.team_world(), object.end);
         if let Some(growth) = heap.growth.filter(|_| end > heap.usable.load(Relaxed)) {
-            let grown = growth.grow(&heap.segment, end, &mut self.bootstrap(&world));
+            let grown = growth.grow(&heap.segment, object, &mut self.bootstrap(&world));
             // If the growth has put the team out of step, its own error says why.
             let verdict =
                 self.collective(&world, Call::Allocate, [end], async |run| run.sync(grown).await);
@@ -136,7 +137,7 @@ impl<'a> Context<'a> {
         let copy = async |run: &Run<'_>| {
             run.copy_locally(first + old, first + new, old_len as usize).await
         };
-        match self.make_ready(heap, new + new_len, has_moved.then_some(copy)) {
+        match self.make_ready(heap, new..new + new_len, has_moved.then_some(copy)) {
             Ok(()) if has_moved => self.world.lock(&heap.blocks).free(old)?,
             Ok(()) => {}
             Err(error) => {

@@ -144,6 +144,7 @@ functions! { DRIVER, "CUDA":
     cuCtxPopCurrent_v2(context: *mut Raw);
     cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
     cuCtxEnablePeerAccess(peer: Raw, flags: c_uint);
+    cuCtxSynchronize();
     cuCtxGetLimit(value: *mut usize, limit: c_int);
     cuCtxSetLimit(limit: c_int, value: usize);
 

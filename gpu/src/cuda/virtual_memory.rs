@@ -111,6 +111,11 @@ unsafe impl VirtualMemory for Cuda {
             .map_err(name_host_heap)
     }
 
+    fn wait_for_kernels(&self) {
+        // SAFETY: it only waits.
+        let _ = self.with(|_| unsafe { sys::cuCtxSynchronize() });
+    }
+
     unsafe fn unmap(&self, address: u64, len: usize) {
         // SAFETY: the caller's promise is passed on.
         let _ = self.with(|_| unsafe { sys::cuMemUnmap(address, len) });

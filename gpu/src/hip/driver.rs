@@ -65,6 +65,13 @@ pub fn is_device_memory(address: u64) -> bool {
         && kind == *DEVICE
 }
 
+/// The group of GPUs to which Infinity Fabric joins this one, if any. Its links carry atomics.
+fn xgmi_hive(pci_address: &str) -> Option<u64> {
+    let gpu = format!("/sys/bus/pci/devices/{}", pci_address.to_lowercase());
+    let id = farput_os::descriptor::read_to_string(gpu + "/xgmi_hive_info/xgmi_hive_id").ok()?;
+    id.trim().parse().ok().filter(|&id| id != 0)
+}
+
 /// A stream's priority, given the runtime's least and greatest. ROCm puts the streams of each
 /// priority on four hardware queues of their own, in which a waiting kernel holds up all behind it.
 /// So copies and atomics each keep to a priority that applications seldom use.
@@ -148,8 +155,12 @@ unsafe impl Driver for HipDriver {
 
     fn link_to(&self, address: &CStr) -> Link {
         let find = |peer| unsafe { runtime!(hipDeviceGetByPCIBusId(peer, address.as_ptr())) };
-        // The runtime says nothing of a GPU that is hidden from it.
-        let Ok(peer) = returned(find) else { return Link::NONE };
+        let Ok(peer) = returned(find) else {
+            // The runtime says nothing of a GPU that is hidden from it, but the kernel does.
+            let own = self.pci_address().ok().and_then(|own| xgmi_hive(&own));
+            let atomics = own.is_some() && own == xgmi_hive(&address.to_string_lossy());
+            return Link { is_visible: false, atomics };
+        };
         let has = |attribute| {
             returned(|value| unsafe {
                 runtime!(hipDeviceGetP2PAttribute(value, attribute, self.ordinal, peer))
@@ -269,7 +280,7 @@ unsafe impl Driver for HipDriver {
         unless_code(enabled, hipError_t::hipErrorPeerAccessAlreadyEnabled as i32).map(drop)
     }
 
-    /// HIP's virtual-memory calls give no fine-grained memory.
+    /// A heap must be fine-grained, which not every ROCm's virtual-memory calls can give.
     fn virtual_memory(_: Arc<Hip>) -> Option<Arc<dyn VirtualMemory>> {
         None
     }

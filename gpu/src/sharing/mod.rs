@@ -95,6 +95,9 @@ pub unsafe trait VirtualMemory: Send + Sync + std::fmt::Debug {
     /// The range is one whole mapping.
     unsafe fn allow(&self, address: u64, len: usize) -> Result<()>;
 
+    /// Waits for all of this process's kernels on the GPU, which [`unmap`](Self::unmap) does not.
+    fn wait_for_kernels(&self) {}
+
     /// Removes a mapping. Its memory is freed once no process has it mapped.
     ///
     /// # Safety

@@ -114,9 +114,12 @@ impl Range {
 
 impl Drop for Range {
     fn drop(&mut self) {
-        // SAFETY: every PE that used the range has ended, and its kernels before it.
+        let mappings = locked(&self.mappings);
+        // Another library may still have work queued on the heap, as it may on any memory that is freed.
+        mappings.values().for_each(|mapping| mapping.mapped_by.memory.wait_for_kernels());
+        // SAFETY: every PE that used the range has ended, and so have the kernels.
         unsafe {
-            for (&address, mapping) in locked(&self.mappings).iter() {
+            for (&address, mapping) in mappings.iter() {
                 mapping.mapped_by.memory.unmap(address, mapping.len);
             }
             self.reserved_by.unreserve(self.start, self.len);
