@@ -29,7 +29,7 @@ impl Sleeps {
     const PROXY: Self = Self {
         share: 80,
         shortest: Duration::from_micros(15),
-        longest: Duration::from_micros(800),
+        longest: Duration::from_micros(900),
     };
 
     fn after(&self, idle: Duration) -> Duration {
