@@ -119,7 +119,7 @@ fn mpi_is_not_chosen_unasked_for_a_program_that_uses_it() {
         let _universe = initialise(Threading::Serialized);
         match Builder::new().start() {
             Ok(job) => assert_eq!(job.backend(), Some(farput::Backend::Ipc)),
-            Err(error) => assert!(error.to_string().contains("start_with_communicator"), "{error}"),
+            Err(error) => assert!(error.to_string().contains("calls MPI itself"), "{error}"),
         }
     });
 }

@@ -487,6 +487,10 @@ __device__ inline void describe_team(const Resources& from, Tables& tables, int 
     team.team_node = NVSHMEM_TEAM_INVALID;
     team.team_same_mype_node = NVSHMEM_TEAM_INVALID;
     team.reduce_recexch.step1_sendto = -1;
+#if FARPUT_NVSHMEM_RELEASE >= 30800
+    // This picks the collectives that only store. The other all-to-all adds to signals.
+    team.are_gpus_p2p_connected = from.refusal != 0;
+#endif
     // A barrier waits for its number, so the first must be above zeroed memory.
     tables.sync_counters[2 * index] = tables.sync_counters[2 * index + 1] = 1;
     tables.handles[index] = &team;

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use farput_core::{Error, Result};
+use farput_os::clock::Moment;
 use mpi::ffi;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
@@ -105,7 +106,7 @@ impl Guard {
 
     /// A turn in which MPI is [ready](Self::ready).
     pub(super) fn idle(give_up: GiveUp<'_>) -> Result<Self> {
-        let began = Instant::now();
+        let began = Moment::now();
         loop {
             if let Some(turn) = Self::soon() {
                 turn.running()?;
@@ -170,13 +171,13 @@ impl Guard {
         give_up: GiveUp<'_>,
         task: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let began = Instant::now();
+        let (began, called) = (Moment::now(), Instant::now());
         let pending = worker::start(self, failure, || farput_os::thread::adopting(task))?;
         loop {
             if let Some(outcome) = pending.take_within(self, TICK) {
                 return outcome;
             }
-            let failed = failure.ends_wait(|| began);
+            let failed = failure.ends_wait(|| called);
             if failed.is_some() || give_up(began.elapsed()) {
                 self.lose();
                 return Err(failed.map_or(ABSENT, |pe| Error::PeerFailed { pe }));

@@ -22,12 +22,13 @@ mod worker;
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use farput_core::{
     AtomicOp, AtomicSet, Bootstrap, Capabilities, Completion, Endpoint, Error, Region, Result,
     Segment, Transport,
 };
+use farput_os::clock::Moment;
 use mpi::ffi::MPI_Aint;
 use parking_lot::Mutex;
 
@@ -73,7 +74,7 @@ impl Shared {
     }
 
     fn close(&self, give_up: GiveUp<'_>) -> Result<()> {
-        let began = Instant::now();
+        let began = Moment::now();
         // Another thread that is closing may need the turn, which this one may have.
         let mut closed = loop {
             match self.closed.try_lock_for(Duration::from_millis(10)) {
