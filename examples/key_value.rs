@@ -117,7 +117,8 @@ fn start() -> Result<()> {
     };
     let job = Job::start()?;
     if job.context().size() > 1 {
-        return run(&job, keys_per_pe).inspect_err(|_| job.fail());
+        run(&job, keys_per_pe).inspect_err(|_| job.fail())?;
+        return Ok(job.finish()?);
     }
     drop(job);
     farput::Builder::new().spawn(3, |job| run(job, keys_per_pe)).map(drop)

@@ -224,7 +224,7 @@ fn a_forked_worker_neither_harms_the_job_nor_hides_its_parents_death() {
         let put = word.and_then(|word| pe.p(word, 1, 0));
         let refused =
             Err(CoreError::Invalid { rule: "a forked child cannot use its parent's job" });
-        if [put, pe.barrier_all(), pe.progress()] != [refused; 3] {
+        if [put, pe.barrier_all()] != [refused; 2] {
             std::process::abort();
         }
     };

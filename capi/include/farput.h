@@ -59,7 +59,7 @@ typedef enum farput_loss {
  * and what to change. It is never NULL, and stays until this thread's next failure. */
 const char* farput_error_message(void);
 farput_loss farput_error_loss(void);
-int farput_error_pe(void); /* the PE that has gone, or -1 */
+int farput_error_pe(void); /* the PE that has gone, or has left the team; or -1 */
 
 /* ---- Starting and ending ---- */
 

@@ -78,10 +78,16 @@ pub trait Wait: Sync {
         PeerState::Running
     }
 
-    /// How many peers are [`PeerState::Failed`]. Every wait polls it, so it must be cheap, and
-    /// it must rise only after [`peer`](Self::peer) reports the failure.
+    /// How many peers are [`PeerState::Failed`]. It must rise only after [`peer`](Self::peer)
+    /// reports the failure.
     fn failures(&self) -> usize {
         0
+    }
+
+    /// A count that rises with [`failures`](Self::failures), and with each farewell that
+    /// [is early](Farewell::is_early). Every wait polls it, so it must be cheap.
+    fn bad_news(&self) -> usize {
+        self.failures()
     }
 
     /// The peer that failed first, if that is known. An error names it in preference to those that

@@ -184,7 +184,9 @@ fn start() -> Outcome<bool> {
     let builder = Builder::new().heap_size(1 << 20).direct(false).timeout(Duration::from_secs(60));
     let job = builder.start()?;
     if job.context().size() > 1 || pes == 1 {
-        return run(&job, problem, &expected);
+        let verified = run(&job, problem, &expected)?;
+        job.finish()?;
+        return Ok(verified);
     }
     drop(job);
     Ok(builder.spawn(pes, |job| run(job, problem, &expected))?[0])

@@ -280,6 +280,11 @@ impl Wait for Liveness {
         self.failures.load(Ordering::Acquire)
     }
 
+    #[inline]
+    fn bad_news(&self) -> usize {
+        self.failures() + self.farewells.departures().early
+    }
+
     fn first_failure(&self) -> Option<usize> {
         self.first_failure.get().copied()
     }

@@ -30,6 +30,8 @@ pub enum Status {
 pub struct Failure {
     status: Status,
     loss: Loss,
+    /// The PE that has gone, or that has left the team.
+    pe: Option<usize>,
     cause: String,
 }
 
@@ -39,7 +41,7 @@ impl Failure {
     /// An argument is wrong.
     #[cold]
     pub fn invalid(cause: impl Into<String>) -> Self {
-        Self { status: Status::Invalid, loss: Loss::Call, cause: cause.into() }
+        Self { status: Status::Invalid, loss: Loss::Call, pe: None, cause: cause.into() }
     }
 
     pub fn is_timeout(&self) -> bool {
@@ -64,7 +66,11 @@ impl From<CoreError> for Failure {
             E::System { .. } => Status::System,
             _ => Status::Invalid,
         };
-        Self { status, loss: error.loss(), cause: error.to_string() }
+        let pe = match (error, error.loss()) {
+            (E::TeamAbandoned { pe }, _) | (_, Loss::Peer(pe)) => Some(pe),
+            _ => None,
+        };
+        Self { status, loss: error.loss(), pe, cause: error.to_string() }
     }
 }
 
@@ -81,18 +87,19 @@ impl From<farput::Error> for Failure {
             E::Os { .. } => Status::System,
             _ => Status::Start,
         };
-        Self { status, loss: error.loss(), cause: error.to_string() }
+        Self { status, loss: error.loss(), pe: None, cause: error.to_string() }
     }
 }
 
 /// It has no destructor, so it still works in `atexit` handlers and while a thread ends.
 struct Last {
     loss: Loss,
+    pe: Option<usize>,
     message: [u8; 2048],
 }
 
 thread_local! {
-    static LAST: RefCell<Last> = const { RefCell::new(Last { loss: Loss::Call, message: [0; _] }) };
+    static LAST: RefCell<Last> = const { RefCell::new(Last { loss: Loss::Call, pe: None, message: [0; _] }) };
 }
 
 /// Runs the body of the C function `name`, which no panic leaves.
@@ -106,7 +113,10 @@ pub fn call(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
             let cause = format!("a fault in farput itself: {text}");
-            record(name, &Failure { status: Status::Internal, loss: Loss::Instance, cause })
+            record(
+                name,
+                &Failure { status: Status::Internal, loss: Loss::Instance, pe: None, cause },
+            )
         }
     }
 }
@@ -131,8 +141,8 @@ const C_NAMES: &[(&str, &str)] = &[
 fn record(name: &str, failure: &Failure) -> Status {
     let translate = |cause: String, (rust, c): &(&str, &str)| cause.replace(rust, c);
     let cause = C_NAMES.iter().fold(failure.cause.clone(), translate);
-    LAST.with_borrow_mut(|Last { loss, message }| {
-        *loss = failure.loss;
+    LAST.with_borrow_mut(|Last { loss, pe, message }| {
+        (*loss, *pe) = (failure.loss, failure.pe);
         write_text(message, format_args!("{name}: {cause}"));
     });
     failure.status
@@ -156,7 +166,7 @@ extern "C" fn farput_error_loss() -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_error_pe() -> c_int {
-    LAST.with_borrow(|last| if let Loss::Peer(pe) = last.loss { pe as c_int } else { -1 })
+    LAST.with_borrow(|last| last.pe.map_or(-1, |pe| pe as c_int))
 }
 
 #[cfg(test)]

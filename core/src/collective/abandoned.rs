@@ -4,7 +4,9 @@
 //! A member that has waited long for its message reads that word.
 
 use core::mem::ManuallyDrop;
+use core::pin::pin;
 use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::task::{Poll, Waker, ready};
 use core::time::Duration;
 
 use super::Run;
@@ -79,38 +81,83 @@ impl World<'_> {
     }
 }
 
-impl Run<'_> {
-    /// Ends once `pe` has abandoned the team, with no message of its own still on the way here.
-    pub(super) async fn abandoned_by(&self, pe: usize) -> Result<()> {
-        // An answer to an earlier, unfinished question can land in the same cell, so two must agree.
-        let mut agreeing = 0;
-        while agreeing < 2 {
-            let due = self.world.wait.now() + PERIOD;
-            let may_ask = || self.team.key.is_none() && self.world.wait.now() >= due;
-            self.task.until(|| Ok(may_ask().then_some(()))).await?;
-            agreeing = if self.has_abandoned(pe).await == Ok(true) { agreeing + 1 } else { 0 };
-        }
-        Ok(())
-    }
+/// How far a waiting member has got in asking whether another has abandoned the team. It is not a
+/// future, since that would enlarge the future of every collective.
+#[derive(Default)]
+pub(super) struct Inquiry {
+    /// When the next question is due.
+    due: Option<Duration>,
+    question: Question,
+    is_asked: bool,
+    /// How many times in a row the answer was yes.
+    agreeing: u8,
+}
 
-    async fn has_abandoned(&self, pe: usize) -> Result<bool> {
-        if self.read_from(pe, self.area.abandoned, 8).await? < self.team.abandoned_mark() {
-            return Ok(false);
+#[derive(Clone, Copy, Default)]
+enum Question {
+    /// Whether the member has abandoned the team.
+    #[default]
+    Abandoned,
+    /// How many messages it had sent by then.
+    Sent,
+}
+
+/// The outcome of `future`, if it needs no more than one poll.
+fn at_once<T>(future: impl Future<Output = T>) -> Poll<T> {
+    pin!(future).poll(&mut core::task::Context::from_waker(Waker::noop()))
+}
+
+impl Run<'_> {
+    /// Moves `inquiry` on without waiting. Says whether `pe` has abandoned the team, with no
+    /// message of its own still on the way here.
+    #[cold]
+    pub(super) fn is_abandoned_by(&self, pe: usize, inquiry: &mut Inquiry) -> bool {
+        let now = self.world.wait.now();
+        if self.team.key.is_some() || now < *inquiry.due.get_or_insert(now + PERIOD) {
+            return false;
         }
-        let sent = self.read_from(pe, self.area.sent_to(self.world.pe), 4).await? as u32;
+        let (offset, len) = match inquiry.question {
+            Question::Abandoned => (self.area.abandoned, 8),
+            Question::Sent => (self.area.sent_to(self.world.pe), 4),
+        };
+        let Poll::Ready(answer) = self.read_from(pe, offset, len, &mut inquiry.is_asked) else {
+            return false;
+        };
         // SAFETY: an aligned counter of the control segment.
         let taken = unsafe { load(self.world.control_address(self.area.taken_from(pe)), 4) } as u32;
-        Ok(sent != taken.wrapping_add(1))
+        let agreeing = match (inquiry.question, answer) {
+            (Question::Abandoned, Ok(word)) if word >= self.team.abandoned_mark() => {
+                (inquiry.question, inquiry.is_asked) = (Question::Sent, false);
+                return false;
+            }
+            (Question::Sent, Ok(sent)) if sent as u32 != taken.wrapping_add(1) => {
+                inquiry.agreeing + 1
+            }
+            _ => 0,
+        };
+        *inquiry = Inquiry { agreeing, ..Inquiry::default() };
+        // An answer to an earlier, unfinished question can land in the same cell, so two must agree.
+        agreeing >= 2
     }
 
-    /// The word of `len` bytes that `pe` has where this PE has `offset`.
-    async fn read_from(&self, pe: usize, offset: u64, len: usize) -> Result<u64> {
+    /// The word of `len` bytes that `pe` has where this PE has `offset`, once it has come.
+    fn read_from(
+        &self,
+        pe: usize,
+        offset: u64,
+        len: usize,
+        is_asked: &mut bool,
+    ) -> Poll<Result<u64>> {
         let destination = self.world.control_address(self.area.answer);
-        let work = Work::new(pe, self.offset_on(pe, offset), Transfer::Get { destination, len });
-        // SAFETY: the cell lasts as long as the world.
-        unsafe { self.task.start(work, false) }.await?;
-        self.task.flush(Peers::One(pe), Completion::Local).await?;
+        if !*is_asked {
+            let get = Transfer::Get { destination, len };
+            let work = Work::new(pe, self.offset_on(pe, offset), get);
+            // SAFETY: the cell lasts as long as the world.
+            ready!(at_once(unsafe { self.task.start(work, false) }))?;
+            *is_asked = true;
+        }
+        ready!(at_once(self.task.flush(Peers::One(pe), Completion::Local)))?;
         // SAFETY: the cell is an aligned word.
-        Ok(unsafe { load(destination, len) })
+        Poll::Ready(Ok(unsafe { load(destination, len) }))
     }
 }

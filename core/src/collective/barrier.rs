@@ -26,25 +26,23 @@ impl Run<'_> {
     #[cold]
     pub(super) fn resume(team: &Team<'_>) -> Option<Exchange> {
         let slot = &team.world.slots[team.slot];
-        let mut suspended = team.world.lock(&slot.suspended);
-        let Suspended { exchange, .. } =
-            suspended.take_if(|barrier| barrier.team == describe(team))?;
+        let is_due = |barrier: &mut Suspended| {
+            barrier.team == describe(team) && slot.state.load(Acquire) == Slot::SUSPENDED
+        };
+        let Suspended { exchange, .. } = team.world.lock(&slot.suspended).take_if(is_due)?;
         slot.state.store(Slot::RUNNING, Release);
         Some(exchange)
     }
 
     /// Does the rounds that are left, and keeps them for the next barrier if they time out.
     #[inline(never)]
-    fn wait_out(self, mut exchange: Exchange) -> Result<()> {
+    fn wait_out(&self, mut exchange: Exchange) -> Result<()> {
         let outcome = self.task.block_on(pin!(self.finish(&mut exchange)));
         match outcome {
             // A keyed set may be in the midst of binding a lane, which cannot be resumed.
             Err(Error::Timeout { awaited, after }) if self.team.key.is_none() => {
-                let slot = &self.world.slots[self.team.slot];
-                let mut suspended = self.world.lock(&slot.suspended);
-                *suspended = Some(Suspended { team: describe(self.team), exchange });
-                slot.state.store(Slot::SUSPENDED, Release);
-                core::mem::forget(self);
+                let suspended = Suspended { team: describe(self.team), exchange };
+                *self.world.lock(&self.world.slots[self.team.slot].suspended) = Some(suspended);
                 let awaited = match awaited {
                     Awaited::Collective { pe } => Awaited::Barrier { pe },
                     other => other,
@@ -52,15 +50,12 @@ impl Run<'_> {
                 Err(Error::Timeout { awaited, after })
             }
             Err(error) => Err(self.task.context.blame_team(error)),
-            Ok(()) => self.end_barrier(&exchange),
+            Ok(()) => {
+                let verdict = self.verdict(&exchange);
+                self.end();
+                verdict.map(drop)
+            }
         }
-    }
-
-    #[inline(always)]
-    fn end_barrier(self, exchange: &Exchange) -> Result<()> {
-        let (world, verdict) = (self.world, self.verdict(exchange));
-        self.end();
-        verdict.map(drop).map_err(|error| world.report(error))
     }
 }
 
@@ -94,7 +89,11 @@ impl Context<'_> {
             Err(error) => return self.resume_or(team, error),
         };
         let mut exchange = run.open(own_error, Fold::Max, 0, Freight::None);
-        if run.hurry(&mut exchange) { run.end_barrier(&exchange) } else { run.wait_out(exchange) }
+        if run.hurry(&mut exchange) && exchange.is_all_good() {
+            run.end();
+            return Ok(());
+        }
+        run.wait_out(exchange)
     }
 
     /// Goes on with the team's barrier that timed out, if that is why a new one gave `refusal`.
@@ -102,10 +101,8 @@ impl Context<'_> {
     fn resume_or(&self, team: &Team<'_>, refusal: Error) -> Result<()> {
         team.check_owner(self.world)?;
         let task = Task::blocking(*self);
-        match Run::resume(team) {
-            Some(exchange) => Run::new(&task, team, Call::Sync, []).wait_out(exchange),
-            None => Err(self.world.report(refusal)),
-        }
+        let exchange = Run::resume(team).ok_or_else(|| self.world.report(refusal))?;
+        Run::new(&task, team, Call::Sync, []).wait_out(exchange)
     }
 
     /// A [`quiet`](Self::quiet) of this context, and then a [`sync`](Self::sync).

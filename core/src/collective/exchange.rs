@@ -7,12 +7,10 @@
 //! A member that has an error, or sees a signature other than its own, still does every round and
 //! passes the bad news on. All members thus fail together and stay in step.
 
-use core::future::poll_fn;
-use core::pin::pin;
 use core::sync::atomic::Ordering::Relaxed;
-use core::task::Poll;
 
 use super::Run;
+use super::abandoned::Inquiry;
 use super::messages::Messages;
 use crate::link::Work;
 use crate::{Awaited, Error, Result, Transfer};
@@ -106,6 +104,11 @@ pub(super) struct Exchange {
 
 impl Exchange {
     #[inline(always)]
+    pub(super) fn is_all_good(&self) -> bool {
+        self.news.is_none()
+    }
+
+    #[inline(always)]
     fn report(&mut self, news: Error) {
         self.news.get_or_insert(encode(&news));
     }
@@ -176,8 +179,14 @@ impl Run<'_> {
         if !(self.task.blocks && self.hurry(&mut exchange)) {
             self.finish(&mut exchange).await?;
         }
-        let verdict = self.verdict(&exchange);
-        own_error.map_or(verdict, Err)
+        match own_error {
+            None => self.verdict(&exchange),
+            Some(error) => {
+                // The verdict is taken all the same, since it may end the team.
+                let _ = self.verdict(&exchange);
+                Err(error)
+            }
+        }
     }
 
     /// How an exchange that has done all its rounds went.
@@ -199,7 +208,7 @@ impl Run<'_> {
             *self.world.slots[self.team.slot].missing_member.lock() = Some(news);
             self.in_step.set(false);
         }
-        news
+        self.world.report(news)
     }
 
     #[inline(always)]
@@ -269,12 +278,11 @@ impl Run<'_> {
             Some(outbox) => outbox,
             None => self.bind_lane(to).await?,
         };
-        // SAFETY: the only buffer is scratch, which lasts as long as the world; flags are aligned.
-        let started = unsafe { self.task.start(self.message(exchange, to, outbox), false) };
         if !self.task.context.is_direct() {
             self.world.slots[self.team.slot].used_ring.store(true, Relaxed);
         }
-        started.await?;
+        // SAFETY: the only buffer is scratch, which lasts as long as the world; flags are aligned.
+        unsafe { self.task.start(self.message(exchange, to, outbox), false) }.await?;
         outbox.advance();
         Ok(())
     }
@@ -304,15 +312,16 @@ impl Run<'_> {
     }
 
     /// The next word of `pe`, or the bad news that it will never send one.
-    async fn receive(&self, pe: usize) -> Result<Result<u64>> {
-        let (mut abandoned, mut polls) = (pin!(self.abandoned_by(pe)), 0_u32);
-        poll_fn(|waker| {
+    #[inline]
+    fn receive(&self, pe: usize) -> impl Future<Output = Result<Result<u64>>> {
+        let (mut inquiry, mut polls) = (Inquiry::default(), 0_u32);
+        self.task.until(move || {
             if let Some(word) = self.take_message(pe) {
-                return Poll::Ready(Ok(Ok(word)));
+                return Ok(Some(Ok(word)));
             }
             polls = polls.wrapping_add(1);
-            // That future reads the clock, which costs more than the rest of a poll.
-            let is_abandoned = polls % 64 == 0 && abandoned.as_mut().poll(waker).is_ready();
+            // The inquiry reads the clock, which costs more than the rest of a poll.
+            let is_abandoned = polls.is_multiple_of(64) && self.is_abandoned_by(pe, &mut inquiry);
             self.task.awaited.set(Awaited::Collective { pe });
             let failure = self.check_members();
             let news = match self.world.wait.farewell(pe) {
@@ -320,15 +329,11 @@ impl Run<'_> {
                 None => is_abandoned.then_some(Error::TeamAbandoned { pe }),
             };
             // Read again: a PE's last word arrives before the news that it has gone.
-            match (self.take_message(pe), failure, news) {
-                (Some(word), ..) => Poll::Ready(Ok(Ok(word))),
-                (None, Err(error), _) => Poll::Ready(Err(error)),
-                (None, Ok(()), news) => {
-                    news.map_or(Poll::Pending, |news| Poll::Ready(Ok(Err(news))))
-                }
+            match self.take_message(pe) {
+                None => failure.map(|()| news.map(Err)),
+                Some(word) => Ok(Some(Ok(word))),
             }
         })
-        .await
     }
 
     #[inline]

@@ -130,6 +130,7 @@ pub(crate) struct Run<'r> {
     signature: u64,
     /// Whether all members will end this call having made the same exchanges.
     in_step: Cell<bool>,
+    ended_in_step: Cell<bool>,
 }
 
 impl<'r> Run<'r> {
@@ -164,7 +165,8 @@ impl<'r> Run<'r> {
         };
         let shape = 2 * team.size() as u64 + u64::from(team.is_active_set());
         let signature = arguments.into_iter().fold(mix(call as u64, shape), mix);
-        Self { task, world, team, area: team.area(), signature, in_step: Cell::new(false) }
+        let (in_step, ended_in_step) = (Cell::new(false), Cell::new(false));
+        Self { task, world, team, area: team.area(), signature, in_step, ended_in_step }
     }
 
     /// Runs `body` as a collective. If the future is dropped before its end, the team is broken.
@@ -182,14 +184,11 @@ impl<'r> Run<'r> {
         outcome
     }
 
-    /// Frees the team's slot if the members are in step.
+    /// Lets the drop free the team's slot, if the members are in step. It takes no `self` by value,
+    /// since that copy costs as much as the rest of a barrier.
     #[inline(always)]
-    fn end(self) {
-        if self.in_step.get() {
-            self.world.slots[self.team.slot].state.store(Slot::FREE, Release);
-            self.world.forget_timeouts();
-            core::mem::forget(self);
-        }
+    fn end(&self) {
+        self.ended_in_step.set(self.in_step.get());
     }
 
     /// The ranks in the order that this member visits them: each starts elsewhere, and ends with itself.
@@ -204,10 +203,26 @@ impl<'r> Run<'r> {
 }
 
 impl Drop for Run<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
-        self.team.mark_abandoned();
-        self.world.slots[self.team.slot].state.store(Slot::BROKEN, Release);
+        if self.ended_in_step.get() {
+            self.world.slots[self.team.slot].state.store(Slot::FREE, Release);
+            self.world.forget_timeouts();
+        } else {
+            leave_half_done(self.team);
+        }
     }
+}
+
+/// Marks the slot of a team whose collective has not ended in step.
+#[cold]
+fn leave_half_done(team: &Team<'_>) {
+    let slot = &team.world.slots[team.slot];
+    if team.world.lock(&slot.suspended).is_some() {
+        return slot.state.store(Slot::SUSPENDED, Release);
+    }
+    team.mark_abandoned();
+    slot.state.store(Slot::BROKEN, Release);
 }
 
 /// Why a collective cannot begin in a slot that is in `state`.

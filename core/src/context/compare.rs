@@ -7,7 +7,7 @@ use super::{Context, scatter};
 use crate::error::fits;
 use crate::memory::load;
 use crate::wait::Stopwatch;
-use crate::{Awaited, Result, Scalar, Slice, Var};
+use crate::{Awaited, Error, Result, Scalar, Slice, Var};
 
 /// The least time allowed for reading a variable in device memory. That is a get, and a wait with a
 /// short deadline must time out on the variable, not on reading it.
@@ -167,11 +167,21 @@ impl Context<'_> {
         }
         match self.world.check_acknowledged().and_then(|()| check_writers()) {
             Ok(()) => Ok(None),
-            // What a peer wrote before it stopped must still be found.
-            Err(error) => find()?.map(Some).ok_or_else(|| self.world.report(error)),
+            Err(error) => self.look_last(find, error),
         }
     }
 
+    /// What a peer wrote before it stopped must still be found.
+    #[cold]
+    fn look_last<R>(
+        &self,
+        mut find: impl FnMut() -> Result<Option<R>>,
+        error: Error,
+    ) -> Result<Option<R>> {
+        find()?.map(Some).ok_or_else(|| self.world.report(error))
+    }
+
+    #[inline]
     fn test_once<R>(&self, find: impl FnMut() -> Result<Option<R>>) -> Result<Option<R>> {
         self.progress()?;
         self.look(find, || self.world.check_early_leavers_for_test())

@@ -62,7 +62,7 @@ impl<'a> Context<'a> {
     pub fn failed_pes(&self) -> impl Iterator<Item = usize> + use<'a> {
         let world = self.world;
         world.notice_failures();
-        let is_all_well = world.gone_count() == 0 && world.wait.departures().early == 0;
+        let is_all_well = world.gone_count() == 0 && world.early_count() == 0;
         let suspects = if is_all_well { 0 } else { world.size() };
         (0..suspects).filter(move |&pe| world.state_of(pe) == PeerState::Failed)
     }

@@ -158,7 +158,6 @@ impl<'a> Context<'a> {
     /// Callers are served in the order of arrival, with a deadline or without. One that timed out
     /// gets its place back if it calls again before its turn. One that does not run for 2 s when
     /// its turn has come goes to the end of the line.
-    #[inline]
     pub fn lock(&self, word: Var<'a, u64>) -> Result<LockGuard<'a>> {
         let lock = Lock::new(self, word)?;
         let mut ticket = match lock.take_ticket_back() {
@@ -211,7 +210,7 @@ impl<'a> Lock<'a> {
     }
 
     /// Returns the word as it was before, whose next ticket is now the caller's.
-    #[inline]
+    #[inline(always)]
     fn draw_ticket(&self) -> Result<Word> {
         self.validate(Word(self.patient.fetch_add(self.word, Word::TAKE_TICKET, self.home)?))
     }
@@ -229,13 +228,13 @@ impl<'a> Lock<'a> {
     }
 
     /// Claims the turn that `seen` is serving, and says whether the word was still that.
-    #[inline]
+    #[inline(always)]
     fn claim(&self, seen: Word) -> Result<bool> {
         self.take(seen, seen.claimed_by(self.patient.pe()))
     }
 
     /// Changes the word from `seen` to `held`, and says whether it did.
-    #[inline]
+    #[inline(always)]
     fn take(&self, seen: Word, held: Word) -> Result<bool> {
         let found = self.patient.compare_swap(self.word, seen.0, held.0, self.home);
         if let Err(Error::Timeout { .. }) = found {
@@ -406,12 +405,10 @@ impl LockGuard<'_> {
     ///
     /// If they do not complete by the deadline, the context's later waits and quiets release the
     /// lock once they have. Until then, other callers get an error after 2 s.
-    #[inline]
     pub fn unlock(self) -> Result<()> {
         core::mem::ManuallyDrop::new(self).release()
     }
 
-    #[inline]
     fn release(&self) -> Result<()> {
         let (context, lock) = (&self.context, Lock::new(&self.context, self.word)?);
         let held = Word(self.ticket << Word::HOLDER_BITS).claimed_by(context.pe());

@@ -295,15 +295,19 @@ impl<'a> Context<'a> {
     /// Lets the transport run, without waiting. A loop that polls by itself should call it.
     pub fn progress(&self) -> Result<()> {
         self.world.progress()?;
-        if self.state.idle.load(Relaxed) {
-            return Ok(());
+        if !self.state.idle.load(Relaxed) {
+            self.progress_link();
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn progress_link(&self) {
         self.state.locked(|shared| {
             // A stopped link reports its error to the calls that use it, not to every wait.
             let _ = shared.link.progress(self.world);
             shared.release_locks(self.world);
         });
-        Ok(())
     }
 }
 

@@ -343,7 +343,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
                 self.consumer.report_failures(self.world.failed().count(), pe);
             }
         }
-        let early = self.world.wait.departures().early;
+        let early = self.world.early_count();
         if early > 0 {
             let drops = (early, self.world.early_leaver());
             if core::mem::replace(&mut self.reported_drops, drops) != drops {

@@ -14,8 +14,10 @@ const TESTING_MILLIS: u64 = 1000;
 pub(super) struct Losses {
     /// How many peers are marked gone. It rises after the mark.
     gone: AtomicUsize,
-    /// The last value of `Wait::failures` that was acted on.
+    /// The last value of `Wait::bad_news` that was acted on.
     noticed: AtomicUsize,
+    /// How many peers had left early by then.
+    early: AtomicUsize,
     /// The peer that was marked failed last.
     newest: AtomicUsize,
     /// 1 more than the first unacknowledged peer that an error has named, or 0.
@@ -34,12 +36,24 @@ impl World<'_> {
     /// dead peer an error.
     #[inline]
     pub fn notice_failures(&self) {
-        let failures = self.wait.failures();
-        if failures != self.losses.noticed.load(Acquire) {
-            let failed = (0..self.size()).filter(|&pe| self.wait.peer(pe) == PeerState::Failed);
-            failed.for_each(|pe| self.mark_gone(pe));
-            self.losses.noticed.fetch_max(failures, Release);
+        let news = self.wait.bad_news();
+        if news != self.losses.noticed.load(Acquire) {
+            self.take_in(news);
         }
+    }
+
+    #[cold]
+    fn take_in(&self, news: usize) {
+        let failed = (0..self.size()).filter(|&pe| self.wait.peer(pe) == PeerState::Failed);
+        failed.for_each(|pe| self.mark_gone(pe));
+        self.losses.early.fetch_max(self.wait.departures().early, Release);
+        self.losses.noticed.fetch_max(news, Release);
+    }
+
+    /// How many peers are known to have left early.
+    #[inline]
+    pub(crate) fn early_count(&self) -> usize {
+        self.losses.early.load(Acquire)
     }
 
     #[cold]
@@ -173,9 +187,11 @@ impl World<'_> {
     /// The same for a test, once tests have failed for a while.
     #[inline]
     pub(crate) fn check_early_leavers_for_test(&self) -> Result<()> {
-        if self.wait.departures().early == 0 {
-            return Ok(());
-        }
+        if self.early_count() == 0 { Ok(()) } else { self.check_time_spent_testing() }
+    }
+
+    #[cold]
+    fn check_time_spent_testing(&self) -> Result<()> {
         self.check_early_leavers().or_else(|error| {
             let now = self.wait.now().as_millis() as u64 + 1;
             match self.losses.testing_since.compare_exchange(0, now, Relaxed, Relaxed) {

@@ -117,10 +117,9 @@ impl World<'_> {
     /// executes the atomics that the transport lacks. Every wait calls it. Returns whether it found
     /// work.
     pub fn progress(&self) -> Result<bool> {
-        self.check_owned()?;
         self.notice_failures();
         match self.is_networked().then(|| self.agent.try_lock()).flatten() {
-            Some(mut agent) => agent.step(self),
+            Some(mut agent) => self.check_owned().and_then(|()| agent.step(self)),
             None => Ok(false),
         }
     }

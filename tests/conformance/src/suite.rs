@@ -155,11 +155,10 @@ impl<'a> Bench<'a> {
             Ending::Passed | Ending::Skipped => cause,
             _ => format!("PE {}: {cause}", self.context.pe()),
         };
-        let agreed = self.agree(ending, &cause).unwrap_or_else(|error| {
+        self.agree(ending, &cause).unwrap_or_else(|error| {
             let failure = format!("PE {}: no verdict was agreed: {error}", self.context.pe());
             (Ending::Broken, if ending >= Ending::Wrong { cause } else { failure })
-        });
-        agreed
+        })
     }
 
     fn run_here(&self, case: &Case, fixture: &dyn Fixture) -> (Ending, String) {
