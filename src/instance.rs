@@ -53,7 +53,10 @@ impl Instance {
         mlx5_model: Option<&Connect>,
     ) -> Result<Arc<Self>> {
         let (liveness, size) = (membership.liveness.clone(), membership.bootstrap.size());
-        let memory = Stable::new(SharedMemory::new());
+        let memory = Stable::new(match opened.backend {
+            Some(Backend::Ibverbs) => SharedMemory::for_pinning(),
+            _ => SharedMemory::new(),
+        });
         let pes = &mut *membership.bootstrap;
         let heap =
             Stable::new(HeapMemory::new(settings.heap, &settings, &gpu, &opened.device_heap, pes)?);

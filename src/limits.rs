@@ -11,6 +11,14 @@ const BESIDE_EACH_HEAP: usize = 16 << 20;
 /// The same for the library's threads, each of which gets an arena from `malloc`.
 const FOR_THREADS: usize = 256 << 20;
 
+/// What start-up takes from `malloc` and for stacks, at most.
+const FOR_TABLES: usize = 16 << 20;
+
+/// Fails while it still can: to run out of address space in `malloc` would abort the process.
+pub(crate) fn check_room_to_start() -> crate::Result<()> {
+    Ok(address_space::check_room(FOR_TABLES)?)
+}
+
 /// Where start-up ran into `ulimit -v` or `-f`, names what all of it needs, and not only the one
 /// step that failed.
 pub(crate) fn with_whole_need(error: Error, heap_size: usize, local_pes: usize) -> Error {

@@ -32,12 +32,23 @@ pub struct SharedMemory {
     entries: Mutex<Vec<Entry>>,
     retired: Retired,
     credit: Mutex<Credit>,
+    is_for_pinning: bool,
 }
 
 impl SharedMemory {
     /// An allocator that holds nothing yet.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// The same for memory that a device will pin whole. A region is backed as it is allocated, so
+    /// that one which does not fit is an error: while pinning it, the kernel would kill a process.
+    pub fn for_pinning() -> Self {
+        Self { is_for_pinning: true, ..Self::default() }
+    }
+
+    fn credit(&self) -> MutexGuard<'_, Credit> {
+        self.credit.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
@@ -118,7 +129,10 @@ unsafe impl Allocator for SharedMemory {
     fn allocate(&self, layout: Layout) -> Result<Region> {
         let page = rustix::param::page_size();
         let len = layout.size().max(1).next_multiple_of(page);
-        let backing = Backing::new(len)?;
+        let mut backing = Backing::new(len)?;
+        if self.is_for_pinning {
+            backing.commit(0..len, &mut self.credit())?;
+        }
         let mapping = self.retired.map(&backing.file, len, layout.align().max(page))?;
         let mut region = Region::on_host(mapping.start, layout.size());
         region.descriptor = Some(backing.file.as_raw_fd());
@@ -137,8 +151,7 @@ unsafe impl Allocator for SharedMemory {
             if len == 0 {
                 return Ok(());
             }
-            let mut credit = self.credit.lock().unwrap_or_else(PoisonError::into_inner);
-            backing.commit(offset..offset + len, &mut credit)?;
+            backing.commit(offset..offset + len, &mut self.credit())?;
             if offset + len > *dumped {
                 *dumped = (offset + len).next_multiple_of(DUMP_STEP);
                 mapping.dump(*dumped);

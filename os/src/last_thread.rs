@@ -13,7 +13,7 @@ use std::thread::{self, Builder, JoinHandle, Thread};
 use std::time::Duration;
 use std::{fs, io, ptr};
 
-use crate::sanitizer::{ThreadSanitizer, Unwatched};
+use crate::sanitizer::Checkers;
 use crate::thread::LARGEST_STACK;
 use crate::{PerProcess, descriptor};
 
@@ -116,15 +116,15 @@ pub(crate) fn spawn_counted<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     watch_after_this_thread();
-    let sanitizer = ThreadSanitizer::get();
+    let checkers = Checkers::find();
     let mut threads = THREADS.lock();
-    let thread = builder.spawn(move || {
-        let _unwatched = Unwatched::begin(sanitizer);
+    let counted = || {
         let running = Running(this_task());
         THREADS.lock().tasks.extend(running.0.clone());
         IS_OURS.set(true);
         work()
-    })?;
+    };
+    let thread = builder.spawn(move || checkers.run(counted))?;
     threads.running += 1;
     Ok(thread)
 }

@@ -1,9 +1,11 @@
-//! What ThreadSanitizer has to be told, in a program that was built with it.
+//! What a sanitiser has to be told, in a program that was built with one.
 //!
-//! The library is not instrumented. The sanitiser sees its calls of `malloc` and `memcpy`, but none
+//! The library is not instrumented. ThreadSanitizer sees its calls of `malloc` and `memcpy`, but none
 //! of the locks and atomics that order them, and would report races.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -26,6 +28,73 @@ const FILE: *const c_char = c"farput".as_ptr();
 static SANITIZER: OnceLock<Option<ThreadSanitizer>> = OnceLock::new();
 static IS_PRESENT: AtomicBool = AtomicBool::new(false);
 
+thread_local! {
+    /// How often this thread has told ThreadSanitizer to ignore it.
+    static IGNORED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// # Safety
+///
+/// `F` is the type of a pointer to that function.
+unsafe fn function<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the caller's promise. A failure's text is cleared, since it is not the program's.
+    unsafe {
+        let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        libc::dlerror();
+        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+    }
+}
+
+type OnRegion = unsafe extern "C" fn(*const c_void, usize);
+
+/// What the sanitisers are told about a thread of the library's.
+#[derive(Clone, Copy)]
+pub(crate) struct Checkers {
+    /// LeakSanitizer's functions that add and remove a place in which it looks for pointers.
+    roots: Option<(OnRegion, OnRegion)>,
+}
+
+impl Checkers {
+    /// Call it before the thread starts, which must not wait for the loader: its starter may be a
+    /// constructor that `dlopen` runs.
+    pub(crate) fn find() -> Self {
+        static FOUND: OnceLock<Checkers> = OnceLock::new();
+        ThreadSanitizer::get();
+        // SAFETY: these are the signatures of the sanitiser's interface.
+        *FOUND.get_or_init(|| unsafe {
+            let add = function(c"__lsan_register_root_region");
+            Self { roots: add.zip(function(c"__lsan_unregister_root_region")) }
+        })
+    }
+
+    /// Runs the thread's `work`, which ThreadSanitizer ignores. LeakSanitizer looks at the stack
+    /// also in a forked child, where the thread is gone and all that it held would seem leaked.
+    pub(crate) fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        let roots = self.roots.map(|functions| (functions, own_stack()));
+        // SAFETY: the sanitiser only reads those parts of the range that are mapped.
+        roots.inspect(|((add, _), (start, len))| unsafe { add(*start, *len) });
+        ignore();
+        let outcome = work();
+        end_ignoring();
+        // SAFETY: it is the range that was added above.
+        roots.inspect(|((_, remove), (start, len))| unsafe { remove(*start, *len) });
+        outcome
+    }
+}
+
+/// The calling thread's stack, which also holds its thread-local variables.
+fn own_stack() -> (*mut c_void, usize) {
+    let (mut attributes, mut stack) = (MaybeUninit::uninit(), (std::ptr::null_mut(), 0));
+    // SAFETY: the attributes are used only once they have been filled in.
+    unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
+            libc::pthread_attr_getstack(attributes.as_ptr(), &mut stack.0, &mut stack.1);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        }
+    }
+    stack
+}
+
 impl ThreadSanitizer {
     /// The program's, if it has one.
     #[inline]
@@ -35,18 +104,6 @@ impl ThreadSanitizer {
 
     #[cold]
     fn find() -> Option<Self> {
-        /// # Safety
-        ///
-        /// `F` is the type of a pointer to that function.
-        unsafe fn function<F>(name: &CStr) -> Option<F> {
-            // SAFETY: the caller's promise. A failure's text is cleared, since it is not the
-            // program's.
-            unsafe {
-                let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-                libc::dlerror();
-                (!address.is_null()).then(|| std::mem::transmute_copy(&address))
-            }
-        }
         // SAFETY: these are the signatures of the sanitiser's interface.
         unsafe {
             function::<unsafe extern "C" fn()>(c"__tsan_init")?;
@@ -68,8 +125,9 @@ impl ThreadSanitizer {
     }
 }
 
-/// Covers a call through which the program's threads may order their own accesses. For the
-/// sanitiser, what comes after its end follows all that came before any such call's beginning.
+/// Covers a call through which the program's threads may order their own accesses. For
+/// ThreadSanitizer, what comes after its end follows all that came before any such call's
+/// beginning, and the library's accesses in between are ignored.
 #[derive(Debug)]
 #[must_use]
 pub struct Ordered(bool);
@@ -81,6 +139,7 @@ impl Ordered {
         let is_watched = IS_PRESENT.load(Relaxed);
         if is_watched {
             annotate(|sanitizer| sanitizer.happens_before);
+            ignore();
         }
         Self(is_watched)
     }
@@ -90,6 +149,7 @@ impl Drop for Ordered {
     #[inline]
     fn drop(&mut self) {
         if self.0 {
+            end_ignoring();
             annotate(|sanitizer| sanitizer.happens_after);
         }
     }
@@ -103,20 +163,26 @@ fn annotate(choose: fn(&ThreadSanitizer) -> OnAddress) {
     }
 }
 
-/// While it lives, the sanitiser ignores this thread's reads and writes.
-#[derive(Debug)]
-pub(crate) struct Unwatched(Option<&'static ThreadSanitizer>);
-
-impl Unwatched {
-    pub(crate) fn begin(sanitizer: Option<&'static ThreadSanitizer>) -> Self {
-        // SAFETY: the drop ends it, on the same thread.
-        Self(sanitizer.inspect(|sanitizer| unsafe { (sanitizer.begin_ignoring)(FILE, 0) }))
+/// Has ThreadSanitizer ignore this thread's reads and writes, until [`end_ignoring`].
+#[cold]
+fn ignore() {
+    if let Some(Some(sanitizer)) = SANITIZER.get() {
+        IGNORED.set(IGNORED.get() + 1);
+        // SAFETY: it only changes a counter of the sanitiser's.
+        unsafe { (sanitizer.begin_ignoring)(FILE, 0) }
     }
 }
 
-impl Drop for Unwatched {
-    fn drop(&mut self) {
-        // SAFETY: it ends what `begin` began.
-        self.0.inspect(|sanitizer| unsafe { (sanitizer.end_ignoring)(FILE, 0) });
+#[cold]
+fn end_ignoring() {
+    if let (Some(Some(sanitizer)), Some(left)) = (SANITIZER.get(), IGNORED.get().checked_sub(1)) {
+        IGNORED.set(left);
+        // SAFETY: it undoes one call of `ignore` on this thread.
+        unsafe { (sanitizer.end_ignoring)(FILE, 0) }
     }
+}
+
+/// Call it before ending the process. ThreadSanitizer objects to an exit by a thread that it ignores.
+pub fn prepare_for_exit() {
+    (0..IGNORED.get()).for_each(|_| end_ignoring());
 }

@@ -88,6 +88,7 @@ pub(crate) fn open(
     membership: &mut Membership,
     gpu: &Gpu,
 ) -> Result<Opened> {
+    crate::limits::check_room_to_start()?;
     let bootstrap = &mut *membership.bootstrap;
     if let Some(factory) = factory {
         agreement::check(settings, "the caller's own transport".into(), bootstrap)?;

@@ -1,9 +1,9 @@
 //! The thread that listens to every peer. It sleeps until one speaks or its socket closes, which
 //! the kernel sees to however the peer dies.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,7 +59,7 @@ impl Sockets {
 struct Monitor {
     mailbox: Arc<Mailbox>,
     size: usize,
-    links: HashMap<usize, Connection>,
+    links: BTreeMap<usize, Connection>,
     epoll: OwnedFd,
     stop: Arc<OwnedFd>,
     /// The job's name, until its launcher has been told of a failure.
@@ -77,19 +77,18 @@ pub(super) fn watch(
     let mut monitor = Monitor {
         mailbox: mailbox.clone(),
         size: links.len(),
-        links: HashMap::new(),
+        links: BTreeMap::new(),
         epoll: descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?,
         stop: stop.clone(),
         overseen,
     };
-    epoll::add(&monitor.epoll, &stop, epoll::EventData::new_u64(STOP), epoll::EventFlags::IN)?;
+    monitor.listen_to(&stop, STOP)?;
     for (pe, link) in links.into_iter().enumerate().filter(|(pe, _)| *pe != mailbox.rank) {
         let Some(link) = link else {
             monitor.depart(pe, Departure::DIED);
             continue;
         };
-        let event = epoll::EventData::new_u64(pe as u64);
-        epoll::add(&monitor.epoll, &link.socket, event, epoll::EventFlags::IN)?;
+        monitor.listen_to(&link.socket, pe as u64)?;
         monitor.links.insert(pe, link);
         // The handshake may have read past its own last frame.
         monitor.hear(pe);
@@ -109,6 +108,13 @@ pub(super) fn watch(
 }
 
 impl Monitor {
+    fn listen_to(&self, source: impl AsFd, event: u64) -> io::Result<()> {
+        let event = epoll::EventData::new_u64(event);
+        Ok(rustix::io::retry_on_intr(|| {
+            epoll::add(&self.epoll, &source, event, epoll::EventFlags::IN)
+        })?)
+    }
+
     fn run(mut self) {
         let mut events = Vec::with_capacity(64);
         let mut leaving: Option<Deadline> = None;

@@ -1,6 +1,6 @@
 //! A job, and the handles that it owns.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
@@ -21,7 +21,7 @@ pub struct JobHandle {
     pub contexts: Handles<ContextHandle>,
     pub teams: Handles<Team<'static>>,
     /// What has been allocated, by address.
-    pub objects: Mutex<HashMap<usize, Symmetric<'static, u8>>>,
+    pub objects: Mutex<BTreeMap<usize, Symmetric<'static, u8>>>,
     pub world: Owned<Team<'static>>,
     pub shared: Owned<Team<'static>>,
     pub default: Owned<ContextHandle>,

@@ -148,12 +148,14 @@ impl Call {
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_on_team(collective: &Collective, team: TeamHandle) {
+    let _ordered = Ordered::begin();
     let call = collective.call;
     call.check(collective.run(call.team(team)));
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_on_set(collective: &Collective, set: ActiveSet) {
+    let _ordered = Ordered::begin();
     let call = collective.call;
     call.check(collective.run(&call.active_set(set)));
 }

@@ -168,6 +168,7 @@ pub(super) fn give_way() {
             "exit handlers were cut short: they may be waiting for a thread that called the library",
         );
         flush_all();
+        farput_os::sanitizer::prepare_for_exit();
         // SAFETY: it only ends the process.
         unsafe { libc::_exit(status) }
     }
@@ -179,6 +180,7 @@ fn claim(status: c_int) {
         halt(status);
     }
     leave_to_caller(status);
+    farput_os::sanitizer::prepare_for_exit();
     STATUS.set(Some(status));
     ask_standby(Task::Attend(status));
 }
@@ -272,6 +274,7 @@ fn halt(status: c_int) -> ! {
     announce(status);
     // An MPI launcher takes an exit without this for a failure, whatever the status.
     output::unless_stuck(&[], command::end_mpi);
+    farput_os::sanitizer::prepare_for_exit();
     // SAFETY: it only ends the process.
     unsafe { libc::_exit(status) }
 }

@@ -1,11 +1,12 @@
 //! The symmetric heap, and queries about symmetric addresses.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Mutex;
 
 use farput::{Context, CoreError, Symmetric};
+use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
 use super::team::TeamHandle;
@@ -15,7 +16,7 @@ use crate::locked;
 type Object = Symmetric<'static, u8>;
 
 /// The live objects, by address.
-pub(super) type Objects = Mutex<HashMap<usize, Object>>;
+pub(super) type Objects = Mutex<BTreeMap<usize, Object>>;
 
 impl Call {
     /// Keeps `object`, and gives its address.
@@ -63,6 +64,7 @@ impl Call {
         size: usize,
         allocate: impl FnOnce(&Context<'static>) -> Result<Object, CoreError>,
     ) -> *mut c_void {
+        let _ordered = Ordered::begin();
         let context = self.library().context();
         if size == 0 {
             return ptr::null_mut();
@@ -91,6 +93,7 @@ extern "C" fn farputi_align(call: Call, alignment: usize, size: usize) -> *mut c
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_realloc(call: Call, address: *mut c_void, size: usize) -> *mut c_void {
+    let _ordered = Ordered::begin();
     if address.is_null() {
         return farputi_malloc(call, size);
     }
@@ -106,6 +109,7 @@ extern "C" fn farputi_realloc(call: Call, address: *mut c_void, size: usize) -> 
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_free(call: Call, address: *mut c_void) {
+    let _ordered = Ordered::begin();
     if !address.is_null() && !lifecycle::is_over() {
         call.check(call.library().context().free(call.take(address)));
     }

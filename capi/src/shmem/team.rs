@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_long};
 
 use farput::{CoreError, Team};
+use farput_os::sanitizer::Ordered;
 
 use super::call::{Call, OTHER_HEADER};
 use super::{context, lifecycle};
@@ -148,6 +149,7 @@ extern "C" fn farputi_team_split_strided(
     mask: c_long,
     team: Out<TeamHandle>,
 ) -> c_int {
+    let _ordered = Ordered::begin();
     let (context, config) = (call.library().context(), call.config(config, mask));
     let split = call.team_if_valid(parent).and_then(|parent| {
         call.split(
@@ -172,6 +174,7 @@ extern "C" fn farputi_team_split_2d(
     column_mask: c_long,
     column: Out<TeamHandle>,
 ) -> c_int {
+    let _ordered = Ordered::begin();
     let context = call.library().context();
     let configs = (call.config(row_config, row_mask), call.config(column_config, column_mask));
     let split = call
@@ -185,6 +188,7 @@ extern "C" fn farputi_team_split_2d(
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_team_destroy(call: Call, team: TeamHandle) {
+    let _ordered = Ordered::begin();
     if lifecycle::is_over() || call.team_if_valid(team).is_none() {
         return;
     }

@@ -14,6 +14,11 @@
 #define CALL(name) name
 #endif
 
+#ifdef WITHOUT_MPI
+/* MPI has no static library, and this is all of it that a job over shared memory calls. */
+int MPI_Initialized(int* flag) { return *flag = 0; }
+#endif
+
 enum { PAGE = 1 << 16 };
 
 static long word;

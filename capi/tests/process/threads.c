@@ -1,5 +1,5 @@
 /* Threads that use the library at once, and order their own accesses through it. It has no race,
- * unless it is given an argument. */
+ * unless it is given the argument "race". "exit" and "fork" end it in those ways. */
 #include <pthread.h>
 #include <shmem.h>
 
@@ -7,7 +7,7 @@
 
 enum { THREADS = 3, ROUNDS = 30 };
 
-static long lock, under_lock, turn, in_turn, inbox[THREADS][64], unordered;
+static long lock, under_lock, turn, in_turn, inbox[THREADS][64], sums[THREADS], unordered;
 static uint64_t signals[THREADS];
 static shmem_team_t teams[THREADS];
 static bool races;
@@ -26,6 +26,8 @@ static void* work(void* team) {
         shmem_ctx_destroy(ctx);
         shmem_signal_wait_until(&signals[nth], SHMEM_CMP_GT, round);
         CHECK(inbox[nth][0] == round);
+        shmem_long_sum_reduce(teams[nth], &sums[nth], inbox[nth], 1);
+        CHECK(sums[nth] == round * shmem_n_pes());
         shmem_team_sync(teams[nth]);
 
         shmem_set_lock(&lock);
@@ -41,8 +43,8 @@ static void* work(void* team) {
 
 int main(int count, char** arguments) {
     pthread_t threads[THREADS];
-    (void)arguments;
-    races = count > 1;
+    const char* how = count > 1 ? arguments[1] : "";
+    races = strcmp(how, "race") == 0;
     shmem_init();
     void* block = shmem_malloc(1 << 20);
     for (int nth = 0; nth < THREADS; nth++)
@@ -52,6 +54,16 @@ int main(int count, char** arguments) {
     for (int nth = 0; nth < THREADS; nth++)
         pthread_join(threads[nth], NULL);
     CHECK(races || (under_lock == (long)THREADS * ROUNDS && in_turn == under_lock));
+    shmem_barrier_all();
+    if (strcmp(how, "exit") == 0 && shmem_my_pe() == 0)
+        shmem_global_exit(0);
+    while (strcmp(how, "exit") == 0)
+        pause();
+    if (strcmp(how, "fork") == 0) {
+        pid_t child = fork();
+        CHECK(child == 0 || succeeds(child));
+        return 0;
+    }
     shmem_free(block);
     shmem_finalize();
 }

@@ -93,12 +93,15 @@ fn pieces() -> &'static [Piece] {
 }
 
 pub(in crate::shmem) extern "C" fn before_fork() {
+    // This comes before the copy, since it uses the C library, and so may write to the pages.
+    let has_libc = shared().is_some_and(|statics| statics.has_libc);
+    if has_libc && (IS_IN_USE.load(Relaxed) || !has_one_thread()) {
+        let cause =
+            "the child would corrupt a program that was linked with -static: use -static-libfarput";
+        Call::named(c"fork").fail(cause);
+    }
     COPIES.set(std::array::from_fn(|nth| pieces().get(nth)?.copy().ok()));
-    if shared().is_some_and(|statics| statics.has_libc) {
-        if IS_IN_USE.load(Relaxed) || !has_one_thread() {
-            let cause = "the child would corrupt a program that was linked with -static: use -static-libfarput";
-            Call::named(c"fork").fail(cause);
-        }
+    if has_libc {
         // No job needs the pages yet, so the parent can do without sharing them too.
         make_private();
     }
