@@ -242,16 +242,20 @@ impl<'t> Communicator<'t> {
     }
 }
 
-/// Tells kernels of each member that fails or finishes, for as long as they have the report.
+/// Tells kernels of each member that fails, leaves or is finishing, for as long as they have the report.
 fn report_departures(job: &Job, pes: &[usize], report: &Arc<PinnedReport>) {
     let liveness = &job.instance.liveness;
     let (watched, report, pes) = (Arc::downgrade(liveness), Arc::downgrade(report), pes.to_vec());
     liveness.on_change(Box::new(move || {
         let Some((liveness, report)) = watched.upgrade().zip(report.upgrade()) else { return };
         for (gone, &pe) in report.get().gone.iter().zip(&pes) {
-            match liveness.peer(pe) {
-                PeerState::Running => {}
-                PeerState::Finished => gone.store(Trouble::Finished as u64, Release),
+            match (liveness.peer(pe), liveness.farewell(pe)) {
+                (PeerState::Running, None) => {}
+                (PeerState::Running | PeerState::Finished, farewell)
+                    if farewell != Some(farput_core::Farewell::TimedOut) =>
+                {
+                    gone.store(Trouble::Finished as u64, Release)
+                }
                 _ => gone.store(Trouble::Failed as u64, Release),
             }
         }

@@ -90,13 +90,14 @@ impl Liveness {
         }
     }
 
-    /// Calls `listener` after each peer leaves `Running`, and at once if one already has.
+    /// Calls `listener` after each peer leaves `Running` or says farewell, and at once if one
+    /// already has.
     ///
     /// It runs on another thread, never after [`leave`](Self::leave) has returned, and must not
     /// call `leave` or `on_change`.
     pub fn on_change(&self, listener: Listener) {
         if let Some(listeners) = lock(&self.listeners).as_mut() {
-            if self.gone.iter().any(|state| state.get().is_some()) {
+            if self.departures().all > 0 {
                 listener();
             }
             listeners.push(listener);
@@ -208,6 +209,7 @@ impl Liveness {
                     self.adopt_cause(pe);
                 }
                 self.farewells.record(pe, farewell);
+                self.tell_listeners();
             }
         }
     }
@@ -250,6 +252,10 @@ impl Liveness {
             self.failures.fetch_add(1, Ordering::Release);
         }
         self.farewells.count(pe);
+        self.tell_listeners();
+    }
+
+    fn tell_listeners(&self) {
         for listener in lock(&self.listeners).iter().flatten() {
             listener();
         }
