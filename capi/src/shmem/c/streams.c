@@ -26,8 +26,9 @@ void farputi_each_unflushed_stream(void (*visit)(FILE*)) {
 /* libstdc++'s standard streams have buffers of their own after `sync_with_stdio(false)`; libc++'s
  * never do. The references are weak, so a C program needs neither library. */
 #define WEAK(symbol) __asm__(symbol) __attribute__((weak))
-extern char cout[] WEAK("_ZSt4cout"), cerr[] WEAK("_ZSt4cerr"), clog[] WEAK("_ZSt4clog");
-extern char wcout[] WEAK("_ZSt5wcout"), wcerr[] WEAK("_ZSt5wcerr"), wclog[] WEAK("_ZSt5wclog");
+extern char narrow_out[] WEAK("_ZSt4cout"), wide_out[] WEAK("_ZSt5wcout");
+extern char narrow_err[] WEAK("_ZSt4cerr"), wide_err[] WEAK("_ZSt5wcerr");
+extern char narrow_log[] WEAK("_ZSt4clog"), wide_log[] WEAK("_ZSt5wclog");
 
 /* Members of `basic_ios` and `basic_streambuf`, for the character type whose code is C. */
 #define MEMBERS(prefix, C)                                                                         \
@@ -47,7 +48,8 @@ enum { CXX_STREAMS = 6, NARROW_STREAMS = 3, BAD_BIT = 1 };
 
 /* The `basic_ios` of the `nth` standard stream, if that has been constructed. */
 static void* ios_of(int nth) {
-    char* const streams[CXX_STREAMS] = {cout, cerr, clog, wcout, wcerr, wclog};
+    char* const streams[CXX_STREAMS] = {narrow_out, narrow_err, narrow_log,
+                                        wide_out,   wide_err,   wide_log};
     const ptrdiff_t* table = streams[nth] ? *(const ptrdiff_t**)streams[nth] : NULL;
     /* The C++ ABI keeps the offset of a virtual base there. */
     return table ? streams[nth] + table[-3] : NULL;
