@@ -113,6 +113,7 @@ fn a_pe_that_has_timed_out_does_not_wait_for_good_to_drop_its_job() {
         assert!(matches!(job.context().barrier_all(), Err(CoreError::Timeout { .. })));
         drop(job);
         println!("PE 0 has dropped its job");
+        process::exit(9);
     });
     if let Some((status, text)) = outcome {
         assert!(status != 0 && text.contains("PE 0 has dropped its job"), "{status}: {text}");

@@ -69,12 +69,13 @@ pub(super) fn share(mine: Option<String>, deadline: Deadline) -> io::Result<Stri
 }
 
 /// Whether MPI is known to start after farput has used PMIx. Open MPI 5 fails within an open
-/// session, and a client that is not the server's own version suggests that MPI has another.
+/// session, and across machines it often hangs in its first fence after a closed one. A client that
+/// is not the server's own version suggests that MPI has another.
 pub(super) fn leaves_mpi_working() -> bool {
     let (Ok(client), Ok(server)) = (Client::load(), std::env::var("PMIX_VERSION")) else {
         return false;
     };
-    client.version().contains(&server) && (client.can_restart() || !program_mpi::is_open_mpi_5())
+    client.version().contains(&server) && !program_mpi::is_open_mpi_5()
 }
 
 /// Ends farput's session, if it is open. A launcher takes a process that exits within one for a
