@@ -215,6 +215,27 @@ fn a_lock_or_a_variable_that_needs_a_finishing_pe_is_an_error() {
 }
 
 #[test]
+fn one_try_of_a_finishing_pes_lock_fails_but_a_loop_of_them_is_an_error() {
+    in_seats(2, |job| {
+        let pe = job.context();
+        let word = pe.alloc_zeroed::<u64>(1).unwrap();
+        if pe.pe() == 1 {
+            std::mem::forget(pe.try_lock(word.at(0)).unwrap().unwrap());
+        }
+        pe.barrier_all().unwrap();
+        if pe.pe() == 0 {
+            let finishing = CoreError::PeerFinished { pe: 1 };
+            assert_eq!(pe.lock(word.at(0)).map(drop), Err(finishing));
+            let try_once = || pe.try_lock(word.at(0)).map(|guard| guard.is_some());
+            assert_eq!(try_once(), Ok(false));
+            let mut tries = (0..3000).inspect(|_| thread::sleep(MOMENT)).map(|_| try_once());
+            assert_eq!(tries.find(|outcome| *outcome != Ok(false)), Some(Err(finishing)));
+        }
+        job.finish().unwrap();
+    });
+}
+
+#[test]
 fn the_time_for_which_the_job_was_suspended_does_not_count() {
     const DEADLINE: Duration = Duration::from_secs(3);
     if !is_pe() {

@@ -20,7 +20,8 @@ use crate::error::require;
 use crate::link::Work;
 use crate::wait::Stopwatch;
 use crate::{
-    Atomic, AtomicOp, Awaited, Completion, Error, Peers, Result, Start, Transfer, Var, World,
+    Atomic, AtomicOp, Awaited, Completion, Error, Farewell, Peers, Result, Start, Transfer, Var,
+    World,
 };
 
 /// How long a turn may stay unclaimed, or a release may be overdue, before waiters act on it.
@@ -175,6 +176,9 @@ impl<'a> Context<'a> {
     }
 
     /// Takes the lock if it is free, and nobody is waiting for it.
+    ///
+    /// A holder that is finishing is an error only once tries have failed for 2 s. A loop of tries
+    /// is a wait, but a single one may only ask who came first.
     pub fn try_lock(&self, word: Var<'a, u64>) -> Result<Option<LockGuard<'a>>> {
         let lock = Lock::new(self, word)?;
         loop {
@@ -188,8 +192,14 @@ impl<'a> Context<'a> {
                 let stalls = &mut *self.world.lock(&self.state.locks.stalls);
                 lock.time(seen, &mut stalls[scatter(lock.offset / 8, stalls.len())])
             };
-            if !lock.review(seen, stalled).map_err(|error| self.world.report(error))? {
-                return Ok(None);
+            let is_finishing = |pe| self.world.wait.farewell(pe) == Some(Farewell::Finishing);
+            match lock.review(seen, stalled) {
+                Ok(true) => {}
+                Ok(false) => return Ok(None),
+                Err(Error::PeerFinished { pe }) if stalled < STALL && is_finishing(pe) => {
+                    return Ok(None);
+                }
+                Err(error) => return Err(self.world.report(error)),
             }
         }
     }
