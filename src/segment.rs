@@ -59,7 +59,7 @@ impl Job {
 
     /// Device memory that lasts until it is given back, or the job ends.
     pub(crate) fn allocate_on_device(&self, len: usize) -> farput_core::Result<Region> {
-        let platform = self.instance.gpu.platform()?;
+        let platform = self.gpu_for_program().platform()?;
         self.instance.device_heap.use_platform(&platform);
         let buffer = Buffer::zeroed(&platform, len)?;
         let region = Region::on_device(buffer.address(), len);

@@ -2,6 +2,7 @@
 
 mod pes;
 
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -233,6 +234,50 @@ fn one_try_of_a_finishing_pes_lock_fails_but_a_loop_of_them_is_an_error() {
         }
         job.finish().unwrap();
     });
+}
+
+/// Longer than a wait takes to find that nothing can end it.
+const PAST_VERDICT: Duration = Duration::from_millis(2200);
+
+#[test]
+fn a_wait_goes_on_for_a_worker_that_is_older_than_the_job() {
+    if !is_pe() {
+        return finish_all(start_all(by_hand(2)));
+    }
+    let (sender, orders) = mpsc::channel::<(Arc<Job>, u64, Duration)>();
+    let worker = thread::spawn(move || {
+        let (job, offset, delay) = orders.recv().unwrap();
+        orders.recv_timeout(delay).unwrap_err();
+        let pe = job.context();
+        // SAFETY: the word is on the heap, which lasts as long as the job.
+        pe.p(unsafe { pe.slice_at::<u64>(offset, 1) }.unwrap().at(0), 1, pe.pe()).unwrap();
+    });
+    let job = Arc::new(Job::start().unwrap());
+    let pe = job.context();
+    let word = pe.alloc_zeroed::<u64>(1).unwrap();
+    let delay = if pe.pe() == 0 { PAST_VERDICT } else { Duration::ZERO };
+    sender.send((job.clone(), word.offset(), delay)).unwrap();
+    assert_eq!(wait(pe, word.at(0), 1), Ok(()));
+    worker.join().unwrap();
+    Arc::into_inner(job).unwrap().finish().unwrap();
+}
+
+#[test]
+fn a_hopeless_wait_ends_after_the_starting_thread_has_but_not_beside_a_gpu() {
+    if !is_pe() {
+        return finish_all(start_all(by_hand(2)));
+    }
+    let start = || Builder::new().platform(Arc::new(farput::gpu::Cpu)).start();
+    let job = thread::spawn(start).join().unwrap().unwrap();
+    let pe = job.context();
+    let word = pe.alloc_zeroed::<u64>(1).unwrap();
+    if pe.pe() == 0 {
+        let wait_for = |limit| wait(pe.within(limit), word.at(0), 1);
+        assert_eq!(wait_for(10 * PAST_VERDICT), Err(CoreError::PeerFinished { pe: 1 }));
+        job.gpu().unwrap();
+        assert!(matches!(wait_for(PAST_VERDICT), Err(CoreError::Timeout { .. })));
+    }
+    job.finish().unwrap();
 }
 
 #[test]

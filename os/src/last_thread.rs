@@ -34,9 +34,15 @@ struct Threads {
     /// other libraries.
     tasks: BTreeSet<PathBuf>,
     watcher: Option<Thread>,
+    /// The watcher's folder. It is not among `tasks`, since the watcher lasts until those have gone.
+    watchers_task: Option<PathBuf>,
 }
 
 impl Threads {
+    fn all_tasks(&self) -> BTreeSet<PathBuf> {
+        self.tasks.iter().chain(&self.watchers_task).cloned().collect()
+    }
+
     fn is_empty(&mut self) -> bool {
         self.tasks.retain(|task| task.exists());
         self.running == 0 && self.tasks.is_empty()
@@ -50,7 +56,7 @@ impl Threads {
         // A thread that the program started during a call into another library has the program's
         // signal mask. These are counted after the total, so one that ends in between makes the
         // answer "no".
-        let mut ours = self.tasks.clone();
+        let mut ours = self.all_tasks();
         ours.retain(|task| blocks_all_signals(task));
         ours.extend(this_task());
         field(&status, "Threads:") == Some(&(ours.len() + usize::from(has_main_ended)).to_string())
@@ -61,8 +67,17 @@ pub(crate) fn is_programs_only_thread() -> bool {
     !IS_OURS.get() && THREADS.lock().are_all_but_the_caller()
 }
 
+/// The folder of the thread whose number ends the target of `link`.
+fn task_at(link: &str) -> Option<PathBuf> {
+    Some(Path::new("/proc/self/task").join(fs::read_link(link).ok()?.file_name()?))
+}
+
 pub(crate) fn this_task() -> Option<PathBuf> {
-    Some(Path::new("/proc/self/task").join(fs::read_link("/proc/thread-self").ok()?.file_name()?))
+    task_at("/proc/thread-self")
+}
+
+pub(crate) fn main_task() -> Option<PathBuf> {
+    task_at("/proc/self")
 }
 
 pub(crate) fn status(task: &Path) -> String {
@@ -92,7 +107,7 @@ fn tasks() -> Vec<PathBuf> {
 
 /// The threads of this process that are not the library's, in a fixed order.
 pub(crate) fn program_tasks() -> Vec<PathBuf> {
-    let ours = crate::thread::with_signals_blocked(|| THREADS.lock().tasks.clone());
+    let ours = crate::thread::with_signals_blocked(|| THREADS.lock().all_tasks());
     let mut tasks = tasks();
     tasks.retain(|task| !(ours.contains(task) && blocks_all_signals(task)));
     tasks.sort_unstable();
@@ -165,10 +180,11 @@ extern "C" fn start_watcher(_: *mut c_void) {
 
 fn watch() {
     IS_OURS.set(true);
+    THREADS.lock().watchers_task = this_task();
     loop {
         let mut threads = THREADS.lock();
         if threads.is_empty() {
-            threads.watcher = None;
+            (threads.watcher, threads.watchers_task) = (None, None);
             return;
         }
         if threads.are_all_but_the_caller() {

@@ -76,20 +76,26 @@ impl Gpu {
 }
 
 impl Job {
+    /// Once the program has the GPU or its memory, kernels may change variables at any time.
+    pub(crate) fn gpu_for_program(&self) -> &Gpu {
+        self.instance.liveness.expect_kernels();
+        &self.instance.gpu
+    }
+
     /// This PE's GPU, as [`Builder::gpu`](crate::Builder::gpu) selects it.
     pub fn gpu(&self) -> Result<Arc<dyn Platform>> {
-        Ok(self.instance.gpu.platform()?)
+        Ok(self.gpu_for_program().platform()?)
     }
 
     /// The same as an NVIDIA GPU, which can compile and launch kernels too.
     #[cfg(feature = "cuda")]
     pub fn cuda(&self) -> Result<Arc<Cuda>> {
-        Ok(self.instance.gpu.cuda()?)
+        Ok(self.gpu_for_program().cuda()?)
     }
 
     /// The same as an AMD GPU, which can load and run kernels too. Not run on hardware.
     #[cfg(feature = "hip")]
     pub fn hip(&self) -> Result<Arc<Hip>> {
-        Ok(self.instance.gpu.hip()?)
+        Ok(self.gpu_for_program().hip()?)
     }
 }
