@@ -4,7 +4,7 @@ use std::process::{self, Command};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use farput::{Compare, Context, CoreError, Loss};
+use farput::{Compare, Context, ContextOptions, CoreError, Loss};
 
 use crate::launch::{Launch, builder, has_two_hosts};
 use crate::operations::pass_around;
@@ -78,6 +78,35 @@ fn a_deadline_ends_each_call_to_a_paused_peer_and_loses_nothing() {
         }
         pass_around(&job);
         job.finish().unwrap();
+    });
+}
+
+#[test]
+fn what_is_left_of_a_put_that_timed_out_goes_with_its_segment() {
+    Launch::of(2).like_a_network().run(|| {
+        let job = builder().start().unwrap();
+        let (pe, team) = (job.context(), job.context().team_world());
+        let own = job.new_context(ContextOptions::default()).unwrap();
+        let (old, peer) = (job.add_segment(&team, LARGE).unwrap(), process_of_pe_1(pe));
+        if pe.pe() == 0 {
+            signal(peer, libc::SIGSTOP);
+            await_stop(peer);
+            let hasty = own.context().within(Duration::from_millis(50));
+            let outcome = hasty.put(old.as_slice(), &pattern(), 1);
+            signal(peer, libc::SIGCONT);
+            assert!(matches!(outcome, Err(CoreError::Timeout { .. })), "{outcome:?}");
+            // The quiet after this also delivers the pieces that have left.
+            pe.p(old.as_slice::<u8>().at(0), 0, 1).unwrap();
+        }
+        old.remove().unwrap();
+        // It takes the same offsets.
+        let new = job.add_segment(&team, LARGE).unwrap();
+        own.context().quiet().unwrap();
+        pe.barrier_all().unwrap();
+        let mut found = vec![1_u8; LARGE];
+        pe.read(&mut found, new.as_slice()).unwrap();
+        assert!(found.iter().all(|&byte| byte == 0), "the put went on into another segment");
+        pe.barrier_all().unwrap();
     });
 }
 

@@ -25,6 +25,8 @@ pub(super) struct Port<'a> {
     unflushed: Ledger,
     /// What is left of a put or get that is being copied piece by piece.
     rest: Option<Operation>,
+    /// The engine's count of removals at its target, when it was last continued.
+    removals: u64,
     /// The bytes of that put, if its call has timed out.
     rescued: Vec<u8>,
     /// The target of the last flush for one PE alone, until the next operation.
@@ -36,7 +38,16 @@ impl<'a> Port<'a> {
         static OPENED: AtomicU64 = AtomicU64::new(0);
         let (id, ledger) = (OPENED.fetch_add(1, Relaxed), || Ledger::new(shared.ranks.size()));
         let (lent, unflushed) = (ledger(), ledger());
-        Self { shared, id, lent, unflushed, rest: None, rescued: Vec::new(), fenced: None }
+        Self {
+            shared,
+            id,
+            lent,
+            unflushed,
+            rest: None,
+            removals: 0,
+            rescued: Vec::new(),
+            fenced: None,
+        }
     }
 
     /// The engine, once it keeps deadlines if it must.
@@ -74,7 +85,8 @@ impl<'a> Port<'a> {
             self.unflushed.record(pe, ticket, remote);
         }
         if issued.bytes < operation.transfer.bytes() {
-            self.rest = Some(after(*operation, issued.bytes));
+            let rest = after(*operation, issued.bytes);
+            (self.rest, self.removals) = (Some(rest), engine.removals_at(rest.offset));
         }
         Ok(Some(issued))
     }
@@ -83,6 +95,11 @@ impl<'a> Port<'a> {
     #[inline]
     fn issue_rest(&mut self, turn: &Guard, engine: &mut Engine) -> Result<bool> {
         let Some(rest) = self.rest.take() else { return Ok(true) };
+        // Its segment has been removed, so its offset now leads to other memory, or to none.
+        if engine.removals_at(rest.offset) != self.removals {
+            self.rescued = Vec::new();
+            return Ok(true);
+        }
         // SAFETY: it is part of a started operation, whose buffer has not been reported free.
         let issued = unsafe { self.issue(turn, engine, &rest) };
         if !matches!(issued, Ok(Some(_))) {

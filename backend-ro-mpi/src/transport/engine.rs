@@ -107,6 +107,8 @@ pub(super) struct Engine {
     mode: Mode,
     /// By the first of the core's offset windows that the segment takes.
     pub routes: [Option<Route>; Segment::WINDOWS],
+    /// How many segments have been removed from each of those offset windows.
+    removals: [u64; Segment::WINDOWS],
     /// Absent while the worker has them, and once the transport is closed.
     calls: Option<Box<Calls>>,
     away: Option<Pending<(Box<Calls>, Result<()>)>>,
@@ -130,6 +132,7 @@ impl Engine {
             failure: ranks.failure().clone(),
             mode,
             routes: Default::default(),
+            removals: [0; Segment::WINDOWS],
             calls: Some(calls.into()),
             away: None,
             standing: Some(standing),
@@ -139,6 +142,16 @@ impl Engine {
             issued: 0,
             error: None,
         }
+    }
+
+    pub(super) fn remove_route(&mut self, segment: &Segment) -> Option<Route> {
+        segment.windows().for_each(|window| self.removals[window] += 1);
+        self.routes[Segment::window_of(segment.start)].take()
+    }
+
+    /// How many segments that held `offset` have been removed.
+    pub(super) fn removals_at(&self, offset: u64) -> u64 {
+        self.removals[Segment::window_of(offset)]
     }
 
     /// Whether MPI and the calls are free for this turn.

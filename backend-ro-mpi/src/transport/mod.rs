@@ -283,8 +283,7 @@ unsafe impl Transport for Mpi {
     }
 
     fn detach(&self, segment: &Segment) {
-        let route =
-            self.0.engine.get(&Guard::wait()).routes[Segment::window_of(segment.start)].take();
+        let route = self.0.engine.get(&Guard::wait()).remove_route(segment);
         match route {
             Some(Route { window: DYNAMIC, bases, .. }) => {
                 let _ = self.0.with_calls(|calls| {
