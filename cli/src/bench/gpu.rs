@@ -310,12 +310,12 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         })?
         .target(AtLeast(0.9)),
     );
-    rows.push(
-        with_rig(bench, program, proxies(4).direct(false), |rig| {
-            large_put(rig, "the same, staged through 4 proxy threads")
-        })?
-        .target(AtLeast(0.75)),
-    );
+    for threads in [4, 8] {
+        let name = format!("the same, staged through {threads} proxy threads");
+        let builder = proxies(threads).direct(false);
+        let row = with_rig(bench, program, builder, |rig| large_put(rig, &name))?;
+        rows.push(row.target(AtLeast(0.75)));
+    }
     rows.extend(with_rig(bench, program, proxies(1).spin(Spin::default()).direct(false), wake)?);
     rows.into_iter().for_each(|row| bench.add(row));
     Ok(())
