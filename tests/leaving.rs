@@ -263,6 +263,24 @@ fn a_wait_goes_on_for_a_worker_that_is_older_than_the_job() {
 }
 
 #[test]
+fn a_wait_goes_on_for_a_main_thread_that_sleeps_with_a_timeout() {
+    if !is_pe() {
+        // The harness's main thread does so when it may run several tests.
+        let mut commands = by_hand(2);
+        commands[0].env("RUST_TEST_THREADS", "2");
+        return finish_all(start_all(commands));
+    }
+    let job = Job::start().unwrap();
+    let pe = job.context();
+    let word = pe.alloc_zeroed::<u64>(1).unwrap();
+    if pe.pe() == 0 {
+        let outcome = wait(pe.within(PAST_VERDICT), word.at(0), 1);
+        assert!(matches!(outcome, Err(CoreError::Timeout { .. })), "{outcome:?}");
+    }
+    job.finish().unwrap();
+}
+
+#[test]
 fn a_hopeless_wait_ends_after_the_starting_thread_has_but_not_beside_a_gpu() {
     if !is_pe() {
         return finish_all(start_all(by_hand(2)));

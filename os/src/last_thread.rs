@@ -67,17 +67,8 @@ pub(crate) fn is_programs_only_thread() -> bool {
     !IS_OURS.get() && THREADS.lock().are_all_but_the_caller()
 }
 
-/// The folder of the thread whose number ends the target of `link`.
-fn task_at(link: &str) -> Option<PathBuf> {
-    Some(Path::new("/proc/self/task").join(fs::read_link(link).ok()?.file_name()?))
-}
-
 pub(crate) fn this_task() -> Option<PathBuf> {
-    task_at("/proc/thread-self")
-}
-
-pub(crate) fn main_task() -> Option<PathBuf> {
-    task_at("/proc/self")
+    Some(Path::new("/proc/self/task").join(fs::read_link("/proc/thread-self").ok()?.file_name()?))
 }
 
 pub(crate) fn status(task: &Path) -> String {

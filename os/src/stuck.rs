@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::last_thread::{field, main_task, program_tasks, status, this_task};
+use crate::last_thread::{field, program_tasks, status, this_task};
 use crate::{PerProcess, descriptor};
 
 /// The time between two looks, and how many must agree.
@@ -74,17 +74,12 @@ pub fn note_waiting() {
 
 /// The program's threads, as a job sees them.
 #[derive(Debug)]
-pub struct OtherThreads {
-    /// The main thread, if another has started the job. When it sleeps on a lock or a condition,
-    /// it is taken to be waiting for that thread even if its sleep has a timeout, as a test
-    /// harness's has.
-    harness: Option<PathBuf>,
-}
+pub struct OtherThreads;
 
 impl OtherThreads {
     /// For a job that the calling thread is starting now.
     pub fn from_now() -> Self {
-        Self { harness: main_task().filter(|main| Some(main) != this_task().as_ref()) }
+        Self
     }
 
     /// Whether no thread of the program but the caller can act. The caller is in a wait, and asks
@@ -150,6 +145,6 @@ impl OtherThreads {
         // A join waits on a shared futex that holds the other thread's id.
         let is_join = tasks.iter().any(|task| task.ends_with(expected.to_string()));
         let is_private = operation & libc::FUTEX_PRIVATE_FLAG as u64 != 0;
-        Some((is_private || is_join) && (timeout == 0 || self.harness.as_deref() == Some(task)))
+        Some((is_private || is_join) && timeout == 0)
     }
 }

@@ -49,6 +49,8 @@ pub fn under(launcher: &[&str]) -> Command {
     command.args(launcher).arg(std::env::current_exe().unwrap());
     command.arg(std::thread::current().name().unwrap());
     command.args(["--exact", "--nocapture", "--include-ignored", "--quiet"]).env(MARK, "1");
+    // With more, the harness's own thread sleeps with a timeout, and so might still set a variable.
+    command.env("RUST_TEST_THREADS", "1");
     command
 }
 
