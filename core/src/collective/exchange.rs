@@ -245,7 +245,7 @@ impl Run<'_> {
                 return false;
             }
             outbox.advance();
-            let Some(word) = context.spin(|| self.take_message(from)) else {
+            let Some(word) = context.spin(|| self.take_message(from, false)) else {
                 exchange.has_sent = true;
                 return false;
             };
@@ -316,7 +316,7 @@ impl Run<'_> {
     fn receive(&self, pe: usize) -> impl Future<Output = Result<Result<u64>>> {
         let (mut inquiry, mut polls) = (Inquiry::default(), 0_u32);
         self.task.until(move || {
-            if let Some(word) = self.take_message(pe) {
+            if let Some(word) = self.take_message(pe, false) {
                 return Ok(Some(Ok(word)));
             }
             polls = polls.wrapping_add(1);
@@ -329,7 +329,7 @@ impl Run<'_> {
                 None => is_abandoned.then_some(Error::TeamAbandoned { pe }),
             };
             // Read again: a PE's last word arrives before the news that it has gone.
-            match self.take_message(pe) {
+            match self.take_message(pe, true) {
                 None => failure.map(|()| news.map(Err)),
                 Some(word) => Ok(Some(Ok(word))),
             }

@@ -85,13 +85,14 @@ impl Run<'_> {
         bound.find(|&(_, bound_to)| bound_to == key.get()).map(|(outbox, _)| outbox)
     }
 
-    /// Takes the next message of `pe` for `key`. Lanes are first bound in order, so the search ends
-    /// at one that never was.
+    /// Takes the next message of `pe` for `key`. Lanes are first bound in order, so a search that
+    /// is not `thorough` ends at one that shows no key. That misses the lanes after one whose
+    /// binding timed out.
     #[inline]
-    pub(super) fn take_keyed(&self, key: NonZeroU64, pe: usize) -> Option<u64> {
+    pub(super) fn take_keyed(&self, key: NonZeroU64, pe: usize, thorough: bool) -> Option<u64> {
         let world = self.world;
         let lanes = (0..world.control.lanes()).map(|index| world.control.lane(pe, index));
-        lanes.take_while(|lane| key_at(world, lane.key) != 0).find_map(|lane| {
+        lanes.take_while(|lane| thorough || key_at(world, lane.key) != 0).find_map(|lane| {
             let inbox = Messages::new(world, lane.words, lane.taken);
             let (taken, message) = (inbox.count(), inbox.peek(world)?);
             // The key is read after the message, and cannot change before that is taken. So it is

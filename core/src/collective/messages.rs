@@ -101,11 +101,12 @@ impl Run<'_> {
         Some(Messages::new(self.world, words, self.area.sent_to(pe)))
     }
 
-    /// Takes the next message of the member `pe`, if it has arrived.
+    /// Takes the next message of the member `pe`, if it has arrived. A wait must now and then be
+    /// [`thorough`](Self::take_keyed).
     #[inline(always)]
-    pub(super) fn take_message(&self, pe: usize) -> Option<u64> {
+    pub(super) fn take_message(&self, pe: usize, thorough: bool) -> Option<u64> {
         if let Some(key) = self.team.key {
-            return self.take_keyed(key, pe);
+            return self.take_keyed(key, pe, thorough);
         }
         let inbox = Messages::new(self.world, self.area.words_from(pe), self.area.taken_from(pe));
         inbox.peek(self.world).inspect(|_| inbox.advance())

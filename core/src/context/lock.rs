@@ -110,8 +110,9 @@ enum Note {
     Nothing,
     /// It will not claim its turn.
     GaveUp,
-    /// It meant to release the lock, but timed out.
-    Overdue,
+    /// This PE meant to release the lock, but timed out. A claim that timed out may not have
+    /// happened, so the same ticket can come to another PE, which is not overdue.
+    Overdue { pe: usize },
 }
 
 /// How long a caller has seen the same turn of the same lock.
@@ -320,7 +321,7 @@ impl<'a> Lock<'a> {
         };
         world.check_acknowledged()?;
         let trouble = match world.absence(pe) {
-            None if stalled >= STALL && self.has_note(seen.serving(), Note::Overdue)? => {
+            None if stalled >= STALL && self.has_note(seen.serving(), Note::Overdue { pe })? => {
                 Some(Error::UnlockTimedOut { pe })
             }
             absence => absence,
@@ -336,7 +337,12 @@ impl<'a> Lock<'a> {
     fn note(&self, ticket: u64, note: Note) -> (u64, u64) {
         let first = scatter(self.offset / 8, Word::TICKETS as usize) as u64;
         let about = (self.offset / 8 * Word::TICKETS + ticket) << 2;
-        (self.patient.world.control.lock_note(first + ticket), about | note as u64)
+        let says = match note {
+            Note::Nothing => 0,
+            Note::GaveUp => 1,
+            Note::Overdue { pe } => 2 | (pe as u64) << 48,
+        };
+        (self.patient.world.control.lock_note(first + ticket), about ^ says)
     }
 
     fn has_note(&self, ticket: u64, note: Note) -> Result<bool> {
@@ -391,7 +397,7 @@ impl<'a> Lock<'a> {
             Work::new(self.home, self.offset, Transfer::Atomic { atomic: release, result: None });
         // With no room for it, the lock stays held and the note stands.
         self.patient.state.locked(|shared| _ = shared.releases.push((shared.link.last(), work)));
-        self.leave_note(ticket, Note::Overdue);
+        self.leave_note(ticket, Note::Overdue { pe: self.patient.pe() });
     }
 }
 
