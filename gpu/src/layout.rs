@@ -242,7 +242,9 @@ shared_struct! {
         pub mlx5: u64,
         /// No entry from this one on has been used.
         pub segments_used: u64,
-        constant_padding: [u64; 11],
+        /// 1 if device memory has been added beside the main heap.
+        pub has_device_segment: u64,
+        constant_padding: [u64; 10],
         /// The first is the main heap.
         pub segments: [SegmentEntry; MOST_SEGMENTS as usize],
         /// Set while a thread has the `WaitRecord` with this number.

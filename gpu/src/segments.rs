@@ -162,6 +162,9 @@ impl DeviceState {
             peers: self.peers_address(index),
             padding: [0; 3],
         };
+        if index > 0 && !segment.on_host {
+            self.write(offset_of!(ContextState, has_device_segment), &[1_u64])?;
+        }
         self.write(self.peers_place(index), &segment.peers)?;
         self.write(Self::entry_place(index), &[entry])?;
         entries.resize(entries.len().max(index + 1), entry);

@@ -231,8 +231,11 @@ KERNEL misuse(Context pe, Arguments arguments) {
     case 6: CHECK(pe.p(word, 1, 0) == expected); break;
     default:
         // What only a stray write could put into a ring.
-        OK(farput::detail::post<farput::DefaultFormat>(monitor_of(pe), {1, {{63, 0, 0, 0}}})
-               .status);
+        const farput::detail::Monitor monitor = monitor_of(pe);
+        const auto write = [&](u64 index) {
+            farput::DefaultFormat{monitor}.write(index, {1, {{63, 0, 0, 0}}});
+        };
+        OK(farput::detail::reserve(monitor, 1, write).status);
     }
     CHECK(pe.quiet() == expected);
     CHECK(pe.fence() == expected && pe.quiet(0) == expected);

@@ -113,16 +113,16 @@ template <class Path> class BasicContext {
     template <class S, class Group = Thread>
     FARPUT_DEVICE Status put_signal(void* to, const void* from, u64 bytes, S* signal, SignalOp op,
                                     u64 value, int pe, Group group = {}) const {
-        return detail::transfer<Path>(handle_, group, opcode_of<S>(op), detail::CALL_BLOCKS, to,
-                                      from, bytes, pe, signal, value);
+        return detail::transfer<Path, true>(handle_, group, opcode_of<S>(op), detail::CALL_BLOCKS,
+                                            to, from, bytes, pe, signal, value);
     }
 
     // The same, but `from` must be left alone until a quiet.
     template <class S, class Group = Thread>
     FARPUT_DEVICE Status put_signal_nbi(void* to, const void* from, u64 bytes, S* signal,
                                         SignalOp op, u64 value, int pe, Group group = {}) const {
-        return detail::transfer<Path>(handle_, group, opcode_of<S>(op), 0, to, from, bytes, pe,
-                                      signal, value);
+        return detail::transfer<Path, true>(handle_, group, opcode_of<S>(op), 0, to, from, bytes,
+                                            pe, signal, value);
     }
 
     // The update alone. Only on a channel, or after a fence, does it follow earlier puts.

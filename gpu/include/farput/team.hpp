@@ -43,12 +43,12 @@ template <class Path> class BasicTeam {
 
     // Waits until every member has called it. Their earlier plain stores are then visible.
     template <class Group = Thread> FARPUT_DEVICE Status sync(Group group = {}) const {
-        return detail::meet(member_, group, 0, false);
+        return detail::meet(member_, group, false);
     }
 
     // A quiet of the context, and then a sync.
     template <class Group = Thread> FARPUT_DEVICE Status barrier(Group group = {}) const {
-        return detail::meet(member_, group, 0, true);
+        return detail::meet(member_, group, true);
     }
 
     // Copies `from` on the member with rank `root` to every member's `to`, which may be `from`.

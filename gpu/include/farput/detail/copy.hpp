@@ -106,8 +106,9 @@ FARPUT_DEVICE void copy_end(Part part, char* to, const char* from, u32 bytes) {
 }
 
 // It reads no byte outside the source.
-template <bool Fresh, u32 Crew>
-FARPUT_OUTLINED void copy_any(Part part, char* to, const char* from, u64 bytes) {
+template <bool Fresh, class Group>
+FARPUT_OUTLINED void copy_any(char* to, const char* from, u64 bytes) {
+    const Part part{Group{}.rank(), Group{}.size()};
     constexpr u64 WIDTH = sizeof(Wide);
     const u32 skew = (reinterpret_cast<u64>(from) - reinterpret_cast<u64>(to)) % WIDTH;
     const u64 to_boundary = (0 - reinterpret_cast<u64>(to)) % WIDTH;
@@ -118,8 +119,8 @@ FARPUT_OUTLINED void copy_any(Part part, char* to, const char* from, u64 bytes) 
     const u64 end = before + count * WIDTH;
     copy_end<Fresh>(part, to, from, before);
     copy_end<Fresh>(part, to + end, from + end, static_cast<u32>(bytes - end));
-    if (skew == 0 && part.size >= Crew) {
-        copy_aligned<Fresh, Crew, 3>(part, to + before, from + before, count * WIDTH);
+    if (skew == 0 && part.size >= CREW<Group>) {
+        copy_aligned<Fresh, CREW<Group>, 2>(part, to + before, from + before, count * WIDTH);
     } else {
         copy_skewed<Fresh>(part, to + before, from + before, count);
     }
@@ -149,11 +150,10 @@ FARPUT_DEVICE void copy_whole(Group group, char* to, const char* from, u64 bytes
 }
 
 template <bool Fresh, class Group>
-FARPUT_DEVICE void copy(Group group, void* to, const void* from, u64 bytes) {
+FARPUT_DEVICE void copy(Group /*group*/, void* to, const void* from, u64 bytes) {
     // As in `copy_whole`.
     asm volatile("" ::: "memory");
-    copy_any<Fresh, CREW<Group>>({group.rank(), group.size()}, static_cast<char*>(to),
-                                 static_cast<const char*>(from), bytes);
+    copy_any<Fresh, Group>(static_cast<char*>(to), static_cast<const char*>(from), bytes);
     asm volatile("" ::: "memory");
 }
 

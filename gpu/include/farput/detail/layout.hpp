@@ -307,7 +307,8 @@ struct ContextState {
     u64 size;
     u64 mlx5;
     u64 segments_used;
-    u64 constant_padding[11];
+    u64 has_device_segment;
+    u64 constant_padding[10];
     SegmentEntry segments[32];
     u64 recording[512];
 };
@@ -323,7 +324,8 @@ FARPUT_FIELD_AT(ContextState, pe, 136);
 FARPUT_FIELD_AT(ContextState, size, 144);
 FARPUT_FIELD_AT(ContextState, mlx5, 152);
 FARPUT_FIELD_AT(ContextState, segments_used, 160);
-FARPUT_FIELD_AT(ContextState, constant_padding, 168);
+FARPUT_FIELD_AT(ContextState, has_device_segment, 168);
+FARPUT_FIELD_AT(ContextState, constant_padding, 176);
 FARPUT_FIELD_AT(ContextState, segments, 256);
 FARPUT_FIELD_AT(ContextState, recording, 2304);
 

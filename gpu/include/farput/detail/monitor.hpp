@@ -25,8 +25,6 @@ constexpr u64 HAS_STOPPED = 1;
 constexpr u64 HAS_FAILURES = 2;
 // A context whose main heap is direct has sent data through a ring, to another segment.
 constexpr u64 HAS_USED_RINGS = 4;
-// One whose main heap is on the host has stored straight into another segment.
-constexpr u64 HAS_STORED_DIRECTLY = 8;
 
 // What a call out of line is given of its handle.
 struct Caller {
@@ -113,7 +111,8 @@ FARPUT_DEVICE bool mark_stopped(const Monitor& monitor, Status cause) {
 }
 
 // Stops the context, and leaves the first cause for the host.
-FARPUT_DEVICE Status stop_inline(const Monitor& monitor, Status cause, u64 pe, u64 a, u64 b) {
+FARPUT_DEVICE Status stop_inline(const Monitor& monitor, Status cause, u32 pe, const u64& a,
+                                 const u64& b) {
     if (mark_stopped(monitor, cause)) {
         Report* report = monitor.report();
         store_host<8>(&report->details[0], pe);
@@ -130,13 +129,17 @@ FARPUT_OUTLINED Status stop(const Monitor& monitor, Status cause, u32 pe, u64 a,
     return stop_inline(monitor, cause, pe, a, b);
 }
 
-FARPUT_DEVICE Status stop_for_rule(const Monitor& monitor, u32 rule) {
-    return stop(monitor, Status::BadCall, rule, 0, 0);
+FARPUT_OUTLINED Status stop_for_rule(const Monitor& monitor, u32 rule) {
+    return stop_inline(monitor, Status::BadCall, rule, 0, 0);
 }
 
 // Stops the context after a timeout, where later commands must not go on without what was awaited.
+FARPUT_OUTLINED Status stop_for_timeout(const Monitor& monitor) {
+    return stop_inline(monitor, Status::Timeout, 0, monitor.timeout_ns, 0);
+}
+
 FARPUT_DEVICE Status stop_on_timeout(const Monitor& monitor, Status status) {
-    return status == Status::Timeout ? stop(monitor, status, 0, monitor.timeout_ns, 0) : status;
+    return status == Status::Timeout ? stop_for_timeout(monitor) : status;
 }
 
 // Tells the host of a timeout that stopped nothing, in case the kernel ignores its status.

@@ -5,12 +5,16 @@
 
 namespace farput::detail {
 
+FARPUT_DEVICE bool has_device_segment(const Monitor& monitor) {
+    return static_cast<u32>(load_cached(&monitor.state->has_device_segment)) != 0;
+}
+
 // Orders the caller's plain and direct stores before what it does next, for the proxy and for
 // peers.
 FARPUT_DEVICE void release_stores(const Monitor& monitor) {
-    const bool needless = monitor.has(CALL_FENCED) ||
-                          (monitor.has(FLAG_NO_STORE) && monitor.has(FLAG_ON_HOST) &&
-                           (load_cached(&monitor.state->attention) & HAS_STORED_DIRECTLY) == 0);
+    const bool needless =
+        monitor.has(CALL_FENCED) ||
+        (monitor.has(FLAG_NO_STORE) && monitor.has(FLAG_ON_HOST) && !has_device_segment(monitor));
     if (!needless) {
         fence_system();
     }
@@ -32,8 +36,10 @@ FARPUT_OUTLINED Status recent_news(const Monitor& monitor) {
 
 // Posts a command that is one cell, and raises the ring's word `Mark` to the index after it.
 template <class Wire, u64 RingState::*Mark>
-FARPUT_DEVICE Status post_marker(const Monitor& monitor, const Command& command) {
-    const Result<u64> end = post<Wire>(monitor, command);
+FARPUT_DEVICE Status post_marker(const Monitor& monitor, const Cell& cell) {
+    const Result<u64> end = reserve(monitor, 1, [&](u64 index) {
+        Wire{monitor}.write(index, {1, {cell}});
+    });
     if (end.ok()) {
         raise_device(&(monitor.ring->*Mark), end.value);
     }
@@ -56,10 +62,10 @@ template <class Path> FARPUT_OUTLINED Status complete_rings(Caller caller, bool 
     for (now.index = each.first_ring(); !each.has(FLAG_EAGER) && now.index < each.end_ring();
          ++now.index) {
         each.use_ring(now.index);
-        const Status asked = is_complete(each.ring)
-                                 ? Status::Ok
-                                 : post_marker<typename Path::Wire, &RingState::asked>(
-                                       each, {1, {{OP_QUIET, 0, 0, 0}}});
+        const Status asked =
+            is_complete(each.ring)
+                ? Status::Ok
+                : post_marker<typename Path::Wire, &RingState::asked>(each, {OP_QUIET, 0, 0, 0});
         if (asked != Status::Ok) {
             return asked;
         }
@@ -83,7 +89,11 @@ template <class Path> FARPUT_OUTLINED Status complete_rings(Caller caller, bool 
         now.known = known;
         now.heard = now.heard || completed >> 1 < end;
         now.wait = {end, completed, now.shares || polling || end > (completed >> 1) + 8};
-        const Status status = wait_for_completion(each, now.wait);
+        Status status = poll_for_completion(each, now.wait);
+        status = status == Status::Timeout ? note_timeout(each, AWAITED_PROXY) : status;
+        if (status == Status::Ok && (now.wait.completed & 1) != 0) {
+            status = cause_of_alarm(each);
+        }
         if (status != Status::Ok && status != Status::PeerFailed) {
             return status;
         }
@@ -135,10 +145,10 @@ template <class Path> FARPUT_DEVICE Status quiet(const Handle& handle) {
 // Sends a quiet for one PE through the monitor's ring. Its status says whether that PE can be
 // reached, and in the native format its value whether it has finished.
 template <class Wire> FARPUT_OUTLINED Result<u64> inquire(const Monitor& monitor, u32 pe) {
-    Command command{1, {{OP_QUIET, pe, 0, 1}}};
     const Result<u64> reply = with_reply_slot(monitor, [&](const Claim& claim) {
-        command.cells[0].offset = claim.token;
-        const Result<u64> posted = post<Wire>(monitor, command);
+        const Result<u64> posted = reserve(monitor, 1, [&](u64 index) {
+            Wire{monitor}.write(index, {1, {{OP_QUIET, pe, claim.token, 1}}});
+        });
         return posted.ok() ? Wire{monitor}.answer(claim, OP_QUIET) : posted;
     });
     if (reply.status == Status::PeerFailed) {
@@ -189,15 +199,20 @@ template <class Path> FARPUT_DEVICE Status quiet(const Handle& handle, int pe) {
 // The fence of a context that has one ring. It is for `pe` alone if `one`.
 template <class Path>
 FARPUT_DEVICE Status fence_one_ring(const Monitor& monitor, u32 pe, bool one) {
+    const bool direct = has_device_segment(monitor);
     release_stores(monitor);
+    if (direct) {
+        // Later stores to a direct segment look at no ring, so this one is emptied now.
+        return complete_before_next<Path>(monitor);
+    }
     if (monitor.has(FLAG_EAGER)) {
         // An eager proxy does commands in order, so only direct stores need to know of the fence.
         const Status known = stopped(monitor);
         raise_device(&monitor.ring->fenced, load_device(&monitor.ring->write_index));
         return known;
     }
-    return post_marker<typename Path::Wire, &RingState::fenced>(
-        monitor, {1, {{OP_FENCE, pe, 0, one ? 1U : 0U}}});
+    return post_marker<typename Path::Wire, &RingState::fenced>(monitor,
+                                                                {OP_FENCE, pe, 0, one ? 1U : 0U});
 }
 
 // The fence of a direct context. Its later stores look at no ring, so any that has data is emptied.
@@ -212,7 +227,7 @@ template <class Path> FARPUT_OUTLINED Status fence_out_of_line(Caller caller) {
     if (!Path::RINGS || monitor.has(FLAG_DIRECT)) {
         return fence_directly<Path>(monitor);
     }
-    if (mlx5::is_on<Path>(monitor) && mlx5::fence(monitor)) {
+    if (mlx5::is_on<Path>(monitor) && mlx5::fence(monitor) && !has_device_segment(monitor)) {
         release_stores(monitor);
         return stopped(monitor);
     }
@@ -268,10 +283,20 @@ FARPUT_DEVICE bool is_past_fence(const Monitor& monitor) {
     return acquire_device(&monitor.ring->completed) >> 1 >= fenced;
 }
 
-// Holds a direct store back until then. It also refuses one on a context that has stopped.
+// Holds a direct copy back until then. It also refuses one on a context that has stopped.
 template <class Path> FARPUT_DEVICE Status honour_fence(const Monitor& monitor) {
-    return !Path::RINGS || is_past_fence(monitor) ? known_stop(monitor.state)
-                                                  : complete_before_next<Path>(monitor);
+    if (!Path::RINGS || is_past_fence(monitor)) {
+        return known_stop(monitor.state);
+    }
+    Completion wait{load_device(&monitor.ring->fenced), 0, true};
+    keep_in_memory(wait);
+    Status status =
+        monitor.has(FLAG_EAGER)
+            ? Status::Ok
+            : post_marker<typename Path::Wire, &RingState::asked>(monitor, {OP_QUIET, 0, 0, 0});
+    status = status == Status::Ok ? poll_for_completion(monitor, wait) : status;
+    // Another peer's failure is for a quiet to report.
+    return status == Status::Ok ? stopped(monitor) : stop_on_timeout(monitor, status);
 }
 
 // Call it before data goes through a ring, or to the NIC.

@@ -223,7 +223,13 @@ struct Lanes {
     u32 mask;
 
     // Those that are here with this thread now, and give the same key.
-    static FARPUT_DEVICE Lanes with(u64 key) { return {__match_any_sync(__activemask(), key)}; }
+    static FARPUT_DEVICE Lanes with(u64 key) {
+        const Lanes here{__activemask()};
+        return here.is_one() ? here : Lanes{__match_any_sync(here.mask, key)};
+    }
+
+    // A lane that is alone skips the slow instructions by which lanes talk.
+    FARPUT_DEVICE bool is_one() const { return (mask & (mask - 1)) == 0; }
 
     // Calls `body` with those. Lanes with other keys cannot hold it up.
     template <class Body> static FARPUT_DEVICE auto together(u64 key, Body body) {
@@ -253,7 +259,7 @@ struct Lanes {
 
     // The value of the lane with rank 0.
     FARPUT_DEVICE u64 share(u64 value) const {
-        return __shfl_sync(mask, value, __ffs(static_cast<int>(mask)) - 1);
+        return is_one() ? value : __shfl_sync(mask, value, __ffs(static_cast<int>(mask)) - 1);
     }
 };
 

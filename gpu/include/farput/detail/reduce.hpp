@@ -188,7 +188,7 @@ FARPUT_OUTLINED Status collect(const Member<Path>& member, Group group, T* to, c
         return Status::Ok;
     }
     if (member.size() > MOST_STAGED_MEMBERS) {
-        return give_up(member, RULE_FEW_MEMBERS);
+        return give_up(member.seat(), RULE_FEW_MEMBERS);
     }
     return in_turns(group, [&] {
         Status status = claim_staging(monitor, group, now.slot);

@@ -36,13 +36,6 @@ FARPUT_DEVICE Result<u64> reserve(const Monitor& monitor, u32 units, Write write
     });
 }
 
-// Writes a command, and returns the index after it.
-template <class Wire>
-FARPUT_OUTLINED Result<u64> post(const Monitor& monitor, const Command& command) {
-    return reserve(monitor, Wire::units(command),
-                   [&](u64 first) { Wire{monitor}.write(first, command); });
-}
-
 // Takes a slot, or gives the token 0.
 FARPUT_DEVICE Claim try_slot(const Monitor& monitor, u32 slot) {
     const u64 lock = or_device(monitor.ring->locks + slot, 1);

@@ -8,9 +8,9 @@ namespace farput::detail {
 
 template <unsigned Bytes> constexpr u32 LOG2 = Bytes == 8 ? 3 : Bytes / 2;
 
-// What a scalar call needs of a ring: one cell and no reply, one cell and a reply, or two and a
-// reply.
-enum class Access { Update, Load, Fetch };
+// The kinds of scalar call. Each has its own code out of line, so that a kernel holds only what it
+// uses. An update is a signal, or an atomic that returns nothing.
+enum class Access { Store, Update, Load, Fetch };
 
 // A scalar call out of line. `opcode` is that of its command in a ring.
 struct Scalar {
@@ -45,7 +45,7 @@ template <class Wire, Access Kind> FARPUT_DEVICE Result<u64> by_ring(const Scala
         return reserve(call.monitor, Wire::units(command(0)),
                        [&](u64 first) { wire.write(first, command(claim.token)); });
     };
-    if constexpr (Kind == Access::Update) {
+    if constexpr (Kind == Access::Store || Kind == Access::Update) {
         return send({});
     } else {
         return with_reply_slot(call.monitor, [&](const Claim& claim) {
@@ -56,21 +56,26 @@ template <class Wire, Access Kind> FARPUT_DEVICE Result<u64> by_ring(const Scala
 }
 
 // The GPU's own load, store or atomic, chosen as the kernel runs.
-FARPUT_OUTLINED u64 access_mapped(const Scalar& call) {
+template <Access Kind> FARPUT_OUTLINED u64 access_mapped(const Scalar& call) {
     char* address = call.target.mapped();
-    if (call.is_atomic()) {
+    if (Kind == Access::Fetch || (Kind == Access::Update && call.is_atomic())) {
         return any_atomic(call.kind(), address, call.operand, call.comparand);
     }
-    switch (call.opcode) {
-    case OP_STORE + 0: store_host<1>(address, call.operand); return 0;
-    case OP_STORE + 1: store_host<2>(address, call.operand); return 0;
-    case OP_STORE + 2: store_host<4>(address, call.operand); return 0;
-    case OP_STORE + 3: store_host<8>(address, call.operand); return 0;
-    case OP_LOAD + 0: return load_host<1>(address);
-    case OP_LOAD + 1: return load_host<2>(address);
-    case OP_LOAD + 2: return load_host<4>(address);
-    default: return load_host<8>(address);
+    if constexpr (Kind == Access::Load) {
+        switch (call.bytes()) {
+        case 1: return load_host<1>(address);
+        case 2: return load_host<2>(address);
+        case 4: return load_host<4>(address);
+        default: return load_host<8>(address);
+        }
     }
+    switch (call.bytes()) {
+    case 1: store_host<1>(address, call.operand); break;
+    case 2: store_host<2>(address, call.operand); break;
+    case 4: store_host<4>(address, call.operand); break;
+    default: store_host<8>(address, call.operand);
+    }
+    return 0;
 }
 
 // A call to a PE that the NIC serves.
@@ -127,10 +132,12 @@ FARPUT_DEVICE bool goes_directly(const Scalar& call) {
 template <class Path, Access Kind> FARPUT_DEVICE bool is_left_to_ring(Scalar& call) {
     const Monitor& monitor = call.monitor;
     Status status = locate(monitor, call.target, call.bytes(), call.bytes());
-    if (status == Status::Ok && call.is_atomic() && call.target.has(FLAG_NO_ATOMICS)) {
+    constexpr bool MAY_BE_ATOMIC = Kind == Access::Update || Kind == Access::Fetch;
+    if (MAY_BE_ATOMIC && status == Status::Ok && call.is_atomic() &&
+        call.target.has(FLAG_NO_ATOMICS)) {
         status = stop_for_rule(monitor, RULE_PEER_ATOMICS);
     }
-    if (Kind != Access::Load && status == Status::Ok) {
+    if (MAY_BE_ATOMIC && status == Status::Ok) {
         status = keep_order<Path>(monitor, call.target);
     }
     call.result = {0, status};
@@ -148,14 +155,10 @@ template <class Path, Access Kind> FARPUT_DEVICE bool is_left_to_ring(Scalar& ca
         return call.result.ok();
     }
     if (Kind != Access::Load) {
-        call.result.status =
-            call.target.has(FLAG_DIRECT) ? honour_fence<Path>(monitor) : known_stop(monitor.state);
-        if (monitor.has(FLAG_ON_HOST)) {
-            raise_attention(monitor.state, HAS_STORED_DIRECTLY);
-        }
+        call.result.status = known_stop(monitor.state);
     }
     if (call.result.ok()) {
-        call.result.value = access_mapped(call);
+        call.result.value = access_mapped<Kind>(call);
     }
     return false;
 }
@@ -221,8 +224,8 @@ FARPUT_DEVICE Status store(const Handle& handle, void* to, u64 value, int pe) {
         store_host<Bytes>(peer_address(handle, to, pe), value);
         return Status::Ok;
     }
-    return leave_line<Path, Access::Update>(handle, FLAG_ORDERED, to, Bytes, pe,
-                                            OP_STORE + LOG2<Bytes>, value)
+    return leave_line<Path, Access::Store>(handle, FLAG_ORDERED, to, Bytes, pe,
+                                           OP_STORE + LOG2<Bytes>, value)
         .status;
 }
 

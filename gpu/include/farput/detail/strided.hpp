@@ -52,7 +52,7 @@ FARPUT_OUTLINED Status strided_out_of_line(Caller caller, const Strided& shape, 
             return loaded.status;
         } else {
             copy_bits(&bits, own, Word);
-            return scalar_on<Path, Access::Update>(monitor, target, OP_STORE + LOG2<Word>, bits)
+            return scalar_on<Path, Access::Store>(monitor, target, OP_STORE + LOG2<Word>, bits)
                 .status;
         }
     };

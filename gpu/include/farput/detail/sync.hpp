@@ -34,36 +34,53 @@ static_assert(sizeof(TeamWords) <= TEAM_BYTES);
 constexpr u64 COUNT_BITS = 0xffff;
 constexpr u64 CALL_BITS = 0xffff0000;
 
+// A PE's place in a team, with no more than a meeting's calls out of line need.
+template <class Path> struct Seat {
+    Caller caller;
+    TeamWords* words;
+    u32 start, stride, size, rank, serial;
+
+    FARPUT_DEVICE Monitor monitor() const { return monitor_of(caller); }
+    FARPUT_DEVICE int pe_of(u32 member) const { return static_cast<int>(start + member * stride); }
+
+    // The rank that is `distance`, at most the size, after this one's.
+    FARPUT_DEVICE u32 after(u32 distance) const {
+        return rank + distance < size ? rank + distance : rank + distance - size;
+    }
+
+    // One of the team's words, with this low half.
+    FARPUT_DEVICE u64 word_with(u32 low) const { return u64{serial} << 32 | low; }
+
+    // The low half of one, or 0 if it is an earlier team's.
+    FARPUT_DEVICE u32 low_half(u64 word) const {
+        return word >> 32 == serial ? static_cast<u32>(word) : 0;
+    }
+
+    // A member's copy of one. It lies past the bounds that calls are checked against.
+    FARPUT_DEVICE Target copy_on(int pe, const u64* word) const {
+        const SegmentEntry* heap = caller.state->segments;
+        return target_of(caller, address_of(word) - heap->address + heap->offset, pe);
+    }
+};
+
 // One PE's means to take part in a team.
 template <class Path> struct Member {
     Handle handle;
     Members team;
 
-    // A call out of line takes this, so that the kernel's own member can stay in its parameters.
-    FARPUT_DEVICE Member copy() const { return *this; }
+    FARPUT_DEVICE Seat<Path> seat() const {
+        return {caller_of(handle),
+                at<TeamWords>(handle.teams + team.slot * TEAM_BYTES),
+                static_cast<u32>(team.start),
+                static_cast<u32>(team.stride),
+                size(),
+                static_cast<u32>(team.rank),
+                static_cast<u32>(team.serial)};
+    }
 
-    FARPUT_DEVICE Monitor monitor() const { return monitor_of(caller_of(handle)); }
+    FARPUT_DEVICE Monitor monitor() const { return seat().monitor(); }
     FARPUT_DEVICE u32 size() const { return static_cast<u32>(team.size); }
-
-    FARPUT_DEVICE int pe_of(u32 rank) const {
-        return static_cast<int>(static_cast<u32>(team.start) +
-                                rank * static_cast<u32>(team.stride));
-    }
-
-    // The rank that is `distance`, at most the size, after this one's.
-    FARPUT_DEVICE u32 after(u32 distance) const {
-        const u32 rank = static_cast<u32>(team.rank) + distance;
-        return rank < size() ? rank : rank - size();
-    }
-
-    FARPUT_DEVICE TeamWords* words() const {
-        return at<TeamWords>(handle.teams + team.slot * TEAM_BYTES);
-    }
-
-    // The low half of one of those words, or 0 if it is an earlier team's.
-    FARPUT_DEVICE u32 own_part(u64 word) const {
-        return word >> 32 == team.serial ? static_cast<u32>(word) : 0;
-    }
+    FARPUT_DEVICE int pe_of(u32 rank) const { return seat().pe_of(rank); }
 
     // Whether the team is one of this PE's.
     FARPUT_DEVICE bool is_valid() const {
@@ -79,56 +96,48 @@ template <class Path> struct Member {
                : is_valid()           ? Status::Ok
                                       : stop_for_rule(monitor(), RULE_OWN_TEAM);
     }
-
-    // Stores into a member's copy of one of the team's words.
-    FARPUT_DEVICE Status tell(int pe, u64* word, u64 value) const {
-        if (__builtin_expect(reaches<Path>(handle, pe), 1)) {
-            store_host<8>(peer_address(handle, word, pe), value);
-            return Status::Ok;
-        }
-        return scalar_out_of_line<Path, Access::Update>(
-                   caller_of(handle, CALL_CHECKED, FLAG_ORDERED), place_of(handle, word, true), pe,
-                   OP_STORE + LOG2<8>, value, 0)
-            .status;
-    }
 };
+
+template <class Path> FARPUT_DEVICE void mark_abandoned(const Seat<Path>& seat) {
+    store_host<8>(&seat.words->abandoned, seat.word_with(1));
+}
 
 // Leaves the team out of step, and tells the other members, who would wait for ever. Of a PE's
 // failure each hears for itself. It must come before a stop, after which a ring takes nothing.
-template <class Path> FARPUT_OUTLINED void abandon(const Member<Path>& member, Status cause) {
-    store_host<8>(&member.words()->abandoned, member.team.serial << 32 | 1);
-    const u32 told = static_cast<u32>(cause == Status::Timeout ? cause : Status::BadCall);
-    for (u32 distance = 1; distance < member.size() && cause != Status::PeerFailed; ++distance) {
-        member.tell(member.pe_of(member.after(distance)), &member.words()->farewell,
-                    member.team.serial << 32 | told);
+template <class Path> FARPUT_OUTLINED void abandon(const Seat<Path>& seat, Status cause) {
+    mark_abandoned(seat);
+    const auto told = static_cast<u32>(cause == Status::Timeout ? cause : Status::BadCall);
+    for (u32 distance = 1; distance < seat.size && cause != Status::PeerFailed; ++distance) {
+        const Target to = seat.copy_on(seat.pe_of(seat.after(distance)), &seat.words->farewell);
+        if (to.has(FLAG_DIRECT)) {
+            store_host<8>(to.mapped(), seat.word_with(told));
+        } else {
+            scalar_on<Path, Access::Store>(seat.monitor(), to, OP_STORE + LOG2<8>,
+                                           seat.word_with(told));
+        }
     }
 }
 
-template <class Path> FARPUT_OUTLINED Status give_up(const Member<Path>& member, u32 rule) {
-    abandon(member, Status::BadCall);
-    return stop_for_rule(member.monitor(), rule);
+template <class Path> FARPUT_DEVICE Status give_up(const Seat<Path>& seat, u32 rule) {
+    abandon(seat, Status::BadCall);
+    return stop_for_rule(seat.monitor(), rule);
 }
 
 // Refuses a call on a team that has failed before. It tells nobody: another team may have these
 // words by now on members that have given this one up.
-template <class Path> FARPUT_OUTLINED Status refuse_team(const Member<Path>& member, u32 rule) {
-    store_host<8>(&member.words()->abandoned, member.team.serial << 32 | 1);
-    return stop_for_rule(member.monitor(), rule);
-}
-
-template <class Path> FARPUT_OUTLINED void abandon_once(const Member<Path>& member, Status cause) {
-    if (cause != Status::WrongVersion && member.is_valid() &&
-        member.own_part(acquire_host<8>(&member.words()->abandoned)) == 0) {
-        abandon(member, cause);
-    }
+template <class Path> FARPUT_OUTLINED Status refuse_team(const Seat<Path>& seat, u32 rule) {
+    mark_abandoned(seat);
+    return stop_for_rule(seat.monitor(), rule);
 }
 
 // Passes a step's status on, and abandons the team after a failure.
 template <class Path, class Group>
 FARPUT_DEVICE Status conclude(const Member<Path>& member, Group group, Status status) {
     if (__builtin_expect(status != Status::Ok, 0)) {
-        if (group.rank() == 0) {
-            abandon_once(member.copy(), status);
+        const Seat<Path> seat = member.seat();
+        if (group.rank() == 0 && status != Status::WrongVersion && member.is_valid() &&
+            seat.low_half(acquire_host<8>(&seat.words->abandoned)) == 0) {
+            abandon(seat, status);
         }
         group.sync();
     }
@@ -136,19 +145,18 @@ FARPUT_DEVICE Status conclude(const Member<Path>& member, Group group, Status st
 }
 
 // Why the message of the PE `from` may never come, or `Ok`.
-template <class Path>
-FARPUT_OUTLINED Status cause_of_silence(const Member<Path>& member, u32 from) {
+template <class Path> FARPUT_DEVICE Status cause_of_silence(const Seat<Path>& seat, u32 from) {
     using Wire = typename Path::Wire;
-    const Monitor monitor = member.monitor();
-    Status status = status_of(member.own_part(acquire_host<8>(&member.words()->farewell)));
+    const Monitor monitor = seat.monitor();
+    Status status = status_of(seat.low_half(acquire_host<8>(&seat.words->farewell)));
     if (status == Status::Ok) {
         const Result<u64> finished = inquire<Wire>(monitor, from);
         status = finished.ok() && finished.value != 0 ? Status::PeerFinished : finished.status;
     }
     // A failure that has been acknowledged ends no wait by itself.
     const bool deaths = load_device(&monitor.state->acknowledged) != 0;
-    for (u32 rank = 0; deaths && rank < member.size() && status == Status::Ok; ++rank) {
-        if (inquire<Wire>(monitor, member.pe_of(rank)).status == Status::PeerFailed) {
+    for (u32 rank = 0; deaths && rank < seat.size && status == Status::Ok; ++rank) {
+        if (inquire<Wire>(monitor, seat.pe_of(rank)).status == Status::PeerFailed) {
             status = Status::PeerFailed;
         }
     }
@@ -156,7 +164,7 @@ FARPUT_OUTLINED Status cause_of_silence(const Member<Path>& member, u32 from) {
 }
 
 template <class Path>
-FARPUT_OUTLINED Status await_message(const Member<Path>& member, const u64* word, u64 message,
+FARPUT_OUTLINED Status await_message(const Seat<Path>& seat, const u64* word, u64 message,
                                      u32 from) {
     struct {
         const u64* word;
@@ -167,10 +175,10 @@ FARPUT_OUTLINED Status await_message(const Member<Path>& member, const u64* word
         FARPUT_DEVICE bool has_come() const { return ((seen ^ message) & ~CALL_BITS) == 0; }
     } wait{word, message, 0, now_ns(), from, Status::Ok};
     keep_in_memory(wait);
-    const Status status = await(caller_of(member.handle), 0, [&](Subject& subject) {
+    const Status status = await(seat.caller, 0, [&](Subject& subject) {
         subject.awaited = AWAITED_MEMBER + wait.from;
         if (now_ns() - wait.asked_ns >= LONG_WAIT_NS) {
-            wait.trouble = cause_of_silence(member, wait.from);
+            wait.trouble = cause_of_silence(seat, wait.from);
             wait.asked_ns = now_ns();
         }
         wait.seen = acquire_host<8>(wait.word);
@@ -181,125 +189,162 @@ FARPUT_OUTLINED Status await_message(const Member<Path>& member, const u64* word
     }
     if (wait.has_come()) {
         if (wait.seen != wait.message) {
-            return give_up(member, RULE_SAME_CALL);
+            return give_up(seat, RULE_SAME_CALL);
         }
-        return has(member.handle, FLAG_ON_HOST | FLAG_DIRECT)
+        const Target own = seat.copy_on(seat.pe_of(seat.rank), wait.word);
+        return own.has(FLAG_ON_HOST | FLAG_DIRECT)
                    ? Status::Ok
-                   : settle_arrivals<Path>(caller_of(member.handle, CALL_CHECKED),
-                                           place_of(member.handle, wait.word, true));
+                   : settle_arrivals<Path>(seat.monitor().caller(CALL_CHECKED), own.offset);
     }
     switch (wait.trouble) {
     case Status::PeerFailed: return wait.trouble;
-    case Status::Timeout: return note_timeout(member.monitor(), AWAITED_MEMBER + wait.from);
+    case Status::Timeout: return note_timeout(seat.monitor(), AWAITED_MEMBER + wait.from);
     case Status::PeerFinished:
-        abandon(member, wait.trouble);
-        return stop(member.monitor(), wait.trouble, wait.from, 0, 0);
-    default: return give_up(member, RULE_MEMBER_GAVE_UP);
+        abandon(seat, wait.trouble);
+        return stop(seat.monitor(), wait.trouble, wait.from, 0, 0);
+    default: return give_up(seat, RULE_MEMBER_GAVE_UP);
     }
 }
 
-// Takes the next meeting's number for the messages from `first` on, `step` apart, and releases the
-// group's stores. With `quiets`, it also does what is left of a direct context's quiet.
-template <class Path>
-FARPUT_DEVICE Result<u32> begin_meeting(const Member<Path>& member, u32 first, u32 step,
-                                        bool quiets) {
+// One thread's part in a meeting. It sends and awaits each round's messages from number `first` on,
+// a group's size apart.
+struct Meeting {
+    // The call, and once it has begun also the count.
+    u32 message;
+    // Whether the group's operations must be complete first.
+    bool quiets;
+    u32 round = 0;
+    u32 nth = 0;
+    Status status = Status::Ok;
+
+    FARPUT_DEVICE u32 span() const { return 1U << 3 * round; }
+    static_assert(RADIX == 1U << 3);
+};
+
+// Counts the meeting, and releases the group's stores.
+template <class Path, class Group>
+FARPUT_DEVICE Status begin_meeting(const Member<Path>& member, Group group, Meeting& meeting) {
     if (const Status checked = member.check(); __builtin_expect(checked != Status::Ok, 0)) {
-        return {0, checked};
+        return checked;
     }
-    TeamWords* words = member.words();
-    auto* state = at<ContextState>(member.handle.state);
+    const Seat<Path> seat = member.seat();
+    const u32 first = group.rank() + 1;
     u64 abandoned = 0;
     u64 farewell = 0;
     // These are tested after the fence, so that they cost no time of their own.
-    load_pair(&words->abandoned, abandoned, farewell);
-    const u64 last = load_host<8>(words->last + first);
-    const u64 attention = load_device(&state->attention);
+    load_pair(&seat.words->abandoned, abandoned, farewell);
+    const u64 last = load_host<8>(seat.words->last + first);
+    const auto attention = static_cast<u32>(load_device(&seat.caller.state->attention));
     // Orders the group's stores before the messages, for the other members.
     fence_system();
-    if (__builtin_expect((member.own_part(abandoned) | member.own_part(farewell)) != 0, 0)) {
-        const bool own = member.own_part(abandoned) != 0;
-        return {0, refuse_team(member.copy(), own ? RULE_TEAM_IN_STEP : RULE_MEMBER_GAVE_UP)};
+    if (__builtin_expect((seat.low_half(abandoned) | seat.low_half(farewell)) != 0, 0)) {
+        const bool own = seat.low_half(abandoned) != 0;
+        return refuse_team(member.seat(), own ? RULE_TEAM_IN_STEP : RULE_MEMBER_GAVE_UP);
     }
-    const u32 count = (member.own_part(last) + 1) & COUNT_BITS;
+    const u32 count = (seat.low_half(last) + 1) & COUNT_BITS;
+    meeting.message |= count;
+    u32 nth = first;
     FARPUT_ROLLED
-    for (u32 nth = first; nth == first || (nth < RADIX && nth < member.size()); nth += step) {
-        store_host<8>(words->last + nth, member.team.serial << 32 | count);
-    }
+    do {
+        store_host<8>(seat.words->last + nth, seat.word_with(count));
+        nth += group.size();
+    } while (nth < RADIX && nth < seat.size);
     if (__builtin_expect(attention == 0, 1)) {
-        return {count, Status::Ok};
+        return Status::Ok;
     }
-    return {count, quiets ? quiet_out_of_line<Path>(caller_of(member.handle, CALL_FENCED))
-                          : known_stop(state)};
+    return meeting.quiets ? quiet_out_of_line<Path>(caller_of(member.handle, CALL_FENCED))
+                          : known_stop(seat.caller.state);
 }
 
-// Sends and awaits a round's messages from `first` on, `step` apart.
-template <class Path>
-FARPUT_DEVICE Status exchange(const Member<Path>& member, u32 first, u32 step, u32 span,
-                              u64* messages, u64 message) {
-    Status status = Status::Ok;
-    const auto goes_on = [&](u32 nth) {
-        return all_of(nth < RADIX, nth * span < member.size(), status == Status::Ok);
+// This thread's part in one round. With `Direct`, the direct path reaches every PE.
+template <bool Direct, class Path, class Group>
+FARPUT_DEVICE void exchange(const Member<Path>& member, Group group, Meeting& meeting) {
+    const Handle& handle = member.handle;
+    const auto distance = [&] { return meeting.nth * meeting.span(); };
+    const auto goes_on = [&] {
+        return all_of(meeting.nth < RADIX, distance() < member.size(),
+                      meeting.status == Status::Ok);
     };
+    const auto word = [&] {
+        return member.seat().words->messages[meeting.message & 1] +
+               (meeting.round * RADIX + meeting.nth);
+    };
+    const auto message = [&] { return member.seat().word_with(meeting.message); };
     FARPUT_ROLLED
-    for (u32 nth = first; goes_on(nth); nth += step) {
-        status = member.tell(member.pe_of(member.after(nth * span)), messages + nth, message);
+    for (meeting.nth = group.rank() + 1; goes_on(); meeting.nth += group.size()) {
+        const int to = member.pe_of(member.seat().after(distance()));
+        if (Direct || reaches<Path>(handle, to)) {
+            store_host<8>(peer_address(handle, word(), to), message());
+        } else {
+            meeting.status =
+                scalar_out_of_line<Path, Access::Store>(
+                    caller_of(handle, CALL_CHECKED, FLAG_ORDERED), place_of(handle, word(), true),
+                    to, OP_STORE + LOG2<8>, message(), 0)
+                    .status;
+        }
     }
     FARPUT_ROLLED
-    for (u32 nth = first; goes_on(nth); nth += step) {
-        u32 polls = has(member.handle, FLAG_DIRECT) ? QUICK_POLLS : 0;
+    for (meeting.nth = group.rank() + 1; goes_on(); meeting.nth += group.size()) {
+        u32 polls = Direct || has(handle, FLAG_DIRECT) ? QUICK_POLLS : 0;
         FARPUT_ROLLED
-        while (polls > 0 && acquire_host<8>(messages + nth) != message) {
+        for (const u64 *own = word(), expected = message();
+             polls > 0 && acquire_host<8>(own) != expected;) {
             --polls;
         }
         if (__builtin_expect(polls == 0, 0)) {
-            const int from = member.pe_of(member.after(member.size() - nth * span));
-            status = await_message(member.copy(), messages + nth, message, from);
+            const int from = member.pe_of(member.seat().after(member.size() - distance()));
+            meeting.status = await_message(member.seat(), word(), message(), from);
         }
     }
-    return status;
+}
+
+// One round of the whole group.
+template <bool Direct, class Path, class Group>
+FARPUT_DEVICE void run_round(const Member<Path>& member, Group group, Meeting& meeting) {
+    const u32 first = group.rank() + 1;
+    // The first thread also checks a team that has no other member.
+    if (all_of(first < RADIX, first * meeting.span() < member.size() || first == 1)) {
+        if (meeting.round == 0) {
+            meeting.status = begin_meeting(member, group, meeting);
+        } else {
+            // Orders the stores that the group has heard of before the messages.
+            fence_system();
+        }
+        exchange<Direct>(member, group, meeting);
+    }
+    meeting.status = agree(group, meeting.status);
 }
 
 // Waits until every member has made the same `call`. Their earlier stores are then visible. With
 // `quiets`, it first completes the group's operations.
 template <class Path, class Group>
-FARPUT_DEVICE Status meet(const Member<Path>& member, Group group, u32 call, bool quiets) {
-    const bool direct = is_direct<Path>(member.handle);
-    const u32 first = group.rank() + 1;
-    Result<u32> meeting{0, Status::Ok};
+FARPUT_OUTLINED Status meet_out_of_line(const Member<Path>& member, Group group, u32 call,
+                                        bool quiets) {
+    // A direct context's quiet is the fence with which the meeting begins.
+    Meeting meeting{call, quiets && is_direct<Path>(member.handle)};
+    keep_in_memory(meeting);
     group.sync();
-    if (quiets && !direct) {
+    if (quiets && !meeting.quiets) {
         meeting.status = lead_now(group, [&] { return quiet<Path>(member.handle); });
     }
-    u32 round = 0;
-    u32 span = 1;
-    FARPUT_ROLLED
-    do {
-        // The first thread also checks a team that has no other member.
-        if (all_of(meeting.ok(), first < RADIX, first * span < member.size() || first == 1)) {
-            if (round == 0) {
-                meeting = begin_meeting(member, first, group.size(), quiets && direct);
-            } else {
-                // Orders the stores that the group has heard of before the messages.
-                fence_system();
-            }
-            if (meeting.ok()) {
-                u64* messages = member.words()->messages[meeting.value & 1] + u64{round} * RADIX;
-                meeting.status = exchange(member, first, group.size(), span, messages,
-                                          member.team.serial << 32 | call | meeting.value);
-            }
-        }
-        meeting.status = agree(group, meeting.status);
-        ++round;
-        span *= RADIX;
-    } while (span < member.size() && meeting.ok());
+    for (; meeting.status == Status::Ok && (meeting.round == 0 || meeting.span() < member.size());
+         ++meeting.round) {
+        run_round<false>(member, group, meeting);
+    }
     return conclude(member, group, meeting.status);
 }
 
-// The same for the collectives that move data, each of which meets twice.
+// The same for a sync or a barrier. One round on the direct path is done in line.
 template <class Path, class Group>
-FARPUT_OUTLINED Status meet_out_of_line(const Member<Path>& member, Group group, u32 call,
-                                        bool quiets) {
-    return meet(member, group, call, quiets);
+FARPUT_DEVICE Status meet(const Member<Path>& member, Group group, bool quiets) {
+    if (__builtin_expect(!all_of(reaches<Path>(member.handle, 0), member.size() <= RADIX), 0)) {
+        // The copy lets the kernel's own member stay in its parameters.
+        return meet_out_of_line(Member<Path>(member), group, 0, quiets);
+    }
+    Meeting meeting{0, quiets};
+    group.sync();
+    run_round<true>(member, group, meeting);
+    return conclude(member, group, meeting.status);
 }
 
 // The symmetric offset of a collective's array, which is the same on every member. An array that is
@@ -311,7 +356,7 @@ FARPUT_OUTLINED Result<u64> locate_array(const Member<Path>& member, u64 address
     Target own = target_of(monitor.caller(), address, member.handle.pe);
     const Status status = resolve(monitor.state, own, bytes, align);
     if (status != Status::Ok) {
-        abandon(member, status);
+        abandon(member.seat(), status);
         stop(monitor, status, own.pe, address, status == Status::Misaligned ? align : bytes);
     }
     return {own.offset, status};
@@ -324,7 +369,7 @@ FARPUT_OUTLINED Status spread(const Member<Path>& member, Group group, void* to,
                               u64 step, u64 bytes) {
     Status status = Status::Ok;
     for (u32 distance = 1; distance <= member.size() && status == Status::Ok; ++distance) {
-        const u32 rank = member.after(distance);
+        const u32 rank = member.seat().after(distance);
         if (bytes != 0 && (rank != member.team.rank || to != from + rank * step)) {
             status = transfer<Path>(member.handle, group, OP_PUT, 0, to, from + rank * step, bytes,
                                     member.pe_of(rank));

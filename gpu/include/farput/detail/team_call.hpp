@@ -37,7 +37,7 @@ template <class Path> struct TeamOperation {
                                  Reduction reduction) {
         symmetric(from, bytes, unit);
         if (status == Status::Ok && is_float && reduction >= Reduction::And) {
-            status = give_up(member, RULE_INTEGERS);
+            status = give_up(member.seat(), RULE_INTEGERS);
         }
         agree_on(unit << 8 | static_cast<u32>(reduction));
     }
@@ -50,7 +50,7 @@ template <class Path> struct TeamOperation {
     // Checks the root of a broadcast, and its arrays on that member.
     FARPUT_DEVICE void from_root(const void* to, const void* from, u64 bytes, int root) {
         if (status == Status::Ok && static_cast<u32>(root) >= member.size()) {
-            abandon(member, Status::BadPe);
+            abandon(member.seat(), Status::BadPe);
             status = stop(member.monitor(), Status::BadPe, root, member.size(), 0);
         }
         const u64 sent = static_cast<u32>(root) == member.team.rank ? bytes : 0;
@@ -64,7 +64,7 @@ template <class Path> struct TeamOperation {
         const u64 distance = address_of(from) - address_of(to);
         const bool overlap = distance < to_bytes || 0 - distance < from_bytes;
         if (status == Status::Ok && overlap && !in_place) {
-            status = give_up(member, RULE_NO_OVERLAP);
+            status = give_up(member.seat(), RULE_NO_OVERLAP);
         }
     }
 

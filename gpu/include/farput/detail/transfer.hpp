@@ -35,13 +35,18 @@ template <class Path> FARPUT_DEVICE Status send(const Transfer& call) {
         return mlx5::copy(mlx5::pair_to(call.monitor, call.remote.pe), call.claim,
                           call.remote.within(), call.local, call.bytes, call.sequel());
     }
-    const Command command{call.signals() ? 3U : 2U,
-                          {{call.opcode, call.remote.pe, call.remote.offset, call.local},
-                           more(call.bytes, call.claim.token),
-                           more(call.value, call.signal.offset)}};
+    // The command is made only once it has its place, so that a wait for room holds none of it.
+    const auto command = [&] {
+        return Command{call.signals() ? 3U : 2U,
+                       {{call.opcode, call.remote.pe, call.remote.offset, call.local},
+                        more(call.bytes, call.claim.token),
+                        more(call.value, call.signal.offset)}};
+    };
     // Orders the group's writes of a source, and its reads of a destination, before the command.
     fence_system();
-    const Status posted = post<Wire>(call.monitor, command).status;
+    const Status posted = reserve(call.monitor, Wire::units(command()), [&](u64 first) {
+                              Wire{call.monitor}.write(first, command());
+                          }).status;
     return posted == Status::Ok && call.claim.token != 0
                ? Wire{call.monitor}.answer(call.claim, call.opcode).status
                : posted;
@@ -200,9 +205,12 @@ FARPUT_DEVICE Status send_by(Route route, Transfer& call, Group group) {
 }
 
 // Checks all the arguments before any data moves.
-FARPUT_DEVICE Status locate(Transfer& call) {
+template <bool Signals> FARPUT_DEVICE Status locate(Transfer& call) {
     Status status = locate(call.monitor, call.remote, call.bytes, 1);
-    if (status == Status::Ok && call.signals()) {
+    if constexpr (!Signals) {
+        return status;
+    }
+    if (status == Status::Ok) {
         status = locate(call.monitor, call.signal, 8, 8);
         call.remote = call.bytes == 0 ? call.signal : call.remote;
     }
@@ -213,7 +221,7 @@ FARPUT_DEVICE Status locate(Transfer& call) {
 }
 
 // Every put and get that the direct path does not take in line.
-template <class Path, class Group>
+template <class Path, bool Signals, class Group>
 FARPUT_OUTLINED Status transfer_out_of_line(Caller caller, u32 opcode, u64 remote, u64 local,
                                             u64 bytes, u32 pe, u64 signal, u64 value) {
     const Group group;
@@ -232,16 +240,16 @@ FARPUT_OUTLINED Status transfer_out_of_line(Caller caller, u32 opcode, u64 remot
            {},
            0};
     keep_in_memory(call);
-    Status status = locate(call);
-    if (status == Status::Ok && call.signals() && call.monitor.has(FLAG_ORDERED)) {
+    Status status = locate<Signals>(call);
+    if (Signals && status == Status::Ok && call.monitor.has(FLAG_ORDERED)) {
         status = lead(group, [&] { return keep_order<Path>(call.monitor, call.remote); });
     }
     if (status != Status::Ok) {
         return status;
     }
     call.route = route_of<Path>(call);
-    const bool apart = call.signals() && call.signal.segment != call.remote.segment;
-    if (apart || (call.signals() && call.route == Route::Mapped)) {
+    const bool apart = Signals && call.signal.segment != call.remote.segment;
+    if (apart || (Signals && call.route == Route::Mapped)) {
         call.late_signal = signal_opcode(call.opcode == OP_PUT_SIGNAL_ADD);
     }
     if (call.route == Route::Mapped) {
@@ -250,7 +258,7 @@ FARPUT_OUTLINED Status transfer_out_of_line(Caller caller, u32 opcode, u64 remot
         call.opcode = apart ? OP_PUT : call.opcode;
         status = send_by<Path>(call.route, call, group);
     }
-    if (status != Status::Ok || call.late_signal == 0) {
+    if (!Signals || status != Status::Ok || call.late_signal == 0) {
         return status;
     }
     return lead_now(group, [&] {
@@ -264,14 +272,13 @@ FARPUT_OUTLINED Status transfer_out_of_line(Caller caller, u32 opcode, u64 remot
 }
 
 // A put, a put with signal or a get, as `opcode` says. `flags` is `CALL_BLOCKS` or 0.
-template <class Path, class Group>
+template <class Path, bool Signals = false, class Group>
 FARPUT_DEVICE Status transfer(const Handle& handle, Group group, u32 opcode, u32 flags,
                               const void* symmetric, const void* local, u64 bytes, int pe,
                               void* variable = nullptr, u64 value = 0) {
-    const bool signals = opcode >= OP_PUT_SIGNAL_SET;
     const bool adds = opcode == OP_PUT_SIGNAL_ADD;
     const bool inside =
-        all_of(in_heap(handle, symmetric, bytes), !signals || scalar_in_heap(handle, variable, 8));
+        all_of(in_heap(handle, symmetric, bytes), !Signals || scalar_in_heap(handle, variable, 8));
     if (__builtin_expect(all_of(inside, reaches<Path>(handle, pe, adds ? FLAG_NO_ATOMICS : 0)),
                          1)) {
         char* remote = global(peer_address(handle, symmetric, pe));
@@ -286,7 +293,7 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, u32 opcode, u32
                   : copy<false>(group, remote, own, bytes);
         }
         group.sync();
-        return !signals ? Status::Ok : lead_now(group, [&] {
+        return !Signals ? Status::Ok : lead_now(group, [&] {
             return signal<Path>(handle, variable, adds, value, pe, true);
         });
     }
@@ -296,9 +303,9 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, u32 opcode, u32
     const bool checked = all_of(inside, is_pe(handle, pe));
     flags |=
         (checked ? CALL_CHECKED : 0) | (in_heap(handle, local, bytes) ? CALL_LOCAL_IN_HEAP : 0);
-    return transfer_out_of_line<Path, Group>(
+    return transfer_out_of_line<Path, Signals, Group>(
         caller_of(handle, flags), opcode, place_of(handle, symmetric, checked), address_of(local),
-        bytes, pe, signals ? place_of(handle, variable, checked) : 0, value);
+        bytes, pe, Signals ? place_of(handle, variable, checked) : 0, value);
 }
 
 } // namespace farput::detail

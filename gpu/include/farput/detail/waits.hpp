@@ -59,7 +59,7 @@ struct Completion {
     bool crowded;
 };
 
-FARPUT_DEVICE Status wait_for_completion(const Monitor& monitor, Completion& wait) {
+FARPUT_DEVICE Status poll_for_completion(const Monitor& monitor, Completion& wait) {
     for (Watch watch; wait.completed >> 1 < wait.end; wait.crowded = true) {
         // A thread that seems to be alone takes the token without asking, which saves an atomic.
         if (!wait.crowded || try_to_poll(&monitor.ring->polling_completed)) {
@@ -79,12 +79,12 @@ FARPUT_DEVICE Status wait_for_completion(const Monitor& monitor, Completion& wai
         if (wait.completed >> 1 < wait.end) {
             const Status status = watch.check(monitor);
             if (status != Status::Ok) {
-                return status == Status::Timeout ? note_timeout(monitor, AWAITED_PROXY) : status;
+                return status;
             }
             watch.pause();
         }
     }
-    return (wait.completed & 1) == 0 ? Status::Ok : cause_of_alarm(monitor);
+    return Status::Ok;
 }
 
 } // namespace farput::detail

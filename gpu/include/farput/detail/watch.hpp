@@ -90,37 +90,24 @@ FARPUT_DEVICE bool has_new_failures(const Monitor& monitor) {
     return failures > by_host;
 }
 
-// What a wait does when it has bad news, apart from ending.
-enum class OnFailure : u32 { Return, Record, Stop };
-
 // The clock of one wait. It looks for bad news about once a millisecond.
 class Watch {
   public:
     // Call one of these three after each poll that found nothing. Each gives `Ok` if the wait may
     // go on. This one records a failed wait on the proxy for the host.
     FARPUT_DEVICE Status check(const Monitor& monitor) {
-        return review(monitor, OnFailure::Record);
+        const Status status = look(monitor);
+        return status == Status::Ok ? status : record_failure(monitor, status);
     }
 
     // The same, for a wait that cannot be given up without stopping the context.
-    FARPUT_DEVICE Status insist(const Monitor& monitor) { return review(monitor, OnFailure::Stop); }
+    FARPUT_DEVICE Status insist(const Monitor& monitor) {
+        return stop_on_timeout(monitor, check(monitor));
+    }
 
-    // This one leaves any record to its caller.
-    FARPUT_DEVICE Status look(const Monitor& monitor) { return review(monitor, OnFailure::Return); }
-
-    // Call it between two polls.
-    FARPUT_DEVICE void pause() { between_polls(++polls_); }
-
-    FARPUT_DEVICE const u64& start_ns() const { return start_ns_; }
-
-    // About how many milliseconds the wait has lasted.
-    FARPUT_DEVICE u32 periods() const { return periods_; }
-
-    static constexpr u32 PERIOD_BITS = 20;
-
-  private:
-    // It calls nothing, because it ends most chains of calls.
-    FARPUT_OUTLINED Status review(const Monitor& monitor, OnFailure action) {
+    // This one leaves any record to its caller. It calls nothing, since it ends most chains of
+    // calls.
+    FARPUT_OUTLINED Status look(const Monitor& monitor) {
         const u64 now = now_ns();
         start_ns_ = start_ns_ == 0 ? now : start_ns_;
         const bool late = now - start_ns_ >= monitor.timeout_ns;
@@ -133,14 +120,24 @@ class Watch {
             fetch_news(monitor);
             store_device(&monitor.ring->polling_news, 0);
         }
-        Status cause = stopped(monitor);
-        cause = cause == Status::Ok && late ? Status::Timeout : cause;
-        if (cause != Status::Ok && action != OnFailure::Return) {
-            record_wait(monitor, {}, start_ns_, cause);
-        }
-        return cause == Status::Timeout && action == OnFailure::Stop
-                   ? stop_inline(monitor, cause, 0, monitor.timeout_ns, 0)
-                   : cause;
+        const Status cause = stopped(monitor);
+        return cause == Status::Ok && late ? Status::Timeout : cause;
+    }
+
+    // Call it between two polls.
+    FARPUT_DEVICE void pause() { between_polls(++polls_); }
+
+    FARPUT_DEVICE const u64& start_ns() const { return start_ns_; }
+
+    // About how many milliseconds the wait has lasted.
+    FARPUT_DEVICE u32 periods() const { return periods_; }
+
+    static constexpr u32 PERIOD_BITS = 20;
+
+  private:
+    FARPUT_OUTLINED Status record_failure(const Monitor& monitor, Status cause) const {
+        record_wait(monitor, {}, start_ns_, cause);
+        return cause;
     }
 
     u64 start_ns_ = 0;
