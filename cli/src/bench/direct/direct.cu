@@ -24,6 +24,34 @@ struct Library {
     __device__ void put_by_block(u64* to, const u64* from, u64 bytes, int pe) const {
         nvshmemx_putmem_nbi_block(to, from, bytes, pe);
     }
+    __device__ void put_by_warp(u64* to, const u64* from, u64 bytes, int pe) const {
+        nvshmemx_putmem_nbi_warp(to, from, bytes, pe);
+    }
+    __device__ void get_by_block(u64* into, const u64* from, u64 bytes, int pe) const {
+        nvshmemx_getmem_nbi_block(into, from, bytes, pe);
+    }
+    __device__ void iput_by_block(u64* to, const u64* from, u64 stride, u64 count, int pe) const {
+        nvshmemx_ulonglong_iput_block(to, from, stride, stride, count, pe);
+    }
+    __device__ void signal(u64* on, u64 value, int pe) const {
+        nvshmemx_signal_op(reinterpret_cast<uint64_t*>(on), value, NVSHMEM_SIGNAL_SET, pe);
+    }
+    __device__ void put_signal_by_block(u64* to, const u64* from, u64 bytes, u64* on, u64 value,
+                                        int pe) const {
+        nvshmemx_putmem_signal_nbi_block(to, from, bytes, reinterpret_cast<uint64_t*>(on), value,
+                                         NVSHMEM_SIGNAL_SET, pe);
+    }
+    __device__ void wait(u64* on, u64 value) const {
+        nvshmem_ulonglong_wait_until(on, NVSHMEM_CMP_EQ, value);
+    }
+    __device__ void wait_for_all_other(u64* on, u64 count, u64 value) const {
+        nvshmem_ulonglong_wait_until_all(on, count, nullptr, NVSHMEM_CMP_NE, value);
+    }
+    __device__ u64 wait_for_any(u64* on, u64 count, u64 value) const {
+        return nvshmem_ulonglong_wait_until_any(on, count, nullptr, NVSHMEM_CMP_EQ, value);
+    }
+    __device__ void barrier_by_block() const { nvshmemx_barrier_all_block(); }
+    __device__ void fence() const { nvshmem_fence(); }
     __device__ void quiet() const { nvshmem_quiet(); }
 };
 #else
@@ -44,6 +72,34 @@ struct Library {
     __device__ void put_by_block(u64* to, const u64* from, u64 bytes, int pe) const {
         context.put_nbi(to, from, bytes, pe, farput::Block{});
     }
+    __device__ void put_by_warp(u64* to, const u64* from, u64 bytes, int pe) const {
+        context.put_nbi(to, from, bytes, pe, farput::Warp{});
+    }
+    __device__ void get_by_block(u64* into, const u64* from, u64 bytes, int pe) const {
+        context.get_nbi(into, from, bytes, pe, farput::Block{});
+    }
+    __device__ void iput_by_block(u64* to, const u64* from, u64 stride, u64 count, int pe) const {
+        context.iput(to, from, stride, stride, count, pe, farput::Block{});
+    }
+    __device__ void signal(u64* on, u64 value, int pe) const {
+        context.signal(on, farput::SignalOp::Set, value, pe);
+    }
+    __device__ void put_signal_by_block(u64* to, const u64* from, u64 bytes, u64* on, u64 value,
+                                        int pe) const {
+        context.put_signal_nbi(to, from, bytes, on, farput::SignalOp::Set, value, pe,
+                               farput::Block{});
+    }
+    __device__ void wait(u64* on, u64 value) const {
+        context.wait_until(on, farput::Compare::Eq, value);
+    }
+    __device__ void wait_for_all_other(u64* on, u64 count, u64 value) const {
+        context.wait_until_all(on, count, farput::Compare::Ne, value);
+    }
+    __device__ u64 wait_for_any(u64* on, u64 count, u64 value) const {
+        return context.wait_until_any(on, count, farput::Compare::Eq, value).value;
+    }
+    __device__ void barrier_by_block() const { farput::Team(context).barrier(farput::Block{}); }
+    __device__ void fence() const { context.fence(); }
     __device__ void quiet() const { context.quiet(); }
 };
 #endif
@@ -114,6 +170,15 @@ KERNEL(check) {
     }
 }
 
+// The values must be in this PE's `source`.
+KERNEL(check_source) {
+    for (u64 i = this_thread(); i < count; i += all_threads()) {
+        if (source[i] != value_of(first + i)) {
+            report->wrong = 1;
+        }
+    }
+}
+
 KERNEL(p_and_quiet) {
     timed(library, report, [&] {
         for (u64 i = 0; i < count; ++i) {
@@ -171,6 +236,98 @@ KERNEL(__launch_bounds__(1024) block_put) {
         }
     });
 }
+
+// The blocks share `count` words, and each gets its share in `repeats` pieces. No piece is read
+// twice, so a cache that would be stale for a real peer's data gains nothing.
+KERNEL(__launch_bounds__(1024) block_get) {
+    const u64 piece = count / gridDim.x / repeats;
+    timed(library, report, [&] {
+        for (u64 i = 0, at = blockIdx.x * piece; i < repeats; ++i, at += gridDim.x * piece) {
+            library.get_by_block(source + at, words + at, 8 * piece, pe);
+        }
+    });
+}
+
+// Times one group's calls on each of `repeats` equal pieces of the words.
+template <class Call>
+__device__ void in_pieces(const Library& library, Report* report, u64 count, u64 repeats,
+                          Call call) {
+    const u64 piece = count / repeats;
+    timed(library, report, [&] {
+        for (u64 at = 0; at < count; at += piece) {
+            call(at, piece);
+        }
+    });
+}
+
+#define IN_PIECES(name, ...)                                                                       \
+    KERNEL(name) {                                                                                 \
+        in_pieces(library, report, count, repeats, [&](u64 at, u64 piece) { __VA_ARGS__; });       \
+    }
+
+IN_PIECES(thread_put, library.put(words + at, source + at, 8 * piece, pe))
+IN_PIECES(warp_put, library.put_by_warp(words + at, source + at, 8 * piece, pe))
+// The even words, and then the odd ones.
+IN_PIECES(block_iput, library.iput_by_block(words + at, source + at, 2, piece / 2, pe),
+          library.iput_by_block(words + at + 1, source + at + 1, 2, piece / 2, pe))
+IN_PIECES(signals, library.signal(words + at, value_of(first + at), pe))
+// The signals go to a word past the data.
+IN_PIECES(block_put_signal,
+          library.put_signal_by_block(words + at, source + at, 8 * piece, words + count, at, pe))
+IN_PIECES(p_and_fence, library.p(words + at, value_of(first + at), pe), library.fence())
+IN_PIECES(gets_of_one, source[at] = library.g(words + at, pe))
+// These wait for words of `source` that are ready.
+IN_PIECES(waits, library.wait(source + at, value_of(first + at)))
+IN_PIECES(waits_for_all, library.wait_for_all_other(source + at, piece, 0))
+IN_PIECES(
+    waits_for_any, const u64 ready = at / piece % piece;
+    if (library.wait_for_any(source + at, piece, value_of(first + at + ready)) != ready) {
+        report->wrong = 1;
+    })
+
+#ifndef WITH_NVSHMEM
+// Every PE runs these, each `count` times and once more to start together.
+template <class Meet> __device__ void time_meetings(Report* report, u64 count, Meet meet) {
+    bool met = count == 0 || meet(0);
+    const u64 start = now_ns();
+    for (u64 nth = 1; nth <= count && met; ++nth) {
+        met = meet(nth);
+    }
+    if (threadIdx.x == 0) {
+        *report = {!met, ~start, now_ns()};
+    }
+}
+
+KERNEL(team_syncs) {
+    time_meetings(report, count, [&](u64) {
+        return farput::Team(library.context).sync(farput::Block{}) == farput::Status::Ok;
+    });
+}
+
+// The least that a meeting takes: one release store to each peer, and one acquire poll for each.
+// `words` has a counter for each PE, which is below `first`.
+KERNEL(bare_meetings) {
+    const farput::Context& context = library.context;
+    const int peer = static_cast<int>(threadIdx.x);
+    const bool takes_part = peer < context.size() && peer != context.pe();
+    u64* theirs = context.ptr(words + context.pe(), peer);
+    time_meetings(report, count, [&](u64 nth) {
+        u64 seen = 0;
+        __syncthreads();
+        if (takes_part) {
+            asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(theirs), "l"(first + nth)
+                         : "memory");
+            for (unsigned polls = 0; polls < 1U << 24 && seen < first + nth; ++polls) {
+                seen = farput::detail::acquire_host<8>(words + peer);
+            }
+        }
+        return __syncthreads_or(takes_part && seen < first + nth) == 0;
+    });
+}
+#endif
+
+// This one is never launched. Its count of registers is read.
+KERNEL(one_barrier) { library.barrier_by_block(); }
 
 // These four differ by one call, and are there for their counts of registers.
 __device__ void own_work(u64* source, u64 first) {

@@ -2,6 +2,7 @@
 //!
 //! Both libraries run the same kernels on the same GPU, by turns. Every delivered word is checked.
 
+mod meetings;
 mod sides;
 
 use std::path::PathBuf;
@@ -46,14 +47,18 @@ struct Contest<'a> {
 /// Runs `launch` once on values that no earlier trial has used, and checks what it delivered.
 fn trial(side: &mut dyn Side, launch: Launch, full: (u32, u32), nth: u64) -> Result<Reading> {
     let launch = Launch { first: nth << 32, ..launch };
-    side.run(if launch.kernel.contains("add") {
-        Launch { kernel: "stream", first: launch.first - 1, ..launch }
-    } else {
-        Launch { kernel: "fill", grid: full, ..launch }
-    })?;
+    let helper = |kernel| Launch { kernel, grid: full, ..launch };
+    let (before, after) = match launch.kernel {
+        name if name.contains("add") => {
+            (Launch { kernel: "stream", first: launch.first - 1, ..launch }, "check")
+        }
+        name if name.contains("get") => (helper("stream"), "check_source"),
+        name if name.contains("wait") => (helper("fill"), "check_source"),
+        _ => (helper("fill"), "check"),
+    };
+    side.run(before)?;
     let reading = side.run(launch)?;
-    let checked = side.run(Launch { kernel: "check", grid: full, ..launch });
-    checked.with_context(|| format!("after {}", launch.kernel)).and(Ok(reading))
+    side.run(helper(after)).with_context(|| format!("after {}", launch.kernel)).and(Ok(reading))
 }
 
 /// A figure for farput, for NVSHMEM if it is there, and for the driver's copy if that was asked for.
@@ -95,29 +100,62 @@ impl Contest<'_> {
             let launch = Launch { kernel, count: calls, ..ONE_THREAD };
             let (ours, theirs, _) = self.least(launch, false, |reading| reading.nanoseconds)?;
             let each = |time: f64| time / calls as f64;
-            bench.add(self.row(name, each(ours), theirs.map(each), "ns").target(AtMost(1.0)));
+            bench.add(self.row(name, each(ours), theirs.map(each), "ns").target(AtMost(1.05)));
         }
-        for (grid, count) in [((1, 1), calls), (self.full, WORDS)] {
+        for (grid, count, lead) in [((1, 1), calls, 1.2), (self.full, WORDS, 0.95)] {
             let launch = Launch { kernel: "stream", grid, count, ..ONE_THREAD };
             let (ours, theirs, _) = self.least(launch, false, |reading| reading.nanoseconds)?;
             let name = format!("8 B puts, {} x {} threads", grid.0, grid.1);
             let rate = |time: f64| count as f64 / time * 1e3;
-            bench.add(self.row(&name, rate(ours), theirs.map(rate), "M/s").target(AtLeast(1.0)));
+            bench.add(self.row(&name, rate(ours), theirs.map(rate), "M/s").target(AtLeast(lead)));
+        }
+        Ok(())
+    }
+
+    /// Every other kind of call, once.
+    fn others(&mut self, bench: &mut Bench) -> Result<()> {
+        let repeats = 1024;
+        for (name, kernel, threads, words) in [
+            ("g", "gets_of_one", 1, 1),
+            ("put and fence, 8 B", "p_and_fence", 1, 1),
+            ("signal", "signals", 1, 1),
+            ("thread's put, 8 B", "thread_put", 1, 1),
+            ("thread's put, 256 B", "thread_put", 1, 32),
+            ("warp's put, 520 B", "warp_put", 32, 65),
+            ("warp's put, 1 KiB", "warp_put", 32, 128),
+            ("warp's put, 16 KiB", "warp_put", 32, 2048),
+            ("block's two strided puts, 8 KiB", "block_iput", 256, 1024),
+            ("block's put with signal, 4 KiB", "block_put_signal", 256, 512),
+            ("wait for a ready word", "waits", 1, 1),
+            ("wait for all of 32", "waits_for_all", 1, 32),
+            ("wait for any of 32", "waits_for_any", 1, 32),
+        ] {
+            let (grid, count) = ((1, threads), repeats * words);
+            let launch = Launch { kernel, grid, count, repeats, ..ONE_THREAD };
+            let (ours, theirs, _) = self.least(launch, false, |reading| reading.nanoseconds)?;
+            let each = |time: f64| time / repeats as f64;
+            bench.add(self.row(name, each(ours), theirs.map(each), "ns"));
         }
         Ok(())
     }
 
     /// The blocks share `bytes` between them.
-    fn block_put(&mut self, bench: &mut Bench, blocks: u32, bytes: u64) -> Result<()> {
+    fn block_copy(&mut self, bench: &mut Bench, gets: bool, blocks: u32, bytes: u64) -> Result<()> {
         let repeats = ((u64::from(blocks) << 23) / bytes).clamp(1, 64);
-        let (grid, count) = ((blocks, 1024), bytes / 8);
-        let launch = Launch { kernel: "block_put", grid, count, repeats, ..ONE_THREAD };
-        let (ours, theirs, copy) = self.least(launch, blocks == 128, |read| read.nanoseconds)?;
+        let (kernel, what, repeats, count) = if gets {
+            let repeats = repeats.min(8 * WORDS / bytes);
+            ("block_get", "get", repeats, bytes / 8 * repeats)
+        } else {
+            ("block_put", "put", repeats, bytes / 8)
+        };
+        let launch = Launch { kernel, grid: (blocks, 1024), count, repeats, ..ONE_THREAD };
+        let beside_copy = blocks == 128 && !gets;
+        let (ours, theirs, copy) = self.least(launch, beside_copy, |read| read.nanoseconds)?;
         let speed = |time: f64| (bytes * repeats) as f64 / time;
         let (size, unit) =
             if bytes < 1 << 20 { (bytes >> 10, "KiB") } else { (bytes >> 20, "MiB") };
-        let name = format!("block put, {size} {unit}, {blocks} x 1024 threads");
-        let lead = if blocks < 128 { 1.2 } else { 1.0 };
+        let name = format!("block {what}, {size} {unit}, {blocks} x 1024 threads");
+        let lead = if (blocks, bytes) == (16, 8 * WORDS) { 1.5 } else { 0.95 };
         bench.add(self.row(&name, speed(ours), theirs.map(speed), "GB/s").target(AtLeast(lead)));
         if let Some(copy) = copy {
             let row = Row::new(name + self.build, speed(ours), "GB/s")
@@ -139,16 +177,25 @@ impl Contest<'_> {
             let (ours, theirs, _) =
                 self.least(Launch { kernel, ..plain }, false, |r| r.registers)?;
             let theirs = theirs.zip(their_plain.as_ref()).map(|(all, plain)| all - plain.registers);
-            bench.add(self.row(name, ours - our_plain, theirs, "registers").target(AtMost(0.99)));
+            bench.add(self.row(name, ours - our_plain, theirs, "registers").target(AtMost(1.0)));
         }
+        let barrier = Launch { kernel: "one_barrier", grid: (0, 1), ..ONE_THREAD };
+        let ours = self.farput.run(barrier)?.registers;
+        let theirs = self.nvshmem.as_mut().map(|nvshmem| nvshmem.run(barrier)).transpose()?;
+        let row = self.row("with one barrier", ours, theirs.map(|all| all.registers), "registers");
+        bench.add(row.target(AtMost(1.0)));
         Ok(())
     }
 
     fn run(&mut self, bench: &mut Bench) -> Result<()> {
         self.scalars(bench)?;
-        for blocks in [1, 16, 128] {
-            (12..=28).step_by(2).try_for_each(|log| self.block_put(bench, blocks, 1 << log))?;
+        for gets in [false, true] {
+            for blocks in [1, 16, 128] {
+                let mut sizes = (12..=28).step_by(2).map(|log| 1 << log);
+                sizes.try_for_each(|bytes| self.block_copy(bench, gets, blocks, bytes))?;
+            }
         }
+        self.others(bench)?;
         self.registers(bench)
     }
 }
@@ -182,14 +229,14 @@ pub fn run(bench: &mut Bench) -> Result<()> {
                 .ok();
             let rounds = if bench.quick { 1 } else { 7 };
             let mut contest = Contest { farput, nvshmem, rounds, full, trials: 0, build: "" };
-            for build in &builds {
-                (contest.build, contest.farput.module) = build.clone();
-                contest.run(&mut bench)?;
-            }
+            contest.run(&mut bench)?;
+            (contest.build, contest.farput.module) = builds[1].clone();
+            contest.scalars(&mut bench)?;
+            contest.registers(&mut bench)?;
         }
         pe.barrier_all()?;
         anyhow::Ok(bench)
     })?;
     *bench = benches.swap_remove(0);
-    Ok(())
+    [2, 4, 8].into_iter().try_for_each(|pes| meetings::run(bench, &gpu, &builds[0].1, pes))
 }

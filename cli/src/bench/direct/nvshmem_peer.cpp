@@ -2,7 +2,7 @@
 //
 // `nvshmem-peer WORDS` becomes two PEs on GPU 0, of which the second only lends its heap, and
 // prints NVSHMEM's version. To each line `KERNEL BLOCKS THREADS FIRST COUNT REPEATS PE` it answers
-// with the kernel's `Report` and its count of registers.
+// with the kernel's `Report` and its count of registers. With no blocks it launches nothing.
 #define WITH_NVSHMEM
 #include "direct.cu"
 
@@ -54,11 +54,31 @@ int start_two_pes() {
 void serve(std::FILE* answers, u64* words, u64* source) {
 #define NAMED(name)                                                                                \
     { #name, name }
-    const std::map<std::string, decltype(&fill)> kernels{
-        NAMED(fill),   NAMED(check),           NAMED(p_and_quiet),
-        NAMED(stream), NAMED(fetch_add_chain), NAMED(fetch_add_unused),
-        NAMED(add),    NAMED(block_put),       NAMED(no_put),
-        NAMED(one_p),  NAMED(one_thread_put),  NAMED(one_block_put)};
+    const std::map<std::string, decltype(&fill)> kernels{NAMED(fill),
+                                                         NAMED(check),
+                                                         NAMED(p_and_quiet),
+                                                         NAMED(stream),
+                                                         NAMED(fetch_add_chain),
+                                                         NAMED(fetch_add_unused),
+                                                         NAMED(add),
+                                                         NAMED(block_put),
+                                                         NAMED(no_put),
+                                                         NAMED(one_p),
+                                                         NAMED(one_thread_put),
+                                                         NAMED(one_block_put),
+                                                         NAMED(check_source),
+                                                         NAMED(block_get),
+                                                         NAMED(thread_put),
+                                                         NAMED(warp_put),
+                                                         NAMED(block_iput),
+                                                         NAMED(signals),
+                                                         NAMED(block_put_signal),
+                                                         NAMED(p_and_fence),
+                                                         NAMED(gets_of_one),
+                                                         NAMED(waits),
+                                                         NAMED(waits_for_all),
+                                                         NAMED(waits_for_any),
+                                                         NAMED(one_barrier)};
     Report* on_gpu = nullptr;
     require(cudaMalloc(&on_gpu, sizeof(Report)) == cudaSuccess, "allocate");
     std::fprintf(answers, "NVSHMEM %d.%d.%d\n", NVSHMEM_VENDOR_MAJOR_VERSION,
@@ -74,7 +94,9 @@ void serve(std::FILE* answers, u64* words, u64* source) {
         Report report{};
         cudaFuncGetAttributes(&attributes, kernel);
         cudaMemset(on_gpu, 0, sizeof report);
-        kernel<<<blocks, threads>>>({}, on_gpu, words, source, first, count, repeats, pe);
+        if (blocks > 0) {
+            kernel<<<blocks, threads>>>({}, on_gpu, words, source, first, count, repeats, pe);
+        }
         cudaMemcpy(&report, on_gpu, sizeof report, cudaMemcpyDeviceToHost);
         require(cudaPeekAtLastError() == cudaSuccess, "run a kernel");
         std::fprintf(answers, "%llu %llu %llu %d\n", report.wrong, report.inverted_start_ns,

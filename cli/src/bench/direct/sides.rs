@@ -65,7 +65,7 @@ impl Farput<'_> {
     }
 
     /// Queues a kernel, and returns its count of registers.
-    fn queue(&self, launch: Launch, report: &mut CudaSlice<u64>) -> Result<u64> {
+    pub fn queue(&self, launch: Launch, report: &mut CudaSlice<u64>) -> Result<u64> {
         let Launch { kernel, grid: (blocks, threads), first, count, repeats, pe } = launch;
         let (kernel, library) = (self.module.load_function(kernel)?, Library(self.device.handle()));
         let (words, mut call) = (
@@ -75,12 +75,14 @@ impl Farput<'_> {
         call.arg(&library).arg(report);
         words.iter().fold(&mut call, |call, word| call.arg(word)).arg(&pe);
         let (grid_dim, block_dim) = ((blocks, 1, 1), (threads, 1, 1));
-        // SAFETY: all kernels take these arguments and stay within `WORDS`, and `read` awaits them.
-        unsafe { call.launch(LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 }) }?;
+        if blocks > 0 {
+            // SAFETY: all kernels take these arguments and stay within `WORDS`, and `read` awaits them.
+            unsafe { call.launch(LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 }) }?;
+        }
         Ok(kernel.num_regs()? as u64)
     }
 
-    fn read(&self, launch: Launch, report: &CudaSlice<u64>, registers: u64) -> Result<Reading> {
+    pub fn read(&self, launch: Launch, report: &CudaSlice<u64>, registers: u64) -> Result<Reading> {
         let words = self.stream.clone_dtoh(report)?;
         self.stream.synchronize()?;
         self.device.check()?;
