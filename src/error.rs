@@ -73,6 +73,9 @@ pub enum Error {
     /// The job cannot start, for the reason in the text.
     #[error("{0}")]
     Start(String),
+    /// A device context has stopped, after a kernel's bad call or a timeout that it could not undo.
+    #[error(transparent)]
+    DeviceStopped(farput_gpu::DeviceStop),
     /// Kernels of farput's own could not be compiled.
     #[error(transparent)]
     Compile(farput_gpu::CompileError),
@@ -104,6 +107,7 @@ impl Error {
     pub fn loss(&self) -> Loss {
         match self {
             Self::Core(error) => error.loss(),
+            Self::DeviceStopped(stop) if stop.cause.loss() != Loss::Instance => Loss::Context,
             Self::Compile(_) => Loss::Call,
             _ => Loss::Instance,
         }

@@ -58,6 +58,7 @@ impl OnStream<'_> {
         grid: Grid,
         call: impl bytemuck::Pod,
     ) -> Result<()> {
+        self.device.check_running()?;
         let (queue, call) = ((self.stream, self.device.handle()), [call]);
         // SAFETY: whoever made `self` vouched for the stream, and keeps the arrays alive.
         unsafe { self.kernels.enqueue(queue, (kernel, element), grid, bytemuck::cast_slice(&call)) }

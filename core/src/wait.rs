@@ -118,6 +118,9 @@ pub trait Wait: Sync {
     fn is_only_active_thread(&self) -> bool {
         false
     }
+
+    /// Called after the program has acknowledged a peer's end, for an embedder whose kernels wait too.
+    fn after_acknowledgement(&self) {}
 }
 
 /// Measures how long a loop has polled, leaving out the time for which it was suspended.

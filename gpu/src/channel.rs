@@ -14,7 +14,9 @@ use crate::layout::{STAGING_BYTES, STAGING_SLOTS};
 use crate::reach::Registrations;
 use crate::report::Reports;
 use crate::segments::DeviceState;
-use crate::{Atomics, KernelSegment, KernelWait, Pinned, Platform, RingAllocator, TeamId, team};
+use crate::{
+    Atomics, DeviceStop, KernelSegment, KernelWait, Pinned, Platform, RingAllocator, TeamId, team,
+};
 
 const SMALLEST_RING: usize = 4096;
 /// A warp may reserve three units for each of 64 lanes at once.
@@ -157,9 +159,10 @@ impl<'w, F: Format> Channel<'w, F> {
         };
         state.set_segment(&heap)?;
         let stride = heap.stride();
+        let spaced_pes = stride.map_or(0, |_| world.size() as u64);
         let eager = if world.is_networked() { 0 } else { layout::FLAG_EAGER };
         let handle = layout::Handle {
-            version: u64::from(F::DEVICE_TAG) << 32 | LAYOUT_VERSION,
+            version: u64::from(F::DEVICE_TAG) << layout::FORMAT_SHIFT | LAYOUT_VERSION,
             report: reports.address(),
             state: state.address(),
             pe: world.pe() as u64,
@@ -173,7 +176,8 @@ impl<'w, F: Format> Channel<'w, F> {
             heap_offset: heap.offset,
             // The heap may grow, so `handle` fills this in.
             heap_size: 0,
-            spaced_pes: stride.map_or(0, |_| world.size() as u64),
+            spaced_pes,
+            atomic_pes: if heap.atomics == Atomics::Gpu { spaced_pes } else { 0 },
             to_first_heap: heap.peers[0].wrapping_sub(heap.address),
             heap_stride: stride.unwrap_or(0),
             peers: state.peers_address(0),
@@ -275,18 +279,35 @@ impl<'w, F: Format> Channel<'w, F> {
     /// What has gone wrong in its kernels or proxies, if anything. A timeout that stopped nothing
     /// is reported once.
     pub fn check(&self) -> Result<()> {
-        self.reports.check_stop(self.handle.version)?;
-        for ring in 0..self.rings.shape().rings {
-            self.rings.fault(ring)?.map_or(Ok(()), |fault| Err(fault.error))?;
-        }
+        self.reports.check_version(self.handle.version)?;
+        self.stop().map_or(Ok(()), |stop| Err(stop.cause))?;
         self.reports.take_setback(self.handle.heap_offset, || self.failed_pe())
     }
 
-    /// The PE that failed last, as far as any proxy has told kernels.
+    /// Why a kernel or a proxy has stopped the context, if one has. It only reads host memory.
+    pub fn stop(&self) -> Option<DeviceStop> {
+        let fault = |ring| Some(self.rings.fault(ring).ok()??.error.into());
+        self.reports.stop().or_else(|| (0..self.rings.shape().rings).find_map(fault))
+    }
+
+    /// Tells kernels which PEs' ends the host has acknowledged, so that those end no more waits. The
+    /// commands that have been lost so far fail no more quiets in kernels either.
+    pub fn pass_on_acknowledgements(&self) {
+        let (failures, drops) = self.world.acknowledged_counts();
+        self.reports.acknowledge(failures, drops);
+        for index in 0..self.rings.shape().rings {
+            let Ok(ring) = self.rings.ring(index) else { continue };
+            self.reports.acknowledge_losses(index, ring.status.losses.load(Acquire));
+        }
+    }
+
+    /// The PE that failed last, or else one that dropped its job, as far as any proxy has told kernels.
     fn failed_pe(&self) -> Option<u64> {
         let rings = (0..self.rings.shape().rings).filter_map(|ring| self.rings.ring(ring).ok());
-        let told = rings.map(|ring| ring.status).find(|status| status.failures.load(Acquire) != 0);
-        told.map(|status| status.failed_pe.load(Relaxed))
+        let mut told = rings.map(|ring| ring.status);
+        let failed = told.clone().find(|status| status.failures.load(Acquire) != 0);
+        let dropped = || told.find_map(|status| status.dropped_pe.load(Acquire).checked_sub(1));
+        failed.map(|status| status.failed_pe.load(Relaxed)).or_else(dropped)
     }
 }
 

@@ -19,6 +19,7 @@ pub const REDUCTIONS: [Reduction; 7] = {
 };
 
 shared_constants! { HANDLE_CODES:
+    FORMAT_SHIFT = 16;
     /// In `Report::header_version`: the kernel has only the direct path, which is not enough.
     NEEDS_DIRECT = 1 << 63;
     /// This flag and the next two describe a segment, and in `Handle::options` the main heap. It is
@@ -79,7 +80,7 @@ shared_struct! {
     /// so that a kernel of any version can report a mismatch.
     #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
     pub(crate) struct Handle {
-        /// `LAYOUT_VERSION`, and above it the tag of the ring format.
+        /// `LAYOUT_VERSION`, and from `FORMAT_SHIFT` on the tag of the ring format. It has 32 bits.
         pub version: u64,
         /// A `Report`, in pinned memory.
         pub report: u64,
@@ -98,6 +99,8 @@ shared_struct! {
         /// `size` if the heap is direct and evenly spaced, and else 0. One comparison then checks
         /// both the PE and the path.
         pub spaced_pes: u64,
+        /// The same for atomics. It is 0 if the GPUs have none, and on a channel.
+        pub atomic_pes: u64,
         /// The heap of such a PE is at `heap + to_first_heap + pe * heap_stride`, which may wrap.
         pub to_first_heap: u64,
         pub heap_stride: u64,
@@ -170,9 +173,10 @@ shared_struct! {
         /// What a wait was for when it timed out, written after how long it took.
         pub awaited: AtomicU64,
         pub timeout_ns: AtomicU64,
-        /// The host writes these: how many failed PEs it has acknowledged, and each ring's count of
-        /// losses when it last did so.
+        /// The host writes these: how many failed PEs it has acknowledged, how many that dropped their
+        /// job, and each ring's count of losses when it last did so.
         pub acknowledged: AtomicU64,
+        pub acknowledged_drops: AtomicU64,
         pub acknowledged_losses: [AtomicU64; MOST_RINGS as usize],
     }
 }
@@ -233,7 +237,10 @@ shared_struct! {
         /// How many PEs are known to have failed, and how many of those are acknowledged.
         failures: u64,
         acknowledged: u64,
-        padding: [u64; 11],
+        /// The same for PEs that have dropped their job.
+        drops: u64,
+        acknowledged_drops: u64,
+        padding: [u64; 9],
         /// As in the `Handle`.
         pub report: u64,
         pub pe: u64,

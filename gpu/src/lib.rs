@@ -56,7 +56,7 @@ pub use layout::REDUCTIONS;
 pub use pinned_part::PinnedPart;
 pub use platform::Platform;
 pub use pointer::is_gpu_memory;
-pub use report::{KernelWait, WaitEnd};
+pub use report::{DeviceStop, KernelWait, WaitEnd};
 pub use ring_allocator::RingAllocator;
 pub use segments::{Atomics, KernelSegment};
 #[doc(hidden)]

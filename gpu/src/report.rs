@@ -1,7 +1,7 @@
 //! What kernels leave for the host: why they stopped, and what they wait for.
 
 use std::fmt;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use farput_core::{Awaited, Compare, Error, Result};
 
 use crate::Pinned;
 use crate::allocators::Owned;
-use crate::layout::{self, LAYOUT_VERSION, Report, WAIT_RECORDS, WaitRecord};
+use crate::layout::{self, FORMAT_SHIFT, LAYOUT_VERSION, Report, WAIT_RECORDS, WaitRecord};
 
 /// A wait of one thread in a kernel. Of blocks whose numbers differ by a multiple of 256, and of
 /// the threads of a block, one stands for all.
@@ -39,7 +39,7 @@ pub struct KernelWait {
 pub enum WaitEnd {
     /// Its deadline passed.
     Timeout,
-    /// A PE failed.
+    /// A PE failed, or dropped its job without finishing it.
     PeerFailed,
     /// Its context was stopped.
     Stopped,
@@ -61,6 +61,42 @@ impl fmt::Display for KernelWait {
         })
     }
 }
+
+/// Why a device context has stopped for good. Its kernels' fences, quiets, signals and waits fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceStop {
+    /// The first thing that went wrong.
+    pub cause: Error,
+    /// The pointer that a kernel passed, if that is what was wrong. The cause has it as its offset.
+    pub pointer: Option<u64>,
+}
+
+impl From<Error> for DeviceStop {
+    fn from(cause: Error) -> Self {
+        Self { cause, pointer: None }
+    }
+}
+
+impl fmt::Display for DeviceStop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.cause, self.pointer) {
+            (Error::NotSymmetric { len, .. }, Some(pointer)) => write!(
+                f,
+                "a kernel named {len} bytes at {pointer:#x}, which are not symmetric memory: pass \
+                 it the device's address of a symmetric object"
+            ),
+            (Error::Misaligned { align, .. }, Some(pointer)) => write!(
+                f,
+                "a kernel's pointer {pointer:#x} is misaligned: use a multiple of {align}"
+            ),
+            (cause, _) => cause.fmt(f),
+        }?;
+        f.write_str("; this device has stopped, so open another")
+    }
+}
+
+impl std::error::Error for DeviceStop {}
 
 #[repr(C)]
 struct Board {
@@ -86,8 +122,8 @@ impl Reports {
         unsafe { self.0.region.host.expect("it is pinned").cast().as_ref() }
     }
 
-    /// Fails if a kernel has refused a handle of this `version`, or has stopped the context.
-    pub fn check_stop(&self, version: u64) -> Result<()> {
+    /// Fails if a kernel has refused a handle of this `version`.
+    pub fn check_version(&self, version: u64) -> Result<()> {
         let report = &self.board().report;
         let other = report.header_version.load(Relaxed);
         if other == layout::NEEDS_DIRECT {
@@ -96,8 +132,8 @@ impl Reports {
                        with all PEs on one machine",
             });
         }
-        let (other_format, other_layout) = (other >> 32, other & 0xffff_ffff);
-        if other_layout == LAYOUT_VERSION && other_format != version >> 32 {
+        let (other_format, other_layout) = (other >> FORMAT_SHIFT, other % (1 << FORMAT_SHIFT));
+        if other_layout == LAYOUT_VERSION && other_format != version >> FORMAT_SHIFT {
             return Err(Error::Invalid {
                 rule: "a kernel was built for another ring format: FARPUT_RING_FORMAT=reverse-offload \
                        goes with farput/reverse_offload.hpp, and native with farput/device.hpp alone",
@@ -109,6 +145,21 @@ impl Reports {
                        with this version's",
             });
         }
+        Ok(())
+    }
+
+    /// Why a kernel has stopped the context, if one has.
+    pub fn stop(&self) -> Option<DeviceStop> {
+        let cause = self.check_running().err()?;
+        let pointer = match cause {
+            Error::NotSymmetric { offset, .. } | Error::Misaligned { offset, .. } => Some(offset),
+            _ => None,
+        };
+        Some(DeviceStop { cause, pointer })
+    }
+
+    fn check_running(&self) -> Result<()> {
+        let report = &self.board().report;
         let code = report.code.load(Acquire);
         let details = report.details.each_ref().map(|detail| detail.load(Relaxed));
         match code {
@@ -137,6 +188,18 @@ impl Reports {
             }
             code => Err(timeout(awaited(code, heap_offset), report.timeout_ns.load(Relaxed))),
         }
+    }
+
+    /// Tells kernels how many failed PEs, and how many that dropped their job, the host has
+    /// acknowledged.
+    pub fn acknowledge(&self, failures: usize, drops: usize) {
+        self.board().report.acknowledged.fetch_max(failures as u64, Release);
+        self.board().report.acknowledged_drops.fetch_max(drops as u64, Release);
+    }
+
+    /// Keeps a ring's first `losses` from failing kernels' quiets.
+    pub fn acknowledge_losses(&self, ring: usize, losses: u64) {
+        self.board().report.acknowledged_losses[ring].fetch_max(losses, Release);
     }
 
     pub fn waits(&self, heap_offset: u64) -> Vec<KernelWait> {
@@ -204,7 +267,7 @@ fn read(record: &WaitRecord, heap_offset: u64) -> Option<KernelWait> {
         end: match record.status.load(Relaxed) {
             status::OK => None,
             status::TIMEOUT => Some(WaitEnd::Timeout),
-            status::PEER_FAILED => Some(WaitEnd::PeerFailed),
+            status::PEER_FAILED | status::PEER_FINISHED => Some(WaitEnd::PeerFailed),
             _ => Some(WaitEnd::Stopped),
         },
     };

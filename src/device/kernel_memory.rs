@@ -21,10 +21,11 @@ fn host_end_for(object: Range<u64>) -> u64 {
     (object.end + spare / len * len).next_multiple_of(4096)
 }
 
-/// A device's table of segments.
+/// A device's table of segments, and its record of the failures that the host has acknowledged.
 pub(crate) trait SegmentTable: Sync {
     fn set(&self, segment: &KernelSegment) -> Result<()>;
     fn remove(&self, offset: u64) -> Result<()>;
+    fn acknowledge(&self);
 }
 
 impl<F: Format> SegmentTable for Channel<'_, F>
@@ -37,6 +38,10 @@ where
 
     fn remove(&self, offset: u64) -> Result<()> {
         self.remove_segment(offset)
+    }
+
+    fn acknowledge(&self) {
+        self.pass_on_acknowledgements();
     }
 }
 
@@ -183,7 +188,13 @@ impl KernelMemory {
         let new = [Subscriber { table, platform: platform.clone(), direct }];
         areas.iter_mut().try_for_each(|area| self.publish(area, &new))?;
         subscribers.extend(new);
+        table.acknowledge();
         Ok(Subscription(self.clone(), table))
+    }
+
+    /// Tells every device's kernels what the host has acknowledged.
+    pub fn pass_on_acknowledgements(&self) {
+        self.state().subscribers.iter().for_each(|device| device.table.acknowledge());
     }
 
     /// Sees that all devices reach the segment that holds `offset`.

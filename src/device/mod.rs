@@ -67,6 +67,10 @@ impl Job {
     pub fn device_on(&self, platform: &Arc<dyn Platform>) -> Result<Device<'_>> {
         let (instance, settings) = (&self.instance, &self.instance.settings);
         instance.liveness.expect_kernels();
+        let memory = Arc::downgrade(&instance.kernel_memory);
+        instance.liveness.on_acknowledgement(Box::new(move || {
+            memory.upgrade().inspect(|memory| memory.pass_on_acknowledgements());
+        }));
         let mut options = ChannelOptions::default();
         options.rings = settings.proxy_threads;
         options.ring_size = settings.ring_size;
@@ -194,9 +198,20 @@ impl Device<'_> {
     /// kernel that was built with another version's header.
     pub fn check(&self) -> Result<()> {
         self.mlx5().map_or(Ok(()), |posting| posting.check())?;
-        self.proxies.iter().try_for_each(ProxyThread::check)?;
-        let blame = |error| self.mlx5.as_ref().map_or(error, |lease| lease.blame(error));
-        Ok(on_channel!(self.check()).map_err(blame)?)
+        self.check_running()?;
+        Ok(on_channel!(self.check()).map_err(|error| self.blame(error))?)
+    }
+
+    /// Fails if a kernel or a proxy has stopped it. This only reads host memory.
+    pub(crate) fn check_running(&self) -> Result<()> {
+        let of_proxy = self.proxies.iter().find_map(|proxy| proxy.check().err()).map(Into::into);
+        let Some(mut stop) = of_proxy.or_else(|| on_channel!(self.stop())) else { return Ok(()) };
+        stop.cause = self.blame(stop.cause);
+        Err(crate::Error::DeviceStopped(stop))
+    }
+
+    fn blame(&self, error: farput_core::Error) -> farput_core::Error {
+        self.mlx5.as_ref().map_or(error, |lease| lease.blame(error))
     }
 
     /// Completes all that kernels which have ended left in its rings, and then does a
@@ -204,8 +219,9 @@ impl Device<'_> {
     /// and the host has not acknowledged that.
     pub fn quiet(&self) -> Result<()> {
         self.mlx5.iter().try_for_each(Lease::quiet)?;
-        self.proxies.iter().try_for_each(ProxyThread::quiet)?;
+        let drained = self.proxies.iter().try_for_each(ProxyThread::quiet);
         self.check()?;
+        drained?;
         let posted = self.mlx5().map_or(Ok(()), |posting| posting.check_losses());
         Ok(posted.and(on_channel!(self.check_losses()))?)
     }

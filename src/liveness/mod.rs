@@ -60,6 +60,7 @@ pub(crate) struct Liveness {
     other_threads: OtherThreads,
     /// Whether kernels may be running, which can change this PE's variables at any time.
     has_kernels: AtomicBool,
+    tell_kernels: OnceLock<Listener>,
     process: u32,
 }
 
@@ -86,6 +87,7 @@ impl Liveness {
             passes_on_failure: AtomicBool::new(false),
             other_threads: OtherThreads::from_now(),
             has_kernels: AtomicBool::new(false),
+            tell_kernels: OnceLock::new(),
             process: std::process::id(),
         }
     }
@@ -102,6 +104,11 @@ impl Liveness {
             }
             listeners.push(listener);
         }
+    }
+
+    /// Calls `listener` whenever the program acknowledges a peer's end. Only the first one counts.
+    pub fn on_acknowledgement(&self, listener: Listener) {
+        self.tell_kernels.get_or_init(|| listener);
     }
 
     /// Tells the peers that this PE has gone, and stops watching them. Only the first call counts,
@@ -313,6 +320,10 @@ impl Wait for Liveness {
 
     fn is_only_active_thread(&self) -> bool {
         !self.has_kernels.load(Ordering::Relaxed) && self.other_threads.are_stuck()
+    }
+
+    fn after_acknowledgement(&self) {
+        self.tell_kernels.get().inspect(|tell| tell());
     }
 }
 

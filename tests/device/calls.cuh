@@ -173,3 +173,13 @@ KERNEL wait_in_sight(Context pe, Arguments arguments) {
         OK(pe.wait_until_all(word - 2, 3, Compare::Le, 4));
     }
 }
+
+// Sends a word and a signal to the next PE, and waits for its own.
+KERNEL ring_path(farput::BasicContext<farput::RingPath<farput::DefaultFormat>> pe,
+                 Arguments arguments) {
+    u64* words = arguments.array<u64>(0);
+    const u64 seven = 7;
+    OK(pe.put_signal(words, &seven, 8, words + 1, SignalOp::Add, 1, (pe.pe() + 1) % pe.size()));
+    OK(pe.wait_until(words + 1, Compare::Eq, 1).status);
+    CHECK(words[0] == 7);
+}

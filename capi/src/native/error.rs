@@ -80,6 +80,7 @@ impl From<farput::Error> for Failure {
         use farput::Error as E;
         let status = match error {
             E::Core(error) => return error.into(),
+            E::DeviceStopped(stop) => Self::from(stop.cause).status,
             E::Setting { .. } | E::Misspelt { .. } => Status::Invalid,
             E::Disagreement { .. } => Status::Mismatch,
             E::Missing { .. } => Status::Timeout,

@@ -168,6 +168,17 @@ impl World<'_> {
         self.routes.peers[pe].acknowledged.store(true, Relaxed);
         let _ = self.losses.blamed.compare_exchange(pe + 1, 0, Relaxed, Relaxed);
         self.losses.testing_since.store(0, Relaxed);
+        self.wait.after_acknowledgement();
+    }
+
+    /// Of the PEs that the program has acknowledged, how many have failed and how many left early.
+    #[doc(hidden)]
+    pub fn acknowledged_counts(&self) -> (usize, usize) {
+        self.notice_failures();
+        let left_early = |&pe: &usize| self.wait.farewell(pe).is_some_and(Farewell::is_early);
+        let acknowledged = |&pe: &usize| self.is_acknowledged(pe);
+        let early = (0..self.size()).filter(acknowledged).filter(left_early);
+        (self.failed().filter(acknowledged).count(), early.count())
     }
 
     /// A peer that has left early and has not been acknowledged.

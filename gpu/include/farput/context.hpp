@@ -43,6 +43,8 @@ template <class Path> class BasicContext {
         const u32 rings = handle_.options >> detail::RINGS_SHIFT & 0xff;
         const u32 ring = rings <= 1 ? 0 : number % rings;
         own.handle_.options &= ((1U << detail::ONLY_RING_SHIFT) - 1) & ~detail::FLAG_ORDERED;
+        own.handle_.atomic_pes =
+            detail::has(handle_, detail::FLAG_NO_ATOMICS) ? 0 : handle_.spaced_pes;
         own.handle_.options |= (ring + 1) << detail::ONLY_RING_SHIFT;
         return own;
     }
@@ -52,6 +54,7 @@ template <class Path> class BasicContext {
     FARPUT_DEVICE BasicContext channel(u32 number) const {
         BasicContext ordered = context(number);
         ordered.handle_.options |= detail::FLAG_ORDERED;
+        ordered.handle_.atomic_pes = 0;
         return ordered;
     }
 

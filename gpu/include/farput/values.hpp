@@ -59,7 +59,7 @@ template <class T> FARPUT_DEVICE T from_bits(u64 word) {
 }
 
 template <class T> FARPUT_DEVICE Result<T> from_word(Result<u64> word) {
-    return {from_bits<T>(word.ok() ? word.value : 0), word.status};
+    return {from_bits<T>(word.value), word.status};
 }
 
 template <class T> FARPUT_DEVICE bool holds(T variable, Compare compare, T value) {

@@ -16,6 +16,7 @@ pub const CASES: &[(&str, Case)] = &[
     ("sets", sets),
     ("channels", channels),
     ("pointers", pointers),
+    ("ring path", ring_path),
     ("waits in sight", waits_in_sight),
 ];
 
@@ -105,4 +106,13 @@ fn waits_in_sight(bench: &Bench<'_>) -> Outcome {
     ensure(device.waits() == meanwhile[..1], "only the wait that failed stays")?;
     ensure(meanwhile[0].to_string().ends_with("0x3 to Gt 0x6, and timed out"), "it reads well")?;
     ensure(device.check().is_err(), "the host hears of the timeout")
+}
+
+/// A kernel that names a path of its own, in a file whose other kernels take the automatic one.
+fn ring_path(bench: &Bench<'_>) -> Outcome {
+    let pe = bench.job.context();
+    let words = pe.alloc_zeroed::<u64>(2)?;
+    // SAFETY: the kernel uses two words.
+    unsafe { bench.run("ring_path", (1, 1), &[bench.device.address(&words)?]) }?;
+    ensure(contents(pe, &words)? == [7, 1], "the word and its signal arrived")
 }

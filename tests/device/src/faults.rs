@@ -4,13 +4,17 @@ use std::time::Duration;
 
 use farput::farput_core::queue::status;
 use farput::gpu::Buffer;
-use farput::{Awaited, Builder, Compare, CoreError, Error, ThreadSeat};
+use farput::{Awaited, Builder, Compare, CoreError, Error, Loss, ThreadSeat};
 
 use crate::form::{Bench, Form};
 use crate::{Outcome, ensure};
 
 pub fn cause(outcome: farput::Result<()>) -> Option<CoreError> {
-    if let Err(Error::Core(cause)) = outcome { Some(cause) } else { None }
+    match outcome {
+        Err(Error::Core(cause)) => Some(cause),
+        Err(Error::DeviceStopped(stop)) => Some(stop.cause),
+        _ => None,
+    }
 }
 
 pub fn misuse(bench: &Bench<'_>) -> Outcome {
@@ -51,6 +55,18 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
             other => other.is_some_and(|error| status::encode(&error).0 == code),
         };
         ensure(right, &format!("the host names mistake {mistake}, not {reported:?}"))?;
+        let loss = fresh.device.check().err().map(|error| error.loss());
+        let is_lost = code == status::WRONG_VERSION || loss == Some(Loss::Context);
+        ensure(is_lost, "a stop loses the context")?;
+        let pointer = match mistake {
+            2 | 5 => fresh.arguments(&[])[0],
+            4 => fresh.device.address(&word)? + 4,
+            _ => continue,
+        };
+        ensure(
+            fresh.complaint().contains(&format!("{pointer:#x}")),
+            "the host quotes the pointer",
+        )?;
     }
     pe.barrier_all()?;
     ensure(pe.g(word.at(0), pe.pe())? | pe.g(word.at(1), pe.pe())? == 0, "no memory was touched")

@@ -98,9 +98,13 @@ fn failed(error: CoreError) -> Verdict {
 
 /// What this machine refuses by name is no wrong result.
 fn verdict_of(error: anyhow::Error) -> Verdict {
-    let is_refused =
-        matches!(error.downcast_ref(), Some(farput::Error::Core(CoreError::Unsupported { .. })))
-            || matches!(error.downcast_ref(), Some(farput::gpu::CompileError::NoCompiler));
+    let core_error = match error.downcast_ref() {
+        Some(farput::Error::Core(cause)) => Some(*cause),
+        Some(farput::Error::DeviceStopped(stop)) => Some(stop.cause),
+        _ => None,
+    };
+    let is_refused = matches!(core_error, Some(CoreError::Unsupported { .. }))
+        || matches!(error.downcast_ref(), Some(farput::gpu::CompileError::NoCompiler));
     let cause = format!("{error:#}");
     if is_refused { Verdict::Skipped(cause) } else { Verdict::Failed(cause) }
 }

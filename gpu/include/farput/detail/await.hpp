@@ -14,6 +14,21 @@ struct LongWait {
     bool shown;
 };
 
+// Whether a PE has dropped its job without finishing it, and nobody has acknowledged that. It may
+// have been the one to change a variable.
+FARPUT_DEVICE bool has_new_drops(const Monitor& monitor) {
+    u64* token = &monitor.ring->polling_news;
+    if (try_to_poll(token)) {
+        if (acquire_host<8>(&monitor.proxy()->dropped_pe) != 0) {
+            raise_device(&monitor.state->drops, acquire_host<8>(&monitor.proxy()->drops));
+        }
+        store_device(token, 0);
+    }
+    const u64 drops = load_device(&monitor.state->drops);
+    return drops > load_device(&monitor.state->acknowledged_drops) &&
+           drops > acquire_host<8>(&monitor.report()->acknowledged_drops);
+}
+
 // Call it after each poll that found nothing. It gives `Ok` if the wait may go on.
 FARPUT_OUTLINED Status keep_waiting(LongWait& wait) {
     const u32 before = wait.watch.periods();
@@ -21,10 +36,14 @@ FARPUT_OUTLINED Status keep_waiting(LongWait& wait) {
     const u32 periods = wait.watch.periods();
     if (status != Status::Ok || periods != before) {
         status = has_new_failures(wait.monitor) ? Status::PeerFailed : status;
+        if (status == Status::Ok && wait.subject.compare != NO_COMPARE &&
+            has_new_drops(wait.monitor)) {
+            status = Status::PeerFinished;
+        }
         // The answer may depend on a command in any ring, so each proxy is asked in turn.
         const auto next = static_cast<u32>(wait.monitor.ring->memory.index) + 1;
         wait.monitor.use_ring(next == wait.monitor.rings() ? 0 : next);
-        if (!wait.shown && periods > LONG_WAIT_NS >> Watch::PERIOD_BITS) {
+        if (status == Status::Ok && !wait.shown && periods > LONG_WAIT_NS >> Watch::PERIOD_BITS) {
             wait.shown = record_wait(wait.monitor, wait.subject, wait.watch.start_ns(), Status::Ok);
         }
     }
@@ -73,6 +92,8 @@ template <class Path> FARPUT_OUTLINED Status settle_arrivals(Caller caller, u64 
                : by_ring<typename Path::Wire, Access::Load>(call).status;
 }
 
+FARPUT_DEVICE u64 min_of(u64 one, u64 other) { return one < other ? one : other; }
+
 // One value for all variables, or a pointer to one for each.
 template <class T> FARPUT_DEVICE T value_for(Same<T> value, u64 /*index*/) { return value; }
 template <class T> FARPUT_DEVICE T value_for(const Same<T>* values, u64 index) {
@@ -98,6 +119,8 @@ template <class Path, class T, class Values> struct Set {
     // The symmetric offset of the first.
     u64 offset = 0;
 
+    static constexpr u32 BATCH = 8;
+
     // Goes on from the variable `found`.
     FARPUT_DEVICE bool all(Subject& subject) {
         while (found < count && (!includes(found) || is_ready(found, subject))) {
@@ -110,16 +133,32 @@ template <class Path, class T, class Values> struct Set {
     FARPUT_DEVICE bool any(Subject& subject) {
         // A fraction of 24 bits, of a count that has at most 40.
         const u64 start = (static_cast<u32>(now_ns()) * 0x9e3779b9U >> 8) * count >> 24;
-        bool empty = true;
-        for (u64 nth = 0; nth < count; ++nth) {
-            found = start + nth < count ? start + nth : start + nth - count;
-            empty = empty && !includes(found);
-            if (includes(found) && is_ready(found, subject)) {
+        const auto index_of = [&](u64 nth) {
+            return start + nth < count ? start + nth : start + nth - count;
+        };
+        u64 included = NO_INDEX;
+        FARPUT_ROLLED
+        for (u64 first = 0; first < count; first += BATCH) {
+            // These loads are in flight together. The one that is found is read again, to acquire.
+            u64 seen[BATCH];
+            for (u32 nth = 0; nth < BATCH; ++nth) {
+                seen[nth] =
+                    load_host<sizeof(T)>(variables + index_of(min_of(first + nth, count - 1)));
+            }
+            found = NO_INDEX;
+            for (u32 nth = 0; nth < BATCH; ++nth) {
+                const u64 index = index_of(min_of(first + nth, count - 1));
+                const bool ready =
+                    holds(from_bits<T>(seen[nth]), compare, value_for<T>(values, index));
+                included = includes(index) ? index : included;
+                found = found == NO_INDEX && ready && includes(index) ? index : found;
+            }
+            if (found != NO_INDEX && is_ready(found, subject)) {
                 return true;
             }
         }
-        found = NO_INDEX;
-        return empty;
+        found = included != NO_INDEX && is_ready(included, subject) ? included : NO_INDEX;
+        return included == NO_INDEX || found != NO_INDEX;
     }
 
     template <class Index> FARPUT_DEVICE bool some(Subject& subject, Index* indices) {

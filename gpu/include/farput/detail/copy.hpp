@@ -50,9 +50,18 @@ FARPUT_DEVICE void copy_aligned(Part part, char* destination, const char* source
             store(byte + nth * APART, pieces[nth]);
         }
     }
-    FARPUT_ROLLED
-    for (; byte < bytes; byte += APART) {
-        store(byte, load(byte));
+    // The last run is short, and its pieces are in flight together too.
+    const u32 left = byte < bytes ? static_cast<u32>(bytes - byte) : 0;
+    Wide pieces[Depth - 1] = {};
+    for (u32 nth = 0; nth < Depth - 1; ++nth) {
+        if (nth * APART < left) {
+            pieces[nth] = load(byte + nth * APART);
+        }
+    }
+    for (u32 nth = 0; nth < Depth - 1; ++nth) {
+        if (nth * APART < left) {
+            store(byte + nth * APART, pieces[nth]);
+        }
     }
 }
 
@@ -126,35 +135,51 @@ FARPUT_OUTLINED void copy_any(char* to, const char* from, u64 bytes) {
     }
 }
 
-template <class Group>
-FARPUT_DEVICE bool is_whole(Group group, const void* to, const void* from, u64 bytes) {
-    const u64 bits = reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes;
-    return all_of(bits % sizeof(Wide) == 0, group.size() >= CREW<Group>);
+// The pieces are not of the caller's types, so the compiler must not move its accesses past a copy.
+FARPUT_DEVICE void keep_accesses_apart() { asm volatile("" ::: "memory"); }
+
+// How many pieces a thread has in flight. Three would fill a multiprocessor's path to memory. But
+// with fewer than six, CUDA's compiler fits a kernel that has `__launch_bounds__(1024)` into 32
+// registers, and the spills slow small copies by a third.
+template <class Group> inline constexpr u32 DEPTH = 6;
+template <> inline constexpr u32 DEPTH<Thread> = 4;
+
+// Whether `copy_whole` gives this thread's crew any work. The first crew always counts.
+template <class Group> FARPUT_DEVICE bool has_work(Group group, u64 bytes) {
+    return group.rank() / CREW<Group> * (CREW<Group> * DEPTH<Group> * u32{sizeof(Wide)}) <= bytes;
 }
 
-// For a copy that `is_whole`. The pieces are not of the caller's types, so the compiler must not
-// move its accesses past them.
+// Copies whole, aligned pieces, and says whether that is what it was given.
 template <bool Fresh, class Group>
-FARPUT_DEVICE void copy_whole(Group group, char* to, const char* from, u64 bytes) {
-    asm volatile("" ::: "memory");
-    if (bytes <= group.size() * sizeof(Wide)) {
-        // A small copy costs what its instructions do, times the group's warps.
-        if (const u32 byte = group.rank() * sizeof(Wide); byte < static_cast<u32>(bytes)) {
-            *reinterpret_cast<Wide*>(to + byte) =
-                load_piece<Fresh>(reinterpret_cast<const Wide*>(from + byte));
-        }
-    } else {
-        copy_aligned<Fresh, CREW<Group>, 4>({group.rank(), group.size()}, to, from, bytes);
+FARPUT_DEVICE bool copy_whole(Group group, char* to, const char* from, u64 bytes) {
+    const u64 bits = address_of(to) | address_of(from) | bytes;
+    const bool whole = all_of(bits % sizeof(Wide) == 0, group.size() >= CREW<Group>);
+    if (whole) {
+        copy_aligned<Fresh, CREW<Group>, DEPTH<Group>>({group.rank(), group.size()}, to, from,
+                                                       bytes);
     }
-    asm volatile("" ::: "memory");
+    return whole;
 }
 
+// For code that is out of line itself.
 template <bool Fresh, class Group>
-FARPUT_DEVICE void copy(Group /*group*/, void* to, const void* from, u64 bytes) {
-    // As in `copy_whole`.
-    asm volatile("" ::: "memory");
-    copy_any<Fresh, Group>(static_cast<char*>(to), static_cast<const char*>(from), bytes);
-    asm volatile("" ::: "memory");
+FARPUT_DEVICE void copy(Group group, char* to, const char* from, u64 bytes) {
+    keep_accesses_apart();
+    if (CREW<Group> == 1 || !copy_whole<Fresh>(group, to, from, bytes)) {
+        copy_any<Fresh, Group>(to, from, bytes);
+    }
+    keep_accesses_apart();
+}
+
+// For what `copy_whole` has refused. A few aligned words are copied in line.
+template <bool Fresh, class Group>
+FARPUT_DEVICE void copy_rest(Group group, char* to, const char* from, u64 bytes) {
+    const auto bits = static_cast<u32>(address_of(to) | address_of(from) | bytes);
+    if (all_of(bytes <= 4 * u32{sizeof(u64)} * group.size(), bits % sizeof(u64) == 0)) {
+        copy_few<Fresh, u64>({group.rank(), group.size()}, to, from, static_cast<u32>(bytes));
+    } else {
+        copy_any<Fresh, Group>(to, from, bytes);
+    }
 }
 
 } // namespace farput::detail

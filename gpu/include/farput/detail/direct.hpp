@@ -7,7 +7,11 @@
 
 namespace farput::detail {
 
-template <class Path> constexpr u64 VERSION = Path::Wire::TAG << 32 | LAYOUT_VERSION;
+template <class Path> constexpr u32 VERSION = Path::Wire::TAG << FORMAT_SHIFT | LAYOUT_VERSION;
+
+template <class Path> FARPUT_DEVICE bool has_version(const Handle& handle) {
+    return static_cast<u32>(handle.version) == VERSION<Path>;
+}
 
 FARPUT_DEVICE bool has(const Handle& handle, u32 flags) {
     return (static_cast<u32>(handle.options) & flags) != 0;
@@ -16,7 +20,7 @@ FARPUT_DEVICE bool has(const Handle& handle, u32 flags) {
 // Whether the kernel can use this handle. If not, it tells the host what it needs. Of another
 // version's handle, only the first two words and the report's first can be trusted.
 template <class Path> FARPUT_DEVICE bool accepts(const Handle& handle) {
-    const bool same = handle.version == VERSION<Path>;
+    const bool same = has_version<Path>(handle);
     const bool usable = all_of(same, Path::RINGS || has(handle, FLAG_DIRECT));
     if (!usable && handle.report != 0) {
         store_host<8>(&at<Report>(handle.report)->header_version,
@@ -27,21 +31,29 @@ template <class Path> FARPUT_DEVICE bool accepts(const Handle& handle) {
 
 // Whether all that the kernel does to the main heap is done by the GPU itself.
 template <class Path> FARPUT_DEVICE bool is_direct(const Handle& handle) {
-    return all_of(Path::DIRECT, handle.version == VERSION<Path>, has(handle, FLAG_DIRECT));
+    return all_of(Path::DIRECT, has_version<Path>(handle), has(handle, FLAG_DIRECT));
 }
 
 // The same, and `peer_address` works for `pe`, and the handle has none of the flags in `unless`.
 template <class Path> FARPUT_DEVICE bool reaches(const Handle& handle, int pe, u32 unless = 0) {
     const u64 pes = SPACED_HEAPS ? handle.spaced_pes : has(handle, FLAG_DIRECT) ? handle.size : 0;
-    const bool open = all_of(Path::DIRECT, handle.version == VERSION<Path>, !has(handle, unless));
-    return static_cast<u32>(pe) < (open ? static_cast<u32>(pes) : 0);
+    return all_of(Path::DIRECT, has_version<Path>(handle), !has(handle, unless),
+                  static_cast<u32>(pe) < static_cast<u32>(pes));
 }
 
+// The same for an atomic, which on a channel must first be put in order.
+template <class Path> FARPUT_DEVICE bool reaches_by_atomics(const Handle& handle, int pe) {
+    return SPACED_HEAPS ? all_of(Path::DIRECT, has_version<Path>(handle),
+                                 static_cast<u32>(pe) < static_cast<u32>(handle.atomic_pes))
+                        : reaches<Path>(handle, pe, FLAG_ORDERED | FLAG_NO_ATOMICS);
+}
+
+// With evenly spaced heaps it reads no memory, so it may be called before `pe` is checked.
 FARPUT_DEVICE char* peer_address(const Handle& handle, const void* own, int pe) {
     const u32 index = static_cast<u32>(pe);
     const u64 distance = SPACED_HEAPS ? handle.to_first_heap + index * handle.heap_stride
                                       : at<u64>(handle.peers)[index] - handle.heap;
-    return at<char>(address_of(own) + distance);
+    return at<char>(address_of(own) + opaque(distance));
 }
 
 // Whether `bytes` from `address` on lie within the `len` from `start` on.

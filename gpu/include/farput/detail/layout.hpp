@@ -59,6 +59,7 @@ enum class Reduction : u32 {
 namespace detail {
 
 constexpr u64 LAYOUT_VERSION = 3U;
+constexpr u64 FORMAT_SHIFT = 16U;
 constexpr u64 NEEDS_DIRECT = 9223372036854775808U;
 constexpr u64 FLAG_ON_HOST = 1U;
 constexpr u64 FLAG_DIRECT = 2U;
@@ -203,12 +204,13 @@ struct Handle {
     u64 heap_offset;
     u64 heap_size;
     u64 spaced_pes;
+    u64 atomic_pes;
     u64 to_first_heap;
     u64 heap_stride;
     u64 peers;
     u64 teams;
 };
-static_assert(sizeof(Handle) == 120);
+static_assert(sizeof(Handle) == 128);
 FARPUT_FIELD_AT(Handle, version, 0);
 FARPUT_FIELD_AT(Handle, report, 8);
 FARPUT_FIELD_AT(Handle, state, 16);
@@ -220,10 +222,11 @@ FARPUT_FIELD_AT(Handle, heap, 56);
 FARPUT_FIELD_AT(Handle, heap_offset, 64);
 FARPUT_FIELD_AT(Handle, heap_size, 72);
 FARPUT_FIELD_AT(Handle, spaced_pes, 80);
-FARPUT_FIELD_AT(Handle, to_first_heap, 88);
-FARPUT_FIELD_AT(Handle, heap_stride, 96);
-FARPUT_FIELD_AT(Handle, peers, 104);
-FARPUT_FIELD_AT(Handle, teams, 112);
+FARPUT_FIELD_AT(Handle, atomic_pes, 88);
+FARPUT_FIELD_AT(Handle, to_first_heap, 96);
+FARPUT_FIELD_AT(Handle, heap_stride, 104);
+FARPUT_FIELD_AT(Handle, peers, 112);
+FARPUT_FIELD_AT(Handle, teams, 120);
 
 struct SegmentEntry {
     u64 address;
@@ -284,16 +287,18 @@ struct Report {
     u64 awaited;
     u64 timeout_ns;
     u64 acknowledged;
+    u64 acknowledged_drops;
     u64 acknowledged_losses[64];
 };
-static_assert(sizeof(Report) == 576);
+static_assert(sizeof(Report) == 584);
 FARPUT_FIELD_AT(Report, header_version, 0);
 FARPUT_FIELD_AT(Report, code, 8);
 FARPUT_FIELD_AT(Report, details, 16);
 FARPUT_FIELD_AT(Report, awaited, 40);
 FARPUT_FIELD_AT(Report, timeout_ns, 48);
 FARPUT_FIELD_AT(Report, acknowledged, 56);
-FARPUT_FIELD_AT(Report, acknowledged_losses, 64);
+FARPUT_FIELD_AT(Report, acknowledged_drops, 64);
+FARPUT_FIELD_AT(Report, acknowledged_losses, 72);
 
 struct ContextState {
     u64 attention;
@@ -301,7 +306,9 @@ struct ContextState {
     u64 stopped;
     u64 failures;
     u64 acknowledged;
-    u64 padding[11];
+    u64 drops;
+    u64 acknowledged_drops;
+    u64 padding[9];
     u64 report;
     u64 pe;
     u64 size;
@@ -318,7 +325,9 @@ FARPUT_FIELD_AT(ContextState, calm_until_ns, 8);
 FARPUT_FIELD_AT(ContextState, stopped, 16);
 FARPUT_FIELD_AT(ContextState, failures, 24);
 FARPUT_FIELD_AT(ContextState, acknowledged, 32);
-FARPUT_FIELD_AT(ContextState, padding, 40);
+FARPUT_FIELD_AT(ContextState, drops, 40);
+FARPUT_FIELD_AT(ContextState, acknowledged_drops, 48);
+FARPUT_FIELD_AT(ContextState, padding, 56);
 FARPUT_FIELD_AT(ContextState, report, 128);
 FARPUT_FIELD_AT(ContextState, pe, 136);
 FARPUT_FIELD_AT(ContextState, size, 144);

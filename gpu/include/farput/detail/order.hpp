@@ -46,6 +46,9 @@ FARPUT_DEVICE Status post_marker(const Monitor& monitor, const Cell& cell) {
     return end.status;
 }
 
+// How many commands the copy of `completed` may lag by before a lone thread refreshes it.
+constexpr u64 LONE_LAG = 8;
+
 // Completes every command that any thread has reserved so far. With `shares`, other threads learn
 // of that too, and need not ask the proxy again.
 template <class Path> FARPUT_OUTLINED Status complete_rings(Caller caller, bool shares) {
@@ -88,7 +91,7 @@ template <class Path> FARPUT_OUTLINED Status complete_rings(Caller caller, bool 
         const u64 completed = acquire_device(&ring->completed);
         now.known = known;
         now.heard = now.heard || completed >> 1 < end;
-        now.wait = {end, completed, now.shares || polling || end > (completed >> 1) + 8};
+        now.wait = {end, completed, now.shares || polling || end > (completed >> 1) + LONE_LAG};
         Status status = poll_for_completion(each, now.wait);
         status = status == Status::Timeout ? note_timeout(each, AWAITED_PROXY) : status;
         if (status == Status::Ok && (now.wait.completed & 1) != 0) {
@@ -112,7 +115,52 @@ template <class Path> FARPUT_DEVICE Status complete_before_next(const Monitor& m
     return status == Status::PeerFailed ? Status::Ok : status;
 }
 
+// The usual quiet of a thread that is alone on the one ring of an eager proxy. Every instruction
+// here adds to the latency of the proxy path. Returns false if it has not seen all complete.
+FARPUT_DEVICE bool quiet_alone(const Monitor& monitor) {
+    constexpr u32 POLLS = 4;
+    RingState* ring = monitor.ring;
+    // All these loads share one trip to the cache.
+    const u64 end = load_device(&ring->write_index);
+    const auto* proxy = at<RingStatus>(load_cached(&ring->memory.status));
+    const u64 obstacles = load_device(&ring->polling_completed) |
+                          load_device(&monitor.state->stopped) |
+                          load_cached(&monitor.state->has_device_segment);
+    const u64 known = load_device(&ring->completed) >> 1;
+    // A warp's other lanes, or a grid's, must not all cross the bus.
+    if (obstacles != 0 || known >= end ||
+        (end > known + LONE_LAG && !try_to_poll(&ring->polling_completed))) {
+        return false;
+    }
+    store_device(&ring->polling_completed, 1);
+    u64 completed = 0;
+    FARPUT_ROLLED
+    for (u32 polls = 0; polls < POLLS && completed >> 1 < end; ++polls) {
+        completed = acquire_host<8>(&proxy->completed);
+    }
+    if (end > known + LONE_LAG) {
+        // Orders the proxy's writes, which this thread has acquired, before the copy, for the
+        // threads that read it.
+        fence_device();
+        raise_device(&ring->completed, completed);
+    }
+    store_device(&ring->polling_completed, 0);
+    return all_of(completed >> 1 >= end, (completed & 1) == 0);
+}
+
 template <class Path> FARPUT_OUTLINED Status quiet_out_of_line(Caller caller) {
+    const Monitor monitor = monitor_of(caller);
+    const bool usual =
+        all_of(Path::RINGS, monitor.has(FLAG_EAGER), monitor.has(FLAG_ON_HOST),
+               !mlx5::is_on<Path>(monitor), monitor.end_ring() - monitor.first_ring() == 1);
+    if (usual && !monitor.has(FLAG_NO_STORE)) {
+        // Orders the caller's plain stores before what it does next.
+        fence_system();
+        caller.options |= CALL_FENCED;
+    }
+    if (usual && quiet_alone(monitor)) {
+        return Status::Ok;
+    }
     release_stores({caller.state, nullptr, 0, caller.options});
     return complete_rings<Path>(caller, (caller.options & FLAG_DIRECT) != 0);
 }
@@ -338,6 +386,7 @@ template <class Path> FARPUT_OUTLINED void acknowledge_failures(Caller caller) {
         const Monitor each = monitor.on_ring(index);
         raise_device(&each.ring->acknowledged_losses, acquire_host<8>(&each.proxy()->losses));
     }
+    raise_device(&monitor.state->acknowledged_drops, load_device(&monitor.state->drops));
     raise_device(&monitor.state->acknowledged, load_device(&monitor.state->failures));
 }
 

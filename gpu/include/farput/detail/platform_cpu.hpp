@@ -55,6 +55,14 @@ template <unsigned Bytes> void store_host(void* address, u64 value) {
                      __ATOMIC_RELEASE);
 }
 
+template <unsigned Bytes> void store_host_if(bool wanted, void* address, u64 value) {
+    if (wanted) {
+        store_host<Bytes>(address, value);
+    }
+}
+
+inline u64 opaque(u64 value) { return value; }
+
 inline void store_pair(u64* pair, u64 first, u64 second) {
     store_host<8>(pair, first);
     store_host<8>(pair + 1, second);

@@ -48,50 +48,65 @@ template <class T> FARPUT_DEVICE T* global(T* address) {
     return address;
 }
 
-FARPUT_DEVICE u64 add_device(u64* word, u64 value) { return atomicAdd(global(word), value); }
-FARPUT_DEVICE u64 or_device(u64* word, u64 value) { return atomicOr(global(word), value); }
-FARPUT_DEVICE void raise_device(u64* word, u64 value) { atomicMax(global(word), value); }
+// Gives `result` the old value of an atomic. `kind` is the register's letter. CUDA's own atomics
+// would test where their word is, and make the thread wait for the answer.
+#define FARPUT_ATOMIC(instruction, kind, result, word, operand)                                    \
+    asm volatile("atom.relaxed." instruction " %0, [%1], %2;"                                      \
+                 : "=" kind(result)                                                                \
+                 : "l"(word), kind(operand)                                                        \
+                 : "memory")
+
+FARPUT_DEVICE u64 add_device(u64* word, u64 value) {
+    FARPUT_ATOMIC("gpu.global.add.u64", "l", value, word, value);
+    return value;
+}
+
+FARPUT_DEVICE u64 or_device(u64* word, u64 value) {
+    FARPUT_ATOMIC("gpu.global.or.b64", "l", value, word, value);
+    return value;
+}
+
+FARPUT_DEVICE void raise_device(u64* word, u64 value) {
+    asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
 
 // Reads 1, 2, 4 or 8 aligned bytes, before this thread's later reads.
 template <unsigned Bytes> FARPUT_DEVICE u64 acquire_host(const void* address) {
     u64 value;
-    if constexpr (Bytes == 8) {
-        asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-    } else if constexpr (Bytes == 4) {
-        asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-    } else if constexpr (Bytes == 2) {
-        asm volatile("ld.acquire.sys.global.u16 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-    } else {
-        asm volatile("ld.acquire.sys.global.u8 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-    }
+    asm volatile("ld.acquire.sys.global.u%2 %0, [%1];"
+                 : "=l"(value)
+                 : "l"(address), "n"(8 * Bytes)
+                 : "memory");
     return value;
 }
 
 // The same with no order, so that several can be in flight.
 template <unsigned Bytes> FARPUT_DEVICE u64 load_host(const void* address) {
     u64 value;
-    if constexpr (Bytes == 8) {
-        asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-    } else if constexpr (Bytes == 4) {
-        asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-    } else if constexpr (Bytes == 2) {
-        asm volatile("ld.relaxed.sys.global.u16 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-    } else {
-        asm volatile("ld.relaxed.sys.global.u8 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-    }
+    asm volatile("ld.relaxed.sys.global.u%2 %0, [%1];"
+                 : "=l"(value)
+                 : "l"(address), "n"(8 * Bytes)
+                 : "memory");
     return value;
 }
 
 template <unsigned Bytes> FARPUT_DEVICE void store_host(void* address, u64 value) {
-    if constexpr (Bytes == 8) {
-        asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-    } else if constexpr (Bytes == 4) {
-        asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-    } else if constexpr (Bytes == 2) {
-        asm volatile("st.relaxed.sys.global.u16 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-    } else {
-        asm volatile("st.relaxed.sys.global.u8 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-    }
+    asm volatile("st.relaxed.sys.global.u%2 [%0], %1;" ::"l"(address), "l"(value), "n"(8 * Bytes)
+                 : "memory");
+}
+
+// The same if it is `wanted`, with no branch.
+template <unsigned Bytes> FARPUT_DEVICE void store_host_if(bool wanted, void* address, u64 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.relaxed.sys.global.u%3 [%0], %1; }"
+                 :
+                 : "l"(address), "l"(value), "r"(static_cast<u32>(wanted)), "n"(8 * Bytes)
+                 : "memory");
+}
+
+// Keeps the compiler from mixing a sum that a loop does not change with terms that it does.
+FARPUT_DEVICE u64 opaque(u64 value) {
+    asm("" : "+l"(value));
+    return value;
 }
 
 // Two words in one transaction on the bus. Each is atomic; the pair is not.
@@ -132,31 +147,44 @@ template <class T> FARPUT_DEVICE T load_fresh(const T* address) { return __ldcv(
 
 // An atomic of the GPU's own, on device memory. `Word` is `u32` or `u64`.
 template <u64 Op, class Word>
-FARPUT_DEVICE Word atomic_direct(Word* address, Word operand, Word comparand) {
-    Word* word = global(address);
-    if constexpr (Op == ATOMIC_FETCH) {
-        return static_cast<Word>(acquire_host<sizeof(Word)>(word));
-    } else if constexpr (Op == ATOMIC_SWAP) {
-        return atomicExch_system(word, operand);
-    } else if constexpr (Op == ATOMIC_COMPARE_SWAP) {
-        return atomicCAS_system(word, comparand, operand);
-    } else if constexpr (Op == ATOMIC_ADD) {
-        return atomicAdd_system(word, operand);
-    } else if constexpr (Op == ATOMIC_AND) {
-        return atomicAnd_system(word, operand);
-    } else if constexpr (Op == ATOMIC_OR) {
-        return atomicOr_system(word, operand);
-    } else if constexpr (Op == ATOMIC_XOR) {
-        return atomicXor_system(word, operand);
-    } else if constexpr (sizeof(Word) == 4) {
-        return __float_as_uint(
-            atomicAdd_system(reinterpret_cast<float*>(word), __uint_as_float(operand)));
-    } else {
-        const double addend = __longlong_as_double(static_cast<long long>(operand));
-        return static_cast<Word>(
-            __double_as_longlong(atomicAdd_system(reinterpret_cast<double*>(word), addend)));
+FARPUT_DEVICE Word atomic_direct(Word* word, Word operand, Word comparand) {
+#define FARPUT_OF_ITS_WIDTH(instruction)                                                           \
+    if constexpr (sizeof(Word) == 8) {                                                             \
+        FARPUT_ATOMIC("sys.global." instruction "64", "l", old, word, operand);                    \
+    } else {                                                                                       \
+        FARPUT_ATOMIC("sys.global." instruction "32", "r", old, word, operand);                    \
     }
+    Word old;
+    if constexpr (Op == ATOMIC_FETCH) {
+        old = static_cast<Word>(acquire_host<sizeof(Word)>(word));
+    } else if constexpr (Op == ATOMIC_SWAP) {
+        FARPUT_OF_ITS_WIDTH("exch.b")
+    } else if constexpr (Op == ATOMIC_ADD) {
+        FARPUT_OF_ITS_WIDTH("add.u")
+    } else if constexpr (Op == ATOMIC_AND) {
+        FARPUT_OF_ITS_WIDTH("and.b")
+    } else if constexpr (Op == ATOMIC_OR) {
+        FARPUT_OF_ITS_WIDTH("or.b")
+    } else if constexpr (Op == ATOMIC_XOR) {
+        FARPUT_OF_ITS_WIDTH("xor.b")
+    } else if constexpr (Op == ATOMIC_FLOAT_ADD) {
+        FARPUT_OF_ITS_WIDTH("add.f")
+    } else if constexpr (sizeof(Word) == 8) {
+        asm volatile("atom.relaxed.sys.global.cas.b64 %0, [%1], %2, %3;"
+                     : "=l"(old)
+                     : "l"(word), "l"(comparand), "l"(operand)
+                     : "memory");
+    } else {
+        asm volatile("atom.relaxed.sys.global.cas.b32 %0, [%1], %2, %3;"
+                     : "=r"(old)
+                     : "l"(word), "r"(comparand), "r"(operand)
+                     : "memory");
+    }
+    return old;
 }
+
+#undef FARPUT_OF_ITS_WIDTH
+#undef FARPUT_ATOMIC
 
 // An add that nobody waits for. A thread waits even for an atomic whose result it does not use.
 template <class Word> FARPUT_DEVICE void add_direct(Word* word, Word operand) {

@@ -71,6 +71,14 @@ template <unsigned Bytes> FARPUT_DEVICE void store_host(void* address, u64 value
                        SYSTEM_SCOPE);
 }
 
+template <unsigned Bytes> FARPUT_DEVICE void store_host_if(bool wanted, void* address, u64 value) {
+    if (wanted) {
+        store_host<Bytes>(address, value);
+    }
+}
+
+FARPUT_DEVICE u64 opaque(u64 value) { return value; }
+
 FARPUT_DEVICE void store_pair(u64* pair, u64 first, u64 second) {
     store_host<8>(pair + 1, second);
     store_host<8>(pair, first);

@@ -220,8 +220,12 @@ FARPUT_DEVICE bool is_direct_scalar(const Handle& handle, const void* address, u
 
 template <class Path, unsigned Bytes>
 FARPUT_DEVICE Status store(const Handle& handle, void* to, u64 value, int pe) {
-    if (__builtin_expect(is_direct_scalar<Path>(handle, to, Bytes, pe), 1)) {
-        store_host<Bytes>(peer_address(handle, to, pe), value);
+    const bool direct = is_direct_scalar<Path>(handle, to, Bytes, pe);
+    if (SPACED_HEAPS || direct) {
+        // The address is worked out beside the checks, and not after them.
+        store_host_if<Bytes>(direct, peer_address(handle, to, pe), value);
+    }
+    if (__builtin_expect(direct, 1)) {
         return Status::Ok;
     }
     return leave_line<Path, Access::Store>(handle, FLAG_ORDERED, to, Bytes, pe,
@@ -241,8 +245,9 @@ FARPUT_DEVICE Result<u64> load(const Handle& handle, const void* from, int pe) {
 template <class Path, u64 Op, bool Fetches, class Word>
 FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const void* on, Word operand, Word comparand,
                                  int pe) {
-    constexpr u32 CLOSED_BY = FLAG_ORDERED | FLAG_NO_ATOMICS;
-    if (__builtin_expect(is_direct_scalar<Path>(handle, on, sizeof(Word), pe, CLOSED_BY), 1)) {
+    const bool direct =
+        all_of(reaches_by_atomics<Path>(handle, pe), scalar_in_heap(handle, on, sizeof(Word)));
+    if (__builtin_expect(direct, 1)) {
         auto* word = reinterpret_cast<Word*>(peer_address(handle, on, pe));
         if constexpr (Op == ATOMIC_ADD && !Fetches) {
             add_direct(word, operand);

@@ -19,7 +19,7 @@ FARPUT_DEVICE Member<Path> member_of(const BasicContext<Path>& pe, const Members
 struct MeetingCall : MeetingArguments {
     template <class, class Path>
     FARPUT_DEVICE void run(const BasicContext<Path>& pe, Place /*place*/) const {
-        report_gone(pe, meet(member_of(pe, team), Block{}, 0, quiets != 0));
+        report_gone(pe, meet(member_of(pe, team), Block{}, quiets != 0));
     }
 };
 
@@ -55,7 +55,7 @@ struct TeamCall : TeamArguments {
             status = meet_out_of_line(call.member, Block{}, digest, false);
         }
         if (status == Status::Ok && (stages & STAGE_MOVE) != 0) {
-            status = conclude(call.member, Block{}, move(call, place));
+            status = conclude(call.member.seat(), Block{}, move(call, place));
         }
         if (status == Status::Ok && (stages & STAGE_CLOSE) != 0) {
             status = meet_out_of_line(call.member, Block{}, digest, true);
@@ -80,7 +80,7 @@ struct TeamCall : TeamArguments {
     // Whether an earlier stage has failed. It has told the host why.
     template <class Path> static FARPUT_DEVICE bool has_failed(const Member<Path>& member) {
         return member.check() != Status::Ok ||
-               member.own_part(acquire_host<8>(&member.words()->abandoned)) != 0;
+               member.seat().low_half(acquire_host<8>(&member.seat().words->abandoned)) != 0;
     }
 
     template <class Path>

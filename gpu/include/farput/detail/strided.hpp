@@ -80,11 +80,9 @@ FARPUT_DEVICE Status strided(const Handle& handle, Group group, const T* symmetr
             return Status::Ok;
         };
         group.sync();
-        // The words are not of the caller's type, so the compiler must not move its accesses past
-        // them.
-        asm volatile("" ::: "memory");
+        keep_accesses_apart();
         for_each_word<WORD>(group, shape_at(address_of(peer_address(handle, symmetric, pe))), move);
-        asm volatile("" ::: "memory");
+        keep_accesses_apart();
         group.sync();
         return Status::Ok;
     }

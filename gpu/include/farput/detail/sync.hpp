@@ -22,10 +22,9 @@ struct TeamWords {
     u64 abandoned;
     // From a member that has given up: why.
     u64 farewell;
-    u64 padding[6];
-    // The count of meetings, in the low 16 bits. Each message of a round has its own copy, so the
-    // threads that send them need not synchronise.
-    u64 last[RADIX];
+    // The count of meetings, in the low 16 bits.
+    u64 last;
+    u64 padding[13];
     // As `last`, with `CALL_BITS` saying what the sender is calling.
     u64 messages[2][MESSAGE_WORDS];
 };
@@ -39,6 +38,8 @@ template <class Path> struct Seat {
     Caller caller;
     TeamWords* words;
     u32 start, stride, size, rank, serial;
+    // As in the handle. The stride is 0 unless the direct path reaches every PE by it.
+    u64 to_first_heap, heap_stride;
 
     FARPUT_DEVICE Monitor monitor() const { return monitor_of(caller); }
     FARPUT_DEVICE int pe_of(u32 member) const { return static_cast<int>(start + member * stride); }
@@ -75,7 +76,9 @@ template <class Path> struct Member {
                 static_cast<u32>(team.stride),
                 size(),
                 static_cast<u32>(team.rank),
-                static_cast<u32>(team.serial)};
+                static_cast<u32>(team.serial),
+                handle.to_first_heap,
+                SPACED_HEAPS && reaches<Path>(handle, 0) ? handle.heap_stride : 0};
     }
 
     FARPUT_DEVICE Monitor monitor() const { return seat().monitor(); }
@@ -130,14 +133,18 @@ template <class Path> FARPUT_OUTLINED Status refuse_team(const Seat<Path>& seat,
     return stop_for_rule(seat.monitor(), rule);
 }
 
-// Passes a step's status on, and abandons the team after a failure.
+template <class Path> FARPUT_OUTLINED void abandon_once(const Seat<Path>& seat, Status cause) {
+    if (seat.low_half(acquire_host<8>(&seat.words->abandoned)) == 0) {
+        abandon(seat, cause);
+    }
+}
+
+// Passes a step's status on, and abandons the team, which is valid, after a failure.
 template <class Path, class Group>
-FARPUT_DEVICE Status conclude(const Member<Path>& member, Group group, Status status) {
+FARPUT_DEVICE Status conclude(const Seat<Path>& seat, Group group, Status status) {
     if (__builtin_expect(status != Status::Ok, 0)) {
-        const Seat<Path> seat = member.seat();
-        if (group.rank() == 0 && status != Status::WrongVersion && member.is_valid() &&
-            seat.low_half(acquire_host<8>(&seat.words->abandoned)) == 0) {
-            abandon(seat, status);
+        if (group.rank() == 0) {
+            abandon_once(Seat<Path>(seat), status);
         }
         group.sync();
     }
@@ -177,7 +184,8 @@ FARPUT_OUTLINED Status await_message(const Seat<Path>& seat, const u64* word, u6
     keep_in_memory(wait);
     const Status status = await(seat.caller, 0, [&](Subject& subject) {
         subject.awaited = AWAITED_MEMBER + wait.from;
-        if (now_ns() - wait.asked_ns >= LONG_WAIT_NS) {
+        // A deadline too short for the question would stop the context.
+        if (seat.caller.timeout_ns > LONG_WAIT_NS && now_ns() - wait.asked_ns >= LONG_WAIT_NS) {
             wait.trouble = cause_of_silence(seat, wait.from);
             wait.asked_ns = now_ns();
         }
@@ -206,12 +214,33 @@ FARPUT_OUTLINED Status await_message(const Seat<Path>& seat, const u64* word, u6
     }
 }
 
-// One thread's part in a meeting. It sends and awaits each round's messages from number `first` on,
-// a group's size apart.
+// Counts a meeting. Returns its count, or above that why it cannot take place. With `quiets`, it
+// does what is left of a direct context's quiet once the meeting's own fence is counted.
+template <class Path> FARPUT_DEVICE u64 count_meeting(const Seat<Path>& seat, bool quiets) {
+    u64 abandoned = 0;
+    u64 farewell = 0;
+    load_pair(&seat.words->abandoned, abandoned, farewell);
+    const u64 last = load_host<8>(&seat.words->last);
+    const auto attention = static_cast<u32>(load_device(&seat.caller.state->attention));
+    const u32 count = (seat.low_half(last) + 1) & COUNT_BITS;
+    store_host<8>(&seat.words->last, seat.word_with(count));
+    const bool own = seat.low_half(abandoned) != 0;
+    const bool failed = own || seat.low_half(farewell) != 0;
+    if (__builtin_expect(all_of(!failed, attention == 0), 1)) {
+        return count;
+    }
+    const Status status =
+        failed   ? refuse_team(Seat<Path>(seat), own ? RULE_TEAM_IN_STEP : RULE_MEMBER_GAVE_UP)
+        : quiets ? quiet_out_of_line<Path>(seat.caller)
+                 : known_stop(seat.caller.state);
+    return static_cast<u64>(status) << 32 | count;
+}
+
+// One thread's part in a meeting.
 struct Meeting {
     // The call, and once it has begun also the count.
     u32 message;
-    // Whether the group's operations must be complete first.
+    // Whether it must do what is left of a direct context's quiet.
     bool quiets;
     u32 round = 0;
     u32 nth = 0;
@@ -221,130 +250,111 @@ struct Meeting {
     static_assert(RADIX == 1U << 3);
 };
 
-// Counts the meeting, and releases the group's stores.
-template <class Path, class Group>
-FARPUT_DEVICE Status begin_meeting(const Member<Path>& member, Group group, Meeting& meeting) {
-    if (const Status checked = member.check(); __builtin_expect(checked != Status::Ok, 0)) {
-        return checked;
-    }
-    const Seat<Path> seat = member.seat();
-    const u32 first = group.rank() + 1;
-    u64 abandoned = 0;
-    u64 farewell = 0;
-    // These are tested after the fence, so that they cost no time of their own.
-    load_pair(&seat.words->abandoned, abandoned, farewell);
-    const u64 last = load_host<8>(seat.words->last + first);
-    const auto attention = static_cast<u32>(load_device(&seat.caller.state->attention));
-    // Orders the group's stores before the messages, for the other members.
-    fence_system();
-    if (__builtin_expect((seat.low_half(abandoned) | seat.low_half(farewell)) != 0, 0)) {
-        const bool own = seat.low_half(abandoned) != 0;
-        return refuse_team(member.seat(), own ? RULE_TEAM_IN_STEP : RULE_MEMBER_GAVE_UP);
-    }
-    const u32 count = (seat.low_half(last) + 1) & COUNT_BITS;
-    meeting.message |= count;
-    u32 nth = first;
-    FARPUT_ROLLED
-    do {
-        store_host<8>(seat.words->last + nth, seat.word_with(count));
-        nth += group.size();
-    } while (nth < RADIX && nth < seat.size);
-    if (__builtin_expect(attention == 0, 1)) {
-        return Status::Ok;
-    }
-    return meeting.quiets ? quiet_out_of_line<Path>(caller_of(member.handle, CALL_FENCED))
-                          : known_stop(seat.caller.state);
+// The number of the first message that this thread sends in each round. The rest are a group's size
+// apart. The last threads send, so that in a block the first can count the meeting meanwhile: a
+// fence waits for its own warp's loads.
+template <class Group> FARPUT_DEVICE u32 first_message(Group group) {
+    return group.size() - group.rank();
 }
 
-// This thread's part in one round. With `Direct`, the direct path reaches every PE.
+// Sends and awaits this thread's messages of one round. With `Direct`, the seat has a stride.
 template <bool Direct, class Path, class Group>
-FARPUT_DEVICE void exchange(const Member<Path>& member, Group group, Meeting& meeting) {
-    const Handle& handle = member.handle;
+FARPUT_DEVICE void exchange(const Seat<Path>& seat, Group group, Meeting& meeting) {
     const auto distance = [&] { return meeting.nth * meeting.span(); };
     const auto goes_on = [&] {
-        return all_of(meeting.nth < RADIX, distance() < member.size(),
-                      meeting.status == Status::Ok);
+        return all_of(meeting.nth < RADIX, distance() < seat.size, meeting.status == Status::Ok);
     };
     const auto word = [&] {
-        return member.seat().words->messages[meeting.message & 1] +
-               (meeting.round * RADIX + meeting.nth);
+        return seat.words->messages[meeting.message & 1] + (meeting.round * RADIX + meeting.nth);
     };
-    const auto message = [&] { return member.seat().word_with(meeting.message); };
+    const auto message = [&] { return seat.word_with(meeting.message); };
     FARPUT_ROLLED
-    for (meeting.nth = group.rank() + 1; goes_on(); meeting.nth += group.size()) {
-        const int to = member.pe_of(member.seat().after(distance()));
-        if (Direct || reaches<Path>(handle, to)) {
-            store_host<8>(peer_address(handle, word(), to), message());
+    for (meeting.nth = first_message(group); goes_on(); meeting.nth += group.size()) {
+        const auto to = static_cast<u32>(seat.pe_of(seat.after(distance())));
+        if (Direct || seat.heap_stride != 0) {
+            const u64 theirs = address_of(word()) + seat.to_first_heap + to * seat.heap_stride;
+            store_host<8>(at<u64>(theirs), message());
         } else {
             meeting.status =
                 scalar_out_of_line<Path, Access::Store>(
-                    caller_of(handle, CALL_CHECKED, FLAG_ORDERED), place_of(handle, word(), true),
-                    to, OP_STORE + LOG2<8>, message(), 0)
+                    seat.monitor().caller(CALL_CHECKED, FLAG_ORDERED),
+                    seat.copy_on(to, word()).offset, to, OP_STORE + LOG2<8>, message(), 0)
                     .status;
         }
     }
     FARPUT_ROLLED
-    for (meeting.nth = group.rank() + 1; goes_on(); meeting.nth += group.size()) {
-        u32 polls = Direct || has(handle, FLAG_DIRECT) ? QUICK_POLLS : 0;
+    for (meeting.nth = first_message(group); goes_on(); meeting.nth += group.size()) {
+        u32 polls = Direct || (seat.caller.options & FLAG_DIRECT) != 0 ? QUICK_POLLS : 0;
         FARPUT_ROLLED
         for (const u64 *own = word(), expected = message();
              polls > 0 && acquire_host<8>(own) != expected;) {
             --polls;
         }
         if (__builtin_expect(polls == 0, 0)) {
-            const int from = member.pe_of(member.seat().after(member.size() - distance()));
-            meeting.status = await_message(member.seat(), word(), message(), from);
+            const int from = seat.pe_of(seat.after(seat.size - distance()));
+            // The copy lets a seat that is in a kernel's parameters stay there.
+            meeting.status = await_message(Seat<Path>(seat), word(), message(), from);
         }
     }
 }
 
-// One round of the whole group.
+// One round of a group that has just synchronised.
 template <bool Direct, class Path, class Group>
-FARPUT_DEVICE void run_round(const Member<Path>& member, Group group, Meeting& meeting) {
-    const u32 first = group.rank() + 1;
-    // The first thread also checks a team that has no other member.
-    if (all_of(first < RADIX, first * meeting.span() < member.size() || first == 1)) {
-        if (meeting.round == 0) {
-            meeting.status = begin_meeting(member, group, meeting);
-        } else {
-            // Orders the stores that the group has heard of before the messages.
-            fence_system();
-        }
-        exchange<Direct>(member, group, meeting);
+FARPUT_DEVICE void run_round(const Seat<Path>& seat, Group group, Meeting& meeting) {
+    const u32 first = first_message(group);
+    const bool counts = meeting.round == 0;
+    const u64 counted = counts && group.rank() == 0 ? count_meeting(seat, meeting.quiets) : 0;
+    // One thread fences even in a team that has no other member.
+    if (all_of(first < RADIX, first * meeting.span() < seat.size || first == 1)) {
+        // Orders the group's stores, and those that it has heard of, before the messages.
+        fence_system();
     }
+    if (counts) {
+        const u64 shared = group.share(counted);
+        meeting.message |= static_cast<u32>(shared);
+        meeting.status = status_of(shared >> 32);
+    }
+    exchange<Direct>(seat, group, meeting);
     meeting.status = agree(group, meeting.status);
 }
 
-// Waits until every member has made the same `call`. Their earlier stores are then visible. With
-// `quiets`, it first completes the group's operations.
 template <class Path, class Group>
-FARPUT_OUTLINED Status meet_out_of_line(const Member<Path>& member, Group group, u32 call,
-                                        bool quiets) {
+FARPUT_OUTLINED Status meet_in_rounds(const Seat<Path>& seat, Group group, u32 call, bool quiets) {
     // A direct context's quiet is the fence with which the meeting begins.
-    Meeting meeting{call, quiets && is_direct<Path>(member.handle)};
+    Meeting meeting{call, quiets && (seat.caller.options & FLAG_DIRECT) != 0};
     keep_in_memory(meeting);
     group.sync();
     if (quiets && !meeting.quiets) {
-        meeting.status = lead_now(group, [&] { return quiet<Path>(member.handle); });
+        meeting.status = lead_now(group, [&] { return quiet_out_of_line<Path>(seat.caller); });
     }
-    for (; meeting.status == Status::Ok && (meeting.round == 0 || meeting.span() < member.size());
+    for (; meeting.status == Status::Ok && (meeting.round == 0 || meeting.span() < seat.size);
          ++meeting.round) {
-        run_round<false>(member, group, meeting);
+        run_round<false>(seat, group, meeting);
     }
-    return conclude(member, group, meeting.status);
+    return conclude(seat, group, meeting.status);
 }
 
-// The same for a sync or a barrier. One round on the direct path is done in line.
+// Waits until every member of a valid team has made the same `call`. Their earlier stores are then
+// visible. With `quiets`, it first completes the group's operations.
+template <class Path, class Group>
+FARPUT_DEVICE Status meet_out_of_line(const Member<Path>& member, Group group, u32 call,
+                                      bool quiets) {
+    return meet_in_rounds(member.seat(), group, call, quiets);
+}
+
+// The same for a sync or a barrier of any team. One round on the direct path is done in line.
 template <class Path, class Group>
 FARPUT_DEVICE Status meet(const Member<Path>& member, Group group, bool quiets) {
-    if (__builtin_expect(!all_of(reaches<Path>(member.handle, 0), member.size() <= RADIX), 0)) {
-        // The copy lets the kernel's own member stay in its parameters.
-        return meet_out_of_line(Member<Path>(member), group, 0, quiets);
+    const bool direct = all_of(SPACED_HEAPS, reaches<Path>(member.handle, 0), member.is_valid(),
+                               member.size() <= RADIX);
+    if (__builtin_expect(!direct, 0)) {
+        const Status checked = member.check();
+        return checked == Status::Ok ? meet_out_of_line(member, group, 0, quiets) : checked;
     }
     Meeting meeting{0, quiets};
     group.sync();
-    run_round<true>(member, group, meeting);
-    return conclude(member, group, meeting.status);
+    run_round<true>(member.seat(), group, meeting);
+    return conclude(member.seat(), group, meeting.status);
 }
 
 // The symmetric offset of a collective's array, which is the same on every member. An array that is

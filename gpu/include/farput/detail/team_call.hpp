@@ -73,7 +73,7 @@ template <class Path> struct TeamOperation {
         const u32 call = digest >> 32 & CALL_BITS;
         Status outcome =
             status == Status::Ok ? meet_out_of_line(member, group, call, false) : status;
-        outcome = outcome == Status::Ok ? conclude(member, group, work()) : outcome;
+        outcome = outcome == Status::Ok ? conclude(member.seat(), group, work()) : outcome;
         return outcome == Status::Ok ? meet_out_of_line(member, group, call, true) : outcome;
     }
 

@@ -277,30 +277,46 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, u32 opcode, u32
                               const void* symmetric, const void* local, u64 bytes, int pe,
                               void* variable = nullptr, u64 value = 0) {
     const bool adds = opcode == OP_PUT_SIGNAL_ADD;
-    const bool inside =
-        all_of(in_heap(handle, symmetric, bytes), !Signals || scalar_in_heap(handle, variable, 8));
-    if (__builtin_expect(all_of(inside, reaches<Path>(handle, pe, adds ? FLAG_NO_ATOMICS : 0)),
-                         1)) {
-        char* remote = global(peer_address(handle, symmetric, pe));
-        auto* own = static_cast<char*>(const_cast<void*>(local));
-        const bool whole = is_whole(group, symmetric, own, bytes);
-        group.sync();
-        if (opcode == OP_GET) {
-            whole ? copy_whole<true>(group, own, remote, bytes)
-                  : copy<true>(group, own, remote, bytes);
-        } else {
-            whole ? copy_whole<false>(group, remote, own, bytes)
-                  : copy<false>(group, remote, own, bytes);
-        }
-        group.sync();
+    const auto is_inside = [&] {
+        return all_of(in_heap(handle, symmetric, bytes),
+                      !Signals || scalar_in_heap(handle, variable, 8));
+    };
+    const auto is_direct = [&] {
+        return all_of(is_inside(), reaches<Path>(handle, pe, adds ? FLAG_NO_ATOMICS : 0));
+    };
+    const auto remote = [&] { return global(peer_address(handle, symmetric, pe)); };
+    auto* own = static_cast<char*>(const_cast<void*>(local));
+    const auto finish = [&] {
+        keep_accesses_apart();
         return !Signals ? Status::Ok : lead_now(group, [&] {
             return signal<Path>(handle, variable, adds, value, pe, true);
         });
+    };
+    if constexpr (Path::DIRECT) {
+        // A small copy costs what its instructions do, times the group's warps. So only the warps
+        // that have work check the call, and the rest hear of the outcome as they wait for them.
+        bool done = true;
+        group.sync();
+        keep_accesses_apart();
+        if (has_work(group, bytes)) {
+            done =
+                is_direct() && (opcode == OP_GET ? copy_whole<true>(group, own, remote(), bytes)
+                                                 : copy_whole<false>(group, remote(), own, bytes));
+        }
+        if (__builtin_expect(!group.any(!done), 1)) {
+            return finish();
+        }
+        if (is_direct()) {
+            opcode == OP_GET ? copy_rest<true>(group, own, remote(), bytes)
+                             : copy_rest<false>(group, remote(), own, bytes);
+            group.sync();
+            return finish();
+        }
     }
     if (!accepts<Path>(handle)) {
         return Status::WrongVersion;
     }
-    const bool checked = all_of(inside, is_pe(handle, pe));
+    const bool checked = all_of(is_inside(), is_pe(handle, pe));
     flags |=
         (checked ? CALL_CHECKED : 0) | (in_heap(handle, local, bytes) ? CALL_LOCAL_IN_HEAP : 0);
     return transfer_out_of_line<Path, Signals, Group>(

@@ -57,6 +57,10 @@ pub fn run(suite: &mut Suite, configurations: &[(&str, Builder, usize)]) {
         }
         if ["default", "device heap"].contains(configuration) {
             suite.case(&name("stream dead peer"), false, |form| failure::dead_peer(builder, form));
+            suite.case(&name("stream dropped peer"), false, |form| {
+                failure::dropped_peer(builder, form)
+            });
+            suite.on_threads(&name("stream stopped"), false, builder, 1, failure::stopped);
             let hasty = builder.clone().timeout(Duration::from_millis(100));
             suite.on_threads(&name("stream timeout"), false, &hasty, 1, cases::timeout);
             // More than the most blocks take at 64 KiB each.
