@@ -281,6 +281,27 @@ fn a_wait_goes_on_for_a_main_thread_that_sleeps_with_a_timeout() {
 }
 
 #[test]
+fn a_wait_goes_on_for_a_thread_whose_own_wait_has_a_deadline() {
+    if !is_pe() {
+        return finish_all(start_all(by_hand(2)));
+    }
+    let job = Job::start().unwrap();
+    let pe = job.context();
+    let words = pe.alloc_zeroed::<u64>(2).unwrap();
+    if pe.pe() == 0 {
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                // Nobody sets this one.
+                wait(pe.within(10 * PAST_VERDICT), words.at(0), 1).unwrap_err();
+                pe.p(words.at(1), 1, 0).unwrap();
+            });
+            assert_eq!(wait(pe, words.at(1), 1), Ok(()));
+        });
+    }
+    job.finish().unwrap();
+}
+
+#[test]
 fn a_hopeless_wait_ends_after_the_starting_thread_has_but_not_beside_a_gpu() {
     if !is_pe() {
         return finish_all(start_all(by_hand(2)));

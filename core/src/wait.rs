@@ -115,7 +115,9 @@ pub trait Wait: Sync {
 
     /// Whether it is known that no other thread or kernel of this PE will act before the caller
     /// does. A wait that no peer can end asks again and again, once it has lasted a second.
-    fn is_only_active_thread(&self) -> bool {
+    /// If it `has_deadline`, its own thread will act again, so others' waits must go on.
+    fn is_only_active_thread(&self, has_deadline: bool) -> bool {
+        let _ = has_deadline;
         false
     }
 

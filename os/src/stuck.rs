@@ -62,7 +62,7 @@ struct Look {
     agreeing: u32,
 }
 
-/// Notes that the caller polls in a wait, and does nothing else until that ends.
+/// Notes that the caller polls in a wait, and cannot act until another thread or a peer ends that.
 pub fn note_waiting() {
     let (Ok(Some(task)), now) = (TASK.try_with(Clone::clone), Instant::now()) else { return };
     crate::thread::with_signals_blocked(|| {
@@ -72,79 +72,61 @@ pub fn note_waiting() {
     });
 }
 
-/// The program's threads, as a job sees them.
-#[derive(Debug)]
-pub struct OtherThreads;
-
-impl OtherThreads {
-    /// For a job that the calling thread is starting now.
-    pub fn from_now() -> Self {
-        Self
-    }
-
-    /// Whether no thread of the program but the caller can act. The caller is in a wait, and asks
-    /// at each poll: the answer becomes true only after several tenths of a second.
-    pub fn are_stuck(&self) -> bool {
-        note_waiting();
-        let look_again = |last: &RefCell<Option<Look>>| {
-            let last = &mut *last.borrow_mut();
-            if last.as_ref().is_some_and(|last| last.time.elapsed() < PERIOD) {
-                return false;
-            }
-            let before = last.take().filter(|last| last.time.elapsed() < PERIOD + ENDED);
-            let idle = self.look();
-            let agreeing = match (&idle, before) {
-                (Some(now), Some(Look { idle: Some(then), agreeing, .. }))
-                    if now.len() == then.len()
-                        && now
-                            .iter()
-                            .zip(&then)
-                            .all(|(a, b)| a.0 == b.0 && a.1.continues(&b.1)) =>
-                {
-                    agreeing + 1
-                }
-                _ => 1,
-            };
-            *last = Some(Look { time: Instant::now(), idle, agreeing });
-            agreeing >= LOOKS
-        };
-        LAST_LOOK.try_with(look_again).unwrap_or(false)
-    }
-
-    /// Why each other thread cannot act, or `None` if one can or if that is not known.
-    fn look(&self) -> Option<Vec<(PathBuf, Idle)>> {
-        let (own, tasks) = (this_task()?, program_tasks());
-        let waiting = crate::thread::with_signals_blocked(|| WAITING.lock().clone());
-        let idle = |task: &PathBuf| {
-            let status = status(task);
-            let switches = field(&status, "voluntary_ctxt_switches:")?.to_owned();
-            let has_ended = field(&status, "State:")?.starts_with('Z');
-            if has_ended || self.sleeps_until_woken(task, &tasks)? {
-                return Some(Idle::Asleep { switches });
-            }
-            waiting.get(task).map(|&(since, last_poll)| Idle::Waiting { since, last_poll })
-        };
-        let others = tasks.iter().filter(|task| **task != own);
-        // A list without the caller could not be read.
-        tasks
-            .contains(&own)
-            .then(|| others.map(|task| Some((task.clone(), idle(task)?))).collect())?
-    }
-
-    /// Whether `task` sleeps on a futex that only one of `tasks` can wake.
-    fn sleeps_until_woken(&self, task: &Path, tasks: &[PathBuf]) -> Option<bool> {
-        // The system call's number and then its arguments, or a word if it is in none.
-        let text = descriptor::read_to_string(task.join("syscall")).ok()?;
-        let mut words = text.split_whitespace();
-        if words.next()?.parse() != Ok(libc::SYS_futex) {
-            return Some(false);
+/// Whether no thread of the program but the caller can act. The caller is in a wait, and asks
+/// at each poll: the answer becomes true only after several tenths of a second.
+pub fn are_others_stuck() -> bool {
+    let look_again = |last: &RefCell<Option<Look>>| {
+        let last = &mut *last.borrow_mut();
+        if last.as_ref().is_some_and(|last| last.time.elapsed() < PERIOD) {
+            return false;
         }
-        let mut argument = || u64::from_str_radix(words.next()?.trim_start_matches("0x"), 16).ok();
-        let (_, operation, expected, timeout) =
-            (argument()?, argument()?, argument()?, argument()?);
-        // A join waits on a shared futex that holds the other thread's id.
-        let is_join = tasks.iter().any(|task| task.ends_with(expected.to_string()));
-        let is_private = operation & libc::FUTEX_PRIVATE_FLAG as u64 != 0;
-        Some((is_private || is_join) && timeout == 0)
+        let before = last.take().filter(|last| last.time.elapsed() < PERIOD + ENDED);
+        let idle = look();
+        let agreeing = match (&idle, before) {
+            (Some(now), Some(Look { idle: Some(then), agreeing, .. }))
+                if now.len() == then.len()
+                    && now.iter().zip(&then).all(|(a, b)| a.0 == b.0 && a.1.continues(&b.1)) =>
+            {
+                agreeing + 1
+            }
+            _ => 1,
+        };
+        *last = Some(Look { time: Instant::now(), idle, agreeing });
+        agreeing >= LOOKS
+    };
+    LAST_LOOK.try_with(look_again).unwrap_or(false)
+}
+
+/// Why each other thread cannot act, or `None` if one can or if that is not known.
+fn look() -> Option<Vec<(PathBuf, Idle)>> {
+    let (own, tasks) = (this_task()?, program_tasks());
+    let waiting = crate::thread::with_signals_blocked(|| WAITING.lock().clone());
+    let idle = |task: &PathBuf| {
+        let status = status(task);
+        let switches = field(&status, "voluntary_ctxt_switches:")?.to_owned();
+        let has_ended = field(&status, "State:")?.starts_with('Z');
+        if has_ended || sleeps_until_woken(task, &tasks)? {
+            return Some(Idle::Asleep { switches });
+        }
+        waiting.get(task).map(|&(since, last_poll)| Idle::Waiting { since, last_poll })
+    };
+    let others = tasks.iter().filter(|task| **task != own);
+    // A list without the caller could not be read.
+    tasks.contains(&own).then(|| others.map(|task| Some((task.clone(), idle(task)?))).collect())?
+}
+
+/// Whether `task` sleeps on a futex that only one of `tasks` can wake.
+fn sleeps_until_woken(task: &Path, tasks: &[PathBuf]) -> Option<bool> {
+    // The system call's number and then its arguments, or a word if it is in none.
+    let text = descriptor::read_to_string(task.join("syscall")).ok()?;
+    let mut words = text.split_whitespace();
+    if words.next()?.parse() != Ok(libc::SYS_futex) {
+        return Some(false);
     }
+    let mut argument = || u64::from_str_radix(words.next()?.trim_start_matches("0x"), 16).ok();
+    let (_, operation, expected, timeout) = (argument()?, argument()?, argument()?, argument()?);
+    // A join waits on a shared futex that holds the other thread's id.
+    let is_join = tasks.iter().any(|task| task.ends_with(expected.to_string()));
+    let is_private = operation & libc::FUTEX_PRIVATE_FLAG as u64 != 0;
+    Some((is_private || is_join) && timeout == 0)
 }

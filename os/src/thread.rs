@@ -9,7 +9,7 @@ use crate::{address_space, last_thread};
 
 /// The stack of a main thread, which one that runs the program's exit handlers needs too.
 pub(crate) const LARGEST_STACK: usize = 8 << 20;
-pub use crate::stuck::{OtherThreads, note_waiting};
+pub use crate::stuck::{are_others_stuck, note_waiting};
 
 /// Starts a thread of the library's, with all signals blocked.
 pub fn spawn<T: Send + 'static>(

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use farewell::Farewells;
 pub(crate) use farewell::Notice;
 use farput_core::{Departures, Error as Core, Farewell, PeerState, Wait};
-use farput_os::thread::OtherThreads;
+use farput_os::thread::{are_others_stuck, note_waiting};
 pub(crate) use pause::Pause;
 
 use crate::Error;
@@ -57,7 +57,6 @@ pub(crate) struct Liveness {
     announcer: Mutex<Option<Announcer>>,
     farewells: Farewells,
     passes_on_failure: AtomicBool,
-    other_threads: OtherThreads,
     /// Whether kernels may be running, which can change this PE's variables at any time.
     has_kernels: AtomicBool,
     tell_kernels: OnceLock<Listener>,
@@ -85,7 +84,6 @@ impl Liveness {
             announcer: Mutex::new(None),
             farewells: Farewells::new(size),
             passes_on_failure: AtomicBool::new(false),
-            other_threads: OtherThreads::from_now(),
             has_kernels: AtomicBool::new(false),
             tell_kernels: OnceLock::new(),
             process: std::process::id(),
@@ -318,8 +316,14 @@ impl Wait for Liveness {
         self.farewells.cause(pe)
     }
 
-    fn is_only_active_thread(&self) -> bool {
-        !self.has_kernels.load(Ordering::Relaxed) && self.other_threads.are_stuck()
+    fn is_only_active_thread(&self, has_deadline: bool) -> bool {
+        if self.has_kernels.load(Ordering::Relaxed) {
+            return false;
+        }
+        if !has_deadline {
+            note_waiting();
+        }
+        are_others_stuck()
     }
 
     fn after_acknowledgement(&self) {

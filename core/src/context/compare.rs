@@ -197,7 +197,7 @@ impl Context<'_> {
             }
             let is_hopeless = departures.all + 1 >= world.size()
                 && alone.read(world.wait.now()) >= LAST_CHANCE
-                && world.wait.is_only_active_thread();
+                && world.wait.is_only_active_thread(self.timeout.is_some());
             if is_hopeless { Err(world.nobody_left()) } else { Ok(()) }
         };
         self.block(async |task| {

@@ -281,7 +281,7 @@ impl<'a> Lock<'a> {
                 require(
                     !(stalled >= STALL
                         && seen.holder() == Some(world.pe())
-                        && world.wait.is_only_active_thread()),
+                        && world.wait.is_only_active_thread(caller.timeout.is_some())),
                     "this PE holds the lock already, and has no other thread that could release it",
                 )?;
                 Ok(None)
