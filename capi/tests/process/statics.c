@@ -23,7 +23,7 @@ enum { PAGE = 1 << 16 };
 
 static long word;
 static char pages[3][PAGE] __attribute__((aligned(PAGE)));
-char zeros[1 << 30], initialised[16 << 20] = {[0] = 1, [8 << 20] = 2};
+char zeros[1 << 30], initialised[48 << 20] = {[0] = 1, [8 << 20] = 2};
 
 static void put_arrives(void) {
     CALL(shmem_long_p)(&word, 7, (CALL(shmem_my_pe)() + 1) % CALL(shmem_n_pes)());
@@ -75,7 +75,7 @@ static void touches_nothing(void) {
     CALL(shmem_init)();
     struct rusage usage;
     getrusage(RUSAGE_SELF, &usage);
-    CHECK(usage.ru_minflt < 10000 && usage.ru_maxrss < 16 << 10);
+    CHECK(usage.ru_minflt < 10000 && usage.ru_maxrss < 40 << 10);
     CHECK(zeros[5 << 20] == 3 && initialised[0] == 1 && initialised[8 << 20] == 2);
     put_arrives();
 }

@@ -14,6 +14,7 @@ use rustix::io::{Errno, pread, retry_on_intr};
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use super::super::call::Call;
+use super::super::output;
 use super::{IS_IN_USE, MOST_PIECES, Piece, STATICS, has_one_thread, pointer, shared};
 
 thread_local! {
@@ -98,7 +99,11 @@ pub(in crate::shmem) extern "C" fn before_fork() {
     if has_libc && (IS_IN_USE.load(Relaxed) || !has_one_thread()) {
         let cause =
             "the child would corrupt a program that was linked with -static: use -static-libfarput";
-        Call::named(c"fork").fail(cause);
+        Call::named(c"fork").say(cause);
+        // The job cannot be ended in good order, since other fork handlers hold the library's locks.
+        output::flush_c();
+        // SAFETY: it only ends the process.
+        unsafe { libc::_exit(1) };
     }
     COPIES.set(std::array::from_fn(|nth| pieces().get(nth)?.copy().ok()));
     if has_libc {
