@@ -113,6 +113,12 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
         true
     }
 
+    /// Whether a copy or a launch may be held up behind running kernels.
+    #[doc(hidden)]
+    fn may_block(&self) -> bool {
+        true
+    }
+
     /// How many multiprocessors, or compute units, the GPU has.
     #[doc(hidden)]
     fn multiprocessors(&self) -> Result<u32> {

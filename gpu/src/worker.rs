@@ -1,8 +1,23 @@
 //! A thread that makes driver calls for callers who cannot wait for them without a limit.
 
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
 
 use farput_core::{Error, Result};
+
+/// Calls come in runs, and waking a thread costs more than a small copy. So it polls for this long.
+const POLL_FOR: Duration = Duration::from_micros(50);
+
+fn next<T>(queue: &Receiver<T>) -> Option<T> {
+    let since = Instant::now();
+    while since.elapsed() < POLL_FOR {
+        if let Ok(task) = queue.try_recv() {
+            return Some(task);
+        }
+        std::thread::yield_now();
+    }
+    queue.recv().ok()
+}
 
 /// Runs tasks in order. Its thread ends after the last task, once this is dropped.
 #[derive(Debug)]
@@ -14,8 +29,11 @@ pub(crate) struct Worker {
 impl Worker {
     pub fn start(name: &str) -> Result<Self> {
         let (tasks, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-        let started =
-            farput_os::thread::spawn(name, move || queue.into_iter().for_each(|task| task()));
+        let started = farput_os::thread::spawn(name, move || {
+            while let Some(task) = next(&queue) {
+                task();
+            }
+        });
         let refused = |error: std::io::Error| {
             Error::os("starting a thread for GPU calls", error.raw_os_error().unwrap_or(0))
         };

@@ -55,6 +55,11 @@ fn mapped_heaps_conform() {
 }
 
 #[test]
+fn heaps_whose_copies_may_block_conform() {
+    conforms(&mapped().platform(Arc::new(Altered::new(&platform()))), 1, true);
+}
+
+#[test]
 fn heaps_beside_a_network_conform() {
     conforms(&mixed(), 3, true);
 }

@@ -143,6 +143,10 @@ unsafe impl Platform for Cpu {
             .is_some_and(|(start, &len)| address - start < len as u64)
     }
 
+    fn may_block(&self) -> bool {
+        false
+    }
+
     fn id(&self) -> Result<GpuId> {
         Ok(GpuId::new("cpu"))
     }

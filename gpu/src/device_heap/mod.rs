@@ -138,7 +138,8 @@ impl DeviceHeap {
 
     fn worker(&self) -> Result<Option<&Worker>> {
         let worker = || self.state.worker.get_or_init(|| Worker::start("farput-copy"));
-        let worker = self.state.has_deadlines.load(Relaxed).then(worker);
+        let is_needed = self.state.has_deadlines.load(Relaxed) && self.platform()?.may_block();
+        let worker = is_needed.then(worker);
         worker.map(|worker| worker.as_ref().map_err(|&error| error)).transpose()
     }
 
