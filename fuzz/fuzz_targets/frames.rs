@@ -4,6 +4,8 @@
 
 #[path = "../../src/bootstrap/wire/frame.rs"]
 mod frame;
+#[path = "../../src/liveness/notice.rs"]
+mod liveness;
 
 use frame::{Decoder, Frame, LONGEST_FRAME, LONGEST_GREETING};
 

@@ -1,6 +1,7 @@
 //! Which peers have gone, and how to wait for those that have not.
 
 mod farewell;
+mod notice;
 mod pause;
 
 use std::fmt;
@@ -9,9 +10,9 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use farewell::Farewells;
-pub(crate) use farewell::Notice;
 use farput_core::{Departures, Error as Core, Farewell, PeerState, Wait};
 use farput_os::thread::{are_others_stuck, note_waiting};
+pub(crate) use notice::Notice;
 pub(crate) use pause::Pause;
 
 use crate::Error;
