@@ -1,6 +1,8 @@
 //! The one error type of the core.
 
 use core::fmt;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
 /// A result whose error is the core's [`Error`].
@@ -166,7 +168,7 @@ pub enum Error {
         pe: usize,
     },
     /// A deadline passed.
-    #[error("timed out after {after:?} waiting for {awaited}")]
+    #[error("timed out after {after:?} waiting for {awaited}{}", awaited.likely_cause())]
     Timeout {
         /// What the call was waiting for.
         awaited: Awaited,
@@ -289,6 +291,34 @@ pub enum Awaited {
     Proxy,
     /// Kernels to end.
     Kernel,
+}
+
+/// Whether this process has opened a GPU, whose driver can stall a wait unseen.
+static USES_GPU: AtomicBool = AtomicBool::new(false);
+
+impl Awaited {
+    /// Has later timeouts say how a GPU's driver may have caused them. Not a promised interface.
+    #[doc(hidden)]
+    pub fn suspect_gpu() {
+        USES_GPU.store(true, Relaxed);
+    }
+
+    /// What a timeout's message adds in a process that uses a GPU.
+    fn likely_cause(self) -> &'static str {
+        match self {
+            _ if !USES_GPU.load(Relaxed) => "",
+            Self::Completion { .. } | Self::Transfer { .. } | Self::Lock { .. } => {
+                "; in device memory, the likely cause is a running kernel that fills the GPU, or \
+                 that the driver is waiting for in order to free memory or load code"
+            }
+            Self::Variable { .. } | Self::Collective { .. } | Self::Kernel => {
+                "; if that is up to a kernel, it has likely not started: kernels that wait for each \
+                 other must all fit on the GPU, be loaded beforehand and have a hardware queue \
+                 each, and no GPU memory may be freed meanwhile"
+            }
+            Self::Barrier { .. } | Self::Finish { .. } | Self::Proxy => "",
+        }
+    }
 }
 
 impl fmt::Display for Awaited {

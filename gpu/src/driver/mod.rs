@@ -18,7 +18,7 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use farput_core::{Error, Result};
+use farput_core::{Awaited, Error, Result};
 use nesting::Nesting;
 pub use program::Program;
 pub use stream::Stream;
@@ -177,6 +177,7 @@ impl<D: Driver> Gpu<D> {
         let driver = Arc::new(D::open(ordinal)?);
         let copies = driver.enter().and_then(|_current| driver.create_stream(StreamUse::Copies))?;
         let (registered, peers) = Default::default();
+        Awaited::suspect_gpu();
         Ok(Arc::new(Self { driver, ordinal, copies, registered, peers }))
     }
 

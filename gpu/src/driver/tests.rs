@@ -200,3 +200,12 @@ fn dropping_gpu_memory_does_not_wait_for_a_kernel_and_frees_it_afterwards() -> R
     assert_eq!(*locked(&settled().freed), addresses);
     Ok(())
 }
+
+#[test]
+fn once_a_gpu_is_open_a_timeout_names_what_its_driver_may_be_doing() {
+    let _gpu = open(0);
+    let said = |awaited| Error::Timeout { awaited, after: Duration::ZERO }.to_string();
+    assert!(said(Awaited::Completion { pe: 1 }).contains("kernel that fills the GPU"));
+    assert!(said(Awaited::Collective { pe: 1 }).contains("it has likely not started"));
+    assert!(said(Awaited::Proxy).ends_with("to finish commands"));
+}
