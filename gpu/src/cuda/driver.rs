@@ -102,6 +102,44 @@ impl CudaDriver {
         Ok(())
     }
 
+    /// Prepares every kernel of a module, so that no first launch waits for a running kernel, which
+    /// may be waiting for it. Drivers before CUDA 12.4 cannot list them.
+    ///
+    /// # Safety
+    ///
+    /// The module is loaded.
+    unsafe fn prepare_all(&self, module: Raw) -> Result<()> {
+        /// Room for a stack is made for every thread that the GPU can hold, so a larger one would
+        /// take gigabytes for a kernel that may never run.
+        const LARGEST_FRAME: c_int = 4096;
+        // SAFETY: the caller vouches for the module, and the list has the length that is passed.
+        unsafe {
+            let count = returned(|count| sys::cuModuleGetFunctionCount(count, module))?;
+            let mut kernels = vec![Raw(ptr::null_mut()); count as usize];
+            sys::cuModuleEnumerateFunctions(kernels.as_mut_ptr(), count, module)?;
+            for kernel in kernels {
+                sys::cuFuncLoad(kernel)?;
+                let frame = sys::FUNCTION_LOCAL_SIZE_BYTES;
+                if returned(|need| sys::cuFuncGetAttribute(need, frame, kernel))? <= LARGEST_FRAME {
+                    self.prepare(kernel)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a kernel may start while the one before it still runs. One that came from PTX for an
+    /// older GPU lacks the instruction with which it would wait for that one.
+    ///
+    /// # Safety
+    ///
+    /// The kernel is loaded.
+    unsafe fn can_overlap(kernel: Raw) -> Result<bool> {
+        // SAFETY: the caller's promise is passed on.
+        let ask = |ptx| unsafe { sys::cuFuncGetAttribute(ptx, sys::FUNCTION_PTX_VERSION, kernel) };
+        Ok(returned(ask)? >= 90)
+    }
+
     /// Asks NVML whether this GPU has atomics on one that is hidden from CUDA. Not run on hardware.
     fn has_atomics_on_hidden(&self, peer: &CStr) -> Result<bool> {
         let own = c_string(&self.pci_address()?)?;
@@ -296,7 +334,10 @@ unsafe impl Driver for CudaDriver {
     }
 
     unsafe fn load(&self, image: &[u8]) -> Result<Raw> {
-        returned(|module| unsafe { sys::cuModuleLoadData(module, image.as_ptr()) })
+        let module = returned(|module| unsafe { sys::cuModuleLoadData(module, image.as_ptr()) })?;
+        // What cannot be done now is done, or reported, at a kernel's first launch.
+        let _ = unsafe { self.prepare_all(module) };
+        Ok(module)
     }
 
     unsafe fn unload(&self, module: Raw) -> Result<()> {
@@ -336,7 +377,7 @@ unsafe impl Driver for CudaDriver {
     ) -> Result<()> {
         arguments.as_lists(sys::LAUNCH_PARAM_END, |each, packed| unsafe {
             Self::allow_shared(kernel, shared_bytes)?;
-            if overlaps && self.capability >= 90 {
+            if overlaps && Self::can_overlap(kernel)? {
                 let id = sys::LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION;
                 let attributes = &sys::LaunchAttribute { id, value: [1, 0, 0, 0, 0, 0, 0, 0] };
                 let config = sys::LaunchConfig {

@@ -28,6 +28,7 @@ pub const POINTER_MEMORY_TYPE: c_int = 2;
 pub const POINTER_SYNC_MEMOPS: c_int = 6;
 pub const POINTER_IS_MANAGED: c_int = 8;
 pub const FUNCTION_LOCAL_SIZE_BYTES: c_int = 3;
+pub const FUNCTION_PTX_VERSION: c_int = 5;
 pub const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
 pub const LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
 pub const LAUNCH_PARAM_END: usize = 0;
@@ -187,6 +188,9 @@ functions! { DRIVER, "CUDA":
     cuModuleUnload(module: Raw);
     cuModuleGetFunction(kernel: *mut Raw, module: Raw, name: *const c_char);
     cuModuleGetGlobal_v2(address: *mut u64, len: *mut usize, module: Raw, name: *const c_char);
+    cuModuleGetFunctionCount(count: *mut c_uint, module: Raw);
+    cuModuleEnumerateFunctions(kernels: *mut Raw, count: c_uint, module: Raw);
+    cuFuncLoad(kernel: Raw);
     cuFuncGetModule(module: *mut Raw, kernel: Raw);
     cuFuncGetAttribute(value: *mut c_int, attribute: c_int, kernel: Raw);
     cuFuncSetAttribute(kernel: Raw, attribute: c_int, value: c_int);
