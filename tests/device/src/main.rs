@@ -256,7 +256,9 @@ fn run() -> Outcome<bool> {
     let options = &[options, if posts { &["-DFARPUT_MLX5"] } else { &[] }].concat();
     if form == "compile" {
         let source = if posts { mlx5::FEW_KERNELS.into() } else { source() };
-        println!("NVRTC made {} bytes", Cuda::compile_for(90, &source, options)?.len());
+        // nvcc compiles these for the H100, so NVRTC takes the oldest and newest GPUs that it knows.
+        let gpu = if format == RingFormat::Native { 75 } else { 120 };
+        println!("NVRTC made {} bytes", Cuda::compile_for(gpu, &source, options)?.len());
         if format == RingFormat::Native && !posts {
             println!("and {} for operations on streams", streams::compile()?);
         }
