@@ -15,30 +15,10 @@ use crate::{Job, Result, TeamSegment};
 /// A bit for each member.
 type Members = u128;
 
-/// Host memory that the GPU reaches until this is dropped.
-#[derive(Debug)]
-struct Registration {
-    platform: Arc<dyn Platform>,
-    host: NonNull<u8>,
-    address: u64,
-}
-
-// SAFETY: the pointer is only ever handed back to the platform, which any thread may call.
-unsafe impl Send for Registration {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Registration {}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        // SAFETY: a communicator's kernels end before it is dropped.
-        unsafe { self.platform.unregister(self.host) }
-    }
-}
-
 #[derive(Debug)]
 pub(super) struct Workspace<'t> {
-    /// By rank, the host workspaces that this GPU uses.
-    registered: Vec<Option<Registration>>,
+    /// By rank, this GPU's address for each host workspace that it uses.
+    registered: Vec<Option<u64>>,
     /// There is none if all GPUs of the team's groups map each other.
     on_host: Option<TeamSegment<'t>>,
     pub on_device: SharedBuffer,
@@ -131,12 +111,15 @@ impl<'t> Workspace<'t> {
         })
     }
 
-    fn register(&self, pe: usize) -> Result<Registration> {
-        let host = host_address(self.job, self.on_host.as_ref(), pe);
-        let host = host.ok_or(farput_core::Error::PeerFailed { pe })?;
-        // SAFETY: a segment's addresses stay mapped until the job ends.
-        let address = unsafe { self.platform.register(host, self.bytes) }?;
-        Ok(Registration { platform: self.platform.clone(), host, address })
+    /// Undoing this waits for running kernels, which may be waiting for news of this PE's failure.
+    /// So it lasts as long as the segment does, and a drop does not wait.
+    fn register(&self, pe: usize) -> Result<u64> {
+        Ok(self.job.instance.kernel_memory.pin(self.host_offset(), pe, &self.platform)?)
+    }
+
+    /// The symmetric offset of the host workspace, if there is one.
+    fn host_offset(&self) -> u64 {
+        self.on_host.as_ref().map_or(0, |segment| segment.as_slice::<u8>().offset())
     }
 
     /// Lets the GPU reach the host workspaces that it needs, and returns its route to each member.
@@ -165,7 +148,7 @@ impl<'t> Workspace<'t> {
 
     /// This GPU's address for a place in a member's host workspace, or 0 if it does not use that.
     fn on_host_at(&self, rank: usize, offset: usize) -> u64 {
-        self.registered[rank].as_ref().map_or(0, |memory| memory.address + offset as u64)
+        self.registered[rank].map_or(0, |address| address + offset as u64)
     }
 
     pub fn host_outbox(&self, group: &Group, layout: &Layout) -> u64 {
@@ -178,7 +161,7 @@ impl<'t> Workspace<'t> {
 
     /// What the courier must carry, to each member on another machine.
     pub fn deliveries(&self, group: &Group, layout: &Layout) -> Vec<Delivery> {
-        let start = self.on_host.as_ref().map_or(0, |segment| segment.as_slice::<u8>().offset());
+        let start = self.host_offset();
         let (own, at) = (group.rank, |offset: usize| start + offset as u64);
         let far = (0..group.size()).filter(|&rank| self.links[rank] == Link::Network);
         let delivery = |rank| Delivery {
@@ -192,7 +175,6 @@ impl<'t> Workspace<'t> {
 
     /// All PEs of the team call it together.
     pub fn close(self) -> Result<()> {
-        drop(self.registered);
         match self.on_host {
             Some(segment) => segment.remove(),
             None => Ok(self.job.context().sync(self.team)?),

@@ -219,6 +219,15 @@ impl KernelMemory {
         Ok(part.filter(|&part| part != 0).map(|part| part + (offset - start)))
     }
 
+    /// Registers `pe`'s part of the added host segment that holds `offset`, until that segment is
+    /// removed, and returns the GPU's address for the part.
+    pub fn pin(&self, offset: u64, pe: usize, platform: &Arc<dyn Platform>) -> Result<u64> {
+        let mut state = self.state();
+        let area = state.areas.iter_mut().find(|area| area.holds(offset));
+        let parts = area.map(|area| area.pin(platform, |other| other == pe)).transpose()?;
+        parts.and_then(|parts| parts.get(&pe).copied()).ok_or(Error::PeerFailed { pe })
+    }
+
     fn publish(&self, area: &mut Area, devices: &[Subscriber]) -> Result<()> {
         let is_wanted = area.is_wanted;
         for Subscriber { table, platform, direct } in devices.iter().filter(|_| is_wanted) {

@@ -1,11 +1,14 @@
 //! Members that disagree, do not come, or make bad calls.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use farput::gpu::Buffer;
-use farput::{Awaited, Builder, CommunicatorOnStream, Compare, CoreError, GpuArray, Reduction};
+use farput::gpu::{Buffer, Kernels, Platform};
+use farput::{Awaited, Builder, Communicator, CommunicatorOnStream, CommunicatorOptions};
+use farput::{Compare, CoreError, GpuArray, Reduction};
 
 use super::Member;
+use crate::altered::Altered;
 use crate::faults::{cause, in_seats};
 use crate::form::{Bench, Form};
 use crate::{Outcome, ensure};
@@ -107,6 +110,28 @@ pub fn absent(builder: &Builder, form: &Form, absence: Absence) -> Outcome {
         })?;
     }
     Ok(())
+}
+
+/// A driver unregisters host memory only once all kernels have ended, and a PE that fails drops its
+/// communicator before the others' kernels hear of that. So only `close` may unregister.
+pub fn dropping(bench: &Bench<'_>) -> Outcome {
+    let (world, gpu) = (bench.job.context().team_world(), Altered::new(&bench.platform));
+    let kernels: Arc<dyn Kernels> = if bench.form.is_gpu() {
+        bench.platform.clone().kernels(Communicator::SOURCE, &[])?.into()
+    } else {
+        super::on_cpu()?.clone()
+    };
+    let mut options = CommunicatorOptions::default();
+    options.workspace_bytes = super::SMALL_WORKSPACE;
+    let open = || {
+        let platform: Arc<dyn Platform> = Arc::new(gpu.clone());
+        bench.job.communicator_on(&world, &options, Ok((kernels.clone(), platform)))
+    };
+    let registered = || gpu.registered.lock().expect("nothing panics").len();
+    open()?.close()?;
+    ensure(registered() == 0, "closing unregisters every workspace")?;
+    drop(open()?);
+    ensure(registered() == world.size(), "dropping unregisters none")
 }
 
 /// Bad options fail on every PE. A bad call is refused before it is queued, so it stops nothing.

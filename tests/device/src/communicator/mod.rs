@@ -108,6 +108,7 @@ pub fn run(suite: &mut Suite, base: &Builder, on_device: &Builder) {
     case("escapes", "mapped", base, 3, cases::escapes);
     case("any set of PEs", "mixed", &linked(base, Topology::runs(2, 4)), 5, cases::any_set);
     case("misuse", "mapped", on_device, 2, faults::misuse);
+    case("dropping", "host memory", &linked(base, Topology::HOST), 2, faults::dropping);
     case("grid misuse", "mapped", base, 2, grid::misuse);
     if suite.form.as_ref().is_ok_and(|form| !form.is_gpu()) {
         suite.on_threads(
