@@ -208,8 +208,12 @@ pub fn obstructed(bench: &Bench<'_>, obstruction: Obstruction) -> Outcome {
     Ok(bench.device.quiet()?)
 }
 
-const SOURCE_OF_ONE_KERNEL: &str =
-    r#"extern "C" __global__ void count(unsigned long long* word) { ++*word; }"#;
+/// Its stack is too large for loading to make room for, so its first launch does.
+const SOURCE_OF_ONE_KERNEL: &str = r#"extern "C" __global__ void count(unsigned long long* word) {
+    volatile char stack[4608];
+    stack[*word] = 1;
+    *word += stack[*word];
+}"#;
 
 /// The kernels were built for another heap or ring format than this device has.
 pub fn unfit(bench: &Bench<'_>, setting: &str) -> Outcome {
