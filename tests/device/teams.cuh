@@ -93,6 +93,11 @@ struct Trial {
             }
             return T::of(total);
         });
+        // A maximum passes over NaNs. All members but the last have them.
+        const auto last = [&](u64 i) { return value(size() - 1, i); };
+        const T nan = T::of(farput::detail::from_bits<float>(0x7fc00000));
+        const auto spoilt = [&](u64 member, u64 i) { return member + 1 < size() ? nan : last(i); };
+        combine<T>(group, Reduction::Max, skip, spoilt, last);
     }
 };
 

@@ -50,7 +50,9 @@ template <class T> constexpr u64 ELEMENT_TYPE = TypeOf<typename Stored<T>::Type>
 
 template <class T> FARPUT_DEVICE T apply(Reduction reduction, T one, T other) {
     if (reduction == Reduction::Max || reduction == Reduction::Min) {
-        return (reduction == Reduction::Max ? other > one : other < one) ? other : one;
+        // A NaN is passed over unless all are, as on the host.
+        const bool is_nan = IS_FLOAT<T> && one != one;
+        return is_nan || (reduction == Reduction::Max ? other > one : other < one) ? other : one;
     }
     if constexpr (IS_FLOAT<T>) {
         return reduction == Reduction::Sum ? one + other : one * other;
