@@ -333,6 +333,147 @@ farput_status farput_device_check(farput_device* device);
 /* Completes all that kernels which have ended left in its rings, and then does a check. */
 farput_status farput_device_quiet(farput_device* device);
 
+/* The sizes of farput::Context and farput::TeamId, for a binding that cannot include their header.
+ */
+size_t farput_device_handle_size(void);
+size_t farput_device_team_id_size(void);
+
+/* Where this PE's GPU reaches `pe`'s part of an object on a device heap, or NULL if it cannot. */
+farput_status farput_peer_address(farput_job* job, const void* address, int pe, void** on_gpu);
+
+/* ---- Operations on a stream ---- */
+
+/* Compiles and loads the kernels of the calls below, with NVRTC or hipRTC. Call it before any PE on
+ * this GPU launches a kernel that waits. */
+farput_status farput_device_load_kernels(farput_device* device);
+
+/* Each call is like the host's of that name, but only queues a kernel on `stream`: a cudaStream_t
+ * or hipStream_t of this PE's GPU. A graph can capture it. The operation is complete at its target
+ * before the stream goes on, and farput_device_quiet says what has gone wrong in it. The local
+ * side, and `old`, are on the heap or any memory of the GPU's. Keep all that a call names until it
+ * has run. */
+farput_status farput_stream_put(farput_device* device, void* stream, void* to, const void* from,
+                                size_t bytes, int pe);
+farput_status farput_stream_get(farput_device* device, void* stream, void* to, const void* from,
+                                size_t bytes, int pe);
+
+/* `count` elements that lie `to_stride` and `from_stride` elements apart. Here and in a wait, give
+ * 16-bit floats as FARPUT_UINT16. */
+farput_status farput_stream_put_strided(farput_device* device, void* stream, void* to,
+                                        size_t to_stride, const void* from, size_t from_stride,
+                                        size_t count, farput_type type, int pe);
+farput_status farput_stream_get_strided(farput_device* device, void* stream, void* to,
+                                        size_t to_stride, const void* from, size_t from_stride,
+                                        size_t count, farput_type type, int pe);
+
+farput_status farput_stream_put_signal(farput_device* device, void* stream, void* to,
+                                       const void* from, size_t bytes, uint64_t* signal,
+                                       farput_signal_op op, uint64_t value, int pe);
+farput_status farput_stream_signal(farput_device* device, void* stream, uint64_t* signal,
+                                   farput_signal_op op, uint64_t value, int pe);
+
+/* Holds the stream back until each of this PE's `count` variables compares so with `*value`, which
+ * is one element in host memory, and is read during the call. */
+farput_status farput_stream_wait_until(farput_device* device, void* stream, const void* variables,
+                                       size_t count, farput_type type, farput_compare compare,
+                                       const void* value);
+
+farput_status farput_stream_atomic32(farput_device* device, void* stream, uint32_t* on,
+                                     farput_atomic_op op, uint32_t value, uint32_t* old, int pe);
+farput_status farput_stream_atomic64(farput_device* device, void* stream, uint64_t* on,
+                                     farput_atomic_op op, uint64_t value, uint64_t* old, int pe);
+farput_status farput_stream_compare_swap32(farput_device* device, void* stream, uint32_t* on,
+                                           uint32_t expected, uint32_t value, uint32_t* old,
+                                           int pe);
+farput_status farput_stream_compare_swap64(farput_device* device, void* stream, uint64_t* on,
+                                           uint64_t expected, uint64_t value, uint64_t* old,
+                                           int pe);
+
+/* Completes what the stream's earlier kernels have left in flight. */
+farput_status farput_stream_quiet(farput_device* device, void* stream);
+
+/* A team's collectives. When the stream goes on, all members have their results. `to` is symmetric,
+ * but in a reduce-scatter, and so is a reduction's `from`. */
+farput_status farput_stream_sync(farput_device* device, void* stream, const farput_team* team);
+farput_status farput_stream_barrier(farput_device* device, void* stream, const farput_team* team);
+farput_status farput_stream_broadcast(farput_device* device, void* stream, const farput_team* team,
+                                      void* to, const void* from, size_t bytes, int root);
+farput_status farput_stream_fcollect(farput_device* device, void* stream, const farput_team* team,
+                                     void* to, const void* from, size_t bytes_each);
+farput_status farput_stream_alltoall(farput_device* device, void* stream, const farput_team* team,
+                                     void* to, const void* from, size_t bytes_each);
+farput_status farput_stream_reduce(farput_device* device, void* stream, const farput_team* team,
+                                   void* to, const void* from, size_t count, farput_type type,
+                                   farput_reduction reduction);
+farput_status farput_stream_reduce_scatter(farput_device* device, void* stream,
+                                           const farput_team* team, void* to, const void* from,
+                                           size_t count_each, farput_type type,
+                                           farput_reduction reduction);
+
+/* ---- Collectives on any device arrays ---- */
+
+/* A group of PEs, with a workspace on their GPUs. It needs no farput_device. */
+typedef struct farput_communicator farput_communicator;
+
+/* Collective over `team`, which must outlive it. Its members are the `count` team ranks at `ranks`,
+ * the caller's among them, or for NULL the whole team. A call takes at most `blocks` blocks. For
+ * that and for `workspace_bytes`, 0 is the default. */
+farput_status farput_communicator_open(farput_job* job, const farput_team* team, const int* ranks,
+                                       int count, int blocks, size_t workspace_bytes,
+                                       farput_communicator** communicator);
+
+/* Collective over that team. Its kernels must have ended. */
+farput_status farput_communicator_close(farput_job* job, farput_communicator* communicator);
+
+/* Each is -1 for NULL. */
+int farput_communicator_rank(const farput_communicator* communicator);
+int farput_communicator_size(const farput_communicator* communicator);
+
+/* What has gone wrong in its kernels, if anything. Call it after synchronising the stream. */
+farput_status farput_communicator_check(farput_communicator* communicator);
+
+/* Fills a farput::Communicator of farput/communicator.hpp, which kernels take by value. */
+size_t farput_communicator_handle_size(void);
+farput_status farput_communicator_handle(farput_communicator* communicator, void* handle,
+                                         size_t size);
+
+/* Each queues one kernel on `stream`, which a graph can capture. Arrays are any memory of this PE's
+ * GPU, and overlap only in place. Members make the same calls in the same order, one at a time.
+ * When the stream goes on, this member has its result. Only the root needs a reduce's `to`, or a
+ * broadcast's `from`. */
+farput_status farput_communicator_all_reduce(farput_communicator* communicator, void* stream,
+                                             void* to, const void* from, size_t count,
+                                             farput_type type, farput_reduction reduction);
+farput_status farput_communicator_reduce(farput_communicator* communicator, void* stream, void* to,
+                                         const void* from, size_t count, farput_type type,
+                                         farput_reduction reduction, int root);
+farput_status farput_communicator_reduce_scatter(farput_communicator* communicator, void* stream,
+                                                 void* to, const void* from, size_t count_each,
+                                                 farput_type type, farput_reduction reduction);
+farput_status farput_communicator_all_gather(farput_communicator* communicator, void* stream,
+                                             void* to, const void* from, size_t bytes_each);
+farput_status farput_communicator_broadcast(farput_communicator* communicator, void* stream,
+                                            void* to, const void* from, size_t bytes, int root);
+farput_status farput_communicator_all_to_all(farput_communicator* communicator, void* stream,
+                                             void* to, const void* from, size_t bytes_each);
+
+/* Blocks lie one after another, in rank order. The two lists, in host memory, have each one's
+ * length. */
+farput_status farput_communicator_all_to_all_uneven(farput_communicator* communicator, void* stream,
+                                                    void* to, const size_t* to_bytes,
+                                                    const void* from, const size_t* from_bytes);
+farput_status farput_communicator_barrier(farput_communicator* communicator, void* stream);
+
+/* Only the two members take part, and each waits for the other's call. Members in a ring or a pair
+ * send and receive in one call. */
+farput_status farput_communicator_send(farput_communicator* communicator, void* stream,
+                                       const void* from, size_t bytes, int rank);
+farput_status farput_communicator_receive(farput_communicator* communicator, void* stream, void* to,
+                                          size_t bytes, int rank);
+farput_status farput_communicator_send_receive(farput_communicator* communicator, void* stream,
+                                               const void* from, size_t from_bytes, int destination,
+                                               void* to, size_t to_bytes, int source);
+
 #ifdef __cplusplus
 }
 

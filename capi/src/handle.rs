@@ -29,6 +29,7 @@ pub enum Kind {
     Context,
     Team,
     Device,
+    Communicator,
     #[cfg(feature = "nvshmem-compat")]
     NvshmemModule,
     ShmemContext,

@@ -48,6 +48,7 @@ pub use allocator::{Allocator, Region, StaticAllocator, Visibility};
 pub use atomic::{Atomic, AtomicOp, AtomicSet, Width};
 pub use bootstrap::{Bootstrap, Solo};
 pub use collective::TeamBootstrap;
+pub use collective::UnmappedReduction;
 pub use command::{Action, Command, Signal, SignalOp};
 pub use context::{
     Attachment, Batch, Compare, Condition, Context, ContextOptions, ContextState, LockGuard,

@@ -356,4 +356,16 @@ pub unsafe trait Transport: Send + Sync {
         let _ = (from, to, len, limit);
         Ok(false)
     }
+
+    /// Reduces memory that the CPU cannot address, and completes that. If it returns false the core
+    /// reduces through host memory. Not a promised interface.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges lie within attached segments of every member, and are the same or disjoint.
+    #[doc(hidden)]
+    unsafe fn reduce_unmapped(&self, request: &crate::UnmappedReduction<'_>) -> Result<bool> {
+        let _ = request;
+        Ok(false)
+    }
 }

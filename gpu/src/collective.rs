@@ -61,8 +61,8 @@ shared_struct! {
         /// The most blocks of a call. Each has two slots in every mailbox and outbox.
         pub lanes: u64,
         pub slot_bytes: u64,
-        /// How much of a slot a collective of all members fills in one step, at most.
-        pub piece_bytes: u64,
+        /// About how much a lane of an all-reduce takes of its array in one step.
+        pub step_bytes: u64,
         /// Pieces shrink until each lane has this many, so that both directions of a bus are busy.
         pub least_rounds: u64,
         /// The longest piece that can go in packets. A mailbox has room for eight times as much: two

@@ -119,6 +119,13 @@ pub trait Kernels: Send + Sync + std::fmt::Debug {
         grid: Grid,
         arguments: &[u64],
     ) -> Result<()>;
+
+    /// Runs a kernel to its end, on a stream that waits for no other.
+    ///
+    /// # Safety
+    ///
+    /// As for [`enqueue`](Self::enqueue).
+    unsafe fn complete(&self, name: &CStr, grid: Grid, arguments: &[u64]) -> Result<()>;
 }
 
 #[cfg(test)]

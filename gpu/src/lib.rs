@@ -45,6 +45,7 @@ pub use allocators::{Buffer, DeviceMemory, Pinned, Registered};
 pub use channel::{Channel, ChannelOptions, ChannelRings, Handle};
 pub use cpu::{Cpu, HostMemory};
 pub use device_heap::host_atomics::{AtomicRequest, AtomicUnit};
+pub use device_heap::reduce::REDUCE_SOURCE;
 pub use device_heap::{DeviceHeap, DevicePeers};
 #[cfg(any(feature = "cuda", feature = "hip"))]
 pub use driver::{Gpu, Program, Stream};

@@ -16,6 +16,8 @@ shared_constants! { STREAM_CODES:
     STREAM_MOST_BLOCKS = 256;
     /// A strided element counts as this many bytes.
     STREAM_STRIDED_BYTES = 32;
+    /// A team's collective on one block takes a warp of 32 threads for each this many bytes.
+    STREAM_BYTES_PER_WARP = 2 << 10;
     /// The stages of a team's collective. One that takes several blocks has a launch for each.
     STAGE_OPEN = 1;
     STAGE_MOVE = 2;

@@ -123,4 +123,12 @@ unsafe impl Transport for Local {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.device.copy_unmapped(from, to, len, limit) }
     }
+
+    unsafe fn reduce_unmapped(
+        &self,
+        request: &farput_core::UnmappedReduction<'_>,
+    ) -> farput_core::Result<bool> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.device.reduce_unmapped(request) }
+    }
 }

@@ -14,6 +14,7 @@ use farput_core::{Context, ContextOptions, Slice, Wait};
 use farput_gpu::collective::{LENGTH_BITS, LaneFlags, Mailbox, PinnedReport, TAG_SHIFT, Trouble};
 
 use super::layout::Layout;
+use crate::instance::Instance;
 use crate::{CoreError, Error, Job, OwnedContext, Result};
 
 /// The words of a mailbox that are carried whenever they change: both signatures, and the farewell.
@@ -43,6 +44,7 @@ struct Shared {
 pub(super) struct Courier {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
+    instance: Arc<Instance>,
 }
 
 impl Courier {
@@ -78,17 +80,20 @@ impl Courier {
                         false
                     }
                 });
-                idle = if is_busy { 0 } else { idle.saturating_add(1) };
                 match (is_busy, is_last) {
-                    (true, _) => {}
+                    (true, _) => idle = 0,
                     (false, true) => return,
-                    (false, false) => liveness.pause(idle),
+                    (false, false) => {
+                        liveness.pause(idle);
+                        idle = idle.saturating_add(1);
+                    }
                 }
             }
         };
         let thread = farput_os::thread::spawn("farput-courier", work);
         Ok(Some(Self {
             shared,
+            instance: job.instance.clone(),
             thread: Some(thread.map_err(Error::os("start a courier thread"))?),
         }))
     }
@@ -102,8 +107,9 @@ impl Courier {
 impl Drop for Courier {
     fn drop(&mut self) {
         self.shared.should_end.store(true, Release);
-        // A panic of the thread has been shown already.
-        let _ = self.thread.take().map(JoinHandle::join);
+        // A forked child has no such thread. A panic of the thread has been shown already.
+        let thread = self.thread.take().filter(|_| !self.instance.liveness.is_forked());
+        let _ = thread.map(JoinHandle::join);
     }
 }
 

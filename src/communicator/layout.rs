@@ -12,8 +12,8 @@ const RUN: usize = RUN_BYTES as usize;
 const LARGEST_SLOT: usize = 64 << 10;
 const MAILBOX_ALIGN: usize = 256;
 
-/// A call whose lanes each move no more than this takes half of the GPU's room, so that the next
-/// call can be launched while it runs.
+/// An all-reduce whose lanes each move no more than this takes half of the GPU's room, so that the next
+/// call can be launched while it runs. Other calls gain less by that.
 const SHORT_LANE: usize = 64 << 10;
 
 /// A workspace holds a mailbox from each other member, and then an outbox. If some members are on
@@ -27,7 +27,7 @@ pub(super) struct Layout {
     /// The rest are as in the kernels' handle.
     pub lanes: usize,
     pub slot_bytes: usize,
-    pub piece_bytes: usize,
+    pub step_bytes: usize,
     pub least_rounds: usize,
     pub packet_bytes: usize,
     pub packets_at: usize,
@@ -46,41 +46,36 @@ impl Layout {
         let size = group.size();
         let (most_lanes, packets, whole_bytes) = match slowest {
             Link::Device => {
-                let packets = ((1 << 20) / size).min((4 << 20) / size.pow(2));
+                let packets = ((2 << 20) / size).min((4 << 20) / size.pow(2));
                 (usize::MAX, packets, (1 << 20) / size.pow(2))
             }
             // A few lanes fill the bus, and polling across it is dear.
-            Link::Host => (32, (64 << 10) / size, (32 << 10) / size),
+            Link::Host => (16, (64 << 10) / size, (32 << 10) / size),
             // The courier needs flags to know what to carry.
             Link::Network => (8, 0, (64 << 10) / size),
         };
-        let lanes = group.budget.min(most_lanes);
-        // Packets take one block for the headers, and at most a quarter of the workspace.
-        let packets = if lanes > 1 { packets.min(bytes / 32 / size) } else { 0 };
-        let packet_bytes = packets / MAILBOX_ALIGN * MAILBOX_ALIGN;
+        // Packets take at most a quarter of the workspace.
+        let packets = packets.min(bytes / 32 / (size - 1).max(1)) / MAILBOX_ALIGN * MAILBOX_ALIGN;
         let (mailboxes, outboxes) =
             if slowest == Link::Network { (2 * (size - 1), size) } else { (size - 1, 1) };
         let with = |lanes: usize| {
+            // They also take one lane for the headers.
+            let packet_bytes = if lanes > 1 { packets } else { 0 };
             let flags = size_of::<Mailbox>() + lanes * size_of::<LaneFlags>();
             let packets_at = flags.next_multiple_of(MAILBOX_ALIGN);
             let slots_at = packets_at + 8 * packet_bytes;
             let slots = 2 * lanes * (mailboxes + outboxes);
             let slot = bytes.saturating_sub(mailboxes * slots_at) / slots;
             let slot_bytes = slot.min(LARGEST_SLOT) / RUN * RUN;
-            // All pieces in flight should stay in the GPU's cache.
-            let cached = ((32 << 10) / size / RUN).clamp(1, LARGEST_SLOT / RUN) * RUN;
             Self {
                 size,
                 room: group.room,
                 whole_bytes: if size == 1 { usize::MAX } else { whole_bytes },
                 lanes,
                 slot_bytes,
-                piece_bytes: if slowest == Link::Device {
-                    cached.min(slot_bytes)
-                } else {
-                    slot_bytes
-                },
-                least_rounds: if slowest == Link::Host { 8 } else { 1 },
+                // Only device memory has a cache to stay in.
+                step_bytes: if slowest == Link::Device { 32 << 10 } else { size * slot_bytes },
+                least_rounds: if slowest == Link::Host { size.pow(2).min(16) } else { 1 },
                 packet_bytes,
                 packets_at,
                 slots_at,
@@ -92,6 +87,7 @@ impl Layout {
             limit: bytes as u64,
             remedy: "give it a larger one",
         };
+        let lanes = group.budget.min(most_lanes);
         Ok((1..=lanes).rev().map(with).find(|layout| layout.slot_bytes > 0).ok_or(too_small)?)
     }
 
@@ -152,7 +148,8 @@ impl Layout {
         } else if is_between_pairs {
             longest.div_ceil(self.slot_bytes).clamp(1, self.lanes)
         } else {
-            let is_short = longest.saturating_mul(self.size) <= SHORT_LANE * self.room;
+            let short = if collective == AllReduce { SHORT_LANE } else { SHORT_LANE / 4 };
+            let is_short = longest.saturating_mul(self.size) <= short * self.room;
             let most = if is_short { self.lanes.min(self.room / 2) } else { self.lanes };
             longest.div_ceil(RUN / 2).min(most).max(1)
         };
@@ -183,6 +180,10 @@ fn every_layout_fits_its_workspace() {
             let is_far = slowest == Link::Network && size > 1;
             let last = if is_far { layout.outbox_copy(0, size - 1) } else { layout.outbox() };
             assert!(last + layout.slot(layout.lanes, 0) <= bytes, "{layout:?} in {bytes}");
+            assert!(
+                layout.lanes > 1 || layout.packet_bytes == 0,
+                "{layout:?} has no lane for data"
+            );
         }
     }
 }

@@ -148,7 +148,7 @@ impl<'t> Communicator<'t> {
             heap_bytes: workspace.heaps.as_ref().map_or(0, |_| heap_bytes as u64),
             lanes: layout.lanes as u64,
             slot_bytes: layout.slot_bytes as u64,
-            piece_bytes: layout.piece_bytes as u64,
+            step_bytes: layout.step_bytes as u64,
             least_rounds: layout.least_rounds as u64,
             packet_bytes: layout.packet_bytes as u64,
             packets_at: layout.packets_at as u64,

@@ -2,9 +2,11 @@
 
 use bytemuck::Zeroable;
 use farput_core::{Element, Number, Reduction, Slice, Team};
+use farput_gpu::Grid;
 use farput_gpu::collective::Collective;
 use farput_gpu::stream_calls::{ElementType, MeetingArguments, Members, TeamArguments};
 use farput_gpu::stream_calls::{STAGE_CLOSE, STAGE_MOVE, STAGE_OPEN, STREAM_BYTES_PER_BLOCK};
+use farput_gpu::stream_calls::{STREAM_BYTES_PER_WARP, STREAM_THREADS};
 
 use super::{BYTES, GpuArray, Kernel, LONE, Located, OnStream, wide};
 use crate::Result;
@@ -44,15 +46,18 @@ impl OnStream<'_> {
     /// The end of a launch is what tells that all its blocks are done.
     fn in_stages(&self, team: &Team<'_>, call: TeamArguments) -> Result<()> {
         let team = self.members(team)?;
-        let launch = |stages: u64, bytes: u64| {
-            self.enqueue(Kernel::TEAM, BYTES, wide(bytes), TeamArguments { team, stages, ..call })
+        let launch = |stages: u64, grid: Grid| {
+            self.enqueue(Kernel::TEAM, BYTES, grid, TeamArguments { team, stages, ..call })
+        };
+        let one_block = |bytes: u64| {
+            Grid::new(1, (32 * (1 + bytes / STREAM_BYTES_PER_WARP)).min(STREAM_THREADS) as u32)
         };
         if call.bytes <= STREAM_BYTES_PER_BLOCK {
-            return launch(STAGE_OPEN | STAGE_MOVE | STAGE_CLOSE, 0);
+            return launch(STAGE_OPEN | STAGE_MOVE | STAGE_CLOSE, one_block(call.bytes));
         }
-        launch(STAGE_OPEN, 0)?;
-        launch(STAGE_MOVE, call.bytes)?;
-        launch(STAGE_CLOSE, 0)
+        launch(STAGE_OPEN, one_block(0))?;
+        launch(STAGE_MOVE, wide(call.bytes))?;
+        launch(STAGE_CLOSE, one_block(0))
     }
 
     /// Holds the stream back until every member's has reached its own call.

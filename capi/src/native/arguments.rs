@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
+use farput::{Compare, Reduction, SignalOp};
+
 use super::error::{Failure, Result};
 use crate::handle::{Handled, Handles};
 use crate::out::Flaw;
@@ -108,3 +110,33 @@ pub fn chosen<T: Copy>(value: c_int, first: c_int, meanings: &[T], name: &str) -
 pub fn or_none(number: Option<usize>) -> c_int {
     number.map_or(-1, |number| number as c_int)
 }
+
+pub fn comparison(compare: c_int) -> Result<Compare> {
+    use Compare::{Eq, Ge, Gt, Le, Lt, Ne};
+    chosen(compare, 0, &[Eq, Ne, Gt, Ge, Lt, Le], "farput_compare")
+}
+
+#[inline]
+pub fn signal_op(op: c_int) -> Result<SignalOp> {
+    chosen(op, 0, &[SignalOp::Set, SignalOp::Add], "farput_signal_op")
+}
+
+pub fn reduction(how: c_int) -> Result<Reduction> {
+    use Reduction::{And, Max, Min, Or, Product, Sum, Xor};
+    chosen(how, 64, &[Sum, Product, Min, Max, And, Or, Xor], "farput_reduction")
+}
+
+/// `$function::<T>` for the `farput_type` `$element`, which may be any of the `scalars` or of the `numbers`.
+macro_rules! by_type {
+    ($element:expr, scalars, $($function:tt)*) => {
+        by_type!(@among $element, [$($function)*], i8, i16, i32, i64, u8, u16, u32, u64, f32, f64)
+    };
+    ($element:expr, numbers, $($function:tt)*) => {
+        by_type!(@among $element, [$($function)*], i8, i16, i32, i64, u8, u16, u32, u64, f32, f64, farput::f16, farput::bf16)
+    };
+    (@among $element:expr, $function:tt, $($type:ty),*) => {
+        super::arguments::chosen($element, 0, &[$(by_type!(@one $function, $type)),*], "farput_type")
+    };
+    (@one [$($function:tt)*], $type:ty) => { $($function)*::<$type> };
+}
+pub(super) use by_type;

@@ -11,7 +11,7 @@ use crate::{Handle, Out};
 
 /// `farput_atomic_op`.
 #[derive(Clone, Copy)]
-enum Op {
+pub enum Op {
     Fetch,
     Set,
     Add,
@@ -19,6 +19,14 @@ enum Op {
     Or,
     Xor,
     FloatAdd,
+}
+
+impl Op {
+    #[inline]
+    pub fn chosen(op: c_int) -> Result<Self> {
+        use Op::{Add, And, Fetch, FloatAdd, Or, Set, Xor};
+        chosen(op, 0, &[Fetch, Set, Add, And, Or, Xor, FloatAdd], "farput_atomic_op")
+    }
 }
 
 /// `F` is the float that is as large as the word `W`.
@@ -31,7 +39,7 @@ fn atomic<W: AtomicInteger, F: AtomicScalar>(
     pe: c_int,
 ) -> Result<()> {
     use Op::{Add, And, Fetch, FloatAdd, Or, Set, Xor};
-    let op = chosen(op, 0, &[Fetch, Set, Add, And, Or, Xor, FloatAdd], "farput_atomic_op")?;
+    let op = Op::chosen(op)?;
     let (context, on, pe) = (handle.context, handle.variable(address, "on")?, natural(pe, "pe")?);
     let float = || handle.variable(address.cast::<F>(), "on");
     let Some(old) = optional(old, "old")? else {

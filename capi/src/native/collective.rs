@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 
-use farput::{Context, CoreError, Element, Number, Reduction, Slice, Team, bf16, f16};
+use farput::{Context, CoreError, Element, Number, Reduction, Slice, Team};
 
-use super::arguments::{chosen, given, natural};
+use super::arguments::{by_type, given, natural, reduction};
 use super::context::ContextHandle;
 use super::error::{Result, Status, call};
 use crate::Handle;
@@ -68,24 +68,8 @@ impl<'a> Call<'a> {
     }
 
     fn reduce(&self, count: usize, element: c_int, how: c_int, scatter: bool) -> Result<()> {
-        use Reduction::{And, Max, Min, Or, Product, Sum, Xor};
-        let by_type = [
-            Self::reduce_as::<i8>,
-            Self::reduce_as::<i16>,
-            Self::reduce_as::<i32>,
-            Self::reduce_as::<i64>,
-            Self::reduce_as::<u8>,
-            Self::reduce_as::<u16>,
-            Self::reduce_as::<u32>,
-            Self::reduce_as::<u64>,
-            Self::reduce_as::<f32>,
-            Self::reduce_as::<f64>,
-            Self::reduce_as::<f16>,
-            Self::reduce_as::<bf16>,
-        ];
-        let reduce = self.checked(chosen(element, 0, &by_type, "farput_type"))?;
-        let how = chosen(how, 64, &[Sum, Product, Min, Max, And, Or, Xor], "farput_reduction");
-        reduce(self, count, self.checked(how)?, scatter)
+        let reduce = self.checked(by_type!(element, numbers, Self::reduce_as))?;
+        reduce(self, count, self.checked(reduction(how))?, scatter)
     }
 }
 

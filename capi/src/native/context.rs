@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farput::{Compare, Context, ContextOptions, Element, Job, OwnedContext, Var};
+use farput::{Context, ContextOptions, Element, Job, OwnedContext, Var};
 
-use super::arguments::{chosen, cleared, close, given, optional};
+use super::arguments::{cleared, close, comparison, given, optional};
 use super::error::{Result, Status, call};
 use super::job::JobHandle;
 use super::memory::Heap;
@@ -37,11 +37,6 @@ impl ContextHandle {
     pub fn variable<T: Element>(&self, address: *const T, name: &str) -> Result<Var<'static, T>> {
         Ok(self.heap.slice(address, 1, name)?.at(0))
     }
-}
-
-fn comparison(compare: c_int) -> Result<Compare> {
-    use Compare::{Eq, Ge, Gt, Le, Lt, Ne};
-    chosen(compare, 0, &[Eq, Ne, Gt, Ge, Lt, Le], "farput_compare")
 }
 
 #[unsafe(no_mangle)]

@@ -2,11 +2,12 @@
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use farput::gpu::{KernelWait, WaitEnd};
-use farput::{Device, Job, Team};
+use farput::{Device, Job, StreamKernels, Team};
 
-use super::arguments::{cleared, close, given};
+use super::arguments::{cleared, close, given, natural};
 use super::error::{Failure, Result, Status, call, write_text};
 use super::job::JobHandle;
 use super::memory::Heap;
@@ -17,6 +18,8 @@ use crate::{Handle, Out};
 pub struct DeviceHandle {
     pub device: Device<'static>,
     pub heap: Heap,
+    /// Those of its operations on streams, once they are loaded.
+    pub kernels: OnceLock<StreamKernels>,
 }
 
 // SAFETY: no other type has this kind.
@@ -62,7 +65,11 @@ extern "C" fn farput_device_open(
         let (handle, job) = (cleared(device, "device")?, given(job, "job")?);
         // SAFETY: the device is kept in the job's handle.
         let device = unsafe { job.lend() }.device()?;
-        *handle = job.devices.add(DeviceHandle { device, heap: job.default.heap })?;
+        *handle = job.devices.add(DeviceHandle {
+            device,
+            heap: job.default.heap,
+            kernels: OnceLock::new(),
+        })?;
         Ok(())
     })
 }
@@ -80,7 +87,7 @@ extern "C" fn farput_device_close(job: Handle<JobHandle>, device: Handle<DeviceH
 /// # Safety
 ///
 /// `object` is null, or valid for writes of `size` bytes.
-unsafe fn fill(
+pub unsafe fn fill(
     (object, size): (*mut u8, usize),
     name: &str,
     class: &str,
@@ -119,6 +126,32 @@ unsafe extern "C" fn farput_device_team(
         let ours = given(device, "device")?.device.team(given(team, "team")?)?;
         // SAFETY: the header asks that of the caller.
         unsafe { fill((id, size), "id", "farput::TeamId", ours.as_bytes()) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_device_handle_size() -> usize {
+    size_of::<farput::gpu::Handle>()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_device_team_id_size() -> usize {
+    size_of::<farput::gpu::TeamId>()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn farput_peer_address(
+    job: Handle<JobHandle>,
+    address: *const u8,
+    pe: c_int,
+    on_gpu: Out<*const u8>,
+) -> Status {
+    call("farput_peer_address", || {
+        let (out, job) = (cleared(on_gpu, "on_gpu")?, given(job, "job")?);
+        let object = job.default.heap.slice(address, 1, "address")?;
+        let mapped = job.job().device_address(object, natural(pe, "pe")?)?;
+        *out = std::ptr::with_exposed_provenance(mapped.unwrap_or(0) as usize);
+        Ok(())
     })
 }
 

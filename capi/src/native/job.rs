@@ -17,6 +17,7 @@ use crate::handle::{Handled, Handles, Kind, Owned};
 pub struct JobHandle {
     #[cfg(feature = "nvshmem-compat")]
     pub modules: Handles<super::nvshmem::ModuleHandle>,
+    pub communicators: Handles<farput::Communicator<'static>>,
     pub devices: Handles<DeviceHandle>,
     pub contexts: Handles<ContextHandle>,
     pub teams: Handles<Team<'static>>,
@@ -42,6 +43,7 @@ impl JobHandle {
         let job = Self {
             #[cfg(feature = "nvshmem-compat")]
             modules: Handles::new(),
+            communicators: Handles::new(),
             devices: Handles::new(),
             contexts: Handles::new(),
             teams: Handles::new(),

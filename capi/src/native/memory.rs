@@ -58,10 +58,15 @@ impl Heap {
         Ok(unsafe { self.context.slice_at(self.offset + within as u64, count) }?)
     }
 
+    #[inline]
+    pub fn holds(&self, address: *const u8) -> bool {
+        address.addr().wrapping_sub(self.address) < self.len
+    }
+
     /// Whether `address` is in the heap, and that is device memory.
     #[inline]
     pub fn is_on_device(&self, address: *const u8) -> bool {
-        self.on_device && address.addr().wrapping_sub(self.address) < self.len
+        self.on_device && self.holds(address)
     }
 
     fn address_of(&self, object: &Symmetric<'_, u8>) -> usize {

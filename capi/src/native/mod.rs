@@ -6,6 +6,7 @@
 mod arguments;
 mod atomic;
 mod collective;
+mod communicator;
 mod context;
 mod device;
 mod error;
@@ -14,6 +15,7 @@ mod memory;
 #[cfg(feature = "nvshmem-compat")]
 mod nvshmem;
 mod start;
+mod stream;
 mod team;
 mod transfer;
 

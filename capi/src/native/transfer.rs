@@ -5,9 +5,9 @@ use std::ptr::NonNull;
 
 use farput::farput_core::{Signal, Transfer};
 use farput::gpu::is_gpu_memory;
-use farput::{Context, Job, SignalOp, Slice};
+use farput::{Context, Job, Slice};
 
-use super::arguments::{chosen, given, natural};
+use super::arguments::{given, natural, signal_op};
 use super::context::ContextHandle;
 use super::error::{Result, Status, call};
 use crate::Handle;
@@ -142,7 +142,7 @@ unsafe extern "C" fn farput_put_signal(
     call("farput_put_signal", || {
         let handle = given(context, "context")?;
         let offset = handle.heap.slice(signal, 1, "signal")?.offset();
-        let op = chosen(op, 0, &[SignalOp::Set, SignalOp::Add], "farput_signal_op")?;
+        let op = signal_op(op)?;
         // SAFETY: the header asks that of the caller, and a slice is aligned.
         unsafe { transfer(handle, PUT, (to, from, bytes), Some(Signal { offset, op, value }), pe) }
     })

@@ -120,3 +120,25 @@ TEST(the_host_sees_what_a_kernel_waits_for) {
         EXPECT(count == 1 && wait.end == FARPUT_ERROR_TIMEOUT && std::strstr(wait.text, "Eq 0x6"));
     });
 }
+
+// tests/device/c_api.cu runs these calls on a GPU.
+TEST(a_binding_learns_sizes_and_addresses_and_why_it_has_no_stream) {
+    EXPECT(farput_device_handle_size() == sizeof(farput::Context));
+    EXPECT(farput_device_team_id_size() == sizeof(farput::TeamId));
+    EXPECT(farput_communicator_handle_size() == sizeof(farput::detail::CommunicatorHandle));
+    const auto body = [](Pe& pe) {
+        int* word = pe.zeroed<int>();
+        const Device on(pe);
+        void* peers = nullptr;
+        OK(farput_peer_address(pe.job, word, pe.next, &peers));
+        EXPECT(peers == on.kernel.ptr(word, pe.next) && peers != word && peers != nullptr);
+        FAILS(farput_stream_quiet(on.device, nullptr), INVALID, "farput_device_load_kernels");
+        FAILS(farput_device_load_kernels(on.device), UNSUPPORTED, "GPU");
+        farput_communicator* all = nullptr;
+        FAILS(farput_communicator_open(pe.job, pe.world, nullptr, 0, 0, 0, &all), UNSUPPORTED,
+              "GPU");
+        FAILS(farput_communicator_barrier(all, nullptr), INVALID, "`communicator` is NULL");
+        EXPECT(farput_communicator_rank(all) == -1);
+    };
+    run(2, body, {{"heap", "device"}});
+}

@@ -35,7 +35,7 @@ pub(crate) use barrier::Suspended;
 pub(crate) use exchange::{Fold, MAX_PAYLOAD};
 pub(crate) use keyed::Keys;
 pub(crate) use reduce::Operator;
-pub use reduce::Reducer;
+pub use reduce::{Reducer, UnmappedReduction};
 
 const DISJOINT: &str = "this collective's destination and source must be disjoint";
 

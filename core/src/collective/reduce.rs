@@ -11,7 +11,7 @@ use crate::context::task::Task;
 use crate::element::{Combine, Merge};
 use crate::error::require;
 use crate::number::Widening;
-use crate::{Completion, Context, Error, Number, Reduction, Result, Slice, Team};
+use crate::{Completion, Context, Error, Number, NumberKind, Reduction, Result, Slice, Team};
 
 /// How to combine elements of one type.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +20,26 @@ pub struct Reducer {
     pub(super) unit: usize,
     /// Tells operators apart in the signature.
     code: u64,
+    /// What a transport needs to know of a built-in operator.
+    built_in: Option<(NumberKind, Reduction)>,
+}
+
+/// One member's share of a reduction, for a transport to do. Not a promised interface.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct UnmappedReduction<'t> {
+    pub team: &'t Team<'t>,
+    /// The `len` bytes at `from` on every member are combined in rank order.
+    pub from: u64,
+    pub len: usize,
+    /// The result goes there on every member, or only on this one.
+    pub to: u64,
+    pub is_for_everyone: bool,
+    /// The elements' kind and size.
+    pub kind: NumberKind,
+    pub unit: usize,
+    pub reduction: Reduction,
+    pub limit: Option<core::time::Duration>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +57,7 @@ impl Reducer {
         let operator = T::operator(reduction)
             .ok_or(Error::Invalid { rule: "and, or and xor reduce integers only" })?;
         let code = (reduction as u64) << 8 | T::kind() as u64;
-        Ok(Self { operator, unit: size_of::<T>(), code })
+        Ok(Self { operator, unit: size_of::<T>(), code, built_in: Some((T::kind(), reduction)) })
     }
 
     /// A reducer of elements of `unit` bytes, up to 64. Members compare `code`.
@@ -48,7 +68,7 @@ impl Reducer {
     /// if each element is at a multiple of `unit` from a 64-byte boundary.
     pub unsafe fn new(combine: Combine, unit: usize, code: u64) -> Self {
         assert!((1..=64).contains(&unit));
-        Self { operator: Operator::Custom(combine), unit, code }
+        Self { operator: Operator::Custom(combine), unit, code, built_in: None }
     }
 }
 
@@ -219,6 +239,9 @@ impl Run<'_> {
         everyone: bool,
     ) -> Result<()> {
         let (tile, me) = (self.tile(reducer), self.team.rank());
+        if from.len > tile && self.reduce_by_transport(from, to, reducer, everyone)? {
+            return Ok(());
+        }
         for done in (0..from.len).step_by(tile) {
             let (source, target) = (from.offset + done as u64, to + done as u64);
             let len = tile.min(from.len - done);
@@ -234,6 +257,35 @@ impl Run<'_> {
             self.settle(Completion::Local).await?;
         }
         Ok(())
+    }
+
+    /// Has the transport reduce a share that the CPU cannot address, and says whether it could.
+    fn reduce_by_transport(
+        &self,
+        from: Span,
+        to: u64,
+        reducer: &Reducer,
+        everyone: bool,
+    ) -> Result<bool> {
+        let Some((kind, reduction)) = reducer.built_in else { return Ok(false) };
+        for (pe, offset) in self.team.pes().flat_map(|pe| [(pe, from.offset), (pe, to)]) {
+            if self.world.locate(pe, offset, from.len as u64)?.is_some() {
+                return Ok(false);
+            }
+        }
+        let request = UnmappedReduction {
+            team: self.team,
+            from: from.offset,
+            len: from.len,
+            to,
+            is_for_everyone: everyone,
+            kind,
+            unit: reducer.unit,
+            reduction,
+            limit: self.task.context.timeout,
+        };
+        // SAFETY: the ranges were just located, and the call's arrays have been checked for overlap.
+        unsafe { self.world.transports().main.reduce_unmapped(&request) }
     }
 
     /// Reduces a tile straight from the members' memory to this member's `to`, if all are mapped.

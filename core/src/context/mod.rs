@@ -185,7 +185,7 @@ impl Drop for ContextState<'_> {
 pub struct Context<'a> {
     pub(crate) world: &'a World<'a>,
     state: &'a ContextState<'a>,
-    timeout: Option<Duration>,
+    pub(crate) timeout: Option<Duration>,
 }
 
 impl<'a> Context<'a> {

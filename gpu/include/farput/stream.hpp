@@ -229,16 +229,20 @@ template <class Path> class BasicStream {
 
     // The end of a launch is what tells that all its blocks are done.
     RuntimeError in_stages(detail::TeamCall call) const {
-        const auto launch = [&](u64 stages, u64 bytes) {
+        const auto on_one_block = [&](u64 stages, u64 bytes) {
+            const u64 threads = 32 * (1 + bytes / detail::STREAM_BYTES_PER_WARP);
             call.stages = stages;
-            return wide(call, bytes);
+            return detail::launch_call<void>(
+                stream_, pe_, call, 1, static_cast<u32>(std::min(threads, detail::STREAM_THREADS)));
         };
         if (call.bytes <= detail::STREAM_BYTES_PER_BLOCK) {
-            return launch(detail::STAGE_OPEN | detail::STAGE_MOVE | detail::STAGE_CLOSE, 0);
+            return on_one_block(detail::STAGE_OPEN | detail::STAGE_MOVE | detail::STAGE_CLOSE,
+                                call.bytes);
         }
-        RuntimeError error = launch(detail::STAGE_OPEN, 0);
-        error = error == RuntimeError{} ? launch(detail::STAGE_MOVE, call.bytes) : error;
-        return error == RuntimeError{} ? launch(detail::STAGE_CLOSE, 0) : error;
+        RuntimeError error = on_one_block(detail::STAGE_OPEN, 0);
+        call.stages = detail::STAGE_MOVE;
+        error = error == RuntimeError{} ? wide(call, call.bytes) : error;
+        return error == RuntimeError{} ? on_one_block(detail::STAGE_CLOSE, 0) : error;
     }
 
     BasicContext<Path> pe_;

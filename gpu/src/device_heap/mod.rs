@@ -3,6 +3,7 @@
 mod copy;
 mod endpoint;
 pub(crate) mod host_atomics;
+pub(crate) mod reduce;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,9 +15,11 @@ use endpoint::Copies;
 use farput_core::checks::require;
 use farput_core::{
     Awaited, Bootstrap, Capabilities, Endpoint, Error, Region, Result, Segment, Transport,
+    UnmappedReduction,
 };
 use host_atomics::HostAtomics;
 
+use self::reduce::Reducing;
 use crate::sharing::PeerMappings;
 use crate::worker::Worker;
 use crate::{EvenHeaps, Platform, locked};
@@ -53,6 +56,7 @@ struct State {
     offered: Mutex<Option<Arc<EvenHeaps>>>,
     /// If the kernel could not be loaded, all but atomics still works.
     atomics: OnceLock<Result<Arc<HostAtomics>>>,
+    reducing: OnceLock<Option<Arc<Reducing>>>,
     /// Any driver call may wait for running kernels. So once calls may have deadlines, a worker makes
     /// the driver's calls for them.
     has_deadlines: AtomicBool,
@@ -152,6 +156,22 @@ impl DeviceHeap {
         self.state.attached.write().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Makes driver calls for `pe`, and gives up waiting for them at the `limit`.
+    fn within(
+        &self,
+        limit: Option<Duration>,
+        pe: usize,
+        calls: impl FnOnce() -> Result<bool> + Send + 'static,
+    ) -> Result<bool> {
+        let (Some(worker), Some(after)) = (self.worker()?, limit) else { return calls() };
+        worker.run(calls).recv_timeout(after).map_err(|error| match error {
+            RecvTimeoutError::Timeout => {
+                Error::Timeout { awaited: Awaited::Completion { pe }, after }
+            }
+            RecvTimeoutError::Disconnected => Error::Stopped,
+        })?
+    }
+
     fn load_atomics(&self, platform: &Arc<dyn Platform>) -> Result<Arc<HostAtomics>> {
         require(!self.is_nearby(), "beside a network, only the network has atomics")?;
         HostAtomics::new(platform, platform.clone().atomic_unit()?)
@@ -215,6 +235,10 @@ unsafe impl Transport for DeviceHeap {
         }
         let (platform, peers) = (self.platform()?, DevicePeers { addresses, has_atomics });
         self.state.atomics.get_or_init(|| self.load_atomics(platform));
+        // Beside a network, reductions are the network's.
+        self.state
+            .reducing
+            .get_or_init(|| Some(platform).filter(|_| !self.is_nearby()).and_then(Reducing::load));
         let attached = Attached { segment: *segment, peers, even, _whole: whole };
         self.change_attached().push(attached);
         Ok(())
@@ -250,12 +274,18 @@ unsafe impl Transport for DeviceHeap {
         let platform = self.platform()?.clone();
         // SAFETY: the caller vouches for both ranges, and `detach` waits for the worker.
         let copy = move || unsafe { platform.copy_between(target, source, len) }.map(|()| true);
-        let (Some(worker), Some(after)) = (self.worker()?, limit) else { return copy() };
-        worker.run(copy).recv_timeout(after).map_err(|error| match error {
-            RecvTimeoutError::Timeout => {
-                Error::Timeout { awaited: Awaited::Completion { pe: to.0 }, after }
-            }
-            RecvTimeoutError::Disconnected => Error::Stopped,
-        })?
+        self.within(limit, to.0, copy)
+    }
+
+    unsafe fn reduce_unmapped(&self, request: &UnmappedReduction<'_>) -> Result<bool> {
+        let (attached, len) = (self.attached(), request.len);
+        let address = |pe, offset| Some(locate(&attached, pe, offset, len).ok()?.0);
+        let kernel = self.state.reducing.get().cloned().flatten();
+        let Some((kernel, fold)) = kernel.zip(Reducing::arrays(request, address)) else {
+            return Ok(false);
+        };
+        // SAFETY: the caller vouches for the ranges, and `detach` waits for the worker.
+        let reduce = move || unsafe { kernel.run(&fold, len) }.map(|()| true);
+        self.within(request.limit, request.team.pe(request.team.rank())?, reduce)
     }
 }

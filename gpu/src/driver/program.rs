@@ -157,6 +157,11 @@ impl<D: Driver> Program<D> {
 }
 
 impl<D: Driver> Kernels for Program<D> {
+    unsafe fn complete(&self, name: &CStr, grid: Grid, arguments: &[u64]) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.run_grid(name, grid, arguments) }
+    }
+
     fn load_now(&self, name: &CStr) -> Result<()> {
         let kernel = self.kernel(name)?;
         // SAFETY: the kernel is loaded.

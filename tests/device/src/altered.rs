@@ -10,6 +10,8 @@ use farput::gpu::{
     AtomicUnit, CompileError, Exported, GpuId, Kernels, Link, Platform, VirtualMemory,
 };
 
+type Compiler = fn() -> Result<Box<dyn Kernels>, CompileError>;
+
 #[derive(Clone, Debug)]
 pub struct Altered {
     gpu: Arc<dyn Platform>,
@@ -21,13 +23,22 @@ pub struct Altered {
     pub kernel: Arc<RwLock<()>>,
     /// The host memory that is registered now.
     pub registered: Arc<Mutex<Vec<Range<usize>>>>,
+    /// Gives the kernels for any source, in place of the real platform's compiler.
+    pub compiler: Option<Compiler>,
 }
 
 impl Altered {
     /// One that does not differ yet.
     pub fn new(gpu: &Arc<dyn Platform>) -> Self {
         let (kernel, registered) = Default::default();
-        Self { gpu: gpu.clone(), link: Link::SAME_GPU, free: usize::MAX, kernel, registered }
+        Self {
+            gpu: gpu.clone(),
+            link: Link::SAME_GPU,
+            free: usize::MAX,
+            kernel,
+            registered,
+            compiler: None,
+        }
     }
 
     /// GPUs that map each other but have no atomics there, as over PCIe.
@@ -109,7 +120,10 @@ unsafe impl Platform for Altered {
         source: &str,
         options: &[&str],
     ) -> Result<Box<dyn Kernels>, CompileError> {
-        self.gpu.clone().kernels(source, options)
+        match self.compiler {
+            Some(compile) => compile(),
+            None => self.gpu.clone().kernels(source, options),
+        }
     }
 }
 

@@ -30,7 +30,21 @@ pub fn environment() -> impl Iterator<Item = (&'static str, &'static str)> {
 const SYMMETRIC_GOALS: [[f64; 3]; 4] =
     [[1.87, 2.2, 2.75], [2.09, 2.86, 5.39], [5.17, 11.0, 19.8], [102.9, 206.9, 407.4]];
 
-fn target(case: &Case, pes: usize) -> Option<Target> {
+/// The same through host memory, by KiB and on 2 and 4 PEs: 1.15 times a kernel written by hand, and
+/// from 4 MiB the time of the reads at 80% of a bus of 50 GB/s.
+const HOST_GOALS: [(usize, [f64; 2]); 5] = [
+    (8, [4.83, 13.7]),
+    (48, [10.9, 26.0]),
+    (256, [29.9, 102.0]),
+    (4 << 10, [210.0, 629.0]),
+    (32 << 10, [1678.0, 5033.0]),
+];
+
+fn target(case: &Case, pes: usize, topology: Topology) -> Option<Target> {
+    if topology == Topology::HOST {
+        let (_, goals) = HOST_GOALS.iter().find(|(kib, _)| kib << 10 == case.bytes)?;
+        return goals.get(pes / 4).copied().map(Under);
+    }
     let size = SIZES.iter().position(|&bytes| bytes == case.bytes)?;
     let column = PES.iter().position(|&count| count == pes)?;
     Some(match (case.call, case.arrays) {
@@ -79,7 +93,7 @@ fn measure(bench: &mut Bench, topology: Topology, pes: &[usize], cases: &[Case])
         for (case, (own, peer)) in cases.iter().zip(times.swap_remove(0)) {
             let row = Row::new(format!("{case}, {pes} PEs"), own, "µs");
             let row = row.beside(nccl.map(Nccl::name).unwrap_or_default(), peer);
-            bench.add(row.target(target(case, pes).filter(|_| is_real)));
+            bench.add(row.target(target(case, pes, topology)));
         }
     }
     Ok(())
@@ -117,6 +131,6 @@ pub fn sweep(bench: &mut Bench) -> Result<()> {
 
 /// As between GPUs that cannot map each other, but with both on one bus.
 pub fn through_host(bench: &mut Bench) -> Result<()> {
-    let cases = [8, 48, 256, 4 << 10, 32 << 10].map(|kib| Case::new(Call::AllReduce, kib << 10));
+    let cases = HOST_GOALS.map(|(kib, _)| Case::new(Call::AllReduce, kib << 10));
     measure(bench, Topology::HOST, &[2, 4], &cases)
 }

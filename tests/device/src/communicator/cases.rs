@@ -149,11 +149,13 @@ fn everything(
     let on_heap = array.as_ref().filter(|_| place == Memory::Symmetric || rank + 1 < size);
     let memory = on_heap.map_or((&buffer).into(), GpuArray::from);
     let script = Script { on: member.on(), memory, want: &mut want, skew, next: 0, rank, size };
-    member.run(|_| { script }.everything(len, in_place))?;
+    let case = format!("{len} elements, skewed by {skew}, in place: {in_place}, {place:?}");
+    member
+        .run(|_| { script }.everything(len, in_place))
+        .map_err(|error| format!("{error} ({case})"))?;
     let mut got = buffer.to_vec()?;
     on_heap.map_or(Ok(()), |array| pe.read(&mut got, array))?;
     let wrong = got.iter().zip(&want).position(|(got, want)| got.to_bits() != want.to_bits());
-    let case = format!("{len} elements, skewed by {skew}, in place: {in_place}, {place:?}");
     ensure(wrong.is_none(), &format!("element {wrong:?} is right on rank {rank} ({case})"))?;
     member.meet()
 }

@@ -3,11 +3,12 @@
 mod cases;
 mod faults;
 mod grid;
+mod host;
 mod traffic;
 
 use std::sync::{Arc, OnceLock};
 
-use farput::gpu::Kernels;
+use farput::gpu::{Kernels, REDUCE_SOURCE};
 use farput::{Builder, Communicator, CommunicatorOnStream, CommunicatorOptions, Team, Topology};
 
 use crate::form::Bench;
@@ -22,9 +23,8 @@ const SMALL_WORKSPACE: usize = 2 << 20;
 /// The communicator's kernels and the test's own, as plain C++.
 fn on_cpu() -> Outcome<&'static Arc<OnCpu>> {
     static KERNELS: OnceLock<Outcome<Arc<OnCpu>>> = OnceLock::new();
-    let compile = || {
-        Ok(Arc::new(OnCpu(compile_for_cpu(&[Communicator::SOURCE, GRID_SOURCE].concat(), &[])?)))
-    };
+    let source = [Communicator::SOURCE, REDUCE_SOURCE, GRID_SOURCE].concat();
+    let compile = || Ok(Arc::new(OnCpu(compile_for_cpu(&source, &[])?.into())));
     Ok(KERNELS.get_or_init(compile).as_ref().map_err(ToString::to_string)?)
 }
 
@@ -83,11 +83,11 @@ impl<'a> Member<'a> {
 pub fn run(suite: &mut Suite, base: &Builder, on_device: &Builder) {
     let on_device = &on_device.clone().heap_size(256 << 20);
     let linked = |builder: &Builder, topology| builder.clone().topology(topology);
-    let (host, far) = (linked(base, Topology::HOST), network::between_all(base));
+    let (unmapped, far) = (linked(base, Topology::HOST), network::between_all(base));
     let mixed = linked(on_device, Topology::runs(2, 4));
     let links = [
         ("mapped", on_device, 3),
-        ("host memory", &host, 3),
+        ("host memory", &unmapped, 3),
         ("network", &far, 3),
         ("mixed", &mixed, 6),
     ];
@@ -119,6 +119,7 @@ pub fn run(suite: &mut Suite, base: &Builder, on_device: &Builder) {
             traffic::between_pairs,
         );
     }
+    suite.case("host reductions by a kernel", false, |form| host::reductions(on_device, form));
     for (link, builder, _) in &links[..3] {
         for absence in faults::ABSENCES {
             let name = format!("communicator {absence:?} member [{link}]");

@@ -95,5 +95,7 @@ fn with_cpp(suite: &mut Suite, cases: impl FnOnce(&mut Suite)) {
 pub fn compile() -> Outcome<usize> {
     let parts =
         StreamKernels::compile_parts(|source, part| Cuda::compile_for(90, source, &[part]))?;
-    Ok(parts.concat().len() + Cuda::compile_for(90, farput::Communicator::SOURCE, &[])?.len())
+    // nvcc compiles the same code for 9.0, which has instructions of its own.
+    let rest = [farput::Communicator::SOURCE, farput::gpu::REDUCE_SOURCE].concat();
+    Ok(parts.concat().len() + Cuda::compile_for(75, &rest, &[])?.len())
 }

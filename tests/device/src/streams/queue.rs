@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, sys};
 use farput::gpu::cuda::Stream;
@@ -55,10 +55,23 @@ impl Launch {
 /// What stands for a stream: launches that run when the host waits for them.
 type Launches = Mutex<Vec<Launch>>;
 
-#[derive(Debug)]
-pub struct OnCpu(pub Library);
+#[derive(Clone, Debug)]
+pub struct OnCpu(pub Arc<Library>);
 
 impl Kernels for OnCpu {
+    unsafe fn complete(
+        &self,
+        name: &CStr,
+        grid: Grid,
+        arguments: &[u64],
+    ) -> farput_core::Result<()> {
+        let launches = Launches::default();
+        // SAFETY: the caller's promise is passed on, and the stream is one of launches.
+        unsafe { self.enqueue((&raw const launches).cast_mut().cast(), name, grid, arguments) }?;
+        launches.into_inner().unwrap().iter().for_each(Launch::run);
+        Ok(())
+    }
+
     fn load_now(&self, _: &CStr) -> farput_core::Result<()> {
         Ok(())
     }
@@ -85,7 +98,7 @@ fn kernels(bench: &Bench<'_>) -> Outcome<&'static StreamKernels> {
     let options = bench.device.compiler_options();
     let for_cpu =
         |source: &str, part: &str| match compile_for_cpu(source, &[options, &[part]].concat()) {
-            Ok(library) => Ok(Box::new(OnCpu(library)) as Box<dyn Kernels>),
+            Ok(library) => Ok(Box::new(OnCpu(library.into())) as Box<dyn Kernels>),
             Err(error) => Err(CompileError::Rejected(error.to_string())),
         };
     let compile = || match bench.form {

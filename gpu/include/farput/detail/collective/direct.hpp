@@ -9,9 +9,6 @@
 
 namespace farput::detail::collective {
 
-// In a header: these arrays are not on the heap.
-constexpr u64 ELSEWHERE = UNTAGGED;
-
 // Where on the heap the arrays are that other members would touch. Any other counts as being at 0.
 struct Places {
     u64 from = ELSEWHERE;
@@ -72,10 +69,12 @@ class Direct {
             const u64* header = header_in(peer.route.receive, signature);
             const bool came = wait_for(plan.handle.state, lane_.signatures, rank, [&] {
                 const Vector places = load_packet(reinterpret_cast<u64>(header + 2));
+                // A member that has given up may be using its arrays for something else by now.
+                const u64 farewell = load_host<8>(&pointer<Mailbox>(peer.route.receive)->farewell);
                 const u64 seen = acquire_host<8>(header);
                 from = places.low ^ (signature & ~UNTAGGED);
                 to = places.high ^ (signature & ~UNTAGGED);
-                return seen == signature && (from | to) <= UNTAGGED;
+                return seen == signature && farewell == 0 && (from | to) <= UNTAGGED;
             });
             from = came ? from : ELSEWHERE;
         }

@@ -194,7 +194,8 @@ template <class Arrays> FARPUT_OUTLINED void fold_range(const Arrays& fold, u64 
 // How many bytes each of `blocks` blocks reduces at a time.
 FARPUT_DEVICE u32 share_of(u64 bytes, u32 blocks) {
     constexpr u32 GRAIN = 512;
-    constexpr u32 LONGEST = 1 << 20;
+    // Blocks that work close together share the memory's open pages.
+    constexpr u32 LONGEST = 32 << 10;
     return bytes >= u64{blocks} * LONGEST
                ? LONGEST
                : (static_cast<u32>(bytes / GRAIN) + blocks) / blocks * GRAIN;

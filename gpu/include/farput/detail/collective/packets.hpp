@@ -259,7 +259,7 @@ FARPUT_DEVICE void exchange_headers(const Plan& plan, u64* signatures, u32 lanes
         const bool is_broken = has_trouble(state);
         signatures[rank] = signature_of(take_ticket(state_of(state)->tickets + rank, 0, 1), hash);
         if (rank != plan.rank() && !is_broken) {
-            store_host<8>(header_in(mailbox, signatures[rank]), signatures[rank]);
+            send_header(mailbox, signatures[rank], ELSEWHERE, ELSEWHERE);
         }
     });
     sync_block();

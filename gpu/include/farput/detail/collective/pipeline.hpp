@@ -14,16 +14,10 @@ namespace farput::detail::collective {
 class Pipeline {
   public:
     FARPUT_DEVICE Pipeline(const Plan& plan, Lane& lane) : plan_(plan), lane_(lane) {
-        const CommunicatorHandle& handle = plan.handle;
         // The two ends of a piece may have different grids, so they go by what they both know.
-        const u32 lanes = plan.is_between_pairs() ? static_cast<u32>(handle.lanes) : lane.count;
-        piece_ = static_cast<u32>(plan.is_between_pairs() ? handle.slot_bytes : handle.piece_bytes);
-        const auto parts = static_cast<u32>(lanes * handle.least_rounds);
-        if (!plan.is_between_pairs() && plan.call.longest < u64{piece_} * parts) {
-            const u32 even = (static_cast<u32>(plan.call.longest) + parts - 1) / parts;
-            piece_ = larger(1U, (even + RUN - 1) / RUN) * RUN;
-        }
-        stride_ = lanes * piece_;
+        const bool is_pair = plan.is_between_pairs();
+        piece_ = is_pair ? static_cast<u32>(plan.handle.slot_bytes) : piece_for_all();
+        stride_ = (is_pair ? static_cast<u32>(plan.handle.lanes) : lane.count) * piece_;
     }
 
     FARPUT_DEVICE void run() {
@@ -65,6 +59,27 @@ class Pipeline {
     }
 
   private:
+    // A step should move enough to be worth its meeting, and no more than stays in the cache.
+    FARPUT_DEVICE u32 piece_for_all() const {
+        const CommunicatorHandle& handle = plan_.handle;
+        // Calls that use fewer slots, or use each only once, can fill more of them.
+        const bool gathers_nothing =
+            plan_.is(Collective::Reduce) || plan_.is(Collective::ReduceScatter);
+        const u32 halves = plan_.is(Collective::AllGather) ? 2
+                           : plan_.is(Collective::Broadcast)
+                               ? 4
+                               : plan_.size() * (gathers_nothing ? 1 : 2);
+        const u32 cached = larger(2 * static_cast<u32>(handle.step_bytes) / halves / RUN, 2U) * RUN;
+        const u32 most = smaller(cached, static_cast<u32>(handle.slot_bytes));
+        const auto rounds = static_cast<u32>(handle.least_rounds);
+        const u32 parts = lane_.count * rounds;
+        if (plan_.call.longest >= u64{most} * parts) {
+            return most;
+        }
+        const u32 even = (static_cast<u32>(plan_.call.longest) + parts - 1) / parts;
+        return smaller(larger(rounds == 1 ? 1U : 2U, (even + RUN - 1) / RUN) * RUN, most);
+    }
+
     FARPUT_DEVICE u32 slot(u32 step) const {
         return (2 * lane_.number + step % 2) * static_cast<u32>(plan_.handle.slot_bytes);
     }
@@ -124,24 +139,44 @@ class Pipeline {
     FARPUT_DEVICE void copy(u64 sent, u64 fetched) const {
         const Crew crew{};
         const u32 size = plan_.size();
-        const u32 runs = piece_ / RUN;
-        const bool fetches_own = plan_.is_fold() && !stores_own_result();
-        const u32 others = fetches_own ? size : size - 1;
+        const u64 longest = larger(clip(sent, piece_, plan_.call.longest),
+                                   clip(fetched, piece_, plan_.call.longest));
+        const u32 runs = (static_cast<u32>(longest) + RUN - 1) / RUN;
+        // The root of a broadcast gets nothing back, so it copies each piece to itself as well.
+        const bool keeps = plan_.is(Collective::Broadcast) && plan_.is_fold() &&
+                           plan_.rank() == plan_.root() && plan_.call.to != plan_.call.from;
+        const u32 others = keeps || (plan_.is_fold() && !stores_own_result()) ? size : size - 1;
+        // A send and receive has no more than two partners.
+        const bool has_two = plan_.is(Collective::SendReceive) && others > 2;
+        const u32 count = has_two ? 2 : others;
         FARPUT_ROLLED
-        for (u32 nth = crew.number; nth < others * runs && crew.number < crew.count;
+        for (u32 nth = crew.number; nth < count * runs && crew.number < crew.count;
              nth += crew.count) {
             // Each member begins with a different peer, so that no link is crowded.
-            const u32 after = plan_.rank() + 1 + nth % others;
-            const u32 rank = after < size ? after : after - size;
-            const u32 within = nth / others * RUN;
-            const Peer& peer = lane_.peers[rank];
-            if (sent + within < peer.from_bytes && rank != plan_.rank()) {
-                const u64 to = peer.route.send + plan_.handle.slots_at + slot(peer.steps + 1);
-                const u64 bytes = clip(sent + within, RUN, peer.from_bytes);
-                copy_run<Reuse::Soon, Reuse::Never>(crew, to + within, peer.from + sent + within,
-                                                    static_cast<u32>(bytes));
+            const u32 after = plan_.rank() + 1 + nth % count;
+            const u32 within = nth / count * RUN;
+            const bool is_first = nth % count == 0;
+            u32 rank = after < size ? after : after - size;
+            if (has_two) {
+                rank = static_cast<u32>(is_first ? plan_.call.destination : plan_.call.root);
+                if (rank >= size || rank == plan_.rank()) {
+                    continue;
+                }
             }
-            if (fetched < peer.to_bytes && fetched + within < peer.to_bytes) {
+            const Peer& peer = lane_.peers[rank];
+            const u64 at = sent + within;
+            if (at < peer.from_bytes && (!has_two || is_first)) {
+                const auto bytes = static_cast<u32>(clip(at, RUN, peer.from_bytes));
+                const u64 to =
+                    peer.route.send + plan_.handle.slots_at + slot(peer.steps + 1) + within;
+                FARPUT_ROLLED
+                for (u32 turn = rank == plan_.rank() ? 1 : 0; turn < (keeps ? 2 : 1); ++turn) {
+                    copy_run<Reuse::Soon, Reuse::Never>(crew, turn == 0 ? to : peer.to + at,
+                                                        peer.from + at, bytes);
+                }
+            }
+            if (fetched < peer.to_bytes && fetched + within < peer.to_bytes &&
+                (!has_two || !is_first)) {
                 const u64 from =
                     plan_.is_fold() ? peer.route.outbox + slot(results_ + 1)
                                     : peer.route.receive + plan_.handle.slots_at + slot(peer.steps);

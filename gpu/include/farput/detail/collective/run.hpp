@@ -36,15 +36,11 @@ FARPUT_DEVICE void prepare(const Plan& plan, Lane& lane, const UnevenEnds* ends,
 }
 
 // Tells the member `rank` that this one has begun the call, unless an earlier call has failed: its
-// results, which may be this call's input, must not pass for good ones. What earlier kernels wrote
-// is visible to all already, so no fence is needed.
-FARPUT_DEVICE void send_header(const Plan& plan, const Lane& lane, u32 rank, const Places& places) {
+// results, which may be this call's input, must not pass for good ones.
+FARPUT_DEVICE void announce(const Plan& plan, const Lane& lane, u32 rank, const Places& places) {
     const u64 signature = lane.signatures[rank];
     if (rank != plan.rank() && signature != 0 && !has_trouble(plan.handle.state)) {
-        u64* header = header_in(lane.peers[rank].route.send, signature);
-        const u64 tag = signature & ~UNTAGGED;
-        store_packet(reinterpret_cast<u64>(header + 2), {tag | places.from, tag | places.to});
-        store_host<8>(header, signature);
+        send_header(lane.peers[rank].route.send, signature, places.from, places.to);
     }
 }
 
@@ -75,11 +71,12 @@ FARPUT_DEVICE void run_large(const CommunicatorHandle& handle, const CollectiveC
         lane.peers[rank].steps = static_cast<u32>(steps);
     }
     if (lane.number == 0) {
-        for_each_rank(plan.size(), [&](u32 rank) { send_header(plan, lane, rank, places); });
+        for_each_rank(plan.size(), [&](u32 rank) { announce(plan, lane, rank, places); });
     }
     for_each_rank(places.are_on_heap() ? plan.size() : 0,
                   [&](u32 rank) { is_direct = is_direct && direct.find_arrays(plan, rank); });
-    if (!any_in_block(!is_direct)) {
+    is_direct = !any_in_block(!is_direct);
+    if (is_direct) {
         // Every member's kernel has started now, so the next one cannot take the room for it.
         let_next_kernel_launch(call.overlaps);
         direct.run(lane.plan(collective));
@@ -89,12 +86,13 @@ FARPUT_DEVICE void run_large(const CommunicatorHandle& handle, const CollectiveC
         run_pipeline(lane.plan(collective), lane);
     }
 
-    // What a member sends to itself.
+    // What a member sends to itself. In the pipeline, the root of a broadcast in slices has done
+    // so.
     const Peer& self = lane.peers[plan.rank()];
+    const bool is_root = plan.is(Collective::Broadcast) && plan.rank() == plan.root();
     if (!plan.is_fold() && self.to != self.from) {
         copy_part(self.to, self.from, self.from_bytes, lane.number, blocks);
-    } else if (plan.is(Collective::Broadcast) && plan.rank() == plan.root() &&
-               call.to != call.from) {
+    } else if (is_direct && is_root && call.to != call.from) {
         copy_part(call.to, call.from, call.bytes, lane.number, blocks);
     }
 }

@@ -12,6 +12,9 @@ namespace farput::detail::collective {
 // The low bits of a tagged word. Its tag is the number of a call or of a step.
 constexpr u64 UNTAGGED = (1ULL << TAG_SHIFT) - 1;
 
+// In a header: the call's arrays are not on the heap.
+constexpr u64 ELSEWHERE = UNTAGGED;
+
 // Marks a timeout that has not come yet.
 constexpr u64 NOT_YET = 1ULL << 63;
 
@@ -34,6 +37,15 @@ FARPUT_DEVICE u64 signature_of(u64 ticket, u64 hash) {
 // Calls alternate between two places in a mailbox, since a member can be one call ahead of another.
 FARPUT_DEVICE u64* header_in(u64 mailbox, u64 signature) {
     return pointer<Mailbox>(mailbox)->headers + ((signature >> TAG_SHIFT) % 2 == 0 ? 0 : 4);
+}
+
+// Every header says where on the heap its call's arrays are, so that no old one's places are taken
+// for a new one's. What earlier kernels wrote is visible to all already, so no fence is needed.
+FARPUT_DEVICE void send_header(u64 mailbox, u64 signature, u64 from, u64 to) {
+    u64* header = header_in(mailbox, signature);
+    const u64 tag = signature & ~UNTAGGED;
+    store_packet(reinterpret_cast<u64>(header + 2), {tag | from, tag | to});
+    store_host<8>(header, signature);
 }
 
 FARPUT_DEVICE CommunicatorState* state_of(u64 address) {
