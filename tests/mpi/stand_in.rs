@@ -4,7 +4,8 @@
 //! unless a test has chosen a fault.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::atomic::{AtomicU64, Ordering::Acquire};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 use std::thread;
 
@@ -34,6 +35,9 @@ static LATE: Mutex<Vec<Late>> = Mutex::new(Vec::new());
 /// Whether an atomic has had a datatype for floats.
 static USED_FLOATS: OnceLock<()> = OnceLock::new();
 
+/// The bytes that have been put since the last flush, which a library may be keeping in its queues.
+static QUEUED: AtomicUsize = AtomicUsize::new(0);
+
 /// Defines a function that runs `$first`, which may return, and then calls the library's.
 macro_rules! intercept {
     ($name:ident, $real:ident($($argument:ident: $type:ty),*) $first:block) => {
@@ -57,6 +61,7 @@ intercept!(MPI_Get_library_version, PMPI_Get_library_version(text: *mut c_char, 
 
 intercept!(MPI_Put, PMPI_Put(from: *const c_void, len: c_int, kind: MPI_Datatype, rank: c_int,
     at: MPI_Aint, same_len: c_int, same_kind: MPI_Datatype, window: MPI_Win) {
+    QUEUED.fetch_add(len as usize, Relaxed);
     if FAULT.get() == Some(&Fault::Libfabric) && len <= 64 {
         let (half, bytes) = (len / 2, std::slice::from_raw_parts(from.cast::<u8>(), len as usize));
         let late = Late(bytes[half as usize..].to_vec(), rank, at + half as MPI_Aint, window);
@@ -73,6 +78,10 @@ intercept!(MPI_Get, PMPI_Get(into: *mut c_void, len: c_int, kind: MPI_Datatype, 
         ffi::PMPI_Put(bytes.as_ptr().cast(), len, byte, rank, at, len, byte, window);
         ffi::PMPI_Win_flush(rank, window);
     }
+});
+
+intercept!(MPI_Win_flush, PMPI_Win_flush(rank: c_int, window: MPI_Win) {
+    QUEUED.store(0, Relaxed);
 });
 
 intercept!(MPI_Iprobe, PMPI_Iprobe(from: c_int, tag: c_int, ranks: MPI_Comm, found: *mut c_int,
@@ -159,5 +168,22 @@ fn floats_are_added_with_the_datatype_that_swaps_them() {
         assert_eq!(pe.fetch_add(narrow.at(0), 0.25, other), Ok(2.0));
         assert_eq!(pe.fetch(narrow.at(0), other), Ok(2.25));
         assert_eq!(USED_FLOATS.get(), None);
+    });
+}
+
+#[test]
+fn puts_with_no_quiet_leave_a_bounded_amount_in_the_librarys_queues() {
+    Launch::of(2).run(|| {
+        let job = builder().start().unwrap();
+        let pe = job.context();
+        let data = pe.alloc_zeroed::<u8>(1024).unwrap();
+        let put = |_| {
+            pe.put(&data, &[7; 1024], 1 - pe.pe()).unwrap();
+            QUEUED.load(Relaxed)
+        };
+        let most = (0..12 << 10).map(put).max().unwrap();
+        assert!((1024..=5 << 20).contains(&most), "{most} bytes");
+        pe.barrier_all().unwrap();
+        assert_eq!(pe.g(data.at(1023), pe.pe()), Ok(7));
     });
 }

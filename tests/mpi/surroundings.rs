@@ -1,4 +1,4 @@
-//! MPI as a guest in the program's process: its exit, signals, descriptors and memory.
+//! MPI as a guest in the program's process: its exit, signals and descriptors.
 
 use std::ffi::c_int;
 use std::sync::Mutex;
@@ -80,28 +80,5 @@ fn mpi_takes_neither_signals_nor_a_closed_standard_descriptor() {
                 "{status}"
             );
         }
-    });
-}
-
-#[test]
-fn puts_to_a_pe_that_is_not_keeping_up_take_bounded_memory() {
-    let peak_in_kib = || -> usize {
-        let status = fs::read_to_string("/proc/self/status").unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        line.trim_end_matches("kB").trim().parse().unwrap()
-    };
-    Launch::of(2).like_a_network().run(|| {
-        let job = builder().start().unwrap();
-        let pe = job.context();
-        let data = pe.alloc_zeroed::<u8>(1024).unwrap();
-        let before = peak_in_kib();
-        match pe.pe() {
-            0 => (0..100_000).for_each(|_| pe.put(&data, &[7; 1024], 1).unwrap()),
-            _ => thread::sleep(Duration::from_secs(1)),
-        }
-        pe.barrier_all().unwrap();
-        assert_eq!(pe.g(data.at(1023), 1), Ok(7));
-        let grown = peak_in_kib() - before;
-        assert!(grown < 48 << 10, "PE {} grew by {grown} KiB", pe.pe());
     });
 }
