@@ -106,6 +106,19 @@ impl Calls {
         unsafe { self.staging.cast::<u8>().add(first) }
     }
 
+    /// A copy of `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// `source` is valid for reads of that many.
+    #[inline]
+    pub(super) unsafe fn stage_copy(&mut self, source: NonNull<u8>, len: usize) -> NonNull<u8> {
+        let copy = self.stage(len);
+        // SAFETY: the caller vouches for the source, and nothing else uses the copy.
+        unsafe { Transfer::Put { source, len }.execute(copy) };
+        copy
+    }
+
     /// A copy of the low `len` bytes of `value`.
     #[inline]
     fn stage_word(&mut self, value: u64, len: usize) -> *mut u8 {
@@ -158,14 +171,20 @@ impl Calls {
         }
     }
 
-    /// Hands an operation to MPI.
+    /// Hands an operation to MPI. If it `copies`, a put's source is free on return.
     ///
     /// # Safety
     ///
     /// The caller may call MPI. The target is in an open window, and the transfer's buffer is valid
     /// until the next flush.
-    #[inline]
-    pub(super) unsafe fn make(&mut self, Call { window, target, transfer }: Call) -> Result<()> {
+    #[inline(always)]
+    pub(super) unsafe fn make(
+        &mut self,
+        target: Target,
+        window: usize,
+        transfer: &Transfer,
+        copies: bool,
+    ) -> Result<()> {
         let (pe, len) = (target.rank as usize, transfer.bytes());
         let traffic = &mut self.traffic[pe];
         if traffic.unsent == 0 {
@@ -177,7 +196,7 @@ impl Calls {
         }
         // SAFETY: the caller's promise; staged copies last as long.
         unsafe {
-            match transfer {
+            match *transfer {
                 Transfer::Store { value, .. } => {
                     let word = self.stage_word(value, len);
                     // A put of less than 8 bytes may be copied a byte at a time. Open MPI and UCX
@@ -189,6 +208,7 @@ impl Calls {
                     self.window(window).update(target, (AtomicOp::Swap, len), word, None)
                 }
                 Transfer::Put { source, .. } => {
+                    let source = if copies { self.stage_copy(source, len) } else { source };
                     self.note_put(window, target);
                     self.window(window).put(target, source.as_ptr(), len)
                 }
@@ -218,8 +238,11 @@ impl Calls {
     ///
     /// As for [`make`](Self::make).
     pub(super) unsafe fn make_queued(&mut self) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let made = (0..self.queue.len()).try_for_each(|nth| unsafe { self.make(self.queue[nth]) });
+        let made = (0..self.queue.len()).try_for_each(|nth| {
+            let Call { window, target, transfer } = self.queue[nth];
+            // SAFETY: the caller's promise.
+            unsafe { self.make(target, window, &transfer, false) }
+        });
         self.queue.clear();
         made
     }
@@ -229,7 +252,7 @@ impl Calls {
     /// # Safety
     ///
     /// The caller may call MPI, unless no [flush is needed](Self::needs_flush).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn flush(&mut self, pe: usize, level: Completion) -> Result<()> {
         let windows = self.traffic[pe].due(level);
         // Open MPI's `pt2pt` sends only what it holds for `pe`, but then waits for the whole
@@ -258,10 +281,13 @@ impl Calls {
             (traffic.undelivered, traffic.backlog) = (0, 0);
             traffic.flushes[Completion::Remote as usize] += 1;
         }
-        self.unsent.retain(|&other| {
-            self.traffic[other].unsent &= !shared;
-            self.traffic[other].unsent != 0
-        });
+        for nth in (0..self.unsent.len()).rev() {
+            let unsent = &mut self.traffic[self.unsent[nth]].unsent;
+            *unsent &= !shared;
+            if *unsent == 0 {
+                self.unsent.swap_remove(nth);
+            }
+        }
         Ok(())
     }
 

@@ -51,7 +51,7 @@ impl<'a> Port<'a> {
     }
 
     /// The engine, once it keeps deadlines if it must.
-    #[inline]
+    #[inline(always)]
     fn engine<'t>(&self, turn: &'t Guard) -> Result<Option<RefMut<'t, Engine>>>
     where
         'a: 't,
@@ -66,7 +66,7 @@ impl<'a> Port<'a> {
     /// # Safety
     ///
     /// As for [`Endpoint::start`].
-    #[inline]
+    #[inline(always)]
     unsafe fn issue(
         &mut self,
         turn: &Guard,
@@ -78,7 +78,7 @@ impl<'a> Port<'a> {
             return Ok(None);
         };
         let (&Operation { pe, ticket, .. }, [local, remote]) = (operation, issued.flushes);
-        if issued.lent {
+        if issued.lent > 0 {
             self.lent.record(pe, ticket, local);
         }
         if !matches!(operation.transfer, Transfer::Get { .. }) {
@@ -92,7 +92,7 @@ impl<'a> Port<'a> {
     }
 
     /// Starts the next piece of what is left, and says whether nothing is left after it.
-    #[inline]
+    #[inline(never)]
     fn issue_rest(&mut self, turn: &Guard, engine: &mut Engine) -> Result<bool> {
         let Some(rest) = self.rest.take() else { return Ok(true) };
         // Its segment has been removed, so its offset now leads to other memory, or to none.
@@ -129,7 +129,7 @@ unsafe impl Endpoint for Port<'_> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
         let Some(turn) = &Guard::soon() else { return Ok(Start::Busy) };
         let Some(mut engine) = self.engine(turn)? else { return Ok(Start::Busy) };
-        if !self.issue_rest(turn, &mut engine)? {
+        if self.rest.is_some() && !self.issue_rest(turn, &mut engine)? {
             return Ok(Start::Busy);
         }
         // SAFETY: the caller's promise is passed on.
@@ -139,7 +139,7 @@ unsafe impl Endpoint for Port<'_> {
         // A library may hold small writes back until the next progress, which makes streams fast.
         // But someone is waiting for a collective's word, and for a signal, which follows a fence.
         let awaited = self.fenced.take() == Some(operation.pe) || issued.window == CONTROL;
-        if awaited && !issued.lent && !operation.more {
+        if awaited && issued.lent == 0 && !operation.more {
             // The operation has started, so an error is left for the next flush to report.
             let _ = engine.flush(turn, operation.pe, Completion::Local, issued.flushes[0]);
         }
@@ -202,7 +202,9 @@ unsafe impl Endpoint for Port<'_> {
         // Whoever has the turn is making progress already.
         let Some(turn) = &Guard::now() else { return Ok(()) };
         let Some(mut engine) = self.engine(turn)? else { return Ok(()) };
-        self.issue_rest(turn, &mut engine)?;
+        if self.rest.is_some() {
+            self.issue_rest(turn, &mut engine)?;
+        }
         engine.progress(turn).map(drop)
     }
 }

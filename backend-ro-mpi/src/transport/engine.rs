@@ -3,6 +3,9 @@
 //! A flush blocks until its target answers, and in some libraries so does an atomic. The caller's own
 //! thread makes those calls while nothing can require it to leave them. Otherwise the
 //! [worker](super::worker) does, and the caller's buffers are copied.
+//!
+//! The caller's own path is inlined into one frame: after MPI's system calls, every return is
+//! mispredicted.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -59,7 +62,10 @@ pub(super) enum Mode {
     /// launcher then ends the job.
     Direct,
     /// The caller, who can [escape](super::escape) after a peer has failed.
-    Escapable,
+    Escapable {
+        /// Whether the library only queues a write that lends no buffer, which then needs no escape.
+        queues_writes: bool,
+    },
     /// The worker. Gets and large puts still use the caller's buffer, as requests that can be tested.
     Worker,
     /// The worker, with every buffer copied, so that a timeout can take it back and lose nothing.
@@ -71,8 +77,8 @@ pub(super) enum Mode {
 pub(super) struct Issued {
     pub window: usize,
     pub bytes: usize,
-    /// The caller's buffer is in use until a local flush.
-    pub lent: bool,
+    /// How many bytes of the caller's buffer are in use until a local flush.
+    pub lent: usize,
     /// The target's count of flushes, by [`Completion`].
     pub flushes: [Flushes; 2],
 }
@@ -155,7 +161,7 @@ impl Engine {
     }
 
     /// Whether MPI and the calls are free for this turn.
-    #[inline]
+    #[inline(always)]
     fn ready(&mut self, turn: &Guard) -> Result<bool> {
         if !turn.ready()? {
             return Ok(false);
@@ -163,7 +169,7 @@ impl Engine {
         if self.away.is_some() {
             self.collect(turn);
         }
-        self.error.map_or(Ok(self.calls.is_some()), Err)
+        if let Some(error) = &self.error { Err(*error) } else { Ok(self.calls.is_some()) }
     }
 
     /// Whether the windows have been freed, which completes everything.
@@ -184,6 +190,7 @@ impl Engine {
     }
 
     /// Takes the calls back if the worker is soon done with them, and hands their results over.
+    #[inline(never)]
     fn collect(&mut self, turn: &Guard) -> bool {
         let done = self.away.as_ref().and_then(|away| away.take_within(turn, HANDOVER));
         let Some((mut calls, outcome)) = done else { return false };
@@ -208,7 +215,9 @@ impl Engine {
         let outcome = match self.mode {
             Mode::Direct => Some(step(calls)),
             // SAFETY: a step only uses the calls, which have no destructors.
-            Mode::Escapable => unsafe { escape::escapable(turn, &self.failure, || step(calls)) },
+            Mode::Escapable { .. } => unsafe {
+                escape::escapable(turn, &self.failure, || step(calls))
+            },
             Mode::Worker | Mode::Copying => return self.hand_over(turn, step),
         };
         match outcome {
@@ -267,7 +276,7 @@ impl Engine {
     /// # Safety
     ///
     /// As for [`Endpoint::start`](farput_core::Endpoint::start).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn issue(
         &mut self,
         turn: &Guard,
@@ -278,44 +287,47 @@ impl Engine {
         if !self.make_room(turn, pe)? {
             return Ok(None);
         }
-        let missing = Error::NotSymmetric { pe, offset, len: transfer.bytes() as u64 };
+        let missing = || Error::NotSymmetric { pe, offset, len: transfer.bytes() as u64 };
         let first = self.routes[..=Segment::window_of(offset)].iter().rev().flatten().next();
-        let &Route { ref segment, window, ref bases } = first.ok_or(missing)?;
+        let &Route { ref segment, window, ref bases } = first.ok_or_else(missing)?;
         let displacement = bases.get(pe).unwrap_or(&0) + (offset - segment.start) as MPI_Aint;
         let target = Target { rank: pe as c_int, displacement };
         let flushes = self.calls().traffic[pe].flushes;
-        let mut call = Call { window, target, transfer };
-        let lent = match transfer {
+        let call = || Call { window, target, transfer };
+        let mut lent = match transfer {
             Transfer::Put { len, .. } => len > STAGED_PUT,
             Transfer::Store { .. } | Transfer::Atomic { result: None, .. } => false,
             _ => true,
         };
-        let mut issued = Issued { window, bytes: transfer.bytes(), lent, flushes };
+        let mut bytes = transfer.bytes();
         // SAFETY: the core has checked the target, and the caller vouches for its buffer.
         unsafe {
-            if matches!(self.mode, Mode::Direct | Mode::Escapable) {
-                if let Transfer::Put { len, .. } = transfer
-                    && !lent
-                {
-                    call.transfer = self.stage_put(transfer, len);
-                }
+            if matches!(self.mode, Mode::Direct | Mode::Escapable { .. }) {
                 self.has_lent |= lent;
-                if !self.block(turn, move |calls| calls.make(call))? {
+                if self.mode == Mode::Direct
+                    || (!lent && self.mode == Mode::Escapable { queues_writes: true })
+                {
+                    self.calls()
+                        .make(target, window, &operation.transfer, !lent)
+                        .inspect_err(|&error| self.error = Some(error))?;
+                } else if !self
+                    .block(turn, move |calls| calls.make(target, window, &transfer, !lent))?
+                {
                     return Ok(None);
                 }
-            } else if !(lent && self.lend(owner, call)?) {
-                self.enqueue(owner, call, &mut issued);
+            } else if !(lent && self.lend(owner, call())?) {
+                (bytes, lent) = self.enqueue(owner, call());
             }
         }
         if !matches!(transfer, Transfer::Get { .. }) {
-            self.calls().traffic[pe].backlog += HEADER + issued.bytes.min(EAGER_LIMIT);
+            self.calls().traffic[pe].backlog += HEADER + bytes.min(EAGER_LIMIT);
         }
         self.issued += 1;
-        Ok(Some(issued))
+        Ok(Some(Issued { window, bytes, lent: if lent { bytes } else { 0 }, flushes }))
     }
 
     /// Says whether an operation to `pe` can start now.
-    #[inline]
+    #[inline(always)]
     fn make_room(&mut self, turn: &Guard, pe: usize) -> Result<bool> {
         if !self.ready(turn)? {
             return if self.is_closed(turn) { Err(Error::Stopped) } else { Ok(false) };
@@ -336,25 +348,12 @@ impl Engine {
         Ok(self.loans.len() < REQUESTS || self.test_loans(Peers::All)?)
     }
 
-    /// A put of a copy of the first `len` bytes of `put`.
-    ///
-    /// # Safety
-    ///
-    /// The put's source is valid.
-    #[inline]
-    unsafe fn stage_put(&mut self, put: Transfer, len: usize) -> Transfer {
-        let Transfer::Put { source, .. } = put else { return put };
-        let copy = self.calls().stage(len);
-        // SAFETY: the caller vouches for the source, and nothing else uses the copy.
-        unsafe { Transfer::Put { source, len }.execute(copy) };
-        Transfer::Put { source: copy, len }
-    }
-
     /// Starts a put or get as a request if that cannot block, and says whether it did.
     ///
     /// # Safety
     ///
     /// As for [`issue`](Self::issue).
+    #[inline(never)]
     unsafe fn lend(&mut self, owner: Owner, call: Call) -> Result<bool> {
         let (Call { window, target, transfer }, pe) = (call, call.target.rank as usize);
         let (is_put, buffer) = match transfer {
@@ -379,32 +378,41 @@ impl Engine {
     }
 
     /// Queues an operation, or its first piece, with staging memory in place of the caller's buffer.
+    /// Returns how many bytes that is, and whether a result is to be copied back.
     ///
     /// # Safety
     ///
     /// As for [`issue`](Self::issue).
-    unsafe fn enqueue(&mut self, owner: Owner, mut call: Call, issued: &mut Issued) {
-        let (pe, len) = (call.target.rank as usize, issued.bytes.min(PIECE));
-        match &mut call.transfer {
+    #[inline(never)]
+    unsafe fn enqueue(&mut self, owner: Owner, mut call: Call) -> (usize, bool) {
+        let (pe, len) = (call.target.rank as usize, call.transfer.bytes().min(PIECE));
+        if let Transfer::Put { len: whole, .. } | Transfer::Get { len: whole, .. } =
+            &mut call.transfer
+        {
+            *whole = len;
+        }
+        let has_result = match &mut call.transfer {
             Transfer::Get { destination, .. }
             | Transfer::Atomic { result: Some(destination), .. } => {
                 let staged = self.calls().stage(len);
                 let copy =
                     Transfer::Get { destination: std::mem::replace(destination, staged), len };
                 self.deliveries.push(Delivery { owner, pe, staged, copy });
+                true
             }
-            // SAFETY: the caller's promise.
-            other => (*other, issued.lent) = (unsafe { self.stage_put(*other, len) }, false),
-        }
-        if let Transfer::Get { len: whole, .. } = &mut call.transfer {
-            *whole = len;
-        }
-        issued.bytes = len;
+            Transfer::Put { source, .. } => {
+                // SAFETY: the caller's promise.
+                *source = unsafe { self.calls().stage_copy(*source, len) };
+                false
+            }
+            _ => false,
+        };
         self.calls().queue.push(call);
+        (len, has_result)
     }
 
     /// Whether the operations that started at `pe`'s count of `flushes` have reached `level`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(
         &mut self,
         turn: &Guard,
@@ -419,18 +427,19 @@ impl Engine {
             || self.flush_now(turn, pe, level)?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush_now(&mut self, turn: &Guard, pe: usize, level: Completion) -> Result<bool> {
         if !self.loans.is_empty() && !self.test_loans(Peers::One(pe))? {
             return Ok(false);
         }
-        // SAFETY: `block` runs it where MPI may be called, and without that it calls nothing.
+        // SAFETY: `block` runs it where MPI may be called.
         let flush = move |calls: &mut Calls| unsafe { calls.flush(pe, level) };
-        if self.calls().needs_flush(pe, level) {
-            self.block(turn, flush)
-        } else {
-            flush(self.calls()).map(|()| true)
+        if self.mode != Mode::Direct && self.calls().needs_flush(pe, level) {
+            return self.block(turn, flush);
         }
+        // SAFETY: either this thread may call MPI, or the flush calls nothing.
+        unsafe { self.calls().flush(pe, level) }.inspect_err(|&error| self.error = Some(error))?;
+        Ok(true)
     }
 
     /// Discards the results that `owner` awaits at these addresses, and says whether MPI itself has

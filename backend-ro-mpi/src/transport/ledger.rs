@@ -48,7 +48,7 @@ impl Ledger {
 
     /// Calls `flush` for each of `peers` that [`owes`](Self::owes) would report, and says whether it
     /// gave true for all.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(
         &mut self,
         peers: Peers,

@@ -125,9 +125,13 @@ impl Mpi {
             let (on_one_machine, dynamic) = ranks.on_worker(turn, open)?;
             let name = dynamic.as_ref().map(Window::name).unwrap_or_default();
             let atomics = open_mpi::has_sound_atomics(&name, on_one_machine);
-            let mode = if open_mpi::waits_in_its_progress_engine(&name) && escape::is_possible(turn)
+            // On one machine, only `pt2pt` may be using a network.
+            let is_pt2pt = name.starts_with("pt2pt");
+            let mode = if (is_pt2pt || !on_one_machine)
+                && open_mpi::waits_in_its_progress_engine(&name)
+                && escape::is_possible(turn)
             {
-                Mode::Escapable
+                Mode::Escapable { queues_writes: is_pt2pt }
             } else if on_one_machine {
                 Mode::Direct
             } else if open_mpi::waits_to_start_a_request(&name) {

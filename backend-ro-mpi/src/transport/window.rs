@@ -96,7 +96,7 @@ impl Window {
     }
 
     /// Blocks until this process's operations on `pe` have reached `level`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(&self, pe: usize, level: Completion) -> Result<()> {
         // SAFETY: the window is live and locked.
         unsafe {
@@ -129,7 +129,7 @@ impl Window {
     ///
     /// Here and below, the target range is in the window, `len` fits a C `int`, and each local
     /// buffer stays valid until the next flush.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn put(&self, to: Target, source: *const u8, len: usize) -> Result<()> {
         let (Target { rank, displacement }, count) = (to, len as c_int);
         // SAFETY: the caller's promise.
@@ -142,7 +142,7 @@ impl Window {
     /// # Safety
     ///
     /// As for [`put`](Self::put).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn get(&self, from: Target, into: *mut u8, len: usize) -> Result<()> {
         let (Target { rank, displacement }, count) = (from, len as c_int);
         // SAFETY: the caller's promise.
