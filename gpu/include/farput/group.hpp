@@ -42,6 +42,12 @@ struct Block {
 
 namespace detail {
 
+// `share` for a group that has synchronised since it last shared.
+template <class Group> FARPUT_DEVICE u64 share_now(Group group, u64 value) {
+    return group.share(value);
+}
+FARPUT_DEVICE u64 share_now(Block /*group*/, u64 value) { return share_in_synced_block(value); }
+
 // A sync that gives every thread the same status, which is `Ok` only if each one's is.
 template <class Group> FARPUT_DEVICE Status agree(Group group, Status own) {
     if (!group.any(own != Status::Ok)) {

@@ -102,7 +102,7 @@ impl Contest<'_> {
             let each = |time: f64| time / calls as f64;
             bench.add(self.row(name, each(ours), theirs.map(each), "ns").target(AtMost(1.05)));
         }
-        for (grid, count, lead) in [((1, 1), calls, 1.2), (self.full, WORDS, 0.95)] {
+        for (grid, count, lead) in [((1, 1), calls, 1.2), (self.full, WORDS, 1.0)] {
             let launch = Launch { kernel: "stream", grid, count, ..ONE_THREAD };
             let (ours, theirs, _) = self.least(launch, false, |reading| reading.nanoseconds)?;
             let name = format!("8 B puts, {} x {} threads", grid.0, grid.1);

@@ -16,15 +16,21 @@ FARPUT_DEVICE u32 thread_in_block() {
 FARPUT_DEVICE void sync_block() { __syncthreads(); }
 FARPUT_DEVICE bool any_in_block(bool holds) { return __syncthreads_or(holds ? 1 : 0) != 0; }
 
-// Every thread of the block calls it, and gets the first thread's value.
-FARPUT_DEVICE u64 share_in_block(u64 value) {
+// Every thread of the block calls it, and gets the first thread's value. The block must have
+// synchronised since its last call.
+FARPUT_DEVICE u64 share_in_synced_block(u64 value) {
     __shared__ u64 shared;
-    __syncthreads();
     if (thread_in_block() == 0) {
         shared = value;
     }
     __syncthreads();
     return shared;
+}
+
+// The same at any time.
+FARPUT_DEVICE u64 share_in_block(u64 value) {
+    __syncthreads();
+    return share_in_synced_block(value);
 }
 
 } // namespace farput::detail

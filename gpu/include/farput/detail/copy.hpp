@@ -144,9 +144,16 @@ FARPUT_DEVICE void keep_accesses_apart() { asm volatile("" ::: "memory"); }
 template <class Group> inline constexpr u32 DEPTH = 6;
 template <> inline constexpr u32 DEPTH<Thread> = 4;
 
+// Up to this size a get spreads over as many warps as it can, since each must wait for its load.
+template <bool Fresh, class Group> FARPUT_DEVICE bool is_short_get(Group group, u64 bytes) {
+    return all_of(Fresh, bytes <= 8192, static_cast<u32>(bytes) <= group.size() * sizeof(Wide));
+}
+
 // Whether `copy_whole` gives this thread's crew any work. The first crew always counts.
-template <class Group> FARPUT_DEVICE bool has_work(Group group, u64 bytes) {
-    return group.rank() / CREW<Group> * (CREW<Group> * DEPTH<Group> * u32{sizeof(Wide)}) <= bytes;
+template <bool Fresh, class Group> FARPUT_DEVICE bool has_work(Group group, u64 bytes) {
+    const u32 before = group.rank() / CREW<Group> * (CREW<Group> * u32{sizeof(Wide)});
+    return is_short_get<Fresh>(group, bytes) ? before <= static_cast<u32>(bytes)
+                                             : before * DEPTH<Group> <= bytes;
 }
 
 // Copies whole, aligned pieces, and says whether that is what it was given.
@@ -154,7 +161,9 @@ template <bool Fresh, class Group>
 FARPUT_DEVICE bool copy_whole(Group group, char* to, const char* from, u64 bytes) {
     const u64 bits = address_of(to) | address_of(from) | bytes;
     const bool whole = all_of(bits % sizeof(Wide) == 0, group.size() >= CREW<Group>);
-    if (whole) {
+    if (all_of(whole, is_short_get<Fresh>(group, bytes))) {
+        copy_few<Fresh, Wide>({group.rank(), group.size()}, to, from, static_cast<u32>(bytes));
+    } else if (whole) {
         copy_aligned<Fresh, CREW<Group>, DEPTH<Group>>({group.rank(), group.size()}, to, from,
                                                        bytes);
     }

@@ -158,6 +158,7 @@ inline u32 block_size() { return 1; }
 inline u32 thread_in_block() { return 0; }
 inline void sync_block() {}
 inline bool any_in_block(bool holds) { return holds; }
+inline u64 share_in_synced_block(u64 value) { return value; }
 inline u64 share_in_block(u64 value) { return value; }
 
 constexpr u32 QUICK_POLLS = 2;

@@ -265,30 +265,42 @@ FARPUT_DEVICE u32 signal_opcode(bool adds) {
     return adds ? OP_ATOMIC + 2 * ATOMIC_ADD + 1 : OP_STORE + LOG2<8>;
 }
 
-template <class Path>
-FARPUT_DEVICE bool is_direct_signal(const Handle& handle, const void* variable, bool adds, int pe) {
-    return is_direct_scalar<Path>(handle, variable, 8, pe, adds ? FLAG_NO_ATOMICS : 0);
+FARPUT_DEVICE u32 known_attention(const Handle& handle) {
+    return static_cast<u32>(load_cached(&at<ContextState>(handle.state)->attention));
 }
 
-// A signal vouches for earlier data, so it is refused once the context has stopped. With
-// `after_copy`, it follows the direct stores that this thread has synchronised with.
 template <class Path>
-FARPUT_DEVICE Status signal(const Handle& handle, void* variable, bool adds, u64 value, int pe,
-                            bool after_copy = false) {
-    if (__builtin_expect(is_direct_signal<Path>(handle, variable, adds, pe), 1)) {
-        const u64 attention = load_cached(&at<ContextState>(handle.state)->attention);
-        if (after_copy || has(handle, FLAG_ORDERED)) {
-            // Orders the data before the signal, for the peer.
-            fence_system();
-        }
-        if (__builtin_expect(static_cast<u32>(attention) == 0, 1)) {
-            auto* word = reinterpret_cast<u64*>(peer_address(handle, variable, pe));
-            adds ? add_direct(word, value) : store_host<8>(word, value);
-            return Status::Ok;
-        }
-    }
+FARPUT_DEVICE Status signal_out_of_line(const Handle& handle, void* variable, bool adds, u64 value,
+                                        int pe) {
     return leave_line<Path, Access::Update>(handle, 0, variable, 8, pe, signal_opcode(adds), value)
         .status;
+}
+
+// A signal whose arguments suit the direct path. It vouches for earlier data, so it leaves that
+// path if the context needs `attention`. If it `follows`, it comes after the direct stores that
+// this thread has synchronised with.
+template <class Path>
+FARPUT_DEVICE Status signal_directly(const Handle& handle, void* variable, bool adds, u64 value,
+                                     int pe, u32 attention, bool follows) {
+    if (follows) {
+        // Orders the data before the signal, for the peer.
+        fence_system();
+    }
+    if (__builtin_expect(attention != 0, 0)) {
+        return signal_out_of_line<Path>(handle, variable, adds, value, pe);
+    }
+    auto* word = reinterpret_cast<u64*>(peer_address(handle, variable, pe));
+    adds ? add_direct(word, value) : store_host<8>(word, value);
+    return Status::Ok;
+}
+
+template <class Path>
+FARPUT_DEVICE Status signal(const Handle& handle, void* variable, bool adds, u64 value, int pe) {
+    const bool direct = is_direct_scalar<Path>(handle, variable, 8, pe, adds ? FLAG_NO_ATOMICS : 0);
+    return __builtin_expect(direct, 1)
+               ? signal_directly<Path>(handle, variable, adds, value, pe, known_attention(handle),
+                                       has(handle, FLAG_ORDERED))
+               : signal_out_of_line<Path>(handle, variable, adds, value, pe);
 }
 
 } // namespace farput::detail

@@ -57,7 +57,12 @@ template <class Path> struct Seat {
         return word >> 32 == serial ? static_cast<u32>(word) : 0;
     }
 
-    // A member's copy of one. It lies past the bounds that calls are checked against.
+    // A member's copy of one, by the stride.
+    FARPUT_DEVICE u64 address_on(int pe, const u64* word) const {
+        return address_of(word) + to_first_heap + static_cast<u32>(pe) * heap_stride;
+    }
+
+    // The same on any path. It lies past the bounds that calls are checked against.
     FARPUT_DEVICE Target copy_on(int pe, const u64* word) const {
         const SegmentEntry* heap = caller.state->segments;
         return target_of(caller, address_of(word) - heap->address + heap->offset, pe);
@@ -236,6 +241,22 @@ template <class Path> FARPUT_DEVICE u64 count_meeting(const Seat<Path>& seat, bo
     return static_cast<u64>(status) << 32 | count;
 }
 
+// Waits for a message from the member that is `distance` before this one. It first polls in line,
+// up to `polls` times.
+template <class Path>
+FARPUT_DEVICE Status receive(const Seat<Path>& seat, const u64* word, u64 message, u32 distance,
+                             u32 polls) {
+    FARPUT_ROLLED
+    for (; polls > 0; --polls) {
+        if (acquire_host<8>(word) == message) {
+            return Status::Ok;
+        }
+    }
+    // The copy lets a seat that is in a kernel's parameters stay there.
+    return await_message(Seat<Path>(seat), word, message,
+                         seat.pe_of(seat.after(seat.size - distance)));
+}
+
 // One thread's part in a meeting.
 struct Meeting {
     // The call, and once it has begun also the count.
@@ -257,8 +278,8 @@ template <class Group> FARPUT_DEVICE u32 first_message(Group group) {
     return group.size() - group.rank();
 }
 
-// Sends and awaits this thread's messages of one round. With `Direct`, the seat has a stride.
-template <bool Direct, class Path, class Group>
+// Sends and awaits this thread's messages of one round.
+template <class Path, class Group>
 FARPUT_DEVICE void exchange(const Seat<Path>& seat, Group group, Meeting& meeting) {
     const auto distance = [&] { return meeting.nth * meeting.span(); };
     const auto goes_on = [&] {
@@ -270,10 +291,9 @@ FARPUT_DEVICE void exchange(const Seat<Path>& seat, Group group, Meeting& meetin
     const auto message = [&] { return seat.word_with(meeting.message); };
     FARPUT_ROLLED
     for (meeting.nth = first_message(group); goes_on(); meeting.nth += group.size()) {
-        const auto to = static_cast<u32>(seat.pe_of(seat.after(distance())));
-        if (Direct || seat.heap_stride != 0) {
-            const u64 theirs = address_of(word()) + seat.to_first_heap + to * seat.heap_stride;
-            store_host<8>(at<u64>(theirs), message());
+        const int to = seat.pe_of(seat.after(distance()));
+        if (seat.heap_stride != 0) {
+            store_host<8>(at<u64>(seat.address_on(to, word())), message());
         } else {
             meeting.status =
                 scalar_out_of_line<Path, Access::Store>(
@@ -284,23 +304,15 @@ FARPUT_DEVICE void exchange(const Seat<Path>& seat, Group group, Meeting& meetin
     }
     FARPUT_ROLLED
     for (meeting.nth = first_message(group); goes_on(); meeting.nth += group.size()) {
-        u32 polls = Direct || (seat.caller.options & FLAG_DIRECT) != 0 ? QUICK_POLLS : 0;
-        FARPUT_ROLLED
-        for (const u64 *own = word(), expected = message();
-             polls > 0 && acquire_host<8>(own) != expected;) {
-            --polls;
-        }
-        if (__builtin_expect(polls == 0, 0)) {
-            const int from = seat.pe_of(seat.after(seat.size - distance()));
-            // The copy lets a seat that is in a kernel's parameters stay there.
-            meeting.status = await_message(Seat<Path>(seat), word(), message(), from);
-        }
+        const u32 polls = (seat.caller.options & FLAG_DIRECT) != 0 ? QUICK_POLLS : 0;
+        meeting.status = receive(seat, word(), message(), distance(), polls);
     }
 }
 
-// One round of a group that has just synchronised.
-template <bool Direct, class Path, class Group>
-FARPUT_DEVICE void run_round(const Seat<Path>& seat, Group group, Meeting& meeting) {
+// Begins a round of a group that has just synchronised. In the first it gives every thread what
+// `count_meeting` says.
+template <class Path, class Group>
+FARPUT_DEVICE u64 begin_round(const Seat<Path>& seat, Group group, const Meeting& meeting) {
     const u32 first = first_message(group);
     const bool counts = meeting.round == 0;
     const u64 counted = counts && group.rank() == 0 ? count_meeting(seat, meeting.quiets) : 0;
@@ -309,13 +321,7 @@ FARPUT_DEVICE void run_round(const Seat<Path>& seat, Group group, Meeting& meeti
         // Orders the group's stores, and those that it has heard of, before the messages.
         fence_system();
     }
-    if (counts) {
-        const u64 shared = group.share(counted);
-        meeting.message |= static_cast<u32>(shared);
-        meeting.status = status_of(shared >> 32);
-    }
-    exchange<Direct>(seat, group, meeting);
-    meeting.status = agree(group, meeting.status);
+    return counts ? share_now(group, counted) : 0;
 }
 
 template <class Path, class Group>
@@ -329,7 +335,11 @@ FARPUT_OUTLINED Status meet_in_rounds(const Seat<Path>& seat, Group group, u32 c
     }
     for (; meeting.status == Status::Ok && (meeting.round == 0 || meeting.span() < seat.size);
          ++meeting.round) {
-        run_round<false>(seat, group, meeting);
+        const u64 counted = begin_round(seat, group, meeting);
+        meeting.message |= static_cast<u32>(counted);
+        meeting.status = status_of(counted >> 32);
+        exchange(seat, group, meeting);
+        meeting.status = agree(group, meeting.status);
     }
     return conclude(seat, group, meeting.status);
 }
@@ -342,19 +352,31 @@ FARPUT_DEVICE Status meet_out_of_line(const Member<Path>& member, Group group, u
     return meet_in_rounds(member.seat(), group, call, quiets);
 }
 
-// The same for a sync or a barrier of any team. One round on the direct path is done in line.
+// The same for a sync or a barrier of any team. On the direct path, one round with a thread for
+// each message is done in line.
 template <class Path, class Group>
 FARPUT_DEVICE Status meet(const Member<Path>& member, Group group, bool quiets) {
     const bool direct = all_of(SPACED_HEAPS, reaches<Path>(member.handle, 0), member.is_valid(),
-                               member.size() <= RADIX);
+                               member.size() <= RADIX, member.size() <= group.size() + 1);
     if (__builtin_expect(!direct, 0)) {
         const Status checked = member.check();
         return checked == Status::Ok ? meet_out_of_line(member, group, 0, quiets) : checked;
     }
-    Meeting meeting{0, quiets};
+    const Seat<Path> seat = member.seat();
+    const u32 nth = first_message(group);
+    // These are worked out before the fence, which leaves little to do after it.
+    const u64* own = seat.words->messages[0] + nth;
+    const u64 theirs = opaque(seat.address_on(seat.pe_of(seat.after(nth)), own));
     group.sync();
-    run_round<true>(member.seat(), group, meeting);
-    return conclude(member.seat(), group, meeting.status);
+    const u64 counted = begin_round(seat, group, {0, quiets});
+    Status status = status_of(counted >> 32);
+    if (all_of(nth < seat.size, status == Status::Ok)) {
+        const u32 set = counted % 2 * MESSAGE_WORDS;
+        const u64 message = seat.word_with(static_cast<u32>(counted));
+        store_host<8>(at<u64>(theirs) + set, message);
+        status = receive(seat, own + set, message, nth, QUICK_POLLS);
+    }
+    return conclude(seat, group, agree(group, status));
 }
 
 // The symmetric offset of a collective's array, which is the same on every member. An array that is

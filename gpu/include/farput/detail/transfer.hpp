@@ -286,10 +286,11 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, u32 opcode, u32
     };
     const auto remote = [&] { return global(peer_address(handle, symmetric, pe)); };
     auto* own = static_cast<char*>(const_cast<void*>(local));
+    u32 attention = 0;
     const auto finish = [&] {
         keep_accesses_apart();
         return !Signals ? Status::Ok : lead_now(group, [&] {
-            return signal<Path>(handle, variable, adds, value, pe, true);
+            return signal_directly<Path>(handle, variable, adds, value, pe, attention, true);
         });
     };
     if constexpr (Path::DIRECT) {
@@ -297,8 +298,12 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, u32 opcode, u32
         // that have work check the call, and the rest hear of the outcome as they wait for them.
         bool done = true;
         group.sync();
+        if (Signals && all_of(group.rank() == 0, is_direct())) {
+            // The signal's fence would wait for this load, so it is made during the copy.
+            attention = known_attention(handle);
+        }
         keep_accesses_apart();
-        if (has_work(group, bytes)) {
+        if (opcode == OP_GET ? has_work<true>(group, bytes) : has_work<false>(group, bytes)) {
             done =
                 is_direct() && (opcode == OP_GET ? copy_whole<true>(group, own, remote(), bytes)
                                                  : copy_whole<false>(group, remote(), own, bytes));
