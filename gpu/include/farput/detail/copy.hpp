@@ -144,6 +144,12 @@ FARPUT_DEVICE void keep_accesses_apart() { asm volatile("" ::: "memory"); }
 template <class Group> inline constexpr u32 DEPTH = 6;
 template <> inline constexpr u32 DEPTH<Thread> = 4;
 
+// A group that keeps only two in flight, for callers that hold many registers themselves.
+template <class Group> struct Lean : Group {};
+template <class Group> inline constexpr u32 DEPTH<Lean<Group>> = 2;
+template <class Group> FARPUT_DEVICE Lean<Group> lean(Group /*group*/) { return {}; }
+FARPUT_DEVICE Thread lean(Thread group) { return group; }
+
 // Up to this size a get spreads over as many warps as it can, since each must wait for its load.
 template <bool Fresh, class Group> FARPUT_DEVICE bool is_short_get(Group group, u64 bytes) {
     return all_of(Fresh, bytes <= 8192, static_cast<u32>(bytes) <= group.size() * sizeof(Wide));

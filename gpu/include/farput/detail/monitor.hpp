@@ -75,10 +75,8 @@ struct Monitor {
 // A block keeps to one ring, so its commands stay in order.
 FARPUT_DEVICE Monitor monitor_of(Caller caller) {
     const Monitor any{caller.state, nullptr, caller.timeout_ns, caller.options};
-    u32 index = any.first_ring();
-    if (any.end_ring() - index > 1) {
-        index = block_number() % any.rings();
-    }
+    const u32 rings = any.rings();
+    const u32 index = any.only_ring() == 0 && rings > 1 ? block_number() % rings : any.first_ring();
     return any.on_ring(index);
 }
 

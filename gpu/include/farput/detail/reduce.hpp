@@ -126,7 +126,12 @@ FARPUT_OUTLINED void combine(Part part, T* to, const Pieces& pieces, u64 bytes,
     // The pieces are not of the caller's types, so the compiler must not move its accesses past
     // them.
     asm volatile("" ::: "memory");
-    combine_by<T, Wide>(part, to, pieces, 0, body, reduction);
+    if constexpr (sizeof(T) == 1) {
+        // Sixteen totals would take too many registers for a block of 1,024 threads.
+        combine_by<T, u64>(part, to, pieces, 0, body, reduction);
+    } else {
+        combine_by<T, Wide>(part, to, pieces, 0, body, reduction);
+    }
     combine_by<T, Unsigned<sizeof(T)>>(part, to, pieces, body, bytes, reduction);
     asm volatile("" ::: "memory");
 }

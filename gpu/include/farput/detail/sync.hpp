@@ -175,48 +175,69 @@ template <class Path> FARPUT_DEVICE Status cause_of_silence(const Seat<Path>& se
     return status;
 }
 
+// How a wait for a message ended.
+struct Heard {
+    enum class From : u32 { Wait, Message, Question };
+
+    Status status;
+    From from;
+};
+
 template <class Path>
-FARPUT_OUTLINED Status await_message(const Seat<Path>& seat, const u64* word, u64 message,
-                                     u32 from) {
+FARPUT_OUTLINED Heard await_message(const Seat<Path>& seat, const u64* word, u64 message,
+                                    u32 from) {
     struct {
+        const Seat<Path>* seat;
         const u64* word;
         u64 message, seen, asked_ns;
         u32 from;
         Status trouble;
 
         FARPUT_DEVICE bool has_come() const { return ((seen ^ message) & ~CALL_BITS) == 0; }
-    } wait{word, message, 0, now_ns(), from, Status::Ok};
+    } wait{&seat, word, message, 0, now_ns(), from, Status::Ok};
     keep_in_memory(wait);
-    const Status status = await(seat.caller, 0, [&](Subject& subject) {
+    const Status status = await(wait.seat->caller, 0, [&](Subject& subject) {
         subject.awaited = AWAITED_MEMBER + wait.from;
         // A deadline too short for the question would stop the context.
-        if (seat.caller.timeout_ns > LONG_WAIT_NS && now_ns() - wait.asked_ns >= LONG_WAIT_NS) {
-            wait.trouble = cause_of_silence(seat, wait.from);
+        if (wait.seat->caller.timeout_ns > LONG_WAIT_NS &&
+            now_ns() - wait.asked_ns >= LONG_WAIT_NS) {
+            wait.trouble = cause_of_silence(*wait.seat, wait.from);
             wait.asked_ns = now_ns();
         }
         wait.seen = acquire_host<8>(wait.word);
         return wait.has_come() || wait.trouble != Status::Ok;
     });
     if (status != Status::Ok) {
-        return status;
+        return {status, Heard::From::Wait};
     }
-    if (wait.has_come()) {
-        if (wait.seen != wait.message) {
-            return give_up(seat, RULE_SAME_CALL);
-        }
-        const Target own = seat.copy_on(seat.pe_of(seat.rank), wait.word);
+    if (!wait.has_come()) {
+        return {wait.trouble, Heard::From::Question};
+    }
+    return {wait.seen == wait.message ? Status::Ok : Status::BadCall, Heard::From::Message};
+}
+
+// Acts on how that wait ended. It is a call of its own, so that their registers do not add up.
+template <class Path>
+FARPUT_OUTLINED Status after_message(const Seat<Path>& seat, const u64* word, u32 from,
+                                     Heard heard) {
+    if (heard.status == Status::Ok) {
+        const Target own = seat.copy_on(seat.pe_of(seat.rank), word);
         return own.has(FLAG_ON_HOST | FLAG_DIRECT)
                    ? Status::Ok
                    : settle_arrivals<Path>(seat.monitor().caller(CALL_CHECKED), own.offset);
     }
-    switch (wait.trouble) {
-    case Status::PeerFailed: return wait.trouble;
-    case Status::Timeout: return note_timeout(seat.monitor(), AWAITED_MEMBER + wait.from);
-    case Status::PeerFinished:
-        abandon(seat, wait.trouble);
-        return stop(seat.monitor(), wait.trouble, wait.from, 0, 0);
-    default: return give_up(seat, RULE_MEMBER_GAVE_UP);
+    if (heard.status == Status::PeerFailed || heard.from == Heard::From::Wait) {
+        return heard.status;
     }
+    if (heard.status == Status::Timeout) {
+        return note_timeout(seat.monitor(), AWAITED_MEMBER + from);
+    }
+    const bool finished = heard.status == Status::PeerFinished;
+    const u32 detail = finished                              ? from
+                       : heard.from == Heard::From::Question ? RULE_MEMBER_GAVE_UP
+                                                             : RULE_SAME_CALL;
+    abandon(seat, Status::BadCall);
+    return stop(seat.monitor(), finished ? heard.status : Status::BadCall, detail, 0, 0);
 }
 
 // Counts a meeting. Returns its count, or above that why it cannot take place. With `quiets`, it
@@ -253,8 +274,14 @@ FARPUT_DEVICE Status receive(const Seat<Path>& seat, const u64* word, u64 messag
         }
     }
     // The copy lets a seat that is in a kernel's parameters stay there.
-    return await_message(Seat<Path>(seat), word, message,
-                         seat.pe_of(seat.after(seat.size - distance)));
+    struct {
+        Seat<Path> seat;
+        const u64* word;
+        u32 from;
+    } wait{seat, word, static_cast<u32>(seat.pe_of(seat.after(seat.size - distance)))};
+    keep_in_memory(wait);
+    const Heard heard = await_message(wait.seat, wait.word, message, wait.from);
+    return after_message(wait.seat, wait.word, wait.from, heard);
 }
 
 // One thread's part in a meeting.
@@ -399,12 +426,21 @@ FARPUT_OUTLINED Result<u64> locate_array(const Member<Path>& member, u64 address
 template <class Path, class Group>
 FARPUT_OUTLINED Status spread(const Member<Path>& member, Group group, void* to, const char* from,
                               u64 step, u64 bytes) {
+    struct {
+        const Member<Path>* member;
+        void* to;
+        const char* from;
+        u64 step, bytes;
+        u32 distance;
+    } now{&member, to, from, step, bytes, 1};
+    keep_in_memory(now);
     Status status = Status::Ok;
-    for (u32 distance = 1; distance <= member.size() && status == Status::Ok; ++distance) {
-        const u32 rank = member.seat().after(distance);
-        if (bytes != 0 && (rank != member.team.rank || to != from + rank * step)) {
-            status = transfer<Path>(member.handle, group, OP_PUT, 0, to, from + rank * step, bytes,
-                                    member.pe_of(rank));
+    for (; now.distance <= now.member->size() && status == Status::Ok; ++now.distance) {
+        const u32 rank = now.member->seat().after(now.distance);
+        const char* piece = now.from + rank * now.step;
+        if (now.bytes != 0 && (rank != now.member->team.rank || now.to != piece)) {
+            status = transfer<Path>(now.member->handle, lean(group), OP_PUT, 0, now.to, piece,
+                                    now.bytes, now.member->pe_of(rank));
         }
     }
     return status;

@@ -9,6 +9,9 @@ use crate::{Outcome, ensure};
 
 /// Once the host has acknowledged the failure, only the operation itself can say that it did nothing.
 pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
+    // PE 1 frees its memory only once PE 0 is done. The driver would make that wait for PE 0's
+    // kernel, and PE 0's copies for that.
+    let running = std::sync::Mutex::new(());
     in_seats(2, |seat| {
         let job = builder.start_in_seat(seat)?;
         let pe = job.context();
@@ -17,8 +20,10 @@ pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
             pe.barrier_all()?;
             pe.wait_until(words.at(0), Compare::Eq, 1)?;
             job.fail();
+            drop(running.lock());
             return Ok(());
         }
+        let _running = running.lock();
         let bench = Bench::new(&job, form)?;
         let queue = Queue::new(&bench)?;
         // The peer may fail before this put is known to be complete.
@@ -38,7 +43,7 @@ pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
         std::thread::scope(|scope| -> Outcome {
             let late = scope.spawn(|| {
                 std::thread::sleep(std::time::Duration::from_millis(50));
-                pe.p(words.at(0), 1, 0)
+                pe.p(words.at(0), 1, 0).and_then(|()| pe.quiet_pe(0))
             });
             queue.synchronize()?;
             Ok(late.join().expect("it does not panic")?)
