@@ -19,7 +19,7 @@ template <u32 FirstPollCycles> struct NativeWire {
 
     FARPUT_DEVICE void write(u64 first, const Command& command) const {
         for (u32 nth = 0; nth < 3 && nth < command.count; ++nth) {
-            write(first + nth, command.cells[nth]);
+            write_cell(first + nth, command.cells[nth]);
         }
     }
 
@@ -42,7 +42,7 @@ template <u32 FirstPollCycles> struct NativeWire {
     }
 
   private:
-    FARPUT_DEVICE void write(u64 index, const Cell& cell) const {
+    FARPUT_DEVICE void write_cell(u64 index, const Cell& cell) const {
         const RingMemory& ring = global(monitor.ring)->memory;
         const u64 lap = (index & ring.capacity) == 0 ? 1 : 0;
         const u64 head =
