@@ -39,7 +39,7 @@ pub(crate) fn allocating<T>(
     allocate: impl Fn() -> farput_core::Result<T>,
 ) -> farput_core::Result<T> {
     allocate().or_else(|error| match WORKER.get() {
-        Some(Some(worker)) if OVERDUE.load(Relaxed) => {
+        Some(Some(worker)) => {
             let _ = worker.run(|| ()).recv();
             allocate()
         }
