@@ -1,5 +1,7 @@
 //! The vendor-neutral code, on a stand-in for a driver with three GPUs.
 
+mod refusals;
+
 use std::cell::RefCell;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -16,6 +18,10 @@ struct Machine {
     kernel: Mutex<()>,
     freed: Mutex<Vec<u64>>,
     streams: Mutex<Vec<StreamUse>>,
+    /// The calls that can be refused, in the order in which they were made.
+    calls: Mutex<Vec<&'static str>>,
+    /// The one that fails for now.
+    refused: Mutex<&'static str>,
 }
 
 thread_local! {
@@ -29,6 +35,7 @@ struct StandIn {
 }
 
 const NO_PEER_ACCESS: Error = Error::System { what: "a call", source_name: "CUDA", code: 217 };
+const REFUSED: Error = Error::System { what: "a call", source_name: "CUDA", code: 2 };
 const HANDLE: Raw = Raw(std::ptr::null_mut());
 
 /// Methods that ignore their arguments.
@@ -36,6 +43,23 @@ macro_rules! answer {
     ($($(@$unsafe:tt)? $name:ident($($type:ty),*) -> $output:ty = $value:expr;)*) => {$(
         $($unsafe)? fn $name(&self, $(_: $type),*) -> $output { $value }
     )*};
+}
+
+/// The same for methods that are recorded, and that a test can have fail.
+macro_rules! refusable {
+    ($($(@$unsafe:tt)? $name:ident($($type:ty),*) -> $output:ty = $value:expr;)*) => {$(
+        $($unsafe)? fn $name(&self, $(_: $type),*) -> Result<$output> {
+            self.call(stringify!($name)).map(|()| $value)
+        }
+    )*};
+}
+
+impl StandIn {
+    fn call(&self, name: &'static str) -> Result<()> {
+        let is_refused = *locked(&self.machine.refused) == name;
+        locked(&self.machine.calls).push(name);
+        if is_refused { Err(REFUSED) } else { Ok(()) }
+    }
 }
 
 // SAFETY: nothing reads or writes the device memory that it pretends to give.
@@ -48,27 +72,42 @@ unsafe impl Driver for StandIn {
         name() -> Result<String> = Ok(String::new());
         multiprocessors() -> Result<u32> = Ok(1);
         link_to(&CStr) -> Link = Link { is_visible: true, atomics: false };
-        allocate_pinned(usize) -> Result<NonNull<u8>> = Err(Error::Stopped);
-        @unsafe free_pinned(*mut c_void) -> Result<()> = Ok(());
-        @unsafe register(NonNull<u8>, usize, bool) -> Result<()> = Err(Error::Stopped);
-        @unsafe unregister(NonNull<u8>) -> Result<()> = Ok(());
-        @unsafe device_address(NonNull<u8>) -> Result<u64> = Err(Error::Stopped);
         keeps_host_addresses() -> bool = false;
         is_device_memory(u64) -> bool = true;
-        @unsafe zero(Raw, u64, usize) -> Result<()> = Ok(());
         @unsafe copy(Raw, Direction, u64, u64, usize) -> Result<()> = Err(Error::Stopped);
         export(u64) -> Result<[u8; 64]> = Ok([0; 64]);
         import([u8; 64]) -> Result<u64> = Err(NO_PEER_ACCESS);
         @unsafe close(u64) -> Result<()> = Ok(());
         @unsafe destroy_stream(Raw) -> Result<()> = Ok(());
-        compile(&str, &[&str]) -> Result<Vec<u8>, CompileError> = Ok(vec![1]);
         atomic_image() -> Result<Vec<u8>> = Ok(vec![1]);
-        @unsafe load(&[u8]) -> Result<Raw> = Ok(HANDLE);
-        @unsafe unload(Raw) -> Result<()> = Ok(());
-        @unsafe kernel(Raw, &CStr) -> Result<Raw> = Ok(HANDLE);
         @unsafe prepare(Raw) -> Result<()> = Ok(());
         @unsafe occupancy(Raw, i32, u32) -> Result<i32> = Ok(1);
-        @unsafe launch(Raw, Raw, Grid, Arguments<'_>) -> Result<()> = Ok(());
+    }
+
+    refusable! {
+        @unsafe free_pinned(*mut c_void) -> () = ();
+        @unsafe unregister(NonNull<u8>) -> () = ();
+        @unsafe device_address(NonNull<u8>) -> u64 = 4096;
+        @unsafe zero(Raw, u64, usize) -> () = ();
+        @unsafe load(&[u8]) -> Raw = HANDLE;
+        @unsafe unload(Raw) -> () = ();
+        @unsafe kernel(Raw, &CStr) -> Raw = HANDLE;
+        @unsafe launch(Raw, Raw, Grid, Arguments<'_>) -> () = ();
+    }
+
+    fn allocate_pinned(&self, len: usize) -> Result<NonNull<u8>> {
+        self.call("allocate_pinned")?;
+        let bytes = vec![0_u8; len + 256].leak();
+        let padding = bytes.as_ptr().align_offset(256);
+        Ok(NonNull::from(&mut bytes[padding..]).cast())
+    }
+
+    unsafe fn register(&self, _: NonNull<u8>, _: usize, is_io: bool) -> Result<()> {
+        self.call(if is_io { "register_io" } else { "register" })
+    }
+
+    fn compile(&self, source: &str, _: &[&str]) -> Result<Vec<u8>, CompileError> {
+        Ok(source.into())
     }
 
     fn count() -> Result<usize> {
@@ -87,6 +126,7 @@ unsafe impl Driver for StandIn {
 
     fn allocate_device(&self, _: usize) -> Result<u64> {
         static LAST: Mutex<u64> = Mutex::new(0);
+        self.call("allocate_device")?;
         let mut last = locked(&LAST);
         *last += 256;
         Ok(*last)
