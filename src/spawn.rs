@@ -1,15 +1,9 @@
 //! Jobs whose PEs are threads of this process.
 
-use std::cell::Cell;
 use std::sync::OnceLock;
 use std::thread;
 
 use crate::{Builder, Error, Job, Result, ThreadSeat};
-
-const STREAM_LEFT_RUNNING: farput_core::Error = farput_core::Error::Invalid {
-    rule: "a PE under spawn fails if it drops a stream whose kernels run on for a second: call \
-           Stream::synchronize first",
-};
 
 /// Runs `pe` on `count` threads, each a PE of one job, and returns their results in PE order.
 ///
@@ -23,9 +17,7 @@ impl Builder {
     ///
     /// A PE that returns a value has finished, and the others go on without it.
     /// One that returns an error or panics counts as failed, so none waits for it in vain. The
-    /// first such error is returned; a panic is resumed once all threads have ended. A PE also
-    /// fails if it drops a GPU stream whose kernels do not end within a second, as an early return
-    /// does while its kernel waits for a peer.
+    /// first such error is returned; a panic is resumed once all threads have ended.
     ///
     /// For more than two PEs it sets `CUDA_DEVICE_MAX_CONNECTIONS`, unless that is set already or
     /// the process has other threads, so that no PE's kernel is queued behind another's that waits.
@@ -46,16 +38,10 @@ impl Builder {
                     first_failed.get_or_init(|| rank);
                 }
             })?;
-            let has_failed = Cell::new(false);
-            let fail = || {
+            pe(&job).inspect(|_| job.mark_done()).inspect_err(|_| {
                 first_failed.get_or_init(|| rank);
-                has_failed.set(true);
                 job.fail();
-            };
-            match farput_os::stalled_drop::handling(&fail, || pe(&job)) {
-                Ok(_) if has_failed.get() => Err(Error::from(STREAM_LEFT_RUNNING).into()),
-                outcome => outcome.inspect(|_| job.mark_done()).inspect_err(|_| fail()),
-            }
+            })
         };
         let mut outcomes = thread::scope(|scope| {
             let start = |seat: ThreadSeat| {

@@ -12,7 +12,6 @@ mod executable;
 mod last_thread;
 mod loader;
 pub mod sanitizer;
-pub mod stalled_drop;
 mod stuck;
 pub mod thread;
 

@@ -252,28 +252,3 @@ fn host_calls_keep_their_deadline_while_the_driver_waits_for_a_kernel() -> Resul
     assert!(delivered == vec![1; array.len()] && got == vec![7; array.len()]);
     Ok(())
 }
-
-#[test]
-fn a_pe_whose_streams_drop_stalls_fails_the_job_with_its_own_error() {
-    let own = CoreError::Invalid { rule: "this PE gives up" };
-    let said = |returned: Result<(), CoreError>| {
-        let outcome = mapped().timeout(Duration::from_secs(60)).spawn(2, |job| -> Result<()> {
-            let pe = job.context();
-            if pe.pe() == 0 {
-                return Ok(pe.barrier_all()?);
-            }
-            // As a stream's drop does with a kernel that waits until the peer ends.
-            let has_ended = || pe.peer_state(0) != Ok(farput::PeerState::Running);
-            farput_os::stalled_drop::watch(has_ended);
-            let began = std::time::Instant::now();
-            while !has_ended() {
-                assert!(began.elapsed() < Duration::from_secs(30), "the peer was not told");
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            Ok(returned?)
-        });
-        outcome.unwrap_err().to_string()
-    };
-    assert!(said(Err(own)).contains("this PE gives up"));
-    assert!(said(Ok(())).contains("Stream::synchronize"));
-}

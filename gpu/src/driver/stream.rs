@@ -9,9 +9,6 @@ use super::{Arguments, Driver, Gpu, Program, Raw, StreamUse, c_string};
 use crate::Grid;
 
 /// A queue of kernels, which waits for no other. Dropping it waits for them.
-///
-/// Under `farput::spawn`, a drop that has waited for a second fails its PE, since the PE may be
-/// returning an error while its kernel waits for a peer. Call [`synchronize`](Self::synchronize) first.
 #[derive(Debug)]
 pub struct Stream<D: Driver> {
     gpu: Arc<Gpu<D>>,
@@ -108,10 +105,6 @@ impl<D: Driver> Stream<D> {
 
 impl<D: Driver> Drop for Stream<D> {
     fn drop(&mut self) {
-        // SAFETY: the stream is ours.
-        farput_os::stalled_drop::watch(
-            || unsafe { self.gpu.has_ended(self.as_raw()) } != Ok(false),
-        );
         let (_, stream) = (self.synchronize(), self.stream);
         // SAFETY: the stream is ours.
         self.gpu.release(move |driver| unsafe { driver.destroy_stream(stream) });

@@ -14,7 +14,7 @@ use crate::{Buffer, Exported, Platform, locked};
 struct Machine {
     /// How many holds each GPU's context has. At 0, a real driver resets it.
     holds: Mutex<[usize; 3]>,
-    /// Whoever holds this stands for a running kernel, for which frees and streams wait.
+    /// Whoever holds this stands for a running kernel, for which frees wait.
     kernel: Mutex<()>,
     freed: Mutex<Vec<u64>>,
     streams: Mutex<Vec<StreamUse>>,
@@ -78,6 +78,8 @@ unsafe impl Driver for StandIn {
         export(u64) -> Result<[u8; 64]> = Ok([0; 64]);
         import([u8; 64]) -> Result<u64> = Err(NO_PEER_ACCESS);
         @unsafe close(u64) -> Result<()> = Ok(());
+        @unsafe synchronize(Raw) -> Result<()> = Ok(());
+        @unsafe has_ended(Raw) -> Result<bool> = Ok(true);
         @unsafe destroy_stream(Raw) -> Result<()> = Ok(());
         atomic_image() -> Result<Vec<u8>> = Ok(vec![1]);
         @unsafe prepare(Raw) -> Result<()> = Ok(());
@@ -136,15 +138,6 @@ unsafe impl Driver for StandIn {
         let _no_kernel_runs = locked(&self.machine.kernel);
         locked(&self.machine.freed).push(address);
         Ok(())
-    }
-
-    unsafe fn synchronize(&self, _: Raw) -> Result<()> {
-        drop(locked(&self.machine.kernel));
-        Ok(())
-    }
-
-    unsafe fn has_ended(&self, _: Raw) -> Result<bool> {
-        Ok(self.machine.kernel.try_lock().is_ok())
     }
 
     /// The last GPU has no peer access.
@@ -245,25 +238,6 @@ fn dropping_gpu_memory_does_not_wait_for_a_kernel_and_frees_it_afterwards() -> R
     assert_eq!(*locked(&machine.freed), []);
     drop(kernel);
     assert_eq!(*locked(&settled().freed), addresses);
-    Ok(())
-}
-
-#[test]
-fn dropping_a_stream_reports_a_kernel_that_does_not_end_and_still_outlasts_it() -> Result<()> {
-    let (machine, gpu) = (settled(), Gpu::<StandIn>::new(0)?);
-    let (idle, busy, (tell, news)) = (gpu.stream()?, gpu.stream()?, mpsc::channel());
-    let drop_and_tell = move |stream| {
-        farput_os::stalled_drop::handling(&|| tell.send("stalled").unwrap(), || drop(stream));
-        tell.send("dropped").unwrap();
-    };
-    drop_and_tell(idle);
-    assert_eq!(news.recv(), Ok("dropped"));
-    let kernel = locked(&machine.kernel);
-    std::thread::spawn(move || drop_and_tell(busy));
-    assert_eq!(news.recv_timeout(Duration::from_secs(60)), Ok("stalled"));
-    assert!(news.recv_timeout(Duration::from_millis(200)).is_err());
-    drop(kernel);
-    assert_eq!(news.recv(), Ok("dropped"));
     Ok(())
 }
 
