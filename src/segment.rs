@@ -116,6 +116,12 @@ impl Job {
     }
 
     fn give_back(&self, region: &Region, adopted: Option<Pages>) -> Result<()> {
+        #[cfg(feature = "ro-mpi")]
+        if crate::backend::mpi::still_reaches(&self.instance, region) {
+            let rule = "MPI is waiting for a silent peer, so this segment is not removed: \
+                        its memory stays in use until the job ends";
+            return Err(farput_core::Error::Invalid { rule }.into());
+        }
         if region.host.is_none() {
             let buffers = &self.instance.device_segments;
             let mut buffers = buffers.lock().unwrap_or_else(PoisonError::into_inner);

@@ -67,6 +67,12 @@ pub(super) fn open(settings: &Settings, membership: &Membership) -> Result<Mpi> 
     Ok(Mpi::new(ranks)?)
 }
 
+/// Whether a removed segment's memory must stay as it is until the job ends.
+pub(crate) fn still_reaches(instance: &Instance, region: &farput_core::Region) -> bool {
+    let mpi = (instance.transport() as &dyn Any).downcast_ref::<Mpi>();
+    mpi.is_some_and(|mpi| mpi.still_reaches(region))
+}
+
 /// Serves peers until all have ended their job, if it runs over MPI.
 ///
 /// After a failure or a timeout the others may never come. The instance is then leaked, since

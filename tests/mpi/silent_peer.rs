@@ -111,6 +111,27 @@ fn what_is_left_of_a_put_that_timed_out_goes_with_its_segment() {
 }
 
 #[test]
+#[ignore = "only over a network is MPI sure to wait"]
+fn a_segment_keeps_its_memory_while_mpi_waits_for_a_peer() {
+    Launch::of(2).like_a_network().run(|| {
+        let job = builder().timeout(Duration::from_secs(3)).start().unwrap();
+        let (pe, team) = (job.context().within(None), job.context().team_world());
+        let (segment, word) = (job.add_segment(&team, 4096).unwrap(), pe.alloc_zeroed(1).unwrap());
+        let peer = process_of_pe_1(pe);
+        if pe.pe() == 1 {
+            return assert_eq!(pe.wait_until(word.at(0), Compare::Eq, 1_u64), Ok(1));
+        }
+        signal(peer, libc::SIGSTOP);
+        await_stop(peer);
+        pe.p(segment.as_slice::<u64>().at(0), 1, 1).unwrap();
+        let removed = segment.remove();
+        signal(peer, libc::SIGCONT);
+        assert!(removed.unwrap_err().to_string().contains("stays in use"));
+        pe.p(word.at(0), 1, 1).unwrap();
+    });
+}
+
+#[test]
 fn large_transfers_arrive_whole_with_and_without_deadlines() {
     Launch::of(2).like_a_network().run(|| {
         for timeout in [None, Some(Duration::from_secs(200))] {

@@ -452,7 +452,10 @@ impl Engine {
     /// Takes back the buffers that `owner` has lent to operations on `peers`, and says whether it has.
     pub(super) fn reclaim(&mut self, turn: &Guard, owner: Owner, peers: Peers) -> bool {
         self.deliveries.retain(|it| !(it.owner == owner && peers.contains(it.pe)));
-        if self.has_lent && self.send_held(turn) == Ok(false) && turn.running().is_ok() {
+        // Even once MPI is lost, another job's call on the worker may go on moving this job's data.
+        let moves_data = || turn.running().is_ok() || worker::is_busy();
+        if self.has_lent && self.send_held(turn) != Ok(true) && self.error.is_none() && moves_data()
+        {
             return false;
         }
         if self.ready(turn) == Ok(true) {
@@ -465,7 +468,7 @@ impl Engine {
         if loan.abandoned.get_or_insert_with(Instant::now).elapsed() > GRACE {
             turn.lose();
         }
-        turn.running().is_err()
+        !moves_data()
     }
 
     /// Sends what the library holds back and lets peers' operations in, and says whether it has.

@@ -50,7 +50,8 @@ const MAX_TRANSFER: usize = 1 << 30;
 /// It needs `MPI_THREAD_SERIALIZED`. Unlike other transports it can block. Until it is told to
 /// [expect deadlines](Transport::expect_deadlines), a flush may wait until the target is within MPI or
 /// a failure has been [reported](Communicator::failure_reporter). Detaching the heap
-/// [closes](Self::close) it, which waits for every PE.
+/// [closes](Self::close) it, which waits for every PE. Whoever detaches another segment asks
+/// whether MPI [still reaches](Self::still_reaches) it.
 #[derive(Debug)]
 pub struct Mpi(Arc<Shared>);
 
@@ -62,6 +63,8 @@ struct Shared {
     atomics: bool,
     reaches_gpus: bool,
     has_deadlines: AtomicBool,
+    /// The segments that could not be detached, since the worker was inside MPI.
+    kept: Mutex<Vec<Region>>,
     /// How closing went, once it has been tried.
     closed: Mutex<Option<Result<()>>>,
 }
@@ -150,9 +153,9 @@ impl Mpi {
             unsafe { Request::standing(handle, ranks.rank()) }?
         };
         let engine = Guarded::new(Engine::new(&ranks, Calls::new(size, dynamic), standing, mode));
-        let (has_deadlines, closed) = Default::default();
+        let (has_deadlines, kept, closed) = Default::default();
         let shared =
-            Arc::new(Shared { ranks, engine, atomics, reaches_gpus, has_deadlines, closed });
+            Arc::new(Shared { ranks, engine, atomics, reaches_gpus, has_deadlines, kept, closed });
         open::remember(&shared);
         Ok(Self(shared))
     }
@@ -214,7 +217,7 @@ impl Mpi {
         let gathered = members
             .all_gather(bytemuck::bytes_of(&mine.unwrap_or(0)), bytemuck::cast_slice_mut(&mut all));
         mine?;
-        gathered.inspect_err(|_| self.detach_later(segment))?;
+        gathered.inspect_err(|_| self.detach_later(segment, &[]))?;
         let mut bases = vec![0; self.0.ranks.size()];
         for (rank, base) in all.into_iter().enumerate() {
             bases[members.pe(rank)] = base;
@@ -222,12 +225,23 @@ impl Mpi {
         Ok(Route { segment: *segment, window: DYNAMIC, bases: bases.into() })
     }
 
-    fn detach_later(&self, segment: &Segment) {
-        let detached = self.with_dynamic(|window| window.detach(self.address(&segment.region)?));
-        // The memory is about to go, so peers must not reach it. A closed transport has no window.
+    fn detach_later(&self, segment: &Segment, bases: &[MPI_Aint]) {
+        let detached = Guard::idle(&|waited| waited > failure::GRACE).and_then(|turn| {
+            let mut engine = self.0.engine.get(&turn);
+            let calls = engine.idle_calls(&turn)?;
+            calls.forget_puts(bases, segment.region.len);
+            calls.window(DYNAMIC).detach(self.address(&segment.region)?)
+        });
+        // A closed transport has no window.
         if detached.is_err_and(|error| error != Error::Stopped) {
-            Guard::wait().lose();
+            self.0.kept.lock().push(segment.region);
         }
+    }
+
+    /// Whether peers can still write to the memory of a segment that has been detached. That happens
+    /// if MPI was waiting for a silent peer, and the memory must then last until it is closed.
+    pub fn still_reaches(&self, region: &Region) -> bool {
+        self.0.kept.lock().contains(region)
     }
 
     fn with_dynamic<T>(&self, action: impl FnOnce(&Window) -> Result<T>) -> Result<T> {
@@ -289,13 +303,7 @@ unsafe impl Transport for Mpi {
     fn detach(&self, segment: &Segment) {
         let route = self.0.engine.get(&Guard::wait()).remove_route(segment);
         match route {
-            Some(Route { window: DYNAMIC, bases, .. }) => {
-                let _ = self.0.with_calls(|calls| {
-                    calls.forget_puts(&bases, segment.region.len);
-                    Ok(())
-                });
-                self.detach_later(segment);
-            }
+            Some(Route { window: DYNAMIC, bases, .. }) => self.detach_later(segment, &bases),
             // The memory is about to go, so peers must not reach it.
             Some(_) if self.close(|_| false).is_err() => Guard::wait().lose(),
             _ => {}
