@@ -11,7 +11,6 @@ use farput_core::{Element, Error, Region, Result, Slice, Team, World};
 use crate::allocators::Owned;
 use crate::layout::{self, LAYOUT_VERSION, MOST_RINGS, REPLY_SLOTS, RingMemory};
 use crate::layout::{STAGING_BYTES, STAGING_SLOTS};
-use crate::reach::Registrations;
 use crate::report::Reports;
 use crate::segments::DeviceState;
 use crate::{
@@ -57,35 +56,13 @@ pub struct ChannelOptions {
     pub ring_size: usize,
     /// Whether the rings are in device memory, which proxies must flush. They are not at first.
     pub rings_on_device: bool,
-    /// Whether kernels may copy straight to and from mapped host heaps. They may at first.
-    pub direct: bool,
     /// The deadline of every wait in a kernel.
     pub timeout: Option<Duration>,
-    /// If the heaps are device memory, this GPU's address for each, or 0 for one that it has not
-    /// mapped. Unless all are mapped, the transport executes every atomic.
-    pub device_heaps: Option<Vec<u64>>,
-    /// Whether it does so even if all are mapped, since other PEs or the host use its atomics.
-    pub network_atomics: bool,
-    /// Whether the GPUs can do atomics on each other's device heaps. They can at first.
-    pub peer_atomics: bool,
-    /// The main heap, if the caller has mapped or registered it. It takes the place of `direct` and
-    /// of the three options above.
-    pub heap: Option<KernelSegment>,
 }
 
 impl Default for ChannelOptions {
     fn default() -> Self {
-        Self {
-            rings: 1,
-            ring_size: 1 << 20,
-            rings_on_device: false,
-            direct: true,
-            timeout: None,
-            device_heaps: None,
-            network_atomics: false,
-            peer_atomics: true,
-            heap: None,
-        }
+        Self { rings: 1, ring_size: 1 << 20, rings_on_device: false, timeout: None }
     }
 }
 
@@ -109,14 +86,15 @@ pub struct Channel<'w, F = Native> {
     peers: Vec<u64>,
     _staging: Owned<Pinned>,
     state: DeviceState,
-    _registrations: Registrations,
 }
 
 impl<'w, F: Format> Channel<'w, F> {
-    /// Allocates it, and lets the GPU reach this PE's heap. Peers take no part.
+    /// Allocates it. `heap` is the main heap, which the caller has mapped or registered. Peers take no
+    /// part.
     pub fn new(
         world: &'w World<'w>,
         platform: &Arc<dyn Platform>,
+        heap: KernelSegment,
         options: &ChannelOptions,
     ) -> Result<Self> {
         if options.ring_size < SMALLEST_RING || !(1..=MOST_RINGS as usize).contains(&options.rings)
@@ -152,11 +130,6 @@ impl<'w, F: Format> Channel<'w, F> {
             })?;
         }
 
-        let mut registrations = Registrations::new(platform);
-        let heap = match &options.heap {
-            Some(heap) => heap.clone(),
-            None => reach_heaps(world, options, &mut registrations)?,
-        };
         state.set_segment(&heap)?;
         let stride = heap.stride();
         let spaced_pes = stride.map_or(0, |_| world.size() as u64);
@@ -195,7 +168,6 @@ impl<'w, F: Format> Channel<'w, F> {
             _staging: staging,
             peers: heap.peers,
             state,
-            _registrations: registrations,
         })
     }
 
@@ -309,37 +281,4 @@ impl<'w, F: Format> Channel<'w, F> {
         let dropped = || told.find_map(|status| status.dropped_pe.load(Acquire).checked_sub(1));
         failed.map(|status| status.failed_pe.load(Relaxed)).or_else(dropped)
     }
-}
-
-/// The main heap as the options describe it. A host heap is registered here.
-fn reach_heaps(
-    world: &World<'_>,
-    options: &ChannelOptions,
-    registrations: &mut Registrations,
-) -> Result<KernelSegment> {
-    let (heap, none) = (world.heap(), vec![0; world.size()]);
-    let on_host = heap.region.host.is_some();
-    if options.device_heaps.as_ref().is_some_and(|heaps| heaps.len() != world.size() || on_host) {
-        return Err(Error::Invalid {
-            rule: "device heaps need a heap on the device, and one address for each PE",
-        });
-    }
-    let (address, peers) = if on_host {
-        // SAFETY: the channel borrows the world, and its kernels end before it is dropped.
-        let peers = unsafe { registrations.add_heaps(world, options.direct) }?;
-        (peers[world.pe()], if options.direct { peers } else { none })
-    } else {
-        let rule = "a heap must be host or device memory";
-        let address = heap.region.device.ok_or(Error::Invalid { rule })?;
-        (address, options.device_heaps.clone().unwrap_or(none))
-    };
-    let atomics = if on_host || peers.contains(&0) || options.network_atomics {
-        Atomics::Transport
-    } else if options.peer_atomics {
-        Atomics::Gpu
-    } else {
-        Atomics::Missing
-    };
-    let (offset, len) = (heap.start, heap.region.len as u64);
-    Ok(KernelSegment { offset, len, address, peers, on_host, atomics })
 }

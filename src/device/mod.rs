@@ -76,14 +76,14 @@ impl Job {
         options.ring_size = settings.ring_size;
         options.rings_on_device = settings.ring_memory == crate::HeapKind::Device;
         options.timeout = settings.timeout;
-        options.heap = Some(instance.kernel_memory.main_heap(platform, settings.direct)?);
+        let heap = instance.kernel_memory.main_heap(platform, settings.direct)?;
         // SAFETY: the fields drop the lease and the proxies, then the channel, then the instance. The
         // channel's buffers are its own and the heap, neither of which is ever behind a plain reference.
         let (channel, mlx5, proxies) = unsafe {
             let (world, rings) = (instance.lend_world(), 0..options.rings);
             match settings.ring_format {
                 RingFormat::Native => {
-                    let mut channel = Stable::new(Channel::new(world, platform, &options)?);
+                    let mut channel = Stable::new(Channel::new(world, platform, heap, &options)?);
                     let mlx5 = Lease::new(instance, platform, &mut channel)?;
                     let (lent, buffers) =
                         (channel.lend(), Buffers::Within(channel.lend().buffers()));
@@ -95,7 +95,7 @@ impl Job {
                     (AnyChannel::Native(channel), mlx5, proxies)
                 }
                 RingFormat::ReverseOffload => {
-                    let mut channel = Stable::new(Channel::new(world, platform, &options)?);
+                    let mut channel = Stable::new(Channel::new(world, platform, heap, &options)?);
                     let mlx5 = Lease::new(instance, platform, &mut channel)?;
                     let offload = Offload::new(instance, platform);
                     let proxies = rings.map(|ring| offload.serve(channel.lend(), ring));
