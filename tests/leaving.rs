@@ -361,6 +361,8 @@ fn a_team_that_was_lost_gives_its_slot_back_once_all_members_have_dropped_it() {
                 assert_eq!(sum(pe.within(Duration::ZERO)).unwrap_err().loss(), Loss::Team);
             }
         }
+        // Or the last sum could find PE 1 finishing before it times out.
+        pe.barrier_all().unwrap();
         job.finish().unwrap();
     });
 }
