@@ -30,10 +30,10 @@ impl Reducing {
     /// since loading may wait for running kernels.
     pub fn load(platform: &Arc<dyn Platform>) -> Option<Arc<Self>> {
         let kernel = platform.clone().kernels(REDUCE_SOURCE, &[]).ok()?;
-        let reducing = Self { kernel, most_blocks: platform.multiprocessors().ok()? };
-        // SAFETY: it touches nothing. This first run makes the kernel's stream.
-        unsafe { reducing.run(&Fold::zeroed(), 0) }.ok()?;
-        Some(Arc::new(reducing))
+        // Its stream is made at the first reduction, since PEs that share a GPU are short of
+        // hardware queues.
+        kernel.load_now(NAME).ok()?;
+        Some(Arc::new(Self { kernel, most_blocks: platform.multiprocessors().ok()? }))
     }
 
     /// The kernel's table of arrays, unless the members are too many or `address` fails for one.
