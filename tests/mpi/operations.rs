@@ -205,6 +205,9 @@ fn overlapping_teams_add_segments_from_threads() {
                 scope.spawn(|| use_segments(team));
             }
         });
+        drop(teams);
+        // Dropping the job would end the waits of a pair that is still at work.
+        job.finish().unwrap();
     });
 }
 
