@@ -205,9 +205,8 @@ fn overlapping_teams_add_segments_from_threads() {
                 scope.spawn(|| use_segments(team));
             }
         });
-        drop(teams);
-        // Dropping the job would end the waits of a pair that is still at work.
-        job.finish().unwrap();
+        // Dropping the job any sooner would end the waits of a pair that is still at work.
+        pe.barrier_all().unwrap();
     });
 }
 
