@@ -56,6 +56,11 @@ extern "C" int exercise(const farput::Context* pe, void* stream, const farput::T
     return 0;
 }
 
+extern "C" int put_one(const farput::Context* pe, void* stream, u64* word, int peer) {
+    const farput::Stream on(*pe, static_cast<farput::RuntimeStream>(stream));
+    return static_cast<int>(on.put(word, word + 1, sizeof *word, peer));
+}
+
 #if defined(__CUDACC__) || defined(__HIP__)
 // Every block of every PE waits for all the others.
 __global__ void gather(farput::Context pe, u64* arrived) {

@@ -21,7 +21,8 @@ namespace farput {
 // when the stream reaches it, and is complete at its target before the stream goes on.
 //
 // A call returns the runtime's error for its launch. What goes wrong in the kernel, such as a bad
-// address, a timeout or a failed PE, is reported to the host as for any kernel.
+// address, a timeout or a failed PE, is reported to the host as for any kernel. Once a kernel has
+// stopped the device, calls return `ErrorIllegalState` and queue nothing.
 template <class Path> class BasicStream {
   public:
     // Its collectives are those of all PEs.

@@ -1,7 +1,24 @@
 // How host code in C++ launches a call of stream_calls.hpp. As plain C++, it runs there and then.
 #pragma once
 
+#include <cstring>
+
 #include "stream_team.hpp"
+
+namespace farput::detail {
+
+// Whether a kernel has told the host that its device has stopped. The report is pinned memory,
+// which CUDA and HIP give one address on the host and on the GPU.
+template <class Path> bool has_reported_stop(const BasicContext<Path>& pe) {
+    // A context begins with its handle, and its methods are for kernels only.
+    Handle handle{};
+    std::memcpy(&handle, static_cast<const void*>(&pe), sizeof handle);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a handle holds addresses as numbers.
+    const auto* report = reinterpret_cast<const volatile Report*>(handle.report);
+    return report != nullptr && report->code != 0;
+}
+
+} // namespace farput::detail
 
 #if defined(__CUDACC__) || defined(__HIP__)
 
@@ -64,6 +81,9 @@ template <class T, class Path, class Call>
 RuntimeError launch_call(RuntimeStream stream, BasicContext<Path> pe, Call call, u32 blocks,
                          u32 threads) {
     static_cast<void>(&Listed<Path, Call, T>::DONE);
+    if (has_reported_stop(pe)) {
+        return FARPUT_RUNTIME(ErrorIllegalState);
+    }
     void* arguments[] = {&pe, &call};
     return FARPUT_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(stream_kernel<Path, Call, T>),
                                         dim3(blocks), dim3(threads), arguments, 0, stream);
@@ -85,6 +105,11 @@ inline RuntimeError load_stream_kernels() { return 0; }
 template <class T, class Path, class Call>
 RuntimeError launch_call(RuntimeStream /*stream*/, BasicContext<Path> pe, Call call, u32 blocks,
                          u32 /*threads*/) {
+    // The number that CUDA and HIP give to an illegal state.
+    constexpr RuntimeError ILLEGAL_STATE = 401;
+    if (has_reported_stop(pe)) {
+        return ILLEGAL_STATE;
+    }
     for (u32 block = 0; block < blocks; ++block) {
         call.template run<T>(pe, {block, blocks});
     }

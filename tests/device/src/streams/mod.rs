@@ -52,7 +52,14 @@ pub fn run(suite: &mut Suite, configurations: &[(&str, Builder, usize)]) {
         }
         if native {
             with_cpp(suite, |suite| {
-                suite.on_threads(&name("stream from C++"), false, builder, *pes, user::exercise)
+                suite.on_threads(&name("stream from C++"), false, builder, *pes, user::exercise);
+                suite.on_threads(
+                    &name("stream from C++, stopped"),
+                    false,
+                    builder,
+                    1,
+                    user::stopped,
+                )
             });
         }
         if ["default", "device heap"].contains(configuration) {

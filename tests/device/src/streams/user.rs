@@ -86,6 +86,22 @@ pub fn exercise(bench: &Bench<'_>) -> Outcome {
     expect(pe, words, [3, 10, 6, 7, 12, 8, 9, 10, 1_f32.to_bits().into()])
 }
 
+type PutOne = extern "C" fn(&[u64; 32], *mut c_void, u64, c_int) -> c_int;
+
+/// After a put to a PE that does not exist, a good one is refused as it is called.
+pub fn stopped(bench: &Bench<'_>) -> Outcome {
+    const ILLEGAL_STATE: c_int = 401;
+    let (pe, handle) = (bench.job.context(), bench.device.handle().to_words());
+    let words = holding(pe, &[0_u64, 7])?;
+    // SAFETY: this is the function's type.
+    let put_one: PutOne = unsafe { function(bench, "put_one") }?;
+    let (queue, address) = (Queue::new(bench)?, bench.device.address(&words)?);
+    ensure(put_one(&handle, queue.raw(), address, 9) == 0, "the bad put is launched")?;
+    ensure(queue.finish().is_err(), "it stops the device")?;
+    ensure(put_one(&handle, queue.raw(), address, 0) == ILLEGAL_STATE, "the next is refused")?;
+    expect(pe, &words, [0, 7])
+}
+
 type Fill = extern "C" fn(&[u64; 32], *mut c_void, u64, c_int) -> c_int;
 
 /// The largest grids that two PEs may launch really are resident together.
