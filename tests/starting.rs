@@ -258,7 +258,8 @@ fn an_idle_proxy_sleeps_unless_told_to_spin() {
         (naps() - before) as f64 / since.elapsed().as_secs_f64()
     };
     let sleepy = naps_per_second(Spin::default());
-    assert!(sleepy > 0.0 && sleepy <= 1000.0, "{sleepy}");
+    // An idle proxy sleeps for 900 µs at a time, so that it is never late by a whole millisecond.
+    assert!(sleepy > 0.0 && sleepy <= 1.0 / 900e-6, "{sleepy}");
     assert_eq!(naps_per_second(Spin::Forever), 0.0);
     assert_eq!(naps_per_second(Spin::For(Duration::from_secs(3600))), 0.0);
 }
