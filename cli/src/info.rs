@@ -97,5 +97,5 @@ fn section<const N: usize>(
 ) -> io::Result<()> {
     let rows: Vec<_> = rows.into_iter().collect();
     writeln!(out, "\n{heading}{}", if rows.is_empty() { "\n  none" } else { "" })?;
-    write!(out, "{}", crate::columns::lay_out(&rows, &[]))
+    write!(out, "{}", farput_bench::columns::lay_out(&rows, &[]))
 }

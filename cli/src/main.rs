@@ -1,8 +1,6 @@
 //! The `farput` command.
 
-mod bench;
 mod check;
-mod columns;
 mod info;
 mod run;
 
@@ -22,9 +20,9 @@ enum Command {
     /// Run the conformance suite on this machine or, under a launcher, on its PEs
     Check(check::Options),
     /// Measure speed and memory, each beside its floor or peer
-    Bench(bench::Options),
+    Bench(farput_bench::Options),
     #[command(hide = true, subcommand)]
-    BenchPe(bench::startup::Role),
+    BenchPe(farput_bench::Role),
 }
 
 /// Tells the user something on standard error, which may be closed.
@@ -48,7 +46,13 @@ fn main() -> ExitCode {
         Command::Run(options) => run::run(&options),
         Command::Info(options) => info::run(&options),
         Command::Check(options) => check::run(&options),
-        Command::Bench(options) => bench::run(&options),
-        Command::BenchPe(role) => bench::startup::play(&role),
+        Command::Bench(options) => {
+            for (name, value) in farput_bench::missing_environment() {
+                // SAFETY: there is no other thread yet.
+                unsafe { std::env::set_var(name, value) };
+            }
+            farput_bench::run(&options)
+        }
+        Command::BenchPe(role) => farput_bench::play(&role),
     })
 }

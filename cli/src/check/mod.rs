@@ -165,7 +165,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 /// Becomes `farput run`, with this command as its program. It returns only if that fails.
 fn launch(options: &Options) -> io::Error {
     let backend = options.backend.map(|backend| format!("--backend={backend}"));
-    crate::run::of_itself(options.pes, backend.as_deref().as_slice())
+    farput_bench::launch::run_own_executable(options.pes, backend.as_deref().as_slice())
         .map_or_else(|error| error, |mut run| run.args(std::env::args_os().skip(1)).exec())
 }
 

@@ -11,14 +11,13 @@ mod start;
 mod supervisor;
 
 use std::ffi::OsString;
-use std::io;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::Result;
 use farput::Backend;
 use farput::command::{self, Parsed};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use farput_bench::launch::Cores;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -58,29 +57,6 @@ pub struct Options {
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     pub program: Vec<OsString>,
-}
-
-/// Under another name, so that clap takes it for one value.
-pub type Cores = Vec<usize>;
-
-/// The cores that were `asked` for, or else all that this thread may use.
-pub fn usable_cores(asked: Option<&[usize]>) -> Result<Cores> {
-    let set = sched_getaffinity(None).context("finding the allowed cores")?;
-    let allowed: Cores = (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect();
-    let Some(asked) = asked else { return Ok(allowed) };
-    if let Some(core) = asked.iter().find(|core| !allowed.contains(core)) {
-        bail!("--cores names core {core}, but this process may use only {allowed:?}");
-    }
-    Ok(asked.into())
-}
-
-/// `farput run` with these `options`, of `pes` processes that are each this command. Arguments that
-/// are added to it are theirs.
-pub fn of_itself(pes: usize, options: &[&str]) -> io::Result<Command> {
-    let farput = std::env::current_exe()?;
-    let mut command = Command::new(&farput);
-    command.args(["run", "-n", &pes.to_string()]).args(options).arg(farput);
-    Ok(command)
 }
 
 pub fn pe_count(text: &str) -> Parsed<usize> {

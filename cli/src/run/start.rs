@@ -21,7 +21,7 @@ pub fn core_shares(options: &Options) -> Result<Vec<CpuSet>> {
     if !options.bind && options.cores.is_none() {
         return Ok(Vec::new());
     }
-    let cores = &super::usable_cores(options.cores.as_deref())?;
+    let cores = &farput_bench::launch::usable_cores(options.cores.as_deref())?;
     let set_of = |pe| {
         let mut set = CpuSet::new();
         share(cores, pe, options.pes).iter().for_each(|core| set.set(*core));

@@ -6,7 +6,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 /// The cores that were `asked` for, or else all that this thread may use. Of those, the ones that
 /// share their hardware with an earlier one come last, since their floors are unlike the others'.
 pub fn choose(asked: Option<&[usize]>) -> Result<Vec<usize>> {
-    let mut cores = crate::run::usable_cores(asked)?;
+    let mut cores = crate::launch::usable_cores(asked)?;
     if asked.is_none() {
         cores.sort_by_cached_key(|&core| rank_among_siblings(core));
     }

@@ -9,8 +9,8 @@ use farput::{Builder, HeapKind, RingFormat};
 
 use super::ONE_THREAD;
 use super::sides::{Farput, Launch};
-use crate::bench::report::Target::AtMost;
-use crate::bench::{Bench, Row};
+use crate::report::Target::AtMost;
+use crate::{Bench, Row};
 
 const MEETINGS: u64 = 4096;
 

@@ -70,7 +70,7 @@ pub fn growth(bench: &mut Bench) -> Result<()> {
 
 /// Starts a job of fresh processes, since one that has run other jobs keeps their freed memory.
 fn footprint_of(pes: usize) -> Result<Option<f64>> {
-    let output = crate::run::of_itself(pes, &["--backend", "ipc"])?
+    let output = crate::launch::run_own_executable(pes, &["--backend", "ipc"])?
         .args(["bench", "footprint", "--json"])
         .stderr(Stdio::inherit())
         .output()

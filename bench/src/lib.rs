@@ -1,9 +1,15 @@
-//! `farput bench`.
+//! The benchmarks that `farput bench` runs.
 //!
-//! A section is a function that times its trials with [`Bench::best`], checks the data that they
-//! moved, and adds [`Row`]s. To add one, give it a file and an entry in [`SECTIONS`].
+//! Each benchmark is a *section*: a function that times its trials with `Bench::best`, checks the
+//! data that they moved, and adds `Row`s to the report, each beside a floor or a peer measured in
+//! the same run. To add one, give it a file and an entry in `SECTIONS`. Start reading at [`run`],
+//! then `transfers.rs`.
+//!
+//! This crate uses farput's public API, and a backend's crate where it measures that backend alone.
+//! Some sections start the running executable again, which must therefore be the `farput` command.
 
 mod collectives;
+pub mod columns;
 #[cfg(feature = "cuda")]
 mod communicator;
 mod cores;
@@ -12,6 +18,7 @@ mod direct;
 mod formats;
 #[cfg(feature = "cuda")]
 mod gpu;
+pub mod launch;
 mod memory;
 #[cfg(feature = "ro-mpi")]
 mod mpi;
@@ -19,7 +26,7 @@ mod pair;
 mod proxy;
 mod report;
 mod ring;
-pub mod startup;
+mod startup;
 mod timing;
 mod transfers;
 #[cfg(feature = "ibverbs")]
@@ -32,6 +39,7 @@ use clap::builder::PossibleValue;
 use farput::{Backend, Builder, Job};
 
 use report::{Outcome, Report, Row};
+pub use startup::{Role, play};
 
 #[rustfmt::skip]
 const SECTIONS: &[Section] = &[
@@ -68,7 +76,8 @@ const SECTIONS: &[Section] = &[
     Section::alone("verbs-cost", "The verbs transport on a NIC that does nothing", verbs::cost),
 ];
 
-#[derive(clap::Args)]
+/// The command line of `farput bench`.
+#[derive(Debug, clap::Args)]
 pub struct Options {
     /// What to measure [default: everything; under a launcher, all that uses its PEs]
     #[arg(value_name = "SECTION", ignore_case = true, value_delimiter = ',')]
@@ -88,21 +97,21 @@ pub struct Options {
 
     /// The cores to run on, in order, such as 2,4-6 [default: all that are allowed]
     #[arg(long, value_name = "LIST", value_parser = farput::command::cores)]
-    cores: Option<crate::run::Cores>,
+    cores: Option<launch::Cores>,
 
     #[cfg(feature = "cuda")]
     #[command(flatten)]
     direct: direct::Options,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Section {
     name: &'static str,
     about: &'static str,
     body: Body,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 enum Body {
     InJob(fn(&mut Bench, &Job) -> Result<()>),
     Alone(fn(&mut Bench) -> Result<()>),
@@ -193,14 +202,19 @@ impl Bench {
     }
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+/// The environment variables that the GPU sections need, and that the user has not set. The caller
+/// sets them before [`run`], while its process has only one thread.
+pub fn missing_environment() -> Vec<(&'static str, &'static str)> {
     #[cfg(feature = "cuda")]
-    for (name, value) in
-        communicator::environment().filter(|(name, _)| std::env::var_os(name).is_none())
-    {
-        // SAFETY: there is no other thread yet.
-        unsafe { std::env::set_var(name, value) };
-    }
+    return communicator::environment()
+        .filter(|(name, _)| std::env::var_os(name).is_none())
+        .collect();
+    #[cfg(not(feature = "cuda"))]
+    Vec::new()
+}
+
+/// Runs the chosen sections, and prints their report.
+pub fn run(options: &Options) -> Result<ExitCode> {
     let cores = cores::choose(options.cores.as_deref())?;
     let builder = options.backend.into_iter().fold(Builder::new(), Builder::backend);
     let job = builder.start()?;

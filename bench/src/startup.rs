@@ -12,16 +12,20 @@ use super::Bench;
 use super::report::{Row, Target};
 
 /// What the processes that this section starts do.
-#[derive(clap::Subcommand)]
+#[derive(Debug, clap::Subcommand)]
 pub enum Role {
     /// Exits without joining a job.
     Idle,
     /// Joins the job, passes so many barriers, and finishes.
-    Barriers { count: u64 },
+    Barriers {
+        /// How many barriers to pass.
+        count: u64,
+    },
     /// PE 1 is killed, and PE 0 prints how many nanoseconds later its wait ended.
     Death,
 }
 
+/// Runs this process as one PE of the start-up benchmark.
 pub fn play(role: &Role) -> Result<ExitCode> {
     match role {
         Role::Idle => {}
@@ -61,7 +65,8 @@ fn death(job: &Job) -> Result<()> {
 /// `farput run` of `pes` processes in a `role`, on two cores.
 fn launch(bench: &Bench, pes: usize, role: &[&str]) -> Result<Command> {
     let cores = format!("{},{}", bench.core(0), bench.core(1));
-    let mut command = crate::run::of_itself(pes, &["--backend", "ipc", "--cores", &cores])?;
+    let mut command =
+        crate::launch::run_own_executable(pes, &["--backend", "ipc", "--cores", &cores])?;
     command.arg("bench-pe").args(role).stdin(Stdio::null());
     Ok(command)
 }
@@ -81,7 +86,7 @@ fn time(bench: &Bench, pes: usize, barriers: u64, runs: usize) -> Result<[f64; 2
     Ok(best)
 }
 
-pub(super) fn run(bench: &mut Bench) -> Result<()> {
+pub fn run(bench: &mut Bench) -> Result<()> {
     let floor = "as many processes with no job";
     let [job, idle] = time(bench, 2, 0, 20)?.map(|seconds| seconds * 1e3);
     let row = Row::new("start and end 2 PEs", job, "ms");

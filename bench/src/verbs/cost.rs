@@ -14,8 +14,8 @@ use farput_core::{
     Peers, Pending, Proxy, RingProxy, Start, Step, Ticket, Transfer, Transport, Wait, Width, World,
 };
 
-use crate::bench::Bench;
-use crate::bench::report::{Row, Target};
+use crate::Bench;
+use crate::report::{Row, Target};
 
 const PES: usize = 9;
 const HEAP: usize = 1 << 20;

@@ -25,7 +25,7 @@ const WORDS: u64 = 1 << 25;
 const ONE_THREAD: Launch =
     Launch { kernel: "", grid: (1, 1), first: 0, count: 1, repeats: 1, pe: 1 };
 
-#[derive(Clone, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[group(skip)]
 pub struct Options {
     /// For `direct`: the program that runs its kernels on NVSHMEM [default: nvshmem-peer, beside this one]
