@@ -1,15 +1,13 @@
 //! Real launchers, and jobs across two machines. The machines are the network namespaces `a` and
 //! `b`, which `scripts/checks/45-cluster` sets up along with Slurm.
 
-mod pes;
-
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::process::Command;
 
 use farput::{Bootstrap, Builder, CoreError, Job, UniqueId};
 use farput_backend_ipc::Ipc;
-use pes::*;
+use farput_test_support::pes::*;
 use rustix::process::Signal;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 

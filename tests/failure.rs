@@ -1,11 +1,9 @@
 //! What survivors see when a peer dies, stalls or finishes.
 
-mod pes;
-
 use std::time::Duration;
 
 use farput::{Awaited, Builder, Compare, ContextOptions, CoreError, Job, PeerState, UniqueId};
-use pes::*;
+use farput_test_support::pes::*;
 use rustix::process::Signal;
 
 #[test]

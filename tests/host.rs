@@ -1,9 +1,5 @@
 //! The host API in whole jobs: the conformance suite, and what only a real heap can show.
 
-#[path = "conformance/tests/copying/mod.rs"]
-mod copying;
-mod suite;
-
 use std::alloc::Layout;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -11,10 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use farput::{Backend, Compare, ContextOptions, CoreError, Job, Result, SignalOp};
 use farput_backend_ipc::SharedMemory;
+use farput_conformance::Copying;
 use farput_core::{Allocator, Capabilities, Transfer};
-
-use copying::Copying;
-use suite::{builder, conforms};
+use farput_test_support::suite::{builder, conforms};
 
 #[test]
 fn ipc_conforms_from_the_host_and_through_the_ring() {

@@ -1,14 +1,12 @@
 //! Which job a process joins, and what it needs to join it.
 
-mod pes;
-
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::process::Command;
 
 use farput::Job;
 use farput_backend_ipc::exchange_descriptors;
-use pes::*;
+use farput_test_support::pes::*;
 
 /// Starts a job, and says where this PE stands or why it could not.
 fn introduce() {

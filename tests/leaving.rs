@@ -1,7 +1,5 @@
 //! What peers see when a PE drops its job, finishes early, gives up or is suspended.
 
-mod pes;
-
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -9,7 +7,7 @@ use std::time::Duration;
 use farput::{
     Builder, Compare, Context, CoreError, Job, Loss, PeerState, Reduction, ThreadSeat, Var,
 };
-use pes::*;
+use farput_test_support::pes::*;
 use rustix::process::Signal;
 
 const MOMENT: Duration = Duration::from_millis(30);

@@ -1,14 +1,12 @@
 //! Starting and ending jobs of processes on one machine.
 
-mod pes;
-
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use farput::{Builder, ContextOptions, Job, Spin, UniqueId};
-use pes::*;
+use farput_test_support::pes::*;
 
 /// Counts in [`HELD`] the bytes that are allocated.
 struct Counting;

@@ -1,15 +1,12 @@
 //! Kills a random PE at a random moment, round after round. `SOAK_ROUNDS` and `SOAK_SEED` say how
 //! many rounds, and from which seed.
 
-#[path = "../../tests/pes/mod.rs"]
-mod pes;
-
 use std::io::Read;
 use std::process::Stdio;
 use std::time::Duration;
 
 use farput::{Builder, Loss};
-use pes::*;
+use farput_test_support::pes::*;
 use rustix::process::{Signal, getpid, kill_process};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

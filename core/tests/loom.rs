@@ -3,9 +3,6 @@
 //! `scripts/checks/30-loom` runs this, and then shows that each weakened ordering fails it.
 #![cfg(loom)]
 
-#[path = "no-std/src/alone.rs"]
-mod alone;
-
 use farput_core::queue::{Encode, Format, Native, Producer, Queues, Shape, status};
 use farput_core::{Action, Command, Signal, SignalOp, Start, StaticAllocator};
 use loom::cell::UnsafeCell;
@@ -150,7 +147,9 @@ fn whoever_sees_the_alarm_or_the_fault_sees_the_whole_record() {
         push(&mut rings.producer(0).unwrap(), store(9));
         let proxy = thread::Builder::new().stack_size(1 << 17).spawn(move || {
             // SAFETY: there are no buffers.
-            unsafe { alone::with_proxy(&mut vec![0; 16 << 10], consumer, &[], |_, p| p.step()) }
+            unsafe {
+                farput_no_std::with_proxy(&mut vec![0; 16 << 10], consumer, &[], |_, p| p.step())
+            }
         });
         let alarmed = rings.ring(0).unwrap().status.completed.load(Acquire) & 1 == 1;
         match rings.fault(0).unwrap() {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use farput::gpu::{Link, Platform};
 use farput::{Builder, CoreError, HeapKind, Job, Loss, Result, ThreadSeat};
 
-use crate::altered::Altered;
 use crate::{pes, platform};
+use farput_test_support::altered::Altered;
 
 const MIB: usize = 1 << 20;
 

@@ -1,27 +1,19 @@
 //! The host API on a device heap, which the `Cpu` platform keeps from the core as a GPU would.
 //! With `TEST_ON_GPU=1` the same tests run on the first NVIDIA GPU.
 
-#[path = "../device/src/altered.rs"]
-mod altered;
 mod growth;
-#[path = "../device/src/mixed.rs"]
-#[expect(unused_imports, reason = "only the device tests share its macro")]
-mod mixed;
-#[path = "../pes/mod.rs"]
-mod pes;
-#[path = "../suite/mod.rs"]
-mod suite;
 mod two_kinds;
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use altered::Altered;
 use farput::gpu::{Cpu, DeviceHeap, Platform};
 use farput::{Builder, CoreError, HeapKind, Job, Result, SignalOp};
 use farput_backend_ipc::Ipc;
 use farput_core::{AtomicSet, Capabilities};
+use farput_test_support::altered::Altered;
+use farput_test_support::{mixed, pes, suite};
 
 fn platform() -> Arc<dyn Platform> {
     #[cfg(feature = "cuda")]

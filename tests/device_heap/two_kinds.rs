@@ -6,8 +6,8 @@ use std::sync::Arc;
 use farput::gpu::Buffer;
 use farput::{Builder, CoreError, HeapKind, Job, Result, Symmetric};
 
-use crate::altered::Altered;
 use crate::{pes, platform};
+use farput_test_support::altered::Altered;
 
 const MIB: usize = 1 << 20;
 

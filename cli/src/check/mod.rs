@@ -1,6 +1,5 @@
 //! `farput check`.
 
-mod fixture;
 mod kernel;
 
 use std::io::{self, Write};
@@ -13,6 +12,7 @@ use anyhow::{Context as _, Result, ensure};
 use farput::gpu::Cpu;
 use farput::{Backend, Builder, Job, RingFormat, command};
 use farput_conformance::{Outcome, Report, Suite, Verdict};
+use farput_test_support::fixture;
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]

@@ -13,6 +13,7 @@
 //! between PEs that do not map each other. [`Report::unmapped_peers`] says whether there were any.
 
 mod cases;
+mod copying;
 mod fixture;
 mod launch;
 mod report;
@@ -20,6 +21,7 @@ mod sim;
 mod suite;
 mod trial;
 
+pub use copying::Copying;
 pub use fixture::Fixture;
 pub use launch::{Threads, check_transport};
 pub use report::{Outcome, Report, Verdict};

@@ -1,9 +1,6 @@
 //! The way in for a backend in another crate.
 
-mod copying;
-
-use copying::Copying;
-use farput_conformance::{Suite, Threads, Verdict, check_transport};
+use farput_conformance::{Copying, Suite, Threads, Verdict, check_transport};
 use farput_core::Error;
 use farput_core::queue::{Native, Shape};
 

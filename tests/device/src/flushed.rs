@@ -12,7 +12,7 @@ use farput::gpu::{Cpu, Platform};
 use farput::{Builder, HeapKind, Job};
 
 use crate::form::{Bench, Form};
-use crate::{Case, Outcome, Suite, cases, ensure, mixed, network};
+use crate::{Case, Outcome, Suite, cases, ensure, network};
 
 /// A flush compares this many words at a time, to skip those that nobody has written.
 const STRIDE: usize = 64;
@@ -82,7 +82,7 @@ impl Copies {
 
 // SAFETY: the CPU platform does all the work, and a view lives as long as its allocation.
 unsafe impl Platform for Hiding {
-    mixed::pass_on! {
+    farput_test_support::pass_on! {
         allocate_pinned(len: usize) -> Result<Region>;
         @unsafe free_pinned(region: Region) -> ();
         @unsafe register(host: NonNull<u8>, len: usize) -> Result<u64>;

@@ -1,6 +1,5 @@
 //! The device header against the real proxy. Each case runs in each configuration.
 
-mod altered;
 mod arrays;
 mod calls;
 mod cases;
@@ -9,7 +8,6 @@ mod faults;
 mod flushed;
 mod form;
 mod memory;
-mod mixed;
 mod mlx5;
 mod network;
 mod offload;
@@ -23,6 +21,7 @@ use std::time::{Duration, Instant};
 use farput::gpu::cuda::Cuda;
 use farput::gpu::{Cpu, Platform};
 use farput::{Builder, HeapKind, Job, RingFormat};
+use farput_test_support::mixed;
 use faults::Obstruction;
 use form::{Bench, Form, source};
 

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use farput::gpu::{Buffer, Platform};
 use farput::{Builder, Compare, CoreError, HeapKind, Slice};
 
-use crate::altered::Altered;
 use crate::arrays::contents;
 use crate::faults::cause;
 use crate::form::{Bench, Form};
 use crate::{Case, Outcome, Suite, cases, ensure, network, teams};
+use farput_test_support::altered::Altered;
 
 impl Suite {
     pub fn run_on_memory(&mut self, base: &Builder, platform: &Arc<dyn Platform>) {

@@ -3,6 +3,8 @@
 mod cases;
 mod paths;
 mod program;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

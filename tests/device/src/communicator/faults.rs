@@ -8,10 +8,10 @@ use farput::{Awaited, Builder, Communicator, CommunicatorOnStream, CommunicatorO
 use farput::{Compare, CoreError, GpuArray, Reduction};
 
 use super::Member;
-use crate::altered::Altered;
 use crate::faults::{cause, in_seats};
 use crate::form::{Bench, Form};
 use crate::{Outcome, ensure};
+use farput_test_support::altered::Altered;
 
 const LARGE: usize = 600_000;
 

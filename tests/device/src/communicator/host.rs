@@ -7,9 +7,9 @@ use farput::gpu::{CompileError, Cpu, Platform};
 use farput::{Builder, Reduction, bf16};
 
 use crate::Outcome;
-use crate::altered::Altered;
 use crate::arrays::{expect, holding};
 use crate::form::Form;
+use farput_test_support::altered::Altered;
 
 /// They finish while the driver holds every copy up, so no data passes through the CPU.
 pub fn reductions(builder: &Builder, form: &Form) -> Outcome {

@@ -241,7 +241,7 @@ impl Queue {
         }
         let (batch, syndrome) = self.admit(memory, manner)?;
         // It is the same NIC that executes the atomics of that network.
-        let _turn = crate::mixed::ATOMICS.lock();
+        let _turn = farput_test_support::mixed::ATOMICS.lock();
         for checked in worst_order(&batch, manner.ordered_writes) {
             // SAFETY: `memory` is borrowed, so nothing is deregistered.
             unsafe { checked.execute() };

@@ -308,7 +308,8 @@ pub fn timeout(bench: &Bench<'_>) -> Outcome {
 /// Beside a network, even an atomic or a signal-add on this PE's own heap is the network's.
 pub fn network_atomics(bench: &Bench<'_>) -> Outcome {
     let (pe, [me, next, _]) = circle(bench);
-    let (words, executed) = (pe.alloc_zeroed::<u64>(2)?, || *crate::mixed::ATOMICS.lock().unwrap());
+    let (words, executed) =
+        (pe.alloc_zeroed::<u64>(2)?, || *farput_test_support::mixed::ATOMICS.lock().unwrap());
     let (before, queue) = (executed(), Queue::new(bench)?);
     for peer in [me, next] {
         queue.on().add(words.at(0), 1, peer)?;

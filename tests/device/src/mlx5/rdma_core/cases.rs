@@ -1,8 +1,5 @@
 //! The verbs backend on clusters that no machine here has.
 
-#[path = "../../../../../cli/src/check/fixture.rs"]
-mod fixture;
-
 use std::net::Ipv6Addr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Barrier};
@@ -12,7 +9,7 @@ use farput::gpu::Cpu;
 use farput::{Backend, Builder, Compare, CoreError, HeapKind, Job, SignalOp, ThreadSeat};
 use farput_backend_ibverbs::{DeviceMemory, Options, Verbs};
 use farput_core::Region;
-use fixture::Route;
+use farput_test_support::fixture::{self, Route};
 
 use super::{MACHINE, Nic, run_on, with_cluster};
 use crate::mlx5::queue::Manner;

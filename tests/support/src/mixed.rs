@@ -145,6 +145,8 @@ struct Pairs {
     owners: Mutex<HashMap<Vec<u8>, usize>>,
 }
 
+/// Implements the listed methods of `Platform` by calling those of the field `gpu`.
+#[macro_export]
 macro_rules! pass_on {
     ($($(@$unsafe:tt)? $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
         $($unsafe)? fn $name(&self, $($argument: $type),*) -> $output {
@@ -153,7 +155,6 @@ macro_rules! pass_on {
         }
     )*};
 }
-pub(crate) use pass_on;
 
 // SAFETY: the real platform does all the work.
 unsafe impl Platform for Pairs {

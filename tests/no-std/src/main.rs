@@ -3,8 +3,6 @@
 #![no_std]
 #![no_main]
 
-mod alone;
-
 use core::alloc::Layout;
 use core::fmt::{self, Write};
 use core::panic::PanicInfo;
@@ -27,7 +25,7 @@ fn move_data() -> Result<()> {
 
     // SAFETY: only the proxy touches the buffer.
     unsafe {
-        alone::with_proxy(&mut for_world, consumer, &[buffer], |context, proxy| {
+        farput_no_std::with_proxy(&mut for_world, consumer, &[buffer], |context, proxy| {
             let [first, second] = [context.alloc::<u64>(WORDS)?, context.alloc::<u64>(WORDS)?];
             let count = context.alloc_zeroed::<u64>(1)?;
             let signal = Some(Signal { offset: count.offset(), op: SignalOp::Add, value: 1 });

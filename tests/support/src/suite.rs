@@ -1,14 +1,11 @@
 //! The conformance suite in whole jobs.
 
-#[path = "../../cli/src/check/fixture.rs"]
-mod fixture;
-
 use std::time::Duration;
 
 use farput::{Builder, Job, Result, Spin};
 use farput_conformance::{Report, Suite};
 
-use fixture::Route;
+use crate::fixture::{self, Route};
 
 /// Waits sleep at once: on a loaded machine, each yield would cost a time slice.
 pub fn builder() -> Builder {

@@ -1,4 +1,4 @@
-//! A transport as somebody else's crate might have it.
+//! The smallest working transport, as a model for new ones and as a base for tests.
 
 use std::ptr::NonNull;
 use std::sync::RwLock;
@@ -6,7 +6,8 @@ use std::sync::RwLock;
 use farput_core::*;
 
 /// Copies within the process, but maps nothing, so that every operation reaches an endpoint.
-pub(crate) struct Copying {
+pub struct Copying {
+    /// What it claims to be able to do.
     pub capabilities: Capabilities,
     /// Sees each operation first, and may refuse it.
     pub inspect: Box<Inspect>,
@@ -14,6 +15,12 @@ pub(crate) struct Copying {
 }
 
 type Inspect = dyn Fn(&Operation) -> Result<()> + Send + Sync;
+
+impl std::fmt::Debug for Copying {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Copying").field("capabilities", &self.capabilities).finish_non_exhaustive()
+    }
+}
 
 impl Default for Copying {
     fn default() -> Self {

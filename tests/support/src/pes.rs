@@ -1,6 +1,5 @@
 //! Tests whose PEs are processes. Each PE is this test program, running the same test again, in
 //! which [`is_pe`] is then true.
-#![allow(dead_code, reason = "each test program uses its own part")]
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
@@ -15,6 +14,7 @@ const MARK: &str = "TEST_IS_PE";
 /// Sets a PE's lines apart from the test harness's.
 const SAID: &str = "said> ";
 
+/// Whether this process is a PE, and not the test that started it.
 pub fn is_pe() -> bool {
     std::env::var_os(MARK).is_some()
 }
@@ -49,7 +49,8 @@ pub fn under(launcher: &[&str]) -> Command {
     command.args(launcher).arg(std::env::current_exe().unwrap());
     command.arg(std::thread::current().name().unwrap());
     command.args(["--exact", "--nocapture", "--include-ignored", "--quiet"]).env(MARK, "1");
-    // With more, the harness's own thread sleeps with a timeout, and so might still set a variable.
+    // With more test threads, the harness's main thread sleeps with a timeout. The check for a stuck
+    // job would then assume that it might still wake up and end a wait.
     command.env("RUST_TEST_THREADS", "1");
     command
 }
@@ -68,10 +69,12 @@ pub fn by_hand_under<'a>(size: usize, wrapper: impl Fn(usize) -> Vec<&'a str>) -
     (0..size).map(pe).collect()
 }
 
+/// The commands of a job's PEs, with no launcher.
 pub fn by_hand(size: usize) -> Vec<Command> {
     by_hand_under(size, |_| Vec::new())
 }
 
+/// Starts a process for each command.
 pub fn start_all(commands: Vec<Command>) -> Vec<Pe> {
     commands.into_iter().map(|mut command| Pe::start(&mut command)).collect()
 }
@@ -83,17 +86,21 @@ pub fn start_until_ready(commands: Vec<Command>) -> Vec<Pe> {
     pes
 }
 
+/// Waits for each process to exit with status 0.
 pub fn finish_all(pes: impl IntoIterator<Item = Pe>) {
     pes.into_iter().for_each(Pe::finish);
 }
 
 /// A process of the test's, which is killed if the test ends first.
+#[derive(Debug)]
 pub struct Pe {
+    /// The process.
     pub child: Child,
     out: BufReader<ChildStdout>,
 }
 
 impl Pe {
+    /// Starts it, with pipes for its standard input and output.
     pub fn start(command: &mut Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         Self { out: BufReader::new(child.stdout.take().unwrap()), child }
@@ -116,10 +123,12 @@ impl Pe {
         lines
     }
 
+    /// Sends it a line, for its [`listen`].
     pub fn tell(&mut self, text: impl std::fmt::Display) {
         writeln!(self.child.stdin.as_mut().unwrap(), "{text}").unwrap();
     }
 
+    /// Sends it a signal.
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
@@ -136,6 +145,7 @@ impl Pe {
         }
     }
 
+    /// Waits for it to exit with status 0.
     pub fn finish(mut self) {
         assert_eq!(self.status().code(), Some(0));
     }

@@ -12,6 +12,7 @@ use farput::gpu::{
 
 type Compiler = fn() -> Result<Box<dyn Kernels>, CompileError>;
 
+/// Wraps a real platform, and changes what its fields say.
 #[derive(Clone, Debug)]
 pub struct Altered {
     gpu: Arc<dyn Platform>,
@@ -19,7 +20,7 @@ pub struct Altered {
     pub link: Link,
     /// The most bytes that it can map at once.
     pub free: usize,
-    /// Whoever writes to this stands for a kernel behind which the driver holds all copies up.
+    /// While its write lock is held, copies block, as they do behind a running kernel.
     pub kernel: Arc<RwLock<()>>,
     /// The host memory that is registered now.
     pub registered: Arc<Mutex<Vec<Range<usize>>>>,
@@ -28,7 +29,7 @@ pub struct Altered {
 }
 
 impl Altered {
-    /// One that does not differ yet.
+    /// A wrapper that behaves as `gpu` does, until a field is changed.
     pub fn new(gpu: &Arc<dyn Platform>) -> Self {
         let (kernel, registered) = Default::default();
         Self {

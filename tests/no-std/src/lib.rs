@@ -1,4 +1,5 @@
-//! A job of one PE with a proxy, in borrowed memory.
+//! A job of one PE with a proxy, in borrowed memory. The `loom` tests use it too.
+#![no_std]
 
 use core::time::Duration;
 
