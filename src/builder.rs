@@ -232,6 +232,7 @@ impl Builder {
 
     pub(crate) fn start_by(&self, rendezvous: Rendezvous) -> Result<Job> {
         farput_os::stay_loaded();
+        crate::error::name_settings_in_advice();
         // This also covers what MPI, verbs and GPU drivers open as they start.
         let _held = farput_os::descriptor::hold_standard();
         let settings = Settings::resolve(&self.overrides)?;

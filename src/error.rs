@@ -128,6 +128,12 @@ impl Error {
     }
 }
 
+/// Has the core's messages name the settings that mend them.
+pub(crate) fn name_settings_in_advice() {
+    farput_core::Topic::HeapSize.advise(&"FARPUT_HEAP_SIZE sets the size");
+    farput_core::Topic::HostHeap.advise(&"for that, set FARPUT_HEAP=host");
+}
+
 /// "PE 3", or "PEs 1, 4-6", from ascending numbers.
 fn name_pes(pes: &[usize]) -> String {
     let mut text = String::from(if pes.len() == 1 { "PE" } else { "PEs" });

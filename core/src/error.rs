@@ -1,15 +1,16 @@
-//! The one error type of the core.
+//! The one error type of farput and of all its crates.
 
 use core::fmt;
-use core::sync::atomic::AtomicBool;
-use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
-/// A result whose error is the core's [`Error`].
+use crate::advice::{Advice, Topic};
+use crate::errno::Meaning;
+
+/// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = core::result::Result<T, E>;
 
-/// Why a call failed. [`Error::loss`] says how much is lost with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+/// Why a job could not start, or a call failed. [`Error::loss`] says how much is lost with it.
+#[derive(Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A PE number, or a rank within a team, is too large.
@@ -61,13 +62,13 @@ pub enum Error {
         len: u64,
     },
     /// An argument breaks the rule that the text states.
-    #[error("{rule}")]
+    #[error("{rule}{}", self.advice())]
     Invalid {
         /// The rule.
         rule: &'static str,
     },
     /// This path cannot do what was asked.
-    #[error("{what} is not supported: {remedy}")]
+    #[error("{what} is not supported: {remedy}{}", self.advice())]
     Unsupported {
         /// What was asked.
         what: &'static str,
@@ -75,7 +76,7 @@ pub enum Error {
         remedy: &'static str,
     },
     /// More of something was needed than there is.
-    #[error("{what}: {need} needed, but the limit is {limit}; {remedy}")]
+    #[error("{what}: {need} needed, but the limit is {limit}; {remedy}{}", self.advice())]
     Limit {
         /// What ran out.
         what: &'static str,
@@ -89,7 +90,8 @@ pub enum Error {
     /// The symmetric heap has no free block of that size.
     #[error(
         "the symmetric heap has no room for {need} bytes (its largest free block is {largest}): \
-         free something, or raise FARPUT_HEAP_SIZE"
+         free something, or make the heap larger{}",
+        self.advice()
     )]
     HeapFull {
         /// The bytes asked for.
@@ -98,7 +100,7 @@ pub enum Error {
         largest: u64,
     },
     /// Two values that must agree do not.
-    #[error("{what} must be the same everywhere, but both {one} and {other} were given")]
+    #[error("{what} must be the same everywhere, but both {one} and {other} were given{}", self.advice())]
     Mismatch {
         /// What must agree.
         what: &'static str,
@@ -168,7 +170,7 @@ pub enum Error {
         pe: usize,
     },
     /// A deadline passed.
-    #[error("timed out after {after:?} waiting for {awaited}{}", awaited.likely_cause())]
+    #[error("timed out after {after:?} waiting for {awaited}{}", self.advice())]
     Timeout {
         /// What the call was waiting for.
         awaited: Awaited,
@@ -178,8 +180,8 @@ pub enum Error {
     /// The context gave up on operations in flight, so it takes no more.
     #[error("this context stopped after an earlier error: open a new one")]
     Stopped,
-    /// The operating system, a driver or a network library refused.
-    #[error("{what} failed with {source_name} error {code}{}", crate::errno::Meaning(source_name, *code))]
+    /// The operating system, a driver or a network library failed, and the instance cannot go on.
+    #[error("{what} failed with {source_name} error {code}{}", Meaning(source_name, *code))]
     System {
         /// The call that failed.
         what: &'static str,
@@ -188,6 +190,44 @@ pub enum Error {
         /// The code.
         code: i32,
     },
+    /// The operating system, a driver or a network library refused a request, such as one for
+    /// memory. Nothing has changed, so only this call is lost.
+    #[error("{what} failed with {source_name} error {code}{}", Meaning(source_name, *code))]
+    Refused {
+        /// The call that failed.
+        what: &'static str,
+        /// Whose error code it is.
+        source_name: &'static str,
+        /// The code.
+        code: i32,
+    },
+    /// A kernel asked for the whole job to end.
+    #[error("a kernel of this job called global_exit({status}): exit with that status")]
+    GlobalExit {
+        /// The exit status that it gave.
+        status: i32,
+    },
+    /// A setting has a value that it cannot have, or its name is misspelt.
+    #[error("{0}")]
+    Setting(Details),
+    /// Some PEs had not arrived at the start-up deadline.
+    #[error("{0}")]
+    Missing(Details),
+    /// Two PEs differ in something that they must share, such as a setting.
+    #[error("{0}")]
+    Disagreement(Details),
+    /// The job cannot start, for the reason in the message.
+    #[error("{0}")]
+    Start(Details),
+    /// The operating system refused a thread, a socket or the like.
+    #[error("{0}")]
+    Os(Details),
+    /// Kernels could not be compiled.
+    #[error("{0}")]
+    Compile(Details),
+    /// A device has stopped, after a kernel's bad call or a timeout that it could not undo.
+    #[error("{0}")]
+    DeviceStopped(Details),
 }
 
 /// How much an [`Error`] takes with it.
@@ -206,28 +246,124 @@ pub enum Loss {
     Instance,
 }
 
+/// Shows the message, since this is what `unwrap` and a `main` that returns the error print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// The texts by which [`Error::advice`] recognises the errors that have a [`Topic`].
+pub(crate) const EMPTY_HEAP: &str = "the heap cannot be empty";
+pub(crate) const HEAP_BYTES: &str = "bytes of heap";
+pub(crate) const HEAP_SIZE: &str = "the heap size";
+pub(crate) const USE_HOST_HEAP: &str = "use words of 8 bytes, or a heap in host memory";
+
 impl Error {
     /// What is lost with this error.
+    ///
+    /// The code that makes an error decides this. Where one cause can cost more or less, it says
+    /// which: by the [`Awaited`] of a timeout, by [`System`](Self::System) or
+    /// [`Refused`](Self::Refused), or in the [`Details`].
     pub fn loss(&self) -> Loss {
         match *self {
             Self::PeerFailed { pe } | Self::PeerFinished { pe } => Loss::Peer(pe),
             Self::Stopped | Self::BadOpcode { .. } | Self::BadBuffer { .. } => Loss::Context,
-            Self::Timeout { awaited: Awaited::Transfer { pe }, .. } => Loss::Peer(pe),
-            Self::Timeout { awaited: Awaited::Collective { .. }, .. }
-            | Self::TeamAbandoned { .. }
-            | Self::TeamLost => Loss::Team,
-            Self::Timeout { awaited: Awaited::Finish { .. }, .. } | Self::System { .. } => {
-                Loss::Instance
-            }
-            _ => Loss::Call,
+            Self::TeamAbandoned { .. } | Self::TeamLost => Loss::Team,
+            Self::System { .. } | Self::GlobalExit { .. } => Loss::Instance,
+            Self::Timeout { awaited, .. } => awaited.loss(),
+            mut other => other.details_mut().map_or(Loss::Call, |details| details.loss),
         }
     }
 
-    /// A system call named `what` failed with `errno`.
+    /// The value of type `T` that this error was made from, if it has such [`Details`].
+    pub fn details<T: core::error::Error + 'static>(mut self) -> Option<&'static T> {
+        self.details_mut()?.cause.downcast_ref()
+    }
+
+    /// A system call named `what` failed with `errno`, and the instance cannot go on.
     pub const fn os(what: &'static str, errno: i32) -> Self {
         Self::System { what, source_name: "OS", code: errno }
     }
+
+    /// Marks a refusal by the system as costing only this call. It is for code that asked for
+    /// memory, a thread or the like, and has left everything as it was. Other errors are unchanged.
+    #[cold]
+    #[must_use]
+    pub fn losing_only_the_call(self) -> Self {
+        match self {
+            Self::System { what, source_name, code } => Self::Refused { what, source_name, code },
+            Self::Os(details) => Self::Os(Details { loss: Loss::Call, ..details }),
+            other => other,
+        }
+    }
+
+    fn details_mut(&mut self) -> Option<&mut Details> {
+        match self {
+            Self::Setting(details)
+            | Self::Missing(details)
+            | Self::Disagreement(details)
+            | Self::Start(details)
+            | Self::Os(details)
+            | Self::Compile(details)
+            | Self::DeviceStopped(details) => Some(details),
+            _ => None,
+        }
+    }
+
+    fn advice(&self) -> Advice {
+        use Awaited::{Collective, Completion, Kernel, Lock, Transfer, Variable};
+        Advice(match self {
+            Self::HeapFull { .. }
+            | Self::Invalid { rule: EMPTY_HEAP }
+            | Self::Limit { what: HEAP_BYTES, .. }
+            | Self::Mismatch { what: HEAP_SIZE, .. } => Some(Topic::HeapSize),
+            Self::Unsupported { remedy: USE_HOST_HEAP, .. } => Some(Topic::HostHeap),
+            Self::Timeout {
+                awaited: Completion { .. } | Transfer { .. } | Lock { .. }, ..
+            } => Some(Topic::SlowTransfer),
+            Self::Timeout { awaited: Variable { .. } | Collective { .. } | Kernel, .. } => {
+                Some(Topic::SlowKernel)
+            }
+            _ => None,
+        })
+    }
 }
+
+/// The cause and the loss of an error that arose above the core, where text is made at run time.
+///
+/// It only refers to its cause, which keeps [`Error`] small and `Copy`. [`Error::details`] gives
+/// the cause back.
+#[derive(Clone, Copy, Debug)]
+pub struct Details {
+    cause: &'static (dyn core::error::Error + Send + Sync),
+    loss: Loss,
+}
+
+impl Details {
+    /// Details that show the message of `cause`.
+    pub const fn new(cause: &'static (dyn core::error::Error + Send + Sync), loss: Loss) -> Self {
+        Self { cause, loss }
+    }
+}
+
+impl fmt::Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self.cause, f)
+    }
+}
+
+impl PartialEq for Details {
+    fn eq(&self, other: &Self) -> bool {
+        core::ptr::addr_eq(self.cause, other.cause) && self.loss == other.loss
+    }
+}
+
+impl Eq for Details {}
+
+// The cause is only ever read, so a panic cannot leave it half changed.
+impl core::panic::UnwindSafe for Details {}
+impl core::panic::RefUnwindSafe for Details {}
 
 /// `Ok` if `holds`, and otherwise an error that states the broken `rule`.
 #[inline]
@@ -293,30 +429,14 @@ pub enum Awaited {
     Kernel,
 }
 
-/// Whether this process has opened a GPU, whose driver can stall a wait unseen.
-static USES_GPU: AtomicBool = AtomicBool::new(false);
-
 impl Awaited {
-    /// Has later timeouts say how a GPU's driver may have caused them. Not a promised interface.
-    #[doc(hidden)]
-    pub fn suspect_gpu() {
-        USES_GPU.store(true, Relaxed);
-    }
-
-    /// What a timeout's message adds in a process that uses a GPU.
-    fn likely_cause(self) -> &'static str {
+    /// What is lost when a wait for this times out.
+    fn loss(self) -> Loss {
         match self {
-            _ if !USES_GPU.load(Relaxed) => "",
-            Self::Completion { .. } | Self::Transfer { .. } | Self::Lock { .. } => {
-                "; in device memory, the likely cause is a running kernel that fills the GPU, or \
-                 that the driver is waiting for in order to free memory or load code"
-            }
-            Self::Variable { .. } | Self::Collective { .. } | Self::Kernel => {
-                "; if that is up to a kernel, it has likely not started: kernels that wait for each \
-                 other must all fit on the GPU, be loaded beforehand and have a hardware queue \
-                 each, and no GPU memory may be freed meanwhile"
-            }
-            Self::Barrier { .. } | Self::Finish { .. } | Self::Proxy => "",
+            Self::Transfer { pe } => Loss::Peer(pe),
+            Self::Collective { .. } => Loss::Team,
+            Self::Finish { .. } => Loss::Instance,
+            _ => Loss::Call,
         }
     }
 }

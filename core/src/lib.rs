@@ -1,4 +1,4 @@
-//! The core of farput: one-sided communication with no OS, no allocator and no global state.
+//! The core of farput: one-sided communication with no OS and no allocator.
 //!
 //! Most programs use the `farput` crate, which assembles all this. Use the core to write a backend,
 //! or to embed farput in a runtime that owns its memory and its threads.
@@ -15,6 +15,7 @@
 #[cfg(loom)]
 extern crate std;
 
+mod advice;
 mod allocator;
 mod atomic;
 mod bootstrap;
@@ -44,6 +45,7 @@ mod transport;
 mod wait;
 mod world;
 
+pub use advice::Topic;
 pub use allocator::{Allocator, Region, StaticAllocator, Visibility};
 pub use atomic::{Atomic, AtomicOp, AtomicSet, Width};
 pub use bootstrap::{Bootstrap, Solo};
@@ -54,7 +56,7 @@ pub use context::{
     Attachment, Batch, Compare, Condition, Context, ContextOptions, ContextState, LockGuard,
 };
 pub use element::{AtomicInteger, AtomicScalar, Element, Reduction, Scalar};
-pub use error::{Awaited, Error, Loss, Result};
+pub use error::{Awaited, Details, Error, Loss, Result};
 pub use half::{bf16, f16};
 pub use heap::{Block, HeapUsage};
 pub use number::{Number, NumberKind, number_kind};

@@ -87,6 +87,7 @@ impl<'a> SymmetricHeap<'a> {
         assert!(start + len <= self.segment.region.len as u64);
         // SAFETY: the region is live and this allocator's, and the range was just checked.
         unsafe { self.allocator.commit(&self.segment.region, start as usize, len as usize) }
+            .map_err(Error::losing_only_the_call)
     }
 
     /// Gives back what [`commit`](Self::commit) took for a range that will not be used.

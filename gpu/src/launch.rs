@@ -100,6 +100,15 @@ pub enum CompileError {
     Driver(#[from] Error),
 }
 
+impl From<CompileError> for Error {
+    fn from(error: CompileError) -> Self {
+        match error {
+            CompileError::Driver(error) => error,
+            other => Self::Compile(farput_os::details(other, farput_core::Loss::Call)),
+        }
+    }
+}
+
 /// Loaded kernels. It is for farput's own crates, and not a promised interface.
 #[doc(hidden)]
 pub trait Kernels: Send + Sync + std::fmt::Debug {

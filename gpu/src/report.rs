@@ -78,6 +78,14 @@ impl From<Error> for DeviceStop {
     }
 }
 
+impl From<DeviceStop> for Error {
+    fn from(stop: DeviceStop) -> Self {
+        use farput_core::Loss::{Context, Instance};
+        let loss = if stop.cause.loss() == Instance { Instance } else { Context };
+        Self::DeviceStopped(farput_os::details(stop, loss))
+    }
+}
+
 impl fmt::Display for DeviceStop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.cause, self.pointer) {

@@ -196,7 +196,7 @@ fn ends_with_the_lost_pe_named(is_large_get: bool, lose: fn(farput::Job), restor
         process::exit(9);
     });
     if let Some((_, text)) = outcome {
-        assert!(text.contains("the call ended with PeerFailed { pe: 1 }"), "{text}");
+        assert!(text.contains("the call ended with PE 1 has failed"), "{text}");
     }
 }
 

@@ -63,7 +63,7 @@ impl From<CoreError> for Failure {
             E::PeerFinished { .. } | E::TeamAbandoned { .. } => Status::PeerFinished,
             E::Timeout { .. } | E::UnlockTimedOut { .. } => Status::Timeout,
             E::Stopped | E::TeamLost => Status::Stopped,
-            E::System { .. } => Status::System,
+            E::System { .. } | E::Refused { .. } => Status::System,
             _ => Status::Invalid,
         };
         let pe = match (error, error.loss()) {

@@ -49,7 +49,7 @@ impl Call {
                 }
             }
             Err(
-                error @ (CoreError::Limit { .. } | CoreError::System { source_name: "OS", .. }),
+                error @ (CoreError::Limit { .. } | CoreError::Refused { source_name: "OS", .. }),
             ) => {
                 self.say(format_args!("returns NULL: {error}"));
             }

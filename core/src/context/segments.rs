@@ -82,6 +82,7 @@ impl Context<'_> {
 
     /// Finds offsets for `region` that are free on every member. Also gives its windows as bits.
     fn claim_windows(&self, team: &Team<'_>, region: Result<Region>) -> Result<(Segment, u64)> {
+        let region = region.map_err(crate::Error::losing_only_the_call);
         let len = region.map_or(0, |region| region.len as u64);
         self.collective(team, Call::AddSegment, [], async |run| {
             let region = run.agree(region.and_then(check), "a segment's length", len).await?;

@@ -5,6 +5,7 @@ use core::ptr::NonNull;
 use super::Context;
 use super::loan::Loan;
 use super::task::Task;
+use crate::error::USE_HOST_HEAP;
 use crate::link::Work;
 use crate::world::by_mail;
 use crate::{Completion, Error, Peers, Result, Transfer, Width, World};
@@ -38,7 +39,7 @@ impl World<'_> {
         if by_mail(&self.capabilities, width) && self.routes.mapped(self.pe, offset, 0).is_none() {
             return Err(Error::Unsupported {
                 what: "an atomic on device memory, of a width that the network lacks,",
-                remedy: "use words of 8 bytes, or set FARPUT_HEAP=host",
+                remedy: USE_HOST_HEAP,
             });
         }
         Ok(())

@@ -164,6 +164,7 @@ impl World<'_> {
         assert!(offset + len <= segment.region.len as u64);
         // SAFETY: the region is live and this allocator's, and the range was just checked.
         unsafe { allocator.commit(&segment.region, offset as usize, len as usize) }
+            .map_err(Error::losing_only_the_call)
     }
 
     pub(crate) fn transports(&self) -> &Transports<'_> {

@@ -9,7 +9,7 @@ use spin::mutex::SpinMutex;
 use super::control::{Control, MAX_TEAMS};
 use super::{OwnedSegment, Transports};
 use crate::emulate::Agent;
-use crate::error::{fits, require};
+use crate::error::{EMPTY_HEAP, HEAP_BYTES, HEAP_SIZE, fits, require};
 use crate::lent::Lent;
 use crate::route::Routes;
 use crate::segment::WINDOW_BITS;
@@ -106,7 +106,7 @@ impl<'a> Parts<'a> {
             self.heap_align >= 64 && self.heap_align.is_power_of_two(),
             "the heap's alignment must be a power of two, at least 64",
         )?;
-        require(self.heap_size > 0, "the heap cannot be empty: set FARPUT_HEAP_SIZE")?;
+        require(self.heap_size > 0, EMPTY_HEAP)?;
         require(
             self.transport.capabilities().max_transfer >= 8,
             "a transport must carry at least 8 bytes at once",
@@ -115,7 +115,7 @@ impl<'a> Parts<'a> {
         let whole = self.heap_size.saturating_add(self.heap_reserve);
         let need = whole as u64;
         let too_large =
-            Error::Limit { what: "bytes of heap", need, limit, remedy: "lower FARPUT_HEAP_SIZE" };
+            Error::Limit { what: HEAP_BYTES, need, limit, remedy: "make the heap smaller" };
         let owned = |window: usize, allocator: &'a dyn Allocator, len: usize, align: usize| {
             let layout = Layout::from_size_align(len, align).ok().filter(|_| need <= limit);
             let region = allocator.allocate(layout.ok_or(too_large)?)?;
@@ -197,7 +197,7 @@ impl<'a> World<'a> {
         let (memory, all_mapped) = {
             let mut table = Table(peers);
             let shape = [
-                ("the heap size (FARPUT_HEAP_SIZE)", parts.heap_size as u64),
+                (HEAP_SIZE, parts.heap_size as u64),
                 ("the number of teams", parts.teams as u64),
                 ("the scratch size", parts.scratch as u64),
                 ("the use of shared memory beside the transport", parts.nearby.is_some().into()),

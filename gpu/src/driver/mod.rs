@@ -18,7 +18,7 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use farput_core::{Awaited, Error, Result};
+use farput_core::{Error, Result};
 use nesting::Nesting;
 pub use program::Program;
 pub use stream::Stream;
@@ -177,7 +177,7 @@ impl<D: Driver> Gpu<D> {
         let driver = Arc::new(D::open(ordinal)?);
         let copies = driver.enter().and_then(|_current| driver.create_stream(StreamUse::Copies))?;
         let (registered, peers) = Default::default();
-        Awaited::suspect_gpu();
+        advise_on_timeouts();
         Ok(Arc::new(Self { driver, ordinal, copies, registered, peers }))
     }
 
@@ -295,4 +295,17 @@ impl Arguments<'_> {
             }
         }
     }
+}
+
+/// Has later timeouts in this process say how a GPU's driver may have caused them.
+fn advise_on_timeouts() {
+    farput_core::Topic::SlowTransfer.advise(
+        &"in device memory, the likely cause is a running kernel that fills the GPU, or that the \
+          driver is waiting for in order to free memory or load code",
+    );
+    farput_core::Topic::SlowKernel.advise(
+        &"if that is up to a kernel, it has likely not started: kernels that wait for each other \
+          must all fit on the GPU, be loaded beforehand and have a hardware queue each, and no \
+          GPU memory may be freed meanwhile",
+    );
 }

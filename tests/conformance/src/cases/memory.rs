@@ -48,7 +48,7 @@ fn a_full_heap_names_the_setting(t: &Trial<'_>) -> Ran {
     for len in [before.largest_free as usize + 1, usize::MAX] {
         let refusal = t.ctx.alloc::<u8>(len).err().map(|error| error.to_string());
         let names = |text: &String| {
-            text.contains("FARPUT_HEAP_SIZE") && text.contains(&before.largest_free.to_string())
+            text.contains("make the heap larger") && text.contains(&before.largest_free.to_string())
         };
         t.expect(refusal.as_ref().is_some_and(names), format_args!("{len} bytes gave {refusal:?}"));
     }
