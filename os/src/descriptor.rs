@@ -3,6 +3,8 @@
 //! None is ever 0, 1 or 2. A program may run with those closed, and what it prints would then go
 //! into a socket or into shared memory.
 
+mod unforked;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
@@ -13,6 +15,7 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{Errno, fcntl_dupfd_cloexec, retry_on_intr};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+pub use self::unforked::{Unforked, fork_depth};
 use crate::PerProcess;
 use crate::thread::with_signals_blocked;
 

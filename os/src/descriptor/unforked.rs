@@ -1,0 +1,90 @@
+//! Descriptors that a forked child does not keep.
+//!
+//! Peers learn of a PE's death when its sockets close, which a child that held copies would
+//! prevent. Fork handlers are per process, so this list is too; jobs share nothing through it.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+use rustix::fs::{self, Mode, OFlags};
+
+type List = MutexGuard<'static, BTreeSet<RawFd>>;
+
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    /// The list, locked for the length of a fork. With no destructor, it outlives the thread's
+    /// other locals, whose own destructors may fork.
+    static HELD: Cell<Option<ManuallyDrop<List>>> = const { Cell::new(None) };
+}
+
+fn lock_list() -> List {
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    HELD.set(Some(ManuallyDrop::new(lock_list())));
+}
+
+extern "C" fn in_parent() {
+    drop(HELD.take().map(ManuallyDrop::into_inner));
+}
+
+/// Points each descriptor at a dummy. It stays open, since the child's copy of its owner may
+/// still close it.
+extern "C" fn in_child() {
+    FORK_DEPTH.fetch_add(1, Relaxed);
+    let Some(open) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    let Ok(dummy) = fs::open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else { return };
+    for fd in open.iter() {
+        // SAFETY: `fd` belongs to an `Unforked`, and stays a valid descriptor.
+        unsafe { libc::dup3(dummy.as_raw_fd(), *fd, libc::O_CLOEXEC) };
+    }
+}
+
+/// A number that is higher in a forked child than in its parent, once any [`Unforked`] has been
+/// made. It tells the two apart without a system call.
+#[inline]
+pub fn fork_depth() -> u32 {
+    FORK_DEPTH.load(Relaxed)
+}
+
+/// A descriptor that leads nowhere in a forked child.
+#[derive(Debug)]
+pub struct Unforked(ManuallyDrop<OwnedFd>);
+
+impl Unforked {
+    /// Calls `open`, which must not block, at a time when no thread forks.
+    pub fn new<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
+        static HANDLERS: Once = Once::new();
+        HANDLERS.call_once(|| {
+            // SAFETY: the child's handler makes only system calls, and unlocks its own lock.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        });
+        let mut list = lock_list();
+        let fd = open()?;
+        list.insert(fd.as_raw_fd());
+        Ok(Self(ManuallyDrop::new(fd)))
+    }
+}
+
+impl AsFd for Unforked {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Unforked {
+    fn drop(&mut self) {
+        let mut list = lock_list();
+        list.remove(&self.0.as_raw_fd());
+        // SAFETY: it is not used again. It closes under the lock, so no fork comes in between.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
