@@ -56,13 +56,20 @@ impl Builder {
         self.set("FARPUT_BACKEND", move |s| s.backend = Some(backend))
     }
 
+    /// Sets any setting from text, as its environment variable would, a [backend's
+    /// own](crate::backend::Setting) included. The name may be typed loosely, as in `"heap size"`. A
+    /// wrong name is refused here, and a wrong value when the job starts.
+    pub fn setting(self, name: &str, text: &str) -> Result<Self> {
+        Ok(self.set_text(crate::settings::name_typed_as(name)?, text))
+    }
+
     /// Uses a transport of the caller's. Every PE calls `make` once, together, as it starts.
     #[must_use]
     pub fn transport<T: Transport + 'static>(
         mut self,
         make: impl Fn(&mut dyn Bootstrap) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
-        self.transport = Some(Arc::new(move |bootstrap| Ok(Box::new(make(bootstrap)?))));
+        self.transport = Some(Arc::new(move |bootstrap| Ok(backend::unnamed(make(bootstrap)?))));
         self
     }
 
@@ -95,6 +102,13 @@ impl Builder {
     #[must_use]
     pub fn start_timeout(self, timeout: Duration) -> Self {
         self.set("FARPUT_START_TIMEOUT", move |s| s.start_timeout = timeout)
+    }
+
+    /// How long a network tries to reach a peer before that peer counts as failed
+    /// (`FARPUT_LINK_TIMEOUT`).
+    #[must_use]
+    pub fn link_timeout(self, timeout: Duration) -> Self {
+        self.set("FARPUT_LINK_TIMEOUT", move |s| s.nic.link_timeout = timeout)
     }
 
     /// The GPU that this PE uses, through its primary context (`FARPUT_GPU`). By default a

@@ -5,15 +5,16 @@ pub use crate::bootstrap::launched::{check_program_mpi, may_share_mpi};
 pub use crate::bootstrap::launcher::reserve_rank;
 pub use crate::bootstrap::overseer::{Overseer, Reprieve};
 pub use crate::ending::{End, Ending};
-pub use crate::info::{Info, Limit, Setting};
+pub use crate::info::{BackendInfo, Info, Limit, Setting};
 use crate::settings::parse::word;
 pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size};
-use crate::settings::{Environment, Overrides, Row, Settings};
+use crate::settings::{Environment, Overrides, Settings};
 
 /// Checks the settings that the PEs of a new job would inherit, but for those in `replaced`.
 /// Gives the names that look like settings and are none.
 pub fn check_settings(replaced: &[&str]) -> crate::Result<Vec<String>> {
-    let environment = Environment::of_process().without(replaced);
+    // The PEs check the backend, since their program may register one that is unknown here.
+    let environment = Environment::of_process().without(replaced).without(&["FARPUT_BACKEND"]);
     Settings::resolve_in(&environment, &Overrides::default())?;
     Ok(environment.strangers().map(str::to_owned).collect())
 }
@@ -61,6 +62,6 @@ pub fn with_setting(builder: Builder, name: &str, text: &str) -> crate::Result<B
             let (name, value, problem) = (name.into(), text.into(), "is no platform".into());
             return Err(crate::Error::Setting { name, value, problem, form: "gpu or cpu" });
         }
-        _ => builder.set_text(Row::typed_as(name)?.name, text),
+        _ => builder.setting(name, text)?,
     })
 }

@@ -1,8 +1,5 @@
 //! What this build of farput finds on this machine.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-
 use farput_core::{MAX_PES, OFFSET_BITS};
 #[cfg(feature = "cuda")]
 use farput_gpu::cuda::Cuda;
@@ -10,10 +7,11 @@ use farput_gpu::cuda::Cuda;
 use farput_gpu::hip::Hip;
 use rustix::process::{Resource, getrlimit};
 
+use crate::Backend;
+use crate::backend::{self, Plan};
 use crate::bootstrap::launcher;
 use crate::settings::parse::show_size;
 use crate::settings::{Environment, Overrides, Row, Settings, TABLE, check_spelling};
-use crate::{Backend, backend};
 
 /// The report of `farput info`.
 #[derive(Debug)]
@@ -24,10 +22,8 @@ pub struct Info {
     pub features: Vec<&'static str>,
     /// Its name, this process's rank, and the job's size.
     pub launcher: Option<(&'static str, usize, usize)>,
-    /// Each with the reason why it cannot be used here, if there is one.
-    pub backends: Vec<(Backend, Option<String>)>,
-    /// The MPI library that it is built with.
-    pub mpi: Option<String>,
+    /// Every backend, in the order in which a job tries them.
+    pub backends: Vec<BackendInfo>,
     /// Their names, or why none can be used.
     pub gpus: Result<Vec<String>, String>,
     /// A name and an address, for each address.
@@ -40,8 +36,21 @@ pub struct Info {
     pub settings: Vec<Setting>,
     /// Variables that start like a setting's name, and are far from any.
     pub ignored: Vec<String>,
+    /// What would make a job slower than this machine allows.
+    pub warnings: Vec<String>,
     /// What would stop a job from starting.
     pub problems: Vec<String>,
+}
+
+/// One backend on this machine.
+#[derive(Debug)]
+pub struct BackendInfo {
+    /// Which one it is.
+    pub backend: Backend,
+    /// Why it cannot be used here, if it cannot.
+    pub obstacle: Option<String>,
+    /// Its own lines, each a subject and a fact.
+    pub details: Vec<(String, String)>,
 }
 
 /// A limit of farput's, or of the machine's.
@@ -70,10 +79,8 @@ pub struct Setting {
     pub form: &'static str,
 }
 
-const FEATURES: &[(&str, bool)] = &[
-    ("ipc", cfg!(feature = "ipc")),
-    ("ro-mpi", cfg!(feature = "ro-mpi")),
-    ("ibverbs", cfg!(feature = "ibverbs")),
+/// The features that are not backends.
+const OTHER_FEATURES: &[(&str, bool)] = &[
     ("nvshmem-compat", cfg!(feature = "nvshmem-compat")),
     ("cuda", cfg!(feature = "cuda")),
     ("hip", cfg!(feature = "hip")),
@@ -96,24 +103,29 @@ impl Info {
             None
         });
         let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
-        let rdma_ports = rdma_ports(Path::new("/sys/class/infiniband"));
-        #[cfg(feature = "ibverbs")]
-        let rdma_ports = backend::verbs::annotate(rdma_ports, &values);
+        let plan = Plan { settings: &values, spans_machines: false, mpi_obstacle: None };
+        let compiled_in = Backend::ALL.iter().filter(|backend| backend.is_compiled_in());
+        let others = OTHER_FEATURES.iter().filter(|(_, on)| *on).map(|(name, _)| *name);
+        let describe = |backend: Backend| {
+            // A backend is usable here if a job that names it would get it.
+            let settings = &Settings { backend: Some(backend), ..values.clone() };
+            let plan = Plan { settings, ..plan };
+            let (obstacle, details) = (backend.fits(&plan).err(), backend.describe(&plan));
+            BackendInfo { backend, obstacle, details }
+        };
+        let rdma_ports = backend::rdma_ports();
+        let across_machines = backend::choose(&Plan { spans_machines: true, ..plan }).ok();
         Self {
             version: env!("CARGO_PKG_VERSION"),
-            features: FEATURES.iter().filter(|(_, on)| *on).map(|(name, _)| *name).collect(),
+            features: compiled_in.map(|backend| backend.name()).chain(others).collect(),
             launcher: launch.map(|launch| (launch.launcher, launch.rank, launch.size)),
-            backends: Backend::ALL
-                .iter()
-                .map(|&b| (b, backend::obstacle(b, &values, true, None)))
-                .collect(),
-            #[cfg(feature = "ro-mpi")]
-            mpi: Some(crate::mpi::library_version()),
-            #[cfg(not(feature = "ro-mpi"))]
-            mpi: None,
+            backends: Backend::list().into_iter().map(describe).collect(),
             gpus: gpus(),
             interfaces: interfaces.map(|i| (i.name, i.addr.ip().to_string())).collect(),
-            rdma_ports,
+            warnings: Vec::from_iter(
+                across_machines.and_then(|choice| choice.warning(&rdma_ports)),
+            ),
+            rdma_ports: rdma_ports.into_iter().map(|port| (port.name, port.link)).collect(),
             limits: limits(),
             settings,
             ignored,
@@ -139,7 +151,19 @@ fn read_settings(
         meaning: row.meaning,
         form: row.form,
     };
-    let listed = TABLE.iter().zip(outcomes).map(list).collect();
+    let mut listed: Vec<_> = TABLE.iter().zip(outcomes).map(list).collect();
+    for setting in backend::settings() {
+        let outcome = setting.read(environment, &mut values);
+        let outcome = outcome.map_err(|error| problems.push(error.to_string()));
+        let given = values.of_backends.get(setting.name).cloned();
+        listed.push(Setting {
+            name: setting.name,
+            value: outcome.ok().map(|()| given.unwrap_or(setting.default.into())),
+            from: setting.find_in(environment).map(|_| setting.name),
+            meaning: setting.meaning,
+            form: setting.form,
+        });
+    }
     (values, listed)
 }
 
@@ -167,28 +191,6 @@ fn each_gpu(
 ) -> Result<Vec<String>, String> {
     let or_why = |ordinal| describe(ordinal).unwrap_or_else(|why| format!("not usable: {why}"));
     Ok((0..count.map_err(|why| why.to_string())?).map(or_why).collect())
-}
-
-fn rdma_ports(devices: &Path) -> Vec<(String, String)> {
-    let within = |folder: &Path| {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        let mut named: Vec<(String, PathBuf)> =
-            entries.map(|entry| (entry.file_name().display().to_string(), entry.path())).collect();
-        named.sort();
-        named
-    };
-    let mut ports = Vec::new();
-    for (device, folder) in within(devices) {
-        for (port, folder) in within(&folder.join("ports")) {
-            let facts = ["link_layer", "state", "rate"].map(|fact| {
-                let text = fs::read_to_string(folder.join(fact)).unwrap_or("unknown".into());
-                // A state reads "4: ACTIVE".
-                text.rsplit(':').next().unwrap_or_default().trim().to_owned()
-            });
-            ports.push((format!("{device}:{port}"), facts.join(", ")));
-        }
-    }
-    ports
 }
 
 fn limits() -> Vec<Limit> {

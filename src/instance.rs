@@ -53,10 +53,9 @@ impl Instance {
         mlx5_model: Option<&Connect>,
     ) -> Result<Arc<Self>> {
         let (liveness, size) = (membership.liveness.clone(), membership.bootstrap.size());
-        let memory = Stable::new(match opened.backend {
-            Some(Backend::Ibverbs) => SharedMemory::for_pinning(),
-            _ => SharedMemory::new(),
-        });
+        let memory =
+            if opened.pins_memory { SharedMemory::for_pinning() } else { SharedMemory::new() };
+        let memory = Stable::new(memory);
         let pes = &mut *membership.bootstrap;
         let heap =
             Stable::new(HeapMemory::new(settings.heap, &settings, &gpu, &opened.device_heap, pes)?);
@@ -73,7 +72,7 @@ impl Instance {
             let wait: &'static dyn Wait = &*Arc::as_ptr(&liveness);
             let (peers, blocks) = (tables.0.lend_mut(), tables.1.lend_mut());
             let mut parts = Parts::new(
-                transport.lend(),
+                transport.lend().as_transport(),
                 endpoint.lend_mut(),
                 memory.lend(),
                 wait,
@@ -120,7 +119,6 @@ impl Instance {
         self.world.get()
     }
 
-    #[cfg(feature = "ro-mpi")]
     pub fn transport(&self) -> &dyn AnyTransport {
         self.transport.get()
     }

@@ -205,8 +205,7 @@ impl Job {
             }
         }
         // This PE goes on watching its peers for as long as it serves them.
-        #[cfg(feature = "ro-mpi")]
-        crate::backend::mpi::close(&self.instance);
+        crate::backend::close(&self.instance);
         liveness.leave(PeerState::Finished);
     }
 }

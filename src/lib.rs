@@ -22,10 +22,11 @@
 //! | Communicate from a kernel | [`Job::device`], and the header `farput/device.hpp` in [`gpu`] |
 //! | Communicate in the order of a stream or a graph | [`Device::on_stream`] |
 //! | Run collectives on any device arrays | [`Job::communicator`] |
-//! | Write a backend, or embed the bare core | [`farput_core`] |
+//! | Add a backend | [`backend`] |
+//! | Embed the bare core | [`farput_core`] |
 
 mod agreement;
-mod backend;
+pub mod backend;
 mod bootstrap;
 mod builder;
 #[doc(hidden)]
@@ -57,6 +58,7 @@ mod spawn;
 mod stable;
 mod stream;
 
+pub use backend::Backend;
 #[cfg(feature = "ro-mpi")]
 pub use backend::mpi;
 pub use bootstrap::{ThreadSeat, UniqueId};
@@ -76,6 +78,6 @@ pub use heap::Heap;
 pub use job::Job;
 pub use logging::log_to_stderr;
 pub use segment::TeamSegment;
-pub use settings::{Backend, HeapKind, RingFormat, Spin};
+pub use settings::{HeapKind, RingFormat, Spin};
 pub use spawn::spawn;
 pub use stream::{Float16, GpuArray, OnStream, StreamKernels};

@@ -116,9 +116,8 @@ impl Job {
     }
 
     fn give_back(&self, region: &Region, adopted: Option<Pages>) -> Result<()> {
-        #[cfg(feature = "ro-mpi")]
-        if crate::backend::mpi::still_reaches(&self.instance, region) {
-            let rule = "MPI is waiting for a silent peer, so this segment is not removed: \
+        if self.instance.transport().still_reaches(region) {
+            let rule = "the network is waiting for a silent peer, so this segment is not removed: \
                         its memory stays in use until the job ends";
             return Err(farput_core::Error::Invalid { rule }.into());
         }

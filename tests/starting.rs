@@ -209,7 +209,7 @@ fn every_pe_names_both_values_of_a_setting_that_differs() {
 #[test]
 fn a_backend_that_does_not_fit_says_why_as_info_does() {
     let info = farput::command::Info::gather();
-    for (backend, obstacle) in info.backends {
+    for farput::command::BackendInfo { backend, obstacle, .. } in info.backends {
         let feature = backend.to_string();
         if !info.features.contains(&&*feature) {
             let expected = format!("not compiled in: build with the feature {feature:?}");

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use farput::command::{Info, Setting};
+use farput::command::{BackendInfo, Info, Setting};
 use serde_json::{Map, Value, json};
 
 #[derive(clap::Args)]
@@ -35,10 +35,14 @@ fn as_json(info: &Info) -> Value {
         "launcher": info.launcher.map(|(name, rank, size)| {
             json!({ "name": name, "rank": rank, "size": size })
         }),
-        "backends": each(&info.backends, |(backend, obstacle)| {
-            json!({ "name": backend.to_string(), "usable": obstacle.is_none(), "reason": obstacle })
+        "backends": each(&info.backends, |BackendInfo { backend, obstacle, details }| {
+            json!({
+                "name": backend.name(),
+                "usable": obstacle.is_none(),
+                "reason": obstacle,
+                "details": each(details, |(subject, fact)| json!({ "subject": subject, "fact": fact })),
+            })
         }),
-        "mpi": info.mpi,
         "gpus": info.gpus.as_deref().unwrap_or_default(),
         "no_gpu_reason": info.gpus.as_ref().err(),
         "interfaces": each(&info.interfaces, |(name, ip)| json!({ "name": name, "address": ip })),
@@ -48,6 +52,7 @@ fn as_json(info: &Info) -> Value {
             json!({ "name": name, "value": value, "from": from, "meaning": meaning, "form": form })
         }),
         "ignored_variables": info.ignored,
+        "warnings": info.warnings,
         "problems": info.problems,
     })
 }
@@ -58,12 +63,15 @@ fn write_text(out: &mut impl Write, info: &Info) -> io::Result<()> {
         Some((name, rank, size)) => writeln!(out, "Launcher: {name}, PE {rank} of {size}")?,
         None => writeln!(out, "Launcher: none")?,
     }
-    info.mpi.iter().try_for_each(|library| writeln!(out, "MPI: {library}"))?;
-    let backend = |(backend, obstacle): &(farput::Backend, Option<String>)| {
+    let mut backends = Vec::new();
+    for BackendInfo { backend, obstacle, details } in &info.backends {
         let state = obstacle.as_ref().map_or("usable".into(), |why| format!("not usable: {why}"));
-        [backend.to_string(), state]
-    };
-    section(out, "Backends", info.backends.iter().map(backend))?;
+        backends.push([backend.to_string(), state]);
+        backends.extend(
+            details.iter().map(|(subject, fact)| [String::new(), format!("{subject}: {fact}")]),
+        );
+    }
+    section(out, "Backends", backends)?;
     match &info.gpus {
         Ok(gpus) => {
             section(out, "GPUs", (0..).zip(gpus).map(|(n, gpu)| [n.to_string(), gpu.into()]))?
@@ -85,6 +93,9 @@ fn write_text(out: &mut impl Write, info: &Info) -> io::Result<()> {
     section(out, "Settings (* from the environment)", info.settings.iter().map(setting))?;
     if !info.ignored.is_empty() {
         section(out, "Not settings, and ignored", info.ignored.iter().map(|n| [format!("{n:?}")]))?;
+    }
+    if !info.warnings.is_empty() {
+        section(out, "Warnings", info.warnings.iter().map(|warning| [warning.clone()]))?;
     }
     section(out, "Problems", info.problems.iter().map(|problem| [problem.clone()]))
 }

@@ -1,87 +1,61 @@
-//! Choosing and opening a job's transport.
+//! The list of backends, and how to add one to it.
+//!
+//! A backend implements [`Plugin`]. farput's own are Cargo features, and [`register`] adds any other.
+//! A job uses the one that `FARPUT_BACKEND` names, or else the first in the list that fits it.
+//! `docs/backends.md` walks through an example.
 
+mod choose;
 pub(crate) mod device_heap;
+mod erased;
+mod ipc;
+mod list;
 #[cfg(feature = "ro-mpi")]
 pub mod mpi;
+mod plugin;
 #[cfg(feature = "ibverbs")]
 pub(crate) mod verbs;
 
-use std::any::Any;
+use std::cell::OnceCell;
 use std::sync::Arc;
+use std::time::Duration;
 
-use farput_core::{Bootstrap, Endpoint, Transport};
+pub(crate) use choose::{choose, rdma_ports};
+pub(crate) use erased::{AnyTransport, unnamed};
+use farput_backend_ipc::machine_id;
+use farput_core::{Bootstrap, Transport};
 use farput_gpu::DeviceHeap;
+pub(crate) use list::settings;
+pub use list::{Backend, register};
+pub use plugin::{Members, PeerStates, Plan, Plugin, Setting};
 
 use crate::bootstrap::Membership;
 use crate::device::Gpu;
+use crate::instance::Instance;
 use crate::settings::Settings;
-use crate::{Backend, Error, Result, agreement};
+pub use crate::settings::parse;
+use crate::{Result, agreement};
 
-/// A [`Transport`] whose endpoints can be opened without knowing its type.
-pub(crate) trait AnyTransport: Transport + Any {
-    fn open_boxed(&self) -> farput_core::Result<Box<dyn Endpoint + '_>>;
-}
+/// How long the end of a job waits for the other PEs once one has failed.
+const GRACE: Duration = Duration::from_secs(2);
 
-impl<T: Transport + 'static> AnyTransport for T {
-    fn open_boxed(&self) -> farput_core::Result<Box<dyn Endpoint + '_>> {
-        Ok(Box::new(self.open()?))
-    }
-}
-
-/// Makes one PE's transport for a backend that is not farput's.
+/// Makes one PE's transport for [`Builder::transport`](crate::Builder::transport).
 pub(crate) type Factory =
     Arc<dyn Fn(&mut dyn Bootstrap) -> Result<Box<dyn AnyTransport>> + Send + Sync>;
 
 /// One PE's transports.
 pub(crate) struct Opened {
-    /// `None` for a transport that is not farput's.
+    /// `None` for a transport from a [`Factory`].
     pub backend: Option<Backend>,
     pub main: Box<dyn AnyTransport>,
     /// Maps the PEs of this machine, beside a network transport.
     pub nearby: Option<Box<dyn Transport>>,
     /// The part of either that maps device memory for kernels.
     pub device_heap: DeviceHeap,
-}
-
-/// Why `backend` cannot serve this job from this PE, if it cannot.
-#[cfg_attr(not(feature = "ibverbs"), expect(unused_variables))]
-pub(crate) fn obstacle(
-    backend: Backend,
-    settings: &Settings,
-    one_machine: bool,
-    against_mpi: Option<&str>,
-) -> Option<String> {
-    let absent = || Some(format!("not compiled in: build with the feature \"{backend}\""));
-    match backend {
-        Backend::Ipc if !cfg!(feature = "ipc") => absent(),
-        Backend::Ipc => (!one_machine).then(|| "the job spans machines".into()),
-        Backend::RoMpi if !cfg!(feature = "ro-mpi") => absent(),
-        Backend::RoMpi => against_mpi.map(str::to_owned),
-        #[cfg(feature = "ibverbs")]
-        Backend::Ibverbs => verbs::port(settings).err().map(|error| error.to_string()),
-        #[cfg(not(feature = "ibverbs"))]
-        Backend::Ibverbs => absent(),
-    }
-}
-
-/// The backend that the settings name, or else the fastest that fits.
-fn choose(settings: &Settings, one_machine: bool, against_mpi: Option<&str>) -> Result<Backend> {
-    let fastest_first = [Backend::Ipc, Backend::Ibverbs, Backend::RoMpi];
-    let mut reasons = Vec::new();
-    // Whoever names a NIC wants it used across machines, or to hear why it cannot be.
-    let names_nic = !one_machine && !settings.nic.names.is_empty();
-    let named = settings.backend.or(names_nic.then_some(Backend::Ibverbs));
-    for backend in fastest_first.into_iter().filter(|&b| named.is_none_or(|named| named == b)) {
-        match obstacle(backend, settings, one_machine, against_mpi) {
-            None => return Ok(backend),
-            Some(reason) => reasons.push(format!("{backend}: {reason}")),
-        }
-    }
-    Err(Error::Start(format!("no backend fits this job ({})", reasons.join("; "))))
+    /// See [`Plugin::PINS_MEMORY`].
+    pub pins_memory: bool,
 }
 
 /// Opens the job's transports. All PEs call it together.
-#[cfg_attr(not(feature = "ibverbs"), expect(unused_variables))]
 pub(crate) fn open(
     settings: &Settings,
     factory: Option<&Factory>,
@@ -89,31 +63,78 @@ pub(crate) fn open(
     gpu: &Gpu,
 ) -> Result<Opened> {
     crate::limits::check_room_to_start()?;
-    let bootstrap = &mut *membership.bootstrap;
-    if let Some(factory) = factory {
-        agreement::check(settings, "the caller's own transport".into(), bootstrap)?;
-        return Opened::network(None, factory(bootstrap)?, settings);
+    let mpi_obstacle = membership.mpi.obstacle().map(str::to_owned);
+    let spans_machines = membership.local_pes < membership.bootstrap.size();
+    let plan = Plan { settings, spans_machines, mpi_obstacle: mpi_obstacle.as_deref() };
+    let backend = match factory {
+        None => Some(agree_on_backend(&plan, &mut *membership.bootstrap)?),
+        Some(_) => {
+            let name = "the caller's own transport".into();
+            agreement::check(settings, name, &mut *membership.bootstrap).map(|()| None)?
+        }
+    };
+    let plugin = backend.and_then(Backend::plugin);
+    let is_network = plugin.is_none_or(|plugin| plugin.is_network());
+    let has_nearby = is_network && settings.shared_memory && Backend::Ipc.is_compiled_in();
+    let machine = if has_nearby { machine_id()? } else { 0 };
+    let device_heap = DeviceHeap::unopened(is_network.then_some(machine));
+    let main = match factory {
+        Some(factory) => factory(&mut *membership.bootstrap)?,
+        None => {
+            let members = &mut Members { membership, gpu, device_heap: &device_heap };
+            plugin.expect("only a backend that has a plugin fits").open(&plan, members)?
+        }
+    };
+    if is_network {
+        device_heap::require_atomics(main.as_transport(), settings)?;
     }
-    let chosen =
-        choose(settings, membership.local_pes == bootstrap.size(), membership.mpi.obstacle());
+    let nearby = has_nearby.then(|| ipc::beside_network(&device_heap));
+    let pins_memory = plugin.is_some_and(|plugin| plugin.pins_memory());
+    Ok(Opened { backend, main, nearby, device_heap, pins_memory })
+}
+
+/// Chooses this PE's backend, and fails unless all PEs have chosen the same.
+fn agree_on_backend(plan: &Plan<'_>, pes: &mut dyn Bootstrap) -> Result<Backend> {
+    let chosen = choose(plan);
+    let meant = chosen.as_ref().ok().map(|choice| choice.backend).or(plan.settings.backend);
+    let agreed = agreement::check(plan.settings, meant.map_or("none", Backend::name).into(), pes);
     // A PE that has no backend at all says why. Any other first learns whether the rest agree.
-    let meant = chosen.as_ref().ok().copied().or(settings.backend);
-    let agreed =
-        agreement::check(settings, meant.map_or("none".into(), |b| b.to_string()), bootstrap);
-    let backend = if meant.is_some() { agreed.and(chosen) } else { chosen }?;
-    match backend {
-        #[cfg(feature = "ibverbs")]
-        Backend::Ibverbs => {
-            let main = Box::new(verbs::open(settings, membership, gpu)?);
-            Opened::network(Some(backend), main, settings)
-        }
-        #[cfg(feature = "ro-mpi")]
-        Backend::RoMpi => {
-            let main = Box::new(mpi::open(settings, membership)?);
-            Opened::network(Some(backend), main, settings)
-        }
-        Backend::Ipc => Ok(Opened::one_machine()),
-        #[cfg(not(all(feature = "ibverbs", feature = "ro-mpi")))]
-        _ => unreachable!("`choose` gives only what is compiled in"),
+    let choice = if meant.is_some() { agreed.and(chosen) } else { chosen }?;
+    if pes.rank() == 0
+        && choice.fell_to_tcp()
+        && let Some(warning) = choice.warning(&rdma_ports())
+    {
+        log::warn!("{warning}");
+    }
+    Ok(choice.backend)
+}
+
+/// Whether a job of MPI ranks on several machines would run over MPI.
+pub(crate) fn would_choose_mpi(settings: &Settings) -> bool {
+    let plan = Plan { settings, spans_machines: true, mpi_obstacle: None };
+    choose(&plan).is_ok_and(|choice| choice.backend == Backend::RoMpi)
+}
+
+/// Lets the backend serve its peers as the job ends.
+///
+/// After a failure or a timeout they may never finish. The instance is then leaked, since they can
+/// still write to its memory.
+pub(crate) fn close(instance: &Arc<Instance>) {
+    let failed_at = OnceCell::new();
+    // A PE that is merely done early serves the others for however long they work.
+    let timeout = instance.settings.timeout.filter(|_| instance.world().has_timed_out());
+    let give_up = |waited: Duration| {
+        timeout.is_some_and(|timeout| waited > timeout.max(GRACE))
+            || (instance.liveness.has_any_failed()
+                && waited.saturating_sub(*failed_at.get_or_init(|| waited)) > GRACE)
+    };
+    let must_leak = if instance.liveness.is_forked() {
+        // A forked child must not touch its parent's connections, as dropping them would.
+        instance.backend.and_then(Backend::plugin).is_none_or(|plugin| plugin.is_network())
+    } else {
+        instance.transport().close(&give_up).is_err()
+    };
+    if must_leak {
+        std::mem::forget(instance.clone());
     }
 }

@@ -4,23 +4,17 @@
 //! [`prepare`] first, may start its job with [`Builder::start_with_communicator`], and makes its own
 //! MPI calls inside [`pause`] while the job runs. See `examples/mpi.rs`.
 
-use std::any::Any;
-use std::cell::OnceCell;
-use std::sync::Arc;
 use std::time::Duration;
 
 use farput_backend_ro_mpi::{Communicator, Mpi};
 pub use farput_backend_ro_mpi::{Guard, library_version, pause, prepare};
-use farput_core::{Bootstrap, Wait};
+use farput_core::{Bootstrap, Region};
 
+use super::{Members, Plan, Plugin};
 use crate::bootstrap::launched::require_ranks;
-use crate::bootstrap::{Membership, MpiRanks, Rendezvous, launcher, program_mpi};
-use crate::instance::Instance;
+use crate::bootstrap::{MpiRanks, Rendezvous, launcher, program_mpi};
 use crate::settings::Settings;
 use crate::{Builder, Error, Job, Result};
-
-/// How long the end of a job waits for the other PEs once one has failed.
-const GRACE: Duration = Duration::from_secs(2);
 
 impl Builder {
     /// Joins a job whose PEs are the ranks of the application's MPI communicator, who all call this.
@@ -49,46 +43,42 @@ pub(crate) fn world(settings: &Settings) -> Result<Communicator> {
     Ok(world)
 }
 
-/// Opens the transport, once all PEs have chosen it.
-pub(super) fn open(settings: &Settings, membership: &Membership) -> Result<Mpi> {
-    let ranks = match &membership.mpi {
-        MpiRanks::Met(ranks) => ranks.clone(),
-        MpiRanks::World { launcher } => {
-            let (pes, world) = (&membership.bootstrap, world(settings)?);
-            require_ranks(launcher, (pes.rank(), pes.size()), (world.rank(), world.size()))?;
-            world
-        }
-        MpiRanks::Unavailable(why) => return Err(Error::Start(why.clone())),
-    };
-    // MPI itself would wait for a failed PE for good.
-    let (report, watched) = (ranks.failure_reporter(), Arc::downgrade(&membership.liveness));
-    let first_failure = move || watched.upgrade().and_then(|liveness| liveness.first_failure());
-    membership.liveness.on_change(Box::new(move || first_failure().into_iter().for_each(&report)));
-    Ok(Mpi::new(ranks)?)
-}
+pub(super) struct MpiPlugin;
 
-/// Whether a removed segment's memory must stay as it is until the job ends.
-pub(crate) fn still_reaches(instance: &Instance, region: &farput_core::Region) -> bool {
-    let mpi = (instance.transport() as &dyn Any).downcast_ref::<Mpi>();
-    mpi.is_some_and(|mpi| mpi.still_reaches(region))
-}
+impl Plugin for MpiPlugin {
+    type Transport = Mpi;
+    const NAME: &'static str = "ro-mpi";
 
-/// Serves peers until all have ended their job, if it runs over MPI.
-///
-/// After a failure or a timeout the others may never come. The instance is then leaked, since
-/// they can still write to its memory.
-pub(crate) fn close(instance: &Arc<Instance>) {
-    let Some(mpi) = (instance.transport() as &dyn Any).downcast_ref::<Mpi>() else { return };
-    let failed_at = OnceCell::new();
-    // A PE that is merely done early serves the others for however long they work.
-    let timeout = instance.settings.timeout.filter(|_| instance.world().has_timed_out());
-    let give_up = |waited: Duration| {
-        timeout.is_some_and(|timeout| waited > timeout.max(GRACE))
-            || (instance.liveness.has_any_failed()
-                && waited.saturating_sub(*failed_at.get_or_init(|| waited)) > GRACE)
-    };
-    // A forked child is no rank, and must not touch its parent's connections.
-    if instance.liveness.is_forked() || mpi.close(give_up).is_err() {
-        std::mem::forget(instance.clone());
+    fn fits(&self, plan: &Plan<'_>) -> Result<(), String> {
+        plan.mpi_obstacle.map_or(Ok(()), |why| Err(why.into()))
+    }
+
+    fn open(&self, plan: &Plan<'_>, members: &mut Members<'_>) -> Result<Mpi> {
+        let ranks = match &members.membership.mpi {
+            MpiRanks::Met(ranks) => ranks.clone(),
+            MpiRanks::World { launcher } => {
+                let (pes, world) = (&members.membership.bootstrap, world(plan.settings)?);
+                require_ranks(launcher, (pes.rank(), pes.size()), (world.rank(), world.size()))?;
+                world
+            }
+            MpiRanks::Unavailable(why) => return Err(Error::Start(why.clone())),
+        };
+        // MPI itself would wait forever for a failed PE.
+        let (report, peers) = (ranks.failure_reporter(), members.peers());
+        members.peers().on_change(move || peers.first_failure().into_iter().for_each(&report));
+        Ok(Mpi::new(ranks)?)
+    }
+
+    /// MPI's windows end together, so this serves the other PEs until all have ended their job.
+    fn close(&self, mpi: &Mpi, give_up: &dyn Fn(Duration) -> bool) -> farput_core::Result<()> {
+        mpi.close(give_up)
+    }
+
+    fn still_reaches(&self, mpi: &Mpi, region: &Region) -> bool {
+        mpi.still_reaches(region)
+    }
+
+    fn describe(&self, _: &Plan<'_>) -> Vec<(String, String)> {
+        vec![("library".into(), library_version())]
     }
 }

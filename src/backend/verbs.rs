@@ -2,14 +2,15 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
-pub(crate) mod mlx5;
+mod mlx5;
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use farput_backend_ibverbs::{ConnectError, Options, Port, Verbs};
+use farput_core::{Bootstrap, World};
+use farput_gpu::mlx5::Lane;
 
-use crate::bootstrap::Membership;
-use crate::device::Gpu;
+use super::{Members, Plan, Plugin};
 use crate::settings::Settings;
 use crate::{Builder, Error, HeapKind, Result};
 
@@ -48,31 +49,45 @@ fn into_error(error: ConnectError) -> Error {
     }
 }
 
-/// Adds to each named port's text its MTU and GIDs, and whether a machine's first PE would use it.
-pub(crate) fn annotate(
-    mut named: Vec<(String, String)>,
-    settings: &Settings,
-) -> Vec<(String, String)> {
-    let chosen = port(settings).ok();
-    let ports = Port::all().into_iter().map(|port| (port, ""));
-    for (port, heading) in ports.chain(chosen.map(|port| (port, "CHOSEN, with "))) {
-        let name = format!("{}:{}", port.device, port.number);
-        if let Some((_, text)) = named.iter_mut().find(|(known, _)| *known == name) {
-            *text += &format!("; {heading}MTU {}", port.mtu);
-            text.extend(port.gids.iter().map(|gid| format!(", {gid}")));
-        }
-    }
-    named
-}
+pub(super) struct VerbsPlugin;
 
-#[cfg_attr(not(feature = "cuda"), expect(unused_variables, reason = "no vendor is compiled in"))]
-pub(super) fn open(settings: &Settings, membership: &mut Membership, gpu: &Gpu) -> Result<Verbs> {
-    let mut options = options(settings, membership.local_rank);
-    let heap = if settings.heap == HeapKind::Host { settings.heap_size } else { 0 };
-    options.expected_bytes = heap + control_bytes(membership.bootstrap.size());
-    #[cfg(feature = "cuda")]
-    let options = cuda::beside(gpu, settings.heap, options);
-    Verbs::connect(options, &mut *membership.bootstrap).map_err(into_error)
+impl Plugin for VerbsPlugin {
+    type Transport = Verbs;
+    const NAME: &'static str = "ibverbs";
+    const PINS_MEMORY: bool = true;
+
+    fn fits(&self, plan: &Plan<'_>) -> Result<(), String> {
+        port(plan.settings).map(drop).map_err(|error| error.to_string())
+    }
+
+    fn open(&self, plan: &Plan<'_>, members: &mut Members<'_>) -> Result<Verbs> {
+        let mut options = options(plan.settings, members.local_rank());
+        let (kind, heap_size) = plan.heap();
+        let heap = if kind == HeapKind::Host { heap_size } else { 0 };
+        options.expected_bytes = heap + control_bytes(members.bootstrap().size());
+        #[cfg(feature = "cuda")]
+        let options = cuda::beside(members.gpu, kind, options);
+        Verbs::connect(options, members.bootstrap()).map_err(into_error)
+    }
+
+    fn connect_mlx5(
+        &self,
+        verbs: &Verbs,
+        world: &World<'_>,
+        pes: &mut dyn Bootstrap,
+    ) -> farput_core::Result<Arc<dyn Lane>> {
+        mlx5::connect(verbs, world, pes)
+    }
+
+    /// Each port's MTU and GIDs, and those that a machine's first PE would use.
+    fn describe(&self, plan: &Plan<'_>) -> Vec<(String, String)> {
+        let line = |(port, heading): (Port, &str)| {
+            let gids: String = port.gids.iter().map(|gid| format!(", {gid}")).collect();
+            (format!("{}:{}", port.device, port.number), format!("{heading}MTU {}{gids}", port.mtu))
+        };
+        let chosen = port(plan.settings).ok().map(|port| (port, "CHOSEN, with "));
+        Port::all().into_iter().map(|port| (port, "")).chain(chosen).map(line).collect()
+    }
 }
 
 /// The settings of [`Backend::Ibverbs`](crate::Backend::Ibverbs).
@@ -118,13 +133,6 @@ impl Builder {
     #[must_use]
     pub fn queue_pairs(self, count: usize) -> Self {
         self.set("FARPUT_QUEUE_PAIRS", move |s| s.nic.queue_pairs = Some(count))
-    }
-
-    /// How long the NIC tries to reach a peer before that peer counts as failed
-    /// (`FARPUT_LINK_TIMEOUT`).
-    #[must_use]
-    pub fn link_timeout(self, timeout: Duration) -> Self {
-        self.set("FARPUT_LINK_TIMEOUT", move |s| s.nic.link_timeout = timeout)
     }
 
     /// Says that the fabric places each queue pair's writes in order, which saves a write after a

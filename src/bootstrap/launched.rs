@@ -49,10 +49,7 @@ pub fn may_share_mpi() -> bool {
         Ok(Origin::Incomplete(_)) => true,
         _ => false,
     };
-    cfg!(feature = "ro-mpi")
-        && program_mpi::is_called()
-        && spans()
-        && crate::backend::obstacle(Backend::Ibverbs, &settings, false, None).is_some()
+    program_mpi::is_called() && spans() && crate::backend::would_choose_mpi(&settings)
 }
 
 /// One PE's way into a launcher's job.

@@ -152,7 +152,6 @@ impl Liveness {
     }
 
     /// Whether this PE has left as failed, or knows of a peer that has.
-    #[cfg(feature = "ro-mpi")]
     pub fn has_any_failed(&self) -> bool {
         self.left_failed.load(Ordering::Relaxed) || self.first_failure().is_some()
     }

@@ -55,7 +55,7 @@ impl Lanes {
         let mut connect = || -> farput_core::Result<Arc<dyn Lane>> {
             let lane = match model {
                 Some(model) => model(world, pes),
-                None => connect_on(transport, world, pes),
+                None => transport.connect_mlx5(world, pes),
             }?;
             // Kernels leave 64-bit atomics to the NIC, so everyone else must too.
             if !world.capabilities().atomics64.contains(AtomicOp::CompareSwap) {
@@ -83,20 +83,4 @@ impl Lanes {
             }),
         }
     }
-}
-
-#[cfg_attr(not(feature = "ibverbs"), expect(unused_variables))]
-fn connect_on(
-    transport: &dyn AnyTransport,
-    world: &World<'_>,
-    pes: &mut dyn Bootstrap,
-) -> farput_core::Result<Arc<dyn Lane>> {
-    #[cfg(feature = "ibverbs")]
-    if let Some(verbs) = (transport as &dyn std::any::Any).downcast_ref() {
-        return crate::backend::verbs::mlx5::connect(verbs, world, pes);
-    }
-    Err(Error::Unsupported {
-        what: "posting from kernels on a backend other than ibverbs",
-        remedy: "set FARPUT_BACKEND=ibverbs, or FARPUT_MLX5=off",
-    })
 }

@@ -7,64 +7,6 @@ use std::time::Duration;
 use super::parse::{self, Parsed};
 use crate::Error;
 
-/// What carries data between PEs.
-///
-/// ```
-/// use farput::Backend;
-///
-/// assert_eq!("RO_MPI".parse::<Backend>()?, Backend::RoMpi);
-/// assert_eq!(Backend::RoMpi.to_string(), "ro-mpi");
-/// # Ok::<(), farput::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Backend {
-    /// Shared mappings, on one machine.
-    Ipc,
-    /// MPI windows.
-    RoMpi,
-    /// InfiniBand or RoCE.
-    Ibverbs,
-}
-
-impl Backend {
-    /// Every backend, compiled in or not.
-    pub const ALL: &[Self] = &[Self::Ipc, Self::RoMpi, Self::Ibverbs];
-
-    pub(super) fn parse(text: &str) -> Parsed<Self> {
-        match parse::word(text).as_str() {
-            "ipc" => Ok(Self::Ipc),
-            "rompi" | "mpi" => Ok(Self::RoMpi),
-            "ibverbs" | "verbs" => Ok(Self::Ibverbs),
-            _ => Err("is not a backend".into()),
-        }
-    }
-}
-
-impl fmt::Display for Backend {
-    /// The name, which is also that of the backend's Cargo feature.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Ipc => "ipc",
-            Self::RoMpi => "ro-mpi",
-            Self::Ibverbs => "ibverbs",
-        })
-    }
-}
-
-impl FromStr for Backend {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        Self::parse(text).map_err(|problem| Error::Setting {
-            name: "backend".into(),
-            value: text.into(),
-            problem,
-            form: "ipc, ro-mpi or ibverbs",
-        })
-    }
-}
-
 /// Where the symmetric heap, or other memory that the GPU and the CPU share, lies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -2,20 +2,22 @@
 
 mod choice;
 mod nic;
-pub(crate) mod parse;
+pub mod parse;
 mod table;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use choice::{Backend, HeapKind, RingFormat, Spin};
+pub use choice::{HeapKind, RingFormat, Spin};
 pub(crate) use nic::NicSettings;
 pub(crate) use table::{Row, TABLE};
 
-use crate::{Error, Result};
+use crate::backend::{self, Setting};
+use crate::{Backend, Error, Result};
 
 /// A deadline meant for operations may be far too short for processes to start in.
 const SHORTEST_INHERITED: Duration = Duration::from_secs(5);
@@ -49,6 +51,8 @@ pub(crate) struct Settings {
     pub rank: Option<usize>,
     pub size: Option<usize>,
     pub job: Option<String>,
+    /// The text of each backend's own [`Setting`] that has been given, by its name.
+    pub of_backends: BTreeMap<&'static str, String>,
 }
 
 /// Text that is never shown.
@@ -63,7 +67,7 @@ impl fmt::Debug for Secret {
 
 /// What a builder has set. A setting that is here is not read from the environment.
 #[derive(Clone, Default)]
-pub(crate) struct Overrides(Vec<(&'static Row, Change)>);
+pub(crate) struct Overrides(Vec<(&'static str, Change)>);
 
 type Change = Arc<dyn Fn(&mut Settings) -> Result<()> + Send + Sync>;
 
@@ -76,24 +80,29 @@ impl Overrides {
             change(settings);
             row.apply(row.name, &(row.show)(settings), &mut settings.clone())
         };
-        self.0.push((row, Arc::new(checked)));
+        self.0.push((row.name, Arc::new(checked)));
     }
 
     /// Sets the setting `name` from text, as the environment would.
     pub fn set_text(&mut self, name: &str, text: impl Into<String>) {
-        let row = Row::named(name).expect("a builder method names a row of the table");
         let text = text.into();
-        self.0.push((row, Arc::new(move |settings| row.apply(row.name, &text, settings))));
+        if let Some(row) = Row::named(name) {
+            self.0.push((row.name, Arc::new(move |settings| row.apply(row.name, &text, settings))));
+        } else {
+            let setting = backend::settings().find(|setting| setting.name == name);
+            let setting = setting.expect("a builder method names a known setting");
+            self.0.push((setting.name, Arc::new(move |settings| setting.apply(&text, settings))));
+        }
     }
 
-    fn last(&self, row: &Row) -> Option<&Change> {
-        self.0.iter().rev().find(|(set, _)| set.name == row.name).map(|(_, change)| change)
+    fn last(&self, name: &str) -> Option<&Change> {
+        self.0.iter().rev().find(|(set, _)| *set == name).map(|(_, change)| change)
     }
 }
 
 impl fmt::Debug for Overrides {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|(row, _)| row.name)).finish()
+        f.debug_list().entries(self.0.iter().map(|(name, _)| name)).finish()
     }
 }
 
@@ -126,7 +135,7 @@ impl Environment {
     /// The variables that start like a setting and are none.
     pub fn strangers(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|(name, _)| name.as_str()).filter(|name| {
-            parse::word(name).starts_with("farput") && TABLE.iter().all(|row| row.name != *name)
+            parse::word(name).starts_with("farput") && known().all(|(known, _)| known != *name)
         })
     }
 }
@@ -153,13 +162,20 @@ impl Settings {
         }
         let mut settings = Self::defaults();
         for row in TABLE {
-            match overrides.last(row) {
+            match overrides.last(row.name) {
                 Some(change) => change(&mut settings)?,
                 None => row.read(environment, &mut settings)?,
             }
         }
-        settings.is_heap_size_set = Row::named("FARPUT_HEAP_SIZE")
-            .is_some_and(|row| overrides.last(row).is_some() || row.find_in(environment).is_some());
+        for setting in backend::settings() {
+            match overrides.last(setting.name) {
+                Some(change) => change(&mut settings)?,
+                None => setting.read(environment, &mut settings)?,
+            }
+        }
+        settings.is_heap_size_set = Row::named("FARPUT_HEAP_SIZE").is_some_and(|row| {
+            overrides.last(row.name).is_some() || row.find_in(environment).is_some()
+        });
         settings.inherit_start_timeout(environment, overrides);
         Ok(settings)
     }
@@ -168,7 +184,7 @@ impl Settings {
     pub fn inherit_start_timeout(&mut self, environment: &Environment, overrides: &Overrides) {
         let source = |name| {
             Row::named(name)
-                .map(|row| (overrides.last(row).is_some(), row.find_in(environment).is_some()))
+                .map(|row| (overrides.last(row.name).is_some(), row.find_in(environment).is_some()))
         };
         if source("FARPUT_START_TIMEOUT") == Some((false, false))
             && source("FARPUT_TIMEOUT") == Some((false, true))
@@ -177,6 +193,53 @@ impl Settings {
             self.start_timeout = timeout.max(SHORTEST_INHERITED);
         }
     }
+}
+
+impl Setting {
+    /// Its text in `environment`, if it is there.
+    pub(crate) fn find_in<'a>(&self, environment: &'a Environment) -> Option<&'a str> {
+        environment.get(self.name).filter(|text| !parse::bare(text).is_empty())
+    }
+
+    pub(crate) fn read(&self, environment: &Environment, settings: &mut Settings) -> Result<()> {
+        self.find_in(environment).map_or(Ok(()), |text| self.apply(text, settings))
+    }
+
+    fn apply(&self, text: &str, settings: &mut Settings) -> Result<()> {
+        (self.check)(parse::bare(text)).map_err(|problem| Error::Setting {
+            name: self.name.into(),
+            value: text.into(),
+            problem,
+            form: self.form,
+        })?;
+        settings.of_backends.insert(self.name, parse::bare(text).into());
+        Ok(())
+    }
+}
+
+/// The name and form of every setting, the backends' own included.
+pub(crate) fn known() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let of_backends = backend::settings().map(|setting| (setting.name, setting.form));
+    TABLE.iter().map(|row| (row.name, row.form)).chain(of_backends)
+}
+
+/// The setting that `typed` means, in any case, with any separators, and with no need of a prefix.
+pub(crate) fn name_typed_as(typed: &str) -> Result<&'static str> {
+    let short = |name| parse::word(name).trim_start_matches("farput").to_owned();
+    if let Some((name, _)) = known().find(|(name, _)| short(name) == short(typed)) {
+        return Ok(name);
+    }
+    Err(match check_spelling(&format!("farput{}", short(typed))) {
+        Err(Error::Misspelt { meant, form, .. }) => {
+            Error::Misspelt { name: typed.into(), meant, form }
+        }
+        _ => Error::Setting {
+            name: "name".into(),
+            value: typed.into(),
+            problem: "is not a setting".into(),
+            form: "one of those that `farput info` lists",
+        },
+    })
 }
 
 /// Refuses a name that is close to a setting's. Others, such as `FARPUT_HOME`, are the user's own.
@@ -188,17 +251,15 @@ pub(crate) fn check_spelling(name: &str) -> Result<()> {
         return Ok(());
     }
     let typed = parse::word(name);
-    let near = TABLE.iter().filter_map(|row| {
-        let known = parse::word(row.name);
+    let near = known().filter_map(|(meant, form)| {
+        let known = parse::word(meant);
         let distance = strsim::osa_distance(&typed, &known);
-        let letters = known.len() - "farput".len();
+        let letters = known.trim_start_matches("farput").len();
         let extends = typed.strip_prefix(&known).is_some_and(|rest| ENDINGS.contains(&rest));
-        (extends || distance <= letters.div_ceil(4)).then_some((distance, row))
+        (extends || distance <= letters.div_ceil(4)).then_some((distance, meant, form))
     });
-    match near.min_by_key(|(distance, _)| *distance) {
-        Some((_, row)) => {
-            Err(Error::Misspelt { name: name.into(), meant: row.name, form: row.form })
-        }
+    match near.min_by_key(|(distance, ..)| *distance) {
+        Some((_, meant, form)) => Err(Error::Misspelt { name: name.into(), meant, form }),
         None => Ok(()),
     }
 }

@@ -1,4 +1,4 @@
-//! Values as people type them.
+//! Reads the values of settings as people type them.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -24,10 +24,11 @@ pub fn bare(text: &str) -> &str {
 
 /// `None` for the words that leave a setting to farput, and otherwise what `parse` says.
 pub fn or_auto<T>(text: &str, parse: impl FnOnce(&str) -> Parsed<T>) -> Parsed<Option<T>> {
-    match word(text).as_str() {
-        "auto" | "default" | "none" | "any" => Ok(None),
-        _ => parse(text).map(Some),
-    }
+    if is_auto(text) { Ok(None) } else { parse(text).map(Some) }
+}
+
+pub(crate) fn is_auto(text: &str) -> bool {
+    matches!(word(text).as_str(), "auto" | "default" | "none" | "any")
 }
 
 /// Splits "1,024.5 MiB" into 1024.5 and "mib". `alone_is_whole` says that a number with no unit

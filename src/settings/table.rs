@@ -5,8 +5,8 @@ use std::time::Duration;
 use farput_core::{MAX_PES, OFFSET_BITS};
 
 use super::parse::{self, Parsed, or_auto};
-use super::{Backend, Environment, HeapKind, RingFormat, Secret, Settings, Spin, nic};
-use crate::{Error, Result};
+use super::{Environment, HeapKind, RingFormat, Secret, Settings, Spin, nic};
+use crate::{Backend, Error, Result};
 
 /// One setting.
 pub(crate) struct Row {
@@ -34,7 +34,7 @@ const ALIASES: &[(&str, &str)] =
 pub(crate) const TABLE: &[Row] = &[
     Row {
         name: "FARPUT_BACKEND",
-        form: "ipc, ro-mpi, ibverbs or auto",
+        form: "ipc, ibverbs, libfabric, ro-mpi, tcp or auto",
         default: "auto",
         meaning: "What carries data between PEs",
         set: |s, text| or_auto(text, Backend::parse).map(|v| s.backend = v),
@@ -218,7 +218,7 @@ pub(crate) const TABLE: &[Row] = &[
         name: "FARPUT_LINK_TIMEOUT",
         form: "a time from 10ms to 1h, such as 30s",
         default: "35s",
-        meaning: "How long the NIC tries to reach a peer before that peer counts as failed",
+        meaning: "How long a network tries to reach a peer before that peer counts as failed",
         set: |s, text| nic::link_timeout(text).map(|v| s.nic.link_timeout = v),
         show: |s| format!("{:?}", s.nic.link_timeout),
     },
@@ -326,25 +326,6 @@ fn show_deadline(time: Option<Duration>) -> String {
 impl Row {
     pub fn named(name: &str) -> Option<&'static Self> {
         TABLE.iter().find(|row| row.name == name)
-    }
-
-    /// The setting that `name` means, in any case, with any separators, and with no need of a prefix.
-    pub fn typed_as(name: &str) -> Result<&'static Self> {
-        let full = format!("farput{}", parse::word(name).trim_start_matches("farput"));
-        if let Some(row) = TABLE.iter().find(|row| parse::word(row.name) == full) {
-            return Ok(row);
-        }
-        Err(match super::check_spelling(&full) {
-            Err(Error::Misspelt { meant, form, .. }) => {
-                Error::Misspelt { name: name.into(), meant, form }
-            }
-            _ => Error::Setting {
-                name: "name".into(),
-                value: name.into(),
-                problem: "is not a setting".into(),
-                form: "one of those that `farput info` lists",
-            },
-        })
     }
 
     /// The variable that gives this setting, and its text.

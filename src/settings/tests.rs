@@ -80,7 +80,7 @@ fn a_wrong_value_is_named_with_its_cause_and_the_right_form() {
         ("FARPUT_LINK_TIMEOUT", "1us", "out of range"),
         ("FARPUT_PKEY", "0x10000", "above the most"),
         ("FARPUT_MLX5", "65", "above the most"),
-        ("FARPUT_BACKEND", "tcp", "not a backend"),
+        ("FARPUT_BACKEND", "pigeon", "not a backend"),
         ("FARPUT_TIMEOUT", "0", "either no deadline or no waiting"),
         ("FARPUT_SPIN", "5", "no unit"),
         ("FARPUT_RING_SIZE", "3M", "power of two"),
