@@ -1,12 +1,16 @@
-//! The real ring code under every interleaving and every stale read that `loom` models.
+//! The real ring and doorbell code under every interleaving and every stale read that `loom` models.
 //!
 //! `scripts/checks/30-loom` runs this, and then shows that each weakened ordering fails it.
 #![cfg(loom)]
 
+#[path = "../src/wait/doorbell.rs"]
+mod doorbell;
 use farput_core::queue::{Encode, Format, Native, Producer, Queues, Shape, status};
 use farput_core::{Action, Command, Signal, SignalOp, Start, StaticAllocator};
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::Ordering::Acquire;
+use loom::sync::atomic::{AtomicU32, fence};
+use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
 
 type Rings = Queues<&'static StaticAllocator<'static>, Native>;
@@ -160,5 +164,52 @@ fn whoever_sees_the_alarm_or_the_fault_sees_the_whole_record() {
             None => assert!(!alarmed),
         }
         assert!(proxy.unwrap().join().unwrap().is_err());
+    });
+}
+
+/// A futex without a timeout, so that a lost wake-up is a deadlock, which `loom` reports.
+#[derive(Default)]
+struct Futex {
+    word: AtomicU32,
+    queue: Mutex<()>,
+    woken: Condvar,
+}
+
+impl Futex {
+    fn wait_for(&self, news: &AtomicU32) {
+        while news.load(Acquire) == 0 {
+            let armed = doorbell::arm(&self.word);
+            if news.load(Acquire) == 0 {
+                let queue = self.queue.lock().unwrap();
+                if self.word.load(Acquire) == armed {
+                    drop(self.woken.wait(queue));
+                }
+            }
+        }
+    }
+
+    fn announce(&self, news: &AtomicU32) {
+        news.store(1, loom::sync::atomic::Ordering::Release);
+        if doorbell::ring(&self.word) {
+            let _queue = self.queue.lock().unwrap();
+            self.woken.notify_all();
+        }
+    }
+}
+
+#[test]
+fn a_sleeper_is_woken_also_where_two_waits_share_a_doorbell() {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(2);
+    builder.check(|| {
+        let shared = Arc::new((Futex::default(), [AtomicU32::new(0), AtomicU32::new(0)]));
+        let spawn = |part: fn(&Futex, &AtomicU32), nth: usize| {
+            let shared = shared.clone();
+            thread::spawn(move || part(&shared.0, &shared.1[nth]))
+        };
+        let others =
+            [spawn(Futex::wait_for, 0), spawn(Futex::announce, 0), spawn(Futex::announce, 1)];
+        shared.0.wait_for(&shared.1[1]);
+        others.into_iter().for_each(|thread| thread.join().unwrap());
     });
 }

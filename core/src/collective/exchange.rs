@@ -13,7 +13,8 @@ use super::Run;
 use super::abandoned::Inquiry;
 use super::messages::Messages;
 use crate::link::Work;
-use crate::{Awaited, Error, Result, Transfer};
+use crate::wait::Doorbell;
+use crate::{Awaited, Completion, Error, Peers, Result, Transfer};
 
 const PAYLOAD_BITS: u32 = 40;
 /// The largest number that an exchange carries.
@@ -245,7 +246,11 @@ impl Run<'_> {
                 return false;
             }
             outbox.advance();
-            let Some(word) = context.spin(|| self.take_message(from, false)) else {
+            // The first poll comes before the ring, whose fence would hold it up.
+            let word = self.take_message(from, false);
+            self.world.ring(Doorbell::of_message(self.world.pe, to));
+            let poll = || self.take_message(from, false);
+            let Some(word) = word.or_else(|| self.world.spin_before_sleep(poll)) else {
                 exchange.has_sent = true;
                 return false;
             };
@@ -266,6 +271,7 @@ impl Run<'_> {
                     outcome => outcome?,
                 }
                 exchange.has_sent = true;
+                self.wake(to).await;
             }
             exchange.hear(self.team.rank(), from, self.receive(from).await?);
         }
@@ -285,6 +291,15 @@ impl Run<'_> {
         unsafe { self.task.start(self.message(exchange, to, outbox), false) }.await?;
         outbox.advance();
         Ok(())
+    }
+
+    /// Wakes the member `pe`, if it sleeps, once this member's message has arrived.
+    async fn wake(&self, pe: usize) {
+        if !self.world.is_networked() && !self.task.context.is_direct() {
+            // A proxy delivers it. If that fails, the wait that follows says why.
+            let _ = self.task.flush(Peers::One(pe), Completion::Remote).await;
+        }
+        self.world.ring(Doorbell::of_message(self.world.pe, pe));
     }
 
     /// The PE that this member sends to in the round of `distance`, and the PE that it hears from.
@@ -321,7 +336,8 @@ impl Run<'_> {
             }
             polls = polls.wrapping_add(1);
             // The inquiry reads the clock, which costs more than the rest of a poll.
-            let is_abandoned = polls.is_multiple_of(64) && self.is_abandoned_by(pe, &mut inquiry);
+            let is_abandoned = (polls.is_multiple_of(64) || self.task.sleeper.is_armed())
+                && self.is_abandoned_by(pe, &mut inquiry);
             self.task.awaited.set(Awaited::Collective { pe });
             let failure = self.check_members();
             let news = match self.world.wait.farewell(pe) {
@@ -330,6 +346,10 @@ impl Run<'_> {
             };
             // Read again: a PE's last word arrives before the news that it has gone.
             match self.take_message(pe, true) {
+                None if failure.is_ok() && news.is_none() => {
+                    self.task.sleeper.expect(Doorbell::of_message(pe, self.world.pe));
+                    Ok(None)
+                }
                 None => failure.map(|()| news.map(Err)),
                 Some(word) => Ok(Some(Ok(word))),
             }

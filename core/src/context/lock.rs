@@ -18,7 +18,7 @@ use super::atomic::atomic;
 use super::{Context, Shared, scatter};
 use crate::error::require;
 use crate::link::Work;
-use crate::wait::Stopwatch;
+use crate::wait::{Doorbell, Stopwatch};
 use crate::{
     Atomic, AtomicOp, Awaited, Completion, Error, Farewell, Peers, Result, Start, Transfer, Var,
     World,
@@ -275,8 +275,8 @@ impl<'a> Lock<'a> {
                 }
                 let stalled = self.time(seen, &mut stall);
                 // A turn that is seen for the first time is most likely about to move on.
-                if !stalled.is_zero() {
-                    self.review(seen, stalled)?;
+                if !stalled.is_zero() && self.review(seen, stalled)? {
+                    return Ok(None);
                 }
                 require(
                     !(stalled >= STALL
@@ -284,10 +284,17 @@ impl<'a> Lock<'a> {
                         && world.wait.is_only_active_thread(caller.timeout.is_some())),
                     "this PE holds the lock already, and has no other thread that could release it",
                 )?;
+                task.sleeper.expect(self.doorbell(*ticket));
                 Ok(None)
             })
             .await
         })
+    }
+
+    /// The doorbell that rings when the turn of `ticket` has come.
+    #[inline]
+    fn doorbell(&self, ticket: u64) -> Doorbell {
+        Doorbell::of_turn(self.home, self.offset / 8 + ticket)
     }
 
     /// How long the turn has been as in `seen`.
@@ -316,6 +323,7 @@ impl<'a> Lock<'a> {
                 self.patient.compare_swap(self.word, seen.0, seen.passed_on().0, self.home)?;
             if found == seen.0 {
                 self.leave_note(seen.serving(), Note::Nothing);
+                world.ring(self.doorbell(seen.serving() + 1));
             }
             return Ok(true);
         };
@@ -443,6 +451,7 @@ impl LockGuard<'_> {
         if !context.is_idle() {
             lock.patient.quiet_pe(lock.home)?;
         }
+        context.world.ring(lock.doorbell(self.ticket + 1));
         quiet
     }
 }

@@ -9,11 +9,12 @@ use core::pin::{Pin, pin};
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Acquire;
 use core::task::{Poll, Waker};
+use core::time::Duration;
 
 use super::{Context, Shared};
 use crate::error::require;
 use crate::link::Work;
-use crate::wait::Stopwatch;
+use crate::wait::{Sleeper, Stopwatch};
 use crate::{Awaited, Completion, Error, Peers, Result, Start, Ticket};
 
 /// How many pauses [`Context::spin`] makes: about a microsecond's worth, if they only spin.
@@ -28,6 +29,7 @@ pub struct Task<'a> {
     awaits_all: Cell<bool>,
     /// Whether its thread has nothing else to do, so that a poll may [spin](Context::spin).
     pub(crate) blocks: bool,
+    pub(crate) sleeper: Sleeper,
 }
 
 impl<'a> Task<'a> {
@@ -35,7 +37,7 @@ impl<'a> Task<'a> {
     #[inline]
     pub fn new(context: Context<'a>) -> Self {
         let (awaited, awaits_all) = (Cell::new(Awaited::Proxy), Cell::new(false));
-        Self { context, awaited, awaits_all, blocks: false }
+        Self { context, awaited, awaits_all, blocks: false, sleeper: Sleeper::default() }
     }
 
     /// A task for [`block_on`](Self::block_on).
@@ -244,13 +246,16 @@ impl Patience {
         let Context { world, timeout, .. } = task.context;
         task.context.progress()?;
         // Reading the clock costs more than a poll, so the first rounds, which spin, mostly skip it.
+        let mut time_left = Duration::MAX;
         if let Some(after) = timeout
-            && (self.rounds > 256 || self.rounds % 16 == 15)
-            && self.stopwatch.read(world.wait.now()) >= after
+            && (self.rounds > 256 || self.rounds % 16 == 15 || task.sleeper.is_armed())
         {
-            return Err(world.report(Error::Timeout { awaited: task.culprit(), after }));
+            time_left = after.saturating_sub(self.stopwatch.read(world.wait.now()));
+            if time_left.is_zero() {
+                return Err(world.report(Error::Timeout { awaited: task.culprit(), after }));
+            }
         }
-        world.wait.pause(self.rounds);
+        task.sleeper.pause(world, self.rounds, time_left);
         self.rounds = self.rounds.saturating_add(1);
         Ok(())
     }

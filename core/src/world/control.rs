@@ -1,6 +1,7 @@
 //! The layout of the control segment: the symmetric memory that the library uses itself.
 
 use crate::emulate::{EXCHANGES, MAILBOX_BYTES};
+use crate::wait::DOORBELL_BYTES;
 
 /// The most teams that a PE can be in.
 pub(crate) const MAX_TEAMS: usize = 64;
@@ -87,9 +88,16 @@ impl Control {
         control
     }
 
+    /// A word on which waiters sleep. The doorbells have cache lines of their own, since peers read
+    /// them after every message.
+    #[inline(always)]
+    pub(crate) fn doorbell(&self, index: u32) -> u64 {
+        4 * u64::from(index)
+    }
+
     /// Where an emulated atomic's compare-and-swap leaves the value that it found. Local.
     pub(crate) fn exchange_cell(index: usize) -> u64 {
-        8 * index as u64
+        DOORBELL_BYTES.next_multiple_of(LINE) + 8 * index as u64
     }
 
     /// Where `pe` leaves its requests and its answers.

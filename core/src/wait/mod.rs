@@ -1,6 +1,12 @@
-//! The one way to block.
+//! How waits pass the time, and how they learn that a peer has gone.
 
+mod doorbell;
+mod sleep;
+
+use core::sync::atomic::{AtomicU32, fence};
 use core::time::Duration;
+
+pub(crate) use sleep::{DOORBELL_BYTES, Doorbell, Sleeper};
 
 /// What this PE knows of a peer. A peer leaves `Running` once and never comes back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +74,25 @@ pub trait Wait: Sync {
     /// `rounds` counts the earlier pauses of this wait, so that it can spin first, then yield,
     /// then sleep.
     fn pause(&self, rounds: u32);
+
+    /// The pause of a wait that a mapped peer can end with [`wake`](Self::wake): one in a collective
+    /// or for a lock. It either pauses and returns true, or returns false to have the caller
+    /// [`sleep`](Self::sleep). By default such waits poll like all others.
+    fn pause_unless_sleepy(&self, rounds: u32) -> bool {
+        self.pause(rounds);
+        true
+    }
+
+    /// Sleeps for at most `limit` if `word` still holds `value`, as a futex does. The word is in
+    /// memory that peers map. It may return early.
+    fn sleep(&self, word: &AtomicU32, value: u32, limit: Duration) {
+        let _ = (word, value, limit);
+    }
+
+    /// Wakes all that [`sleep`](Self::sleep) on `word`, in any PE.
+    fn wake(&self, word: &AtomicU32) {
+        let _ = word;
+    }
 
     /// The time since any fixed moment. It never goes back.
     fn now(&self) -> Duration;

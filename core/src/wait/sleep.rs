@@ -1,0 +1,125 @@
+//! Sleeping until a mapped peer sends a collective's message, or passes on a lock.
+//!
+//! Each PE has a few doorbells in its control segment. Waits that share one only wake each other
+//! needlessly. No sleep is long, so deadlines and dead peers end these waits as they end any other.
+
+use core::cell::Cell;
+use core::sync::atomic::AtomicU32;
+use core::time::Duration;
+
+use super::doorbell;
+use crate::World;
+
+/// How long a sleeper takes at most to notice what no doorbell announces. A timer that is due
+/// before the scheduler's next tick would cost more to set than the rest of the sleep.
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+
+/// How many pauses [`World::spin_before_sleep`] makes: about a microsecond's worth of spinning.
+const EAGER_ROUNDS: u32 = 32;
+
+/// Partners in a collective are powers of two apart, so a prime number keeps them from sharing.
+const FOR_MESSAGES: u32 = 31;
+const FOR_LOCKS: u32 = 32;
+/// The size of a PE's doorbells.
+pub(crate) const DOORBELL_BYTES: u64 = 4 * (FOR_MESSAGES + FOR_LOCKS) as u64;
+
+/// Names one doorbell of one PE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Doorbell {
+    pe: u32,
+    index: u32,
+}
+
+impl Doorbell {
+    /// The one that announces a collective's message.
+    #[inline(always)]
+    pub(crate) fn of_message(sender: usize, receiver: usize) -> Self {
+        Self { pe: receiver as u32, index: sender as u32 % FOR_MESSAGES }
+    }
+
+    /// The one that announces a turn of a lock. Turns that follow each other have different ones.
+    #[inline(always)]
+    pub(crate) fn of_turn(home: usize, turn: u64) -> Self {
+        Self { pe: home as u32, index: FOR_MESSAGES + turn as u32 % FOR_LOCKS }
+    }
+}
+
+impl World<'_> {
+    /// Its word, unless waits must keep polling because they also serve a network.
+    #[inline(always)]
+    fn doorbell_word(&self, Doorbell { pe, index }: Doorbell) -> Option<&AtomicU32> {
+        if self.is_networked() {
+            return None;
+        }
+        let word = self.routes.mapped(pe as usize, self.control.doorbell(index), 4)?;
+        // SAFETY: an aligned word of a control segment, which stays mapped as long as the world.
+        Some(unsafe { AtomicU32::from_ptr(word.cast().as_ptr()) })
+    }
+
+    /// Wakes whoever sleeps on `doorbell`. The caller has just stored what they wait for.
+    #[inline(always)]
+    pub(crate) fn ring(&self, doorbell: Doorbell) {
+        if let Some(word) = self.doorbell_word(doorbell)
+            && doorbell::ring(word)
+        {
+            self.wait.wake(word);
+        }
+    }
+
+    /// The start of a wait that a doorbell can end. The news is often so near that building a
+    /// future would delay seeing it. It gives up soon, and at once if there is other work to do.
+    #[inline(always)]
+    pub(crate) fn spin_before_sleep<T>(&self, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+        for rounds in 0..EAGER_ROUNDS {
+            let outcome = poll();
+            if outcome.is_some()
+                || self.is_networked()
+                || self.gone_count() > 0
+                || !self.wait.pause_unless_sleepy(rounds)
+            {
+                return outcome;
+            }
+        }
+        None
+    }
+}
+
+/// What a blocking call needs in order to sleep between its polls.
+#[derive(Debug, Default)]
+pub(crate) struct Sleeper {
+    /// The doorbell that announces what the last poll did not find.
+    expected: Cell<Option<Doorbell>>,
+    /// The doorbell that was armed before that poll, and the value that it then had.
+    armed: Cell<Option<(Doorbell, u32)>>,
+}
+
+impl Sleeper {
+    /// Lets the next pause be a sleep on `doorbell`. A poll calls it when it finds nothing.
+    #[inline]
+    pub(crate) fn expect(&self, doorbell: Doorbell) {
+        self.expected.set(Some(doorbell));
+    }
+
+    /// Whether the next pause may be a sleep, beside which reading the clock costs nothing.
+    #[inline]
+    pub(crate) fn is_armed(&self) -> bool {
+        self.armed.get().is_some()
+    }
+
+    /// Passes the time between two polls. A sleep lasts no longer than the `time_left`.
+    #[inline]
+    pub(crate) fn pause(&self, world: &World<'_>, rounds: u32, time_left: Duration) {
+        let (expected, armed) = (self.expected.take(), self.armed.take());
+        let Some((doorbell, word)) = expected.zip(expected.and_then(|it| world.doorbell_word(it)))
+        else {
+            return world.wait.pause(rounds);
+        };
+        match armed {
+            Some((same, value)) if same == doorbell => {
+                world.wait.sleep(word, value, time_left.min(LONGEST_SLEEP))
+            }
+            _ if world.wait.pause_unless_sleepy(rounds) => {}
+            _ => self.armed.set(Some((doorbell, doorbell::arm(word)))),
+        }
+    }
+}
