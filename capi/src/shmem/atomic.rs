@@ -7,7 +7,7 @@ use farput::farput_core::{Atomic, AtomicOp, Transfer, Width};
 use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
-use super::context::ContextHandle;
+use super::open::ContextHandle;
 
 /// What becomes of the old value.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use farput::{CoreError, Element, Slice, Team, Var};
 
 use super::library::Library;
-use super::{ending, lifecycle};
+use super::{ending, state};
 use crate::Out;
 
 /// The likeliest cause of a constant or a built-in handle that the library does not know.
@@ -70,8 +70,8 @@ impl Call {
     fn library_at_exit(self) -> &'static Library {
         let name = self.to_string();
         let only_asks = ["_my_pe", "_n_pes", "_num_pes"].iter().any(|end| name.ends_with(end));
-        let library = Library::withdrawn().filter(|_| only_asks && !lifecycle::is_forked());
-        library.unwrap_or_else(|| self.fail(lifecycle::why_not_running()))
+        let library = Library::withdrawn().filter(|_| only_asks && !state::is_forked());
+        library.unwrap_or_else(|| self.fail(state::why_not_running()))
     }
 
     pub fn give<T: 'static>(self, out: Out<T>, value: T) {

@@ -8,7 +8,7 @@ use farput::{Context, CoreError, Team};
 use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
-use super::team::TeamHandle;
+use super::open::TeamHandle;
 use super::types::{Kind, Operator, reducer};
 use crate::Handle;
 

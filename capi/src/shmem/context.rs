@@ -2,34 +2,20 @@
 
 use std::ffi::{c_int, c_long};
 
-use farput::{Context, ContextOptions, OwnedContext, Team};
+use farput::{Context, ContextOptions, Team};
 use farput_os::sanitizer::Ordered;
 
 use super::call::{Call, OTHER_HEADER};
-use super::lifecycle;
-use super::mapped;
-use super::team::TeamHandle;
-use crate::handle::{Handled, Handles, Kind, Owned};
+use super::library::Library;
+use super::open::{CONTEXTS, ContextHandle, TeamContext, TeamHandle};
+use super::{mapped, state};
+use crate::handle::Owned;
 use crate::{Handle, Out};
-
-pub(super) type ContextHandle = Handle<TeamContext>;
-
-pub(super) static CONTEXTS: Handles<TeamContext> = Handles::new();
 
 /// `SHMEM_CTX_NOSTORE`. The other options would save nothing here.
 const NO_STORE: c_long = 0x40_0000;
 /// All the `SHMEM_CTX_` options.
 const OPTIONS: c_long = 0x70_0000;
-
-pub(super) struct TeamContext {
-    owned: OwnedContext<'static>,
-    team: TeamHandle,
-}
-
-// SAFETY: no other type has this kind.
-unsafe impl Handled for TeamContext {
-    const KIND: Kind = Kind::ShmemContext;
-}
 
 impl Call {
     /// The context, and the team by whose numbers it knows PEs.
@@ -58,13 +44,10 @@ pub(super) fn quiet_all(call: Call) {
     CONTEXTS.for_each(|made| call.check(made.owned.context().quiet()));
 }
 
-pub(super) fn destroy_those_of(call: Call, team: TeamHandle) {
-    CONTEXTS.retain(|made| {
-        if made.team == team {
-            call.check(made.owned.context().quiet());
-        }
-        made.team != team
-    });
+/// Completes the operations of all contexts, and waits for all PEs to finish.
+pub(super) fn complete_all(call: Call, library: &Library) {
+    quiet_all(call);
+    call.check(crate::finish(&library.hold));
 }
 
 #[unsafe(no_mangle)]
@@ -92,7 +75,7 @@ extern "C" fn farputi_ctx_create(
 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_ctx_destroy(call: Call, context: ContextHandle) {
-    if lifecycle::is_over() {
+    if state::is_over() {
         return;
     }
     if context == Handle::FIRST {

@@ -4,7 +4,6 @@
 //! is doing. In each process one thread carries the end out, and any other that comes to it stops.
 //! That may be the *standby* thread, which each job has for when the program's own cannot act.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -21,7 +20,7 @@ use farput::{CoreError, Job};
 use super::library::Library;
 use super::output::{self, STANDARD};
 use super::signal_frame::{Interrupted, interrupted};
-use super::{exit, lifecycle};
+use super::state::{EXIT, STATUS, is_exiting, is_forked};
 use crate::locked;
 
 /// How long an error that another PE caused waits for that PE's own word. It is also how long a
@@ -45,11 +44,6 @@ static ENDS_WITH: OnceLock<c_int> = OnceLock::new();
 static IS_FOLLOWING: AtomicBool = AtomicBool::new(false);
 /// Held by a thread that flushes the program's streams.
 static FLUSHING: Mutex<()> = Mutex::new(());
-
-thread_local! {
-    /// The status with which this thread is ending the process, if it is.
-    static STATUS: Cell<Option<c_int>> = const { Cell::new(None) };
-}
 
 /// What the standby thread is asked to do.
 enum Task {
@@ -99,7 +93,7 @@ pub(super) fn stop_watching() {
 }
 
 fn ask_standby(task: Task) {
-    if !lifecycle::is_forked() {
+    if !is_forked() {
         locked(&STANDBY).as_ref().map(|(sender, _)| sender.try_send(task));
     }
 }
@@ -150,11 +144,6 @@ pub(super) fn run_for_handler(step: fn()) {
     give_way();
 }
 
-/// Whether the caller is an exit handler, run by `shmem_global_exit`.
-pub(super) fn is_exiting() -> bool {
-    STATUS.get().is_some()
-}
-
 /// Stops the caller for good if another thread is ending the process.
 pub(super) fn give_way() {
     if let Some(&status) = ENDS_WITH.get().filter(|_| !is_exiting()) {
@@ -203,7 +192,7 @@ pub(super) fn leave_to_caller(status: c_int) {
 fn announce(status: c_int) {
     // A thread that finds another announcing must not exit before that one has finished.
     static ANNOUNCING: Mutex<()> = Mutex::new(());
-    if let Some((_, ending)) = job().filter(|_| !lifecycle::is_forked()) {
+    if let Some((_, ending)) = job().filter(|_| !is_forked()) {
         let _announcing = locked(&ANNOUNCING);
         ending.announce(status);
     }
@@ -251,7 +240,7 @@ fn follow(end: End) -> ! {
         End::Exit(status) => {
             claim(status);
             // Only exit handlers can flush a global `std::ofstream`.
-            if !exit::has_begun()
+            if EXIT.get().is_none()
                 && interrupted() == Interrupted::Nothing
                 && farput_os::thread::is_programs_only_thread()
             {

@@ -5,19 +5,16 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::Once;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Once, OnceLock};
 
 use super::call::Call;
 use super::library::Library;
 use super::signal_frame::{Interrupted, interrupted};
-use super::{context, ending, lifecycle};
+use super::state::{EXIT, HAS_LEFT, has_left, is_exiting, is_forked};
+use super::{context, ending};
 
-/// The status of the exit, and what the signal whose handler called for it has interrupted.
-static EXIT: OnceLock<(c_int, Interrupted)> = OnceLock::new();
-/// The PE has left its job, without closing the library.
-static HAS_LEFT: AtomicBool = AtomicBool::new(false);
 /// Whether leaving is a finalisation, which waits for all PEs.
 static FINALIZES: AtomicBool = AtomicBool::new(false);
 
@@ -57,21 +54,9 @@ pub(super) fn finalize_too() {
     FINALIZES.store(true, Relaxed);
 }
 
-pub(super) fn has_begun() -> bool {
-    EXIT.get().is_some()
-}
-
-pub(super) fn has_interrupted_a_call() -> bool {
-    EXIT.get().is_some_and(|(_, interrupted)| *interrupted == Interrupted::Call)
-}
-
-pub(super) fn has_left() -> bool {
-    HAS_LEFT.load(Relaxed)
-}
-
 extern "C" fn at_exit(status: c_int, _: *mut c_void) {
     ending::give_way();
-    if lifecycle::is_forked() || ending::is_exiting() {
+    if is_forked() || is_exiting() {
         return;
     }
     let interrupted = Library::get().map_or(Interrupted::Nothing, |_| interrupted());
@@ -87,7 +72,7 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
 #[unsafe(no_mangle)]
 extern "C" fn farputi_unload() {
     let Some(&(status, interrupted)) = EXIT.get() else { return };
-    if lifecycle::is_forked() || ending::is_exiting() {
+    if is_forked() || is_exiting() {
         return;
     }
     match (status, interrupted) {
@@ -106,7 +91,7 @@ fn leave() {
     let Some(library) = Library::get().filter(|_| !has_left()) else { return };
     let call = Call::named(c"exit");
     if FINALIZES.load(Relaxed) {
-        lifecycle::complete_all(call, library);
+        context::complete_all(call, library);
     } else {
         context::quiet_all(call);
     }

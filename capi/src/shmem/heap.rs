@@ -1,22 +1,15 @@
 //! The symmetric heap, and queries about symmetric addresses.
 
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::Mutex;
 
-use farput::{Context, CoreError, Symmetric};
+use farput::{Context, CoreError};
 use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
-use super::team::TeamHandle;
-use super::{lifecycle, mapped};
+use super::open::{Object, TeamHandle};
+use super::{mapped, state};
 use crate::locked;
-
-type Object = Symmetric<'static, u8>;
-
-/// The live objects, by address.
-pub(super) type Objects = Mutex<BTreeMap<usize, Object>>;
 
 impl Call {
     /// Keeps `object`, and gives its address.
@@ -110,7 +103,7 @@ extern "C" fn farputi_realloc(call: Call, address: *mut c_void, size: usize) -> 
 #[unsafe(no_mangle)]
 extern "C" fn farputi_free(call: Call, address: *mut c_void) {
     let _ordered = Ordered::begin();
-    if !address.is_null() && !lifecycle::is_over() {
+    if !address.is_null() && !state::is_over() {
         call.check(call.library().context().free(call.take(address)));
     }
 }

@@ -1,7 +1,6 @@
 //! All that exists between initialisation and finalisation.
 
 use std::ffi::c_void;
-use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
@@ -9,22 +8,14 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use farput::{Context, CoreError, Job};
 
+use super::area::Area;
 use super::constants::Constants;
-use super::heap::Objects;
-use super::lock::Held;
+use super::mapped;
+use super::open::{CONTEXTS, Held, Objects, TEAMS, TeamState};
 use super::statics::{self, Statics};
-use super::team::TeamState;
-use super::{context, mapped, team};
 
 static LIBRARY: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
 static WITHDRAWN: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
-
-/// A segment of symmetric memory, at the addresses by which the program knows it.
-#[derive(Clone, Debug)]
-pub(super) struct Area {
-    pub addresses: Range<usize>,
-    pub offset: u64,
-}
 
 pub(super) struct Library {
     pub job: &'static Job,
@@ -99,8 +90,8 @@ impl Library {
     ///
     /// The library is open, and no other thread is in a call.
     pub unsafe fn close() {
-        context::CONTEXTS.retain(|_| false);
-        team::TEAMS.retain(|_| false);
+        CONTEXTS.retain(|_| false);
+        TEAMS.retain(|_| false);
         let library = Self::withdraw();
         WITHDRAWN.store(ptr::null_mut(), Release);
         // SAFETY: `open` made the box.

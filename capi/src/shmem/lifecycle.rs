@@ -1,9 +1,9 @@
 //! Loading, initialisation and finalisation, and what becomes of a job at `fork`.
 
 use std::ffi::c_int;
+use std::sync::Once;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, Once};
 
 use farput::{HeapKind, Job};
 use farput_os::{Claim, Executable};
@@ -11,44 +11,18 @@ use farput_os::{Claim, Executable};
 use super::call::Call;
 use super::library::Library;
 use super::signal_frame::{Interrupted, interrupted};
+use super::state::{
+    CHANGING, CLAIM_NAME, HAS_RUN, IS_FORKED, OTHER_COPY, is_over, why_not_running,
+};
 use super::statics::{self, Statics};
 use super::{context, ending, environment, exit};
 use crate::locked;
 
 /// How many initialisations have not been matched by a finalisation.
 static DEPTH: AtomicUsize = AtomicUsize::new(0);
-/// Held while a job starts or ends. It holds the claim while one runs.
-static CHANGING: Mutex<Option<Claim>> = Mutex::new(None);
-static HAS_RUN: AtomicBool = AtomicBool::new(false);
-static IS_FORKED: AtomicBool = AtomicBool::new(false);
-
-/// What only one copy of the library in a process can serve at a time.
-const DUTY: &str = "openshmem";
-const OTHER_COPY: &str = "another copy of the library in this process is initialised: link the program \
-                          and its plug-ins to the shared library, without -static-libfarput";
-
-pub(super) fn is_forked() -> bool {
-    IS_FORKED.load(Relaxed)
-}
-
-pub(super) fn why_not_running() -> &'static str {
-    if IS_FORKED.load(Relaxed) {
-        "this process is a forked child of the PE, and cannot use its job"
-    } else if exit::has_interrupted_a_call() {
-        "this exit handler cannot use the job: `exit` came from a signal that interrupted another call"
-    } else if ending::is_exiting() {
-        "this exit handler cannot use the job, which has ended"
-    } else if CHANGING.try_lock().is_ok_and(|claim| claim.is_none() && Claim::exists(DUTY)) {
-        OTHER_COPY
-    } else if HAS_RUN.load(Relaxed) {
-        "the library is not initialised: this call comes after shmem_finalize"
-    } else {
-        "the library is not initialised: call shmem_init first"
-    }
-}
 
 fn start() -> farput::Result<(Job, Option<&'static Statics>, Claim)> {
-    let claim = Claim::new(DUTY).ok_or_else(|| farput::Error::Start(OTHER_COPY.into()))?;
+    let claim = Claim::new(CLAIM_NAME).ok_or_else(|| farput::Error::Start(OTHER_COPY.into()))?;
     // This comes before the job has threads. Its error comes after the job's, whose need is greater.
     let statics = statics::for_job();
     farput::log_to_stderr();
@@ -96,11 +70,6 @@ extern "C" fn farputi_is_initialized() -> bool {
     Library::get().is_some()
 }
 
-/// Whether a call that only cleans up has nothing left to clean: it may well be an exit handler's.
-pub(super) fn is_over() -> bool {
-    IS_FORKED.load(Relaxed) || exit::has_left() || ending::is_exiting()
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn farputi_finalize(call: Call) {
     if is_over() {
@@ -121,16 +90,11 @@ extern "C" fn farputi_finalize(call: Call) {
     if let Err(error) = farput::command::check_program_mpi() {
         call.fail(error);
     }
-    complete_all(call, library);
+    context::complete_all(call, library);
     // SAFETY: the standard allows no other call beside the last finalisation.
     unsafe { Library::close() };
     ending::stop_watching();
     *changing = None;
-}
-
-pub(super) fn complete_all(call: Call, library: &Library) {
-    context::quiet_all(call);
-    call.check(crate::finish(&library.hold));
 }
 
 /// Runs as the library is loaded. `is_called` says that the program is known to initialise it.

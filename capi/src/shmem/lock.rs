@@ -1,10 +1,8 @@
 //! Locks.
 
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_long, c_void};
 use std::mem::ManuallyDrop;
-use std::sync::Mutex;
-use std::thread::{self, ThreadId};
+use std::thread;
 
 use farput::LockGuard;
 use farput_os::sanitizer::Ordered;
@@ -13,9 +11,6 @@ use super::call::Call;
 use crate::locked;
 
 const _: () = assert!(size_of::<c_long>() == size_of::<u64>());
-
-/// The locks that this PE holds, by address, and who took each. The job's end releases none.
-pub(super) type Held = Mutex<BTreeMap<usize, (ManuallyDrop<LockGuard<'static>>, ThreadId)>>;
 
 fn hold(call: Call, lock: *const c_void, guard: LockGuard<'static>) {
     let holder = (ManuallyDrop::new(guard), thread::current().id());

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use farput::{Context, Team};
 use farput_os::sanitizer::ThreadSanitizer;
 
-use super::library::Area;
+use super::area::Area;
 
 #[repr(C)]
 struct Window {

@@ -6,6 +6,7 @@
 //! buffer is as long as the call says. A panic cannot
 //! leave an `extern "C"` function: it aborts the PE, which ends the job.
 
+mod area;
 mod atomic;
 mod call;
 mod collective;
@@ -19,9 +20,11 @@ mod library;
 mod lifecycle;
 mod lock;
 mod mapped;
+mod open;
 mod output;
 mod rma;
 mod signal_frame;
+mod state;
 mod statics;
 mod team;
 mod types;
@@ -31,7 +34,5 @@ use std::sync::Arc;
 
 /// The process's job, for `farput.h`, or why there is none.
 pub(crate) fn shared_job() -> Result<Arc<farput::Job>, &'static str> {
-    library::Library::get()
-        .map(|library| library.hold.clone())
-        .ok_or_else(lifecycle::why_not_running)
+    library::Library::get().map(|library| library.hold.clone()).ok_or_else(state::why_not_running)
 }

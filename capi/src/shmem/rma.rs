@@ -8,7 +8,7 @@ use farput::{Context, SignalOp};
 use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
-use super::context::ContextHandle;
+use super::open::ContextHandle;
 
 /// `SHMEM_SIGNAL_SET` and `SHMEM_SIGNAL_ADD`.
 const SIGNAL_SET: c_int = 0x4661;

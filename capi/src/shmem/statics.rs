@@ -6,30 +6,24 @@
 
 mod core_dump;
 pub(super) mod fork;
+mod piece;
 mod replace;
 
-use std::alloc::Layout;
-use std::ffi::c_void;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
-use std::os::unix::fs::MetadataExt;
-use std::ptr::{self, NonNull};
+use std::ptr;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{LazyLock, Mutex};
 
-use farput::farput_core::{Allocator, Region};
 use farput::{Bootstrap, Context, CoreError};
-use farput_backend_ipc::SharedMemory;
 use farput_os::address_space::{self, MAPS, for_each_area};
 use farput_os::thread::with_signals_blocked;
 use farput_os::{Executable, descriptor};
-use rustix::fs::{SeekFrom, fstat, seek};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::io::Errno;
 use rustix::param::page_size;
 
-use super::library::Area;
+use self::piece::{Pages, Piece, failed};
+use super::area::Area;
 use crate::locked;
 
 /// An executable has one writable segment, or two in the large code models.
@@ -37,9 +31,8 @@ const MOST_PIECES: usize = 4;
 
 /// Null while the pages are private.
 static STATICS: AtomicPtr<Statics> = AtomicPtr::new(ptr::null_mut());
-/// Owns what [`STATICS`] has pointed to, and the files. Neither is ever freed.
+/// Owns what [`STATICS`] has pointed to, which is never freed.
 static KEPT: Mutex<Vec<&Statics>> = Mutex::new(Vec::new());
-static MEMORY: LazyLock<SharedMemory> = LazyLock::new(SharedMemory::new);
 /// Why the pages could not be replaced at the last attempt.
 static FAILURE: Mutex<Option<CoreError>> = Mutex::new(None);
 /// Whether a job has been given the pages.
@@ -52,24 +45,6 @@ pub(super) struct Statics {
     /// Whether the C library's own variables are among them. It changes those in a forked child
     /// before any handler runs.
     has_libc: bool,
-}
-
-struct Piece {
-    pages: Range<usize>,
-    /// The file, and a second view of it for the transports.
-    region: Region,
-    inode: u64,
-}
-
-/// An area of a piece, without its name.
-type Pages = address_space::Area<'static>;
-
-fn pointer(address: usize) -> *mut c_void {
-    ptr::with_exposed_provenance_mut(address)
-}
-
-fn failed(errno: Errno) -> CoreError {
-    CoreError::os("sharing static data", errno.raw_os_error())
 }
 
 fn segments(kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
@@ -207,52 +182,4 @@ pub(super) fn attach(
         Ok(Area { addresses: piece.pages.clone(), offset: attachment.segment().start })
     };
     pieces.iter().filter(|_| are_alike).map(attach).collect()
-}
-
-impl Piece {
-    /// A piece with an empty file.
-    fn new(pages: Range<usize>) -> Result<Self, CoreError> {
-        let layout = Layout::from_size_align(pages.len(), page_size()).expect("they exist");
-        let piece = Self { region: MEMORY.allocate(layout)?, pages, inode: 0 };
-        Ok(Self { inode: retry_on_intr(|| fstat(piece.file())).map_err(failed)?.st_ino, ..piece })
-    }
-
-    /// A piece that another copy of the library in this process has replaced, if one has.
-    fn of_other_copy(pages: Range<usize>, areas: &[Pages]) -> Option<Self> {
-        let inode = areas.first()?.inode;
-        let _held = descriptor::hold_standard();
-        let file = std::fs::read_dir("/proc/thread-self/fd").ok()?.flatten().find(|file| {
-            std::fs::read_link(file.path())
-                .is_ok_and(|to| to.as_os_str() == "/memfd:farput (deleted)")
-                && std::fs::metadata(file.path())
-                    .is_ok_and(|facts| facts.ino() == inode && facts.len() == pages.len() as u64)
-        })?;
-        let number = file.file_name().to_str()?.parse().ok()?;
-        let (len, protection) = (pages.len(), ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: that copy never closes the descriptor, and a new mapping disturbs nothing.
-        let view = unsafe {
-            let file = BorrowedFd::borrow_raw(number);
-            let view =
-                mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0).ok()?;
-            let _ = mm::madvise(view, len, Advice::LinuxDontDump);
-            view
-        };
-        let mut region = Region::on_host(NonNull::new(view.cast())?, len);
-        region.descriptor = Some(number);
-        Some(Self { pages, region, inode })
-    }
-
-    fn file(&self) -> BorrowedFd<'static> {
-        // SAFETY: the region is never released, so the descriptor stays open.
-        unsafe { BorrowedFd::borrow_raw(self.region.descriptor.expect("shared memory has one")) }
-    }
-
-    /// The first run of used bytes in the file at `offset` or after it.
-    fn used_from(&self, offset: usize) -> Result<Option<Range<usize>>, Errno> {
-        let find = |place| retry_on_intr(|| seek(self.file(), place));
-        match find(SeekFrom::Data(offset as u64)) {
-            Err(Errno::NXIO) => Ok(None),
-            start => Ok(Some(start? as usize..find(SeekFrom::Hole(start?))? as usize)),
-        }
-    }
 }

@@ -6,39 +6,12 @@ use farput::{CoreError, Team};
 use farput_os::sanitizer::Ordered;
 
 use super::call::{Call, OTHER_HEADER};
-use super::{context, lifecycle};
-use crate::handle::{Handled, Handles, Kind};
+use super::open::{CONTEXTS, Config, TEAMS, TeamHandle, TeamState};
+use super::state;
 use crate::{Handle, Out};
-
-pub(super) type TeamHandle = Handle<TeamState>;
-
-pub(super) static TEAMS: Handles<TeamState> = Handles::new();
 
 /// `SHMEM_TEAM_NUM_CONTEXTS`.
 const NUM_CONTEXTS: c_long = 1;
-
-/// `shmem_team_config_t`. It is only remembered: a team can have any number of contexts.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Config {
-    num_contexts: c_int,
-}
-
-pub(super) struct TeamState {
-    team: Team<'static>,
-    config: Config,
-}
-
-// SAFETY: no other type has this kind.
-unsafe impl Handled for TeamState {
-    const KIND: Kind = Kind::ShmemTeam;
-}
-
-impl TeamState {
-    pub fn new(team: Team<'static>) -> Self {
-        Self { team, config: Config::default() }
-    }
-}
 
 impl Call {
     #[inline]
@@ -189,12 +162,17 @@ extern "C" fn farputi_team_split_2d(
 #[unsafe(no_mangle)]
 extern "C" fn farputi_team_destroy(call: Call, team: TeamHandle) {
     let _ordered = Ordered::begin();
-    if lifecycle::is_over() || call.team_if_valid(team).is_none() {
+    if state::is_over() || call.team_if_valid(team).is_none() {
         return;
     }
     if team.get().is_none() {
         call.fail("SHMEM_TEAM_WORLD and SHMEM_TEAM_SHARED cannot be destroyed");
     }
-    context::destroy_those_of(call, team);
+    CONTEXTS.retain(|made| {
+        if made.team == team {
+            call.check(made.owned.context().quiet());
+        }
+        made.team != team
+    });
     TEAMS.remove(team);
 }

@@ -15,7 +15,8 @@ use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use super::super::call::Call;
 use super::super::output;
-use super::{IS_IN_USE, MOST_PIECES, Piece, STATICS, has_one_thread, pointer, shared};
+use super::piece::{Piece, pointer};
+use super::{IS_IN_USE, MOST_PIECES, STATICS, has_one_thread, shared};
 
 thread_local! {
     /// The copies for the child, for the length of a fork. They cannot be in static data themselves.
