@@ -7,7 +7,7 @@ use farput::{Awaited, Compare};
 
 use crate::arrays::contents;
 use crate::cases::{scramble, with_local_memory};
-use crate::form::Bench;
+use crate::form::Rig;
 use crate::{Case, Outcome, ensure};
 
 pub const CASES: &[(&str, Case)] = &[
@@ -20,67 +20,67 @@ pub const CASES: &[(&str, Case)] = &[
     ("waits in sight", waits_in_sight),
 ];
 
-fn strided(bench: &Bench<'_>) -> Outcome {
-    let remote = bench.job.context().alloc_zeroed::<[i16; 3]>(3 * 120)?;
-    with_local_memory(bench, 6 * remote.len(), |local| {
-        let words = [bench.device.address(&remote)?, local];
+fn strided(rig: &Rig<'_>) -> Outcome {
+    let remote = rig.job.context().alloc_zeroed::<[i16; 3]>(3 * 120)?;
+    with_local_memory(rig, 6 * remote.len(), |local| {
+        let words = [rig.device.address(&remote)?, local];
         // SAFETY: each of the three groups has 120 triples in both arrays.
-        unsafe { bench.run("strided", bench.form.grid(3, 70), &words) }?;
+        unsafe { rig.run("strided", rig.form.grid(3, 70), &words) }?;
         let expected = |i: i16| if i % 3 == 0 { [i % 120 / 3 * 2, -1, i / 120] } else { [0; 3] };
-        let seen = contents(bench.job.context(), &remote)?;
+        let seen = contents(rig.job.context(), &remote)?;
         ensure(seen.into_iter().eq((0..360).map(expected)), "every third element, alone, arrived")
     })
 }
 
-fn alignments(bench: &Bench<'_>) -> Outcome {
+fn alignments(rig: &Rig<'_>) -> Outcome {
     const ROOM: u64 = 2400;
-    let remote = bench.job.context().alloc_zeroed::<u8>(256 * ROOM as usize)?;
-    let local = Buffer::<u8>::zeroed(&bench.platform, 2 * remote.len())?;
-    let words = [bench.device.address(&remote)?, local.address(), ROOM];
+    let remote = rig.job.context().alloc_zeroed::<u8>(256 * ROOM as usize)?;
+    let local = Buffer::<u8>::zeroed(&rig.platform, 2 * remote.len())?;
+    let words = [rig.device.address(&remote)?, local.address(), ROOM];
     // SAFETY: each pair has one room in the heap and two on the device.
-    unsafe { bench.run("alignments", bench.form.grid(16, 33), &words) }?;
+    unsafe { rig.run("alignments", rig.form.grid(16, 33), &words) }?;
     let expected = |at: u64| {
         let (pair, i) = (at / ROOM, (at % ROOM).wrapping_sub(at / ROOM % 16));
         let bytes = scramble(pair) % if pair % 3 == 0 { 64 } else { ROOM - 16 };
         if i < bytes { scramble(i) as u8 } else { 0 }
     };
-    let seen = contents(bench.job.context(), &remote)?;
+    let seen = contents(rig.job.context(), &remote)?;
     ensure(seen.into_iter().eq((0..256 * ROOM).map(expected)), "each put, and no more, arrived")
 }
 
-fn sets(bench: &Bench<'_>) -> Outcome {
-    let four = bench.job.context().alloc_zeroed::<i32>(4)?;
+fn sets(rig: &Rig<'_>) -> Outcome {
+    let four = rig.job.context().alloc_zeroed::<i32>(4)?;
     // SAFETY: the kernel uses four variables.
-    unsafe { bench.run("sets", (1, 1), &[bench.device.address(&four)?]) }
+    unsafe { rig.run("sets", (1, 1), &[rig.device.address(&four)?]) }
 }
 
-fn channels(bench: &Bench<'_>) -> Outcome {
-    let (pe, grid) = (bench.job.context(), bench.form.grid(7, 128));
+fn channels(rig: &Rig<'_>) -> Outcome {
+    let (pe, grid) = (rig.job.context(), rig.form.grid(7, 128));
     // A piece of 64 words for each of 32 channels, from each of at most 24 warps.
     let words = 64 * 32 * 24;
-    with_local_memory(bench, 8 * words, |outbox| {
+    with_local_memory(rig, 8 * words, |outbox| {
         let (inbox, counts) = (pe.alloc_zeroed::<u64>(words)?, pe.alloc_zeroed::<u64>(32)?);
-        let finished = Buffer::<u64>::zeroed(&bench.platform, 32)?;
-        let (inbox, counts) = (bench.device.address(&inbox)?, bench.device.address(&counts)?);
+        let finished = Buffer::<u64>::zeroed(&rig.platform, 32)?;
+        let (inbox, counts) = (rig.device.address(&inbox)?, rig.device.address(&counts)?);
         // SAFETY: the arrays are as long as the kernel needs.
-        unsafe { bench.run("channels", grid, &[inbox, outbox, counts, finished.address()]) }
+        unsafe { rig.run("channels", grid, &[inbox, outbox, counts, finished.address()]) }
     })
 }
 
-fn pointers(bench: &Bench<'_>) -> Outcome {
-    let (pe, grid) = (bench.job.context(), bench.form.grid(5, 1));
+fn pointers(rig: &Rig<'_>) -> Outcome {
+    let (pe, grid) = (rig.job.context(), rig.form.grid(5, 1));
     let words = pe.alloc_zeroed::<u64>(2 * grid.0 as usize)?;
-    let mapped = bench.device.maps((pe.pe() + 1) % pe.size()) || pe.size() == 1;
+    let mapped = rig.device.maps((pe.pe() + 1) % pe.size()) || pe.size() == 1;
     // SAFETY: each block has two words.
-    unsafe { bench.run("pointers", grid, &[bench.device.address(&words)?, mapped.into()]) }
+    unsafe { rig.run("pointers", grid, &[rig.device.address(&words)?, mapped.into()]) }
 }
 
-fn waits_in_sight(bench: &Bench<'_>) -> Outcome {
-    let (pe, device) = (bench.job.context(), &bench.device);
+fn waits_in_sight(rig: &Rig<'_>) -> Outcome {
+    let (pe, device) = (rig.job.context(), &rig.device);
     let words = pe.alloc_zeroed::<u32>(3)?;
     pe.put(&words, &[0, 3, 5], pe.pe())?;
     pe.quiet()?;
-    bench.prepare("wait_in_sight")?;
+    rig.prepare("wait_in_sight")?;
     let tells = |wait: &KernelWait, block: u32, until, seen, end| {
         let awaited = Awaited::Variable { offset: words.offset() + 4 * u64::from(block) };
         (wait.block, wait.awaited, wait.until, wait.seen, wait.end)
@@ -96,7 +96,7 @@ fn waits_in_sight(bench: &Bench<'_>) -> Outcome {
             pe.p(words.at(2), 4, pe.pe()).and_then(|()| pe.quiet()).map(|()| waits)
         });
         // SAFETY: each block has its word.
-        unsafe { bench.run_alone("wait_in_sight", (3, 1), &[device.address(&words)?]) }?;
+        unsafe { rig.run_alone("wait_in_sight", (3, 1), &[device.address(&words)?]) }?;
         Outcome::Ok(host.join().expect("it does not panic")?)
     })?;
     let right = matches!(&meanwhile[..], [failed, waiting]
@@ -109,10 +109,10 @@ fn waits_in_sight(bench: &Bench<'_>) -> Outcome {
 }
 
 /// A kernel that names a path of its own, in a file whose other kernels take the automatic one.
-fn ring_path(bench: &Bench<'_>) -> Outcome {
-    let pe = bench.job.context();
+fn ring_path(rig: &Rig<'_>) -> Outcome {
+    let pe = rig.job.context();
     let words = pe.alloc_zeroed::<u64>(2)?;
     // SAFETY: the kernel uses two words.
-    unsafe { bench.run("ring_path", (1, 1), &[bench.device.address(&words)?]) }?;
+    unsafe { rig.run("ring_path", (1, 1), &[rig.device.address(&words)?]) }?;
     ensure(contents(pe, &words)? == [7, 1], "the word and its signal arrived")
 }

@@ -6,7 +6,7 @@ use farput::farput_core::queue::status;
 use farput::gpu::Buffer;
 use farput::{Awaited, Builder, Compare, CoreError, Error, Loss, ThreadSeat};
 
-use crate::form::{Bench, Form};
+use crate::form::{Form, Rig};
 use crate::{Outcome, ensure};
 
 pub fn cause(outcome: farput::Result<()>) -> Option<CoreError> {
@@ -17,8 +17,30 @@ pub fn cause(outcome: farput::Result<()>) -> Option<CoreError> {
     }
 }
 
-pub fn misuse(bench: &Bench<'_>) -> Outcome {
-    let pe = bench.job.context();
+/// Checks that the first calls were refused for an array that is too short, the second for breaking
+/// a rule, and the third for naming no PE.
+pub fn ensure_refused(
+    too_short: impl IntoIterator<Item = farput::Result<()>>,
+    invalid: impl IntoIterator<Item = farput::Result<()>>,
+    bad_pe: impl IntoIterator<Item = farput::Result<()>>,
+) -> Outcome {
+    fn all(
+        outcomes: impl IntoIterator<Item = farput::Result<()>>,
+        what: &str,
+        is_expected: fn(&CoreError) -> bool,
+    ) -> Outcome {
+        outcomes.into_iter().map(cause).enumerate().try_for_each(|(nth, cause)| {
+            let claim = format!("call {nth} is refused for {what}, but it gave {cause:?}");
+            ensure(cause.as_ref().is_some_and(is_expected), &claim)
+        })
+    }
+    all(too_short, "a short array", |cause| matches!(cause, CoreError::OutOfBounds { .. }))?;
+    all(invalid, "a broken rule", |cause| matches!(cause, CoreError::Invalid { .. }))?;
+    all(bad_pe, "a bad PE", |cause| matches!(cause, CoreError::BadPe { .. }))
+}
+
+pub fn misuse(rig: &Rig<'_>) -> Outcome {
+    let pe = rig.job.context();
     let word = pe.alloc_zeroed::<u64>(2)?;
     let codes = [
         status::BAD_PE,
@@ -31,7 +53,7 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
         status::BAD_OPCODE,
     ];
     for (mistake, code) in (0..).zip(codes) {
-        let fresh = Bench::new(bench.job, bench.form)?;
+        let fresh = Rig::new(rig.job, rig.form)?;
         let mut handle = fresh.device.handle().to_words();
         handle[0] += u64::from(code == status::WRONG_VERSION);
         // SAFETY: the header refuses each mistake, which is what is tested.
@@ -72,16 +94,16 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
     ensure(pe.g(word.at(0), pe.pe())? | pe.g(word.at(1), pe.pe())? == 0, "no memory was touched")
 }
 
-pub fn timeout(bench: &Bench<'_>) -> Outcome {
-    let words = bench.job.context().alloc_zeroed::<u64>(2)?;
+pub fn timeout(rig: &Rig<'_>) -> Outcome {
+    let words = rig.job.context().alloc_zeroed::<u64>(2)?;
     // SAFETY: the kernel uses two words.
-    unsafe { bench.run_alone("time_out", (1, 1), &[bench.device.address(&words)?]) }?;
+    unsafe { rig.run_alone("time_out", (1, 1), &[rig.device.address(&words)?]) }?;
     let expected = CoreError::Timeout {
         awaited: Awaited::Variable { offset: words.offset() },
         after: Duration::from_millis(2),
     };
-    ensure(cause(bench.device.check()) == Some(expected), "the host hears of the timeout")?;
-    Ok(bench.device.check()?)
+    ensure(cause(rig.device.check()) == Some(expected), "the host hears of the timeout")?;
+    Ok(rig.device.check()?)
 }
 
 /// PE 1 of three fails while PE 0's kernel waits. The kernel then goes on with PE 2.
@@ -92,11 +114,11 @@ pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
         let word = pe.alloc_zeroed::<u64>(1)?;
         match pe.pe() {
             0 => {
-                let bench = Bench::new(&job, form)?;
+                let rig = Rig::new(&job, form)?;
                 // SAFETY: the kernel uses one word.
-                unsafe { bench.run_alone("survive", (1, 1), &[bench.device.address(&word)?]) }?;
+                unsafe { rig.run_alone("survive", (1, 1), &[rig.device.address(&word)?]) }?;
                 ensure(
-                    cause(bench.device.quiet()) == Some(CoreError::PeerFailed { pe: 1 }),
+                    cause(rig.device.quiet()) == Some(CoreError::PeerFailed { pe: 1 }),
                     "the host hears of the lost put",
                 )?;
                 pe.p(word.at(0), 6, 2)?;
@@ -139,13 +161,13 @@ pub fn dead_mapped_peer(builder: &Builder, form: &Form) -> Outcome {
             job.context().wait_until(word.at(0), Compare::Eq, 1)?;
             return Err("PE 1 gives up".into());
         }
-        let bench = Bench::new(job, form)?;
+        let rig = Rig::new(job, form)?;
         // SAFETY: the kernel uses one word.
         let ran = unsafe {
-            bench.run_alone("outlive", (1, 1), &[bench.device.address(&word)?, 30_000_000_000])
+            rig.run_alone("outlive", (1, 1), &[rig.device.address(&word)?, 30_000_000_000])
         };
         *verdict.lock().expect("nothing panics") = ran.and(ensure(
-            cause(bench.device.quiet()) == Some(CoreError::PeerFailed { pe: 1 }),
+            cause(rig.device.quiet()) == Some(CoreError::PeerFailed { pe: 1 }),
             "the host hears of it too",
         ));
         Outcome::Ok(())
@@ -163,20 +185,20 @@ pub enum Obstruction {
 }
 
 /// A kernel that needs its proxy must finish while the host is stuck in the driver.
-pub fn obstructed(bench: &Bench<'_>, obstruction: Obstruction) -> Outcome {
-    let Form::Gpu(cuda, program) = bench.form else { return Err("it needs a GPU".into()) };
-    let pe = bench.job.context();
+pub fn obstructed(rig: &Rig<'_>, obstruction: Obstruction) -> Outcome {
+    let Form::Gpu(cuda, program) = rig.form else { return Err("it needs a GPU".into()) };
+    let pe = rig.job.context();
     let (words, local, count) = (
         pe.alloc_zeroed::<u64>(3)?,
-        Buffer::<u64>::zeroed(&bench.platform, 2)?,
-        Buffer::<u64>::zeroed(&bench.platform, 1)?,
+        Buffer::<u64>::zeroed(&rig.platform, 2)?,
+        Buffer::<u64>::zeroed(&rig.platform, 1)?,
     );
     let (spare, unused) =
-        (Buffer::<u8>::zeroed(&bench.platform, 8 << 20)?, cuda.compile(SOURCE_OF_ONE_KERNEL, &[])?);
-    let (waiting, other, handle) = (cuda.stream()?, cuda.stream()?, bench.device.handle());
+        (Buffer::<u8>::zeroed(&rig.platform, 8 << 20)?, cuda.compile(SOURCE_OF_ONE_KERNEL, &[])?);
+    let (waiting, other, handle) = (cuda.stream()?, cuda.stream()?, rig.device.handle());
     let arguments = [
-        bench.arguments(&[bench.device.address(&words)?, local.address(), 300_000_000]),
-        bench.arguments(&[count.address()]),
+        rig.arguments(&[rig.device.address(&words)?, local.address(), 300_000_000]),
+        rig.arguments(&[count.address()]),
     ];
     let [for_waiting, for_counting] =
         arguments.each_ref().map(|arguments| [handle.as_bytes(), bytemuck::cast_slice(arguments)]);
@@ -200,12 +222,12 @@ pub fn obstructed(bench: &Bench<'_>, obstruction: Obstruction) -> Outcome {
     };
     waiting.synchronize()?;
     other.synchronize()?;
-    bench.verdict()?;
+    rig.verdict()?;
     ensure(
         count.to_vec()? == [launches] && pe.g(words.at(2), pe.pe())? > 100,
         "both sides did their work",
     )?;
-    Ok(bench.device.quiet()?)
+    Ok(rig.device.quiet()?)
 }
 
 /// Its stack is too large for loading to make room for, so its first launch does.
@@ -216,10 +238,10 @@ const SOURCE_OF_ONE_KERNEL: &str = r#"extern "C" __global__ void count(unsigned 
 }"#;
 
 /// The kernels were built for another heap or ring format than this device has.
-pub fn unfit(bench: &Bench<'_>, setting: &str) -> Outcome {
-    let word = bench.job.context().alloc_zeroed::<u64>(2)?;
-    let arguments = [bench.device.address(&word)?, 6, status::WRONG_VERSION];
+pub fn mismatched_handle(rig: &Rig<'_>, setting: &str) -> Outcome {
+    let word = rig.job.context().alloc_zeroed::<u64>(2)?;
+    let arguments = [rig.device.address(&word)?, 6, status::WRONG_VERSION];
     // SAFETY: the header refuses the handle, which is what is tested.
-    unsafe { bench.run_alone("misuse", (1, 1), &arguments) }?;
-    ensure(bench.complaint().contains(setting), "the host names the setting")
+    unsafe { rig.run_alone("misuse", (1, 1), &arguments) }?;
+    ensure(rig.complaint().contains(setting), "the host names the setting")
 }

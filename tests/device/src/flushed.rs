@@ -11,7 +11,7 @@ use farput::farput_core::{Region, Result};
 use farput::gpu::{Cpu, Platform};
 use farput::{Builder, HeapKind, Job};
 
-use crate::form::{Bench, Form};
+use crate::form::{Form, Rig};
 use crate::{Case, Outcome, Suite, cases, ensure, network};
 
 /// A flush compares this many words at a time, to skip those that nobody has written.
@@ -119,42 +119,37 @@ unsafe impl Platform for Hiding {
 
 /// Runs `case` with this PE's rings on `gpu`.
 fn on(gpu: &Arc<Hiding>, job: &Job, form: &Form, case: Case) -> Outcome {
-    let mut bench = Bench::new(job, form)?;
-    bench.device = job.device_on(&(gpu.clone() as _))?;
+    let mut rig = Rig::new(job, form)?;
+    rig.device = job.device_on(&(gpu.clone() as _))?;
     ensure(!lock(&gpu.mapped).is_empty(), "the rings are in device memory")?;
     job.context().barrier_all()?;
-    case(&bench)?;
+    case(&rig)?;
     Ok(job.context().barrier_all()?)
 }
 
-impl Suite {
-    pub(crate) fn run_on_flushed_rings(&mut self, base: &Builder) {
-        // Small rings go round often, and are quick to flush.
-        let flushed = base.clone().ring_memory(HeapKind::Device).ring_size(4096).direct(false);
-        if self.form.as_ref().is_ok_and(Form::is_gpu) {
-            return self.case("rings in an NVIDIA GPU's memory", true, |_| {
-                let refusal = flushed.start()?.device().err().ok_or("a device is refused")?;
-                ensure(
-                    refusal.to_string().contains("FARPUT_RING_MEMORY=host"),
-                    "it names the setting",
-                )
-            });
-        }
-        let mut all = self.cases(HeapKind::Host);
-        all.retain(|(name, _)| *name != "stress");
-        all.push(("stress", |bench| cases::stress(bench, 1 << 10, 2)));
-        for (name, case) in all {
-            self.case(&format!("{name} [flushed rings]"), false, |form| {
-                let builder = network::between_all(&flushed);
-                builder.spawn(2, |job| on(&Arc::default(), job, form, case)).map(drop)
-            });
-        }
-        self.case("no flush [flushed rings]", false, |form| {
-            let gpu = Arc::new(Hiding { is_broken: true.into(), ..Hiding::default() });
-            let builder = flushed.timeout(Duration::from_millis(50));
-            let outcome = builder.spawn(1, |job| on(&gpu, job, form, cases::scalars));
-            let said = outcome.err().ok_or("a kernel gets no reply")?.to_string();
-            ensure(said.contains("timed out"), &format!("it times out: {said}"))
+pub fn add(suite: &mut Suite, base: &Builder) {
+    // Small rings go round often, and are quick to flush.
+    let flushed = base.clone().ring_memory(HeapKind::Device).ring_size(4096).direct(false);
+    if suite.is_on_gpu() {
+        return suite.add("rings in an NVIDIA GPU's memory", move |_| {
+            let refusal = flushed.start()?.device().err().ok_or("a device is refused")?;
+            ensure(refusal.to_string().contains("FARPUT_RING_MEMORY=host"), "it names the setting")
         });
     }
+    let mut all = suite.common_cases(HeapKind::Host);
+    all.retain(|(name, _)| *name != "stress");
+    all.push(("stress", |rig| cases::stress(rig, 1 << 10, 2)));
+    for (name, case) in all {
+        let builder = network::between_all(&flushed);
+        suite.add(&format!("{name} [flushed rings]"), move |form| {
+            builder.spawn(2, |job| on(&Arc::default(), job, form, case)).map(drop)
+        });
+    }
+    suite.add("no flush [flushed rings]", move |form| {
+        let gpu = Arc::new(Hiding { is_broken: true.into(), ..Hiding::default() });
+        let builder = flushed.timeout(Duration::from_millis(50));
+        let outcome = builder.spawn(1, |job| on(&gpu, job, form, cases::scalars));
+        let said = outcome.err().ok_or("a kernel gets no reply")?.to_string();
+        ensure(said.contains("timed out"), &format!("it times out: {said}"))
+    });
 }

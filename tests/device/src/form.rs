@@ -87,7 +87,7 @@ impl Form {
 }
 
 /// One PE's means to run kernels.
-pub struct Bench<'a> {
+pub struct Rig<'a> {
     pub job: &'a Job,
     pub form: &'a Form,
     pub platform: Arc<dyn Platform>,
@@ -97,7 +97,7 @@ pub struct Bench<'a> {
     pub failed_line: Buffer<u64>,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Rig<'a> {
     pub fn new(job: &'a Job, form: &'a Form) -> Outcome<Self> {
         let platform = form.platform(job)?;
         let on_host = job.context().world().heap().region.host.is_some();

@@ -7,101 +7,92 @@ use farput::{Builder, Compare, CoreError, HeapKind, Slice};
 
 use crate::arrays::contents;
 use crate::faults::cause;
-use crate::form::{Bench, Form};
+use crate::form::{Form, Rig};
 use crate::{Case, Outcome, Suite, cases, ensure, network, teams};
 use farput_test_support::altered::Altered;
 
-impl Suite {
-    pub fn run_on_memory(&mut self, base: &Builder, platform: &Arc<dyn Platform>) {
-        // As `base`, but for the heap's size.
-        let no_size = Builder::new().ring_format(self.format).platform(platform.clone());
-        let on_host = no_size.timeout(std::time::Duration::from_secs(60));
-        let on_device = on_host.clone().heap(HeapKind::Device);
-        let on_second: [(_, Case); 4] = [
-            ("scalars", cases::scalars),
-            ("atomics", cases::atomics),
-            ("bulk", cases::bulk),
-            ("signals", cases::signals),
-        ];
-        for (name, builder, second) in
-            [("host heap", &on_host, HeapKind::Device), ("device heap", &on_device, HeapKind::Host)]
-        {
-            self.on_threads(
-                &format!("memory: later arrays [{name}]"),
-                false,
-                builder,
-                2,
-                later_arrays,
-            );
-            for (case, run) in on_second {
-                let name = format!("memory: {case} on the second heap [beside a {name}]");
-                self.on_threads(&name, false, builder, 2, |bench| {
-                    run(&Bench {
-                        heap: bench.job.heap(second)?,
-                        ..Bench::new(bench.job, bench.form)?
-                    })
-                });
-            }
-            self.case(&format!("memory: an error while holding it [{name}]"), false, |form| {
-                fail_holding_memory(builder, form)
+pub fn add(suite: &mut Suite, base: &Builder, platform: &Arc<dyn Platform>) {
+    // As `base`, but for the heap's size.
+    let no_size = Builder::new().ring_format(suite.format).platform(platform.clone());
+    let on_host = no_size.timeout(std::time::Duration::from_secs(60));
+    let on_device = on_host.clone().heap(HeapKind::Device);
+    let on_second: [(_, Case); 4] = [
+        ("scalars", cases::scalars),
+        ("atomics", cases::atomics),
+        ("bulk", cases::bulk),
+        ("signals", cases::signals),
+    ];
+    for (name, builder, second) in
+        [("host heap", &on_host, HeapKind::Device), ("device heap", &on_device, HeapKind::Host)]
+    {
+        suite.on_threads(&format!("memory: later arrays [{name}]"), builder, 2, later_arrays);
+        for (case, run) in on_second {
+            let name = format!("memory: {case} on the second heap [beside a {name}]");
+            suite.on_threads(&name, builder, 2, move |rig| {
+                run(&Rig { heap: rig.job.heap(second)?, ..Rig::new(rig.job, rig.form)? })
             });
         }
-        let far = network::between_all(base);
-        self.on_threads("memory: a host segment [network]", false, &far, 2, |bench| {
-            on_segment(bench, bench.device.handle().to_words(), HeapKind::Host)
-        });
-        let pcie = base.clone().heap(HeapKind::Device);
-        let pcie = pcie.platform(Altered::without_peer_atomics(platform));
-        self.on_threads("memory: no peer atomics", false, &pcie, 2, without_peer_atomics);
+        suite.with_builder(
+            &format!("memory: an error while holding it [{name}]"),
+            builder,
+            fail_holding_memory,
+        );
     }
+    let far = network::between_all(base);
+    suite.on_threads("memory: a host segment [network]", &far, 2, |rig| {
+        on_segment(rig, rig.device.handle().to_words(), HeapKind::Host)
+    });
+    let pcie = base.clone().heap(HeapKind::Device);
+    let pcie = pcie.platform(Altered::without_peer_atomics(platform));
+    suite.on_threads("memory: no peer atomics", &pcie, 2, without_peer_atomics);
 }
 
 /// Has the kernel `scalars` fill `array` on every PE, with a handle that may be old.
-fn fill(bench: &Bench<'_>, handle: [u64; 32], array: Slice<'_, [u64; 4]>) -> Outcome {
-    let arguments = bench.arguments(&[bench.device.address(array)?]);
-    bench.prepare("scalars")?;
+fn fill(rig: &Rig<'_>, handle: [u64; 32], array: Slice<'_, [u64; 4]>) -> Outcome {
+    let arguments = rig.arguments(&[rig.device.address(array)?]);
+    rig.prepare("scalars")?;
     // SAFETY: the one thread has its 32 bytes.
-    unsafe { bench.form.run("scalars", (1, 1), handle, arguments) }?;
-    bench.verdict()?;
-    bench.device.quiet()?;
-    let pe = bench.job.context();
+    unsafe { rig.form.run("scalars", (1, 1), handle, arguments) }?;
+    rig.verdict()?;
+    rig.device.quiet()?;
+    let pe = rig.job.context();
     pe.barrier_all()?;
     let mut got = [[0; 4]];
     pe.read(&mut got, array)?;
     ensure(got[0][0] == cases::scramble(0), "the kernel's store arrived")
 }
 
-fn on_segment(bench: &Bench<'_>, handle: [u64; 32], kind: HeapKind) -> Outcome {
-    let team = bench.job.context().team_world();
-    let segment = bench.job.add_segment_in(kind, &team, 1 << 20)?;
-    fill(bench, handle, segment.as_slice().slice(1000..1001)?)?;
+fn on_segment(rig: &Rig<'_>, handle: [u64; 32], kind: HeapKind) -> Outcome {
+    let team = rig.job.context().team_world();
+    let segment = rig.job.add_segment_in(kind, &team, 1 << 20)?;
+    fill(rig, handle, segment.as_slice().slice(1000..1001)?)?;
     Ok(segment.remove()?)
 }
 
 /// A handle, as a graph keeps it, reaches memory that the job did not have when it was made.
-fn later_arrays(bench: &Bench<'_>) -> Outcome {
-    let old = bench.device.handle().to_words();
+fn later_arrays(rig: &Rig<'_>) -> Outcome {
+    let old = rig.device.handle().to_words();
     for kind in [HeapKind::Host, HeapKind::Device] {
-        let heap = bench.job.heap(kind)?;
+        let heap = rig.job.heap(kind)?;
         let _filler = heap.alloc::<u8>(33 << 20)?;
         let array = heap.alloc_zeroed(1)?;
-        fill(bench, old, (&array).into())?;
+        fill(rig, old, (&array).into())?;
         // The second takes the first one's place in the kernels' table.
-        (0..2).try_for_each(|_| on_segment(bench, old, kind))?;
+        (0..2).try_for_each(|_| on_segment(rig, old, kind))?;
     }
-    ensure(bench.device.handle().to_words() != old, "a new handle knows of the growth")
+    ensure(rig.device.handle().to_words() != old, "a new handle knows of the growth")
 }
 
-fn without_peer_atomics(bench: &Bench<'_>) -> Outcome {
-    cases::scalars(bench)?;
-    cases::bulk(bench)?;
-    teams::CASES.iter().try_for_each(|(_, case)| case(bench))?;
-    let (pe, words) = (bench.job.context(), bench.job.context().alloc_zeroed::<u64>(8)?);
-    let address = bench.device.address(&words)?;
+fn without_peer_atomics(rig: &Rig<'_>) -> Outcome {
+    cases::scalars(rig)?;
+    cases::bulk(rig)?;
+    teams::CASES.iter().try_for_each(|(_, case)| case(rig))?;
+    let (pe, words) = (rig.job.context(), rig.job.context().alloc_zeroed::<u64>(8)?);
+    let address = rig.device.address(&words)?;
     // SAFETY: each of the kernel's five arrays has room for one thread.
-    let ran = unsafe { bench.run_alone("atomics", (1, 1), &[address; 5]) };
+    let ran = unsafe { rig.run_alone("atomics", (1, 1), &[address; 5]) };
     pe.barrier_all()?;
-    ensure(ran.is_err() && bench.complaint().contains("atomics"), "atomics are refused by name")?;
+    ensure(ran.is_err() && rig.complaint().contains("atomics"), "atomics are refused by name")?;
     ensure(contents(pe, &words)? == [0; 8], "no atomic was executed")
 }
 
@@ -110,19 +101,18 @@ fn without_peer_atomics(bench: &Bench<'_>) -> Outcome {
 fn fail_holding_memory(builder: &Builder, form: &Form) -> Outcome {
     let verdict = Mutex::new(Err("the kernel did not run".into()));
     let outcome = builder.spawn(2, |job| {
-        let (word, bench) = (job.context().alloc_zeroed::<u64>(1)?, Bench::new(job, form)?);
-        let _held = Buffer::<u8>::zeroed(&bench.platform, 1 << 22)?;
-        bench.prepare("outlive")?;
+        let (word, rig) = (job.context().alloc_zeroed::<u64>(1)?, Rig::new(job, form)?);
+        let _held = Buffer::<u8>::zeroed(&rig.platform, 1 << 22)?;
+        rig.prepare("outlive")?;
         if job.context().pe() == 1 {
             job.context().wait_until(word.at(0), Compare::Eq, 1)?;
             return Err("PE 1 gives up".into());
         }
         let limit_ns = if form.is_gpu() { 5_000_000_000 } else { 60_000_000_000 };
         // SAFETY: the kernel uses one word.
-        let ran = unsafe {
-            bench.run_alone("outlive", (1, 1), &[bench.device.address(&word)?, limit_ns])
-        };
-        let heard = cause(bench.device.quiet()) == Some(CoreError::PeerFailed { pe: 1 });
+        let ran =
+            unsafe { rig.run_alone("outlive", (1, 1), &[rig.device.address(&word)?, limit_ns]) };
+        let heard = cause(rig.device.quiet()) == Some(CoreError::PeerFailed { pe: 1 });
         *verdict.lock().expect("nothing panics") = ran.and(ensure(heard, "the host hears of it"));
         Outcome::Ok(())
     });

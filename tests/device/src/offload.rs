@@ -3,15 +3,15 @@
 use farput::CoreError;
 
 use crate::faults::cause;
-use crate::form::Bench;
+use crate::form::Rig;
 use crate::{Case, Outcome, ensure};
 
 pub const CASES: &[(&str, Case)] =
     &[("collectives", collectives), ("beside a barrier", beside_a_barrier)];
 
 /// Small ones on the world, and large ones on the first PEs in reverse order.
-fn collectives(bench: &Bench<'_>) -> Outcome {
-    let (pe, device) = (bench.job.context(), &bench.device);
+fn collectives(rig: &Rig<'_>) -> Outcome {
+    let (pe, device) = (rig.job.context(), &rig.device);
     let size = pe.size().min(2);
     let reversed = match pe.split_strided(&pe.team_world(), size - 1, -1, size)? {
         Some(team) => Some([team.rank() as u64, size as u64, device.communicator(team)?]),
@@ -26,21 +26,21 @@ fn collectives(bench: &Bench<'_>) -> Outcome {
         };
         let words = [device.address(&arrays)?, communicator, rank, size, count as u64];
         // SAFETY: the arrays are as long as is said.
-        unsafe { bench.run("collectives", bench.form.grid(1, 128), &words) }?;
+        unsafe { rig.run("collectives", rig.form.grid(1, 128), &words) }?;
     }
     Ok(())
 }
 
-fn beside_a_barrier(bench: &Bench<'_>) -> Outcome {
-    let words = bench.job.context().alloc_zeroed::<u64>(3)?;
+fn beside_a_barrier(rig: &Rig<'_>) -> Outcome {
+    let words = rig.job.context().alloc_zeroed::<u64>(3)?;
     // SAFETY: the kernel uses three words.
-    unsafe { bench.run("beside_a_barrier", (2, 1), &[bench.device.address(&words)?]) }
+    unsafe { rig.run("beside_a_barrier", (2, 1), &[rig.device.address(&words)?]) }
 }
 
-pub fn bad_collectives(bench: &Bench<'_>) -> Outcome {
-    let words = bench.job.context().alloc_zeroed::<u64>(2)?;
+pub fn bad_collectives(rig: &Rig<'_>) -> Outcome {
+    let words = rig.job.context().alloc_zeroed::<u64>(2)?;
     for communicator in [0, 9] {
-        let fresh = Bench::new(bench.job, bench.form)?;
+        let fresh = Rig::new(rig.job, rig.form)?;
         let arguments = [fresh.device.address(&words)?, communicator];
         // SAFETY: the proxy refuses each mistake, which is what is tested.
         unsafe { fresh.run_alone("bad_collective", (1, 1), &arguments) }?;

@@ -5,27 +5,27 @@ use farput::{Awaited, Builder, Compare, CoreError, Team};
 
 use crate::arrays::contents;
 use crate::faults::{cause, in_seats};
-use crate::form::{Bench, Form};
+use crate::form::{Form, Rig};
 use crate::{Case, Outcome, ensure};
 
 pub const CASES: &[(&str, Case)] = &[("teams", teams), ("barriers", barriers)];
 
 /// A team's `TeamId`, where a kernel can read it.
-fn id_of(bench: &Bench<'_>, team: &Team<'_>) -> Outcome<Buffer<u64>> {
-    Ok(Buffer::from_slice(&bench.platform, &bench.device.team(team)?.to_words())?)
+fn id_of(rig: &Rig<'_>, team: &Team<'_>) -> Outcome<Buffer<u64>> {
+    Ok(Buffer::from_slice(&rig.platform, &rig.device.team(team)?.to_words())?)
 }
 
 /// Small ones on the world. Then large ones on every second PE from the last, or on two, in reverse.
-fn teams(bench: &Bench<'_>) -> Outcome {
-    let (pe, grid) = (bench.job.context(), bench.form.grid(1, 96));
+fn teams(rig: &Rig<'_>) -> Outcome {
+    let (pe, grid) = (rig.job.context(), rig.form.grid(1, 96));
     let (stride, size) = if pe.size() > 2 { (-2, pe.size().div_ceil(2)) } else { (-1, pe.size()) };
     let reversed = pe.split_strided(&pe.team_world(), pe.size() - 1, stride, size)?;
-    let id = reversed.as_ref().map(|team| id_of(bench, team)).transpose()?;
+    let id = reversed.as_ref().map(|team| id_of(rig, team)).transpose()?;
     let arrays = pe.alloc::<u64>(2 * pe.size() * 5003 + 2)?;
-    let arrays = bench.device.address(&arrays)?;
+    let arrays = rig.device.address(&arrays)?;
     // SAFETY: there are two arrays of `count` words for each member.
     let run = |id: u64, count: u64, rank: usize| unsafe {
-        bench.run("team_calls", grid, &[arrays, id, count, rank as u64])
+        rig.run("team_calls", grid, &[arrays, id, count, rank as u64])
     };
     run(0, 3, pe.pe())?;
     match reversed.as_ref().zip(id.as_ref()) {
@@ -36,26 +36,26 @@ fn teams(bench: &Bench<'_>) -> Outcome {
 }
 
 /// On the world from two devices in turn, and on teams that each take the last one's slot.
-pub fn barriers(bench: &Bench<'_>) -> Outcome {
-    let pe = bench.job.context();
-    let run = |bench: &Bench<'_>, id: u64, rounds: u64| {
+pub fn barriers(rig: &Rig<'_>) -> Outcome {
+    let pe = rig.job.context();
+    let run = |rig: &Rig<'_>, id: u64, rounds: u64| {
         let words = pe.alloc_zeroed::<u64>(2)?;
         // SAFETY: the kernel uses two words.
-        unsafe { bench.run("barriers", (1, 1), &[bench.device.address(&words)?, id, rounds]) }
+        unsafe { rig.run("barriers", (1, 1), &[rig.device.address(&words)?, id, rounds]) }
     };
-    run(bench, 0, 5)?;
-    run(&Bench::new(bench.job, bench.form)?, 0, 2)?;
+    run(rig, 0, 5)?;
+    run(&Rig::new(rig.job, rig.form)?, 0, 2)?;
     for (start, stride) in [(0, 1), (pe.size() - 1, -1), (0, 1)] {
         let team = pe.split_strided(&pe.team_world(), start, stride, pe.size())?;
         let team = team.ok_or("every PE is a member")?;
-        let id = id_of(bench, &team)?;
-        run(bench, id.address(), 1)?;
+        let id = id_of(rig, &team)?;
+        run(rig, id.address(), 1)?;
     }
     Ok(())
 }
 
 /// Against values that IEEE 754 gives: ties, the smallest and largest, and what is no number.
-pub fn rounding(bench: &Bench<'_>) -> Outcome {
+pub fn rounding(rig: &Rig<'_>) -> Outcome {
     let tiny = 0.5_f32.powi(24);
     let cases = [
         (1.0, 0x3c00, 0x3f80, 1.0),
@@ -72,9 +72,9 @@ pub fn rounding(bench: &Bench<'_>) -> Outcome {
     ];
     let mut rows: Vec<[u32; 4]> = cases.iter().map(|case| [case.0.to_bits(), 0, 0, 0]).collect();
     rows.push([0x7f80_0001, 0, 0, 0]);
-    let buffer = Buffer::from_slice(&bench.platform, &rows)?;
+    let buffer = Buffer::from_slice(&rig.platform, &rows)?;
     // SAFETY: the buffer has that many rows.
-    unsafe { bench.run("round_floats", (1, 1), &[buffer.address(), rows.len() as u64]) }?;
+    unsafe { rig.run("round_floats", (1, 1), &[buffer.address(), rows.len() as u64]) }?;
     let rows = buffer.to_vec()?;
     for (row, (value, half, brain, back)) in rows.iter().zip(cases) {
         let expected = [half << 16 | brain, back.to_bits(), brain << 16];
@@ -84,8 +84,8 @@ pub fn rounding(bench: &Bench<'_>) -> Outcome {
 }
 
 /// It needs two PEs.
-pub fn misuse(bench: &Bench<'_>) -> Outcome {
-    let pe = bench.job.context();
+pub fn misuse(rig: &Rig<'_>) -> Outcome {
+    let pe = rig.job.context();
     let words = pe.alloc_zeroed::<u64>(16)?;
     let messages = [
         "same collective",
@@ -99,7 +99,7 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
     ];
     for (mistake, message) in (0..).zip(messages) {
         let team = pe.split_strided(&pe.team_world(), 0, 1, 2)?.ok_or("both are members")?;
-        let (fresh, id) = (Bench::new(bench.job, bench.form)?, id_of(bench, &team)?);
+        let (fresh, id) = (Rig::new(rig.job, rig.form)?, id_of(rig, &team)?);
         fresh.prepare("team_misuse")?;
         let arguments = [fresh.device.address(&words)?, id.address(), mistake];
         // SAFETY: the header refuses each mistake, which is what is tested.
@@ -119,13 +119,13 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
 }
 
 /// With more than eight PEs, some hear nothing from PE 0 in the first round.
-pub fn lone_mistake(bench: &Bench<'_>) -> Outcome {
-    let pe = bench.job.context();
+pub fn lone_mistake(rig: &Rig<'_>) -> Outcome {
+    let pe = rig.job.context();
     let word = pe.alloc_zeroed::<u64>(1)?;
     let teams = [(); 2].map(|()| pe.split_strided(&pe.team_world(), 0, 1, pe.size()));
     for (mistake, team) in (0..).zip(&teams) {
         let team = team.as_ref().map_err(|&error| error)?.as_ref().ok_or("all are members")?;
-        let (fresh, id) = (Bench::new(bench.job, bench.form)?, id_of(bench, team)?);
+        let (fresh, id) = (Rig::new(rig.job, rig.form)?, id_of(rig, team)?);
         fresh.prepare("lone_mistake")?;
         // SAFETY: the header refuses each mistake, which is what is tested.
         unsafe {
@@ -147,11 +147,11 @@ pub fn deserted(builder: &Builder, form: &Form) -> Outcome {
         if job.context().pe() == 1 {
             return Ok(job.context().barrier_all()?);
         }
-        let bench = Bench::new(&job, form)?;
-        bench.prepare("be_deserted")?;
+        let rig = Rig::new(&job, form)?;
+        rig.prepare("be_deserted")?;
         // SAFETY: the kernel uses no memory.
-        unsafe { bench.run_alone("be_deserted", (1, 1), &[]) }?;
-        let said = cause(bench.device.check());
+        unsafe { rig.run_alone("be_deserted", (1, 1), &[]) }?;
+        let said = cause(rig.device.check());
         ensure(said == Some(CoreError::PeerFinished { pe: 1 }), "the host names PE 1")
     };
     in_seats(2, run)
@@ -170,12 +170,12 @@ pub fn dead_member(builder: &Builder, form: &Form) -> Outcome {
             job.fail();
             return Ok(());
         };
-        let bench = Bench::new(&job, form)?;
-        let ids = [id_of(&bench, &survivors)?, id_of(&bench, &all)?];
-        bench.prepare("lose_a_member")?;
-        let words = [bench.device.address(&word)?, ids[0].address(), ids[1].address()];
+        let rig = Rig::new(&job, form)?;
+        let ids = [id_of(&rig, &survivors)?, id_of(&rig, &all)?];
+        rig.prepare("lose_a_member")?;
+        let words = [rig.device.address(&word)?, ids[0].address(), ids[1].address()];
         // SAFETY: the kernel uses one word and two teams.
-        unsafe { bench.run_alone("lose_a_member", (1, 1), &words) }?;
+        unsafe { rig.run_alone("lose_a_member", (1, 1), &words) }?;
         pe.acknowledge_failure(1)?;
         Ok(pe.sync(&survivors)?)
     };

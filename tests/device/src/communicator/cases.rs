@@ -8,7 +8,7 @@ use farput::{CommunicatorOnStream, GpuArray, Number, Reduction, bf16, f16};
 
 use super::Member;
 use crate::arrays::holding;
-use crate::form::Bench;
+use crate::form::Rig;
 use crate::{Outcome, ensure};
 
 /// What the member `rank` has at first at `at`. Sums of these depend on the order of their terms,
@@ -142,9 +142,9 @@ fn everything(
     place: Memory,
 ) -> Outcome {
     let (rank, size) = (member.communicator.rank(), member.communicator.size());
-    let pe = member.bench.job.context();
+    let pe = member.rig.job.context();
     let mut want: Vec<bf16> = (0..17 * (len + size + 16)).map(|at| value(rank, at)).collect();
-    let buffer = Buffer::from_slice(&member.bench.platform, &want)?;
+    let buffer = Buffer::from_slice(&member.rig.platform, &want)?;
     let array = (place != Memory::Ordinary).then(|| holding(pe, &want)).transpose()?;
     let on_heap = array.as_ref().filter(|_| place == Memory::Symmetric || rank + 1 < size);
     let memory = on_heap.map_or((&buffer).into(), GpuArray::from);
@@ -161,18 +161,18 @@ fn everything(
 }
 
 /// Lengths that take each algorithm, aligned and not, in place and not, on the heap and not.
-pub fn calls(bench: &Bench<'_>) -> Outcome {
-    let world = bench.job.context().team_world();
-    let member = Member::new(bench, &world)?;
-    let large = if bench.form.is_gpu() { 700_001 } else { 70_001 };
+pub fn calls(rig: &Rig<'_>) -> Outcome {
+    let world = rig.job.context().team_world();
+    let member = Member::new(rig, &world)?;
+    let large = if rig.form.is_gpu() { 700_001 } else { 70_001 };
     for (nth, len) in [0, 1, 1000, 4099, large / 4, large].into_iter().enumerate() {
         everything(&member, len, nth % 2 * 3, nth % 3 == 0, Memory::Ordinary)?;
     }
-    if bench.form.is_gpu() {
+    if rig.form.is_gpu() {
         everything(&member, 1 << 17, 0, true, Memory::Ordinary)?;
         everything(&member, large, 0, true, Memory::Ordinary)?;
     }
-    if bench.job.context().world().heap().region.host.is_none() {
+    if rig.job.context().world().heap().region.host.is_none() {
         everything(&member, large, 0, world.size() == 3, Memory::Symmetric)?;
         if world.size() < 4 {
             everything(&member, 2 * large, world.size() % 2, world.size() != 3, Memory::Symmetric)?;
@@ -183,14 +183,14 @@ pub fn calls(bench: &Bench<'_>) -> Outcome {
 }
 
 /// On CPU threads a member's blocks run one after another, last first. A GPU is given one block.
-pub fn one_block_at_a_time(bench: &Bench<'_>) -> Outcome {
-    let (world, is_gpu) = (bench.job.context().team_world(), bench.form.is_gpu());
+pub fn one_block_at_a_time(rig: &Rig<'_>) -> Outcome {
+    let (world, is_gpu) = (rig.job.context().team_world(), rig.form.is_gpu());
     let member =
-        Member::with(bench, &world, |options| options.blocks = Some(if is_gpu { 1 } else { 3 }))?;
+        Member::with(rig, &world, |options| options.blocks = Some(if is_gpu { 1 } else { 3 }))?;
     ensure(member.communicator.blocks() == if is_gpu { 1 } else { 3 }, "the budget holds")?;
     member.queue.run_blocks_in_turn();
     everything(&member, 3001, 0, false, Memory::Ordinary)?;
-    let has_heap = bench.job.context().world().heap().region.host.is_none();
+    let has_heap = rig.job.context().world().heap().region.host.is_none();
     everything(
         &member,
         24_000,
@@ -201,10 +201,10 @@ pub fn one_block_at_a_time(bench: &Bench<'_>) -> Outcome {
 }
 
 /// PEs 3, 0 and 1 form one group, in that order, and PEs 2 and 4 another.
-pub fn any_set(bench: &Bench<'_>) -> Outcome {
-    let world = bench.job.context().team_world();
+pub fn any_set(rig: &Rig<'_>) -> Outcome {
+    let world = rig.job.context().team_world();
     let ranks = if [2, 4].contains(&world.rank()) { vec![2, 4] } else { vec![3, 0, 1] };
-    let member = Member::with(bench, &world, |options| options.ranks = Some(ranks.clone()))?;
+    let member = Member::with(rig, &world, |options| options.ranks = Some(ranks.clone()))?;
     ensure(ranks[member.communicator.rank()] == world.rank(), "the list gives the ranks")?;
     everything(&member, 500, 1, false, Memory::Ordinary)?;
     everything(&member, 30_000, 0, true, Memory::Ordinary)?;
@@ -213,13 +213,12 @@ pub fn any_set(bench: &Bench<'_>) -> Outcome {
 
 /// Each replay multiplies a small array and a large one by the number of members, so one that is
 /// lost or early shows.
-pub fn graph(bench: &Bench<'_>) -> Outcome {
+pub fn graph(rig: &Rig<'_>) -> Outcome {
     const TIMES: u32 = 9;
-    let world = bench.job.context().team_world();
-    let member = Member::new(bench, &world)?;
-    let lens = [33_u64, if bench.form.is_gpu() { 400_000 } else { 16_000 }];
-    let [small, large] =
-        lens.map(|len| Buffer::from_slice(&bench.platform, &Vec::from_iter(0..len)));
+    let world = rig.job.context().team_world();
+    let member = Member::new(rig, &world)?;
+    let lens = [33_u64, if rig.form.is_gpu() { 400_000 } else { 16_000 }];
+    let [small, large] = lens.map(|len| Buffer::from_slice(&rig.platform, &Vec::from_iter(0..len)));
     let arrays = [small?, large?];
     member.meet()?;
     member.queue.replay(TIMES as usize, || {
@@ -239,10 +238,10 @@ pub fn graph(bench: &Bench<'_>) -> Outcome {
 }
 
 /// Each type with each operator, small and large, gives the bits that the host's reductions give.
-pub fn types(bench: &Bench<'_>) -> Outcome {
+pub fn types(rig: &Rig<'_>) -> Outcome {
     use Reduction::{And, Max, Min, Or, Product, Sum, Xor};
-    let world = bench.job.context().team_world();
-    let member = Member::with(bench, &world, |options| options.workspace_bytes = 256 << 10)?;
+    let world = rig.job.context().team_world();
+    let member = Member::with(rig, &world, |options| options.workspace_bytes = 256 << 10)?;
     macro_rules! integers {
         ($($type:ty),*) => {$(
             like_the_hosts(&member, &[Sum, Product, Min, Max, And, Or, Xor], |bits| bits as $type)?;
@@ -262,7 +261,7 @@ fn like_the_hosts<T: Number>(
     operators: &[Reduction],
     from: impl Fn(u64) -> T,
 ) -> Outcome {
-    let pe = member.bench.job.context();
+    let pe = member.rig.job.context();
     let noise = |at: u64| {
         let bits = (at + 1 + 5000 * pe.pe() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         bits ^ bits >> 31
@@ -271,8 +270,8 @@ fn like_the_hosts<T: Number>(
         let mut want: Vec<T> = (0..len).map(noise).map(&from).collect();
         let (source, hosts) = (holding(pe, &want)?, pe.alloc::<T>(want.len())?);
         let (input, output) = (
-            Buffer::from_slice(&member.bench.platform, &want)?,
-            Buffer::<T>::zeroed(&member.bench.platform, want.len())?,
+            Buffer::from_slice(&member.rig.platform, &want)?,
+            Buffer::<T>::zeroed(&member.rig.platform, want.len())?,
         );
         for &operator in operators {
             pe.reduce(&pe.team_world(), &hosts, &source, operator)?;
@@ -292,18 +291,16 @@ fn like_the_hosts<T: Number>(
 
 /// The one value that a packet cannot carry by itself arrives, and leaves nothing behind for the
 /// calls that reuse its place.
-pub fn escapes(bench: &Bench<'_>) -> Outcome {
-    let world = bench.job.context().team_world();
-    let member = Member::new(bench, &world)?;
+pub fn escapes(rig: &Rig<'_>) -> Outcome {
+    let world = rig.job.context().team_world();
+    let member = Member::new(rig, &world)?;
     for round in 0..6 {
         let word = |rank: usize, at: usize| {
             if (at >> (round % 3) ^ rank) & 1 == 0 { PACKET_MASK } else { round }
         };
         let own: Vec<u64> = (0..9).map(|at| word(world.rank(), at)).collect();
-        let (from, to) = (
-            Buffer::from_slice(&bench.platform, &own)?,
-            Buffer::<u64>::zeroed(&bench.platform, 27)?,
-        );
+        let (from, to) =
+            (Buffer::from_slice(&rig.platform, &own)?, Buffer::<u64>::zeroed(&rig.platform, 27)?);
         member.run(|on| on.all_gather(&to, &from))?;
         ensure(
             to.to_vec()?.into_iter().eq((0..27).map(|at| word(at / 9, at % 9))),

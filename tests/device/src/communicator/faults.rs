@@ -8,8 +8,8 @@ use farput::{Awaited, Builder, Communicator, CommunicatorOnStream, CommunicatorO
 use farput::{Compare, CoreError, GpuArray, Reduction};
 
 use super::Member;
-use crate::faults::{cause, in_seats};
-use crate::form::{Bench, Form};
+use crate::faults::{cause, ensure_refused, in_seats};
+use crate::form::{Form, Rig};
 use crate::{Outcome, ensure};
 use farput_test_support::altered::Altered;
 
@@ -22,7 +22,7 @@ fn sum(on: CommunicatorOnStream<'_>, array: GpuArray<'_, f32>, len: usize) -> fa
 }
 
 /// Every member gets an error, whichever algorithms their calls take, and no later call passes.
-pub fn disagreement(bench: &Bench<'_>) -> Outcome {
+pub fn disagreement(rig: &Rig<'_>) -> Outcome {
     // What rank 1 calls, and what the others do.
     let pairs: [[Call; 2]; 5] = [
         [|on, array| sum(on, array, LARGE), |on, array| sum(on, array, 10)],
@@ -34,16 +34,16 @@ pub fn disagreement(bench: &Bench<'_>) -> Outcome {
         ],
         [|on, array| on.receive(array, 0), |on, _| on.barrier()],
     ];
-    let (pe, world) = (bench.job.context(), bench.job.context().team_world());
+    let (pe, world) = (rig.job.context(), rig.job.context().team_world());
     let (buffer, symmetric) =
-        (Buffer::<f32>::zeroed(&bench.platform, LARGE)?, pe.alloc::<f32>(LARGE)?);
+        (Buffer::<f32>::zeroed(&rig.platform, LARGE)?, pe.alloc::<f32>(LARGE)?);
     let array = if pe.address(&symmetric, pe.pe())?.is_none() {
         (&symmetric).into()
     } else {
         GpuArray::from(&buffer)
     };
     for (nth, calls) in pairs.into_iter().enumerate() {
-        let member = Member::new(bench, &world)?;
+        let member = Member::new(rig, &world)?;
         calls[usize::from(world.rank() != 1)](member.on(), array)?;
         // It may be refused already.
         let _ = member.on().barrier();
@@ -77,10 +77,10 @@ pub fn absent(builder: &Builder, form: &Form, absence: Absence) -> Outcome {
             let job =
                 if absence == Absence::Late { &hasty } else { builder }.start_in_seat(seat)?;
             let (pe, world) = (job.context().within(None), job.context().team_world());
-            let bench = Bench::new(&job, form)?;
-            let array = Buffer::<f32>::zeroed(&bench.platform, len)?;
+            let rig = Rig::new(&job, form)?;
+            let array = Buffer::<f32>::zeroed(&rig.platform, len)?;
             let ready = pe.alloc_zeroed::<u64>(3)?;
-            let member = Member::new(&bench, &world)?;
+            let member = Member::new(&rig, &world)?;
             // PE 1 may be gone before this is known to be complete.
             let _ = pe.p(ready.at(pe.pe()), 1, 1).and(pe.quiet());
             if pe.pe() == 1 {
@@ -114,10 +114,10 @@ pub fn absent(builder: &Builder, form: &Form, absence: Absence) -> Outcome {
 
 /// A driver unregisters host memory only once all kernels have ended, and a PE that fails drops its
 /// communicator before the others' kernels hear of that. So only `close` may unregister.
-pub fn dropping(bench: &Bench<'_>) -> Outcome {
-    let (world, gpu) = (bench.job.context().team_world(), Altered::new(&bench.platform));
-    let kernels: Arc<dyn Kernels> = if bench.form.is_gpu() {
-        bench.platform.clone().kernels(Communicator::SOURCE, &[])?.into()
+pub fn dropping(rig: &Rig<'_>) -> Outcome {
+    let (world, gpu) = (rig.job.context().team_world(), Altered::new(&rig.platform));
+    let kernels: Arc<dyn Kernels> = if rig.form.is_gpu() {
+        rig.platform.clone().kernels(Communicator::SOURCE, &[])?.into()
     } else {
         super::on_cpu()?.clone()
     };
@@ -125,7 +125,7 @@ pub fn dropping(bench: &Bench<'_>) -> Outcome {
     options.workspace_bytes = super::SMALL_WORKSPACE;
     let open = || {
         let platform: Arc<dyn Platform> = Arc::new(gpu.clone());
-        bench.job.communicator_on(&world, &options, Ok((kernels.clone(), platform)))
+        rig.job.communicator_on(&world, &options, Ok((kernels.clone(), platform)))
     };
     let registered = || gpu.registered.lock().expect("nothing panics").len();
     open()?.close()?;
@@ -135,21 +135,20 @@ pub fn dropping(bench: &Bench<'_>) -> Outcome {
 }
 
 /// Bad options fail on every PE. A bad call is refused before it is queued, so it stops nothing.
-pub fn misuse(bench: &Bench<'_>) -> Outcome {
-    let world = bench.job.context().team_world();
+pub fn misuse(rig: &Rig<'_>) -> Outcome {
+    let world = rig.job.context().team_world();
     let rank = world.rank();
     for ranks in [vec![rank, 1 - rank], vec![0], vec![0, 1, 1], vec![0, 1, 2]] {
         let refused =
-            Member::with(bench, &world, |options| options.ranks = Some(ranks.clone())).is_err();
+            Member::with(rig, &world, |options| options.ranks = Some(ranks.clone())).is_err();
         ensure(refused, &format!("the ranks {ranks:?} are refused"))?;
     }
     for bytes in [100, (1 + rank) << 20] {
-        let refused =
-            Member::with(bench, &world, |options| options.workspace_bytes = bytes).is_err();
+        let refused = Member::with(rig, &world, |options| options.workspace_bytes = bytes).is_err();
         ensure(refused, &format!("a workspace of {bytes} bytes is refused"))?;
     }
-    let member = Member::new(bench, &world)?;
-    let buffer = Buffer::from_slice(&bench.platform, &[1_f32; 9])?;
+    let member = Member::new(rig, &world)?;
+    let buffer = Buffer::from_slice(&rig.platform, &[1_f32; 9])?;
     let part = |range| GpuArray::from(&buffer).slice(range);
     let (on, first, last) = (member.on(), part(0..4)?, part(5..9)?);
     let too_short = [
@@ -172,21 +171,7 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
         on.reduce(first, last, Reduction::Sum, 2),
         on.receive(first, 1 << 32),
     ];
-    ensure(
-        too_short
-            .map(cause)
-            .iter()
-            .all(|cause| matches!(cause, Some(CoreError::OutOfBounds { .. }))),
-        "each short array is named",
-    )?;
-    ensure(
-        invalid.map(cause).iter().all(|cause| matches!(cause, Some(CoreError::Invalid { .. }))),
-        "each broken rule is named",
-    )?;
-    ensure(
-        bad_rank.map(cause).iter().all(|cause| matches!(cause, Some(CoreError::BadPe { .. }))),
-        "each bad rank is named",
-    )?;
+    ensure_refused(too_short, invalid, bad_rank)?;
     member.run(|on| on.barrier())?;
     ensure(buffer.to_vec()? == [1.0; 9], "nothing was written")?;
     member.meet()

@@ -7,16 +7,16 @@ use farput::gpu::{Buffer, Grid, Kernels};
 
 use super::{GRID_SOURCE, Member, on_cpu};
 use crate::faults::cause;
-use crate::form::Bench;
+use crate::form::Rig;
 use crate::{Outcome, ensure};
 
-fn kernel(bench: &Bench<'_>) -> Outcome<Arc<dyn Kernels>> {
+fn kernel(rig: &Rig<'_>) -> Outcome<Arc<dyn Kernels>> {
     static ON_GPU: OnceLock<Outcome<Arc<dyn Kernels>>> = OnceLock::new();
-    if !bench.form.is_gpu() {
+    if !rig.form.is_gpu() {
         return Ok(on_cpu()?.clone());
     }
     let compile = || {
-        let kernels = bench.platform.clone().kernels(GRID_SOURCE, &[])?;
+        let kernels = rig.platform.clone().kernels(GRID_SOURCE, &[])?;
         kernels.load_now(c"whole_grid")?;
         Ok(kernels.into())
     };
@@ -25,16 +25,15 @@ fn kernel(bench: &Bench<'_>) -> Outcome<Arc<dyn Kernels>> {
 
 /// Runs the kernel on `count` words for each member, and returns its two arrays.
 fn launch(member: &Member<'_>, count: usize, root: usize, version: u64) -> Outcome<[Vec<u32>; 2]> {
-    let Member { bench, communicator, queue } = member;
+    let Member { rig, communicator, queue } = member;
     let first = (0..count * communicator.size()).map(|at| (at + 1000 * communicator.rank()) as u32);
-    let data = Buffer::from_slice(&bench.platform, &Vec::from_iter(first))?;
-    let (other, kernel) = (Buffer::<u32>::zeroed(&bench.platform, data.len())?, kernel(bench)?);
+    let data = Buffer::from_slice(&rig.platform, &Vec::from_iter(first))?;
+    let (other, kernel) = (Buffer::<u32>::zeroed(&rig.platform, data.len())?, kernel(rig)?);
     let mut arguments: Vec<u64> = bytemuck::cast_slice(communicator.handle()).into();
     arguments[0] += version;
     arguments.extend([data.address(), other.address(), count as u64, root as u64]);
     // There are more blocks than the communicator takes, and their last warps are short.
-    let grid =
-        if bench.form.is_gpu() { Grid::in_3d([3, 4, 1], [10, 7, 1]) } else { Grid::new(4, 1) };
+    let grid = if rig.form.is_gpu() { Grid::in_3d([3, 4, 1], [10, 7, 1]) } else { Grid::new(4, 1) };
     member.meet()?;
     // SAFETY: these are the kernel's arguments, and it ends within this function.
     unsafe { kernel.enqueue(queue.raw(), c"whole_grid", grid, &arguments) }?;
@@ -44,9 +43,9 @@ fn launch(member: &Member<'_>, count: usize, root: usize, version: u64) -> Outco
     Ok(arrays)
 }
 
-pub fn chain(bench: &Bench<'_>) -> Outcome {
-    let world = bench.job.context().team_world();
-    let member = Member::with(bench, &world, |options| options.blocks = Some(3))?;
+pub fn chain(rig: &Rig<'_>) -> Outcome {
+    let world = rig.job.context().team_world();
+    let member = Member::with(rig, &world, |options| options.blocks = Some(3))?;
     let (size, root) = (world.size(), 1);
     for count in [3, 20_001] {
         let [data, other] = launch(&member, count, root, 0)?;
@@ -67,9 +66,9 @@ pub fn chain(bench: &Bench<'_>) -> Outcome {
 }
 
 /// PE 0's kernel names a root that is no member, and then both have another version's handle.
-pub fn misuse(bench: &Bench<'_>) -> Outcome {
-    let world = bench.job.context().team_world();
-    let member = Member::new(bench, &world)?;
+pub fn misuse(rig: &Rig<'_>) -> Outcome {
+    let world = rig.job.context().team_world();
+    let member = Member::new(rig, &world)?;
     launch(&member, 3, if world.rank() == 0 { 2 } else { 0 }, 0)?;
     let error = cause(member.communicator.check());
     let is_named = match world.rank() {
@@ -77,7 +76,7 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
         _ => error == Some(CoreError::FailedElsewhere { pe: 0 }),
     };
     ensure(is_named, &format!("{error:?} names the mistake"))?;
-    let member = Member::new(bench, &world)?;
+    let member = Member::new(rig, &world)?;
     launch(&member, 3, 0, 1)?;
     let error = member.communicator.check().err().map(|error| error.to_string());
     ensure(error.is_some_and(|text| text.contains("rebuild")), "another version is refused")

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use farput::gpu::{Kernels, REDUCE_SOURCE};
 use farput::{Builder, Communicator, CommunicatorOnStream, CommunicatorOptions, Team, Topology};
 
-use crate::form::Bench;
+use crate::form::Rig;
 use crate::streams::queue::{OnCpu, Queue, compile_for_cpu};
 use crate::{Outcome, Suite, network};
 
@@ -30,33 +30,33 @@ fn on_cpu() -> Outcome<&'static Arc<OnCpu>> {
 
 /// One PE's communicator and stream.
 struct Member<'a> {
-    bench: &'a Bench<'a>,
+    rig: &'a Rig<'a>,
     communicator: Communicator<'a>,
     queue: Queue<'a>,
 }
 
 impl<'a> Member<'a> {
-    fn new(bench: &'a Bench<'a>, team: &'a Team<'a>) -> Outcome<Self> {
-        Self::with(bench, team, |_| {})
+    fn new(rig: &'a Rig<'a>, team: &'a Team<'a>) -> Outcome<Self> {
+        Self::with(rig, team, |_| {})
     }
 
     fn with(
-        bench: &'a Bench<'a>,
+        rig: &'a Rig<'a>,
         team: &'a Team<'a>,
         choose: impl FnOnce(&mut CommunicatorOptions),
     ) -> Outcome<Self> {
         let mut options = CommunicatorOptions::default();
-        if !bench.form.is_gpu() {
+        if !rig.form.is_gpu() {
             (options.workspace_bytes, options.blocks) = (SMALL_WORKSPACE, Some(3));
         }
         choose(&mut options);
-        let communicator = if bench.form.is_gpu() {
-            bench.job.communicator_with(team, &options)?
+        let communicator = if rig.form.is_gpu() {
+            rig.job.communicator_with(team, &options)?
         } else {
             let kernels: Arc<dyn Kernels> = on_cpu()?.clone();
-            bench.job.communicator_on(team, &options, Ok((kernels, bench.platform.clone())))?
+            rig.job.communicator_on(team, &options, Ok((kernels, rig.platform.clone())))?
         };
-        Ok(Self { bench, communicator, queue: Queue::bare(bench)? })
+        Ok(Self { rig, communicator, queue: Queue::bare(rig)? })
     }
 
     fn on(&self) -> CommunicatorOnStream<'_> {
@@ -66,7 +66,7 @@ impl<'a> Member<'a> {
 
     /// Waits for all PEs. No PE allocates or frees while another's kernels wait.
     fn meet(&self) -> Outcome {
-        Ok(self.bench.job.context().barrier_all()?)
+        Ok(self.rig.job.context().barrier_all()?)
     }
 
     /// Queues `calls` once all PEs are ready, and waits for every PE's.
@@ -79,8 +79,8 @@ impl<'a> Member<'a> {
     }
 }
 
-/// Runs the cases. `on_device` is `base` with a device heap.
-pub fn run(suite: &mut Suite, base: &Builder, on_device: &Builder) {
+/// Adds the cases. `on_device` is `base` with a device heap.
+pub fn add(suite: &mut Suite, base: &Builder, on_device: &Builder) {
     let on_device = &on_device.clone().heap_size(256 << 20);
     let linked = |builder: &Builder, topology| builder.clone().topology(topology);
     let (unmapped, far) = (linked(base, Topology::HOST), network::between_all(base));
@@ -93,7 +93,7 @@ pub fn run(suite: &mut Suite, base: &Builder, on_device: &Builder) {
     ];
     let more = [("one PE", on_device, 1), ("two PEs", on_device, 2), ("six PEs", on_device, 6)];
     let mut case = |case: &str, link: &str, builder: &Builder, pes, body: crate::Case| {
-        suite.on_threads(&format!("communicator {case} [{link}]"), false, builder, pes, body);
+        suite.on_threads(&format!("communicator {case} [{link}]"), builder, pes, body);
     };
     for (link, builder, pes) in links.into_iter().chain(more) {
         case("calls", link, builder, pes, cases::calls);
@@ -110,20 +110,16 @@ pub fn run(suite: &mut Suite, base: &Builder, on_device: &Builder) {
     case("misuse", "mapped", on_device, 2, faults::misuse);
     case("dropping", "host memory", &linked(base, Topology::HOST), 2, faults::dropping);
     case("grid misuse", "mapped", base, 2, grid::misuse);
-    if suite.form.as_ref().is_ok_and(|form| !form.is_gpu()) {
-        suite.on_threads(
-            "communicator traffic",
-            false,
-            on_device,
-            traffic::PES,
-            traffic::between_pairs,
-        );
+    if suite.is_on_cpu() {
+        suite.on_threads("communicator traffic", on_device, traffic::PES, traffic::between_pairs);
     }
-    suite.case("host reductions by a kernel", false, |form| host::reductions(on_device, form));
+    suite.with_builder("host reductions by a kernel", on_device, host::reductions);
     for (link, builder, _) in &links[..3] {
         for absence in faults::ABSENCES {
             let name = format!("communicator {absence:?} member [{link}]");
-            suite.case(&name, false, |form| faults::absent(builder, form, absence));
+            suite.with_builder(&name, builder, move |builder, form| {
+                faults::absent(builder, form, absence)
+            });
         }
     }
 }

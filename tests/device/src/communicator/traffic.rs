@@ -7,7 +7,7 @@ use farput::gpu::Buffer;
 use farput::{GpuArray, Reduction};
 
 use super::{Member, SMALL_WORKSPACE, on_cpu};
-use crate::form::Bench;
+use crate::form::Rig;
 use crate::{Outcome, ensure};
 
 pub const PES: usize = 4;
@@ -23,19 +23,19 @@ extern "C" fn count(address: u64, writes: bool) {
 
 /// A large all-reduce sends each other member two slices, so 2(n-1)/n of the array in all. So
 /// does the root of a broadcast, and the others pass one slice on. It needs the kernels as plain C++.
-pub fn between_pairs(bench: &Bench<'_>) -> Outcome {
+pub fn between_pairs(rig: &Rig<'_>) -> Outcome {
     const LEN: usize = 1 << 17;
     /// The part of a call's header that is counted with the data.
     const HEADER: u64 = 16;
     const SLICE: u64 = (4 * LEN / PES) as u64;
-    let (pe, world) = (bench.job.context(), bench.job.context().team_world());
-    let member = Member::new(bench, &world)?;
+    let (pe, world) = (rig.job.context(), rig.job.context().team_world());
+    let member = Member::new(rig, &world)?;
     let (symmetric, ordinary) =
-        (pe.alloc_zeroed::<f32>(LEN)?, Buffer::<f32>::zeroed(&bench.platform, LEN)?);
+        (pe.alloc_zeroed::<f32>(LEN)?, Buffer::<f32>::zeroed(&rig.platform, LEN)?);
     let sent = pe.alloc_zeroed::<u64>(PES)?;
     let mut memories: Vec<(usize, Range<u64>)> = Vec::new();
     for (owner, &workspace) in member.communicator.workspaces().iter().enumerate() {
-        let array = bench.job.device_address(&symmetric, owner)?.ok_or("it is not mapped")?;
+        let array = rig.job.device_address(&symmetric, owner)?.ok_or("it is not mapped")?;
         memories.push((owner, workspace..workspace + SMALL_WORKSPACE as u64));
         memories.push((owner, array..array + 4 * LEN as u64));
     }

@@ -12,7 +12,7 @@ use super::model::Model;
 use super::queue::{LOCAL_PROTECTION, Manner, REMOTE_ACCESS, RETRIES_EXCEEDED, Tally};
 use crate::cases::scramble;
 use crate::faults::cause;
-use crate::form::{Bench, Form};
+use crate::form::{Form, Rig};
 use crate::{Outcome, ensure};
 
 pub type Case = fn(&Builder, &Form) -> Outcome;
@@ -33,7 +33,7 @@ pub const PATIENCE_NS: u64 = 10_000_000_000;
 
 /// PE 0 of a job on a model of its own.
 pub struct Sender<'a> {
-    pub bench: Bench<'a>,
+    pub rig: Rig<'a>,
     pub model: &'a Model,
     words: &'a Symmetric<'a, u64>,
 }
@@ -53,7 +53,7 @@ pub fn with_sender(
         gate.wait();
         if pe.pe() == 0 {
             let sender =
-                Bench::new(job, form).map(|bench| Sender { bench, model: &model, words: &words });
+                Rig::new(job, form).map(|rig| Sender { rig, model: &model, words: &words });
             *verdict.lock().expect("nothing panics") = sender.and_then(&case);
         }
         gate.wait();
@@ -67,28 +67,28 @@ pub fn with_sender(
 impl Sender<'_> {
     /// Runs a kernel of mlx5.cuh, and returns its findings.
     pub fn run(&self, name: &str, grid: (u32, u32), more: &[u64]) -> Outcome<Vec<u64>> {
-        let findings = Buffer::<u64>::zeroed(&self.bench.platform, 8)?;
-        let words = [&[findings.address(), self.bench.device.address(self.words)?], more].concat();
+        let findings = Buffer::<u64>::zeroed(&self.rig.platform, 8)?;
+        let words = [&[findings.address(), self.rig.device.address(self.words)?], more].concat();
         // SAFETY: the header checks each access to the heap, and no kernel has more findings.
-        unsafe { self.bench.run_alone(name, grid, &words) }?;
+        unsafe { self.rig.run_alone(name, grid, &words) }?;
         Ok(findings.to_vec()?)
     }
 
     /// Fills PE 1's words from `seed`, and returns the kernel's status.
     fn flood(&self, seed: u64, limit_ns: u64) -> Outcome<u64> {
         let more = [self.words.len() as u64, seed, limit_ns, 1];
-        Ok(self.run("flood", self.bench.form.grid(16, 256), &more)?[0])
+        Ok(self.run("flood", self.rig.form.grid(16, 256), &more)?[0])
     }
 
     pub fn counters(&self) -> Outcome<Counters> {
-        Ok(self.bench.device.mlx5().ok_or("the device has queue pairs")?.counters(1)?)
+        Ok(self.rig.device.mlx5().ok_or("the device has queue pairs")?.counters(1)?)
     }
 
     fn reopen(self) -> Outcome<Self> {
-        let Self { bench, model, words } = self;
-        let (job, form) = (bench.job, bench.form);
-        drop(bench);
-        Ok(Self { bench: Bench::new(job, form)?, model, words })
+        let Self { rig, model, words } = self;
+        let (job, form) = (rig.job, rig.form);
+        drop(rig);
+        Ok(Self { rig: Rig::new(job, form)?, model, words })
     }
 
     fn await_queue(&self, entries: u64) -> Outcome {
@@ -115,7 +115,7 @@ fn wrap(builder: &Builder, form: &Form) -> Outcome {
     let heaps = with_sender((builder, form), manner, (2, 140_000), |sender| {
         ensure(sender.flood(0, PATIENCE_NS)? == status::OK, "the kernel succeeds")?;
         ensure(sender.counters()?.entries == manner.first + 140_000, "each put is an entry")?;
-        Ok(sender.bench.device.quiet()?)
+        Ok(sender.rig.device.quiet()?)
     })?;
     is_flooded(&heaps[1], 0)
 }
@@ -141,7 +141,7 @@ fn full_queue(builder: &Builder, form: &Form) -> Outcome {
 
 fn deadline(builder: &Builder, form: &Form) -> Outcome {
     let case = |sender: Sender<'_>| {
-        let (outcome, reported) = (sender.flood(0, 20_000_000), sender.bench.device.check());
+        let (outcome, reported) = (sender.flood(0, 20_000_000), sender.rig.device.check());
         sender.model.state().manner.stalled = None;
         ensure(outcome? == status::TIMEOUT, "the kernel gives up")?;
         let expected = CoreError::Timeout {
@@ -163,7 +163,7 @@ fn one_doorbell(builder: &Builder, form: &Form) -> Outcome {
     let heaps = with_sender((builder, form), stalled(), (2, 1 + lanes as usize), |sender| {
         let ran = sender.run("one_each", grid, &[]).and_then(|_| sender.await_queue(2 * lanes));
         sender.model.state().manner.stalled = None;
-        ran.and(sender.bench.device.quiet().map_err(Into::into))?;
+        ran.and(sender.rig.device.quiet().map_err(Into::into))?;
         let (counters, heard) = (sender.counters()?, sender.model.state().tally.doorbells);
         ensure((counters.entries, counters.doorbells, heard) == (2 * lanes, 1, 1), "it rings once")
     })?;
@@ -180,7 +180,7 @@ fn order_of_writes(builder: &Builder, form: &Form) -> Outcome {
             sender.model.state().tally.writes = Some(Vec::new());
             let ran = sender.run("one_set_each", grid, &[fences]);
             sender.model.state().manner.stalled = None;
-            ran.and(sender.bench.device.quiet().map_err(Into::into))?;
+            ran.and(sender.rig.device.quiet().map_err(Into::into))?;
             let Tally { writes, executed: [_, _, reads, ..], .. } =
                 sender.model.state().tally.clone();
             let expected =
@@ -243,7 +243,7 @@ fn errors(builder: &Builder, form: &Form) -> Outcome {
                 if way == 4 { [0; 3] } else { [code, if survives { 0 } else { code }, code] };
             let said = format!("way {way} finds {expected:?} for {syndrome:#x}, not {found:?}");
             ensure(found[..3] == expected, &said)?;
-            let reported = cause(sender.bench.device.quiet());
+            let reported = cause(sender.rig.device.quiet());
             ensure(reported == Some(error), &format!("the host says {error}, not {reported:?}"))
         })?;
         let before = (0..21).map(|i| if i <= 7 { i } else { 0 });
@@ -255,14 +255,13 @@ fn errors(builder: &Builder, form: &Form) -> Outcome {
 
 fn contexts_in_turn(builder: &Builder, form: &Form) -> Outcome {
     let heaps = with_sender((builder, form), Manner::default(), (2, 3000), |mut sender| {
-        let refusal =
-            sender.bench.job.device_on(&sender.bench.platform).err().map(|e| e.to_string());
+        let refusal = sender.rig.job.device_on(&sender.rig.platform).err().map(|e| e.to_string());
         ensure(
             refusal.is_some_and(|said| said.contains("raise FARPUT_MLX5")),
             "a second is refused",
         )?;
         ensure(
-            sender.bench.device.compiler_options().contains(&"-DFARPUT_MLX5"),
+            sender.rig.device.compiler_options().contains(&"-DFARPUT_MLX5"),
             "it has an option",
         )?;
         for seed in 0..3 {

@@ -30,9 +30,13 @@ impl Model {
         let model = Self(Arc::new(Mutex::new(State { manner, ..State::default() })));
         let (weak, mut idle) = (Arc::downgrade(&model.0), 0_u32);
         std::thread::spawn(move || {
-            while let Some(worked) = weak.upgrade().map(|state| Self(state).step()) {
+            let step = |model: Self| (model.step(), model.state().queues.is_empty());
+            while let Some((worked, is_unused)) = weak.upgrade().map(Self).map(step) {
                 idle = if worked { 0 } else { idle.saturating_add(1) };
-                if idle < 2000 {
+                if is_unused {
+                    // A model is made long before its cases run.
+                    std::thread::sleep(Duration::from_millis(1));
+                } else if idle < 2000 {
                     std::thread::yield_now();
                 } else {
                     std::thread::sleep(Duration::from_micros(50));

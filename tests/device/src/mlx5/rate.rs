@@ -22,7 +22,7 @@ fn best_rate(sender: &Sender<'_>, grid: (u32, u32), count: u64, quiets: bool) ->
         ensure(found[0] == status::OK, "the kernel succeeds")?;
         best = best.max(count as f64 * 1e3 / (found[1] - !found[2]) as f64);
     }
-    sender.bench.device.quiet()?;
+    sender.rig.device.quiet()?;
     Ok(best)
 }
 

@@ -7,13 +7,13 @@ use farput::{Awaited, Compare, Context, CoreError, Float16, Reduction, Scalar, S
 
 use super::queue::Queue;
 use crate::arrays::{expect, holding};
-use crate::faults::cause;
-use crate::form::Bench;
+use crate::faults::{cause, ensure_refused};
+use crate::form::Rig;
 use crate::{Outcome, ensure};
 
 /// This PE's context, its number, and those of the PEs after and before it.
-pub fn circle<'a>(bench: &Bench<'a>) -> (Context<'a>, [usize; 3]) {
-    let pe = bench.job.context();
+pub fn circle<'a>(rig: &Rig<'a>) -> (Context<'a>, [usize; 3]) {
+    let pe = rig.job.context();
     (pe, [0, 1, pe.size() - 1].map(|step| (pe.pe() + step) % pe.size()))
 }
 
@@ -23,18 +23,17 @@ fn pattern(pe: usize, len: usize) -> Vec<u8> {
 }
 
 /// Of these lengths, at odd addresses, from the heap and from elsewhere.
-pub fn copies(bench: &Bench<'_>, lens: &[usize]) -> Outcome {
-    let (pe, [me, next, previous]) = circle(bench);
+pub fn copies(rig: &Rig<'_>, lens: &[usize]) -> Outcome {
+    let (pe, [me, next, previous]) = circle(rig);
     for &len in lens {
         let (source, elsewhere) = (
             holding(pe, &pattern(me, len))?,
-            Buffer::from_slice(&bench.platform, &pattern(me, len))?,
+            Buffer::from_slice(&rig.platform, &pattern(me, len))?,
         );
         let (put, signalled) = (pe.alloc_zeroed::<u8>(len + 2)?, pe.alloc_zeroed::<u8>(len)?);
-        let (got, signal) =
-            (Buffer::<u8>::zeroed(&bench.platform, len)?, pe.alloc_zeroed::<u64>(1)?);
+        let (got, signal) = (Buffer::<u8>::zeroed(&rig.platform, len)?, pe.alloc_zeroed::<u64>(1)?);
         let echo = pe.alloc_zeroed::<u8>(len)?;
-        let queue = Queue::new(bench)?;
+        let queue = Queue::new(rig)?;
         let on = queue.on();
         on.put(put.slice(1..)?, &source, next)?;
         on.get(&got, &source, next)?;
@@ -49,19 +48,19 @@ pub fn copies(bench: &Bench<'_>, lens: &[usize]) -> Outcome {
     Ok(())
 }
 
-pub fn strided_copies(bench: &Bench<'_>) -> Outcome {
-    strided::<u8>(bench, 5)?;
-    strided::<i16>(bench, 1)?;
-    strided::<f32>(bench, 0)?;
-    strided::<u64>(bench, 2100)
+pub fn strided_copies(rig: &Rig<'_>) -> Outcome {
+    strided::<u8>(rig, 5)?;
+    strided::<i16>(rig, 1)?;
+    strided::<f32>(rig, 0)?;
+    strided::<u64>(rig, 2100)
 }
 
-fn strided<T: Scalar + From<u8>>(bench: &Bench<'_>, count: usize) -> Outcome {
-    let (pe, [me, next, previous]) = circle(bench);
+fn strided<T: Scalar + From<u8>>(rig: &Rig<'_>, count: usize) -> Outcome {
+    let (pe, [me, next, previous]) = circle(rig);
     let values = |pe| pattern(pe, 3 * count).into_iter().map(T::from).collect::<Vec<T>>();
     let source = holding(pe, &values(me))?;
     let (put, got) = (pe.alloc_zeroed::<T>(2 * count)?, pe.alloc_zeroed::<T>(2 * count)?);
-    let queue = Queue::new(bench)?;
+    let queue = Queue::new(rig)?;
     queue.on().put_strided(&put, 2, &source, 3, count, next)?;
     queue.on().get_strided(&got, 2, &source, 3, count, next)?;
     queue.finish()?;
@@ -69,13 +68,13 @@ fn strided<T: Scalar + From<u8>>(bench: &Bench<'_>, count: usize) -> Outcome {
     expect(pe, &put, spaced(previous)).and(expect(pe, &got, spaced(next)))
 }
 
-pub fn atomics(bench: &Bench<'_>) -> Outcome {
+pub fn atomics(rig: &Rig<'_>) -> Outcome {
     const ROUNDS: usize = 40;
-    let (pe, [_, next, _]) = circle(bench);
+    let (pe, [_, next, _]) = circle(rig);
     let (narrow, olds) = (pe.alloc_zeroed::<i32>(3)?, pe.alloc_zeroed::<i32>(9)?);
     let (single, double) = (pe.alloc_zeroed::<f32>(2)?, pe.alloc_zeroed::<f64>(1)?);
     let counter = pe.alloc_zeroed::<u64>(1)?;
-    let queue = Queue::new(bench)?;
+    let queue = Queue::new(rig)?;
     let (on, word, old) = (queue.on(), narrow.at(1), |nth: usize| olds.slice(nth..));
     on.set(word, -6, next)?;
     on.swap(old(0)?, word, 6, next)?;
@@ -106,23 +105,23 @@ pub fn atomics(bench: &Bench<'_>) -> Outcome {
 }
 
 /// Each wait would end too soon if it took its variable for another type.
-pub fn waits(bench: &Bench<'_>) -> Outcome {
-    held_back(bench, Compare::Gt, [-1_i8, 5, 6])?;
-    held_back(bench, Compare::Lt, [40_000_u16, 5, 4])?;
-    held_back(bench, Compare::Le, [-1.0_f32, -2.0, -2.0])?;
-    held_back(bench, Compare::Ge, [-1_i64, 1 << 40, 1 << 40])?;
-    held_back(bench, Compare::Ne, [-0.0_f64, 0.0, 1.0])
+pub fn waits(rig: &Rig<'_>) -> Outcome {
+    held_back(rig, Compare::Gt, [-1_i8, 5, 6])?;
+    held_back(rig, Compare::Lt, [40_000_u16, 5, 4])?;
+    held_back(rig, Compare::Le, [-1.0_f32, -2.0, -2.0])?;
+    held_back(rig, Compare::Ge, [-1_i64, 1 << 40, 1 << 40])?;
+    held_back(rig, Compare::Ne, [-0.0_f64, 0.0, 1.0])
 }
 
 /// The host changes two variables from `before` to `after`, and the stream must wait for both.
 fn held_back<T: Scalar>(
-    bench: &Bench<'_>,
+    rig: &Rig<'_>,
     compare: Compare,
     [before, value, after]: [T; 3],
 ) -> Outcome {
-    let (pe, [me, ..]) = circle(bench);
+    let (pe, [me, ..]) = circle(rig);
     let (variables, passed) = (holding(pe, &[before; 2])?, pe.alloc_zeroed::<u64>(1)?);
-    let queue = Queue::new(bench)?;
+    let queue = Queue::new(rig)?;
     queue.on().wait_until_all(&variables, compare, value)?;
     queue.on().signal(passed.at(0), SignalOp::Add, 1, me)?;
     let release = || {
@@ -140,17 +139,17 @@ fn held_back<T: Scalar>(
 }
 
 /// On the world, and on all PEs in reverse order.
-pub fn collectives(bench: &Bench<'_>) -> Outcome {
+pub fn collectives(rig: &Rig<'_>) -> Outcome {
     const EACH: usize = 40_003;
-    let (pe, size) = (bench.job.context(), bench.job.context().size());
+    let (pe, size) = (rig.job.context(), rig.job.context().size());
     let backwards = pe.split_strided(&pe.team_world(), size - 1, -1, size)?.ok_or("no member")?;
     for team in [&pe.team_world(), &backwards] {
         let (rank, all) = (team.rank(), EACH * size);
-        let source = Buffer::from_slice(&bench.platform, &pattern(rank, all))?;
+        let source = Buffer::from_slice(&rig.platform, &pattern(rank, all))?;
         let own = holding(pe, &pattern(rank, EACH))?;
         let (spread, joined, swapped) =
             (pe.alloc::<u8>(all)?, pe.alloc::<u8>(all)?, pe.alloc::<u8>(all)?);
-        let queue = Queue::new(bench)?;
+        let queue = Queue::new(rig)?;
         let on = queue.on();
         on.sync(team)?;
         on.broadcast(team, &spread, &source, size - 1)?;
@@ -167,11 +166,11 @@ pub fn collectives(bench: &Bench<'_>) -> Outcome {
 }
 
 /// Each type, and each operator, gives what the host's reductions give.
-pub fn reductions(bench: &Bench<'_>) -> Outcome {
+pub fn reductions(rig: &Rig<'_>) -> Outcome {
     use Reduction::{And, Max, Min, Or, Product, Sum, Xor};
     macro_rules! each {
         ($($type:ty: $operators:expr,)*) => {$(
-            like_the_hosts(bench, &$operators, |small| small as $type)?;
+            like_the_hosts(rig, &$operators, |small| small as $type)?;
         )*};
     }
     each! {
@@ -179,12 +178,12 @@ pub fn reductions(bench: &Bench<'_>) -> Outcome {
         i32: [Max, Sum], i64: [Min, Product], f32: [Sum, Max], f64: [Product, Min],
     }
     // Small whole numbers, whose sums are exact in both formats.
-    let (pe, size) = (bench.job.context(), bench.job.context().size());
+    let (pe, size) = (rig.job.context(), rig.job.context().size());
     let half = |value: usize| (((value as f32).to_bits() - (112 << 23)) >> 13) as u16;
     let bfloat = |value: usize| ((value as f32).to_bits() >> 16) as u16;
     let (halves, bfloats) =
         (holding(pe, &[half(pe.pe() + 1)])?, holding(pe, &vec![bfloat(3); size])?);
-    let (queue, world) = (Queue::new(bench)?, pe.team_world());
+    let (queue, world) = (Queue::new(rig)?, pe.team_world());
     queue.on().reduce_float16(&world, &halves, &halves, Sum, Float16::Half)?;
     let own = bfloats.slice(pe.pe()..)?;
     queue.on().reduce_scatter_float16(&world, own, &bfloats, Sum, Float16::Bfloat16)?;
@@ -193,17 +192,13 @@ pub fn reductions(bench: &Bench<'_>) -> Outcome {
     expect(pe, &bfloats, (0..size).map(|at| bfloat(if at == pe.pe() { 3 * size } else { 3 })))
 }
 
-fn like_the_hosts<T: Scalar>(
-    bench: &Bench<'_>,
-    operators: &[Reduction],
-    from: fn(i8) -> T,
-) -> Outcome {
+fn like_the_hosts<T: Scalar>(rig: &Rig<'_>, operators: &[Reduction], from: fn(i8) -> T) -> Outcome {
     const EACH: usize = 301;
-    let (pe, all) = (bench.job.context(), EACH * bench.job.context().size());
+    let (pe, all) = (rig.job.context(), EACH * rig.job.context().size());
     let values: Vec<T> = pattern(pe.pe(), all).into_iter().map(|byte| from(byte as i8)).collect();
     let (source, hosts) = (holding(pe, &values)?, pe.alloc::<T>(all)?);
     let (whole, block) = (pe.alloc::<T>(all)?, pe.alloc::<T>(EACH)?);
-    let (queue, world, mut want) = (Queue::new(bench)?, pe.team_world(), values);
+    let (queue, world, mut want) = (Queue::new(rig)?, pe.team_world(), values);
     for &operator in operators {
         pe.reduce(&world, &hosts, &source, operator)?;
         pe.read(&mut want, &hosts)?;
@@ -217,16 +212,16 @@ fn like_the_hosts<T: Scalar>(
 }
 
 /// Each replay moves all data one PE on and adds it up, so one that is lost or early shows.
-pub fn graph(bench: &Bench<'_>) -> Outcome {
+pub fn graph(rig: &Rig<'_>) -> Outcome {
     const LEN: usize = 20_001;
     const TIMES: usize = 20;
-    let (pe, [me, next, _]) = circle(bench);
+    let (pe, [me, next, _]) = circle(rig);
     let (size, world) = (pe.size(), pe.team_world());
     let values = |owner: usize| (0..LEN as u64).map(move |at| at + 1_000_000 * owner as u64);
     let data = holding(pe, &values(me).collect::<Vec<u64>>())?;
     let (inbox, signal) = (pe.alloc_zeroed::<u64>(LEN)?, pe.alloc_zeroed::<u64>(1)?);
     let (total, gathered) = (holding(pe, &[1_u64])?, pe.alloc_zeroed::<u64>(size)?);
-    let queue = Queue::new(bench)?;
+    let queue = Queue::new(rig)?;
     queue.replay(TIMES, || {
         let on = queue.on();
         on.put_signal(&inbox, &data, signal.at(0), SignalOp::Add, 1, next)?;
@@ -246,11 +241,11 @@ pub fn graph(bench: &Bench<'_>) -> Outcome {
 }
 
 /// A bad call is refused before it is queued, so it stops nothing.
-pub fn misuse(bench: &Bench<'_>) -> Outcome {
-    let (pe, [me, next, _]) = circle(bench);
+pub fn misuse(rig: &Rig<'_>) -> Outcome {
+    let (pe, [me, next, _]) = circle(rig);
     let (short, long) = (pe.alloc_zeroed::<f32>(4)?, holding(pe, &[1_f32; 7])?);
     let (signal, world) = (pe.alloc_zeroed::<u64>(1)?, pe.team_world());
-    let queue = Queue::new(bench)?;
+    let queue = Queue::new(rig)?;
     let on = queue.on();
     let too_short = [
         on.put(&short, &long, next),
@@ -271,21 +266,7 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
         on.broadcast(&world, long.slice(1..)?, long.slice(..6)?, 0),
     ];
     let bad_pe = [on.put(&long, &short, pe.size()), on.add(short.at(0), 1.0, 1 << 32)];
-    ensure(
-        too_short
-            .map(cause)
-            .iter()
-            .all(|cause| matches!(cause, Some(CoreError::OutOfBounds { .. }))),
-        "each short array is named",
-    )?;
-    ensure(
-        invalid.map(cause).iter().all(|cause| matches!(cause, Some(CoreError::Invalid { .. }))),
-        "each broken rule is named",
-    )?;
-    ensure(
-        bad_pe.map(cause).iter().all(|cause| matches!(cause, Some(CoreError::BadPe { .. }))),
-        "each bad PE is named",
-    )?;
+    ensure_refused(too_short, invalid, bad_pe)?;
     ensure(on.broadcast(&world, &long, &short, pe.size()).is_err(), "a bad root is refused")?;
     on.barrier(&world)?;
     queue.finish()?;
@@ -293,24 +274,24 @@ pub fn misuse(bench: &Bench<'_>) -> Outcome {
 }
 
 /// The job has a short deadline, and one PE.
-pub fn timeout(bench: &Bench<'_>) -> Outcome {
-    let pe = bench.job.context();
-    let (words, queue) = (pe.alloc_zeroed::<u64>(2)?, Queue::new(bench)?);
+pub fn timeout(rig: &Rig<'_>) -> Outcome {
+    let pe = rig.job.context();
+    let (words, queue) = (pe.alloc_zeroed::<u64>(2)?, Queue::new(rig)?);
     queue.on().wait_until(words.at(0), Compare::Eq, 1)?;
     queue.synchronize()?;
     let named = matches!(
-        cause(bench.device.quiet()),
+        cause(rig.device.quiet()),
         Some(CoreError::Timeout { awaited: Awaited::Variable { offset }, .. }) if offset == words.offset()
     );
     ensure(named, "the host names the variable")
 }
 
 /// Beside a network, even an atomic or a signal-add on this PE's own heap is the network's.
-pub fn network_atomics(bench: &Bench<'_>) -> Outcome {
-    let (pe, [me, next, _]) = circle(bench);
+pub fn network_atomics(rig: &Rig<'_>) -> Outcome {
+    let (pe, [me, next, _]) = circle(rig);
     let (words, executed) =
         (pe.alloc_zeroed::<u64>(2)?, || *farput_test_support::mixed::ATOMICS.lock().unwrap());
-    let (before, queue) = (executed(), Queue::new(bench)?);
+    let (before, queue) = (executed(), Queue::new(rig)?);
     for peer in [me, next] {
         queue.on().add(words.at(0), 1, peer)?;
         queue.on().signal(words.at(1), SignalOp::Add, 1, peer)?;

@@ -4,7 +4,7 @@ use farput::{Builder, Compare, CoreError, Loss};
 
 use super::queue::Queue;
 use crate::faults::{cause, in_seats};
-use crate::form::{Bench, Form};
+use crate::form::{Form, Rig};
 use crate::{Outcome, ensure};
 
 /// Once the host has acknowledged the failure, only the operation itself can say that it did nothing.
@@ -24,16 +24,16 @@ pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
             return Ok(());
         }
         let _running = running.lock();
-        let bench = Bench::new(&job, form)?;
-        let queue = Queue::new(&bench)?;
+        let rig = Rig::new(&job, form)?;
+        let queue = Queue::new(&rig)?;
         // The peer may fail before this put is known to be complete.
         let _ = pe.p(words.at(0), 1, 1);
         ensure(pe.wait_until(words.at(0), Compare::Eq, 1).is_err(), "the host's wait fails")?;
         let is_reported = |queued: farput::Result<()>, what: &str| -> Outcome {
             queued?;
             queue.synchronize()?;
-            ensure(cause(bench.device.check()) == Some(CoreError::PeerFailed { pe: 1 }), what)?;
-            Ok(bench.device.check()?)
+            ensure(cause(rig.device.check()) == Some(CoreError::PeerFailed { pe: 1 }), what)?;
+            Ok(rig.device.check()?)
         };
         let on = queue.on();
         is_reported(on.wait_until(words.at(0), Compare::Eq, 1), "a wait that gave up is reported")?;
@@ -48,7 +48,7 @@ pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
             queue.synchronize()?;
             Ok(late.join().expect("it does not panic")?)
         })?;
-        bench.device.check()?;
+        rig.device.check()?;
         // Loads and the GPU's atomics on a mapped heap cannot fail.
         if pe.address(&words, 0)?.is_some() {
             is_reported(on.get(words.slice(1..)?, &words, 1), "a failed get is reported")?;
@@ -59,9 +59,9 @@ pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
 }
 
 /// A kernel's bad call stops the device, whose stream calls then fail at once.
-pub fn stopped(bench: &Bench<'_>) -> Outcome {
-    let words = bench.job.context().alloc_zeroed::<u64>(2)?;
-    let fresh = Bench::new(bench.job, bench.form)?;
+pub fn stopped(rig: &Rig<'_>) -> Outcome {
+    let words = rig.job.context().alloc_zeroed::<u64>(2)?;
+    let fresh = Rig::new(rig.job, rig.form)?;
     let queue = Queue::new(&fresh)?;
     let arguments = [fresh.device.address(&words)?, 0, farput::farput_core::queue::status::BAD_PE];
     // SAFETY: the header refuses the mistake.
@@ -78,11 +78,11 @@ pub fn dropped_peer(builder: &Builder, form: &Form) -> Outcome {
         if job.context().pe() == 1 {
             return Ok(job.context().barrier_all()?);
         }
-        let bench = Bench::new(&job, form)?;
-        let queue = Queue::new(&bench)?;
+        let rig = Rig::new(&job, form)?;
+        let queue = Queue::new(&rig)?;
         queue.on().wait_until(word.at(0), Compare::Eq, 1)?;
         queue.synchronize()?;
-        let said = cause(bench.device.check());
+        let said = cause(rig.device.check());
         ensure(said == Some(CoreError::PeerFinished { pe: 1 }), &format!("{said:?} names PE 1"))
     })
 }

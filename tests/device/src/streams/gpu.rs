@@ -11,7 +11,7 @@ use farput::gpu::cuda::{Cuda, Program};
 
 use super::cases::circle;
 use crate::arrays::{expect, holding};
-use crate::form::Bench;
+use crate::form::Rig;
 use crate::{Outcome, ensure};
 
 /// Each block adds a word from the far end of its shared memory to every PE's count, and waits until
@@ -34,24 +34,24 @@ extern "C" __global__ void __launch_bounds__(1024, 2) gather(farput::Context pe,
     __syncthreads();
 }"#;
 
-fn gather(bench: &Bench<'_>) -> Outcome<(Arc<Cuda>, Program)> {
-    let cuda = bench.job.cuda()?;
+fn gather(rig: &Rig<'_>) -> Outcome<(Arc<Cuda>, Program)> {
+    let cuda = rig.job.cuda()?;
     let program = cuda.compile(GATHER, &[])?;
     program.prepare("gather")?;
     Ok((cuda, program))
 }
 
 /// The largest grids that two PEs may launch really are resident together, and one more is refused.
-pub fn resident_launch(bench: &Bench<'_>) -> Outcome {
+pub fn resident_launch(rig: &Rig<'_>) -> Outcome {
     const SHARED: u32 = 100 << 10;
-    let (pe, (cuda, program)) = (bench.job.context(), gather(bench)?);
+    let (pe, (cuda, program)) = (rig.job.context(), gather(rig)?);
     let grid = |rows: u64| Grid::in_3d([1, rows as u32, 1], [16, 4, 2]).shared_memory(SHARED);
     let (count, stream) = (pe.alloc_zeroed::<u64>(1)?, cuda.stream()?);
     let rows = program.resident_blocks("gather", grid(1), 2)?;
     let total = 2 * (0..rows).map(|row| row + 2).sum::<u64>();
     let words =
-        [bench.device.address(&count)?, total, u64::from(SHARED / 8 - 1)].map(u64::to_ne_bytes);
-    let handle = bench.device.handle();
+        [rig.device.address(&count)?, total, u64::from(SHARED / 8 - 1)].map(u64::to_ne_bytes);
+    let handle = rig.device.handle();
     let arguments = [handle.as_bytes(), &words[0], &words[1], &words[2]];
     // SAFETY: these are the kernel's arguments, and it ends within this function.
     let launch =
@@ -60,21 +60,20 @@ pub fn resident_launch(bench: &Bench<'_>) -> Outcome {
     ensure(named && rows > 0, "one block more is refused, and the largest grid named")?;
     pe.barrier_all()?;
     launch(rows).and(stream.synchronize())?;
-    bench.device.quiet()?;
+    rig.device.quiet()?;
     pe.barrier_all()?;
     expect(pe, &count, [total])
 }
 
 /// An atomic that finds no room meets its deadline, and a store still releases the kernel.
-pub fn full_gpu(bench: &Bench<'_>) -> Outcome {
+pub fn full_gpu(rig: &Rig<'_>) -> Outcome {
     const RELEASE: u64 = 1 << 40;
-    let (pe, (cuda, program)) = (bench.job.context(), gather(bench)?);
+    let (pe, (cuda, program)) = (rig.job.context(), gather(rig)?);
     let (words, stream) = (pe.alloc_zeroed::<u64>(2)?, cuda.stream()?);
-    let other = bench.job.new_context(Default::default())?;
+    let other = rig.job.new_context(Default::default())?;
     let shaped = |blocks: u64| Grid::new(blocks as u32, 1024).shared_memory(8);
-    let (blocks, handle) =
-        (program.resident_blocks("gather", shaped(1), 1)?, bench.device.handle());
-    let given = [bench.device.address(&words)?, RELEASE, 0].map(u64::to_ne_bytes);
+    let (blocks, handle) = (program.resident_blocks("gather", shaped(1), 1)?, rig.device.handle());
+    let given = [rig.device.address(&words)?, RELEASE, 0].map(u64::to_ne_bytes);
     let arguments = [handle.as_bytes(), &given[0], &given[1], &given[2]];
     // SAFETY: these are the kernel's arguments, and dropping the stream waits for it.
     unsafe { stream.launch_resident(&program, "gather", shaped(blocks), 1, &arguments) }?;
@@ -84,18 +83,18 @@ pub fn full_gpu(bench: &Bench<'_>) -> Outcome {
     stream.synchronize()?;
     ensure(matches!(late, Err(CoreError::Timeout { .. })), &format!("{late:?} is a timeout"))?;
     ensure(pe.fetch(words.at(1), 0)? == 1, "it happens once there is room")?;
-    Ok(bench.device.quiet()?)
+    Ok(rig.device.quiet()?)
 }
 
 /// cudarc's safe slices read and write this PE's heap and its peer's, in place.
-pub fn heap_in_cudarc(bench: &Bench<'_>) -> Outcome {
+pub fn heap_in_cudarc(rig: &Rig<'_>) -> Outcome {
     const LEN: usize = 1000;
-    let (pe, [me, next, previous]) = circle(bench);
+    let (pe, [me, next, previous]) = circle(rig);
     let values = |owner: usize| (0..LEN).map(|at| (at + LEN * owner) as f32).collect::<Vec<f32>>();
     let (outbox, inbox) = (holding(pe, &values(me))?, pe.alloc_zeroed::<f32>(LEN)?);
-    let stream = CudaContext::new(bench.job.cuda()?.ordinal())?.new_stream()?;
+    let stream = CudaContext::new(rig.job.cuda()?.ordinal())?.new_stream()?;
     let slice = |array, owner| {
-        let address = bench.job.device_address(array, owner)?.ok_or("it is not mapped")?;
+        let address = rig.job.device_address(array, owner)?.ok_or("it is not mapped")?;
         // SAFETY: it is the address of that many floats, and is never freed through the slice.
         Outcome::Ok(ManuallyDrop::new(unsafe { stream.upgrade_device_ptr::<f32>(address, LEN) }))
     };

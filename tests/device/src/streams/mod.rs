@@ -11,11 +11,10 @@ use std::time::Duration;
 use farput::gpu::cuda::Cuda;
 use farput::{Builder, RingFormat, StreamKernels};
 
-use crate::form::Form;
 use crate::{Case, Outcome, Suite};
 
 pub const CASES: &[(&str, Case)] = &[
-    ("stream copies", |bench| cases::copies(bench, &[0, 5, 65_536, 65_537, 300_011])),
+    ("stream copies", |rig| cases::copies(rig, &[0, 5, 65_536, 65_537, 300_011])),
     ("stream strided", cases::strided_copies),
     ("stream atomics", cases::atomics),
     ("stream waits", cases::waits),
@@ -25,20 +24,19 @@ pub const CASES: &[(&str, Case)] = &[
     ("stream misuse", cases::misuse),
 ];
 
-/// One of each kind of path, which is all that CPU threads have time for.
+/// CPU threads are slow, so they run only one configuration for each kind of path.
 const FEW: [&str; 4] =
     ["default", "network, two rings", "device heap", "device heap, network, mapped in pairs"];
 
-/// Runs the cases in the configurations.
-pub fn run(suite: &mut Suite, configurations: &[(&str, Builder, usize)]) {
+/// Adds the cases in the configurations.
+pub fn add(suite: &mut Suite, configurations: &[(&str, Builder, usize)]) {
     let native = suite.format == RingFormat::Native;
-    let all = !matches!(suite.form, Ok(Form::Cpu(_)));
+    let all = !suite.is_on_cpu();
     for (configuration, builder, pes) in configurations {
         let name = |case: &str| format!("{case} [{configuration}]");
         if configuration.starts_with("device heap, network") {
             suite.on_threads(
                 &name("stream atomics by the network"),
-                false,
                 builder,
                 *pes,
                 cases::network_atomics,
@@ -48,54 +46,46 @@ pub fn run(suite: &mut Suite, configurations: &[(&str, Builder, usize)]) {
             continue;
         }
         for (case, run) in CASES {
-            suite.on_threads(&name(case), false, builder, *pes, run);
+            suite.on_threads(&name(case), builder, *pes, run);
         }
         if native {
             with_cpp(suite, |suite| {
-                suite.on_threads(&name("stream from C++"), false, builder, *pes, user::exercise);
-                suite.on_threads(
-                    &name("stream from C++, stopped"),
-                    false,
-                    builder,
-                    1,
-                    user::stopped,
-                )
+                suite.on_threads(&name("stream from C++"), builder, *pes, user::exercise);
+                suite.on_threads(&name("stream from C++, stopped"), builder, 1, user::stopped)
             });
         }
         if ["default", "device heap"].contains(configuration) {
-            suite.case(&name("stream dead peer"), false, |form| failure::dead_peer(builder, form));
-            suite.case(&name("stream dropped peer"), false, |form| {
-                failure::dropped_peer(builder, form)
-            });
-            suite.on_threads(&name("stream stopped"), false, builder, 1, failure::stopped);
+            suite.with_builder(&name("stream dead peer"), builder, failure::dead_peer);
+            suite.with_builder(&name("stream dropped peer"), builder, failure::dropped_peer);
+            suite.on_threads(&name("stream stopped"), builder, 1, failure::stopped);
             let hasty = builder.clone().timeout(Duration::from_millis(100));
-            suite.on_threads(&name("stream timeout"), false, &hasty, 1, cases::timeout);
-            // More than the most blocks take at 64 KiB each.
+            suite.on_threads(&name("stream timeout"), &hasty, 1, cases::timeout);
+            // This is more than the largest grid copies in one pass, at 64 KiB a block.
             let (roomy, len) = (builder.clone().heap_size(80 << 20), (17 << 20) + 3);
-            suite.on_threads(&name("stream large copies"), true, &roomy, 2, |bench| {
-                cases::copies(bench, &[len])
+            suite.gpu_only(|suite| {
+                suite.on_threads(&name("stream large copies"), &roomy, 2, move |rig| {
+                    cases::copies(rig, &[len])
+                })
             });
         }
         if native && *configuration == "device heap" {
-            with_cpp(suite, |suite| {
-                suite.on_threads("resident launch from C++", true, builder, 2, user::fill_the_gpu)
+            suite.gpu_only(|suite| {
+                with_cpp(suite, |suite| {
+                    suite.on_threads("resident launch from C++", builder, 2, user::fill_the_gpu)
+                });
+                suite.on_threads("resident launch", builder, 2, gpu::resident_launch);
+                suite.on_threads("heap in cudarc", builder, 2, gpu::heap_in_cudarc);
+                suite.on_threads("host atomic on a full GPU", builder, 1, gpu::full_gpu);
             });
-            suite.on_threads("resident launch", true, builder, 2, gpu::resident_launch);
-            suite.on_threads("heap in cudarc", true, builder, 2, gpu::heap_in_cudarc);
-            suite.on_threads("host atomic on a full GPU", true, builder, 1, gpu::full_gpu);
         }
     }
 }
 
 /// Has a GPU skip `cases` if nvcc has not built their library.
 fn with_cpp(suite: &mut Suite, cases: impl FnOnce(&mut Suite)) {
-    if !matches!(suite.form, Ok(Form::Gpu(..))) || user::library().is_ok_and(|path| path.exists()) {
-        return cases(suite);
-    }
-    let missing = Err("stream_user.so, from scripts/gpu-bundle, is not beside this program".into());
-    let form = std::mem::replace(&mut suite.form, missing);
-    cases(suite);
-    suite.form = form;
+    let is_missing = suite.is_on_gpu() && !user::library().is_ok_and(|path| path.exists());
+    let reason = "stream_user.so, from scripts/gpu-bundle, is not beside this program";
+    suite.skip_if(is_missing, reason, cases);
 }
 
 /// Tries NVRTC on the library's kernels, with no GPU. Returns the size of their code.

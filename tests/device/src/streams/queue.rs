@@ -12,7 +12,7 @@ use farput::{OnStream, StreamKernels, farput_core};
 use libloading::Library;
 
 use crate::Outcome;
-use crate::form::{Bench, Form};
+use crate::form::{Form, Rig};
 
 /// Compiles source as plain C++, and loads it.
 pub fn compile_for_cpu(source: &str, options: &[&str]) -> Outcome<Library> {
@@ -93,16 +93,16 @@ impl Kernels for OnCpu {
 }
 
 /// The first PE to ask compiles them for the whole run, which has one form and one ring format.
-fn kernels(bench: &Bench<'_>) -> Outcome<&'static StreamKernels> {
+fn kernels(rig: &Rig<'_>) -> Outcome<&'static StreamKernels> {
     static KERNELS: OnceLock<farput::Result<StreamKernels>> = OnceLock::new();
-    let options = bench.device.compiler_options();
+    let options = rig.device.compiler_options();
     let for_cpu =
         |source: &str, part: &str| match compile_for_cpu(source, &[options, &[part]].concat()) {
             Ok(library) => Ok(Box::new(OnCpu(library.into())) as Box<dyn Kernels>),
             Err(error) => Err(CompileError::Rejected(error.to_string())),
         };
-    let compile = || match bench.form {
-        Form::Gpu(..) => bench.device.stream_kernels(),
+    let compile = || match rig.form {
+        Form::Gpu(..) => rig.device.stream_kernels(),
         Form::Cpu(_) => StreamKernels::from_parts(StreamKernels::compile_parts(for_cpu)?),
     };
     Ok(KERNELS.get_or_init(compile).as_ref().map_err(ToString::to_string)?)
@@ -110,7 +110,7 @@ fn kernels(bench: &Bench<'_>) -> Outcome<&'static StreamKernels> {
 
 /// One PE's stream.
 pub struct Queue<'a> {
-    bench: &'a Bench<'a>,
+    rig: &'a Rig<'a>,
     kernels: Option<&'static StreamKernels>,
     stream: Option<Stream>,
     launches: Launches,
@@ -119,25 +119,25 @@ pub struct Queue<'a> {
 
 impl<'a> Queue<'a> {
     /// It ends with a barrier, so a case allocates first.
-    pub fn new(bench: &'a Bench<'a>) -> Outcome<Self> {
-        let kernels = Some(kernels(bench)?);
-        Ok(Self { kernels, ..Self::bare(bench)? })
+    pub fn new(rig: &'a Rig<'a>) -> Outcome<Self> {
+        let kernels = Some(kernels(rig)?);
+        Ok(Self { kernels, ..Self::bare(rig)? })
     }
 
     /// The same for a case that brings its own kernels.
-    pub fn bare(bench: &'a Bench<'a>) -> Outcome<Self> {
-        let stream = match bench.form {
+    pub fn bare(rig: &'a Rig<'a>) -> Outcome<Self> {
+        let stream = match rig.form {
             Form::Gpu(cuda, _) => Some(cuda.stream()?),
             Form::Cpu(_) => None,
         };
         let queue = Self {
-            bench,
+            rig,
             kernels: None,
             stream,
             launches: Mutex::default(),
             is_in_turn: false.into(),
         };
-        bench.job.context().within(None).barrier_all()?;
+        rig.job.context().within(None).barrier_all()?;
         Ok(queue)
     }
 
@@ -147,7 +147,7 @@ impl<'a> Queue<'a> {
 
     pub fn on(&self) -> OnStream<'_> {
         // SAFETY: each case waits for its operations before it drops anything.
-        unsafe { self.bench.device.on_stream(self.kernels.expect("it is not bare"), self.raw()) }
+        unsafe { self.rig.device.on_stream(self.kernels.expect("it is not bare"), self.raw()) }
     }
 
     /// From now on, CPU blocks run one after another, last first, on the thread that waits for them.
@@ -169,13 +169,13 @@ impl<'a> Queue<'a> {
     /// Waits for every PE's. It does no quiet, since each operation completes itself.
     pub fn finish(&self) -> Outcome {
         self.synchronize()?;
-        self.bench.device.check()?;
-        Ok(self.bench.job.context().barrier_all()?)
+        self.rig.device.check()?;
+        Ok(self.rig.job.context().barrier_all()?)
     }
 
     /// Captures what `body` queues, runs that `times` times, and finishes.
     pub fn replay(&self, times: usize, body: impl FnOnce() -> Outcome) -> Outcome {
-        let Form::Gpu(cuda, _) = self.bench.form else {
+        let Form::Gpu(cuda, _) = self.rig.form else {
             body()?;
             let graph = self.take();
             (0..times).for_each(|_| graph.iter().for_each(Launch::run));

@@ -8,7 +8,7 @@ use libloading::Library;
 use super::cases::circle;
 use super::queue::{Queue, compile_for_cpu};
 use crate::arrays::{expect, holding};
-use crate::form::Bench;
+use crate::form::Rig;
 use crate::{Outcome, ensure};
 
 /// nvcc's output, for a GPU.
@@ -21,10 +21,10 @@ pub fn library() -> std::io::Result<std::path::PathBuf> {
 /// # Safety
 ///
 /// `T` is its type.
-unsafe fn function<T: Copy>(bench: &Bench<'_>, name: &str) -> Outcome<T> {
+unsafe fn function<T: Copy>(rig: &Rig<'_>, name: &str) -> Outcome<T> {
     static LIBRARY: OnceLock<Outcome<Library>> = OnceLock::new();
     let open = || {
-        if !bench.form.is_gpu() {
+        if !rig.form.is_gpu() {
             return compile_for_cpu(include_str!("../../stream_user.cu"), &[]);
         }
         // SAFETY: as it loads, it only registers its kernels.
@@ -42,10 +42,10 @@ fn succeeded(line: c_int) -> Outcome {
 type Exercise =
     extern "C" fn(&[u64; 32], *mut c_void, &[u64; 6], &[u64; 11], c_int, c_int) -> c_int;
 
-pub fn exercise(bench: &Bench<'_>) -> Outcome {
+pub fn exercise(rig: &Rig<'_>) -> Outcome {
     const COUNT: usize = 9000;
     const STRIDED: usize = 2100;
-    let (pe, [me, next, previous]) = circle(bench);
+    let (pe, [me, next, previous]) = circle(rig);
     let (size, all) = (pe.size(), COUNT * pe.size());
     let values = |owner: usize| (0..all).map(move |at| (at + 1_000_000 * owner) as u64);
     let source = holding(pe, &values(me).collect::<Vec<u64>>())?;
@@ -54,15 +54,15 @@ pub fn exercise(bench: &Bench<'_>) -> Outcome {
     let zeros = zeros.into_iter().collect::<Result<Vec<_>, _>>()?;
     let mut arrays = [COUNT as u64; 11];
     for (word, array) in arrays[1..].iter_mut().zip([&source].into_iter().chain(&zeros)) {
-        *word = bench.device.address(array)?;
+        *word = rig.device.address(array)?;
     }
     let backwards = pe.split_strided(&pe.team_world(), size - 1, -1, size)?.ok_or("no member")?;
-    let (handle, team) = (bench.device.handle().to_words(), bench.device.team(&backwards)?);
+    let (handle, team) = (rig.device.handle().to_words(), rig.device.team(&backwards)?);
     // SAFETY: these are the functions' types.
     let (prepare, exercise): (extern "C" fn() -> c_int, Exercise) =
-        unsafe { (function(bench, "prepare")?, function(bench, "exercise")?) };
+        unsafe { (function(rig, "prepare")?, function(rig, "exercise")?) };
     ensure(prepare() == 0, "its kernels load")?;
-    let queue = Queue::new(bench)?;
+    let queue = Queue::new(rig)?;
     let (size_in_c, next_in_c) = (size as c_int, next as c_int);
     queue.replay(1, || {
         succeeded(exercise(&handle, queue.raw(), &team.to_words(), &arrays, size_in_c, next_in_c))
@@ -89,13 +89,13 @@ pub fn exercise(bench: &Bench<'_>) -> Outcome {
 type PutOne = extern "C" fn(&[u64; 32], *mut c_void, u64, c_int) -> c_int;
 
 /// After a put to a PE that does not exist, a good one is refused as it is called.
-pub fn stopped(bench: &Bench<'_>) -> Outcome {
+pub fn stopped(rig: &Rig<'_>) -> Outcome {
     const ILLEGAL_STATE: c_int = 401;
-    let (pe, handle) = (bench.job.context(), bench.device.handle().to_words());
+    let (pe, handle) = (rig.job.context(), rig.device.handle().to_words());
     let words = holding(pe, &[0_u64, 7])?;
     // SAFETY: this is the function's type.
-    let put_one: PutOne = unsafe { function(bench, "put_one") }?;
-    let (queue, address) = (Queue::new(bench)?, bench.device.address(&words)?);
+    let put_one: PutOne = unsafe { function(rig, "put_one") }?;
+    let (queue, address) = (Queue::new(rig)?, rig.device.address(&words)?);
     ensure(put_one(&handle, queue.raw(), address, 9) == 0, "the bad put is launched")?;
     ensure(queue.finish().is_err(), "it stops the device")?;
     ensure(put_one(&handle, queue.raw(), address, 0) == ILLEGAL_STATE, "the next is refused")?;
@@ -105,15 +105,15 @@ pub fn stopped(bench: &Bench<'_>) -> Outcome {
 type Fill = extern "C" fn(&[u64; 32], *mut c_void, u64, c_int) -> c_int;
 
 /// The largest grids that two PEs may launch really are resident together.
-pub fn fill_the_gpu(bench: &Bench<'_>) -> Outcome {
-    let pe = bench.job.context();
+pub fn fill_the_gpu(rig: &Rig<'_>) -> Outcome {
+    let pe = rig.job.context();
     let arrived = pe.alloc_zeroed::<u64>(1)?;
     // SAFETY: these are the functions' types.
     let (largest, fill): (extern "C" fn(c_int) -> u64, Fill) =
-        unsafe { (function(bench, "largest_grid")?, function(bench, "fill_the_gpu")?) };
+        unsafe { (function(rig, "largest_grid")?, function(rig, "fill_the_gpu")?) };
     let (each, whole) = (largest(2), largest(1));
     ensure(each > 0 && each == whole / 2, "two PEs have half each")?;
-    let (queue, handle) = (Queue::new(bench)?, bench.device.handle().to_words());
-    succeeded(fill(&handle, queue.raw(), bench.device.address(&arrived)?, 2))?;
+    let (queue, handle) = (Queue::new(rig)?, rig.device.handle().to_words());
+    succeeded(fill(&handle, queue.raw(), rig.device.address(&arrived)?, 2))?;
     queue.finish().and(expect(pe, &arrived, [2 * each]))
 }

@@ -12,8 +12,10 @@ use farput_core::Region;
 use farput_test_support::fixture::{self, Route};
 
 use super::{MACHINE, Nic, run_on, with_cluster};
+use crate::cases::CASES;
 use crate::mlx5::queue::Manner;
-use crate::{CASES, Outcome, Suite, ensure, faults, together};
+use crate::suite::together;
+use crate::{Outcome, Suite, ensure, faults};
 
 type Case = fn(&Builder) -> Outcome;
 
@@ -32,34 +34,36 @@ const HOST_CASES: &[(&str, Case)] = &[
     ("a fork", fork),
 ];
 
-impl Suite {
-    pub(crate) fn run_on_rdma_core(&mut self, base: &Builder) {
-        let verbs = base.clone().backend(Backend::Ibverbs).shared_memory(false);
-        for (name, case) in HOST_CASES {
-            self.case(&format!("{name} [rdma-core]"), false, |_| case(&verbs));
-        }
-        // A GPU's driver would not take the model's doorbells for a device's registers.
-        if self.form.as_ref().is_ok_and(|form| form.is_gpu()) {
-            return;
-        }
-        let on_host = verbs.mlx5(1);
-        self.case("dead peer [rdma-core]", false, |form| {
-            run_on(one_nic(), Manner::default(), |_| faults::dead_peer(&on_host, form))
-        });
-        let on_device = on_host.clone().heap(HeapKind::Device).platform(Arc::new(Cpu));
-        // A device heap refuses the other cases' 32-bit atomics.
-        let runs: [(_, _, &[_]); 2] = [
-            ("rdma-core", on_host, &["scalars", "atomics", "bulk", "signals"]),
-            ("rdma-core, device heap", on_device, &["bulk", "signals"]),
-        ];
-        for (configuration, builder, names) in runs {
-            for (name, case) in CASES.iter().filter(|(name, _)| names.contains(name)) {
-                self.case(&format!("{name} [{configuration}]"), false, |form| {
+pub fn add(suite: &mut Suite, base: &Builder) {
+    let verbs = base.clone().backend(Backend::Ibverbs).shared_memory(false);
+    for &(name, case) in HOST_CASES {
+        suite.with_builder(&format!("{name} [rdma-core]"), &verbs, move |verbs, _| case(verbs));
+    }
+    // A GPU's driver would not take the model's doorbells for a device's registers.
+    if suite.is_on_gpu() {
+        return;
+    }
+    let on_host = verbs.mlx5(1);
+    suite.with_builder("dead peer [rdma-core]", &on_host, |on_host, form| {
+        run_on(one_nic(), Manner::default(), |_| faults::dead_peer(on_host, form))
+    });
+    let on_device = on_host.clone().heap(HeapKind::Device).platform(Arc::new(Cpu));
+    // A device heap refuses the other cases' 32-bit atomics.
+    let runs: [(_, _, &[_]); 2] = [
+        ("rdma-core", on_host, &["scalars", "atomics", "bulk", "signals"]),
+        ("rdma-core, device heap", on_device, &["bulk", "signals"]),
+    ];
+    for (configuration, builder, names) in runs {
+        for (name, case) in CASES.iter().filter(|(name, _)| names.contains(name)) {
+            suite.with_builder(
+                &format!("{name} [{configuration}]"),
+                &builder,
+                move |builder, form| {
                     run_on(one_nic(), Manner::default(), |_| {
                         builder.spawn(2, |job| together(job, form, case)).map(drop)
                     })
-                });
-            }
+                },
+            );
         }
     }
 }
