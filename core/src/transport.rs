@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 
 use crate::{Atomic, AtomicSet, Bootstrap, Result, Segment, Width};
 
-/// What a transport can do by itself. The core supplies the rest.
+/// What a transport can do by itself. The core emulates what it lacks.
 ///
 /// Start from [`Capabilities::MINIMAL`] and raise the fields. All PEs must declare the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,13 +16,14 @@ pub struct Capabilities {
     pub fences: bool,
     /// The largest put or get, at least 8 bytes. The core splits larger ones.
     pub max_transfer: usize,
-    /// The atomics that it executes on 4-byte words. With compare-and-swap among them, the core
-    /// builds the others from that. Without, the target's CPU executes all atomics of this width.
+    /// The atomics that it executes on 4-byte words. If compare-and-swap is among them, the core
+    /// builds the missing ones from it. If not, the target's CPU executes all atomics of this width.
     pub atomics32: AtomicSet,
     /// The same for 8-byte words.
     pub atomics64: AtomicSet,
-    /// Whether its atomics are atomic beside the target CPU's own. If not, and any PE of the job
-    /// is unmapped, all atomics go through the transport, even those that a PE aims at itself.
+    /// Whether its atomics are atomic with respect to those of the target's CPU. If not, and any PE
+    /// of the job is unmapped, all atomics go through the transport, even those that a PE aims at
+    /// itself.
     pub atomics_match_cpu: bool,
     /// Whether operations arrive only while the target calls [`Endpoint::progress`].
     pub target_progress: bool,
@@ -109,7 +110,7 @@ impl Transfer {
         }
     }
 
-    /// Does it here and now, with loads, stores and the CPU's atomics.
+    /// Performs the transfer on the calling thread, with loads, stores and the CPU's atomics.
     ///
     /// # Safety
     ///
@@ -159,7 +160,7 @@ impl Operation {
     }
 }
 
-/// What became of an [`Operation`].
+/// Whether [`Endpoint::start`] has accepted an [`Operation`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     /// It is under way, or complete already.
@@ -190,7 +191,7 @@ impl Peers {
 pub enum Completion {
     /// Its local buffer is free: a source has been read, a destination or result written.
     Local,
-    /// That, and its effect is visible to every PE.
+    /// Its local buffer is free, and its effect is visible to every PE.
     Remote,
 }
 
@@ -215,13 +216,15 @@ pub unsafe trait Endpoint: Send {
 
     /// Whether all operations to `peers` with tickets up to `ticket` have got as far as `level`.
     ///
-    /// Asking again and again must lead to true: this is where a transport flushes. It may wait
-    /// for later operations too, but that slows fences and lets a stream starve a quiet.
+    /// Repeated calls must return true in the end, so a transport that needs a flush starts it here.
+    /// It may also wait for later operations to those peers, but that slows fences, and a steady
+    /// stream of operations could then keep a quiet from ending.
     fn test(&mut self, peers: Peers, ticket: Ticket, level: Completion) -> Result<bool>;
 
     /// Gives up on the operations in flight to `peers`, who have failed or are too slow. They may
     /// or may not happen. Returns whether their local buffers are free; the core calls it until
-    /// they are. Afterwards `test` counts them as complete, and the core starts no more to `peers`.
+    /// they are, which must not depend on an answer from `peers`. Afterwards `test` counts the
+    /// operations as complete, and the core starts no more to `peers`.
     fn abandon(&mut self, peers: Peers) -> bool;
 
     /// Stops touching the local memory at these addresses, because its call has timed out, and
@@ -243,9 +246,9 @@ pub unsafe trait Endpoint: Send {
         Ok(())
     }
 
-    /// Sends what was held back, reaps completions, and lets in what peers have aimed at this PE
-    /// through any of their endpoints. Operations of this PE's other endpoints that were started
-    /// without [`Operation::more`] must need no other call to arrive.
+    /// Sends what was held back, collects completions, and serves the operations that peers have
+    /// sent to this PE through any of their endpoints. Operations of this PE's other endpoints that
+    /// were started without [`Operation::more`] must need no other call to arrive.
     fn progress(&mut self) -> Result<()> {
         Ok(())
     }
@@ -323,8 +326,9 @@ pub unsafe trait Transport: Send + Sync {
     /// never behind a plain reference.
     unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()>;
 
-    /// Closes an attached segment. Its members normally all do so, after a barrier; but one may
-    /// have failed.
+    /// Closes an attached segment. Its members normally all do so, after a barrier. If that barrier
+    /// has failed, this PE may be the only one, and peers may still be sending. Its memory can be
+    /// freed on return, so no operation may reach it afterwards, not even one that has half arrived.
     fn detach(&self, segment: &Segment);
 
     /// Where this process has `pe`'s part of an attached segment mapped, if it has. The core then

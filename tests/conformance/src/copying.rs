@@ -1,7 +1,6 @@
 //! The smallest working transport, as a model for new ones and as a base for tests.
 
-use std::ptr::NonNull;
-use std::sync::RwLock;
+use std::sync::{Arc, RwLock};
 
 use farput_core::*;
 
@@ -11,7 +10,7 @@ pub struct Copying {
     pub capabilities: Capabilities,
     /// Sees each operation first, and may refuse it.
     pub inspect: Box<Inspect>,
-    segments: RwLock<Vec<(Segment, Bases)>>,
+    segments: RwLock<Vec<Attached>>,
 }
 
 type Inspect = dyn Fn(&Operation) -> Result<()> + Send + Sync;
@@ -32,8 +31,21 @@ impl Default for Copying {
     }
 }
 
-/// Each member's PE, and where its memory is.
-type Bases = Vec<(usize, usize)>;
+/// A PE's part of a segment, until that PE detaches it. Peers hold the lock while they copy.
+type Part = RwLock<Option<Region>>;
+
+struct Attached {
+    segment: Segment,
+    mine: Arc<Part>,
+    /// Each member's PE and part.
+    members: Vec<(usize, Arc<Part>)>,
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        *self.mine.write().unwrap() = None;
+    }
+}
 
 // SAFETY: it maps nothing, and reaches only the segments that peers have attached.
 unsafe impl Transport for Copying {
@@ -46,16 +58,26 @@ unsafe impl Transport for Copying {
     }
 
     unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
-        let mine = segment.region.host.unwrap().as_ptr().expose_provenance();
+        let mine = Arc::new(RwLock::new(Some(segment.region)));
+        // The count that this leaks keeps the address valid, even if this PE then fails.
+        let address = Arc::into_raw(mine.clone()).expose_provenance();
         let mut all = vec![0_usize; members.size()];
-        members.all_gather(&mine.to_ne_bytes(), bytemuck::cast_slice_mut(&mut all))?;
-        let bases = all.into_iter().enumerate().map(|(rank, base)| (members.pe(rank), base));
-        self.segments.write().unwrap().push((*segment, bases.collect()));
+        members.all_gather(&address.to_ne_bytes(), bytemuck::cast_slice_mut(&mut all))?;
+        let member = |(rank, address)| {
+            let part = std::ptr::with_exposed_provenance::<Part>(address);
+            // SAFETY: it is a live `Arc` of this process, and the new one gets a count of its own.
+            unsafe {
+                Arc::increment_strong_count(part);
+                (members.pe(rank), Arc::from_raw(part))
+            }
+        };
+        let members = all.into_iter().enumerate().map(member).collect();
+        self.segments.write().unwrap().push(Attached { segment: *segment, mine, members });
         Ok(())
     }
 
     fn detach(&self, segment: &Segment) {
-        self.segments.write().unwrap().retain(|(attached, _)| attached != segment);
+        self.segments.write().unwrap().retain(|attached| attached.segment != *segment);
     }
 }
 
@@ -64,13 +86,12 @@ unsafe impl Endpoint for &Copying {
     unsafe fn start(&mut self, op: &Operation) -> Result<Start> {
         (self.inspect)(op)?;
         let (segments, window) = (self.segments.read().unwrap(), Segment::window_of(op.offset));
-        let (segment, bases) =
-            segments.iter().find(|(s, _)| s.windows().contains(&window)).unwrap();
-        let base = bases.iter().find(|(pe, _)| *pe == op.pe).unwrap().1;
-        let target =
-            std::ptr::with_exposed_provenance_mut(base + (op.offset - segment.start) as usize);
-        // SAFETY: the core has checked the operation, and peers' memory stays until all are done.
-        unsafe { op.transfer.execute(NonNull::new(target).unwrap()) };
+        let Attached { segment, members, .. } =
+            segments.iter().find(|it| it.segment.windows().contains(&window)).unwrap();
+        let part = members.iter().find(|(pe, _)| *pe == op.pe).unwrap().1.read().unwrap();
+        let base = part.ok_or(Error::PeerFailed { pe: op.pe })?.host.unwrap();
+        // SAFETY: the core has checked the operation, and the lock keeps the segment attached.
+        unsafe { op.transfer.execute(base.add((op.offset - segment.start) as usize)) };
         Ok(Start::Started)
     }
 

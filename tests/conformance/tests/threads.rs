@@ -10,6 +10,12 @@ fn an_outside_transport_passes_with_one_call() {
 }
 
 #[test]
+fn only_the_case_of_a_stalled_peer_needs_a_way_to_stall() {
+    let report = Threads::new(3, |_| Ok(Copying::default())).run_failures();
+    assert_eq!(report.summary(), "5 passed, 0 failed, 1 skipped", "{report}");
+}
+
+#[test]
 fn a_filter_selects_cases_and_the_report_counts_unmapped_peers() {
     let report =
         Threads::new(3, |_| Ok(Copying::default())).run(&Suite::new().only([" Atomic/FLOATS"]));

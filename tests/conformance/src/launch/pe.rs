@@ -11,8 +11,8 @@ use farput_core::{
     Pending, Proxy, Result, RingProxy, Step, Transport, Wait, World,
 };
 
-use super::crew::{Crew, Member};
 use super::pages::Pages;
+use super::roster::{Member, Roster};
 use crate::Fixture;
 
 /// Few, so that cases run out of them.
@@ -50,16 +50,16 @@ impl<T: Transport, F: Encode> Pe<'_, T, F> {
         mut member: Member<'_>,
         body: impl FnOnce(Context<'_>, &dyn Fixture) -> R,
     ) -> Result<R> {
-        let crew = member.crew;
+        let roster = member.roster;
         let mut endpoint = self.transport.open()?;
-        let mut peers: Vec<Peer> = repeat_with(Peer::default).take(crew.size()).collect();
+        let mut peers: Vec<Peer> = repeat_with(Peer::default).take(roster.size()).collect();
         let mut blocks = vec![Block::default(); 256];
         let (transport, heap) = (self.transport, self.sizes.heap);
         let mut parts = Parts::new(
             transport,
             &mut endpoint,
             self.allocator,
-            crew,
+            roster,
             &mut peers,
             &mut blocks,
             heap,
@@ -67,12 +67,12 @@ impl<T: Transport, F: Encode> Pe<'_, T, F> {
         parts.teams = TEAMS;
         // SAFETY: the world is dropped when this function ends.
         let world = unsafe { World::new(parts, &mut member) }?;
-        let running = Running { pe: self, world: &world, crew };
+        let running = Running { pe: self, world: &world, roster };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             running.open(ContextOptions::default(), |context| body(context, &running))
         }));
         if !matches!(outcome, Ok(Ok(_))) {
-            crew.fail(member.rank());
+            roster.fail(member.rank());
         }
         // An error here is a peer's to report, since only a peer can still be waiting.
         member.leave(|| _ = world.progress());
@@ -83,7 +83,7 @@ impl<T: Transport, F: Encode> Pe<'_, T, F> {
 struct Running<'a, T, F> {
     pe: &'a Pe<'a, T, F>,
     world: &'a World<'a>,
-    crew: &'a Crew<'a>,
+    roster: &'a Roster<'a>,
 }
 
 impl<T: Transport, F: Encode> Running<'_, T, F> {
@@ -108,10 +108,10 @@ impl<T: Transport, F: Encode> Running<'_, T, F> {
         let serve = || self.serve(&mut *proxy.lock().expect("it has one user"), &stop);
         let mut outcome = None;
         let mut body = Some(body);
-        self.crew.scheduler.beside(&serve, &mut || {
+        self.roster.scheduler.beside(&serve, &mut || {
             let _stop = SetOnDrop(&stop);
             outcome = body.take().map(|body| {
-                let mut ring = RingEndpoint::new(queues.producer(0)?, self.crew)?;
+                let mut ring = RingEndpoint::new(queues.producer(0)?, self.roster)?;
                 // SAFETY: the endpoint is new, and this world's proxy drains its ring.
                 Ok(complete(
                     unsafe { ContextState::through_ring(self.world, &mut ring, options) },
@@ -128,7 +128,7 @@ impl<T: Transport, F: Encode> Running<'_, T, F> {
         while !stop.load(SeqCst) {
             let Ok(step) = proxy.step() else { return };
             rounds = if step == Step::Worked { 0 } else { rounds.saturating_add(1) };
-            self.crew.pause(rounds);
+            self.roster.pause(rounds);
         }
     }
 }
@@ -163,6 +163,6 @@ impl<T: Transport, F: Encode> Fixture for Running<'_, T, F> {
     }
 
     fn concurrently(&self, count: usize, body: &(dyn Fn(usize) + Sync)) {
-        self.crew.scheduler.concurrently(count, body);
+        self.roster.scheduler.concurrently(count, body);
     }
 }

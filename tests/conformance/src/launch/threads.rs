@@ -4,16 +4,18 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use farput_core::queue::{Encode, Native, Shape};
-use farput_core::{Allocator, Error, Result, Transport};
+use farput_core::{Allocator, Bootstrap, Error, Result, Transport};
 
-use super::crew::{Crew, Scheduler};
 use super::pages::Pages;
 use super::pe::{Pe, Sizes};
+use super::roster::{Roster, Scheduler};
+use crate::failure::{self, Stage, StallHook};
 use crate::fixture::on_threads;
 use crate::{Outcome, Report, Suite, Verdict};
 
-/// Runs every case on 1, 2, 3 and 5 PEs, from the host and through the native ring, and panics with
-/// the report of the first run in which one fails. `transport` is given the PE and the job's size.
+/// Runs every case on 1, 2, 3 and 5 PEs, from the host and through the native ring, and then
+/// the [failure cases](Threads::run_failures). It panics with the report of the first run in which
+/// a case fails. `transport` is given the PE and the job's size.
 #[track_caller]
 pub fn check_transport<T: Transport>(transport: impl Fn(usize, usize) -> Result<T> + Sync) {
     for pes in [1, 2, 3, 5] {
@@ -25,16 +27,21 @@ pub fn check_transport<T: Transport>(transport: impl Fn(usize, usize) -> Result<
             assert!(report.failed() == 0, "on {pes} PEs, {route}:\n{report}");
         }
     }
+    let report = Threads::new(3, |pe| transport(pe, 3)).run_failures();
+    assert!(report.failed() == 0, "with a PE that fails:\n{report}");
 }
 
 /// A job whose PEs are threads, each with a transport of its own.
 #[must_use]
 pub struct Threads<'a, T> {
     pes: usize,
-    transport: Box<dyn Fn(usize) -> Result<T> + Sync + 'a>,
+    connect: Box<Connect<'a, T>>,
+    stall: Option<Box<StallHook<'a, T>>>,
     allocator: Option<&'a dyn Allocator>,
     sizes: Sizes,
 }
+
+type Connect<'a, T> = dyn Fn(&mut dyn Bootstrap) -> Result<T> + Sync + 'a;
 
 impl<T> std::fmt::Debug for Threads<'_, T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -45,7 +52,25 @@ impl<T> std::fmt::Debug for Threads<'_, T> {
 impl<'a, T: Transport> Threads<'a, T> {
     /// A job of `pes` PEs. At the start of each run, each calls `transport` with its number.
     pub fn new(pes: usize, transport: impl Fn(usize) -> Result<T> + Sync + 'a) -> Self {
-        Self { pes, transport: Box::new(transport), allocator: None, sizes: Sizes::default() }
+        Self::connecting(pes, move |bootstrap| transport(bootstrap.rank()))
+    }
+
+    /// As [`new`](Self::new), for transports that exchange addresses while they are made.
+    pub fn connecting(
+        pes: usize,
+        connect: impl Fn(&mut dyn Bootstrap) -> Result<T> + Sync + 'a,
+    ) -> Self {
+        let connect = Box::new(connect);
+        Self { pes, connect, stall: None, allocator: None, sizes: Sizes::default() }
+    }
+
+    /// Tells the failure cases how to stall a PE. After `stall(transport, true)` that transport
+    /// must serve no peer, as if its process were stopped, until `stall(transport, false)`.
+    ///
+    /// A transport that serves peers only within [`progress`](farput_core::Endpoint::progress)
+    /// needs no such hook.
+    pub fn stall_with(self, stall: impl Fn(&T, bool) + Sync + 'a) -> Self {
+        Self { stall: Some(Box::new(stall)), ..self }
     }
 
     /// Takes symmetric memory from `allocator`, not from the process's heap.
@@ -72,28 +97,44 @@ impl<'a, T: Transport> Threads<'a, T> {
         self.run_with(suite, Some(&format))
     }
 
+    /// Runs the cases in which a peer stalls, dies or detaches a segment, and in which operations
+    /// are abandoned. They need 3 PEs. Each case makes new transports, and a PE dies by having its
+    /// transport dropped, which the others must notice within a minute.
+    pub fn run_failures(&self) -> Report {
+        let (scheduler, pages) = (System(Instant::now()), Pages::default());
+        let stage = Stage {
+            pes: self.pes,
+            scheduler: &scheduler,
+            allocator: self.allocator.unwrap_or(&pages),
+            connect: &*self.connect,
+            stall: self.stall.as_deref(),
+            deadline: Duration::from_secs(60),
+        };
+        failure::run(&stage, "")
+    }
+
     fn run_with<F: Encode>(
         &self,
         suite: &Suite,
         format: Option<&(dyn Fn() -> F + Sync)>,
     ) -> Report {
         let (scheduler, pages) = (System(Instant::now()), Pages::default());
-        let crew = Crew::new(&scheduler, self.pes);
+        let roster = Roster::new(&scheduler, self.pes);
         let reports: Vec<OnceLock<Result<Report>>> = vec![OnceLock::new(); self.pes];
         on_threads(self.pes, &|pe| {
-            let (member, allocator) = (crew.member(pe), self.allocator.unwrap_or(&pages));
             reports[pe].get_or_init(|| {
-                let transport = &(self.transport)(pe)?;
+                let (mut member, allocator) = (roster.member(pe), self.allocator.unwrap_or(&pages));
+                let transport = &(self.connect)(&mut member)?;
                 Pe { transport, allocator, format, sizes: self.sizes }
                     .run(member, |context, fixture| suite.run(context, fixture, |_| ()))
             });
         });
-        most_telling(reports.into_iter().filter_map(OnceLock::into_inner))
+        worst_report(reports.into_iter().filter_map(OnceLock::into_inner))
     }
 }
 
 /// One report for a job: the first PE's, unless another could not start or saw more go wrong.
-pub(crate) fn most_telling(reports: impl DoubleEndedIterator<Item = Result<Report>>) -> Report {
+pub(crate) fn worst_report(reports: impl DoubleEndedIterator<Item = Result<Report>>) -> Report {
     let weight = |report: &Result<Report>| match report {
         Ok(report) => (0, report.failed()),
         Err(Error::PeerFailed { .. } | Error::FailedElsewhere { .. }) => (1, 0),

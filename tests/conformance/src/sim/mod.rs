@@ -14,7 +14,7 @@ use std::time::Duration;
 use farput_core::queue::Native;
 use farput_core::{AtomicOp, AtomicSet, Capabilities, Context, ContextOptions, Transport};
 
-use crate::launch::{Crew, Pages, Pe, Scheduler, Sizes, most_telling};
+use crate::launch::{Pages, Pe, Roster, Scheduler, Sizes, worst_report};
 use crate::suite::panic_text;
 use crate::{Fixture, Report, Suite};
 use network::{Conditions, Network, TICK};
@@ -128,13 +128,14 @@ impl Simulator {
             first.borrow_mut().get_or_insert(Failure { seed: self.conditions.seed, pe, cause });
         };
         let nic = |pe| Nic { network: &network, pe };
-        let results = self.launch(&network, nic, |context, fixture, crew| {
-            let node = Node { context: context.within(DEADLINE), fixture, crew, network: &network };
+        let results = self.launch(&network, nic, |context, fixture, roster| {
+            let node =
+                Node { context: context.within(DEADLINE), fixture, roster, network: &network };
             let ran = catch_unwind(AssertUnwindSafe(|| program(&node).map_err(|e| e.to_string())));
             let ran = ran.unwrap_or_else(|panic| Err(panic_text(&*panic)));
             ran.map_err(|cause| {
                 fail(context.pe(), cause);
-                crew.fail(context.pe());
+                roster.fail(context.pe());
             })
         });
         let value = |(pe, result): (usize, farput_core::Result<Result<T, ()>>)| {
@@ -165,25 +166,25 @@ impl Simulator {
         transport: impl Fn(usize) -> T,
         suite: &Suite,
     ) -> Report {
-        let run = |context: Context<'_>, fixture: &dyn Fixture, _: &Crew<'_>| {
+        let run = |context: Context<'_>, fixture: &dyn Fixture, _: &Roster<'_>| {
             suite.run(context, fixture, |_| ())
         };
-        most_telling(self.launch(network, transport, run).into_iter())
+        worst_report(self.launch(network, transport, run).into_iter())
     }
 
     fn launch<T: Transport, R>(
         &self,
         network: &Network,
         transport: impl Fn(usize) -> T,
-        body: impl Fn(Context<'_>, &dyn Fixture, &Crew<'_>) -> R,
+        body: impl Fn(Context<'_>, &dyn Fixture, &Roster<'_>) -> R,
     ) -> Vec<farput_core::Result<R>> {
-        let (crew, allocator) = (&Crew::new(network, self.conditions.pes), &Pages::default());
+        let (roster, allocator) = (&Roster::new(network, self.conditions.pes), &Pages::default());
         let format = self.through_ring.then_some(&(|| Native) as _);
         let run = &|pe: usize| {
             Pe { transport: &transport(pe), allocator, format, sizes: self.sizes }
-                .run(crew.member(pe), |context, fixture| body(context, fixture, crew))
+                .run(roster.member(pe), |context, fixture| body(context, fixture, roster))
         };
-        let mut results: Vec<_> = (0..crew.size()).map(|_| None).collect();
+        let mut results: Vec<_> = (0..roster.size()).map(|_| None).collect();
         let pes = results.iter_mut().enumerate();
         let pes = pes.map(|(pe, result)| Box::new(move || *result = Some(run(pe))) as _);
         fibers::run_all(network, pes, || network.tick());
@@ -219,7 +220,7 @@ pub struct Traffic {
 pub struct Node<'a> {
     context: Context<'a>,
     fixture: &'a dyn Fixture,
-    crew: &'a Crew<'a>,
+    roster: &'a Roster<'a>,
     network: &'a Network,
 }
 
@@ -277,6 +278,6 @@ impl<'a> Node<'a> {
     /// Makes `pe`, which must exist, fail for good. Its own calls end with errors too.
     pub fn fail(&self, pe: usize) {
         self.network.state().hosts[pe].cut_off = true;
-        self.crew.fail(pe);
+        self.roster.fail(pe);
     }
 }

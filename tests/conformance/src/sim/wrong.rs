@@ -1,10 +1,15 @@
-//! Proof that the suite bites: transports with one flaw each, and the case that catches it.
+//! Tests of the suite itself: transports with one flaw each, and the case that catches it.
+
+use std::mem::ManuallyDrop;
+use std::time::Duration;
 
 use farput_core::*;
 
-use super::fibers::sit_out;
+use super::fibers::{run_all, sit_out};
 use super::network::Network;
 use super::port::Nic;
+use crate::failure::{self, Stage};
+use crate::launch::Pages;
 use crate::{Simulator, Suite, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +35,15 @@ enum Flaw {
     BusyIsReportedAsStarted,
     LaterSegmentsReachTheHeap,
     ProgressLetsNothingIn,
+    TestWaitsForAllPeers,
+    TestBlocks,
+    DeathIsNeverReported,
+    DeathCountsAsCompletion,
+    AbandonDoesNothing,
+    AbandonNeverEnds,
+    ReleaseBufferDoesNothing,
+    DropLeavesOperationsInFlight,
+    DetachDoesNothing,
 }
 
 const PES: usize = 3;
@@ -45,7 +59,8 @@ unsafe impl Transport for Flawed<'_> {
     }
 
     fn open(&self) -> Result<impl Endpoint + '_> {
-        Ok(Port { inner: self.0.open()?, flaw: self.1, last_pe: 0, fenced: false })
+        let inner = ManuallyDrop::new(self.0.open()?);
+        Ok(Port { inner, nic: self.0, flaw: self.1, last_pe: 0, fenced: false })
     }
 
     unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
@@ -54,15 +69,34 @@ unsafe impl Transport for Flawed<'_> {
     }
 
     fn detach(&self, segment: &Segment) {
-        self.0.detach(segment);
+        if self.1 != Flaw::DetachDoesNothing {
+            self.0.detach(segment);
+        }
     }
 }
 
-struct Port<E> {
-    inner: E,
+/// The failure cases kill a PE by dropping its transport.
+impl Drop for Flawed<'_> {
+    fn drop(&mut self) {
+        self.0.network.state().hosts[self.0.pe].cut_off = true;
+    }
+}
+
+struct Port<'a, E> {
+    inner: ManuallyDrop<E>,
+    nic: Nic<'a>,
     flaw: Flaw,
     last_pe: usize,
     fenced: bool,
+}
+
+impl<E> Drop for Port<'_, E> {
+    fn drop(&mut self) {
+        if self.flaw != Flaw::DropLeavesOperationsInFlight {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.inner) };
+        }
+    }
 }
 
 /// The library's own messages are spared, so that the PEs can still agree on the verdict.
@@ -70,7 +104,16 @@ fn is_users(operation: &Operation) -> bool {
     Segment::window_of(operation.offset) > 0
 }
 
-impl<E: Endpoint> Port<E> {
+impl<E: Endpoint> Port<'_, E> {
+    /// Replaces the report of a dead peer by `instead`, if the flaw is to hide it.
+    fn hide_death<T>(&self, outcome: Result<T>, instead: T) -> Result<T> {
+        let hides = matches!(self.flaw, Flaw::DeathIsNeverReported | Flaw::DeathCountsAsCompletion);
+        match outcome {
+            Err(Error::PeerFailed { .. }) if hides => Ok(instead),
+            outcome => outcome,
+        }
+    }
+
     /// Does one operation, and waits for it.
     unsafe fn complete(
         &mut self,
@@ -121,7 +164,7 @@ impl<E: Endpoint> Port<E> {
 }
 
 // SAFETY: as for the transport.
-unsafe impl<E: Endpoint> Endpoint for Port<E> {
+unsafe impl<E: Endpoint> Endpoint for Port<'_, E> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
         let mut op = *operation;
         let is_atomic = matches!(op.transfer, Transfer::Atomic { .. });
@@ -151,7 +194,10 @@ unsafe impl<E: Endpoint> Endpoint for Port<E> {
                     self.complete(&op, op.offset, Transfer::Get { destination, len })?;
                     self.complete(&op, op.offset, Transfer::Store { value: atomic.apply(old), len })
                 }
-                _ => self.inner.start(&op),
+                _ => {
+                    let started = self.inner.start(&op);
+                    self.hide_death(started, Start::Started)
+                }
             }
         }
     }
@@ -166,12 +212,34 @@ unsafe impl<E: Endpoint> Endpoint for Port<E> {
                 Ok(self.inner.test(Peers::One(self.last_pe), ticket, level)?
                     && self.inner.test(peers, ticket, Completion::Local)?)
             }
+            (Flaw::TestWaitsForAllPeers, ..) => self.inner.test(Peers::All, ticket, level),
+            (Flaw::TestBlocks, ..) => {
+                while !self.inner.test(peers, ticket, level)? {
+                    sit_out(0);
+                }
+                Ok(true)
+            }
+            (Flaw::DeathIsNeverReported, Peers::One(pe), _)
+                if self.nic.network.state().hosts[pe].cut_off =>
+            {
+                Ok(false)
+            }
             _ => self.inner.test(peers, ticket, level),
         }
     }
 
     fn abandon(&mut self, peers: Peers) -> bool {
-        self.inner.abandon(peers)
+        match self.flaw {
+            Flaw::AbandonDoesNothing => true,
+            Flaw::AbandonNeverEnds => {
+                self.inner.test(peers, Ticket::MAX, Completion::Local) == Ok(true)
+            }
+            _ => self.inner.abandon(peers),
+        }
+    }
+
+    fn release_buffer(&mut self, _: std::ops::Range<usize>) -> bool {
+        self.flaw == Flaw::ReleaseBufferDoesNothing
     }
 
     fn fence(&mut self, peers: Peers) -> Result<()> {
@@ -247,4 +315,45 @@ fn a_transport_that_delivers_nothing_fails_the_start_and_does_not_hang() {
         case == "suite/start"
             && matches!(verdict, Verdict::Failed(cause) if cause.contains("timed out"))
     );
+}
+
+fn failure_verdict(flaw: Flaw, case: &str, seed: u64) -> Verdict {
+    let network = &Network::new(Simulator::new(PES).seed(seed).conditions);
+    let stage = Stage {
+        pes: PES,
+        scheduler: network,
+        allocator: &Pages::default(),
+        connect: &|pes| Ok(Flawed(Nic { network, pe: pes.rank() }, flaw)),
+        stall: Some(&|victim: &Flawed<'_>, stalled| {
+            network.state().hosts[victim.0.pe].stalled = stalled;
+        }),
+        deadline: Duration::from_secs(5),
+    };
+    let mut report = None;
+    let run = || report = Some(failure::run(&stage, case));
+    run_all(network, [Box::new(run) as _], || network.tick());
+    report.unwrap().outcomes.remove(0).verdict
+}
+
+macro_rules! failure_caught {
+    ($($test:ident: $flaw:ident by $case:literal as $cause:literal;)*) => {$(
+        #[test]
+        fn $test() {
+            assert_eq!(failure_verdict(Flaw::None, $case, 0), Verdict::Passed);
+            let verdict = failure_verdict(Flaw::$flaw, $case, 0);
+            assert!(matches!(&verdict, Verdict::Failed(cause) if cause.contains($cause)), "{verdict:?}");
+        }
+    )*};
+}
+
+failure_caught! {
+    one_stall_holds_up_all: TestWaitsForAllPeers by "a_stalled_peer" as "on a healthy PE";
+    blocking_test: TestBlocks by "a_stalled_peer" as "a call blocks";
+    unreported_death: DeathIsNeverReported by "a_dead_peer" as "to be reported as `PeerFailed`";
+    death_as_success: DeathCountsAsCompletion by "a_dead_peer" as "reported as complete";
+    false_abandon: AbandonDoesNothing by "abandon_frees" as "its buffer after `abandon`";
+    endless_abandon: AbandonNeverEnds by "abandon_frees" as "`abandon` to return true";
+    false_release: ReleaseBufferDoesNothing by "release_buffer" as "its buffer after `release";
+    busy_after_drop: DropLeavesOperationsInFlight by "dropping" as "its buffer after its endpoint";
+    empty_detach: DetachDoesNothing by "a_detached_segment" as "after `detach`";
 }

@@ -18,7 +18,7 @@ pub(crate) trait Scheduler: Sync {
     fn beside(&self, helper: &(dyn Fn() + Sync), main: &mut dyn FnMut());
 }
 
-pub(crate) struct Crew<'a> {
+pub(crate) struct Roster<'a> {
     pub(crate) scheduler: &'a dyn Scheduler,
     failed: Vec<AtomicBool>,
     failures: AtomicUsize,
@@ -28,7 +28,7 @@ pub(crate) struct Crew<'a> {
     done: AtomicUsize,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> Roster<'a> {
     pub(crate) fn new(scheduler: &'a dyn Scheduler, pes: usize) -> Self {
         let failed = (0..pes).map(|_| AtomicBool::new(false)).collect();
         Self { scheduler, failed, failures: 0.into(), gathers: Mutex::default(), done: 0.into() }
@@ -45,7 +45,7 @@ impl<'a> Crew<'a> {
     }
 
     pub(crate) fn member(&self, pe: usize) -> Member<'_> {
-        Member { crew: self, pe, gathers: 0, done: false }
+        Member { roster: self, pe, gathers: 0, done: false }
     }
 
     fn gathers(&self) -> MutexGuard<'_, Vec<(Vec<u8>, usize)>> {
@@ -53,7 +53,7 @@ impl<'a> Crew<'a> {
     }
 }
 
-impl Wait for Crew<'_> {
+impl Wait for Roster<'_> {
     fn pause(&self, rounds: u32) {
         self.scheduler.pause(rounds);
     }
@@ -71,9 +71,9 @@ impl Wait for Crew<'_> {
     }
 }
 
-/// One PE of a [`Crew`]. It counts as failed if it is dropped before it [leaves](Self::leave).
+/// One PE of a [`Roster`]. It counts as failed if it is dropped before it [leaves](Self::leave).
 pub(crate) struct Member<'a> {
-    pub(crate) crew: &'a Crew<'a>,
+    pub(crate) roster: &'a Roster<'a>,
     pe: usize,
     gathers: usize,
     done: bool,
@@ -83,11 +83,11 @@ impl Member<'_> {
     /// Calls `serve` until no PE needs this one's memory or its progress.
     pub(crate) fn leave(&mut self, mut serve: impl FnMut()) {
         self.done = true;
-        self.crew.done.fetch_add(1, SeqCst);
+        self.roster.done.fetch_add(1, SeqCst);
         let mut rounds = 0_u32;
-        while self.crew.done.load(SeqCst) < self.crew.size() {
+        while self.roster.done.load(SeqCst) < self.roster.size() {
             serve();
-            self.crew.pause(rounds);
+            self.roster.pause(rounds);
             rounds = rounds.saturating_add(1);
         }
     }
@@ -96,8 +96,8 @@ impl Member<'_> {
 impl Drop for Member<'_> {
     fn drop(&mut self) {
         if !self.done {
-            self.crew.fail(self.pe);
-            self.crew.done.fetch_add(1, SeqCst);
+            self.roster.fail(self.pe);
+            self.roster.done.fetch_add(1, SeqCst);
         }
     }
 }
@@ -108,14 +108,14 @@ impl Bootstrap for Member<'_> {
     }
 
     fn size(&self) -> usize {
-        self.crew.size()
+        self.roster.size()
     }
 
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        let (crew, nth) = (self.crew, self.gathers);
+        let (roster, nth) = (self.roster, self.gathers);
         self.gathers += 1;
         {
-            let mut gathers = crew.gathers();
+            let mut gathers = roster.gathers();
             if gathers.len() == nth {
                 gathers.push((vec![0; all.len()], 0));
             }
@@ -125,19 +125,19 @@ impl Bootstrap for Member<'_> {
         let mut rounds = 0_u32;
         loop {
             // Read first, since a PE may fail just after it has given its bytes.
-            let failures = crew.failures();
-            match &crew.gathers()[nth] {
-                (bytes, given) if *given == crew.size() => {
+            let failures = roster.failures();
+            match &roster.gathers()[nth] {
+                (bytes, given) if *given == roster.size() => {
                     all.copy_from_slice(bytes);
                     return Ok(());
                 }
                 _ if failures > 0 => {
-                    let pe = crew.failed.iter().position(|failed| failed.load(SeqCst));
+                    let pe = roster.failed.iter().position(|failed| failed.load(SeqCst));
                     return Err(Error::PeerFailed { pe: pe.expect("one has failed") });
                 }
                 _ => {}
             }
-            crew.pause(rounds);
+            roster.pause(rounds);
             rounds = rounds.saturating_add(1);
         }
     }
