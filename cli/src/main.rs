@@ -1,7 +1,11 @@
-//! The `farput` command.
+//! The `farput` command, which is also `oshrun`.
+//!
+//! Each subcommand has a module, but for `bench`, which is the crate `farput-bench`. They use the
+//! library as any program does, and its `command` module. Start reading at `run`.
 
 mod check;
 mod info;
+mod oshrun;
 mod run;
 
 use std::io;
@@ -41,8 +45,12 @@ fn conclude(outcome: anyhow::Result<ExitCode>) -> ExitCode {
 }
 
 fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    if arguments.first().is_some_and(|name| oshrun::is_called(name)) {
+        return oshrun::run(arguments);
+    }
     farput::log_to_stderr();
-    conclude(match Command::parse_from(run::accept_np(std::env::args_os().collect())) {
+    conclude(match Command::parse_from(run::accept_np(arguments)) {
         Command::Run(options) => run::run(&options),
         Command::Info(options) => info::run(&options),
         Command::Check(options) => check::run(&options),
