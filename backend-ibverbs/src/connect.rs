@@ -1,4 +1,4 @@
-//! Connecting the lanes of all PEs. Every step ends on all of them alike, so none is left waiting.
+//! Connecting the queue sets of all PEs. A step that fails on one PE fails on all, so none is left waiting.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -8,20 +8,20 @@ use bytemuck::{Pod, Zeroable};
 use farput_core::{Bootstrap, Error, Result};
 use rdma_sys::{ibv_ah_attr, ibv_gid, ibv_global_route};
 
-use crate::lane::Lane;
 use crate::nic::{Nic, Path, RETRIES};
-use crate::port::router_lid;
-use crate::{Link, Options, Port};
+use crate::options::Options;
+use crate::port::{Link, Port, router_lid};
+use crate::queue_set::QueueSet;
 
 /// What a PE tells the others about its port.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Card {
+pub(crate) struct PortInfo {
     gid: [u8; 16],
     sequence: u32,
     lid: u16,
     mtu: u16,
-    lanes: u8,
+    queue_sets: u8,
     ethernet: u8,
     needs_header: u8,
     pub(crate) atomics: u8,
@@ -29,7 +29,7 @@ pub(crate) struct Card {
     padding: [u8; 3],
 }
 
-impl Card {
+impl PortInfo {
     pub(crate) fn new(port: &Port, nic: &dyn Nic, options: &Options) -> Self {
         Self {
             gid: port.gids[0].address.octets(),
@@ -37,11 +37,11 @@ impl Card {
             sequence: RandomState::new().hash_one(()) as u32 >> 8,
             lid: port.lid,
             mtu: port.mtu as u16,
-            lanes: options.queue_pairs as u8,
+            queue_sets: options.queue_pairs as u8,
             ethernet: (port.link == Link::Ethernet).into(),
             needs_header: port.needs_header.into(),
-            atomics: nic.abilities().atomics.into(),
-            fetches: nic.abilities().fetches,
+            atomics: nic.limits().atomics.into(),
+            fetches: nic.limits().fetches,
             padding: [0; 3],
         }
     }
@@ -91,11 +91,11 @@ pub(crate) fn timeout_exponent(limit: Duration) -> u8 {
     (limit.as_nanos() / (u128::from(1 + RETRIES) * 4096)).max(2).ilog2().min(31) as u8
 }
 
-/// The way from `port`, whose card is `mine`, to a queue pair of the PE with `theirs`.
+/// The way from `port`, which `mine` describes, to a queue pair of the PE with `theirs`.
 pub(crate) fn path(
     port: &Port,
-    mine: &Card,
-    theirs: &Card,
+    mine: &PortInfo,
+    theirs: &PortInfo,
     queue_pair: u32,
     options: &Options,
 ) -> Path {
@@ -130,29 +130,35 @@ pub(crate) fn path(
 }
 
 /// Refuses PEs that cannot be connected to each other. All reach the same verdict.
-pub(crate) fn check_cards(cards: &[Card]) -> Result<()> {
-    let first = cards[0];
-    cards.iter().find(|card| card.lanes != first.lanes).map_or(Ok(()), |other| {
+pub(crate) fn check_port_infos(port_infos: &[PortInfo]) -> Result<()> {
+    let first = port_infos[0];
+    port_infos.iter().find(|info| info.queue_sets != first.queue_sets).map_or(Ok(()), |other| {
         let what = "the number of queue pairs (FARPUT_QUEUE_PAIRS)";
-        Err(Error::Mismatch { what, one: first.lanes.into(), other: other.lanes.into() })
+        Err(Error::Mismatch { what, one: first.queue_sets.into(), other: other.queue_sets.into() })
     })
 }
 
 /// The first PE whose port has the subnet and the LID of another port, and so is on another fabric.
 /// Virtual functions, which need a global header, do share a LID.
-pub(crate) fn first_lid_clash(cards: &[Card]) -> Option<usize> {
+pub(crate) fn first_lid_clash(port_infos: &[PortInfo]) -> Option<usize> {
     let mut owners = HashMap::new();
-    cards.iter().position(|card| {
-        let (subnet, port) = card.gid.split_at(8);
-        card.ethernet | card.needs_header == 0
-            && *owners.entry((subnet, card.lid)).or_insert(port) != port
+    port_infos.iter().position(|info| {
+        let (subnet, port) = info.gid.split_at(8);
+        info.ethernet | info.needs_header == 0
+            && *owners.entry((subnet, info.lid)).or_insert(port) != port
     })
 }
 
-/// Refuses more queue pairs than the NIC has, given that each PE on PE `me`'s port makes `lanes`.
-pub(crate) fn check_room(nic: &dyn Nic, cards: &[Card], me: usize, lanes: usize) -> Result<()> {
-    let sharers = cards.iter().filter(|card| card.gid == cards[me].gid).count();
-    let (need, limit) = ((sharers * lanes * cards.len()) as u64, nic.abilities().queue_pairs);
+/// Refuses more queue pairs than the NIC has, given that each PE on PE `me`'s port makes `queue sets`.
+pub(crate) fn check_room(
+    nic: &dyn Nic,
+    port_infos: &[PortInfo],
+    me: usize,
+    queue_sets: usize,
+) -> Result<()> {
+    let sharers = port_infos.iter().filter(|info| info.gid == port_infos[me].gid).count();
+    let (need, limit) =
+        ((sharers * queue_sets * port_infos.len()) as u64, nic.limits().queue_pairs);
     if need <= limit {
         return Ok(());
     }
@@ -160,34 +166,35 @@ pub(crate) fn check_room(nic: &dyn Nic, cards: &[Card], me: usize, lanes: usize)
     Err(Error::Limit { what: "queue pairs on one NIC", need, limit, remedy })
 }
 
-/// Trades the `numbers` of this PE's queue pairs, one for each PE, for the way to each one's partner.
+/// Exchanges the `numbers` of this PE's queue pairs, one for each PE, and gives the path to each partner.
 pub(crate) fn paths(
     port: &Port,
-    cards: &[Card],
+    port_infos: &[PortInfo],
     options: &Options,
     numbers: Result<Vec<u32>>,
     pes: &mut dyn Bootstrap,
 ) -> Result<Vec<Path>> {
     let (me, size) = (pes.rank(), pes.size());
     let numbers = gather(pes, size, numbers)?;
-    let to = |pe: usize| path(port, &cards[me], &cards[pe], numbers[pe * size + me], options);
+    let to =
+        |pe: usize| path(port, &port_infos[me], &port_infos[pe], numbers[pe * size + me], options);
     Ok((0..size).map(to).collect())
 }
 
-/// Connects this PE's side of one lane. The outer error is common to all PEs. The inner one is this
+/// Connects this PE's side of one queue set. The outer error is common to all PEs. The inner one is this
 /// PE's alone, and all must [agree] on it before any sends.
-pub(crate) fn own_side(
+pub(crate) fn connect_queue_set(
     nic: &dyn Nic,
     port: &Port,
-    cards: &[Card],
+    port_infos: &[PortInfo],
     options: &Options,
     pes: &mut dyn Bootstrap,
-) -> Result<Result<Lane>> {
+) -> Result<Result<QueueSet>> {
     let size = pes.size();
-    let queues = check_room(nic, cards, pes.rank(), options.queue_pairs)
+    let queues = check_room(nic, port_infos, pes.rank(), options.queue_pairs)
         .and_then(|()| nic.create_queues(size));
     let numbers = queues.as_ref().map(|queues| (0..size).map(|pe| queues.number(pe)).collect());
-    let paths = paths(port, cards, options, numbers.map_err(|error| *error), pes)?;
+    let paths = paths(port, port_infos, options, numbers.map_err(|error| *error), pes)?;
     let connected = queues?.connect(&paths);
-    Ok(connected.and_then(|queues| Lane::new(nic, queues, size, options.ordered_writes)))
+    Ok(connected.and_then(|queues| QueueSet::new(nic, queues, size, options.ordered_writes)))
 }

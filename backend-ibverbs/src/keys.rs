@@ -10,19 +10,20 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice};
 use rustix::process::{Resource, getrlimit};
 
+use crate::lock;
 use crate::nic::{Keys, Memory, Nic};
-use crate::{DeviceMemory, lock};
+use crate::options::DeviceMemory;
 
-/// Where a work request aims.
+/// The remote address and key of a work request.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Target {
     pub(crate) address: u64,
     pub(crate) key: u32,
 }
 
-/// A segment as seen from here.
+/// Where one segment lies on each of its members, with the keys to it.
 #[derive(Debug)]
-pub(crate) struct Window {
+pub(crate) struct SegmentKeys {
     pub(crate) start: u64,
     pub(crate) on_device: bool,
     /// Each member's first byte, by PE.
@@ -39,15 +40,15 @@ struct Buffer {
 
 /// An endpoint's own copy of the keys, so that an operation takes no lock to find them.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Table {
+pub(crate) struct KeyTable {
     version: u64,
-    windows: [Option<Arc<Window>>; Segment::WINDOWS],
+    windows: [Option<Arc<SegmentKeys>>; Segment::WINDOWS],
     buffers: Vec<Buffer>,
 }
 
-impl Table {
+impl KeyTable {
     #[inline]
-    pub(crate) fn window(&self, offset: u64) -> Option<&Window> {
+    pub(crate) fn window(&self, offset: u64) -> Option<&SegmentKeys> {
         self.windows.get(Segment::window_of(offset))?.as_deref()
     }
 
@@ -81,31 +82,35 @@ pub(crate) enum Name {
 
 #[derive(Default)]
 struct Entries {
-    table: Table,
+    table: KeyTable,
     registered: Vec<(Name, Keys)>,
 }
 
 /// All that is registered after start-up.
 pub(crate) struct Registry {
     entries: Mutex<Entries>,
-    /// That of the table. Whoever starts an operation on a segment has synchronised with its
+    /// The table's version. Whoever starts an operation on a segment has synchronised with its
     /// attachment, and the table itself is read under the lock, so this orders nothing.
     version: AtomicU64,
-    /// The bytes that the lanes lock, and those that the caller expects to attach.
+    /// The bytes that the queue sets lock, and those that the caller expects to attach.
     planned: (usize, usize),
 }
 
 impl Registry {
-    pub(crate) fn new(lanes: usize, expected: usize) -> Self {
-        Self { entries: Mutex::default(), version: AtomicU64::new(0), planned: (lanes, expected) }
+    pub(crate) fn new(queue_sets: usize, expected: usize) -> Self {
+        Self {
+            entries: Mutex::default(),
+            version: AtomicU64::new(0),
+            planned: (queue_sets, expected),
+        }
     }
 
     #[inline]
-    pub(crate) fn is_current(&self, copy: &Table) -> bool {
+    pub(crate) fn is_current(&self, copy: &KeyTable) -> bool {
         copy.version == self.version.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn refresh(&self, copy: &mut Table) {
+    pub(crate) fn refresh(&self, copy: &mut KeyTable) {
         if !self.is_current(copy) {
             copy.clone_from(&lock(&self.entries).table);
         }
@@ -157,8 +162,12 @@ impl Registry {
     /// Turns the system's refusal to lock `more` bytes into an error that gives the limit.
     pub(crate) fn explain(&self, error: Error, more: usize) -> Error {
         let held: usize = lock(&self.entries).table.buffers.iter().map(|buffer| buffer.len).sum();
-        let (lanes, expected) = self.planned;
-        blame_limit(error, lanes + expected.max(held + more), getrlimit(Resource::Memlock).current)
+        let (queue_sets, expected) = self.planned;
+        explain_memlock(
+            error,
+            queue_sets + expected.max(held + more),
+            getrlimit(Resource::Memlock).current,
+        )
     }
 
     /// The local key of the segment at offset `start`, in host or device memory.
@@ -168,7 +177,13 @@ impl Registry {
         found.map(|(_, keys)| keys.local)
     }
 
-    pub(crate) fn insert(&self, name: Name, region: &Region, keys: Keys, window: Option<Window>) {
+    pub(crate) fn insert(
+        &self,
+        name: Name,
+        region: &Region,
+        keys: Keys,
+        window: Option<SegmentKeys>,
+    ) {
         self.change(|Entries { table, registered }| {
             let buffer =
                 |host| Buffer { address: address_of(host), len: region.len, key: keys.local };
@@ -194,7 +209,7 @@ impl Registry {
 }
 
 /// On kernels without copy-on-fork, libibverbs hides registered pages from forked children, so that
-/// copy-on-write cannot part them from the NIC. A shared file's pages are never copied, and may hold
+/// copy-on-write cannot move the parent to pages that the NIC does not know. A shared file's pages are never copied, and may hold
 /// the program's static data, without which a child would crash before it could `exec`.
 fn share_with_children(region: &Region) {
     let (Some(host), Some(_)) = (region.host, region.descriptor) else { return };
@@ -206,7 +221,7 @@ fn share_with_children(region: &Region) {
     }
 }
 
-pub(crate) fn blame_limit(error: Error, need: usize, limit: Option<u64>) -> Error {
+pub(crate) fn explain_memlock(error: Error, need: usize, limit: Option<u64>) -> Error {
     let refusals = [Errno::NOMEM, Errno::PERM].map(Errno::raw_os_error);
     match (error, limit) {
         (Error::System { code, .. }, Some(limit))

@@ -1,85 +1,69 @@
-//! Queue pairs that kernels post to themselves, on mlx5 NICs. It is for `farput`, and not a promised
-//! interface. Not run on a NIC.
+//! Queue pairs that kernels post to themselves, on mlx5 NICs. The job passes them on to
+//! `farput-gpu`. Not run on a NIC.
 
 use std::fmt;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use farput_core::{Bootstrap, Error, Region, Result};
 
-use crate::keys::{Table, Target, address_of};
-use crate::nic::{Exposed, Memory, Nic};
-use crate::{Verbs, connect};
-
-/// One queue pair's memory, as the driver has mapped it.
-#[derive(Clone, Copy, Debug)]
-pub struct Queue {
-    /// The queue pair's number.
-    pub number: u32,
-    /// The send queue, and its slots.
-    pub entries: (NonNull<u64>, u32),
-    /// The completion queue, and its slots.
-    pub completions: (NonNull<u64>, u32),
-    /// The count of entries posted.
-    pub send_record: NonNull<u32>,
-    /// The count of completions taken.
-    pub completion_record: NonNull<u32>,
-    /// The register, and the bytes from it to the one with which it alternates.
-    pub doorbell: (NonNull<u64>, u32),
-}
-
-// SAFETY: it only describes memory; whoever dereferences its addresses needs `unsafe`.
-unsafe impl Send for Queue {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Queue {}
+use crate::connect;
+use crate::keys::{KeyTable, Target, address_of};
+pub use crate::nic::Mlx5Queue;
+use crate::nic::{Memory, Mlx5Queues, Nic};
+use crate::transport::Verbs;
 
 /// A connected queue pair to every PE, to which the transport itself never posts.
-pub struct Lane {
-    pairs: Box<dyn Exposed>,
+pub struct QueueSet {
+    pairs: Box<dyn Mlx5Queues>,
     heaps: Vec<Target>,
     heap: Target,
     orders_writes: bool,
     nic: Arc<dyn Nic>,
 }
 
-impl fmt::Debug for Lane {
+impl fmt::Debug for QueueSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.queues().fmt(f)
     }
 }
 
-impl Lane {
+impl QueueSet {
     /// Connects one, for the segment at offset `heap`. All PEs call this together, and it fails on
     /// all if it fails on one.
     pub fn connect(verbs: &Verbs, heap: u64, pes: &mut dyn Bootstrap) -> Result<Self> {
-        let lane = Self::create(verbs, heap, pes.size());
-        let numbers = lane.as_ref().map(|lane| lane.queues().iter().map(|q| q.number).collect());
-        let (port, options) = (verbs.port(), &verbs.options);
-        let paths = connect::paths(port, &verbs.cards, options, numbers.map_err(|e| *e), pes)?;
-        let lane = lane?;
-        connect::agree(pes, lane.pairs.connect(&paths))?;
-        Ok(lane)
+        let queue_set = Self::create(verbs, heap, pes.size());
+        let numbers = queue_set
+            .as_ref()
+            .map(|queue_set| queue_set.queues().iter().map(|q| q.number).collect());
+        let (port, options) = (verbs.port(), &verbs.pool.options);
+        let paths = connect::paths(port, &verbs.port_infos, options, numbers.map_err(|e| *e), pes)?;
+        let queue_set = queue_set?;
+        connect::agree(pes, queue_set.pairs.connect(&paths))?;
+        Ok(queue_set)
     }
 
     fn create(verbs: &Verbs, heap: u64, size: usize) -> Result<Self> {
-        let lanes = verbs.options.queue_pairs + verbs.exposed_lanes.fetch_add(1, Relaxed) + 1;
-        connect::check_room(&*verbs.nic, &verbs.cards, verbs.pe, lanes)?;
-        let pairs =
-            verbs.nic.expose_queues(size).map_err(|error| verbs.registry.explain(error, 0))?;
-        let mut table = Table::default();
-        verbs.registry.refresh(&mut table);
+        let queue_sets =
+            verbs.pool.options.queue_pairs + verbs.kernel_queue_sets.fetch_add(1, Relaxed) + 1;
+        connect::check_room(&*verbs.nic, &verbs.port_infos, verbs.pool.pe, queue_sets)?;
+        let pairs = verbs
+            .nic
+            .create_mlx5_queues(size)
+            .map_err(|error| verbs.pool.registry.explain(error, 0))?;
+        let mut table = KeyTable::default();
+        verbs.pool.registry.refresh(&mut table);
         let detached = Error::Invalid { rule: "kernels' queue pairs need a heap on every PE" };
         let heaps: Vec<Target> =
             (0..size).map(|pe| table.target(pe, heap).ok_or(detached)).collect::<Result<_>>()?;
-        let key = verbs.registry.segment_key(heap).ok_or(detached)?;
+        let key = verbs.pool.registry.segment_key(heap).ok_or(detached)?;
         let (heap, orders_writes) =
-            (Target { key, ..heaps[verbs.pe] }, verbs.options.ordered_writes);
+            (Target { key, ..heaps[verbs.pool.pe] }, verbs.pool.options.ordered_writes);
         Ok(Self { pairs, heap, heaps, orders_writes, nic: verbs.nic.clone() })
     }
 
     /// One for each PE.
-    pub fn queues(&self) -> &[Queue] {
+    pub fn queues(&self) -> &[Mlx5Queue] {
         self.pairs.queues()
     }
 

@@ -14,9 +14,9 @@ pub struct Options {
     /// The devices to choose among, each perhaps with a port. Empty means all.
     pub nics: Vec<(String, Option<u8>)>,
     /// The PCI address of this PE's GPU, such as `0000:3b:00.0`. The nearest NIC is preferred.
-    pub near: Option<String>,
-    /// Picks among equally good ports: give the PE's rank on its machine, to spread the load.
-    pub turn: usize,
+    pub gpu_pci_address: Option<String>,
+    /// The PE's rank on its machine, by which a machine's PEs spread over equally good ports.
+    pub local_rank: usize,
     /// The index of the GID to send from.
     pub gid_index: Option<u8>,
     /// The InfiniBand partition, whose membership bit is ignored. Without it, the port's first key
@@ -50,8 +50,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             nics: Vec::new(),
-            near: None,
-            turn: 0,
+            gpu_pci_address: None,
+            local_rank: 0,
             gid_index: None,
             partition_key: None,
             mtu: None,

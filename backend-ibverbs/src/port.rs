@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
-use crate::{ConnectError, Options};
+use crate::options::Options;
 
 /// What a port is plugged into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,7 +100,7 @@ pub struct Port {
     pub(crate) partitions: Vec<Partition>,
     /// Whether even packets within the subnet need a global header.
     pub(crate) needs_header: bool,
-    pub(crate) place: Option<Place>,
+    pub(crate) place: Option<PciLocation>,
 }
 
 impl fmt::Display for Port {
@@ -116,12 +116,12 @@ impl fmt::Display for Port {
 
 /// Where a device hangs in the PCI tree.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct PciLocation {
     pub(crate) path: PathBuf,
     pub(crate) numa_node: Option<u32>,
 }
 
-impl Place {
+impl PciLocation {
     /// From a link to the device's folder in sysfs.
     pub(crate) fn of(link: &Path) -> Option<Self> {
         let path = link.canonicalize().ok()?;
@@ -137,30 +137,12 @@ impl Place {
 }
 
 impl Port {
-    /// Every InfiniBand and RoCE port of this machine that this process may open.
-    pub fn all() -> Vec<Self> {
-        crate::nic::survey()
-    }
-
-    /// The port that [`Verbs::connect`](crate::Verbs::connect) tries first, with its GID and MTU.
-    pub fn choose(options: &Options) -> Result<Self, ConnectError> {
-        Self::candidates(options).map(|mut ports| ports.swap_remove(0))
-    }
-
-    /// The ports to try, in order.
-    pub(crate) fn candidates(options: &Options) -> Result<Vec<Self>, ConnectError> {
-        let gpu = options.near.as_ref().and_then(|address| {
-            Place::of(&Path::new("/sys/bus/pci/devices").join(address.to_lowercase()))
-        });
-        candidates(&Self::all(), options, gpu.as_ref()).map_err(ConnectError::NoPort)
-    }
-
     fn is_named(&self, (device, number): &(String, Option<u8>)) -> bool {
         self.device.eq_ignore_ascii_case(device) && number.is_none_or(|n| n == self.number)
     }
 
     /// This port with the GID, the partition and the MTU to use, or why it cannot be used.
-    fn settle(&self, options: &Options) -> Result<Self, String> {
+    fn configure(&self, options: &Options) -> Result<Self, String> {
         let refusal = |why: String| Err(format!("{self} {why}"));
         if !self.active {
             return refusal(
@@ -203,7 +185,7 @@ impl Port {
 pub(crate) fn candidates(
     ports: &[Port],
     options: &Options,
-    gpu: Option<&Place>,
+    gpu: Option<&PciLocation>,
 ) -> Result<Vec<Port>, String> {
     if ports.is_empty() {
         return Err("this machine has no InfiniBand or RoCE device that can be opened: see that \
@@ -225,7 +207,7 @@ pub(crate) fn candidates(
     };
     let (mut usable, mut refusals) = (Vec::new(), Vec::new());
     for port in ports.iter().filter(allowed) {
-        match port.settle(options) {
+        match port.configure(options) {
             Ok(port) => usable.push(port),
             Err(why) => refusals.push(why),
         }
@@ -237,22 +219,26 @@ pub(crate) fn candidates(
     let (infiniband, roce) = usable.into_iter().partition(|port| port.link == Link::InfiniBand);
     Ok([infiniband, roce]
         .into_iter()
-        .flat_map(|ports| in_order(ports, options.turn, gpu))
+        .flat_map(|ports| in_order_of_trial(ports, options.local_rank, gpu))
         .collect())
 }
 
-/// First the best of `ports` for this PE. If the PEs' best ports do not reach each other, the rails
+/// The best of `ports` for this PE comes first. If the PEs' best ports do not reach each other, the rails
 /// may be separate networks, so all ports follow in an order that is the same for every PE.
-fn in_order(mut ports: Vec<Port>, turn: usize, gpu: Option<&Place>) -> Vec<Port> {
-    let badness = |port: &Port, gpu: Option<&Place>| {
+fn in_order_of_trial(
+    mut ports: Vec<Port>,
+    local_rank: usize,
+    gpu: Option<&PciLocation>,
+) -> Vec<Port> {
+    let sort_key = |port: &Port, gpu: Option<&PciLocation>| {
         let nearness = gpu.zip(port.place.as_ref()).map(|(gpu, nic)| gpu.nearness(nic));
         (port.gids[0].rank() > 1, Reverse((nearness, port.rate)))
     };
-    ports.sort_by_key(|port| badness(port, None));
+    ports.sort_by_key(|port| sort_key(port, None));
     if ports.len() > 1 {
-        let least = ports.iter().map(|port| badness(port, gpu)).min();
-        let best: Vec<&Port> = ports.iter().filter(|p| Some(badness(p, gpu)) == least).collect();
-        ports.insert(0, best[turn % best.len()].clone());
+        let least = ports.iter().map(|port| sort_key(port, gpu)).min();
+        let best: Vec<&Port> = ports.iter().filter(|p| Some(sort_key(p, gpu)) == least).collect();
+        ports.insert(0, best[local_rank % best.len()].clone());
     }
     ports
 }

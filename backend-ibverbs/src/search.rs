@@ -5,22 +5,24 @@ use std::time::{Duration, Instant};
 
 use farput_core::{Bootstrap, Completion, Error, Peers, Result, Ticket};
 
-use crate::connect::{self, Card, gather};
+use crate::connect::{self, PortInfo, gather};
+use crate::error::ConnectError;
 use crate::keys::Registry;
-use crate::lane::{Lane, Owner};
 use crate::nic::{NO_ROUTE, Nic};
-use crate::{ConnectError, Link, Options, Port};
+use crate::options::Options;
+use crate::port::{Link, Port};
+use crate::queue_set::{Owner, QueueSet};
 
 /// Opens a port's NIC.
 pub(crate) type Open<'a> = &'a dyn Fn(&Port) -> Result<Box<dyn Nic>>;
 
-/// A port from which every PE has answered, and the lane on which they did. The fields drop in this
+/// A port from which every PE has answered, and the queue set on which they did. The fields drop in this
 /// order.
 pub(crate) struct Found {
-    pub(crate) lane: Lane,
+    pub(crate) queue_set: QueueSet,
     pub(crate) nic: Box<dyn Nic>,
     pub(crate) port: Port,
-    pub(crate) cards: Vec<Card>,
+    pub(crate) port_infos: Vec<PortInfo>,
 }
 
 /// Tries this PE's `candidates` in step with all other PEs, until every pair is connected.
@@ -83,34 +85,40 @@ fn try_port(
     pes: &mut dyn Bootstrap,
 ) -> Result<Found, ConnectError> {
     let nic = open(&port);
-    let card = nic.as_ref().map(|nic| vec![Card::new(&port, &**nic, options)]);
-    let (cards, nic) = (gather(pes, 1, card.map_err(|error| *error))?, nic?);
-    connect::check_cards(&cards)?;
-    // This spares the wait for an answer that cannot come. The last port gets its chance anyway.
-    if !is_last && let Some(pe) = connect::first_lid_clash(&cards) {
+    let info = nic.as_ref().map(|nic| vec![PortInfo::new(&port, &**nic, options)]);
+    let (port_infos, nic) = (gather(pes, 1, info.map_err(|error| *error))?, nic?);
+    connect::check_port_infos(&port_infos)?;
+    // This spares the wait for an answer that cannot come. The last port is tried in any case.
+    if !is_last && let Some(pe) = connect::first_lid_clash(&port_infos) {
         return Err(ConnectError::CutOff { pe });
     }
     let explain = |error| registry.explain(error, 0);
-    let lane = connect::own_side(&*nic, &port, &cards, options, pes).map_err(explain)?;
-    let mut lane = agree_on_reach(pes, lane.map_err(|error| explain(error).into()))?;
+    let queue_set =
+        connect::connect_queue_set(&*nic, &port, &port_infos, options, pes).map_err(explain)?;
+    let mut queue_set =
+        agree_on_reachability(pes, queue_set.map_err(|error| explain(error).into()))?;
     // A third of the timeout still allows for a packet or two that are lost.
-    let patience = if is_last { Duration::MAX } else { options.link_timeout / 3 };
-    agree_on_reach(pes, greet(&mut lane, &port, patience))?;
-    Ok(Found { lane, nic, port, cards })
+    let time_limit = if is_last { Duration::MAX } else { options.link_timeout / 3 };
+    agree_on_reachability(pes, probe_all(&mut queue_set, &port, time_limit))?;
+    Ok(Found { queue_set, nic, port, port_infos })
 }
 
 /// Sends a packet to every PE, so that a wrong port or GID shows at start-up and by name.
-fn greet(lane: &mut Lane, port: &Port, patience: Duration) -> Result<(), ConnectError> {
-    const GREETER: Owner = Owner::MAX - 1;
+fn probe_all(
+    queue_set: &mut QueueSet,
+    port: &Port,
+    time_limit: Duration,
+) -> Result<(), ConnectError> {
+    const PROBER: Owner = Owner::MAX - 1;
     let silent = |pe| ConnectError::Unreachable { pe, from: port.to_string() };
     let start = Instant::now();
-    lane.probe(GREETER);
+    queue_set.probe(PROBER);
     loop {
-        // The clock is read first, so that a thread which was kept waiting still looks once more.
-        let is_late = start.elapsed() > patience;
-        match lane.test(GREETER, Peers::All, Ticket::MAX, Completion::Remote) {
+        // The clock is read first, so that a thread which was descheduled still tests once more.
+        let is_late = start.elapsed() > time_limit;
+        match queue_set.test(PROBER, Peers::All, Ticket::MAX, Completion::Remote) {
             Ok(true) => return Ok(()),
-            Ok(false) => match lane.first_busy().filter(|_| is_late) {
+            Ok(false) => match queue_set.first_busy().filter(|_| is_late) {
                 Some(pe) => return Err(silent(pe)),
                 None => std::thread::sleep(Duration::from_micros(100)),
             },
@@ -132,7 +140,7 @@ fn is_unreachable(error: &ConnectError) -> bool {
 
 /// Like [`connect::agree`], but the error [is unreachable](is_unreachable) on all PEs or on none,
 /// so that they go on to the next port together.
-fn agree_on_reach<T>(
+fn agree_on_reachability<T>(
     pes: &mut dyn Bootstrap,
     outcome: Result<T, ConnectError>,
 ) -> Result<T, ConnectError> {

@@ -1,4 +1,4 @@
-//! The transport: its pool of lanes, and its segments.
+//! The transport: its pool of queue sets, and its segments.
 
 use std::fmt;
 use std::net::Ipv6Addr;
@@ -11,14 +11,18 @@ use farput_core::{
     Transport,
 };
 
-use crate::connect::{self, Card, agree, gather};
-use crate::endpoint::Tenant;
-use crate::keys::{Name, Registry, Target, Window};
-use crate::lane::{BLOCK, Lane, Tally};
-use crate::nic::{Device, Idle, Nic};
-use crate::origin::Origin;
+use crate::connect::{self, PortInfo, agree, gather};
+use crate::creator::Creator;
+use crate::endpoint::{Pool, VerbsEndpoint};
+use crate::error::ConnectError;
+use crate::keys::{Name, Registry, SegmentKeys, Target};
+use crate::nic::Nic;
+use crate::nic::device::Device;
+use crate::nic::null::NullNic;
+use crate::options::Options;
+use crate::port::{Gid, Link, Port};
+use crate::queue_set::{AtomicCounters, BLOCK, Counters, QueueSet};
 use crate::search::{Found, Open, search};
-use crate::{ConnectError, Counters, Gid, Link, Options, Port};
 
 /// About what a driver locks for one queue pair and its share of the completion queue.
 const DRIVER_BYTES: usize = 64 << 10;
@@ -38,22 +42,17 @@ const DRIVER_BYTES: usize = 64 << 10;
 /// ```
 pub struct Verbs {
     // The queue pairs are dropped first, which ends all that is in flight in either direction.
-    pub(crate) shared: Mutex<Lane>,
-    pub(crate) spare: Mutex<Vec<Lane>>,
-    pub(crate) registry: Registry,
+    pub(crate) pool: Pool,
     pub(crate) nic: Arc<dyn Nic>,
     port: Port,
-    pub(crate) cards: Vec<Card>,
-    pub(crate) options: Options,
-    pub(crate) pe: usize,
-    pub(crate) origin: Origin,
+    pub(crate) port_infos: Vec<PortInfo>,
     size: usize,
     /// Whether every PE's NIC has atomics.
     atomics: bool,
-    /// How many lanes kernels have.
-    pub(crate) exposed_lanes: AtomicUsize,
+    /// How many queue sets have been made for kernels to post to.
+    pub(crate) kernel_queue_sets: AtomicUsize,
     endpoints: AtomicU64,
-    tallies: Vec<Arc<Tally>>,
+    counters: Vec<Arc<AtomicCounters>>,
 }
 
 impl fmt::Debug for Verbs {
@@ -80,19 +79,18 @@ fn check(options: &Options) -> Result<()> {
 }
 
 impl Verbs {
-    /// Opens a port and connects it to every PE's. A port that does not reach them all gives way to
-    /// the next. All PEs call this together, and it fails on all if it fails on one.
+    /// Opens a port and connects it to every PE's. If a port does not reach them all, the next is
+    /// tried. All PEs call this together, and it fails on all if it fails on one.
     pub fn connect(options: Options, pes: &mut dyn Bootstrap) -> Result<Self, ConnectError> {
         let open = |port: &Port| Ok(Box::new(Device::open(port)?) as Box<dyn Nic>);
         Self::connect_among(Port::candidates(&options), &open, options, pes)
     }
 
-    /// A transport whose NIC moves no data and completes everything at once, for measuring the
-    /// cost of all else. It is not a promised interface.
-    #[doc(hidden)]
-    pub fn idle(pes: &mut dyn Bootstrap) -> Result<Self, ConnectError> {
-        let open = |_: &Port| Ok(Box::new(Idle::default()) as Box<dyn Nic>);
-        Self::connect_among(Ok(vec![imaginary_port()]), &open, Options::default(), pes)
+    /// A transport whose NIC moves no data and completes everything at once. It is for measuring
+    /// the CPU time that an operation costs apart from the NIC.
+    pub fn with_null_nic(pes: &mut dyn Bootstrap) -> Result<Self, ConnectError> {
+        let open = |_: &Port| Ok(Box::new(NullNic::default()) as Box<dyn Nic>);
+        Self::connect_among(Ok(vec![null_port()]), &open, Options::default(), pes)
     }
 
     pub(crate) fn connect_among(
@@ -103,41 +101,47 @@ impl Verbs {
     ) -> Result<Self, ConnectError> {
         let (pe, size) = (pes.rank(), pes.size());
         let ports = check(&options).map_err(ConnectError::from).and(ports);
-        let locked = Lane::registered_bytes(size) + size * DRIVER_BYTES;
+        let locked = QueueSet::registered_bytes(size) + size * DRIVER_BYTES;
         let registry =
             Registry::new(options.queue_pairs.saturating_mul(locked), options.expected_bytes);
-        let Found { lane: shared, nic, port, cards } =
+        let Found { queue_set: shared, nic, port, port_infos } =
             search(ports, open, &options, &registry, pes)?;
-        let lanes = (1..options.queue_pairs).map(|_| {
-            let lane = connect::own_side(&*nic, &port, &cards, &options, pes)?;
-            agree(pes, lane)
+        let queue_sets = (1..options.queue_pairs).map(|_| {
+            let queue_set = connect::connect_queue_set(&*nic, &port, &port_infos, &options, pes)?;
+            agree(pes, queue_set)
         });
-        let lanes: Vec<Lane> =
-            lanes.collect::<Result<_>>().map_err(|error| registry.explain(error, 0))?;
-        let tallies = lanes.iter().chain([&shared]).map(|lane| lane.tally.clone()).collect();
+        let queue_sets: Vec<QueueSet> =
+            queue_sets.collect::<Result<_>>().map_err(|error| registry.explain(error, 0))?;
+        let counters = queue_sets
+            .iter()
+            .chain([&shared])
+            .map(|queue_set| queue_set.counters.clone())
+            .collect();
         log::info!("PE {pe} uses {port}");
         Ok(Self {
-            shared: Mutex::new(shared),
-            spare: Mutex::new(lanes),
-            registry,
+            pool: Pool {
+                shared: Mutex::new(shared),
+                spare: Mutex::new(queue_sets),
+                registry,
+                options,
+                pe,
+                creator: Creator::here(),
+            },
             nic: nic.into(),
             port,
-            options,
-            pe,
-            origin: Origin::here(),
             size,
-            atomics: cards.iter().all(|card| card.atomics == 1),
-            cards,
-            exposed_lanes: AtomicUsize::new(0),
+            atomics: port_infos.iter().all(|info| info.atomics == 1),
+            port_infos,
+            kernel_queue_sets: AtomicUsize::new(0),
             endpoints: AtomicU64::new(0),
-            tallies,
+            counters,
         })
     }
 
     /// The memory that each PE of a job of `pes` registers besides its segments: for each of
     /// [`Options::queue_pairs`], 2 MiB and 8 KiB a PE.
     pub fn staging_bytes(options: &Options, pes: usize) -> usize {
-        options.queue_pairs * Lane::registered_bytes(pes)
+        options.queue_pairs * QueueSet::registered_bytes(pes)
     }
 
     /// The port in use, with its GID and MTU.
@@ -147,7 +151,7 @@ impl Verbs {
 
     /// What has been asked of the NIC so far.
     pub fn counters(&self) -> Counters {
-        self.tallies.iter().fold(Counters::default(), |sum, tally| tally.add_to(sum))
+        self.counters.iter().fold(Counters::default(), |sum, counters| counters.add_to(sum))
     }
 
     /// Lets puts and gets use `len` bytes of host memory in place, not through a copy. Peers get no
@@ -159,9 +163,9 @@ impl Verbs {
     pub unsafe fn register(&self, buffer: NonNull<u8>, len: usize) -> Result<Registration<'_>> {
         let region = Region::on_host(buffer, len);
         // SAFETY: the NIC touches it only for operations that name it, while it is allocated.
-        let (_, keys) = unsafe { self.registry.register(&*self.nic, &region, false, None) }?;
+        let (_, keys) = unsafe { self.pool.registry.register(&*self.nic, &region, false, None) }?;
         let name = Name::Buffer { key: keys.local };
-        self.registry.insert(name, &region, keys, None);
+        self.pool.registry.insert(name, &region, keys, None);
         Ok(Registration { verbs: self, name })
     }
 }
@@ -176,7 +180,7 @@ pub struct Registration<'a> {
 
 impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        self.verbs.registry.remove(self.name);
+        self.verbs.pool.registry.remove(self.name);
     }
 }
 
@@ -196,32 +200,32 @@ unsafe impl Transport for Verbs {
     }
 
     fn open(&self) -> Result<impl Endpoint + '_> {
-        Ok(Tenant::new(self, self.endpoints.fetch_add(1, Relaxed)))
+        Ok(VerbsEndpoint::new(&self.pool, self.endpoints.fetch_add(1, Relaxed)))
     }
 
     unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
         let (start, region) = (segment.start, &segment.region);
-        let gpu = self.options.device_memory.as_deref();
+        let gpu = self.pool.options.device_memory.as_deref();
         // SAFETY: the memory stays valid until it is detached or `self` is dropped, with the keys.
-        let registered = unsafe { self.registry.register(&*self.nic, region, true, gpu) };
+        let registered = unsafe { self.pool.registry.register(&*self.nic, region, true, gpu) };
         let mine = registered.as_ref().map(|(address, keys)| vec![[*address, keys.remote.into()]]);
         let offers: Vec<[u64; 2]> = gather(members, 1, mine.map_err(|error| *error))?;
         let mut window =
-            Window { start, on_device: region.host.is_none(), members: vec![None; self.size] };
+            SegmentKeys { start, on_device: region.host.is_none(), members: vec![None; self.size] };
         for (rank, [address, key]) in offers.into_iter().enumerate() {
             window.members[members.pe(rank)] = Some(Target { address, key: key as u32 });
         }
-        self.registry.insert(Name::Segment { start }, region, registered?.1, Some(window));
+        self.pool.registry.insert(Name::Segment { start }, region, registered?.1, Some(window));
         Ok(())
     }
 
     fn detach(&self, segment: &Segment) {
-        self.registry.remove(Name::Segment { start: segment.start });
+        self.pool.registry.remove(Name::Segment { start: segment.start });
     }
 }
 
 /// The port of a NIC that is not real.
-pub(crate) fn imaginary_port() -> Port {
+pub(crate) fn null_port() -> Port {
     Port {
         device: "none".into(),
         number: 1,

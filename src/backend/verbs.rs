@@ -25,7 +25,7 @@ const fn control_bytes(pes: usize) -> usize {
 fn options(settings: &Settings, local_rank: usize) -> Options {
     let (nic, mut options) = (&settings.nic, Options::default());
     options.nics.clone_from(&nic.names);
-    options.turn = local_rank;
+    options.local_rank = local_rank;
     options.gid_index = nic.gid_index;
     options.partition_key = nic.partition_key;
     options.mtu = nic.mtu;

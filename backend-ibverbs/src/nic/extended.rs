@@ -8,13 +8,12 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 
 use farput_core::{Error, Result};
-use rdma_sys::{
-    ibv_context, ibv_dealloc_pd, ibv_parent_domain_init_attr, ibv_pd, ibv_td, verbs_context,
-};
+use rdma_sys::{ibv_context, ibv_parent_domain_init_attr, ibv_pd, ibv_td, verbs_context};
 use rustix::io::Errno;
 
-use super::blank;
-use super::device::Owned;
+use super::domain::Owned;
+use super::library::verbs;
+use super::zeroed;
 
 /// The `abi_compat` of a context that has the table.
 pub(crate) const IS_EXTENDED: usize = usize::MAX;
@@ -60,7 +59,7 @@ pub(super) unsafe fn thread_domain(context: *mut ibv_context) -> Result<Owned<ib
         let allocate = call!(context, alloc_td).ok_or(missing(WHAT))?;
         let free: unsafe extern "C" fn(*mut ibv_td) -> c_int =
             call!(context, dealloc_td).ok_or(missing(WHAT))?;
-        Owned::new(WHAT, allocate(context, &mut blank()), free)
+        Owned::new(WHAT, allocate(context, &mut zeroed()), free)
     }
 }
 
@@ -78,7 +77,7 @@ pub(super) unsafe fn parent_domain(
     // SAFETY: the caller vouches for the objects, and the attributes are a plain structure.
     unsafe {
         let allocate = call!(context, alloc_parent_domain).ok_or(missing(WHAT))?;
-        let wanted = &mut ibv_parent_domain_init_attr { pd, td, ..blank() };
-        Owned::new(WHAT, allocate(context, wanted), ibv_dealloc_pd)
+        let wanted = &mut ibv_parent_domain_init_attr { pd, td, ..zeroed() };
+        Owned::new(WHAT, allocate(context, wanted), verbs().ibv_dealloc_pd)
     }
 }

@@ -1,21 +1,21 @@
-//! The thin layer over libibverbs. All that is above it also runs on a NIC that is not real.
+//! The thin layer over libibverbs. It is a set of traits, so that tests can run the rest of the crate
+//! on a simulated NIC.
 
-mod device;
+pub(crate) mod device;
+mod domain;
 pub(crate) mod extended;
-mod idle;
+mod library;
 pub(crate) mod mlx5;
+pub(crate) mod null;
 mod queues;
 pub(crate) mod survey;
 
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
 
 use farput_core::{Error, Result};
 use rdma_sys::{ibv_ah_attr, ibv_send_wr, ibv_wc};
-
-pub(crate) use device::Device;
-pub(crate) use idle::Idle;
-pub(crate) use survey::survey;
 
 /// The work requests that a queue pair holds.
 pub(crate) const DEPTH: usize = 128;
@@ -23,13 +23,13 @@ pub(crate) const DEPTH: usize = 128;
 /// How often a packet is sent again. Verbs allows 7, but Soft-RoCE takes that to mean for ever.
 pub(crate) const RETRIES: u8 = 6;
 
-/// What has failed if the kernel knows no way from a port to a peer's.
+/// The `what` of the error when the kernel has no route from this port to a peer's.
 pub(crate) const NO_ROUTE: &str =
     "finding a route to a peer's GID (see FARPUT_NIC and FARPUT_GID_INDEX)";
 
 /// What a NIC can do.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Abilities {
+pub(crate) struct NicLimits {
     pub(crate) atomics: bool,
     /// How many reads and atomics may be in flight on a queue pair, in either direction.
     pub(crate) fetches: u8,
@@ -55,7 +55,7 @@ pub(crate) struct Keys {
     pub(crate) _registration: Box<dyn Send + Sync>,
 }
 
-/// The way to one peer's queue pair.
+/// All that is needed to connect to one peer's queue pair.
 #[derive(Clone, Copy)]
 pub(crate) struct Path {
     pub(crate) address: ibv_ah_attr,
@@ -71,7 +71,7 @@ pub(crate) struct Path {
 }
 
 pub(crate) trait Nic: Send + Sync {
-    fn abilities(&self) -> Abilities;
+    fn limits(&self) -> NicLimits;
 
     /// # Safety
     ///
@@ -82,7 +82,7 @@ pub(crate) trait Nic: Send + Sync {
     fn create_queues(&self, pes: usize) -> Result<Box<dyn Unconnected>>;
 
     /// For each of `pes` PEs an unconnected queue pair and a completion queue, in mlx5's format.
-    fn expose_queues(&self, _pes: usize) -> Result<Box<dyn Exposed>> {
+    fn create_mlx5_queues(&self, _pes: usize) -> Result<Box<dyn Mlx5Queues>> {
         Err(NOT_MLX5)
     }
 }
@@ -92,9 +92,31 @@ pub(crate) const NOT_MLX5: Error = Error::Unsupported {
     remedy: "name a ConnectX-4 or later in FARPUT_NIC, or set FARPUT_MLX5=off",
 };
 
-/// Queue pairs whose memory others write and poll.
-pub(crate) trait Exposed: Send + Sync {
-    fn queues(&self) -> &[crate::mlx5::Queue];
+/// One queue pair's memory, as the driver has mapped it.
+#[derive(Clone, Copy, Debug)]
+pub struct Mlx5Queue {
+    /// The queue pair's number.
+    pub number: u32,
+    /// The send queue, and its slots.
+    pub entries: (NonNull<u64>, u32),
+    /// The completion queue, and its slots.
+    pub completions: (NonNull<u64>, u32),
+    /// The count of entries posted.
+    pub send_record: NonNull<u32>,
+    /// The count of completions taken.
+    pub completion_record: NonNull<u32>,
+    /// The register, and the bytes from it to the one with which it alternates.
+    pub doorbell: (NonNull<u64>, u32),
+}
+
+// SAFETY: it only describes memory; whoever dereferences its addresses needs `unsafe`.
+unsafe impl Send for Mlx5Queue {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mlx5Queue {}
+
+/// Queue pairs whose memory kernels write and poll.
+pub(crate) trait Mlx5Queues: Send + Sync {
+    fn queues(&self) -> &[Mlx5Queue];
 
     /// Takes one path for each PE.
     fn connect(&self, paths: &[Path]) -> Result<()>;
@@ -136,7 +158,7 @@ pub(crate) trait Queues: Send {
 /// # Safety
 ///
 /// `T` is one of libibverbs's plain structures, in which zero is valid everywhere.
-pub(crate) const unsafe fn blank<T>() -> T {
+pub(crate) const unsafe fn zeroed<T>() -> T {
     // SAFETY: the caller vouches for the type.
     unsafe { std::mem::zeroed() }
 }

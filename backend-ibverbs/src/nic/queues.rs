@@ -9,8 +9,9 @@ use farput_core::{Error, Result};
 use rdma_sys::ibv_qp_attr_mask as mask;
 use rdma_sys::*;
 
-use super::device::{Domain, Owned, check};
-use super::{DEPTH, NO_ROUTE, Path, Queues, RETRIES, Unconnected, blank};
+use super::domain::{Domain, Owned, check};
+use super::library::verbs;
+use super::{DEPTH, NO_ROUTE, Path, Queues, RETRIES, Unconnected, zeroed};
 
 /// Sizes of inline data to ask for, in turn: no call says what a NIC allows.
 const INLINE: [u32; 3] = [64, 16, 0];
@@ -59,10 +60,10 @@ impl QueuePairs {
                     max_inline_data: inline,
                 },
                 qp_type: ibv_qp_type::IBV_QPT_RC,
-                ..blank()
+                ..zeroed()
             };
-            let pair = ibv_create_qp(self.domain.protection.get(), &mut wanted);
-            Owned::new("ibv_create_qp", pair, ibv_destroy_qp)
+            let pair = (verbs().ibv_create_qp)(self.domain.protection.get(), &mut wanted);
+            Owned::new("ibv_create_qp", pair, verbs().ibv_destroy_qp)
         }
     }
 }
@@ -78,20 +79,20 @@ fn modify(
     attributes.qp_state = state;
     let fields = fields.iter().fold(mask::IBV_QP_STATE, |all, &field| all | field);
     // SAFETY: the queue pair is live.
-    check(what, unsafe { ibv_modify_qp(pair.get(), attributes, fields.0 as c_int) })
+    check(what, unsafe { (verbs().ibv_modify_qp)(pair.get(), attributes, fields.0 as c_int) })
 }
 
 /// Moves the queue pair to `pe` to `state`, which is RESET or ERR. Every state may move to those, so
 /// only a NIC that has died refuses.
 pub(super) fn stop(pair: &Owned<ibv_qp>, pe: usize, state: ibv_qp_state::Type) {
     // SAFETY: a plain structure.
-    if let Err(error) = modify("ibv_modify_qp", pair, state, &mut unsafe { blank() }, &[]) {
+    if let Err(error) = modify("ibv_modify_qp", pair, state, &mut unsafe { zeroed() }, &[]) {
         log::warn!("stopping a queue pair to PE {pe}: {error}");
     }
 }
 
 /// Connects a new queue pair.
-pub(super) fn bring_up(domain: &Domain, pair: &Owned<ibv_qp>, path: &Path) -> Result<()> {
+pub(super) fn connect_pair(domain: &Domain, pair: &Owned<ibv_qp>, path: &Path) -> Result<()> {
     let all = &mut ibv_qp_attr {
         port_num: domain.port,
         pkey_index: path.partition,
@@ -106,7 +107,7 @@ pub(super) fn bring_up(domain: &Domain, pair: &Owned<ibv_qp>, path: &Path) -> Re
         timeout: path.timeout,
         retry_cnt: RETRIES,
         // SAFETY: a plain structure.
-        ..unsafe { blank() }
+        ..unsafe { zeroed() }
     };
     let init = [mask::IBV_QP_PKEY_INDEX, mask::IBV_QP_PORT, mask::IBV_QP_ACCESS_FLAGS];
     modify("ibv_modify_qp to INIT", pair, ibv_qp_state::IBV_QPS_INIT, all, &init)?;
@@ -139,7 +140,7 @@ impl Unconnected for QueuePairs {
         self.pairs
             .iter()
             .zip(paths)
-            .try_for_each(|(pair, path)| bring_up(&self.domain, pair, path))?;
+            .try_for_each(|(pair, path)| connect_pair(&self.domain, pair, path))?;
         Ok(self)
     }
 }

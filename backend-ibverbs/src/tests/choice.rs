@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use crate::connect::{Card, path, timeout_exponent};
-use crate::nic::Idle;
-use crate::port::{Place, candidates};
-use crate::transport::imaginary_port;
+use crate::connect::{PortInfo, path, timeout_exponent};
+use crate::nic::null::NullNic;
+use crate::port::{PciLocation, candidates};
+use crate::transport::null_port;
 use crate::{Gid, Link, Options, Port};
 
-fn choose(ports: &[Port], options: &Options, gpu: Option<&Place>) -> Result<Port, String> {
+fn choose(ports: &[Port], options: &Options, gpu: Option<&PciLocation>) -> Result<Port, String> {
     candidates(ports, options, gpu).map(|ports| ports[0].clone())
 }
 
@@ -18,20 +18,15 @@ fn port(device: &str, link: Link, gids: &[(&str, bool)]) -> Port {
         address: address.parse().unwrap(),
         roce_v2,
     };
-    Port {
-        device: device.into(),
-        link,
-        gids: (0..).zip(gids).map(gid).collect(),
-        ..imaginary_port()
-    }
+    Port { device: device.into(), link, gids: (0..).zip(gids).map(gid).collect(), ..null_port() }
 }
 
 fn infiniband(device: &str) -> Port {
     port(device, Link::InfiniBand, &[("fe80::1", false)])
 }
 
-fn place(path: &str, numa_node: u32) -> Place {
-    Place { path: format!("/sys/devices/{path}").into(), numa_node: Some(numa_node) }
+fn place(path: &str, numa_node: u32) -> PciLocation {
+    PciLocation { path: format!("/sys/devices/{path}").into(), numa_node: Some(numa_node) }
 }
 
 const GIDS: [(&str, bool); 6] = [
@@ -61,13 +56,16 @@ fn a_routable_roce_v2_gid_is_chosen_unless_a_setting_names_another() {
 fn the_nic_nearest_the_gpu_is_chosen_and_equals_take_turns() {
     let at = |device, path, node| Port { place: Some(place(path, node)), ..infiniband(device) };
     let ports = [at("a", "pci0/b1/s1/n", 0), at("b", "pci0/b1/s2/n", 0), at("c", "pci8/b9/n", 1)];
-    let chosen = |gpu: Option<Place>, turn| {
-        choose(&ports, &Options { turn, ..Options::default() }, gpu.as_ref()).unwrap().device
+    let chosen = |gpu: Option<PciLocation>, local_rank| {
+        choose(&ports, &Options { local_rank, ..Options::default() }, gpu.as_ref()).unwrap().device
     };
     assert_eq!(chosen(Some(place("pci0/b1/s2/g", 0)), 0), "b");
     assert_eq!(chosen(Some(place("pci9/b2/g", 1)), 0), "c");
-    assert_eq!([0, 1, 2].map(|turn| chosen(Some(place("pci0/b1/s3/g", 0)), turn)), ["a", "b", "a"]);
-    assert_eq!([0, 1, 2].map(|turn| chosen(None, turn)), ["a", "b", "c"]);
+    assert_eq!(
+        [0, 1, 2].map(|local_rank| chosen(Some(place("pci0/b1/s3/g", 0)), local_rank)),
+        ["a", "b", "a"]
+    );
+    assert_eq!([0, 1, 2].map(|local_rank| chosen(None, local_rank)), ["a", "b", "c"]);
 }
 
 #[test]
@@ -76,11 +74,11 @@ fn a_devices_place_is_read_through_its_link_in_sysfs() {
     let (device, link) =
         (root.path().canonicalize().unwrap().join("pci0"), root.path().join("link"));
     std::fs::create_dir(&device).unwrap();
-    assert_eq!(Place::of(&link), None);
+    assert_eq!(PciLocation::of(&link), None);
     std::os::unix::fs::symlink(&device, &link).unwrap();
     for (text, numa_node) in [("1\n", Some(1)), ("-1\n", None)] {
         std::fs::write(device.join("numa_node"), text).unwrap();
-        assert_eq!(Place::of(&link), Some(Place { path: device.clone(), numa_node }));
+        assert_eq!(PciLocation::of(&link), Some(PciLocation { path: device.clone(), numa_node }));
     }
 }
 
@@ -111,8 +109,8 @@ fn a_port_that_is_down_or_slow_is_passed_over_and_a_name_overrides() {
 #[test]
 fn infiniband_is_addressed_by_lid_within_a_subnet_and_all_else_by_gid() {
     let options = Options { service_level: 3, traffic_class: 104, ..Options::default() };
-    let card = |port: &Port| Card::new(port, &Idle::default(), &options);
-    let between = |mine: &Port, theirs: &Port| path(mine, &card(mine), &card(theirs), 9, &options);
+    let info = |port: &Port| PortInfo::new(port, &NullNic::default(), &options);
+    let between = |mine: &Port, theirs: &Port| path(mine, &info(mine), &info(theirs), 9, &options);
     let (here, there) = (infiniband("a"), Port { lid: 77, mtu: 2048, ..infiniband("b") });
     let local = between(&here, &there);
     assert_eq!(

@@ -15,7 +15,7 @@ use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_wc};
 
 use crate::lock;
 use crate::nic::{
-    Abilities, DEPTH, Exposed, Keys, Memory, NOT_MLX5, Nic, Path, Queues, Unconnected, blank,
+    DEPTH, Keys, Memory, Mlx5Queues, NOT_MLX5, Nic, NicLimits, Path, Queues, Unconnected, zeroed,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +80,7 @@ impl Posted {
         let has = |flag: ibv_send_flags| request.send_flags & flag.0 != 0;
         // SAFETY: the request is well formed, and its opcode says which part of the union is in use.
         unsafe {
-            let buffer = if request.num_sge == 0 { blank() } else { *request.sg_list };
+            let buffer = if request.num_sge == 0 { zeroed() } else { *request.sg_list };
             let (rdma, atomic) = (request.wr.rdma, request.wr.atomic);
             let transfers = matches!(request.opcode, IBV_WR_RDMA_WRITE | IBV_WR_RDMA_READ);
             let data =
@@ -143,9 +143,9 @@ impl Drop for Deregister {
 }
 
 impl Nic for FakeNic {
-    fn abilities(&self) -> Abilities {
+    fn limits(&self) -> NicLimits {
         let atomics = !lock(&self.fabric).without_atomics.contains(&self.pe);
-        Abilities { atomics, fetches: 16, queue_pairs: u64::MAX }
+        NicLimits { atomics, fetches: 16, queue_pairs: u64::MAX }
     }
 
     unsafe fn register(
@@ -168,7 +168,7 @@ impl Nic for FakeNic {
         Ok(Box::new(FakeQueues { nic: self.clone(), pairs, completions: VecDeque::new() }))
     }
 
-    fn expose_queues(&self, pes: usize) -> Result<Box<dyn Exposed>> {
+    fn create_mlx5_queues(&self, pes: usize) -> Result<Box<dyn Mlx5Queues>> {
         lock(&self.fabric).mlx5.get(&self.pe).ok_or(NOT_MLX5)?;
         Ok(Box::new(super::mlx5::FakePairs::new(&self.fabric, self.pe, pes)))
     }
@@ -282,7 +282,7 @@ impl Queues for FakeQueues {
         {
             while self.pairs[pe].occupied.pop_front().is_some_and(|id| id != wr_id) {}
             // SAFETY: a plain structure.
-            out.write(ibv_wc { wr_id, status, ..unsafe { blank() } });
+            out.write(ibv_wc { wr_id, status, ..unsafe { zeroed() } });
         }
         Ok(count)
     }

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use rdma_sys::*;
 
 use crate::nic::extended::IS_EXTENDED;
-use crate::nic::mlx5::library::{self, CompletionsView, Objects, PairView, PairWishes};
+use crate::nic::mlx5::library::{self, Mlx5Cq, Mlx5Obj, Mlx5Qp, Mlx5QpInitAttr};
 use crate::nic::survey::{ETHERNET, HEADER_REQUIRED};
 
 /// Our structure's offsets, each under the name that `mlx5dv.h` gives the field.
@@ -35,18 +35,18 @@ fn agrees_with_header(claims: &[(String, usize)]) -> bool {
 #[test]
 fn layouts_and_flags_are_those_of_mlx5dv_h() {
     let others = [
-        ("sizeof(struct mlx5dv_qp_init_attr)", size_of::<PairWishes>()),
-        ("sizeof(struct mlx5dv_cq)", size_of::<CompletionsView>()),
+        ("sizeof(struct mlx5dv_qp_init_attr)", size_of::<Mlx5QpInitAttr>()),
+        ("sizeof(struct mlx5dv_cq)", size_of::<Mlx5Cq>()),
         ("MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS", library::WITH_CREATE_FLAGS as usize),
         ("MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE", library::NO_SCATTER_TO_COMPLETION as usize),
         ("MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ", library::PAIR_AND_COMPLETIONS as usize),
         ("MLX5_SND_DBR", library::SEND_RECORD),
     ];
     let claims = [
-        offsets!(PairWishes, "mlx5dv_qp_init_attr": comp_mask, create_flags, send_ops_flags),
-        offsets!(PairView, "mlx5dv_qp": dbrec, sq.buf, sq.wqe_cnt, sq.stride, bf.reg, bf.size, comp_mask),
-        offsets!(CompletionsView, "mlx5dv_cq": buf, dbrec, cqe_cnt, cqe_size, comp_mask),
-        offsets!(Objects, "mlx5dv_obj":
+        offsets!(Mlx5QpInitAttr, "mlx5dv_qp_init_attr": comp_mask, create_flags, send_ops_flags),
+        offsets!(Mlx5Qp, "mlx5dv_qp": dbrec, sq.buf, sq.wqe_cnt, sq.stride, bf.reg, bf.size, comp_mask),
+        offsets!(Mlx5Cq, "mlx5dv_cq": buf, dbrec, cqe_cnt, cqe_size, comp_mask),
+        offsets!(Mlx5Obj, "mlx5dv_obj":
             qp_in as "qp.in", qp_out as "qp.out", cq_in as "cq.in", cq_out as "cq.out"),
         others.map(|(theirs, ours)| (theirs.into(), ours)).to_vec(),
     ];

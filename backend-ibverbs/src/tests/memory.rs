@@ -7,7 +7,7 @@ use farput_core::Error;
 
 use super::*;
 use crate::DeviceMemory;
-use crate::keys::{address_of, blame_limit};
+use crate::keys::{address_of, explain_memlock};
 
 #[test]
 fn only_segments_are_open_to_peers_and_the_rest_is_bounded() {
@@ -111,12 +111,12 @@ fn device_memory_is_registered_by_dma_buf_or_as_peer_memory_or_refused() {
 #[test]
 fn a_low_locked_memory_limit_is_given_with_the_need_and_the_remedy() {
     let refusal = Error::os("ibv_reg_mr", 12);
-    let text = blame_limit(refusal, 9_000_000, Some(65536)).to_string();
+    let text = explain_memlock(refusal, 9_000_000, Some(65536)).to_string();
     assert!(
         ["9000000 needed", "limit is 65536", "ulimit -l"].iter().all(|part| text.contains(part))
     );
-    assert_eq!(blame_limit(refusal, 9_000_000, None), refusal);
-    assert_eq!(blame_limit(refusal, 4096, Some(65536)), refusal);
+    assert_eq!(explain_memlock(refusal, 9_000_000, None), refusal);
+    assert_eq!(explain_memlock(refusal, 4096, Some(65536)), refusal);
     let other = Error::os("ibv_reg_mr", 14);
-    assert_eq!(blame_limit(other, 9_000_000, Some(65536)), other);
+    assert_eq!(explain_memlock(other, 9_000_000, Some(65536)), other);
 }

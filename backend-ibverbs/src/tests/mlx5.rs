@@ -8,13 +8,13 @@ use farput_core::{Error, Region, Result};
 use super::fabric::Fabric;
 use super::{Rig, together};
 use crate::lock;
-use crate::mlx5::{Lane, Queue};
+use crate::mlx5::{Mlx5Queue, QueueSet};
 use crate::nic::mlx5::describe;
 use crate::nic::mlx5::library::*;
-use crate::nic::{Exposed, Path, blank};
+use crate::nic::{Mlx5Queues, Path, zeroed};
 
 /// A fake NIC's pairs. Each is numbered 100 times its PE, plus that of its peer.
-pub struct FakePairs(Vec<Queue>, Arc<Mutex<Fabric>>);
+pub struct FakePairs(Vec<Mlx5Queue>, Arc<Mutex<Fabric>>);
 
 impl FakePairs {
     pub fn new(fabric: &Arc<Mutex<Fabric>>, pe: usize, pes: usize) -> Self {
@@ -24,8 +24,8 @@ impl FakePairs {
     }
 }
 
-impl Exposed for FakePairs {
-    fn queues(&self) -> &[Queue] {
+impl Mlx5Queues for FakePairs {
+    fn queues(&self) -> &[Mlx5Queue] {
         &self.0
     }
 
@@ -40,9 +40,9 @@ impl Exposed for FakePairs {
     }
 }
 
-fn views() -> (PairView, CompletionsView) {
+fn views() -> (Mlx5Qp, Mlx5Cq) {
     // SAFETY: plain structures.
-    let (mut pair, mut completions): (PairView, CompletionsView) = unsafe { (blank(), blank()) };
+    let (mut pair, mut completions): (Mlx5Qp, Mlx5Cq) = unsafe { (zeroed(), zeroed()) };
     (pair.dbrec, pair.bf) = (0x1040 as _, Register { reg: 0x2800 as _, size: 256 });
     pair.sq = WorkQueue { buf: 0x10000 as _, wqe_cnt: 1024, stride: 64 };
     (completions.buf, completions.dbrec) = (0x20000 as _, 0x1080 as _);
@@ -50,32 +50,32 @@ fn views() -> (PairView, CompletionsView) {
     (pair, completions)
 }
 
-fn connect(rig: &Rig) -> Vec<Result<Lane>> {
-    together(rig.pes.len(), |seat| Lane::connect(&rig.pes[seat.rank], 0, seat))
+fn connect(rig: &Rig) -> Vec<Result<QueueSet>> {
+    together(rig.pes.len(), |seat| QueueSet::connect(&rig.pes[seat.rank], 0, seat))
 }
 
 #[test]
 fn each_pair_meets_its_partner_and_has_the_keys_to_both_heaps() {
     let rig = Rig::new(3);
     rig.fabric().mlx5.extend(0..3);
-    let lanes: Vec<Lane> = connect(&rig).into_iter().map(Result::unwrap).collect();
+    let queue_sets: Vec<QueueSet> = connect(&rig).into_iter().map(Result::unwrap).collect();
     let heap = |pe: usize| rig.memory[pe].0.as_ptr() as u64;
     for (from, to) in (0..9).map(|both| (both / 3, both % 3)) {
         let fabric = rig.fabric();
         assert_eq!(fabric.partners[&(100 * from as u32 + to as u32)], (100 * to + from) as u32);
         for ((address, key), pe) in
-            [(lanes[from].remote_heap(to), to), (lanes[from].local_heap(), from)]
+            [(queue_sets[from].remote_heap(to), to), (queue_sets[from].local_heap(), from)]
         {
             assert_eq!((address, fabric.memory[&key].address), (heap(pe), heap(pe)));
         }
     }
-    lanes[1].abandon(2);
+    queue_sets[1].abandon(2);
     assert!(!rig.fabric().partners.contains_key(&102) && rig.fabric().partners.len() == 8);
 
     let mut buffer = [0_u8; 100];
     let region = Region::on_host(NonNull::from(&mut buffer).cast(), 100);
     // SAFETY: the buffer outlives its registration.
-    let ((address, key), held) = unsafe { lanes[2].register(&region) }.unwrap();
+    let ((address, key), held) = unsafe { queue_sets[2].register(&region) }.unwrap();
     let known = rig.fabric().memory[&key];
     assert_eq!((known.pe, known.address, known.len, known.remote), (2, address, 100, false));
     drop(held);

@@ -17,7 +17,7 @@ use farput_core::{
     Start, Ticket, Transfer, Transport, Width,
 };
 
-use crate::transport::imaginary_port;
+use crate::transport::null_port;
 use crate::{ConnectError, Options, Verbs, lock};
 use fabric::{Fabric, FakeNic};
 
@@ -68,7 +68,7 @@ fn connect(
     together(pes, |seat| {
         let nic = FakeNic { fabric: fabric.clone(), pe: seat.rank };
         let open = |_: &_| Ok(Box::new(nic.clone()) as _);
-        Verbs::connect_among(Ok(vec![imaginary_port()]), &open, options(seat.rank), seat)
+        Verbs::connect_among(Ok(vec![null_port()]), &open, options(seat.rank), seat)
     })
 }
 

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::lane::BLOCK;
 use crate::nic::DEPTH;
+use crate::queue_set::BLOCK;
 
 #[test]
 fn a_stream_takes_few_doorbells_and_completions() {
@@ -106,7 +106,7 @@ fn a_quiet_covers_every_queue_pair_and_only_earlier_tickets() {
 }
 
 #[test]
-fn endpoints_beyond_the_pool_share_a_lane_but_not_their_completions() {
+fn endpoints_beyond_the_pool_share_a_queue_set_but_not_their_completions() {
     let rig = Rig::with(3, 64, Options { queue_pairs: 1, ..Options::default() });
     let (mut one, mut other, mut old) = (rig.open(), rig.open(), u64::MAX);
     rig.fabric().stalled.insert(1);
@@ -123,9 +123,9 @@ fn endpoints_beyond_the_pool_share_a_lane_but_not_their_completions() {
 }
 
 #[test]
-fn a_lane_goes_back_to_the_pool() {
+fn a_queue_set_goes_back_to_the_pool() {
     let rig = Rig::new(1);
-    let spare = || lock(&rig.pes[0].spare).len();
+    let spare = || lock(&rig.pes[0].pool.spare).len();
     let senders: Vec<_> = (0..5).map(|_| rig.open()).collect();
     assert_eq!(spare(), 0);
     drop(senders);

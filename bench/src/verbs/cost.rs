@@ -59,7 +59,7 @@ struct Stream {
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let (verbs, memory) = (Verbs::idle(&mut Mirrors)?, SharedMemory::new());
+    let (verbs, memory) = (Verbs::with_null_nic(&mut Mirrors)?, SharedMemory::new());
     let (mut own, mut peers) = (verbs.open()?, Vec::from_iter((0..PES).map(|_| Peer::default())));
     let parts = Parts::new(&verbs, &mut own, &memory, &NoWait, &mut peers, &mut [], HEAP);
     // SAFETY: the world is dropped at the end of this function.

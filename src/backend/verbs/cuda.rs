@@ -18,7 +18,7 @@ pub(super) fn beside(gpu: &Gpu, heap: HeapKind, mut options: Options) -> Options
     if (heap == HeapKind::Device || has_choice())
         && let Ok(cuda) = gpu.cuda()
     {
-        options.near = cuda.pci_address().ok();
+        options.gpu_pci_address = cuda.pci_address().ok();
         options.device_memory = Some(Arc::new(Exporter(cuda)));
     }
     options

@@ -7,7 +7,7 @@ use farput_core::{Bootstrap, Region, Result, World};
 use farput_gpu::mlx5::{Keyed, Lane, Pair, Registration};
 
 struct NicLane {
-    lane: mlx5::Lane,
+    lane: mlx5::QueueSet,
     pairs: Vec<Pair>,
 }
 
@@ -21,8 +21,8 @@ pub(crate) fn connect(
     world: &World<'_>,
     pes: &mut dyn Bootstrap,
 ) -> Result<Arc<dyn Lane>> {
-    let lane = mlx5::Lane::connect(verbs, world.heap().start, pes)?;
-    let pair = |(pe, queue): (usize, &mlx5::Queue)| Pair {
+    let lane = mlx5::QueueSet::connect(verbs, world.heap().start, pes)?;
+    let pair = |(pe, queue): (usize, &mlx5::Mlx5Queue)| Pair {
         number: queue.number,
         entries: queue.entries.0,
         slots: queue.entries.1,

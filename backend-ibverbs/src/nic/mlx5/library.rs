@@ -16,7 +16,7 @@ pub(crate) const SEND_RECORD: usize = 1;
 /// `mlx5dv_qp_init_attr`.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct PairWishes {
+pub(crate) struct Mlx5QpInitAttr {
     pub(crate) comp_mask: u64,
     pub(crate) create_flags: u32,
     pub(crate) dc_init_attr: [u64; 2],
@@ -40,7 +40,7 @@ pub(crate) struct Register {
 
 /// `mlx5dv_qp`. What follows `comp_mask` is written only if the mask asks for it.
 #[repr(C)]
-pub(crate) struct PairView {
+pub(crate) struct Mlx5Qp {
     pub(crate) dbrec: *mut u32,
     pub(crate) sq: WorkQueue,
     pub(crate) rq: WorkQueue,
@@ -50,7 +50,7 @@ pub(crate) struct PairView {
 
 /// `mlx5dv_cq`.
 #[repr(C)]
-pub(crate) struct CompletionsView {
+pub(crate) struct Mlx5Cq {
     pub(crate) buf: *mut u64,
     pub(crate) dbrec: *mut u32,
     pub(crate) cqe_cnt: u32,
@@ -62,23 +62,23 @@ pub(crate) struct CompletionsView {
 
 /// `mlx5dv_obj`, as far as [`PAIR_AND_COMPLETIONS`] makes the library read it.
 #[repr(C)]
-pub(crate) struct Objects {
+pub(crate) struct Mlx5Obj {
     pub(crate) qp_in: *mut ibv_qp,
-    pub(crate) qp_out: *mut PairView,
+    pub(crate) qp_out: *mut Mlx5Qp,
     pub(crate) cq_in: *mut ibv_cq,
-    pub(crate) cq_out: *mut CompletionsView,
+    pub(crate) cq_out: *mut Mlx5Cq,
 }
 
 type CreatePair = unsafe extern "C" fn(
     *mut ibv_context,
     *mut ibv_qp_init_attr_ex,
-    *mut PairWishes,
+    *mut Mlx5QpInitAttr,
 ) -> *mut ibv_qp;
 
 pub(crate) struct Library {
     pub(crate) is_supported: unsafe extern "C" fn(*mut ibv_device) -> bool,
     pub(crate) create_qp: CreatePair,
-    pub(crate) init_obj: unsafe extern "C" fn(*mut Objects, u64) -> c_int,
+    pub(crate) init_obj: unsafe extern "C" fn(*mut Mlx5Obj, u64) -> c_int,
     _code: libloading::Library,
 }
 

@@ -1,4 +1,4 @@
-//! Queue pairs whose memory `mlx5dv` lays open. Not run on a NIC.
+//! Queue pairs whose memory `mlx5dv` maps for direct use. Not run on a NIC.
 
 pub(crate) mod library;
 
@@ -6,33 +6,33 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use farput_core::{Error, Result};
-use library::{CompletionsView, Library, Objects, PairView, PairWishes};
+use library::{Library, Mlx5Cq, Mlx5Obj, Mlx5Qp, Mlx5QpInitAttr};
 use rdma_sys::*;
 
-use super::device::{Domain, Owned, check};
-use super::queues::{bring_up, stop};
-use super::{Exposed, Path, blank, extended};
-use crate::mlx5::Queue;
+use super::domain::{Domain, Owned, check};
+use super::library::verbs;
+use super::queues::{connect_pair, stop};
+use super::{Mlx5Queue, Mlx5Queues, Path, extended, zeroed};
 
 /// The driver gives each request room for the longest that verbs has, so this makes 1024 slots.
 const REQUESTS: u32 = 256;
-/// The driver adds 1. Half of them may be in use.
+/// The driver adds 1, which makes twice as many as there are slots.
 const COMPLETIONS: usize = 2047;
 /// The bytes of a slot in either queue.
 const SLOT: u32 = 64;
 
 /// The fields drop in this order.
-pub(super) struct ExposedPairs {
+pub(super) struct Mlx5QueuePairs {
     pairs: Vec<(Owned<ibv_qp>, Owned<ibv_cq>)>,
     parent: Owned<ibv_pd>,
     /// A thread domain gives its pairs a doorbell register of their own. The others are shared with
     /// CPU threads, whose 64-byte writes a kernel's doorbell could land within.
     _threads: Owned<ibv_td>,
-    queues: Vec<Queue>,
+    queues: Vec<Mlx5Queue>,
     domain: Arc<Domain>,
 }
 
-impl ExposedPairs {
+impl Mlx5QueuePairs {
     pub(super) fn new(domain: Arc<Domain>, pes: usize) -> Result<Self> {
         let (library, context) = (Library::get()?, domain.context.get());
         // SAFETY: the device is open.
@@ -60,22 +60,22 @@ impl ExposedPairs {
             let mut wanted = ibv_qp_init_attr_ex {
                 send_cq: completions.get(),
                 recv_cq: completions.get(),
-                cap: ibv_qp_cap { max_send_wr: REQUESTS, max_send_sge: 1, ..blank() },
+                cap: ibv_qp_cap { max_send_wr: REQUESTS, max_send_sge: 1, ..zeroed() },
                 qp_type: ibv_qp_type::IBV_QPT_RC,
                 comp_mask: ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD.0,
                 pd: self.parent.get(),
-                ..blank()
+                ..zeroed()
             };
             // Otherwise a small read could land in its completion, for the poller to copy out.
-            let mut wishes = PairWishes {
+            let mut mlx5_attr = Mlx5QpInitAttr {
                 comp_mask: library::WITH_CREATE_FLAGS,
                 create_flags: library::NO_SCATTER_TO_COMPLETION,
-                ..PairWishes::default()
+                ..Mlx5QpInitAttr::default()
             };
-            let pair = (library.create_qp)(context, &mut wanted, &mut wishes);
-            let pair = Owned::new("mlx5dv_create_qp", pair, ibv_destroy_qp)?;
-            let (mut sends, mut completes) = (blank(), blank());
-            let mut objects = Objects {
+            let pair = (library.create_qp)(context, &mut wanted, &mut mlx5_attr);
+            let pair = Owned::new("mlx5dv_create_qp", pair, verbs().ibv_destroy_qp)?;
+            let (mut sends, mut completes) = (zeroed(), zeroed());
+            let mut objects = Mlx5Obj {
                 qp_in: pair.get(),
                 qp_out: &mut sends,
                 cq_in: completions.get(),
@@ -91,11 +91,7 @@ impl ExposedPairs {
 }
 
 /// Checks that the queues have the format that kernels produce.
-pub(crate) fn describe(
-    number: u32,
-    pair: &PairView,
-    completions: &CompletionsView,
-) -> Result<Queue> {
+pub(crate) fn describe(number: u32, pair: &Mlx5Qp, completions: &Mlx5Cq) -> Result<Mlx5Queue> {
     fn present<T>(address: *mut T) -> Result<NonNull<T>> {
         let what = "posting from kernels with a driver that hides a queue or its doorbell";
         NonNull::new(address).ok_or(Error::Unsupported { what, remedy: "set FARPUT_MLX5=off" })
@@ -106,7 +102,7 @@ pub(crate) fn describe(
             remedy: "unset MLX5_CQE_SIZE, or set FARPUT_MLX5=off",
         });
     }
-    Ok(Queue {
+    Ok(Mlx5Queue {
         number,
         entries: (present(pair.sq.buf)?, pair.sq.wqe_cnt),
         completions: (present(completions.buf)?, completions.cqe_cnt),
@@ -116,14 +112,14 @@ pub(crate) fn describe(
     })
 }
 
-impl Exposed for ExposedPairs {
-    fn queues(&self) -> &[Queue] {
+impl Mlx5Queues for Mlx5QueuePairs {
+    fn queues(&self) -> &[Mlx5Queue] {
         &self.queues
     }
 
     fn connect(&self, paths: &[Path]) -> Result<()> {
         let mut pairs = self.pairs.iter().zip(paths);
-        pairs.try_for_each(|((pair, _), path)| bring_up(&self.domain, pair, path))
+        pairs.try_for_each(|((pair, _), path)| connect_pair(&self.domain, pair, path))
     }
 
     fn fail(&self, pe: usize) {

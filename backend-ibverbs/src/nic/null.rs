@@ -1,20 +1,20 @@
-//! A NIC that moves nothing and completes at once: what is left is farput's own cost.
+//! A NIC that moves nothing and completes at once, so that a benchmark measures only farput's own cost.
 
 use std::mem::MaybeUninit;
 
 use farput_core::Result;
 use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_wc};
 
-use super::{Abilities, Keys, Memory, Nic, Path, Queues, Unconnected, blank};
+use super::{Keys, Memory, Nic, NicLimits, Path, Queues, Unconnected, zeroed};
 
 #[derive(Default)]
-pub(crate) struct Idle {
+pub(crate) struct NullNic {
     signalled: Vec<u64>,
 }
 
-impl Nic for Idle {
-    fn abilities(&self) -> Abilities {
-        Abilities { atomics: true, fetches: 16, queue_pairs: u64::MAX }
+impl Nic for NullNic {
+    fn limits(&self) -> NicLimits {
+        NicLimits { atomics: true, fetches: 16, queue_pairs: u64::MAX }
     }
 
     unsafe fn register(&self, _: Memory<'_>) -> Result<Keys> {
@@ -26,7 +26,7 @@ impl Nic for Idle {
     }
 }
 
-impl Unconnected for Idle {
+impl Unconnected for NullNic {
     fn number(&self, _: usize) -> u32 {
         1
     }
@@ -36,7 +36,7 @@ impl Unconnected for Idle {
     }
 }
 
-impl Queues for Idle {
+impl Queues for NullNic {
     fn max_inline(&self) -> usize {
         64
     }
@@ -56,7 +56,7 @@ impl Queues for Idle {
         let count = self.signalled.len().min(completions.len());
         for (completion, wr_id) in completions.iter_mut().zip(self.signalled.drain(..count)) {
             // SAFETY: a plain structure, whose status 0 is success.
-            completion.write(ibv_wc { wr_id, ..unsafe { blank() } });
+            completion.write(ibv_wc { wr_id, ..unsafe { zeroed() } });
         }
         Ok(count)
     }

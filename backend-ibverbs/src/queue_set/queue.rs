@@ -1,4 +1,4 @@
-//! The books of one queue pair's send queue, and how its requests obey fences.
+//! The state of one queue pair's send queue, and how its requests obey fences.
 //!
 //! Verbs promises two things. The target executes a read or an atomic after all earlier requests.
 //! And a request with the *fence flag* starts only once earlier reads and atomics have ended.
@@ -10,8 +10,8 @@ use std::ops::Range;
 
 use farput_core::{Completion, Error, Ticket};
 
-use super::request::{CHAIN, Chain, Claim, NOBODY, Owner, Record, Request, Verb};
-use super::staging::Loans;
+use super::request::{BufferUse, CHAIN, Chain, NOBODY, Owner, Record, Request, Verb};
+use super::staging::BlocksInUse;
 use crate::keys::Target;
 use crate::nic::DEPTH;
 
@@ -23,21 +23,22 @@ pub(super) struct Queue {
     pub(super) complete: u64,
     pub(super) posted: u64,
     pub(super) next: u64,
-    /// Requests below this position can be added without asking the lane.
+    /// Requests below this position can be added without asking the queue set.
     limit: u64,
     pub(super) held_bytes: usize,
     /// The remote address at which the last request ends.
     end: u64,
-    /// The positions after the last read or atomic, and after the last request with a claim.
-    fetching: u64,
-    claiming: u64,
-    /// The lane's count of fences, as far as writes and atomics have obeyed them.
+    /// The position after the last read or atomic.
+    fetches_end: u64,
+    /// The position after the last request that still needs its caller's buffer.
+    buffers_end: u64,
+    /// The queue set's count of fences, as far as writes and atomics have obeyed them.
     write_fences: u64,
     atomic_fences: u64,
     /// Whether the fabric places writes in order.
     ordered_writes: bool,
-    pub(super) loans: Loans,
-    /// Whether the lane lists it as holding requests back, and as having some in flight.
+    pub(super) blocks: BlocksInUse,
+    /// Whether the queue set lists it as holding requests back, and as having some in flight.
     pub(super) listed_held: bool,
     pub(super) listed_busy: bool,
     /// Why it has stopped. Its requests then stay, so that their owners learn of the loss.
@@ -55,12 +56,12 @@ impl Queue {
             limit: 0,
             held_bytes: 0,
             end: 0,
-            fetching: 0,
-            claiming: 0,
+            fetches_end: 0,
+            buffers_end: 0,
             write_fences: 0,
             atomic_fences: 0,
             ordered_writes,
-            loans: Loans::default(),
+            blocks: BlocksInUse::default(),
             listed_held: false,
             listed_busy: false,
             failure: None,
@@ -104,13 +105,13 @@ impl Queue {
         self.limit = (self.posted + CHAIN as u64).min(self.complete + DEPTH as u64);
     }
 
-    /// Holds nothing back any longer, and takes no more until it is opened again.
+    /// Counts all its requests as posted. It takes no more until it is opened again.
     #[inline]
     pub(super) fn close(&mut self) {
         (self.posted, self.limit, self.held_bytes) = (self.next, 0, 0);
     }
 
-    /// Notes a fence for this queue alone, as if it had missed one of the lane's `fences`.
+    /// Notes a fence for this queue alone, as if it had missed one of the queue set's `fences`.
     #[inline]
     pub(super) fn fence(&mut self, fences: u64) {
         (self.write_fences, self.atomic_fences) = (fences.wrapping_sub(1), fences.wrapping_sub(1));
@@ -121,7 +122,7 @@ impl Queue {
     pub(super) fn needs_read(&self, fences: u64) -> bool {
         fences != self.write_fences
             && !self.ordered_writes
-            && self.next > self.complete.max(self.fetching)
+            && self.next > self.complete.max(self.fetches_end)
     }
 
     /// Whether a request needs the fence flag. Only the first of each kind after a fence can.
@@ -140,7 +141,7 @@ impl Queue {
             _ => return false,
         }
         self.atomic_fences = fences;
-        self.fetching > self.complete
+        self.fetches_end > self.complete
     }
 
     /// Makes the last held request `len` bytes longer, if it is a small write that ends at `target`,
@@ -171,10 +172,10 @@ impl Queue {
         self.held_bytes += request.len;
         self.end = request.target.address + request.len as u64;
         if request.verb != Verb::Write {
-            self.fetching = self.next;
+            self.fetches_end = self.next;
         }
-        if record.claim != Claim::None {
-            self.claiming = self.next;
+        if record.buffer_use != BufferUse::None {
+            self.buffers_end = self.next;
         }
         *self.at_mut(position) = record;
         self.chain.write(nth, request, fenced);
@@ -187,20 +188,22 @@ impl Queue {
     /// They have succeeded.
     #[inline]
     pub(super) unsafe fn retire(&mut self, end: u64) {
-        for position in self.complete..end.min(self.claiming) {
+        for position in self.complete..end.min(self.buffers_end) {
             // SAFETY: it has succeeded, and its staging memory is reclaimed only afterwards.
-            unsafe { self.at(position).claim.deliver() };
+            unsafe { self.at(position).buffer_use.deliver() };
         }
         self.complete = end;
     }
 
     /// Whether one of `owner`'s operations up to `ticket` has yet to reach `level`.
     #[inline]
-    pub(super) fn owes(&self, owner: Owner, ticket: Ticket, level: Completion) -> bool {
-        let end = if level == Completion::Local { self.claiming } else { self.next };
+    pub(super) fn has_pending(&self, owner: Owner, ticket: Ticket, level: Completion) -> bool {
+        let end = if level == Completion::Local { self.buffers_end } else { self.next };
         (self.complete..end)
             .map(|position| self.at(position))
-            .find(|r| r.owner == owner && (level == Completion::Remote || r.claim != Claim::None))
+            .find(|r| {
+                r.owner == owner && (level == Completion::Remote || r.buffer_use != BufferUse::None)
+            })
             .is_some_and(|request| request.ticket <= ticket)
     }
 
@@ -210,27 +213,27 @@ impl Queue {
         let mut free = true;
         for position in self.complete..self.next {
             let request = self.at_mut(position);
-            if request.owner == owner && request.claim.touches(addresses) {
-                if request.claim.is_lent() {
+            if request.owner == owner && request.buffer_use.touches(addresses) {
+                if request.buffer_use.is_in_place() {
                     free = false;
                 } else {
-                    request.claim = Claim::None;
+                    request.buffer_use = BufferUse::None;
                 }
             }
         }
         free
     }
 
-    /// Leaves `owner`'s requests to end unobserved, but for those whose buffers the NIC still uses.
-    /// Says whether there are none of those.
-    pub(super) fn disown(&mut self, owner: Owner) -> bool {
+    /// Drops the results of `owner`'s requests, except those whose buffers the NIC uses in place.
+    /// Returns true if there are none of those.
+    pub(super) fn abandon(&mut self, owner: Owner) -> bool {
         let (stopped, mut free) = (self.failure.is_some(), true);
         for position in self.complete..self.next {
             let request = self.at_mut(position);
-            if request.owner == owner && request.claim.is_lent() && !stopped {
+            if request.owner == owner && request.buffer_use.is_in_place() && !stopped {
                 free = false;
             } else if request.owner == owner {
-                (request.owner, request.claim) = (NOBODY, Claim::None);
+                (request.owner, request.buffer_use) = (NOBODY, BufferUse::None);
             }
         }
         free

@@ -8,7 +8,7 @@ use rdma_sys::{atomic_t, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode, rd
 
 use super::staging::CELL;
 use crate::keys::{Target, address_of};
-use crate::nic::blank;
+use crate::nic::zeroed;
 
 /// The most requests behind one doorbell.
 pub(super) const CHAIN: usize = 32;
@@ -27,10 +27,10 @@ pub(super) enum Verb {
 
 /// What a request still needs of its caller's buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Claim {
+pub(super) enum BufferUse {
     None,
     /// The NIC uses it in place.
-    Lent {
+    InPlace {
         at: NonNull<u8>,
         len: u32,
     },
@@ -47,32 +47,32 @@ pub(super) enum Claim {
     },
 }
 
-// SAFETY: a claim only names buffers, which any thread may touch while its request is in flight.
-unsafe impl Send for Claim {}
+// SAFETY: it only names buffers, which any thread may touch while its request is in flight.
+unsafe impl Send for BufferUse {}
 
-impl Claim {
+impl BufferUse {
     /// Whether any of the caller's buffer lies within `addresses`.
     pub(super) fn touches(self, addresses: &Range<usize>) -> bool {
         let (start, len) = match self {
             Self::None => return false,
-            Self::Lent { at, len } | Self::Bytes { to: at, len, .. } => (at, len as usize),
+            Self::InPlace { at, len } | Self::Bytes { to: at, len, .. } => (at, len as usize),
             Self::Word { to, .. } => (to, 8),
         };
         start.addr().get() < addresses.end && addresses.start < start.addr().get() + len
     }
 
     /// Whether the NIC itself uses the buffer, so that nothing but stopping it takes the buffer back.
-    pub(super) fn is_lent(self) -> bool {
-        matches!(self, Self::Lent { .. })
+    pub(super) fn is_in_place(self) -> bool {
+        matches!(self, Self::InPlace { .. })
     }
 
-    /// Hands over what was fetched.
+    /// Copies what was fetched into the caller's buffer.
     ///
     /// # Safety
     ///
     /// The request has succeeded, and its staging memory has not been reused.
     pub(super) unsafe fn deliver(self) {
-        // SAFETY: a claim is dropped when its buffer is no longer the endpoint's to touch.
+        // SAFETY: a request's use becomes `None` as soon as the endpoint may no longer touch its buffer.
         unsafe {
             match self {
                 Self::Bytes { from, to, len } => {
@@ -81,7 +81,7 @@ impl Claim {
                 Self::Word { from, to } => {
                     Transfer::Store { value: from.cast().read(), len: 8 }.execute(to);
                 }
-                Self::None | Self::Lent { .. } => {}
+                Self::None | Self::InPlace { .. } => {}
             }
         }
     }
@@ -91,13 +91,14 @@ impl Claim {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
     pub(super) owner: Owner,
-    /// That of its first operation, if several were merged.
+    /// The ticket of its first operation, if several were merged.
     pub(super) ticket: Ticket,
-    pub(super) claim: Claim,
+    pub(super) buffer_use: BufferUse,
 }
 
 impl Record {
-    pub(super) const EMPTY: Self = Self { owner: NOBODY, ticket: Ticket::MAX, claim: Claim::None };
+    pub(super) const EMPTY: Self =
+        Self { owner: NOBODY, ticket: Ticket::MAX, buffer_use: BufferUse::None };
 }
 
 /// What the NIC is to do.
@@ -135,7 +136,7 @@ unsafe impl Send for Chain {}
 impl Chain {
     pub(super) fn new(max_inline: usize) -> Self {
         // SAFETY: plain structures.
-        Self { requests: unsafe { blank() }, max_inline }
+        Self { requests: unsafe { zeroed() }, max_inline }
     }
 
     /// Writes the `nth` request. A `fenced` one waits for earlier reads and atomics.

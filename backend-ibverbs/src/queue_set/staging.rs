@@ -1,4 +1,4 @@
-//! A lane's registered memory, through which data outside registered memory passes.
+//! A queue set's registered memory, through which data outside registered memory passes.
 //!
 //! Every slot of every send queue has a *cell* of its own, so a small operation never waits for
 //! another peer. Larger ones are packed into *blocks*, which all peers share.
@@ -9,15 +9,15 @@ use std::ptr::{self, NonNull};
 use farput_core::{Error, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use crate::creator::Creator;
 use crate::keys::address_of;
 use crate::nic::{DEPTH, Keys, Memory, Nic};
-use crate::origin::Origin;
 
 pub(super) const CELL: usize = 64;
 pub(crate) const BLOCK: usize = 32 << 10;
 const BLOCKS: usize = 64;
 
-struct Pages(NonNull<u8>, usize, Origin);
+struct Pages(NonNull<u8>, usize, Creator);
 
 // SAFETY: the mapping belongs to no thread.
 unsafe impl Send for Pages {}
@@ -28,7 +28,7 @@ impl Pages {
         // SAFETY: a new mapping, at an address of the system's choice.
         unsafe {
             let start = mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
-            let pages = Self(NonNull::new_unchecked(start.cast()), len, Origin::here());
+            let pages = Self(NonNull::new_unchecked(start.cast()), len, Creator::here());
             // After a fork, copy-on-write could leave the NIC with the child's pages.
             mm::madvise(start, len, Advice::LinuxDontFork)?;
             Ok(pages)
@@ -47,8 +47,8 @@ impl Drop for Pages {
 
 /// The blocks that one queue pair holds.
 #[derive(Debug, Default)]
-pub(super) struct Loans {
-    /// Each with the position of the last request that uses it: the full ones, oldest first.
+pub(super) struct BlocksInUse {
+    /// The full blocks, oldest first, each with the position of the last request that uses it.
     full: VecDeque<(usize, u64)>,
     newest: Option<(usize, u64)>,
     /// The bytes taken from the newest.
@@ -96,38 +96,38 @@ impl Staging {
 
     /// Room for `len` bytes, up to a block, until the request at `position` has ended.
     #[inline(always)]
-    pub(super) fn lend(
+    pub(super) fn allocate(
         &mut self,
-        loans: &mut Loans,
+        blocks: &mut BlocksInUse,
         position: u64,
         len: usize,
     ) -> Option<NonNull<u8>> {
-        let block = match loans.newest {
-            Some((block, _)) if loans.used + len <= BLOCK => block,
-            _ => self.next_block(loans, len)?,
+        let block = match blocks.newest {
+            Some((block, _)) if blocks.used + len <= BLOCK => block,
+            _ => self.next_block(blocks, len)?,
         };
-        let room = self.at(block * BLOCK + loans.used);
-        loans.newest = Some((block, position));
-        loans.used += len.next_multiple_of(CELL);
+        let room = self.at(block * BLOCK + blocks.used);
+        blocks.newest = Some((block, position));
+        blocks.used += len.next_multiple_of(CELL);
         Some(room)
     }
 
-    fn next_block(&mut self, loans: &mut Loans, len: usize) -> Option<usize> {
+    fn next_block(&mut self, blocks: &mut BlocksInUse, len: usize) -> Option<usize> {
         assert!(len <= BLOCK);
-        loans.full.extend(loans.newest.take());
-        loans.used = 0;
-        // No peer gets more than it leaves, so those that stall cannot take them all.
-        if loans.full.len() < self.free.len() { self.free.pop() } else { None }
+        blocks.full.extend(blocks.newest.take());
+        blocks.used = 0;
+        // A peer may hold no more blocks than are still free, so stalled peers cannot take them all.
+        if blocks.full.len() < self.free.len() { self.free.pop() } else { None }
     }
 
     /// Takes back the blocks that only requests before `position` use.
     #[inline]
-    pub(super) fn reclaim(&mut self, loans: &mut Loans, position: u64) {
-        while let Some(&(block, _)) = loans.full.front().filter(|(_, last)| *last < position) {
+    pub(super) fn reclaim(&mut self, blocks: &mut BlocksInUse, position: u64) {
+        while let Some(&(block, _)) = blocks.full.front().filter(|(_, last)| *last < position) {
             self.free.push(block);
-            loans.full.pop_front();
+            blocks.full.pop_front();
         }
-        if let Some((block, _)) = loans.newest.take_if(|(_, last)| *last < position) {
+        if let Some((block, _)) = blocks.newest.take_if(|(_, last)| *last < position) {
             self.free.push(block);
         }
     }

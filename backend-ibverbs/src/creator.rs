@@ -2,9 +2,9 @@
 
 /// A forked child shares its parent's NIC objects, so it must neither use nor destroy them.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Origin(u32);
+pub(crate) struct Creator(u32);
 
-impl Origin {
+impl Creator {
     pub(crate) fn here() -> Self {
         Self(std::process::id())
     }

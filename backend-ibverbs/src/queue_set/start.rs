@@ -5,18 +5,18 @@ use std::ptr::NonNull;
 use farput_core::{Atomic, AtomicOp, Error, Operation, Result, Start, Transfer, Width};
 use rdma_sys::ibv_wr_opcode::{IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD};
 
-use super::Lane;
-use super::request::{Claim, Owner, Record, Request, Verb};
+use super::QueueSet;
+use super::request::{BufferUse, Owner, Record, Request, Verb};
 use super::staging::CELL;
-use crate::keys::{Table, Target};
+use crate::keys::{KeyTable, Target};
 
 /// Up to this size a copy is cheaper than keeping the caller's buffer for a round trip.
 const COPIED: usize = 1024;
 
-/// A chain leaves once it has this much data, so that the wire is busy while the next is built.
+/// A chain is posted once it has this much data, so that the wire is busy while the next is built.
 const CHAIN_BYTES: usize = 64 << 10;
 
-impl Lane {
+impl QueueSet {
     /// # Safety
     ///
     /// As for [`Endpoint::start`](farput_core::Endpoint::start).
@@ -25,9 +25,9 @@ impl Lane {
         &mut self,
         owner: Owner,
         operation: &Operation,
-        keys: &Table,
+        keys: &KeyTable,
     ) -> Result<Start> {
-        // Each kind gets a copy of the code in which it is known, and the commonest its size too.
+        // `add` is inlined into each arm, which specialises it for that kind of transfer.
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match operation.transfer {
@@ -48,7 +48,7 @@ impl Lane {
         owner: Owner,
         operation: &Operation,
         transfer: Transfer,
-        keys: &Table,
+        keys: &KeyTable,
     ) -> Result<Start> {
         let (verb, len, buffer) = match transfer {
             Transfer::Store { len, .. } => (Verb::Write, len, None),
@@ -77,21 +77,21 @@ impl Lane {
             let queue = &mut self.queues[pe];
             let in_place =
                 buffer.filter(|_| len > COPIED).and_then(|b| Some((b, keys.local_key(b, len)?)));
-            let (local, key, claim) = if let Some((buffer, key)) = in_place {
-                (buffer, key, Claim::Lent { at: buffer, len: len as u32 })
+            let (local, key, buffer_use) = if let Some((buffer, key)) = in_place {
+                (buffer, key, BufferUse::InPlace { at: buffer, len: len as u32 })
             } else {
                 let room = match len {
                     ..=CELL => Some(self.staging.cell(pe, queue.next)),
-                    _ => self.staging.lend(&mut queue.loans, queue.next, len),
+                    _ => self.staging.allocate(&mut queue.blocks, queue.next, len),
                 };
                 let Some(room) = room else { return self.refuse(pe) };
                 // SAFETY: the room is free and large enough, and the caller vouches for a source.
                 (room, self.staging.key(), unsafe { stage(transfer, room) })
             };
-            let record = Record { owner, ticket: operation.ticket, claim };
+            let record = Record { owner, ticket: operation.ticket, buffer_use };
             queue.push(Request { verb, target, local, key, len }, record, self.fences);
             if queue.held_bytes >= CHAIN_BYTES {
-                self.ring(pe);
+                self.post_held(pe);
             }
         }
         if !operation.more {
@@ -114,14 +114,14 @@ impl Lane {
         true
     }
 
-    /// Why there is no room for a request to `pe`. Unless its queue has failed, there may be soon.
+    /// The answer when the queue to `pe` has no room: its error if it has failed, and otherwise `Busy`.
     #[cold]
     fn refuse(&mut self, pe: usize) -> Result<Start> {
         if let Some(error) = self.queues[pe].failure {
             return Err(error);
         }
         self.flush();
-        self.reap();
+        self.poll_completions();
         Ok(Start::Busy)
     }
 }
@@ -148,7 +148,7 @@ fn encode(&Atomic { op, width, operand, comparand, .. }: &Atomic) -> Option<Verb
 ///
 /// `room` takes the transfer's bytes, and a source is valid.
 #[inline(always)]
-unsafe fn stage(transfer: Transfer, room: NonNull<u8>) -> Claim {
+unsafe fn stage(transfer: Transfer, room: NonNull<u8>) -> BufferUse {
     // SAFETY: the caller vouches for both sides. A merged store may be at any alignment.
     unsafe {
         match transfer {
@@ -158,11 +158,11 @@ unsafe fn stage(transfer: Transfer, room: NonNull<u8>) -> Claim {
             Transfer::Store { value, .. } => room.write(value as u8),
             Transfer::Put { .. } => transfer.execute(room),
             Transfer::Get { destination, len } => {
-                return Claim::Bytes { from: room, to: destination, len: len as u32 };
+                return BufferUse::Bytes { from: room, to: destination, len: len as u32 };
             }
-            Transfer::Atomic { result: Some(to), .. } => return Claim::Word { from: room, to },
+            Transfer::Atomic { result: Some(to), .. } => return BufferUse::Word { from: room, to },
             _ => {}
         }
     }
-    Claim::None
+    BufferUse::None
 }

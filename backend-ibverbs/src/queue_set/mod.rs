@@ -1,4 +1,4 @@
-//! A lane: a send queue to every PE, their completion queue, and staging memory.
+//! A queue set: a send queue to every PE, their completion queue, and staging memory.
 
 mod queue;
 mod request;
@@ -38,16 +38,16 @@ pub struct Counters {
     pub completions: u64,
 }
 
-/// A lane's counters. Only the lane's holder writes them.
+/// A queue set's counters. Only the queue set's holder writes them.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub(crate) struct Tally {
+pub(crate) struct AtomicCounters {
     requests: AtomicU64,
     doorbells: AtomicU64,
     completions: AtomicU64,
 }
 
-impl Tally {
+impl AtomicCounters {
     pub(crate) fn add_to(&self, sum: Counters) -> Counters {
         Counters {
             requests: sum.requests + self.requests.load(Relaxed),
@@ -63,22 +63,23 @@ fn count(counter: &AtomicU64, more: usize) {
 }
 
 /// The fields drop in this order: the NIC stops before its memory goes.
-pub(crate) struct Lane {
+pub(crate) struct QueueSet {
     nic: Box<dyn Queues>,
     staging: Staging,
     queues: Vec<Queue>,
-    /// The PEs whose queues may hold requests back, and those whose queues may not be empty.
+    /// The PEs whose queues may have requests that are not posted yet.
     held: Vec<usize>,
+    /// The PEs whose queues may have requests that are not complete.
     busy: Vec<usize>,
     /// The PEs whose queues have failed.
     failed: Vec<usize>,
     /// How many fences for all PEs there have been.
     fences: u64,
-    pub(crate) tally: Arc<Tally>,
+    pub(crate) counters: Arc<AtomicCounters>,
 }
 
-impl Lane {
-    /// The memory that a lane registers.
+impl QueueSet {
+    /// The memory that a queue set registers.
     pub(crate) const fn registered_bytes(pes: usize) -> usize {
         Staging::bytes(pes)
     }
@@ -98,7 +99,7 @@ impl Lane {
             busy: Vec::with_capacity(pes),
             failed: Vec::new(),
             fences: 0,
-            tally: Arc::default(),
+            counters: Arc::default(),
         })
     }
 
@@ -115,7 +116,7 @@ impl Lane {
     /// Only a test of [`Ticket::MAX`] waits for these.
     pub(crate) fn probe(&mut self, owner: Owner) {
         // What another endpoint has left on a queue may have ended long ago.
-        self.reap();
+        self.poll_completions();
         for pe in 0..self.queues.len() {
             if self.queues[pe].is_empty() && self.open(pe) {
                 let record = Record { owner, ..Record::EMPTY };
@@ -125,16 +126,16 @@ impl Lane {
         self.flush();
     }
 
-    /// Makes the queue to `pe` take a request, and says whether it could. If so the caller adds
-    /// one, or flushes.
+    /// Makes room for a request in the queue to `pe`, and says whether it could. If so, the caller must
+    /// add one or flush.
     #[inline(never)]
     fn open(&mut self, pe: usize) -> bool {
-        // A full chain leaves only now, so that its last write could still grow.
+        // A full chain is not posted until now, so that more writes could merge into its last one.
         if self.queues[pe].held() == CHAIN {
-            self.ring(pe);
+            self.post_held(pe);
         }
         if self.queues[pe].is_full() {
-            self.reap();
+            self.poll_completions();
         }
         let queue = &mut self.queues[pe];
         if queue.is_full() || queue.failure.is_some() {
@@ -151,7 +152,7 @@ impl Lane {
     }
 
     /// Posts what is held back for `pe`.
-    fn ring(&mut self, pe: usize) {
+    fn post_held(&mut self, pe: usize) {
         let queue = &mut self.queues[pe];
         let (first, held) = (queue.posted, queue.held());
         queue.close();
@@ -159,10 +160,10 @@ impl Lane {
             return;
         }
         let chain = queue.chain.link(held, first << PE_BITS | pe as u64, 1 << PE_BITS);
-        count(&self.tally.requests, held);
-        count(&self.tally.doorbells, 1);
-        // SAFETY: the books never hold more than the queue does. Staging memory is kept, and a
-        // lent buffer is claimed, until the request ends.
+        count(&self.counters.requests, held);
+        count(&self.counters.doorbells, 1);
+        // SAFETY: no more requests are in flight than the queue pair holds. Staging memory, and a
+        // buffer that is used in place, stay valid until their request ends.
         if let Err(error) = unsafe { self.nic.post(pe, chain) } {
             self.fail(pe, error);
         }
@@ -173,12 +174,12 @@ impl Lane {
     pub(crate) fn flush(&mut self) {
         while let Some(pe) = self.held.pop() {
             self.queues[pe].listed_held = false;
-            self.ring(pe);
+            self.post_held(pe);
         }
     }
 
     /// Takes the completions that have come.
-    fn reap(&mut self) {
+    fn poll_completions(&mut self) {
         let mut completions = [const { MaybeUninit::<ibv_wc>::uninit() }; POLL];
         while !self.busy.is_empty() {
             let taken = self.nic.poll(&mut completions).unwrap_or_else(|error| {
@@ -188,7 +189,7 @@ impl Lane {
             if taken == 0 {
                 return;
             }
-            count(&self.tally.completions, taken);
+            count(&self.counters.completions, taken);
             for completion in &completions[..taken] {
                 // SAFETY: the NIC has filled in that many.
                 self.complete(unsafe { completion.assume_init_ref() });
@@ -218,10 +219,10 @@ impl Lane {
         if completion.status != ibv_wc_status::IBV_WC_WR_FLUSH_ERR {
             // SAFETY: a queue pair completes in order, and reports the first request that fails.
             unsafe { queue.retire(queue.complete + ahead + u64::from(succeeded)) };
-            self.staging.reclaim(&mut queue.loans, queue.complete);
+            self.staging.reclaim(&mut queue.blocks, queue.complete);
         }
         if !succeeded {
-            self.fail(pe, diagnose(pe, completion));
+            self.fail(pe, completion_error(pe, completion));
         }
     }
 
@@ -233,7 +234,7 @@ impl Lane {
             self.nic.reset(pe);
             queue.failure = Some(error);
             queue.close();
-            self.staging.reclaim(&mut queue.loans, queue.next);
+            self.staging.reclaim(&mut queue.blocks, queue.next);
             self.failed.push(pe);
             self.busy.retain(|&other| other != pe);
         }
@@ -245,7 +246,7 @@ impl Lane {
         let mut queues =
             self.failed.iter().filter(|&&pe| peers.contains(pe)).map(|&pe| &self.queues[pe]);
         queues
-            .find(|queue| queue.owes(owner, ticket, level))
+            .find(|queue| queue.has_pending(owner, ticket, level))
             .and_then(|queue| queue.failure)
             .map_or(Ok(()), Err)
     }
@@ -256,7 +257,7 @@ impl Lane {
         self.busy.is_empty()
     }
 
-    /// The lowest PE to which one is.
+    /// The lowest PE to which a request is under way.
     pub(crate) fn first_busy(&self) -> Option<usize> {
         self.busy.iter().copied().min()
     }
@@ -264,7 +265,7 @@ impl Lane {
     #[inline]
     pub(crate) fn progress(&mut self, owner: Owner) -> Result<()> {
         self.flush();
-        self.reap();
+        self.poll_completions();
         self.loss(owner, Peers::All, Ticket::MAX, Completion::Remote)
     }
 
@@ -276,13 +277,16 @@ impl Lane {
         level: Completion,
     ) -> Result<bool> {
         self.flush();
-        let owes = |lane: &Self| match peers {
-            Peers::One(pe) => lane.queues[pe].owes(owner, ticket, level),
-            Peers::All => lane.busy.iter().any(|&pe| lane.queues[pe].owes(owner, ticket, level)),
+        let has_pending = |queue_set: &Self| match peers {
+            Peers::One(pe) => queue_set.queues[pe].has_pending(owner, ticket, level),
+            Peers::All => queue_set
+                .busy
+                .iter()
+                .any(|&pe| queue_set.queues[pe].has_pending(owner, ticket, level)),
         };
-        let waits = owes(self) && {
-            self.reap();
-            owes(self)
+        let waits = has_pending(self) && {
+            self.poll_completions();
+            has_pending(self)
         };
         self.loss(owner, peers, ticket, level).map(|()| !waits)
     }
@@ -294,28 +298,28 @@ impl Lane {
 
     /// Gives up `owner`'s requests to `peers`, and says whether their buffers are free.
     ///
-    /// Only stopping a queue pair takes a buffer back from the NIC, and that also cuts the peer's
-    /// way here. So it is done for one peer, who is gone; for all of them, this waits until the
-    /// NIC is done, which the link timeout bounds.
+    /// Only stopping a queue pair takes a buffer back from the NIC, and that also disconnects the
+    /// peer from this PE. So it is done only when one peer is named, since that peer is gone. For
+    /// `Peers::All` this returns false until the NIC is done, which the link timeout bounds.
     pub(crate) fn abandon(&mut self, owner: Owner, peers: Peers) -> bool {
         self.flush();
         let mut free = true;
         for pe in
             [&self.busy[..], &self.failed].concat().into_iter().filter(|&pe| peers.contains(pe))
         {
-            if peers != Peers::All && !self.queues[pe].disown(owner) {
+            if peers != Peers::All && !self.queues[pe].abandon(owner) {
                 self.fail(pe, Error::PeerFailed { pe });
             }
-            free &= self.queues[pe].disown(owner);
+            free &= self.queues[pe].abandon(owner);
         }
-        self.reap();
+        self.poll_completions();
         free
     }
 }
 
-/// Whether a failed completion is the peer's fault, or the network's, or else this PE's.
+/// The error of a failed completion. If the peer or the network caused it, the peer counts as failed.
 #[cold]
-fn diagnose(pe: usize, &ibv_wc { status, vendor_err, .. }: &ibv_wc) -> Error {
+fn completion_error(pe: usize, &ibv_wc { status, vendor_err, .. }: &ibv_wc) -> Error {
     use ibv_wc_status::*;
     log::warn!("a request to PE {pe} ended with status {status} (vendor error {vendor_err:#x})");
     match status {
