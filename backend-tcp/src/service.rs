@@ -1,0 +1,217 @@
+//! Who polls the connections.
+//!
+//! A thread that waits for anything polls them itself, which is fastest. The service thread sleeps
+//! on them, and so serves peers while the PE computes. But a thread that sleeps on a socket is woken
+//! by each message, even by one that another thread takes first. So while the program's threads keep
+//! taking the events, the service thread *stands by*: it sleeps on the clock, and takes over again
+//! at the first look that finds nobody polling.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use farput_core::{Error, Result};
+use farput_os::descriptor::{self, Unforked, fork_depth};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::io::retry_on_intr;
+
+use crate::engine::Engine;
+
+/// How often a service thread that stands by looks. A request that comes just as the PE begins to
+/// compute waits for this long.
+const STAND_BY: Duration = Duration::from_micros(500);
+
+/// How many polls in a row must find events before the service thread stands by.
+const STREAK: u32 = 8;
+
+/// A PE that was active this recently is polling, and one that was active within `WAITING` is
+/// sleeping between the polls of a wait.
+const POLLING: Duration = Duration::from_micros(40);
+const WAITING: Duration = Duration::from_millis(2);
+
+/// How long the service thread of a waiting PE polls for the next request before it sleeps.
+const LINGER: Duration = Duration::from_micros(50);
+
+/// How often a thread that only starts operations polls too.
+const STREAMING_PERIOD: Duration = Duration::from_micros(200);
+
+/// What the program's threads and the service thread share. The atomics only decide who polls, so
+/// they need no ordering: the lock protects all the data.
+pub struct Shared {
+    engine: Mutex<Engine>,
+    /// How many threads are waiting for the lock. Those that would only poll leave it to them.
+    contenders: AtomicUsize,
+    epoch: Instant,
+    /// When a program's thread last polled, and when it last polled or streamed requests, in
+    /// nanoseconds since `epoch`.
+    last_poll: AtomicU64,
+    last_active: AtomicU64,
+    /// How many of the program's polls have found events since the service thread last polled.
+    streak: AtomicU32,
+    /// Whether the service thread must take a turn even if it would stand by.
+    is_summoned: AtomicBool,
+    is_stopping: AtomicBool,
+    wakeup: Unforked,
+    fork_depth: u32,
+}
+
+impl Shared {
+    pub fn new(engine: Engine) -> io::Result<Self> {
+        let open = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        Ok(Self {
+            engine: Mutex::new(engine),
+            contenders: 0.into(),
+            epoch: Instant::now(),
+            last_poll: 0.into(),
+            last_active: 0.into(),
+            streak: 0.into(),
+            is_summoned: false.into(),
+            is_stopping: false.into(),
+            wakeup: Unforked::new(|| descriptor::open(open))?,
+            fork_depth: fork_depth(),
+        })
+    }
+
+    /// Whether this is a forked child's copy. A thread that the child lacks may hold the lock, and
+    /// a poll would take the parent's events.
+    #[inline]
+    pub fn is_forked(&self) -> bool {
+        fork_depth() != self.fork_depth
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Result<MutexGuard<'_, Engine>> {
+        if self.is_forked() {
+            return Err(Error::Invalid { rule: "a forked child cannot use its parent's job" });
+        }
+        Ok(self.engine.try_lock().unwrap_or_else(|_| {
+            self.contenders.fetch_add(1, Relaxed);
+            let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
+            self.contenders.fetch_sub(1, Relaxed);
+            engine
+        }))
+    }
+
+    /// The engine, unless another thread has it or is waiting for it.
+    #[inline]
+    pub fn lock_if_free(&self) -> Option<MutexGuard<'_, Engine>> {
+        let is_free = !self.is_forked() && self.contenders.load(Relaxed) == 0;
+        is_free.then(|| self.engine.try_lock().ok()).flatten()
+    }
+
+    fn now(&self) -> u64 {
+        self.epoch.elapsed().as_nanos() as u64
+    }
+
+    fn was_active_within(&self, time: Duration) -> bool {
+        self.now().saturating_sub(self.last_active.load(Relaxed)) < time.as_nanos() as u64
+    }
+
+    /// Polls for one of the program's threads, which is waiting.
+    #[inline]
+    pub fn poll(&self, engine: &mut Engine) -> Result<()> {
+        let now = self.now();
+        self.last_poll.store(now, Relaxed);
+        self.last_active.store(now, Relaxed);
+        engine.end_burst();
+        if engine.poll()? {
+            self.extend_streak(1);
+        }
+        self.summon_if_needed(engine);
+        Ok(())
+    }
+
+    /// Notes that a thread is starting requests in quick succession. It takes over the polling,
+    /// since the service thread would send each few requests by themselves.
+    pub fn note_streaming(&self, engine: &mut Engine) {
+        let now = self.now();
+        self.last_active.store(now, Relaxed);
+        self.extend_streak(STREAK);
+        if now.saturating_sub(self.last_poll.load(Relaxed)) >= STREAMING_PERIOD.as_nanos() as u64 {
+            self.last_poll.store(now, Relaxed);
+            // An error shows again at the next wait.
+            let _ = engine.poll();
+        }
+    }
+
+    /// The caller holds the lock.
+    fn extend_streak(&self, more: u32) {
+        let before = self.streak.load(Relaxed);
+        if before < STREAK {
+            self.streak.store(before + more, Relaxed);
+            if before + more >= STREAK {
+                self.wake();
+            }
+        }
+    }
+
+    #[inline]
+    pub fn summon_if_needed(&self, engine: &Engine) {
+        if engine.needs_check && !self.is_summoned.swap(true, Relaxed) {
+            self.wake();
+        }
+    }
+
+    fn wake(&self) {
+        // It fails only if the counter is full, and then the thread has been woken already.
+        let _ = retry_on_intr(|| rustix::io::write(&self.wakeup, &1_u64.to_ne_bytes()));
+    }
+
+    /// Makes [`serve`](Self::serve) return.
+    pub fn stop(&self) {
+        self.is_stopping.store(true, Relaxed);
+        self.wake();
+    }
+
+    /// The service thread's work.
+    pub fn serve(&self, has_own_core: bool) {
+        let Ok(descriptor) = self.lock().map(|engine| engine.descriptor()) else { return };
+        // SAFETY: the engine keeps its descriptor open for as long as `self` lasts.
+        let events = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        let (mut next_check, mut last_event) = (Instant::now(), Instant::now());
+        while !self.is_stopping.load(Relaxed) {
+            let now = Instant::now();
+            if self.streak.load(Relaxed) >= STREAK
+                && self.was_active_within(POLLING)
+                && now < next_check
+                && !self.is_summoned.load(Relaxed)
+            {
+                std::thread::sleep(STAND_BY);
+                continue;
+            }
+            let Ok(mut engine) = self.lock() else { return };
+            self.streak.store(0, Relaxed);
+            self.is_summoned.store(false, Relaxed);
+            // The program's threads meet an error too, and can report it.
+            let was_ready = engine.poll().unwrap_or(false);
+            if engine.needs_check || now >= next_check {
+                next_check = engine.check_time(now);
+            }
+            drop(engine);
+            last_event = if was_ready { now } else { last_event };
+            // The core is idle while the PE sleeps in a wait. If the PE computes instead, polling
+            // would use up this thread's share of the core, and sleeping gets it woken sooner.
+            let lingers = has_own_core
+                && now - last_event < LINGER
+                && self.was_active_within(WAITING)
+                && !self.was_active_within(POLLING);
+            if !lingers {
+                self.sleep(events, next_check.saturating_duration_since(now));
+            }
+        }
+    }
+
+    /// Sleeps until there are events, this thread is woken, or `limit` has passed.
+    fn sleep(&self, events: BorrowedFd<'_>, limit: Duration) {
+        let mut awaited = [events, std::os::fd::AsFd::as_fd(&self.wakeup)]
+            .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN));
+        // An error only ends the sleep early.
+        let _ = poll(&mut awaited, limit.try_into().ok().as_ref());
+        if !awaited[1].revents().is_empty() {
+            let _ = rustix::io::read(&self.wakeup, &mut [0; 8]);
+        }
+    }
+}
