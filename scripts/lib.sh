@@ -1,8 +1,17 @@
 # shellcheck shell=bash
 # What the scripts share. Source it; it moves to the repository's root.
 
-set -euo pipefail
+set -Eeuo pipefail
+# Says which command ended the script. A subshell stays silent, since its failure may be expected.
+trap '((BASH_SUBSHELL)) || echo "${BASH_SOURCE[0]}:$LINENO: this failed: $BASH_COMMAND" >&2' ERR
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# The crates that need a system library to build.
+native_crates=(farput-backend-ibverbs farput-backend-ro-mpi)
+
+# Cargo builds a crate again for each set of features, and the set depends on which packages are
+# named. So every check that needs only the default features names these, and they share one build.
+shared_build=(--locked --workspace "${native_crates[@]/#/--exclude=}")
 
 # Tools that are not installed on the system are kept here.
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/farput
@@ -125,7 +134,7 @@ need_matplotlib() {
     matplotlib=$cache/matplotlib-3.10
 }
 
-# says TEXT COMMAND...: the command succeeds, and prints that.
+# says TEXT COMMAND...: the command succeeds, and prints TEXT.
 says() {
     local said
     said=$(timeout 300 "${@:2}" 2>&1) && [[ $said == *"$1"* ]] && return
@@ -133,21 +142,50 @@ says() {
     exit 1
 }
 
-# refuses TEXT COMMAND...: the command fails, and prints that. A hang is no refusal.
+# refuses TEXT COMMAND...: the command fails, and prints TEXT. A command that hangs does not count as failing.
 refuses() {
     # shellcheck disable=SC2016 # the inner shell expands it
     says "$1" sh -c '! "$@"' - "${@:2}"
 }
 
-# kernels_for_cpu LIBRARY FLAG...: builds the device tests' kernels as plain C++.
+# shared_cargo COMMAND ARGUMENT...: runs `cargo build` or `cargo test` in the shared build.
+shared_cargo() {
+    timeout 1800 cargo "$1" "${shared_build[@]}" "${@:2}"
+}
+
+# built NAME: brings the shared build up to date, and prints the path of a program, example or library.
+built() {
+    local folder=${CARGO_TARGET_DIR:-$PWD/target}/debug
+    # With the examples, the dependencies have the same features as for `cargo test`.
+    shared_cargo build --quiet --lib --bins --examples >&2 || return
+    if [[ -e $folder/examples/$1 ]]; then echo "$folder/examples/$1"; else echo "$folder/$1"; fi
+}
+
+# executable NAME: reads Cargo's JSON messages, and prints the path of that target's program. It needs jq.
+executable() {
+    jq --exit-status --raw-output --arg name "$1" 'select(.executable and .target.name == $name).executable'
+}
+
+# kernels_for_cpu LIBRARY FLAG...: builds the device tests' kernels as plain C++. Checks that ask for
+# the same source and flags share one build.
 kernels_for_cpu() {
-    g++ -std=c++17 -Igpu/include -O1 -Wall -Wextra -Werror -shared -fPIC "${@:2}" \
-        -x c++ tests/device/kernels.cu -o "$1"
+    local compile=(g++ -std=c++17 -Igpu/include -O1 -Wall -Wextra -Werror -shared -fPIC "${@:2}"
+        -x c++ tests/device/kernels.cu)
+    local kept
+    kept=target/kernels/$({ g++ --version && echo "${compile[*]}" && "${compile[@]}" -E; } | sha256sum | cut -c -16).so
+    if [[ ! -e $kept ]]; then
+        mkdir -p target/kernels
+        "${compile[@]}" -o "$kept.$BASHPID"
+        mv "$kept.$BASHPID" "$kept"
+    fi
+    cp --remove-destination "$kept" "$1"
 }
 
 # device_tests ARGUMENT...: builds and runs them.
 device_tests() {
-    timeout 900 cargo run --locked --quiet -p farput-device-tests -- "$@"
+    local program
+    program=$(built farput-device-tests)
+    timeout 900 "$program" "$@"
 }
 
 # build_torch_extension ARCHIVE DIR: builds examples/torch against libfarput.a. Call need_cuda first.
