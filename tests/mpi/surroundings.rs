@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -27,6 +28,49 @@ fn an_exit_handler_from_before_the_start_can_use_the_job() {
     if let Some((status, text)) = outcome {
         assert_eq!((status, text.matches("the handler is done").count()), (0, 2), "{text}");
     }
+}
+
+/// A launcher that takes the first rank's exit for a crash kills the other meanwhile.
+fn outlives_the_first_rank(keeps_job: bool) {
+    extern "C" fn linger() {
+        if LINGERS.load(Relaxed) {
+            thread::sleep(Duration::from_millis(300));
+            println!("the last rank has left");
+        }
+    }
+    static LINGERS: AtomicBool = AtomicBool::new(false);
+    static JOB: Mutex<Option<Job>> = Mutex::new(None);
+    extern "C" fn finish() {
+        JOB.lock().unwrap().take().into_iter().for_each(|job| job.finish().unwrap());
+    }
+    // It runs after the destructor that finalises MPI.
+    #[used]
+    #[unsafe(link_section = ".fini_array.00050")]
+    static LINGER: extern "C" fn() = linger;
+
+    let outcome = Launch::of(2).outcome(|| {
+        // SAFETY: a panic in the handler aborts.
+        unsafe { libc::atexit(finish) };
+        let job = builder().start().unwrap();
+        LINGERS.store(job.context().pe() == 1, Relaxed);
+        *JOB.lock().unwrap() = Some(job);
+        if !keeps_job {
+            finish();
+        }
+    });
+    if let Some((status, text)) = outcome {
+        assert_eq!((status, text.matches("the last rank has left").count()), (0, 1), "{text}");
+    }
+}
+
+#[test]
+fn the_launcher_lets_a_slow_rank_exit() {
+    outlives_the_first_rank(false);
+}
+
+#[test]
+fn the_launcher_lets_a_slow_rank_exit_when_an_exit_handler_ends_the_job() {
+    outlives_the_first_rank(true);
 }
 
 #[test]

@@ -3,14 +3,18 @@
 //! It cannot be started twice, so a library that farput initialised outlives every job and ends with
 //! the process.
 
-use std::sync::Arc;
+use std::env;
+use std::io::Read;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use mpi::ffi;
 
 use super::failure::GRACE;
-use super::library::{Guard, check};
-use super::open::close_all;
+use super::library::{Guard, check, is_open_mpi};
+use super::open::{close_all, is_any_open};
 
 /// The process that initialised MPI. A forked child inherits the destructor, but not the duty.
 static OWNER: AtomicU32 = AtomicU32::new(0);
@@ -21,10 +25,52 @@ static OWNER: AtomicU32 = AtomicU32::new(0);
 #[unsafe(link_section = ".fini_array.00100")]
 static DESTRUCTOR: extern "C" fn() = finalise;
 
+/// A copy of MPICH's connection to its launcher.
+static LAUNCHER: OnceLock<UnixStream> = OnceLock::new();
+
 pub(super) fn finalise_at_exit() {
     // A static link leaves out what nothing refers to.
     std::hint::black_box(&DESTRUCTOR);
     OWNER.store(std::process::id(), Relaxed);
+}
+
+/// Call it once `MPI_Init` has returned.
+///
+/// From version 4.1 on, MPICH takes leave of its launcher in an exit handler of its own, and expects
+/// `MPI_Finalize` to come before that. Otherwise the launcher takes the exit for a crash, and kills
+/// the other ranks. A handler that is registered after MPICH's runs before it.
+pub(super) fn finalise_before_mpich_leaves() {
+    extern "C" fn finalise_if_unused() {
+        if !is_any_open() {
+            finalise_mpi();
+        }
+    }
+    if is_open_mpi() {
+        return;
+    }
+    // SAFETY: the handler does not unwind, and the library is never unloaded.
+    unsafe { libc::atexit(finalise_if_unused) };
+    let descriptor = env::var("PMI_FD").ok().and_then(|number| number.parse().ok());
+    // SAFETY: MPI has just used the descriptor, and keeps it open.
+    let copy = descriptor.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned());
+    if let Some(Ok(socket)) = copy {
+        LAUNCHER.get_or_init(|| socket.into());
+    }
+}
+
+/// Tells the launcher that this rank has finished, since a job may have outlived MPICH's exit
+/// handler. If MPICH has told it already, the socket is shut down and nothing is sent.
+fn take_leave_of_launcher() {
+    let Some(mut socket) = LAUNCHER.get() else { return };
+    let line = b"cmd=finalize\n";
+    // SAFETY: the socket is open, and the bytes are those of `line`.
+    let sent = unsafe {
+        libc::send(socket.as_raw_fd(), line.as_ptr().cast(), line.len(), libc::MSG_NOSIGNAL)
+    };
+    // The launcher reports an error if its answer finds no reader.
+    if sent > 0 && socket.set_read_timeout(Some(GRACE)).is_ok() {
+        let _ = socket.read(&mut [0; 64]);
+    }
 }
 
 pub(super) fn is_ours() -> bool {
@@ -34,15 +80,21 @@ pub(super) fn is_ours() -> bool {
 /// `MPI_Finalize` waits for every rank, so a rank that leaves a job which others still run must not
 /// call it. That rank just exits, and the launcher ends the others.
 pub extern "C" fn finalise() {
+    if finalise_mpi() {
+        take_leave_of_launcher();
+    }
+}
+
+/// Says whether this call has finalised MPI.
+fn finalise_mpi() -> bool {
     // A thread that exits with the turn may be in a signal handler that interrupted an MPI call.
     if OWNER.load(Relaxed) != std::process::id() || Guard::is_held() || !close_all() {
-        return;
+        return false;
     }
-    if let Ok(turn) = Guard::idle(&|waited| waited > GRACE) {
-        turn.end();
-        // SAFETY: MPI is running, and the worker calls it in this thread's turn.
-        let end = || check("MPI_Finalize", unsafe { ffi::MPI_Finalize() });
-        // There is no limit, since other ranks may compute for long after their last job.
-        let _ = turn.on_worker(&Arc::default(), &|_| false, end);
-    }
+    let Ok(turn) = Guard::idle(&|waited| waited > GRACE) else { return false };
+    turn.end();
+    // SAFETY: MPI is running, and the worker calls it in this thread's turn.
+    let end = || check("MPI_Finalize", unsafe { ffi::MPI_Finalize() });
+    // There is no limit, since other ranks may compute for long after their last job.
+    turn.on_worker(&Arc::default(), &|_| false, end).is_ok()
 }

@@ -340,6 +340,7 @@ pub(super) fn start(timeout: Duration, is_shared: bool) -> Result<Guard> {
             turn.on_worker(&Arc::default(), &too_long, move || {
                 call!(MPI_Init_thread(null_mut(), null_mut(), level, &mut 0))
             })?;
+            exit::finalise_before_mpich_leaves();
         }
         if output(|level| call!(MPI_Query_thread(level)))? < ffi::RSMPI_THREAD_SERIALIZED {
             return Err(Error::Unsupported {

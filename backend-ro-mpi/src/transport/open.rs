@@ -23,6 +23,11 @@ fn all() -> Vec<Arc<Shared>> {
     TRANSPORTS.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
+/// Whether a job may still use MPI. A lock that is held means that one is in use.
+pub(super) fn is_any_open() -> bool {
+    TRANSPORTS.try_lock().is_none_or(|all| all.iter().any(|known| known.strong_count() > 0))
+}
+
 /// Closes them, and says whether their other ranks did so too.
 pub(super) fn close_all() -> bool {
     all().iter().all(|transport| transport.close(&|waited| waited > GRACE).is_ok())
