@@ -272,6 +272,13 @@ impl Builder {
     }
 }
 
+impl Job {
+    /// Starts with the default settings and the environment's. See [`Builder::start`].
+    pub fn start() -> Result<Self> {
+        Builder::new().start()
+    }
+}
+
 impl std::fmt::Debug for Builder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Builder").field("overrides", &self.overrides).finish_non_exhaustive()

@@ -4,41 +4,40 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use farput_core::queue::{Encode, Queues, RingEndpoint, Shape};
-use farput_core::{Buffers, Context, ContextOptions, ContextState, Endpoint, Wait};
+use farput_core::{Buffers, Context, ContextOptions, ContextState, Error};
 use farput_gpu::HostMemory;
 
 use crate::Result;
 use crate::instance::Instance;
+use crate::owned::{Hidden, Owned, OwnedEndpoint};
 use crate::proxy_threads::ProxyThread;
-use crate::stable::Stable;
 
 /// A context beside the job's own, with its own fence and quiet. Dropping it does a quiet.
 pub struct OwnedContext<'job> {
-    state: ContextState<'static>,
-    _endpoint: Stable<dyn Endpoint>,
-    /// A ring's proxy, and then the ring.
-    _ring: Option<(ProxyThread, Box<dyn Send + Sync>)>,
+    state: Owned<ContextState<'static>, Hidden>,
+    has_ring: bool,
     instance: Arc<Instance>,
     job: PhantomData<&'job ()>,
 }
 
+/// What the endpoint of a ring context needs.
+struct Ring<F> {
+    queues: Arc<Queues<HostMemory, F>>,
+    proxy: ProxyThread,
+    instance: Arc<Instance>,
+}
+
 impl OwnedContext<'_> {
     pub(crate) fn new(instance: &Arc<Instance>, options: ContextOptions) -> Result<Self> {
-        // SAFETY: the fields drop the state, then the endpoint, then the instance.
-        let (state, endpoint) = unsafe {
-            let (world, mut endpoint) = instance.connect()?;
-            (
-                ContextState::new(world, endpoint.lend_mut(), with_defaults(instance, options)),
-                endpoint,
-            )
-        };
-        Ok(Self {
-            state,
-            _endpoint: endpoint,
-            _ring: None,
-            instance: instance.clone(),
-            job: PhantomData,
-        })
+        let endpoint = OwnedEndpoint::new(instance.clone(), |instance| {
+            Ok(instance.transport().open_boxed().map_err(Error::losing_only_the_call)?)
+        })?;
+        let state = Owned::lending((instance.clone(), endpoint), |(instance, endpoint)| {
+            let options = with_defaults(instance, options);
+            // SAFETY: the endpoint is a new one of the world's transport, and keeps the world alive.
+            Ok(unsafe { ContextState::new(instance.world(), endpoint.endpoint(), options) })
+        })?;
+        Ok(Self { state, has_ring: false, instance: instance.clone(), job: PhantomData })
     }
 
     pub(crate) fn through_ring<F: Encode + 'static>(
@@ -48,41 +47,32 @@ impl OwnedContext<'_> {
     ) -> Result<Self> {
         if !format.reads_back() {
             let rule = "this ring format was made for kernels: give a ring context its default one";
-            return Err(farput_core::Error::Invalid { rule }.into());
+            return Err(Error::Invalid { rule }.into());
         }
         let shape = Shape::within::<F>(1, instance.settings.ring_size);
-        let queues = Stable::new(Queues::<_, F>::new(HostMemory, shape)?);
-        // SAFETY: the fields drop the state, the endpoint, the proxy, the ring and the instance, in
-        // that order. The ring's only producer is the endpoint, so its buffers can be trusted.
-        let (state, endpoint, proxy) = unsafe {
-            let (ring, wait): (_, &'static dyn Wait) =
-                (queues.lend(), &*Arc::as_ptr(&instance.liveness));
-            let proxy =
-                ProxyThread::for_ring(instance, 0, ring.consumer(0, format)?, Buffers::Trusted)?;
-            let producer = ring.sole_producer(0)?.waking(proxy.waker());
-            let endpoint: Box<dyn Endpoint> = Box::new(RingEndpoint::new(producer, wait)?);
-            let mut endpoint = Stable::from(endpoint);
-            let options = with_defaults(instance, options);
-            (
-                ContextState::through_ring(instance.lend_world(), endpoint.lend_mut(), options),
-                endpoint,
-                proxy,
-            )
-        };
-        let ring = Some((proxy, Box::new(queues) as _));
-        Ok(Self {
-            state,
-            _endpoint: endpoint,
-            _ring: ring,
-            instance: instance.clone(),
-            job: PhantomData,
-        })
+        let queues = Arc::new(Queues::<_, F>::new(HostMemory, shape)?);
+        let drained = queues.clone();
+        let proxy = ProxyThread::for_ring(instance, 0, move |server| {
+            // SAFETY: the ring's only producer is the endpoint below, so its buffers can be trusted.
+            unsafe { server.drain(drained.consumer(0, format)?, Buffers::Trusted, |proxy| proxy) }
+        })?;
+        let ring = Arc::new(Ring { queues, proxy, instance: instance.clone() });
+        let endpoint = OwnedEndpoint::new(ring, |ring| {
+            let producer = ring.queues.sole_producer(0)?.waking(ring.proxy.waker());
+            Ok(Box::new(RingEndpoint::new(producer, &*ring.instance.liveness)?) as _)
+        })?;
+        let state = Owned::lending((instance.clone(), endpoint), |(instance, endpoint)| {
+            let (world, options) = (instance.world(), with_defaults(instance, options));
+            // SAFETY: the endpoint is new, and keeps alive the world whose proxy drains its ring.
+            Ok(unsafe { ContextState::through_ring(world, endpoint.endpoint(), options) })
+        })?;
+        Ok(Self { state, has_ring: true, instance: instance.clone(), job: PhantomData })
     }
 
     /// The handle through which it is used.
     #[inline]
     pub fn context(&self) -> Context<'_> {
-        self.state.context()
+        self.state.get().context()
     }
 }
 
@@ -93,9 +83,9 @@ fn with_defaults(instance: &Instance, mut options: ContextOptions) -> ContextOpt
 
 impl Drop for OwnedContext<'_> {
     fn drop(&mut self) {
-        if self.instance.liveness.is_forked() && self._ring.is_some() {
-            // The endpoint would wait for a proxy thread that the child does not have.
-            self._endpoint.leak();
+        if self.instance.liveness.is_forked() && self.has_ring {
+            // Dropping the endpoint would wait for a proxy thread that the child does not have.
+            std::mem::forget(self.state.owner().clone());
         } else if !std::thread::panicking()
             && self.instance.liveness.is_member()
             && let Err(error) = self.context().quiet()

@@ -1,38 +1,66 @@
 //! All that one PE of a job owns, put together as the core's [`World`].
+//!
+//! It is built in three layers, each [owning](Owned) the one below: memory, transports, world. So
+//! the world detaches its segments before the transports close, and memory is unmapped last.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
 use farput_backend_ipc::SharedMemory;
-use farput_core::{Awaited, Block, Endpoint, Parts, Peer, Stopwatch, Transport, Wait, World};
+use farput_core::{Awaited, Block, Parts, Peer, Stopwatch, SymmetricHeap, Transport, Wait, World};
 use farput_gpu::{Buffer, DeviceHeap};
 
 use crate::backend::{AnyTransport, Opened, device_heap};
 use crate::bootstrap::Membership;
 use crate::device::{Area, Gpu, KernelMemory};
-use crate::heap::{HeapMemory, SecondHeap};
+use crate::heap_memory::HeapMemory;
 use crate::liveness::Liveness;
 use crate::mlx5::{Connect, Lanes};
+use crate::owned::{Hidden, Owned, OwnedEndpoint, borrower};
 use crate::settings::Settings;
-use crate::stable::Stable;
 use crate::{Backend, HeapKind, Result};
 
-/// The most symmetric objects that are live at once. Their records take 1 MiB.
+/// The most symmetric objects that are live at once on one heap.
 pub(crate) const OBJECTS: usize = 1 << 16;
 
-/// Whatever has a thread or an endpoint holds one in an `Arc`, so that leaking it cannot leave
-/// that thread with a freed world. Fields borrow from those below them.
-pub(crate) struct Instance {
-    pub mlx5: Lanes,
-    world: Stable<World<'static>>,
-    _endpoint: Stable<dyn Endpoint>,
-    _tables: (Stable<[Peer]>, Stable<[Block]>),
-    transport: Stable<dyn AnyTransport>,
-    _nearby: Stable<Option<Box<dyn Transport>>>,
+/// The records of one heap's objects. They take 1 MiB, which is not touched until objects use it.
+pub(crate) fn object_records() -> Box<[Block]> {
+    bytemuck::zeroed_slice_box(OBJECTS)
+}
+
+/// The heap of the kind that `FARPUT_HEAP` does not name.
+pub(crate) type SecondHeap = Owned<SymmetricHeap<'static>, Hidden>;
+
+/// All the memory that peers may reach.
+pub(crate) struct Memory {
+    pub host: Arc<SharedMemory>,
+    heap: HeapMemory,
     pub second_heap: OnceLock<SecondHeap>,
     /// The memory of the device segments that have been added.
     pub device_segments: Mutex<Vec<Buffer<u8>>>,
-    memory: Stable<SharedMemory>,
-    _heap: Stable<HeapMemory>,
+}
+
+struct Transports {
+    main: Box<dyn AnyTransport>,
+    nearby: Option<Box<dyn Transport>>,
+}
+
+borrower!(Transports => Transports);
+
+/// What the world borrows.
+struct WorldStorage {
+    endpoint: OwnedEndpoint<Owned<Transports, Memory>>,
+    transports: Arc<Owned<Transports, Memory>>,
+    peers: Vec<Peer>,
+    blocks: Box<[Block]>,
+    liveness: Arc<Liveness>,
+    kernel_memory: Arc<KernelMemory>,
+}
+
+/// One PE's world and settings. Every context, device and thread of the PE holds it in an `Arc`.
+pub(crate) struct Instance {
+    world: Owned<World<'static>, Hidden>,
+    transports: Arc<Owned<Transports, Memory>>,
+    pub mlx5: Lanes,
     pub kernel_memory: Arc<KernelMemory>,
     pub device_heap: DeviceHeap,
     pub gpu: Gpu,
@@ -52,58 +80,45 @@ impl Instance {
         gpu: Gpu,
         mlx5_model: Option<&Connect>,
     ) -> Result<Arc<Self>> {
-        let (liveness, size) = (membership.liveness.clone(), membership.bootstrap.size());
-        let memory =
+        let (liveness, pes) = (membership.liveness.clone(), &mut *membership.bootstrap);
+        let host =
             if opened.pins_memory { SharedMemory::for_pinning() } else { SharedMemory::new() };
-        let memory = Stable::new(memory);
-        let pes = &mut *membership.bootstrap;
-        let heap =
-            Stable::new(HeapMemory::new(settings.heap, &settings, &gpu, &opened.device_heap, pes)?);
-        let kernel_memory = KernelMemory::new(pes.rank(), size, &opened.device_heap);
-        let nearby = Stable::new(opened.nearby);
-        let transport = Stable::<dyn AnyTransport>::from(opened.main);
-        // Zeroed memory is not touched until objects use it.
-        let blocks = Stable::from(bytemuck::zeroed_slice_box(OBJECTS));
-        let mut tables = (Stable::filled(size), blocks);
-        // SAFETY: locals and fields both drop each borrower before what it borrows.
-        let mut endpoint: Stable<dyn Endpoint> = unsafe { transport.lend() }.open_boxed()?.into();
-        // SAFETY: as above; each part is lent once, and the world is dropped with the instance.
-        let world = unsafe {
-            let wait: &'static dyn Wait = &*Arc::as_ptr(&liveness);
-            let (peers, blocks) = (tables.0.lend_mut(), tables.1.lend_mut());
-            let mut parts = Parts::new(
-                transport.lend().as_transport(),
-                endpoint.lend_mut(),
-                memory.lend(),
-                wait,
-                peers,
-                blocks,
-                heap.get().size,
-            );
-            parts.nearby = nearby.lend().as_deref();
-            parts.heap_allocator = heap.lend().allocator(memory.lend());
-            parts.heap_align = heap.get().align;
-            parts.heap_growth = Some(&*Arc::as_ptr(&kernel_memory));
-            parts.heap_reserve = farput_gpu::heap_reserve(heap.get().size);
-            let callers = settings.heap == HeapKind::Device && opened.backend.is_none();
-            World::new(parts, &mut *membership.bootstrap)
-                .map_err(|error| if callers { device_heap::explain(error) } else { error.into() })?
-        };
-        let mapped = (0..size).filter_map(|pe| Some((pe, world.mapped_heap(pe)?)));
-        kernel_memory.add(heap.get().area(Area::segment(world.heap_and_reserve(), mapped)))?;
-        let pes = &mut *membership.bootstrap;
-        Ok(Arc::new(Self {
-            mlx5: Lanes::connect(&settings, mlx5_model, transport.get(), &world, pes)?,
-            world: Stable::new(world),
-            _endpoint: endpoint,
-            _tables: tables,
-            transport,
-            _nearby: nearby,
+        let memory = Memory {
+            host: Arc::new(host),
+            heap: HeapMemory::new(settings.heap, &settings, &gpu, &opened.device_heap, pes)?,
             second_heap: OnceLock::new(),
             device_segments: Mutex::default(),
-            memory,
+        };
+        let transports = Transports { main: opened.main, nearby: opened.nearby };
+        let transports = Arc::new(Owned::new(Arc::new(memory), |_| Ok(transports))?);
+        let kernel_memory = KernelMemory::new(pes.rank(), pes.size(), &opened.device_heap);
+        let storage = WorldStorage {
+            endpoint: Owned::new(transports.clone(), |all: &Owned<Transports, _>| {
+                Ok(all.get().main.open_boxed()?)
+            })?,
+            transports: transports.clone(),
+            peers: std::iter::repeat_with(Peer::default).take(pes.size()).collect(),
+            blocks: object_records(),
+            liveness: liveness.clone(),
+            kernel_memory: kernel_memory.clone(),
+        };
+        let is_foreign_device_heap = settings.heap == HeapKind::Device && opened.backend.is_none();
+        let explain = |error| match is_foreign_device_heap {
+            true => device_heap::explain(error),
+            false => error.into(),
+        };
+        let owned_world = Owned::<World, _>::lending(storage, |storage| {
+            // SAFETY: if the world is ever leaked, its storage is leaked with it.
+            unsafe { World::new(storage.parts(), pes) }.map_err(explain)
+        })?;
+        let (world, heap) = (owned_world.get(), &transports.owner().heap);
+        let mapped = (0..world.size()).filter_map(|pe| Some((pe, world.mapped_heap(pe)?)));
+        kernel_memory.add(heap.area(Area::segment(world.heap_and_reserve(), mapped)))?;
+        Ok(Arc::new(Self {
+            mlx5: Lanes::connect(&settings, mlx5_model, &*transports.get().main, world, pes)?,
+            world: owned_world,
+            transports,
             kernel_memory,
-            _heap: heap,
             device_heap: opened.device_heap,
             gpu,
             liveness,
@@ -120,11 +135,11 @@ impl Instance {
     }
 
     pub fn transport(&self) -> &dyn AnyTransport {
-        self.transport.get()
+        &*self.transports.get().main
     }
 
-    pub fn memory(&self) -> &SharedMemory {
-        self.memory.get()
+    pub fn memory(&self) -> &Memory {
+        self.transports.owner()
     }
 
     /// Pauses until `awaited` names nothing, for no longer than the job's timeout.
@@ -152,32 +167,35 @@ impl Instance {
         }
         Ok(())
     }
+}
 
-    /// The world, and a new endpoint of its transport.
-    ///
-    /// # Safety
-    ///
-    /// The caller holds the instance until it has dropped both.
-    pub unsafe fn connect(&self) -> Result<(&'static World<'static>, Stable<dyn Endpoint>)> {
-        // SAFETY: the caller holds the instance.
-        unsafe { Ok((self.world.lend(), self.transport.lend().open_boxed()?.into())) }
-    }
-
-    /// The world alone.
-    ///
-    /// # Safety
-    ///
-    /// The caller holds the instance for as long as it uses the world.
-    pub unsafe fn lend_world(&self) -> &'static World<'static> {
-        // SAFETY: the caller holds the instance.
-        unsafe { self.world.lend() }
+impl WorldStorage {
+    fn parts(&mut self) -> Parts<'_> {
+        let (transports, Memory { host, heap, .. }) =
+            (self.transports.get(), &**self.transports.owner());
+        let mut parts = Parts::new(
+            transports.main.as_transport(),
+            self.endpoint.endpoint(),
+            &**host,
+            &*self.liveness,
+            &mut self.peers,
+            &mut self.blocks,
+            heap.size,
+        );
+        parts.nearby = transports.nearby.as_deref();
+        parts.heap_allocator = heap.allocator(host);
+        parts.heap_align = heap.align;
+        parts.heap_growth = Some(&*self.kernel_memory);
+        parts.heap_reserve = farput_gpu::heap_reserve(heap.size);
+        parts
     }
 }
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        // GPUs let go of host memory before the world unmaps it.
+        // GPUs and the NIC's queue pairs let go of host memory before the world unmaps it.
         self.kernel_memory.clear();
+        self.mlx5 = Lanes::default();
     }
 }
 

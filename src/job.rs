@@ -11,7 +11,7 @@ use farput_core::{Context, ContextOptions, Farewell, Loss, PeerState, Wait};
 use crate::instance::Instance;
 use crate::liveness::Notice;
 use crate::proxy_threads::ProxyThread;
-use crate::{Backend, Builder, HeapKind, OwnedContext, Result, RingFormat};
+use crate::{Backend, HeapKind, OwnedContext, Result, RingFormat};
 
 /// One PE's part in a job. Threads may share it.
 ///
@@ -23,19 +23,27 @@ use crate::{Backend, Builder, HeapKind, OwnedContext, Result, RingFormat};
 /// Over MPI, whose windows end together, it does wait, and serves the others meanwhile.
 #[derive(Debug)]
 pub struct Job {
-    default: OwnedContext<'static>,
-    _progress: Option<ProxyThread>,
     pub(crate) instance: Arc<Instance>,
-    /// How it leaves, if that is on purpose.
+    shared: Arc<Shared>,
+    /// `None` in a [hold](Self::hold), whose drop does not end the PE.
+    original: Option<Original>,
+}
+
+/// What a job shares with its holds.
+#[derive(Debug)]
+struct Shared {
+    default: OwnedContext<'static>,
+    /// How the PE leaves, if that is on purpose.
     farewell: OnceLock<Farewell>,
 }
 
-impl Job {
-    /// Starts with the default settings and the environment's. See [`Builder::start`].
-    pub fn start() -> Result<Self> {
-        Builder::new().start()
-    }
+/// What ends when the PE leaves.
+#[derive(Debug)]
+struct Original {
+    _progress: Option<ProxyThread>,
+}
 
+impl Job {
     pub(crate) fn new(instance: Arc<Instance>) -> Result<Self> {
         let watched = instance.clone();
         // `Liveness::leave` drops the listener, and with it this hold on the instance.
@@ -51,13 +59,29 @@ impl Job {
         if instance.settings.heap == HeapKind::Device {
             instance.liveness.expect_kernels();
         }
-        Ok(Self { default, _progress: progress.transpose()?, instance, farewell: OnceLock::new() })
+        let original = Some(Original { _progress: progress.transpose()? });
+        let shared = Arc::new(Shared { default, farewell: OnceLock::new() });
+        Ok(Self { instance, shared, original })
+    }
+
+    /// A second handle to this job, for threads, tasks and [owned handles](Self::own) that cannot
+    /// borrow it.
+    ///
+    /// A hold keeps the job's memory alive, but does not keep the PE in the job. Once the original
+    /// is finished or dropped, operations end with [`Left`](farput_core::Error::Left). To stay in the job
+    /// until the last user is done, put the original in an `Arc` instead.
+    pub fn hold(&self) -> Arc<Self> {
+        Arc::new(Self {
+            instance: self.instance.clone(),
+            shared: self.shared.clone(),
+            original: None,
+        })
     }
 
     /// The default context, through which every operation is done.
     #[inline]
     pub fn context(&self) -> Context<'_> {
-        self.default.context()
+        self.shared.default.context()
     }
 
     /// Opens another context. Its fence and quiet cover only its own operations.
@@ -84,7 +108,7 @@ impl Job {
         }
     }
 
-    /// The format of its rings, as [`Builder::ring_format`] selects it.
+    /// The format of its rings, as [`Builder::ring_format`](crate::Builder::ring_format) selects it.
     pub fn ring_format(&self) -> RingFormat {
         self.instance.settings.ring_format
     }
@@ -98,7 +122,7 @@ impl Job {
         OwnedContext::through_ring(&self.instance, format, options)
     }
 
-    /// The backend in use, or `None` for a [transport of the caller's](Builder::transport).
+    /// The backend in use, or `None` for a [transport of the caller's](crate::Builder::transport).
     pub fn backend(&self) -> Option<Backend> {
         self.instance.backend
     }
@@ -120,8 +144,8 @@ impl Job {
         Ok(self.finish_shared()?)
     }
 
-    /// What [`finish`](Self::finish) does before it drops the job.
-    #[doc(hidden)]
+    /// Does all that [`finish`](Self::finish) does, except drop the job. It is for a job that is
+    /// shared through an `Arc`.
     pub fn finish_shared(&self) -> farput_core::Result<()> {
         let (pe, liveness) = (self.context(), &self.instance.liveness);
         require(liveness.is_member(), "this PE has failed, or is a forked child of its process")?;
@@ -140,7 +164,7 @@ impl Job {
         let met = pe.wait_for_all_to_finish(farput_os::thread::note_waiting);
         // A PE that gives up waiting takes its memory away from those that are still at work.
         if met.as_ref().err().is_none_or(is_peers) {
-            self.farewell.get_or_init(|| Farewell::Finishing);
+            self.shared.farewell.get_or_init(|| Farewell::Finishing);
         }
         met.and(drained)
     }
@@ -157,12 +181,11 @@ impl Job {
 
     /// Makes a later drop say that this PE's work is done, so that it ends no peer's wait.
     pub(crate) fn mark_done(&self) {
-        self.farewell.get_or_init(|| Farewell::Ended);
+        self.shared.farewell.get_or_init(|| Farewell::Ended);
     }
 
     /// Leaves on purpose, without waiting for the others, and frees nothing: for a process that
     /// exits while other threads may still use the job.
-    #[doc(hidden)]
     pub fn leave(&self) {
         self.mark_done();
         self.depart();
@@ -191,10 +214,11 @@ impl Job {
         } else if liveness.is_member() {
             let timed_out = self.instance.world().has_timed_out();
             // Naming the cause comes first, since the drain may meet peers that left later.
-            if self.farewell.get().is_none() {
+            if self.shared.farewell.get().is_none() {
                 self.name_cause();
             }
-            match (self.context().drain().map_err(|error| error.loss()), self.farewell.get()) {
+            match (self.context().drain().map_err(|error| error.loss()), self.shared.farewell.get())
+            {
                 // Operations that were lost with a peer are no fault of this PE's.
                 (Ok(()) | Err(Loss::Peer(_)), Some(Farewell::Finishing)) => {}
                 (Ok(()) | Err(Loss::Peer(_)), farewell) => {
@@ -212,6 +236,13 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.depart();
+        if self.original.is_some() {
+            self.depart();
+            self.original = None;
+            if Arc::strong_count(&self.shared) > 1 {
+                // Nothing watches the peers any more, so a hold's wait might never end.
+                self.instance.world().close();
+            }
+        }
     }
 }

@@ -22,6 +22,7 @@
 //! | Communicate from a kernel | [`Job::device`], and the header `farput/device.hpp` in [`gpu`] |
 //! | Communicate in the order of a stream or a graph | [`Device::on_stream`] |
 //! | Run collectives on any device arrays | [`Job::communicator`] |
+//! | Keep handles without borrowing their job | [`Job::own`], [`Owned`] |
 //! | Add a backend | [`backend`] |
 //! | Embed the bare core | [`farput_core`] |
 
@@ -38,6 +39,8 @@ mod ending;
 mod error;
 mod forks;
 mod heap;
+mod heap_memory;
+mod hold;
 #[cfg(feature = "hip")]
 pub mod hsa;
 mod info;
@@ -51,11 +54,11 @@ mod manual;
 mod mlx5;
 #[cfg(feature = "nvshmem-compat")]
 pub mod nvshmem;
+mod owned;
 mod proxy_threads;
 mod segment;
 mod settings;
 mod spawn;
-mod stable;
 mod stream;
 
 pub use backend::Backend;
@@ -75,8 +78,10 @@ pub use farput_core::{
 };
 pub use farput_gpu as gpu;
 pub use heap::Heap;
+pub use hold::{OwnedArray, OwnedDevice, OwnedTeam};
 pub use job::Job;
 pub use logging::log_to_stderr;
+pub use owned::{Borrower, Owned};
 pub use segment::TeamSegment;
 pub use settings::{HeapKind, RingFormat, Spin};
 pub use spawn::spawn;

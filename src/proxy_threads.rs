@@ -2,18 +2,18 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
 use std::thread::{self, JoinHandle, Thread};
 
 use farput_core::queue::status::Status;
 use farput_core::queue::{Consumer, Format};
-use farput_core::{Awaited, Buffers, Pending, Proxy, RingProxy, Step};
+use farput_core::{Awaited, Buffers, Endpoint, Pending, Proxy, RingProxy, Step};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::instance::Instance;
 use crate::liveness::{Liveness, Pause};
-use crate::stable::Stable;
 use crate::{Error, Result};
 
 /// How many commands a proxy keeps for slow peers before it stops taking more.
@@ -37,62 +37,94 @@ pub(crate) struct ProxyThread {
     instance: Arc<Instance>,
 }
 
+/// What a proxy's thread is given to run its proxy with. The thread builds the proxy on its own
+/// stack, from storage that its closure owns.
+pub(crate) struct Server<'a> {
+    instance: &'a Arc<Instance>,
+    control: &'a Control,
+    pause: Pause,
+    /// Tells the thread that started this one whether the proxy could be built.
+    started: &'a Sender<Result<()>>,
+}
+
+/// A [`Server`] with all that a ring's proxy needs beside the ring.
+pub(crate) struct RingServer<'a> {
+    server: Server<'a>,
+    endpoint: &'a mut dyn Endpoint,
+    backlog: &'a mut [Pending],
+}
+
+impl<'a> RingServer<'a> {
+    pub fn instance(&self) -> &'a Arc<Instance> {
+        self.server.instance
+    }
+
+    /// Drains a ring until the thread is stopped. `wrap` may build another proxy around the ring's.
+    ///
+    /// # Safety
+    ///
+    /// `buffers` is as [`RingProxy::new`] requires, and `wrap` does not leak the proxy.
+    pub unsafe fn drain<'r, F: Format, P: Proxy>(
+        self,
+        mut consumer: Consumer<'r, F>,
+        buffers: Buffers<'r>,
+        wrap: impl FnOnce(RingProxy<'r, F>) -> P,
+    ) -> Result<()>
+    where
+        'a: 'r,
+    {
+        let doorbell = F::HAS_DOORBELL.then_some(consumer.format().1.status);
+        let world = self.server.instance.world();
+        // SAFETY: the endpoint is a new one of this world, and the caller vouches for the rest.
+        let proxy =
+            unsafe { RingProxy::new(world, consumer, self.endpoint, buffers, self.backlog) }?;
+        self.server.serve(wrap(proxy), doorbell);
+        Ok(())
+    }
+}
+
+impl Server<'_> {
+    fn serve(self, mut proxy: impl Proxy, doorbell: Option<&Status>) {
+        let _ = self.started.send(Ok(()));
+        if let Err(error) = run(&mut proxy, self.control, self.pause.for_this_proxy(), doorbell) {
+            log::error!("a proxy has stopped: {error}");
+            let _ = self.control.error.set(error);
+        }
+    }
+}
+
 impl ProxyThread {
     /// Serves what peers need from this PE while the program computes.
     pub fn for_progress(instance: &Arc<Instance>) -> Result<Self> {
-        // SAFETY: the thread holds the instance.
-        Self::spawn(instance, None, None, unsafe { instance.lend_world() }, ())
+        Self::spawn(instance, None, |server| {
+            let world = server.instance.world();
+            server.serve(world, None);
+            Ok(())
+        })
     }
 
-    /// Drains a ring, on the `nth` of the proxy cores if any are set.
-    ///
-    /// # Safety
-    ///
-    /// The ring and `buffers` stay valid until this is dropped, as [`RingProxy::new`] requires.
-    pub unsafe fn for_ring<F: Format + 'static>(
+    /// Runs `drain`, on the `nth` of the proxy cores if any are set. It returns once `drain` has
+    /// begun to [drain](RingServer::drain) its ring, or has failed.
+    pub fn for_ring(
         instance: &Arc<Instance>,
         nth: usize,
-        consumer: Consumer<'static, F>,
-        buffers: Buffers<'static>,
+        drain: impl FnOnce(RingServer<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { Self::around_ring(instance, nth, consumer, buffers, |proxy| (proxy, ())) }
-    }
-
-    /// The same, with the proxy that `wrap` builds around the ring's, and what that one borrows.
-    ///
-    /// # Safety
-    ///
-    /// As for [`for_ring`](Self::for_ring).
-    pub unsafe fn around_ring<F: Format + 'static, P: Proxy + Send + 'static, S: Send + 'static>(
-        instance: &Arc<Instance>,
-        nth: usize,
-        mut consumer: Consumer<'static, F>,
-        buffers: Buffers<'static>,
-        wrap: impl FnOnce(RingProxy<'static, F>) -> (P, S),
-    ) -> Result<Self> {
-        let doorbell = F::HAS_DOORBELL.then_some(consumer.format().1.status);
-        let mut backlog = Stable::<[Pending]>::filled(BACKLOG);
-        // SAFETY: the thread holds the instance, and drops the proxy before what it borrows.
-        let (proxy, endpoint) = unsafe {
-            let (world, mut endpoint) = instance.connect()?;
-            (
-                RingProxy::new(world, consumer, endpoint.lend_mut(), buffers, backlog.lend_mut())?,
-                endpoint,
-            )
-        };
         let cores = &instance.settings.proxy_cores;
         let core = nth.checked_rem(cores.len()).map(|nth| cores[nth]);
-        let (proxy, storage) = wrap(proxy);
-        Self::spawn(instance, core, doorbell, proxy, (storage, endpoint, backlog))
+        Self::spawn(instance, core, |server| {
+            let endpoint = server.instance.transport().open_boxed();
+            let mut endpoint = endpoint.map_err(farput_core::Error::losing_only_the_call)?;
+            let mut backlog: Vec<_> =
+                std::iter::repeat_with(Pending::default).take(BACKLOG).collect();
+            drain(RingServer { server, endpoint: &mut *endpoint, backlog: &mut backlog })
+        })
     }
 
     fn spawn(
         instance: &Arc<Instance>,
         core: Option<usize>,
-        doorbell: Option<&'static Status>,
-        proxy: impl Proxy + Send + 'static,
-        storage: impl Send + 'static,
+        body: impl FnOnce(Server<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let control = Arc::new(Control::default());
         let threads = instance.local_pes * (1 + instance.settings.proxy_threads);
@@ -100,20 +132,18 @@ impl ProxyThread {
         // A proxy with a core of its own takes nothing from anyone by spinning.
         let pause =
             Pause::new(instance.settings.spin, if core.is_some() { 0 } else { threads }, cores);
-        // A tuple drops in order, also if the thread never starts.
-        let held = (proxy, storage, instance.clone(), control.clone());
-        let (bound, binding) = std::sync::mpsc::channel();
+        let (started, start) = mpsc::channel();
+        let shared = (instance.clone(), control.clone());
         let thread = farput_os::thread::spawn("farput-proxy", move || {
-            let mut held = held;
-            let _ = bound.send(core.map_or(Ok(()), bind));
-            if let Err(error) = run(&mut held.0, &held.3, pause.for_this_proxy(), doorbell) {
-                log::error!("a proxy has stopped: {error}");
-                let _ = held.3.error.set(error);
+            let server =
+                Server { instance: &shared.0, control: &shared.1, pause, started: &started };
+            if let Err(error) = core.map_or(Ok(()), bind).and_then(|()| body(server)) {
+                let _ = started.send(Err(error));
             }
         });
         let thread = Some(thread.map_err(Error::os("start a proxy thread"))?);
         let this = Self { control, thread, instance: instance.clone() };
-        binding.recv().expect("the thread reports first of all").map(|()| this)
+        start.recv().expect("a proxy's thread has panicked").map(|()| this)
     }
 
     /// What ends its sleep at a doorbell.

@@ -33,7 +33,7 @@ unsafe impl Sync for Pages {}
 impl Job {
     /// Adds `len` bytes of zeroed symmetric host memory among a team. All its members call this.
     pub fn add_segment<'t>(&'t self, team: &'t Team<'t>, len: usize) -> Result<TeamSegment<'t>> {
-        let memory = self.instance.memory();
+        let memory = &self.instance.memory().host;
         let layout = Layout::from_size_align(len, 64)
             .or(Err(farput_core::Error::os("allocating a segment", libc::ENOMEM)));
         let region = layout.and_then(|layout| memory.allocate(layout)).and_then(|region| {
@@ -63,7 +63,12 @@ impl Job {
         self.instance.device_heap.use_platform(&platform);
         let buffer = Buffer::zeroed(&platform, len)?;
         let region = Region::on_device(buffer.address(), len);
-        self.instance.device_segments.lock().unwrap_or_else(PoisonError::into_inner).push(buffer);
+        self.instance
+            .memory()
+            .device_segments
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(buffer);
         Ok(region)
     }
 
@@ -81,7 +86,7 @@ impl Job {
         memory: NonNull<[u8]>,
     ) -> Result<TeamSegment<'t>> {
         // SAFETY: the caller's promise is passed on.
-        let region = unsafe { self.instance.memory().adopt(memory) };
+        let region = unsafe { self.instance.memory().host.adopt(memory) };
         self.attach(team, region, Some(Pages(memory)), |area| area)
     }
 
@@ -122,12 +127,12 @@ impl Job {
             return Err(farput_core::Error::Invalid { rule }.into());
         }
         if region.host.is_none() {
-            let buffers = &self.instance.device_segments;
+            let buffers = &self.instance.memory().device_segments;
             let mut buffers = buffers.lock().unwrap_or_else(PoisonError::into_inner);
             buffers.retain(|buffer| Some(buffer.address()) != region.device);
             return Ok(());
         }
-        let memory = self.instance.memory();
+        let memory = &self.instance.memory().host;
         // SAFETY: the region came from adopting these pages, which their owner is not using now.
         let restored =
             adopted.map_or(Ok(()), |Pages(pages)| unsafe { memory.restore(region, pages) });

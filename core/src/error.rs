@@ -180,6 +180,9 @@ pub enum Error {
     /// The context gave up on operations in flight, so it takes no more.
     #[error("this context stopped after an earlier error: open a new one")]
     Stopped,
+    /// This PE is no longer in the job that the handle belongs to.
+    #[error("this PE has left its job: keep the job for as long as its handles are used")]
+    Left,
     /// The operating system, a driver or a network library failed, and the instance cannot go on.
     #[error("{what} failed with {source_name} error {code}{}", Meaning(source_name, *code))]
     System {
@@ -270,7 +273,7 @@ impl Error {
             Self::PeerFailed { pe } | Self::PeerFinished { pe } => Loss::Peer(pe),
             Self::Stopped | Self::BadOpcode { .. } | Self::BadBuffer { .. } => Loss::Context,
             Self::TeamAbandoned { .. } | Self::TeamLost => Loss::Team,
-            Self::System { .. } | Self::GlobalExit { .. } => Loss::Instance,
+            Self::Left | Self::System { .. } | Self::GlobalExit { .. } => Loss::Instance,
             Self::Timeout { awaited, .. } => awaited.loss(),
             mut other => other.details_mut().map_or(Loss::Call, |details| details.loss),
         }

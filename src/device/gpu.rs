@@ -9,7 +9,6 @@ use farput_gpu::cuda::Cuda;
 use farput_gpu::hip::Hip;
 
 use crate::settings::Settings;
-use crate::{Job, Result};
 
 /// The GPU that a PE's settings select. It is opened when it is first needed.
 #[derive(Debug)]
@@ -72,30 +71,5 @@ impl Gpu {
             })
         };
         self.platform.get_or_init(open).clone()
-    }
-}
-
-impl Job {
-    /// Once the program has the GPU or its memory, kernels may change variables at any time.
-    pub(crate) fn gpu_for_program(&self) -> &Gpu {
-        self.instance.liveness.expect_kernels();
-        &self.instance.gpu
-    }
-
-    /// This PE's GPU, as [`Builder::gpu`](crate::Builder::gpu) selects it.
-    pub fn gpu(&self) -> Result<Arc<dyn Platform>> {
-        Ok(self.gpu_for_program().platform()?)
-    }
-
-    /// The same as an NVIDIA GPU, which can compile and launch kernels too.
-    #[cfg(feature = "cuda")]
-    pub fn cuda(&self) -> Result<Arc<Cuda>> {
-        Ok(self.gpu_for_program().cuda()?)
-    }
-
-    /// The same as an AMD GPU, which can load and run kernels too. Not run on hardware.
-    #[cfg(feature = "hip")]
-    pub fn hip(&self) -> Result<Arc<Hip>> {
-        Ok(self.gpu_for_program().hip()?)
     }
 }

@@ -7,11 +7,8 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use farput_core::queue::Format;
 use farput_core::{Bootstrap, Error, Growth, Result, Segment};
-use farput_gpu::{
-    Atomics, Channel, DeviceHeap, EvenHeaps, GpuId, KernelSegment, PinnedPart, Platform,
-};
+use farput_gpu::{Atomics, DeviceHeap, EvenHeaps, GpuId, KernelSegment, PinnedPart, Platform};
 
 /// How far a host heap counts as in use once it holds `object`. Each new end may become a seam, which
 /// wastes the space before it that the next object does not fit. So it leaves room for only a few
@@ -22,27 +19,10 @@ fn host_end_for(object: Range<u64>) -> u64 {
 }
 
 /// A device's table of segments, and its record of the failures that the host has acknowledged.
-pub(crate) trait SegmentTable: Sync {
+pub(crate) trait SegmentTable: Send + Sync {
     fn set(&self, segment: &KernelSegment) -> Result<()>;
     fn remove(&self, offset: u64) -> Result<()>;
     fn acknowledge(&self);
-}
-
-impl<F: Format> SegmentTable for Channel<'_, F>
-where
-    Self: Sync,
-{
-    fn set(&self, segment: &KernelSegment) -> Result<()> {
-        self.set_segment(segment)
-    }
-
-    fn remove(&self, offset: u64) -> Result<()> {
-        self.remove_segment(offset)
-    }
-
-    fn acknowledge(&self) {
-        self.pass_on_acknowledgements();
-    }
 }
 
 /// A heap or an added segment.
@@ -118,7 +98,7 @@ impl Area {
 
 /// An open device.
 struct Subscriber {
-    table: &'static dyn SegmentTable,
+    table: Arc<dyn SegmentTable>,
     platform: Arc<dyn Platform>,
     direct: bool,
 }
@@ -138,7 +118,7 @@ pub(crate) struct KernelMemory {
 }
 
 /// Keeps a device's table up to date until it is dropped.
-pub(crate) struct Subscription(Arc<KernelMemory>, &'static dyn SegmentTable);
+pub(crate) struct Subscription(Arc<KernelMemory>, Arc<dyn SegmentTable>);
 
 impl KernelMemory {
     pub fn new(pe: usize, size: usize, device_heap: &DeviceHeap) -> Arc<Self> {
@@ -180,12 +160,12 @@ impl KernelMemory {
     /// Tells `table` of all segments, now and as they change.
     pub fn subscribe(
         self: &Arc<Self>,
-        table: &'static dyn SegmentTable,
+        table: Arc<dyn SegmentTable>,
         platform: &Arc<dyn Platform>,
         direct: bool,
     ) -> Result<Subscription> {
         let State { areas, subscribers } = &mut *self.state();
-        let new = [Subscriber { table, platform: platform.clone(), direct }];
+        let new = [Subscriber { table: table.clone(), platform: platform.clone(), direct }];
         areas.iter_mut().try_for_each(|area| self.publish(area, &new))?;
         subscribers.extend(new);
         table.acknowledge();
@@ -299,7 +279,7 @@ impl Growth for KernelMemory {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.0.state().subscribers.retain(|device| !std::ptr::addr_eq(device.table, self.1));
+        self.0.state().subscribers.retain(|device| !Arc::ptr_eq(&device.table, &self.1));
     }
 }
 

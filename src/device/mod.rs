@@ -1,17 +1,19 @@
 //! The contexts that a PE's kernels use.
 
-mod address;
+mod channel;
 mod gpu;
 mod kernel_memory;
+mod of_job;
 mod offload;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+pub(crate) use channel::OwnedChannel;
 use farput_backend_ro_mpi::format::ReverseOffload;
 use farput_core::queue::Native;
 use farput_core::{Buffers, Element, Slice, Team};
-use farput_gpu::{Channel, ChannelOptions, Handle, KernelWait, Platform, TeamId};
+use farput_gpu::{Handle, KernelWait, Platform, TeamId};
 pub(crate) use gpu::Gpu;
 use kernel_memory::Subscription;
 pub(crate) use kernel_memory::{Area, KernelMemory};
@@ -20,7 +22,6 @@ use offload::Offload;
 use crate::instance::Instance;
 use crate::mlx5::Lease;
 use crate::proxy_threads::ProxyThread;
-use crate::stable::Stable;
 use crate::{Job, Result, RingFormat};
 
 /// A context for kernels: rings, the proxy threads that drain them, and a [`Handle`] to pass.
@@ -41,8 +42,8 @@ pub struct Device<'job> {
 
 #[derive(Debug)]
 enum AnyChannel {
-    Native(Stable<Channel<'static>>),
-    ReverseOffload(Stable<Channel<'static, ReverseOffload<'static>>>, Arc<Offload>),
+    Native(Arc<OwnedChannel<Native>>),
+    ReverseOffload(Arc<OwnedChannel<ReverseOffload<'static>>>, Arc<Offload>),
 }
 
 /// Makes the same call on a device's channel, whatever its format.
@@ -71,49 +72,29 @@ impl Job {
         instance.liveness.on_acknowledgement(Box::new(move || {
             memory.upgrade().inspect(|memory| memory.pass_on_acknowledgements());
         }));
-        let mut options = ChannelOptions::default();
-        options.rings = settings.proxy_threads;
-        options.ring_size = settings.ring_size;
-        options.rings_on_device = settings.ring_memory == crate::HeapKind::Device;
-        options.timeout = settings.timeout;
-        let heap = instance.kernel_memory.main_heap(platform, settings.direct)?;
-        // SAFETY: the fields drop the lease and the proxies, then the channel, then the instance. The
-        // channel's buffers are its own and the heap, neither of which is ever behind a plain reference.
-        let (channel, mlx5, proxies) = unsafe {
-            let (world, rings) = (instance.lend_world(), 0..options.rings);
-            match settings.ring_format {
-                RingFormat::Native => {
-                    let mut channel = Stable::new(Channel::new(world, platform, heap, &options)?);
-                    let mlx5 = Lease::new(instance, platform, &mut channel)?;
-                    let (lent, buffers) =
-                        (channel.lend(), Buffers::Within(channel.lend().buffers()));
-                    let proxy = |ring: usize| {
-                        let consumer = lent.rings().consumer(ring, Native)?;
-                        ProxyThread::for_ring(instance, ring, consumer, buffers)
-                    };
-                    let proxies = rings.map(proxy).collect::<Result<_>>()?;
-                    (AnyChannel::Native(channel), mlx5, proxies)
-                }
-                RingFormat::ReverseOffload => {
-                    let mut channel = Stable::new(Channel::new(world, platform, heap, &options)?);
-                    let mlx5 = Lease::new(instance, platform, &mut channel)?;
-                    let offload = Offload::new(instance, platform);
-                    let proxies = rings.map(|ring| offload.serve(channel.lend(), ring));
-                    let proxies = proxies.collect::<Result<_>>()?;
-                    (AnyChannel::ReverseOffload(channel, offload), mlx5, proxies)
-                }
-                RingFormat::Aql | RingFormat::Nvshmem => {
-                    let remedy = "set FARPUT_RING_FORMAT to native or reverse-offload";
-                    return Err(unsupported("this ring format in a kernel of farput's", remedy));
-                }
+        let rings = 0..settings.proxy_threads;
+        let (channel, mlx5, proxies) = match settings.ring_format {
+            RingFormat::Native => {
+                let (channel, mlx5) = Lease::share(platform, channel::open(instance, platform)?)?;
+                let proxies = rings.map(|ring| serve_native(&channel, ring));
+                let proxies = proxies.collect::<Result<_>>()?;
+                (AnyChannel::Native(channel), mlx5, proxies)
+            }
+            RingFormat::ReverseOffload => {
+                let (channel, mlx5) = Lease::share(platform, channel::open(instance, platform)?)?;
+                let offload = Offload::new(instance, platform);
+                let proxies = rings.map(|ring| offload.serve(&channel, ring));
+                let proxies = proxies.collect::<Result<_>>()?;
+                (AnyChannel::ReverseOffload(channel, offload), mlx5, proxies)
+            }
+            RingFormat::Aql | RingFormat::Nvshmem => {
+                let remedy = "set FARPUT_RING_FORMAT to native or reverse-offload";
+                return Err(unsupported("this ring format in a kernel of farput's", remedy));
             }
         };
-        // SAFETY: locals and fields both drop the subscription before the channel.
-        let table: &dyn kernel_memory::SegmentTable = unsafe {
-            match &channel {
-                AnyChannel::Native(channel) => channel.lend(),
-                AnyChannel::ReverseOffload(channel, _) => channel.lend(),
-            }
+        let table: Arc<dyn kernel_memory::SegmentTable> = match &channel {
+            AnyChannel::Native(channel) => channel.clone(),
+            AnyChannel::ReverseOffload(channel, _) => channel.clone(),
         };
         Ok(Device {
             _subscription: instance.kernel_memory.subscribe(table, platform, settings.direct)?,
@@ -125,6 +106,17 @@ impl Job {
             job: PhantomData,
         })
     }
+}
+
+/// Starts the thread that drains `ring`.
+fn serve_native(channel: &Arc<OwnedChannel<Native>>, ring: usize) -> Result<ProxyThread> {
+    let shared = channel.clone();
+    ProxyThread::for_ring(channel.owner(), ring, move |server| {
+        let channel = shared.get();
+        let consumer = channel.rings().consumer(ring, Native)?;
+        // SAFETY: the buffers are the channel's own and the heap. Neither is behind a plain reference.
+        unsafe { server.drain(consumer, Buffers::Within(channel.buffers()), |proxy| proxy) }
+    })
 }
 
 fn unsupported(what: &'static str, remedy: &'static str) -> crate::Error {
@@ -162,7 +154,7 @@ impl Device<'_> {
     /// The queue pairs that its kernels post to, if they do. Not a promised interface.
     #[doc(hidden)]
     pub fn mlx5(&self) -> Option<&farput_gpu::mlx5::Posting> {
-        self.mlx5.as_ref().map(|lease| &*lease.posting)
+        self.mlx5.as_ref().map(Lease::posting)
     }
 
     /// Whether its kernels can load and store `pe`'s heap, so that they need no proxy for data.

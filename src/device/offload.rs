@@ -4,11 +4,12 @@ use std::sync::{Arc, OnceLock};
 
 use farput_backend_ro_mpi::format::{CollectiveProxy, ReverseOffload, Teams};
 use farput_core::{Buffers, ContextOptions, Error, Team};
-use farput_gpu::{Channel, DeviceMemory, Platform};
+use farput_gpu::{DeviceMemory, Platform};
 
+use super::channel::OwnedChannel;
 use crate::instance::Instance;
+use crate::owned::Owned;
 use crate::proxy_threads::ProxyThread;
-use crate::stable::Stable;
 use crate::{OwnedContext, Result};
 
 /// As many as a PE can have.
@@ -18,7 +19,7 @@ const TEAMS: usize = 64;
 #[derive(Debug)]
 pub(super) struct Offload {
     /// A team's communicator is 1 more than its index.
-    teams: [OnceLock<Team<'static>>; TEAMS],
+    teams: [OnceLock<Owned<Team<'static>, Instance>>; TEAMS],
     memory: DeviceMemory,
     instance: Arc<Instance>,
 }
@@ -31,8 +32,8 @@ impl Offload {
 
     /// Keeps a team, and returns its communicator.
     pub fn add(&self, team: Team<'_>) -> Result<u64> {
-        // SAFETY: the fields drop the teams before the instance.
-        let mut team = team.rebind(unsafe { self.instance.lend_world() })?;
+        let mut team =
+            Owned::new(self.instance.clone(), |instance| Ok(team.rebind(instance.world())?))?;
         for (communicator, place) in (1..).zip(&self.teams) {
             match place.set(team) {
                 Ok(()) => return Ok(communicator),
@@ -44,38 +45,31 @@ impl Offload {
     }
 
     /// Starts the thread that drains `ring` and runs its collectives.
-    ///
-    /// # Safety
-    ///
-    /// The channel is this instance's, and outlives the thread.
-    pub unsafe fn serve(
+    pub fn serve(
         self: &Arc<Self>,
-        channel: &'static Channel<'static, ReverseOffload<'static>>,
+        channel: &Arc<OwnedChannel<ReverseOffload<'static>>>,
         ring: usize,
     ) -> Result<ProxyThread> {
-        let (instance, heap) = (&self.instance, self.instance.world().heap());
-        let replies = channel.rings().device_addresses(ring).expect("rings are pinned").replies;
-        let context = Stable::new(OwnedContext::new(instance, ContextOptions::default())?);
-        // SAFETY: the thread drops the proxy before the context and its hold on `self`. The
-        // channel's buffers are its own and the heap, neither of which is behind a plain reference.
-        unsafe {
-            let shared: &'static Self = &*Arc::as_ptr(self);
+        let (shared, channel) = (self.clone(), channel.clone());
+        ProxyThread::for_ring(&self.instance, ring, move |server| {
+            let (channel, heap) = (channel.get(), shared.instance.world().heap());
+            let replies = channel.rings().device_addresses(ring).expect("rings are pinned").replies;
             let format = ReverseOffload::for_device(channel.heap_address(), heap.start, replies);
             // Only a device heap has data behind the GPU's cache.
             let format =
                 if heap.region.host.is_none() { format.flushing(&shared.memory) } else { format };
             let consumer = channel.rings().consumer(ring, format)?;
-            let buffers = Buffers::Within(channel.buffers());
-            ProxyThread::around_ring(instance, ring, consumer, buffers, |proxy| {
-                let proxy = CollectiveProxy::new(proxy, context.lend().context(), shared);
-                (proxy, (context, self.clone()))
-            })
-        }
+            let context = OwnedContext::new(&shared.instance, ContextOptions::default())?;
+            let wrap = |proxy| CollectiveProxy::new(proxy, context.context(), &*shared);
+            // SAFETY: the buffers are the channel's own and the heap. Neither is behind a plain
+            // reference.
+            unsafe { server.drain(consumer, Buffers::Within(channel.buffers()), wrap) }
+        })
     }
 }
 
 impl Teams for Offload {
     fn find(&self, communicator: u64) -> Option<&Team<'_>> {
-        self.teams.get(communicator.checked_sub(1)? as usize)?.get()
+        self.teams.get(communicator.checked_sub(1)? as usize)?.get().map(Owned::get)
     }
 }

@@ -9,24 +9,28 @@ use std::time::Duration;
 use farput_core::queue::Format;
 use farput_core::queue::status::Status;
 use farput_core::{Awaited, PeerState, Wait};
+use farput_gpu::Platform;
 use farput_gpu::mlx5::{Lane, Posting};
-use farput_gpu::{Channel, Platform};
 
+use crate::device::OwnedChannel;
 use crate::instance::Instance;
 use crate::liveness::{Liveness, lock};
-use crate::stable::Stable;
+use crate::owned::{Owned, borrower};
 use crate::{Error, Result};
 
 /// How late a kernel may hear that an entry has failed.
 const PERIOD: Duration = Duration::from_millis(5);
 
-/// The fields drop in this order.
 #[derive(Debug)]
 pub(crate) struct Lease {
     _watcher: Watcher,
-    pub posting: Arc<Posting>,
-    loan: Loan,
+    posting: Arc<OwnedPosting>,
 }
+
+/// A posting, which must end before its lane is lent again and before its channel is freed.
+type OwnedPosting = Owned<Posting, (Loan, Arc<dyn Send + Sync>)>;
+
+borrower!(Posting => Posting);
 
 /// A lane that goes back to its instance.
 struct Loan(Arc<dyn Lane>, Arc<Instance>);
@@ -37,41 +41,35 @@ impl Drop for Loan {
     }
 }
 
-impl std::fmt::Debug for Loan {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.pairs().fmt(f)
-    }
-}
-
 impl Lease {
-    /// Gives the channel's kernels a lane, if the settings ask for that.
-    ///
-    /// # Safety
-    ///
-    /// The channel is this instance's and this platform's, is not lent yet, and outlives the lease.
-    pub unsafe fn new<F: Format + 'static>(
-        instance: &Arc<Instance>,
+    /// Makes a new channel shareable. Before that it gives the channel's kernels a lane, if the
+    /// settings ask for one.
+    pub fn share<F: Format + 'static>(
         platform: &Arc<dyn Platform>,
-        channel: &mut Stable<Channel<'static, F>>,
-    ) -> Result<Option<Self>> {
-        let Some(lane) = instance.mlx5.take()? else { return Ok(None) };
-        let loan = Loan(lane.clone(), instance.clone());
-        // SAFETY: the lane is idle, and lent to nobody else until the posting has been dropped. The
-        // caller vouches for the channel.
-        let (posting, channel): (_, &'static Channel<'static, F>) = unsafe {
-            (Posting::new(instance.world(), platform, lane, channel.lend_mut())?, channel.lend())
-        };
-        let posting = Arc::new(posting);
-        let rings =
-            (0..channel.rings().shape().rings).map(|ring| Ok(channel.rings().ring(ring)?.status));
-        let watcher = Watcher::start(&instance.liveness, &posting, rings.collect::<Result<_>>()?)?;
-        Ok(Some(Self { _watcher: watcher, posting, loan }))
+        mut channel: OwnedChannel<F>,
+    ) -> Result<(Arc<OwnedChannel<F>>, Option<Self>)> {
+        let Some(lane) = channel.owner().mlx5.take()? else { return Ok((Arc::new(channel), None)) };
+        let loan = Loan(lane.clone(), channel.owner().clone());
+        let posting = channel.with_mut(|instance, channel| {
+            // SAFETY: the lane is idle. It and the channel are this instance's, and the posting
+            // owns both from here on.
+            unsafe { Posting::new(instance.world(), platform, lane, channel) }
+        })?;
+        let channel = Arc::new(channel);
+        let posting =
+            Arc::new(Owned::new(Arc::new((loan, channel.clone() as _)), |_| Ok(posting))?);
+        let watcher = Watcher::start(posting.clone(), channel.clone())?;
+        Ok((channel, Some(Self { _watcher: watcher, posting })))
+    }
+
+    pub fn posting(&self) -> &Posting {
+        self.posting.get()
     }
 
     /// A kernel reports a wait for the NIC as one for its proxy. This names the peer instead.
     pub fn blame(&self, error: farput_core::Error) -> farput_core::Error {
         use farput_core::Error::Timeout;
-        match (error, self.posting.pending()) {
+        match (error, self.posting().pending()) {
             (Timeout { awaited: Awaited::Proxy, after }, Some(pe)) => {
                 Timeout { awaited: Awaited::Completion { pe }, after }
             }
@@ -81,8 +79,9 @@ impl Lease {
 
     /// Waits until the NIC has completed or failed all that it was told of.
     pub fn quiet(&self) -> farput_core::Result<()> {
-        self.loan.1.wait_for(|| Ok(self.posting.pending().map(|pe| Awaited::Completion { pe })))?;
-        self.posting.check()
+        let Loan(_, instance) = &self.posting.owner().0;
+        instance.wait_for(|| Ok(self.posting().pending().map(|pe| Awaited::Completion { pe })))?;
+        self.posting().check()
     }
 }
 
@@ -96,14 +95,17 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn start(
-        liveness: &Arc<Liveness>,
-        posting: &Arc<Posting>,
-        rings: Vec<&'static Status>,
+    fn start<F: Format + 'static>(
+        posting: Arc<OwnedPosting>,
+        channel: Arc<OwnedChannel<F>>,
     ) -> Result<Self> {
-        let stop = Arc::new(AtomicBool::new(false));
-        let (stopped, peers, posting) = (stop.clone(), liveness.clone(), posting.clone());
+        let (stop, liveness) = (Arc::new(AtomicBool::new(false)), channel.owner().liveness.clone());
+        let stopped = stop.clone();
         let watch = move || {
+            let (posting, peers) = (posting.get(), &channel.owner().liveness);
+            let queues = channel.get().rings();
+            let rings: Vec<_> =
+                (0..queues.shape().rings).flat_map(|nth| queues.ring(nth)).collect();
             while !stopped.load(Relaxed) {
                 posting.watch(|pe, is_lost| {
                     if is_lost {
@@ -111,18 +113,22 @@ impl Watcher {
                     }
                     // A kernel that hears of a failure here must find it in the proxy's news too.
                     let state = peers.peer(pe);
-                    if has_told(rings[0], peers.failures()) { state } else { PeerState::Running }
+                    if has_told(rings[0].status, peers.failures()) {
+                        state
+                    } else {
+                        PeerState::Running
+                    }
                 });
                 if posting.check().is_err() {
                     // Every wait in a kernel ends once its proxy has stopped.
-                    rings.iter().for_each(|ring| ring.halt.store(1, Release));
+                    rings.iter().for_each(|ring| ring.status.halt.store(1, Release));
                 }
                 thread::park_timeout(PERIOD);
             }
         };
         let thread = farput_os::thread::spawn("farput-mlx5", watch);
         let thread = Some(thread.map_err(Error::os("start the thread that watches the NIC"))?);
-        Ok(Self { thread, stop, liveness: liveness.clone() })
+        Ok(Self { thread, stop, liveness })
     }
 }
 

@@ -18,7 +18,6 @@ use super::module::Resources;
 use super::{Options, Version};
 use crate::instance::Instance;
 use crate::proxy_threads::ProxyThread;
-use crate::stable::Stable;
 use crate::{Error, Result};
 
 /// How many fetches and scalar gets are in flight. More wait for a slot.
@@ -75,7 +74,7 @@ impl Drop for Memory {
 #[derive(Debug)]
 pub(super) struct Channel {
     proxy: Option<ProxyThread>,
-    memory: Stable<Memory>,
+    memory: Arc<Memory>,
     /// For each PE, the address at which kernels reach its heap, or 0.
     peers: (Vec<u64>, Buffer<u64>),
     refuses_atomics: bool,
@@ -107,42 +106,43 @@ impl Channel {
         let mut table = vec![0; 2 * NAMEABLE_PES];
         table[NAMEABLE_PES..][..peers.len()].copy_from_slice(&peers);
         let table = Buffer::from_slice(&memory.platform, &table)?;
-        let (memory, instance) = (Stable::new(memory), instance.clone());
+        let (memory, instance) = (Arc::new(memory), instance.clone());
         let refuses_atomics = heap.region.host.is_none()
             && (options.without_peer_atomics || !instance.device_heap.has_peer_atomics());
         let mut channel =
             Self { proxy: None, memory, peers: (peers, table), refuses_atomics, instance };
-        if let Some(host) = heap.region.host.filter(|_| !options.unserved) {
-            let within = place_in_heap(channel.instance.world(), sync)?;
-            // SAFETY: the array is in the heap, which peers and kernels too reach as atomics.
-            let sync = unsafe {
-                NonNull::slice_from_raw_parts(host.add(within as usize).cast(), sync.len()).as_ref()
-            };
-            channel.serve(version, sync)?;
+        if heap.region.host.is_some() && !options.unserved {
+            channel.serve(version, place_in_heap(channel.instance.world(), sync)?, sync.len())?;
         }
         Ok(channel)
     }
 
-    fn serve(&mut self, version: Version, sync: &'static [AtomicU64]) -> Result<()> {
+    /// Starts the proxy. The collectives' array has `sync_len` words, `sync_at` bytes into the heap.
+    fn serve(&mut self, version: Version, sync_at: u64, sync_len: usize) -> Result<()> {
         // A kernel that is let out of its waits goes on with wrong values, so it must reach no peer.
-        let sync = (self.peers().iter().filter(|&&heap| heap != 0).count() == 1).then_some(sync);
-        // SAFETY: the fields drop the proxy, then the memory, then the instance. None of the
-        // buffers is ever behind a plain reference.
-        let proxy = unsafe {
-            let (memory, world) = (self.memory.lend(), self.instance.lend_world());
+        let may_release = self.peers().iter().filter(|&&heap| heap != 0).count() == 1;
+        let memory = self.memory.clone();
+        self.proxy = Some(ProxyThread::for_ring(&self.instance, 0, move |server| {
+            let world = server.instance().world();
             let heap = world.heap();
+            let sync = heap.region.host.filter(|_| may_release).map(|host| -> &[AtomicU64] {
+                // SAFETY: the array is in the heap, which peers and kernels too reach as atomics.
+                unsafe {
+                    NonNull::slice_from_raw_parts(host.add(sync_at as usize).cast(), sync_len)
+                        .as_ref()
+                }
+            });
             let format = Nvshmem::for_kernels(version, heap.start, heap.region.len as u64);
-            let (consumer, buffers) = (memory.queues.consumer(0, format)?, &memory.buffers);
-            ProxyThread::around_ring(&self.instance, 0, consumer, Buffers::Within(buffers), |p| {
-                (Guard::new(p, world, &memory.cause, sync), ())
-            })
-        };
-        self.proxy = Some(proxy?);
+            let consumer = memory.queues.consumer(0, format)?;
+            let wrap = |proxy| Guard::new(proxy, world, &memory.cause, sync);
+            // SAFETY: none of the buffers is ever behind a plain reference.
+            unsafe { server.drain(consumer, Buffers::Within(&memory.buffers), wrap) }
+        })?);
         Ok(())
     }
 
     pub fn ring(&self) -> Ring<'_> {
-        self.memory.get().queues.ring(0).expect("there is one")
+        self.memory.queues.ring(0).expect("there is one")
     }
 
     pub fn peers(&self) -> &[u64] {
@@ -158,7 +158,7 @@ impl Channel {
     }
 
     pub fn resources(&self, sync: u64, tables: &Buffer<u8>, teams: &Buffer<i32>) -> Resources {
-        let (world, memory) = (self.instance.world(), self.memory.get());
+        let (world, memory) = (self.instance.world(), &self.memory);
         let ring = memory.queues.device_addresses(0).expect("pinned memory has a device address");
         let counter = |index: usize| ring.counters + 8 * index as u64;
         let warps = memory.buffers.get(2).and_then(|warps| warps.device);
@@ -189,14 +189,14 @@ impl Channel {
 
     /// Stops the module, unless something else has already.
     pub fn stop(&self, cause: CoreError) {
-        let _ = self.memory.get().cause.set(cause);
+        let _ = self.memory.cause.set(cause);
     }
 
     pub fn check(&self) -> Result<()> {
         let (world, ring) = (self.instance.world(), self.ring());
         world.notice_failures();
         find_trouble(world, &ring).into_iter().for_each(|cause| self.stop(cause));
-        let cause = self.memory.get().cause.get().copied();
+        let cause = self.memory.cause.get().copied();
         match (cause, Counters::of(&ring).notice()) {
             (Some(CoreError::Stopped), Some(Notice::Exit(status))) => {
                 Err(Error::GlobalExit { status })

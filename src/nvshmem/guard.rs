@@ -23,23 +23,23 @@ pub(super) fn find_trouble(world: &World<'_>, ring: &Ring<'_>) -> Option<Error> 
     failure.or_else(|| ring.status.loss())
 }
 
-pub(super) struct Guard {
-    proxy: RingProxy<'static, Nvshmem>,
-    ring: Ring<'static>,
-    world: &'static World<'static>,
-    cause: &'static OnceLock<Error>,
+pub(super) struct Guard<'a> {
+    proxy: RingProxy<'a, Nvshmem>,
+    ring: Ring<'a>,
+    world: &'a World<'a>,
+    cause: &'a OnceLock<Error>,
     /// Where collectives wait, if kernels may be let out of their waits.
-    sync: Option<&'static [AtomicU64]>,
+    sync: Option<&'a [AtomicU64]>,
     /// When the next release is due, once the proxy has stopped.
     release_at: Option<Instant>,
 }
 
-impl Guard {
+impl<'a> Guard<'a> {
     pub fn new(
-        mut proxy: RingProxy<'static, Nvshmem>,
-        world: &'static World<'static>,
-        cause: &'static OnceLock<Error>,
-        sync: Option<&'static [AtomicU64]>,
+        mut proxy: RingProxy<'a, Nvshmem>,
+        world: &'a World<'a>,
+        cause: &'a OnceLock<Error>,
+        sync: Option<&'a [AtomicU64]>,
     ) -> Self {
         Self { ring: *proxy.format().1, proxy, world, cause, sync, release_at: None }
     }
@@ -55,7 +55,7 @@ impl Guard {
     }
 }
 
-impl Proxy for Guard {
+impl Proxy for Guard<'_> {
     #[inline]
     fn step(&mut self) -> Result<Step> {
         let Some(release_at) = self.release_at else {

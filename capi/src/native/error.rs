@@ -62,7 +62,7 @@ impl From<CoreError> for Failure {
             E::PeerFailed { .. } => Status::PeerFailed,
             E::PeerFinished { .. } | E::TeamAbandoned { .. } => Status::PeerFinished,
             E::Timeout { .. } | E::UnlockTimedOut { .. } => Status::Timeout,
-            E::Stopped | E::TeamLost => Status::Stopped,
+            E::Stopped | E::TeamLost | E::Left => Status::Stopped,
             E::System { .. } | E::Refused { .. } => Status::System,
             _ => Status::Invalid,
         };

@@ -1,9 +1,8 @@
 //! Which peers are gone, and what that means for a wait.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 
-use crate::error::require;
 use crate::{Error, Farewell, PeerState, Result, Segment, World};
 
 /// For how many milliseconds tests may fail after a peer has left early, before that is an error.
@@ -26,9 +25,12 @@ pub(super) struct Losses {
     timed_out: AtomicBool,
     /// The millisecond, plus 1, at which a test first failed after a peer had left early, or 0.
     testing_since: AtomicU64,
-    /// Whether this is a copy of the world in a process that is not its PE.
-    is_disowned: AtomicBool,
+    /// [`FORKED`] or [`LEFT`] once every call must fail, and 0 before.
+    closed: AtomicU8,
 }
+
+const FORKED: u8 = 1;
+const LEFT: u8 = 2;
 
 impl World<'_> {
     /// Asks the [`Wait`](crate::Wait) who has failed, and closes the routes to them. Every wait
@@ -69,17 +71,31 @@ impl World<'_> {
         }
     }
 
-    /// Makes every call an error, in a forked child of the PE. It only loads and stores.
-    #[doc(hidden)]
+    /// Makes every call an error, in a forked child of the PE. It only loads and stores, so a fork
+    /// handler may call it.
     pub fn disown(&self) {
-        self.losses.is_disowned.store(true, Relaxed);
+        self.close_as(FORKED);
+    }
+
+    /// Makes every call, and every wait that is under way, end with [`Error::Left`]. It is for a
+    /// PE that has left its job while handles to this world remain.
+    pub fn close(&self) {
+        self.close_as(LEFT);
+    }
+
+    fn close_as(&self, reason: u8) {
+        self.losses.closed.store(reason, Relaxed);
         (0..self.size()).for_each(|pe| self.mark_gone(pe));
     }
 
+    /// `Ok` unless this world is closed, or is a forked child's copy.
     #[inline]
     pub(crate) fn check_owned(&self) -> Result<()> {
-        let is_disowned = self.losses.is_disowned.load(Relaxed);
-        require(!is_disowned, "a forked child cannot use its parent's job")
+        match self.losses.closed.load(Relaxed) {
+            0 => Ok(()),
+            LEFT => Err(Error::Left),
+            _ => Err(Error::Invalid { rule: "a forked child cannot use its parent's job" }),
+        }
     }
 
     #[inline]

@@ -118,8 +118,9 @@ impl World<'_> {
     /// work.
     pub fn progress(&self) -> Result<bool> {
         self.notice_failures();
+        self.check_owned()?;
         match self.is_networked().then(|| self.agent.try_lock()).flatten() {
-            Some(mut agent) => self.check_owned().and_then(|()| agent.step(self)),
+            Some(mut agent) => agent.step(self),
             None => Ok(false),
         }
     }
