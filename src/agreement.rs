@@ -1,9 +1,9 @@
 //! What every PE of a job must have the same.
 
 use farput_core::Bootstrap;
+use farput_rendezvous::require_same;
 
 use crate::Result;
-use crate::bootstrap::require_same;
 use crate::settings::{Row, Settings};
 
 /// The settings that shape what PEs share.

@@ -257,9 +257,14 @@ impl Builder {
         let job = self.assemble(settings, &mut membership);
         job.map_err(|error| {
             let error = crate::limits::with_whole_need(error, heap_size, membership.local_pes);
-            let error = membership.liveness.trace(error);
+            // A peer that is named may only have given up because another failed.
+            let named = error.failed_peer();
+            let first = named.and_then(|pe| membership.liveness.trace(pe));
             membership.liveness.leave(PeerState::Failed);
-            error
+            match first {
+                Some(pe) if first != named => farput_core::Error::PeerFailed { pe }.into(),
+                _ => error,
+            }
         })
     }
 
@@ -267,7 +272,6 @@ impl Builder {
         let gpu = Gpu::new(&settings, membership.local_rank, self.platform.clone());
         let opened = backend::open(&settings, self.transport.as_ref(), membership, &gpu)?;
         let instance = Instance::new(settings, membership, opened, gpu, self.mlx5_model.as_ref())?;
-        membership.patience.set(instance.settings.timeout);
         Job::new(instance).and_then(backend::device_heap::prove)
     }
 }

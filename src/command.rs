@@ -1,9 +1,10 @@
 //! What the `farput` command and the C API need of the library. None of it is promised to others.
 
+pub use farput_rendezvous::launcher::outer_tags;
+pub use farput_rendezvous::overseer::{Overseer, Reprieve};
+
 use crate::Builder;
-pub use crate::bootstrap::launched::{check_program_mpi, may_share_mpi};
-pub use crate::bootstrap::launcher::reserve_rank;
-pub use crate::bootstrap::overseer::{Overseer, Reprieve};
+pub use crate::bootstrap::{check_program_mpi, may_share_mpi, reserve_rank};
 pub use crate::ending::{End, Ending};
 pub use crate::info::{BackendInfo, Info, Limit, Setting};
 use crate::settings::parse::word;
@@ -34,13 +35,13 @@ pub fn is_launched() -> crate::Result<bool> {
 /// The rank that a launcher has given this process, if one has.
 pub fn launched_rank() -> crate::Result<Option<usize>> {
     let settings = Settings::resolve(&Overrides::default())?;
-    let launch = crate::bootstrap::launcher::detect(&Environment::of_process(), &settings)?;
+    let launch = farput_rendezvous::launcher::detect(&crate::bootstrap::config(&settings))?;
     Ok(launch.map(|launch| launch.rank))
 }
 
 /// Ends PMIx and MPI as `exit` would, if farput began them, for a process that will skip its exit handlers.
 pub fn end_mpi() {
-    crate::bootstrap::launcher::end_pmix_session();
+    farput_rendezvous::launcher::end_pmix_session();
     #[cfg(feature = "ro-mpi")]
     farput_backend_ro_mpi::finalise();
 }

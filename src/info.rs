@@ -5,11 +5,11 @@ use farput_core::{MAX_PES, OFFSET_BITS};
 use farput_gpu::cuda::Cuda;
 #[cfg(feature = "hip")]
 use farput_gpu::hip::Hip;
+use farput_rendezvous::launcher;
 use rustix::process::{Resource, getrlimit};
 
 use crate::Backend;
 use crate::backend::{self, Plan};
-use crate::bootstrap::launcher;
 use crate::settings::parse::show_size;
 use crate::settings::{Environment, Overrides, Row, Settings, TABLE, check_spelling};
 
@@ -98,7 +98,7 @@ impl Info {
             }
         }
         let (values, settings) = read_settings(&environment, &mut problems);
-        let launch = launcher::detect(&environment, &values).unwrap_or_else(|error| {
+        let launch = launcher::detect(&crate::bootstrap::config(&values)).unwrap_or_else(|error| {
             problems.push(error.to_string());
             None
         });

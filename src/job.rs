@@ -140,7 +140,7 @@ impl Job {
     /// It gives an error if a peer has failed, or has left without this call: at once, or after
     /// waiting for the others if that was [acknowledged](Context::acknowledge_failure).
     pub fn finish(self) -> Result<()> {
-        crate::bootstrap::launched::check_program_mpi()?;
+        crate::bootstrap::check_program_mpi()?;
         Ok(self.finish_shared()?)
     }
 

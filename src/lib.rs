@@ -60,11 +60,11 @@ mod segment;
 mod settings;
 mod spawn;
 mod stream;
+mod unique_id;
 
 pub use backend::Backend;
 #[cfg(feature = "ro-mpi")]
 pub use backend::mpi;
-pub use bootstrap::{ThreadSeat, UniqueId};
 pub use builder::Builder;
 pub use communicator::{Communicator, CommunicatorOnStream, CommunicatorOptions, Topology};
 pub use context::OwnedContext;
@@ -77,6 +77,7 @@ pub use farput_core::{
     Reduction, Scalar, SignalOp, Slice, Symmetric, Team, Var, bf16, f16,
 };
 pub use farput_gpu as gpu;
+pub use farput_rendezvous::ThreadSeat;
 pub use heap::Heap;
 pub use hold::{OwnedArray, OwnedDevice, OwnedTeam};
 pub use job::Job;
@@ -86,3 +87,4 @@ pub use segment::TeamSegment;
 pub use settings::{HeapKind, RingFormat, Spin};
 pub use spawn::spawn;
 pub use stream::{Float16, GpuArray, OnStream, StreamKernels};
+pub use unique_id::UniqueId;

@@ -26,7 +26,7 @@ impl Builder {
         count: usize,
         pe: impl Fn(&Job) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
-        crate::bootstrap::check_size(count)?;
+        farput_rendezvous::check_size(count).map_err(Error::from)?;
         #[cfg(feature = "cuda")]
         ask_for_hardware_queues(count);
         let first_failed = OnceLock::new();

@@ -6,19 +6,20 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use farput_core::{Bootstrap, Error, Result};
 use farput_os::descriptor;
+use farput_os::machine::{self, is_this_users};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::{machine_id, os};
+use crate::os;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -152,7 +153,7 @@ fn listen() -> Result<(OwnedFd, Inbox)> {
     let mut inbox = Inbox::zeroed();
     getrandom::fill(bytemuck::bytes_of_mut(&mut inbox))
         .map_err(|error| Error::os("getting random bytes", error.raw_os_error().unwrap_or(0)))?;
-    inbox.machine = machine_id()?;
+    inbox.machine = machine::id()?;
     let listener = socket()?;
     retry_on_intr(|| net::bind(&listener, &inbox.address()))
         .and_then(|()| retry_on_intr(|| net::listen(&listener, i32::MAX)))
@@ -222,23 +223,4 @@ fn peek(caller: &OwnedFd, label: &mut Label) -> rustix::io::Result<OwnedFd> {
     });
     // The kernel cuts the message short when the process has no free descriptor.
     file.ok_or(if got.flags.contains(ReturnFlags::CTRUNC) { Errno::MFILE } else { Errno::NODATA })
-}
-
-/// Who is at the other end of a Unix socket, as this process's namespaces number them. The process
-/// id is 0 if it is in another PID namespace, which rustix's type for this cannot hold.
-#[doc(hidden)]
-pub fn peer_of(socket: impl AsFd) -> Option<libc::ucred> {
-    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
-    let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-    let buffer = (&raw mut peer).cast();
-    // SAFETY: the buffer is as long as is said, and any bytes are a `ucred`.
-    let status =
-        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, buffer, &mut len) };
-    (status == 0).then_some(peer)
-}
-
-/// Whether the other end of a Unix socket is a process of this user.
-#[doc(hidden)]
-pub fn is_this_users(socket: impl AsFd) -> bool {
-    peer_of(socket).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }

@@ -7,15 +7,14 @@
 mod available;
 mod backing;
 mod exchange;
-mod machine;
 mod mapping;
 mod memory;
 mod retired;
 mod transport;
 
 pub use backing::check_file_size;
-pub use exchange::{exchange_descriptors, is_this_users, peer_of};
-pub use machine::machine_id;
+pub use exchange::exchange_descriptors;
+pub use farput_os::machine::id as machine_id;
 pub use memory::SharedMemory;
 pub use transport::Ipc;
 

@@ -2,12 +2,7 @@
 //! frame survives being sent on.
 #![no_main]
 
-#[path = "../../src/bootstrap/wire/frame.rs"]
-mod frame;
-#[path = "../../src/liveness/notice.rs"]
-mod liveness;
-
-use frame::{Decoder, Frame, LONGEST_FRAME, LONGEST_GREETING};
+use farput_rendezvous::frame::{Decoder, Frame, LONGEST_FRAME, LONGEST_GREETING};
 
 /// The frames in `bytes`, and whether the stream was then refused.
 fn decode(bytes: &[u8], piece: usize, longest: usize) -> (Vec<Frame>, bool) {

@@ -12,6 +12,7 @@ pub mod error;
 mod executable;
 mod last_thread;
 mod loader;
+pub mod machine;
 pub mod sanitizer;
 mod stuck;
 pub mod thread;

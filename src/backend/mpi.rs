@@ -9,10 +9,10 @@ use std::time::Duration;
 use farput_backend_ro_mpi::{Communicator, Mpi};
 pub use farput_backend_ro_mpi::{Guard, library_version, pause, prepare};
 use farput_core::{Bootstrap, Region};
+use farput_rendezvous::launcher::{self, program_mpi};
 
 use super::{Members, Plan, Plugin};
-use crate::bootstrap::launched::require_ranks;
-use crate::bootstrap::{MpiRanks, Rendezvous, launcher, program_mpi};
+use crate::bootstrap::{MpiRanks, Rendezvous};
 use crate::settings::Settings;
 use crate::{Builder, Error, Job, Result};
 
@@ -41,6 +41,27 @@ pub(crate) fn world(settings: &Settings) -> Result<Communicator> {
     // MPI now has a session of its own.
     launcher::end_pmix_session();
     Ok(world)
+}
+
+/// Refuses an MPI library that sees another rank or size than the `launcher` gave.
+pub(crate) fn require_ranks(
+    launcher: &str,
+    given: (usize, usize),
+    mpi: (usize, usize),
+) -> Result<()> {
+    if given == mpi {
+        return Ok(());
+    }
+    Err(farput_rendezvous::Error::Start(format!(
+        "{launcher} started {} ranks and gave this process rank {}, but this program's MPI library \
+         ({}) sees {} and gives it rank {}: use that library's own mpirun",
+        given.1,
+        given.0,
+        library_version(),
+        mpi.1,
+        mpi.0
+    ))
+    .into())
 }
 
 pub(super) struct MpiPlugin;

@@ -166,6 +166,11 @@ impl Members<'_> {
         self.membership.local_rank
     }
 
+    /// The job's secret and this PE's addresses, for a transport that connects over sockets.
+    pub fn network(&self) -> &farput_rendezvous::Network {
+        &self.membership.network
+    }
+
     /// What the job knows of its PEs' failures, now and later.
     pub fn peers(&self) -> PeerStates {
         PeerStates(Arc::downgrade(&self.membership.liveness))

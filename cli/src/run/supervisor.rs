@@ -58,7 +58,7 @@ pub fn supervise(options: &Options, shares: &[CpuSet], mut link: Link) -> Result
     farput_os::descriptor::make_room(pipes + OWN_DESCRIPTORS)?;
     let mut job = Job {
         pes: Vec::new(),
-        overseer: Overseer::new()?,
+        overseer: Overseer::new(&farput::command::outer_tags())?,
         grace: options.grace,
         first_failed: None,
         verdict: None,
