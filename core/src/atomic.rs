@@ -47,10 +47,23 @@ pub enum AtomicOp {
     Xor,
     /// Adds the operand, reading both as `f32` or `f64`.
     FloatAdd,
+    /// Keeps the lesser of it and the operand, as unsigned integers.
+    UnsignedMin,
+    /// Keeps the greater, as unsigned integers.
+    UnsignedMax,
+    /// Keeps the lesser, as signed integers.
+    SignedMin,
+    /// Keeps the greater, as signed integers.
+    SignedMax,
+    /// Keeps the lesser, as floats. A NaN loses to any number.
+    FloatMin,
+    /// Keeps the greater, as floats. A NaN loses to any number.
+    FloatMax,
 }
 
 impl AtomicOp {
-    /// Every operation, at the index that `op as usize` gives it.
+    /// The operations that rings carry, at the index that `op as usize` gives them. Minimum and
+    /// maximum are for the host only.
     pub const ALL: &'static [Self] = &[
         Self::Fetch,
         Self::Swap,
@@ -61,6 +74,13 @@ impl AtomicOp {
         Self::Xor,
         Self::FloatAdd,
     ];
+
+    /// The operation for which `op as usize` gives `index`.
+    pub(crate) fn from_index(index: usize) -> Option<Self> {
+        use AtomicOp::{FloatMax, FloatMin, SignedMax, SignedMin, UnsignedMax, UnsignedMin};
+        let others = [UnsignedMin, UnsignedMax, SignedMin, SignedMax, FloatMin, FloatMax];
+        Self::ALL.iter().copied().chain(others).nth(index)
+    }
 }
 
 /// A set of [`AtomicOp`]s.
@@ -124,21 +144,30 @@ impl Atomic {
     /// What a word that holds `old` holds afterwards.
     #[inline]
     pub fn apply(&self, old: u64) -> u64 {
-        let operand = self.operand;
-        self.width.truncate(match (self.op, self.width) {
-            (AtomicOp::Swap, _) => operand,
-            (AtomicOp::CompareSwap, _) if old == self.comparand => operand,
-            (AtomicOp::Fetch | AtomicOp::CompareSwap, _) => old,
-            (AtomicOp::Add, _) => old.wrapping_add(operand),
-            (AtomicOp::And, _) => old & operand,
-            (AtomicOp::Or, _) => old | operand,
-            (AtomicOp::Xor, _) => old ^ operand,
-            (AtomicOp::FloatAdd, Width::Bits32) => {
-                (f32::from_bits(old as u32) + f32::from_bits(operand as u32)).to_bits().into()
+        let (operand, width) = (self.operand, self.width);
+        let signed = |word: u64| (word << (64 - 8 * width.bytes())) as i64;
+        let floats = |narrow: fn(f32, f32) -> f32, wide: fn(f64, f64) -> f64| match width {
+            Width::Bits32 => {
+                narrow(f32::from_bits(old as u32), f32::from_bits(operand as u32)).to_bits().into()
             }
-            (AtomicOp::FloatAdd, Width::Bits64) => {
-                (f64::from_bits(old) + f64::from_bits(operand)).to_bits()
-            }
+            Width::Bits64 => wide(f64::from_bits(old), f64::from_bits(operand)).to_bits(),
+        };
+        width.truncate(match self.op {
+            AtomicOp::Swap => operand,
+            AtomicOp::CompareSwap if old == self.comparand => operand,
+            AtomicOp::Fetch | AtomicOp::CompareSwap => old,
+            AtomicOp::Add => old.wrapping_add(operand),
+            AtomicOp::And => old & operand,
+            AtomicOp::Or => old | operand,
+            AtomicOp::Xor => old ^ operand,
+            AtomicOp::FloatAdd => floats(|a, b| a + b, |a, b| a + b),
+            AtomicOp::UnsignedMin => old.min(operand),
+            AtomicOp::UnsignedMax => old.max(operand),
+            AtomicOp::SignedMin if signed(operand) < signed(old) => operand,
+            AtomicOp::SignedMax if signed(operand) > signed(old) => operand,
+            AtomicOp::SignedMin | AtomicOp::SignedMax => old,
+            AtomicOp::FloatMin => floats(f32::min, f64::min),
+            AtomicOp::FloatMax => floats(f32::max, f64::max),
         })
     }
 
@@ -165,7 +194,7 @@ impl Atomic {
                     AtomicOp::And => word.fetch_and(operand, SeqCst),
                     AtomicOp::Or => word.fetch_or(operand, SeqCst),
                     AtomicOp::Xor => word.fetch_xor(operand, SeqCst),
-                    AtomicOp::FloatAdd => word
+                    _ => word
                         .fetch_update(SeqCst, Relaxed, |old| Some(self.apply(old.into()) as _))
                         .unwrap_or_else(|old| old),
                 })

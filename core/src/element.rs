@@ -36,11 +36,11 @@ pub(crate) type Merge = unsafe fn(to: NonNull<u8>, sources: [NonNull<u8>; 2], co
 pub(crate) mod sealed {
     use super::{AtomicOp, Merge, Reduction, Width};
 
-    pub trait Element: bytemuck::Pod + Send + Sync {}
-
     pub trait Scalar: Sized {
         /// The atomic that adds values of this type.
         const ADD: AtomicOp;
+        /// The atomics that keep the lesser and the greater of two values of this type.
+        const MIN_MAX: [AtomicOp; 2];
         fn into_word(self) -> u64;
         fn from_word(word: u64) -> Self;
         fn merger(reduction: Reduction) -> Option<Merge>;
@@ -51,8 +51,13 @@ pub(crate) mod sealed {
     }
 }
 
-/// A type of which every bit pattern is a value: integers, floats, and arrays of them.
-pub trait Element: sealed::Element {}
+/// What symmetric memory can hold: any [`bytemuck::Pod`] type, since peers may write any bytes.
+///
+/// Those are integers, floats, arrays of them, and your own `#[repr(C)]` structures that derive
+/// `Pod`.
+pub trait Element: bytemuck::Pod + Send + Sync {}
+
+impl<T: bytemuck::Pod + Send + Sync> Element for T {}
 
 /// An integer or float of up to 8 bytes. One is always read and written whole.
 pub trait Scalar: Element + sealed::Scalar + PartialOrd {}
@@ -62,13 +67,6 @@ pub trait AtomicScalar: Scalar + sealed::AtomicScalar {}
 
 /// An integer of 4 or 8 bytes, on which bitwise atomics and compare-and-swap work too.
 pub trait AtomicInteger: AtomicScalar {}
-
-impl<T: Element, const N: usize> sealed::Element for [T; N] {}
-impl<T: Element, const N: usize> Element for [T; N] {}
-impl sealed::Element for u128 {}
-impl Element for u128 {}
-impl sealed::Element for i128 {}
-impl Element for i128 {}
 
 /// Merges as many whole blocks of `N` elements as `range` has, and returns where they end. A block
 /// is read before it is written, so the compiler can vectorise it though the arrays may be the same.
@@ -118,15 +116,14 @@ macro_rules! merge {
 }
 
 macro_rules! scalars {
-    ($add:ident, $operators:tt: $($type:ty as $bits:ty),*) => {$(
-        scalars!(@one $add, $operators, $type, $bits);
+    ($add:ident, $operators:tt: $($min_max:ident $type:ty as $bits:ty),*) => {$(
+        scalars!(@one $add, $operators, $min_max, $type, $bits);
     )*};
-    (@one $add:ident, [$($reduction:ident $method:ident),*], $type:ty, $bits:ty) => {
-        impl sealed::Element for $type {}
-        impl Element for $type {}
+    (@one $add:ident, [$($reduction:ident $method:ident),*], $min_max:ident, $type:ty, $bits:ty) => {
         impl Scalar for $type {}
         impl sealed::Scalar for $type {
             const ADD: AtomicOp = AtomicOp::$add;
+            const MIN_MAX: [AtomicOp; 2] = $min_max;
 
             #[inline(always)]
             fn into_word(self) -> u64 {
@@ -151,10 +148,15 @@ macro_rules! scalars {
     };
 }
 
+const UNSIGNED: [AtomicOp; 2] = [AtomicOp::UnsignedMin, AtomicOp::UnsignedMax];
+const SIGNED: [AtomicOp; 2] = [AtomicOp::SignedMin, AtomicOp::SignedMax];
+const FLOAT: [AtomicOp; 2] = [AtomicOp::FloatMin, AtomicOp::FloatMax];
+
 scalars!(Add, [Sum wrapping_add, Product wrapping_mul, Min min, Max max, And bitand, Or bitor, Xor bitxor]:
-    u8 as u8, u16 as u16, u32 as u32, u64 as u64, usize as usize,
-    i8 as u8, i16 as u16, i32 as u32, i64 as u64, isize as usize);
-scalars!(FloatAdd, [Sum add, Product mul, Min min, Max max]: f32 as u32, f64 as u64);
+    UNSIGNED u8 as u8, UNSIGNED u16 as u16, UNSIGNED u32 as u32, UNSIGNED u64 as u64,
+    SIGNED i8 as u8, SIGNED i16 as u16, SIGNED i32 as u32, SIGNED i64 as u64,
+    UNSIGNED usize as usize, SIGNED isize as usize);
+scalars!(FloatAdd, [Sum add, Product mul, Min min, Max max]: FLOAT f32 as u32, FLOAT f64 as u64);
 
 macro_rules! atomics {
     ($($type:ty $(: $integer:ident)?),*) => {$(

@@ -49,11 +49,12 @@ pub use advice::Topic;
 pub use allocator::{Allocator, Region, StaticAllocator, Visibility};
 pub use atomic::{Atomic, AtomicOp, AtomicSet, Width};
 pub use bootstrap::{Bootstrap, Solo};
-pub use collective::TeamBootstrap;
 pub use collective::UnmappedReduction;
+pub use collective::{Scan, TeamBootstrap};
 pub use command::{Action, Command, Signal, SignalOp};
 pub use context::{
     Attachment, Batch, Compare, Condition, Context, ContextOptions, ContextState, LockGuard,
+    SharedCell,
 };
 pub use element::{AtomicInteger, AtomicScalar, Element, Reduction, Scalar};
 pub use error::{Awaited, Details, Error, Loss, Result};

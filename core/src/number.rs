@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 use half::{bf16, f16};
 
 use crate::collective::Operator;
-use crate::element::{self, Combine};
+use crate::element::Combine;
 use crate::{AtomicOp, Element, Reduction, Scalar};
 
 /// What a [`Number`]'s bits mean. Not a promised interface.
@@ -78,8 +78,6 @@ macro_rules! combine {
 
 macro_rules! float16 {
     ($($type:ty: $kind:ident),*) => {$(
-        impl element::sealed::Element for $type {}
-        impl Element for $type {}
         impl Number for $type {}
 
         impl sealed::Number for $type {

@@ -1,7 +1,8 @@
 //! Typed names for symmetric memory.
 //!
 //! They are names, not references: peers change that memory at any time, so it is read and written
-//! only through a [`Context`](crate::Context).
+//! only through a [`Context`](crate::Context), which also [lends](crate::Context::local) a PE its
+//! own part.
 
 use core::marker::PhantomData;
 use core::ops::{Bound, RangeBounds};

@@ -1,5 +1,6 @@
 //! Barriers. Unlike other collectives they carry no data, so one that times out can be resumed.
 
+use core::mem::ManuallyDrop;
 use core::pin::pin;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
@@ -7,9 +8,9 @@ use super::exchange::{Exchange, Freight};
 use super::{Call, Fold, Run};
 use crate::context::task::Task;
 use crate::team::Slot;
-use crate::{Awaited, Context, Error, Result, Team};
+use crate::{Awaited, Context, Error, Peers, Result, Team};
 
-/// A barrier that timed out.
+/// A barrier that timed out, or whose future was dropped.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Suspended {
     /// Tells its team from the active sets that share the slot.
@@ -34,39 +35,54 @@ impl Run<'_> {
         Some(exchange)
     }
 
-    /// Does the rounds that are left, and keeps them for the next barrier if they time out.
+    /// Does the rounds that are left. If the future is dropped, it keeps them for the next barrier.
+    async fn finish_barrier(&self, exchange: Exchange) -> Result<()> {
+        let mut unfinished = Unfinished { team: self.team, exchange };
+        let finished = self.finish(&mut unfinished.exchange).await;
+        let exchange = ManuallyDrop::new(unfinished).exchange;
+        finished?;
+        let verdict = self.verdict(&exchange);
+        self.end();
+        verdict.map(drop)
+    }
+
     #[inline(never)]
-    fn wait_out(&self, mut exchange: Exchange) -> Result<()> {
-        let outcome = self.task.block_on(pin!(self.finish(&mut exchange)));
-        match outcome {
-            // A keyed set may be in the midst of binding a lane, which cannot be resumed.
-            Err(Error::Timeout { awaited, after }) if self.team.key.is_none() => {
-                let suspended = Suspended { team: describe(self.team), exchange };
-                *self.world.lock(&self.world.slots[self.team.slot].suspended) = Some(suspended);
-                let awaited = match awaited {
-                    Awaited::Collective { pe } => Awaited::Barrier { pe },
-                    other => other,
-                };
-                Err(Error::Timeout { awaited, after })
-            }
-            Err(error) => Err(self.task.context.blame_team(error)),
-            Ok(()) => {
-                let verdict = self.verdict(&exchange);
-                self.end();
-                verdict.map(drop)
-            }
+    fn wait_out(&self, exchange: Exchange) -> Result<()> {
+        let outcome = self.task.block_on(pin!(self.finish_barrier(exchange)));
+        outcome.map_err(|error| self.task.context.blame_barrier(self.team, error))
+    }
+}
+
+/// A barrier under way. Dropping this suspends it.
+struct Unfinished<'t> {
+    team: &'t Team<'t>,
+    exchange: Exchange,
+}
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        let Self { team, exchange } = *self;
+        // A keyed set may be in the midst of binding a lane, which cannot be resumed.
+        if team.key.is_none() {
+            let suspended = Suspended { team: describe(team), exchange };
+            *team.world.lock(&team.world.slots[team.slot].suspended) = Some(suspended);
         }
     }
 }
 
 impl Task<'_> {
-    /// [`Context::barrier`] if `quiet`, and otherwise [`Context::sync`]. It cannot be resumed.
-    #[inline]
+    /// [`Context::barrier`] if `quiet`, and otherwise [`Context::sync`]. If the future is dropped,
+    /// the team's next barrier goes on with this one.
     pub async fn barrier(&self, team: &Team<'_>, quiet: bool) -> Result<()> {
-        Run::perform(self, team, Call::Sync, [], async |run| {
-            run.sync(if quiet { run.quiet().await } else { Ok(()) }).await
-        })
-        .await
+        team.check_owner(self.context.world)?;
+        let quieted = if quiet { self.quiet(Peers::All).await } else { Ok(()) };
+        let (exchange, run) = match Run::begin(self, team, Call::Sync, []) {
+            Ok(run) => (run.open(quieted.as_ref().err(), Fold::Max, 0, Freight::None), run),
+            Err(refusal) => {
+                (Run::resume(team).ok_or(refusal)?, Run::new(self, team, Call::Sync, []))
+            }
+        };
+        quieted.and(run.finish_barrier(exchange).await)
     }
 }
 
@@ -94,6 +110,18 @@ impl Context<'_> {
             return Ok(());
         }
         run.wait_out(exchange)
+    }
+
+    /// Makes a timeout say whether the barrier can be resumed.
+    #[cold]
+    pub(crate) fn blame_barrier(&self, team: &Team<'_>, error: Error) -> Error {
+        match error {
+            _ if team.key.is_some() => self.blame_team(error),
+            Error::Timeout { awaited: Awaited::Collective { pe }, after } => {
+                Error::Timeout { awaited: Awaited::Barrier { pe }, after }
+            }
+            other => other,
+        }
     }
 
     /// Goes on with the team's barrier that timed out, if that is why a new one gave `refusal`.

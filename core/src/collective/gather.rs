@@ -27,15 +27,7 @@ impl Context<'_> {
         from: impl Into<Slice<'s, T>>,
     ) -> Result<usize> {
         let arrays = Arrays::of(self.world, to.into(), from.into());
-        let (place, len) =
-            arrays.map_or((0, 0), |arrays| (arrays.to.offset, arrays.from.len as u64));
-        self.collective(team, Call::Collect, [place], async |run| {
-            let (end, arrays) = run.fold(arrays, Fold::RunningSum, len).await?;
-            let (total, ()) = run.fold(Ok(()), Fold::Max, end).await?;
-            let Arrays { to, from, unit } = run.sync(arrays.needing(total as usize, false)).await?;
-            run.conclude(run.push_to_all(from, to.offset + end - len)).await?;
-            Ok(total as usize / unit)
-        })
+        self.block_on_team(async |task| task.collect(team, arrays).await)
     }
 
     /// Cuts `from` into one block for each member, and sends block `j` of rank `i` to block `i` of
@@ -46,15 +38,22 @@ impl Context<'_> {
         to: impl Into<Slice<'s, T>>,
         from: impl Into<Slice<'s, T>>,
     ) -> Result<()> {
-        let from = from.into();
+        let (arrays, count) = self.even_blocks(team, to.into(), from.into());
+        self.block_on_team(async |task| task.alltoall(team, arrays, [1, 1], count).await)
+    }
+
+    /// The arrays of an all-to-all, and the number of elements in each member's block.
+    pub(crate) fn even_blocks<T: Element>(
+        &self,
+        team: &Team<'_>,
+        to: Slice<'_, T>,
+        from: Slice<'_, T>,
+    ) -> (Result<Arrays>, usize) {
         let even = require(
             from.len().is_multiple_of(team.size()),
             "an all-to-all needs an equal block for each member",
         );
-        let arrays = even.and(Arrays::of(self.world, to.into(), from));
-        self.block_on_team(async |task| {
-            task.alltoall(team, arrays, [1, 1], from.len() / team.size()).await
-        })
+        (even.and(Arrays::of(self.world, to, from)), from.len() / team.size())
     }
 
     /// An [`alltoall`](Self::alltoall) of blocks of `count` elements, which lie `to_stride` apart
@@ -97,6 +96,20 @@ impl Task<'_> {
             }
             let Arrays { to, from, .. } = run.sync(arrays).await?;
             run.conclude(run.push_to_all(from, to.offset + (team.rank() * from.len) as u64)).await
+        })
+        .await
+    }
+
+    /// [`Context::collect`] as a future.
+    pub async fn collect(&self, team: &Team<'_>, arrays: Result<Arrays>) -> Result<usize> {
+        let (place, len) =
+            arrays.map_or((0, 0), |arrays| (arrays.to.offset, arrays.from.len as u64));
+        Run::perform(self, team, Call::Collect, [place], async |run| {
+            let (end, arrays) = run.fold(arrays, Fold::RunningSum, len).await?;
+            let (total, ()) = run.fold(Ok(()), Fold::Max, end).await?;
+            let Arrays { to, from, unit } = run.sync(arrays.needing(total as usize, false)).await?;
+            run.conclude(run.push_to_all(from, to.offset + end - len)).await?;
+            Ok(total as usize / unit)
         })
         .await
     }

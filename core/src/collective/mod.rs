@@ -12,6 +12,7 @@ mod abandoned;
 mod agree;
 mod barrier;
 mod broadcast;
+mod closure;
 mod exchange;
 mod gather;
 mod keyed;
@@ -36,6 +37,7 @@ pub(crate) use exchange::{Fold, MAX_PAYLOAD};
 pub(crate) use keyed::Keys;
 pub(crate) use reduce::Operator;
 pub use reduce::{Reducer, UnmappedReduction};
+pub use scan::Scan;
 
 const DISJOINT: &str = "this collective's destination and source must be disjoint";
 
@@ -94,7 +96,11 @@ pub struct Arrays {
 }
 
 impl Arrays {
-    fn of<T: Element>(world: &World<'_>, to: Slice<'_, T>, from: Slice<'_, T>) -> Result<Self> {
+    pub(crate) fn of<T: Element>(
+        world: &World<'_>,
+        to: Slice<'_, T>,
+        from: Slice<'_, T>,
+    ) -> Result<Self> {
         let span = |array: Slice<'_, T>| {
             Ok(Span { offset: array.offset_in(world, 0)?, len: array.bytes() })
         };
@@ -231,7 +237,7 @@ fn refusal(slot: &Slot, state: u8) -> Error {
     let rule = match state {
         Slot::RUNNING => "a team runs one collective at a time: give each thread a team of its own",
         Slot::SUSPENDED => {
-            "a barrier of this team, or of one of its active sets, timed out: \
+            "a barrier of this team, or of one of its active sets, timed out or was dropped: \
              call that barrier again before any other collective"
         }
         _ => return slot.missing_member.lock().unwrap_or(Error::TeamLost),
@@ -249,7 +255,7 @@ impl<'a> Context<'a> {
 
     /// Whatever it was waiting for, a timeout leaves the team out of step.
     #[cold]
-    fn blame_team(&self, error: Error) -> Error {
+    pub(crate) fn blame_team(&self, error: Error) -> Error {
         let Error::Timeout { awaited, after } = error else { return error };
         let pe = match awaited {
             Awaited::Completion { pe } | Awaited::Collective { pe } => pe,

@@ -5,13 +5,16 @@
 
 use core::ptr::NonNull;
 
+use super::closure::Closure;
 use super::movement::share;
 use super::{Arrays, Call, Run, Span};
 use crate::context::task::Task;
 use crate::element::{Combine, Merge};
 use crate::error::require;
 use crate::number::Widening;
-use crate::{Completion, Context, Error, Number, NumberKind, Reduction, Result, Slice, Team};
+use crate::{
+    Completion, Context, Element, Error, Number, NumberKind, Reduction, Result, Slice, Team,
+};
 
 /// How to combine elements of one type.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +52,8 @@ pub enum Operator {
     Widened(Widening),
     /// It works only on aligned copies that no peer can change.
     Custom(Combine),
+    /// A custom one that calls the user's closure.
+    Closure(Closure),
 }
 
 impl Reducer {
@@ -69,6 +74,17 @@ impl Reducer {
     pub unsafe fn new(combine: Combine, unit: usize, code: u64) -> Self {
         assert!((1..=64).contains(&unit));
         Self { operator: Operator::Custom(combine), unit, code, built_in: None }
+    }
+
+    /// A reducer that calls `function` with the total of lower ranks and a value of higher ones.
+    ///
+    /// # Safety
+    ///
+    /// It is used only while `function` is borrowed, and by one thread at a time. A `T` has at
+    /// least one byte, and no more than the scratch.
+    pub(crate) unsafe fn calling<T: Element, F: Fn(T, T) -> T>(function: &F) -> Self {
+        let operator = Operator::Closure(Closure::new(function));
+        Self { operator, unit: size_of::<T>(), code: u64::MAX, built_in: None }
     }
 }
 
@@ -95,27 +111,11 @@ impl Context<'_> {
         from: impl Into<Slice<'s, T>>,
         reduction: Reduction,
     ) -> Result<()> {
-        let call =
-            self.reduction(to.into(), from.into(), reduction).and_then(|(arrays, reducer)| {
-                let even = arrays.from.len.is_multiple_of(team.size() * arrays.unit);
-                require(even, "a reduce-scatter needs an equal block for each member")?;
-                let len = arrays.from.len / team.size();
-                let block = Span { offset: arrays.from.offset + (team.rank() * len) as u64, len };
-                if arrays.to.first(len, arrays.unit)? != block {
-                    arrays.needing(len, false)?;
-                }
-                Ok((arrays, block, reducer))
-            });
-        let signature = call.map_or([0; 3], |(Arrays { from, .. }, _, reducer)| {
-            [from.offset, from.len as u64, reducer.signature()]
-        });
-        self.collective(team, Call::ReduceScatter, signature, async |run| {
-            let (arrays, block, reducer) = run.sync(call).await?;
-            run.conclude(run.reduce_share(block, arrays.to.offset, &reducer, false)).await
-        })
+        let call = self.reduction(to.into(), from.into(), reduction);
+        self.block_on_team(async |task| task.reduce_scatter(team, call).await)
     }
 
-    fn reduction<T: Number>(
+    pub(crate) fn reduction<T: Number>(
         &self,
         to: Slice<'_, T>,
         from: Slice<'_, T>,
@@ -126,6 +126,32 @@ impl Context<'_> {
 }
 
 impl Task<'_> {
+    /// [`Context::reduce_scatter`] as a future.
+    pub async fn reduce_scatter(
+        &self,
+        team: &Team<'_>,
+        call: Result<(Arrays, Reducer)>,
+    ) -> Result<()> {
+        let call = call.and_then(|(arrays, reducer)| {
+            let even = arrays.from.len.is_multiple_of(team.size() * arrays.unit);
+            require(even, "a reduce-scatter needs an equal block for each member")?;
+            let len = arrays.from.len / team.size();
+            let block = Span { offset: arrays.from.offset + (team.rank() * len) as u64, len };
+            if arrays.to.first(len, arrays.unit)? != block {
+                arrays.needing(len, false)?;
+            }
+            Ok((arrays, block, reducer))
+        });
+        let signature = call.map_or([0; 3], |(Arrays { from, .. }, _, reducer)| {
+            [from.offset, from.len as u64, reducer.signature()]
+        });
+        Run::perform(self, team, Call::ReduceScatter, signature, async |run| {
+            let (arrays, block, reducer) = run.sync(call).await?;
+            run.conclude(run.reduce_share(block, arrays.to.offset, &reducer, false)).await
+        })
+        .await
+    }
+
     /// [`Context::reduce`] as a future.
     pub async fn reduce(&self, team: &Team<'_>, call: Result<(Arrays, Reducer)>) -> Result<()> {
         let (call, signature) = Reducer::check(call);
@@ -187,6 +213,7 @@ impl Run<'_> {
                 Operator::Custom(combine) | Operator::Widened(Widening { combine, .. }) => {
                     combine(total, other, count)
                 }
+                Operator::Closure(closure) => closure.combine(total, other, count),
             }
         }
     }

@@ -90,7 +90,7 @@ impl Context<'_> {
     }
 }
 
-/// The atomics that take one operand: the plain form, the fetching form, and that in a batch.
+/// The atomics that take one operand: the plain form, the fetching form, and both in a batch.
 macro_rules! with_operand {
     ($($what:literal: $plain:ident, $fetching:ident, $bound:ident, $op:expr;)*) => {$(
         impl Context<'_> {
@@ -108,6 +108,12 @@ macro_rules! with_operand {
         }
 
         impl<'env> super::Batch<'_, 'env> {
+            #[doc = concat!($what, " atomically, by the time the batch ends.")]
+            #[inline]
+            pub fn $plain<T: $bound>(&self, on: Var<'env, T>, value: T, pe: usize) -> Result<()> {
+                self.post(on, atomic($op, value), pe)
+            }
+
             #[doc = concat!($what, " atomically. `old` has the old value when the batch ends.")]
             pub fn $fetching<T: $bound>(&self, old: &'env mut T, on: Var<'env, T>, value: T, pe: usize) -> Result<()> {
                 self.exchange(old, on, atomic($op, value), pe)
@@ -119,6 +125,8 @@ macro_rules! with_operand {
 with_operand! {
     "Stores `value`": set, swap, AtomicScalar, AtomicOp::Swap;
     "Adds `value` (integers wrap)": add, fetch_add, AtomicScalar, T::ADD;
+    "Keeps the lesser of the variable and `value`": min, fetch_min, AtomicScalar, T::MIN_MAX[0];
+    "Keeps the greater of the variable and `value`": max, fetch_max, AtomicScalar, T::MIN_MAX[1];
     "Keeps the bits that `value` has": and, fetch_and, AtomicInteger, AtomicOp::And;
     "Sets the bits that `value` has": or, fetch_or, AtomicInteger, AtomicOp::Or;
     "Flips the bits that `value` has": xor, fetch_xor, AtomicInteger, AtomicOp::Xor;

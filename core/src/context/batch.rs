@@ -1,14 +1,14 @@
-//! Non-blocking operations.
+//! Batches: operations that are started together, on borrowed buffers, and completed together.
 
 use core::marker::PhantomData;
 
-use super::Context;
 use super::atomic::atomic;
 use super::loan::Loan;
+use super::{Context, Shared};
 use crate::link::Work;
 use crate::{
-    Atomic, AtomicInteger, AtomicOp, AtomicScalar, Element, Error, Peers, Result, SignalOp, Slice,
-    Var,
+    Atomic, AtomicInteger, AtomicOp, AtomicScalar, Element, Error, Peers, Result, Scalar, SignalOp,
+    Slice, Transfer, Var,
 };
 
 /// Starts operations without waiting for them. See [`Context::batch`].
@@ -21,6 +21,8 @@ pub struct Batch<'a, 'env> {
 
 impl<'a> Context<'a> {
     /// Runs `body`, which starts non-blocking operations, and then does a [`quiet`](Self::quiet).
+    ///
+    /// The backend is told that more is coming, so it may send them together, as late as the end.
     ///
     /// Their buffers and symmetric objects stay borrowed until this returns, so none can be freed,
     /// reused or read too early. If `body` panics or the deadline passes, this still waits until
@@ -48,13 +50,31 @@ impl<'env> Batch<'_, 'env> {
     #[inline(always)]
     unsafe fn start(&self, work: Work) -> Result<()> {
         // SAFETY: `Context::batch` completes or abandons the operation before `'env` ends.
-        unsafe {
-            if self.context.try_mapped(&work) {
-                return Ok(());
-            }
-            // A signal leaves at once, since its target may be what the body waits for next.
-            self.context.block(async |task| task.start(work, work.signal.is_none()).await.map(drop))
+        unsafe { if self.context.try_mapped(&work) { Ok(()) } else { self.start_remote(work) } }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`start`](Self::start).
+    #[inline(never)]
+    unsafe fn start_remote(&self, work: Work) -> Result<()> {
+        let Context { world, state, .. } = self.context;
+        let post = |shared: &mut Shared| shared.link.try_post_with(world, &work, true);
+        if state.shared.try_lock().is_some_and(|shared| state.holding(shared, post)) {
+            return Ok(());
         }
+        // A signal leaves at once, since its target may be what the body waits for next.
+        let more = work.signal.is_none();
+        // SAFETY: the caller's promise is passed on.
+        self.context.block(async |task| unsafe { task.start(work, more) }.await.map(drop))
+    }
+
+    /// Starts a [`Context::p`].
+    #[inline]
+    pub fn p<T: Scalar>(&self, to: Var<'env, T>, value: T, pe: usize) -> Result<()> {
+        let transfer = Transfer::Store { value: value.into_word(), len: size_of::<T>() };
+        // SAFETY: there is no buffer, and a variable is aligned.
+        unsafe { self.start(Work::new(pe, to.offset_in(self.context.world)?, transfer)) }
     }
 
     /// Starts a [`Context::put`].
@@ -118,6 +138,34 @@ impl<'env> Batch<'_, 'env> {
         let signal = Some(self.context.signal_on(signal, op, value)?);
         // SAFETY: `data` is borrowed for `'env`, and a variable is aligned.
         unsafe { self.start(Work { signal, ..self.context.put_work(to.into(), data, pe)? }) }
+    }
+
+    #[inline(always)]
+    pub(super) fn post<T: AtomicScalar>(
+        &self,
+        on: Var<'env, T>,
+        atomic: Atomic,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: there is no buffer, and a variable is aligned.
+        unsafe { self.start(self.context.atomic_work(on, atomic, None, pe)?) }
+    }
+
+    /// Starts a [`Context::inc`].
+    #[inline]
+    pub fn inc<T: AtomicInteger>(&self, on: Var<'env, T>, pe: usize) -> Result<()> {
+        self.add(on, T::from_word(1), pe)
+    }
+
+    /// Starts a [`Context::compare_set`].
+    pub fn compare_set<T: AtomicInteger>(
+        &self,
+        on: Var<'env, T>,
+        expected: T,
+        value: T,
+        pe: usize,
+    ) -> Result<()> {
+        self.post(on, atomic(AtomicOp::CompareSwap, value).expecting(expected.into_word()), pe)
     }
 
     pub(super) fn exchange<T: AtomicScalar>(

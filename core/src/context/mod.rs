@@ -5,6 +5,7 @@ mod batch;
 mod compare;
 mod leaving;
 mod loan;
+mod local;
 mod lock;
 mod objects;
 mod rma;
@@ -24,6 +25,7 @@ use crate::link::{Link, Work};
 use crate::{Capabilities, Completion, Endpoint, Peers, Result, Ticket, World};
 pub use batch::Batch;
 pub use compare::{Compare, Condition};
+pub use local::SharedCell;
 pub use lock::LockGuard;
 pub use segments::Attachment;
 

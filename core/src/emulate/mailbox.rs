@@ -1,32 +1,35 @@
 //! Requests for atomics, and their answers, over nothing but unordered 8-byte stores.
 //!
-//! Each PE has a mailbox for every other: three words of request and two of answer. The top bit of
-//! each word flips from one message to the next, so a message is whole when all its words agree. A
-//! PE has one request in flight to each peer, so no word is overwritten before it is read.
+//! Each PE has a mailbox for every other, with [`DEPTH`] places for requests of three words and as
+//! many for answers of two. A pair's requests are numbered, use the places in turn, and are served
+//! in order. The top bit of each word flips from one lap to the next, so a message is whole when
+//! all its words have the expected bit. A place is used again only once its answer has been taken,
+//! so no word is overwritten before it is read.
 
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use core::sync::atomic::{AtomicU8, AtomicU64};
 
-use super::{Agent, Request};
+use super::{Agent, Exchange, Stage};
 use crate::memory::load;
-use crate::world::by_mail;
 use crate::world::control::Control;
-use crate::{Atomic, AtomicOp, OFFSET_BITS, Result, Transfer, Width, World};
+use crate::{Atomic, AtomicOp, OFFSET_BITS, PeerState, Result, Transfer, Width, World};
 
-pub(crate) const MAILBOX_BYTES: u64 = 64;
-const REQUEST: usize = 0;
-const ANSWER: usize = 3;
+/// How many requests a PE has in flight to one mailbox.
+const DEPTH: u8 = 32;
+const PLACE_BYTES: u64 = 40;
+pub(crate) const MAILBOX_BYTES: u64 = DEPTH as u64 * PLACE_BYTES;
+/// Where a request and an answer begin in their place.
+const REQUEST: u64 = 0;
+const ANSWER: u64 = 24;
 const LAP: u64 = 1 << 63;
 const REFUSED: u64 = 1 << 32;
-/// How many mailboxes one step looks at.
-const SCAN: usize = 64;
 
 /// The state of this PE's correspondence with one peer. Only the agent, under its lock, uses it.
 #[derive(Debug, Default)]
 pub(crate) struct Correspondent {
-    /// The lap of the last answer taken from it, and of the last request.
-    answered: AtomicBool,
-    served: AtomicBool,
+    /// The number of the next request to it, and of the next request from it. They wrap.
+    asked: AtomicU8,
+    served: AtomicU8,
     /// The answer that it is owed, and how many of its words are still to be sent.
     answer: [AtomicU64; 2],
     unsent: AtomicU8,
@@ -38,28 +41,37 @@ impl Correspondent {
     }
 }
 
-/// Reads the message from `pe` at word `first`, if it is whole and on the lap after `last`.
-fn take<const N: usize>(
-    world: &World<'_>,
-    pe: usize,
-    first: usize,
-    last: &AtomicBool,
-) -> Option<[u64; N]> {
-    let lap = !last.load(Relaxed);
-    let mut words = [0; N];
-    for (nth, word) in (first..).zip(&mut words) {
+/// Where message `number` of `sender` is in its receiver's control segment, and its top bit.
+/// Memory starts as zeros, so the first lap has the bit set.
+fn place(sender: usize, part: u64, number: u8) -> (u64, u64) {
+    let offset = Control::mailbox(sender) + u64::from(number % DEPTH) * PLACE_BYTES + part;
+    (offset, if (number / DEPTH).is_multiple_of(2) { LAP } else { 0 })
+}
+
+/// Message `number` from `pe`, if it is whole.
+fn read<const N: usize>(world: &World<'_>, pe: usize, part: u64, number: u8) -> Option<[u64; N]> {
+    let ((first, lap), mut words) = (place(pe, part, number), [0; N]);
+    for (offset, word) in (first..).step_by(8).zip(&mut words) {
         // SAFETY: an aligned word of the control segment.
-        let seen = unsafe { load(world.control_address(Control::mailbox(pe) + 8 * nth as u64), 8) };
-        *word = ((seen & LAP != 0) == lap).then_some(seen & !LAP)?;
+        let seen = unsafe { load(world.control_address(offset), 8) };
+        *word = (seen & LAP == lap).then_some(seen & !LAP)?;
     }
-    last.store(lap, Relaxed);
     Some(words)
 }
 
-/// The answer from `pe`, if it has come: the old value, or none if the request was refused.
-pub(super) fn take_answer(world: &World<'_>, pe: usize) -> Option<Option<u64>> {
-    let [low, high] = take(world, pe, ANSWER, &world.routes.peers[pe].correspondent.answered)?;
-    Some((low & REFUSED == 0).then_some(high << 32 | low))
+/// Numbers a new request to `pe`, unless one of those `in_flight` to it still has its place.
+pub(super) fn take_number<'e>(
+    world: &World<'_>,
+    pe: usize,
+    mut in_flight: impl Iterator<Item = &'e Exchange>,
+) -> Option<Stage> {
+    let asked = &world.routes.peers[pe].correspondent.asked;
+    let next = asked.load(Relaxed);
+    let has_place = |other: &Exchange| matches!(other.stage, Stage::Mailing { number, .. } if number % DEPTH == next % DEPTH);
+    (!in_flight.any(has_place)).then(|| {
+        asked.store(next.wrapping_add(1), Relaxed);
+        Stage::Mailing { number: next, sent: 0 }
+    })
 }
 
 fn encode(offset: u64, atomic: &Atomic) -> [u64; 3] {
@@ -71,7 +83,8 @@ fn encode(offset: u64, atomic: &Atomic) -> [u64; 3] {
 fn decode([first, operand, comparand]: [u64; 3]) -> Option<(u64, Atomic)> {
     let head = first >> OFFSET_BITS;
     let width = if head & 4 == 0 { Width::Bits32 } else { Width::Bits64 };
-    let atomic = Atomic::new(*AtomicOp::ALL.get(head as usize >> 3)?, width, operand | head << 63);
+    let atomic =
+        Atomic::new(AtomicOp::from_index(head as usize >> 3)?, width, operand | head << 63);
     Some((first & ((1 << OFFSET_BITS) - 1), atomic.expecting(comparand | head >> 1 << 63)))
 }
 
@@ -86,24 +99,20 @@ fn execute(world: &World<'_>, words: [u64; 3]) -> Option<u64> {
 }
 
 impl Agent {
-    /// Sends `words` from number `sent` on, and returns how many have gone by now.
+    /// Sends the words of message `number` but for the first `sent`, and returns how many have gone
+    /// by now.
     fn send_words(
         &mut self,
         world: &World<'_>,
         pe: usize,
-        first: usize,
+        (part, number): (u64, u8),
         words: &[u64],
-        lap: bool,
-        mut sent: usize,
-    ) -> Result<usize> {
-        while let Some(word) = words.get(sent) {
-            let offset = Control::mailbox(world.pe) + 8 * (first + sent) as u64;
-            if !self.send(
-                world,
-                pe,
-                offset,
-                Transfer::Store { value: word | (u64::from(lap) * LAP), len: 8 },
-            )? {
+        mut sent: u8,
+    ) -> Result<u8> {
+        let (first, lap) = place(world.pe, part, number);
+        while let Some(word) = words.get(usize::from(sent)) {
+            let store = Transfer::Store { value: word | lap, len: 8 };
+            if !self.send(world, pe, first + 8 * u64::from(sent), store)? {
                 break;
             }
             sent += 1;
@@ -111,48 +120,50 @@ impl Agent {
         Ok(sent)
     }
 
-    pub(super) fn send_request(
+    /// Sends what is left of a request, then looks for its answer.
+    pub(super) fn mail(
         &mut self,
         world: &World<'_>,
-        request: &Request,
-        sent: usize,
-    ) -> Result<usize> {
-        let lap = !world.routes.peers[request.pe].correspondent.answered.load(Relaxed);
-        self.send_words(
-            world,
-            request.pe,
-            REQUEST,
-            &encode(request.offset, &request.atomic),
-            lap,
-            sent,
-        )
+        index: usize,
+        number: u8,
+        sent: u8,
+    ) -> Result<()> {
+        let request = self.exchanges[index].request;
+        let (pe, words) = (request.pe, encode(request.offset, &request.atomic));
+        let sent = self.send_words(world, pe, (REQUEST, number), &words, sent)?;
+        // Read before the mailbox: a PE completes its answers before it finishes.
+        let has_finished = world.wait.peer(pe) == PeerState::Finished;
+        let exchange = &mut self.exchanges[index];
+        match read(world, pe, ANSWER, number) {
+            Some([low, high]) if low & REFUSED == 0 => exchange.finish(high << 32 | low),
+            Some(_) => exchange.stage = Stage::Refused,
+            None if has_finished => world.mark_gone(pe),
+            None => exchange.stage = Stage::Mailing { number, sent },
+        }
+        Ok(())
     }
 
-    /// Serves the next few mailboxes, and says whether any had a request.
-    pub(super) fn serve(&mut self, world: &World<'_>) -> Result<bool> {
-        if !by_mail(&world.capabilities, Width::Bits32)
-            && !by_mail(&world.capabilities, Width::Bits64)
-        {
-            return Ok(false);
-        }
-        let mut worked = false;
-        for _ in 0..SCAN.min(world.size()) {
-            self.cursor = if self.cursor + 1 == world.size() { 0 } else { self.cursor + 1 };
-            let (pe, state) = (self.cursor, &world.routes.peers[self.cursor].correspondent);
-            if let Some(words) = take(world, pe, REQUEST, &state.served) {
+    /// Serves the requests that `pe` has left in its mailbox, and says whether there were any.
+    pub(super) fn serve_mailbox(&mut self, world: &World<'_>, pe: usize) -> Result<bool> {
+        let (state, mut worked) = (&world.routes.peers[pe].correspondent, false);
+        for _ in 0..DEPTH {
+            let number = state.served.load(Relaxed);
+            if !state.owes_answer() {
+                let Some(words) = read(world, pe, REQUEST, number) else { break };
                 let old = execute(world, words);
                 state.answer[0].store(old.map_or(REFUSED, |old| old & 0xffff_ffff), Relaxed);
                 state.answer[1].store(old.unwrap_or(0) >> 32, Relaxed);
                 state.unsent.store(2, Relaxed);
                 worked = true;
             }
+            let words = state.answer.each_ref().map(|word| word.load(Relaxed));
+            let sent = 2 - state.unsent.load(Relaxed);
+            let sent = self.send_words(world, pe, (ANSWER, number), &words, sent)?;
+            state.unsent.store(2 - sent, Relaxed);
             if state.owes_answer() {
-                let words = state.answer.each_ref().map(|word| word.load(Relaxed));
-                let sent = 2 - usize::from(state.unsent.load(Relaxed));
-                let sent =
-                    self.send_words(world, pe, ANSWER, &words, state.served.load(Relaxed), sent)?;
-                state.unsent.store(2 - sent as u8, Relaxed);
+                break;
             }
+            state.served.store(number.wrapping_add(1), Relaxed);
         }
         Ok(worked)
     }

@@ -1,26 +1,32 @@
 //! Atomics that the transport lacks.
 //!
-//! Where it has compare-and-swap of that width, the sender loops on that. Where it has not, the
-//! target's CPU executes every atomic of the width, on a request that is put into its [`mailbox`].
-//! No atomic is ever widened over a neighbouring word.
+//! Where it has compare-and-swap of that width, the sender loops on that ([`swap`]). Where it has
+//! not, the target's CPU executes every atomic of the width, on a request that is put into its
+//! [`mailbox`]. No atomic is ever widened over a neighbouring word.
 
 mod mailbox;
+mod swap;
 
 use core::ops::Range;
 use core::ptr::NonNull;
 
 use crate::lent::Lent;
-use crate::memory::{load, store};
+use crate::memory::store;
 use crate::world::by_mail;
-use crate::world::control::Control;
 use crate::{
-    Atomic, AtomicOp, Completion, Endpoint, Error, Operation, PeerState, Peers, Result, Start,
-    Ticket, Transfer, World,
+    Atomic, Completion, Endpoint, Error, Operation, Peers, Result, Start, Ticket, Transfer, Width,
+    World,
 };
 pub(crate) use mailbox::{Correspondent, MAILBOX_BYTES};
 
 /// The most emulated atomics that a PE has in flight.
-pub(crate) const EXCHANGES: usize = 16;
+pub(crate) const EXCHANGES: usize = u128::BITS as usize;
+
+/// The most that it has in flight to one PE. A stalled PE thus leaves room for the others.
+const EXCHANGES_TO_ONE: usize = EXCHANGES - 16;
+
+/// How many peers one step serves.
+const SCAN: usize = 64;
 
 /// An atomic to emulate, for the link numbered `owner`, under that link's `ticket`.
 #[derive(Clone, Copy, Debug)]
@@ -33,16 +39,41 @@ pub(crate) struct Request {
     pub(crate) ticket: Ticket,
 }
 
-#[derive(Clone, Copy, Debug)]
+/// How far a request has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
+    /// An earlier request is for the same word, and its compare-and-swap may take this one along.
+    Behind,
     /// A compare-and-swap from this guess is to be started.
     Guess(u64),
-    /// It is in flight.
-    Swapping(u64, Ticket),
-    /// This many words of the request have been sent.
-    Mailing(usize),
+    /// One is in flight, for the first `count` requests on the word.
+    Swapping { guess: u64, ticket: Ticket, count: u8 },
+    /// It is this PE's request `number` to the target's mailbox, and `sent` of its words have gone.
+    Mailing { number: u8, sent: u8 },
     /// The target refused; the owner is yet to hear.
     Refused,
+    /// It is about to be removed.
+    Done,
+}
+
+/// A request in flight.
+#[derive(Clone, Copy, Debug)]
+struct Exchange {
+    request: Request,
+    stage: Stage,
+    /// Which cell of the control segment takes the result of its compare-and-swap.
+    cell: u8,
+}
+
+impl Exchange {
+    /// Hands over the old value.
+    fn finish(&mut self, old: u64) {
+        if let Some(result) = self.request.result {
+            // SAFETY: whoever submitted the request keeps the buffer valid until it is disowned.
+            unsafe { store(result, old, self.request.atomic.width.bytes()) };
+        }
+        self.stage = Stage::Done;
+    }
 }
 
 /// Runs a PE's emulated atomics, both those it sends and those it serves, on an endpoint of its own.
@@ -50,7 +81,10 @@ enum Stage {
 pub(crate) struct Agent {
     endpoint: Lent<dyn Endpoint>,
     last: Ticket,
-    exchanges: [Option<(Request, Stage)>; EXCHANGES],
+    /// In the order of submission.
+    exchanges: heapless::Vec<Exchange, EXCHANGES>,
+    /// One bit for each cell that an exchange has.
+    used_cells: u128,
     /// The PE whose mailbox is looked at next.
     cursor: usize,
     /// How many gone peers the endpoint has abandoned.
@@ -62,30 +96,47 @@ unsafe impl Send for Agent {}
 
 impl Agent {
     pub(crate) fn new(endpoint: Lent<dyn Endpoint>) -> Self {
-        Self { endpoint, last: 0, exchanges: [None; EXCHANGES], cursor: 0, abandoned: 0 }
+        let exchanges = heapless::Vec::new();
+        Self { endpoint, last: 0, exchanges, used_cells: 0, cursor: 0, abandoned: 0 }
     }
 
-    /// Takes a request, unless one to the same PE is in flight.
+    /// Takes a request, if there is room for it.
     ///
     /// # Safety
     ///
     /// The target is checked, and the result buffer stays valid until `pending` no longer reports
     /// the request or it is disowned.
     pub(crate) unsafe fn submit(&mut self, world: &World<'_>, request: Request) -> Result<Start> {
-        self.step(world)?;
-        let in_flight = |(other, stage): &(Request, Stage)| {
-            other.pe == request.pe && !matches!(stage, Stage::Refused)
+        let Some(stage) = self.first_stage(world, &request) else {
+            return self.step(world).map(|_| Start::Busy);
         };
-        let taken = self.exchanges.iter().flatten().any(in_flight);
-        let Some(index) = self.exchanges.iter().position(Option::is_none).filter(|_| !taken) else {
-            return Ok(Start::Busy);
-        };
-        let by_mail = by_mail(&world.capabilities, request.atomic.width);
-        self.exchanges[index] =
-            Some((request, if by_mail { Stage::Mailing(0) } else { Stage::Guess(0) }));
+        let cell = self.used_cells.trailing_ones() as u8;
+        self.used_cells |= 1 << cell;
+        self.exchanges.push(Exchange { request, stage, cell }).expect("there was room");
         // From here the request is taken. An error will show again at the owner's next step.
-        let _ = self.advance(world, index);
+        let _ = self.advance(world, self.exchanges.len() - 1);
+        self.remove_done();
         Ok(Start::Started)
+    }
+
+    /// The stage in which `request` begins, unless it must wait for room.
+    fn first_stage(&self, world: &World<'_>, request: &Request) -> Option<Stage> {
+        let to_same_pe = self.exchanges.iter().filter(|other| other.request.pe == request.pe);
+        if self.exchanges.is_full() || to_same_pe.clone().count() >= EXCHANGES_TO_ONE {
+            return None;
+        }
+        if by_mail(&world.capabilities, request.atomic.width) {
+            return mailbox::take_number(world, request.pe, to_same_pe);
+        }
+        let is_behind = to_same_pe.into_iter().any(|other| other.request.shares_word(request));
+        Some(if is_behind { Stage::Behind } else { Stage::Guess(0) })
+    }
+
+    fn remove_done(&mut self) {
+        self.exchanges.retain(|exchange| {
+            self.used_cells &= !(u128::from(exchange.stage == Stage::Done) << exchange.cell);
+            exchange.stage != Stage::Done
+        });
     }
 
     /// Whether `owner` has a request to `peers`, with a ticket up to `ticket`, that has not
@@ -98,7 +149,7 @@ impl Agent {
         level: Completion,
     ) -> Result<bool> {
         let mut pending = false;
-        for (request, stage) in self.exchanges.iter().flatten() {
+        for Exchange { request, stage, .. } in &self.exchanges {
             if request.owner == Some(owner)
                 && peers.contains(request.pe)
                 && request.ticket <= ticket
@@ -119,7 +170,7 @@ impl Agent {
 
     /// Lets `owner`'s requests to `peers` run on without anyone to take their results.
     pub(crate) fn disown(&mut self, owner: usize, peers: Peers) {
-        for (request, _) in self.exchanges.iter_mut().flatten() {
+        for Exchange { request, .. } in &mut self.exchanges {
             if request.owner == Some(owner) && peers.contains(request.pe) {
                 (request.owner, request.result) = (None, None);
             }
@@ -128,7 +179,7 @@ impl Agent {
 
     /// Discards the results that would be written at these addresses.
     pub(crate) fn release_buffer(&mut self, addresses: &Range<usize>) {
-        for (request, _) in self.exchanges.iter_mut().flatten() {
+        for Exchange { request, .. } in &mut self.exchanges {
             request.result.take_if(|result| addresses.contains(&result.addr().get()));
         }
     }
@@ -153,88 +204,54 @@ impl Agent {
         let worked = (|| {
             self.endpoint.progress()?;
             let mut worked = self.serve(world)?;
-            for index in 0..EXCHANGES {
-                worked |= self.exchanges[index].is_some() && self.advance(world, index)?;
+            for index in 0..self.exchanges.len() {
+                worked |= self.advance(world, index)?;
             }
             Ok(worked)
         })();
+        if !self.exchanges.is_empty() {
+            self.remove_done();
+        }
         absorb_failure(world, worked)
     }
 
-    /// Moves an exchange on if it can, and says whether there is one.
+    /// Serves the next few peers, and says whether any had a request.
+    fn serve(&mut self, world: &World<'_>) -> Result<bool> {
+        if ![Width::Bits32, Width::Bits64]
+            .into_iter()
+            .any(|width| by_mail(&world.capabilities, width))
+        {
+            return Ok(false);
+        }
+        let mut worked = false;
+        for _ in 0..SCAN.min(world.size()) {
+            self.cursor = if self.cursor + 1 == world.size() { 0 } else { self.cursor + 1 };
+            worked |= self.serve_mailbox(world, self.cursor)?;
+        }
+        Ok(worked)
+    }
+
+    /// Moves an exchange on if it can, and says whether it is still to be worked on.
     fn advance(&mut self, world: &World<'_>, index: usize) -> Result<bool> {
-        let Some((request, stage)) = self.exchanges[index] else { return Ok(false) };
-        if world.is_gone(request.pe) || matches!(stage, Stage::Refused) {
+        let Exchange { request, stage, .. } = self.exchanges[index];
+        if world.is_gone(request.pe) || stage == Stage::Refused {
             // It stays until its owner has seen that it is lost, and the endpoint has let go.
             if request.owner.is_none() && self.abandoned == world.gone_count() {
-                self.exchanges[index] = None;
+                self.exchanges[index].stage = Stage::Done;
             }
             return Ok(false);
         }
-        let next = match stage {
-            Stage::Mailing(sent) => self.mail(world, &request, sent)?,
-            _ => self.swap(
-                world,
-                &request,
-                stage,
-                world.control_address(Control::exchange_cell(index)),
-            )?,
-        };
-        self.exchanges[index] = next.map(|stage| (request, stage));
+        match stage {
+            Stage::Guess(guess) => self.start_swap(world, index, guess)?,
+            Stage::Swapping { guess, ticket, count } => {
+                if self.endpoint.test(Peers::One(request.pe), ticket, Completion::Remote)? {
+                    self.end_swap(world, index, guess, count.into())?;
+                }
+            }
+            Stage::Mailing { number, sent } => self.mail(world, index, number, sent)?,
+            Stage::Behind | Stage::Refused | Stage::Done => {}
+        }
         Ok(true)
-    }
-
-    /// One step of a compare-and-swap loop. Returns the next stage, if there is one.
-    fn swap(
-        &mut self,
-        world: &World<'_>,
-        request: &Request,
-        stage: Stage,
-        cell: NonNull<u8>,
-    ) -> Result<Option<Stage>> {
-        let (atomic, width) = (request.atomic, request.atomic.width);
-        let guess = match stage {
-            Stage::Swapping(guess, ticket) => {
-                if !self.endpoint.test(Peers::One(request.pe), ticket, Completion::Remote)? {
-                    return Ok(Some(stage));
-                }
-                // SAFETY: the cell is an aligned word of the control segment.
-                let found = unsafe { load(cell, width.bytes()) };
-                // An operation that would leave the value as it is has happened by reading it.
-                if found == guess || atomic.apply(found) == found {
-                    return Ok(finish(request, found));
-                }
-                found
-            }
-            Stage::Guess(guess) => guess,
-            Stage::Mailing(_) | Stage::Refused => return Ok(Some(stage)),
-        };
-        let atomic =
-            Atomic::new(AtomicOp::CompareSwap, width, atomic.apply(guess)).expecting(guess);
-        let started = self.send(
-            world,
-            request.pe,
-            request.offset,
-            Transfer::Atomic { atomic, result: Some(cell) },
-        )?;
-        Ok(Some(if started { Stage::Swapping(guess, self.last) } else { Stage::Guess(guess) }))
-    }
-
-    /// Sends what is left of a request, then looks for its answer.
-    fn mail(&mut self, world: &World<'_>, request: &Request, sent: usize) -> Result<Option<Stage>> {
-        let sent = self.send_request(world, request, sent)?;
-        // Read before the mailbox: a PE completes its answers before it finishes.
-        let finished = world.wait.peer(request.pe) == PeerState::Finished;
-        Ok(match mailbox::take_answer(world, request.pe) {
-            Some(Some(old)) => finish(request, old),
-            Some(None) => Some(Stage::Refused),
-            None => {
-                if finished {
-                    world.mark_gone(request.pe);
-                }
-                Some(Stage::Mailing(sent))
-            }
-        })
     }
 
     /// Starts an operation whose only local buffer, if it has one, is in the control segment.
@@ -258,20 +275,11 @@ impl Agent {
 impl Drop for Agent {
     fn drop(&mut self) {
         let swapping =
-            self.exchanges.iter().flatten().any(|(_, stage)| matches!(stage, Stage::Swapping(..)));
+            self.exchanges.iter().any(|exchange| matches!(exchange.stage, Stage::Swapping { .. }));
         while swapping && !self.endpoint.abandon(Peers::All) {
             core::hint::spin_loop();
         }
     }
-}
-
-/// Hands over the old value. The exchange has no next stage.
-fn finish(request: &Request, old: u64) -> Option<Stage> {
-    if let Some(result) = request.result {
-        // SAFETY: whoever submitted the request keeps the buffer valid until it is disowned.
-        unsafe { store(result, old, request.atomic.width.bytes()) };
-    }
-    None
 }
 
 /// A peer's failure is recorded for those who depend on it, and is no error of the agent's.

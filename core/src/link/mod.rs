@@ -212,6 +212,12 @@ impl Link {
     /// no result that can go straight to the endpoint. It says whether it did.
     #[inline(always)]
     pub(crate) fn try_post(&mut self, world: &World<'_>, work: &Work) -> bool {
+        self.try_post_with(world, work, false)
+    }
+
+    /// The same, with the operation's [`more`](Operation::more).
+    #[inline(always)]
+    pub(crate) fn try_post_with(&mut self, world: &World<'_>, work: &Work, more: bool) -> bool {
         let Work { pe, offset, transfer, signal } = *work;
         match transfer {
             Transfer::Store { .. } => {}
@@ -229,7 +235,7 @@ impl Link {
             && offset & len.wrapping_sub(1) == 0
             && self.takes_stores(world)
             // SAFETY: all that it asks has just been checked.
-            && unsafe { self.offer(world, pe, offset, transfer, false) }
+            && unsafe { self.offer(world, pe, offset, transfer, more) }
     }
 
     /// # Safety
