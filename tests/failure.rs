@@ -39,7 +39,7 @@ fn an_error_names_the_first_failure_and_not_one_that_it_caused() {
         let (pe, blamed) = (job.context(), Err(CoreError::PeerFailed { pe: 2 }));
         let word = pe.alloc_zeroed::<u64>(1).unwrap();
         let wait = || pe.wait_until(word.at(0), Compare::Eq, 1).map(drop);
-        // All are out of the allocation before any fails.
+        // Every PE has returned from the allocation before any PE fails.
         pe.inc(word.at(0), 2).unwrap();
         match pe.pe() {
             2 => _ = pe.wait_until(word.at(0), Compare::Eq, 3).unwrap(),

@@ -18,7 +18,7 @@ fn ipc_conforms_from_the_host_and_through_the_ring() {
     }
 }
 
-/// It has no atomics, so it needs the builder's progress thread.
+/// This transport has no atomics, so it needs the builder's progress thread.
 #[test]
 fn an_outside_transport_conforms_with_and_without_shared_memory_beside_it() {
     for shared_memory in [false, true] {
@@ -117,7 +117,8 @@ fn later_segments_take_over_the_addresses_of_removed_ones() -> Result<()> {
     builder().spawn(3, program).map(drop)
 }
 
-/// The segment is not committed and the source is untouched zeros, so only the put's target costs.
+/// The segment is not committed and the source is untouched zeros, so only the put's target takes
+/// real memory.
 #[test]
 #[ignore = "it needs 4 GiB of memory: scripts/checks/25-host runs it"]
 fn offsets_and_lengths_pass_4_gib() -> Result<()> {

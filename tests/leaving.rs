@@ -44,7 +44,7 @@ fn a_drop_delivers_its_puts_and_ends_other_waits_until_it_is_acknowledged() {
     assert_eq!(wait(pe, words.at(0), 1), Ok(()));
     let left = Err(CoreError::PeerFinished { pe: 0 });
     assert_eq!(wait(pe, words.at(1), 1), left);
-    // One test only asks, but a loop of them waits.
+    // A single test just gives `false`, but a loop of tests is a wait, and must end with an error.
     assert_eq!(pe.test(words.at(1), Compare::Eq, 1), Ok(false));
     let test = |()| pe.test(words.at(1), Compare::Eq, 1).map(drop);
     assert_eq!(std::iter::repeat(()).try_for_each(test), left);
@@ -104,7 +104,8 @@ fn an_error_names_the_pe_that_left_first_and_not_those_that_followed() {
 fn a_survivor_that_exits_without_a_word_is_not_taken_for_the_cause() {
     if !is_pe() {
         let mut pes = start_until_ready(by_hand(3));
-        // PE 0 finds both sockets closed when it runs again, in an order that tells it nothing.
+        // When PE 0 runs again both peers have gone, and it cannot tell from the sockets which went
+        // first.
         pes[0].signal(Signal::STOP);
         pes.remove(2).signal(Signal::KILL);
         assert_eq!(pes[1].status().code(), Some(9));
@@ -203,7 +204,7 @@ fn a_lock_or_a_variable_that_needs_a_finishing_pe_is_an_error() {
                 pe.p(words.at(2), 1, 0).unwrap();
             });
             assert_eq!(wait(pe, words.at(2), 1), Ok(()));
-            // Threads that wait for their own lock, or for another thread, cannot.
+            // Threads that wait for their own lock, or for another thread, cannot set the variable.
             let relock = scope.spawn(|| pe.lock(words.at(0)).map(drop));
             let waiter = scope.spawn(|| wait(pe, words.at(2), 2));
             assert_eq!(waiter.join().unwrap(), finishing);
@@ -263,7 +264,7 @@ fn a_wait_goes_on_for_a_worker_that_is_older_than_the_job() {
 #[test]
 fn a_wait_goes_on_for_a_main_thread_that_sleeps_with_a_timeout() {
     if !is_pe() {
-        // The harness's main thread does so when it may run several tests.
+        // The harness's main thread sleeps like this when it may run several tests at once.
         let mut commands = by_hand(2);
         commands[0].env("RUST_TEST_THREADS", "2");
         return finish_all(start_all(commands));
@@ -359,7 +360,7 @@ fn a_team_that_was_lost_gives_its_slot_back_once_all_members_have_dropped_it() {
                 assert_eq!(sum(pe.within(Duration::ZERO)).unwrap_err().loss(), Loss::Team);
             }
         }
-        // Or the last sum could find PE 1 finishing before it times out.
+        // Without this, the last sum could see that PE 1 is finishing, and not time out.
         pe.barrier_all().unwrap();
         job.finish().unwrap();
     });

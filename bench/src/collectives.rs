@@ -18,28 +18,29 @@ const MEBIBYTE: usize = 1 << 20;
 pub fn run(bench: &mut Bench, job: &Job) -> Result<()> {
     let context = job.context();
     let flags = context.alloc_zeroed(16)?;
-    let rally = Rally::new(context, (&flags).into())?;
+    let ping_pong = PingPong::new(context, (&flags).into())?;
     let of_two = |ratio| (context.size() == 2).then_some(Target::AtMost(ratio));
 
-    let row = rally.beside(bench, "ping-pong, p and wait", &mut |count| rally.by_p(count))?;
+    let row =
+        ping_pong.beside(bench, "ping-pong, p and wait", &mut |count| ping_pong.by_p(count))?;
     bench.add(row.target(Target::AtMost(1.15)));
     let name = "ping-pong, put with signal";
-    bench.add(rally.beside(bench, name, &mut |count| rally.by_signal(count))?);
+    bench.add(ping_pong.beside(bench, name, &mut |count| ping_pong.by_signal(count))?);
     let barriers: Trial<'_> = &mut |count| Ok((0..count).try_for_each(|_| context.barrier_all())?);
-    bench.add(rally.beside(bench, "barrier", barriers)?.target(of_two(1.0)));
+    bench.add(ping_pong.beside(bench, "barrier", barriers)?.target(of_two(1.0)));
 
     let large = if bench.quick { 32 << 10 } else { MEBIBYTE };
     for bytes in [8, 1 << 10, large] {
         for kind in [Kind::Sum, Kind::Broadcast, Kind::Collect, Kind::AllToAll] {
             let target = of_two(4.0).filter(|_| kind == Kind::Sum && bytes == MEBIBYTE);
-            bench.add(kind.measure(bench, &rally, bytes)?.target(target));
+            bench.add(kind.measure(bench, &ping_pong, bytes)?.target(target));
         }
     }
     Ok(context.free(flags)?)
 }
 
 /// A rising number that PE 0 and its partner pass to and fro.
-struct Rally<'a> {
+struct PingPong<'a> {
     context: Context<'a>,
     /// The number is word 0. The rest is for data that is put with it.
     flags: Slice<'a, u64>,
@@ -50,7 +51,7 @@ struct Rally<'a> {
     number: Cell<u64>,
 }
 
-impl<'a> Rally<'a> {
+impl<'a> PingPong<'a> {
     fn new(context: Context<'a>, flags: Slice<'a, u64>) -> Result<Self> {
         let (me, last) = (context.pe(), partner(context));
         let other = [(0, last), (last, 0)].into_iter().find(|&(pe, _)| pe == me).map(|(_, pe)| pe);
@@ -121,8 +122,8 @@ impl<'a> Rally<'a> {
         })
     }
 
-    /// Times `ours` beside a round trip of plain stores. Whether the pause hint helps that depends
-    /// on the CPU, so the floor is the better of both.
+    /// Times `ours` beside a round trip of plain stores. Whether the pause hint speeds those up
+    /// depends on the CPU, so the floor is the faster of the two ways.
     fn beside(&self, bench: &Bench, name: &str, ours: Trial<'_>) -> Result<Row> {
         let (mut pausing, mut eager) =
             (|count| self.by_stores::<true>(count), |count| self.by_stores::<false>(count));
@@ -182,8 +183,8 @@ impl Kind {
     }
 
     /// Small data is set beside a round trip, and large beside one `memcpy` to the partner.
-    fn measure(self, bench: &Bench, rally: &Rally<'_>, bytes: usize) -> Result<Row> {
-        let (context, size) = (rally.context, rally.context.size());
+    fn measure(self, bench: &Bench, ping_pong: &PingPong<'_>, bytes: usize) -> Result<Row> {
+        let (context, size) = (ping_pong.context, ping_pong.context.size());
         // A large job's gathered arrays must still fit the heap.
         let gathers = matches!(self, Self::Collect | Self::AllToAll);
         let len =
@@ -197,7 +198,7 @@ impl Kind {
         let mut ours =
             |count| (0..count).try_for_each(|_| self.call(context, (&to).into(), (&from).into()));
         let row = if bytes <= 4096 {
-            rally.beside(bench, &name, &mut ours)?
+            ping_pong.beside(bench, &name, &mut ours)?
         } else {
             let ends =
                 words(context, &from, context.pe())?.zip(words(context, &spare, partner(context))?);

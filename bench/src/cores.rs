@@ -3,8 +3,8 @@
 use anyhow::{Context as _, Result};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// The cores that were `asked` for, or else all that this thread may use. Of those, the ones that
-/// share their hardware with an earlier one come last, since their floors are unlike the others'.
+/// The cores that were `asked` for, or else all that this thread may use. In the second case,
+/// sibling hyperthreads come last, since two threads on one core give very different figures.
 pub fn choose(asked: Option<&[usize]>) -> Result<Vec<usize>> {
     let mut cores = crate::launch::usable_cores(asked)?;
     if asked.is_none() {

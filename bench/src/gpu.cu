@@ -62,7 +62,7 @@ KERNEL(fetch_add) {
 }
 
 // Leaves in `wrong[1]` the nanoseconds of the slowest fetch-add, each after at least `extra` of
-// idleness. The first is only there to start the proxy's idleness.
+// idleness. The first call is not timed: it marks the start of the proxy's idle time.
 KERNEL(wake) {
     for (u64 i = 0; i < count; ++i) {
         // The odd amount spreads the calls over the proxy's period of sleep.

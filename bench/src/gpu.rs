@@ -26,7 +26,7 @@ fn value_of(index: u64) -> u64 {
     (index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
-/// PE 0's means to run the kernels against PE 1.
+/// What PE 0 needs to run the kernels against PE 1.
 struct Rig<'a> {
     job: &'a Job,
     program: &'a Program,
@@ -278,7 +278,7 @@ pub fn open(bench: &mut Bench) -> Option<Arc<Cuda>> {
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     let Some(cuda) = open(bench) else { return Ok(()) };
-    // They depend on FARPUT_RING_FORMAT.
+    // The compiler's options depend on FARPUT_RING_FORMAT.
     let options = Builder::new()
         .heap_size(4096)
         .spawn(1, |job| anyhow::Ok(job.device()?.compiler_options()))?[0];

@@ -17,7 +17,7 @@ const LARGEST: usize = 16 << 20;
 const SLOTS: usize = 64;
 /// Each round does this many times its count, so that the barrier which ends it weighs little.
 const REPEAT: u64 = 4;
-/// And a stream this many times more, so that even the first round is one.
+/// A stream of operations is this many times longer again, so that even the first round streams.
 const STREAM: u64 = 256;
 const PLAIN: &str = "plain MPI";
 
@@ -135,7 +135,7 @@ impl Pair<'_> {
         )?;
         self.check(&Vec::from_iter(0..SLOTS as u64), || self.small_puts::<false>(SLOTS as u64))?;
         let [ours, plain] = [1e3 * STREAM as f64 / times[0], 1e3 / times[1]];
-        // Only a network makes a flush dear enough for the target to apply.
+        // The target applies only across a network, where a flush is expensive.
         let target = (!self.window.is_one_machine).then_some(Target::AtLeast(20.0));
         let row = Row::new("stream of puts, 8 bytes", ours, "M/s").target(target);
         bench.add(row.beside("plain MPI, a flush after each", plain));

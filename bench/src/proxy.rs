@@ -42,8 +42,8 @@ fn share_of_a_core(bench: &Bench) -> f64 {
     100.0 * (used() - before) / start.elapsed().as_secs_f64()
 }
 
-/// What any thread pays for looking once a millisecond, which is all that a kernel allows: it
-/// cannot wake one.
+/// The floor: the cost of any thread that polls once a millisecond. A proxy must poll, since a GPU
+/// kernel cannot wake it.
 fn sleeper_share(bench: &Bench) -> Result<f64> {
     thread::scope(|scope| {
         let sleeper = scope.spawn(|| share_of_a_core(bench));
@@ -67,7 +67,7 @@ fn waking(bench: &mut Bench, ring: Context<'_>, array: Slice<'_, u64>) -> Result
     for idle in [Duration::from_millis(1), FALLING_ASLEEP] {
         let mut times = [Vec::new(), Vec::new()];
         for sample in 0..samples {
-            // The extra spreads the samples over the proxy's sleep.
+            // The added time varies, so that samples fall at different points of the proxy's sleep.
             thread::sleep(idle + idle / 15 * sample / samples);
             let start = Instant::now();
             ask.send(number)?;

@@ -17,18 +17,18 @@ use super::{Bench, cores};
 type Message = [u64; 2];
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    // Enough that starting the second thread does not show.
+    // The count is large enough to hide the cost of starting the second thread.
     let messages: u64 = if bench.quick { 3000 } else { 1 << 19 };
     let cores = [bench.core(0), bench.core(1)];
     for capacity in [1024, 65_536] {
         let mut memory = vec![0; 2 * (16 * capacity + 4096)];
         let allocator = StaticAllocator::new(&mut memory);
         let queues = Queues::<_, Native>::new(&allocator, Shape::new(2, capacity))?;
-        let mut sole = (Apart(queues.sole_producer(0)?), queues.consumer(0, Native)?);
-        let mut shared = (Apart(queues.producer(1)?), queues.consumer(1, Native)?);
+        let mut sole = (CacheAligned(queues.sole_producer(0)?), queues.consumer(0, Native)?);
+        let mut shared = (CacheAligned(queues.producer(1)?), queues.consumer(1, Native)?);
         let crossbeam = ArrayQueue::new(capacity);
         let (rtrb_producer, mut rtrb_consumer) = rtrb::RingBuffer::new(capacity);
-        let mut rtrb_producer = Apart(rtrb_producer);
+        let mut rtrb_producer = CacheAligned(rtrb_producer);
 
         let [sole, shared, crossbeam, rtrb] = bench.best([
             &mut |count| through_ring(cores, count * messages, &mut sole.0.0, &mut sole.1),
@@ -72,7 +72,7 @@ fn through_ring<const SHARED: bool>(
 
 /// Keeps a producer off the cache lines of its consumer, which lies on the same stack.
 #[repr(align(128))]
-struct Apart<T>(T);
+struct CacheAligned<T>(T);
 
 /// Sends `count` messages from the first core to the second, and checks each.
 fn stream(
@@ -82,8 +82,8 @@ fn stream(
     mut pop: impl FnMut() -> Option<Message>,
 ) -> Result<()> {
     let message = |nth: u64| [nth, nth.wrapping_mul(0x9e37_79b9_7f4a_7c15)];
-    // Either side sets it as it gives up, so that the other does too.
-    let failed = &Apart(AtomicBool::new(false));
+    // A side that fails sets this, so that the other side stops too.
+    let failed = &CacheAligned(AtomicBool::new(false));
     let check = || {
         ensure!(!failed.0.load(Relaxed), "the queue's other thread failed");
         Ok(())

@@ -51,7 +51,7 @@ fn death(job: &Job) -> Result<()> {
     let pe = job.context();
     let words = pe.alloc_zeroed::<u64>(2)?;
     if pe.pe() == 1 {
-        // The survivor has then reached its longest sleep.
+        // By the end of this pause, the survivor's wait has backed off to its longest sleep.
         std::thread::sleep(Duration::from_millis(20));
         pe.p(words.at(0), now()?, 0)?;
         kill_process(getpid(), Signal::KILL)?;

@@ -22,13 +22,13 @@ const PATIENCE: Duration = Duration::from_secs(1);
 struct Samples(Vec<(u64, f64)>);
 
 impl Samples {
-    /// Grows towards the count that fills a round.
+    /// The next round's count of operations, which grows until a round takes `ROUND_NANOSECONDS`.
     fn next_count(&self) -> u64 {
         let Some(&(last, _)) = self.0.last() else { return 1 };
         ((ROUND_NANOSECONDS / self.best()) as u64).clamp(last, 8 * last)
     }
 
-    /// The early rounds are too short to be believed.
+    /// The best time among the longer rounds. The early rounds are too short to time reliably.
     fn best(&self) -> f64 {
         let longest = self.0.last().map_or(0, |&(count, _)| count);
         let full = self.0.iter().filter(|&&(count, _)| 2 * count >= longest);

@@ -13,7 +13,8 @@ use super::pair::{copy, first, partner, pattern, verify, words};
 use super::report::{Row, Target};
 
 const LARGEST: usize = 16 << 20;
-/// Scalar operations go round this many words, so that none is the same as the last.
+/// Scalar operations go round this many words, so that no operation has the same address as the one
+/// before.
 const SLOTS: usize = 64;
 const SCALAR_TARGET: Target = Target::Within(3.0);
 

@@ -1,4 +1,4 @@
-# A version serves whoever asks for it, or for an earlier one with the same major number.
+# This version satisfies a request for itself, or for an earlier one with the same major number.
 set(PACKAGE_VERSION "@VERSION@")
 string(REGEX MATCH "^[0-9]+" _major "${PACKAGE_VERSION}")
 

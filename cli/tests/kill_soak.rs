@@ -22,7 +22,7 @@ struct Plan {
     size: usize,
     victim: usize,
     phase: Phase,
-    /// From the start of the phase.
+    /// The time from the start of the phase to the kill.
     delay: Duration,
 }
 
@@ -51,7 +51,7 @@ impl Plan {
         }
     }
 
-    /// The phase that the death belongs to lasts until it comes.
+    /// The phase in which the victim is killed goes on until the kill.
     fn rounds(&self, phase: Phase) -> std::ops::Range<u64> {
         0..if phase == self.phase { u64::MAX } else { 5 }
     }
@@ -97,7 +97,7 @@ fn no_death_leaves_anything_hanging_or_behind() {
         let mut command =
             under(&[env!("CARGO_BIN_EXE_farput"), "run", "--grace=forever", "-n", &size]);
         command.env("SOAK_SEED", seed.to_string()).env("TMPDIR", &folder).current_dir(&folder);
-        // No deadline may come to the rescue.
+        // With no deadline, a hang cannot be hidden by a timeout.
         let mut job = Pe::start(command.env("FARPUT_START_TIMEOUT", "none").stderr(Stdio::piped()));
         let (status, mut said) = (job.status(), String::new());
         job.child.stderr.take().unwrap().read_to_string(&mut said).unwrap();

@@ -27,7 +27,7 @@ fn the_children_of_a_successful_job_get_the_grace_time() {
 
 #[test]
 fn a_request_to_stop_ends_the_wait_for_them() {
-    // The child speaks once its parent, the PE, has been reaped.
+    // The child prints only after its parent, the PE, has been reaped.
     let script = "(while kill -0 $$ 2>/dev/null; do sleep 0.01; done; echo; sleep 1000) &";
     let mut child = run("-n 1 --grace forever", script).spawn().unwrap();
     let mut out = child.stdout.take().unwrap();

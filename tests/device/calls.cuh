@@ -36,7 +36,7 @@ KERNEL strided(Context pe, Arguments arguments) {
     }
 }
 
-// For each of the 256 pairs of alignments, puts bytes into a room of its own and gets them back.
+// For each of the 256 pairs of alignments, puts bytes into a separate area and gets them back.
 KERNEL alignments(Context pe, Arguments arguments) {
     const farput::Block group;
     const u64 room = arguments.words[2];

@@ -50,7 +50,7 @@ extern "C" void whole_grid(const GridArguments& given, u64 block, u64 blocks) {
     chain(given, {static_cast<u32>(block), static_cast<u32>(blocks)});
 }
 
-// Has every kernel of this library tell `count` of each 16 bytes that it moves.
+// Makes every kernel of this library call `count` for each 16 bytes that it moves.
 extern "C" void count_traffic(void (*count)(u64 address, bool writes)) {
     farput::detail::collective::on_access = count;
 }

@@ -230,7 +230,7 @@ KERNEL misuse(Context pe, Arguments arguments) {
         break;
     case 6: CHECK(pe.p(word, 1, 0) == expected); break;
     default:
-        // What only a stray write could put into a ring.
+        // This is an invalid command, which only a stray write could put into a ring.
         const farput::detail::Monitor monitor = monitor_of(pe);
         const auto write = [&](u64 index) {
             farput::DefaultFormat{monitor}.write(index, {1, {{63, 0, 0, 0}}});

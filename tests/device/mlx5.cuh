@@ -78,8 +78,8 @@ FARPUT_DEVICE u64 settled(const Context& pe, const Arguments& arguments, const T
     return pe.g(word, next(pe)).value;
 }
 
-// Notes what a word of the next PE holds after each sequence, and last whether the proxy was
-// spared.
+// Notes what a word of the next PE holds after each sequence, and lastly whether the proxy stayed
+// unused.
 KERNEL sequences(Context pe, Arguments arguments) {
     u64* word = arguments.array<u64>(1);
     auto* half = reinterpret_cast<u32*>(word + 1);
@@ -128,7 +128,7 @@ KERNEL meet_failure(Context pe, Arguments arguments) {
     case 3: note(arguments, 0, pe.wait_until(words, Compare::Ne, 0).status); break;
     default: return;
     }
-    // Meets the failure in every way, so that all of it is acknowledged.
+    // Each kind of call sees the failure once, so that all of it is acknowledged.
     pe.wait_until(words, Compare::Ne, 0);
     pe.quiet();
     pe.acknowledge_failures();

@@ -93,7 +93,7 @@ struct Trial {
             }
             return T::of(total);
         });
-        // A maximum passes over NaNs. All members but the last have them.
+        // A maximum ignores NaNs. All members but the last have them.
         const auto last = [&](u64 i) { return value(size() - 1, i); };
         const T nan = T::of(farput::detail::from_bits<float>(0x7fc00000));
         const auto spoilt = [&](u64 member, u64 i) { return member + 1 < size() ? nan : last(i); };
@@ -190,7 +190,8 @@ KERNEL team_misuse(Context pe, Arguments arguments) {
     }
 }
 
-// PE 0 alone errs, in its size if `words[2]` is 0 and else in its array. No PE may go on waiting.
+// Only PE 0 makes a mistake, in its size if `words[2]` is 0 and else in its array. No PE may go on
+// waiting.
 KERNEL lone_mistake(Context pe, Arguments arguments) {
     u64* words = arguments.array<u64>(0);
     const bool outside = pe.pe() == 0 && arguments.words[2] != 0;
@@ -200,7 +201,7 @@ KERNEL lone_mistake(Context pe, Arguments arguments) {
     CHECK(status == (outside ? Status::NotSymmetric : Status::BadCall));
 }
 
-// PE 1 ends in good order, but never calls.
+// PE 1 finishes normally, without ever making the call.
 KERNEL be_deserted(Context pe, Arguments arguments) {
     CHECK(Team(pe).barrier() == Status::PeerFinished);
 }

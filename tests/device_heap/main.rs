@@ -1,4 +1,4 @@
-//! The host API on a device heap, which the `Cpu` platform keeps from the core as a GPU would.
+//! The host API on a device heap, which the `Cpu` platform hides from the core, as a GPU would.
 //! With `TEST_ON_GPU=1` the same tests run on the first NVIDIA GPU.
 
 mod growth;
@@ -185,12 +185,12 @@ fn gpus_without_peer_atomics_refuse_those_and_do_all_else() -> Result<()> {
     Ok(())
 }
 
-/// A GPU at whose addresses the CPU has nothing.
+/// A GPU whose addresses are not valid on the CPU.
 #[derive(Debug)]
-struct Elsewhere;
+struct UnmappedGpu;
 
 // SAFETY: the job is refused before anything uses its memory.
-unsafe impl Platform for Elsewhere {
+unsafe impl Platform for UnmappedGpu {
     fn allocate_device(&self, _: usize) -> farput_core::Result<u64> {
         Ok(4096)
     }
@@ -214,7 +214,7 @@ unsafe impl Platform for Elsewhere {
 #[test]
 fn the_cpu_platform_never_follows_another_platforms_addresses() {
     for heap in [DeviceHeap::new(Arc::new(Cpu)), DeviceHeap::nearby(Arc::new(Cpu), 0)] {
-        let builder = mapped().platform(Arc::new(Elsewhere)).transport(move |_| Ok(heap.clone()));
+        let builder = mapped().platform(Arc::new(UnmappedGpu)).transport(move |_| Ok(heap.clone()));
         let refusal = builder.start().unwrap_err().to_string();
         assert!(refusal.contains("the platform whose memory the heap is"), "{refusal}");
     }

@@ -40,7 +40,8 @@ static __device__ void keep_in_cache(Arguments a, const u64* word) {
     CHECK(cached(word) != ~u64{0});
 }
 
-// A warp that gets neighbours sends one request, and in the reverse order one for each lane.
+// A warp whose lanes get neighbouring words sends one request, and in the reverse order one for
+// each lane.
 #define SCALARS(name, T)                                                                           \
     for (u64 round = 0; round < 2; ++round) {                                                      \
         T* values = reinterpret_cast<T*>(a.data);                                                  \
@@ -314,7 +315,7 @@ KERNEL(collectives) {
         collect(a, team, 6);
     }
     collect(a, NVSHMEM_TEAM_WORLD, 0);
-    // More than one piece of a reduction's scratch.
+    // This is longer than one piece of a reduction's scratch.
     collect(a, NVSHMEM_TEAM_WORLD, 9001);
 }
 
@@ -337,7 +338,7 @@ KERNEL(laps) {
     nvshmem_quiet();
 }
 
-// Its warps get neighbours, and use each result slot many times.
+// Each warp gets neighbouring words, and the warps use each result slot many times.
 KERNEL(laps_after) {
     for (u64 i = thread(); i < a.count; i += threads()) {
         CHECK(a.data[16 + i] == pattern(previous(), 0, i));
@@ -389,7 +390,7 @@ KERNEL(uneven_warps) {
     CHECK(end == first || nvshmem_uint64_g(a.data + end - 1, next()) == pattern(me(), 0, end - 1));
 }
 
-// Neighbouring threads' halves share a word.
+// The 16-bit values of neighbouring threads share one word.
 KERNEL(float_atomics) {
     const auto add = [a](auto* x, auto add, auto fetch_add) {
         using T = std::remove_pointer_t<decltype(x)>;

@@ -96,7 +96,8 @@ fn a_cut_link_is_an_error_that_names_the_peer_for_sender_and_waiter_and_at_start
             _ => pe.wait_until(word.at(0), Compare::Eq, 7).map(drop),
         };
         println!("PE {} noticed after {:?}", pe.pe(), start.elapsed());
-        // Neither leaves first, which would tell the other by another way.
+        // Neither PE leaves first, or the other would learn of it from the liveness sockets and not
+        // from the NIC.
         gate.wait();
         outcome
     });

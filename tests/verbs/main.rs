@@ -102,7 +102,7 @@ fn a_quiet_covers_every_queue_pair_whether_its_lane_is_shared_or_not() -> Result
                 (1..3).try_for_each(|to| pe.put(&inbox, &pattern(round + to, LEN), to))?;
                 pe.quiet()?;
             }
-            // Nothing of farput's comes between the quiet and the look.
+            // No call of farput's comes between the quiet and the read that checks it.
             gate.wait();
             pe.read(&mut seen, &inbox)?;
             gate.wait();

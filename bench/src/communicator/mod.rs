@@ -1,5 +1,6 @@
-//! A communicator's collectives, beside NCCL's. All PEs are threads that share one GPU, so the times
-//! count copies and meetings, and do not predict those of real links. Every result is checked.
+//! A communicator's collectives, beside NCCL's. All PEs are threads that share one GPU, so the
+//! times count copies and barriers, and do not predict those of real links. Every result is
+//! checked.
 
 mod case;
 mod nccl;

@@ -1,4 +1,4 @@
-//! One PE's means to time a case, on farput and on NCCL.
+//! Timing one case on one PE, with farput and with NCCL.
 
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -84,7 +84,7 @@ impl<'a> Rig<'a> {
         time
     }
 
-    /// The same of NCCL's.
+    /// The microseconds of one call of NCCL's.
     pub fn time_nccl(&self, case: &Case, nccl: &Rank<'_>) -> Result<f64> {
         // SAFETY: the rig's arrays are long enough, and it waits for its stream after each case.
         self.time(case, |arrays| unsafe {
@@ -93,7 +93,7 @@ impl<'a> Rig<'a> {
     }
 
     /// Waits for every PE's stream.
-    fn settle(&self) -> Result<()> {
+    fn synchronize_all(&self) -> Result<()> {
         self.stream.synchronize()?;
         Ok(self.job.context().barrier_all()?)
     }
@@ -107,9 +107,9 @@ impl<'a> Rig<'a> {
                 // SAFETY: the rig's arrays are long enough.
                 unsafe { self.gpu.upload(address, NonNull::from(&data[..]).cast(), data.len()) }?;
             }
-            self.settle()?;
+            self.synchronize_all()?;
             let time = run()?;
-            self.settle()?;
+            self.synchronize_all()?;
             let mut got = vec![0_u8; result.len()];
             // SAFETY: as above.
             unsafe { self.gpu.download(NonNull::from(&mut got[..]).cast(), to, got.len()) }?;
@@ -119,9 +119,9 @@ impl<'a> Rig<'a> {
         let calls = ((1 << 28) / case.bytes).clamp(4, 200);
         let many = || (0..calls).try_for_each(|_| call(arrays));
         let timed = || {
-            // This also has NCCL connect, which it cannot do in a graph.
+            // This first call also makes NCCL connect, which it cannot do inside a graph.
             call(arrays)?;
-            self.settle()?;
+            self.synchronize_all()?;
             let seconds = if case.is_eager { self.launch(many) } else { self.replay(many) };
             Ok(seconds? * 1e6 / calls as f64)
         };
@@ -136,7 +136,7 @@ impl<'a> Rig<'a> {
     /// The least seconds that it takes to launch `calls` and wait for them.
     fn launch(&self, calls: impl Fn() -> Result<()>) -> Result<f64> {
         (0..self.rounds).try_fold(f64::INFINITY, |best, _| {
-            self.settle()?;
+            self.synchronize_all()?;
             let start = Instant::now();
             calls()?;
             self.stream.synchronize()?;
@@ -160,13 +160,13 @@ impl<'a> Rig<'a> {
             sys::cuGraphUpload(runnable, stream).result()?;
             let [start, end] = [(); 2].map(|()| self.stream.context().new_event(timing));
             let (start, end) = (start?, end?);
-            self.settle()?;
+            self.synchronize_all()?;
             // The first replays bring the PEs into step.
             for (replays, event) in [(2, &start), (self.rounds, &end)] {
                 (0..replays).try_for_each(|_| sys::cuGraphLaunch(runnable, stream).result())?;
                 event.record(&self.stream)?;
             }
-            self.settle()?;
+            self.synchronize_all()?;
             sys::cuGraphExecDestroy(runnable).result()?;
             sys::cuGraphDestroy(graph).result()?;
             Ok(f64::from(start.elapsed_ms(&end)?) / 1e3 / self.rounds as f64)

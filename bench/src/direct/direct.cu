@@ -141,7 +141,7 @@ template <class Work> __device__ void timed(const Library& library, Report* repo
     }
 }
 
-// Two of these time what the stream does between them.
+// Launching this twice times what the stream does in between.
 KERNEL(stamp) {
     atomicMax(&report->inverted_start_ns, ~now_ns());
     atomicMax(&report->end_ns, now_ns());
@@ -196,8 +196,9 @@ KERNEL(stream) {
     });
 }
 
-// Takes each word from the value before its own to that. Each operand comes from the result before
-// it. Some words are nearer to a multiprocessor than others, so there are many.
+// Changes each word from the previous value to its own. Each operand depends on the previous
+// result, so the atomics cannot overlap. There are many words, since their distance from a
+// multiprocessor varies.
 KERNEL(fetch_add_chain) {
     timed(library, report, [&] {
         u64 operand = STEP;
@@ -217,7 +218,7 @@ KERNEL(fetch_add_unused) {
     });
 }
 
-// The same with the call that has none.
+// The same with the atomic that returns no result.
 KERNEL(add) {
     timed(library, report, [&] {
         for (u64 i = 0; i < count; ++i) {
@@ -304,8 +305,8 @@ KERNEL(team_syncs) {
     });
 }
 
-// The least that a meeting takes: one release store to each peer, and one acquire poll for each.
-// `words` has a counter for each PE, which is below `first`.
+// A minimal barrier: one release store to each peer, and one acquire poll for each. `words` has a
+// counter for each PE, which is below `first`.
 KERNEL(bare_meetings) {
     const farput::Context& context = library.context;
     const int peer = static_cast<int>(threadIdx.x);

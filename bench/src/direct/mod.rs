@@ -2,7 +2,7 @@
 //!
 //! Both libraries run the same kernels on the same GPU, by turns. Every delivered word is checked.
 
-mod meetings;
+mod barriers;
 mod sides;
 
 use std::path::PathBuf;
@@ -33,14 +33,14 @@ pub struct Options {
     nvshmem_peer: Option<PathBuf>,
 }
 
-struct Contest<'a> {
+struct Comparison<'a> {
     farput: Farput<'a>,
     nvshmem: Option<Nvshmem>,
     rounds: u32,
     /// A grid that fills the GPU.
     full: (u32, u32),
     trials: u64,
-    /// What the rows' names end with.
+    /// The suffix of each row's name.
     build: &'static str,
 }
 
@@ -64,8 +64,8 @@ fn trial(side: &mut dyn Side, launch: Launch, full: (u32, u32), nth: u64) -> Res
 /// A figure for farput, for NVSHMEM if it is there, and for the driver's copy if that was asked for.
 type Figures = (f64, Option<f64>, Option<f64>);
 
-impl Contest<'_> {
-    /// The least that `figure` makes of each side's readings, over interleaved rounds.
+impl Comparison<'_> {
+    /// Runs the libraries in alternating rounds, and gives the smallest `figure` of each.
     fn least(&mut self, launch: Launch, copy: bool, figure: fn(Reading) -> f64) -> Result<Figures> {
         let mut least = [None::<f64>; 3];
         for _ in 0..self.rounds {
@@ -228,15 +228,15 @@ pub fn run(bench: &mut Bench) -> Result<()> {
                 .inspect_err(|error| bench.skip(format!("NVSHMEM's figures: {error:#}")))
                 .ok();
             let rounds = if bench.quick { 1 } else { 7 };
-            let mut contest = Contest { farput, nvshmem, rounds, full, trials: 0, build: "" };
-            contest.run(&mut bench)?;
-            (contest.build, contest.farput.module) = builds[1].clone();
-            contest.scalars(&mut bench)?;
-            contest.registers(&mut bench)?;
+            let mut comparison = Comparison { farput, nvshmem, rounds, full, trials: 0, build: "" };
+            comparison.run(&mut bench)?;
+            (comparison.build, comparison.farput.module) = builds[1].clone();
+            comparison.scalars(&mut bench)?;
+            comparison.registers(&mut bench)?;
         }
         pe.barrier_all()?;
         anyhow::Ok(bench)
     })?;
     *bench = benches.swap_remove(0);
-    [2, 4, 8].into_iter().try_for_each(|pes| meetings::run(bench, &gpu, &builds[0].1, pes))
+    [2, 4, 8].into_iter().try_for_each(|pes| barriers::run(bench, &gpu, &builds[0].1, pes))
 }

@@ -31,7 +31,7 @@ pub struct Reading {
 }
 
 impl Reading {
-    /// From the words of a kernel's `Report`, and then its registers.
+    /// Decodes the words of a kernel's `Report`, which are followed by its count of registers.
     fn new(launch: Launch, words: &[u64]) -> Result<Self> {
         let &[wrong, inverted_start, end, registers] = words else { bail!("a report is cut off") };
         ensure!(wrong == 0, "the kernel {} saw a wrong value", launch.kernel);
@@ -125,7 +125,7 @@ impl Side for DriverCopy<'_, '_> {
 pub struct Nvshmem {
     child: Child,
     answers: BufReader<ChildStdout>,
-    /// With its version.
+    /// The library's name, with its version.
     pub name: String,
 }
 
@@ -147,7 +147,7 @@ impl Nvshmem {
         Ok(peer)
     }
 
-    /// Its next line, or what it said as it ended.
+    /// Reads its next line. If it has ended, the error holds what it printed.
     fn answer(&mut self) -> Result<String> {
         let mut line = String::new();
         if self.answers.read_line(&mut line)? == 0 {
@@ -170,7 +170,7 @@ impl Side for Nvshmem {
 
 impl Drop for Nvshmem {
     fn drop(&mut self) {
-        // Waiting closes its input, at which it ends.
+        // `wait` closes the process's input, which makes it exit.
         let _ = self.child.wait();
     }
 }

@@ -17,8 +17,8 @@ use super::super::report::Target::{AtLeast, AtMost};
 use super::{Bench, Rig, Row, WORDS, value_of};
 
 const IDEAL: &str = "NVSHMEM into a consumer that does nothing";
-/// A race has two rounds, and starts no more after this long.
-const RACE_TIME: Duration = Duration::from_millis(300);
+/// A comparison runs at least two rounds, and starts no further one after this long.
+const COMPARISON_TIME: Duration = Duration::from_millis(300);
 
 /// Takes these kernels' requests as NVSHMEM's proxy does, but drops them, until `done`.
 fn discard(ring: Ring<'_>, done: &AtomicBool) {
@@ -53,13 +53,13 @@ fn discard(ring: Ring<'_>, done: &AtomicBool) {
     }
 }
 
-struct Contest<'a> {
+struct Comparison<'a> {
     rig: Rig<'a>,
     discarded: &'a Nvshmem<'a>,
     served: &'a Nvshmem<'a>,
 }
 
-impl Contest<'_> {
+impl Comparison<'_> {
     /// The seconds that one of NVSHMEM's kernels takes, timed as [`Rig::time`] does.
     fn time(&self, on: &Nvshmem<'_>, name: &str, grid: (u32, u32), span: [u64; 2]) -> Result<f64> {
         let words = [on.address(self.rig.words)?, span[0], span[1]].map(u64::to_ne_bytes);
@@ -74,7 +74,7 @@ impl Contest<'_> {
     }
 
     /// The least seconds for each of `count` operations: discarded, served, and by farput's kernel.
-    fn race(&self, name: &str, grid: (u32, u32), count: usize) -> Result<[f64; 3]> {
+    fn compare(&self, name: &str, grid: (u32, u32), count: usize) -> Result<[f64; 3]> {
         let (rig, is_buffered) = (&self.rig, name == "stream_buffers");
         let round = |round: u64| {
             let (first, span) = (2 * round, [2 * round, count as u64]);
@@ -92,7 +92,7 @@ impl Contest<'_> {
             rig.verify(first + 1, count).and(Ok([discarded, served, native]))
         };
         let (start, mut times) = (Instant::now(), [f64::INFINITY; 3]);
-        for nth in (0..rig.rounds).take_while(|&nth| nth < 2 || start.elapsed() < RACE_TIME) {
+        for nth in (0..rig.rounds).take_while(|&nth| nth < 2 || start.elapsed() < COMPARISON_TIME) {
             times.iter_mut().zip(round(nth)?).for_each(|(best, time)| *best = time.min(*best));
         }
         Ok(times.map(|seconds| seconds / count as f64))
@@ -100,7 +100,7 @@ impl Contest<'_> {
 
     fn rows(&self) -> Result<Vec<Row>> {
         let version = self.served.version();
-        let [ideal, served, native] = self.race("put_and_quiet", (1, 1), 4096)?.map(|s| s * 1e6);
+        let [ideal, served, native] = self.compare("put_and_quiet", (1, 1), 4096)?.map(|s| s * 1e6);
         let row = |name: String, time: f64| Row::new(name, time, "µs").beside(IDEAL, ideal);
         let mut rows = vec![
             row(format!("p and quiet: NVSHMEM {version} on farput"), served).target(AtMost(1.1)),
@@ -110,7 +110,7 @@ impl Contest<'_> {
         for (call, kernel) in [("p", "stream"), ("8 B putmem_nbi", "stream_buffers")] {
             for grid in [(1, 1), (1, 32), (8, 256), full] {
                 let count = (WORDS / 4).min((grid.0 * grid.1) as usize * 4096);
-                let [ideal, served, native] = self.race(kernel, grid, count)?.map(|s| 1e-6 / s);
+                let [ideal, served, native] = self.compare(kernel, grid, count)?.map(|s| 1e-6 / s);
                 let row = |who: &str, rate: f64, least: f64| {
                     let name = format!("{call}, {} x {} threads: {who}", grid.0, grid.1);
                     Row::new(name, rate, "M/s").beside(IDEAL, ideal).target(AtLeast(least))
@@ -124,7 +124,8 @@ impl Contest<'_> {
     }
 }
 
-/// Runs on both PEs, and gives the figures on PE 0. `images` are as farput serves the kernels, and bare.
+/// Runs on both PEs, and gives the figures on PE 0. `images` are the kernels built with farput's
+/// attach header, and without it.
 fn compare(bench: &Bench, job: &Job, program: &Program, images: [&[u8]; 2]) -> Result<Vec<Row>> {
     let pe = job.context().within(None);
     let words = pe.alloc_zeroed(WORDS / 4)?;
@@ -142,7 +143,7 @@ fn compare(bench: &Bench, job: &Job, program: &Program, images: [&[u8]; 2]) -> R
         let (ring, done) = (discarded.ring(), &done);
         std::thread::scope(|scope| {
             scope.spawn(move || discard(ring, done));
-            let rows = Contest { rig, discarded: &discarded, served: &served }.rows();
+            let rows = Comparison { rig, discarded: &discarded, served: &served }.rows();
             done.store(true, Relaxed);
             rows
         })

@@ -22,10 +22,10 @@ const HEAP: usize = 1 << 20;
 /// The operations between two quiets.
 const STREAM: u64 = 1000;
 
-/// Peers that say whatever PE 0 says. Nothing is ever sent to them.
-struct Mirrors;
+/// Pretended peers, whose part in each all-gather is a copy of PE 0's. Nothing is sent to them.
+struct PretendedPeers;
 
-impl Bootstrap for Mirrors {
+impl Bootstrap for PretendedPeers {
     fn rank(&self) -> usize {
         0
     }
@@ -59,11 +59,11 @@ struct Stream {
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let (verbs, memory) = (Verbs::with_null_nic(&mut Mirrors)?, SharedMemory::new());
+    let (verbs, memory) = (Verbs::with_null_nic(&mut PretendedPeers)?, SharedMemory::new());
     let (mut own, mut peers) = (verbs.open()?, Vec::from_iter((0..PES).map(|_| Peer::default())));
     let parts = Parts::new(&verbs, &mut own, &memory, &NoWait, &mut peers, &mut [], HEAP);
     // SAFETY: the world is dropped at the end of this function.
-    let world = unsafe { World::new(parts, &mut Mirrors) }?;
+    let world = unsafe { World::new(parts, &mut PretendedPeers) }?;
 
     let (data, store) = ([7_u8; 256], Transfer::Store { value: 7, len: 8 });
     let put = Transfer::Put { source: NonNull::from(&data).cast(), len: data.len() };

@@ -13,7 +13,7 @@ const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(300);
 
 pub struct Perftest<'a>(pub &'a Port);
 
-/// A server that does not outlive its use.
+/// A server process, which is killed when this is dropped.
 struct Server(Child);
 
 impl Drop for Server {

@@ -84,7 +84,7 @@ type Reports = Vec<(Route, Report)>;
 
 /// The selected cases, and the routes that have any.
 struct Cases {
-    /// For the host and the ring.
+    /// The cases of the host route and the ring route.
     suite: Suite,
     kernel: Vec<kernel::Case>,
     routes: Vec<Route>,

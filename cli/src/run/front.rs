@@ -29,10 +29,10 @@ pub struct Link {
     pub mask: SigSet,
 }
 
-/// A signal that the front took.
+/// A signal that the front received.
 pub struct Taken {
     pub signal: Signal,
-    /// The terminal signals the whole job, so the PEs have these already.
+    /// The terminal signals the whole process group, so such a signal must not be forwarded.
     pub from_terminal: bool,
 }
 
@@ -90,7 +90,8 @@ pub fn run(supervise: impl FnOnce(Link) -> Result<ExitCode>) -> Result<ExitCode>
     loop {
         let Some(info) = next_signal(&signals)? else { continue };
         if info.ssi_signo != Signal::SIGCHLD as u32 {
-            // A hang-up comes from the kernel too, but to the session's leader alone.
+            // SIGHUP also comes from the kernel, but only the session's leader gets it, so it is
+            // forwarded.
             let typed = info.ssi_code == libc::SI_KERNEL && info.ssi_signo != Signal::SIGHUP as u32;
             let _ = to_supervisor.write_all(&[info.ssi_signo as u8, typed.into()]);
         }

@@ -29,7 +29,7 @@ impl Output {
         [Self(out.as_fd(), &LOCKS[0]), Self(err.as_fd(), &LOCKS[usize::from(*are_two)])]
     }
 
-    /// Waits for the reader, also where the descriptor does not block.
+    /// Writes the whole line. It waits for a slow reader even if the descriptor is non-blocking.
     fn write_all(self, mut line: &[u8]) -> io::Result<()> {
         let _turn = self.1.lock().unwrap_or_else(PoisonError::into_inner);
         while !line.is_empty() {

@@ -1,8 +1,8 @@
 //! `farput run --backend ro-mpi`, which leaves the job to MPI's own launcher.
 //!
 //! `mpirun` reads a program's arguments as its own where they are `:` or `--mca`, and each library
-//! binds in its own way. So it starts this command again, with the program in disguise, and that
-//! binds itself and becomes the program.
+//! binds in its own way. So `mpirun` starts this command again, with each of the program's words
+//! escaped by a prefix. That process binds itself, removes the prefixes, and executes the program.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -17,7 +17,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use super::{Options, start};
 
 /// What each word of the program's command line starts with on its way through `mpirun`.
-const DISGUISE: &str = "+";
+const ESCAPE: &str = "+";
 
 /// Whether the option, or else the environment, names the MPI backend.
 pub fn is_wanted(options: &Options) -> bool {
@@ -41,7 +41,7 @@ pub fn become_launcher(options: &Options) -> Result<ExitCode> {
         command.args(["--cores", &cores.join(",")]);
     }
     command
-        .args(options.program.iter().map(|word| OsString::from_iter([DISGUISE.as_ref(), &**word])));
+        .args(options.program.iter().map(|word| OsString::from_iter([ESCAPE.as_ref(), &**word])));
     command.env("FARPUT_BACKEND", Backend::RoMpi.to_string());
     for name in start::OWN_VARIABLES {
         command.env_remove(name);
@@ -76,11 +76,11 @@ pub fn become_program(options: &Options, shares: &[CpuSet]) -> Result<ExitCode> 
         let share = rank.and_then(|rank| shares.get(rank));
         sched_setaffinity(None, share.context("this mpirun gives no rank to bind by")?)?;
     }
-    // For when `mpirun` is killed before the program has joined MPI.
+    // This ends the PE if `mpirun` is killed before the program has joined MPI.
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let mut words = options.program.iter().map(|word| {
         OsStr::from_bytes(
-            word.as_bytes().strip_prefix(DISGUISE.as_bytes()).unwrap_or(word.as_bytes()),
+            word.as_bytes().strip_prefix(ESCAPE.as_bytes()).unwrap_or(word.as_bytes()),
         )
     });
     let program = words.next().context("no program")?;

@@ -30,14 +30,16 @@ pub fn core_shares(options: &Options) -> Result<Vec<CpuSet>> {
     Ok((0..options.pes).map(set_of).collect())
 }
 
-/// An even part of `cores`, or one in turn if there are too few.
+/// An equal share of `cores` for `pe`. If there are more PEs than cores, they take one each in
+/// turn.
 fn share(cores: &[usize], pe: usize, pes: usize) -> &[usize] {
     let pes = pes.min(cores.len());
     let pe = pe % pes;
     &cores[pe * cores.len() / pes..(pe + 1) * cores.len() / pes]
 }
 
-/// `mask` and `open_files` are the user's, which the launcher has changed for itself.
+/// The command that starts `pe`. It restores the user's signal `mask` and limit on `open_files`,
+/// which the launcher has changed for itself.
 pub fn command(
     options: &Options,
     job: &str,
@@ -60,7 +62,7 @@ pub fn command(
     }
     let supervisor = process::getpid();
     let prepare = move || {
-        // For when the front and the supervisor are killed together.
+        // This ends the PE if the front and the supervisor are killed together.
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         if process::getppid() != Some(supervisor) {
             return Err(io::ErrorKind::Interrupted.into());

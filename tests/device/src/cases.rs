@@ -97,7 +97,7 @@ pub fn with_local_memory(rig: &Rig<'_>, bytes: usize, case: impl Fn(u64) -> Outc
 }
 
 pub fn bulk(rig: &Rig<'_>) -> Outcome {
-    // More than one staging buffer.
+    // This is longer than one staging buffer.
     const ROOM: usize = 36_000;
     let remote = rig.heap.alloc_zeroed::<u8>(3 * ROOM)?;
     with_local_memory(rig, 6 * ROOM, |local| {

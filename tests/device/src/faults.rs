@@ -86,7 +86,7 @@ pub fn misuse(rig: &Rig<'_>) -> Outcome {
             _ => continue,
         };
         ensure(
-            fresh.complaint().contains(&format!("{pointer:#x}")),
+            fresh.error_text().contains(&format!("{pointer:#x}")),
             "the host quotes the pointer",
         )?;
     }
@@ -230,7 +230,8 @@ pub fn obstructed(rig: &Rig<'_>, obstruction: Obstruction) -> Outcome {
     Ok(rig.device.quiet()?)
 }
 
-/// Its stack is too large for loading to make room for, so its first launch does.
+/// This kernel's stack is larger than what loading reserves, so its first launch makes the driver
+/// allocate.
 const SOURCE_OF_ONE_KERNEL: &str = r#"extern "C" __global__ void count(unsigned long long* word) {
     volatile char stack[4608];
     stack[*word] = 1;
@@ -243,5 +244,5 @@ pub fn mismatched_handle(rig: &Rig<'_>, setting: &str) -> Outcome {
     let arguments = [rig.device.address(&word)?, 6, status::WRONG_VERSION];
     // SAFETY: the header refuses the handle, which is what is tested.
     unsafe { rig.run_alone("misuse", (1, 1), &arguments) }?;
-    ensure(rig.complaint().contains(setting), "the host names the setting")
+    ensure(rig.error_text().contains(setting), "the host names the setting")
 }

@@ -29,7 +29,7 @@ struct Copies {
 }
 
 #[derive(Debug, Default)]
-struct Hiding {
+struct IncoherentGpu {
     gpu: Cpu,
     /// Each device allocation's address and length.
     lengths: Mutex<Vec<(u64, usize)>>,
@@ -42,7 +42,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Gives `to` the bytes in which `from` differs from `agreed`, and returns what `from` holds.
-fn carry(from: &AtomicU64, to: &AtomicU64, agreed: u64) -> u64 {
+fn copy_changes(from: &AtomicU64, to: &AtomicU64, agreed: u64) -> u64 {
     let new = from.load(SeqCst);
     let changed = (new ^ agreed).to_ne_bytes().map(|byte| if byte == 0 { 0 } else { 0xff });
     let merge = |old: u64| old & !u64::from_ne_bytes(changed) | new & u64::from_ne_bytes(changed);
@@ -63,7 +63,7 @@ impl Copies {
         // SAFETY: the allocation is live and that long, and kernels' accesses to it are atomic.
         let device = unsafe { std::slice::from_raw_parts(first, self.agreed.len()) };
         let parts = self.agreed.chunks_mut(STRIDE).zip(device.chunks(STRIDE));
-        // Backwards, so that nothing can count on a low address crossing first.
+        // The copy runs backwards, so that no code can rely on low addresses arriving first.
         for ((agreed, device), host) in
             parts.zip(view(&self.host)[..device.len()].chunks(STRIDE)).rev()
         {
@@ -73,7 +73,7 @@ impl Copies {
             };
             if differs(device) || differs(host) {
                 for ((agreed, device), host) in agreed.iter_mut().zip(device).zip(host).rev() {
-                    *agreed = carry(device, host, carry(host, device, *agreed));
+                    *agreed = copy_changes(device, host, copy_changes(host, device, *agreed));
                 }
             }
         }
@@ -81,7 +81,7 @@ impl Copies {
 }
 
 // SAFETY: the CPU platform does all the work, and a view lives as long as its allocation.
-unsafe impl Platform for Hiding {
+unsafe impl Platform for IncoherentGpu {
     farput_test_support::pass_on! {
         allocate_pinned(len: usize) -> Result<Region>;
         @unsafe free_pinned(region: Region) -> ();
@@ -118,7 +118,7 @@ unsafe impl Platform for Hiding {
 }
 
 /// Runs `case` with this PE's rings on `gpu`.
-fn on(gpu: &Arc<Hiding>, job: &Job, form: &Form, case: Case) -> Outcome {
+fn on(gpu: &Arc<IncoherentGpu>, job: &Job, form: &Form, case: Case) -> Outcome {
     let mut rig = Rig::new(job, form)?;
     rig.device = job.device_on(&(gpu.clone() as _))?;
     ensure(!lock(&gpu.mapped).is_empty(), "the rings are in device memory")?;
@@ -146,7 +146,7 @@ pub fn add(suite: &mut Suite, base: &Builder) {
         });
     }
     suite.add("no flush [flushed rings]", move |form| {
-        let gpu = Arc::new(Hiding { is_broken: true.into(), ..Hiding::default() });
+        let gpu = Arc::new(IncoherentGpu { is_broken: true.into(), ..IncoherentGpu::default() });
         let builder = flushed.timeout(Duration::from_millis(50));
         let outcome = builder.spawn(1, |job| on(&gpu, job, form, cases::scalars));
         let said = outcome.err().ok_or("a kernel gets no reply")?.to_string();

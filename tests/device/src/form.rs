@@ -86,7 +86,7 @@ impl Form {
     }
 }
 
-/// One PE's means to run kernels.
+/// What one PE needs to run kernels.
 pub struct Rig<'a> {
     pub job: &'a Job,
     pub form: &'a Form,
@@ -142,7 +142,7 @@ impl<'a> Rig<'a> {
     }
 
     /// What the host says has gone wrong, or nothing.
-    pub fn complaint(&self) -> String {
+    pub fn error_text(&self) -> String {
         self.device.check().err().map(|error| error.to_string()).unwrap_or_default()
     }
 

@@ -12,7 +12,7 @@ use crate::{Case, Outcome, Suite, cases, ensure, network, teams};
 use farput_test_support::altered::Altered;
 
 pub fn add(suite: &mut Suite, base: &Builder, platform: &Arc<dyn Platform>) {
-    // As `base`, but for the heap's size.
+    // These are the settings of `base`, except that the heap's size is not set.
     let no_size = Builder::new().ring_format(suite.format).platform(platform.clone());
     let on_host = no_size.timeout(std::time::Duration::from_secs(60));
     let on_device = on_host.clone().heap(HeapKind::Device);
@@ -92,7 +92,7 @@ fn without_peer_atomics(rig: &Rig<'_>) -> Outcome {
     // SAFETY: each of the kernel's five arrays has room for one thread.
     let ran = unsafe { rig.run_alone("atomics", (1, 1), &[address; 5]) };
     pe.barrier_all()?;
-    ensure(ran.is_err() && rig.complaint().contains("atomics"), "atomics are refused by name")?;
+    ensure(ran.is_err() && rig.error_text().contains("atomics"), "atomics are refused by name")?;
     ensure(contents(pe, &words)? == [0; 8], "no atomic was executed")
 }
 

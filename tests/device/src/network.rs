@@ -1,4 +1,5 @@
-//! Shared memory dressed as a network, so that kernels take the paths that they take on a cluster.
+//! A transport over shared memory that behaves like a network, so that kernels take the paths that
+//! they take on a cluster.
 
 use std::collections::VecDeque;
 use std::ptr::NonNull;
@@ -12,22 +13,22 @@ use farput_backend_ipc::Ipc;
 
 /// `base`, with this network between every two PEs.
 pub fn between_all(base: &Builder) -> Builder {
-    base.clone().shared_memory(false).transport(|_| Ok(Reversing(Ipc::new(), None)))
+    base.clone().shared_memory(false).transport(|_| Ok(ReversingNetwork(Ipc::new(), None)))
 }
 
 /// The same, but PEs 0 and 1 map each other, 2 and 3 each other, and so on.
 pub fn between_pairs(base: &Builder) -> Builder {
-    between_all(base).transport(|pes| Ok(Reversing(Ipc::new(), Some(pes.rank() / 2))))
+    between_all(base).transport(|pes| Ok(ReversingNetwork(Ipc::new(), Some(pes.rank() / 2))))
 }
 
 /// Maps only the pair of PEs that it names, and has no fence. It holds up to 16 operations, and
 /// does the newest first.
-struct Reversing(Ipc, Option<usize>);
+struct ReversingNetwork(Ipc, Option<usize>);
 
-struct Held<E>(E, VecDeque<Operation>);
+struct DelayingEndpoint<E>(E, VecDeque<Operation>);
 
 // SAFETY: `Ipc` does all the work.
-unsafe impl Transport for Reversing {
+unsafe impl Transport for ReversingNetwork {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::SHARED_MEMORY;
         (capabilities.fences, capabilities.max_transfer) = (false, 10_000);
@@ -35,7 +36,7 @@ unsafe impl Transport for Reversing {
     }
 
     fn open(&self) -> Result<impl Endpoint + '_> {
-        Ok(Held(self.0.open()?, VecDeque::new()))
+        Ok(DelayingEndpoint(self.0.open()?, VecDeque::new()))
     }
 
     unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
@@ -53,7 +54,7 @@ unsafe impl Transport for Reversing {
 }
 
 // SAFETY: an operation is either held, and then neither complete nor abandoned, or done.
-unsafe impl<E: Endpoint> Endpoint for Held<E> {
+unsafe impl<E: Endpoint> Endpoint for DelayingEndpoint<E> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
         if self.1.len() == 16 {
             return Ok(Start::Busy);

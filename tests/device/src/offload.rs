@@ -9,7 +9,7 @@ use crate::{Case, Outcome, ensure};
 pub const CASES: &[(&str, Case)] =
     &[("collectives", collectives), ("beside a barrier", beside_a_barrier)];
 
-/// Small ones on the world, and large ones on the first PEs in reverse order.
+/// Runs small collectives on the world, and large ones on the first PEs in reverse order.
 fn collectives(rig: &Rig<'_>) -> Outcome {
     let (pe, device) = (rig.job.context(), &rig.device);
     let size = pe.size().min(2);
@@ -20,7 +20,7 @@ fn collectives(rig: &Rig<'_>) -> Outcome {
     for (team, count) in [(Some([pe.pe() as u64, pe.size() as u64, 0]), 3), (reversed, 20_000)] {
         let arrays = pe.alloc::<u64>(2 * pe.size() * count)?;
         let Some([rank, size, communicator]) = team else {
-            // The two barriers of `run`.
+            // These match the two barriers in the members' call of `Rig::run`.
             (0..2).try_for_each(|_| pe.barrier_all())?;
             continue;
         };

@@ -59,7 +59,11 @@ pub fn on_threads(suite: &mut Suite, base: &Builder) {
         suite.on_threads(&format!("team misuse [{name}]"), builder, 2, teams::misuse);
         suite.on_threads(&format!("lone mistake [{name}]"), builder, 10, teams::lone_mistake);
         if is_native {
-            suite.with_builder(&format!("deserted [{name}]"), builder, teams::deserted);
+            suite.with_builder(
+                &format!("finished member [{name}]"),
+                builder,
+                teams::finished_member,
+            );
         }
         suite.with_builder(&format!("dead member [{name}]"), builder, teams::dead_member);
     }

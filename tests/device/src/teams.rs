@@ -15,7 +15,8 @@ fn id_of(rig: &Rig<'_>, team: &Team<'_>) -> Outcome<Buffer<u64>> {
     Ok(Buffer::from_slice(&rig.platform, &rig.device.team(team)?.to_words())?)
 }
 
-/// Small ones on the world. Then large ones on every second PE from the last, or on two, in reverse.
+/// Runs small collectives on the world. Then it runs large ones on a team in reverse order: every
+/// second PE from the last, or just two PEs.
 fn teams(rig: &Rig<'_>) -> Outcome {
     let (pe, grid) = (rig.job.context(), rig.form.grid(1, 96));
     let (stride, size) = if pe.size() > 2 { (-2, pe.size().div_ceil(2)) } else { (-1, pe.size()) };
@@ -30,12 +31,13 @@ fn teams(rig: &Rig<'_>) -> Outcome {
     run(0, 3, pe.pe())?;
     match reversed.as_ref().zip(id.as_ref()) {
         Some((team, id)) => run(id.address(), 5003, team.rank()),
-        // The two barriers of `run`.
+        // These match the two barriers in the members' call of `Rig::run`.
         None => Ok((0..2).try_for_each(|_| pe.barrier_all())?),
     }
 }
 
-/// On the world from two devices in turn, and on teams that each take the last one's slot.
+/// Runs barriers on the world from two devices in turn, and on teams that each reuse the previous
+/// team's slot.
 pub fn barriers(rig: &Rig<'_>) -> Outcome {
     let pe = rig.job.context();
     let run = |rig: &Rig<'_>, id: u64, rounds: u64| {
@@ -54,7 +56,8 @@ pub fn barriers(rig: &Rig<'_>) -> Outcome {
     Ok(())
 }
 
-/// Against values that IEEE 754 gives: ties, the smallest and largest, and what is no number.
+/// Compares conversions with the values that IEEE 754 gives, for ties, the smallest and largest
+/// numbers, and NaNs.
 pub fn rounding(rig: &Rig<'_>) -> Outcome {
     let tiny = 0.5_f32.powi(24);
     let cases = [
@@ -104,7 +107,7 @@ pub fn misuse(rig: &Rig<'_>) -> Outcome {
         let arguments = [fresh.device.address(&words)?, id.address(), mistake];
         // SAFETY: the header refuses each mistake, which is what is tested.
         unsafe { fresh.run_alone("team_misuse", (1, 1), &arguments) }?;
-        let said = fresh.complaint();
+        let said = fresh.error_text();
         let awaited: Vec<_> = fresh.device.waits().iter().map(|wait| wait.awaited).collect();
         match (mistake, pe.pe()) {
             (7, 1) => ensure(said.is_empty(), "the PE that made no call has no error")?,
@@ -141,16 +144,16 @@ pub fn lone_mistake(rig: &Rig<'_>) -> Outcome {
     Ok(())
 }
 
-pub fn deserted(builder: &Builder, form: &Form) -> Outcome {
+pub fn finished_member(builder: &Builder, form: &Form) -> Outcome {
     let run = |seat| -> Outcome {
         let job = builder.start_in_seat(seat)?;
         if job.context().pe() == 1 {
             return Ok(job.context().barrier_all()?);
         }
         let rig = Rig::new(&job, form)?;
-        rig.prepare("be_deserted")?;
+        rig.prepare("be_finished_member")?;
         // SAFETY: the kernel uses no memory.
-        unsafe { rig.run_alone("be_deserted", (1, 1), &[]) }?;
+        unsafe { rig.run_alone("be_finished_member", (1, 1), &[]) }?;
         let said = cause(rig.device.check());
         ensure(said == Some(CoreError::PeerFinished { pe: 1 }), "the host names PE 1")
     };

@@ -11,7 +11,7 @@ use crate::{Rig, USAGE, Verdicts, report};
 
 /// Runs `kernel` on PE 0 of two, and checks its error and whether it still runs. PE 1 fails if it
 /// is sent a 1. Then `finish` gets the verdict, while both PEs still hold their modules.
-fn provoke<T: Send>(
+fn run_faulty<T: Send>(
     builder: &Builder,
     image: &[u8],
     (kernel, message, stuck): (&str, &str, bool),
@@ -74,7 +74,7 @@ pub fn survivable(builder: &Builder, image: &[u8]) -> Verdicts {
         ("timeout_record", "after 10s waiting for any PE to change the variable", false),
     ];
     let run = |case: (&str, _, _)| {
-        (case.0.into(), provoke(builder, image, case, |verdict| verdict).and_then(|inner| inner))
+        (case.0.into(), run_faulty(builder, image, case, |verdict| verdict).and_then(|inner| inner))
     };
     let unprepared = ("unprepared module".into(), builder.spawn(1, unprepared_module).map(drop));
     cases.into_iter().map(run).chain([unprepared]).collect()
@@ -90,7 +90,7 @@ pub fn fatal(builder: &Builder, image: &[u8], kernel: &str) -> Result<bool> {
         "refused_atomic" => (builder.clone().heap(HeapKind::Device), "lack peer atomics", false),
         _ => bail!(USAGE),
     };
-    provoke(&builder, image, (kernel, message, stuck), |verdict| {
+    run_faulty(&builder, image, (kernel, message, stuck), |verdict| {
         std::process::exit((!report(&vec![(kernel.into(), verdict)], true)).into())
     })
 }

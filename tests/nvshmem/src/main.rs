@@ -27,7 +27,7 @@ fn options(direct: bool, has_atomics: bool) -> Options {
     options
 }
 
-/// One PE's means to run kernels.
+/// What one PE needs to run kernels.
 struct Rig<'a> {
     job: &'a Job,
     nvshmem: Nvshmem<'a>,
@@ -146,17 +146,17 @@ fn in_every_configuration(base: &Builder, image: &[u8]) -> Verdicts {
     verdicts
 }
 
-/// Prints the verdicts, or only the failures unless it `speaks`. Says whether all passed.
-fn report(verdicts: &Verdicts, speaks: bool) -> bool {
+/// Prints the verdicts, or only the failures if not `is_verbose`. Says whether all passed.
+fn report(verdicts: &Verdicts, is_verbose: bool) -> bool {
     for (name, verdict) in verdicts {
         match verdict {
-            Ok(()) if speaks => println!("{name}: ok"),
+            Ok(()) if is_verbose => println!("{name}: ok"),
             Ok(()) => {}
             Err(error) => println!("{name}: FAILED: {error:#}"),
         }
     }
     let failed = verdicts.iter().filter(|(_, verdict)| verdict.is_err()).count();
-    if speaks {
+    if is_verbose {
         println!("{} passed, {failed} failed, 0 skipped", verdicts.len() - failed);
     }
     failed == 0

@@ -35,7 +35,7 @@ pub fn cluster(base: &Builder, platform: &Arc<dyn Platform>) -> Builder {
     cluster_with(base, platform, network)
 }
 
-/// How many atomics these networks have executed. Holding it makes them take turns.
+/// How many atomics these networks have executed. The lock also makes them run one at a time.
 pub static ATOMICS: Mutex<usize> = Mutex::new(0);
 
 /// Reaches device memory by the driver's copies. Like a real NIC's, its atomics read and then write,

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 const MARK: &str = "TEST_IS_PE";
 
-/// Sets a PE's lines apart from the test harness's.
+/// The prefix that tells a PE's lines from the test harness's.
 const SAID: &str = "said> ";
 
 /// Whether this process is a PE, and not the test that started it.

@@ -28,7 +28,7 @@ struct Arguments {
     u64 rounds;
     u64 length;
     u64 blocks;
-    // A CPU thread's block.
+    // The number of the block, when a CPU thread runs it.
     u64 block;
 };
 
@@ -47,10 +47,10 @@ FARPUT_DEVICE u64 scramble(u64 seed) {
 }
 
 // This thread's finding.
-struct Judge {
+struct Checker {
     Finding* finding;
 
-    FARPUT_DEVICE explicit Judge(const Arguments& arguments)
+    FARPUT_DEVICE explicit Checker(const Arguments& arguments)
         : finding(arguments.findings + block_of(arguments) * Block{}.size() + Block{}.rank()) {}
 
     FARPUT_DEVICE bool ok(Status status) const {
@@ -74,7 +74,8 @@ struct Message {
 
     FARPUT_DEVICE Message(const Arguments& arguments, int sender, u64 round)
         : seed(scramble((static_cast<u64>(sender) << 16 | block_of(arguments)) << 24 | round)),
-          // Every path has its own ways for small, middling and large data.
+          // Every path handles small, medium and large transfers differently, so all three are
+          // tried.
           length(round % 3 == 0   ? arguments.length
                  : round % 3 == 1 ? 200
                                   : 1) {}
@@ -85,10 +86,10 @@ struct Message {
         }
     }
 
-    // The end is likeliest to be late, so it is read first.
-    FARPUT_DEVICE void check(const Judge& judge, const volatile u64* in) const {
+    // The last words are the likeliest to arrive late, so they are read first.
+    FARPUT_DEVICE void check(const Checker& checker, const volatile u64* in) const {
         for (u64 nth = Block{}.rank(); nth < length; nth += Block{}.size()) {
-            judge.expect(in[length - 1 - nth], seed + length - 1 - nth);
+            checker.expect(in[length - 1 - nth], seed + length - 1 - nth);
         }
     }
 };
@@ -116,26 +117,26 @@ struct Round {
     }
 };
 
-// What a block puts, it gets back.
+// Each block puts data, and checks that a get returns the same.
 KERNEL transfers(Context pe, Arguments arguments) {
-    const Judge judge(arguments);
+    const Checker checker(arguments);
     for (u64 nth = 0; nth < arguments.rounds; ++nth) {
         const Round round(pe, arguments, nth);
         const Message message(arguments, pe.pe(), nth);
         message.write(round.local);
-        judge.ok(pe.put(round.inbox, round.local, 8 * message.length, round.to, Block{}));
-        judge.ok(pe.quiet(Block{}));
+        checker.ok(pe.put(round.inbox, round.local, 8 * message.length, round.to, Block{}));
+        checker.ok(pe.quiet(Block{}));
         Message(arguments, -1, nth).write(round.local);
-        judge.ok(pe.get(round.local, round.inbox, 8 * message.length, round.to, Block{}));
-        message.check(judge, round.local);
+        checker.ok(pe.get(round.local, round.inbox, 8 * message.length, round.to, Block{}));
+        message.check(checker, round.local);
         if (Block{}.rank() == 0) {
-            judge.ok(pe.p(round.flag, message.seed, round.to));
-            judge.ok(pe.quiet());
+            checker.ok(pe.p(round.flag, message.seed, round.to));
+            checker.ok(pe.quiet());
             const farput::Result<u64> back = pe.g(round.flag, round.to);
-            judge.ok(back.status);
-            judge.expect(back.value, message.seed);
+            checker.ok(back.status);
+            checker.expect(back.value, message.seed);
         }
-        if (Block{}.any(judge.finding->failed_calls != 0)) {
+        if (Block{}.any(checker.finding->failed_calls != 0)) {
             return;
         }
     }
@@ -144,19 +145,19 @@ KERNEL transfers(Context pe, Arguments arguments) {
 // All blocks of all PEs `send` at once. Each reads its data the moment that it sees the flag.
 template <class Send>
 FARPUT_DEVICE void data_before_flag(const Context& pe, const Arguments& arguments, Send send) {
-    const Judge judge(arguments);
+    const Checker checker(arguments);
     for (u64 nth = 0; nth < arguments.rounds; ++nth) {
         const Round round(pe, arguments, nth);
         const Message message(arguments, pe.pe(), nth);
         message.write(round.local);
-        bool is_well = judge.ok(send(round, 8 * message.length));
+        bool is_well = checker.ok(send(round, 8 * message.length));
         if (is_well && Block{}.rank() == 0) {
-            is_well = judge.ok(pe.wait_until(round.flag, Compare::Eq, 1).status);
+            is_well = checker.ok(pe.wait_until(round.flag, Compare::Eq, 1).status);
         }
         if (Block{}.any(!is_well)) {
             return;
         }
-        Message(arguments, round.from, nth).check(judge, round.inbox);
+        Message(arguments, round.from, nth).check(checker, round.inbox);
     }
 }
 
@@ -191,14 +192,14 @@ KERNEL channel(Context pe, Arguments arguments) {
 // Every thread of every PE takes `rounds` tickets from one word of PE 0.
 template <class Word>
 FARPUT_DEVICE void take_tickets(const Context& pe, const Arguments& arguments) {
-    const Judge judge(arguments);
+    const Checker checker(arguments);
     for (u64 nth = 0; nth < arguments.rounds; ++nth) {
         const farput::Result<Word> ticket =
             pe.fetch_add(reinterpret_cast<Word*>(arguments.words), 1, 0);
-        if (!judge.ok(ticket.status)) {
+        if (!checker.ok(ticket.status)) {
             return;
         }
-        judge.finding->fetched += scramble(ticket.value);
+        checker.finding->fetched += scramble(ticket.value);
     }
 }
 

@@ -53,7 +53,7 @@ pub struct Trial<'a> {
 }
 
 impl Case {
-    /// Twelve rounds meet each length with each place of the source. They fit in 4 MiB of heap.
+    /// Twelve rounds combine each length with each kind of source memory, and fit in 4 MiB of heap.
     fn rounds(&self, bench: &Bench<'_>) -> u64 {
         match (self.takes_tickets, bench.on_cpu) {
             (true, true) => 100,

@@ -1,4 +1,4 @@
-//! The kernel route: what only a user's own GPUs, buses and NICs can show.
+//! The kernel route of `farput check`, which tests the user's own GPUs, buses and NICs.
 
 mod cases;
 mod paths;
@@ -17,10 +17,10 @@ use farput_conformance::{Outcome, Report, Verdict};
 use farput_core::Bootstrap;
 use program::Program;
 
-/// The most bytes of a cause that one PE tells the others.
+/// The longest error message, in bytes, that one PE sends to the others.
 const CAUSE_BYTES: usize = 600;
 
-/// One PE's means to run the kernels.
+/// What one PE needs to run the kernels.
 pub struct Bench<'a> {
     job: &'a Job,
     on_cpu: bool,
@@ -98,7 +98,7 @@ fn failed(error: CoreError) -> Verdict {
     Verdict::Failed(error.to_string())
 }
 
-/// What this machine refuses by name is no wrong result.
+/// An operation that this machine reports as unsupported counts as skipped, not as failed.
 fn verdict_of(error: anyhow::Error) -> Verdict {
     let core_error = match error.downcast_ref() {
         Some(farput::Error::Core(cause)) => Some(*cause),
@@ -111,7 +111,7 @@ fn verdict_of(error: anyhow::Error) -> Verdict {
     if is_refused { Verdict::Skipped(cause) } else { Verdict::Failed(cause) }
 }
 
-/// Every PE's `mine`.
+/// Gathers `mine` from every PE.
 fn gather<T: bytemuck::Pod>(job: &Job, mine: T) -> Result<Vec<T>, Verdict> {
     let (pe, world) = (job.context(), job.context().team_world());
     let mut all = vec![T::zeroed(); pe.size()];
@@ -121,7 +121,8 @@ fn gather<T: bytemuck::Pod>(job: &Job, mine: T) -> Result<Vec<T>, Verdict> {
     gathered.map(|()| all).map_err(failed)
 }
 
-/// Succeeds only if it has on every PE. If not, all get the first failure, or else the first skip.
+/// Succeeds only if every PE has succeeded. If not, all get the first failure, or else the first
+/// skip.
 fn agree<T>(job: &Job, mine: Result<T, Verdict>) -> Result<T, Verdict> {
     const FAILED: u8 = 2;
     const SKIPPED: u8 = 1;

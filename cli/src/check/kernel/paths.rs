@@ -1,4 +1,4 @@
-//! Which ways kernels take to their peers in this job.
+//! The paths by which this job's kernels reach their peers.
 
 use farput::{Backend, Device, Job};
 

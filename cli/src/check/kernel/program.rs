@@ -42,7 +42,8 @@ impl Program {
         compile_for_cpu(options).map(Self::Cpu)
     }
 
-    /// Blocks, and threads in each. So few are resident together on any GPU, even for several PEs.
+    /// Blocks, and threads in each. The grid is small enough to be resident all at once on any GPU,
+    /// even one that several PEs share.
     pub fn grid(&self) -> (u32, u32) {
         if matches!(self, Self::Cpu(_)) { (2, 1) } else { (8, 64) }
     }

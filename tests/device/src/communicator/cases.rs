@@ -11,8 +11,8 @@ use crate::arrays::holding;
 use crate::form::Rig;
 use crate::{Outcome, ensure};
 
-/// What the member `rank` has at first at `at`. Sums of these depend on the order of their terms,
-/// and on how often they are rounded.
+/// The initial value of the member `rank` at index `at`. Sums of these depend on the order of their
+/// terms, and on how often they are rounded.
 fn value(rank: usize, at: usize) -> bf16 {
     let noise = ((at + 7919 * rank) as u32).wrapping_mul(0x9e37_79b9) >> 16;
     bf16::from_bits((noise & 0x8fff | 0x3000) as u16)
@@ -23,12 +23,12 @@ fn value(rank: usize, at: usize) -> bf16 {
 enum Memory {
     Ordinary,
     Symmetric,
-    /// On the heap, but on the last member.
+    /// On the heap, except on the last member.
     Both,
 }
 
 /// Arrays that lie one after another in one allocation, and what that should hold in the end.
-struct Script<'a> {
+struct ArrayPlan<'a> {
     on: CommunicatorOnStream<'a>,
     memory: GpuArray<'a, bf16>,
     want: &'a mut [bf16],
@@ -39,7 +39,7 @@ struct Script<'a> {
     size: usize,
 }
 
-impl<'a> Script<'a> {
+impl<'a> ArrayPlan<'a> {
     /// A new array. All members call it with the same `room`, so it has one place on all.
     fn array(&mut self, len: usize, room: usize) -> Range<usize> {
         let start = self.next.next_multiple_of(8) + self.skew;
@@ -148,10 +148,10 @@ fn everything(
     let array = (place != Memory::Ordinary).then(|| holding(pe, &want)).transpose()?;
     let on_heap = array.as_ref().filter(|_| place == Memory::Symmetric || rank + 1 < size);
     let memory = on_heap.map_or((&buffer).into(), GpuArray::from);
-    let script = Script { on: member.on(), memory, want: &mut want, skew, next: 0, rank, size };
+    let plan = ArrayPlan { on: member.on(), memory, want: &mut want, skew, next: 0, rank, size };
     let case = format!("{len} elements, skewed by {skew}, in place: {in_place}, {place:?}");
     member
-        .run(|_| { script }.everything(len, in_place))
+        .run(|_| { plan }.everything(len, in_place))
         .map_err(|error| format!("{error} ({case})"))?;
     let mut got = buffer.to_vec()?;
     on_heap.map_or(Ok(()), |array| pe.read(&mut got, array))?;
@@ -289,8 +289,8 @@ fn like_the_hosts<T: Number>(
     Ok(())
 }
 
-/// The one value that a packet cannot carry by itself arrives, and leaves nothing behind for the
-/// calls that reuse its place.
+/// One value needs escaping in a packet. It must arrive, and must not disturb later calls that
+/// reuse the packet's slot.
 pub fn escapes(rig: &Rig<'_>) -> Outcome {
     let world = rig.job.context().team_world();
     let member = Member::new(rig, &world)?;

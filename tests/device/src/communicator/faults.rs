@@ -45,7 +45,7 @@ pub fn disagreement(rig: &Rig<'_>) -> Outcome {
     for (nth, calls) in pairs.into_iter().enumerate() {
         let member = Member::new(rig, &world)?;
         calls[usize::from(world.rank() != 1)](member.on(), array)?;
-        // It may be refused already.
+        // This call may be refused already, if the mismatch has been noticed.
         let _ = member.on().barrier();
         member.queue.synchronize()?;
         let error = cause(member.communicator.check());
@@ -73,9 +73,9 @@ pub const ABSENCES: [Absence; 3] = [Absence::Dead, Absence::Finished, Absence::L
 pub fn absent(builder: &Builder, form: &Form, absence: Absence) -> Outcome {
     for len in [10, LARGE] {
         in_seats(3, |seat| {
-            let hasty = builder.clone().timeout(Duration::from_millis(150));
-            let job =
-                if absence == Absence::Late { &hasty } else { builder }.start_in_seat(seat)?;
+            let short_timeout = builder.clone().timeout(Duration::from_millis(150));
+            let job = if absence == Absence::Late { &short_timeout } else { builder }
+                .start_in_seat(seat)?;
             let (pe, world) = (job.context().within(None), job.context().team_world());
             let rig = Rig::new(&job, form)?;
             let array = Buffer::<f32>::zeroed(&rig.platform, len)?;

@@ -11,7 +11,8 @@ use crate::arrays::{expect, holding};
 use crate::form::Form;
 use farput_test_support::altered::Altered;
 
-/// They finish while the driver holds every copy up, so no data passes through the CPU.
+/// The reductions finish although all the driver's copies are blocked, which shows that no data
+/// passes through the CPU.
 pub fn reductions(builder: &Builder, form: &Form) -> Outcome {
     const EACH: usize = 40_003;
     let gpu: Arc<dyn Platform> = match form {

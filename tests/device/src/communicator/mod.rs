@@ -17,7 +17,8 @@ use crate::{Outcome, Suite, network};
 
 pub const GRID_SOURCE: &str = include_str!("../../grid.cu");
 
-/// On CPU threads, so that arrays of modest size take every algorithm and several steps.
+/// The workspace on CPU threads. It is small, so that arrays of modest size take every algorithm
+/// and several steps.
 const SMALL_WORKSPACE: usize = 2 << 20;
 
 /// The communicator's kernels and the test's own, as plain C++.

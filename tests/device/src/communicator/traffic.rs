@@ -1,4 +1,5 @@
-//! The bytes between each pair. One GPU would reward an algorithm that real links punish.
+//! Counts the bytes that pass between each pair of members. Timing on one GPU would not reveal an
+//! algorithm that overloads real links.
 
 use std::cell::RefCell;
 use std::ops::Range;

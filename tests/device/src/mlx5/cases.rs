@@ -9,7 +9,7 @@ use farput::gpu::mlx5::Counters;
 use farput::{Awaited, Builder, CoreError, Symmetric};
 
 use super::model::Model;
-use super::queue::{LOCAL_PROTECTION, Manner, REMOTE_ACCESS, RETRIES_EXCEEDED, Tally};
+use super::queue::{Behaviour, LOCAL_PROTECTION, REMOTE_ACCESS, RETRIES_EXCEEDED, Tally};
 use crate::cases::scramble;
 use crate::faults::cause;
 use crate::form::{Form, Rig};
@@ -41,12 +41,12 @@ pub struct Sender<'a> {
 /// Runs `case` on PE 0, and returns what each PE's `len` words then hold.
 pub fn with_sender(
     (builder, form): (&Builder, &Form),
-    manner: Manner,
+    behaviour: Behaviour,
     (pes, len): (usize, usize),
     case: impl Fn(Sender<'_>) -> Outcome + Sync,
 ) -> Outcome<Vec<Vec<u64>>> {
-    // Not the job's barrier, since PE 0 may come to count a peer as failed.
-    let (model, gate, verdict) = (Model::new(manner), Barrier::new(pes), Mutex::new(Ok(())));
+    // The job's barrier would not do, since PE 0 may come to count a peer as failed.
+    let (model, gate, verdict) = (Model::new(behaviour), Barrier::new(pes), Mutex::new(Ok(())));
     let heaps = model.serve(builder).spawn(pes, |job| -> Outcome<Vec<u64>> {
         let (pe, mut seen) = (job.context(), vec![0; len]);
         let words = std::mem::ManuallyDrop::new(pe.alloc_zeroed::<u64>(len)?);
@@ -105,16 +105,16 @@ pub fn is_flooded(words: &[u64], seed: u64) -> Outcome {
     ensure(words.iter().zip(seed..).all(|(&word, i)| word == scramble(i)), "every put arrived")
 }
 
-fn stalled() -> Manner {
-    Manner { slots: 256, stalled: Some(1), ..Manner::default() }
+fn stalled() -> Behaviour {
+    Behaviour { slots: 256, stalled: Some(1), ..Behaviour::default() }
 }
 
 /// Entries carry 16 bits of their count, and the completions' record 24.
 fn wrap(builder: &Builder, form: &Form) -> Outcome {
-    let manner = Manner { slots: 256, first: (1 << 24) - 1000, ..Manner::default() };
-    let heaps = with_sender((builder, form), manner, (2, 140_000), |sender| {
+    let behaviour = Behaviour { slots: 256, first: (1 << 24) - 1000, ..Behaviour::default() };
+    let heaps = with_sender((builder, form), behaviour, (2, 140_000), |sender| {
         ensure(sender.flood(0, PATIENCE_NS)? == status::OK, "the kernel succeeds")?;
-        ensure(sender.counters()?.entries == manner.first + 140_000, "each put is an entry")?;
+        ensure(sender.counters()?.entries == behaviour.first + 140_000, "each put is an entry")?;
         Ok(sender.rig.device.quiet()?)
     })?;
     is_flooded(&heaps[1], 0)
@@ -124,11 +124,12 @@ fn full_queue(builder: &Builder, form: &Form) -> Outcome {
     let heaps = with_sender((builder, form), stalled(), (2, 5000), |sender| {
         std::thread::scope(|scope| {
             let kernel = scope.spawn(|| sender.flood(0, PATIENCE_NS));
-            // A warp waits unless all its entries fit, and the last doorbell may be left to it.
+            // A warp waits until all its entries fit, and it may be the one that has to ring the
+            // last doorbell.
             let heard = sender.await_queue(256 - 64);
             std::thread::sleep(Duration::from_millis(30));
             let (ended, longest) = (kernel.is_finished(), sender.model.state().tally.longest_queue);
-            sender.model.state().manner.stalled = None;
+            sender.model.state().behaviour.stalled = None;
             ensure(
                 kernel.join().expect("it does not panic")? == status::OK,
                 "the kernel succeeds",
@@ -142,7 +143,7 @@ fn full_queue(builder: &Builder, form: &Form) -> Outcome {
 fn deadline(builder: &Builder, form: &Form) -> Outcome {
     let case = |sender: Sender<'_>| {
         let (outcome, reported) = (sender.flood(0, 20_000_000), sender.rig.device.check());
-        sender.model.state().manner.stalled = None;
+        sender.model.state().behaviour.stalled = None;
         ensure(outcome? == status::TIMEOUT, "the kernel gives up")?;
         let expected = CoreError::Timeout {
             awaited: Awaited::Completion { pe: 1 },
@@ -162,7 +163,7 @@ fn one_doorbell(builder: &Builder, form: &Form) -> Outcome {
     let lanes = u64::from(grid.1);
     let heaps = with_sender((builder, form), stalled(), (2, 1 + lanes as usize), |sender| {
         let ran = sender.run("one_each", grid, &[]).and_then(|_| sender.await_queue(2 * lanes));
-        sender.model.state().manner.stalled = None;
+        sender.model.state().behaviour.stalled = None;
         ran.and(sender.rig.device.quiet().map_err(Into::into))?;
         let (counters, heard) = (sender.counters()?, sender.model.state().tally.doorbells);
         ensure((counters.entries, counters.doorbells, heard) == (2 * lanes, 1, 1), "it rings once")
@@ -175,11 +176,11 @@ fn one_doorbell(builder: &Builder, form: &Form) -> Outcome {
 fn order_of_writes(builder: &Builder, form: &Form) -> Outcome {
     let (grid, lanes) = (form.grid(1, 32), form.grid(1, 32).1 as usize);
     for (ordered_writes, fences) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
-        let manner = Manner { ordered_writes, ..stalled() };
-        let heaps = with_sender((builder, form), manner, (2, 4 * lanes), |sender| {
+        let behaviour = Behaviour { ordered_writes, ..stalled() };
+        let heaps = with_sender((builder, form), behaviour, (2, 4 * lanes), |sender| {
             sender.model.state().tally.writes = Some(Vec::new());
             let ran = sender.run("one_set_each", grid, &[fences]);
-            sender.model.state().manner.stalled = None;
+            sender.model.state().behaviour.stalled = None;
             ran.and(sender.rig.device.quiet().map_err(Into::into))?;
             let Tally { writes, executed: [_, _, reads, ..], .. } =
                 sender.model.state().tally.clone();
@@ -196,8 +197,8 @@ fn order_of_writes(builder: &Builder, form: &Form) -> Outcome {
 
 fn scatter(builder: &Builder, form: &Form) -> Outcome {
     let turns: u64 = if form.is_gpu() { 100_000 } else { 10_000 };
-    let manner = Manner { slots: 256, ..Manner::default() };
-    let heaps = with_sender((builder, form), manner, (4, 1 + turns as usize), |sender| {
+    let behaviour = Behaviour { slots: 256, ..Behaviour::default() };
+    let heaps = with_sender((builder, form), behaviour, (4, 1 + turns as usize), |sender| {
         ensure(sender.run("scatter", form.grid(64, 200), &[turns])?[0] == status::OK, "all succeed")
     })?;
     for (pe, heap) in (1..).zip(&heaps[1..]) {
@@ -208,9 +209,10 @@ fn scatter(builder: &Builder, form: &Form) -> Outcome {
     Ok(())
 }
 
-/// The NIC is far slower than the proxy here, so whatever can pass does.
+/// The NIC is far slower than the proxy here, so the proxy's operations overtake the NIC's unless
+/// something orders them.
 fn order(builder: &Builder, form: &Form) -> Outcome {
-    let manner = Manner { delay: Duration::from_millis(3), ..Manner::default() };
+    let behaviour = Behaviour { delay: Duration::from_millis(3), ..Behaviour::default() };
     let case = |sender: Sender<'_>| {
         let found = sender.run("sequences", (1, 1), &[])?;
         ensure(found[0] == status::OK, "all succeed")?;
@@ -220,7 +222,7 @@ fn order(builder: &Builder, form: &Form) -> Outcome {
         ensure(found[4] == (12 ^ 6) + 6, "fences order the proxy's atomic both ways")?;
         ensure(found[5] == 9, "a channel keeps the proxy's atomic behind a put")
     };
-    with_sender((builder, form), manner, (2, 2), case).map(drop)
+    with_sender((builder, form), behaviour, (2, 2), case).map(drop)
 }
 
 fn errors(builder: &Builder, form: &Form) -> Outcome {
@@ -231,13 +233,14 @@ fn errors(builder: &Builder, form: &Form) -> Outcome {
         (REMOTE_ACCESS, lost),
         (LOCAL_PROTECTION, (status::STOPPED, own)),
     ];
-    // By a quiet, a get, an atomic by proxy, a wait that polls no completion, and not at all.
+    // The kernel learns of the failure by a quiet, a get, an atomic by proxy, a wait that polls no
+    // completion, and not at all.
     for ((syndrome, (code, error)), way) in
         syndromes.iter().flat_map(|&s| (0..5).map(move |way| (s, way)))
     {
-        let manner = Manner { failing: Some((1, 7, syndrome)), ..Manner::default() };
+        let behaviour = Behaviour { failing: Some((1, 7, syndrome)), ..Behaviour::default() };
         let survives = code == status::PEER_FAILED && way < 4;
-        let heaps = with_sender((builder, form), manner, (3, 21), |sender| {
+        let heaps = with_sender((builder, form), behaviour, (3, 21), |sender| {
             let found = sender.run("meet_failure", (1, 1), &[way])?;
             let expected =
                 if way == 4 { [0; 3] } else { [code, if survives { 0 } else { code }, code] };
@@ -254,7 +257,7 @@ fn errors(builder: &Builder, form: &Form) -> Outcome {
 }
 
 fn contexts_in_turn(builder: &Builder, form: &Form) -> Outcome {
-    let heaps = with_sender((builder, form), Manner::default(), (2, 3000), |mut sender| {
+    let heaps = with_sender((builder, form), Behaviour::default(), (2, 3000), |mut sender| {
         let refusal = sender.rig.job.device_on(&sender.rig.platform).err().map(|e| e.to_string());
         ensure(
             refusal.is_some_and(|said| said.contains("raise FARPUT_MLX5")),

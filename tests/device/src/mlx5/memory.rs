@@ -9,7 +9,7 @@ use farput::gpu::mlx5::Keyed;
 
 use super::request::{Place, Request, Verb, Violation, require};
 
-/// The model's addresses are not the CPU's or the GPU's, so that one used for another shows.
+/// The model's addresses are not the CPU's or the GPU's, so that mixing them up fails a test.
 const SKEW: u64 = 1 << 60;
 const FIRST_KEY: u32 = 0x8123_4500;
 
@@ -47,7 +47,7 @@ impl Memory {
         self.skew = 0;
     }
 
-    /// A key is for this PE's entries, or else for peers'.
+    /// A key is valid either for this PE's own entries or for its peers', never for both.
     pub fn register(&mut self, pe: usize, region: &Region, remote: bool) -> Keyed {
         let host = region.host.map(|host| host.as_ptr().expose_provenance() as u64);
         let first = host.or(region.device).expect("a region has an address") + self.skew;

@@ -17,7 +17,7 @@ use farput::gpu::Cpu;
 use farput::{Builder, HeapKind};
 use farput_test_support::mixed;
 use model::Model;
-use queue::Manner;
+use queue::Behaviour;
 
 use crate::{Suite, faults, network, streams, teams};
 
@@ -34,21 +34,21 @@ fn page_size() -> usize {
 pub fn add(suite: &mut Suite, base: &Builder, runs_all: bool) {
     let network = network::between_all(base);
     // Some cases open a second device context.
-    let usual = Manner { contexts: 2, ..Manner::default() };
+    let usual = Behaviour { contexts: 2, ..Behaviour::default() };
     let in_pairs = network::between_pairs(base).proxy_threads(2);
     let mut configurations = vec![
         ("mlx5", usual, network.clone(), 2),
-        ("mlx5 beside mapped PEs", Manner { slots: 256, ..usual }, in_pairs, 3),
+        ("mlx5 beside mapped PEs", Behaviour { slots: 256, ..usual }, in_pairs, 3),
     ];
     // The model reaches a device heap only where that is the CPU's memory.
     if suite.is_on_cpu() {
         let cluster = mixed::cluster(base, &(Arc::new(Cpu) as _));
         configurations.push(("mlx5, device heap", usual, cluster, 3));
     }
-    for (configuration, manner, builder, pes) in configurations {
+    for (configuration, behaviour, builder, pes) in configurations {
         let heap =
             if configuration.ends_with("device heap") { HeapKind::Device } else { HeapKind::Host };
-        let model = Model::new(manner);
+        let model = Model::new(behaviour);
         let (builder, named) = (model.serve(&builder), |name| format!("{name} [{configuration}]"));
         let on_streams = if configuration == "mlx5" { streams::CASES } else { &[] };
         for (name, case) in [&suite.common_cases(heap), on_streams].concat() {

@@ -9,12 +9,12 @@ use farput::farput_core::{Bootstrap, Region, Result, World};
 use farput::gpu::mlx5::{Keyed, Lane, Pair, Registration};
 
 use super::memory::Memory;
-use super::queue::{Manner, Queue, Tally};
+use super::queue::{Behaviour, Queue, Tally};
 use crate::{Outcome, ensure};
 
 #[derive(Default)]
 pub struct State {
-    pub manner: Manner,
+    pub behaviour: Behaviour,
     pub tally: Tally,
     pub memory: Memory,
     /// By number.
@@ -26,8 +26,8 @@ pub struct State {
 pub struct Model(Arc<Mutex<State>>);
 
 impl Model {
-    pub fn new(manner: Manner) -> Self {
-        let model = Self(Arc::new(Mutex::new(State { manner, ..State::default() })));
+    pub fn new(behaviour: Behaviour) -> Self {
+        let model = Self(Arc::new(Mutex::new(State { behaviour, ..State::default() })));
         let (weak, mut idle) = (Arc::downgrade(&model.0), 0_u32);
         std::thread::spawn(move || {
             let step = |model: Self| (model.step(), model.state().queues.is_empty());
@@ -52,13 +52,15 @@ impl Model {
 
     /// Does a bounded amount of work, and says whether anything completed.
     pub fn step(&self) -> bool {
-        let State { manner, tally, memory, queues, .. } = &mut *self.state();
-        queues.values_mut().fold(false, |worked, queue| queue.step(memory, manner, tally) | worked)
+        let State { behaviour, tally, memory, queues, .. } = &mut *self.state();
+        queues
+            .values_mut()
+            .fold(false, |worked, queue| queue.step(memory, behaviour, tally) | worked)
     }
 
     /// `builder`, on these NICs. Its transport's atomics must be the CPU's, or hold `mixed::ATOMICS`.
     pub fn serve(&self, builder: &Builder) -> Builder {
-        let (model, contexts) = (self.clone(), self.state().manner.contexts);
+        let (model, contexts) = (self.clone(), self.state().behaviour.contexts);
         builder
             .clone()
             .mlx5(contexts)
@@ -99,7 +101,7 @@ impl Model {
             let mut state = self.state();
             state.pairs_made += 1;
             let (number, heap) = (0xa0_b0c0 + state.pairs_made, Keyed { address, key: key as u32 });
-            let queue = Queue::new(pe, to, number, heap, &state.manner)?;
+            let queue = Queue::new(pe, to, number, heap, &state.behaviour)?;
             lane.pairs.push(queue.pair);
             state.queues.insert(number, queue);
         }
@@ -134,11 +136,11 @@ unsafe impl Lane for ModelLane {
     }
 
     fn largest_transfer(&self) -> u32 {
-        self.model.state().manner.largest
+        self.model.state().behaviour.largest
     }
 
     fn orders_writes(&self) -> bool {
-        self.model.state().manner.ordered_writes
+        self.model.state().behaviour.ordered_writes
     }
 
     fn has_registers(&self) -> bool {

@@ -25,7 +25,7 @@ const BATCH: u64 = 200;
 
 /// How the NICs behave.
 #[derive(Clone, Copy, Debug)]
-pub struct Manner {
+pub struct Behaviour {
     /// How many device contexts each PE has queue pairs for.
     pub contexts: usize,
     /// The size of a send queue, and the count at which it starts.
@@ -38,13 +38,13 @@ pub struct Manner {
     pub retries: Duration,
     /// Whether writes are placed in order.
     pub ordered_writes: bool,
-    /// Entries to this PE wait.
+    /// Entries that are addressed to this PE are not executed yet.
     pub stalled: Option<usize>,
     /// The entry to this PE with this number, from 0, ends with this syndrome.
     pub failing: Option<(usize, u64, u8)>,
 }
 
-impl Default for Manner {
+impl Default for Behaviour {
     fn default() -> Self {
         let delay = Duration::ZERO;
         Self {
@@ -67,7 +67,7 @@ pub struct Tally {
     /// Inline writes, writes, reads, fetch-adds and compare-and-swaps.
     pub executed: [u64; 5],
     pub fenced: u64,
-    /// Doorbells that come closer together than the model looks count as one or two.
+    /// Doorbells that are rung faster than the model polls count as one or two.
     pub doorbells: u64,
     /// The most entries that one pair has had waiting.
     pub longest_queue: u64,
@@ -82,7 +82,7 @@ pub struct Queue {
     pub to: usize,
     /// Whether nothing answers its packets.
     pub is_cut: bool,
-    /// How many entries have been rung for, completed, and taken by the poller.
+    /// How many entries have been announced by a doorbell, completed, and taken by the poller.
     rung: u64,
     done: u64,
     taken: u64,
@@ -92,8 +92,15 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(from: usize, to: usize, number: u32, heap: Keyed, manner: &Manner) -> Result<Self> {
-        let (slots, first, allocator) = (manner.slots as usize, manner.first, SharedMemory::new());
+    pub fn new(
+        from: usize,
+        to: usize,
+        number: u32,
+        heap: Keyed,
+        behaviour: &Behaviour,
+    ) -> Result<Self> {
+        let (slots, first, allocator) =
+            (behaviour.slots as usize, behaviour.first, SharedMemory::new());
         // As with the real driver, each queue is on pages of its own.
         let page = super::page_size();
         let completions = (64 * slots).next_multiple_of(page);
@@ -105,9 +112,9 @@ impl Queue {
         let pair = Pair {
             number,
             entries: at(0).cast(),
-            slots: manner.slots,
+            slots: behaviour.slots,
             completions: at(completions).cast(),
-            completion_slots: 2 * manner.slots,
+            completion_slots: 2 * behaviour.slots,
             send_record: at(records + 4).cast(),
             completion_record: at(records + 64).cast(),
             doorbell: at(records + 0x800).cast(),
@@ -151,7 +158,8 @@ impl Queue {
         bytemuck::cast::<[u64; 8], _>(std::array::from_fn(load))
     }
 
-    /// Learns of entries from doorbells alone: one that only the record tells of stays where it is.
+    /// Learns of new entries only from doorbells. An entry that is in the doorbell record alone is
+    /// not executed.
     fn listen(&mut self, tally: &mut Tally) -> Result<(), Violation> {
         for register in [0, DOORBELL_STEP as u64 / 8] {
             let register = self.word(self.pair.doorbell, register);
@@ -202,15 +210,15 @@ impl Queue {
     fn admit(
         &mut self,
         memory: &Memory,
-        manner: &Manner,
+        behaviour: &Behaviour,
     ) -> Result<(Vec<Checked>, Option<u8>), Violation> {
         let (end, mut batch) = (self.rung.min(self.done + BATCH), Vec::new());
         self.check_room(end)?;
         for index in self.done..end {
             let request = Request::parse(&self.slot(index), index, self.pair.number)?;
-            require(request.len <= manner.largest as usize, "no message is too long")?;
-            if let Some((to, nth, syndrome)) = manner.failing
-                && (to, manner.first + nth) == (self.to, index)
+            require(request.len <= behaviour.largest as usize, "no message is too long")?;
+            if let Some((to, nth, syndrome)) = behaviour.failing
+                && (to, behaviour.first + nth) == (self.to, index)
             {
                 return Ok((batch, Some(syndrome)));
             }
@@ -223,14 +231,14 @@ impl Queue {
     fn work(
         &mut self,
         memory: &Memory,
-        manner: &Manner,
+        behaviour: &Behaviour,
         tally: &mut Tally,
     ) -> Result<(), Violation> {
         self.listen(tally)?;
-        if self.failed || self.rung == self.done || manner.stalled == Some(self.to) {
+        if self.failed || self.rung == self.done || behaviour.stalled == Some(self.to) {
             return Ok(());
         }
-        let wait = if self.is_cut { manner.retries } else { manner.delay };
+        let wait = if self.is_cut { behaviour.retries } else { behaviour.delay };
         if self.waiting_since.get_or_insert_with(Instant::now).elapsed() < wait {
             return Ok(());
         }
@@ -239,10 +247,10 @@ impl Queue {
             self.fail(RETRIES_EXCEEDED);
             return Ok(());
         }
-        let (batch, syndrome) = self.admit(memory, manner)?;
+        let (batch, syndrome) = self.admit(memory, behaviour)?;
         // It is the same NIC that executes the atomics of that network.
         let _turn = farput_test_support::mixed::ATOMICS.lock();
-        for checked in worst_order(&batch, manner.ordered_writes) {
+        for checked in worst_order(&batch, behaviour.ordered_writes) {
             // SAFETY: `memory` is borrowed, so nothing is deregistered.
             unsafe { checked.execute() };
             if let Some(writes) = tally.writes.as_mut().filter(|_| !checked.request.fetches()) {
@@ -271,9 +279,9 @@ impl Queue {
     }
 
     /// Does a bounded amount of work, and says whether anything completed.
-    pub fn step(&mut self, memory: &Memory, manner: &Manner, tally: &mut Tally) -> bool {
+    pub fn step(&mut self, memory: &Memory, behaviour: &Behaviour, tally: &mut Tally) -> bool {
         let before = self.done;
-        if let Err(rule) = self.work(memory, manner, tally) {
+        if let Err(rule) = self.work(memory, behaviour, tally) {
             let (from, to, index) = (self.from, self.to, self.done);
             tally.violations.push(format!("not so from {from} to {to} at entry {index}: {rule}"));
             self.fail(LOCAL_OPERATION);

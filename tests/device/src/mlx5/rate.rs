@@ -4,7 +4,7 @@ use farput::Builder;
 use farput::farput_core::queue::status;
 
 use super::cases::{PATIENCE_NS, Sender, is_flooded, with_sender};
-use super::queue::Manner;
+use super::queue::Behaviour;
 use crate::form::Form;
 use crate::{Outcome, ensure};
 
@@ -33,14 +33,15 @@ pub fn measure(builder: &Builder, form: &Form) -> Outcome {
     for ((blocks, threads, count), slots, quiets) in
         bursts.into_iter().chain([((32, 256, 1 << 18), 1024, true)])
     {
-        let (grid, manner) = (form.grid(blocks, threads), Manner { slots, ..Manner::default() });
+        let (grid, behaviour) =
+            (form.grid(blocks, threads), Behaviour { slots, ..Behaviour::default() });
         let until = if quiets { "complete" } else { "posted" };
         print!("{:>6} x {:<7}  {count:<7}  {slots:<5}  {until:<8}", grid.0, grid.1);
         // A ring's puts would complete at the pace of the tests' network, which says nothing.
         for &contexts in if quiets { &[1][..] } else { &[1, 0] } {
             let heaps = with_sender(
                 (builder, form),
-                Manner { contexts, ..manner },
+                Behaviour { contexts, ..behaviour },
                 (2, count as usize),
                 |sender| {
                     print!("  {:>10.2}", best_rate(&sender, grid, count, quiets)?);

@@ -1,11 +1,11 @@
-//! The model is only worth having if it refuses what a NIC would.
+//! Checks that the model refuses what a real NIC would.
 
 use std::ptr::NonNull;
 
 use farput::farput_core::Region;
 
 use super::memory::Memory;
-use super::queue::{Manner, Queue, Tally};
+use super::queue::{Behaviour, Queue, Tally};
 
 /// What a producer writes for one put of 8 bytes, as big-endian words.
 #[derive(Clone, Copy)]
@@ -15,13 +15,13 @@ struct Posted {
     records: [u32; 2],
 }
 
-/// Gives the model a put that `change` has been at. Returns what it said, and the target.
+/// Gives the model a put that `change` has altered. Returns the model's verdict, and the target.
 fn run(change: impl Fn(&mut Posted)) -> (String, u64) {
     let (mut source, mut target, mut memory) = (77_u64, 0_u64, Memory::default());
     let local = memory.register(0, &Region::on_host(NonNull::from(&mut source).cast(), 8), false);
     let remote = memory.register(1, &Region::on_host(NonNull::from(&mut target).cast(), 8), true);
-    let manner = Manner { first: 0x1234, ..Manner::default() };
-    let mut queue = Queue::new(0, 1, 0xabcd, remote, &manner).unwrap();
+    let behaviour = Behaviour { first: 0x1234, ..Behaviour::default() };
+    let mut queue = Queue::new(0, 1, 0xabcd, remote, &behaviour).unwrap();
     let (control, keys) =
         (0x0012_3408_00ab_cd03, [u64::from(remote.key) << 32, 8 << 32 | u64::from(local.key)]);
     let entry = [control, 0x08 << 32, remote.address, keys[0], keys[1], local.address, 0, 0];
@@ -35,7 +35,7 @@ fn run(change: impl Fn(&mut Posted)) -> (String, u64) {
         queue.pair.doorbell.write(posted.doorbell.to_be());
     }
     let mut tally = Tally::default();
-    queue.step(&memory, &manner, &mut tally);
+    queue.step(&memory, &behaviour, &mut tally);
     (tally.violations.concat(), target)
 }
 

@@ -12,7 +12,7 @@ use crate::form::Rig;
 use crate::{Outcome, ensure};
 
 /// This PE's context, its number, and those of the PEs after and before it.
-pub fn circle<'a>(rig: &Rig<'a>) -> (Context<'a>, [usize; 3]) {
+pub fn with_neighbours<'a>(rig: &Rig<'a>) -> (Context<'a>, [usize; 3]) {
     let pe = rig.job.context();
     (pe, [0, 1, pe.size() - 1].map(|step| (pe.pe() + step) % pe.size()))
 }
@@ -22,9 +22,9 @@ fn pattern(pe: usize, len: usize) -> Vec<u8> {
     (0..len).map(|at| ((at + 97 * pe) % 251) as u8 + 1).collect()
 }
 
-/// Of these lengths, at odd addresses, from the heap and from elsewhere.
+/// Puts and gets of these lengths, at odd addresses, from the heap and from elsewhere.
 pub fn copies(rig: &Rig<'_>, lens: &[usize]) -> Outcome {
-    let (pe, [me, next, previous]) = circle(rig);
+    let (pe, [me, next, previous]) = with_neighbours(rig);
     for &len in lens {
         let (source, elsewhere) = (
             holding(pe, &pattern(me, len))?,
@@ -56,7 +56,7 @@ pub fn strided_copies(rig: &Rig<'_>) -> Outcome {
 }
 
 fn strided<T: Scalar + From<u8>>(rig: &Rig<'_>, count: usize) -> Outcome {
-    let (pe, [me, next, previous]) = circle(rig);
+    let (pe, [me, next, previous]) = with_neighbours(rig);
     let values = |pe| pattern(pe, 3 * count).into_iter().map(T::from).collect::<Vec<T>>();
     let source = holding(pe, &values(me))?;
     let (put, got) = (pe.alloc_zeroed::<T>(2 * count)?, pe.alloc_zeroed::<T>(2 * count)?);
@@ -70,7 +70,7 @@ fn strided<T: Scalar + From<u8>>(rig: &Rig<'_>, count: usize) -> Outcome {
 
 pub fn atomics(rig: &Rig<'_>) -> Outcome {
     const ROUNDS: usize = 40;
-    let (pe, [_, next, _]) = circle(rig);
+    let (pe, [_, next, _]) = with_neighbours(rig);
     let (narrow, olds) = (pe.alloc_zeroed::<i32>(3)?, pe.alloc_zeroed::<i32>(9)?);
     let (single, double) = (pe.alloc_zeroed::<f32>(2)?, pe.alloc_zeroed::<f64>(1)?);
     let counter = pe.alloc_zeroed::<u64>(1)?;
@@ -119,7 +119,7 @@ fn held_back<T: Scalar>(
     compare: Compare,
     [before, value, after]: [T; 3],
 ) -> Outcome {
-    let (pe, [me, ..]) = circle(rig);
+    let (pe, [me, ..]) = with_neighbours(rig);
     let (variables, passed) = (holding(pe, &[before; 2])?, pe.alloc_zeroed::<u64>(1)?);
     let queue = Queue::new(rig)?;
     queue.on().wait_until_all(&variables, compare, value)?;
@@ -138,7 +138,7 @@ fn held_back<T: Scalar>(
     queue.finish().and(expect(pe, &passed, [1]))
 }
 
-/// On the world, and on all PEs in reverse order.
+/// Runs each collective on the world, and on a team of all PEs in reverse order.
 pub fn collectives(rig: &Rig<'_>) -> Outcome {
     const EACH: usize = 40_003;
     let (pe, size) = (rig.job.context(), rig.job.context().size());
@@ -215,7 +215,7 @@ fn like_the_hosts<T: Scalar>(rig: &Rig<'_>, operators: &[Reduction], from: fn(i8
 pub fn graph(rig: &Rig<'_>) -> Outcome {
     const LEN: usize = 20_001;
     const TIMES: usize = 20;
-    let (pe, [me, next, _]) = circle(rig);
+    let (pe, [me, next, _]) = with_neighbours(rig);
     let (size, world) = (pe.size(), pe.team_world());
     let values = |owner: usize| (0..LEN as u64).map(move |at| at + 1_000_000 * owner as u64);
     let data = holding(pe, &values(me).collect::<Vec<u64>>())?;
@@ -242,7 +242,7 @@ pub fn graph(rig: &Rig<'_>) -> Outcome {
 
 /// A bad call is refused before it is queued, so it stops nothing.
 pub fn misuse(rig: &Rig<'_>) -> Outcome {
-    let (pe, [me, next, _]) = circle(rig);
+    let (pe, [me, next, _]) = with_neighbours(rig);
     let (short, long) = (pe.alloc_zeroed::<f32>(4)?, holding(pe, &[1_f32; 7])?);
     let (signal, world) = (pe.alloc_zeroed::<u64>(1)?, pe.team_world());
     let queue = Queue::new(rig)?;
@@ -288,7 +288,7 @@ pub fn timeout(rig: &Rig<'_>) -> Outcome {
 
 /// Beside a network, even an atomic or a signal-add on this PE's own heap is the network's.
 pub fn network_atomics(rig: &Rig<'_>) -> Outcome {
-    let (pe, [me, next, _]) = circle(rig);
+    let (pe, [me, next, _]) = with_neighbours(rig);
     let (words, executed) =
         (pe.alloc_zeroed::<u64>(2)?, || *farput_test_support::mixed::ATOMICS.lock().unwrap());
     let (before, queue) = (executed(), Queue::new(rig)?);

@@ -9,8 +9,8 @@ use crate::{Outcome, ensure};
 
 /// Once the host has acknowledged the failure, only the operation itself can say that it did nothing.
 pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
-    // PE 1 frees its memory only once PE 0 is done. The driver would make that wait for PE 0's
-    // kernel, and PE 0's copies for that.
+    // PE 1 frees its memory only once PE 0 is done. The driver would block the free until PE 0's
+    // kernel ends, and PE 0's copies until the free does.
     let running = std::sync::Mutex::new(());
     in_seats(2, |seat| {
         let job = builder.start_in_seat(seat)?;
@@ -37,7 +37,8 @@ pub fn dead_peer(builder: &Builder, form: &Form) -> Outcome {
         };
         let on = queue.on();
         is_reported(on.wait_until(words.at(0), Compare::Eq, 1), "a wait that gave up is reported")?;
-        // The host's acknowledgement reaches the stream, so this wait outlasts many looks for news.
+        // The host's acknowledgement reaches the stream, so this wait goes on although it checks
+        // for failures many times.
         pe.acknowledge_failure(1)?;
         on.wait_until(words.at(0), Compare::Eq, 1)?;
         std::thread::scope(|scope| -> Outcome {

@@ -9,7 +9,7 @@ use farput::CoreError;
 use farput::gpu::Grid;
 use farput::gpu::cuda::{Cuda, Program};
 
-use super::cases::circle;
+use super::cases::with_neighbours;
 use crate::arrays::{expect, holding};
 use crate::form::Rig;
 use crate::{Outcome, ensure};
@@ -89,7 +89,7 @@ pub fn full_gpu(rig: &Rig<'_>) -> Outcome {
 /// cudarc's safe slices read and write this PE's heap and its peer's, in place.
 pub fn heap_in_cudarc(rig: &Rig<'_>) -> Outcome {
     const LEN: usize = 1000;
-    let (pe, [me, next, previous]) = circle(rig);
+    let (pe, [me, next, previous]) = with_neighbours(rig);
     let values = |owner: usize| (0..LEN).map(|at| (at + LEN * owner) as f32).collect::<Vec<f32>>();
     let (outbox, inbox) = (holding(pe, &values(me))?, pe.alloc_zeroed::<f32>(LEN)?);
     let stream = CudaContext::new(rig.job.cuda()?.ordinal())?.new_stream()?;

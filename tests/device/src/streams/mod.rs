@@ -58,8 +58,8 @@ pub fn add(suite: &mut Suite, configurations: &[(&str, Builder, usize)]) {
             suite.with_builder(&name("stream dead peer"), builder, failure::dead_peer);
             suite.with_builder(&name("stream dropped peer"), builder, failure::dropped_peer);
             suite.on_threads(&name("stream stopped"), builder, 1, failure::stopped);
-            let hasty = builder.clone().timeout(Duration::from_millis(100));
-            suite.on_threads(&name("stream timeout"), &hasty, 1, cases::timeout);
+            let short_timeout = builder.clone().timeout(Duration::from_millis(100));
+            suite.on_threads(&name("stream timeout"), &short_timeout, 1, cases::timeout);
             // This is more than the largest grid copies in one pass, at 64 KiB a block.
             let (roomy, len) = (builder.clone().heap_size(80 << 20), (17 << 20) + 3);
             suite.gpu_only(|suite| {

@@ -52,7 +52,7 @@ impl Launch {
     }
 }
 
-/// What stands for a stream: launches that run when the host waits for them.
+/// A stand-in for a stream: a list of launches, which run when the host waits for them.
 type Launches = Mutex<Vec<Launch>>;
 
 #[derive(Clone, Debug)]
@@ -118,7 +118,7 @@ pub struct Queue<'a> {
 }
 
 impl<'a> Queue<'a> {
-    /// It ends with a barrier, so a case allocates first.
+    /// It ends with a barrier, so a case makes its allocations before this.
     pub fn new(rig: &'a Rig<'a>) -> Outcome<Self> {
         let kernels = Some(kernels(rig)?);
         Ok(Self { kernels, ..Self::bare(rig)? })
@@ -166,7 +166,7 @@ impl<'a> Queue<'a> {
         Ok(self.stream.as_ref().map_or(Ok(()), Stream::synchronize)?)
     }
 
-    /// Waits for every PE's. It does no quiet, since each operation completes itself.
+    /// Waits for every PE's stream. It does no quiet, since each operation completes itself.
     pub fn finish(&self) -> Outcome {
         self.synchronize()?;
         self.rig.device.check()?;

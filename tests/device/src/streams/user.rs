@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::cases::circle;
+use super::cases::with_neighbours;
 use super::queue::{Queue, compile_for_cpu};
 use crate::arrays::{expect, holding};
 use crate::form::Rig;
@@ -45,7 +45,7 @@ type Exercise =
 pub fn exercise(rig: &Rig<'_>) -> Outcome {
     const COUNT: usize = 9000;
     const STRIDED: usize = 2100;
-    let (pe, [me, next, previous]) = circle(rig);
+    let (pe, [me, next, previous]) = with_neighbours(rig);
     let (size, all) = (pe.size(), COUNT * pe.size());
     let values = |owner: usize| (0..all).map(move |at| (at + 1_000_000 * owner) as u64);
     let source = holding(pe, &values(me).collect::<Vec<u64>>())?;

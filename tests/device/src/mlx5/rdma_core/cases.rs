@@ -13,7 +13,7 @@ use farput_test_support::fixture::{self, Route};
 
 use super::{MACHINE, Nic, run_on, with_cluster};
 use crate::cases::CASES;
-use crate::mlx5::queue::Manner;
+use crate::mlx5::queue::Behaviour;
 use crate::suite::together;
 use crate::{Outcome, Suite, ensure, faults};
 
@@ -45,7 +45,7 @@ pub fn add(suite: &mut Suite, base: &Builder) {
     }
     let on_host = verbs.mlx5(1);
     suite.with_builder("dead peer [rdma-core]", &on_host, |on_host, form| {
-        run_on(one_nic(), Manner::default(), |_| faults::dead_peer(on_host, form))
+        run_on(one_nic(), Behaviour::default(), |_| faults::dead_peer(on_host, form))
     });
     let on_device = on_host.clone().heap(HeapKind::Device).platform(Arc::new(Cpu));
     // A device heap refuses the other cases' 32-bit atomics.
@@ -59,7 +59,7 @@ pub fn add(suite: &mut Suite, base: &Builder) {
                 &format!("{name} [{configuration}]"),
                 &builder,
                 move |builder, form| {
-                    run_on(one_nic(), Manner::default(), |_| {
+                    run_on(one_nic(), Behaviour::default(), |_| {
                         builder.spawn(2, |job| together(job, form, case)).map(drop)
                     })
                 },
@@ -96,12 +96,14 @@ fn meet(builder: &Builder, each: usize) -> Vec<String> {
 }
 
 fn starts(builder: &Builder, nics: Vec<Nic>, each: usize) -> Outcome {
-    run_on(nics, Manner::default(), |_| meet(builder, each).pop().map_or(Ok(()), |e| Err(e.into())))
+    run_on(nics, Behaviour::default(), |_| {
+        meet(builder, each).pop().map_or(Ok(()), |e| Err(e.into()))
+    })
 }
 
 /// Every PE of two fails, and at least one says `text`.
 fn is_refused(builder: &Builder, nics: Vec<Nic>, text: &str) -> Outcome {
-    run_on(nics, Manner::default(), |_| {
+    run_on(nics, Behaviour::default(), |_| {
         let errors = meet(builder, 1);
         let holds = errors.len() == 2 && errors.iter().any(|error| error.contains(text));
         ensure(holds, &format!("both fail, and {errors:?} has {text:?}"))
@@ -131,14 +133,14 @@ fn conformance(builder: &Builder) -> Outcome {
         }
         Ok(job.context().barrier_all()?)
     };
-    run_on(one_nic(), Manner::default(), |_| builder.spawn(2, check).map(drop))
+    run_on(one_nic(), Behaviour::default(), |_| builder.spawn(2, check).map(drop))
 }
 
-/// With the setting, which is a lie on this fabric, the signal passes its data.
+/// The setting claims an ordering that this fabric lacks, so with it the signal overtakes its data.
 fn signal(builder: &Builder) -> Outcome {
     let is_in_order = |ordered_writes: bool, expected: bool| {
-        let manner = Manner { delay: Duration::from_millis(2), ..Manner::default() };
-        run_on(one_nic(), manner, |model| {
+        let behaviour = Behaviour { delay: Duration::from_millis(2), ..Behaviour::default() };
+        run_on(one_nic(), behaviour, |model| {
             let gate = Barrier::new(2);
             let case = |job: &Job| -> Outcome {
                 let (pe, data) = (job.context(), [7_u64; 20]);
@@ -175,11 +177,12 @@ fn management_ports(builder: &Builder) -> Outcome {
                 |name, nth| Nic { network: 10 + machine, ..Nic::new(machine, name, lid(nth)) };
             vec![own("mlx5_0", 1), own("mlx5_1", 2), roce(machine, "mlx5_2", 1)]
         });
-        // Nothing tells the PEs that a packet is lost, so each silent attempt takes all their patience.
-        let manner = Manner { retries: Duration::MAX, ..Manner::default() };
+        // Nothing tells the PEs that a packet is lost, so each unanswered attempt lasts until its
+        // time limit.
+        let behaviour = Behaviour { retries: Duration::MAX, ..Behaviour::default() };
         let timeout = Duration::from_millis(if lids_differ { 150 } else { 90_000 });
         let start = Instant::now();
-        run_on(nics, manner, |_| {
+        run_on(nics, behaviour, |_| {
             let errors = meet(&builder.clone().link_timeout(timeout), 2);
             ensure(errors.is_empty(), &format!("the job starts: {errors:?}"))
         })?;
@@ -255,7 +258,7 @@ fn too_many_queue_pairs(builder: &Builder) -> Outcome {
     };
     let builder = builder.clone().queue_pairs(3);
     starts(&builder, nics(2 * 3 * 4), 2)?;
-    run_on(nics(2 * 3 * 4 - 1), Manner::default(), |_| {
+    run_on(nics(2 * 3 * 4 - 1), Behaviour::default(), |_| {
         let errors = meet(&builder, 2);
         let names_both = |error: &String| error.contains("24 needed") && error.contains("is 23");
         ensure(
@@ -297,7 +300,7 @@ fn cut_link(builder: &Builder) -> Outcome {
             "a get names the peer",
         )
     };
-    run_on(one_nic(), Manner::default(), |_| builder.spawn(2, case).map(drop))
+    run_on(one_nic(), Behaviour::default(), |_| builder.spawn(2, case).map(drop))
 }
 
 #[derive(Debug)]
@@ -327,11 +330,11 @@ fn dma_buf(builder: &Builder) -> Outcome {
             "each heap is a dma-buf",
         )
     };
-    run_on(one_nic(), Manner::default(), |_| builder.spawn(2, case).map(drop))
+    run_on(one_nic(), Behaviour::default(), |_| builder.spawn(2, case).map(drop))
 }
 
 fn fork(builder: &Builder) -> Outcome {
-    run_on(one_nic(), Manner::default(), |_| {
+    run_on(one_nic(), Behaviour::default(), |_| {
         builder.spawn(1, |job| {
             let pe = job.context();
             let word = pe.alloc_zeroed::<u8>(1)?;
@@ -349,7 +352,7 @@ fn fork(builder: &Builder) -> Outcome {
         ensure(with_cluster(|cluster| cluster.is_fork_safe), "the provider's queues are protected")
     })?;
     // The program has registered memory of its own, so `ibv_fork_init` says EINVAL.
-    run_on(one_nic(), Manner::default(), |_| {
+    run_on(one_nic(), Behaviour::default(), |_| {
         with_cluster(|cluster| cluster.has_registered = true);
         builder.spawn(1, |_| Ok(())).map(drop)
     })

@@ -1,9 +1,9 @@
 //! A stand-in for rdma-core's `libibverbs` and `libmlx5`, on the model of the NIC. The program
 //! defines their functions itself, so farput's real set-up code runs.
 //!
-//! It answers as rdma-core does, with two exceptions. Each queue pair has a doorbell of its own,
-//! since ordinary memory would lose rings that come close together. And there is no sysfs, so ports
-//! have no speed, no place and no RoCE version.
+//! It behaves as rdma-core does, with two exceptions. Each queue pair has a doorbell of its own,
+//! since ordinary memory would lose doorbell writes that come close together. And there is no
+//! sysfs, so ports have no speed, no place and no RoCE version.
 
 pub mod cases;
 mod devices;
@@ -19,7 +19,7 @@ use std::sync::{Mutex, MutexGuard};
 use objects::QueuePair;
 
 use super::model::Model;
-use super::queue::Manner;
+use super::queue::Behaviour;
 use crate::{Outcome, ensure};
 
 /// A NIC with one port.
@@ -130,8 +130,12 @@ fn refuse<T>(errno: i32) -> *mut T {
 }
 
 /// Runs `case` while these NICs exist. It must break no rule of theirs, and leave no object behind.
-pub fn run_on(nics: Vec<Nic>, manner: Manner, case: impl FnOnce(&Model) -> Outcome) -> Outcome {
-    let model = Model::new(Manner { largest: 1 << 30, ..manner });
+pub fn run_on(
+    nics: Vec<Nic>,
+    behaviour: Behaviour,
+    case: impl FnOnce(&Model) -> Outcome,
+) -> Outcome {
+    let model = Model::new(Behaviour { largest: 1 << 30, ..behaviour });
     model.state().memory.use_real_addresses();
     *lock() = Some(Cluster {
         nics,

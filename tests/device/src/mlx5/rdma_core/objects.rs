@@ -11,7 +11,7 @@ use rdma_sys::*;
 
 use super::devices::nic_of;
 use super::{Cluster, Nic, blank, refuse, with_cluster};
-use crate::mlx5::queue::{Manner, Queue};
+use crate::mlx5::queue::{Behaviour, Queue};
 
 /// The stand-in's requests fill one slot, where mlx5's may fill several.
 const MOST_INLINE: u32 = 28;
@@ -190,9 +190,9 @@ pub(super) unsafe fn create_pair(
         let qp_num = cluster.create(&[handle, completions]);
         // mlx5 gives each request four slots, which the longest that verbs has would fill.
         let slots = (4 * capacity.max_send_wr).next_power_of_two();
-        let (from, manner) = (protection as usize, Manner { slots, ..Manner::default() });
+        let (from, behaviour) = (protection as usize, Behaviour { slots, ..Behaviour::default() });
         let mut queue =
-            Queue::new(from, from, qp_num, Keyed::default(), &manner).expect("it is small");
+            Queue::new(from, from, qp_num, Keyed::default(), &behaviour).expect("it is small");
         queue.is_cut = true;
         cluster.model.state().queues.insert(qp_num, queue);
         let (attributes, requests) = (blank(), VecDeque::new());

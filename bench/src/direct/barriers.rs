@@ -1,4 +1,4 @@
-//! A block's `sync` in a kernel, beside the least that a meeting of the same PEs takes.
+//! A block's `sync` in a kernel, beside a minimal barrier between the same PEs.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use super::sides::{Farput, Launch};
 use crate::report::Target::AtMost;
 use crate::{Bench, Row};
 
-const MEETINGS: u64 = 4096;
+const BARRIERS: u64 = 4096;
 
 pub fn run(
     bench: &mut Bench,
@@ -39,14 +39,14 @@ pub fn run(
         // The first round only loads the kernels, which may wait for running ones.
         for round in 0..=rounds {
             for (kernel, least) in ["team_syncs", "bare_meetings"].into_iter().zip(&mut least) {
-                let (first, count) = (round << 32, if round == 0 { 0 } else { MEETINGS });
+                let (first, count) = (round << 32, if round == 0 { 0 } else { BARRIERS });
                 let launch = Launch { kernel, grid: (1, 256), first, count, ..ONE_THREAD };
                 pe.barrier_all()?;
                 farput.queue(launch, &mut report)?;
                 farput.stream.synchronize()?;
                 let nanoseconds = farput.read(launch, &report, 0)?.nanoseconds;
                 if round > 0 {
-                    *least = least.min(nanoseconds / MEETINGS as f64);
+                    *least = least.min(nanoseconds / BARRIERS as f64);
                 }
             }
         }
