@@ -9,7 +9,7 @@ use farput_rendezvous::{
 };
 
 use crate::settings::{Overrides, Settings};
-use crate::{Backend, Error, Result, UniqueId};
+use crate::{Backend, Result, UniqueId};
 
 /// Where a PE learns its rank and finds its peers.
 pub(crate) enum Rendezvous {
@@ -173,21 +173,5 @@ pub fn may_share_mpi() -> bool {
 pub fn reserve_rank() {
     if let Ok(settings) = Settings::resolve(&Overrides::default()) {
         launcher::reserve_rank(&config(&settings));
-    }
-}
-
-impl From<farput_rendezvous::Error> for Error {
-    fn from(error: farput_rendezvous::Error) -> Self {
-        use farput_rendezvous::Error as E;
-        match error {
-            E::Core(error) => error.into(),
-            E::Setting { name, value, problem, form } => {
-                Self::Setting { name, value, problem, form }
-            }
-            E::Missing { pes, after } => Self::Missing { pes, after },
-            E::Disagreement { what, one, other } => Self::Disagreement { what, one, other },
-            E::Start(text) => Self::Start(text),
-            E::Os { action, cause } => Self::Os { action, cause },
-        }
     }
 }

@@ -9,6 +9,7 @@ use farput_gpu::Platform;
 use crate::backend::{self, Factory};
 use crate::bootstrap::{self, Membership, Rendezvous};
 use crate::device::Gpu;
+use crate::error::failed_peer;
 use crate::instance::Instance;
 use crate::settings::{Overrides, Settings};
 use crate::{Backend, HeapKind, Job, Result, RingFormat, Spin, ThreadSeat, UniqueId};
@@ -258,11 +259,11 @@ impl Builder {
         job.map_err(|error| {
             let error = crate::limits::with_whole_need(error, heap_size, membership.local_pes);
             // A peer that is named may only have given up because another failed.
-            let named = error.failed_peer();
+            let named = failed_peer(error);
             let first = named.and_then(|pe| membership.liveness.trace(pe));
             membership.liveness.leave(PeerState::Failed);
             match first {
-                Some(pe) if first != named => farput_core::Error::PeerFailed { pe }.into(),
+                Some(pe) if first != named => farput_core::Error::PeerFailed { pe },
                 _ => error,
             }
         })

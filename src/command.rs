@@ -60,8 +60,12 @@ pub fn with_setting(builder: Builder, name: &str, text: &str) -> crate::Result<B
         ("platform", "cpu") => builder.platform(std::sync::Arc::new(farput_gpu::Cpu)),
         ("platform", "gpu" | "auto") => builder,
         ("platform", _) => {
-            let (name, value, problem) = (name.into(), text.into(), "is no platform".into());
-            return Err(crate::Error::Setting { name, value, problem, form: "gpu or cpu" });
+            return Err(crate::error::bad_setting(
+                name,
+                text,
+                "is no platform".into(),
+                "gpu or cpu",
+            ));
         }
         _ => builder.setting(name, text)?,
     })

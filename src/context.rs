@@ -30,7 +30,7 @@ struct Ring<F> {
 impl OwnedContext<'_> {
     pub(crate) fn new(instance: &Arc<Instance>, options: ContextOptions) -> Result<Self> {
         let endpoint = OwnedEndpoint::new(instance.clone(), |instance| {
-            Ok(instance.transport().open_boxed().map_err(Error::losing_only_the_call)?)
+            instance.transport().open_boxed().map_err(Error::losing_only_the_call)
         })?;
         let state = Owned::lending((instance.clone(), endpoint), |(instance, endpoint)| {
             let options = with_defaults(instance, options);
@@ -47,7 +47,7 @@ impl OwnedContext<'_> {
     ) -> Result<Self> {
         if !format.reads_back() {
             let rule = "this ring format was made for kernels: give a ring context its default one";
-            return Err(Error::Invalid { rule }.into());
+            return Err(Error::Invalid { rule });
         }
         let shape = Shape::within::<F>(1, instance.settings.ring_size);
         let queues = Arc::new(Queues::<_, F>::new(HostMemory, shape)?);

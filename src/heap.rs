@@ -74,12 +74,12 @@ impl Job {
 impl<'job> Heap<'job> {
     /// As [`Context::alloc`]. The array is resized and freed as any other is.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Symmetric<'job, T>> {
-        Ok(self.context.alloc_in(self.heap, len, None, false)?)
+        self.context.alloc_in(self.heap, len, None, false)
     }
 
     /// As [`Context::alloc_zeroed`].
     pub fn alloc_zeroed<T: Element>(&self, len: usize) -> Result<Symmetric<'job, T>> {
-        Ok(self.context.alloc_in(self.heap, len, None, true)?)
+        self.context.alloc_in(self.heap, len, None, true)
     }
 
     /// As [`Context::alloc_aligned`].
@@ -88,7 +88,7 @@ impl<'job> Heap<'job> {
         len: usize,
         align: usize,
     ) -> Result<Symmetric<'job, T>> {
-        Ok(self.context.alloc_in(self.heap, len, Some(align), false)?)
+        self.context.alloc_in(self.heap, len, Some(align), false)
     }
 
     /// As [`Context::heap_usage`].

@@ -53,6 +53,6 @@ impl Job {
     /// Turns a team of this job into an owned one. An active set is refused, since it borrows its
     /// parent.
     pub fn own_team(&self, team: Team<'_>) -> Result<OwnedTeam> {
-        self.own(|job| Ok(team.rebind(job.context().world())?))
+        self.own(|job| team.rebind(job.context().world()))
     }
 }

@@ -22,7 +22,7 @@ pub unsafe fn attach(queue: &HsaQueue) -> Result<Attached<'_>> {
         remedy: "install ROCm's runtime, or give your runtime's functions to `Attached::new`",
     })?;
     // SAFETY: the caller's promise is passed on.
-    Ok(unsafe { Attached::new(queue, runtime) }?)
+    unsafe { Attached::new(queue, runtime) }
 }
 
 /// Whoever made the queue has loaded the library, so this finds the same copy by its name.

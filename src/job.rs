@@ -141,7 +141,7 @@ impl Job {
     /// waiting for the others if that was [acknowledged](Context::acknowledge_failure).
     pub fn finish(self) -> Result<()> {
         crate::bootstrap::check_program_mpi()?;
-        Ok(self.finish_shared()?)
+        self.finish_shared()
     }
 
     /// Does all that [`finish`](Self::finish) does, except drop the job. It is for a job that is

@@ -9,7 +9,7 @@
 //!     let inbox = pe.alloc::<usize>(1)?;
 //!     pe.p(inbox.at(0), pe.pe(), (pe.pe() + 1) % pe.size())?;
 //!     pe.barrier_all()?;
-//!     Ok(pe.g(inbox.at(0), pe.pe())?)
+//!     pe.g(inbox.at(0), pe.pe())
 //! })?;
 //! assert_eq!(received, [3, 0, 1, 2]);
 //! # Ok::<(), farput::Error>(())

@@ -12,9 +12,10 @@ use farput_core::queue::{Consumer, Format};
 use farput_core::{Awaited, Buffers, Endpoint, Pending, Proxy, RingProxy, Step};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use crate::error::could_not;
 use crate::instance::Instance;
 use crate::liveness::{Liveness, Pause};
-use crate::{Error, Result};
+use crate::{Loss, Result};
 
 /// How many commands a proxy keeps for slow peers before it stops taking more.
 const BACKLOG: usize = 1024;
@@ -141,7 +142,7 @@ impl ProxyThread {
                 let _ = started.send(Err(error));
             }
         });
-        let thread = Some(thread.map_err(Error::os("start a proxy thread"))?);
+        let thread = Some(thread.map_err(could_not("start a proxy thread", Loss::Call))?);
         let this = Self { control, thread, instance: instance.clone() };
         start.recv().expect("a proxy's thread has panicked").map(|()| this)
     }
@@ -182,7 +183,8 @@ impl Wake for Unpark {
 
 /// The settings admit no core that a set cannot hold.
 fn bind(core: usize) -> Result<()> {
-    let refused = Error::os(format!("bind a proxy thread to core {core} (FARPUT_PROXY_CORES)"));
+    let refused =
+        could_not(format!("bind a proxy thread to core {core} (FARPUT_PROXY_CORES)"), Loss::Call);
     let mut cores = CpuSet::new();
     cores.set(core);
     sched_setaffinity(None, &cores).map_err(refused)

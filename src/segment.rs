@@ -104,9 +104,9 @@ impl Job {
         let attachment = match (unsafe { pe.add_segment(team, region) }, region) {
             (Ok(attachment), _) => attachment,
             (Err(error), Ok(region)) => {
-                return self.give_back(&region, adopted).and(Err(error.into()));
+                return self.give_back(&region, adopted).and(Err(error));
             }
-            (Err(error), Err(_)) => return Err(error.into()),
+            (Err(error), Err(_)) => return Err(error),
         };
         let added = TeamSegment { job: self, team, attachment, adopted };
         let mapped = |peer| Some((peer, pe.address(added.as_slice::<u8>(), peer).ok()??));
@@ -115,7 +115,7 @@ impl Job {
             Ok(()) => Ok(added),
             Err(error) => {
                 let _ = added.remove();
-                Err(error.into())
+                Err(error)
             }
         }
     }
@@ -124,7 +124,7 @@ impl Job {
         if self.instance.transport().still_reaches(region) {
             let rule = "the network is waiting for a silent peer, so this segment is not removed: \
                         its memory stays in use until the job ends";
-            return Err(farput_core::Error::Invalid { rule }.into());
+            return Err(farput_core::Error::Invalid { rule });
         }
         if region.host.is_none() {
             let buffers = &self.instance.memory().device_segments;
@@ -137,7 +137,7 @@ impl Job {
         let restored =
             adopted.map_or(Ok(()), |Pages(pages)| unsafe { memory.restore(region, pages) });
         memory.retire(region);
-        Ok(restored?)
+        restored
     }
 }
 
@@ -165,6 +165,6 @@ impl TeamSegment<'_> {
             removed = removed.and_then(|()| pe.sync(self.team));
         }
         self.job.give_back(&region, self.adopted)?;
-        Ok(removed?)
+        removed
     }
 }

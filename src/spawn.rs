@@ -3,7 +3,8 @@
 use std::sync::OnceLock;
 use std::thread;
 
-use crate::{Builder, Error, Job, Result, ThreadSeat};
+use crate::error::{could_not, failed_peer};
+use crate::{Builder, Error, Job, Loss, Result, ThreadSeat};
 
 /// Runs `pe` on `count` threads, each a PE of one job, and returns their results in PE order.
 ///
@@ -34,7 +35,7 @@ impl Builder {
             let rank = seat.rank();
             let job = self.start_in_seat(seat).inspect_err(|error| {
                 // An error that only names another PE is not the cause.
-                if error.failed_peer().is_none() {
+                if failed_peer(*error).is_none() {
                     first_failed.get_or_init(|| rank);
                 }
             })?;
@@ -52,7 +53,7 @@ impl Builder {
             let threads: std::io::Result<Vec<_>> =
                 ThreadSeat::group(count).into_iter().map(start).collect();
             let ended: Vec<_> = threads
-                .map_err(Error::os("start a PE's thread"))?
+                .map_err(could_not("start a PE's thread", Loss::Instance))?
                 .into_iter()
                 .map(|thread| thread.join())
                 .collect();

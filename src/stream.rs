@@ -78,7 +78,7 @@ impl OnStream<'_> {
 
     fn peer(&self, pe: usize) -> Result<u64> {
         let size = self.device.instance.world().size();
-        if pe < size { Ok(pe as u64) } else { Err(farput_core::Error::BadPe { pe, size }.into()) }
+        if pe < size { Ok(pe as u64) } else { Err(farput_core::Error::BadPe { pe, size }) }
     }
 
     /// Checks the PE of a copy, and that the copy does not run over itself.

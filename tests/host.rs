@@ -59,7 +59,7 @@ fn an_operation_that_the_transport_refuses_is_an_error_by_either_route() -> Resu
         let queued = ring.context().inc(word.at(0), peer).and_then(|()| ring.context().quiet());
         assert!(matches!(queued, Err(CoreError::Unsupported { .. })), "{queued:?}");
         assert_eq!(pe.g(word.at(0), peer)?, 0);
-        Ok(pe.barrier_all()?)
+        pe.barrier_all()
     };
     builder.spawn(2, program).map(drop)
 }
@@ -91,7 +91,7 @@ fn counters_pass_2_to_the_32() -> Result<()> {
             assert_eq!(pe.wait_until(words.at(1), Compare::Gt, 1 << 32)?, (1 << 32) + 1);
             assert_eq!(pe.g(words.at(0), pe.pe())?, (1 << 33) - 1);
         }
-        Ok(job.context().barrier_all()?)
+        job.context().barrier_all()
     };
     builder().spawn(2, program).map(drop)
 }
@@ -148,7 +148,7 @@ fn offsets_and_lengths_pass_4_gib() -> Result<()> {
             assert_eq!(pe.fetch(words.at((words.len() - 1) % (1 << 29)), 1)?, 0);
             pe.barrier_all()?;
         }
-        Ok(job.context().remove_segment(segment)?)
+        job.context().remove_segment(segment)
     };
     // Touching that much memory can take minutes on a loaded machine.
     builder().timeout(None).spawn(2, program).map(drop)

@@ -3,7 +3,7 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
-use farput::{Builder, Compare, ContextOptions, CoreError, Error, Result, SignalOp};
+use farput::{Builder, Compare, ContextOptions, Error, Result, SignalOp};
 
 fn builder() -> Builder {
     Builder::new().heap_size(1 << 20).timeout(std::time::Duration::from_secs(60))
@@ -72,12 +72,9 @@ fn spawn_returns_the_cause_and_not_its_echo() {
         if pe.pe() == 2 {
             pe.p(array.at(0), 1, 7)?;
         }
-        Ok::<_, Error>(pe.barrier_all()?)
+        pe.barrier_all()
     });
-    assert!(
-        matches!(outcome, Err(Error::Core(CoreError::BadPe { pe: 7, size: 3 }))),
-        "{outcome:?}"
-    );
+    assert!(matches!(outcome, Err(Error::BadPe { pe: 7, size: 3 })), "{outcome:?}");
 }
 
 #[test]

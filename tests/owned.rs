@@ -10,7 +10,7 @@ use farput::{
 };
 
 fn zeroed(job: &Job, len: usize) -> Result<OwnedArray<u64>> {
-    job.own::<Symmetric<u64>>(|job| Ok(job.context().alloc_zeroed(len)?))
+    job.own::<Symmetric<u64>>(|job| job.context().alloc_zeroed(len))
 }
 
 #[test]

@@ -122,7 +122,7 @@ type Solver = fn(&Job, Problem, &Layout<'_>, &[f64]) -> Outcome<Solved>;
 /// The solver that this PE can use, and words for it.
 #[cfg(feature = "cuda")]
 fn choose(job: &Job) -> (Solver, String) {
-    match job.cuda().and_then(|cuda| Ok(cuda.name()?)) {
+    match job.cuda().and_then(|cuda| cuda.name()) {
         Ok(name) if farput::gpu::cuda::Cuda::has_compiler() => {
             (solve_on_gpu, format!("kernels on {name}"))
         }

@@ -109,6 +109,13 @@ impl From<CompileError> for Error {
     }
 }
 
+#[test]
+fn a_failed_compilation_loses_only_the_call() {
+    for failure in [CompileError::NoCompiler, CompileError::Rejected(String::new())] {
+        assert_eq!(Error::from(failure).loss(), farput_core::Loss::Call);
+    }
+}
+
 /// Loaded kernels. It is for farput's own crates, and not a promised interface.
 #[doc(hidden)]
 pub trait Kernels: Send + Sync + std::fmt::Debug {

@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io;
 use std::time::Duration;
 
-use farput_core::MAX_PES;
+use farput_core::{Loss, MAX_PES};
 
 /// A result whose error is this crate's [`Error`](enum@Error).
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -63,6 +63,21 @@ pub enum Error {
         /// The system's error.
         cause: io::Error,
     },
+}
+
+/// The error that farput's users see. Its details are this one.
+impl From<Error> for farput_core::Error {
+    fn from(error: Error) -> Self {
+        let variant = match error {
+            Error::Core(error) => return error,
+            Error::Setting { .. } => Self::Setting,
+            Error::Missing { .. } => Self::Missing,
+            Error::Disagreement { .. } => Self::Disagreement,
+            Error::Start(_) => Self::Start,
+            Error::Os { .. } => Self::Os,
+        };
+        variant(farput_os::details(error, Loss::Instance))
+    }
 }
 
 impl Error {

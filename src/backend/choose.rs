@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Backend, Plan};
-use crate::{Error, Result};
+use crate::Result;
+use crate::error::cannot_start;
 
 /// The backend that a PE has chosen.
 #[derive(Debug)]
@@ -33,7 +34,7 @@ fn first_that_fits(
             Err(reason) => passed_over.push((backend, reason)),
         }
     }
-    Err(Error::Start(format!("no backend fits this job ({})", reasons(passed_over.iter()))))
+    Err(cannot_start(format!("no backend fits this job ({})", reasons(passed_over.iter()))))
 }
 
 fn reasons<'a>(passed_over: impl Iterator<Item = &'a (Backend, String)>) -> String {

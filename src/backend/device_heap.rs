@@ -2,6 +2,7 @@
 
 use farput_core::{AtomicOp, Transport};
 
+use crate::error::cannot_start;
 use crate::settings::Settings;
 use crate::{CoreError, Error, HeapKind, Job, Result};
 
@@ -12,7 +13,7 @@ const HOST_HEAP: &str = "FARPUT_HEAP=host";
 pub(super) fn require_atomics(network: &dyn Transport, settings: &Settings) -> Result<()> {
     let has_atomics = network.capabilities().atomics64.contains(AtomicOp::CompareSwap);
     if settings.heap == HeapKind::Device && !has_atomics {
-        return Err(Error::Start(format!(
+        return Err(cannot_start(format!(
             "a device heap needs a network with atomics of its own, since no CPU can reach the \
              heap to stand in for them: set {HOST_HEAP}"
         )));
@@ -23,10 +24,10 @@ pub(super) fn require_atomics(network: &dyn Transport, settings: &Settings) -> R
 /// Adds the remedy to the error with which a caller's transport refuses device memory.
 pub(crate) fn explain(error: CoreError) -> Error {
     match error {
-        CoreError::Unsupported { .. } | CoreError::NotSymmetric { .. } => Error::Start(format!(
+        CoreError::Unsupported { .. } | CoreError::NotSymmetric { .. } => cannot_start(format!(
             "the transport cannot reach a device heap ({error}): set {HOST_HEAP}"
         )),
-        other => other.into(),
+        other => other,
     }
 }
 

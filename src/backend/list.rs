@@ -6,6 +6,7 @@ use std::sync::Mutex;
 
 use super::erased::AnyPlugin;
 use super::{Plan, Plugin, Setting};
+use crate::error::{bad_setting, cannot_start};
 use crate::liveness::lock;
 use crate::settings::parse::{self, Parsed};
 use crate::{Error, Result};
@@ -128,7 +129,7 @@ pub fn register<P: Plugin>(plugin: &'static P) -> Result<Backend> {
     // Two threads must not both find a name free.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = lock(&ONE_AT_A_TIME);
-    let refuse = |why: &str| Err(Error::Start(format!("cannot register {:?}: {why}", P::NAME)));
+    let refuse = |why: &str| Err(cannot_start(format!("cannot register {:?}: {why}", P::NAME)));
     let in_name = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     let word = parse::word(P::NAME);
     if word.is_empty() || P::NAME.len() > 32 || !P::NAME.chars().all(in_name) {
@@ -164,11 +165,8 @@ impl FromStr for Backend {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::parse(text).map_err(|problem| Error::Setting {
-            name: "backend".into(),
-            value: text.into(),
-            problem,
-            form: "ipc, ibverbs, libfabric, ro-mpi or tcp",
+        Self::parse(text).map_err(|problem| {
+            bad_setting("backend", text, problem, "ipc, ibverbs, libfabric, ro-mpi or tcp")
         })
     }
 }

@@ -13,8 +13,9 @@ use farput_rendezvous::launcher::{self, program_mpi};
 
 use super::{Members, Plan, Plugin};
 use crate::bootstrap::{MpiRanks, Rendezvous};
+use crate::error::cannot_start;
 use crate::settings::Settings;
-use crate::{Builder, Error, Job, Result};
+use crate::{Builder, Job, Result};
 
 impl Builder {
     /// Joins a job whose PEs are the ranks of the application's MPI communicator, who all call this.
@@ -82,12 +83,12 @@ impl Plugin for MpiPlugin {
                 require_ranks(launcher, (pes.rank(), pes.size()), (world.rank(), world.size()))?;
                 world
             }
-            MpiRanks::Unavailable(why) => return Err(Error::Start(why.clone())),
+            MpiRanks::Unavailable(why) => return Err(cannot_start(why.clone())),
         };
         // MPI itself would wait forever for a failed PE.
         let (report, peers) = (ranks.failure_reporter(), members.peers());
         members.peers().on_change(move || peers.first_failure().into_iter().for_each(&report));
-        Ok(Mpi::new(ranks)?)
+        Mpi::new(ranks)
     }
 
     /// MPI's windows end together, so this serves the other PEs until all have ended their job.

@@ -178,7 +178,7 @@ impl Members<'_> {
 
     /// This PE's GPU. The first call opens it, which is slow.
     pub fn gpu(&self) -> Result<Arc<dyn Platform>> {
-        Ok(self.gpu.platform()?)
+        self.gpu.platform()
     }
 }
 

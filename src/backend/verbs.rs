@@ -11,6 +11,7 @@ use farput_core::{Bootstrap, World};
 use farput_gpu::mlx5::Lane;
 
 use super::{Members, Plan, Plugin};
+use crate::error::cannot_start;
 use crate::settings::Settings;
 use crate::{Builder, Error, HeapKind, Result};
 
@@ -44,8 +45,8 @@ pub(crate) fn port(settings: &Settings) -> Result<Port> {
 
 fn into_error(error: ConnectError) -> Error {
     match error {
-        ConnectError::Core(error) => error.into(),
-        other => Error::Start(other.to_string()),
+        ConnectError::Core(error) => error,
+        other => cannot_start(other.to_string()),
     }
 }
 

@@ -77,7 +77,7 @@ impl CommunicatorOnStream<'_> {
             (kernels::name(collective, launch.in_packets), longer.as_deref().unwrap_or(words));
         // SAFETY: these are the kernel's arguments, whose arrays have been checked. Whoever made
         // `self` vouched for the stream, and keeps them alive.
-        Ok(unsafe { communicator.kernels.enqueue(self.stream, name, launch.grid, words) }?)
+        unsafe { communicator.kernels.enqueue(self.stream, name, launch.grid, words) }
     }
 
     fn locate<'s, T: Element>(&self, array: impl Into<GpuArray<'s, T>>) -> Result<Located> {
@@ -87,7 +87,7 @@ impl CommunicatorOnStream<'_> {
 
     fn member(&self, rank: usize) -> Result<u64> {
         let size = self.communicator.size();
-        if rank < size { Ok(rank as u64) } else { Err(CoreError::BadPe { pe: rank, size }.into()) }
+        if rank < size { Ok(rank as u64) } else { Err(CoreError::BadPe { pe: rank, size }) }
     }
 
     /// This member's block of an array that has one for each.

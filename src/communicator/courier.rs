@@ -14,8 +14,9 @@ use farput_core::{Context, ContextOptions, Slice, Wait};
 use farput_gpu::collective::{LENGTH_BITS, LaneFlags, Mailbox, PinnedReport, TAG_SHIFT, Trouble};
 
 use super::layout::Layout;
+use crate::error::could_not;
 use crate::instance::Instance;
-use crate::{CoreError, Error, Job, OwnedContext, Result};
+use crate::{CoreError, Job, Loss, OwnedContext, Result};
 
 /// The words of a mailbox that are carried whenever they change: both signatures, and the farewell.
 const NOTICES: [usize; 3] = [
@@ -94,7 +95,7 @@ impl Courier {
         Ok(Some(Self {
             shared,
             instance: job.instance.clone(),
-            thread: Some(thread.map_err(Error::os("start a courier thread"))?),
+            thread: Some(thread.map_err(could_not("start a courier thread", Loss::Call))?),
         }))
     }
 

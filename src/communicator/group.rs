@@ -136,9 +136,7 @@ impl Group {
             require(alike as u64 == card.members, rule)?;
             let (one, other) = (cards[0].workspace_bytes, card.workspace_bytes);
             if one != other {
-                return Err(
-                    CoreError::Mismatch { what: "a communicator's workspace", one, other }.into()
-                );
+                return Err(CoreError::Mismatch { what: "a communicator's workspace", one, other });
             }
         }
         let members = || in_team.iter().map(|&rank| &cards[rank]);
@@ -194,13 +192,12 @@ fn check_list(list: &[usize], own: usize) -> Result<usize> {
             need: list.len() as u64,
             limit: MOST_MEMBERS,
             remedy,
-        }
-        .into());
+        });
     }
     let repeats = (1..list.len()).any(|nth| list[..nth].contains(&list[nth]));
     let rule = "a communicator's ranks must include the caller's, and each only once";
     let place = list.iter().position(|&rank| rank == own).filter(|_| !repeats);
-    Ok(place.ok_or(CoreError::Invalid { rule })?)
+    place.ok_or(CoreError::Invalid { rule })
 }
 
 /// Every PE's value, by its rank in the team.
@@ -216,7 +213,7 @@ pub(super) fn succeed_together<T>(job: &Job, team: &Team<'_>, outcome: Result<T>
     let all = gather(job, team, u8::from(outcome.is_ok()));
     let value = outcome?;
     match all?.iter().position(|&is_ok| is_ok == 0) {
-        Some(rank) => Err(CoreError::FailedElsewhere { pe: team.pe(rank)? }.into()),
+        Some(rank) => Err(CoreError::FailedElsewhere { pe: team.pe(rank)? }),
         None => Ok(value),
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use farput_gpu::collective::Collective;
-use farput_gpu::{CompileError, GpuId, Kernels, Platform};
+use farput_gpu::{GpuId, Kernels, Platform};
 
 use crate::{Communicator, Error, Result};
 
@@ -42,10 +42,7 @@ pub(super) fn load(gpu: &Arc<dyn Platform>) -> Result<Arc<dyn Kernels>> {
     {
         return Ok(kernels);
     }
-    let compiled = gpu.clone().kernels(Communicator::SOURCE, &[]).map_err(|error| match error {
-        CompileError::Driver(error) => error.into(),
-        other => Error::Compile(other),
-    });
+    let compiled = gpu.clone().kernels(Communicator::SOURCE, &[]).map_err(Error::from);
     let kernels: Arc<dyn Kernels> = compiled?.into();
     IN_PACKETS.into_iter().chain([LARGE, UNEVEN]).try_for_each(|name| kernels.load_now(name))?;
     loaded.retain(|known| known.0 != id);

@@ -88,7 +88,7 @@ impl Layout {
             remedy: "give it a larger one",
         };
         let lanes = group.budget.min(most_lanes);
-        Ok((1..=lanes).rev().map(with).find(|layout| layout.slot_bytes > 0).ok_or(too_small)?)
+        (1..=lanes).rev().map(with).find(|layout| layout.slot_bytes > 0).ok_or(too_small)
     }
 
     /// Where one of a lane's two slots is, from the first slot of a mailbox or an outbox.
@@ -170,9 +170,7 @@ fn every_layout_fits_its_workspace() {
     {
         let all: Vec<usize> = (0..size).collect();
         let group = Group { rank: 0, in_team: all.clone(), pes: all, room: 264, budget: 132 };
-        let Err(crate::Error::Core(CoreError::Limit { need, .. })) =
-            Layout::new(&group, slowest, 1)
-        else {
+        let Err(CoreError::Limit { need, .. }) = Layout::new(&group, slowest, 1) else {
             panic!("one byte is too little");
         };
         for bytes in [need as usize, 32 << 20, 1 << 32] {

@@ -230,7 +230,7 @@ impl<'t> Communicator<'t> {
                 rule: "a kernel was built with the header of another version of farput: rebuild it",
             },
         };
-        Err(error.into())
+        Err(error)
     }
 
     /// Frees it, together with all PEs of its team. If it is only dropped, and has host memory, that

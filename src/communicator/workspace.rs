@@ -114,7 +114,7 @@ impl<'t> Workspace<'t> {
     /// Undoing this waits for running kernels, which may be waiting for news of this PE's failure.
     /// So it lasts as long as the segment does, and a drop does not wait.
     fn register(&self, pe: usize) -> Result<u64> {
-        Ok(self.job.instance.kernel_memory.pin(self.host_offset(), pe, &self.platform)?)
+        self.job.instance.kernel_memory.pin(self.host_offset(), pe, &self.platform)
     }
 
     /// The symmetric offset of the host workspace, if there is one.

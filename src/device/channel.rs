@@ -26,7 +26,7 @@ pub(super) fn open<F: Format + 'static>(
     options.timeout = settings.timeout;
     let heap = instance.kernel_memory.main_heap(platform, settings.direct)?;
     Owned::new(instance.clone(), |instance| {
-        Ok(Channel::new(instance.world(), platform, heap, &options)?)
+        Channel::new(instance.world(), platform, heap, &options)
     })
 }
 

@@ -120,7 +120,7 @@ fn serve_native(channel: &Arc<OwnedChannel<Native>>, ring: usize) -> Result<Prox
 }
 
 fn unsupported(what: &'static str, remedy: &'static str) -> crate::Error {
-    farput_core::Error::Unsupported { what, remedy }.into()
+    farput_core::Error::Unsupported { what, remedy }
 }
 
 impl Device<'_> {
@@ -135,7 +135,7 @@ impl Device<'_> {
         let array = array.into();
         let address = || on_channel!(self.address(array));
         let add = |_| self.instance.kernel_memory.want(array.offset()).and_then(|()| address());
-        Ok(address().or_else(add)?)
+        address().or_else(add)
     }
 
     /// The options with which a kernel that includes `farput/device.hpp` produces this device's
@@ -191,7 +191,7 @@ impl Device<'_> {
     pub fn check(&self) -> Result<()> {
         self.mlx5().map_or(Ok(()), |posting| posting.check())?;
         self.check_running()?;
-        Ok(on_channel!(self.check()).map_err(|error| self.blame(error))?)
+        on_channel!(self.check()).map_err(|error| self.blame(error))
     }
 
     /// Fails if a kernel or a proxy has stopped it. This only reads host memory.
@@ -199,7 +199,7 @@ impl Device<'_> {
         let of_proxy = self.proxies.iter().find_map(|proxy| proxy.check().err()).map(Into::into);
         let Some(mut stop) = of_proxy.or_else(|| on_channel!(self.stop())) else { return Ok(()) };
         stop.cause = self.blame(stop.cause);
-        Err(crate::Error::DeviceStopped(stop))
+        Err(stop.into())
     }
 
     fn blame(&self, error: farput_core::Error) -> farput_core::Error {
@@ -215,7 +215,7 @@ impl Device<'_> {
         self.check()?;
         drained?;
         let posted = self.mlx5().map_or(Ok(()), |posting| posting.check_losses());
-        Ok(posted.and(on_channel!(self.check_losses()))?)
+        posted.and(on_channel!(self.check_losses()))
     }
 }
 

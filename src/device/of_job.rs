@@ -21,19 +21,19 @@ impl Job {
 
     /// This PE's GPU, as [`Builder::gpu`](crate::Builder::gpu) selects it.
     pub fn gpu(&self) -> Result<Arc<dyn Platform>> {
-        Ok(self.gpu_for_program().platform()?)
+        self.gpu_for_program().platform()
     }
 
     /// The same as an NVIDIA GPU, which can compile and launch kernels too.
     #[cfg(feature = "cuda")]
     pub fn cuda(&self) -> Result<Arc<Cuda>> {
-        Ok(self.gpu_for_program().cuda()?)
+        self.gpu_for_program().cuda()
     }
 
     /// The same as an AMD GPU, which can load and run kernels too. Not run on hardware.
     #[cfg(feature = "hip")]
     pub fn hip(&self) -> Result<Arc<Hip>> {
-        Ok(self.gpu_for_program().hip()?)
+        self.gpu_for_program().hip()
     }
 
     /// Where this PE's GPU reaches `pe`'s part of an array in device memory, or `None` if it has
@@ -49,6 +49,6 @@ impl Job {
     ) -> Result<Option<u64>> {
         let (array, context) = (array.into(), self.context());
         context.address(array, pe)?;
-        Ok(self.instance.kernel_memory.device_address(array.offset(), pe)?)
+        self.instance.kernel_memory.device_address(array.offset(), pe)
     }
 }

@@ -32,8 +32,7 @@ impl Offload {
 
     /// Keeps a team, and returns its communicator.
     pub fn add(&self, team: Team<'_>) -> Result<u64> {
-        let mut team =
-            Owned::new(self.instance.clone(), |instance| Ok(team.rebind(instance.world())?))?;
+        let mut team = Owned::new(self.instance.clone(), |instance| team.rebind(instance.world()))?;
         for (communicator, place) in (1..).zip(&self.teams) {
             match place.set(team) {
                 Ok(()) => return Ok(communicator),
@@ -41,7 +40,7 @@ impl Offload {
             }
         }
         let (limit, remedy) = (TEAMS as u64, "ask for each team's communicator once");
-        Err(Error::Limit { what: "teams of one device", need: limit + 1, limit, remedy }.into())
+        Err(Error::Limit { what: "teams of one device", need: limit + 1, limit, remedy })
     }
 
     /// Starts the thread that drains `ring` and runs its collectives.

@@ -13,10 +13,11 @@ use farput_gpu::Platform;
 use farput_gpu::mlx5::{Lane, Posting};
 
 use crate::device::OwnedChannel;
+use crate::error::could_not;
 use crate::instance::Instance;
 use crate::liveness::{Liveness, lock};
 use crate::owned::{Owned, borrower};
-use crate::{Error, Result};
+use crate::{Loss, Result};
 
 /// How late a kernel may hear that an entry has failed.
 const PERIOD: Duration = Duration::from_millis(5);
@@ -127,7 +128,8 @@ impl Watcher {
             }
         };
         let thread = farput_os::thread::spawn("farput-mlx5", watch);
-        let thread = Some(thread.map_err(Error::os("start the thread that watches the NIC"))?);
+        let thread =
+            Some(thread.map_err(could_not("start the thread that watches the NIC", Loss::Call))?);
         Ok(Self { thread, stop, liveness })
     }
 }

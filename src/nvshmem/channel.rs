@@ -204,13 +204,11 @@ impl Channel {
             (Some(CoreError::PeerFailed { pe }), _) => {
                 Err(match self.instance.liveness.exit_status() {
                     Some(status) => Error::GlobalExit { status },
-                    None => CoreError::PeerFailed { pe }.into(),
+                    None => CoreError::PeerFailed { pe },
                 })
             }
-            (Some(CoreError::Stopped), Some(Notice::Timeout(record))) => {
-                Err(self.timeout(record).into())
-            }
-            (Some(CoreError::Stopped), Some(Notice::AtomicRefused)) => Err(NO_ATOMICS.into()),
+            (Some(CoreError::Stopped), Some(Notice::Timeout(record))) => Err(self.timeout(record)),
+            (Some(CoreError::Stopped), Some(Notice::AtomicRefused)) => Err(NO_ATOMICS),
             _ => Ok(cause.map_or(Ok(()), Err)?),
         }
     }

@@ -93,7 +93,7 @@ impl Job {
         let (one, other) = (self.cuda()?.ordinal() as u64, program.gpu().ordinal() as u64);
         if one != other {
             let what = "the GPU of a PE and of its module";
-            return Err(CoreError::Mismatch { what, one, other }.into());
+            return Err(CoreError::Mismatch { what, one, other });
         }
         let (stream, mut module) = (program.gpu().stream()?, Module::open(program, pe.size())?);
         let places = teams::agree(pe, module.version(), options)?;
@@ -130,7 +130,7 @@ impl Nvshmem<'_> {
 
     /// The address by which kernels name an array on the heap: what `nvshmem_malloc` would give.
     pub fn address<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<u64> {
-        Ok(self.parts.channel.address(array.into())?)
+        self.parts.channel.address(array.into())
     }
 
     /// Queues the module's `extern "C"` kernel `name`.
@@ -142,7 +142,7 @@ impl Nvshmem<'_> {
     pub unsafe fn launch(&self, name: &str, grid: Grid, arguments: &[&[u8]]) -> Result<()> {
         self.check()?;
         // SAFETY: the caller vouches for the arguments, and dropping `self` waits or leaks.
-        Ok(unsafe { self.parts.stream.launch_grid(self.program(), name, grid, arguments) }?)
+        unsafe { self.parts.stream.launch_grid(self.program(), name, grid, arguments) }
     }
 
     /// Waits for the kernels that were [launched](Self::launch), and completes all that they sent.
@@ -168,7 +168,7 @@ impl Nvshmem<'_> {
         match instance.wait_for(|| Ok(running()?.filter(|_| channel.check().is_ok()))) {
             Err(timeout @ CoreError::Timeout { .. }) => channel.stop(timeout),
             // A kernel that is refused a call says why, and then ends itself with a fault.
-            Err(fault) => return channel.check().and(Err(fault.into())),
+            Err(fault) => return channel.check().and(Err(fault)),
             Ok(()) => {}
         }
         let outcome = channel.check().and_then(|()| channel.quiet());
@@ -205,7 +205,7 @@ impl Nvshmem<'_> {
         let sync = self.sync.take();
         // The proxy may write to the array until it has ended.
         drop(self);
-        Ok(sync.map_or(Ok(()), |sync| pe.free(sync))?)
+        sync.map_or(Ok(()), |sync| pe.free(sync))
     }
 
     /// Its ring's memory.

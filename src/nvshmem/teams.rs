@@ -3,7 +3,7 @@
 use farput_core::Context;
 
 use super::{Options, Version};
-use crate::{Error, Result};
+use crate::Result;
 
 /// The PEs that count as this one's node: those whose heaps it maps.
 fn node(pe: Context<'_>) -> Vec<usize> {
@@ -35,7 +35,8 @@ pub(super) fn agree(pe: Context<'_>, version: Version, options: Options) -> Resu
         None => Ok(cards.iter().map(|card| card[4]).collect()),
         Some(other) => {
             let what = "NVSHMEM's version, and whether peers are reached directly,".into();
-            Err(Error::Disagreement { what, one: show(0), other: show(other) })
+            Err(farput_rendezvous::Error::Disagreement { what, one: show(0), other: show(other) }
+                .into())
         }
     }
 }

@@ -108,7 +108,7 @@ fn on_first(version: Version, test: impl Fn(&Kernel<'_>) + Sync) {
         if job.context().pe() == 0 {
             test(&kernel);
         }
-        Ok::<_, Error>(job.context().barrier_all()?)
+        job.context().barrier_all()
     };
     builder().spawn(2, body).unwrap();
 }
@@ -230,7 +230,7 @@ fn a_peers_failure_ends_a_barrier_unless_the_kernel_reaches_peers_directly() {
             if !direct {
                 wait(kernel.given.sync, 1);
             }
-            assert!(matches!(kernel.error(), Error::Core(CoreError::PeerFailed { pe: 1 })));
+            assert!(matches!(kernel.error(), CoreError::PeerFailed { pe: 1 }));
             assert_eq!(word(kernel.given.sync).load(SeqCst) == 0, direct);
         };
         std::thread::scope(|scope| {
@@ -255,7 +255,7 @@ fn a_timeout_record_names_the_variable() {
     on_first(Version::V3_4_5, |kernel| {
         word(kernel.given.timeout + 24).store(kernel.address(2), SeqCst);
         word(kernel.given.timeout + 8).store(1, SeqCst);
-        let Error::Core(CoreError::Timeout { awaited, .. }) = kernel.error() else { panic!() };
+        let CoreError::Timeout { awaited, .. } = kernel.error() else { panic!() };
         assert_eq!(awaited, Awaited::Variable { offset: kernel.data.offset() + 16 });
     });
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::parse::{self, Parsed};
 use crate::Error;
+use crate::error::bad_setting;
 
 /// Where the symmetric heap, or other memory that the GPU and the CPU share, lies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -80,11 +81,8 @@ impl FromStr for RingFormat {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Self::parse(text).map_err(|problem| Error::Setting {
-            name: "ring format".into(),
-            value: text.into(),
-            problem,
-            form: "native, reverse-offload, aql or nvshmem",
+        Self::parse(text).map_err(|problem| {
+            bad_setting("ring format", text, problem, "native, reverse-offload, aql or nvshmem")
         })
     }
 }

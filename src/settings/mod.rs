@@ -17,6 +17,7 @@ pub(crate) use nic::NicSettings;
 pub(crate) use table::{Row, TABLE};
 
 use crate::backend::{self, Setting};
+use crate::error::bad_setting;
 use crate::{Backend, Error, Result};
 
 /// A deadline meant for operations may be far too short for processes to start in.
@@ -206,12 +207,8 @@ impl Setting {
     }
 
     fn apply(&self, text: &str, settings: &mut Settings) -> Result<()> {
-        (self.check)(parse::bare(text)).map_err(|problem| Error::Setting {
-            name: self.name.into(),
-            value: text.into(),
-            problem,
-            form: self.form,
-        })?;
+        (self.check)(parse::bare(text))
+            .map_err(|problem| bad_setting(self.name, text, problem, self.form))?;
         settings.of_backends.insert(self.name, parse::bare(text).into());
         Ok(())
     }
@@ -229,21 +226,18 @@ pub(crate) fn name_typed_as(typed: &str) -> Result<&'static str> {
     if let Some((name, _)) = known().find(|(name, _)| short(name) == short(typed)) {
         return Ok(name);
     }
-    Err(match check_spelling(&format!("farput{}", short(typed))) {
-        Err(Error::Misspelt { meant, form, .. }) => {
-            Error::Misspelt { name: typed.into(), meant, form }
-        }
-        _ => Error::Setting {
-            name: "name".into(),
-            value: typed.into(),
-            problem: "is not a setting".into(),
-            form: "one of those that `farput info` lists",
-        },
-    })
+    let form = "one of those that `farput info` lists";
+    refuse_near_miss(typed, &format!("farput{}", short(typed)))?;
+    Err(bad_setting("name", typed, "is not a setting".into(), form))
 }
 
 /// Refuses a name that is close to a setting's. Others, such as `FARPUT_HOME`, are the user's own.
 pub(crate) fn check_spelling(name: &str) -> Result<()> {
+    refuse_near_miss(name, name)
+}
+
+/// The error quotes `shown`, which is how the user wrote `name`.
+fn refuse_near_miss(shown: &str, name: &str) -> Result<()> {
     /// What people add to a name.
     const ENDINGS: &[&str] = &["ms", "sec", "secs", "seconds", "mb", "gb", "bytes", "level"];
     // A makefile's folder of headers, though only a slip away from FARPUT_NIC.
@@ -259,7 +253,11 @@ pub(crate) fn check_spelling(name: &str) -> Result<()> {
         (extends || distance <= letters.div_ceil(4)).then_some((distance, meant, form))
     });
     match near.min_by_key(|(distance, ..)| *distance) {
-        Some((_, meant, form)) => Err(Error::Misspelt { name: name.into(), meant, form }),
+        Some((_, meant, form)) => {
+            let text =
+                format!("{shown:?} is not a setting: did you mean {meant}, which takes {form}?");
+            Err(Error::Setting(farput_os::details(text, crate::Loss::Instance)))
+        }
         None => Ok(()),
     }
 }

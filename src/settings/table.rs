@@ -6,7 +6,8 @@ use farput_core::{MAX_PES, OFFSET_BITS};
 
 use super::parse::{self, Parsed, or_auto};
 use super::{Environment, HeapKind, RingFormat, Secret, Settings, Spin, nic};
-use crate::{Backend, Error, Result};
+use crate::error::bad_setting;
+use crate::{Backend, Result};
 
 /// One setting.
 pub(crate) struct Row {
@@ -349,11 +350,13 @@ impl Row {
 
     /// Parses `text`, which was given under `name`, into `settings`.
     pub fn apply(&self, name: &str, text: &str, settings: &mut Settings) -> Result<()> {
-        (self.set)(settings, parse::bare(text)).map_err(|problem| Error::Setting {
-            name: name.into(),
-            value: if self.name == SECRET { "(hidden)" } else { text }.into(),
-            problem,
-            form: self.form,
+        (self.set)(settings, parse::bare(text)).map_err(|problem| {
+            bad_setting(
+                name,
+                if self.name == SECRET { "(hidden)" } else { text },
+                problem,
+                self.form,
+            )
         })
     }
 }

@@ -109,6 +109,6 @@ impl Located {
     pub fn apart_from(self, other: Self) -> Result<()> {
         let end = |array: Self| array.address + array.bytes() as u64;
         let disjoint = self.address.max(other.address) >= end(self).min(end(other));
-        Ok(require(disjoint, "on a stream, a destination must not overlap its source")?)
+        require(disjoint, "on a stream, a destination must not overlap its source")
     }
 }

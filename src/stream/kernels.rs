@@ -10,7 +10,8 @@ use farput_gpu::stream_calls::ElementType;
 use farput_gpu::stream_calls::{STREAM_BYTES_PER_BLOCK, STREAM_MOST_BLOCKS, STREAM_THREADS};
 use farput_gpu::{CompileError, Grid, Handle, Kernels};
 
-use crate::{Device, Error, Result};
+use crate::error::could_not;
+use crate::{Device, Error, Loss, Result};
 
 /// A kernel for one thread.
 pub(super) const LONE: Grid = Grid::new(1, 1);
@@ -82,14 +83,11 @@ impl StreamKernels {
                 })
             };
             let threads: io::Result<Vec<_>> = (0..PARTS).map(start).collect();
-            let threads = threads.map_err(Error::os("start a compiler's thread"))?;
+            let threads = threads.map_err(could_not("start a compiler's thread", Loss::Call))?;
             let parts = threads
                 .into_iter()
                 .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
-            parts.collect::<Result<_, _>>().map_err(|error| match error {
-                CompileError::Driver(error) => error.into(),
-                other => Error::Compile(other),
-            })
+            parts.collect::<Result<_, _>>().map_err(Error::from)
         })
     }
 
@@ -113,7 +111,7 @@ impl StreamKernels {
     ) -> Result<()> {
         let arguments = [&handle.to_words()[..], &[element as u64], call].concat();
         // SAFETY: these are the fields of `Arguments`, and the caller vouches for the rest.
-        Ok(unsafe { self.0[part].enqueue(stream, name, grid, &arguments) }?)
+        unsafe { self.0[part].enqueue(stream, name, grid, &arguments) }
     }
 }
 

@@ -43,7 +43,7 @@ fn grow_and_check(job: &Job) -> Result<()> {
     assert_eq!(pe.g(large.at(400 * MIB - 1), me)?, previous as u8);
     assert_eq!((pe.g(first.at(0), me)?, pe.g(counter, 0)?), (previous, pe.size() as u64));
     assert_eq!(addresses().collect::<Result<Vec<u64>>>()?, before);
-    Ok(pe.barrier_all()?)
+    pe.barrier_all()
 }
 
 #[test]

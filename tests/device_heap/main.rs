@@ -79,7 +79,7 @@ fn overlapping_copies_keep_their_bytes_and_zeroing_keeps_to_its_array() -> Resul
         pe.read(&mut got, &zeros)?;
         assert!(zeros.offset() == place && got == [0; LEN]);
         assert_eq!(pe.g(after.at(0), me)?, 7);
-        Ok(pe.barrier_all()?)
+        pe.barrier_all()
     };
     [mapped(), mixed()].iter().try_for_each(|builder| builder.spawn(2, program).map(drop))
 }
@@ -142,7 +142,7 @@ fn a_width_that_the_network_lacks_is_refused_and_harms_nothing() -> Result<()> {
         pe.inc(wide.at(0), 0)?;
         pe.barrier_all()?;
         assert_eq!((pe.g(narrow.at(0), 0)?, pe.g(wide.at(0), 0)?), (0, 2));
-        Ok(pe.barrier_all()?)
+        pe.barrier_all()
     };
     mixed::cluster_with(&mapped(), &platform(), network).spawn(2, program).map(drop)
 }
@@ -174,7 +174,7 @@ fn gpus_without_peer_atomics_refuse_those_and_do_all_else() -> Result<()> {
         pe.wait_until(signal.at(0), farput::Compare::Eq, 1)?;
         pe.reduce(&pe.team_world(), &data, &data, farput::Reduction::Sum)?;
         assert_eq!(pe.g(data.at(0), me)?, 21);
-        Ok(pe.barrier_all()?)
+        pe.barrier_all()
     };
     let pcie = Altered::without_peer_atomics(&platform());
     let mut hidden = Altered::new(&platform());

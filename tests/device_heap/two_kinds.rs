@@ -32,7 +32,7 @@ fn use_both_kinds(job: &Job) -> Result<()> {
     pe.free(on_device)?;
     let used = [HeapKind::Host, HeapKind::Device].map(|kind| job.heap(kind).unwrap().usage().used);
     assert_eq!(used, [64, 0]);
-    Ok(pe.barrier_all()?)
+    pe.barrier_all()
 }
 
 #[test]
@@ -61,8 +61,8 @@ fn members_that_add_different_kinds_of_segment_are_all_refused() -> Result<()> {
         let (pe, team) = (job.context(), job.context().team_world());
         let kind = [HeapKind::Host, HeapKind::Device][pe.pe()];
         let refusal = job.add_segment_in(kind, &team, MIB).unwrap_err();
-        assert!(matches!(refusal, farput::Error::Core(CoreError::Mismatch { .. })), "{refusal}");
-        Ok(pes::pass_round(pe)?)
+        assert!(matches!(refusal, CoreError::Mismatch { .. }), "{refusal}");
+        pes::pass_round(pe)
     };
     Builder::new().platform(platform()).spawn(2, program).map(drop)
 }
@@ -89,7 +89,7 @@ fn a_device_registers_only_the_heap_in_use_and_each_array_in_one_piece() -> Resu
             let to = Buffer::<u8>::zeroed(&job.gpu()?, len)?;
             let from: NonNull<u8> = pe.address(array, 1)?.unwrap();
             // SAFETY: both are `len` bytes long.
-            Ok(unsafe { job.gpu()?.upload(to.address(), from, len) }?)
+            unsafe { job.gpu()?.upload(to.address(), from, len) }
         };
         let mut array = pe.alloc::<u8>(5 * MIB)?;
         check(&array)?;
@@ -97,7 +97,7 @@ fn a_device_registers_only_the_heap_in_use_and_each_array_in_one_piece() -> Resu
         check(&array)?;
         pe.free(early)?;
         check(&pe.alloc(6 * MIB)?)?;
-        Ok(pe.barrier_all()?)
+        pe.barrier_all()
     };
     Builder::new().heap_size(1 << 30).platform(gpu.clone()).spawn(2, program)?;
     assert_eq!(pieces(), []);

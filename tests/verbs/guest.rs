@@ -123,7 +123,7 @@ fn of_several_gids_a_routable_one_is_chosen_and_a_setting_overrides_it() -> Resu
     assert_eq!(Port::all()[0].gids.len(), 3);
     assert_eq!(chosen(None), "rxe0:1, RoCE, up, MTU 4096, GID 1 (192.0.2.1, RoCE v2)");
     assert_eq!(chosen(Some(2)), "rxe0:1, RoCE, up, MTU 4096, GID 2 (192.0.2.2, RoCE v2)");
-    builder().gid_index(2).spawn(2, |job| Ok::<_, farput::Error>(job.context().barrier_all()?))?;
+    builder().gid_index(2).spawn(2, |job| job.context().barrier_all())?;
     let refusal = builder().gid_index(9).start().unwrap_err().to_string();
     assert!(refusal.contains("has no GID 9: change FARPUT_GID_INDEX"), "{refusal}");
     configure("ip address delete 192.0.2.2/24 dev roce0");

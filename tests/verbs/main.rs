@@ -50,7 +50,7 @@ fn data_arrives_at_each_size_from_inside_and_outside_the_heap() -> Result<()> {
             pe.get(&mut back, there, peer)?;
             assert!(back == sent, "{len} bytes out of the heap");
         }
-        Ok::<_, farput::Error>(pe.barrier_all()?)
+        pe.barrier_all()
     })?;
     Ok(())
 }
@@ -81,7 +81,7 @@ fn narrow_atomics_leave_the_cpus_stores_to_their_neighbour_alone() -> Result<()>
             outcome
         })?;
         assert_eq!(pe.fetch(halves.at(0), pe.pe())?, 2 * ROUNDS);
-        Ok::<_, farput::Error>(pe.barrier_all()?)
+        pe.barrier_all()
     })?;
     Ok(())
 }
@@ -108,7 +108,7 @@ fn a_quiet_covers_every_queue_pair_whether_its_lane_is_shared_or_not() -> Result
             gate.wait();
             assert!(pe.pe() == 0 || seen == pattern(round + pe.pe(), LEN));
         }
-        Ok::<_, farput::Error>(job.context().barrier_all()?)
+        job.context().barrier_all()
     })?;
     Ok(())
 }
@@ -126,7 +126,7 @@ fn a_write_after_a_fence_does_not_pass_an_atomic() -> Result<()> {
             pe.wait_until(words.at(2), Compare::Ge, round)?;
             assert!(pe.g(words.at(0), pe.pe())? >= round && pe.g(words.at(1), pe.pe())? >= round);
         }
-        Ok::<_, farput::Error>(pe.barrier_all()?)
+        pe.barrier_all()
     })?;
     Ok(())
 }
@@ -146,7 +146,7 @@ fn teardown_frees_every_descriptor_and_pinned_page() -> Result<()> {
     let (pinned, stated) = (held().1 - before.1, Verbs::staging_bytes(&Options::default(), 1));
     assert!((stated..stated + (1 << 20)).contains(&pinned), "{pinned} bytes are pinned");
     drop(verbs);
-    builder().spawn(2, |job| Ok::<_, farput::Error>(job.context().barrier_all()?))?;
+    builder().spawn(2, |job| job.context().barrier_all())?;
     assert_eq!(held(), before);
     Ok(())
 }
@@ -180,7 +180,7 @@ fn a_forked_child_that_drops_the_transport_leaves_its_parents_working() -> Resul
 fn kernels_get_queue_pairs_only_from_an_mlx5_nic() {
     let is_mlx5 =
         farput_backend_ibverbs::Port::all().iter().all(|port| port.device.starts_with("mlx5"));
-    match builder().mlx5(1).spawn(2, |job| Ok::<_, farput::Error>(job.context().barrier_all()?)) {
+    match builder().mlx5(1).spawn(2, |job| job.context().barrier_all()) {
         Ok(_) => assert!(is_mlx5),
         Err(error) => {
             assert!(!is_mlx5 && error.to_string().contains("driver is not mlx5"), "{error}")

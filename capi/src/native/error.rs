@@ -5,7 +5,8 @@ use std::ffi::{c_char, c_int};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use farput::{CoreError, Loss};
+use farput::gpu::DeviceStop;
+use farput::{Error, Loss};
 
 /// `farput_status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,46 +50,37 @@ impl Failure {
     }
 }
 
-impl From<CoreError> for Failure {
-    #[cold]
-    fn from(error: CoreError) -> Self {
-        use CoreError as E;
-        let status = match error {
-            E::Unsupported { .. } => Status::Unsupported,
-            E::Limit { .. } | E::HeapFull { .. } => Status::Limit,
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        use Error as E;
+        match error.details::<DeviceStop>().map_or(error, |stop| stop.cause) {
+            E::Unsupported { .. } => Self::Unsupported,
+            E::Limit { .. } | E::HeapFull { .. } => Self::Limit,
             E::Mismatch { .. } | E::CallMismatch { .. } | E::FailedElsewhere { .. } => {
-                Status::Mismatch
+                Self::Mismatch
             }
-            E::PeerFailed { .. } => Status::PeerFailed,
-            E::PeerFinished { .. } | E::TeamAbandoned { .. } => Status::PeerFinished,
-            E::Timeout { .. } | E::UnlockTimedOut { .. } => Status::Timeout,
-            E::Stopped | E::TeamLost | E::Left => Status::Stopped,
-            E::System { .. } | E::Refused { .. } => Status::System,
-            _ => Status::Invalid,
-        };
-        let pe = match (error, error.loss()) {
-            (E::TeamAbandoned { pe }, _) | (_, Loss::Peer(pe)) => Some(pe),
-            _ => None,
-        };
-        Self { status, loss: error.loss(), pe, cause: error.to_string() }
+            E::Disagreement(_) => Self::Mismatch,
+            E::PeerFailed { .. } => Self::PeerFailed,
+            E::PeerFinished { .. } | E::TeamAbandoned { .. } => Self::PeerFinished,
+            E::Timeout { .. } | E::UnlockTimedOut { .. } | E::Missing(_) => Self::Timeout,
+            E::Stopped | E::TeamLost | E::Left | E::GlobalExit { .. } | E::DeviceStopped(_) => {
+                Self::Stopped
+            }
+            E::Start(_) | E::Compile(_) => Self::Start,
+            E::System { .. } | E::Refused { .. } | E::Os(_) => Self::System,
+            _ => Self::Invalid,
+        }
     }
 }
 
-impl From<farput::Error> for Failure {
+impl From<Error> for Failure {
     #[cold]
-    fn from(error: farput::Error) -> Self {
-        use farput::Error as E;
-        let status = match error {
-            E::Core(error) => return error.into(),
-            E::DeviceStopped(stop) => Self::from(stop.cause).status,
-            E::Setting { .. } | E::Misspelt { .. } => Status::Invalid,
-            E::Disagreement { .. } => Status::Mismatch,
-            E::Missing { .. } => Status::Timeout,
-            E::GlobalExit { .. } => Status::Stopped,
-            E::Os { .. } => Status::System,
-            _ => Status::Start,
+    fn from(error: Error) -> Self {
+        let pe = match (error, error.loss()) {
+            (Error::TeamAbandoned { pe }, _) | (_, Loss::Peer(pe)) => Some(pe),
+            _ => None,
         };
-        Self { status, loss: error.loss(), pe: None, cause: error.to_string() }
+        Self { status: error.into(), loss: error.loss(), pe, cause: error.to_string() }
     }
 }
 

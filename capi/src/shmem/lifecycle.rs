@@ -5,7 +5,8 @@ use std::sync::Once;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farput::{HeapKind, Job};
+use farput::{HeapKind, Job, Loss};
+use farput_os::error::{cannot_start, could_not};
 use farput_os::{Claim, Executable};
 
 use super::call::Call;
@@ -22,14 +23,13 @@ use crate::locked;
 static DEPTH: AtomicUsize = AtomicUsize::new(0);
 
 fn start() -> farput::Result<(Job, Option<&'static Statics>, Claim)> {
-    let claim = Claim::new(CLAIM_NAME).ok_or_else(|| farput::Error::Start(OTHER_COPY.into()))?;
+    let claim = Claim::new(CLAIM_NAME).ok_or_else(|| cannot_start(OTHER_COPY))?;
     // This comes before the job has threads. Its error comes after the job's, whose need is greater.
     let statics = statics::for_job();
     farput::log_to_stderr();
     let job = farput::command::builder_for_c().heap(HeapKind::Host).start()?;
     let statics = statics?;
-    ending::watch(&job)
-        .map_err(|cause| farput::Error::Os { action: "start a thread".into(), cause })?;
+    ending::watch(&job).map_err(could_not("start a thread", Loss::Instance))?;
     Ok((job, statics, claim))
 }
 

@@ -6,6 +6,8 @@ use std::cell::RefCell;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use farput_core::Awaited;
+
 use super::*;
 use crate::{Buffer, Exported, Platform, locked};
 

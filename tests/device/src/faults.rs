@@ -4,17 +4,15 @@ use std::time::Duration;
 
 use farput::farput_core::queue::status;
 use farput::gpu::Buffer;
-use farput::{Awaited, Builder, Compare, CoreError, Error, Loss, ThreadSeat};
+use farput::{Awaited, Builder, Compare, CoreError, Loss, ThreadSeat};
 
 use crate::form::{Form, Rig};
 use crate::{Outcome, ensure};
 
 pub fn cause(outcome: farput::Result<()>) -> Option<CoreError> {
-    match outcome {
-        Err(Error::Core(cause)) => Some(cause),
-        Err(Error::DeviceStopped(stop)) => Some(stop.cause),
-        _ => None,
-    }
+    outcome
+        .err()
+        .map(|error| error.details::<farput::gpu::DeviceStop>().map_or(error, |stop| stop.cause))
 }
 
 /// Checks that the first calls were refused for an array that is too short, the second for breaking

@@ -83,7 +83,7 @@ pub fn survivable(builder: &Builder, image: &[u8]) -> Verdicts {
 /// A fault that only the end of the process clears up. It ends the process.
 pub fn fatal(builder: &Builder, image: &[u8], kernel: &str) -> Result<bool> {
     let (builder, message, stuck) = match kernel {
-        "global_exit" => (builder.clone(), "nvshmem_global_exit(42)", true),
+        "global_exit" => (builder.clone(), "global_exit(42)", true),
         "endless_wait" => (builder.clone().timeout(Duration::from_secs(2)), "kernels to end", true),
         // NVSHMEM's own assertion, since the peer is not mapped.
         "strided" => (builder.clone(), "a kernel failed with CUDA error 710", false),

@@ -1,6 +1,6 @@
 //! The conformance suite on a running [`Job`].
 
-use farput::{Context, ContextOptions, CoreError, Error, Job, OwnedContext, Result};
+use farput::{Context, ContextOptions, Job, OwnedContext, Result};
 use farput_backend_ipc::SharedMemory;
 use farput_conformance::{Fixture, Outcome, Report, Suite};
 use farput_core::Allocator;
@@ -47,10 +47,7 @@ impl Fixture for InJob<'_> {
         options: ContextOptions,
         body: &mut dyn FnMut(Context<'_>),
     ) -> farput_core::Result<()> {
-        let owned = self.open(options).map_err(|error| match error {
-            Error::Core(error) => error,
-            _ => CoreError::Invalid { rule: "a proxy thread could not be started" },
-        })?;
+        let owned = self.open(options)?;
         body(owned.context());
         Ok(())
     }

@@ -100,11 +100,9 @@ fn failed(error: CoreError) -> Verdict {
 
 /// An operation that this machine reports as unsupported counts as skipped, not as failed.
 fn verdict_of(error: anyhow::Error) -> Verdict {
-    let core_error = match error.downcast_ref() {
-        Some(farput::Error::Core(cause)) => Some(*cause),
-        Some(farput::Error::DeviceStopped(stop)) => Some(stop.cause),
-        _ => None,
-    };
+    let core_error = error
+        .downcast_ref::<farput::Error>()
+        .map(|&error| error.details::<farput::gpu::DeviceStop>().map_or(error, |stop| stop.cause));
     let is_refused = matches!(core_error, Some(CoreError::Unsupported { .. }))
         || matches!(error.downcast_ref(), Some(farput::gpu::CompileError::NoCompiler));
     let cause = format!("{error:#}");
