@@ -10,6 +10,8 @@ pub type Parsed<T> = Result<T, String>;
 /// One more than the highest core that the system's affinity calls can name.
 const CORES: usize = rustix::thread::CpuSet::MAX_CPU;
 
+const NOT_A_NUMBER: &str = "is not a number";
+
 /// The letters and digits of `text` in lower case, so that `RO_MPI` and `ro-mpi` are one word.
 pub fn word(text: &str) -> String {
     text.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
@@ -31,25 +33,26 @@ pub(crate) fn is_auto(text: &str) -> bool {
     matches!(word(text).as_str(), "auto" | "default" | "none" | "any")
 }
 
-/// Splits "1,024.5 MiB" into 1024.5 and "mib". `alone_is_whole` says that a number with no unit
-/// cannot be a fraction, so that "1,024" has only one reading.
-fn quantity(text: &str, alone_is_whole: bool) -> Parsed<(f64, String)> {
+/// Splits "1,024.5 MiB" into "1024.5" and "mib", and refuses a number that could be misread.
+/// `alone_is_whole` says that a number with no unit cannot be a fraction, so that "1,024" has only one
+/// reading.
+fn quantity(text: &str, alone_is_whole: bool) -> Parsed<(String, String)> {
     let text = text.trim().to_lowercase();
     if text.starts_with(['-', '\u{2212}']) {
         return Err("is negative".into());
     }
-    let unit = text.rsplit(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
-    let number = text[..text.len() - unit.len()].trim().replace('_', "");
+    // No unit begins with "e", which belongs to the number in "5e8".
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c.is_alphabetic() && c != 'e').unwrap_or(text.len()));
+    let number = number.trim().trim_start_matches('+').replace('_', "");
     let in_bytes = matches!(unit, "b" | "byte" | "bytes");
     let may_be_fraction = if unit.is_empty() { !alone_is_whole } else { !in_bytes };
-    let grouped = ungrouped(&number)?;
+    let digits = ungrouped(&number)?;
     if may_be_fraction && number.matches(',').count() == 1 && !number.contains('.') {
         return Err("has a comma that could mark either thousands or a fraction".into());
     }
-    match grouped.parse::<f64>() {
-        Ok(value) if value.is_finite() => Ok((value, unit.into())),
-        _ => Err("is not a number".into()),
-    }
+    // The libraries want a digit before the point.
+    digits.parse::<f64>().map(|_| (format!("0{digits}"), unit.into())).or(Err(NOT_A_NUMBER.into()))
 }
 
 /// Drops the commas or spaces between thousands.
@@ -62,17 +65,19 @@ fn ungrouped(number: &str) -> Parsed<String> {
     } else if whole.contains(',') {
         Err("has a comma that does not separate thousands (the decimal mark is a point)".into())
     } else {
-        Err("is not a number".into())
+        Err(NOT_A_NUMBER.into())
     }
 }
 
 /// A whole number within `range`.
 pub fn count(text: &str, range: RangeInclusive<usize>) -> Parsed<usize> {
-    let (value, unit) = quantity(text, true)?;
-    if !unit.is_empty() || value.fract() != 0.0 {
-        return Err("is not a whole number".into());
+    let (number, unit) = quantity(text, true)?;
+    match number.parse::<f64>() {
+        Ok(value) if unit.is_empty() && value.fract() == 0.0 => {
+            within(value as usize, range, usize::to_string)
+        }
+        _ => Err("is not a whole number".into()),
     }
-    within(value as usize, range, usize::to_string)
 }
 
 fn within(
@@ -89,18 +94,20 @@ fn within(
 
 /// A number of bytes within `range`. As in OpenSHMEM, every unit is a power of 1,024.
 pub fn size(text: &str, range: RangeInclusive<usize>) -> Parsed<usize> {
-    let (value, unit) = quantity(text, true)?;
-    let suffix = ["bytes", "byte", "b"].iter().find_map(|suffix| unit.strip_suffix(suffix));
-    let power = match suffix.unwrap_or(&unit) {
-        "" if value.fract() != 0.0 => return Err("is a fraction without a unit".into()),
-        "" => 0,
-        "k" | "ki" | "kilo" | "kibi" => 1,
-        "m" | "mi" | "mega" | "mebi" => 2,
-        "g" | "gi" | "giga" | "gibi" => 3,
-        "t" | "ti" | "tera" | "tebi" => 4,
-        _ => return Err(format!("has the unknown unit {unit:?}")),
+    const PREFIXES: [&str; 8] = ["kilo", "kibi", "mega", "mebi", "giga", "gibi", "tera", "tebi"];
+    let (number, typed) = quantity(text, true)?;
+    let unit =
+        ["bytes", "byte", "b"].iter().find_map(|end| typed.strip_suffix(end)).unwrap_or(&typed);
+    let unit = if PREFIXES.contains(&unit) { &unit[..1] } else { unit };
+    if unit.is_empty() && number.parse().is_ok_and(|value: f64| value.fract() > 0.0) {
+        return Err("is a fraction without a unit".into());
+    }
+    let bytes = match parse_size::Config::new().with_binary().parse_size(number + unit) {
+        Ok(bytes) => bytes as usize,
+        Err(parse_size::Error::PosOverflow) => usize::MAX,
+        Err(_) => return Err(format!("has the unknown unit {typed:?}")),
     };
-    within((value * 1024_f64.powi(power)).ceil() as usize, range, |bytes| show_size(*bytes))
+    within(bytes, range, |bytes| show_size(*bytes))
 }
 
 /// A size as OpenSHMEM's variable has it: whatever follows the multiplier is ignored, and the heap
@@ -118,22 +125,27 @@ pub fn show_size(bytes: usize) -> String {
     format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power])
 }
 
-/// A time. A number alone is in units of `unit`; with no such unit, only zero may stand alone.
+/// A time, such as `1.5 min` or `1h 30m`. A number alone is in units of `unit`; with no such unit, only zero may stand alone.
 pub fn duration(text: &str, unit: Option<Duration>) -> Parsed<Duration> {
-    let (value, typed) = quantity(text, false)?;
-    let seconds = match typed.as_str() {
-        "" if value == 0.0 => 0.0,
-        "" => unit.ok_or("has no unit")?.as_secs_f64(),
-        "ns" | "nsec" | "nanosecond" | "nanoseconds" => 1e-9,
-        "us" | "\u{b5}s" | "\u{3bc}s" | "usec" | "microsecond" | "microseconds" => 1e-6,
-        "ms" | "msec" | "millisecond" | "milliseconds" => 1e-3,
-        "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-        "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
-        "d" | "day" | "days" => 86400.0,
-        _ => return Err(format!("has the unknown unit {typed:?}")),
-    };
-    Ok(Duration::try_from_secs_f64(value * seconds).unwrap_or(Duration::MAX))
+    use humantime::DurationError::{NumberOverflow, UnknownUnit};
+    let (number, rest) = quantity(text, false)?;
+    if rest.is_empty() {
+        let value: f64 = number.parse().or(Err(NOT_A_NUMBER))?;
+        let unit = unit.or((value == 0.0).then_some(Duration::ZERO)).ok_or("has no unit")?;
+        return Ok(Duration::try_from_secs_f64(value * unit.as_secs_f64()).unwrap_or(Duration::MAX));
+    }
+    // The library knows only the short forms of these.
+    let shorten =
+        [("nanosecond", "ns"), ("microsecond", "us"), ("millisecond", "ms"), ("\u{3bc}s", "us")];
+    let rest = shorten.iter().fold(rest, |rest, (long, short)| {
+        rest.replace(&format!("{long}s"), short).replace(long, short)
+    });
+    humantime::parse_duration(&(number + &rest)).map_err(|error| match error {
+        UnknownUnit { unit, .. } if unit.is_empty() => "has a number with no unit".into(),
+        UnknownUnit { unit, .. } => format!("has the unknown unit {unit:?}"),
+        NumberOverflow => "is too long, or has more decimals than its unit allows".into(),
+        _ => "is not a time".into(),
+    })
 }
 
 /// A time in which a number alone is seconds, or `None` for no limit.

@@ -32,6 +32,8 @@ fn spellings_of_a_value_agree() {
         ("FARPUT_BACKEND", "ipc", &["IPC", " ipc ", "'Ipc'"]),
         ("FARPUT_BACKEND", "ro-mpi", &["ro_mpi", "RO-MPI", "ro mpi", "RoMpi"]),
         ("FARPUT_TIMEOUT", "90s", &["90", "90 s", "1.5min", "90000MS", "90 Seconds"]),
+        ("FARPUT_TIMEOUT", "90s", &["1m 30s", "9e1", "+90", "90,000.0 milliseconds", ".025 h"]),
+        ("FARPUT_TIMEOUT", "300ms", &["0.30000000000000004", "300 millisecond"]),
         ("FARPUT_TIMEOUT", "none", &["None", "never", "inf"]),
         ("FARPUT_SPIN", "100\u{b5}s", &["100us", "100 \u{3bc}s", "0.1ms"]),
         ("FARPUT_SPIN", "0ns", &["0", "never"]),
@@ -82,6 +84,11 @@ fn a_wrong_value_is_named_with_its_cause_and_the_right_form() {
         ("FARPUT_MLX5", "65", "above the most"),
         ("FARPUT_BACKEND", "pigeon", "not a backend"),
         ("FARPUT_TIMEOUT", "0", "either no deadline or no waiting"),
+        ("FARPUT_TIMEOUT", "1h 30", "number with no unit"),
+        ("FARPUT_TIMEOUT", "3 fortnights", "unknown unit"),
+        ("FARPUT_TIMEOUT", "1 5s", "not a number"),
+        ("FARPUT_HEAP_SIZE", "1e30", "above the most"),
+        ("FARPUT_HEAP_SIZE", "1G 5M", "unknown unit"),
         ("FARPUT_SPIN", "5", "no unit"),
         ("FARPUT_RING_SIZE", "3M", "power of two"),
         ("FARPUT_PROXY_THREADS", "0", "below the least"),
@@ -94,6 +101,22 @@ fn a_wrong_value_is_named_with_its_cause_and_the_right_form() {
             assert!(message.contains(part), "{message:?} lacks {part:?}");
         }
     }
+}
+
+/// A builder's value is checked by showing it and reading that back.
+#[test]
+fn every_time_and_size_reads_back_as_it_is_shown() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..2000 {
+        let value = random.u64(..) >> random.u32(0..64);
+        let time = Duration::from_nanos(value);
+        assert_eq!(parse::duration(&format!("{time:?}"), None), Ok(time));
+        assert_eq!(
+            parse::size(&parse::show_size(value as usize), 0..=usize::MAX),
+            Ok(value as usize)
+        );
+    }
+    assert_eq!(parse::duration(&format!("{:?}", Duration::MAX), None), Ok(Duration::MAX));
 }
 
 #[test]
