@@ -2,7 +2,8 @@
 //!
 //! The core cannot know how a program sets the size of its heap, or that a GPU is in use. Whoever
 //! does know registers a sentence for a [`Topic`], and every error on that topic ends with it.
-//! These sentences are the core's only global state, and they change nothing but text.
+//! These sentences and the text of error codes are the core's only global state. They change nothing
+//! but messages.
 
 use core::fmt;
 use core::sync::atomic::AtomicPtr;

@@ -1,6 +1,39 @@
-//! The text of Linux's error codes. The core has no C library to ask for it.
+//! The text of error codes. The core has no C library to ask for Linux's, so it has a table of those.
+//! The text of a driver's codes comes from whoever calls that driver.
 
 use core::fmt;
+use core::ptr::{from_ref, null_mut};
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{AcqRel, Acquire};
+
+/// The name of a source of error codes, and the function that gives the text of a code.
+type Source = (&'static str, fn(i32) -> Option<&'static str>);
+
+/// The sources that have been described, and then nulls. A fork could leave a lock held, so there is
+/// none.
+static SOURCES: [AtomicPtr<Source>; 8] = [const { AtomicPtr::new(null_mut()) }; 8];
+
+impl crate::Error {
+    /// From now on, a [`System`](Self::System) or [`Refused`](Self::Refused) error with this
+    /// `source_name` is shown with the text that the function gives for its code. The function is
+    /// called only when such an error is shown. A process has room for eight sources.
+    ///
+    /// ```
+    /// use farput_core::Error;
+    ///
+    /// Error::describe_codes(&("wire", |code| (code == 3).then_some("the cable is out")));
+    /// let shown = |code| Error::System { what: "send", source_name: "wire", code }.to_string();
+    /// assert_eq!(shown(3), "send failed with wire error 3: the cable is out");
+    /// assert_eq!(shown(4), "send failed with wire error 4");
+    /// ```
+    pub fn describe_codes(source: &'static Source) {
+        let new = from_ref(source).cast_mut();
+        SOURCES.iter().any(|slot| match slot.compare_exchange(null_mut(), new, AcqRel, Acquire) {
+            Ok(_) => true,
+            Err(present) => present == new,
+        });
+    }
+}
 
 /// Shows ": " and what the code of an [`Error::System`](crate::Error::System) from this source
 /// means, if that is known.
@@ -8,7 +41,12 @@ pub(crate) struct Meaning<'a>(pub &'a str, pub i32);
 
 impl fmt::Display for Meaning<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = text(self.1).filter(|_| self.0 == "OS" && cfg!(target_os = "linux"));
+        // SAFETY: each pointer is null, or came from a `&'static` in `describe_codes`.
+        let mut sources = SOURCES.iter().map_while(|slot| unsafe { slot.load(Acquire).as_ref() });
+        let text = match sources.find(|(name, _)| *name == self.0) {
+            Some((_, text)) => text(self.1),
+            None => text(self.1).filter(|_| self.0 == "OS" && cfg!(target_os = "linux")),
+        };
         text.map_or(Ok(()), |text| write!(f, ": {text}"))
     }
 }

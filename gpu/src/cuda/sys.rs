@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use farput_core::{Error, Result};
 use libloading::Library;
 
-use crate::driver::{Raw, starting};
+use crate::driver::{Raw, returned, starting, static_text};
 
 pub const ERROR_OUT_OF_MEMORY: i32 = 2;
 pub const ERROR_NOT_FOUND: i32 = 500;
@@ -100,7 +100,15 @@ pub fn open(file: &str) -> Option<Library> {
     starting(|| unsafe { Library::new(file) }).ok()
 }
 
-pub static DRIVER: LazyLock<Option<Library>> = LazyLock::new(|| open("libcuda.so.1"));
+pub static DRIVER: LazyLock<Option<Library>> = LazyLock::new(|| {
+    open("libcuda.so.1").inspect(|_| Error::describe_codes(&("CUDA", error_text)))
+});
+
+/// The driver's own words for an error code. It gives them even if it has failed to start.
+fn error_text(code: i32) -> Option<&'static str> {
+    // SAFETY: the driver writes the address of a constant C string, and is never unloaded.
+    unsafe { static_text(returned(|text| cuGetErrorString(code, text)).ok()?) }
+}
 
 pub const NO_DRIVER: Error = Error::Unsupported {
     what: "CUDA on this machine",
@@ -131,6 +139,7 @@ macro_rules! functions {
 
 functions! { DRIVER, "CUDA":
     cuInit(flags: c_uint);
+    cuGetErrorString(code: c_int, text: *mut *const c_char);
     cuDriverGetVersion(version: *mut c_int);
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGet(device: *mut c_int, ordinal: c_int);

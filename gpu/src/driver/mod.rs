@@ -255,6 +255,16 @@ pub(crate) fn written(call: impl FnOnce(*mut c_char, i32) -> Result<()>) -> Resu
     Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
 }
 
+/// A driver's constant string, or `None` for null.
+///
+/// # Safety
+///
+/// `text` is null, or a C string that lasts as long as the process.
+pub(crate) unsafe fn static_text(text: *const c_char) -> Option<&'static str> {
+    // SAFETY: the caller vouches for the string.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?.to_str().ok()
+}
+
 /// Whether a call succeeded, where the error `code` only means "no".
 pub(crate) fn unless_code(outcome: Result<()>, code: i32) -> Result<bool> {
     match outcome {

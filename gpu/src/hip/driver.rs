@@ -1,6 +1,6 @@
 //! HIP as a [`Driver`]. Not run on hardware.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
@@ -11,8 +11,8 @@ use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t, hipDeviceP2PAttr, hipErr
 
 use super::{Hip, compile};
 use crate::driver::{
-    Arguments, Direction, Driver, Raw, StreamUse, non_null, returned, starting, unless_code,
-    written,
+    Arguments, Direction, Driver, Raw, StreamUse, non_null, returned, starting, static_text,
+    unless_code, written,
 };
 use crate::{CompileError, Grid, Link, VirtualMemory};
 
@@ -32,8 +32,24 @@ macro_rules! runtime {
 fn check(what: &'static str, result: hipError_t) -> Result<()> {
     match result {
         hipError_t::hipSuccess => Ok(()),
-        code => Err(Error::System { what, source_name: "HIP", code: code as i32 }),
+        code => {
+            Error::describe_codes(&CODES);
+            Err(Error::System { what, source_name: CODES.0, code: code as i32 })
+        }
     }
+}
+
+static CODES: (&str, fn(i32) -> Option<&'static str>) = ("HIP", error_text);
+
+/// The runtime's own words for an error code.
+fn error_text(code: i32) -> Option<&'static str> {
+    // The bindings' version takes an enumeration, which cannot hold every number.
+    #[allow(clashing_extern_declarations)]
+    unsafe extern "C" {
+        fn hipGetErrorString(code: i32) -> *const c_char;
+    }
+    // SAFETY: for any number the runtime returns a constant C string.
+    unsafe { static_text(hipGetErrorString(code)) }
 }
 
 fn pointer(address: u64) -> *mut c_void {
@@ -373,4 +389,12 @@ fn kernels_copies_and_atomics_are_on_queues_apart() {
     // ROCm's range, as `hipDeviceGetStreamPriorityRange` gives it.
     let uses = [StreamUse::Copies, StreamUse::Kernels, StreamUse::Atomics];
     assert_eq!(uses.map(|purpose| priority(purpose, 1, -1)), [-1, 0, 1]);
+}
+
+#[test]
+fn an_error_has_the_runtimes_own_words() {
+    let shown = check("hipMalloc", hipError_t::hipErrorOutOfMemory).unwrap_err().to_string();
+    let words = shown.strip_prefix("hipMalloc failed with HIP error 2: ").unwrap();
+    // ROCm 5 gives the code's name, and later versions a phrase.
+    assert!(["hipErrorOutOfMemory", "out of memory"].contains(&words), "{shown}");
 }
