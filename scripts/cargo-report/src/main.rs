@@ -35,6 +35,8 @@ fn summarise(messages: &[Value]) -> Result<Vec<String>, &'static str> {
         .split(' ')
         // Compilers add these themselves.
         .filter(|flag| !["-lc", "-lgcc_s"].contains(flag))
+        // `rdma-sys` asks for these, but farput loads libibverbs at run time and uses no librdmacm.
+        .filter(|flag| !["-libverbs", "-lrdmacm"].contains(flag))
         .map(String::from);
 
     let mut lines = vec![
