@@ -62,8 +62,7 @@ impl<'q> Counters<'q> {
     pub const TIMEOUT: usize = 6 * APART;
     pub(crate) const WORDS: usize = 7 * APART;
 
-    /// Those of a ring in the [`Nvshmem`](crate::Nvshmem) format.
-    #[doc(hidden)]
+    /// The counters of a ring in the [`Nvshmem`](crate::Nvshmem) format.
     #[inline(always)]
     pub fn of(ring: &Ring<'q>) -> Self {
         Self(ring.counters)

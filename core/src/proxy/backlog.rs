@@ -17,7 +17,7 @@ const STALLED_PES: usize = 32;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Stage {
     /// Not all of it has been started. `fenced` says that a fence came after it.
-    Starting { job: Checked, fenced: bool },
+    Starting { checked: Checked, fenced: bool },
     /// Its reply is due once its buffer is free.
     Started { pe: usize, ticket: Ticket, fetches: usize },
     /// A quiet, which has its ticket once all that it covers has been started. `end` is the ring's
@@ -49,8 +49,8 @@ pub(super) struct Ended {
     pub(super) outcome: Result<u64>,
     /// For a quiet of all peers, the index below which all is complete.
     pub(super) completes: Option<u64>,
-    /// Whether the producer may be unaware of an error, since it awaits no value.
-    pub(super) unattended: bool,
+    /// Whether the producer waits for no value, so that an error must be reported as a loss.
+    pub(super) reports_as_loss: bool,
 }
 
 pub(super) struct Backlog<'a> {
@@ -81,7 +81,7 @@ impl<'a> Backlog<'a> {
 
     /// Whether a command to any of `peers` is still to be started.
     #[inline]
-    pub(super) fn holds_up(&self, peers: Peers) -> bool {
+    pub(super) fn has_unstarted(&self, peers: Peers) -> bool {
         self.stalled.iter().any(|&(pe, _)| peers.contains(pe))
     }
 
@@ -89,13 +89,13 @@ impl<'a> Backlog<'a> {
     pub(super) fn fence(&mut self, peers: Peers) {
         for &(_, index) in self.stalled.iter().filter(|&&(pe, _)| peers.contains(pe)) {
             let command = &self.entries[index].command;
-            if let Some((Stage::Starting { job, .. }, reply)) = command.get() {
-                command.set(Some((Stage::Starting { job, fenced: true }, reply)));
+            if let Some((Stage::Starting { checked, .. }, reply)) = command.get() {
+                command.set(Some((Stage::Starting { checked, fenced: true }, reply)));
             }
         }
     }
 
-    /// Takes a command as far as it goes now, and keeps it if it has not ended. There must be room.
+    /// Starts as much of a command as it can, and keeps the command if it has not ended. There must be room.
     pub(super) fn admit(
         &mut self,
         world: &World<'_>,
@@ -104,8 +104,8 @@ impl<'a> Backlog<'a> {
         reply: Option<u64>,
     ) -> Option<Ended> {
         let index = self.entries[self.len].order.get();
-        if let Stage::Starting { job, .. } = &mut stage {
-            job.fetch_into(self.entries[index].cell());
+        if let Stage::Starting { checked, .. } = &mut stage {
+            checked.fetch_into(self.entries[index].cell());
         }
         let ended = self.advance(world, link, index, stage, reply);
         self.len += usize::from(ended.is_none());
@@ -149,12 +149,12 @@ impl<'a> Backlog<'a> {
             self.entries[index].command.set(Some((stage, reply)));
             return None;
         };
-        let (completes, unattended) = match stage {
+        let (completes, reports_as_loss) = match stage {
             Stage::Quiet { peers, end, .. } => ((peers == Peers::All).then_some(end), false),
-            Stage::Starting { job: Checked { fetches, .. }, .. }
+            Stage::Starting { checked: Checked { fetches, .. }, .. }
             | Stage::Started { fetches, .. } => (None, fetches == 0),
         };
-        Some(Ended { reply, outcome, completes, unattended })
+        Some(Ended { reply, outcome, completes, reports_as_loss })
     }
 
     /// The command's value once it has ended. After an error its buffer is free, or the link stopped.
@@ -166,14 +166,14 @@ impl<'a> Backlog<'a> {
         stage: &mut Stage,
         replies: bool,
     ) -> Result<Option<u64>> {
-        if let Stage::Starting { job, fenced } = stage {
-            let pe = job.work.pe;
-            let started = if self.holds_up(Peers::One(pe)) {
+        if let Stage::Starting { checked, fenced } = stage {
+            let pe = checked.work.pe;
+            let started = if self.has_unstarted(Peers::One(pe)) {
                 Ok(Start::Busy)
             } else {
                 // SAFETY: the work is checked. Its buffer is one that the proxy's maker vouched
                 // for, or this entry's cell, which is not reused until `reached` says so.
-                unsafe { link.start(world, &mut job.work, true) }
+                unsafe { link.start(world, &mut checked.work, true) }
             };
             match started {
                 Ok(Start::Busy) => {
@@ -186,10 +186,10 @@ impl<'a> Backlog<'a> {
                 Err(Error::PeerFailed { .. } | Error::PeerFinished { .. }) => {}
                 Err(error) => return Err(error),
             }
-            if !replies && job.fetches == 0 {
+            if !replies && checked.fetches == 0 {
                 return started.map(|_| Some(0));
             }
-            *stage = Stage::Started { pe, ticket: link.last(), fetches: job.fetches };
+            *stage = Stage::Started { pe, ticket: link.last(), fetches: checked.fetches };
         }
         match stage {
             Stage::Started { pe, ticket, fetches } => {
@@ -203,7 +203,9 @@ impl<'a> Backlog<'a> {
                     }
                 }))
             }
-            Stage::Quiet { peers, ticket, .. } if ticket.is_some() || !self.holds_up(*peers) => {
+            Stage::Quiet { peers, ticket, .. }
+                if ticket.is_some() || !self.has_unstarted(*peers) =>
+            {
                 let ticket = *ticket.get_or_insert(link.last());
                 let finished = |pe| world.wait.farewell(pe).is_some();
                 let reached = link.reached(world, *peers, ticket, Completion::Remote)?;

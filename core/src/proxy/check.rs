@@ -34,7 +34,7 @@ impl Buffers<'_> {
     }
 
     /// The lowest symmetric offset that commands may name.
-    pub(super) fn floor(&self, world: &World<'_>) -> u64 {
+    pub(super) fn lowest_offset(&self, world: &World<'_>) -> u64 {
         if matches!(self, Self::Trusted) { 0 } else { world.heap().start }
     }
 }
@@ -107,7 +107,7 @@ pub(super) fn check(
     work.check(world)?;
     let above_floor = |offset: u64, len: usize| {
         let below = Error::NotSymmetric { pe: work.pe, offset, len: len as u64 };
-        if offset < buffers.floor(world) { Err(below) } else { Ok(()) }
+        if offset < buffers.lowest_offset(world) { Err(below) } else { Ok(()) }
     };
     above_floor(work.offset, work.transfer.bytes())?;
     work.signal.map_or(Ok(()), |signal| above_floor(signal.offset, 8))?;

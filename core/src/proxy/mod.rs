@@ -83,7 +83,7 @@ pub struct RingProxy<'a, F: Format> {
     link: Link,
     backlog: Backlog<'a>,
     buffers: Buffers<'a>,
-    /// How many gone peers the producers have been told of.
+    /// How many failed or finished peers the producers have been told of.
     reported: usize,
     /// What they were last told of peers that left early.
     reported_drops: (usize, Option<usize>),
@@ -128,30 +128,31 @@ impl<'a, F: Format> RingProxy<'a, F> {
     }
 
     /// Its format's state, and its ring's memory, for a proxy that is built around this one.
-    #[doc(hidden)]
     #[inline]
     pub fn format(&mut self) -> (&mut F, &Ring<'a>) {
         self.consumer.format()
     }
 
-    /// Whether mapped peers may be reached without asking the link or the backlog.
+    /// Whether nothing in the link or the backlog must come first, so that loads and stores may go
+    /// straight to mapped peers.
     #[inline(always)]
-    fn is_open(&self) -> bool {
-        self.link.is_open() && !self.backlog.holds_up(Peers::All)
+    fn can_bypass(&self) -> bool {
+        self.link.is_open() && !self.backlog.has_unstarted(Peers::All)
     }
 
     /// Does a run of plain stores to mapped peers, and returns how many. It leaves a bad one in the
     /// ring, for [`execute`](Self::execute) to report.
     #[inline(never)]
     fn store_run(&mut self, most: usize) -> usize {
-        let (routes, floor) = (&self.world.routes, self.buffers.floor(self.world));
+        let (routes, lowest_offset) = (&self.world.routes, self.buffers.lowest_offset(self.world));
         // Decoding the whole run first gives its targets time to reach the cache.
         let mut run = [const { MaybeUninit::<(NonNull<u8>, u64)>::uninit() }; BATCH];
-        let (mut taken, mut singly) = (0, 1);
+        let (mut taken, mut looked_up_singly) = (0, 1);
         loop {
             let mut last = None;
-            let found = self.consumer.take_stores(singly.min(most - taken), |plain| {
-                last = routes.window(plain.pe, plain.offset).filter(|_| plain.offset >= floor);
+            let found = self.consumer.take_stores(looked_up_singly.min(most - taken), |plain| {
+                last =
+                    routes.window(plain.pe, plain.offset).filter(|_| plain.offset >= lowest_offset);
                 let word = last.and_then(|window| window.word(plain.word_from(window.start)));
                 let Some(target) = word else { return false };
                 claim(target);
@@ -160,10 +161,10 @@ impl<'a, F: Format> RingProxy<'a, F> {
                 true
             });
             let Some(window) = last.filter(|_| found > 0) else { break };
-            let alike = self.consumer.take_words(&window, &mut run[taken..most]);
-            taken += alike;
-            // Stores that keep changing their PE cost less one by one.
-            singly = if alike < 2 { 32 } else { 1 };
+            let same_pe = self.consumer.take_words(&window, &mut run[taken..most]);
+            taken += same_pe;
+            // The loop for one PE gains nothing when the PE keeps changing, so look more up one by one.
+            looked_up_singly = if same_pe < 2 { 32 } else { 1 };
         }
         for entry in &run[..taken] {
             // SAFETY: the first `taken` entries were written, each with an aligned, mapped word.
@@ -175,12 +176,13 @@ impl<'a, F: Format> RingProxy<'a, F> {
         taken
     }
 
-    /// The same for a run of plain stores to unmapped peers.
+    /// Sends a run of plain stores to unmapped peers, and returns how many.
     #[inline(never)]
     fn send_run(&mut self, most: usize) -> usize {
-        let (world, link, floor) = (self.world, &mut self.link, self.buffers.floor(self.world));
+        let (world, link, lowest_offset) =
+            (self.world, &mut self.link, self.buffers.lowest_offset(self.world));
         self.consumer.take_stores(most, |plain| {
-            plain.offset >= floor
+            plain.offset >= lowest_offset
                 && plain.offset.is_multiple_of(8)
                 && world.routes.find(plain.pe, plain.offset, 8) == Place::Remote
                 // SAFETY: the word has just been checked, and a run ends at the first refusal.
@@ -199,7 +201,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
                     reply,
                     outcome: Ok(0),
                     completes: None,
-                    unattended: false,
+                    reports_as_loss: false,
                 });
             }
             Action::Quiet(peers) => {
@@ -207,16 +209,16 @@ impl<'a, F: Format> RingProxy<'a, F> {
                 Stage::Quiet { peers, ticket: None, end: self.consumer.index() }
             }
             _ => match check(self.world, &self.buffers, &action, reply.is_some()) {
-                Ok(job) => match self.execute_mapped(job) {
+                Ok(checked) => match self.execute_mapped(checked) {
                     Some(value) => {
                         return self.end(Ended {
                             reply,
                             outcome: Ok(value),
                             completes: None,
-                            unattended: false,
+                            reports_as_loss: false,
                         });
                     }
-                    None => Stage::Starting { job, fenced: false },
+                    None => Stage::Starting { checked, fenced: false },
                 },
                 Err(error) => {
                     let fetches =
@@ -226,7 +228,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
                         reply,
                         outcome: Err(error),
                         completes: None,
-                        unattended: !fetches,
+                        reports_as_loss: !fetches,
                     });
                 }
             },
@@ -242,46 +244,46 @@ impl<'a, F: Format> RingProxy<'a, F> {
         }
     }
 
-    /// Does the job with loads and stores if that is allowed, and returns what it fetched.
+    /// Executes the command with loads and stores if that is allowed, and returns what it fetched.
     #[inline(always)]
-    fn execute_mapped(&self, mut job: Checked) -> Option<u64> {
+    fn execute_mapped(&self, mut checked: Checked) -> Option<u64> {
         let mut fetched = 0_u64;
         let cell = NonNull::from(&mut fetched).cast();
-        job.fetch_into(cell);
-        if let Transfer::Put { source, len: len @ BULK_BYTES.. } = job.work.transfer
-            && self.put_staged(&job, source, len)
+        checked.fetch_into(cell);
+        if let Transfer::Put { source, len: len @ BULK_BYTES.. } = checked.work.transfer
+            && self.put_staged(&checked, source, len)
         {
             // Only its signal is left.
-            job.work.transfer = Transfer::Put { source, len: 0 };
+            checked.work.transfer = Transfer::Put { source, len: 0 };
         }
-        // SAFETY: the job is checked, and its buffer is vouched for or is `cell`, an aligned word.
+        // SAFETY: the command is checked, and its buffer is vouched for or is `cell`, an aligned word.
         unsafe {
-            let done = self.is_open() && job.work.try_mapped(self.world);
-            done.then(|| if job.fetches == 0 { 0 } else { load(cell, job.fetches) })
+            let done = self.can_bypass() && checked.work.try_mapped(self.world);
+            done.then(|| if checked.fetches == 0 { 0 } else { load(cell, checked.fetches) })
         }
     }
 
     /// Delivers the data of a put that a kernel has staged, if it is one and its peer is mapped. Such
     /// data is new to this core and will not be read by it.
     #[inline(never)]
-    fn put_staged(&self, job: &Checked, source: NonNull<u8>, len: usize) -> bool {
+    fn put_staged(&self, checked: &Checked, source: NonNull<u8>, len: usize) -> bool {
         let within = |start: NonNull<u8>, size: usize| {
             source.addr().get().wrapping_sub(start.addr().get()) < size
         };
-        let Some(target) = job.work.mapped(self.world) else { return false };
+        let Some(target) = checked.work.mapped(self.world) else { return false };
         let heap = self.world.heap().region;
         let is_staged = matches!(self.buffers, Buffers::Within(_))
             && !heap.host.is_some_and(|start| within(start, heap.len))
             && source.addr().get().abs_diff(target.addr().get()) >= len;
-        // SAFETY: the job is checked, and the ranges are disjoint.
-        (is_staged && self.is_open())
+        // SAFETY: the command is checked, and the ranges are disjoint.
+        (is_staged && self.can_bypass())
             .then(|| unsafe { copy_past_cache(source, target, len) })
             .is_some()
     }
 
     #[inline(always)]
     fn end(&mut self, ended: Ended) -> Result<()> {
-        announce(&mut self.consumer, &mut self.link, ended)
+        report_end(&mut self.consumer, &mut self.link, ended)
     }
 
     fn drain(&mut self) -> Result<Step, (u64, Error)> {
@@ -296,7 +298,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
         if !self.backlog.is_empty() {
             let (before, mut fault) = (self.link.last(), Ok(()));
             self.backlog.retry(world, &mut self.link, |link, ended| {
-                fault = fault.and_then(|()| announce(&mut self.consumer, link, ended));
+                fault = fault.and_then(|()| report_end(&mut self.consumer, link, ended));
                 step = Step::Worked;
             });
             fault.map_err(|error| (here, error))?;
@@ -304,12 +306,12 @@ impl<'a, F: Format> RingProxy<'a, F> {
         }
         let mut taken = 0;
         while taken < BATCH && self.backlog.has_room() {
-            if self.is_open() {
+            if self.can_bypass() {
                 taken += self.store_run(BATCH - taken);
             }
             if world.is_networked()
                 && self.link.takes_stores(world)
-                && !self.backlog.holds_up(Peers::All)
+                && !self.backlog.has_unstarted(Peers::All)
             {
                 taken += self.send_run(BATCH - taken);
             }
@@ -387,16 +389,16 @@ fn report_loss<F: Format>(consumer: &mut Consumer<'_, F>, link: &mut Link) {
 
 /// Tells the producer how a command ended. An error that is not a peer's stops the ring instead.
 #[inline(always)]
-fn announce<F: Format>(
+fn report_end<F: Format>(
     consumer: &mut Consumer<'_, F>,
     link: &mut Link,
     ended: Ended,
 ) -> Result<()> {
-    // Losses go first, so that whoever sees a quiet end sees what it lost.
+    // Losses are published first, so that a producer whose quiet has ended sees them.
     report_loss(consumer, link);
     match ended.outcome {
         Ok(_) => ended.completes.into_iter().for_each(|index| consumer.complete(index)),
-        Err(Error::PeerFailed { pe } | Error::PeerFinished { pe }) if ended.unattended => {
+        Err(Error::PeerFailed { pe } | Error::PeerFinished { pe }) if ended.reports_as_loss => {
             consumer.report_loss(pe)
         }
         Err(Error::PeerFailed { .. } | Error::PeerFinished { .. }) => {}

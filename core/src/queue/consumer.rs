@@ -16,7 +16,7 @@ use crate::{Action, Command, Error, Result};
 pub struct Consumer<'q, F> {
     ring: Ring<'q>,
     format: F,
-    /// Our own copies of what we publish. Shared memory is never read back.
+    /// The consumer's own copies of what it publishes. Shared memory is never read back.
     index: u64,
     published: u64,
     completed: u64,
@@ -57,7 +57,6 @@ impl<'q, F: Format> Consumer<'q, F> {
     }
 
     /// Its format's state, and its ring's memory.
-    #[doc(hidden)]
     #[inline]
     pub fn format(&mut self) -> (&mut F, &Ring<'q>) {
         (&mut self.format, &self.ring)
@@ -120,7 +119,7 @@ impl<'q, F: Format> Consumer<'q, F> {
     /// Where the next `most` plain stores would be, up to the end of the ring.
     #[inline(always)]
     fn store_units(&self, most: usize) -> ChunksExact<'q, Word> {
-        // Other memory may need a flush between a unit's flag and its fields.
+        // Memory that is not coherent has no fast path: it may need a flush between a unit's flag and its fields.
         let most = if self.ring.is_coherent() { most } else { 0 };
         let run = self.ring.run(self.index, most * F::STORE_UNITS, F::UNIT_WORDS);
         run.chunks_exact(F::STORE_UNITS * F::UNIT_WORDS)
@@ -175,7 +174,7 @@ impl<'q, F: Format> Consumer<'q, F> {
     }
 
     fn raise_alarm(&mut self) {
-        // Within one flush, the alarm could reach a producer before the news that it is about.
+        // One flush carries writes in any order, so the details must be flushed before the alarm is set.
         self.ring.flush();
         self.alarmed = true;
         self.publish_completed();

@@ -23,7 +23,7 @@ struct Probe {
 /// Sends a context's operations through a ring. See
 /// [`ContextState::through_ring`](crate::ContextState::through_ring).
 ///
-/// Endpoints that share a ring share its fate: a bad command, or giving up on a transfer, stops all.
+/// A bad command, or giving up on a transfer, stops the ring for every endpoint that uses it.
 pub struct RingEndpoint<'q, F: Encode, const SHARED: bool = true> {
     producer: Producer<'q, F, SHARED>,
     wait: &'q dyn Wait,
@@ -31,7 +31,7 @@ pub struct RingEndpoint<'q, F: Encode, const SHARED: bool = true> {
     probes: [Option<Probe>; PROBES],
     /// The last ticket started, the last with a local buffer, and the last known complete.
     last: Ticket,
-    lent: Ticket,
+    last_with_buffer: Ticket,
     complete: Ticket,
     /// A fence that is yet to be written.
     fence: Option<Peers>,
@@ -66,19 +66,20 @@ impl<'q, F: Encode, const SHARED: bool> RingEndpoint<'q, F, SHARED> {
             group,
             probes: [None; PROBES],
             last: 0,
-            lent: 0,
+            last_with_buffer: 0,
             complete: 0,
             fence: None,
             losses,
         })
     }
 
-    /// Inlined for each kind of action, so that encoding it need not ask which it is.
+    /// It is inlined into each caller, so that the encoding is specialised for that kind of action.
     #[inline(always)]
-    fn send(&mut self, action: Action, ticket: Ticket, lends: bool) -> Result<Start> {
+    fn send(&mut self, action: Action, ticket: Ticket, has_buffer: bool) -> Result<Start> {
         let started = self.producer.push(&action.into())?;
         if started == Start::Started {
-            (self.last, self.lent) = (ticket, if lends { ticket } else { self.lent });
+            (self.last, self.last_with_buffer) =
+                (ticket, if has_buffer { ticket } else { self.last_with_buffer });
         }
         Ok(started)
     }
@@ -174,7 +175,7 @@ unsafe impl<F: Encode, const SHARED: bool> Endpoint for RingEndpoint<'_, F, SHAR
     }
 
     fn abandon(&mut self, peers: Peers) -> bool {
-        if self.lent <= self.complete || self.check_running().is_err() {
+        if self.last_with_buffer <= self.complete || self.check_running().is_err() {
             return true;
         }
         if peers == Peers::All {
@@ -183,7 +184,7 @@ unsafe impl<F: Encode, const SHARED: bool> Endpoint for RingEndpoint<'_, F, SHAR
             self.producer.wake();
             return false;
         }
-        self.is_done(peers, self.lent) == Ok(true)
+        self.is_done(peers, self.last_with_buffer) == Ok(true)
     }
 
     fn fence(&mut self, peers: Peers) -> Result<()> {
@@ -199,9 +200,9 @@ unsafe impl<F: Encode, const SHARED: bool> Endpoint for RingEndpoint<'_, F, SHAR
 impl<F: Encode, const SHARED: bool> Drop for RingEndpoint<'_, F, SHARED> {
     fn drop(&mut self) {
         let mut rounds = 0_u32;
-        while self.lent > self.complete
+        while self.last_with_buffer > self.complete
             && self.check_running().is_ok()
-            && self.is_done(Peers::All, self.lent) != Ok(true)
+            && self.is_done(Peers::All, self.last_with_buffer) != Ok(true)
         {
             // The proxy normally needs a moment. If a peer stalls it, it is told to give up.
             if rounds > 10_000 {

@@ -1,4 +1,54 @@
-//! What a ring format implements. It is for farput's own crates, and not a promised interface.
+//! What a ring format implements.
+//!
+//! A format is the encoding of [`Command`]s in a ring's memory. The engine owns the indices, and the
+//! proxy checks and executes each command, so a format only translates.
+//!
+//! | Implement | So that |
+//! |---|---|
+//! | [`Format`] | A proxy can drain a ring that kernels or other code fill |
+//! | [`Encode`] as well | Host threads can fill it too, and `farput-conformance` can test it |
+//!
+//! Producers may write anything at any time. A format therefore copies each word out once, decides
+//! from the copy, and never waits. This one has a single command, a quiet of one PE:
+//!
+//! ```
+//! use core::sync::atomic::Ordering::{Acquire, Release};
+//! use farput_core::queue::{Format, Queues, Ring, Shape};
+//! use farput_core::{Action, Command, Peers, Result, StaticAllocator};
+//!
+//! /// Each word has the lap in bit 0, and the PE above it.
+//! struct Quiets;
+//!
+//! impl Format for Quiets {
+//!     const UNIT_WORDS: usize = 1;
+//!     const LONGEST: usize = 1;
+//!
+//!     fn prepare(ring: &Ring<'_>, first_index: u64) {
+//!         for index in first_index..first_index + ring.units() {
+//!             ring.unit::<1>(index)[0].store(ring.lap(index) ^ 1, Release);
+//!         }
+//!     }
+//!
+//!     fn read(&mut self, ring: &Ring<'_>, index: u64) -> Result<Option<(Command, u64)>> {
+//!         let word = ring.unit::<1>(index)[0].load(Acquire);
+//!         let quiet = Command::new(Action::Quiet(Peers::One(word as usize >> 1)), Some(0));
+//!         Ok((word & 1 == ring.lap(index)).then_some((quiet, 1)))
+//!     }
+//!
+//!     fn reply(&mut self, ring: &Ring<'_>, token: u64, outcome: Result<u64>) {
+//!         ring.replies[2 * token as usize].store(if outcome.is_ok() { 1 } else { 2 }, Release);
+//!     }
+//! }
+//!
+//! let mut memory = [0; 4096];
+//! let allocator = StaticAllocator::new(&mut memory);
+//! let queues = Queues::new(&allocator, Shape::new(1, 8))?;
+//! let (mut consumer, ring) = (queues.consumer(0, Quiets)?, queues.ring(0)?);
+//! assert_eq!(consumer.pop()?, None);
+//! ring.unit::<1>(0)[0].store(5 << 1 | ring.lap(0), Release);
+//! assert_eq!(consumer.pop()?.map(|command| command.action), Some(Action::Quiet(Peers::One(5))));
+//! # Ok::<(), farput_core::Error>(())
+//! ```
 
 use super::status::Status;
 use super::{QueueDesc, Word};
@@ -7,7 +57,9 @@ use crate::{Allocator, Command, Result};
 /// The memory of one ring. A device or another thread may change any of it at any time.
 #[derive(Clone, Copy)]
 pub struct Ring<'q> {
+    /// Its read and write indices.
     pub descriptor: &'q QueueDesc,
+    /// What its proxy has completed, and why it has stopped.
     pub status: &'q Status,
     /// Two words for each reply slot.
     pub replies: &'q [Word],
@@ -49,7 +101,7 @@ impl<'q> Ring<'q> {
         &self.words.as_chunks().0[index as usize & (self.units - 1)]
     }
 
-    /// Readies the cache for a write to the unit with this index.
+    /// Prefetches, for writing, the unit with this index.
     #[inline(always)]
     pub(super) fn claim(&self, index: u64, unit_words: usize) {
         crate::memory::claim(
@@ -90,13 +142,17 @@ impl<'q> Ring<'q> {
 /// An 8-byte inline put with no reply: the command whose rate matters most.
 #[derive(Clone, Copy, Debug)]
 pub struct PlainStore {
+    /// The target.
     pub pe: usize,
+    /// Where in its symmetric memory.
     pub offset: u64,
+    /// What to write.
     pub value: u64,
 }
 
 impl PlainStore {
-    /// The number of its word from the offset `start` on. The rotation makes a misaligned one huge.
+    /// The index of the word that it writes, counted from the offset `start`. The rotation makes the
+    /// index of a misaligned store huge, so that one bounds check refuses that too.
     #[inline(always)]
     pub(crate) fn word_from(&self, start: u64) -> u64 {
         self.offset.wrapping_sub(start).rotate_right(3)
@@ -127,7 +183,7 @@ pub trait Format: Send {
     /// the next entry, is a command of 0 units.
     fn read(&mut self, ring: &Ring<'_>, index: u64) -> Result<Option<(Command, u64)>>;
 
-    /// A shortcut past [`read`](Self::read), which is still used if this gives nothing. It is
+    /// An optional fast path, which is tried before [`read`](Self::read). It is
     /// given the words of [`STORE_UNITS`](Self::STORE_UNITS) units, and their [`Ring::lap`].
     #[inline(always)]
     fn peek_store(&self, unit: &[Word], lap: u64) -> Option<PlainStore> {
@@ -135,8 +191,9 @@ pub trait Format: Send {
         None
     }
 
-    /// The same if it goes to `pe`, as the number of its word from the offset `start` on, and its
-    /// value. Where there is no such word, the number may instead be past the end of any window.
+    /// A faster [`peek_store`](Self::peek_store) for a run of stores to `pe`. It gives the index of the
+    /// word to write, counted from the offset `start`, and the value. If the unit is no such store, it
+    /// gives either `None` or an index that is past the end of every segment.
     #[inline(always)]
     fn peek_word(&self, unit: &[Word], lap: u64, pe: usize, start: u64) -> Option<(u64, u64)> {
         let store = self.peek_store(unit, lap).filter(|store| store.pe == pe)?;

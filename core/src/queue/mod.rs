@@ -3,19 +3,18 @@
 //! A producer reserves space with one atomic, writes its command, and is done: producers never
 //! wait for each other. The consumer takes commands in the order of reservation, so one that is
 //! half written holds back those behind it, but never blocks the consumer's thread.
+//!
+//! [`Queues`] owns the memory. [`mod@format`] explains how to add a format, and [`native`] is the one to
+//! read first.
 
 pub mod aql;
 mod consumer;
 mod descriptor;
 mod endpoint;
-#[doc(hidden)]
 pub mod format;
-#[doc(hidden)]
 pub mod layout;
-#[doc(hidden)]
 pub mod native;
 mod producer;
-#[doc(hidden)]
 pub mod status;
 
 use core::alloc::Layout;
@@ -28,7 +27,6 @@ use crate::{Allocator, Error, Region, Result, Visibility};
 pub use consumer::Consumer;
 pub use descriptor::{QueueDesc, QueueDescProxy};
 pub use endpoint::RingEndpoint;
-#[doc(hidden)]
 pub use format::{Encode, Format, Ring};
 pub use native::Native;
 pub use producer::Producer;
@@ -37,10 +35,10 @@ use status::Status;
 
 cfg_if::cfg_if! {
     if #[cfg(loom)] {
-        #[doc(hidden)]
+        /// One word of a ring.
         pub use loom::sync::atomic::AtomicU64 as Word;
     } else {
-        #[doc(hidden)]
+        /// One word of a ring.
         pub use core::sync::atomic::AtomicU64 as Word;
     }
 }
@@ -77,13 +75,17 @@ impl Shape {
 }
 
 /// Where a device finds the parts of one ring.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceAddresses {
+    /// Its [`QueueDesc`].
     pub descriptor: u64,
+    /// Its [`Status`].
     pub status: u64,
+    /// Its first unit.
     pub words: u64,
+    /// [`Ring::replies`].
     pub replies: u64,
+    /// [`Ring::counters`].
     pub counters: u64,
 }
 
@@ -203,7 +205,6 @@ impl<A: Allocator, F: Format> Queues<A, F> {
     }
 
     /// The memory of ring `index`.
-    #[doc(hidden)]
     pub fn ring(&self, index: usize) -> Result<Ring<'_>> {
         fits(index.saturating_add(1), self.shape.rings)?;
         let (words, replies) = (self.shape.units * F::UNIT_WORDS, self.reply_words());
@@ -219,7 +220,6 @@ impl<A: Allocator, F: Format> Queues<A, F> {
     }
 
     /// Where a device finds ring `index`, if it can reach it.
-    #[doc(hidden)]
     pub fn device_addresses(&self, index: usize) -> Option<DeviceAddresses> {
         Some(DeviceAddresses {
             descriptor: self.descriptors.device_address(index)?,
@@ -262,13 +262,12 @@ impl<A: Allocator, F: Encode> Queues<A, F> {
         &self,
         index: usize,
         role: u64,
-        rivals: u64,
+        excluded_roles: u64,
     ) -> Result<Producer<'_, F, SHARED>> {
         let ring = self.ring(index)?;
-        let taken = ring
-            .status
-            .roles
-            .fetch_update(AcqRel, Acquire, |roles| (roles & rivals == 0).then_some(roles | role));
+        let taken = ring.status.roles.fetch_update(AcqRel, Acquire, |roles| {
+            (roles & excluded_roles == 0).then_some(roles | role)
+        });
         require(taken.is_ok(), "a ring with a sole producer has no other")?;
         Ok(Producer::new(ring))
     }

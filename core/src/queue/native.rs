@@ -1,4 +1,4 @@
-//! farput's own ring format. Its layout is private, and checked by version.
+//! farput's own ring format. Its layout may change in any version, which kernels check.
 //!
 //! A command is one to three cells of two words. Each word has its own lap bit, so only 64-bit
 //! atomicity is needed, a producer needs no fence, and the consumer clears nothing.
@@ -245,7 +245,8 @@ impl Format for Native {
         let (head, tail) = (unit[0].load(Acquire), unit[1].load(Acquire) ^ lap);
         let first =
             start << OFFSET_SHIFT | (pe as u64) << PE_SHIFT | (OP_STORE + 3) << OPCODE_SHIFT;
-        // Another lap, opcode or PE, or a misaligned offset, leaves bits that rotate to the top.
+        // A wrong lap, opcode or PE, or a misaligned offset, leaves low bits set. The rotation moves
+        // them to the top, which puts the word out of range.
         let word = (head & !2).wrapping_sub(first | lap).rotate_right(OFFSET_SHIFT as u32 + 3);
         (tail & 1 == 0).then_some((word, tail | head >> 1 & 1))
     }

@@ -34,14 +34,13 @@ impl<'q, F: Encode, const SHARED: bool> Producer<'q, F, SHARED> {
         Self { ring, read_index: ring.descriptor.read_index(), consumer: None, format: PhantomData }
     }
 
-    /// The same, with the means to wake a consumer that sleeps until the doorbell rings.
+    /// Gives it the means to wake a consumer that sleeps until the doorbell rings.
     #[must_use]
     pub fn waking(self, consumer: Waker) -> Self {
         Self { consumer: Some(consumer), ..self }
     }
 
     /// Its ring's memory.
-    #[doc(hidden)]
     pub fn ring(&self) -> &Ring<'q> {
         &self.ring
     }
@@ -63,12 +62,11 @@ impl<'q, F: Encode, const SHARED: bool> Producer<'q, F, SHARED> {
     }
 
     /// Lets the consumer see what was written, up to the unit `last`.
-    #[doc(hidden)]
     #[inline(always)]
     pub fn announce(&self, last: u64) {
         self.ring.flush();
         if F::HAS_DOORBELL {
-            // A sleeper's mark may be hidden in memory that is not coherent.
+            // In memory that is not coherent the consumer's `ASLEEP` may not be visible, so always wake it.
             let asleep = self.ring.status.ring_doorbell(last) || !self.ring.is_coherent();
             if asleep {
                 self.wake();
@@ -82,7 +80,6 @@ impl<'q, F: Encode, const SHARED: bool> Producer<'q, F, SHARED> {
     }
 
     /// Reserves space, if there is any. It must then be written, or the ring is stuck there.
-    #[doc(hidden)]
     #[inline(always)]
     pub fn reserve(&mut self, units: u64) -> Option<u64> {
         let (descriptor, capacity) = (self.ring.descriptor, self.ring.units());

@@ -1,4 +1,5 @@
-//! What a proxy tells its producers, beside the read index. Not a promised interface.
+//! What a proxy tells its producers, beside the read index: completions, failed peers, and why it has
+//! stopped.
 
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
@@ -6,6 +7,7 @@ use super::Word;
 use crate::Error;
 
 crate::shared_constants! { STATUS_CODES:
+    /// No error. Each code up to `UNSUPPORTED` stands for the [`Error`] of that name.
     OK = 0;
     PEER_FAILED = 1;
     PEER_FINISHED = 2;
@@ -24,7 +26,7 @@ crate::shared_constants! { STATUS_CODES:
 }
 
 crate::shared_struct! {
-    /// One ring's news. The proxy writes the first two cache lines, and producers the third.
+    /// The state of one ring. The proxy writes the first two cache lines, and producers the third.
     #[derive(Debug)]
     #[repr(align(128))]
     pub struct Status {
@@ -32,20 +34,24 @@ crate::shared_struct! {
         /// set, so that a producer needs one read while all is well.
         pub completed: Word,
         completed_padding: [u64; 7],
-        /// How many PEs have failed, and the last of them.
+        /// How many PEs have failed.
         pub failures: Word,
+        /// The last of them.
         pub failed_pe: Word,
-        /// How often commands were lost with a peer, and the last such peer.
+        /// How often commands were lost with a peer.
         pub losses: Word,
+        /// The last such peer.
         pub lost_pe: Word,
         /// The status code for which the proxy has stopped, written after its details.
         pub fault: Word,
+        /// The ring's index at which it stopped.
         pub fault_index: Word,
+        /// The numbers that [`encode`] gives for its error.
         pub fault_details: [Word; 3],
-        /// How many PEs have dropped their job without finishing it, and 1 more than one of them
-        /// that the host has not acknowledged, or 0. They end waits on variables and nothing else,
-        /// so `completed` does not show them.
+        /// How many PEs have dropped their job without finishing it. That ends only waits on
+        /// variables, so it does not set the low bit of `completed`.
         pub drops: Word,
+        /// 1 more than one of those PEs that the host has not acknowledged, or 0.
         pub dropped_pe: Word,
         fault_padding: [u64; 5],
         /// Set to make the proxy give up what it has in flight, and stop.
@@ -148,8 +154,8 @@ impl Status {
 
     /// Asks the next producer to wake the consumer, which may sleep if it then still finds no work.
     pub fn await_doorbell(&self) {
-        // Of this exchange and a producer's, one comes first: either it is asked, or this acquires
-        // what it wrote.
+        // Producers swap this word too. If this swap comes first, the producer sees `ASLEEP` and wakes
+        // the consumer. If the producer's does, this acquires its command.
         self.doorbell.swap(Self::ASLEEP, AcqRel);
     }
 

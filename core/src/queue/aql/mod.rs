@@ -197,7 +197,8 @@ impl Format for Aql<'_> {
             self.stage = Stage::Fresh;
             (0..units)
                 .for_each(|nth| ring.unit::<8>(index.wrapping_add(nth))[0].store(EMPTY, Release));
-            // Otherwise the read index could cross first, and this store wipe out the next header.
+            // Without this flush, a producer could see the read index first and write a new header, which
+            // this store would then overwrite.
             ring.flush();
         }
     }
