@@ -1,6 +1,7 @@
 // A libcuda.so.1 with just enough for gpu_buffer.c. Its one allocation faults if the CPU touches
 // it.
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -8,6 +9,15 @@ enum { GRANULE = 2 << 20, SIZE = 10 * GRANULE, POINTER_MEMORY_TYPE = 2, MEMORY_T
 
 static uintptr_t device;
 static char contents[SIZE];
+
+enum { NO_DEVICE = 100 };
+
+int cuInit(void) { return getenv("STAND_IN_HAS_NO_GPU") ? NO_DEVICE : 0; }
+
+int cuGetErrorString(int code, const char** text) {
+    *text = code == NO_DEVICE ? "the stand-in has no GPU" : NULL;
+    return *text == NULL;
+}
 
 int cuMemAlloc_v2(uintptr_t* address, size_t bytes) {
     void* closed = mmap(NULL, SIZE + GRANULE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -45,7 +55,6 @@ GIVES(cuDeviceGetAttribute, int, 0)
 GIVES(cuDevicePrimaryCtxRetain, intptr_t, 0)
 GIVES(cuCtxPopCurrent_v2, intptr_t, 0)
 GIVES(cuStreamCreateWithPriority, intptr_t, 0)
-SUCCEEDS(cuInit)
 SUCCEEDS(cuCtxPushCurrent_v2)
 SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 SUCCEEDS(cuStreamSynchronize)
