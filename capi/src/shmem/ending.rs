@@ -201,7 +201,7 @@ fn announce(status: c_int) {
 fn flush_all() {
     let _flushing = locked(&FLUSHING);
     output::flush_c();
-    output::flush_cxx();
+    output::flush_cxx(super::statics::pieces());
     output::flush_c();
 }
 
@@ -239,7 +239,7 @@ fn follow(end: End) -> ! {
     match end {
         End::Exit(status) => {
             claim(status);
-            // Only exit handlers can flush a global `std::ofstream`.
+            // The program's exit handlers may save output too, but are safe only on its one thread.
             if EXIT.get().is_none()
                 && interrupted() == Interrupted::Nothing
                 && farput_os::thread::is_programs_only_thread()

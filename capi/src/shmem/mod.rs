@@ -22,6 +22,7 @@ mod lock;
 mod mapped;
 mod open;
 mod output;
+mod piece;
 mod rma;
 mod signal_frame;
 mod state;

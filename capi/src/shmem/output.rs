@@ -5,13 +5,15 @@
 
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use libc::{FILE, STDERR_FILENO, STDOUT_FILENO};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
+
+use super::piece::Piece;
 
 /// How long a stream's lock is waited for, while its reader keeps up.
 const LOCKED: Duration = Duration::from_secs(3);
@@ -23,10 +25,34 @@ const TICK: Duration = Duration::from_millis(20);
 
 pub(super) const STANDARD: [c_int; 2] = [STDOUT_FILENO, STDERR_FILENO];
 
+/// A C++ stream in static data: the address of its `basic_ios`, and its type of character.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Stream {
+    ios: usize,
+    is_wide: bool,
+}
+
+/// C only passes a pointer to it on.
+struct Streams(Vec<Stream>);
+
+type Visit = extern "C" fn(&mut Streams, Stream);
+
+#[expect(improper_ctypes, reason = "C does not look into `Streams`")]
 unsafe extern "C" {
     safe fn farputi_each_unflushed_stream(visit: unsafe extern "C" fn(*mut FILE));
-    safe fn farputi_stop_cxx_streams() -> bool;
-    safe fn farputi_flush_cxx_streams();
+    safe fn farputi_each_standard_stream(visit: Visit, list: &mut Streams);
+    fn farputi_each_file_stream(
+        data: usize,
+        view: NonNull<u8>,
+        len: usize,
+        first: usize,
+        end: usize,
+        visit: Visit,
+        list: &mut Streams,
+    );
+    fn farputi_stop_stream(stream: Stream);
+    fn farputi_flush_stream(stream: Stream);
     fn ftrylockfile(stream: *mut FILE) -> c_int;
     fn funlockfile(stream: *mut FILE);
     fn fflush_unlocked(stream: *mut FILE) -> c_int;
@@ -107,14 +133,36 @@ pub(super) fn flush_c() {
     farputi_each_unflushed_stream(flush);
 }
 
-/// Flushes C++'s standard streams, which take no output after this.
-pub(super) fn flush_cxx() {
-    if !farputi_stop_cxx_streams() {
+/// Flushes C++'s standard streams and the file streams in `statics`, which take no output after this.
+pub(super) fn flush_cxx(statics: &[Piece]) {
+    extern "C" fn add(list: &mut Streams, stream: Stream) {
+        list.0.push(stream);
+    }
+    let mut list = Streams(Vec::new());
+    for piece in statics {
+        let (data, len, mut done) = (piece.pages.start, piece.pages.len(), 0);
+        while let (Ok(Some(used)), Some(view)) = (piece.used_from(done), piece.region.host) {
+            // SAFETY: the view has `len` bytes for good, and the used ones are whole pages of it.
+            unsafe {
+                farputi_each_file_stream(data, view, len, used.start, used.end, add, &mut list)
+            };
+            done = used.end;
+        }
+    }
+    // These come last, since their readers may be slow.
+    farputi_each_standard_stream(add, &mut list);
+    let Streams(streams) = list;
+    if streams.is_empty() {
         return;
     }
+    // SAFETY: each was found to be a stream, in memory that lasts as long as the process.
+    streams.iter().for_each(|&stream| unsafe { farputi_stop_stream(stream) });
     // These streams have no lock. To flush one that a thread is writing out would double its text.
     if !farput_os::thread::is_programs_only_thread() {
         sleep_beside_readers(&STANDARD, SETTLING);
     }
-    unless_stuck(&STANDARD, || farputi_flush_cxx_streams());
+    unless_stuck(&STANDARD, || {
+        // SAFETY: as above.
+        streams.into_iter().for_each(|stream| unsafe { farputi_flush_stream(stream) })
+    });
 }

@@ -6,7 +6,6 @@
 
 mod core_dump;
 pub(super) mod fork;
-mod piece;
 mod replace;
 
 use std::ops::Range;
@@ -22,8 +21,8 @@ use farput_os::{Executable, descriptor};
 use rustix::io::Errno;
 use rustix::param::page_size;
 
-use self::piece::{Pages, Piece, failed};
 use super::area::Area;
+use super::piece::{Pages, Piece, failed};
 use crate::locked;
 
 /// An executable has one writable segment, or two in the large code models.
@@ -82,6 +81,11 @@ pub(super) fn has_one_thread() -> bool {
 fn shared() -> Option<&'static Statics> {
     // SAFETY: it is null or leaked.
     unsafe { STATICS.load(Acquire).as_ref() }
+}
+
+/// The pieces that are shared now.
+pub(super) fn pieces() -> &'static [Piece] {
+    shared().map_or(&[], |statics| &statics.pieces)
 }
 
 /// Makes the pages shareable, unless they are already or must be left alone. A failure is kept for

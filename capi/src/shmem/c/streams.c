@@ -29,6 +29,11 @@ void farputi_each_unflushed_stream(void (*visit)(FILE*)) {
 extern char narrow_out[] WEAK("_ZSt4cout"), wide_out[] WEAK("_ZSt5wcout");
 extern char narrow_err[] WEAK("_ZSt4cerr"), wide_err[] WEAK("_ZSt5wcerr");
 extern char narrow_log[] WEAK("_ZSt4clog"), wide_log[] WEAK("_ZSt5wclog");
+/* The virtual tables of `ofstream`, `fstream`, `wofstream` and `wfstream`. */
+extern char narrow_ofstream[] WEAK("_ZTVSt14basic_ofstreamIcSt11char_traitsIcEE");
+extern char narrow_fstream[] WEAK("_ZTVSt13basic_fstreamIcSt11char_traitsIcEE");
+extern char wide_ofstream[] WEAK("_ZTVSt14basic_ofstreamIwSt11char_traitsIwEE");
+extern char wide_fstream[] WEAK("_ZTVSt13basic_fstreamIwSt11char_traitsIwEE");
 
 /* Members of `basic_ios` and `basic_streambuf`, for the character type whose code is C. */
 #define MEMBERS(prefix, C)                                                                         \
@@ -44,37 +49,65 @@ MEMBERS(wide, "w")
 
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-enum { CXX_STREAMS = 6, NARROW_STREAMS = 3, BAD_BIT = 1 };
+/* A C++ stream, as output.rs knows it too. */
+typedef struct {
+    void* ios;
+    bool is_wide;
+} Stream;
 
-/* The `basic_ios` of the `nth` standard stream, if that has been constructed. */
-static void* ios_of(int nth) {
-    char* const streams[CXX_STREAMS] = {narrow_out, narrow_err, narrow_log,
-                                        wide_out,   wide_err,   wide_log};
-    const ptrdiff_t* table = streams[nth] ? *(const ptrdiff_t**)streams[nth] : NULL;
-    /* The C++ ABI keeps the offset of a virtual base there. */
-    return table ? streams[nth] + table[-3] : NULL;
+typedef void Visit(void* list, Stream stream);
+
+#define MEMBER(is_wide, name) ((is_wide) ? wide_##name : narrow_##name)
+
+/* An object points this far into its virtual table, which begins with the offset of its
+ * `basic_ios`. The C++ ABI says so. */
+enum { TABLE_START = 3 * sizeof(ptrdiff_t) };
+
+/* Visits the standard streams that have been constructed. */
+void farputi_each_standard_stream(Visit* visit, void* list) {
+    char* const streams[] = {narrow_out, narrow_err, narrow_log, wide_out, wide_err, wide_log};
+    for (int nth = 0; nth < 6; nth++) {
+        const char* table = streams[nth] ? *(const char**)streams[nth] : NULL;
+        if (table)
+            visit(list,
+                  (Stream){streams[nth] + *(const ptrdiff_t*)(table - TABLE_START), nth >= 3});
+    }
 }
 
-#define MEMBER(nth, name) ((nth) < NARROW_STREAMS ? narrow_##name : wide_##name)
-
-/* Makes the standard C++ streams take no more output, and says whether there are any. */
-bool farputi_stop_cxx_streams(void) {
-    bool are_there = false;
-    for (int nth = 0; nth < CXX_STREAMS; nth++) {
-        void* ios = ios_of(nth);
-        are_there |= ios != NULL;
-        if (ios && MEMBER(nth, exceptions) && MEMBER(nth, setstate) &&
-            !MEMBER(nth, exceptions)(ios))
-            MEMBER(nth, setstate)(ios, BAD_BIT);
+/* Visits the file streams that begin from `first` up to `end` in the `len` bytes of static data at
+ * `data`. It reads them through `view`, since the program may have protected its own pages.
+ *
+ * No list of such streams exists. One is known by its virtual table, and by its pointer to the
+ * buffer within itself. */
+void farputi_each_file_stream(char* data, char* view, size_t len, size_t first, size_t end,
+                              Visit* visit, void* list) {
+    const char* const tables[] = {narrow_ofstream, narrow_fstream, wide_ofstream, wide_fstream};
+    for (int nth = 0; nth < 4; nth++) {
+        const bool is_wide = nth >= 2;
+        if (!tables[nth] || !MEMBER(is_wide, rdbuf))
+            continue;
+        /* `rdbuf` reads within this much of a `basic_ios`. */
+        const size_t to_ios = *(const size_t*)tables[nth], ios_len = 256;
+        for (size_t at = first; at < end && at + to_ios + ios_len <= len; at += sizeof(void*)) {
+            if (*(const char**)(view + at) != tables[nth] + TABLE_START)
+                continue;
+            const char* buffer = MEMBER(is_wide, rdbuf)(view + at + to_ios);
+            if (data + at < buffer && buffer < data + at + to_ios)
+                visit(list, (Stream){data + at + to_ios, is_wide});
+        }
     }
-    return are_there;
 }
 
-void farputi_flush_cxx_streams(void) {
-    for (int nth = 0; nth < CXX_STREAMS; nth++) {
-        void* ios = ios_of(nth);
-        void* buffer = ios && MEMBER(nth, rdbuf) ? MEMBER(nth, rdbuf)(ios) : NULL;
-        if (buffer && MEMBER(nth, pubsync))
-            MEMBER(nth, pubsync)(buffer);
-    }
+/* Makes the stream take no more output, unless that would throw. */
+void farputi_stop_stream(Stream stream) {
+    enum { BAD_BIT = 1 };
+    if (MEMBER(stream.is_wide, exceptions) && MEMBER(stream.is_wide, setstate) &&
+        !MEMBER(stream.is_wide, exceptions)(stream.ios))
+        MEMBER(stream.is_wide, setstate)(stream.ios, BAD_BIT);
+}
+
+void farputi_flush_stream(Stream stream) {
+    void* buffer = MEMBER(stream.is_wide, rdbuf) ? MEMBER(stream.is_wide, rdbuf)(stream.ios) : NULL;
+    if (buffer && MEMBER(stream.is_wide, pubsync))
+        MEMBER(stream.is_wide, pubsync)(buffer);
 }

@@ -11,7 +11,7 @@ use rustix::fs::fstat;
 use rustix::mm::{self, Advice};
 use rustix::process::{Resource, getrlimit};
 
-use super::piece::{Piece, pointer};
+use super::super::piece::{Piece, pointer};
 
 /// Smaller pieces are dumped whole.
 const LARGE: usize = 32 << 20;

@@ -15,7 +15,7 @@ use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use super::super::call::Call;
 use super::super::output;
-use super::piece::{Piece, pointer};
+use super::super::piece::{Piece, pointer};
 use super::{IS_IN_USE, MOST_PIECES, STATICS, has_one_thread, shared};
 
 thread_local! {

@@ -13,7 +13,7 @@ use rustix::io::{Errno, pwrite, retry_on_intr};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 
-use super::piece::{Piece, pointer};
+use super::super::piece::{Piece, pointer};
 
 /// How many entries of the page map are read at once.
 const BATCH: usize = 2048;
