@@ -1,170 +1,173 @@
-/* Times OpenSHMEM between two PEs. It keeps to version 1.4, so that other libraries can build it.
- *
- * Each line of output is a case and its nanoseconds for one operation, the best of many short
- * rounds. Every case checks what it has moved. */
+/* The benchmark's calls through shmem.h. With a library of version 1.4, such as Open MPI's, a team
+ * is the active set of all PEs, and a newer call is what a program would write in its place. */
 #include <shmem.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
 
-enum { ROUNDS = 40, WORDS = 1024, SMALL = 4 << 10, LARGE = 4 << 20, DOUBLES = (1 << 20) / 8 };
+#include "bench.h"
 
-static int me;
-static long *words, *sync_space;
-static char *bytes, *local;
-static double *terms, *sums, *work;
+#define IS_1_5 (SHMEM_MAJOR_VERSION > 1 || SHMEM_MINOR_VERSION >= 5)
 
-static void require(int holds, const char* what) {
-    if (!holds) {
-        fprintf(stderr, "PE %d: wrong data after %s\n", me, what);
-        shmem_global_exit(1);
-    }
-}
+enum { MOST_WORDS = (1 << 20) / 8 };
 
-static void put(long count) {
-    for (long i = 0; me == 0 && i < count; i++)
-        shmem_long_p(&words[i % WORDS], i, 1);
-    shmem_quiet();
-}
+static int me, pes;
+static shmem_ctx_t context;
+/* Collectives that follow each other take turns with two of each. */
+static long *syncs[2], *work[2];
+static unsigned turn;
 
-static void put_and_quiet(long count) {
-    for (long i = 0; me == 0 && i < count; i++) {
-        shmem_long_p(&words[i % WORDS], i, 1);
-        shmem_quiet();
-    }
-}
-
-static int has_last_put(long count) { return me == 0 || words[(count - 1) % WORDS] == count - 1; }
-
-static void get(long count) {
-    long sum = 0;
-    for (long i = 0; me == 0 && i < count; i++)
-        sum += shmem_long_g(&words[i % WORDS], 1);
-    require(me == 1 || sum == -count, "gets");
-}
-
-static void fetch_add(long count) {
-    long old = count - 2;
-    for (long i = 0; me == 0 && i < count; i++)
-        old = shmem_long_atomic_fetch_add(words, 1, 1);
-    require(old == count - 2, "fetch-adds");
-}
-
-static void put_bytes(long count, size_t size) {
-    for (long i = 0; me == 0 && i < count; i++) {
-        shmem_putmem(bytes, local, size, 1);
-        shmem_quiet();
-    }
-}
-
-static void put_small(long count) { put_bytes(count, SMALL); }
-static void put_large(long count) { put_bytes(count, LARGE); }
-static int has_small(long count) { return count && (me == 0 || !memcmp(bytes, local, SMALL)); }
-static int has_large(long count) { return count && (me == 0 || !memcmp(bytes, local, LARGE)); }
-
-static void ping_pong(long count) {
-    for (long i = 0; i < count; i++) {
-        if (me == 0)
-            shmem_long_p(words, i, 1);
-        shmem_long_wait_until(words, SHMEM_CMP_EQ, i);
-        if (me == 1)
-            shmem_long_p(words, i, 0);
-    }
-}
-
-static void barrier(long count) {
-    for (long i = 0; i < count; i++)
-        shmem_barrier_all();
-}
-
-/* The barrier frees pSync and pWrk for the next. */
-static void sum(long count) {
-    for (long i = 0; i < count; i++) {
-        shmem_double_sum_to_all(sums, terms, DOUBLES, 0, 0, 2, work, sync_space);
-        shmem_barrier_all();
-    }
-}
-
-static int has_sums(long count) {
-    for (int i = 0; i < DOUBLES; i++)
-        if (sums[i] != 2.0 * i + 1)
-            return 0;
-    return count > 0;
-}
-
-static const struct {
-    const char* name;
-    void (*run)(long count);
-    /* Called after the last round, unless the case checks as it runs. */
-    int (*is_right)(long count);
-    long count;
-} cases[] = {
-    {"put", put, has_last_put, 20000},
-    {"put-and-quiet", put_and_quiet, has_last_put, 10000},
-    {"get", get, NULL, 20000},
-    {"fetch-add", fetch_add, NULL, 10000},
-    {"barrier", barrier, NULL, 500},
-    {"sum-1MiB", sum, has_sums, 2},
-    {"ping-pong", ping_pong, NULL, 500},
-    {"put-4KiB", put_small, has_small, 2000},
-    {"put-4MiB", put_large, has_large, 2},
-};
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec * 1e9 + (double)time.tv_nsec;
-}
-
-static double time_once(size_t nth, long count) {
-    memset(words, -1, WORDS * sizeof *words);
-    /* The second finds both PEs awake. */
-    barrier(2);
-    double start = now();
-    cases[nth].run(count);
-    double each = (now() - start) / (double)count;
-    shmem_barrier_all();
-    return each;
-}
-
-static void allocate(void) {
-    words = shmem_align(4096, WORDS * sizeof *words);
-    bytes = shmem_align(4096, LARGE);
-    terms = shmem_align(4096, DOUBLES * sizeof *terms);
-    sums = shmem_align(4096, DOUBLES * sizeof *sums);
-    work = shmem_malloc((DOUBLES / 2 + SHMEM_REDUCE_MIN_WRKDATA_SIZE) * sizeof *work);
-    sync_space = shmem_malloc(SHMEM_REDUCE_SYNC_SIZE * sizeof *sync_space);
-    local = aligned_alloc(4096, LARGE);
-    for (int i = 0; i < SHMEM_REDUCE_SYNC_SIZE; i++)
-        sync_space[i] = SHMEM_SYNC_VALUE;
-    for (int i = 0; i < DOUBLES; i++)
-        terms[i] = i + me;
-    for (int i = 0; i < LARGE; i++)
-        local[i] = (char)(i % 127 + 1);
-}
-
-int main(int count, char** arguments) {
-    int is_quick = count > 1 && strcmp(arguments[1], "--quick") == 0;
+void bench_start(int* own, int* all) {
     shmem_init();
-    me = shmem_my_pe();
-    if (shmem_n_pes() != 2) {
-        fprintf(stderr, "start this with two PEs\n");
-        shmem_global_exit(2);
+    *own = me = shmem_my_pe();
+    *all = pes = shmem_n_pes();
+    shmem_ctx_create(SHMEM_CTX_PRIVATE, &context);
+    for (int nth = 0; nth < 2; nth++) {
+        syncs[nth] = shmem_malloc(SHMEM_SYNC_SIZE * sizeof(long));
+        work[nth] = shmem_malloc((MOST_WORDS / 2 + SHMEM_REDUCE_MIN_WRKDATA_SIZE) * sizeof(long));
+        for (int i = 0; i < SHMEM_SYNC_SIZE; i++)
+            syncs[nth][i] = SHMEM_SYNC_VALUE;
     }
-    allocate();
-    for (size_t nth = 0; nth < sizeof cases / sizeof *cases; nth++) {
-        memset(bytes, 0, LARGE);
-        long each_round = is_quick ? 2 : cases[nth].count;
-        double best = time_once(nth, each_round);
-        for (int round = 0; !is_quick && round < ROUNDS; round++) {
-            double each = time_once(nth, each_round);
-            best = each < best ? each : best;
-        }
-        require(!cases[nth].is_right || cases[nth].is_right(each_round), cases[nth].name);
-        if (me == 0)
-            printf("%s %.2f\n", cases[nth].name, best);
-    }
+    shmem_barrier_all();
+}
+
+void bench_finish(void) {
+    shmem_ctx_destroy(context);
     shmem_finalize();
-    return 0;
+}
+
+void* bench_alloc(size_t bytes) { return shmem_align(4096, bytes); }
+
+void* bench_mapped(void* address, int pe) { return IS_1_5 ? shmem_ptr(address, pe) : NULL; }
+
+static bool transfers(const char* call, struct loop* loop) {
+    long count = loop->count, *dest = loop->dest, *source = loop->source, *flags = loop->flags;
+    size_t bytes = loop->bytes;
+    ptrdiff_t stride = (ptrdiff_t)loop->stride;
+    void* local = loop->local;
+    CALL("p", shmem_long_p(flags, i, 1); if (i == count - 1) shmem_fence())
+    CALL("p and quiet", shmem_long_p(flags, i, 1); shmem_quiet())
+    CALL("p and fence", shmem_long_p(flags, i, 1); shmem_fence())
+    CALL("p on a context", shmem_ctx_long_p(context, flags, i, 1);
+         if (i >= count - 1) shmem_ctx_quiet(context))
+    CALL("put", shmem_putmem(dest, local, bytes, 1))
+    CALL("put and quiet", shmem_putmem(dest, local, bytes, 1); shmem_quiet())
+    CALL("put_nbi", shmem_putmem_nbi(dest, local, bytes, 1))
+    CALL("get", shmem_getmem(local, source, bytes, 1))
+    CALL("get_nbi", shmem_getmem_nbi(local, source, bytes, 1))
+    CALL("iput", shmem_long_iput(dest, local, stride, 1, bytes / 8, 1))
+    CALL("iget", shmem_long_iget(local, source, 1, stride, bytes / 8, 1))
+#if IS_1_5
+    CALL("put with signal",
+         shmem_putmem_signal(dest, local, bytes, (uint64_t*)flags, i, SHMEM_SIGNAL_SET, 1))
+#else
+    CALL("put with signal", shmem_putmem(dest, local, bytes, 1); shmem_fence();
+         shmem_long_p(flags, i, 1))
+#endif
+    CALL("atomic add", shmem_long_atomic_add(flags, 1, 1))
+    CALL("atomic set", shmem_long_atomic_set(flags, i, 1); if (i == count - 1) shmem_fence())
+    return false;
+}
+
+/* The calls that return something. `right` is apart from the loop so that it stays in a register.
+ */
+static inline bool questions(const char* call, const struct loop* loop, long* right) {
+    long count = loop->count, *source = loop->source, *flags = loop->flags, *lock = flags + 8;
+    CALL("g", *right += shmem_long_g(source, 1) == 1)
+    CALL("atomic fetch", *right += shmem_long_atomic_fetch(source, 1) == 1)
+    CALL("fetch-add", *right += shmem_long_atomic_fetch_add(flags, 1, 1) == i - 1)
+    CALL("swap", *right += shmem_long_atomic_swap(flags, i, 1) == i - 1)
+    CALL("compare-swap", *right += shmem_long_atomic_compare_swap(flags, i - 1, i, 1) == i - 1)
+    CALL("fetch-or", *right += shmem_ulong_atomic_fetch_or((unsigned long*)source, 1, 1) == 1)
+    CALL("test, true", *right += shmem_long_test(flags, SHMEM_CMP_LT, i))
+    CALL("test, false", *right += !shmem_long_test(flags, SHMEM_CMP_EQ, i))
+    CALL("wait, satisfied", shmem_long_wait_until(flags, SHMEM_CMP_LT, i); *right += *flags < i)
+#if IS_1_5
+    CALL("wait for all of 16, satisfied",
+         shmem_long_wait_until_all(flags, FLAGS, NULL, SHMEM_CMP_LT, i);
+         *right += *flags < i)
+    CALL("test any of 16, false",
+         *right += shmem_long_test_any(flags, FLAGS, NULL, SHMEM_CMP_EQ, i) == SIZE_MAX)
+#else
+    CALL("wait for all of 16, satisfied",
+         for (int nth = 0; nth < FLAGS; nth++) shmem_long_wait_until(flags + nth, SHMEM_CMP_LT, i);
+         *right += *flags < i)
+    CALL("test any of 16, false", int nth = 0;
+         while (nth < FLAGS && !shmem_long_test(flags + nth, SHMEM_CMP_EQ, i)) nth++;
+         *right += nth == FLAGS)
+#endif
+    CALL("ping-pong", if (me == 0) shmem_long_p(flags, i, 1);
+         shmem_long_wait_until(flags, SHMEM_CMP_GE, i); *right += *flags == i;
+         if (me == 1) shmem_long_p(flags, i, 0))
+    CALL("lock, free", shmem_set_lock(lock); shmem_clear_lock(lock); ++*right)
+    CALL("try lock, free", *right += !shmem_test_lock(lock); shmem_clear_lock(lock))
+    CALL("lock, contended", shmem_set_lock(lock);
+         shmem_long_p(flags, shmem_long_g(flags, 1) + 1, 1); shmem_quiet(); shmem_clear_lock(lock))
+    CALL("ptr", *right += shmem_ptr(source, 0) == source)
+    CALL("my PE", *right += shmem_my_pe() == 0)
+    CALL("open and close a context", shmem_ctx_t opened; *right += !shmem_ctx_create(0, &opened);
+         shmem_ctx_destroy(opened))
+    return false;
+}
+
+static bool allocations(const char* call, struct loop* loop) {
+    long count = loop->count, *object;
+    size_t bytes = loop->bytes;
+    CALL("malloc and free", loop->right += !!(object = shmem_malloc(bytes)); shmem_free(object))
+    CALL("calloc and free", object = shmem_calloc(bytes, 1); loop->right += !object[bytes / 16]++;
+         shmem_free(object))
+    CALL("align and free", object = shmem_align(bytes, bytes);
+         loop->right += object && (size_t)object % bytes == 0; shmem_free(object))
+    CALL("malloc, realloc and free", object = shmem_malloc(bytes); *object = i;
+         object = shmem_realloc(object, 2 * bytes); loop->right += *object == i; shmem_free(object))
+    return false;
+}
+
+#define ALL 0, 0, pes
+#define SYNC syncs[turn++ % 2]
+
+static bool on_set(const char* call, const struct loop* loop) {
+    long count = loop->count, *dest = loop->dest, *source = loop->source;
+    size_t words = loop->bytes / 8;
+    ptrdiff_t stride = (ptrdiff_t)loop->stride;
+    CALL("barrier", shmem_barrier(ALL, SYNC))
+    CALL("sync", shmem_sync(ALL, SYNC))
+    CALL("broadcast", shmem_broadcast64(dest, source, words, 0, ALL, SYNC))
+    CALL("fcollect", shmem_fcollect64(dest, source, words, ALL, SYNC))
+    CALL("collect", shmem_collect64(dest, source, words, ALL, SYNC))
+    CALL("alltoall", shmem_alltoall64(dest, source, words, ALL, SYNC))
+    CALL("alltoalls", shmem_alltoalls64(dest, source, stride, stride, words, ALL, SYNC))
+    CALL("sum", shmem_long_sum_to_all(dest, source, (int)words, ALL, work[i % 2], SYNC))
+    return false;
+}
+
+static bool on_team(const char* call, struct loop* loop) {
+    long count = loop->count;
+    CALL("barrier", shmem_barrier_all())
+    CALL("sync", shmem_sync_all())
+#if IS_1_5
+    long *dest = loop->dest, *source = loop->source;
+    size_t words = loop->bytes / 8;
+    ptrdiff_t stride = (ptrdiff_t)loop->stride;
+    shmem_team_t world = SHMEM_TEAM_WORLD, team;
+    CALL("broadcast", shmem_long_broadcast(world, dest, source, words, 0))
+    CALL("fcollect", shmem_long_fcollect(world, dest, source, words))
+    CALL("collect", shmem_long_collect(world, dest, source, words))
+    CALL("alltoall", shmem_long_alltoall(world, dest, source, words))
+    CALL("alltoalls", shmem_long_alltoalls(world, dest, source, stride, stride, words))
+    CALL("sum", shmem_long_sum_reduce(world, dest, source, words))
+    CALL("scan", shmem_long_sum_inscan(world, dest, source, words))
+    CALL("split and free a team", shmem_team_split_strided(world, 0, 1, pes, NULL, 0, &team);
+         loop->right += shmem_team_my_pe(team) == me; shmem_team_destroy(team))
+    return false;
+#else
+    return on_set(call, loop);
+#endif
+}
+
+bool bench_loop(const char* call, struct loop* loop) {
+    if ((loop->on_set ? on_set(call, loop) : on_team(call, loop)) || allocations(call, loop))
+        return true;
+    long right = 0;
+    bool is_known = transfers(call, loop) || questions(call, loop, &right);
+    shmem_quiet();
+    loop->right = right;
+    return is_known;
 }
