@@ -5,7 +5,7 @@ mod notice;
 mod pause;
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use farput_core::{Departures, Farewell, PeerState, Wait};
 use farput_os::thread::{are_others_stuck, note_waiting};
 pub use notice::Notice;
 pub use pause::Pause;
+use rustix::thread::futex;
 
 /// How long news of a peer's end may take.
 const NEWS: Duration = Duration::from_secs(1);
@@ -270,6 +271,25 @@ impl Wait for Liveness {
         } else {
             self.pause.pause(rounds);
         }
+    }
+
+    #[inline]
+    fn pause_unless_sleepy(&self, rounds: u32) -> bool {
+        if self.awake.load(Ordering::Relaxed) {
+            self.pause.pause_awake(rounds);
+            return true;
+        }
+        self.pause.pause_unless_sleepy(rounds)
+    }
+
+    fn sleep(&self, word: &AtomicU32, value: u32, limit: Duration) {
+        // However it ends, the caller polls again.
+        let _ = futex::wait(word, futex::Flags::empty(), value, limit.try_into().ok().as_ref());
+    }
+
+    fn wake(&self, word: &AtomicU32) {
+        // If it fails, the sleepers wake a little later by themselves.
+        let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
     }
 
     fn now(&self) -> Duration {

@@ -9,6 +9,12 @@ const SPIN_ROUNDS: u32 = 1024;
 /// A poll of a network takes about 100 ns, so this is some tens of microseconds too.
 const AWAKE_ROUNDS: u32 = 256;
 
+/// A yield that takes this long has given another thread a whole time slice.
+const SLOW_YIELD: Duration = Duration::from_micros(500);
+
+/// For how long a thread does not yield after its first slow yield, and after many in a row.
+const BUSY_PERIODS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
+
 /// How a thread sleeps between polls: for a share of the time that it has been idle, within limits.
 #[derive(Clone, Copy, Debug)]
 struct Sleeps {
@@ -38,6 +44,17 @@ impl Sleeps {
 thread_local! {
     /// When this thread's current wait stopped spinning.
     static SINCE: Cell<Instant> = Cell::new(Instant::now());
+    /// When this thread's last slow yield ended, and for how long its core counts as busy from then.
+    static BUSY: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
+}
+
+/// How long a core counts as busy after a slow yield, given the time since the one before and the
+/// period after that. One slow yield may be chance, but each that soon follows costs another slice.
+fn busy_period(last: Option<(Duration, Duration)>) -> Duration {
+    match last {
+        Some((since, period)) if since < 2 * period => (8 * period).min(BUSY_PERIODS[1]),
+        _ => BUSY_PERIODS[0],
+    }
 }
 
 /// Spins, then yields, then sleeps.
@@ -79,6 +96,36 @@ impl Pause {
         if rounds < self.spin_rounds { std::hint::spin_loop() } else { self.give_way(rounds) }
     }
 
+    /// The same for a wait that a peer will wake. Returns false if it should sleep instead: once it
+    /// has yielded for long enough, or at once while other work competes for the core.
+    #[inline]
+    pub fn pause_unless_sleepy(&self, rounds: u32) -> bool {
+        if rounds < self.spin_rounds {
+            std::hint::spin_loop();
+            return true;
+        }
+        self.yield_unless_sleepy(rounds)
+    }
+
+    #[cold]
+    fn yield_unless_sleepy(&self, rounds: u32) -> bool {
+        let before = Instant::now();
+        if rounds == self.spin_rounds {
+            SINCE.set(before);
+        }
+        let busy = BUSY.get().map(|(at, period)| (before - at, period));
+        let is_busy = busy.is_some_and(|(since, period)| since < period);
+        if self.spin.is_some_and(|spin| is_busy || before - SINCE.get() >= spin) {
+            return false;
+        }
+        std::thread::yield_now();
+        let after = Instant::now();
+        if after - before >= SLOW_YIELD {
+            BUSY.set(Some((after, busy_period(busy))));
+        }
+        true
+    }
+
     /// Whether the pause after these `rounds` would be a sleep.
     pub fn is_sleepy(&self, rounds: u32) -> bool {
         rounds > self.spin_rounds
@@ -95,5 +142,28 @@ impl Pause {
             None => std::thread::yield_now(),
             Some(idle) => std::thread::sleep(self.sleeps.after(idle)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    #[test]
+    fn a_wait_that_can_be_woken_sleeps_at_once_on_a_busy_core_unless_told_never_to() {
+        let sleeps = |spin, pes| !Pause::new(spin, pes, 2).pause_unless_sleepy(0);
+        assert!(!sleeps(Some(HOUR), 4));
+        BUSY.set(Some((Instant::now(), HOUR)));
+        assert!(sleeps(Some(HOUR), 4) && !sleeps(Some(HOUR), 2) && !sleeps(None, 4));
+    }
+
+    #[test]
+    fn only_slow_yields_in_a_row_lengthen_the_busy_period() {
+        let after = |since, period| {
+            busy_period(Some(<_>::from([since, period].map(Duration::from_millis)))).as_millis()
+        };
+        assert_eq!([after(21, 20), after(200, 160), after(2001, 1000)], [160, 1000, 20]);
     }
 }
