@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use farput_backend_ipc::SharedMemory;
+use farput_backend_ipc::{GUARD_BYTES, SharedMemory};
 use farput_core::{Allocator, Bootstrap};
 use farput_gpu::{DeviceHeap, DeviceMemory, EvenHeaps};
 
@@ -70,6 +70,13 @@ impl HeapMemory {
     /// Whether it is a single allocation in device memory, which cannot grow.
     pub fn is_one_device_buffer(&self) -> bool {
         matches!(self.source, Source::Device(_))
+    }
+
+    /// How many bytes the library needs after a job's main heap: the words in which kernels meet,
+    /// and on the host the guard against returning pinned pages.
+    pub fn reserve(&self) -> usize {
+        let guard = if let Source::Host = self.source { GUARD_BYTES } else { 0 };
+        farput_gpu::heap_reserve(self.size) + guard
     }
 
     /// Describes its attached segment as a heap.

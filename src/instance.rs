@@ -112,6 +112,14 @@ impl Instance {
             unsafe { World::new(storage.parts(), pes) }.map_err(explain)
         })?;
         let (world, heap) = (owned_world.get(), &transports.owner().heap);
+        let host = &transports.owner().host;
+        host.set_local_pes(membership.local_pes);
+        // Any other network may have registered the heap with a NIC.
+        let is_unpinned = matches!(opened.backend, Some(Backend::Ipc | Backend::Tcp));
+        if is_unpinned && settings.heap == HeapKind::Host {
+            // SAFETY: the heap's reserve ends with the guard, and `KernelMemory` sets it to pin.
+            unsafe { host.allow_returns(&world.heap_and_reserve().region) }?;
+        }
         let mapped = (0..world.size()).filter_map(|pe| Some((pe, world.mapped_heap(pe)?)));
         kernel_memory.add(heap.area(Area::segment(world.heap_and_reserve(), mapped)))?;
         Ok(Arc::new(Self {
@@ -186,7 +194,7 @@ impl WorldStorage {
         parts.heap_allocator = heap.allocator(host);
         parts.heap_align = heap.align;
         parts.heap_growth = Some(&*self.kernel_memory);
-        parts.heap_reserve = farput_gpu::heap_reserve(heap.size);
+        parts.heap_reserve = heap.reserve();
         parts
     }
 }

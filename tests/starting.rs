@@ -223,25 +223,6 @@ fn a_backend_that_does_not_fit_says_why_as_info_does() {
 }
 
 #[test]
-fn an_allocation_commits_its_pages() {
-    if !is_pe() {
-        return finish_all(start_all(by_hand(1)));
-    }
-    let committed = || -> u64 {
-        let is_shared =
-            |fd: &_| fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"));
-        let files = entries("/proc/self/fd").into_iter().filter(is_shared);
-        files
-            .map(|fd| 512 * std::os::unix::fs::MetadataExt::blocks(&fs::metadata(fd).unwrap()))
-            .sum()
-    };
-    let job = Job::start().unwrap();
-    assert!(committed() < 16 << 20);
-    let _untouched = job.context().alloc::<u8>(32 << 20).unwrap();
-    assert!(committed() >= 32 << 20);
-}
-
-#[test]
 fn an_idle_proxy_sleeps_unless_told_to_spin() {
     if !is_pe() {
         return finish_all(start_all(by_hand(1)));

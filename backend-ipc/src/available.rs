@@ -3,10 +3,12 @@
 //! The kernel lets a `memfd` outgrow the machine's memory or a cgroup's limit, and then kills a
 //! process of its choice. So the library has to ask first.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use farput_core::{Error, Result};
+use farput_core::{Bootstrap, Error, Result};
 
 /// What a cgroup keeps free for page tables and for the program, beside 1/64 of its limit.
 const MARGIN: u64 = 4 << 20;
@@ -77,47 +79,89 @@ fn room_in_group(controller: &Controller, read: impl Fn(&str) -> String) -> Opti
     Some(limit.saturating_sub(used + MARGIN + limit / 64))
 }
 
-fn room_in_groups() -> Option<u64> {
-    static GROUPS: OnceLock<Vec<(PathBuf, &Controller)>> = OnceLock::new();
-    let groups = GROUPS.get_or_init(|| {
-        let mut groups =
-            find_groups(&read("/proc/thread-self/cgroup"), &read("/proc/thread-self/mountinfo"));
-        groups.retain(|(folder, controller)| folder.join(controller.limit).exists());
-        groups
-    });
-    groups
-        .iter()
-        .filter_map(|(folder, controller)| {
-            room_in_group(controller, |file| read(folder.join(file)))
-        })
-        .min()
-}
-
 fn room_in_machine() -> Option<u64> {
     let info = read("/proc/meminfo");
     Some((field(&info, "MemAvailable:")? + field(&info, "SwapFree:").unwrap_or(0)) * 1024)
 }
 
+/// A cgroup that this process is in or, without a folder, the machine.
+struct Limit {
+    folder: Option<&'static Path>,
+    room: u64,
+}
+
+impl Limit {
+    /// All that apply to this process, with the least room first.
+    fn all() -> Vec<Self> {
+        static GROUPS: OnceLock<Vec<(PathBuf, &Controller)>> = OnceLock::new();
+        let groups = GROUPS.get_or_init(|| {
+            let mut groups = find_groups(
+                &read("/proc/thread-self/cgroup"),
+                &read("/proc/thread-self/mountinfo"),
+            );
+            groups.retain(|(folder, controller)| folder.join(controller.limit).exists());
+            groups
+        });
+        let groups = groups.iter().filter_map(|(folder, controller)| {
+            let room = room_in_group(controller, |file| read(folder.join(file)))?;
+            Some(Self { folder: Some(folder), room })
+        });
+        let machine = room_in_machine().map(|room| Self { folder: None, room });
+        let mut limits: Vec<Self> = machine.into_iter().chain(groups).collect();
+        limits.sort_by_key(|limit| limit.room);
+        limits
+    }
+
+    /// A number that is the same for all processes to which this limit applies, and is not 0.
+    fn identity(&self) -> u64 {
+        let folder = self.folder.and_then(|folder| folder.metadata().ok());
+        let mut hasher = DefaultHasher::new();
+        read("/proc/sys/kernel/random/boot_id").hash(&mut hasher);
+        folder.map(|folder| (folder.dev(), folder.ino())).hash(&mut hasher);
+        hasher.finish() | 1
+    }
+
+    fn check(&self, need: u64) -> Result<()> {
+        let (what, remedy) = match self.folder {
+            _ if need <= self.room => return Ok(()),
+            Some(_) => (
+                "bytes of free memory in this process's cgroup",
+                "allocate less, or raise the cgroup's memory.max (memory.limit_in_bytes in \
+                 version 1), as with Slurm's --mem or Docker's --memory",
+            ),
+            None => ("bytes of free memory", "allocate less, or run fewer PEs on this machine"),
+        };
+        Err(Error::Limit { what, need, limit: self.room, remedy })
+    }
+}
+
 /// How many bytes there is room for, or an error if that is less than `need`.
 pub(crate) fn room_for(need: u64) -> Result<u64> {
-    let (in_machine, in_groups) =
-        (room_in_machine().unwrap_or(u64::MAX), room_in_groups().unwrap_or(u64::MAX));
-    match in_machine.min(in_groups) {
-        room if need <= room => Ok(room),
-        limit if in_groups < in_machine => Err(Error::Limit {
-            what: "bytes of free memory in this process's cgroup",
-            need,
-            limit,
-            remedy: "allocate less, or raise the cgroup's memory.max (memory.limit_in_bytes in \
-                     version 1), as with Slurm's --mem or Docker's --memory",
-        }),
-        limit => Err(Error::Limit {
-            what: "bytes of free memory",
-            need,
-            limit,
-            remedy: "allocate less, or run fewer PEs on this machine",
-        }),
-    }
+    Limit::all().first().map_or(Ok(u64::MAX), |limit| limit.check(need).map(|()| limit.room))
+}
+
+/// What a PE needs, and the identities of the tightest limits that apply to it.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Demand {
+    need: u64,
+    limits: [u64; 7],
+}
+
+/// The bytes that all `demands` under one limit need.
+fn need_under(identity: u64, demands: &[Demand]) -> u64 {
+    demands.iter().filter(|demand| demand.limits.contains(&identity)).map(|it| it.need).sum()
+}
+
+/// Checks that each of this process's limits has room for the `need` of all members that share it.
+/// They all call it together.
+pub(crate) fn check_together(need: u64, members: &mut dyn Bootstrap) -> Result<()> {
+    let (limits, mut own) = (Limit::all(), Demand { need, ..Demand::default() });
+    own.limits.iter_mut().zip(&limits).for_each(|(identity, limit)| *identity = limit.identity());
+    let mut demands = vec![own; members.size()];
+    members.all_gather(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut demands))?;
+    let mut each = limits.iter().zip(own.limits);
+    each.try_for_each(|(limit, identity)| limit.check(need_under(identity, &demands)))
 }
 
 #[cfg(test)]
@@ -142,6 +186,13 @@ mod tests {
         let expected = ["/b/", "/"].map(|g| format!("/cg/my memory{g}memory.limit_in_bytes"));
         let found = folders("5:cpu:/docker/a\n4:memory:/docker/a/b\n0::/\n", mounts);
         assert_eq!(found, expected.map(PathBuf::from));
+    }
+
+    #[test]
+    fn a_limit_counts_only_the_pes_under_it() {
+        let demand = |need, task| Demand { need, limits: [task, 9, 0, 0, 0, 0, 0] };
+        let demands = [demand(100, 1), demand(20, 3), demand(5, 3)];
+        assert_eq!([1, 3, 9].map(|limit| need_under(limit, &demands)), [100, 25, 125]);
     }
 
     #[test]

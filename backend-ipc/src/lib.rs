@@ -9,6 +9,7 @@ mod backing;
 mod exchange;
 mod mapping;
 mod memory;
+mod reserved;
 mod retired;
 mod transport;
 
@@ -16,6 +17,7 @@ pub use backing::check_file_size;
 pub use exchange::exchange_descriptors;
 pub use farput_os::machine::id as machine_id;
 pub use memory::SharedMemory;
+pub use reserved::{GUARD_BYTES, keep_pages};
 pub use transport::Ipc;
 
 /// Names the system call that an error came from.

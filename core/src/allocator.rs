@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use core::ptr::NonNull;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::{Error, Result};
+use crate::{Bootstrap, Error, Result};
 
 /// When the CPU and a device see each other's writes to a [`Region`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,14 +106,48 @@ pub unsafe trait Allocator: Sync {
         Ok(())
     }
 
-    /// Undoes a [`commit`](Self::commit), also one that failed, of a range that will not be used
-    /// after all. It changes no contents, so it may leave the memory as it is.
+    /// Sets memory aside for an object of a heap. An allocator that backs pages only as they are
+    /// touched returns true if it has yet to [check](Self::check_reserved) that there is room for
+    /// them. By default the range is committed.
     ///
     /// # Safety
     ///
-    /// As for `commit`, and nothing writes to the range during the call.
-    unsafe fn decommit(&self, region: &Region, offset: usize, len: usize) {
+    /// As for [`commit`](Self::commit).
+    unsafe fn reserve(&self, region: &Region, offset: usize, len: usize) -> Result<bool> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.commit(region, offset, len) }.map(|()| false)
+    }
+
+    /// Checks that there is room for all that the PEs have reserved. They all call it together.
+    /// `largest` is a collective that gives the largest of their numbers, up to 2⁴⁰ - 1. It is far
+    /// cheaper than an all-gather.
+    fn check_reserved(
+        &self,
+        members: &mut dyn Bootstrap,
+        largest: &dyn Fn(u64) -> Result<u64>,
+    ) -> Result<()> {
+        let _ = (members, largest);
+        Ok(())
+    }
+
+    /// Says that a range of a heap holds no object, so that its contents may be lost.
+    ///
+    /// # Safety
+    ///
+    /// As for `commit`, and nothing uses the range until it is reserved again.
+    unsafe fn unreserve(&self, region: &Region, offset: usize, len: usize) {
         let _ = (region, offset, len);
+    }
+
+    /// Fills a reserved range with zeros, if it can do so better than by writing all of them, and
+    /// says whether it has.
+    ///
+    /// # Safety
+    ///
+    /// As for `commit`, and nothing else uses the range during the call.
+    unsafe fn zero(&self, region: &Region, offset: usize, len: usize) -> bool {
+        let _ = (region, offset, len);
+        false
     }
 
     /// Makes the CPU and the device see each other's earlier writes to this allocator's
@@ -137,9 +171,27 @@ unsafe impl<A: Allocator + ?Sized> Allocator for &A {
         unsafe { (**self).commit(region, offset, len) }
     }
 
-    unsafe fn decommit(&self, region: &Region, offset: usize, len: usize) {
+    unsafe fn reserve(&self, region: &Region, offset: usize, len: usize) -> Result<bool> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { (**self).decommit(region, offset, len) }
+        unsafe { (**self).reserve(region, offset, len) }
+    }
+
+    fn check_reserved(
+        &self,
+        members: &mut dyn Bootstrap,
+        largest: &dyn Fn(u64) -> Result<u64>,
+    ) -> Result<()> {
+        (**self).check_reserved(members, largest)
+    }
+
+    unsafe fn unreserve(&self, region: &Region, offset: usize, len: usize) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { (**self).unreserve(region, offset, len) }
+    }
+
+    unsafe fn zero(&self, region: &Region, offset: usize, len: usize) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { (**self).zero(region, offset, len) }
     }
 
     fn flush(&self) {

@@ -9,6 +9,7 @@
 //! finds the first gap that is wide enough.
 
 use core::cmp::Ordering;
+use core::ops::Range;
 
 use crate::error::require;
 use crate::{Error, Result};
@@ -92,7 +93,7 @@ impl<S: core::ops::DerefMut<Target = [Block]>> Heap<S> {
 
     /// Changes a block's length where it stands, and says whether there was room.
     pub(crate) fn resize(&mut self, start: u64, len: u64) -> Result<bool> {
-        let next_start = self.start_after(start)?;
+        let next_start = self.gap_after(start)?.end;
         let Some(end) = end_of(start, len).filter(|&end| end <= next_start) else {
             return Ok(false);
         };
@@ -101,10 +102,11 @@ impl<S: core::ops::DerefMut<Target = [Block]>> Heap<S> {
         Ok(true)
     }
 
-    pub(crate) fn free(&mut self, start: u64) -> Result<()> {
-        self.start_after(start)?;
+    /// Removes a block, and returns the whole gap that it is now part of.
+    pub(crate) fn free(&mut self, start: u64) -> Result<Range<u64>> {
+        self.gap_after(start)?;
         self.whole.root = self.remove(self.whole, start);
-        Ok(())
+        Ok(self.descend(start).0)
     }
 
     pub(crate) fn usage(&self) -> HeapUsage {
@@ -156,15 +158,20 @@ impl<S: core::ops::DerefMut<Target = [Block]>> Heap<S> {
         }
     }
 
-    /// Where the block after the one at `start` begins, or the heap ends.
-    fn start_after(&self, start: u64) -> Result<u64> {
+    /// The gap that follows the block at `start`. It may be empty.
+    pub(crate) fn gap_after(&self, start: u64) -> Result<Range<u64>> {
+        let (gap, is_live) = self.descend(start);
+        require(is_live, "only a live object of the heap can be freed or resized").map(|()| gap)
+    }
+
+    /// The gap that holds `start` or follows its block, and whether a block begins there.
+    fn descend(&self, start: u64) -> (Range<u64>, bool) {
         let (mut tree, mut is_live) = (self.whole, false);
         while let Some([before, after]) = self.children(tree) {
             is_live |= before.end == start;
             tree = if start < before.end { before } else { after };
         }
-        require(is_live, "only a live object of the heap can be freed or resized")?;
-        Ok(tree.end)
+        (tree.start..tree.end, is_live)
     }
 
     /// Records a block that lies within a gap. There is a record to spare.
@@ -293,7 +300,9 @@ mod tests {
                     let (at, old) = live.swap_remove(pick % live.len());
                     map[at..at + old].fill(false);
                     if kind == 2 {
-                        heap.free(at as u64 * GRAIN).unwrap();
+                        let first = map[..at].iter().rposition(|&used| used).map_or(0, |last| last + 1);
+                        let end = (at..GRAINS).find(|&grain| map[grain]).unwrap_or(GRAINS);
+                        prop_assert_eq!(heap.free(at as u64 * GRAIN), Ok(first as u64 * GRAIN..end as u64 * GRAIN));
                         prop_assert!(heap.free(at as u64 * GRAIN).is_err());
                     } else {
                         let room = is_free(&map, at, count);
@@ -319,7 +328,7 @@ mod tests {
             let mut heap = Heap::new(vec![Block::default(); 1 << 14], 1 << 30);
             (0..1 << 14).for_each(|nth| assert_eq!(heap.allocate(1, align), Ok(nth * align)));
             assert!(depth(&heap, heap.whole) <= 3 * 14);
-            (0..1 << 14).step_by(2).for_each(|nth| heap.free(nth * align).unwrap());
+            (0..1 << 14).step_by(2).for_each(|nth| assert!(heap.free(nth * align).is_ok()));
             assert!(depth(&heap, heap.whole) <= 3 * 13);
         }
     }

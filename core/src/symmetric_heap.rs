@@ -30,7 +30,7 @@ pub trait Growth: Sync {
 pub struct SymmetricHeap<'a> {
     pub(crate) segment: Segment,
     align: usize,
-    allocator: &'a dyn Allocator,
+    pub(crate) allocator: &'a dyn Allocator,
     pub(crate) growth: Option<&'a dyn Growth>,
     /// How many bytes objects can use without growing it.
     pub(crate) usable: AtomicU64,
@@ -82,19 +82,25 @@ impl<'a> SymmetricHeap<'a> {
         self.growth.and_then(|growth| growth.seam(&self.segment, object)).unwrap_or(u64::MAX)
     }
 
-    /// Backs a block with memory.
-    pub(crate) fn commit(&self, start: u64, len: u64) -> Result<()> {
+    /// Sets memory aside for a block, and says whether the room for it is yet to be checked.
+    pub(crate) fn reserve(&self, start: u64, len: u64) -> Result<bool> {
         assert!(start + len <= self.segment.region.len as u64);
         // SAFETY: the region is live and this allocator's, and the range was just checked.
-        unsafe { self.allocator.commit(&self.segment.region, start as usize, len as usize) }
-            .map_err(Error::losing_only_the_call)
+        unsafe { self.allocator.reserve(&self.segment.region, start as usize, len as usize) }
     }
 
-    /// Gives back what [`commit`](Self::commit) took for a range that will not be used.
-    pub(crate) fn decommit(&self, start: u64, len: u64) {
+    /// Tells the allocator of a gap between blocks.
+    pub(crate) fn unreserve(&self, gap: Range<u64>) {
+        assert!(gap.end <= self.segment.region.len as u64);
+        let len = (gap.end - gap.start) as usize;
+        // SAFETY: as in `reserve`, and no PE has an object there.
+        unsafe { self.allocator.unreserve(&self.segment.region, gap.start as usize, len) }
+    }
+
+    /// Has the allocator zero a block that no PE has been given yet, and says whether it could.
+    pub(crate) fn zero(&self, start: u64, len: u64) -> bool {
         assert!(start + len <= self.segment.region.len as u64);
-        // SAFETY: the region is live and this allocator's, the range was just checked, and no PE
-        // has been given it.
-        unsafe { self.allocator.decommit(&self.segment.region, start as usize, len as usize) }
+        // SAFETY: as in `reserve`, and nothing else knows of the block.
+        unsafe { self.allocator.zero(&self.segment.region, start as usize, len as usize) }
     }
 }

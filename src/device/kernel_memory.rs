@@ -83,6 +83,11 @@ impl Area {
         let tail = if self.in_use < self.size { self.size as usize } else { 0 };
         let mut addresses = BTreeMap::new();
         for (&pe, &host) in self.mapped.iter().filter(|&(&pe, _)| pes(pe)) {
+            // Only a main heap is longer than its size, and only that returns freed pages.
+            if self.size < len as u64 {
+                // SAFETY: it is that PE's mapped heap, whose reserve ends with the guard.
+                unsafe { farput_backend_ipc::keep_pages(host, len) }?;
+            }
             let part = match parts.entry(pe) {
                 Entry::Occupied(known) => known.into_mut(),
                 // SAFETY: an area is removed before its segment is detached, and by then its kernels

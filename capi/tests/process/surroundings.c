@@ -118,6 +118,15 @@ static void in_small_cgroup(void) {
     CHECK(!shmem_malloc(600 << 20));
     /* Each PE's part would fit, but not both. Neither keeps what it got. */
     CHECK(!shmem_malloc(150 << 20));
+    /* An untouched object counts until it is freed, and a freed one makes room at once. */
+    char* first = shmem_malloc(60 << 20);
+    CHECK(first && !shmem_malloc(60 << 20));
+    memset(first, 1, 60 << 20);
+    char* small = shmem_malloc(1);
+    shmem_free(first);
+    char* second = shmem_calloc(70 << 20, 1);
+    CHECK(small && second > small);
+    shmem_free(second);
     size_t total = 0;
     for (char* part; (part = shmem_malloc(1 << 20)); total += 1 << 20)
         memset(part, 1, 1 << 20);

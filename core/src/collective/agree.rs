@@ -4,7 +4,7 @@ use core::ptr::NonNull;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use super::{Call, Fold, Run};
+use super::{Call, Fold, MAX_PAYLOAD, Run};
 use crate::error::require;
 use crate::memory::copy;
 use crate::{Bootstrap, Completion, Context, Error, Result, Team};
@@ -33,9 +33,19 @@ impl Run<'_> {
         what: &'static str,
         number: u64,
     ) -> Result<T> {
-        let (one, value) = self.fold(outcome, Fold::Min, number).await?;
+        let (same, value) = self.fold(outcome, Fold::Same, number).await?;
+        if same != MAX_PAYLOAD {
+            return Ok(value);
+        }
+        let (one, ()) = self.fold(Ok(()), Fold::Min, number).await?;
         let (other, ()) = self.fold(Ok(()), Fold::Max, number).await?;
         if one == other { Ok(value) } else { Err(Error::Mismatch { what, one, other }) }
+    }
+
+    /// Whether every member is ready and gives the same `number`.
+    pub(crate) async fn all_ready(&self, is_ready: bool, number: u64) -> Result<bool> {
+        let number = if is_ready { number } else { MAX_PAYLOAD };
+        Ok(self.fold(Ok(()), Fold::Same, number).await?.0 != MAX_PAYLOAD)
     }
 
     /// Takes the lowest numbers that fit, on those members that `want` them, and returns the first.

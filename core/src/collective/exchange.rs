@@ -29,6 +29,8 @@ pub(crate) enum Fold {
     Min,
     Max,
     And,
+    /// The number that all have, or else [`MAX_PAYLOAD`].
+    Same,
     /// The sum over ranks up to and including this one.
     RunningSum,
 }
@@ -130,6 +132,8 @@ impl Exchange {
             Fold::Min => mine.min(theirs),
             Fold::Max => mine.max(theirs),
             Fold::And => mine & theirs,
+            Fold::Same if mine == theirs => mine,
+            Fold::Same => MAX_PAYLOAD,
             Fold::RunningSum if rank >= self.distance => (mine + theirs).min(MAX_PAYLOAD),
             Fold::RunningSum => mine,
         };

@@ -1,4 +1,7 @@
 //! Collective allocation on the symmetric heap. Every PE makes the same calls in the same order.
+//!
+//! An allocation that reuses memory takes one exchange: each PE takes its block first, and then
+//! learns whether all could, and asked for the same. Only if not do they go through it step by step.
 
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
@@ -13,6 +16,11 @@ const SIZES: &str = "the size in bytes of a symmetric allocation";
 
 fn bytes<T>(len: usize) -> u64 {
     (len as u64).saturating_mul(size_of::<T>() as u64)
+}
+
+/// Reserves a block, and says whether it crosses no seam and needs no more memory.
+fn is_reuse(heap: &SymmetricHeap<'_>, start: u64, len: u64) -> bool {
+    heap.seam(start, len) == u64::MAX && heap.reserve(start, len) == Ok(false)
 }
 
 impl<'a> Context<'a> {
@@ -40,21 +48,37 @@ impl<'a> Context<'a> {
         align: Option<usize>,
         zeroed: bool,
     ) -> Result<Symmetric<'a, T>> {
-        let (size, align, first) =
-            (bytes::<T>(len), align.unwrap_or(GRAIN as usize), heap.segment.start);
-        let (world, arguments) = (self.team_world(), [first, align as u64, zeroed.into()]);
-        let start = self.collective(&world, Call::Allocate, arguments, async |run| {
-            run.agree(heap.check_align(align), SIZES, size).await?;
-            self.take_block(run, heap, size, align).await
-        })?;
-        let zero = async |run: &Run<'_>| run.zero(first + start, size as usize).await;
-        self.make_ready(heap, start..start + size, zeroed.then_some(zero))
-            .inspect_err(|_| self.give_back(heap, start, size))?;
+        let (size, first) = (bytes::<T>(len), heap.segment.start);
+        let asked = align.unwrap_or(GRAIN as usize);
+        let align = asked.max(align_of::<T>());
+        let is_aligned = heap.check_align(asked).and(heap.check_align(align));
+        let arguments = [first, align as u64, zeroed.into(), size_of::<T>() as u64];
+        let (start, is_reuse) =
+            self.collective(&self.team_world(), Call::Allocate, arguments, async |run| {
+                let allocate =
+                    || self.world.lock(&heap.blocks).allocate_past(0, size, align as u64);
+                let block = is_aligned.and_then(|()| allocate());
+                let is_reuse = block.is_ok_and(|start| is_reuse(heap, start, size));
+                let verdict = run.all_ready(is_reuse, size).await;
+                if verdict == Ok(true) {
+                    return Ok((block?, true));
+                }
+                block.into_iter().for_each(|start| self.give_back(heap, start));
+                verdict?;
+                run.agree(is_aligned, SIZES, size).await?;
+                Ok((self.take_block(run, heap, size, align).await?, false))
+            })?;
+        let zero = async |run: &Run<'_>| match heap.zero(start, size) {
+            true => Ok(()),
+            false => run.zero(first + start, size as usize).await,
+        };
+        self.make_ready(heap, start..start + size, is_reuse, zeroed.then_some(zero))
+            .inspect_err(|_| self.give_back(heap, start))?;
         Ok(Symmetric { whole: Slice::new(self.world, first + start, len), heap, align })
     }
 
-    /// Takes the same block on every PE, backs it with memory, and returns its place in the heap. It
-    /// is the first that crosses no PE's [seam](crate::Growth::seam), or else the first of all.
+    /// Takes the same block on every PE, reserves memory for it, and returns its place in the heap.
+    /// It is the first that crosses no PE's [seam](crate::Growth::seam), or else the first of all.
     async fn take_block(
         &self,
         run: &Run<'_>,
@@ -71,37 +95,47 @@ impl<'a> Context<'a> {
             }
             let seam = block.ok().filter(|_| avoids_seams).map(|start| heap.seam(start, len));
             let seam = seam.unwrap_or(u64::MAX);
-            let commit = |start| if seam == u64::MAX { heap.commit(start, len) } else { Ok(()) };
-            let verdict = run.fold(block.and_then(commit), Fold::Min, seam).await;
+            let reserve =
+                |start| if seam == u64::MAX { heap.reserve(start, len).map(drop) } else { Ok(()) };
+            let verdict = run.fold(block.and_then(reserve), Fold::Min, seam).await;
             if let Ok((MAX_PAYLOAD, ())) = verdict {
                 return block;
             }
-            block.into_iter().for_each(|start| self.give_back(heap, start, len));
+            block.into_iter().for_each(|start| self.give_back(heap, start));
             (past, ()) = verdict?;
         }
     }
 
-    /// Undoes [`take_block`](Self::take_block). It also frees the memory, since its lack may be why
-    /// the allocation failed.
-    fn give_back(&self, heap: &SymmetricHeap<'_>, start: u64, len: u64) {
-        heap.decommit(start, len);
-        self.world.lock(&heap.blocks).free(start).expect("the block has just been taken");
+    /// Frees a live block on this PE.
+    fn give_back(&self, heap: &SymmetricHeap<'_>, start: u64) {
+        let gap = self.world.lock(&heap.blocks).free(start).expect("the block is live");
+        heap.unreserve(gap);
     }
 
-    /// Grows every PE's heap to hold `object`, and then runs `fill`. It fails on all if on one.
+    /// Checks that there is room for `object` unless it reuses memory, grows every PE's heap to hold
+    /// it, and then runs `fill`. It fails on all if on one.
     fn make_ready(
         &self,
         heap: &SymmetricHeap<'_>,
         object: Range<u64>,
+        is_reuse: bool,
         fill: Option<impl AsyncFnOnce(&Run<'_>) -> Result<()>>,
     ) -> Result<()> {
         let (world, end) = (self.team_world(), object.end);
+        let fold = |outcome: Result<()>, number| {
+            let fold = async |run: &Run<'_>| run.fold(outcome, Fold::Max, number).await;
+            self.collective(&world, Call::Allocate, [end], fold).map(|(largest, ())| largest)
+        };
+        // If a step has put the team out of step, its own error says why.
+        let on_all = |outcome: Result<()>| outcome.and(fold(outcome, 0));
+        if !is_reuse {
+            let largest = |number| fold(Ok(()), number);
+            on_all(heap.allocator.check_reserved(&mut self.bootstrap(&world), &largest))?;
+        }
         if let Some(growth) = heap.growth.filter(|_| end > heap.usable.load(Relaxed)) {
             let grown = growth.grow(&heap.segment, object, &mut self.bootstrap(&world));
-            // If the growth has put the team out of step, its own error says why.
-            let verdict =
-                self.collective(&world, Call::Allocate, [end], async |run| run.sync(grown).await);
-            heap.usable.store(grown.and(verdict)?, Relaxed);
+            on_all(grown.map(drop))?;
+            heap.usable.store(grown?, Relaxed);
         }
         let Some(fill) = fill else { return Ok(()) };
         self.collective(&world, Call::Allocate, [end], async |run| run.sync(fill(run).await).await)
@@ -114,13 +148,17 @@ impl<'a> Context<'a> {
         let (old, old_len, new_len) =
             (array.offset() - first, array.whole.bytes() as u64, bytes::<T>(len));
         let in_place = |len| self.world.lock(&heap.blocks).resize(old, len);
-        let undo_in_place = || {
-            heap.decommit(old + old_len, new_len.saturating_sub(old_len));
-            in_place(old_len).expect("the block is live");
-        };
-        let new =
+        let undo_in_place = || assert_eq!(in_place(old_len), Ok(true), "the block had this length");
+        let resized =
             self.collective(&self.team_world(), Call::Resize, [first + old], async |run| {
                 let ready = array.whole.offset_in(self.world, 0).and(run.quiet().await);
+                let fits = ready.is_ok() && in_place(new_len)?;
+                let verdict = run.all_ready(fits && is_reuse(heap, old, new_len), new_len).await;
+                if verdict == Ok(true) {
+                    return Ok((old, true));
+                }
+                fits.then(undo_in_place);
+                verdict?;
                 run.agree(ready, SIZES, new_len).await?;
                 let (seam, ()) = run.fold(Ok(()), Fold::Min, heap.seam(old, new_len)).await?;
                 let should_move = seam != MAX_PAYLOAD
@@ -128,27 +166,33 @@ impl<'a> Context<'a> {
                     && new_len.saturating_add(array.align as u64)
                         <= self.usage_of(heap).largest_free;
                 if !should_move && in_place(new_len)? {
-                    let outcome = run.sync(heap.commit(old, new_len)).await;
-                    return outcome.map(|()| old).inspect_err(|_| undo_in_place());
+                    let outcome = run.sync(heap.reserve(old, new_len)).await;
+                    return outcome.map(|_| (old, false)).inspect_err(|_| undo_in_place());
                 }
-                self.take_block(run, heap, new_len, array.align).await
-            })?;
+                Ok((self.take_block(run, heap, new_len, array.align).await?, false))
+            });
+        // A try at growing in place may have reserved what is now the gap after the block.
+        let unreserve_gap = || {
+            let gap = self.world.lock(&heap.blocks).gap_after(old);
+            gap.into_iter().for_each(|gap| heap.unreserve(gap));
+        };
+        let is_own = array.whole.offset_in(self.world, 0).is_ok();
+        let (new, is_reuse) = resized.inspect_err(|_| _ = is_own.then(unreserve_gap))?;
         let has_moved = new != old;
         let copy = async |run: &Run<'_>| {
             run.copy_locally(first + old, first + new, old_len as usize).await
         };
-        match self.make_ready(heap, new..new + new_len, has_moved.then_some(copy)) {
-            Ok(()) if has_moved => self.world.lock(&heap.blocks).free(old)?,
-            Ok(()) => {}
-            Err(error) => {
-                if has_moved {
-                    self.give_back(heap, new, new_len)
-                } else {
-                    undo_in_place()
-                }
-                return Err(error);
-            }
+        // Shrinking needs no room, so it works also on a machine that is full.
+        let is_reuse = is_reuse || new_len <= old_len;
+        let ready = self.make_ready(heap, new..new + new_len, is_reuse, has_moved.then_some(copy));
+        match (ready, has_moved) {
+            (Ok(()), true) => self.give_back(heap, old),
+            (Err(_), true) => self.give_back(heap, new),
+            (Err(_), false) => undo_in_place(),
+            (Ok(()), false) => {}
         }
+        unreserve_gap();
+        ready?;
         array.whole = Slice::new(self.world, first + new, len);
         Ok(())
     }
@@ -158,7 +202,10 @@ impl<'a> Context<'a> {
         self.collective(&self.team_world(), Call::Free, [array.offset()], async |run| {
             let offset = array.whole.offset_in(self.world, 0);
             let offset = run.sync(run.quiet().await.and(offset)).await?;
-            self.world.lock(&array.heap.blocks).free(offset - array.heap.segment.start)
+            let gap =
+                self.world.lock(&array.heap.blocks).free(offset - array.heap.segment.start)?;
+            array.heap.unreserve(gap);
+            Ok(())
         })
     }
 
