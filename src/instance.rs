@@ -94,7 +94,7 @@ impl Instance {
         let kernel_memory = KernelMemory::new(pes.rank(), pes.size(), &opened.device_heap);
         let storage = WorldStorage {
             endpoint: Owned::new(transports.clone(), |all: &Owned<Transports, _>| {
-                Ok(all.get().main.open_boxed()?)
+                all.get().main.open_boxed()
             })?,
             transports: transports.clone(),
             peers: std::iter::repeat_with(Peer::default).take(pes.size()).collect(),
@@ -105,7 +105,7 @@ impl Instance {
         let is_foreign_device_heap = settings.heap == HeapKind::Device && opened.backend.is_none();
         let explain = |error| match is_foreign_device_heap {
             true => device_heap::explain(error),
-            false => error.into(),
+            false => error,
         };
         let owned_world = Owned::<World, _>::lending(storage, |storage| {
             // SAFETY: if the world is ever leaked, its storage is leaked with it.

@@ -248,8 +248,6 @@ fn many_pes_on_one_core_pass_their_barriers() {
     let mut one = rustix::thread::CpuSet::new();
     one.set(rustix::thread::sched_getcpu());
     rustix::thread::sched_setaffinity(None, &one).unwrap();
-    let barriers = |job: &Job| {
-        (0..20).try_for_each(|_| pass_round(job.context())).map_err(farput::Error::from)
-    };
+    let barriers = |job: &Job| (0..20).try_for_each(|_| pass_round(job.context()));
     Builder::new().heap_size(1 << 20).spawn(16, barriers).unwrap();
 }

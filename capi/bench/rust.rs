@@ -8,8 +8,7 @@ use std::ptr::{self, NonNull};
 
 use farput::Compare::{Eq, Ge, Lt};
 use farput::Reduction::Sum;
-use farput::farput_core::Result;
-use farput::{Condition, Context, ContextOptions, Element, Job, SignalOp, Slice};
+use farput::{Condition, Context, ContextOptions, Element, Job, Result, SignalOp, Slice};
 
 const FLAGS: usize = 16;
 
@@ -111,7 +110,7 @@ fn one_sided(job: &Job, call: &str, run: &Loop) -> Result<Option<u64>> {
         "p and quiet" => repeat(n, |i| pe.p(flag, i, 1).and_then(|()| pe.quiet())),
         "p and fence" => repeat(n, |i| pe.p(flag, i, 1).and_then(|()| pe.fence())),
         "p on a context" => {
-            let owned = job.new_context(ContextOptions::default()).unwrap();
+            let owned = job.new_context(ContextOptions::default())?;
             let pe = owned.context();
             let right = repeat(n, |i| pe.p(flag, i, 1).and_then(|()| fence_last(pe, i)));
             pe.quiet().and(right)
@@ -164,7 +163,7 @@ fn one_sided(job: &Job, call: &str, run: &Loop) -> Result<Option<u64>> {
         "ptr" => ask(n, |_| Ok(pe.address(source, 0)? == NonNull::new(run.source))),
         "my PE" => ask(n, |_| Ok(black_box(&pe).pe() == 0)),
         "open and close a context" => {
-            ask(n, |_| Ok(job.new_context(ContextOptions::default()).is_ok()))
+            repeat(n, |_| job.new_context(ContextOptions::default()).map(drop))
         }
         _ => return Ok(None),
     }

@@ -73,6 +73,11 @@ impl Pause {
         Self { spin_rounds: if pes > cores { 0 } else { SPIN_ROUNDS }, spin, sleeps: Sleeps::WAIT }
     }
 
+    /// Whether the PEs do not outnumber their cores.
+    pub(crate) fn has_own_core(&self) -> bool {
+        self.spin_rounds > 0
+    }
+
     /// The same with shorter sleeps, for the calling thread, which is a proxy's.
     pub fn for_this_proxy(self) -> Self {
         // By default Linux may end each sleep 50 µs late. If it refuses, that is all that is lost.
