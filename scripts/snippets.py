@@ -25,7 +25,7 @@ def check_links(page: Path, text: str) -> None:
 
 def main(folder: Path) -> None:
     doctests = Path("src/manual.rs").read_text()
-    for page in [Path("README.md"), *Path("docs").glob("*.md")]:
+    for page in [Path("README.md"), Path("CONTRIBUTING.md"), *Path("docs").glob("*.md")]:
         text = page.read_text()
         for block in BLOCK.finditer(text):
             language, line = block[1], text.count("\n", 0, block.start()) + 1

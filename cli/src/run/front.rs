@@ -30,7 +30,7 @@ pub struct Link {
 }
 
 /// A signal that the front received.
-pub struct Taken {
+pub struct Received {
     pub signal: Signal,
     /// The terminal signals the whole process group, so such a signal must not be forwarded.
     pub from_terminal: bool,
@@ -38,11 +38,11 @@ pub struct Taken {
 
 impl Link {
     /// The next signal, or `None` if the front has been killed.
-    pub fn take(&mut self) -> Option<Taken> {
+    pub fn take(&mut self) -> Option<Received> {
         let mut message = [0; 2];
         self.pipe.read_exact(&mut message).ok()?;
         let signal = Signal::try_from(i32::from(message[0])).ok()?;
-        Some(Taken { signal, from_terminal: message[1] != 0 })
+        Some(Received { signal, from_terminal: message[1] != 0 })
     }
 }
 

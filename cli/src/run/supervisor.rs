@@ -13,29 +13,29 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit};
 use rustix::thread::CpuSet;
 
-use super::front::{Link, Taken, next_signal};
+use super::front::{Link, Received, next_signal};
 use super::{Options, family, label, start};
 use crate::say;
 
-/// From asking the PEs to stop until killing them.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How long a PE has between SIGTERM and SIGKILL.
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 
 /// How long a PE's own children, such as a `tee`, may outlive a job that has failed.
-const STRAGGLERS: Duration = Duration::from_millis(200);
+const CHILDREN_GRACE: Duration = Duration::from_millis(200);
 
-/// How often the launcher looks at what gives it no signal.
+/// How often the launcher polls for events that raise no signal, such as the end of a PE's output.
 const TICK: Duration = Duration::from_millis(5);
 
 /// The descriptors that the supervisor needs beside the pipes of `--label`.
 const OWN_DESCRIPTORS: usize = 8;
 
-/// A signal that comes again sooner is an echo: `timeout`, for one, sends each twice.
-const ECHO: Duration = Duration::from_millis(500);
+/// A signal that repeats within this time counts once, since `timeout` and others send each twice.
+const REPEAT_WINDOW: Duration = Duration::from_millis(500);
 
 struct Pe {
     pid: Pid,
     status: Option<ExitStatus>,
-    /// The signal that it gets next once the job has failed, and when.
+    /// Once the job has failed, the next signal to send to this PE, and when to send it.
     due: Option<(Signal, Instant)>,
 }
 
@@ -46,7 +46,7 @@ struct Job {
     /// The first PE to end badly.
     first_failed: Option<usize>,
     /// The status of the failure that was reported.
-    verdict: Option<u8>,
+    exit_status: Option<u8>,
     has_stopped_any: bool,
     interrupted: Option<Instant>,
 }
@@ -61,32 +61,32 @@ pub fn supervise(options: &Options, shares: &[CpuSet], mut link: Link) -> Result
         overseer: Overseer::new(&farput::command::outer_tags())?,
         grace: options.grace,
         first_failed: None,
-        verdict: None,
+        exit_status: None,
         has_stopped_any: false,
         interrupted: None,
     };
     let outcome = match job.start(options, shares, &link, open_files) {
         Ok(relays) => job.watch(&mut link).and_then(|()| job.finish(relays, &mut link)),
         Err(error) => {
-            job.verdict = Some(start::refuse(&options.program[0], &error));
+            job.exit_status = Some(start::refuse(&options.program[0], &error));
             Ok(())
         }
     };
     family::kill_all(&[]);
-    job.verdict.map_or(outcome.map(|()| ExitCode::SUCCESS), |code| Ok(code.into()))
+    job.exit_status.map_or(outcome.map(|()| ExitCode::SUCCESS), |code| Ok(code.into()))
 }
 
 type Relays = Vec<JoinHandle<io::Result<()>>>;
 
 /// Waits for up to `limit` for a child to end or a signal to come, and gives that signal.
-fn await_news(link: &mut Link, limit: Option<Duration>) -> Result<Option<Taken>> {
+fn wait_for_event(link: &mut Link, limit: Option<Duration>) -> Result<Option<Received>> {
     let mut news =
         [PollFd::new(&link.pipe, PollFlags::IN), PollFd::new(&link.endings, PollFlags::IN)];
     let limit = limit.and_then(|limit| limit.try_into().ok());
     rustix::io::retry_on_intr(|| poll(&mut news, limit.as_ref()))?;
     let has_signal = !news[0].revents().is_empty();
     next_signal(&link.endings)?;
-    // With the front gone there is nobody to tell.
+    // If the front has been killed, the job ends with an error that is not printed.
     let take = || link.take().ok_or(io::Error::from(io::ErrorKind::BrokenPipe));
     Ok(has_signal.then(take).transpose()?)
 }
@@ -119,13 +119,13 @@ impl Job {
         while self.running().next().is_some() {
             let next = self.running().filter_map(|pe| pe.due).map(|(_, at)| at).min();
             let left = next.map(|at| at.saturating_duration_since(Instant::now()));
-            if let Some(taken) = await_news(link, left)? {
+            if let Some(taken) = wait_for_event(link, left)? {
                 self.forward(taken);
             }
             while let Some((pid, status)) = family::reap() {
                 self.note_end(pid, status)?;
             }
-            self.judge(false);
+            self.report_failure(false);
             (0..self.pes.len()).for_each(|pe| self.stop_if_due(pe));
         }
         Ok(())
@@ -135,16 +135,16 @@ impl Job {
     /// output. A request to stop cuts both short.
     fn finish(&mut self, relays: Relays, link: &mut Link) -> Result<()> {
         let ended = Instant::now();
-        let allowed = if self.first_failed.is_none() { self.grace } else { STRAGGLERS };
+        let allowed = if self.first_failed.is_none() { self.grace } else { CHILDREN_GRACE };
         while family::has_children() || !relays.iter().all(JoinHandle::is_finished) {
             if ended.elapsed() >= allowed {
                 family::kill_all(&[]);
             }
-            if let Some(Taken { signal, .. }) = await_news(link, Some(TICK))?
+            if let Some(Received { signal, .. }) = wait_for_event(link, Some(TICK))?
                 && !matches!(signal, Signal::SIGUSR1 | Signal::SIGUSR2)
-                && self.interrupted.is_none_or(|first| first.elapsed() > ECHO)
+                && self.interrupted.is_none_or(|first| first.elapsed() > REPEAT_WINDOW)
             {
-                self.verdict.get_or_insert(128 + signal as u8);
+                self.exit_status.get_or_insert(128 + signal as u8);
                 return Ok(());
             }
         }
@@ -159,9 +159,11 @@ impl Job {
     }
 
     /// PEs may take their time over one request to stop, but a second kills them.
-    fn forward(&mut self, Taken { signal, from_terminal }: Taken) {
+    fn forward(&mut self, Received { signal, from_terminal }: Received) {
         let asks_to_stop = matches!(signal, Signal::SIGINT | Signal::SIGTERM);
-        if asks_to_stop && self.interrupted.get_or_insert_with(Instant::now).elapsed() > ECHO {
+        if asks_to_stop
+            && self.interrupted.get_or_insert_with(Instant::now).elapsed() > REPEAT_WINDOW
+        {
             self.signal_all(Signal::SIGKILL);
         } else if !from_terminal {
             self.signal_all(signal);
@@ -180,10 +182,11 @@ impl Job {
         self.overseer.note_end(pe)
     }
 
-    /// Reports the first failure. Its peers can exit before the PE that failed does, so their
-    /// word on it counts for more than the order of exits, and is waited for unless `now`.
-    fn judge(&mut self, now: bool) {
-        let (None, Some(first)) = (self.verdict, self.first_failed) else { return };
+    /// Reports the first failure. The PE that failed can exit after its peers do, so the PE that
+    /// they name takes precedence over the order of exits. Unless `now`, this waits for that PE to
+    /// exit.
+    fn report_failure(&mut self, now: bool) {
+        let (None, Some(first)) = (self.exit_status, self.first_failed) else { return };
         let blamed = self.overseer.first_failure().filter(|pe| *pe < self.pes.len());
         let pe = match blamed.map(|pe| (pe, self.pes[pe].status)) {
             Some((_, None)) if !now => return,
@@ -196,7 +199,7 @@ impl Job {
         };
         let Pe { pid, status: Some(status), .. } = self.pes[pe] else { return };
         say(format_args!("PE {pe} (process {pid}) {}", describe(status)));
-        self.verdict = Some(family::code(status));
+        self.exit_status = Some(family::code(status));
     }
 
     fn stop_if_due(&mut self, pe: usize) {
@@ -205,15 +208,16 @@ impl Job {
         if now < at {
             return;
         }
-        // A PE that is ending by itself may be waiting for the reader of its output.
+        // A PE may have asked for more time, as one does that is still flushing its output.
         if self.overseer.has_reprieve(pe) {
-            self.pes[pe].due = Some((signal, now + LAST_WORDS));
+            self.pes[pe].due = Some((signal, now + TIME_TO_EXIT));
             return;
         }
         let _ = kill(nix::unistd::Pid::from_raw(pid.as_raw_pid()), signal);
-        self.pes[pe].due = (signal == Signal::SIGTERM).then(|| (Signal::SIGKILL, now + LAST_WORDS));
+        self.pes[pe].due =
+            (signal == Signal::SIGTERM).then(|| (Signal::SIGKILL, now + TIME_TO_EXIT));
         if !std::mem::replace(&mut self.has_stopped_any, true) {
-            self.judge(true);
+            self.report_failure(true);
             say("stopping the other PEs (--grace gives them longer)");
         }
     }
