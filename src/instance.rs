@@ -14,7 +14,7 @@ use crate::bootstrap::Membership;
 use crate::device::{Area, Gpu, KernelMemory};
 use crate::heap_memory::HeapMemory;
 use crate::liveness::Liveness;
-use crate::mlx5::{Connect, Lanes};
+use crate::mlx5::{self, Connect};
 use crate::owned::{Hidden, Owned, OwnedEndpoint, borrower};
 use crate::settings::Settings;
 use crate::{Backend, HeapKind, Result};
@@ -60,7 +60,7 @@ struct WorldStorage {
 pub(crate) struct Instance {
     world: Owned<World<'static>, Hidden>,
     transports: Arc<Owned<Transports, Memory>>,
-    pub mlx5: Lanes,
+    pub mlx5: farput_gpu::mlx5::Pool,
     pub kernel_memory: Arc<KernelMemory>,
     pub device_heap: DeviceHeap,
     pub gpu: Gpu,
@@ -123,7 +123,7 @@ impl Instance {
         let mapped = (0..world.size()).filter_map(|pe| Some((pe, world.mapped_heap(pe)?)));
         kernel_memory.add(heap.area(Area::segment(world.heap_and_reserve(), mapped)))?;
         Ok(Arc::new(Self {
-            mlx5: Lanes::connect(&settings, mlx5_model, &*transports.get().main, world, pes)?,
+            mlx5: mlx5::connect(&settings, mlx5_model, &*transports.get().main, world, pes)?,
             world: owned_world,
             transports,
             kernel_memory,
@@ -203,7 +203,7 @@ impl Drop for Instance {
     fn drop(&mut self) {
         // GPUs and the NIC's queue pairs let go of host memory before the world unmaps it.
         self.kernel_memory.clear();
-        self.mlx5 = Lanes::default();
+        self.mlx5 = Default::default();
     }
 }
 

@@ -59,14 +59,12 @@ mod proxy_threads;
 mod segment;
 mod settings;
 mod spawn;
-mod stream;
 mod unique_id;
 
 pub use backend::Backend;
 #[cfg(feature = "ro-mpi")]
 pub use backend::mpi;
 pub use builder::Builder;
-pub use communicator::{Communicator, CommunicatorOnStream, CommunicatorOptions, Topology};
 pub use context::OwnedContext;
 pub use device::Device;
 pub use error::{Error, Result};
@@ -76,7 +74,10 @@ pub use farput_core::{
     ContextOptions, Element, Error as CoreError, HeapUsage, LockGuard, Loss, Number, PeerState,
     Reduction, Scalar, SignalOp, Slice, Symmetric, Team, Var, bf16, f16,
 };
-pub use farput_gpu as gpu;
+pub use farput_gpu::{
+    self as gpu, Communicator, CommunicatorOnStream, CommunicatorOptions, Float16, GpuArray,
+    OnStream, StreamKernels, Topology,
+};
 pub use farput_rendezvous::ThreadSeat;
 pub use heap::Heap;
 pub use hold::{OwnedArray, OwnedDevice, OwnedTeam};
@@ -86,5 +87,4 @@ pub use owned::{Borrower, Owned};
 pub use segment::TeamSegment;
 pub use settings::{HeapKind, RingFormat, Spin};
 pub use spawn::spawn;
-pub use stream::{Float16, GpuArray, OnStream, StreamKernels};
 pub use unique_id::UniqueId;

@@ -141,7 +141,20 @@ impl Job {
     }
 }
 
-impl TeamSegment<'_> {
+impl<'t> TeamSegment<'t> {
+    pub(crate) fn into_attachment(self) -> Attachment<'t> {
+        self.attachment
+    }
+
+    /// The reverse of [`into_attachment`](Self::into_attachment), for memory that the job allocated.
+    pub(crate) fn from_attachment(
+        job: &'t Job,
+        team: &'t Team<'t>,
+        attachment: Attachment<'t>,
+    ) -> Self {
+        Self { job, team, attachment, adopted: None }
+    }
+
     pub(crate) fn segment(&self) -> Segment {
         *self.attachment.segment()
     }

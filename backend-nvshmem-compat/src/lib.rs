@@ -1,4 +1,4 @@
-//! NVSHMEM's proxy channel as a ring format, so that kernels built against NVSHMEM run on farput's
+//! NVSHMEM's proxy ring as a ring format, so that kernels built against NVSHMEM run on farput's
 //! proxy, over any transport. Most programs use it through `farput::nvshmem`.
 //!
 //! | Item | Its job |
@@ -7,8 +7,14 @@
 //! | [`Nvshmem`] | The format: it turns requests into commands, and answers them |
 //! | [`Counters`] | What kernels and the proxy tell each other beside the ring |
 //! | [`HEADER`] | `farput/nvshmem.cuh`, which lets the host attach a compiled module |
-#![no_std]
+//! | `attach` | The host's side of that header, with the feature `attach` |
+//!
+//! The format uses only the core, and needs no `std`. Attaching uses `farput-gpu` too. Start reading
+//! at `wire/mod.rs`. NVSHMEM's sources call the ring a "channel", which in farput means something else.
+#![cfg_attr(not(feature = "attach"), no_std)]
 
+#[cfg(feature = "attach")]
+pub mod attach;
 mod counters;
 mod format;
 mod version;

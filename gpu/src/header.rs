@@ -65,3 +65,12 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/detail/wire_native.hpp",
     "farput/detail/wire_reverse_offload.hpp",
 ];
+
+/// The names by which source, or another header, may include the header at `path`.
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub(crate) fn header_names(path: &str) -> Vec<String> {
+    let below = path.trim_start_matches("farput/");
+    let mut names = vec![path.into(), below.into(), format!("../{below}")];
+    names.extend(below.split_once('/').map(|(_, sibling)| sibling.into()));
+    names
+}

@@ -116,8 +116,7 @@ fn a_failed_compilation_loses_only_the_call() {
     }
 }
 
-/// Loaded kernels. It is for farput's own crates, and not a promised interface.
-#[doc(hidden)]
+/// Loaded kernels.
 pub trait Kernels: Send + Sync + std::fmt::Debug {
     /// Loads a kernel's code now, so that its first launch waits for no other kernel.
     fn load_now(&self, name: &CStr) -> Result<()>;

@@ -4,47 +4,59 @@
 //! |---|---|
 //! | [`Platform`] | One GPU's memory: `cuda::Cuda` or `hip::Hip`, each with its feature, or [`Cpu`] for threads that stand in for a kernel |
 //! | [`Pinned`], [`Registered`], [`DeviceMemory`] | [`Allocator`](farput_core::Allocator)s on any platform |
-//! | [`Channel`] | The rings and tables of one device context, and the [`Handle`] that kernels take |
+//! | [`DeviceContext`] | The rings and tables of one device context, and the [`Handle`] that kernels take |
 //! | [`DeviceHeap`] | A transport between heaps in the memory of one machine's GPUs |
+//! | [`OnStream`] | One-sided operations in the order of a stream |
+//! | [`Communicator`] | Collectives on any device arrays |
+//! | [`mlx5`] | Kernels that post to a NIC themselves |
 //! | [`HEADERS`] | The device API, `farput/device.hpp`, for run-time compilers |
+//!
+//! This crate uses the core, `farput-os`, and `farput-backend-ipc` to pass descriptors. It knows no job:
+//! `farput` implements [`StreamDevice`] and [`CommunicatorJob`], and runs the proxies.
+//!
+//! Start reading at `platform.rs`, and then `context.rs`. `layout/` has every structure that kernels
+//! share with the host, and `include/farput/context.hpp` is where the kernels' side begins.
 
+mod agree;
 mod allocators;
-mod channel;
-#[doc(hidden)]
-pub mod collective;
+mod atomic_unit;
+mod communicator;
+mod context;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device_heap;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod driver;
-#[cfg(test)]
-mod generate;
 mod header;
 #[cfg(feature = "hip")]
 pub mod hip;
 mod launch;
 mod layout;
-#[doc(hidden)]
 pub mod mlx5;
+mod peer;
 mod pinned_part;
 mod platform;
 mod pointer;
-#[doc(hidden)]
-pub mod reach;
 mod report;
 mod ring_allocator;
 mod segments;
 mod sharing;
-#[doc(hidden)]
-pub mod stream_calls;
+mod stream;
 mod team;
 mod worker;
 
+pub use agree::fail_together;
 pub use allocators::{Buffer, DeviceMemory, Pinned, Registered};
-pub use channel::{Channel, ChannelOptions, ChannelRings, Handle};
+pub use atomic_unit::{AtomicRequest, AtomicUnit};
+pub use communicator::Communicator;
+pub use communicator::calls::CommunicatorOnStream;
+pub use communicator::job::{
+    CommunicatorJob, CommunicatorOptions, DepartureListener, ThreadContext,
+};
+pub use communicator::topology::Topology;
+pub use context::{DeviceContext, DeviceContextOptions, DeviceRings, Handle};
 pub use cpu::{Cpu, HostMemory};
-pub use device_heap::host_atomics::{AtomicRequest, AtomicUnit};
 pub use device_heap::reduce::REDUCE_SOURCE;
 pub use device_heap::{DeviceHeap, DevicePeers};
 #[cfg(any(feature = "cuda", feature = "hip"))]
@@ -52,18 +64,17 @@ pub use driver::{Gpu, Program, Stream};
 pub use header::HEADERS;
 pub use launch::{CompileError, Grid, Kernels};
 pub use layout::LAYOUT_VERSION;
-#[doc(hidden)]
-pub use layout::REDUCTIONS;
+pub use peer::{Exported, GRANULE, GpuId, Link, VirtualMemory};
 pub use pinned_part::PinnedPart;
 pub use platform::Platform;
 pub use pointer::is_gpu_memory;
 pub use report::{DeviceStop, KernelWait, WaitEnd};
 pub use ring_allocator::RingAllocator;
 pub use segments::{Atomics, KernelSegment};
-#[doc(hidden)]
-pub use sharing::{
-    EvenHeaps, Exported, GRANULE, GpuId, Link, SharedBuffer, VirtualMemory, fail_together,
-};
+pub use sharing::even::EvenHeaps;
+pub use stream::array::{Float16, GpuArray};
+pub use stream::kernels::StreamKernels;
+pub use stream::{OnStream, StreamDevice};
 pub use team::{TeamId, heap_reserve};
 
 /// Takes a lock whose data a panic cannot leave half changed.

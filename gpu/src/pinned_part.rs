@@ -9,8 +9,7 @@ use farput_core::Result;
 use crate::Platform;
 
 /// One PE's part of a host segment, which kernels reach until this is dropped. Registering memory
-/// commits it, so a heap is registered piece by piece. Not a promised interface.
-#[doc(hidden)]
+/// commits it, so a heap is registered piece by piece.
 #[derive(Debug)]
 pub struct PinnedPart {
     platform: Arc<dyn Platform>,

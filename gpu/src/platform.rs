@@ -38,7 +38,6 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
 
     /// Where the CPU loads and stores an allocation from [`allocate_device`](Self::allocate_device),
     /// if it can. Each side sees the other's writes there only across a [`flush`](Self::flush).
-    #[doc(hidden)]
     fn host_view(&self, address: u64) -> Option<NonNull<u8>> {
         let _ = address;
         None
@@ -56,7 +55,6 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// # Safety
     ///
     /// As for [`register`](Self::register).
-    #[doc(hidden)]
     unsafe fn register_io(&self, host: NonNull<u8>, len: usize) -> Result<u64> {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.register(host, len) }
@@ -92,7 +90,6 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// # Safety
     ///
     /// Both ranges are valid, and they are disjoint.
-    #[doc(hidden)]
     unsafe fn copy_between(&self, to: u64, from: u64, len: usize) -> Result<()> {
         let _ = (to, from, len);
         Err(NO_SHARING)
@@ -100,57 +97,48 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
 
     /// Whether the GPU's address for registered memory is always the host's, so that neighbouring
     /// registrations make one range.
-    #[doc(hidden)]
     fn keeps_host_addresses(&self) -> bool {
         false
     }
 
     /// Whether `address` may be device memory of this kind of platform. One whose copies would
     /// follow any address must know.
-    #[doc(hidden)]
     fn owns(&self, address: u64) -> bool {
         let _ = address;
         true
     }
 
     /// Whether a copy or a launch may be held up behind running kernels.
-    #[doc(hidden)]
     fn may_block(&self) -> bool {
         true
     }
 
     /// How many multiprocessors, or compute units, the GPU has.
-    #[doc(hidden)]
     fn multiprocessors(&self) -> Result<u32> {
         Ok(1)
     }
 
     /// What the machine's other PEs know this GPU by.
-    #[doc(hidden)]
     fn id(&self) -> Result<GpuId> {
         Ok(GpuId::default())
     }
 
     /// How this GPU reaches the memory of `peer`, which may be itself.
-    #[doc(hidden)]
     fn link_to(&self, peer: GpuId) -> Link {
         if self.id() == Ok(peer) { Link::SAME_GPU } else { Link::NONE }
     }
 
     /// Its virtual-memory calls, if it has them.
-    #[doc(hidden)]
     fn virtual_memory(self: Arc<Self>) -> Option<Arc<dyn VirtualMemory>> {
         None
     }
 
     /// Loads what executes the host's atomics on this GPU's memory.
-    #[doc(hidden)]
     fn atomic_unit(self: Arc<Self>) -> Result<Box<dyn AtomicUnit>> {
         Err(NO_SHARING)
     }
 
     /// Compiles source that may include the device header, and loads it.
-    #[doc(hidden)]
     fn kernels(
         self: Arc<Self>,
         source: &str,
@@ -165,14 +153,12 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     }
 
     /// Describes a whole allocation from [`allocate_device`](Self::allocate_device) for another PE.
-    #[doc(hidden)]
     fn export(&self, address: u64) -> Result<Exported> {
         let _ = address;
         Err(NO_SHARING)
     }
 
     /// Opens another PE's allocation, and returns this GPU's address for it.
-    #[doc(hidden)]
     fn import(&self, exported: &Exported) -> Result<u64> {
         let _ = exported;
         Err(NO_SHARING)
@@ -183,7 +169,6 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// # Safety
     ///
     /// Nothing uses the address again.
-    #[doc(hidden)]
     unsafe fn close(&self, exported: &Exported, address: u64) {
         let _ = (exported, address);
     }

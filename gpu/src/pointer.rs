@@ -12,8 +12,7 @@ const ALWAYS_ASK: usize = 256 << 10;
 static ON_HOST: [AtomicU64; 1024] = [const { AtomicU64::new(u64::MAX) }; 1024];
 
 /// Whether the `len` bytes at `address` are GPU memory that the CPU cannot touch. For a short range
-/// it trusts an earlier answer that the granule was host memory. Not a promised interface.
-#[doc(hidden)]
+/// it trusts an earlier answer that the granule was host memory.
 #[inline]
 pub fn is_gpu_memory(address: u64, len: usize) -> bool {
     let granule = address / GRANULE as u64;

@@ -1,4 +1,4 @@
-//! Where a channel's rings lie.
+//! Where a device context's rings lie.
 
 use std::alloc::Layout;
 use std::sync::Arc;

@@ -38,7 +38,6 @@ impl TeamId {
 }
 
 /// How many bytes kernels need after a heap of this size, for `Parts::heap_reserve`.
-#[doc(hidden)]
 pub fn heap_reserve(heap_size: usize) -> usize {
     heap_size.wrapping_neg() % TEAM_BYTES as usize + (TEAMS * TEAM_BYTES) as usize
 }

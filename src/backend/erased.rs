@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farput_core::{Bootstrap, Endpoint, Region, Transport, World};
-use farput_gpu::mlx5::Lane;
+use farput_gpu::mlx5::QueueSet;
 
 use super::plugin::NO_MLX5;
 use super::{Members, Plan, Plugin, Setting};
@@ -77,7 +77,7 @@ pub(crate) trait AnyTransport: Send + Sync {
         &self,
         _: &World<'_>,
         _: &mut dyn Bootstrap,
-    ) -> farput_core::Result<Arc<dyn Lane>> {
+    ) -> farput_core::Result<Arc<dyn QueueSet>> {
         Err(NO_MLX5)
     }
 }
@@ -108,7 +108,7 @@ impl<P: Plugin> AnyTransport for OfPlugin<P> {
         &self,
         world: &World<'_>,
         pes: &mut dyn Bootstrap,
-    ) -> farput_core::Result<Arc<dyn Lane>> {
+    ) -> farput_core::Result<Arc<dyn QueueSet>> {
         self.plugin.connect_mlx5(&self.transport, world, pes)
     }
 }

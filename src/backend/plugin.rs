@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use farput_core::{Bootstrap, PeerState, Region, Transport, Wait, World};
-use farput_gpu::mlx5::Lane;
+use farput_gpu::mlx5::QueueSet;
 use farput_gpu::{DeviceHeap, Platform};
 
 use crate::bootstrap::Membership;
@@ -67,7 +67,7 @@ pub trait Plugin: Sync + 'static {
         _transport: &Self::Transport,
         _world: &World<'_>,
         _pes: &mut dyn Bootstrap,
-    ) -> farput_core::Result<Arc<dyn Lane>> {
+    ) -> farput_core::Result<Arc<dyn QueueSet>> {
         Err(NO_MLX5)
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use farput_backend_ibverbs::{ConnectError, Options, Port, Verbs};
 use farput_core::{Bootstrap, World};
-use farput_gpu::mlx5::Lane;
+use farput_gpu::mlx5::QueueSet;
 
 use super::{Members, Plan, Plugin};
 use crate::error::cannot_start;
@@ -76,7 +76,7 @@ impl Plugin for VerbsPlugin {
         verbs: &Verbs,
         world: &World<'_>,
         pes: &mut dyn Bootstrap,
-    ) -> farput_core::Result<Arc<dyn Lane>> {
+    ) -> farput_core::Result<Arc<dyn QueueSet>> {
         mlx5::connect(verbs, world, pes)
     }
 

@@ -1,15 +1,17 @@
 //! The contexts that a PE's kernels use.
 
-mod channel;
+mod context;
 mod gpu;
 mod kernel_memory;
+mod mlx5;
 mod of_job;
 mod offload;
+mod stream;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-pub(crate) use channel::OwnedChannel;
+use context::OwnedDeviceContext;
 use farput_backend_ro_mpi::format::ReverseOffload;
 use farput_core::queue::Native;
 use farput_core::{Buffers, Element, Slice, Team};
@@ -17,10 +19,10 @@ use farput_gpu::{Handle, KernelWait, Platform, TeamId};
 pub(crate) use gpu::Gpu;
 use kernel_memory::Subscription;
 pub(crate) use kernel_memory::{Area, KernelMemory};
+use mlx5::WatchedPosting;
 use offload::Offload;
 
 use crate::instance::Instance;
-use crate::mlx5::Lease;
 use crate::proxy_threads::ProxyThread;
 use crate::{Job, Result, RingFormat};
 
@@ -31,27 +33,27 @@ use crate::{Job, Result, RingFormat};
 /// driver may make allocating and freeing wait for running kernels.
 #[derive(Debug)]
 pub struct Device<'job> {
-    mlx5: Option<Lease>,
+    mlx5: Option<WatchedPosting>,
     proxies: Vec<ProxyThread>,
     _subscription: Subscription,
-    channel: AnyChannel,
+    context: AnyContext,
     pub(crate) instance: Arc<Instance>,
     pub(crate) platform: Arc<dyn Platform>,
     job: PhantomData<&'job ()>,
 }
 
 #[derive(Debug)]
-enum AnyChannel {
-    Native(Arc<OwnedChannel<Native>>),
-    ReverseOffload(Arc<OwnedChannel<ReverseOffload<'static>>>, Arc<Offload>),
+enum AnyContext {
+    Native(Arc<OwnedDeviceContext<Native>>),
+    ReverseOffload(Arc<OwnedDeviceContext<ReverseOffload<'static>>>, Arc<Offload>),
 }
 
-/// Makes the same call on a device's channel, whatever its format.
-macro_rules! on_channel {
+/// Makes the same call on a device's device context, whatever its format.
+macro_rules! on_context {
     ($device:ident.$($call:tt)*) => {
-        match &$device.channel {
-            AnyChannel::Native(channel) => channel.get().$($call)*,
-            AnyChannel::ReverseOffload(channel, _) => channel.get().$($call)*,
+        match &$device.context {
+            AnyContext::Native(context) => context.get().$($call)*,
+            AnyContext::ReverseOffload(context, _) => context.get().$($call)*,
         }
     };
 }
@@ -73,34 +75,36 @@ impl Job {
             memory.upgrade().inspect(|memory| memory.pass_on_acknowledgements());
         }));
         let rings = 0..settings.proxy_threads;
-        let (channel, mlx5, proxies) = match settings.ring_format {
+        let (context, mlx5, proxies) = match settings.ring_format {
             RingFormat::Native => {
-                let (channel, mlx5) = Lease::share(platform, channel::open(instance, platform)?)?;
-                let proxies = rings.map(|ring| serve_native(&channel, ring));
+                let (context, mlx5) =
+                    WatchedPosting::share(platform, context::open(instance, platform)?)?;
+                let proxies = rings.map(|ring| serve_native(&context, ring));
                 let proxies = proxies.collect::<Result<_>>()?;
-                (AnyChannel::Native(channel), mlx5, proxies)
+                (AnyContext::Native(context), mlx5, proxies)
             }
             RingFormat::ReverseOffload => {
-                let (channel, mlx5) = Lease::share(platform, channel::open(instance, platform)?)?;
+                let (context, mlx5) =
+                    WatchedPosting::share(platform, context::open(instance, platform)?)?;
                 let offload = Offload::new(instance, platform);
-                let proxies = rings.map(|ring| offload.serve(&channel, ring));
+                let proxies = rings.map(|ring| offload.serve(&context, ring));
                 let proxies = proxies.collect::<Result<_>>()?;
-                (AnyChannel::ReverseOffload(channel, offload), mlx5, proxies)
+                (AnyContext::ReverseOffload(context, offload), mlx5, proxies)
             }
             RingFormat::Aql | RingFormat::Nvshmem => {
                 let remedy = "set FARPUT_RING_FORMAT to native or reverse-offload";
                 return Err(unsupported("this ring format in a kernel of farput's", remedy));
             }
         };
-        let table: Arc<dyn kernel_memory::SegmentTable> = match &channel {
-            AnyChannel::Native(channel) => channel.clone(),
-            AnyChannel::ReverseOffload(channel, _) => channel.clone(),
+        let table: Arc<dyn kernel_memory::SegmentTable> = match &context {
+            AnyContext::Native(context) => context.clone(),
+            AnyContext::ReverseOffload(context, _) => context.clone(),
         };
         Ok(Device {
             _subscription: instance.kernel_memory.subscribe(table, platform, settings.direct)?,
             mlx5,
             proxies,
-            channel,
+            context,
             instance: instance.clone(),
             platform: platform.clone(),
             job: PhantomData,
@@ -109,13 +113,13 @@ impl Job {
 }
 
 /// Starts the thread that drains `ring`.
-fn serve_native(channel: &Arc<OwnedChannel<Native>>, ring: usize) -> Result<ProxyThread> {
-    let shared = channel.clone();
-    ProxyThread::for_ring(channel.owner(), ring, move |server| {
-        let channel = shared.get();
-        let consumer = channel.rings().consumer(ring, Native)?;
-        // SAFETY: the buffers are the channel's own and the heap. Neither is behind a plain reference.
-        unsafe { server.drain(consumer, Buffers::Within(channel.buffers()), |proxy| proxy) }
+fn serve_native(context: &Arc<OwnedDeviceContext<Native>>, ring: usize) -> Result<ProxyThread> {
+    let shared = context.clone();
+    ProxyThread::for_ring(context.owner(), ring, move |server| {
+        let context = shared.get();
+        let consumer = context.rings().consumer(ring, Native)?;
+        // SAFETY: the buffers are the device context's own and the heap. Neither is behind a plain reference.
+        unsafe { server.drain(consumer, Buffers::Within(context.buffers()), |proxy| proxy) }
     })
 }
 
@@ -126,14 +130,14 @@ fn unsupported(what: &'static str, remedy: &'static str) -> crate::Error {
 impl Device<'_> {
     /// What a kernel takes, by value, as `farput::Context`.
     pub fn handle(&self) -> Handle {
-        on_channel!(self.handle())
+        on_context!(self.handle())
     }
 
     /// The address by which kernels name an array on either heap or in an added segment, and reach
     /// this PE's part of it. The first call for an added host segment registers that with the GPU.
     pub fn address<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<u64> {
         let array = array.into();
-        let address = || on_channel!(self.address(array));
+        let address = || on_context!(self.address(array));
         let add = |_| self.instance.kernel_memory.want(array.offset()).and_then(|()| address());
         address().or_else(add)
     }
@@ -141,48 +145,47 @@ impl Device<'_> {
     /// The options with which a kernel that includes `farput/device.hpp` produces this device's
     /// [format](crate::Builder::ring_format), and [posts to the NIC](crate::Builder::mlx5) if it may.
     pub fn compiler_options(&self) -> &'static [&'static str] {
-        match (&self.channel, &self.mlx5) {
-            (AnyChannel::Native(_), None) => &[],
-            (AnyChannel::Native(_), Some(_)) => &["-DFARPUT_MLX5"],
-            (AnyChannel::ReverseOffload(..), None) => &["-DFARPUT_REVERSE_OFFLOAD"],
-            (AnyChannel::ReverseOffload(..), Some(_)) => {
+        match (&self.context, &self.mlx5) {
+            (AnyContext::Native(_), None) => &[],
+            (AnyContext::Native(_), Some(_)) => &["-DFARPUT_MLX5"],
+            (AnyContext::ReverseOffload(..), None) => &["-DFARPUT_REVERSE_OFFLOAD"],
+            (AnyContext::ReverseOffload(..), Some(_)) => {
                 &["-DFARPUT_REVERSE_OFFLOAD", "-DFARPUT_MLX5"]
             }
         }
     }
 
-    /// The queue pairs that its kernels post to, if they do. Not a promised interface.
-    #[doc(hidden)]
+    /// The queue pairs that its kernels post to, if they do, with counts of what was posted.
     pub fn mlx5(&self) -> Option<&farput_gpu::mlx5::Posting> {
-        self.mlx5.as_ref().map(Lease::posting)
+        self.mlx5.as_ref().map(WatchedPosting::posting)
     }
 
     /// Whether its kernels can load and store `pe`'s heap, so that they need no proxy for data.
     pub fn maps(&self, pe: usize) -> bool {
-        on_channel!(self.maps(pe))
+        on_context!(self.maps(pe))
     }
 
     /// What kernels pass to `farput::Team`, by value. Keep `team` while they use it. Peers take no
     /// part, and the world needs no such call.
     pub fn team(&self, team: &Team<'_>) -> Result<TeamId> {
-        Ok(on_channel!(self.team(team))?)
+        Ok(on_context!(self.team(team))?)
     }
 
     /// Which block waits, or waited in vain, for what: the waits that have lasted 10 ms and go on,
     /// and each block's last that failed. It may be called while kernels run.
     pub fn waits(&self) -> Vec<KernelWait> {
-        on_channel!(self.waits())
+        on_context!(self.waits())
     }
 
     /// Keeps `team` until the device is dropped, and returns what kernels pass to
     /// `farput::Collectives` for it. The world needs no such call: it is 0.
     pub fn communicator(&self, team: Team<'_>) -> Result<u64> {
-        match &self.channel {
-            AnyChannel::Native(_) => Err(unsupported(
+        match &self.context {
+            AnyContext::Native(_) => Err(unsupported(
                 "a communicator with native rings",
                 "use Device::team, or set FARPUT_RING_FORMAT to reverse-offload",
             )),
-            AnyChannel::ReverseOffload(_, offload) => offload.add(team),
+            AnyContext::ReverseOffload(_, offload) => offload.add(team),
         }
     }
 
@@ -191,31 +194,31 @@ impl Device<'_> {
     pub fn check(&self) -> Result<()> {
         self.mlx5().map_or(Ok(()), |posting| posting.check())?;
         self.check_running()?;
-        on_channel!(self.check()).map_err(|error| self.blame(error))
+        on_context!(self.check()).map_err(|error| self.name_awaited_peer(error))
     }
 
     /// Fails if a kernel or a proxy has stopped it. This only reads host memory.
     pub(crate) fn check_running(&self) -> Result<()> {
         let of_proxy = self.proxies.iter().find_map(|proxy| proxy.check().err()).map(Into::into);
-        let Some(mut stop) = of_proxy.or_else(|| on_channel!(self.stop())) else { return Ok(()) };
-        stop.cause = self.blame(stop.cause);
+        let Some(mut stop) = of_proxy.or_else(|| on_context!(self.stop())) else { return Ok(()) };
+        stop.cause = self.name_awaited_peer(stop.cause);
         Err(stop.into())
     }
 
-    fn blame(&self, error: farput_core::Error) -> farput_core::Error {
-        self.mlx5.as_ref().map_or(error, |lease| lease.blame(error))
+    fn name_awaited_peer(&self, error: farput_core::Error) -> farput_core::Error {
+        self.mlx5().map_or(error, |posting| posting.name_awaited_peer(error))
     }
 
     /// Completes all that kernels which have ended left in its rings, and then does a
     /// [`check`](Self::check). It fails too if commands were lost with a peer, or if a PE has failed
     /// and the host has not acknowledged that.
     pub fn quiet(&self) -> Result<()> {
-        self.mlx5.iter().try_for_each(Lease::quiet)?;
+        self.mlx5.iter().try_for_each(WatchedPosting::quiet)?;
         let drained = self.proxies.iter().try_for_each(ProxyThread::quiet);
         self.check()?;
         drained?;
         let posted = self.mlx5().map_or(Ok(()), |posting| posting.check_losses());
-        posted.and(on_channel!(self.check_losses()))
+        posted.and(on_context!(self.check_losses()))
     }
 }
 

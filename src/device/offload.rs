@@ -6,7 +6,7 @@ use farput_backend_ro_mpi::format::{CollectiveProxy, ReverseOffload, Teams};
 use farput_core::{Buffers, ContextOptions, Error, Team};
 use farput_gpu::{DeviceMemory, Platform};
 
-use super::channel::OwnedChannel;
+use super::context::OwnedDeviceContext;
 use crate::instance::Instance;
 use crate::owned::Owned;
 use crate::proxy_threads::ProxyThread;
@@ -46,23 +46,23 @@ impl Offload {
     /// Starts the thread that drains `ring` and runs its collectives.
     pub fn serve(
         self: &Arc<Self>,
-        channel: &Arc<OwnedChannel<ReverseOffload<'static>>>,
+        context: &Arc<OwnedDeviceContext<ReverseOffload<'static>>>,
         ring: usize,
     ) -> Result<ProxyThread> {
-        let (shared, channel) = (self.clone(), channel.clone());
+        let (shared, context) = (self.clone(), context.clone());
         ProxyThread::for_ring(&self.instance, ring, move |server| {
-            let (channel, heap) = (channel.get(), shared.instance.world().heap());
-            let replies = channel.rings().device_addresses(ring).expect("rings are pinned").replies;
-            let format = ReverseOffload::for_device(channel.heap_address(), heap.start, replies);
+            let (context, heap) = (context.get(), shared.instance.world().heap());
+            let replies = context.rings().device_addresses(ring).expect("rings are pinned").replies;
+            let format = ReverseOffload::for_device(context.heap_address(), heap.start, replies);
             // Only a device heap has data behind the GPU's cache.
             let format =
                 if heap.region.host.is_none() { format.flushing(&shared.memory) } else { format };
-            let consumer = channel.rings().consumer(ring, format)?;
-            let context = OwnedContext::new(&shared.instance, ContextOptions::default())?;
-            let wrap = |proxy| CollectiveProxy::new(proxy, context.context(), &*shared);
-            // SAFETY: the buffers are the channel's own and the heap. Neither is behind a plain
+            let consumer = context.rings().consumer(ring, format)?;
+            let own = OwnedContext::new(&shared.instance, ContextOptions::default())?;
+            let wrap = |proxy| CollectiveProxy::new(proxy, own.context(), &*shared);
+            // SAFETY: the buffers are the device context's own and the heap. Neither is behind a plain
             // reference.
-            unsafe { server.drain(consumer, Buffers::Within(channel.buffers()), wrap) }
+            unsafe { server.drain(consumer, Buffers::Within(context.buffers()), wrap) }
         })
     }
 }

@@ -18,10 +18,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod channel;
-mod guard;
-mod module;
-mod teams;
+mod served;
 #[cfg(test)]
 mod tests;
 
@@ -31,6 +28,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use farput_backend_nvshmem_compat::attach::{self, Module};
 pub use farput_backend_nvshmem_compat::{self as format, HEADER, Version};
 use farput_core::queue::Ring;
 use farput_core::{Awaited, Element, Error as CoreError, Slice, Symmetric};
@@ -39,26 +37,11 @@ use farput_gpu::{Buffer, Grid};
 
 use crate::ending::Ending;
 use crate::{Error, Job, PeerState, Result};
-use channel::Channel;
-use module::Module;
+pub use served::Options;
+use served::Served;
 
 /// How long kernels get to end after an error has let them out of their waits.
 const GRACE: Duration = Duration::from_secs(2);
-
-/// How a module is served.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Options {
-    /// Lets kernels load and store the host heaps of PEs on this machine, as `nvshmem_ptr`, `iput`
-    /// and `iget` need. All PEs give the same. Atomics still go through the proxy.
-    pub direct: bool,
-    /// Starts no proxy, for a benchmark that drains [`Nvshmem::ring`] itself.
-    #[doc(hidden)]
-    pub unserved: bool,
-    /// Treats device heaps as those of GPUs that lack peer atomics, for a test on one GPU.
-    #[doc(hidden)]
-    pub without_peer_atomics: bool,
-}
 
 /// A module of NVSHMEM kernels that is attached to a PE, with its ring, its proxy and a stream.
 ///
@@ -79,7 +62,7 @@ struct Parts {
     stream: Stream,
     module: Module,
     _tables: (Buffer<u8>, Buffer<i32>),
-    channel: Channel,
+    served: Served,
 }
 
 impl Job {
@@ -96,20 +79,23 @@ impl Job {
             return Err(CoreError::Mismatch { what, one, other });
         }
         let (stream, mut module) = (program.gpu().stream()?, Module::open(program, pe.size())?);
-        let places = teams::agree(pe, module.version(), options)?;
+        let node_ranks = attach::agree(pe, module.version(), options.direct)?;
         if pe.world().heap().region.host.is_none() {
             // All PEs refuse alike, and before they allocate.
-            channel::device_heaps(&self.instance)?;
+            served::device_heaps(&self.instance)?;
         }
         let sync = pe.alloc_zeroed::<u64>(module.sync_words())?;
-        let channel =
-            Channel::new(&self.instance, &platform, module.version(), options, (&sync).into())?;
+        let served =
+            Served::new(&self.instance, &platform, module.version(), options, (&sync).into())?;
         let tables = Buffer::zeroed(&platform, module.table_bytes())?;
-        let teams = Buffer::from_slice(&platform, &teams::rows(pe, &places, channel.peers()))?;
-        let resources = channel.resources(channel.address((&sync).into())?, &tables, &teams);
+        let teams = Buffer::from_slice(
+            &platform,
+            &attach::team_rows(pe, &node_ranks, served.state.heaps()),
+        )?;
+        let resources = served.state.resources(pe.world(), &tables, &teams);
         // SAFETY: all that the resources name is dropped after the module, which then forgets them.
         unsafe { module.attach(&stream, &resources) }?;
-        let parts = ManuallyDrop::new(Parts { stream, module, _tables: (tables, teams), channel });
+        let parts = ManuallyDrop::new(Parts { stream, module, _tables: (tables, teams), served });
         let attached = Nvshmem { job: self, parts, sync: Some(sync), stuck: false.into() };
         // No PE launches while another of its process still allocates.
         pe.barrier_all()?;
@@ -130,7 +116,7 @@ impl Nvshmem<'_> {
 
     /// The address by which kernels name an array on the heap: what `nvshmem_malloc` would give.
     pub fn address<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<u64> {
-        self.parts.channel.address(array.into())
+        self.parts.served.address(array.into())
     }
 
     /// Queues the module's `extern "C"` kernel `name`.
@@ -161,17 +147,17 @@ impl Nvshmem<'_> {
     ///
     /// `stream` is a `CUstream` of this GPU's primary context, or null for the default one.
     pub unsafe fn synchronize_stream(&self, stream: *mut c_void) -> Result<()> {
-        let (channel, instance) = (&self.parts.channel, &self.job.instance);
+        let (served, instance) = (&self.parts.served, &self.job.instance);
         // SAFETY: the caller vouches for the stream.
         let has_ended = || unsafe { self.program().gpu().has_ended(stream) };
         let running = || Ok((!has_ended()?).then_some(Awaited::Kernel));
-        match instance.wait_for(|| Ok(running()?.filter(|_| channel.check().is_ok()))) {
-            Err(timeout @ CoreError::Timeout { .. }) => channel.stop(timeout),
+        match instance.wait_for(|| Ok(running()?.filter(|_| served.check().is_ok()))) {
+            Err(timeout @ CoreError::Timeout { .. }) => served.state.stop(timeout),
             // A kernel that is refused a call says why, and then ends itself with a fault.
-            Err(fault) => return channel.check().and(Err(fault)),
+            Err(fault) => return served.check().and(Err(fault)),
             Ok(()) => {}
         }
-        let outcome = channel.check().and_then(|()| channel.quiet());
+        let outcome = served.check().and_then(|()| served.quiet());
         if let Err(error) = &outcome {
             if let Error::GlobalExit { status } = *error {
                 Ending::of(self.job).announce(status);
@@ -186,7 +172,7 @@ impl Nvshmem<'_> {
     /// Why the module has stopped, if it has: a bad request, a peer's failure, a wait that
     /// timed out, or a call of `nvshmem_global_exit`.
     pub fn check(&self) -> Result<()> {
-        self.parts.channel.check()
+        self.parts.served.check()
     }
 
     /// Whether a kernel was still running when [`synchronize`](Self::synchronize) gave an error.
@@ -208,10 +194,9 @@ impl Nvshmem<'_> {
         sync.map_or(Ok(()), |sync| pe.free(sync))
     }
 
-    /// Its ring's memory.
-    #[doc(hidden)]
+    /// Its ring's memory, for a caller that has set [`Options::unserved`].
     pub fn ring(&self) -> Ring<'_> {
-        self.parts.channel.ring()
+        self.parts.served.state.ring()
     }
 }
 
@@ -225,7 +210,7 @@ impl Drop for Nvshmem<'_> {
             log::warn!("a module of NVSHMEM kernels was dropped with an error: {error}");
         }
         if self.is_stuck() {
-            self.parts.channel.end_proxy();
+            self.parts.served.end_proxy();
         } else {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.parts) };

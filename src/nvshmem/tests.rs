@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 use farput_core::{Awaited, Error as CoreError, Signal, SignalOp};
 use farput_gpu::{Buffer, Cpu, Platform};
 
-use super::channel::Channel;
+use super::format::attach::{self, Resources};
 use super::format::wire::{Amo, Code, Pair, Position, RING_BYTES, Remote, Request, Transfer};
-use super::module::Resources;
-use super::{Options, Version, teams};
+use super::served::Served;
+use super::{Options, Version};
 use crate::{Builder, Compare, Error, Job, Result, Symmetric, ThreadSeat};
 
 /// It knows only what a kernel is given.
 struct Kernel<'a> {
     job: &'a Job,
-    channel: Channel,
+    served: Served,
     given: Resources,
     version: Version,
     data: Symmetric<'a, u64>,
@@ -26,7 +26,7 @@ struct Kernel<'a> {
 }
 
 fn word(address: u64) -> &'static AtomicU64 {
-    // SAFETY: on this platform a device address is a host address, and the channel outlives its use.
+    // SAFETY: on this platform a device address is a host address, and the shared state outlives its use.
     unsafe { &*std::ptr::with_exposed_provenance(address as usize) }
 }
 
@@ -42,14 +42,14 @@ impl<'a> Kernel<'a> {
     fn new(job: &'a Job, version: Version, options: Options) -> Result<Self> {
         let (pe, cpu) = (job.context(), Arc::new(Cpu) as Arc<dyn Platform>);
         let (sync, data) = (pe.alloc_zeroed(8)?, pe.alloc_zeroed(1024)?);
-        let channel = Channel::new(&job.instance, &cpu, version, options, (&sync).into())?;
+        let served = Served::new(&job.instance, &cpu, version, options, (&sync).into())?;
         let (tables, teams) = (Buffer::zeroed(&cpu, 1)?, Buffer::zeroed(&cpu, 1)?);
-        let given = channel.resources(channel.address((&sync).into())?, &tables, &teams);
-        Ok(Self { job, channel, given, version, data, issue: 0.into(), tickets: 0.into() })
+        let given = served.state.resources(pe.world(), &tables, &teams);
+        Ok(Self { job, served, given, version, data, issue: 0.into(), tickets: 0.into() })
     }
 
     fn address(&self, index: u64) -> u64 {
-        self.channel.address((&self.data).into()).unwrap() + 8 * index
+        self.served.address((&self.data).into()).unwrap() + 8 * index
     }
 
     fn at(&self, pe: usize, index: u64) -> Remote {
@@ -93,7 +93,7 @@ impl<'a> Kernel<'a> {
     }
 
     fn error(&self) -> Error {
-        self.channel.quiet().unwrap_err()
+        self.served.quiet().unwrap_err()
     }
 }
 
@@ -127,7 +127,7 @@ fn threads_lap_the_ring_and_their_quiets_complete_all() {
         };
         std::thread::scope(|scope| [0, 1].map(|index| scope.spawn(move || stream(index))).len());
         assert!(kernel.issue.load(SeqCst) > 2 * RING_BYTES);
-        kernel.channel.quiet().unwrap();
+        kernel.served.quiet().unwrap();
     });
 }
 
@@ -226,7 +226,7 @@ fn a_peers_failure_ends_a_barrier_unless_the_kernel_reaches_peers_directly() {
                 return job.fail();
             }
             kernel.send(Request::P { to: kernel.at(1, 0), value: 1, len: 8 });
-            while kernel.channel.quiet().is_ok() {}
+            while kernel.served.quiet().is_ok() {}
             if !direct {
                 wait(kernel.given.sync, 1);
             }
@@ -243,7 +243,7 @@ fn a_peers_failure_ends_a_barrier_unless_the_kernel_reaches_peers_directly() {
 fn a_global_exit_is_reported_once_its_status_is_there() {
     on_first(Version::V3_4_5, |kernel| {
         word(kernel.given.exit_state).store(1, SeqCst);
-        kernel.channel.quiet().unwrap();
+        kernel.served.quiet().unwrap();
         word(kernel.given.exit_status).store(u64::from(-3_i32 as u32), SeqCst);
         word(kernel.given.exit_state).store(2, SeqCst);
         assert!(matches!(kernel.error(), Error::GlobalExit { status: -3 }));
@@ -263,9 +263,9 @@ fn a_timeout_record_names_the_variable() {
 #[test]
 fn teams_list_their_members_and_ranks() {
     let rows = |job: &Job| {
-        let places = teams::agree(job.context(), Version::V3_4_5, Options::default())?;
+        let places = attach::agree(job.context(), Version::V3_4_5, false)?;
         assert_eq!(places, [0, 1, 2]);
-        Ok::<_, Error>(teams::rows(job.context(), &[0, 1, 0], &[0, 0, 4096]))
+        Ok::<_, Error>(attach::team_rows(job.context(), &[0, 1, 0], &[0, 0, 4096]))
     };
     let (all, alone) = ([3, 0, 1, 2, 0, 1, 2], [1, 2, -1, -1, 0, -1, -1]);
     let expected = [all, alone, all, [2, 0, 2, 0, -1, 1, -1]];
@@ -276,7 +276,7 @@ fn teams_list_their_members_and_ranks() {
 fn pes_with_different_versions_are_all_refused() {
     let agree = |job: &Job| {
         let version = Version::KNOWN[job.context().pe()];
-        Ok::<_, Error>(teams::agree(job.context(), version, Options::default()).unwrap_err())
+        Ok::<_, Error>(attach::agree(job.context(), version, false).unwrap_err())
     };
     for error in builder().spawn(2, agree).unwrap() {
         assert!(error.to_string().ends_with("PE 0 has 3.4.5 and PE 1 has 3.8.0"), "{error}");
@@ -314,7 +314,7 @@ fn an_atomic_between_gpus_that_lack_them_is_refused_by_name() {
         assert_eq!(with_atomics.given.refusal, 0);
         let options = Options { without_peer_atomics: true, ..Options::default() };
         let kernel = Kernel::new(job, Version::V3_4_5, options)?;
-        kernel.channel.check()?;
+        kernel.served.check()?;
         word(kernel.given.refusal).store(1, SeqCst);
         Ok::<_, Error>(kernel.error().to_string())
     };

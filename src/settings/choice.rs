@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use farput_gpu::Topology;
+
 use super::parse::{self, Parsed};
 use crate::Error;
 use crate::error::bad_setting;
@@ -120,4 +122,14 @@ impl fmt::Display for Spin {
             Self::Forever => f.write_str("forever"),
         }
     }
+}
+
+/// A topology's name, or its two numbers.
+pub(super) fn topology(text: &str) -> Parsed<Topology> {
+    if let Some(named) = Topology::named(&parse::word(text)) {
+        return Ok(named);
+    }
+    let (mapped, machine) = text.split_once(',').ok_or("is not a topology")?;
+    let run = |text: &str| parse::count(text.trim(), 1..=farput_core::MAX_PES);
+    Ok(Topology::runs(run(mapped)?, run(machine)?))
 }

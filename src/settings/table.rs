@@ -156,7 +156,7 @@ pub(crate) const TABLE: &[Row] = &[
         form: "auto, host, network, or how many PEs map each other and how many share a machine, such as 2,4",
         default: "auto",
         meaning: "Slower links for communicators to use than they could, for testing",
-        set: |s, text| crate::Topology::parse(text).map(|v| s.topology = v),
+        set: |s, text| super::choice::topology(text).map(|v| s.topology = v),
         show: |s| s.topology.to_string(),
     },
     Row {

@@ -403,7 +403,7 @@ __host__ __device__ __forceinline__ uint64_t farput_nvshmem_signal_wait_until(ui
 namespace farput {
 namespace nvshmem_detail {
 
-// Raised when `Needs` or `Resources` changes. src/nvshmem/module.rs has their twins.
+// Raised when `Needs` or `Resources` changes. src/attach/module.rs has the same in Rust.
 constexpr u64 INTERFACE = 2;
 
 // Any other handle finds a null team, and its kernel faults.

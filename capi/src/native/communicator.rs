@@ -94,7 +94,7 @@ extern "C" fn farput_communicator_check(communicator: Handle<Group>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn farput_communicator_handle_size() -> usize {
-    size_of::<farput::gpu::collective::CommunicatorHandle>()
+    farput::Communicator::HANDLE_SIZE
 }
 
 #[unsafe(no_mangle)]

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use farput_core::{Error, Result};
 
-use super::{Cuda, nvrtc, sys};
+use super::{nvrtc, sys};
 use crate::driver::{
-    Arguments, Direction, Driver, Raw, StreamUse, c_string, non_null, returned, starting,
+    Arguments, Direction, Driver, Gpu, Raw, StreamUse, c_string, non_null, returned, starting,
     unless_code, written,
 };
 use crate::{CompileError, Grid, Link, VirtualMemory, locked};
@@ -300,7 +300,7 @@ unsafe impl Driver for CudaDriver {
         unless_code(enabled, sys::ERROR_PEER_ACCESS_ALREADY_ENABLED).map(drop)
     }
 
-    fn virtual_memory(gpu: Arc<Cuda>) -> Option<Arc<dyn VirtualMemory>> {
+    fn virtual_memory(gpu: Arc<Gpu<Self>>) -> Option<Arc<dyn VirtualMemory>> {
         gpu.has_virtual_memory().then_some(gpu)
     }
 

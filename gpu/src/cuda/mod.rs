@@ -29,3 +29,20 @@ impl Program {
         self.most_resident(&c_string(name)?, grid, pes)
     }
 }
+
+impl Cuda {
+    /// Whether NVRTC is installed, so that [`compile`](Self::compile) can work.
+    pub fn has_compiler() -> bool {
+        nvrtc::is_installed()
+    }
+
+    /// Compiles C++17 source, which may include `farput/device.hpp`, for GPUs of a compute
+    /// capability such as 90: to machine code, or to PTX if they are newer than NVRTC. It needs no GPU.
+    pub fn compile_for(
+        capability: u32,
+        source: &str,
+        options: &[&str],
+    ) -> Result<Vec<u8>, CompileError> {
+        nvrtc::compile(capability, i32::MAX, source, options)
+    }
+}

@@ -1,5 +1,4 @@
-//! Reaching into loaded code, for serving kernels that were built against another library. It is for
-//! farput's own crates, and not a promised interface.
+//! Reaching into loaded code, for serving kernels that were built against another library.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -9,7 +8,6 @@ use farput_core::Result;
 use super::{Cuda, Program, sys};
 use crate::driver::{Raw, c_string, returned, unless_code};
 
-#[doc(hidden)]
 impl Cuda {
     /// The module that holds `kernel`. Dropping it does not unload it.
     ///
@@ -23,7 +21,6 @@ impl Cuda {
     }
 }
 
-#[doc(hidden)]
 impl Program {
     /// The address and size of its `__device__` or `__constant__` variable `name`, if it has one.
     pub fn variable(&self, name: &str) -> Result<Option<(u64, usize)>> {

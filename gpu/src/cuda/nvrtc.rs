@@ -3,7 +3,6 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
-use super::Cuda;
 use crate::CompileError;
 use crate::driver::compile::Compiler;
 
@@ -101,26 +100,14 @@ pub(super) fn compile(
     compiler.compile(source, &[&[target.as_str()], options].concat(), "", output)
 }
 
-impl Cuda {
-    /// Whether NVRTC is installed, so that [`compile`](Self::compile) can work.
-    pub fn has_compiler() -> bool {
-        installed().next().is_some()
-    }
-
-    /// Compiles C++17 source, which may include `farput/device.hpp`, for GPUs of a compute
-    /// capability such as 90: to machine code, or to PTX if they are newer than NVRTC. It needs no GPU.
-    pub fn compile_for(
-        capability: u32,
-        source: &str,
-        options: &[&str],
-    ) -> Result<Vec<u8>, CompileError> {
-        compile(capability, i32::MAX, source, options)
-    }
+pub(super) fn is_installed() -> bool {
+    installed().next().is_some()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cuda::Cuda;
 
     #[test]
     fn the_compiler_suits_both_the_gpu_and_its_driver() {

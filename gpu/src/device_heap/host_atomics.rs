@@ -8,38 +8,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use farput_core::{Atomic, Result};
 
 use crate::allocators::Owned;
-use crate::{Pinned, Platform, locked};
+use crate::{AtomicRequest, AtomicUnit, Pinned, Platform, locked};
 
 /// How many atomics one PE has in flight, over all its contexts.
 const SLOTS: usize = 256;
-
-/// One atomic, and where its answer goes.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug)]
-pub struct AtomicRequest {
-    pub(crate) word: u64,
-    pub(crate) atomic: Atomic,
-    /// Two pinned words. The old value goes to the first, and then `stamp` to the second.
-    pub(crate) reply: u64,
-    pub(crate) stamp: u64,
-}
-
-/// Executes requests in the order of their starts. Not a promised interface.
-#[doc(hidden)]
-pub trait AtomicUnit: Send + Sync + std::fmt::Debug {
-    /// Starts one, without waiting.
-    ///
-    /// # Safety
-    ///
-    /// The word is aligned device memory. It and the reply stay valid until the unit has finished.
-    unsafe fn start(&self, request: &AtomicRequest) -> Result<()>;
-
-    /// An error if those that were started will never be answered.
-    fn check(&self) -> Result<()>;
-
-    /// Waits for all that were started.
-    fn finish(&self) {}
-}
 
 /// One PE's unit and reply slots.
 #[derive(Debug)]

@@ -2,8 +2,9 @@
 
 mod copy;
 mod endpoint;
-pub(crate) mod host_atomics;
+mod host_atomics;
 pub(crate) mod reduce;
+mod transport;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,16 +12,12 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
-use endpoint::Copies;
 use farput_core::checks::require;
-use farput_core::{
-    Awaited, Bootstrap, Capabilities, Endpoint, Error, Region, Result, Segment, Transport,
-    UnmappedReduction,
-};
+use farput_core::{Awaited, Bootstrap, Error, Region, Result, Segment};
 use host_atomics::HostAtomics;
 
 use self::reduce::Reducing;
-use crate::sharing::PeerMappings;
+use crate::sharing::whole::PeerMappings;
 use crate::worker::Worker;
 use crate::{EvenHeaps, Platform, locked};
 
@@ -30,7 +27,6 @@ pub(crate) const NO_PEER_ATOMICS: Error = Error::Unsupported {
 };
 
 /// How a GPU reaches the members' parts of a device segment.
-#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct DevicePeers {
     /// By PE, this GPU's address for its part, or 0. PEs past the end are not members.
@@ -63,7 +59,7 @@ struct State {
     worker: OnceLock<Result<Worker>>,
 }
 
-/// A [`Transport`] for device segments whose PEs are all on one machine. Host segments are left to a
+/// A [`Transport`](farput_core::Transport) for device segments whose PEs are all on one machine. Host segments are left to a
 /// shared-memory transport beside it.
 ///
 /// Kernels reach these segments with loads, stores and the GPU's atomics. Host puts and gets are
@@ -92,25 +88,21 @@ impl DeviceHeap {
     }
 
     /// Either kind, for a job that may never need its GPU.
-    #[doc(hidden)]
     pub fn unopened(machine: Option<u64>) -> Self {
         Self { state: Arc::default(), machine }
     }
 
     /// Names the GPU, before a device segment is attached. Only the first call counts.
-    #[doc(hidden)]
     pub fn use_platform(&self, platform: &Arc<dyn Platform>) {
         self.state.platform.get_or_init(|| platform.clone());
     }
 
     /// Says that the next segment to be attached may be one of `heaps`.
-    #[doc(hidden)]
     pub fn offer(&self, heaps: &Arc<EvenHeaps>) {
         *locked(&self.state.offered) = Some(heaps.clone());
     }
 
     /// How this GPU reaches the attached segment that begins at the offset `start`.
-    #[doc(hidden)]
     pub fn peers(&self, start: u64) -> Option<DevicePeers> {
         let attached = self.attached();
         attached.iter().find(|one| one.segment.start == start).map(|one| one.peers.clone())
@@ -206,86 +198,4 @@ fn locate(attached: &[Attached], pe: usize, offset: u64, len: usize) -> Result<(
         });
     }
     Ok((start + within, peers.has_atomics))
-}
-
-// SAFETY: only device segments are exported, and nothing is mapped for the CPU.
-unsafe impl Transport for DeviceHeap {
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::SHARED_MEMORY
-    }
-
-    fn open(&self) -> Result<impl Endpoint + '_> {
-        Ok(Copies::new(self))
-    }
-
-    unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
-        let (None, Some(own)) = (segment.region.host, segment.region.device) else { return Ok(()) };
-        let even = locked(&self.state.offered).take_if(|heaps| heaps.own_address() == own);
-        let (by_rank, has_atomics, whole) = match &even {
-            Some(heaps) => (heaps.addresses().collect(), heaps.has_atomics, None),
-            None => {
-                let whole = self.open_whole(own, members)?;
-                (whole.addresses.clone(), whole.has_atomics, Some(whole))
-            }
-        };
-        let mut addresses = Vec::new();
-        for (rank, address) in by_rank.into_iter().enumerate() {
-            addresses.resize(addresses.len().max(members.pe(rank) + 1), 0);
-            addresses[members.pe(rank)] = address;
-        }
-        let (platform, peers) = (self.platform()?, DevicePeers { addresses, has_atomics });
-        self.state.atomics.get_or_init(|| self.load_atomics(platform));
-        // Beside a network, reductions are the network's.
-        self.state
-            .reducing
-            .get_or_init(|| Some(platform).filter(|_| !self.is_nearby()).and_then(Reducing::load));
-        let attached = Attached { segment: *segment, peers, even, _whole: whole };
-        self.change_attached().push(attached);
-        Ok(())
-    }
-
-    fn detach(&self, segment: &Segment) {
-        let is_it = |one: &mut Attached| one.segment == *segment;
-        let Some(gone) = self.change_attached().extract_if(.., is_it).next() else { return };
-        // Copies and atomics that were abandoned may still name its memory.
-        if let Some(Ok(worker)) = self.state.worker.get() {
-            let _ = worker.run(|| ()).recv();
-        }
-        if let Some(Ok(atomics)) = self.state.atomics.get() {
-            atomics.finish();
-        }
-        drop(gone);
-    }
-
-    fn expect_deadlines(&self) {
-        self.state.has_deadlines.store(true, Relaxed);
-    }
-
-    unsafe fn copy_unmapped(
-        &self,
-        from: (usize, u64),
-        to: (usize, u64),
-        len: usize,
-        limit: Option<Duration>,
-    ) -> Result<bool> {
-        let attached = self.attached();
-        let [source, target] = [from, to].map(|(pe, offset)| locate(&attached, pe, offset, len));
-        let (Ok((source, _)), Ok((target, _))) = (source, target) else { return Ok(false) };
-        let platform = self.platform()?.clone();
-        // SAFETY: the caller vouches for both ranges, and `detach` waits for the worker.
-        let copy = move || unsafe { platform.copy_between(target, source, len) }.map(|()| true);
-        self.within(limit, to.0, copy)
-    }
-
-    unsafe fn reduce_unmapped(&self, request: &UnmappedReduction<'_>) -> Result<bool> {
-        let (attached, len) = (self.attached(), request.len);
-        let address = |pe, offset| Some(locate(&attached, pe, offset, len).ok()?.0);
-        let kernel = self.state.reducing.get().cloned().flatten();
-        let Some((kernel, fold)) = kernel.zip(Reducing::arrays(request, address)) else {
-            return Ok(false);
-        };
-        // SAFETY: the caller vouches for the ranges, and `detach` waits for the worker.
-        let reduce = move || unsafe { kernel.run(&fold, len) }.map(|()| true);
-        self.within(request.limit, request.team.pe(request.team.rank())?, reduce)
-    }
 }

@@ -6,16 +6,15 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 use farput_core::{Result, UnmappedReduction};
 
-use crate::collective::{COLLECTIVE_THREADS, Fold, MOST_MEMBERS};
-use crate::stream_calls::ElementType;
+use crate::layout::collective::{COLLECTIVE_THREADS, Fold, MOST_MEMBERS};
+use crate::layout::stream::ElementType;
 use crate::{Grid, Kernels, Platform};
 
 const NAME: &CStr = c"farput_reduce";
 /// A block takes at least this much of the slice.
 const BYTES_PER_BLOCK: usize = 8 << 10;
 
-/// The kernel's source, for farput's own tests. Not a promised interface.
-#[doc(hidden)]
+/// The kernel's source, for farput's own tests.
 pub const REDUCE_SOURCE: &str = include_str!("reduce.cuh");
 
 /// The kernel, loaded.

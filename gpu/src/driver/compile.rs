@@ -8,6 +8,7 @@ use libloading::Library;
 
 use super::c_string;
 use super::kernel_cache::KernelCache;
+use crate::header::header_names;
 use crate::{CompileError, HEADERS};
 
 type Program = *mut c_void;
@@ -130,14 +131,6 @@ impl Compiler {
         let failed = || CompileError::Rejected(format!("{} failed with error {code}", self.prefix));
         if code == 0 { Ok(()) } else { Err(failed()) }
     }
-}
-
-/// The names by which source, or another header, may include the header at `path`.
-pub(super) fn header_names(path: &str) -> Vec<String> {
-    let below = path.trim_start_matches("farput/");
-    let mut names = vec![path.into(), below.into(), format!("../{below}")];
-    names.extend(below.split_once('/').map(|(_, sibling)| sibling.into()));
-    names
 }
 
 /// The headers' names and texts. hipRTC writes them to files, and finds them as any compiler does.

@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use sha2::{Digest, Sha256};
 
-use super::compile::header_names;
+use crate::header::header_names;
 use crate::{HEADERS, locked};
 
 /// The oldest files are removed to keep the folder under this size.

@@ -62,8 +62,7 @@ impl<D: Driver> Program<D> {
         Self { gpu: gpu.clone(), module, is_borrowed, is_from_source: false, kernels, stream }
     }
 
-    /// Whether [`Gpu::compile`] has made it. Not a promised interface.
-    #[doc(hidden)]
+    /// Whether [`Gpu::compile`] has made it.
     pub fn is_from_source(&self) -> bool {
         self.is_from_source
     }

@@ -26,7 +26,6 @@ impl<D: Driver> Gpu<D> {
     /// # Safety
     ///
     /// `stream` is one of this GPU's, or null for the default one.
-    #[doc(hidden)]
     pub unsafe fn has_ended(&self, stream: *mut c_void) -> Result<bool> {
         // SAFETY: the caller vouches for the stream.
         self.with(|driver| unsafe { driver.has_ended(Raw(stream)) })

@@ -4,7 +4,6 @@ use std::sync::LazyLock;
 
 use farput_core::Error;
 
-use super::Hip;
 use crate::CompileError;
 use crate::driver::compile::Compiler;
 
@@ -36,29 +35,15 @@ pub(super) fn compile(
     compiler.compile(source, options, &target, "Code")
 }
 
-impl Hip {
-    /// Compiles C++17 source, which may include `farput/device.hpp`, to a code object for an
-    /// architecture such as "gfx90a". It needs hipRTC, but no GPU.
-    pub fn compile_for(
-        architecture: &str,
-        source: &str,
-        options: &[&str],
-    ) -> Result<Vec<u8>, CompileError> {
-        let target = format!("--gpu-architecture={architecture}");
-        compile("", source, &[&[target.as_str()], options].concat())
-    }
-}
-
 #[test]
 #[ignore = "it needs ROCm's device libraries: scripts/checks/55-amd runs it"]
 fn the_librarys_kernels_compile() {
-    // Read and not included, since it is outside this package. Cargo runs tests in the package.
-    let streams = std::fs::read_to_string("../src/stream/kernels.cuh").unwrap();
-    for (architecture, source) in [("gfx90a", include_str!("atomic.hip")), ("gfx1030", &streams)] {
-        let image =
-            Hip::compile_for(architecture, source, &["-O1"]).unwrap_or_else(|e| panic!("{e}"));
+    let streams = include_str!("../stream/kernels.cuh");
+    for (architecture, source) in [("gfx90a", include_str!("atomic.hip")), ("gfx1030", streams)] {
+        let image = super::Hip::compile_for(architecture, source, &["-O1"])
+            .unwrap_or_else(|e| panic!("{e}"));
         assert!(image.windows(7).any(|name| name == b"farput_"));
     }
-    let refusal = Hip::compile_for("gfx90a", "nonsense", &[]).unwrap_err();
+    let refusal = super::Hip::compile_for("gfx90a", "nonsense", &[]).unwrap_err();
     assert!(refusal.to_string().contains("nonsense"), "{refusal}");
 }

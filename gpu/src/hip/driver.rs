@@ -9,9 +9,9 @@ use std::sync::{Arc, LazyLock};
 use farput_core::{Error, Result};
 use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t, hipDeviceP2PAttr, hipError_t};
 
-use super::{Hip, compile};
+use super::compile;
 use crate::driver::{
-    Arguments, Direction, Driver, Raw, StreamUse, non_null, returned, starting, static_text,
+    Arguments, Direction, Driver, Gpu, Raw, StreamUse, non_null, returned, starting, static_text,
     unless_code, written,
 };
 use crate::{CompileError, Grid, Link, VirtualMemory};
@@ -297,7 +297,7 @@ unsafe impl Driver for HipDriver {
     }
 
     /// A heap must be fine-grained, which not every ROCm's virtual-memory calls can give.
-    fn virtual_memory(_: Arc<Hip>) -> Option<Arc<dyn VirtualMemory>> {
+    fn virtual_memory(_: Arc<Gpu<Self>>) -> Option<Arc<dyn VirtualMemory>> {
         None
     }
 

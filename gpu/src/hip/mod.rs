@@ -9,7 +9,7 @@ use driver::HipDriver;
 pub(crate) use driver::is_device_memory;
 use farput_core::Result;
 
-use crate::Grid;
+use crate::{CompileError, Grid};
 
 /// One AMD GPU. All the memory that it allocates is fine-grained, so the CPU and other GPUs see a
 /// running kernel's writes, and it theirs.
@@ -24,5 +24,18 @@ impl Module {
     /// at once, if `pes` PEs each launch as many on this GPU and nothing else runs on it.
     pub fn resident_blocks(&self, kernel: &CStr, grid: Grid, pes: usize) -> Result<u64> {
         self.most_resident(kernel, grid, pes)
+    }
+}
+
+impl Hip {
+    /// Compiles C++17 source, which may include `farput/device.hpp`, to a code object for an
+    /// architecture such as "gfx90a". It needs hipRTC, but no GPU.
+    pub fn compile_for(
+        architecture: &str,
+        source: &str,
+        options: &[&str],
+    ) -> Result<Vec<u8>, CompileError> {
+        let target = format!("--gpu-architecture={architecture}");
+        compile::compile("", source, &[&[target.as_str()], options].concat())
     }
 }

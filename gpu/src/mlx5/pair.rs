@@ -6,8 +6,16 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use farput_core::{Error, Result};
 
-use super::Keyed;
 use super::layout::{MLX5_COMPLETED, MLX5_NO_COMPLETION, MLX5_SMALLEST_WINDOW};
+
+/// Registered memory, as the NIC names it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Keyed {
+    /// Its first byte.
+    pub address: u64,
+    /// The local key of this PE's memory, or the remote key of a peer's.
+    pub key: u32,
+}
 
 /// So that a 16-bit counter tells a queue's laps apart.
 const MOST_SLOTS: u32 = 1 << 15;

@@ -1,4 +1,4 @@
-//! The tables through which one device context's kernels post to a lane.
+//! The tables through which one device context's kernels post to a queue set.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,15 +6,16 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::Zeroable;
+use farput_core::queue::status::Status;
 use farput_core::queue::{Format, status};
-use farput_core::{Error, PeerState, Result, World};
+use farput_core::{Awaited, Error, PeerState, Result, Wait, World};
 
 use super::layout::{Mlx5Queue, Mlx5Table};
 use super::pages::Pages;
-use super::pair::Progress;
-use super::{Lane, Pair, Registration};
+use super::pair::{Pair, Progress};
+use super::pool::{Lease, Registration};
 use crate::allocators::Owned;
-use crate::{Buffer, Channel, Pinned, Platform};
+use crate::{Buffer, DeviceContext, Pinned, Platform};
 
 /// The syndromes that are this PE's own fault: of length, operation, protection, binding and access.
 /// The rest are the peer's or the network's.
@@ -24,13 +25,13 @@ const LOCAL_SYNDROMES: [u8; 5] = [0x01, 0x02, 0x04, 0x06, 0x11];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
-    /// Entries reserved. A context starts where the last one on its lane left off.
+    /// Entries reserved. A context starts where the last one on its queue set left off.
     pub entries: u64,
     /// Doorbells rung by this context.
     pub doorbells: u64,
 }
 
-/// A lane, as one device context's kernels see it. They must end before it is dropped.
+/// A queue set, as one device context's kernels see it. They must end before it is dropped.
 pub struct Posting {
     _registrations: [Registration; 2],
     _results: Owned<Pinned>,
@@ -40,7 +41,7 @@ pub struct Posting {
     /// The PEs that kernels post to, each with how many entries there were at its last loss.
     peers: Vec<(usize, AtomicU64)>,
     _pages: Pages,
-    lane: Arc<dyn Lane>,
+    lease: Lease,
 }
 
 impl fmt::Debug for Posting {
@@ -50,38 +51,40 @@ impl fmt::Debug for Posting {
 }
 
 impl Posting {
-    /// Builds the tables for a channel's kernels, which post only to the PEs that are not mapped.
+    /// Builds the tables for a device context's kernels, which post only to the PEs that are not mapped.
     ///
     /// # Safety
     ///
-    /// The lane is idle, and no other `Posting` has it. The lane and the channel are the world's,
-    /// and the channel outlives this and has no kernel afterwards.
+    /// The lease and the device context are the world's. The device context outlives this, and has no kernel afterwards.
     pub unsafe fn new<F: Format>(
         world: &World<'_>,
         platform: &Arc<dyn Platform>,
-        lane: Arc<dyn Lane>,
-        channel: &mut Channel<'_, F>,
+        lease: Lease,
+        context: &mut DeviceContext<'_, F>,
     ) -> Result<Self> {
-        let (staging, shape) = (&channel.buffers()[0], channel.rings().shape());
+        let queue_set = &*lease.queue_set;
+        let (staging, shape) = (&context.buffers()[0], context.rings().shape());
         let slots = shape.rings * shape.replies;
         let results = Owned::array::<u64>(Pinned(platform.clone()), 1 + slots)?;
         let verdicts = Owned::array::<u64>(Pinned(platform.clone()), world.size())?;
         // SAFETY: locals and fields both drop the registrations before the results.
         let ((staging, first), (fetched, second)) =
-            unsafe { (lane.register(staging)?, lane.register(&results.region)?) };
+            unsafe { (queue_set.register(staging)?, queue_set.register(&results.region)?) };
         let mut table = Mlx5Table::zeroed();
-        table.largest = lane.largest_transfer().into();
-        table.reorders_writes = (!lane.orders_writes()).into();
-        (table.heap_address, table.heap_key) = (lane.heap().address, lane.heap().key.into());
+        table.largest = queue_set.largest_transfer().into();
+        table.reorders_writes = (!queue_set.orders_writes()).into();
+        (table.heap_address, table.heap_key) =
+            (queue_set.heap().address, queue_set.heap().key.into());
         (table.staging_address, table.staging_key) = (staging.address, staging.key.into());
         (table.results_address, table.results_key) = (fetched.address, fetched.key.into());
         table.results = results.address();
 
         let (mut pages, mut peers) = (Pages::new(platform), Vec::new());
         let mut queues = vec![Mlx5Queue::zeroed(); world.size()];
-        for pe in (0..world.size()).filter(|&pe| channel.is_far(pe)) {
-            // SAFETY: the lane vouches for its pairs, and the fields drop the pages before it.
-            queues[pe] = unsafe { describe(&lane.pairs()[pe], lane.has_registers(), &mut pages) }?;
+        for pe in (0..world.size()).filter(|&pe| context.is_far(pe)) {
+            // SAFETY: the queue set vouches for its pairs, and the fields drop the pages before it.
+            queues[pe] =
+                unsafe { describe(&queue_set.pairs()[pe], queue_set.has_registers(), &mut pages) }?;
             queues[pe].verdict = verdicts.address() + 8 * pe as u64;
             peers.push((pe, AtomicU64::new(queues[pe].reserved)));
         }
@@ -90,9 +93,9 @@ impl Posting {
             bytemuck::must_cast_slice(&queues),
         ];
         let table = Buffer::from_slice(platform, &words.concat())?;
-        channel.set_mlx5(table.address())?;
+        context.set_mlx5(table.address())?;
         let _registrations = [first, second];
-        Ok(Self { _registrations, _results: results, verdicts, table, peers, _pages: pages, lane })
+        Ok(Self { _registrations, _results: results, verdicts, table, peers, _pages: pages, lease })
     }
 
     fn verdict(&self, pe: usize) -> &AtomicU64 {
@@ -102,18 +105,45 @@ impl Posting {
     }
 
     fn progress(&self, pe: usize) -> Progress {
-        // SAFETY: the lane vouches for its pairs.
-        unsafe { self.lane.pairs()[pe].progress() }
+        // SAFETY: the queue set vouches for its pairs.
+        unsafe { self.lease.queue_set.pairs()[pe].progress() }
     }
 
     fn pes(&self) -> impl Iterator<Item = usize> {
         self.peers.iter().map(|(pe, _)| *pe)
     }
 
-    /// Ends the entries to each peer that has gone, and tells kernels why theirs have failed. Call
-    /// it every few milliseconds: their waits on a failed entry end only then. `state` is told
-    /// whether the NIC has lost that PE, and answers with what is known of it afterwards.
-    pub fn watch(&self, state: impl Fn(usize, bool) -> PeerState) {
+    /// Ends the entries to each peer that has gone, and tells kernels why theirs have failed. Call it
+    /// every few milliseconds: a kernel that only waits for an answer polls no completion, and would
+    /// never learn that its request was lost.
+    ///
+    /// `context` is the one that this was made for. `report_failure` tells `peers` of a PE that the NIC
+    /// can no longer reach.
+    pub fn watch<F: Format>(
+        &self,
+        context: &DeviceContext<'_, F>,
+        peers: &dyn Wait,
+        report_failure: impl Fn(usize),
+    ) {
+        let queues = context.rings();
+        let rings = (0..queues.shape().rings).flat_map(|nth| queues.ring(nth));
+        let first = rings.clone().next().expect("a device context has a ring").status;
+        self.give_verdicts(|pe, is_lost| {
+            if is_lost {
+                report_failure(pe);
+            }
+            // A kernel that hears of a failure here must find it in the ring's status too.
+            let state = peers.peer(pe);
+            if has_published(first, peers.failures()) { state } else { PeerState::Running }
+        });
+        if self.check().is_err() {
+            // Every wait in a kernel ends once its proxy has stopped.
+            rings.for_each(|ring| ring.status.halt.store(1, Release));
+        }
+    }
+
+    /// `state` is told whether the NIC has lost a PE, and answers with what is known of it afterwards.
+    fn give_verdicts(&self, state: impl Fn(usize, bool) -> PeerState) {
         for pe in self.pes().filter(|&pe| self.verdict(pe).load(Acquire) == status::OK) {
             let verdict = match self.progress(pe) {
                 Progress::Failed { syndrome } if LOCAL_SYNDROMES.contains(&syndrome) => {
@@ -126,7 +156,7 @@ impl Posting {
                 },
             };
             self.verdict(pe).store(verdict, Release);
-            self.lane.abandon(pe);
+            self.lease.queue_set.abandon(pe);
         }
     }
 
@@ -153,6 +183,16 @@ impl Posting {
         })
     }
 
+    /// A kernel reports a wait for the NIC as one for its proxy. This names the peer instead.
+    pub fn name_awaited_peer(&self, error: Error) -> Error {
+        match (error, self.pending()) {
+            (Error::Timeout { awaited: Awaited::Proxy, after }, Some(pe)) => {
+                Error::Timeout { awaited: Awaited::Completion { pe }, after }
+            }
+            _ => error,
+        }
+    }
+
     /// An error naming a peer with whom entries were lost since this was last called.
     pub fn check_losses(&self) -> Result<()> {
         let mut outcome = Ok(());
@@ -177,7 +217,15 @@ impl Posting {
     }
 }
 
-/// A pair as kernels see it, with its counts where the lane's last context left them.
+/// Whether a ring's proxy has told its kernels of this many failures, or has stopped and never will.
+fn has_published(ring: &Status, failures: usize) -> bool {
+    let is_alarmed = ring.completed.load(Acquire) & 1 == 1;
+    let is_current =
+        ring.failures.load(Acquire) >= failures as u64 || ring.fault.load(Acquire) != 0;
+    failures == 0 || (is_alarmed && is_current)
+}
+
+/// A pair as kernels see it, with its counts where the queue set's last context left them.
 ///
 /// # Safety
 ///

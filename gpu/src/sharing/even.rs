@@ -11,7 +11,8 @@ use farput_core::checks::require;
 use farput_core::{Allocator, Bootstrap, Error, Region, Result};
 
 use super::range::{Mapper, Range, RangeId};
-use super::{GRANULE, GpuId, all_agree, fail_together, gather, this_process};
+use crate::agree::{all_agree, fail_together, gather};
+use crate::peer::{GRANULE, GpuId, this_process};
 use crate::{Platform, heap_reserve};
 
 /// A heap that grows starts with this many bytes, and grows by multiples of it.

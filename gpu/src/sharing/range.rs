@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use farput_core::Result;
 
-use super::{GpuId, VirtualMemory};
 use crate::locked;
+use crate::peer::{GpuId, VirtualMemory};
 
 /// Tells a range from all others on its machine.
 pub(super) type RangeId = [u64; 2];

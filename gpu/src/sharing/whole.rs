@@ -5,32 +5,10 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use farput_core::{Bootstrap, Error, Result};
 
-use super::{GpuId, all_agree, fail_together, gather, this_process};
+use crate::agree::{all_agree, fail_together, gather};
 use crate::allocators::Owned;
+use crate::peer::{Exported, GpuId};
 use crate::{DeviceMemory, Platform};
-
-/// Device memory as another PE of this machine can open it. Sharing is for farput's own
-/// platforms, and not a promised interface.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Exported {
-    process: u64,
-    pub(crate) gpu: u64,
-    pub(crate) address: u64,
-    pub(crate) handle: [u8; 64],
-}
-
-impl Exported {
-    pub(crate) fn new(gpu: usize, address: u64, handle: [u8; 64]) -> Self {
-        Self { process: this_process(), gpu: gpu as u64, address, handle }
-    }
-
-    /// A process cannot open its own handles, and has no need to.
-    pub(crate) fn is_ours(&self) -> bool {
-        self.process == this_process()
-    }
-}
 
 /// What a member tells the others of its allocation. It is all zeros if there is nothing to open.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -107,8 +85,7 @@ impl Drop for PeerMappings {
 }
 
 /// Zeroed device memory on each member of a group, which the others' GPUs map where they can.
-/// Kernels that use it must end before it is dropped. Not a promised interface.
-#[doc(hidden)]
+/// Kernels that use it must end before it is dropped.
 #[derive(Debug)]
 pub struct SharedBuffer {
     peers: PeerMappings,

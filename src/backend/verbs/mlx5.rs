@@ -1,13 +1,13 @@
-//! The verbs backend's queue pairs, as kernels' lanes. Not run on a NIC.
+//! The verbs backend's queue pairs, in the form that kernels post to. Not run on a NIC.
 
 use std::sync::Arc;
 
 use farput_backend_ibverbs::{Verbs, mlx5};
 use farput_core::{Bootstrap, Region, Result, World};
-use farput_gpu::mlx5::{Keyed, Lane, Pair, Registration};
+use farput_gpu::mlx5::{Keyed, Pair, QueueSet, Registration};
 
-struct NicLane {
-    lane: mlx5::QueueSet,
+struct NicQueueSet {
+    queue_set: mlx5::QueueSet,
     pairs: Vec<Pair>,
 }
 
@@ -20,8 +20,8 @@ pub(crate) fn connect(
     verbs: &Verbs,
     world: &World<'_>,
     pes: &mut dyn Bootstrap,
-) -> Result<Arc<dyn Lane>> {
-    let lane = mlx5::QueueSet::connect(verbs, world.heap().start, pes)?;
+) -> Result<Arc<dyn QueueSet>> {
+    let queue_set = mlx5::QueueSet::connect(verbs, world.heap().start, pes)?;
     let pair = |(pe, queue): (usize, &mlx5::Mlx5Queue)| Pair {
         number: queue.number,
         entries: queue.entries.0,
@@ -32,19 +32,22 @@ pub(crate) fn connect(
         completion_record: queue.completion_record,
         doorbell: queue.doorbell.0,
         doorbell_step: queue.doorbell.1,
-        heap: keyed(lane.remote_heap(pe)),
+        heap: keyed(queue_set.remote_heap(pe)),
     };
-    Ok(Arc::new(NicLane { pairs: lane.queues().iter().enumerate().map(pair).collect(), lane }))
+    Ok(Arc::new(NicQueueSet {
+        pairs: queue_set.queues().iter().enumerate().map(pair).collect(),
+        queue_set,
+    }))
 }
 
-// SAFETY: the driver keeps the queues mapped while `lane` lives, and never posts to or polls them.
-unsafe impl Lane for NicLane {
+// SAFETY: the driver keeps the queues mapped while `queue_set` lives, and never posts to or polls them.
+unsafe impl QueueSet for NicQueueSet {
     fn pairs(&self) -> &[Pair] {
         &self.pairs
     }
 
     fn heap(&self) -> Keyed {
-        keyed(self.lane.local_heap())
+        keyed(self.queue_set.local_heap())
     }
 
     /// The longest message of every mlx5 NIC.
@@ -53,7 +56,7 @@ unsafe impl Lane for NicLane {
     }
 
     fn orders_writes(&self) -> bool {
-        self.lane.orders_writes()
+        self.queue_set.orders_writes()
     }
 
     fn has_registers(&self) -> bool {
@@ -62,10 +65,10 @@ unsafe impl Lane for NicLane {
 
     unsafe fn register(&self, region: &Region) -> Result<(Keyed, Registration)> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.lane.register(region) }.map(|(memory, held)| (keyed(memory), held))
+        unsafe { self.queue_set.register(region) }.map(|(memory, held)| (keyed(memory), held))
     }
 
     fn abandon(&self, pe: usize) {
-        self.lane.abandon(pe);
+        self.queue_set.abandon(pe);
     }
 }

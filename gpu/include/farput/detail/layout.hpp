@@ -1,4 +1,4 @@
-// Generated from gpu/src/layout.rs and core/src/queue, which explain each field. Do not edit:
+// Generated from gpu/src/layout and core/src/queue, which explain each field. Do not edit:
 // run `REGENERATE=1 cargo test -p farput-gpu`.
 // clang-format off
 #pragma once

@@ -1,6 +1,6 @@
 // What each operation on a stream does, for Rust's `OnStream` and C++'s `Stream` alike. One is a
 // kernel's whole argument, and keeps nothing from launch to launch, so a graph can replay it. Its
-// fields are generated from gpu/src/stream_calls.rs.
+// fields are generated from gpu/src/layout/stream.rs.
 #pragma once
 
 #include "../device.hpp"

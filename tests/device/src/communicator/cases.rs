@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use farput::gpu::Buffer;
-use farput::gpu::collective::PACKET_MASK;
 use farput::{CommunicatorOnStream, GpuArray, Number, Reduction, bf16, f16};
 
 use super::Member;
@@ -292,11 +291,12 @@ fn like_the_hosts<T: Number>(
 /// One value needs escaping in a packet. It must arrive, and must not disturb later calls that
 /// reuse the packet's slot.
 pub fn escapes(rig: &Rig<'_>) -> Outcome {
+    let mask = packet_mask();
     let world = rig.job.context().team_world();
     let member = Member::new(rig, &world)?;
     for round in 0..6 {
         let word = |rank: usize, at: usize| {
-            if (at >> (round % 3) ^ rank) & 1 == 0 { PACKET_MASK } else { round }
+            if (at >> (round % 3) ^ rank) & 1 == 0 { mask } else { round }
         };
         let own: Vec<u64> = (0..9).map(|at| word(world.rank(), at)).collect();
         let (from, to) =
@@ -309,4 +309,11 @@ pub fn escapes(rig: &Rig<'_>) -> Outcome {
         member.meet()?;
     }
     Ok(())
+}
+
+/// The word that packets are xored with, from the header that the kernels were built with.
+fn packet_mask() -> u64 {
+    let after = |(_, text): &(&str, &'static str)| Some(text.split_once("u64 PACKET_MASK = ")?.1);
+    let text = farput::gpu::HEADERS.iter().find_map(after).expect("layout.hpp defines it");
+    text.split('U').next().and_then(|digits| digits.parse().ok()).expect("it is a number")
 }

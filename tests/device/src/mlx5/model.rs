@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use farput::Builder;
 use farput::farput_core::{Bootstrap, Region, Result, World};
-use farput::gpu::mlx5::{Keyed, Lane, Pair, Registration};
+use farput::gpu::mlx5::{Keyed, Pair, QueueSet, Registration};
 
 use super::memory::Memory;
 use super::queue::{Behaviour, Queue, Tally};
@@ -83,14 +83,14 @@ impl Model {
         (keyed, Box::new(Deregister(self.clone(), keyed.key)))
     }
 
-    fn connect(&self, world: &World<'_>, pes: &mut dyn Bootstrap) -> Result<Arc<dyn Lane>> {
+    fn connect(&self, world: &World<'_>, pes: &mut dyn Bootstrap) -> Result<Arc<dyn QueueSet>> {
         let (pe, region) = (world.pe(), world.heap_and_reserve().region);
         let [(heap, local), (offered, remote)] =
             [false, true].map(|far| self.register(pe, &region, far));
         let mut offers = vec![[0_u64; 2]; world.size()];
         let offer = [offered.address, offered.key.into()];
         pes.all_gather(bytemuck::bytes_of(&offer), bytemuck::cast_slice_mut(&mut offers))?;
-        let mut lane = ModelLane {
+        let mut queue_set = ModelQueueSet {
             model: self.clone(),
             pe,
             pairs: Vec::new(),
@@ -102,10 +102,10 @@ impl Model {
             state.pairs_made += 1;
             let (number, heap) = (0xa0_b0c0 + state.pairs_made, Keyed { address, key: key as u32 });
             let queue = Queue::new(pe, to, number, heap, &state.behaviour)?;
-            lane.pairs.push(queue.pair);
+            queue_set.pairs.push(queue.pair);
             state.queues.insert(number, queue);
         }
-        Ok(Arc::new(lane))
+        Ok(Arc::new(queue_set))
     }
 }
 
@@ -117,7 +117,7 @@ impl Drop for Deregister {
     }
 }
 
-struct ModelLane {
+struct ModelQueueSet {
     model: Model,
     pe: usize,
     pairs: Vec<Pair>,
@@ -125,8 +125,8 @@ struct ModelLane {
     _heap_keys: [Registration; 2],
 }
 
-// SAFETY: the queues last until the lane is dropped, and the model checks every entry.
-unsafe impl Lane for ModelLane {
+// SAFETY: the queues last until the queue set is dropped, and the model checks every entry.
+unsafe impl QueueSet for ModelQueueSet {
     fn pairs(&self) -> &[Pair] {
         &self.pairs
     }
@@ -153,11 +153,11 @@ unsafe impl Lane for ModelLane {
 
     fn abandon(&self, pe: usize) {
         let mut state = self.model.state();
-        state.queues.get_mut(&self.pairs[pe].number).expect("the lane has it").failed = true;
+        state.queues.get_mut(&self.pairs[pe].number).expect("the queue set has it").failed = true;
     }
 }
 
-impl Drop for ModelLane {
+impl Drop for ModelQueueSet {
     fn drop(&mut self) {
         let mut state = self.model.state();
         self.pairs.iter().for_each(|pair| drop(state.queues.remove(&pair.number)));

@@ -313,7 +313,7 @@ fn worst_order(batch: &[Checked], ordered_writes: bool) -> Vec<&Checked> {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // SAFETY: the region is this allocator's, and its lane has gone.
+        // SAFETY: the region is this allocator's, and its queue set has gone.
         unsafe { self.pages.0.release(self.pages.1) }
     }
 }

@@ -1,0 +1,185 @@
+//! The thread that carries a communicator's mail to members on other machines.
+//!
+//! Kernels write such mail to this PE's host memory, exactly as they would for a member next door.
+//! The courier watches its headers and flags, and repeats each write on the far member, through any
+//! transport. It never calls the GPU's driver.
+
+use std::mem::offset_of;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+use farput_core::{Context, Error, Loss, Result, Slice};
+use farput_os::error::could_not;
+
+use super::job::CommunicatorJob;
+use super::layout::Layout;
+use super::report::PinnedReport;
+use crate::layout::collective::{LENGTH_BITS, LaneFlags, Mailbox, TAG_SHIFT, Trouble};
+
+/// The words of a mailbox that are carried whenever they change: both signatures, and the farewell.
+const NOTICES: [usize; 3] = [
+    offset_of!(Mailbox, headers),
+    offset_of!(Mailbox, farewell) / 2,
+    offset_of!(Mailbox, farewell),
+];
+
+/// The mail for one member. Each pair has the symmetric offset here, and then that on the member.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Delivery {
+    pub rank: usize,
+    pub pe: usize,
+    pub mailbox: [u64; 2],
+    pub outbox: [u64; 2],
+}
+
+#[derive(Debug, Default)]
+struct Shared {
+    should_end: AtomicBool,
+    error: OnceLock<Error>,
+}
+
+/// Dropping it delivers what is left.
+#[derive(Debug)]
+pub(super) struct Courier {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    /// The process that has the thread.
+    process: u32,
+}
+
+impl Courier {
+    /// There is none if it would have nothing to deliver.
+    pub fn start(
+        job: &dyn CommunicatorJob,
+        deliveries: Vec<Delivery>,
+        layout: Layout,
+        report: &Arc<PinnedReport>,
+    ) -> Result<Option<Self>> {
+        if deliveries.is_empty() {
+            return Ok(None);
+        }
+        let context = job.thread_context()?;
+        let (shared, report) = (Arc::new(Shared::default()), report.clone());
+        let told = shared.clone();
+        let work = move || {
+            let mut rounds: Vec<Round> =
+                deliveries.iter().map(|&to| Round::new(to, layout)).collect();
+            let mut idle = 0_u32;
+            loop {
+                let (is_last, mut is_busy) = (told.should_end.load(Acquire), false);
+                rounds.retain_mut(|round| match round.deliver(context.context()) {
+                    Ok(delivered) => {
+                        is_busy |= delivered;
+                        true
+                    }
+                    // Kernels find out by themselves whether they still need that member.
+                    Err(Error::PeerFinished { pe }) if pe == round.to.pe => false,
+                    Err(error) => {
+                        told.error.get_or_init(|| error);
+                        report.get().gone[round.to.rank].store(Trouble::Failed as u64, Release);
+                        false
+                    }
+                });
+                match (is_busy, is_last) {
+                    (true, _) => idle = 0,
+                    (false, true) => return,
+                    (false, false) => {
+                        context.wait().pause(idle);
+                        idle = idle.saturating_add(1);
+                    }
+                }
+            }
+        };
+        let thread = farput_os::thread::spawn("farput-courier", work);
+        Ok(Some(Self {
+            shared,
+            process: std::process::id(),
+            thread: Some(thread.map_err(could_not("start a courier thread", Loss::Call))?),
+        }))
+    }
+
+    /// Why it first failed to deliver, if it has.
+    pub fn error(&self) -> Option<Error> {
+        self.shared.error.get().copied()
+    }
+}
+
+impl Drop for Courier {
+    fn drop(&mut self) {
+        self.shared.should_end.store(true, Release);
+        // A forked child has no such thread. A panic of the thread has been shown already.
+        let thread = self.thread.take().filter(|_| self.process == std::process::id());
+        let _ = thread.map(JoinHandle::join);
+    }
+}
+
+/// How far the mail for one member has been carried.
+struct Round {
+    to: Delivery,
+    layout: Layout,
+    notices: [u64; NOTICES.len()],
+    /// Each lane's next step.
+    steps: Vec<u64>,
+    /// The flags that are being delivered, and where each is in the mailbox.
+    flags: Vec<(usize, u64)>,
+}
+
+impl Round {
+    fn new(to: Delivery, layout: Layout) -> Self {
+        Self { to, layout, notices: [0; _], steps: vec![1; layout.lanes], flags: Vec::new() }
+    }
+
+    /// Carries all that is new, and says whether there was any.
+    fn deliver(&mut self, pe: Context<'_>) -> Result<bool> {
+        let Self { to, layout, .. } = *self;
+        let word = |mailbox: u64, at: usize| in_workspace::<u64>(pe, mailbox + at as u64, 1);
+        let read = |at: usize| pe.g(word(to.mailbox[0], at)?.at(0), pe.pe());
+        let mut slots = Vec::new();
+        self.flags.clear();
+        for (lane, step) in self.steps.iter_mut().enumerate() {
+            let parity = (*step % 2) as usize;
+            let at = size_of::<Mailbox>() + lane * size_of::<LaneFlags>() + 8 * parity;
+            let flag = read(at)?;
+            if (flag ^ *step << TAG_SHIFT) >> TAG_SHIFT == 0 {
+                let field = |nth: u64| (flag >> (nth * LENGTH_BITS)) as usize % (1 << LENGTH_BITS);
+                slots.push((to.mailbox, layout.slots_at + layout.slot(lane, parity), field(0)));
+                slots.push((to.outbox, layout.slot(lane, field(2) % 2), field(1)));
+                self.flags.push((at, flag));
+                *step += 1;
+            }
+        }
+        for (at, carried) in NOTICES.into_iter().zip(&mut self.notices) {
+            let notice = read(at)?;
+            if std::mem::replace(carried, notice) != notice {
+                self.flags.push((at, notice));
+            }
+        }
+        if self.flags.is_empty() {
+            return Ok(false);
+        }
+        // Orders the reads of the flags before those of the slots that the GPU filled before them.
+        std::sync::atomic::fence(Acquire);
+        pe.batch(|batch| {
+            for &([here, there], at, len) in slots.iter().filter(|&&(.., len)| len > 0) {
+                let part = |start: u64| in_workspace::<u8>(pe, start + at as u64, len);
+                batch.put_from(part(there)?, part(here)?, to.pe)?;
+            }
+            // Whoever sees a flag must see its slots.
+            pe.fence()?;
+            let mut flags = self.flags.iter();
+            flags.try_for_each(|&(at, flag)| pe.p(word(to.mailbox[1], at)?.at(0), flag, to.pe))
+        })?;
+        Ok(true)
+    }
+}
+
+fn in_workspace<T: farput_core::Element>(
+    pe: Context<'_>,
+    offset: u64,
+    len: usize,
+) -> Result<Slice<'_, T>> {
+    // SAFETY: the workspace's segment is removed only after the courier has ended.
+    unsafe { pe.slice_at(offset, len) }
+}

@@ -1,0 +1,190 @@
+//! How a workspace is cut up, and which algorithm and grid a call takes. Every member works out the
+//! same. The sizes here were measured on an H100.
+
+use farput_core::{Error, Result};
+
+use super::group::Group;
+use super::topology::Link;
+use crate::Grid;
+use crate::layout::collective::{
+    COLLECTIVE_THREADS, Collective, CollectiveCall, LaneFlags, Mailbox,
+};
+use crate::layout::collective::{RUN_BYTES, SLICE_ALIGN};
+
+const RUN: usize = RUN_BYTES as usize;
+const LARGEST_SLOT: usize = 64 << 10;
+const MAILBOX_ALIGN: usize = 256;
+
+/// An all-reduce whose lanes each move no more than this takes half of the GPU's room, so that the next
+/// call can be launched while it runs. Other calls gain less by that.
+const SHORT_LANE: usize = 64 << 10;
+
+/// A workspace holds a mailbox from each other member, and then an outbox. If some members are on
+/// other machines, one in host memory also has a mailbox to each, with a copy of its outbox.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Layout {
+    size: usize,
+    room: usize,
+    /// An array of up to this many bytes goes whole to each member, and not slice by slice.
+    whole_bytes: usize,
+    /// The rest are as in the kernels' handle.
+    pub lanes: usize,
+    pub slot_bytes: usize,
+    pub step_bytes: usize,
+    pub least_rounds: usize,
+    pub packet_bytes: usize,
+    pub packets_at: usize,
+    pub slots_at: usize,
+}
+
+/// Whether a call goes in packets, and its grid.
+pub(super) struct Launch {
+    pub in_packets: bool,
+    pub grid: Grid,
+}
+
+impl Layout {
+    /// For a group whose worst link is `slowest`, in a workspace of `bytes`.
+    pub fn new(group: &Group, slowest: Link, bytes: usize) -> Result<Self> {
+        let size = group.size();
+        let (most_lanes, packets, whole_bytes) = match slowest {
+            Link::Device => {
+                let packets = ((2 << 20) / size).min((4 << 20) / size.pow(2));
+                (usize::MAX, packets, (1 << 20) / size.pow(2))
+            }
+            // A few lanes fill the bus, and polling across it is dear.
+            Link::Host => (16, (64 << 10) / size, (32 << 10) / size),
+            // The courier needs flags to know what to carry.
+            Link::Network => (8, 0, (64 << 10) / size),
+        };
+        // Packets take at most a quarter of the workspace.
+        let packets = packets.min(bytes / 32 / (size - 1).max(1)) / MAILBOX_ALIGN * MAILBOX_ALIGN;
+        let (mailboxes, outboxes) =
+            if slowest == Link::Network { (2 * (size - 1), size) } else { (size - 1, 1) };
+        let with = |lanes: usize| {
+            // They also take one lane for the headers.
+            let packet_bytes = if lanes > 1 { packets } else { 0 };
+            let flags = size_of::<Mailbox>() + lanes * size_of::<LaneFlags>();
+            let packets_at = flags.next_multiple_of(MAILBOX_ALIGN);
+            let slots_at = packets_at + 8 * packet_bytes;
+            let slots = 2 * lanes * (mailboxes + outboxes);
+            let slot = bytes.saturating_sub(mailboxes * slots_at) / slots;
+            let slot_bytes = slot.min(LARGEST_SLOT) / RUN * RUN;
+            Self {
+                size,
+                room: group.room,
+                whole_bytes: if size == 1 { usize::MAX } else { whole_bytes },
+                lanes,
+                slot_bytes,
+                // Only device memory has a cache to stay in.
+                step_bytes: if slowest == Link::Device { 32 << 10 } else { size * slot_bytes },
+                least_rounds: if slowest == Link::Host { size.pow(2).min(16) } else { 1 },
+                packet_bytes,
+                packets_at,
+                slots_at,
+            }
+        };
+        let too_small = Error::Limit {
+            what: "bytes of a communicator's workspace",
+            need: (mailboxes + outboxes) as u64 * 4 * RUN_BYTES,
+            limit: bytes as u64,
+            remedy: "give it a larger one",
+        };
+        let lanes = group.budget.min(most_lanes);
+        (1..=lanes).rev().map(with).find(|layout| layout.slot_bytes > 0).ok_or(too_small)
+    }
+
+    /// Where one of a lane's two slots is, from the first slot of a mailbox or an outbox.
+    pub fn slot(&self, lane: usize, parity: usize) -> usize {
+        (2 * lane + parity) * self.slot_bytes
+    }
+
+    fn mailbox_bytes(&self) -> usize {
+        self.slots_at + self.slot(self.lanes, 0)
+    }
+
+    /// Which of `owner`'s mailboxes is for the member `other`.
+    fn index(&self, owner: usize, other: usize) -> usize {
+        (other + self.size - owner - 1) % self.size
+    }
+
+    /// Where in `owner`'s workspace the mail from the member `sender` arrives.
+    pub fn incoming(&self, owner: usize, sender: usize) -> usize {
+        self.index(owner, sender) * self.mailbox_bytes()
+    }
+
+    pub fn outbox(&self) -> usize {
+        (self.size - 1) * self.mailbox_bytes()
+    }
+
+    /// Where in `owner`'s host workspace the mail to a member on another machine waits.
+    pub fn outgoing(&self, owner: usize, receiver: usize) -> usize {
+        let (outbox_bytes, index) = (self.slot(self.lanes, 0), self.index(owner, receiver));
+        self.outbox() + outbox_bytes + index * (self.mailbox_bytes() + outbox_bytes)
+    }
+
+    /// Where in `owner`'s host workspace the copy of that member's outbox is.
+    pub fn outbox_copy(&self, owner: usize, other: usize) -> usize {
+        self.outgoing(owner, other) + self.mailbox_bytes()
+    }
+
+    /// Chooses how a call runs, and fills in the fields that say so. A call between pairs has its
+    /// `longest` already.
+    pub fn plan(&self, collective: Collective, call: &mut CollectiveCall) -> Launch {
+        use Collective::{AllReduce, Broadcast, Reduce, SendReceive, Uneven};
+        let bytes = call.bytes as usize;
+        let longest = match collective {
+            Uneven | SendReceive => call.longest as usize,
+            AllReduce | Reduce | Broadcast if bytes > self.whole_bytes => {
+                bytes.div_ceil(self.size).next_multiple_of(SLICE_ALIGN as usize)
+            }
+            _ => bytes,
+        };
+        let is_between_pairs = matches!(collective, Uneven | SendReceive);
+        let in_packets = !is_between_pairs && longest <= self.packet_bytes;
+        let blocks = if in_packets {
+            let each = COLLECTIVE_THREADS as usize / self.size.next_power_of_two();
+            let wanted = longest.div_ceil(16 * each);
+            call.shift = each.ilog2().into();
+            call.depth = if wanted < self.lanes { 1 } else { 2 };
+            self.lanes.min(1 + wanted.div_ceil(call.depth as usize))
+        } else if is_between_pairs {
+            longest.div_ceil(self.slot_bytes).clamp(1, self.lanes)
+        } else {
+            let short = if collective == AllReduce { SHORT_LANE } else { SHORT_LANE / 4 };
+            let is_short = longest.saturating_mul(self.size) <= short * self.room;
+            let most = if is_short { self.lanes.min(self.room / 2) } else { self.lanes };
+            longest.div_ceil(RUN / 2).min(most).max(1)
+        };
+        // A kernel that is launched early takes room while it waits, which PEs that share the GPU
+        // may need. A block in packets takes half as much as another.
+        let overlaps = if in_packets { blocks } else { 2 * blocks } <= self.room;
+        (call.longest, call.overlaps) = (longest as u64, overlaps.into());
+        let grid = Grid::new(blocks as u32, COLLECTIVE_THREADS as u32);
+        Launch { in_packets, grid: if overlaps { grid.overlapping() } else { grid } }
+    }
+}
+
+#[test]
+fn every_layout_fits_its_workspace() {
+    for (size, slowest) in [1, 2, 3, 8, 33, 128]
+        .into_iter()
+        .flat_map(|size| [Link::Device, Link::Host, Link::Network].map(|slowest| (size, slowest)))
+    {
+        let all: Vec<usize> = (0..size).collect();
+        let group = Group { rank: 0, in_team: all.clone(), pes: all, room: 264, budget: 132 };
+        let Err(Error::Limit { need, .. }) = Layout::new(&group, slowest, 1) else {
+            panic!("one byte is too little");
+        };
+        for bytes in [need as usize, 32 << 20, 1 << 32] {
+            let layout = Layout::new(&group, slowest, bytes).unwrap();
+            let is_far = slowest == Link::Network && size > 1;
+            let last = if is_far { layout.outbox_copy(0, size - 1) } else { layout.outbox() };
+            assert!(last + layout.slot(layout.lanes, 0) <= bytes, "{layout:?} in {bytes}");
+            assert!(
+                layout.lanes > 1 || layout.packet_bytes == 0,
+                "{layout:?} has no lane for data"
+            );
+        }
+    }
+}
