@@ -54,7 +54,7 @@ pub use collective::{Scan, TeamBootstrap};
 pub use command::{Action, Command, Signal, SignalOp};
 pub use context::{
     Attachment, Batch, Compare, Condition, Context, ContextOptions, ContextState, LockGuard,
-    SharedCell,
+    SharedCell, Strided,
 };
 pub use element::{AtomicInteger, AtomicScalar, Element, Reduction, Scalar};
 pub use error::{Awaited, Details, Error, Loss, Result};

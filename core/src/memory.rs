@@ -5,7 +5,7 @@
 
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use bytemuck::Pod;
@@ -106,6 +106,73 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
                 // The volatile read hides which routine this is.
                 (&raw const routine).read_volatile()(destination, source, len);
             }
+        }
+    }
+}
+
+/// [Copies](copy) `count` blocks of `len` bytes. Each side is the first block's address, and the
+/// distance in bytes from one block to the next.
+///
+/// # Safety
+///
+/// Each block is valid as for [`copy`].
+#[inline]
+pub(crate) unsafe fn copy_strided(
+    (source, source_step): (NonNull<u8>, usize),
+    (destination, destination_step): (NonNull<u8>, usize),
+    len: usize,
+    count: usize,
+) {
+    /// Takes four blocks in a turn, since the compiler does not unroll a loop of atomics.
+    macro_rules! each {
+        (|$from:ident, $to:ident| $copy:expr) => {{
+            let (mut from, mut to) = (source.as_ptr(), destination.as_ptr());
+            let mut next = || {
+                let ($from, $to) = (NonNull::new_unchecked(from), NonNull::new_unchecked(to));
+                $copy;
+                (from, to) = (from.wrapping_add(source_step), to.wrapping_add(destination_step));
+            };
+            (0..count / 4).for_each(|_| _ = [next(), next(), next(), next()]);
+            (0..count % 4).for_each(|_| next());
+        }};
+    }
+    let places = source.addr().get() | destination.addr().get() | source_step | destination_step;
+    let is_aligned = places & (len.min(8).wrapping_sub(1)) == 0;
+    // SAFETY: the caller vouches for the blocks, and scalars are aligned.
+    unsafe {
+        match len {
+            1 => each!(|from, to| copy_scalar::<1>(from, to)),
+            2 if is_aligned => each!(|from, to| copy_scalar::<2>(from, to)),
+            4 if is_aligned => each!(|from, to| copy_scalar::<4>(from, to)),
+            8 if is_aligned => each!(|from, to| copy_scalar::<8>(from, to)),
+            16 if is_aligned => each!(|from, to| {
+                copy_scalar::<8>(from, to);
+                copy_scalar::<8>(from.add(8), to.add(8))
+            }),
+            _ => each!(|from, to| copy(from, to, len)),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`copy`], and both sides are aligned to `LEN`, which is 1, 2, 4 or 8. A relaxed load of
+/// that size is sound on read-only memory too.
+#[inline(always)]
+unsafe fn copy_scalar<const LEN: usize>(source: NonNull<u8>, destination: NonNull<u8>) {
+    macro_rules! as_atomic {
+        ($atomic:ty) => {{
+            let value = source.cast::<$atomic>().as_ref().load(Relaxed);
+            destination.cast::<$atomic>().as_ref().store(value, Relaxed)
+        }};
+    }
+    // SAFETY: the caller vouches for both sides, and each arm matches the length.
+    unsafe {
+        match LEN {
+            8 => as_atomic!(AtomicU64),
+            4 => as_atomic!(AtomicU32),
+            2 => as_atomic!(AtomicU16),
+            _ => as_atomic!(AtomicU8),
         }
     }
 }

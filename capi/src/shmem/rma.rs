@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
-use farput::farput_core::{Signal, Transfer};
+use farput::farput_core::{Signal, Strided, Transfer};
 use farput::{Context, SignalOp};
 use farput_os::sanitizer::Ordered;
 
@@ -150,27 +150,21 @@ unsafe extern "C" fn farputi_strided(
     let bytes = |name, stride| call.extent(name, stride, each, count).saturating_mul(unit);
     let (dest_len, source_len) = (bytes("dst", dest_stride), bytes("sst", source_stride));
     let len = each.saturating_mul(unit);
-    let skip = |stride: isize, nth: usize| (stride as usize).wrapping_mul(unit).wrapping_mul(nth);
-    // SAFETY: the local buffer holds every block, and each transfer is a plain put or get.
-    call.check(unsafe {
-        if dest_len == len.saturating_mul(count) && source_len == dest_len {
-            return farputi_transfer(call, handle, dest, source, dest_len, rank, way);
-        }
-        if way == Way::Put {
-            let (to, from) = (call.offset("dest", dest, dest_len), call.buffer("source", source));
-            context.transfer_each(pe, count, |nth| {
-                let source = from.add(skip(source_stride, nth));
-                (to + skip(dest_stride, nth) as u64, Transfer::Put { source, len })
-            })
-        } else {
-            let to = |nth| call.buffer("dest", dest).add(skip(dest_stride, nth));
-            let from = call.source("source", source, source_len);
-            context.transfer_each(pe, count, |nth| {
-                (
-                    from + skip(source_stride, nth) as u64,
-                    Transfer::Get { destination: to(nth), len },
-                )
-            })
-        }
-    });
+    if dest_len == len.saturating_mul(count) && source_len == dest_len {
+        // SAFETY: the blocks are one range.
+        return unsafe { farputi_transfer(call, handle, dest, source, dest_len, rank, way) };
+    }
+    // `extent` has checked the strides.
+    let steps = [dest_stride, source_stride].map(|stride| (stride as usize).saturating_mul(unit));
+    let (offset, local, [remote_step, local_step]) = match way {
+        Way::Put => (call.offset("dest", dest, dest_len), call.buffer("source", source), steps),
+        _ => (
+            call.source("source", source, source_len),
+            call.buffer("dest", dest),
+            [steps[1], steps[0]],
+        ),
+    };
+    let blocks = Strided { pe, offset, remote_step, local, local_step, len, count };
+    // SAFETY: the local buffer holds every block, as the standard says.
+    call.check(unsafe { context.transfer_strided(&blocks, way == Way::Put) });
 }

@@ -2,7 +2,7 @@
 
 use super::exchange::Freight;
 use super::movement::share;
-use super::{Arrays, Call, Fold, Run};
+use super::{Arrays, Call, Run};
 use crate::context::task::Task;
 use crate::{Completion, Context, Element, Result, Slice, Team};
 
@@ -39,9 +39,10 @@ impl Task<'_> {
             Arrays::signature(&arrays, root as u64),
             async |run| {
                 if let Ok(arrays) = arrays
-                    && let Some(scratch) = run.scratch_for(arrays.from.len)
+                    && let Some(buffer) =
+                        run.buffer_for(Freight::Spread { root, len: arrays.from.len })
                 {
-                    return run.broadcast_small(arrays, root, scratch).await;
+                    return run.broadcast_small(arrays, root, buffer).await;
                 }
                 let arrays = run.sync(arrays).await?;
                 run.conclude(run.broadcast_large(arrays, root)).await
@@ -56,16 +57,18 @@ impl Run<'_> {
         &self,
         Arrays { to, from, .. }: Arrays,
         root: usize,
-        scratch: u64,
+        buffer: u64,
     ) -> Result<()> {
         let loaded = if self.team.rank() == root {
-            self.copy_locally(from.offset, scratch, from.len).await
+            self.copy_locally(from.offset, buffer, from.len).await
         } else {
             Ok(())
         };
-        self.exchange(loaded.err(), Fold::Max, 0, Freight::Spread { root, len: from.len }).await?;
-        self.release_scratch().await?;
-        self.copy_locally(scratch, to.offset, from.len).await
+        self.carry(loaded, Freight::Spread { root, len: from.len }).await?;
+        if self.team.rank() == root && self.team.is_active_set() {
+            return Ok(());
+        }
+        self.copy_locally(buffer, to.offset, from.len).await
     }
 
     /// Each of the other members reads one share from the root and passes it to the rest, so the

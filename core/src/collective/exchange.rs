@@ -11,7 +11,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::Run;
 use super::abandoned::Inquiry;
-use super::messages::Messages;
+use super::messages::{Cargo, Messages};
 use crate::link::Work;
 use crate::wait::Doorbell;
 use crate::{Awaited, Completion, Error, Peers, Result, Transfer};
@@ -35,7 +35,8 @@ pub(crate) enum Fold {
     RunningSum,
 }
 
-/// The data that rides on an exchange, from scratch to scratch.
+/// The data that rides on an exchange, from buffer to buffer: as the messages' cargo if it fits, and
+/// otherwise by puts to the team's scratch.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Freight {
     None,
@@ -51,7 +52,17 @@ pub(super) enum Freight {
 }
 
 impl Freight {
-    /// How many bytes go from the start of the sender's scratch, and where in the receiver's.
+    /// How many bytes a member ends with, and the most that one message takes.
+    #[inline(always)]
+    fn lens(self, size: usize) -> (usize, usize) {
+        match self {
+            Self::None => (0, 0),
+            Self::Gather { block } => (block.saturating_mul(size), block.saturating_mul(size / 2)),
+            Self::Spread { len, .. } => (len, len),
+        }
+    }
+
+    /// How many bytes go from the start of the sender's buffer, and where in the receiver's.
     #[inline(always)]
     fn load(self, rank: usize, size: usize, distance: usize) -> Option<(usize, usize)> {
         match self {
@@ -60,7 +71,7 @@ impl Freight {
                 Some((distance.min(size - distance) * block, distance * block))
             }
             Self::Spread { root, len } => {
-                let from_root = (rank + size - root) % size;
+                let from_root = if rank >= root { rank - root } else { rank + size - root };
                 (from_root < distance && from_root + distance < size).then_some((len, 0))
             }
         }
@@ -95,7 +106,9 @@ fn decode(word: u64) -> Error {
 pub(super) struct Exchange {
     fold: Fold,
     freight: Freight,
-    scratch: Option<u64>,
+    /// Where the freight is, and whether it goes as cargo.
+    buffer: u64,
+    is_cargo: bool,
     signature: u64,
     number: u64,
     /// The first bad news, as the word that passes it on.
@@ -162,14 +175,39 @@ impl Run<'_> {
         Ok((number, outcome?))
     }
 
-    /// The scratch buffer of the next exchange, if `len` bytes can ride on it. A member that is
-    /// outside an active set may be writing to the scratch already, so active sets have none.
-    #[inline]
-    pub(super) fn scratch_for(&self, len: usize) -> Option<u64> {
+    /// Whether `freight` fits in the messages themselves.
+    #[inline(always)]
+    pub(super) fn is_cargo(&self, freight: Freight) -> bool {
+        let (cargo, (whole, most)) = (self.world.control.cargo, freight.lens(self.team.size()));
+        cargo > 0 && most <= cargo && whole <= 3 * cargo
+    }
+
+    /// The buffer of the next exchange, if `freight` can ride on it. A member that is outside an
+    /// active set may be writing to the scratch already, so active sets take only cargo.
+    #[inline(always)]
+    pub(super) fn buffer_for(&self, freight: Freight) -> Option<u64> {
         let size = self.world.control.scratch;
+        if self.is_cargo(freight) {
+            // Totals, and the answers that binding a lane needs, are in the work area's first half.
+            return Some(self.area.work + self.world.control.work() as u64 / 2);
+        }
         let second = self.world.slots[self.team.slot].parity.load(Relaxed);
-        (len <= size && !self.team.is_active_set())
+        (freight.lens(self.team.size()).0 <= size && !self.team.is_active_set())
             .then(|| self.area.scratch + u64::from(second) * size as u64)
+    }
+
+    /// An exchange with `freight`, whose [buffer](Self::buffer_for) this member has `loaded`. Once it
+    /// has ended, no put is still reading that buffer when the next is loaded.
+    #[inline(always)]
+    pub(super) async fn carry(&self, loaded: Result<()>, freight: Freight) -> Result<()> {
+        let outcome = self.exchange(loaded.err(), Fold::Max, 0, freight).await;
+        // A team takes turns with two scratch buffers, so there the exchanges see to it. But cargo
+        // has one buffer, and a team that was split off may give its slot to another.
+        if !self.task.context.is_idle() && (self.is_cargo(freight) || self.team.is_split()) {
+            let flushed = self.task.flush(Peers::All, Completion::Local).await;
+            return outcome.and(flushed);
+        }
+        outcome.map(drop)
     }
 
     #[inline]
@@ -224,8 +262,11 @@ impl Run<'_> {
         number: u64,
         freight: Freight,
     ) -> Exchange {
-        let scratch = self.scratch_for(0);
-        if scratch.is_some() {
+        let (buffer, is_cargo) = match freight {
+            Freight::None => (0, false),
+            _ => (self.buffer_for(freight).expect("the freight fits"), self.is_cargo(freight)),
+        };
+        if !self.team.is_active_set() {
             let parity = &self.world.slots[self.team.slot].parity;
             parity.store(!parity.load(Relaxed), Relaxed);
         }
@@ -235,7 +276,17 @@ impl Run<'_> {
             _ => encode(&Error::FailedElsewhere { pe: self.world.pe }),
         });
         let (number, signature) = (number.min(MAX_PAYLOAD), self.signature >> 3 & SIGNATURE);
-        Exchange { fold, freight, scratch, signature, number, news, distance: 1, has_sent: false }
+        Exchange {
+            fold,
+            freight,
+            buffer,
+            is_cargo,
+            signature,
+            number,
+            news,
+            distance: 1,
+            has_sent: false,
+        }
     }
 
     /// Does the rounds for which stores and a short spin are enough. Says whether that was all.
@@ -245,15 +296,16 @@ impl Run<'_> {
         while exchange.distance < self.team.size() {
             let (to, from) = self.partners(exchange.distance);
             let Some(outbox) = self.outbox(to) else { return false };
-            // SAFETY: the only buffer is scratch, which lasts as long as the world; flags are aligned.
+            // SAFETY: the only buffer is in the control segment, and a message's word is aligned.
             if !unsafe { context.try_mapped(&self.message(exchange, to, outbox)) } {
                 return false;
             }
             outbox.advance();
             // The first poll comes before the ring, whose fence would hold it up.
-            let word = self.take_message(from, false);
+            let cargo = self.cargo_due(exchange);
+            let word = self.take_message(from, false, cargo);
             self.world.ring(Doorbell::of_message(self.world.pe, to));
-            let poll = || self.take_message(from, false);
+            let poll = || self.take_message(from, false, cargo);
             let Some(word) = word.or_else(|| self.world.spin_before_sleep(poll)) else {
                 exchange.has_sent = true;
                 return false;
@@ -277,7 +329,8 @@ impl Run<'_> {
                 exchange.has_sent = true;
                 self.wake(to).await;
             }
-            exchange.hear(self.team.rank(), from, self.receive(from).await?);
+            let heard = self.receive(from, exchange).await?;
+            exchange.hear(self.team.rank(), from, heard);
         }
         self.in_step.set(true);
         Ok(())
@@ -291,7 +344,7 @@ impl Run<'_> {
         if !self.task.context.is_direct() {
             self.world.slots[self.team.slot].used_ring.store(true, Relaxed);
         }
-        // SAFETY: the only buffer is scratch, which lasts as long as the world; flags are aligned.
+        // SAFETY: the only buffer is in the control segment, and a message's word is aligned.
         unsafe { self.task.start(self.message(exchange, to, outbox), false) }.await?;
         outbox.advance();
         Ok(())
@@ -320,22 +373,36 @@ impl Run<'_> {
     fn message(&self, exchange: &Exchange, to: usize, outbox: Messages<'_>) -> Work {
         let signal = outbox.signal(exchange.news.unwrap_or(exchange.signature | exchange.number));
         let load = exchange.freight.load(self.team.rank(), self.team.size(), exchange.distance);
-        match exchange.scratch.zip(load).filter(|_| exchange.news.is_none()) {
-            None => Work::signal(to, signal),
-            Some((scratch, (len, place))) => {
-                let transfer = Transfer::Put { source: self.world.control_address(scratch), len };
-                let offset = self.offset_on(to, scratch) + place as u64;
-                Work { pe: to, offset, transfer, signal: Some(signal) }
-            }
+        let Some((len, place)) = load.filter(|_| exchange.news.is_none()) else {
+            return Work::signal(to, signal);
+        };
+        let offset = match exchange.is_cargo {
+            true => outbox.cargo(),
+            false => self.offset_on(to, exchange.buffer) + place as u64,
+        };
+        let transfer = Transfer::Put { source: self.world.control_address(exchange.buffer), len };
+        Work { pe: to, offset, transfer, signal: Some(signal) }
+    }
+
+    /// The cargo that the present round brings this member, if the call goes well.
+    #[inline(always)]
+    fn cargo_due(&self, exchange: &Exchange) -> Cargo {
+        if !exchange.is_cargo {
+            return None;
         }
+        let (rank, size, distance) = (self.team.rank(), self.team.size(), exchange.distance);
+        let sender = if rank >= distance { rank - distance } else { rank + size - distance };
+        let (len, place) = exchange.freight.load(sender, size, distance)?;
+        Some((self.world.control_address(exchange.buffer + place as u64), len))
     }
 
     /// The next word of `pe`, or the bad news that it will never send one.
     #[inline]
-    fn receive(&self, pe: usize) -> impl Future<Output = Result<Result<u64>>> {
+    fn receive(&self, pe: usize, exchange: &Exchange) -> impl Future<Output = Result<Result<u64>>> {
         let (mut inquiry, mut polls) = (Inquiry::default(), 0_u32);
         self.task.until(move || {
-            if let Some(word) = self.take_message(pe, false) {
+            let cargo = self.cargo_due(exchange);
+            if let Some(word) = self.take_message(pe, false, cargo) {
                 return Ok(Some(Ok(word)));
             }
             polls = polls.wrapping_add(1);
@@ -349,7 +416,7 @@ impl Run<'_> {
                 None => is_abandoned.then_some(Error::TeamAbandoned { pe }),
             };
             // Read again: a PE's last word arrives before the news that it has gone.
-            match self.take_message(pe, true) {
+            match self.take_message(pe, true, cargo) {
                 None if failure.is_ok() && news.is_none() => {
                     self.task.sleeper.expect(Doorbell::of_message(pe, self.world.pe));
                     Ok(None)

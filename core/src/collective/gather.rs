@@ -4,7 +4,13 @@ use super::exchange::Freight;
 use super::{Arrays, Call, Fold, Run, Span};
 use crate::context::task::Task;
 use crate::error::{require, span};
+use crate::memory::{load, store};
 use crate::{Context, Element, Result, Slice, Team};
+
+/// The start of a member's block in a collect: its length, and the longest result that it has room for.
+const HEADER: usize = 16;
+/// How much of a member's data may follow that. With a message's word, it fills two cache lines.
+const AFTER_HEADER: usize = 104;
 
 impl Context<'_> {
     /// Joins every member's `from`, in rank order, at the start of every member's `to`. All `from`
@@ -81,7 +87,7 @@ impl Task<'_> {
             .and_then(|arrays| arrays.needing(arrays.from.len.saturating_mul(team.size()), false));
         Run::perform(self, team, Call::FixedCollect, Arrays::signature(&arrays, 0), async |run| {
             if let Ok(Arrays { to, from, .. }) = arrays
-                && let Some(scratch) = run.scratch_for(to.len)
+                && let Some(scratch) = run.gathering_buffer(from.len)
             {
                 let block_of = run.gather(from, scratch).await?;
                 for rank in 0..team.size() {
@@ -105,6 +111,13 @@ impl Task<'_> {
         let (place, len) =
             arrays.map_or((0, 0), |arrays| (arrays.to.offset, arrays.from.len as u64));
         Run::perform(self, team, Call::Collect, [place], async |run| {
+            let rides = run.cargo_buffer(HEADER + AFTER_HEADER).is_some();
+            let block = if rides { HEADER + AFTER_HEADER } else { HEADER };
+            if let Ok(arrays) = arrays
+                && let Some(buffer) = run.gathering_buffer(block)
+            {
+                return run.collect_with_headers(arrays, buffer, block).await;
+            }
             let (end, arrays) = run.fold(arrays, Fold::RunningSum, len).await?;
             let (total, ()) = run.fold(Ok(()), Fold::Max, end).await?;
             let Arrays { to, from, unit } = run.sync(arrays.needing(total as usize, false)).await?;
@@ -133,18 +146,29 @@ impl Task<'_> {
         });
         let shape = (strides[0] as u64).rotate_left(32) ^ count as u64;
         Run::perform(self, team, Call::AllToAll, Arrays::signature(&arrays, shape), async |run| {
+            let (rank, is_dense) = (team.rank(), strides == [1, 1]);
+            if let Ok(Arrays { to, from, unit }) = arrays
+                && let Some(buffer) = run.cargo_buffer(from.len).filter(|_| is_dense)
+            {
+                let (array_of, len) = (run.gather(from, buffer).await?, count * unit);
+                for other in 0..team.size() {
+                    let block = array_of(other) + (rank * len) as u64;
+                    run.copy_locally(block, to.offset + (other * len) as u64, len).await?;
+                }
+                return Ok(());
+            }
             let Arrays { to, from, unit } = run.sync(arrays).await?;
-            let piece = if strides == [1, 1] { count.max(1) } else { 1 };
+            let [to_step, from_step] = strides.map(|stride| stride.saturating_mul(unit));
+            let target = |block: usize| to.offset + (block * count * to_step) as u64;
+            let source = |block: usize| from.offset + (block * count * from_step) as u64;
             run.conclude(async {
-                for rank in run.ranks() {
-                    for element in (0..count).step_by(piece) {
-                        let place = |block: usize, stride: usize| {
-                            ((block * count + element) * stride * unit) as u64
-                        };
-                        let (source, target) =
-                            (place(rank, strides[1]), place(team.rank(), strides[0]));
-                        run.push(from.offset + source, rank, to.offset + target, piece * unit)
-                            .await?;
+                for other in run.ranks() {
+                    if is_dense {
+                        run.push(source(other), other, target(rank), count * unit).await?;
+                    } else {
+                        // A get can fetch many elements with the gaps between them, but a put cannot.
+                        let (from, to) = ((source(rank), from_step), (target(other), to_step));
+                        run.pull_strided(other, from, to, (unit, count)).await?;
                     }
                 }
                 Ok(())
@@ -173,17 +197,77 @@ impl Arrays {
 }
 
 impl Run<'_> {
-    /// Gathers every member's `from` in `scratch`, and returns where each rank's block is.
+    /// The buffer in which one exchange can gather `block` bytes from every member, if it can.
+    #[inline(always)]
+    pub(super) fn gathering_buffer(&self, block: usize) -> Option<u64> {
+        self.buffer_for(Freight::Gather { block })
+    }
+
+    /// The same only if that costs no more than the bare exchange, as the blocks fit its messages.
+    #[inline(always)]
+    pub(super) fn cargo_buffer(&self, block: usize) -> Option<u64> {
+        self.gathering_buffer(block).filter(|_| self.is_cargo(Freight::Gather { block }))
+    }
+
+    /// Gathers every member's `from` in `buffer`, and returns where each rank's block is.
+    #[inline(always)]
     pub(super) async fn gather(
         &self,
         from: Span,
-        scratch: u64,
+        buffer: u64,
     ) -> Result<impl Fn(usize) -> u64 + use<>> {
-        let loaded = self.copy_locally(from.offset, scratch, from.len).await;
-        self.exchange(loaded.err(), Fold::Max, 0, Freight::Gather { block: from.len }).await?;
-        self.release_scratch().await?;
+        let loaded = self.copy_locally(from.offset, buffer, from.len).await;
+        self.carry(loaded, Freight::Gather { block: from.len }).await?;
+        Ok(self.blocks_in(buffer, from.len))
+    }
+
+    #[inline(always)]
+    fn blocks_in(&self, buffer: u64, block: usize) -> impl Fn(usize) -> u64 + use<> {
         let (me, size) = (self.team.rank(), self.team.size());
-        Ok(move |rank: usize| scratch + ((me + size - rank) % size * from.len) as u64)
+        move |rank| buffer + (if rank <= me { me - rank } else { me + size - rank } * block) as u64
+    }
+
+    /// A collect that first gathers a `block` from each member, with its [`HEADER`] and, if that
+    /// fits, its data. Returns the number of elements in all.
+    async fn collect_with_headers(
+        &self,
+        arrays: Arrays,
+        buffer: u64,
+        block: usize,
+    ) -> Result<usize> {
+        let Arrays { to, from, unit } = arrays;
+        let fits = |len: u64| len <= (block - HEADER) as u64;
+        // The result must end before the source begins, unless it begins after the source's end.
+        let is_clear = from.len == 0 || from.offset + from.len as u64 <= to.offset;
+        let before_source = if is_clear { u64::MAX } else { from.offset.saturating_sub(to.offset) };
+        for (place, word) in [(0, from.len as u64), (8, before_source.min(to.len as u64))] {
+            // SAFETY: a block is whole, aligned words of the control segment.
+            unsafe { store(self.world.control_address(buffer + place), word, 8) };
+        }
+        let riding = if fits(from.len as u64) { from.len } else { 0 };
+        let loaded = self.copy_locally(from.offset, buffer + HEADER as u64, riding).await;
+        self.carry(loaded, Freight::Gather { block }).await?;
+
+        let (block_of, ranks) = (self.blocks_in(buffer, block), 0..self.team.size());
+        // SAFETY: as above.
+        let word =
+            |rank, place| unsafe { load(self.world.control_address(block_of(rank) + place), 8) };
+        let start_of = |rank: usize| (0..rank).map(|lower| word(lower, 0)).sum::<u64>();
+        let (start, total) = (start_of(self.team.rank()), start_of(self.team.size()));
+        let has_room = ranks.clone().all(|rank| total <= word(rank, 8));
+        if has_room && ranks.clone().all(|rank| fits(word(rank, 0))) {
+            let mut place = to.offset;
+            for (block, len) in ranks.map(|rank| (block_of(rank), word(rank, 0))) {
+                self.copy_locally(block + HEADER as u64, place, len as usize).await?;
+                place += len;
+            }
+        } else {
+            if !has_room {
+                self.sync(arrays.needing(total as usize, false)).await?;
+            }
+            self.conclude(self.push_to_all(from, to.offset + start)).await?;
+        }
+        Ok(total as usize / unit)
     }
 
     async fn push_to_all(&self, from: Span, to: u64) -> Result<()> {

@@ -4,22 +4,30 @@
 //! each pair, used in turn, are enough on any network. Both sides count the pair's messages: the
 //! count picks the word, and is repeated in the word's top bits to show that it is new. Since the
 //! counts are by pair and not by team, active sets need no set-up.
+//!
+//! In a small job a little data, the *cargo*, can follow the word. It then costs no cache miss of
+//! its own, and needs no buffer on which the members would first have to agree.
 
+use core::ptr::NonNull;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
 use super::Run;
-use crate::memory::{load, store};
+use crate::memory::{copy, load, store};
 use crate::{Signal, SignalOp, Team, World};
 
 /// A message has the bits below this one, and its count has the top two.
 const COUNT_SHIFT: u32 = 62;
 
+/// Where a receiver wants a message's cargo, and how long that is.
+pub(super) type Cargo = Option<(NonNull<u8>, usize)>;
+
 /// One side of the messages that go from one PE to another.
 #[derive(Clone, Copy)]
 pub(super) struct Messages<'w> {
-    /// The offset of the two words in the receiver's control segment.
+    /// The offset of the first word in the receiver's control segment, and how far on the second is.
     words: u64,
+    step: u64,
     /// How many messages this side has sent, or taken.
     count: &'w AtomicU32,
 }
@@ -31,7 +39,7 @@ impl<'w> Messages<'w> {
         // SAFETY: an aligned counter of the control segment, which lasts as long as the world and
         // is never behind a plain reference.
         let count = unsafe { AtomicU32::from_ptr(world.control_address(count).cast().as_ptr()) };
-        Self { words, count }
+        Self { words, step: world.control.message_len(), count }
     }
 
     #[inline(always)]
@@ -49,7 +57,7 @@ impl<'w> Messages<'w> {
     #[inline(always)]
     fn next(self) -> (u64, u64) {
         let count = u64::from(self.count().wrapping_add(1));
-        (self.words + count % 2 * 8, count << COUNT_SHIFT)
+        (self.words + count % 2 * self.step, count << COUNT_SHIFT)
     }
 
     /// For the sender: the store that delivers `message` as the next.
@@ -59,10 +67,31 @@ impl<'w> Messages<'w> {
         Signal { offset, op: SignalOp::Set, value: count | message }
     }
 
+    /// The offset of the next message's cargo.
+    #[inline(always)]
+    pub(super) fn cargo(self) -> u64 {
+        self.next().0 + 8
+    }
+
+    /// For the receiver: counts the next message as taken, once its `cargo` has been copied out.
+    #[inline(always)]
+    pub(super) fn take(self, world: &World<'_>, cargo: Cargo) {
+        if let Some((buffer, len)) = cargo {
+            // SAFETY: a run asks for no more cargo than a message has, into its own work area.
+            unsafe { copy(world.control_address(self.cargo()), buffer, len) };
+        }
+        self.advance();
+    }
+
     /// For the receiver: the next message, if it has arrived.
     #[inline(always)]
-    pub(super) fn peek(self, world: &World<'_>) -> Option<u64> {
+    pub(super) fn peek(self, world: &World<'_>, cargo: Cargo) -> Option<u64> {
         let (offset, count) = self.next();
+        if let Some((_, len)) = cargo {
+            // This fetches the cargo's last cache line together with the word's, not after it.
+            // SAFETY: a byte of the control segment.
+            unsafe { load(world.control_address(offset + 7 + len as u64), 1) };
+        }
         // SAFETY: an aligned word of the control segment.
         let message = unsafe { load(world.control_address(offset), 8) } ^ count;
         (message >> COUNT_SHIFT == 0).then_some(message)
@@ -104,12 +133,12 @@ impl Run<'_> {
     /// Takes the next message of the member `pe`, if it has arrived. A wait must now and then be
     /// [`thorough`](Self::take_keyed).
     #[inline(always)]
-    pub(super) fn take_message(&self, pe: usize, thorough: bool) -> Option<u64> {
+    pub(super) fn take_message(&self, pe: usize, thorough: bool, cargo: Cargo) -> Option<u64> {
         if let Some(key) = self.team.key {
-            return self.take_keyed(key, pe, thorough);
+            return self.take_keyed(key, pe, thorough, cargo);
         }
         let inbox = Messages::new(self.world, self.area.words_from(pe), self.area.taken_from(pe));
-        inbox.peek(self.world).inspect(|_| inbox.advance())
+        inbox.peek(self.world, cargo).inspect(|_| inbox.take(self.world, cargo))
     }
 }
 
@@ -118,9 +147,9 @@ impl World<'_> {
     /// been in another of `pe`'s slots. All of those have arrived, since their collectives have ended.
     pub(crate) fn clear_messages(&self, slot: usize, pe: usize) {
         let area = self.control.team(slot);
-        let words = area.words_from(pe);
+        let (words, step) = (area.words_from(pe), self.control.message_len());
         for (offset, len) in
-            [(words, 8), (words + 8, 8), (area.sent_to(pe), 4), (area.taken_from(pe), 4)]
+            [(words, 8), (words + step, 8), (area.sent_to(pe), 4), (area.taken_from(pe), 4)]
         {
             // SAFETY: each is an aligned word of the control segment.
             unsafe { store(self.control_address(offset), 0, len) };

@@ -2,7 +2,7 @@
 
 use super::Run;
 use crate::link::Work;
-use crate::{Completion, Peers, Result, Transfer};
+use crate::{Completion, Peers, Result, Strided, Transfer};
 
 impl Run<'_> {
     /// Starts a put of this PE's bytes at `from` to `to` on the member `rank`.
@@ -15,7 +15,32 @@ impl Run<'_> {
         self.copy((self.team.pe_of(rank), from), (self.world.pe, to), len).await
     }
 
+    /// Gets `count` elements of `unit` bytes from the member `rank`. Each side is an offset, and how
+    /// far apart its elements lie.
+    pub(super) async fn pull_strided(
+        &self,
+        rank: usize,
+        (from, remote_step): (u64, usize),
+        (to, local_step): (u64, usize),
+        (unit, count): (usize, usize),
+    ) -> Result<()> {
+        let extent = count.saturating_sub(1) * local_step + unit.min(count * unit);
+        let Some(local) = self.world.routes.mapped(self.world.pe, to, extent) else {
+            for nth in 0..count as u64 {
+                let (from, to) = (from + nth * remote_step as u64, to + nth * local_step as u64);
+                self.pull(rank, from, to, unit).await?;
+            }
+            return Ok(());
+        };
+        let pe = self.team.pe_of(rank);
+        let blocks = Strided { pe, offset: from, remote_step, local, local_step, len: unit, count };
+        let bounce = (self.world.control_address(self.area.work), self.world.control.work());
+        // SAFETY: the local side is symmetric memory, and the work area is this run's alone.
+        unsafe { self.task.get_strided(&blocks, bounce) }.await
+    }
+
     /// Copies within this PE, and completes that.
+    #[inline(always)]
     pub(crate) async fn copy_locally(&self, from: u64, to: u64, len: usize) -> Result<()> {
         let (me, routes) = (self.world.pe, &self.world.routes);
         if let (Some(source), Some(destination)) =
@@ -67,16 +92,6 @@ impl Run<'_> {
         match self.world.gone_count() {
             0 => Ok(()),
             _ => self.team.pes().try_for_each(|pe| self.world.check_pe(pe)),
-        }
-    }
-
-    /// Waits until puts from the scratch have been read, if that could matter. Within one team the
-    /// exchanges see to it, but a team that was split off may give its slot to another.
-    pub(super) async fn release_scratch(&self) -> Result<()> {
-        if self.team.is_split() {
-            self.task.flush(Peers::All, Completion::Local).await
-        } else {
-            Ok(())
         }
     }
 

@@ -146,6 +146,16 @@ impl Task<'_> {
             [from.offset, from.len as u64, reducer.signature()]
         });
         Run::perform(self, team, Call::ReduceScatter, signature, async |run| {
+            if let Ok((Arrays { to, from, .. }, block, reducer)) = call
+                && let Some(buffer) = run.cargo_buffer(from.len)
+            {
+                let (array_of, skipped) =
+                    (run.gather(from, buffer).await?, block.offset - from.offset);
+                let block_of = |rank| array_of(rank) + skipped;
+                return run
+                    .reduce_gathered(block_of, team.size(), &reducer, to.offset, block.len)
+                    .await;
+            }
             let (arrays, block, reducer) = run.sync(call).await?;
             run.conclude(run.reduce_share(block, arrays.to.offset, &reducer, false)).await
         })
@@ -157,7 +167,7 @@ impl Task<'_> {
         let (call, signature) = Reducer::check(call);
         Run::perform(self, team, Call::Reduce, signature, async |run| {
             if let Ok((arrays, reducer)) = call
-                && let Some(scratch) = run.scratch_for(arrays.from.len.saturating_mul(team.size()))
+                && let Some(scratch) = run.gathering_buffer(arrays.from.len)
             {
                 return run.reduce_small(arrays, &reducer, scratch, team.size()).await;
             }
@@ -246,14 +256,27 @@ impl Run<'_> {
         ranks: usize,
     ) -> Result<()> {
         let block_of = self.gather(from, scratch).await?;
+        self.reduce_gathered(block_of, ranks, reducer, to.offset, from.len).await
+    }
+
+    /// The same, once the members' blocks of `len` bytes have been gathered.
+    #[inline(always)]
+    async fn reduce_gathered(
+        &self,
+        block_of: impl Fn(usize) -> u64,
+        ranks: usize,
+        reducer: &Reducer,
+        to: u64,
+        len: usize,
+    ) -> Result<()> {
         if ranks == 0 {
-            return self.zero(to.offset, from.len).await;
+            return self.zero(to, len).await;
         }
-        self.copy_locally(block_of(0), self.area.work, from.len).await?;
-        self.convert(reducer, from.len, |widening| widening.widen);
-        (1..ranks).for_each(|rank| self.combine(reducer, block_of(rank), from.len));
-        self.convert(reducer, from.len, |widening| widening.narrow);
-        self.copy_locally(self.area.work, to.offset, from.len).await
+        self.copy_locally(block_of(0), self.area.work, len).await?;
+        self.convert(reducer, len, |widening| widening.widen);
+        (1..ranks).for_each(|rank| self.combine(reducer, block_of(rank), len));
+        self.convert(reducer, len, |widening| widening.narrow);
+        self.copy_locally(self.area.work, to, len).await
     }
 
     /// Reduces all members' bytes at `from` into `to`, on this member or on `everyone`. No other

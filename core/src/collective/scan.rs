@@ -82,7 +82,7 @@ impl Task<'_> {
         Run::perform(self, team, name, signature, async |run| {
             let ranks = team.rank() + usize::from(inclusive);
             if let Ok((arrays, reducer)) = call
-                && let Some(scratch) = run.scratch_for(arrays.from.len.saturating_mul(team.size()))
+                && let Some(scratch) = run.gathering_buffer(arrays.from.len)
             {
                 return run.reduce_small(arrays, &reducer, scratch, ranks).await;
             }

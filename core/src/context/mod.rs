@@ -10,6 +10,7 @@ mod lock;
 mod objects;
 mod rma;
 mod segments;
+mod strided;
 pub(crate) mod task;
 mod unmapped;
 mod untyped;
@@ -28,6 +29,7 @@ pub use compare::{Compare, Condition};
 pub use local::SharedCell;
 pub use lock::LockGuard;
 pub use segments::Attachment;
+pub use strided::Strided;
 
 /// OpenSHMEM's context options. All are off by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -5,7 +5,6 @@ use core::ptr::NonNull;
 use super::loan::Loan;
 use super::task::Task;
 use super::{Context, Shared};
-use crate::error::{fits, span};
 use crate::link::Work;
 use crate::memory::load;
 use crate::{
@@ -270,65 +269,6 @@ impl Context<'_> {
         pe: usize,
     ) -> Result<()> {
         self.get(into, from.into().as_bytes().slice(skip..)?, pe)
-    }
-
-    /// Copies `data[i * data_stride]` to `to[i * to_stride]` on `pe`, for each `i` below `count`.
-    pub fn put_strided<'s, T: Element>(
-        &self,
-        to: impl Into<Slice<'s, T>>,
-        to_stride: usize,
-        data: &[T],
-        data_stride: usize,
-        count: usize,
-        pe: usize,
-    ) -> Result<()> {
-        fits(span(count, data_stride)?, data.len())?;
-        let (source, len) = (NonNull::from(data).cast::<T>(), size_of::<T>());
-        // SAFETY: `data` outlives the call, and each element is within it, as just checked.
-        unsafe {
-            self.strided(to.into(), to_stride, count, pe, |i| Transfer::Put {
-                source: source.add(i * data_stride).cast(),
-                len,
-            })
-        }
-    }
-
-    /// Copies `from[i * from_stride]` on `pe` to `into[i * into_stride]`, for each `i` below `count`.
-    pub fn get_strided<'s, T: Element>(
-        &self,
-        into: &mut [T],
-        into_stride: usize,
-        from: impl Into<Slice<'s, T>>,
-        from_stride: usize,
-        count: usize,
-        pe: usize,
-    ) -> Result<()> {
-        fits(span(count, into_stride)?, into.len())?;
-        let (first, len) = (NonNull::from(into).cast::<T>(), size_of::<T>());
-        // SAFETY: `into` outlives the call, and each element is within it, as just checked.
-        unsafe {
-            self.strided(from.into(), from_stride, count, pe, |i| Transfer::Get {
-                destination: first.add(i * into_stride).cast(),
-                len,
-            })
-        }
-    }
-
-    /// # Safety
-    ///
-    /// Each transfer's buffer is valid for this call.
-    unsafe fn strided<T: Element>(
-        &self,
-        remote: Slice<'_, T>,
-        stride: usize,
-        count: usize,
-        pe: usize,
-        transfer: impl Fn(usize) -> Transfer,
-    ) -> Result<()> {
-        let first = remote.offset_in(self.world, span(count, stride)?)?;
-        let nth = |i| (first + (i * stride * size_of::<T>()) as u64, transfer(i));
-        // SAFETY: the caller vouches for the buffers, and puts and gets need no alignment.
-        unsafe { self.transfer_each(pe, count, nth) }
     }
 
     /// A [`put`](Self::put), and then an update of `signal` on the same PE. Whoever sees the update

@@ -1,9 +1,8 @@
 //! Operations on offsets and raw buffers, for bindings to other languages.
 
 use super::Context;
-use super::loan::Loan;
 use crate::link::Work;
-use crate::{Peers, Result, Signal, Transfer};
+use crate::{Result, Signal, Transfer};
 
 #[doc(hidden)]
 impl Context<'_> {
@@ -29,6 +28,7 @@ impl Context<'_> {
     /// # Safety
     ///
     /// The same, and the buffer stays valid until a quiet has ended.
+    #[inline]
     pub unsafe fn start_transfer(
         &self,
         pe: usize,
@@ -38,28 +38,22 @@ impl Context<'_> {
     ) -> Result<()> {
         let work = Work { pe, offset, transfer, signal };
         // SAFETY: the caller's promise is passed on.
-        self.block(async |task| unsafe { task.start(work, false) }.await.map(drop))
+        unsafe {
+            if self.try_mapped(&work) {
+                Ok(())
+            } else {
+                self.spilled().start_remote(Work { ..work })
+            }
+        }
     }
 
-    /// Does `count` transfers with `pe` as one batch. `nth` gives each with its offset.
-    ///
     /// # Safety
     ///
-    /// As for [`transfer`](Self::transfer), for each.
-    pub unsafe fn transfer_each(
-        &self,
-        pe: usize,
-        count: usize,
-        nth: impl Fn(usize) -> (u64, Transfer),
-    ) -> Result<()> {
-        self.check_pe(pe)?;
-        Loan::new(*self, Peers::One(pe), None).block(async |task| {
-            for i in 0..count {
-                let (offset, transfer) = nth(i);
-                // SAFETY: the buffer is lent for as long as the operation uses it.
-                unsafe { task.start(Work::new(pe, offset, transfer), i + 1 < count) }.await?;
-            }
-            Ok(())
-        })
+    /// As for [`start_transfer`](Self::start_transfer).
+    #[cold]
+    #[inline(never)]
+    unsafe fn start_remote(self, work: Work) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        self.block(async |task| unsafe { task.start(work, false) }.await.map(drop))
     }
 }

@@ -10,9 +10,15 @@ pub(crate) const MAX_LANES: usize = MAX_TEAMS / 2;
 
 /// CPUs fetch cache lines in pairs, so what different PEs write is kept this far apart.
 const LINE: u64 = 128;
-/// The part of a [`Lane`] that the peer writes, and the part that this PE writes.
-const LANE_IN: u64 = 32;
+/// The part of a [`Lane`] that this PE writes.
 const LANE_OWN: u64 = 16;
+
+/// How many bytes of data a message can carry behind its word: they fill three cache lines. Every
+/// team and lane has room for two messages from each PE, so those of a large job carry none. Nor do
+/// those of an embedder who has saved on scratch.
+const CARGO: usize = 184;
+const MOST_PES_WITH_CARGO: u64 = 64;
+const LEAST_SCRATCH_WITH_CARGO: usize = 4096;
 
 /// Offsets within the control segment, which begins at offset 0.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +26,8 @@ pub(crate) struct Control {
     pes: u64,
     pub(crate) teams: usize,
     pub(crate) scratch: usize,
+    /// [`CARGO`] or 0.
+    pub(crate) cargo: usize,
     /// Where the first team's area begins, and the length of each.
     first_team: u64,
     team_len: u64,
@@ -31,8 +39,9 @@ pub(crate) struct Control {
 /// One team's part of the control segment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TeamArea {
-    /// Two words for each PE, which that PE writes in turn.
+    /// Room for two messages from each PE, which that PE writes in turn.
     pub(crate) arrivals: u64,
+    message_len: u64,
     /// Two 32-bit counts for each PE: messages sent to it and taken from it. Local.
     counts: u64,
     /// A word that says which teams in this slot this PE has abandoned. Members read it.
@@ -50,7 +59,7 @@ pub(crate) struct TeamArea {
 impl TeamArea {
     #[inline(always)]
     pub(crate) fn words_from(&self, pe: usize) -> u64 {
-        self.arrivals + 16 * pe as u64
+        self.arrivals + 2 * self.message_len * pe as u64
     }
 
     #[inline(always)]
@@ -67,7 +76,7 @@ impl TeamArea {
 /// What a PE has for one lane in each direction between itself and one peer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lane {
-    /// The peer writes these: its key, and two words for messages.
+    /// The peer writes these: its key, and two messages.
     pub(crate) key: u64,
     pub(crate) words: u64,
     /// The key that this PE has written to the peer.
@@ -80,11 +89,22 @@ pub(crate) struct Lane {
 impl Control {
     pub(crate) fn new(pes: usize, teams: usize, scratch: usize) -> Self {
         let (pes, first_team) = (pes as u64, Self::mailbox(pes).next_multiple_of(LINE));
-        let mut control =
-            Self { pes, teams, scratch, first_team, team_len: 0, first_lane: 0, lanes_len: 0 };
+        let has_cargo = pes <= MOST_PES_WITH_CARGO && scratch >= LEAST_SCRATCH_WITH_CARGO;
+        let cargo = if has_cargo { CARGO } else { 0 };
+        let mut control = Self {
+            pes,
+            teams,
+            scratch,
+            cargo,
+            first_team,
+            team_len: 0,
+            first_lane: 0,
+            lanes_len: 0,
+        };
         control.team_len = control.team(0).work + control.work() as u64 - first_team;
         control.first_lane = control.keyed_set(control.lanes()).work;
-        control.lanes_len = (control.lanes() as u64 * (LANE_IN + LANE_OWN)).next_multiple_of(LINE);
+        control.lanes_len =
+            (control.lanes() as u64 * (control.lane_in() + LANE_OWN)).next_multiple_of(LINE);
         control
     }
 
@@ -105,6 +125,19 @@ impl Control {
         Self::exchange_cell(EXCHANGES) + MAILBOX_BYTES * pe as u64
     }
 
+    /// The room for one message: its word, and its cargo.
+    #[inline(always)]
+    pub(crate) fn message_len(&self) -> u64 {
+        8 + self.cargo as u64
+    }
+
+    /// The part of a [`Lane`] that the peer writes.
+    #[inline(always)]
+    fn lane_in(&self) -> u64 {
+        2 * self.message_len() + if self.cargo == 0 { 16 } else { 64 }
+    }
+
+    #[inline(always)]
     pub(crate) fn work(&self) -> usize {
         4 * self.scratch
     }
@@ -112,12 +145,13 @@ impl Control {
     #[inline]
     pub(crate) fn team(&self, slot: usize) -> TeamArea {
         let arrivals = self.first_team + slot as u64 * self.team_len;
-        let counts = arrivals + (16 * self.pes).next_multiple_of(LINE);
+        let message_len = self.message_len();
+        let counts = arrivals + (2 * message_len * self.pes).next_multiple_of(LINE);
         let abandoned = counts + 8 * self.pes;
         let (answer, slots) = (abandoned + 8, abandoned + 16);
         let scratch = (slots + self.pes).next_multiple_of(LINE);
         let work = scratch + 2 * self.scratch as u64;
-        TeamArea { arrivals, counts, abandoned, answer, slots, scratch, work }
+        TeamArea { arrivals, message_len, counts, abandoned, answer, slots, scratch, work }
     }
 
     /// The area of the keyed active set in `place`. It uses only the work area, which is its own.
@@ -136,9 +170,15 @@ impl Control {
     #[inline]
     pub(crate) fn lane(&self, peer: usize, index: usize) -> Lane {
         let first = self.first_lane + peer as u64 * self.lanes_len;
-        let key = first + index as u64 * LANE_IN;
-        let own = first + self.lanes() as u64 * LANE_IN + index as u64 * LANE_OWN;
-        Lane { key, words: key + 8, key_sent: own, sent: own + 8, taken: own + 12 }
+        let words = first + index as u64 * self.lane_in();
+        let own = first + self.lanes() as u64 * self.lane_in() + index as u64 * LANE_OWN;
+        Lane {
+            key: words + 2 * self.message_len(),
+            words,
+            key_sent: own,
+            sent: own + 8,
+            taken: own + 12,
+        }
     }
 
     /// The word for a note on a lock whose home is this PE. Notes whose `number`s are far apart
