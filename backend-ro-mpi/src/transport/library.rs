@@ -3,6 +3,7 @@
 //! MPI is global to a process, so this is the one place where farput has global state.
 
 use std::cell::{Cell, RefCell, RefMut};
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
@@ -13,7 +14,7 @@ use std::time::{Duration, Instant};
 use farput_core::{Error, Result};
 use farput_os::clock::Moment;
 use mpi::ffi;
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::failure::Failure;
 use super::{exit, open, open_mpi, worker};
@@ -222,16 +223,22 @@ pub(super) fn check(what: &'static str, status: c_int) -> Result<()> {
     if status == ffi::MPI_SUCCESS as c_int { Ok(()) } else { Err(failure(what, status)) }
 }
 
-/// The error carries the class, which `mpi.h` names; the library's own words go to the log.
+/// What the library calls each class of error that it has given. It may be shown after MPI has ended.
+static CLASSES: Mutex<BTreeMap<c_int, &str>> = Mutex::new(BTreeMap::new());
+
+/// The error carries the class, which `mpi.h` names. The library's fuller account goes to the log.
 #[cold]
 fn failure(what: &'static str, status: c_int) -> Error {
-    let mut code = status;
     // SAFETY: the caller of `what` still has its turn, and the buffer has the size that MPI asks for.
-    let words = unsafe {
-        ffi::MPI_Error_class(status, &mut code);
-        text(ffi::MPI_MAX_ERROR_STRING as usize, |to, len| ffi::MPI_Error_string(status, to, len))
+    let words = |code| unsafe {
+        text(ffi::MPI_MAX_ERROR_STRING as usize, |to, len| ffi::MPI_Error_string(code, to, len))
     };
-    log::error!("{what} failed: {words}");
+    let mut code = status;
+    // SAFETY: the caller of `what` still has its turn.
+    unsafe { ffi::MPI_Error_class(status, &mut code) };
+    CLASSES.lock().entry(code).or_insert_with(|| words(code).leak());
+    Error::describe_codes(&("MPI", |code| CLASSES.lock().get(&code).copied()));
+    log::error!("{what} failed: {}", words(status));
     Error::System { what, source_name: "MPI", code }
 }
 
