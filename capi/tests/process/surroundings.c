@@ -1,4 +1,7 @@
 /* The library beside a program's descriptors, signals, threads and limits. */
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier): it gives `dladdr`. */
+#include <dlfcn.h>
+#include <execinfo.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <shmem.h>
@@ -62,6 +65,17 @@ static void exit_with_wanted_status(int number) {
     exit(getenv("WELL") ? 0 : 3);
 }
 
+/* A signal that comes between two calls is ignored, so that every PE's exit interrupts one. */
+static void exit_if_in_a_call(int number) {
+    void* frames[64];
+    Dl_info place;
+    /* NOLINTBEGIN(bugprone-signal-handler): `exit` is no safer. */
+    for (int nth = backtrace(frames, 64); nth-- > 0;)
+        if (dladdr(frames[nth], &place) && strstr(place.dli_fname, "libfarput"))
+            exit_with_wanted_status(number);
+    /* NOLINTEND(bugprone-signal-handler) */
+}
+
 static void* block;
 
 static void clean_up(void) {
@@ -76,9 +90,9 @@ static void exits_in_handler(void) {
     block = shmem_malloc(8);
     if (getenv("CLEAN_UP"))
         atexit(clean_up);
-    signal(SIGALRM, exit_with_wanted_status);
+    signal(SIGALRM, exit_if_in_a_call);
     shmem_barrier_all();
-    ualarm(100000, 0);
+    ualarm(100000, 2000);
     for (;;) {
         shmem_long_p(&word, 1, next_pe());
         shmem_quiet();
