@@ -79,6 +79,12 @@ impl Call {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn farputi_copy(to: NonNull<u8>, source: NonNull<u8>, len: usize) {
+    // SAFETY: the fast path has checked the symmetric side, and the program vouches for the other.
+    unsafe { Transfer::Put { source, len }.execute(to) }
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn farputi_transfer(
     call: Call,
     context: ContextHandle,

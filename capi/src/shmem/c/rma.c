@@ -19,6 +19,7 @@ void farputi_put_signal(const char* call, shmem_ctx_t ctx, void* dest, const voi
                         enum way way);
 void farputi_strided(const char* call, shmem_ctx_t ctx, void* dest, const void* source,
                      const struct blocks* blocks, int pe, enum way way);
+void farputi_copy(void* to, const void* from, size_t bytes);
 void farputi_fence(const char* call, shmem_ctx_t ctx);
 void farputi_quiet(const char* call, shmem_ctx_t ctx);
 void farputi_pe_quiet(const char* call, shmem_ctx_t ctx, const int* pes, size_t count);
@@ -29,14 +30,17 @@ INLINE size_t times(size_t count, size_t unit) {
     return __builtin_mul_overflow(count, unit, &bytes) ? SIZE_MAX : bytes;
 }
 
-/* A single word or element is moved whole, and without a call. */
+/* A single word or element is moved whole, and without a call. The core copies a long range, since
+ * `memmove` is slow on some alignments. */
 INLINE void move(void* to, const void* from, size_t count, size_t unit) {
     if (unit < 8 && count == 8 / unit)
         memmove(to, from, 8);
     else if (count == 1)
         memmove(to, from, unit);
-    else
+    else if (LIKELY(count * unit <= 2048))
         memmove(to, from, count * unit);
+    else
+        farputi_copy(to, from, count * unit);
 }
 
 /* Does the transfer if it is on the fast path. */

@@ -3,6 +3,9 @@
 //! A program with a missing wait races with its peers. That must give it wrong numbers and nothing
 //! worse, so all such memory is reached through these functions and [`Atomic`](crate::Atomic).
 
+#[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+mod misaligned;
+
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -84,6 +87,13 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
         fn memmove(destination: *mut u8, source: *const u8, len: usize) -> *mut u8;
     }
     let routine: unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8 = memmove;
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+    if len > misaligned::LONGEST_SHORT_COPY
+        // SAFETY: the caller's promise is passed on.
+        && unsafe { misaligned::try_copy(source, destination, len) }
+    {
+        return;
+    }
     let (source, destination) = (source.as_ptr(), destination.as_ptr());
     #[cfg(target_arch = "x86_64")]
     if len == 8 {

@@ -1,0 +1,153 @@
+//! Copies on x86-64 between addresses that lie differently within their cache lines.
+//!
+//! The C library copies middling sizes with `rep movsb`. That is slower when the two sides are not
+//! aligned alike, and on some CPUs 15 times slower when the destination is a few bytes further into
+//! its page than the source. A loop of vector moves avoids both.
+
+use core::ptr::NonNull;
+
+// The first CPUs with AVX-512 slow down when they use it. Those with VBMI2 too do not.
+cpufeatures::new!(has_fast_avx512, "avx512f", "avx512vbmi2");
+cpufeatures::new!(has_avx2, "avx2");
+
+/// Up to this size the C library uses vectors itself.
+pub(super) const LONGEST_SHORT_COPY: usize = 2048;
+/// Up to this, both sides fit in the first-level cache, where vectors are the fastest way.
+const FITS_CACHE: usize = 20 << 10;
+/// Beyond this, the C library uses vectors again.
+const LONGEST: usize = 1 << 20;
+
+const PAGE: usize = 4096;
+const LINE: usize = 64;
+
+/// Defines a function that copies `count` blocks of four vectors, `step` bytes apart from `at` on.
+macro_rules! block_copier {
+    ($name:ident, $width:literal, $move:literal, $a:literal, $b:literal, $c:literal, $d:literal) => {
+        /// # Safety
+        ///
+        /// The CPU has these vectors, `count` is not 0, and the blocks are valid on both sides.
+        #[inline(always)]
+        unsafe fn $name(from: *const u8, to: *mut u8, at: usize, step: isize, count: usize) {
+            // SAFETY: the caller's promise. The registers that it changes are among the ABI's.
+            unsafe {
+                core::arch::asm!(
+                    "2:",
+                    concat!($move, " ", $a, ", [rsi + rax]"),
+                    concat!($move, " ", $b, ", [rsi + rax + {width}]"),
+                    concat!($move, " ", $c, ", [rsi + rax + 2 * {width}]"),
+                    concat!($move, " ", $d, ", [rsi + rax + 3 * {width}]"),
+                    concat!($move, " [rdi + rax], ", $a),
+                    concat!($move, " [rdi + rax + {width}], ", $b),
+                    concat!($move, " [rdi + rax + 2 * {width}], ", $c),
+                    concat!($move, " [rdi + rax + 3 * {width}], ", $d),
+                    "add rax, rdx",
+                    "dec rcx",
+                    "jnz 2b",
+                    "vzeroupper",
+                    width = const $width,
+                    in("rsi") from,
+                    in("rdi") to,
+                    in("rax") at,
+                    in("rdx") step,
+                    in("rcx") count,
+                    clobber_abi("C"),
+                    options(nostack),
+                );
+            }
+        }
+    };
+}
+
+block_copier!(blocks_of_128, 32, "vmovdqu", "ymm0", "ymm1", "ymm2", "ymm3");
+block_copier!(blocks_of_256, 64, "vmovdqu64", "zmm0", "zmm1", "zmm2", "zmm3");
+
+/// Copies with vectors if that is faster than the C library would be, and says whether it did.
+///
+/// # Safety
+///
+/// As for [`copy`](super::copy), and `len` is more than [`LONGEST_SHORT_COPY`].
+#[inline(always)]
+pub(super) unsafe fn try_copy(source: NonNull<u8>, destination: NonNull<u8>, len: usize) -> bool {
+    let (from, to) = (source.addr().get(), destination.addr().get());
+    let ahead = to.wrapping_sub(from) % PAGE;
+    let is_faster =
+        !ahead.is_multiple_of(LINE) && (len <= FITS_CACHE || ahead < LINE && len <= LONGEST);
+    // A load waits for an earlier store at the same place within a page. So where the destination
+    // is ahead, the copy runs backwards, unless it needs the prefetcher more.
+    let backwards = ahead < PAGE / 2 && len <= FITS_CACHE;
+    // SAFETY: the caller's promise is passed on, and the ranges are disjoint.
+    is_faster
+        && from.abs_diff(to) >= len
+        && unsafe { by_vectors(source, destination, len, backwards) }
+}
+
+/// Says whether the CPU has the vectors.
+///
+/// # Safety
+///
+/// As for [`try_copy`], and the ranges are disjoint.
+#[inline(never)]
+unsafe fn by_vectors(from: NonNull<u8>, to: NonNull<u8>, len: usize, backwards: bool) -> bool {
+    // SAFETY: each way is used only on a CPU that has it.
+    unsafe {
+        if has_fast_avx512::get() {
+            in_blocks::<256>(from, to, len, backwards);
+        } else if has_avx2::get() {
+            in_blocks::<128>(from, to, len, backwards);
+        } else {
+            return false;
+        }
+    }
+    true
+}
+
+/// # Safety
+///
+/// As for [`by_vectors`], and the CPU has vectors of a quarter of `BLOCK`.
+#[inline(always)]
+unsafe fn in_blocks<const BLOCK: usize>(
+    from: NonNull<u8>,
+    to: NonNull<u8>,
+    len: usize,
+    backwards: bool,
+) {
+    // SAFETY: every block below lies within `len` bytes, which are several blocks.
+    let copy = |at, step, count| unsafe {
+        match BLOCK {
+            128 => blocks_of_128(from.as_ptr(), to.as_ptr(), at, step, count),
+            _ => blocks_of_256(from.as_ptr(), to.as_ptr(), at, step, count),
+        }
+    };
+    // The blocks in the middle fill whole lines of the destination. One at each end overlaps them.
+    let (last, to) = (len - BLOCK, to.addr().get());
+    if backwards {
+        let first = last - (to + last) % LINE;
+        copy(first, -(BLOCK as isize), first.div_ceil(BLOCK));
+    } else {
+        let first = to.wrapping_neg() % LINE;
+        copy(first, BLOCK as isize, (last - first).div_ceil(BLOCK));
+    }
+    copy(0, last as isize, 2);
+}
+
+#[test]
+fn vectors_move_just_their_bytes_at_any_alignment_in_both_directions() {
+    type Copy = unsafe fn(NonNull<u8>, NonNull<u8>, usize, bool);
+    let ways: [(bool, Copy); 2] =
+        [(has_avx2::get(), in_blocks::<128>), (has_fast_avx512::get(), in_blocks::<256>)];
+    let source: [u8; 2700] = core::array::from_fn(|at| (at % 251) as u8 + 1);
+    for (_, copy) in ways.into_iter().filter(|&(is_there, _)| is_there) {
+        for (to, len) in
+            (0..LINE).flat_map(|to| [2049, 2175, 2304, 2305, 2559].map(|len| (to, len)))
+        {
+            for backwards in [false, true] {
+                let (mut got, mut want) = ([0; 2700], [0; 2700]);
+                want[to..][..len].copy_from_slice(&source[3..][..len]);
+                let (from, into) = (NonNull::from(&source[3..]), NonNull::from(&mut got[to..]));
+                // SAFETY: both are longer than `len`, and the CPU has these vectors.
+                unsafe { copy(from.cast(), into.cast(), len, backwards) };
+                assert_eq!(got, want);
+            }
+        }
+    }
+}
