@@ -209,8 +209,9 @@ impl Registry {
 }
 
 /// On kernels without copy-on-fork, libibverbs hides registered pages from forked children, so that
-/// copy-on-write cannot move the parent to pages that the NIC does not know. A shared file's pages are never copied, and may hold
-/// the program's static data, without which a child would crash before it could `exec`.
+/// copy-on-write cannot move the parent to pages that the NIC does not know. A shared file's pages
+/// are never copied, and may hold the program's static data, without which a child would crash before
+/// it could `exec`.
 fn share_with_children(region: &Region) {
     let (Some(host), Some(_)) = (region.host, region.descriptor) else { return };
     let within = host.addr().get() % rustix::param::page_size();

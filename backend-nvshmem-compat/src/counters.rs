@@ -42,23 +42,23 @@ pub struct TimeoutRecord {
 }
 
 impl<'q> Counters<'q> {
-    /// The proxy's: the space below it is free, and the queue-pair quiets below it are over.
+    /// The proxy writes it. The space below it is free, and the queue-pair quiets below it are over.
     pub const COMPLETE: usize = 0;
-    /// The kernels': they ask that all requests below it be completed.
+    /// Kernels write it to ask that all requests below it be completed.
     pub const QUIET_ISSUE: usize = APART;
     /// The proxy's answer to that.
     pub const QUIET_ACK: usize = 2 * APART;
-    /// The kernels': they ask to see all that has arrived from the network.
+    /// Kernels write it to ask to see all that has arrived from the network.
     pub const CONSISTENCY_ISSUE: usize = 3 * APART;
     /// The proxy's answer to that.
     pub const CONSISTENCY_ACK: usize = 4 * APART;
-    /// The kernels': the 32-bit state of a global exit.
+    /// Kernels write the 32-bit state of a global exit.
     pub const EXIT_STATE: usize = 5 * APART;
-    /// The kernels': its 32-bit status.
+    /// Kernels write its 32-bit status.
     pub const EXIT_STATUS: usize = Self::EXIT_STATE + 1;
-    /// The kernels': set once an atomic has been refused.
+    /// Kernels set it once an atomic has been refused.
     pub const REFUSAL: usize = Self::EXIT_STATE + 2;
-    /// The kernels': eight words, which are a version, a signal and a [`TimeoutRecord`], padded.
+    /// Kernels write eight words here: a version, a signal and a [`TimeoutRecord`], padded.
     pub const TIMEOUT: usize = 6 * APART;
     pub(crate) const WORDS: usize = 7 * APART;
 

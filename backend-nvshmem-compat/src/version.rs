@@ -1,11 +1,11 @@
-//! The releases of NVSHMEM whose channel is known.
+//! The releases of NVSHMEM whose ring format is known.
 
 use core::fmt;
 use core::str::FromStr;
 
 use farput_core::{Error, Result};
 
-/// A release of NVSHMEM. The channel is no promised interface of NVSHMEM's, so each is named exactly.
+/// A release of NVSHMEM. NVSHMEM does not promise to keep its ring format, so each is named exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Version {

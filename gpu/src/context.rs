@@ -46,7 +46,7 @@ impl Handle {
     }
 }
 
-/// The size and manner of a [`DeviceContext`].
+/// The size and placement of a [`DeviceContext`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceContextOptions {
@@ -171,7 +171,8 @@ impl<'w, F: Format> DeviceContext<'w, F> {
         })
     }
 
-    /// What its kernels take. An earlier handle reaches a heap that has grown too, by a longer way.
+    /// What its kernels take. An earlier handle still reaches the part by which a heap has grown, but
+    /// through a slower check.
     pub fn handle(&self) -> Handle {
         Handle::new(&layout::Handle { heap_size: self.state.heap_len() / 16 * 16, ..self.handle })
     }
@@ -253,7 +254,7 @@ impl<'w, F: Format> DeviceContext<'w, F> {
     pub fn check(&self) -> Result<()> {
         self.reports.check_version(self.handle.version)?;
         self.stop().map_or(Ok(()), |stop| Err(stop.cause))?;
-        self.reports.take_setback(self.handle.heap_offset, || self.failed_pe())
+        self.reports.take_recoverable_error(self.handle.heap_offset, || self.failed_pe())
     }
 
     /// Why a kernel or a proxy has stopped the context, if one has. It only reads host memory.

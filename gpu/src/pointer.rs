@@ -8,7 +8,7 @@ use crate::GRANULE;
 /// Asking the driver takes half a microsecond, which matters little from this length on.
 const ALWAYS_ASK: usize = 256 << 10;
 
-/// The numbers of granules that were host memory when last asked about, each at its hash.
+/// A direct-mapped cache of the granules that the driver last said were host memory.
 static ON_HOST: [AtomicU64; 1024] = [const { AtomicU64::new(u64::MAX) }; 1024];
 
 /// Whether the `len` bytes at `address` are GPU memory that the CPU cannot touch. For a short range

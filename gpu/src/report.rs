@@ -12,8 +12,8 @@ use crate::Pinned;
 use crate::allocators::Owned;
 use crate::layout::{self, FORMAT_SHIFT, LAYOUT_VERSION, Report, WAIT_RECORDS, WaitRecord};
 
-/// A wait of one thread in a kernel. Of blocks whose numbers differ by a multiple of 256, and of
-/// the threads of a block, one stands for all.
+/// A wait of one thread in a kernel. Only one wait is recorded for each block, and blocks whose
+/// numbers differ by a multiple of 256 share a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KernelWait {
@@ -183,7 +183,11 @@ impl Reports {
 
     /// Fails, once, after a timeout that stopped nothing, or after an operation on a stream met a PE
     /// that is gone. `gone` names that PE if the kernel could not.
-    pub fn take_setback(&self, heap_offset: u64, gone: impl FnOnce() -> Option<u64>) -> Result<()> {
+    pub fn take_recoverable_error(
+        &self,
+        heap_offset: u64,
+        gone: impl FnOnce() -> Option<u64>,
+    ) -> Result<()> {
         let report = &self.board().report;
         match report.awaited.swap(0, Acquire) {
             0 => Ok(()),

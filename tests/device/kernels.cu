@@ -42,8 +42,8 @@ FARPUT_DEVICE u64 thread() { return block() * farput::Block{}.size() + farput::B
 FARPUT_DEVICE u64 threads() { return blocks() * farput::Block{}.size(); }
 FARPUT_DEVICE int next(const Context& pe) { return pe.pe() + 1 == pe.size() ? 0 : pe.pe() + 1; }
 
-FARPUT_DEVICE farput::detail::Monitor monitor_of(const Context& pe) {
-    return farput::detail::monitor_of(farput::detail::caller_of(pe.detail_handle()));
+FARPUT_DEVICE farput::detail::Producer producer_of(const Context& pe) {
+    return farput::detail::producer_of(farput::detail::caller_of(pe.detail_handle()));
 }
 
 #define CHECK(condition)                                                                           \
@@ -231,11 +231,11 @@ KERNEL misuse(Context pe, Arguments arguments) {
     case 6: CHECK(pe.p(word, 1, 0) == expected); break;
     default:
         // This is an invalid command, which only a stray write could put into a ring.
-        const farput::detail::Monitor monitor = monitor_of(pe);
+        const farput::detail::Producer producer = producer_of(pe);
         const auto write = [&](u64 index) {
-            farput::DefaultFormat{monitor}.write(index, {1, {{63, 0, 0, 0}}});
+            farput::DefaultFormat{producer}.write(index, {1, {{63, 0, 0, 0}}});
         };
-        OK(farput::detail::reserve(monitor, 1, write).status);
+        OK(farput::detail::reserve(producer, 1, write).status);
     }
     CHECK(pe.quiet() == expected);
     CHECK(pe.fence() == expected && pe.quiet(0) == expected);

@@ -102,7 +102,7 @@ KERNEL sequences(Context pe, Arguments arguments) {
     }
     pe.channel(0).signal(word, SignalOp::Add, 1, to);
     note(arguments, 0, pe.quiet(to));
-    note(arguments, 3, monitor_of(pe).on_ring(0).ring->write_index);
+    note(arguments, 3, producer_of(pe).on_ring(0).ring->write_index);
 
     pe.p(word, 12, to);
     pe.fence();

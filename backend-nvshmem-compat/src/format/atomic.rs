@@ -98,7 +98,7 @@ impl Narrow {
                 } else {
                     found?;
                 }
-                // The words need some command to take them.
+                // Only a command consumes the request's words, so a harmless fence stands in.
                 return Ok(Some((Action::Fence(Peers::One(pe)).into(), words)));
             }
         };

@@ -20,7 +20,7 @@ use reply::Token;
 /// The most queue pairs that one fence or quiet may name.
 const MOST_PAIRS: usize = 256;
 
-/// NVSHMEM's proxy channel, and the state of one ring's consumer.
+/// NVSHMEM's ring format, and the state of one ring's consumer.
 ///
 /// The ring's reply slots are NVSHMEM's result slots. All queue pairs to a PE are one, so a fence or
 /// quiet for one of them covers the others too. Producers on the CPU write the newest version.

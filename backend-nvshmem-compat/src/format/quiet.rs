@@ -18,7 +18,8 @@ pub(super) fn bytes(index: u64) -> u64 {
 
 #[derive(Debug, Default)]
 pub(super) struct Quiets {
-    /// The request being worked towards. Later ones wait, or a busy ring would never reach any.
+    /// The position of the quiet that is being served. Later ones wait, since on a busy ring the
+    /// newest position would never be reached.
     latched: Option<u64>,
     /// Whether the ring has been read that far.
     due: bool,

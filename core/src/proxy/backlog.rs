@@ -95,7 +95,8 @@ impl<'a> Backlog<'a> {
         }
     }
 
-    /// Starts as much of a command as it can, and keeps the command if it has not ended. There must be room.
+    /// Starts as much of a command as it can, and keeps the command if it has not ended. There must
+    /// be room.
     pub(super) fn admit(
         &mut self,
         world: &World<'_>,

@@ -119,7 +119,8 @@ impl<'q, F: Format> Consumer<'q, F> {
     /// Where the next `most` plain stores would be, up to the end of the ring.
     #[inline(always)]
     fn store_units(&self, most: usize) -> ChunksExact<'q, Word> {
-        // Memory that is not coherent has no fast path: it may need a flush between a unit's flag and its fields.
+        // Memory that is not coherent has no fast path: it may need a flush between a unit's flag and
+        // its fields.
         let most = if self.ring.is_coherent() { most } else { 0 };
         let run = self.ring.run(self.index, most * F::STORE_UNITS, F::UNIT_WORDS);
         run.chunks_exact(F::STORE_UNITS * F::UNIT_WORDS)

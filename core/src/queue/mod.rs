@@ -56,7 +56,8 @@ pub struct Shape {
     pub rings: usize,
     /// How many of the format's units each holds (for [`Native`], cells of 16 bytes): a power of two.
     pub units: usize,
-    /// How many reply slots of 16 bytes each has, at most 65,536. A [`RingEndpoint`] takes 8. It is 64 at first.
+    /// How many reply slots of 16 bytes each has, at most 65,536. A [`RingEndpoint`] takes 8. It is
+    /// 64 at first.
     pub replies: usize,
     /// Where the counters start: 0, except to test them far from 0.
     pub first_index: u64,

@@ -14,7 +14,7 @@
 
 namespace farput {
 
-// One block's place in the grid that makes a call. On a GPU it knows that by itself.
+// One block's place in the grid that makes a call. On a GPU it comes from `blockIdx` and `gridDim`.
 struct WholeGrid {
 #if defined(__CUDACC__) || defined(__HIP__)
     u32 block = detail::block_number();
@@ -104,7 +104,7 @@ class Communicator {
         Call call = moving(kind, to, from, count * sizeof(T), root);
         call.element = detail::ELEMENT_TYPE<T>;
         call.reduction = static_cast<u64>(reduction);
-        // No member has this rank, so the call is refused.
+        // A misaligned array gets a root that no member has, which makes the call fail.
         call.root = (call.to | call.from) % sizeof(T) == 0 ? call.root : detail::NO_RANK;
         return call;
     }
@@ -138,7 +138,7 @@ class Communicator {
             const u64 round = take_ticket(counter, grid.block, grid.blocks) >> 16;
             is_well = wait_for(handle_.state, nullptr, rank(),
                                [=] { return detail::acquire_device(counter) >> 16 != round; }) &&
-                      !has_trouble(handle_.state);
+                      !has_failure(handle_.state);
         }
         return !detail::any_in_block(!is_well);
     }
@@ -147,22 +147,22 @@ class Communicator {
         using namespace detail::collective;
         if (handle_.version != detail::LAYOUT_VERSION) {
             detail::store_host<8>(pointer<u64>(handle_.report),
-                                  trouble_with(detail::Trouble::Rebuild, 0));
+                                  failure_word(detail::Failure::Rebuild, 0));
             return Status::Stopped;
         }
         if (!is_valid(call) || grid.blocks > MOST_TICKETS) {
             if (detail::thread_in_block() == 0) {
-                give_up(handle_.state, trouble_with(detail::Trouble::BadCall, handle_.rank));
+                give_up(handle_.state, failure_word(detail::Failure::BadCall, handle_.rank));
             }
             return Status::Stopped;
         }
-        const u32 lanes = smaller(grid.blocks, static_cast<u32>(handle_.lanes));
+        const u32 stripes = smaller(grid.blocks, static_cast<u32>(handle_.stripes));
         if (!sync(grid)) {
             return Status::Stopped;
         }
-        if (grid.block < lanes) {
+        if (grid.block < stripes) {
             run_large(handle_, call, static_cast<Kind>(call.collective), nullptr, grid.block,
-                      lanes);
+                      stripes);
         }
         return sync(grid) ? Status::Ok : Status::Stopped;
     }

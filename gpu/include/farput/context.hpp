@@ -1,4 +1,4 @@
-// One PE's calls, but for collectives. Include `farput/device.hpp`.
+// All of one PE's calls except the collectives. Include `farput/device.hpp`.
 #pragma once
 
 #include "detail/await.hpp"
@@ -14,7 +14,7 @@ constexpr u64 LAYOUT_VERSION = detail::LAYOUT_VERSION;
 // may use it at once. `Path` is one of paths.hpp. Every path takes the same handle.
 //
 // A call with a bad argument does nothing, and stops the context. Every later fence, quiet, signal
-// and wait then fails, for all threads that have synchronised with the one that erred.
+// and wait then fails, for all threads that have synchronised with the one that made the bad call.
 template <class Path> class BasicContext {
   public:
     FARPUT_DEVICE int pe() const { return static_cast<int>(handle_.pe); }
@@ -209,7 +209,7 @@ template <class Path> class BasicContext {
     // Waits until the same operations, and gets too, are complete and visible to every PE.
     FARPUT_DEVICE Status quiet() const { return detail::quiet<Path>(handle_); }
 
-    // The same for one PE's operations. Another's slowness or failure does not show in it.
+    // The same for one PE's operations. It is not delayed or failed by any other PE.
     FARPUT_DEVICE Status quiet(int pe) const { return detail::quiet<Path>(handle_, pe); }
 
     // One fence or quiet for all the threads of a group.
@@ -244,7 +244,7 @@ template <class Path> class BasicContext {
     }
 
     // The same for `count` variables. `values` is one for all, or points to one for each. A
-    // variable is left out if `excluded` has other than 0 for it. If all are, these return at once.
+    // variable is left out if its entry in `excluded` is not 0. If all are, these return at once.
     template <class T, class Values>
     FARPUT_DEVICE Status wait_until_all(const T* variables, u64 count, Compare compare,
                                         Values values, const int* excluded = nullptr) const {
@@ -259,7 +259,7 @@ template <class Path> class BasicContext {
             detail::Set<Path, T, Values>{handle_, variables, count, compare, values, excluded, 0});
     }
 
-    // These give the index of one that is ready, or `NO_INDEX`. Repeated calls pass none over.
+    // These give the index of one that is ready, or `NO_INDEX`. Repeated calls starve no variable.
     template <class T, class Values>
     FARPUT_DEVICE Result<u64> wait_until_any(const T* variables, u64 count, Compare compare,
                                              Values values, const int* excluded = nullptr) const {
@@ -299,8 +299,8 @@ template <class Path> class BasicContext {
     // `Ok` if `pe` can be reached, and otherwise `PeerFailed` or `PeerFinished`.
     FARPUT_DEVICE Status peer_status(int pe) const {
         const Status checked = detail::check<Path>(handle_, nullptr, 0, 1, pe);
-        return checked == Status::Ok ? detail::inquire<typename Path::Wire>(
-                                           detail::monitor_of(detail::caller_of(handle_)), pe)
+        return checked == Status::Ok ? detail::ask_about_pe<typename Path::Wire>(
+                                           detail::producer_of(detail::caller_of(handle_)), pe)
                                            .status
                                      : checked;
     }
@@ -308,7 +308,8 @@ template <class Path> class BasicContext {
     // Until it is acknowledged, a PE's failure ends every wait and quiet on this context.
     // Afterwards only operations on that PE fail, and the quiet that follows them. This
     // acknowledges, for all threads, the failures that a wait or quiet has met so far, and the
-    // commands lost with them. Direct stores to a failed PE say nothing, but `quiet(pe)` does.
+    // commands lost with them. A direct store to a failed PE reports no error, but `quiet(pe)`
+    // does.
     FARPUT_DEVICE void acknowledge_failures() const {
         if (usable()) {
             detail::acknowledge_failures<Path>(detail::caller_of(handle_));

@@ -10,6 +10,10 @@
 //
 // Every call returns a status. One that a kernel ignores is not lost: the host's `Device::quiet`
 // reports misuse, timeouts and failed PEs.
+//
+// context.hpp and team.hpp have the calls. To see how they work, read detail/direct.hpp for what a
+// call checks in line, detail/scalar.hpp for how it picks a path, and detail/ring.hpp for how it
+// reaches the proxy. docs/architecture.md explains the terms that they use.
 #pragma once
 
 #include "context.hpp"

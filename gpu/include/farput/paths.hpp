@@ -18,7 +18,7 @@ template <u32 FirstPollCycles = 700> using NativeFormat = detail::NativeWire<Fir
 using ReverseOffloadFormat = detail::offload::Wire;
 
 // The GPU's own loads, stores and atomics alone. It refuses a handle unless GPUs have mapped every
-// heap. Its rings carry only questions about failed PEs.
+// heap. It uses its rings only to ask the proxy which PEs have failed.
 template <class Format = NativeFormat<>> struct DirectPath {
     using Wire = Format;
     static constexpr bool DIRECT = true;

@@ -36,19 +36,19 @@ template <class T> FARPUT_DEVICE Datatype datatype_of() {
 }
 
 template <class Path> FARPUT_OUTLINED Status send_element(Caller caller, Element element) {
-    const Monitor monitor = monitor_of(caller);
+    const Producer producer = producer_of(caller);
     // The proxy's own quiet covers one ring.
     const bool quiets = element.kind == Kind::Barrier || element.kind == Kind::Finalize;
-    const bool spread = monitor.rings() > 1 || mlx5::is_on<Path>(monitor);
-    const Status others = quiets && spread ? quiet_out_of_line<Path>(caller) : Status::Ok;
-    const Wire wire{monitor};
-    const Result<u64> own = with_reply_slot(monitor, [&](Claim claim) {
-        element.status = reply_of(monitor, claim);
-        const Result<u64> sent = reserve(monitor, 1, [&](u64 index) {
+    const bool put_to_members = producer.rings() > 1 || mlx5::is_on<Path>(producer);
+    const Status others = quiets && put_to_members ? quiet_out_of_line<Path>(caller) : Status::Ok;
+    const Wire wire{producer};
+    const Result<u64> own = with_reply_slot(producer, [&](HeldSlot held_slot) {
+        element.status = reply_of(producer, held_slot);
+        const Result<u64> sent = reserve(producer, 1, [&](u64 index) {
             wire.fill(index, element);
             wire.publish(index, 1);
         });
-        return sent.ok() ? wait_for_status(monitor, element.status, false) : sent;
+        return sent.ok() ? wait_for_status(producer, element.status, false) : sent;
     });
     return own.ok() ? others : own.status;
 }
@@ -141,9 +141,9 @@ template <class Path> FARPUT_DEVICE Status finalize(const BasicContext<Path>& pe
     if (status != Status::Ok) {
         return status;
     }
-    const Monitor monitor = monitor_of(caller_of(pe.detail_handle()));
-    for (u32 index = 0; index < monitor.rings(); ++index) {
-        const RingState* ring = monitor.on_ring(index).ring;
+    const Producer producer = producer_of(caller_of(pe.detail_handle()));
+    for (u32 index = 0; index < producer.rings(); ++index) {
+        const RingState* ring = producer.on_ring(index).ring;
         store_host<8>(&at<QueueDesc>(ring->memory.descriptor)->write_index,
                       load_device(&ring->write_index));
     }

@@ -228,7 +228,8 @@ template <class Path> class BasicStream {
         return in_stages(call);
     }
 
-    // The end of a launch is what tells that all its blocks are done.
+    // A call that needs several blocks is three launches, since only a launch's end orders all its
+    // blocks.
     RuntimeError in_stages(detail::TeamCall call) const {
         const auto on_one_block = [&](u64 stages, u64 bytes) {
             const u64 threads = 32 * (1 + bytes / detail::STREAM_BYTES_PER_WARP);

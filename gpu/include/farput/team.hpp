@@ -59,7 +59,7 @@ template <class Path> class BasicTeam {
         call.symmetric(to, bytes);
         call.from_root(to, from, bytes, root);
         const u64 sent = root == rank() ? bytes : 0;
-        return call.run(group, [&] { return call.spread(group, to, from, 0, sent); });
+        return call.run(group, [&] { return call.put_to_members(group, to, from, 0, sent); });
     }
 
     // Copies member i's `from` to block i of every member's `to`. A block has `bytes`, and `from`
@@ -70,7 +70,7 @@ template <class Path> class BasicTeam {
         Call call(member_, detail::Collective::AllGather);
         call.symmetric(to, all(bytes));
         call.apart(to, all(bytes), from, bytes, own == from);
-        return call.run(group, [&] { return call.spread(group, own, from, 0, bytes); });
+        return call.run(group, [&] { return call.put_to_members(group, own, from, 0, bytes); });
     }
 
     // Copies block j of member i's `from` to block i of member j's `to`. A block has `bytes`.
@@ -80,7 +80,7 @@ template <class Path> class BasicTeam {
         Call call(member_, detail::Collective::AllToAll);
         call.symmetric(to, all(bytes));
         call.apart(to, all(bytes), from, all(bytes), false);
-        return call.run(group, [&] { return call.spread(group, own, from, bytes, bytes); });
+        return call.run(group, [&] { return call.put_to_members(group, own, from, bytes, bytes); });
     }
 
     // Combines all members' `from` into every member's `to`, which may be `from`. Both are
@@ -102,7 +102,7 @@ template <class Path> class BasicTeam {
             const u64 own = count - first < each ? count - first : each;
             const Status combined = call.collect(group, to + first, from + first, own, reduction);
             return combined == Status::Ok
-                       ? call.spread(group, to + first, to + first, 0, own * sizeof(T))
+                       ? call.put_to_members(group, to + first, to + first, 0, own * sizeof(T))
                        : combined;
         });
     }

@@ -7,7 +7,7 @@ use super::group::Group;
 use super::topology::Link;
 use crate::Grid;
 use crate::layout::collective::{
-    COLLECTIVE_THREADS, Collective, CollectiveCall, LaneFlags, Mailbox,
+    COLLECTIVE_THREADS, Collective, CollectiveCall, Mailbox, StripeFlags,
 };
 use crate::layout::collective::{RUN_BYTES, SLICE_ALIGN};
 
@@ -15,9 +15,9 @@ const RUN: usize = RUN_BYTES as usize;
 const LARGEST_SLOT: usize = 64 << 10;
 const MAILBOX_ALIGN: usize = 256;
 
-/// An all-reduce whose lanes each move no more than this takes half of the GPU's room, so that the next
+/// An all-reduce whose stripes each move no more than this takes half of the GPU's room, so that the next
 /// call can be launched while it runs. Other calls gain less by that.
-const SHORT_LANE: usize = 64 << 10;
+const SHORT_STRIPE: usize = 64 << 10;
 
 /// A workspace holds a mailbox from each other member, and then an outbox. If some members are on
 /// other machines, one in host memory also has a mailbox to each, with a copy of its outbox.
@@ -28,7 +28,7 @@ pub(super) struct Layout {
     /// An array of up to this many bytes goes whole to each member, and not slice by slice.
     whole_bytes: usize,
     /// The rest are as in the kernels' handle.
-    pub lanes: usize,
+    pub stripes: usize,
     pub slot_bytes: usize,
     pub step_bytes: usize,
     pub least_rounds: usize,
@@ -47,34 +47,34 @@ impl Layout {
     /// For a group whose worst link is `slowest`, in a workspace of `bytes`.
     pub fn new(group: &Group, slowest: Link, bytes: usize) -> Result<Self> {
         let size = group.size();
-        let (most_lanes, packets, whole_bytes) = match slowest {
+        let (most_stripes, packets, whole_bytes) = match slowest {
             Link::Device => {
                 let packets = ((2 << 20) / size).min((4 << 20) / size.pow(2));
                 (usize::MAX, packets, (1 << 20) / size.pow(2))
             }
-            // A few lanes fill the bus, and polling across it is dear.
+            // A few stripes fill the bus, and polling across it is slow.
             Link::Host => (16, (64 << 10) / size, (32 << 10) / size),
-            // The courier needs flags to know what to carry.
+            // The forwarder needs flags to know what to carry.
             Link::Network => (8, 0, (64 << 10) / size),
         };
         // Packets take at most a quarter of the workspace.
         let packets = packets.min(bytes / 32 / (size - 1).max(1)) / MAILBOX_ALIGN * MAILBOX_ALIGN;
         let (mailboxes, outboxes) =
             if slowest == Link::Network { (2 * (size - 1), size) } else { (size - 1, 1) };
-        let with = |lanes: usize| {
-            // They also take one lane for the headers.
-            let packet_bytes = if lanes > 1 { packets } else { 0 };
-            let flags = size_of::<Mailbox>() + lanes * size_of::<LaneFlags>();
+        let with = |stripes: usize| {
+            // A call in packets needs one more stripe, for the headers.
+            let packet_bytes = if stripes > 1 { packets } else { 0 };
+            let flags = size_of::<Mailbox>() + stripes * size_of::<StripeFlags>();
             let packets_at = flags.next_multiple_of(MAILBOX_ALIGN);
             let slots_at = packets_at + 8 * packet_bytes;
-            let slots = 2 * lanes * (mailboxes + outboxes);
+            let slots = 2 * stripes * (mailboxes + outboxes);
             let slot = bytes.saturating_sub(mailboxes * slots_at) / slots;
             let slot_bytes = slot.min(LARGEST_SLOT) / RUN * RUN;
             Self {
                 size,
                 room: group.room,
                 whole_bytes: if size == 1 { usize::MAX } else { whole_bytes },
-                lanes,
+                stripes,
                 slot_bytes,
                 // Only device memory has a cache to stay in.
                 step_bytes: if slowest == Link::Device { 32 << 10 } else { size * slot_bytes },
@@ -90,17 +90,17 @@ impl Layout {
             limit: bytes as u64,
             remedy: "give it a larger one",
         };
-        let lanes = group.budget.min(most_lanes);
-        (1..=lanes).rev().map(with).find(|layout| layout.slot_bytes > 0).ok_or(too_small)
+        let stripes = group.budget.min(most_stripes);
+        (1..=stripes).rev().map(with).find(|layout| layout.slot_bytes > 0).ok_or(too_small)
     }
 
-    /// Where one of a lane's two slots is, from the first slot of a mailbox or an outbox.
-    pub fn slot(&self, lane: usize, parity: usize) -> usize {
-        (2 * lane + parity) * self.slot_bytes
+    /// Where one of a stripe's two slots is, from the first slot of a mailbox or an outbox.
+    pub fn slot(&self, stripe: usize, parity: usize) -> usize {
+        (2 * stripe + parity) * self.slot_bytes
     }
 
     fn mailbox_bytes(&self) -> usize {
-        self.slots_at + self.slot(self.lanes, 0)
+        self.slots_at + self.slot(self.stripes, 0)
     }
 
     /// Which of `owner`'s mailboxes is for the member `other`.
@@ -108,7 +108,7 @@ impl Layout {
         (other + self.size - owner - 1) % self.size
     }
 
-    /// Where in `owner`'s workspace the mail from the member `sender` arrives.
+    /// Where in `owner`'s workspace the mailbox from the member `sender` is.
     pub fn incoming(&self, owner: usize, sender: usize) -> usize {
         self.index(owner, sender) * self.mailbox_bytes()
     }
@@ -117,9 +117,9 @@ impl Layout {
         (self.size - 1) * self.mailbox_bytes()
     }
 
-    /// Where in `owner`'s host workspace the mail to a member on another machine waits.
+    /// Where in `owner`'s host workspace the mailbox to a member on another machine is.
     pub fn outgoing(&self, owner: usize, receiver: usize) -> usize {
-        let (outbox_bytes, index) = (self.slot(self.lanes, 0), self.index(owner, receiver));
+        let (outbox_bytes, index) = (self.slot(self.stripes, 0), self.index(owner, receiver));
         self.outbox() + outbox_bytes + index * (self.mailbox_bytes() + outbox_bytes)
     }
 
@@ -146,14 +146,14 @@ impl Layout {
             let each = COLLECTIVE_THREADS as usize / self.size.next_power_of_two();
             let wanted = longest.div_ceil(16 * each);
             call.shift = each.ilog2().into();
-            call.depth = if wanted < self.lanes { 1 } else { 2 };
-            self.lanes.min(1 + wanted.div_ceil(call.depth as usize))
+            call.depth = if wanted < self.stripes { 1 } else { 2 };
+            self.stripes.min(1 + wanted.div_ceil(call.depth as usize))
         } else if is_between_pairs {
-            longest.div_ceil(self.slot_bytes).clamp(1, self.lanes)
+            longest.div_ceil(self.slot_bytes).clamp(1, self.stripes)
         } else {
-            let short = if collective == AllReduce { SHORT_LANE } else { SHORT_LANE / 4 };
+            let short = if collective == AllReduce { SHORT_STRIPE } else { SHORT_STRIPE / 4 };
             let is_short = longest.saturating_mul(self.size) <= short * self.room;
-            let most = if is_short { self.lanes.min(self.room / 2) } else { self.lanes };
+            let most = if is_short { self.stripes.min(self.room / 2) } else { self.stripes };
             longest.div_ceil(RUN / 2).min(most).max(1)
         };
         // A kernel that is launched early takes room while it waits, which PEs that share the GPU
@@ -180,10 +180,10 @@ fn every_layout_fits_its_workspace() {
             let layout = Layout::new(&group, slowest, bytes).unwrap();
             let is_far = slowest == Link::Network && size > 1;
             let last = if is_far { layout.outbox_copy(0, size - 1) } else { layout.outbox() };
-            assert!(last + layout.slot(layout.lanes, 0) <= bytes, "{layout:?} in {bytes}");
+            assert!(last + layout.slot(layout.stripes, 0) <= bytes, "{layout:?} in {bytes}");
             assert!(
-                layout.lanes > 1 || layout.packet_bytes == 0,
-                "{layout:?} has no lane for data"
+                layout.stripes > 1 || layout.packet_bytes == 0,
+                "{layout:?} has no stripe for data"
             );
         }
     }

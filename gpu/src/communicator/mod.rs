@@ -6,11 +6,11 @@
 //! | `group`, `topology` | Agreeing on who the members are, and on how each pair is linked |
 //! | `layout` | Cutting the workspace into mailboxes, and sizing each call's launch |
 //! | `workspace` | The memory, and this GPU's routes into it |
-//! | `courier` | The thread that carries mailboxes to other machines |
+//! | `forwarder` | The thread that carries mailboxes to other machines |
 //! | `calls`, `kernels` | Checking and launching calls |
 
 pub(crate) mod calls;
-mod courier;
+mod forwarder;
 mod group;
 pub(crate) mod job;
 mod kernels;
@@ -27,9 +27,9 @@ use std::time::Duration;
 
 use farput_core::{Awaited, Error, PeerState, Result, Team};
 
-use crate::layout::collective::{CommunicatorHandle, CommunicatorState, MemberRoute, Trouble};
+use crate::layout::collective::{CommunicatorHandle, CommunicatorState, Failure, MemberRoute};
 use crate::{Buffer, Kernels, LAYOUT_VERSION, Platform, fail_together};
-use courier::Courier;
+use forwarder::Forwarder;
 use group::Group;
 use job::{CommunicatorJob, CommunicatorOptions, Loaded};
 use layout::Layout;
@@ -43,7 +43,7 @@ use workspace::Workspace;
 /// Its kernels must have ended before it is dropped.
 #[derive(Debug)]
 pub struct Communicator<'t> {
-    courier: Option<Courier>,
+    forwarder: Option<Forwarder>,
     handle: CommunicatorHandle,
     kernels: Arc<dyn Kernels>,
     layout: Layout,
@@ -95,7 +95,7 @@ impl<'t> Communicator<'t> {
         routes.iter_mut().zip(heaps).for_each(|(route, &heap)| route.heap = heap);
         let table =
             Buffer::from_slice(platform, bytemuck::cast_slice::<MemberRoute, u64>(&routes))?;
-        let words = size_of::<CommunicatorState>() / 8 + layout.lanes * group.size();
+        let words = size_of::<CommunicatorState>() / 8 + layout.stripes * group.size();
         let (state, report) = (Buffer::zeroed(platform, words)?, PinnedReport::new(platform)?);
         let timeout = job.timeout();
         let heap_bytes = job.context().world().heap().region.len;
@@ -111,7 +111,7 @@ impl<'t> Communicator<'t> {
                 .unwrap_or(u64::MAX),
             heap: routes[group.rank].heap,
             heap_bytes: workspace.heaps.as_ref().map_or(0, |_| heap_bytes as u64),
-            lanes: layout.lanes as u64,
+            stripes: layout.stripes as u64,
             slot_bytes: layout.slot_bytes as u64,
             step_bytes: layout.step_bytes as u64,
             least_rounds: layout.least_rounds as u64,
@@ -128,7 +128,12 @@ impl<'t> Communicator<'t> {
         let report = Arc::new(report);
         report_departures(job, &group.pes, &report);
         Ok(Self {
-            courier: Courier::start(job, workspace.deliveries(group, &layout), layout, &report)?,
+            forwarder: Forwarder::start(
+                job,
+                workspace.deliveries(group, &layout),
+                layout,
+                &report,
+            )?,
             handle,
             kernels,
             layout,
@@ -152,7 +157,7 @@ impl<'t> Communicator<'t> {
 
     /// The most blocks that a call takes.
     pub fn blocks(&self) -> usize {
-        self.layout.lanes
+        self.layout.stripes
     }
 
     /// The bytes of what a kernel takes, by value, as `farput::Communicator`.
@@ -168,21 +173,23 @@ impl<'t> Communicator<'t> {
     /// What has gone wrong in its kernels, if anything: a member that has gone, a timeout, or members
     /// that made different calls. Call it after synchronising the stream, before you trust results.
     pub fn check(&self) -> Result<()> {
-        let word = self.report.get().trouble.load(Acquire);
+        let word = self.report.get().failure.load(Acquire);
         let pe = self.pes.get(word as u32 as usize).copied().unwrap_or(usize::MAX);
-        let error = match Trouble::ALL.get((word >> 32) as usize) {
-            Some(Trouble::None) => return Ok(()),
-            Some(Trouble::Failed) => {
-                self.courier.as_ref().and_then(Courier::error).unwrap_or(Error::PeerFailed { pe })
-            }
-            Some(Trouble::Finished) => Error::PeerFinished { pe },
-            Some(Trouble::Timeout) => Error::Timeout {
+        let error = match Failure::ALL.get((word >> 32) as usize) {
+            Some(Failure::None) => return Ok(()),
+            Some(Failure::Failed) => self
+                .forwarder
+                .as_ref()
+                .and_then(Forwarder::error)
+                .unwrap_or(Error::PeerFailed { pe }),
+            Some(Failure::Finished) => Error::PeerFinished { pe },
+            Some(Failure::Timeout) => Error::Timeout {
                 awaited: Awaited::Collective { pe },
                 after: Duration::from_nanos(self.handle.timeout_ns),
             },
-            Some(Trouble::Mismatch) => Error::CallMismatch { pe },
-            Some(Trouble::BadCall) if pe != self.pes[self.rank()] => Error::FailedElsewhere { pe },
-            Some(Trouble::BadCall) => Error::Invalid {
+            Some(Failure::Mismatch) => Error::CallMismatch { pe },
+            Some(Failure::BadCall) if pe != self.pes[self.rank()] => Error::FailedElsewhere { pe },
+            Some(Failure::BadCall) => Error::Invalid {
                 rule: "a grid's collective needs a root that is a member, integers for and, or and \
                        xor, aligned arrays that overlap only in place, and at most 32,768 blocks",
             },
@@ -196,8 +203,8 @@ impl<'t> Communicator<'t> {
     /// Frees it, together with all PEs of its team. If it is only dropped, and has host memory, that
     /// stays until the job ends.
     pub fn close(self) -> Result<()> {
-        let Self { courier, workspace, .. } = self;
-        drop(courier);
+        let Self { forwarder, workspace, .. } = self;
+        drop(forwarder);
         workspace.close()
     }
 }
@@ -213,9 +220,9 @@ fn report_departures(job: &dyn CommunicatorJob, pes: &[usize], report: &Arc<Pinn
                 (PeerState::Running | PeerState::Finished, farewell)
                     if farewell != Some(farput_core::Farewell::TimedOut) =>
                 {
-                    gone.store(Trouble::Finished as u64, Release)
+                    gone.store(Failure::Finished as u64, Release)
                 }
-                _ => gone.store(Trouble::Failed as u64, Release),
+                _ => gone.store(Failure::Failed as u64, Release),
             }
         }
     }));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use farput_core::{Attachment, Result, Team};
 
-use super::courier::Delivery;
+use super::forwarder::Delivery;
 use super::group::Group;
 use super::job::CommunicatorJob;
 use super::layout::Layout;
@@ -118,8 +118,9 @@ impl<'t> Workspace<'t> {
         })
     }
 
-    /// Undoing this waits for running kernels, which may be waiting for news of this PE's failure.
-    /// So it lasts as long as the segment does, and a drop does not wait.
+    /// Registers `pe`'s host workspace with the GPU. Unregistering waits for running kernels, which
+    /// may be waiting to hear of this PE's failure. So the registration lasts as long as the segment
+    /// does, and a drop does not wait.
     fn register(&self, pe: usize) -> Result<u64> {
         let segment = self.on_host.as_ref().expect("members that do not map each other have one");
         self.job.register(segment, pe, &self.platform)
@@ -167,7 +168,7 @@ impl<'t> Workspace<'t> {
         (0..group.size()).any(|rank| rank != group.rank && self.links[rank] == Link::Device)
     }
 
-    /// What the courier must carry, to each member on another machine.
+    /// What the forwarder must carry, to each member on another machine.
     pub fn deliveries(&self, group: &Group, layout: &Layout) -> Vec<Delivery> {
         let start = self.host_offset();
         let (own, at) = (group.rank, |offset: usize| start + offset as u64);

@@ -6,7 +6,7 @@ use farput_core::{Error, Result};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::{Cuda, sys};
-use crate::driver::memory::name_host_heap;
+use crate::driver::memory::suggest_host_heap;
 use crate::driver::release::allocating;
 use crate::driver::{Driver, returned};
 use crate::{GRANULE, VirtualMemory};
@@ -101,14 +101,14 @@ unsafe impl VirtualMemory for Cuda {
                 Physical(returned(|new| sys::cuMemImportFromShareableHandle(new, file, kind))?);
             sys::cuMemMap(address, len, 0, memory.0, 0)
         });
-        imported.map_err(name_host_heap)
+        imported.map_err(suggest_host_heap)
     }
 
     unsafe fn allow(&self, address: u64, len: usize) -> Result<()> {
         let access = sys::Access { location: self.location(), flags: sys::ACCESS_READ_WRITE };
         // SAFETY: the caller vouches for the range.
         self.with(|_| unsafe { sys::cuMemSetAccess(address, len, &access, 1) })
-            .map_err(name_host_heap)
+            .map_err(suggest_host_heap)
     }
 
     fn wait_for_kernels(&self) {

@@ -8,7 +8,7 @@ use farput_core::{Error, Result, Transfer};
 
 use crate::{Platform, locked};
 
-/// The worker copies through a buffer of this size, so that the driver never has the caller's.
+/// The worker copies through a buffer of this size, so that the driver never holds the caller's buffer.
 const PIECE: usize = 1 << 20;
 
 const UNKNOWN: Error =

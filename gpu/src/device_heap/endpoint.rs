@@ -7,11 +7,11 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use farput_core::{Completion, Endpoint, Error, Operation, Peers, Result, Start, Ticket, Transfer};
 
 use super::copy::{LocalSide, copy};
-use super::host_atomics::{Flight, HostAtomics};
+use super::host_atomics::{HostAtomics, PendingAtomic};
 use super::{DeviceHeap, NO_PEER_ATOMICS, locate};
 
 /// An endpoint. It keeps operations in order by starting none while one is in flight.
-pub(super) struct Copies<'a> {
+pub(super) struct CopyEndpoint<'a> {
     transport: &'a DeviceHeap,
     pending: Option<Pending>,
 }
@@ -21,7 +21,7 @@ struct Pending {
     local: LocalSide,
     /// Where the worker says that its driver calls have returned, until it has.
     calls: Option<Receiver<Result<()>>>,
-    flight: Option<Arc<Flight>>,
+    in_flight: Option<Arc<PendingAtomic>>,
 }
 
 impl Drop for Pending {
@@ -30,7 +30,7 @@ impl Drop for Pending {
     }
 }
 
-impl<'a> Copies<'a> {
+impl<'a> CopyEndpoint<'a> {
     pub fn new(transport: &'a DeviceHeap) -> Self {
         Self { transport, pending: None }
     }
@@ -43,7 +43,7 @@ impl<'a> Copies<'a> {
 
 // SAFETY: a copy is complete when `start` returns, or else reaches its buffer only through
 // `LocalSide`, as an atomic does. That is cancelled as soon as the operation is no longer pending.
-unsafe impl Endpoint for Copies<'_> {
+unsafe impl Endpoint for CopyEndpoint<'_> {
     unsafe fn start(&mut self, &operation: &Operation) -> Result<Start> {
         self.progress()?;
         if self.pending.is_some() {
@@ -63,20 +63,20 @@ unsafe impl Endpoint for Copies<'_> {
                 let local = LocalSide::new(transfer);
                 let (platform, lent) = (platform.clone(), local.clone());
                 let calls = Some(worker.run(move || lent.copy_in_pieces(&*platform, target)));
-                self.pending = Some(Pending { operation, local, calls, flight: None });
+                self.pending = Some(Pending { operation, local, calls, in_flight: None });
                 return Ok(Start::Started);
             };
-            let Some(flight) = self.atomics(has_atomics)?.reserve().map(Arc::new) else {
+            let Some(in_flight) = self.atomics(has_atomics)?.reserve().map(Arc::new) else {
                 return Ok(Start::Busy);
             };
-            let launched = flight.clone();
+            let launched = in_flight.clone();
             let launch = move || launched.start(target, atomic);
             let calls = match worker {
                 Some(worker) => Some(worker.run(launch)),
                 None => launch().map(|()| None)?,
             };
-            let (local, flight) = (LocalSide::new(transfer), Some(flight));
-            self.pending = Some(Pending { operation, local, calls, flight });
+            let (local, in_flight) = (LocalSide::new(transfer), Some(in_flight));
+            self.pending = Some(Pending { operation, local, calls, in_flight });
         }
         Ok(Start::Started)
     }
@@ -106,8 +106,8 @@ unsafe impl Endpoint for Copies<'_> {
             returned => returned.or(Err(Error::Stopped))??,
         }
         pending.calls = None;
-        if let Some(flight) = &pending.flight {
-            let Some(value) = flight.answer()? else { return Ok(()) };
+        if let Some(in_flight) = &pending.in_flight {
+            let Some(value) = in_flight.answer()? else { return Ok(()) };
             pending.local.answer(value);
         }
         self.pending = None;

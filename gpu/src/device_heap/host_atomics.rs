@@ -43,22 +43,22 @@ impl HostAtomics {
     }
 
     /// A reply slot for one atomic, unless all are taken.
-    pub(crate) fn reserve(self: &Arc<Self>) -> Option<Flight> {
+    pub(crate) fn reserve(self: &Arc<Self>) -> Option<PendingAtomic> {
         let slot = self.free().pop()?;
-        Some(Flight { owner: self.clone(), slot, stamp: self.stamps.fetch_add(1, Relaxed) })
+        Some(PendingAtomic { owner: self.clone(), slot, stamp: self.stamps.fetch_add(1, Relaxed) })
     }
 }
 
 /// One atomic and its reply slot. It may be dropped early: the slot's next user runs after it,
 /// and looks for another stamp.
 #[derive(Debug)]
-pub(crate) struct Flight {
+pub(crate) struct PendingAtomic {
     owner: Arc<HostAtomics>,
     slot: usize,
     stamp: u64,
 }
 
-impl Flight {
+impl PendingAtomic {
     /// Starts the atomic.
     ///
     /// # Safety
@@ -83,7 +83,7 @@ impl Flight {
     }
 }
 
-impl Drop for Flight {
+impl Drop for PendingAtomic {
     fn drop(&mut self) {
         self.owner.free().push(self.slot);
     }
@@ -118,12 +118,13 @@ mod tests {
         let atomics = HostAtomics::new(&platform, Box::new(gpu.clone()))?;
         let one = Atomic::new(AtomicOp::Add, Width::Bits64, 1);
         // SAFETY: the word outlives the unit.
-        let start = |flight: &Flight| unsafe { flight.start(word.address(), one) }.unwrap();
+        let start =
+            |in_flight: &PendingAtomic| unsafe { in_flight.start(word.address(), one) }.unwrap();
         let add = || atomics.reserve().inspect(start);
         // SAFETY: the request is one of those above.
         let run_one = || unsafe { Cpu.start(&gpu.0.lock().unwrap().remove(0)) };
         drop(add());
-        let flights: Vec<Flight> = std::iter::from_fn(add).collect();
+        let flights: Vec<PendingAtomic> = std::iter::from_fn(add).collect();
         assert_eq!(flights.len(), SLOTS);
         run_one()?;
         assert_eq!(flights[0].answer(), Ok(None));

@@ -87,7 +87,7 @@ impl DeviceHeap {
         Self { machine: Some(machine), ..Self::new(platform) }
     }
 
-    /// Either kind, for a job that may never need its GPU.
+    /// One that has no GPU until [`use_platform`](Self::use_platform), for a job that may never need one. With a `machine` it is like [`nearby`](Self::nearby), and without one like [`new`](Self::new).
     pub fn unopened(machine: Option<u64>) -> Self {
         Self { state: Arc::default(), machine }
     }
@@ -175,7 +175,7 @@ impl DeviceHeap {
         let rule = "a DeviceHeap must have the platform whose memory the heap is";
         let own = require(platform.owns(own), rule).map(|()| own);
         let peers = PeerMappings::open(platform, own, self.machine.unwrap_or(0), members)?;
-        // The network reaches whom the GPU cannot.
+        // Beside a network it is no error that the GPU cannot open a peer, since the network reaches it.
         own.and(peers.refusal.filter(|_| !self.is_nearby()).map_or(Ok(peers), Err))
     }
 }

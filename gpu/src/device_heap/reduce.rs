@@ -14,7 +14,8 @@ const NAME: &CStr = c"farput_reduce";
 /// A block takes at least this much of the slice.
 const BYTES_PER_BLOCK: usize = 8 << 10;
 
-/// The kernel's source, for farput's own tests.
+/// The source of the kernel behind the host's large reductions. [`Platform::kernels`] is asked to
+/// compile it.
 pub const REDUCE_SOURCE: &str = include_str!("reduce.cuh");
 
 /// The kernel, loaded.

@@ -7,7 +7,7 @@ use farput_core::{
     Bootstrap, Capabilities, Endpoint, Result, Segment, Transport, UnmappedReduction,
 };
 
-use super::endpoint::Copies;
+use super::endpoint::CopyEndpoint;
 use super::reduce::Reducing;
 use super::{Attached, DeviceHeap, DevicePeers, locate};
 use crate::locked;
@@ -19,7 +19,7 @@ unsafe impl Transport for DeviceHeap {
     }
 
     fn open(&self) -> Result<impl Endpoint + '_> {
-        Ok(Copies::new(self))
+        Ok(CopyEndpoint::new(self))
     }
 
     unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
@@ -51,7 +51,7 @@ unsafe impl Transport for DeviceHeap {
     fn detach(&self, segment: &Segment) {
         let is_it = |one: &mut Attached| one.segment == *segment;
         let Some(gone) = self.change_attached().extract_if(.., is_it).next() else { return };
-        // Copies and atomics that were abandoned may still name its memory.
+        // CopyEndpoint and atomics that were abandoned may still name its memory.
         if let Some(Ok(worker)) = self.state.worker.get() {
             let _ = worker.run(|| ()).recv();
         }

@@ -18,8 +18,8 @@ fn address_of(host: NonNull<u8>) -> u64 {
     host.as_ptr().expose_provenance() as u64
 }
 
-/// Makes a driver's refusal to reach a peer's memory name the way out.
-pub(crate) fn name_host_heap(error: Error) -> Error {
+/// Adds the remedy, a host heap, to a driver's refusal to open a peer's memory.
+pub(crate) fn suggest_host_heap(error: Error) -> Error {
     let what = "the GPUs may lack peer access, so set FARPUT_HEAP=host: opening a peer's memory";
     match error {
         Error::System { source_name, code, .. } => Error::System { what, source_name, code },
@@ -185,10 +185,10 @@ unsafe impl<D: Driver> Platform for Gpu<D> {
 
     fn import(&self, exported: &Exported) -> Result<u64> {
         if !exported.is_ours() {
-            return self.with(|driver| driver.import(exported.handle)).map_err(name_host_heap);
+            return self.with(|driver| driver.import(exported.handle)).map_err(suggest_host_heap);
         }
         if exported.gpu != self.ordinal as u64 {
-            self.enable_peer(exported.gpu as usize).map_err(name_host_heap)?;
+            self.enable_peer(exported.gpu as usize).map_err(suggest_host_heap)?;
         }
         sharers::join(exported.address)
     }

@@ -35,7 +35,7 @@ shared_enum! {
 
 shared_enum! {
     /// Why a communicator has ended. Where it is stored, a member's rank is in the 32 bits below it.
-    Trouble: None, Failed, Finished, Timeout, Mismatch, BadCall, Rebuild
+    Failure: None, Failed, Finished, Timeout, Mismatch, BadCall, Rebuild
 }
 
 shared_struct! {
@@ -55,11 +55,11 @@ shared_struct! {
         pub heap: u64,
         pub heap_bytes: u64,
         /// The most blocks of a call. Each has two slots in every mailbox and outbox.
-        pub lanes: u64,
+        pub stripes: u64,
         pub slot_bytes: u64,
-        /// About how much a lane of an all-reduce takes of its array in one step.
+        /// About how much a stripe of an all-reduce takes of its array in one step.
         pub step_bytes: u64,
-        /// Pieces shrink until each lane has this many, so that both directions of a bus are busy.
+        /// Pieces shrink until each stripe has this many, so that both directions of a bus are busy.
         pub least_rounds: u64,
         /// The longest piece that can go in packets. A mailbox has room for eight times as much: two
         /// sets of two legs, and then their escapes.
@@ -89,34 +89,34 @@ shared_struct! {
 }
 
 shared_struct! {
-    /// The start of all that one member writes for one other. A `LaneFlags` for each lane follows.
+    /// The start of all that one member writes for one other. A `StripeFlags` for each stripe follows.
     #[derive(Debug)]
     pub struct Mailbox {
         /// For even calls and then for odd ones: the signature, a gap, and where on the heap the
         /// call's source and destination are.
         pub headers: [u64; 8],
-        /// The sender's `Trouble`, once it has any.
-        pub farewell: u64,
+        /// The sender's `Failure`, once it has any.
+        pub sender_failure: u64,
         padding: [u64; 7],
     }
 }
 
 shared_struct! {
-    /// A lane's last even step and its last odd one.
+    /// A stripe's last even step and its last odd one.
     #[derive(Debug)]
-    pub struct LaneFlags {
+    pub struct StripeFlags {
         steps: [u64; 2],
         padding: [u64; 6],
     }
 }
 
 shared_struct! {
-    /// What a member's kernels keep from call to call, so that a graph can replay them. For each lane,
+    /// What a member's kernels keep from call to call, so that a graph can replay them. For each stripe,
     /// its count of steps with each member follows.
     #[derive(Debug)]
     pub struct CommunicatorState {
-        has_trouble: u64,
-        /// When a wait without the headers, and one with them, last looked for trouble. Then for each
+        has_failure: u64,
+        /// When a wait without the headers, and one with them, last checked for a failure. Then for each
         /// of the two whether a thread is looking now.
         last_looks: [u64; 4],
         padding: [u64; 11],
@@ -134,8 +134,8 @@ shared_struct! {
     /// What the host and a communicator's kernels tell each other. The first field never moves.
     #[derive(Debug)]
     pub struct CommunicatorReport {
-        pub trouble: AtomicU64,
-        /// For each member, `Trouble::Failed` or `Finished` once it has gone.
+        pub failure: AtomicU64,
+        /// For each member, `Failure::Failed` or `Finished` once it has gone.
         pub gone: [AtomicU64; MOST_MEMBERS as usize],
     }
 }

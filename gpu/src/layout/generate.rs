@@ -86,7 +86,7 @@ fn generate() -> String {
     header.enumeration("ElementType", stream::ElementType::ALL);
     header.constants("", collective::COLLECTIVE_CODES);
     header.enumeration("Collective", collective::Collective::ALL);
-    header.enumeration("Trouble", collective::Trouble::ALL);
+    header.enumeration("Failure", collective::Failure::ALL);
     header.structure::<Handle>("Handle");
     header.structure::<SegmentEntry>("SegmentEntry");
     header.structure::<Members>("Members");
@@ -109,7 +109,7 @@ fn generate() -> String {
     header.structure::<collective::CommunicatorHandle>("CommunicatorHandle");
     header.structure::<collective::MemberRoute>("MemberRoute");
     header.structure::<collective::Mailbox>("Mailbox");
-    header.structure::<collective::LaneFlags>("LaneFlags");
+    header.structure::<collective::StripeFlags>("StripeFlags");
     header.structure::<collective::CommunicatorState>("CommunicatorState");
     header.structure::<collective::CommunicatorReport>("CommunicatorReport");
     header.structure::<collective::CollectiveCall>("CollectiveCall");

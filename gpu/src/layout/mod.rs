@@ -219,7 +219,7 @@ shared_struct! {
         /// Set while a thread refreshes a copy for all.
         polling_read: u64,
         polling_completed: u64,
-        polling_news: u64,
+        polling_status: u64,
         polling_padding: [u64; 13],
         pub memory: RingMemory,
         memory_padding: [u64; 8],
@@ -233,9 +233,9 @@ shared_struct! {
     /// it, and then each segment's table of peers.
     pub(crate) struct ContextState {
         /// Bits that say why a fence, quiet or signal must leave the direct path.
-        attention: u64,
-        /// Until when a quiet that has nothing to wait for need not fetch the proxy's news.
-        calm_until_ns: u64,
+        slow_path_bits: u64,
+        /// Until when a quiet that has nothing to wait for need not read the proxy's status.
+        status_due_ns: u64,
         /// The status with which the context has stopped, or `OK`.
         stopped: u64,
         /// How many PEs are known to have failed, and how many of those are acknowledged.

@@ -25,7 +25,7 @@ shared_struct! {
     pub(crate) struct Mlx5Table {
         /// The most bytes of one write or read.
         pub largest: u64,
-        /// The NIC's names for this PE's heap and for the channel's staging buffers.
+        /// The NIC's names for this PE's heap and for the context's staging buffers.
         pub heap_address: u64,
         pub heap_key: u64,
         pub staging_address: u64,
@@ -68,18 +68,18 @@ shared_struct! {
         constant_padding: [u64; 3],
         pub reserved: u64,
         reserved_padding: [u64; 15],
-        /// Entries below this are written, and rung for or about to be.
+        /// Entries below this are written, and their doorbell has been rung or is about to be.
         pub published: u64,
         pub doorbells: u64,
         /// The table's `fences`, as it was before the last fenced entry was reserved.
-        obeyed: u64,
+        fences_obeyed: u64,
         published_padding: [u64; 13],
         /// Twice the entries known to be complete, plus 1 while a thread polls for all.
         pub completed: u64,
         /// The verdict, once a kernel has met the failed entry.
         broken: u64,
         /// Entries below this are lost, and a kernel has acknowledged that.
-        pub forgiven: u64,
+        pub acknowledged_lost: u64,
         completed_padding: [u64; 13],
     }
 }

@@ -55,7 +55,8 @@ impl Posting {
     ///
     /// # Safety
     ///
-    /// The lease and the device context are the world's. The device context outlives this, and has no kernel afterwards.
+    /// The lease and the device context are the world's. The device context outlives this, and has no
+    /// kernel afterwards.
     pub unsafe fn new<F: Format>(
         world: &World<'_>,
         platform: &Arc<dyn Platform>,
@@ -247,7 +248,7 @@ unsafe fn describe(pair: &Pair, has_registers: bool, pages: &mut Pages) -> Resul
     (queue.window, queue.number) = (pair.window().into(), pair.number.into());
     (queue.remote_address, queue.remote_key) = (pair.heap.address, pair.heap.key.into());
     queue.doorbell_step = pair.doorbell_step.into();
-    (queue.reserved, queue.published, queue.forgiven) = (posted, posted, posted);
+    (queue.reserved, queue.published, queue.acknowledged_lost) = (posted, posted, posted);
     queue.completed = taken << 1;
     Ok(queue)
 }

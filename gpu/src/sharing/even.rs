@@ -24,7 +24,7 @@ const LARGEST_RANGE: usize = 8 << 40;
 /// What a PE tells the others first.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Introduction {
+struct PeInfo {
     /// Its process, and a serial number there. PE 0's names the range.
     id: RangeId,
     gpu: GpuId,
@@ -66,7 +66,7 @@ impl EvenHeaps {
         let total = memory.as_ref().and_then(|memory| memory.total().ok()).unwrap_or(0) as u64;
         let id = [this_process(), SERIAL.fetch_add(1, Relaxed)];
         let asked = size.map_or(0, |size| size.max(1) as u64);
-        let all = gather(members, Introduction { id, gpu, total, size: asked })?;
+        let all = gather(members, PeInfo { id, gpu, total, size: asked })?;
         let links: Vec<_> = all.iter().map(|peer| platform.link_to(peer.gpu)).collect();
         let is_able = all_agree(members, total != 0 && links.iter().all(|link| link.is_visible))?;
         let Some(memory) = memory.filter(|_| is_able) else { return Ok(None) };

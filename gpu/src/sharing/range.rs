@@ -13,7 +13,7 @@ use crate::peer::{GpuId, VirtualMemory};
 /// Tells a range from all others on its machine.
 pub(super) type RangeId = [u64; 2];
 
-/// One GPU's means to map memory.
+/// A GPU, and its virtual-memory calls.
 #[derive(Clone, Debug)]
 pub(super) struct Mapper {
     pub memory: Arc<dyn VirtualMemory>,

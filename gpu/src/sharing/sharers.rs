@@ -1,5 +1,5 @@
-//! Device allocations that several PEs of one process use. A driver counts other processes, but
-//! these PEs share the very address, and any of them may end first.
+//! Device allocations that several PEs of one process use. The driver counts the uses by other
+//! processes. These PEs share one address, and any of them may end first, so they are counted here.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};

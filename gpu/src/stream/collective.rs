@@ -28,7 +28,7 @@ impl OnStream<'_> {
         self.enqueue(Kernel::MEETING, BYTES, ONE_THREAD, call)
     }
 
-    /// The end of a launch is what tells that all its blocks are done.
+    /// A call that needs several blocks is three launches, since only a launch's end orders all its blocks.
     fn in_stages(&self, team: &Team<'_>, call: TeamArguments) -> Result<()> {
         let team = self.members(team)?;
         let launch = |stages: u64, grid: Grid| {

@@ -195,7 +195,7 @@ impl<'a> OnStream<'a> {
         let (from, signal) = (self.local(from)?, self.variable(signal)?);
         let to = self.symmetric(to)?.first(from.len)?;
         let mut put = self.between(to, from, pe)?;
-        // The end of a kernel is what tells that all its blocks are done.
+        // The signal must follow all blocks of the put, and only the end of a kernel orders those.
         if put.bytes > STREAM_BYTES_PER_BLOCK {
             self.copy(Kernel::PUT, to, from, pe)?;
             put.bytes = 0;

@@ -7,59 +7,61 @@ namespace farput::detail {
 
 // A wait that has not ended at once.
 struct LongWait {
-    Monitor monitor;
+    Producer producer;
     Subject subject;
-    Watch watch;
+    WaitTimer timer;
     // Whether the host has a record of it.
-    bool shown;
+    bool is_recorded;
 };
 
 // Whether a PE has dropped its job without finishing it, and nobody has acknowledged that. It may
 // have been the one to change a variable.
-FARPUT_DEVICE bool has_new_drops(const Monitor& monitor) {
-    u64* token = &monitor.ring->polling_news;
+FARPUT_DEVICE bool has_new_drops(const Producer& producer) {
+    u64* token = &producer.ring->polling_status;
     if (try_to_poll(token)) {
-        if (acquire_host<8>(&monitor.proxy()->dropped_pe) != 0) {
-            raise_device(&monitor.state->drops, acquire_host<8>(&monitor.proxy()->drops));
+        if (acquire_host<8>(&producer.proxy()->dropped_pe) != 0) {
+            raise_device(&producer.state->drops, acquire_host<8>(&producer.proxy()->drops));
         }
         store_device(token, 0);
     }
-    const u64 drops = load_device(&monitor.state->drops);
-    return drops > load_device(&monitor.state->acknowledged_drops) &&
-           drops > acquire_host<8>(&monitor.report()->acknowledged_drops);
+    const u64 drops = load_device(&producer.state->drops);
+    return drops > load_device(&producer.state->acknowledged_drops) &&
+           drops > acquire_host<8>(&producer.report()->acknowledged_drops);
 }
 
 // Call it after each poll that found nothing. It gives `Ok` if the wait may go on.
 FARPUT_OUTLINED Status keep_waiting(LongWait& wait) {
-    const u32 before = wait.watch.periods();
-    Status status = wait.watch.look(wait.monitor);
-    const u32 periods = wait.watch.periods();
+    const u32 before = wait.timer.periods();
+    Status status = wait.timer.check_unrecorded(wait.producer);
+    const u32 periods = wait.timer.periods();
     if (status != Status::Ok || periods != before) {
-        status = has_new_failures(wait.monitor) ? Status::PeerFailed : status;
+        status = has_new_failures(wait.producer) ? Status::PeerFailed : status;
         if (status == Status::Ok && wait.subject.compare != NO_COMPARE &&
-            has_new_drops(wait.monitor)) {
+            has_new_drops(wait.producer)) {
             status = Status::PeerFinished;
         }
         // The answer may depend on a command in any ring, so each proxy is asked in turn.
-        const auto next = static_cast<u32>(wait.monitor.ring->memory.index) + 1;
-        wait.monitor.use_ring(next == wait.monitor.rings() ? 0 : next);
-        if (status == Status::Ok && !wait.shown && periods > LONG_WAIT_NS >> Watch::PERIOD_BITS) {
-            wait.shown = record_wait(wait.monitor, wait.subject, wait.watch.start_ns(), Status::Ok);
+        const auto next = static_cast<u32>(wait.producer.ring->memory.index) + 1;
+        wait.producer.use_ring(next == wait.producer.rings() ? 0 : next);
+        if (status == Status::Ok && !wait.is_recorded &&
+            periods > LONG_WAIT_NS >> WaitTimer::PERIOD_BITS) {
+            wait.is_recorded =
+                record_wait(wait.producer, wait.subject, wait.timer.start_ns(), Status::Ok);
         }
     }
-    wait.watch.pause();
+    wait.timer.pause();
     return status;
 }
 
-// Takes the wait's record back, and leaves one of its failure unless `status` is `Ok`.
+// Erases the record of the wait. Unless `status` is `Ok`, it records the failure in its place.
 FARPUT_OUTLINED Status end_wait(const LongWait& wait, Status status) {
-    if (wait.shown) {
-        erase_wait(wait.monitor);
+    if (wait.is_recorded) {
+        erase_wait(wait.producer);
     }
     if (status != Status::Ok) {
-        record_wait(wait.monitor, wait.subject, wait.watch.start_ns(), status);
+        record_wait(wait.producer, wait.subject, wait.timer.start_ns(), status);
     }
-    return status == Status::Timeout ? note_timeout(wait.monitor, wait.subject.awaited) : status;
+    return status == Status::Timeout ? note_timeout(wait.producer, wait.subject.awaited) : status;
 }
 
 // Polls until `ready` says so, a PE fails or the deadline passes. `ready` is given what the host is
@@ -67,26 +69,27 @@ FARPUT_OUTLINED Status end_wait(const LongWait& wait, Status status) {
 template <class Ready> FARPUT_DEVICE Status await(Caller caller, u32 quick_polls, Ready ready) {
     FARPUT_ROLLED
     for (; quick_polls > 0; --quick_polls) {
-        if (Subject untold; ready(untold)) {
+        if (Subject unreported; ready(unreported)) {
             return Status::Ok;
         }
     }
-    LongWait wait{monitor_of(caller), {}, {}, false};
-    // It reads once more after bad news: a peer may have written just before it failed.
+    LongWait wait{producer_of(caller), {}, {}, false};
+    // It polls once more after an error: a peer may have written just before it failed.
     for (Status status = Status::Ok;; status = keep_waiting(wait)) {
         const bool done = ready(wait.subject);
         if (done || status != Status::Ok) {
-            return done && !wait.shown ? Status::Ok : end_wait(wait, done ? Status::Ok : status);
+            return done && !wait.is_recorded ? Status::Ok
+                                             : end_wait(wait, done ? Status::Ok : status);
         }
     }
 }
 
-// Makes all that a peer put before the word `own` visible, once that has been seen. A NIC's earlier
-// writes to device memory may show later, and a read through the NIC pushes them in. Not run on
-// hardware.
-template <class Path> FARPUT_OUTLINED Status settle_arrivals(Caller caller, u64 place) {
-    Scalar call{monitor_of(caller), target_of(caller, place, caller.state->pe), 0, 0, OP_LOAD, {}};
-    const Status status = locate(call.monitor, call.target, 1, 1);
+// Once a wait has seen the word at `place` change, makes all that the peer put before it visible. A
+// NIC's earlier writes to device memory may show later, and a read through the NIC pushes them in.
+// Not run on hardware.
+template <class Path> FARPUT_OUTLINED Status flush_nic_writes(Caller caller, u64 place) {
+    Scalar call{producer_of(caller), target_of(caller, place, caller.state->pe), 0, 0, OP_LOAD, {}};
+    const Status status = locate(call.producer, call.target, 1, 1);
     return !Path::RINGS || status != Status::Ok || call.target.has(FLAG_ON_HOST | FLAG_DIRECT)
                ? status
                : by_ring<typename Path::Wire, Access::Load>(call).status;
@@ -102,7 +105,7 @@ template <class T> FARPUT_DEVICE T value_for(const Same<T>* values, u64 index) {
 
 FARPUT_OUTLINED Result<u64> offset_out_of_line(Caller caller, u64 address, u64 bytes, u32 align) {
     Target own = target_of(caller, address, caller.state->pe);
-    const Status status = locate_in_table(monitor_of(caller), own, bytes, align);
+    const Status status = locate_in_table(producer_of(caller), own, bytes, align);
     return {own.offset, status};
 }
 
@@ -129,9 +132,9 @@ template <class Path, class T, class Values> struct Set {
         return found == count;
     }
 
-    // It starts wherever the clock says, so that no ready variable is passed over for ever.
+    // It starts at a place that it derives from the clock, so that no ready variable is starved.
     FARPUT_DEVICE bool any(Subject& subject) {
-        // A fraction of 24 bits, of a count that has at most 40.
+        // A 24-bit fraction times a count of at most 40 bits cannot overflow.
         const u64 start = (static_cast<u32>(now_ns()) * 0x9e3779b9U >> 8) * count >> 24;
         const auto index_of = [&](u64 nth) {
             return start + nth < count ? start + nth : start + nth - count;
@@ -197,12 +200,12 @@ template <class Path, class T, class Values> struct Set {
             const bool quick = all_of(inside, has(handle, FLAG_DIRECT), count <= 64);
             status = await(caller_of(handle), quick ? QUICK_POLLS : 1, search);
             status = status == Status::Ok ? known : status;
-        } else if (Subject untold; !search(untold)) {
+        } else if (Subject unreported; !search(unreported)) {
             return {false, Status::Ok};
         }
         if (status == Status::Ok && count != 0 &&
             !all_of(inside, has(handle, FLAG_ON_HOST | FLAG_DIRECT))) {
-            status = settle_arrivals<Path>(caller_of(handle), address_of(variables));
+            status = flush_nic_writes<Path>(caller_of(handle), address_of(variables));
         }
         return {status == Status::Ok, status};
     }

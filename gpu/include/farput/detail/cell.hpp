@@ -20,7 +20,7 @@ struct Command {
 };
 
 // A reply slot that this thread holds, as the token that names it to the proxy. 0 is no slot.
-struct Claim {
+struct HeldSlot {
     u64 token;
 
     FARPUT_DEVICE u32 slot() const { return token & ((1U << GENERATION_SHIFT) - 1); }
@@ -28,8 +28,8 @@ struct Claim {
 };
 
 // The slot's two words, in pinned memory.
-FARPUT_DEVICE u64* reply_of(const Monitor& monitor, Claim claim) {
-    return at<u64>(global(monitor.ring)->memory.replies) + 2ULL * claim.slot();
+FARPUT_DEVICE u64* reply_of(const Producer& producer, HeldSlot held_slot) {
+    return at<u64>(global(producer.ring)->memory.replies) + 2ULL * held_slot.slot();
 }
 
 } // namespace farput::detail

@@ -21,9 +21,9 @@ template <bool Fresh, class Piece> FARPUT_DEVICE Piece load_piece(const Piece* f
     return Fresh ? load_fresh(from) : *from;
 }
 
-// Threads work in crews of `Crew`, each of which takes runs of `Depth` pieces for each thread. So
-// a thread's pieces are at fixed distances, and one address serves for all. The threads of a last,
-// short crew stay idle.
+// A crew is `Crew` neighbouring threads, whose accesses coalesce. Each crew takes runs of `Depth`
+// pieces for each thread. So a thread's pieces are at fixed distances, and one address serves for
+// all. The threads of a last, short crew stay idle.
 template <bool Fresh, u32 Crew, u32 Depth>
 FARPUT_DEVICE void copy_aligned(Part part, char* destination, const char* source, u64 bytes) {
     constexpr u32 WIDTH = sizeof(Wide);

@@ -3,7 +3,7 @@
 // state in device memory.
 #pragma once
 
-#include "monitor.hpp"
+#include "producer.hpp"
 
 namespace farput::detail {
 

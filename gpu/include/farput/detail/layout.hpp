@@ -183,7 +183,7 @@ enum class Collective : u32 {
     SendReceive = 7,
 };
 
-enum class Trouble : u32 {
+enum class Failure : u32 {
     None = 0,
     Failed = 1,
     Finished = 2,
@@ -302,8 +302,8 @@ FARPUT_FIELD_AT(Report, acknowledged_drops, 64);
 FARPUT_FIELD_AT(Report, acknowledged_losses, 72);
 
 struct ContextState {
-    u64 attention;
-    u64 calm_until_ns;
+    u64 slow_path_bits;
+    u64 status_due_ns;
     u64 stopped;
     u64 failures;
     u64 acknowledged;
@@ -321,8 +321,8 @@ struct ContextState {
     u64 recording[512];
 };
 static_assert(sizeof(ContextState) == 6400);
-FARPUT_FIELD_AT(ContextState, attention, 0);
-FARPUT_FIELD_AT(ContextState, calm_until_ns, 8);
+FARPUT_FIELD_AT(ContextState, slow_path_bits, 0);
+FARPUT_FIELD_AT(ContextState, status_due_ns, 8);
 FARPUT_FIELD_AT(ContextState, stopped, 16);
 FARPUT_FIELD_AT(ContextState, failures, 24);
 FARPUT_FIELD_AT(ContextState, acknowledged, 32);
@@ -370,7 +370,7 @@ struct RingState {
     u64 read_padding[11];
     u64 polling_read;
     u64 polling_completed;
-    u64 polling_news;
+    u64 polling_status;
     u64 polling_padding[13];
     RingMemory memory;
     u64 memory_padding[8];
@@ -387,7 +387,7 @@ FARPUT_FIELD_AT(RingState, acknowledged_losses, 160);
 FARPUT_FIELD_AT(RingState, read_padding, 168);
 FARPUT_FIELD_AT(RingState, polling_read, 256);
 FARPUT_FIELD_AT(RingState, polling_completed, 264);
-FARPUT_FIELD_AT(RingState, polling_news, 272);
+FARPUT_FIELD_AT(RingState, polling_status, 272);
 FARPUT_FIELD_AT(RingState, polling_padding, 280);
 FARPUT_FIELD_AT(RingState, memory, 384);
 FARPUT_FIELD_AT(RingState, memory_padding, 448);
@@ -490,11 +490,11 @@ struct Mlx5Queue {
     u64 reserved_padding[15];
     u64 published;
     u64 doorbells;
-    u64 obeyed;
+    u64 fences_obeyed;
     u64 published_padding[13];
     u64 completed;
     u64 broken;
-    u64 forgiven;
+    u64 acknowledged_lost;
     u64 completed_padding[13];
 };
 static_assert(sizeof(Mlx5Queue) == 512);
@@ -516,11 +516,11 @@ FARPUT_FIELD_AT(Mlx5Queue, reserved, 128);
 FARPUT_FIELD_AT(Mlx5Queue, reserved_padding, 136);
 FARPUT_FIELD_AT(Mlx5Queue, published, 256);
 FARPUT_FIELD_AT(Mlx5Queue, doorbells, 264);
-FARPUT_FIELD_AT(Mlx5Queue, obeyed, 272);
+FARPUT_FIELD_AT(Mlx5Queue, fences_obeyed, 272);
 FARPUT_FIELD_AT(Mlx5Queue, published_padding, 280);
 FARPUT_FIELD_AT(Mlx5Queue, completed, 384);
 FARPUT_FIELD_AT(Mlx5Queue, broken, 392);
-FARPUT_FIELD_AT(Mlx5Queue, forgiven, 400);
+FARPUT_FIELD_AT(Mlx5Queue, acknowledged_lost, 400);
 FARPUT_FIELD_AT(Mlx5Queue, completed_padding, 408);
 
 struct CopyArguments {
@@ -633,7 +633,7 @@ struct CommunicatorHandle {
     u64 timeout_ns;
     u64 heap;
     u64 heap_bytes;
-    u64 lanes;
+    u64 stripes;
     u64 slot_bytes;
     u64 step_bytes;
     u64 least_rounds;
@@ -654,7 +654,7 @@ FARPUT_FIELD_AT(CommunicatorHandle, state, 40);
 FARPUT_FIELD_AT(CommunicatorHandle, timeout_ns, 48);
 FARPUT_FIELD_AT(CommunicatorHandle, heap, 56);
 FARPUT_FIELD_AT(CommunicatorHandle, heap_bytes, 64);
-FARPUT_FIELD_AT(CommunicatorHandle, lanes, 72);
+FARPUT_FIELD_AT(CommunicatorHandle, stripes, 72);
 FARPUT_FIELD_AT(CommunicatorHandle, slot_bytes, 80);
 FARPUT_FIELD_AT(CommunicatorHandle, step_bytes, 88);
 FARPUT_FIELD_AT(CommunicatorHandle, least_rounds, 96);
@@ -679,24 +679,24 @@ FARPUT_FIELD_AT(MemberRoute, heap, 24);
 
 struct Mailbox {
     u64 headers[8];
-    u64 farewell;
+    u64 sender_failure;
     u64 padding[7];
 };
 static_assert(sizeof(Mailbox) == 128);
 FARPUT_FIELD_AT(Mailbox, headers, 0);
-FARPUT_FIELD_AT(Mailbox, farewell, 64);
+FARPUT_FIELD_AT(Mailbox, sender_failure, 64);
 FARPUT_FIELD_AT(Mailbox, padding, 72);
 
-struct LaneFlags {
+struct StripeFlags {
     u64 steps[2];
     u64 padding[6];
 };
-static_assert(sizeof(LaneFlags) == 64);
-FARPUT_FIELD_AT(LaneFlags, steps, 0);
-FARPUT_FIELD_AT(LaneFlags, padding, 16);
+static_assert(sizeof(StripeFlags) == 64);
+FARPUT_FIELD_AT(StripeFlags, steps, 0);
+FARPUT_FIELD_AT(StripeFlags, padding, 16);
 
 struct CommunicatorState {
-    u64 has_trouble;
+    u64 has_failure;
     u64 last_looks[4];
     u64 padding[11];
     u64 handle[32];
@@ -705,7 +705,7 @@ struct CommunicatorState {
     u64 tickets[128];
 };
 static_assert(sizeof(CommunicatorState) == 1664);
-FARPUT_FIELD_AT(CommunicatorState, has_trouble, 0);
+FARPUT_FIELD_AT(CommunicatorState, has_failure, 0);
 FARPUT_FIELD_AT(CommunicatorState, last_looks, 8);
 FARPUT_FIELD_AT(CommunicatorState, padding, 40);
 FARPUT_FIELD_AT(CommunicatorState, handle, 128);
@@ -714,11 +714,11 @@ FARPUT_FIELD_AT(CommunicatorState, packet_tickets, 512);
 FARPUT_FIELD_AT(CommunicatorState, tickets, 640);
 
 struct CommunicatorReport {
-    u64 trouble;
+    u64 failure;
     u64 gone[128];
 };
 static_assert(sizeof(CommunicatorReport) == 1032);
-FARPUT_FIELD_AT(CommunicatorReport, trouble, 0);
+FARPUT_FIELD_AT(CommunicatorReport, failure, 0);
 FARPUT_FIELD_AT(CommunicatorReport, gone, 8);
 
 struct CollectiveCall {

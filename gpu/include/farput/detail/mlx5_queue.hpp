@@ -13,7 +13,7 @@ static_assert(MOST_UNRUNG + 2ULL * 64 + 2 <= MLX5_SMALLEST_WINDOW);
 
 // What posting needs of a context.
 struct Pair {
-    Monitor monitor;
+    Producer producer;
     const Mlx5Table* table;
     Mlx5Queue* queue;
 };
@@ -28,8 +28,8 @@ FARPUT_DEVICE Status broken(const Mlx5Queue* queue) {
 }
 
 // Returns how many entries are complete, given that `completed` were. A pair completes in order,
-// and nothing succeeds after a failure, so one read across the bus can speak for many entries.
-FARPUT_DEVICE u64 reap(const Monitor& monitor, Mlx5Queue* queue, u64 completed) {
+// and nothing succeeds after a failure, so one read across the bus can complete many entries.
+FARPUT_DEVICE u64 poll_completions(const Producer& producer, Mlx5Queue* queue, u64 completed) {
     const u64 slots = queue->completion_slots;
     for (u64 ahead = load_device(&queue->published) - completed; ahead > 0; ahead /= 2) {
         const u64 index = completed + ahead - 1;
@@ -43,10 +43,10 @@ FARPUT_DEVICE u64 reap(const Monitor& monitor, Mlx5Queue* queue, u64 completed) 
             // The host reads the same completion, and says whose fault it is.
             const Status cause = status_of(acquire_host<8>(at<u64>(queue->verdict)));
             if (cause == Status::Stopped) {
-                mark_stopped(monitor, cause);
+                mark_stopped(producer, cause);
             } else if (cause != Status::Ok) {
                 // So that acknowledging the lost entries acknowledges their PE's failure too.
-                fetch_news(monitor);
+                fetch_proxy_status(producer);
             }
             store_device(&queue->broken, static_cast<u64>(cause));
         }
@@ -55,13 +55,13 @@ FARPUT_DEVICE u64 reap(const Monitor& monitor, Mlx5Queue* queue, u64 completed) 
 }
 
 // Polls for all threads, unless another is doing so. Returns whether this one did.
-FARPUT_DEVICE bool try_to_reap(const Monitor& monitor, Mlx5Queue* queue) {
+FARPUT_DEVICE bool try_to_poll_completions(const Producer& producer, Mlx5Queue* queue) {
     u64* word = &queue->completed;
     if (Lanes::with(reinterpret_cast<u64>(word)).rank() != 0 || (load_device(word) & 1) != 0 ||
         (or_device(word, 1) & 1) != 0) {
         return false;
     }
-    const u64 completed = reap(monitor, queue, completed_of(queue));
+    const u64 completed = poll_completions(producer, queue, completed_of(queue));
     // Orders the NIC's writes, which this thread has acquired, and the record before the count, for
     // the threads that read it.
     fence_device();
@@ -69,40 +69,40 @@ FARPUT_DEVICE bool try_to_reap(const Monitor& monitor, Mlx5Queue* queue) {
     return true;
 }
 
-// Waits until the entries below `end` are complete. One who `insists` holds a place in the queue
-// or has lent the NIC a buffer, so giving up stops the context.
-FARPUT_OUTLINED Status wait_for_entries(const Monitor& monitor, Mlx5Queue* queue, u64 end,
-                                        bool insists) {
-    for (Watch watch;;) {
+// Waits until the entries below `end` are complete. Set `stops_on_timeout` if the caller holds a
+// place in the queue or has given the NIC a buffer: a timeout then stops the context.
+FARPUT_OUTLINED Status wait_for_entries(const Producer& producer, Mlx5Queue* queue, u64 end,
+                                        bool stops_on_timeout) {
+    for (WaitTimer timer;;) {
         Status status = broken(queue);
         const u64 completed = completed_of(queue);
         if (completed >= end) {
             return Status::Ok;
         }
         if (status == Status::Ok) {
-            status = insists ? watch.insist(monitor) : watch.check(monitor);
+            status = stops_on_timeout ? timer.check_or_stop(producer) : timer.check(producer);
         }
-        if (status == Status::Timeout && !insists) {
-            return note_timeout(monitor, AWAITED_PROXY);
+        if (status == Status::Timeout && !stops_on_timeout) {
+            return note_timeout(producer, AWAITED_PROXY);
         }
         if (status != Status::Ok) {
             return status;
         }
         const u64 missing = end - completed;
-        if (missing <= queue->window && try_to_reap(monitor, queue)) {
-            watch.pause();
+        if (missing <= queue->window && try_to_poll_completions(producer, queue)) {
+            timer.pause();
         } else {
-            nap(missing < LONGEST_NAP_NS / 4 ? 256 + 4 * static_cast<u32>(missing)
-                                             : LONGEST_NAP_NS);
+            sleep_ns(missing < LONGEST_NAP_NS / 4 ? 256 + 4 * static_cast<u32>(missing)
+                                                  : LONGEST_NAP_NS);
         }
     }
 }
 
 // Waits until all entries below `first` are written.
-FARPUT_OUTLINED Status wait_for_turn(const Monitor& monitor, const Mlx5Queue* queue, u64 first) {
-    for (Watch watch; acquire_device(&queue->published) < first; watch.pause()) {
+FARPUT_OUTLINED Status wait_for_turn(const Producer& producer, const Mlx5Queue* queue, u64 first) {
+    for (WaitTimer timer; acquire_device(&queue->published) < first; timer.pause()) {
         const Status cause = status_of(load_device(&queue->broken));
-        const Status status = cause != Status::Ok ? cause : watch.insist(monitor);
+        const Status status = cause != Status::Ok ? cause : timer.check_or_stop(producer);
         if (status != Status::Ok) {
             return status;
         }
@@ -140,7 +140,7 @@ FARPUT_DEVICE Keyed result(const Pair& pair, u64 word) {
 // routing it could still pass earlier writes, so a read goes first, which the target executes after
 // those. That is done after a fence, and between the puts and signals that set.
 FARPUT_OUTLINED Result<u64> post(const Pair& pair, u32 count, const Entry* entries) {
-    const Monitor& monitor = pair.monitor;
+    const Producer& producer = pair.producer;
     Mlx5Queue* queue = pair.queue;
     const bool reorders = pair.table->reorders_writes != 0;
     const u32 reads_between = reorders && count == 2 && entries[1].opcode == MLX5_WRITE ? 1 : 0;
@@ -149,7 +149,7 @@ FARPUT_OUTLINED Result<u64> post(const Pair& pair, u32 count, const Entry* entri
         // Makes the first lane see the fences that any of them has seen.
         lanes.sync();
         const u64 fences = acquire_device(&pair.table->fences);
-        const u64 due = lanes.share(fences > acquire_device(&queue->obeyed) ? fences : 0);
+        const u64 due = lanes.share(fences > acquire_device(&queue->fences_obeyed) ? fences : 0);
         const auto is_busy = [&] { return completed_of(queue) < load_device(&queue->reserved); };
         const u64 reads_first = due != 0 && reorders ? lanes.share(is_busy() ? 1 : 0) : 0;
         const u64 stride = lanes.size() + reads_between;
@@ -161,11 +161,12 @@ FARPUT_OUTLINED Result<u64> post(const Pair& pair, u32 count, const Entry* entri
             u64* slot = at<u64>(queue->entries) + 8 * (index & (queue->slots - 1));
             entry.write(slot, index, queue->number, fenced);
         };
-        Status status = stopped(monitor);
+        Status status = stopped(producer);
         status = status == Status::Ok ? status_of(load_device(&queue->broken)) : status;
-        // Each lane waits for itself, here and below: none is parked behind a leader that waits.
+        // Each lane waits for itself, here and below: if one lane waited for the others, the warp
+        // could deadlock.
         if (status == Status::Ok && first + all > completed_of(queue) + queue->window) {
-            status = wait_for_entries(monitor, queue, first + all - queue->window, true);
+            status = wait_for_entries(producer, queue, first + all - queue->window, true);
         }
         if (status == Status::Ok) {
             FARPUT_ROLLED
@@ -180,12 +181,12 @@ FARPUT_OUTLINED Result<u64> post(const Pair& pair, u32 count, const Entry* entri
             }
             // Orders the entries, and the data that they name, before any doorbell, for the NIC.
             fence_system();
-            status = wait_for_turn(monitor, queue, first);
+            status = wait_for_turn(producer, queue, first);
         }
         lanes.sync();
         if (!lanes.vote(status != Status::Ok) && end == first + all) {
             if (due != 0) {
-                raise_device(&queue->obeyed, due);
+                raise_device(&queue->fences_obeyed, due);
             }
             publish(queue, first, end, entries[count - 1].control(end - 1, queue->number));
         }

@@ -6,7 +6,7 @@
 namespace farput::detail::mlx5 {
 
 // What follows a put: `OP_PUT_SIGNAL_SET` or `_ADD` on a word of the heap, or else nothing.
-struct Sequel {
+struct TrailingSignal {
     u64 opcode;
     u64 within;
     u64 value;
@@ -21,18 +21,18 @@ FARPUT_DEVICE Status started(Result<u64> end) {
 }
 
 FARPUT_DEVICE Status finished(const Pair& pair, Result<u64> end) {
-    return end.ok() ? wait_for_entries(pair.monitor, pair.queue, end.value, true) : end.status;
+    return end.ok() ? wait_for_entries(pair.producer, pair.queue, end.value, true) : end.status;
 }
 
 FARPUT_DEVICE Keyed remote(const Pair& pair, u64 within) {
     return {pair.queue->remote_address + within, pair.queue->remote_key};
 }
 
-FARPUT_DEVICE Entry signal_entry(const Pair& pair, const Sequel& sequel) {
-    const Keyed variable = remote(pair, sequel.within);
-    return sequel.opcode == OP_PUT_SIGNAL_ADD
-               ? atomic_entry(MLX5_FETCH_ADD, variable, sequel.value, 0, result(pair, 0))
-               : store_entry(variable, sequel.value, 8);
+FARPUT_DEVICE Entry signal_entry(const Pair& pair, const TrailingSignal& trailing_signal) {
+    const Keyed variable = remote(pair, trailing_signal.within);
+    return trailing_signal.opcode == OP_PUT_SIGNAL_ADD
+               ? atomic_entry(MLX5_FETCH_ADD, variable, trailing_signal.value, 0, result(pair, 0))
+               : store_entry(variable, trailing_signal.value, 8);
 }
 
 FARPUT_OUTLINED Status post_store(const Pair& pair, u64 within, u64 value, u64 bytes) {
@@ -58,26 +58,27 @@ FARPUT_OUTLINED Result<u64> post_fetch(const Pair& pair, u64 opcode, u64 within,
 
 // A put of up to `MOST_INLINE` bytes from any memory, which may be reused on return.
 FARPUT_OUTLINED Status post_inline(const Pair& pair, u64 within, const void* source, u64 bytes,
-                                   Sequel sequel) {
+                                   TrailingSignal trailing_signal) {
     const Entry entries[2] = {inline_entry(remote(pair, within), source, bytes),
-                              signal_entry(pair, sequel)};
+                              signal_entry(pair, trailing_signal)};
     const u32 first = bytes == 0 ? 1 : 0;
-    const u32 end = sequel.signals() ? 2 : 1;
-    return first == end ? stopped(pair.monitor) : started(post(pair, end - first, entries + first));
+    const u32 end = trailing_signal.signals() ? 2 : 1;
+    return first == end ? stopped(pair.producer)
+                        : started(post(pair, end - first, entries + first));
 }
 
 // A put or get of at least one byte. If it `waits`, its local side is free on return.
 FARPUT_OUTLINED Status post_copy(const Pair& pair, u64 within, Keyed local, u64 bytes,
-                                 Sequel sequel, bool waits) {
-    const u64 opcode = sequel.opcode == OP_GET ? MLX5_READ : MLX5_WRITE;
+                                 TrailingSignal trailing_signal, bool waits) {
+    const u64 opcode = trailing_signal.opcode == OP_GET ? MLX5_READ : MLX5_WRITE;
     Result<u64> end{0, Status::Ok};
     for (u64 sent = 0; sent < bytes && started(end) == Status::Ok;) {
         const u64 piece = bytes - sent < pair.table->largest ? bytes - sent : pair.table->largest;
         const Entry entries[2] = {
             copy_entry(opcode, remote(pair, within + sent), local + sent, piece),
-            signal_entry(pair, sequel)};
+            signal_entry(pair, trailing_signal)};
         sent += piece;
-        end = post(pair, sent == bytes && sequel.signals() ? 2 : 1, entries);
+        end = post(pair, sent == bytes && trailing_signal.signals() ? 2 : 1, entries);
     }
     return waits ? finished(pair, end) : started(end);
 }
@@ -93,12 +94,12 @@ FARPUT_OUTLINED Status drain(const Pair& pair) {
 }
 
 // Completes every entry that any thread has reserved so far in `count` queues.
-FARPUT_OUTLINED Status complete(const Monitor& monitor, Mlx5Queue* queues, u64 count) {
+FARPUT_OUTLINED Status complete(const Producer& producer, Mlx5Queue* queues, u64 count) {
     Status outcome = Status::Ok;
     for (Mlx5Queue* queue = queues; queue < queues + count; ++queue) {
         const u64 end = load_device(&queue->reserved);
-        if (end > load_device(&queue->forgiven)) {
-            const Status status = wait_for_entries(monitor, queue, end, false);
+        if (end > load_device(&queue->acknowledged_lost)) {
+            const Status status = wait_for_entries(producer, queue, end, false);
             if (started({end, status}) != Status::Ok) {
                 return status;
             }

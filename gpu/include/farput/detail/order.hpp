@@ -1,47 +1,47 @@
-// Fence and quiet, and the questions that a kernel asks its proxies about failed PEs.
+// Fence and quiet, and how a kernel asks its proxies about failed PEs.
 #pragma once
 
 #include "mlx5_path.hpp"
 
 namespace farput::detail {
 
-FARPUT_DEVICE bool has_device_segment(const Monitor& monitor) {
-    return static_cast<u32>(load_cached(&monitor.state->has_device_segment)) != 0;
+FARPUT_DEVICE bool has_device_segment(const Producer& producer) {
+    return static_cast<u32>(load_cached(&producer.state->has_device_segment)) != 0;
 }
 
 // Orders the caller's plain and direct stores before what it does next, for the proxy and for
 // peers.
-FARPUT_DEVICE void release_stores(const Monitor& monitor) {
+FARPUT_DEVICE void release_stores(const Producer& producer) {
     const bool needless =
-        monitor.has(CALL_FENCED) ||
-        (monitor.has(FLAG_NO_STORE) && monitor.has(FLAG_ON_HOST) && !has_device_segment(monitor));
+        producer.has(CALL_FENCED) || (producer.has(FLAG_NO_STORE) && producer.has(FLAG_ON_HOST) &&
+                                      !has_device_segment(producer));
     if (!needless) {
         fence_system();
     }
 }
 
-constexpr u64 NEWS_PERIOD_NS = 20000000;
+constexpr u64 STATUS_PERIOD_NS = 20000000;
 
-// A quiet that found its rings complete has heard nothing from the proxy, yet direct stores may
-// have gone to a dead peer. So one of them fetches the news now and then.
-FARPUT_OUTLINED Status recent_news(const Monitor& monitor) {
-    if (now_ns() >= load_device(&monitor.state->calm_until_ns) &&
-        try_to_poll(&monitor.ring->polling_news)) {
-        store_device(&monitor.state->calm_until_ns, now_ns() + NEWS_PERIOD_NS);
-        fetch_news(monitor);
-        store_device(&monitor.ring->polling_news, 0);
+// A quiet that found its rings complete has not read the proxy's status, yet direct stores may have
+// gone to a dead peer. So one such quiet in each period reads it.
+FARPUT_OUTLINED Status fetch_status_if_due(const Producer& producer) {
+    if (now_ns() >= load_device(&producer.state->status_due_ns) &&
+        try_to_poll(&producer.ring->polling_status)) {
+        store_device(&producer.state->status_due_ns, now_ns() + STATUS_PERIOD_NS);
+        fetch_proxy_status(producer);
+        store_device(&producer.ring->polling_status, 0);
     }
-    return has_new_failures(monitor) ? Status::PeerFailed : Status::Ok;
+    return has_new_failures(producer) ? Status::PeerFailed : Status::Ok;
 }
 
 // Posts a command that is one cell, and raises the ring's word `Mark` to the index after it.
 template <class Wire, u64 RingState::*Mark>
-FARPUT_DEVICE Status post_marker(const Monitor& monitor, const Cell& cell) {
-    const Result<u64> end = reserve(monitor, 1, [&](u64 index) {
-        Wire{monitor}.write(index, {1, {cell}});
+FARPUT_DEVICE Status post_marker(const Producer& producer, const Cell& cell) {
+    const Result<u64> end = reserve(producer, 1, [&](u64 index) {
+        Wire{producer}.write(index, {1, {cell}});
     });
     if (end.ok()) {
-        raise_device(&(monitor.ring->*Mark), end.value);
+        raise_device(&(producer.ring->*Mark), end.value);
     }
     return end.status;
 }
@@ -53,14 +53,14 @@ constexpr u64 LONE_LAG = 8;
 // of that too, and need not ask the proxy again.
 template <class Path> FARPUT_OUTLINED Status complete_rings(Caller caller, bool shares) {
     struct {
-        Monitor each;
+        Producer each;
         Completion wait;
         u32 index;
         Status known, outcome;
         bool shares, heard;
     } now{{caller.state, nullptr, caller.timeout_ns, caller.options}, {}, 0, {}, {}, shares, false};
     keep_in_memory(now);
-    Monitor& each = now.each;
+    Producer& each = now.each;
     // Over a network the proxy flushes only when asked. All rings are asked before any is awaited.
     for (now.index = each.first_ring(); !each.has(FLAG_EAGER) && now.index < each.end_ring();
          ++now.index) {
@@ -105,27 +105,27 @@ template <class Path> FARPUT_OUTLINED Status complete_rings(Caller caller, bool 
     if (now.known != Status::Ok) {
         return now.known;
     }
-    return now.heard || now.outcome != Status::Ok ? now.outcome : recent_news(each);
+    return now.heard || now.outcome != Status::Ok ? now.outcome : fetch_status_if_due(each);
 }
 
-// The same where later commands must not go on without those. Another peer's failure is for a quiet
-// to report.
-template <class Path> FARPUT_DEVICE Status complete_before_next(const Monitor& monitor) {
-    const Status status = stop_on_timeout(monitor, complete_rings<Path>(monitor.caller(), true));
+// The same for a caller whose next commands depend on these, so that a timeout stops the context.
+// Another peer's failure is for a quiet to report.
+template <class Path> FARPUT_DEVICE Status complete_before_next(const Producer& producer) {
+    const Status status = stop_on_timeout(producer, complete_rings<Path>(producer.caller(), true));
     return status == Status::PeerFailed ? Status::Ok : status;
 }
 
 // The usual quiet of a thread that is alone on the one ring of an eager proxy. Every instruction
 // here adds to the latency of the proxy path. Returns false if it has not seen all complete.
-FARPUT_DEVICE bool quiet_alone(const Monitor& monitor) {
+FARPUT_DEVICE bool quiet_alone(const Producer& producer) {
     constexpr u32 POLLS = 4;
-    RingState* ring = monitor.ring;
+    RingState* ring = producer.ring;
     // All these loads share one trip to the cache.
     const u64 end = load_device(&ring->write_index);
     const auto* proxy = at<RingStatus>(load_cached(&ring->memory.status));
     const u64 obstacles = load_device(&ring->polling_completed) |
-                          load_device(&monitor.state->stopped) |
-                          load_cached(&monitor.state->has_device_segment);
+                          load_device(&producer.state->stopped) |
+                          load_cached(&producer.state->has_device_segment);
     const u64 known = load_device(&ring->completed) >> 1;
     // A warp's other lanes, or a grid's, must not all cross the bus.
     if (obstacles != 0 || known >= end ||
@@ -149,32 +149,32 @@ FARPUT_DEVICE bool quiet_alone(const Monitor& monitor) {
 }
 
 template <class Path> FARPUT_OUTLINED Status quiet_out_of_line(Caller caller) {
-    const Monitor monitor = monitor_of(caller);
+    const Producer producer = producer_of(caller);
     const bool usual =
-        all_of(Path::RINGS, monitor.has(FLAG_EAGER), monitor.has(FLAG_ON_HOST),
-               !mlx5::is_on<Path>(monitor), monitor.end_ring() - monitor.first_ring() == 1);
-    if (usual && !monitor.has(FLAG_NO_STORE)) {
+        all_of(Path::RINGS, producer.has(FLAG_EAGER), producer.has(FLAG_ON_HOST),
+               !mlx5::is_on<Path>(producer), producer.end_ring() - producer.first_ring() == 1);
+    if (usual && !producer.has(FLAG_NO_STORE)) {
         // Orders the caller's plain stores before what it does next.
         fence_system();
         caller.options |= CALL_FENCED;
     }
-    if (usual && quiet_alone(monitor)) {
+    if (usual && quiet_alone(producer)) {
         return Status::Ok;
     }
     release_stores({caller.state, nullptr, 0, caller.options});
     return complete_rings<Path>(caller, (caller.options & FLAG_DIRECT) != 0);
 }
 
-// The quiet of a direct context. No data is in a ring, so there is only bad news to look for, which
-// it reads while its stores drain. Returns false if there is more to do.
+// The quiet of a direct context. No data is in a ring, so it only has to check for failures, which
+// it does while its stores drain. Returns false if there is more to do.
 FARPUT_DEVICE bool quiet_directly(const Handle& handle) {
-    u64 attention = 0;
-    u64 calm_until_ns = 0;
-    load_pair(&at<ContextState>(handle.state)->attention, attention, calm_until_ns);
+    u64 slow_path_bits = 0;
+    u64 status_due_ns = 0;
+    load_pair(&at<ContextState>(handle.state)->slow_path_bits, slow_path_bits, status_due_ns);
     const u64 now = now_ns();
     // Orders the stores, direct and plain, before what follows, for every peer.
     fence_system();
-    return all_of(attention == 0, now < calm_until_ns);
+    return all_of(slow_path_bits == 0, now < status_due_ns);
 }
 
 // For the call that follows a try of the direct path, if there was one.
@@ -190,46 +190,46 @@ template <class Path> FARPUT_DEVICE Status quiet(const Handle& handle) {
                                  : Status::WrongVersion;
 }
 
-// Sends a quiet for one PE through the monitor's ring. Its status says whether that PE can be
+// Sends a quiet for one PE through the producer's ring. Its status says whether that PE can be
 // reached, and in the native format its value whether it has finished.
-template <class Wire> FARPUT_OUTLINED Result<u64> inquire(const Monitor& monitor, u32 pe) {
-    const Result<u64> reply = with_reply_slot(monitor, [&](const Claim& claim) {
-        const Result<u64> posted = reserve(monitor, 1, [&](u64 index) {
-            Wire{monitor}.write(index, {1, {{OP_QUIET, pe, claim.token, 1}}});
+template <class Wire> FARPUT_OUTLINED Result<u64> ask_about_pe(const Producer& producer, u32 pe) {
+    const Result<u64> reply = with_reply_slot(producer, [&](const HeldSlot& held_slot) {
+        const Result<u64> posted = reserve(producer, 1, [&](u64 index) {
+            Wire{producer}.write(index, {1, {{OP_QUIET, pe, held_slot.token, 1}}});
         });
-        return posted.ok() ? Wire{monitor}.answer(claim, OP_QUIET) : posted;
+        return posted.ok() ? Wire{producer}.answer(held_slot, OP_QUIET) : posted;
     });
     if (reply.status == Status::PeerFailed) {
         // The caller may acknowledge the failure next, which takes the proxy's count of them.
-        fetch_news(monitor);
+        fetch_proxy_status(producer);
     }
     return reply;
 }
 
-// Neither another PE's slowness nor its failure shows in it. `pe` is good.
+// The quiet of one PE, whose number has been checked. No other PE can delay it or make it fail.
 template <class Path> FARPUT_OUTLINED Status quiet_one_out_of_line(Caller caller, u32 pe) {
     using Wire = typename Path::Wire;
-    const Monitor own = monitor_of(caller);
+    const Producer own = producer_of(caller);
     release_stores(own);
     // Only the proxy knows which PEs have failed, if any has.
-    const auto deaths = [&] { return load_device(&own.state->failures) != 0; };
+    const auto any_failed = [&] { return load_device(&own.state->failures) != 0; };
     if (mlx5::serves<Path>(own, pe)) {
         const Status posted = mlx5::complete(own, mlx5::queue_to(own, pe), 1);
-        if (posted != Status::Ok || (!deaths() && mlx5::rings_are_idle(own))) {
+        if (posted != Status::Ok || (!any_failed() && mlx5::rings_are_idle(own))) {
             return posted == Status::Ok ? stopped(own) : posted;
         }
     }
     if (!Wire::QUIETS_ONE_PE || own.has(FLAG_DIRECT)) {
         const Status status = complete_rings<Path>(own.caller(), own.has(FLAG_DIRECT));
-        return status == Status::PeerFailed || (status == Status::Ok && deaths())
-                   ? inquire<Wire>(own, pe).status
+        return status == Status::PeerFailed || (status == Status::Ok && any_failed())
+                   ? ask_about_pe<Wire>(own, pe).status
                    : status;
     }
     Status status = Status::Ok;
     for (u32 index = own.first_ring(); index < own.end_ring() && status == Status::Ok; ++index) {
-        const Monitor each = own.on_ring(index);
+        const Producer each = own.on_ring(index);
         if (each.ring == own.ring || !is_complete(each.ring)) {
-            status = inquire<Wire>(each, pe).status;
+            status = ask_about_pe<Wire>(each, pe).status;
         }
     }
     return status;
@@ -246,54 +246,55 @@ template <class Path> FARPUT_DEVICE Status quiet(const Handle& handle, int pe) {
 
 // The fence of a context that has one ring. It is for `pe` alone if `one`.
 template <class Path>
-FARPUT_DEVICE Status fence_one_ring(const Monitor& monitor, u32 pe, bool one) {
-    const bool direct = has_device_segment(monitor);
-    release_stores(monitor);
+FARPUT_DEVICE Status fence_one_ring(const Producer& producer, u32 pe, bool one) {
+    const bool direct = has_device_segment(producer);
+    release_stores(producer);
     if (direct) {
         // Later stores to a direct segment look at no ring, so this one is emptied now.
-        return complete_before_next<Path>(monitor);
+        return complete_before_next<Path>(producer);
     }
-    if (monitor.has(FLAG_EAGER)) {
+    if (producer.has(FLAG_EAGER)) {
         // An eager proxy does commands in order, so only direct stores need to know of the fence.
-        const Status known = stopped(monitor);
-        raise_device(&monitor.ring->fenced, load_device(&monitor.ring->write_index));
+        const Status known = stopped(producer);
+        raise_device(&producer.ring->fenced, load_device(&producer.ring->write_index));
         return known;
     }
-    return post_marker<typename Path::Wire, &RingState::fenced>(monitor,
+    return post_marker<typename Path::Wire, &RingState::fenced>(producer,
                                                                 {OP_FENCE, pe, 0, one ? 1U : 0U});
 }
 
 // The fence of a direct context. Its later stores look at no ring, so any that has data is emptied.
-template <class Path> FARPUT_DEVICE Status fence_directly(const Monitor& monitor) {
-    release_stores(monitor);
-    const bool used = Path::RINGS && (load_cached(&monitor.state->attention) & HAS_USED_RINGS) != 0;
-    return used ? complete_before_next<Path>(monitor) : known_stop(monitor.state);
+template <class Path> FARPUT_DEVICE Status fence_directly(const Producer& producer) {
+    release_stores(producer);
+    const bool used =
+        Path::RINGS && (load_cached(&producer.state->slow_path_bits) & HAS_USED_RINGS) != 0;
+    return used ? complete_before_next<Path>(producer) : known_stop(producer.state);
 }
 
 template <class Path> FARPUT_OUTLINED Status fence_out_of_line(Caller caller) {
-    const Monitor monitor = monitor_of(caller);
-    if (!Path::RINGS || monitor.has(FLAG_DIRECT)) {
-        return fence_directly<Path>(monitor);
+    const Producer producer = producer_of(caller);
+    if (!Path::RINGS || producer.has(FLAG_DIRECT)) {
+        return fence_directly<Path>(producer);
     }
-    if (mlx5::is_on<Path>(monitor) && mlx5::fence(monitor) && !has_device_segment(monitor)) {
-        release_stores(monitor);
-        return stopped(monitor);
+    if (mlx5::is_on<Path>(producer) && mlx5::fence(producer) && !has_device_segment(producer)) {
+        release_stores(producer);
+        return stopped(producer);
     }
-    // Markers in several rings would have to wait for each other, and could deadlock. None would
-    // hold a NIC back.
-    if (monitor.end_ring() - monitor.first_ring() > 1 || mlx5::is_on<Path>(monitor)) {
-        release_stores(monitor);
-        return stop_on_timeout(monitor, complete_rings<Path>(monitor.caller(), false));
+    // Markers in several rings would have to wait for each other, and could deadlock. Nor would a
+    // marker order what is posted to the NIC. So all that is in flight is completed instead.
+    if (producer.end_ring() - producer.first_ring() > 1 || mlx5::is_on<Path>(producer)) {
+        release_stores(producer);
+        return stop_on_timeout(producer, complete_rings<Path>(producer.caller(), false));
     }
-    return fence_one_ring<Path>(monitor, 0, false);
+    return fence_one_ring<Path>(producer, 0, false);
 }
 
 template <class Path> FARPUT_DEVICE Status fence(const Handle& handle) {
     if (__builtin_expect(is_direct<Path>(handle), 1)) {
-        const u64 attention = load_device(&at<ContextState>(handle.state)->attention);
+        const u64 slow_path_bits = load_device(&at<ContextState>(handle.state)->slow_path_bits);
         // Orders the stores, direct and plain, before later ones, for every peer.
         fence_system();
-        if (__builtin_expect(attention == 0, 1)) {
+        if (__builtin_expect(slow_path_bits == 0, 1)) {
             return Status::Ok;
         }
     }
@@ -302,73 +303,75 @@ template <class Path> FARPUT_DEVICE Status fence(const Handle& handle) {
 }
 
 // On a channel, puts the signal or atomic that comes next behind all that has gone to its PE.
-template <class Path> FARPUT_DEVICE Status keep_order(const Monitor& monitor, const Target& next) {
-    if (!monitor.has(FLAG_ORDERED)) {
+template <class Path>
+FARPUT_DEVICE Status keep_order(const Producer& producer, const Target& next) {
+    if (!producer.has(FLAG_ORDERED)) {
         return Status::Ok;
     }
-    if (!Path::RINGS || monitor.has(FLAG_DIRECT)) {
-        return fence_directly<Path>(monitor);
+    if (!Path::RINGS || producer.has(FLAG_DIRECT)) {
+        return fence_directly<Path>(producer);
     }
-    if (mlx5::serves<Path>(monitor, next.pe)) {
-        mlx5::fence(monitor);
-        release_stores(monitor);
+    if (mlx5::serves<Path>(producer, next.pe)) {
+        mlx5::fence(producer);
+        release_stores(producer);
         return Status::Ok;
     }
-    if (monitor.has(FLAG_EAGER) && next.has(FLAG_ON_HOST)) {
+    if (producer.has(FLAG_EAGER) && next.has(FLAG_ON_HOST)) {
         // It will go through the channel's ring, which an eager proxy does in order.
-        release_stores(monitor);
+        release_stores(producer);
         return Status::Ok;
     }
-    return fence_one_ring<Path>(monitor, next.pe, true);
+    return fence_one_ring<Path>(producer, next.pe, true);
 }
 
 // Whether the commands before the last fence are complete, so that a direct store may follow.
-FARPUT_DEVICE bool is_past_fence(const Monitor& monitor) {
-    if (monitor.has(FLAG_DIRECT)) {
+FARPUT_DEVICE bool is_past_fence(const Producer& producer) {
+    if (producer.has(FLAG_DIRECT)) {
         return true;
     }
-    const u64 fenced = load_device(&monitor.ring->fenced);
-    return acquire_device(&monitor.ring->completed) >> 1 >= fenced;
+    const u64 fenced = load_device(&producer.ring->fenced);
+    return acquire_device(&producer.ring->completed) >> 1 >= fenced;
 }
 
-// Holds a direct copy back until then. It also refuses one on a context that has stopped.
-template <class Path> FARPUT_DEVICE Status honour_fence(const Monitor& monitor) {
-    if (!Path::RINGS || is_past_fence(monitor)) {
-        return known_stop(monitor.state);
+// Holds a direct copy back until the commands before the last fence are complete. It also refuses
+// one on a context that has stopped.
+template <class Path> FARPUT_DEVICE Status wait_for_fence(const Producer& producer) {
+    if (!Path::RINGS || is_past_fence(producer)) {
+        return known_stop(producer.state);
     }
-    Completion wait{load_device(&monitor.ring->fenced), 0, true};
+    Completion wait{load_device(&producer.ring->fenced), 0, true};
     keep_in_memory(wait);
     Status status =
-        monitor.has(FLAG_EAGER)
+        producer.has(FLAG_EAGER)
             ? Status::Ok
-            : post_marker<typename Path::Wire, &RingState::asked>(monitor, {OP_QUIET, 0, 0, 0});
-    status = status == Status::Ok ? poll_for_completion(monitor, wait) : status;
+            : post_marker<typename Path::Wire, &RingState::asked>(producer, {OP_QUIET, 0, 0, 0});
+    status = status == Status::Ok ? poll_for_completion(producer, wait) : status;
     // Another peer's failure is for a quiet to report.
-    return status == Status::Ok ? stopped(monitor) : stop_on_timeout(monitor, status);
+    return status == Status::Ok ? stopped(producer) : stop_on_timeout(producer, status);
 }
 
 // Call it before data goes through a ring, or to the NIC.
 template <class Path>
-FARPUT_DEVICE Status begin_sending(const Monitor& monitor, const Target& target) {
+FARPUT_DEVICE Status begin_sending(const Producer& producer, const Target& target) {
     if (!Path::RINGS) {
-        return stop_for_rule(monitor, RULE_NEEDS_PROXY);
+        return stop_for_rule(producer, RULE_NEEDS_PROXY);
     }
-    if (monitor.has(FLAG_DIRECT)) {
-        raise_attention(monitor.state, HAS_USED_RINGS);
+    if (producer.has(FLAG_DIRECT)) {
+        set_slow_path_bit(producer.state, HAS_USED_RINGS);
     }
-    return mlx5::serves<Path>(monitor, target.pe) && !is_in_main_heap(monitor, target)
-               ? mlx5::drain(mlx5::pair_to(monitor, target.pe))
+    return mlx5::serves<Path>(producer, target.pe) && !is_in_main_heap(producer, target)
+               ? mlx5::drain(mlx5::pair_to(producer, target.pe))
                : Status::Ok;
 }
 
-// The PE that failed last, or -1. A wait may have heard from one proxy what the others have yet to
-// tell.
+// The PE that failed last, or -1. It reads every ring's status, since one proxy may report a
+// failure before the others do.
 FARPUT_OUTLINED int newest_failure(Caller caller) {
-    const Monitor monitor = monitor_of(caller);
+    const Producer producer = producer_of(caller);
     u64 most = 0;
     int newest = -1;
-    for (u32 index = 0; index < monitor.rings(); ++index) {
-        const RingStatus* proxy = monitor.on_ring(index).proxy();
+    for (u32 index = 0; index < producer.rings(); ++index) {
+        const RingStatus* proxy = producer.on_ring(index).proxy();
         if (const u64 failures = acquire_host<8>(&proxy->failures); failures > most) {
             most = failures;
             newest = static_cast<int>(acquire_host<8>(&proxy->failed_pe));
@@ -378,16 +381,16 @@ FARPUT_OUTLINED int newest_failure(Caller caller) {
 }
 
 template <class Path> FARPUT_OUTLINED void acknowledge_failures(Caller caller) {
-    const Monitor monitor = monitor_of(caller);
-    if (mlx5::is_on<Path>(monitor)) {
-        mlx5::acknowledge_losses(monitor);
+    const Producer producer = producer_of(caller);
+    if (mlx5::is_on<Path>(producer)) {
+        mlx5::acknowledge_losses(producer);
     }
-    for (u32 index = 0; index < monitor.rings(); ++index) {
-        const Monitor each = monitor.on_ring(index);
+    for (u32 index = 0; index < producer.rings(); ++index) {
+        const Producer each = producer.on_ring(index);
         raise_device(&each.ring->acknowledged_losses, acquire_host<8>(&each.proxy()->losses));
     }
-    raise_device(&monitor.state->acknowledged_drops, load_device(&monitor.state->drops));
-    raise_device(&monitor.state->acknowledged, load_device(&monitor.state->failures));
+    raise_device(&producer.state->acknowledged_drops, load_device(&producer.state->drops));
+    raise_device(&producer.state->acknowledged, load_device(&producer.state->failures));
 }
 
 } // namespace farput::detail

@@ -141,8 +141,8 @@ inline u64 now_ns() {
     return static_cast<u64>(time.count());
 }
 
-inline void nap(u32 /*nanoseconds*/) { std::this_thread::yield(); }
-inline void linger(u32 /*cycles*/) {}
+inline void sleep_ns(u32 /*nanoseconds*/) { std::this_thread::yield(); }
+inline void spin_cycles(u32 /*cycles*/) {}
 
 // The proxy may need this very core.
 inline void between_polls(u32 /*polls*/) { std::this_thread::yield(); }

@@ -223,20 +223,20 @@ FARPUT_DEVICE u64 now_ns() {
 }
 
 // Gives way to other threads for about this long.
-FARPUT_DEVICE void nap(u32 nanoseconds) { __nanosleep(nanoseconds); }
+FARPUT_DEVICE void sleep_ns(u32 nanoseconds) { __nanosleep(nanoseconds); }
 
-// Busies this thread for a time too short for `nap`, whose error is its whole length.
-FARPUT_DEVICE void linger(u32 cycles) {
+// Spins for a time that is too short for `sleep_ns`, which may oversleep by its whole length.
+FARPUT_DEVICE void spin_cycles(u32 cycles) {
     const u32 start = static_cast<u32>(clock());
     while (static_cast<u32>(clock()) - start < cycles) {
     }
 }
 
 // A lane that only spins can starve the rest of its warp, one of whom may hold the very place in
-// the ring that it is waiting behind. A nap lets them run.
+// the ring that it is waiting behind. A short sleep lets them run.
 FARPUT_DEVICE void between_polls(u32 polls) {
     if (polls > 2) {
-        nap(32);
+        sleep_ns(32);
     }
 }
 
@@ -250,7 +250,7 @@ constexpr bool SPACED_HEAPS = true;
 struct Lanes {
     u32 mask;
 
-    // Those that are here with this thread now, and give the same key.
+    // The lanes that are converged with this thread and pass the same key.
     static FARPUT_DEVICE Lanes with(u64 key) {
         const Lanes here{__activemask()};
         return here.is_one() ? here : Lanes{__match_any_sync(here.mask, key)};

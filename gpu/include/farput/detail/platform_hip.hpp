@@ -173,13 +173,13 @@ FARPUT_DEVICE u64 now_ns() {
 }
 
 // The whole wavefront sleeps, in steps of about 256 cycles.
-FARPUT_DEVICE void linger(u32 cycles) {
+FARPUT_DEVICE void spin_cycles(u32 cycles) {
     for (u32 slept = 0; slept < cycles; slept += 256) {
         __builtin_amdgcn_s_sleep(4);
     }
 }
 
-FARPUT_DEVICE void nap(u32 nanoseconds) { linger(nanoseconds); }
+FARPUT_DEVICE void sleep_ns(u32 nanoseconds) { spin_cycles(nanoseconds); }
 
 FARPUT_DEVICE void between_polls(u32 /*polls*/) { __builtin_amdgcn_s_sleep(1); }
 

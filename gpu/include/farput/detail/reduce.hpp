@@ -157,12 +157,12 @@ FARPUT_OUTLINED Status gather(const Member<Path>& member, Group group, const Pie
          rank += group.size()) {
         get.remote.pe = member.pe_of(rank);
         get.local = address_of(pieces.of(rank));
-        status = begin_sending<Path>(get.monitor, get.remote);
+        status = begin_sending<Path>(get.producer, get.remote);
         status = Path::RINGS && status == Status::Ok ? send<Path>(get) : status;
     }
     status = agree(group, status);
     return status != Status::Ok ? status : lead_now(group, [&] {
-        return stop_on_timeout(get.monitor, complete_rings<Path>(get.monitor.caller(), true));
+        return stop_on_timeout(get.producer, complete_rings<Path>(get.producer.caller(), true));
     });
 }
 
@@ -174,17 +174,17 @@ FARPUT_OUTLINED Status collect(const Member<Path>& member, Group group, T* to, c
     struct {
         Transfer get;
         Pieces pieces;
-        Claim slot;
+        HeldSlot slot;
         T* to;
         u64 left;
     } now{};
     keep_in_memory(now);
-    const Monitor& monitor = now.get.monitor = member.monitor();
-    now.get.remote = target_of(monitor.caller(), address_of(from), member.handle.pe);
+    const Producer& producer = now.get.producer = member.producer();
+    now.get.remote = target_of(producer.caller(), address_of(from), member.handle.pe);
     now.get.opcode = OP_GET;
     now.to = to;
     now.left = count * sizeof(T);
-    if (const Status located = locate_in_table(monitor, now.get.remote, now.left, sizeof(T));
+    if (const Status located = locate_in_table(producer, now.get.remote, now.left, sizeof(T));
         located != Status::Ok || now.left == 0) {
         return located;
     }
@@ -195,15 +195,15 @@ FARPUT_OUTLINED Status collect(const Member<Path>& member, Group group, T* to, c
         return Status::Ok;
     }
     if (member.size() > MOST_STAGED_MEMBERS) {
-        return give_up(member.seat(), RULE_FEW_MEMBERS);
+        return give_up(member.view(), RULE_FEW_MEMBERS);
     }
     return in_turns(group, [&] {
-        Status status = claim_staging(monitor, group, now.slot);
+        Status status = claim_staging(producer, group, now.slot);
         if (status != Status::Ok) {
             return status;
         }
         const u32 step = u32{STAGING_BYTES} / member.size() / sizeof(Wide) * sizeof(Wide);
-        now.pieces = {nullptr, staging_of(monitor, now.slot), static_cast<int>(step),
+        now.pieces = {nullptr, staging_of(producer, now.slot), static_cast<int>(step),
                       member.size()};
         while (now.left > 0 && status == Status::Ok) {
             const auto most = static_cast<u64>(now.pieces.step);
@@ -217,7 +217,7 @@ FARPUT_OUTLINED Status collect(const Member<Path>& member, Group group, T* to, c
             now.get.remote.offset += now.get.bytes;
             now.left -= now.get.bytes;
         }
-        release_staging(monitor, group, now.slot, status, true);
+        release_staging(producer, group, now.slot, status, true);
         return status;
     });
 }

@@ -14,7 +14,7 @@ enum class Access { Store, Update, Load, Fetch };
 
 // A scalar call out of line. `opcode` is that of its command in a ring.
 struct Scalar {
-    Monitor monitor;
+    Producer producer;
     Target target;
     u64 operand;
     u64 comparand;
@@ -33,24 +33,25 @@ struct Scalar {
 };
 
 template <class Wire, Access Kind> FARPUT_DEVICE Result<u64> by_ring(const Scalar& call) {
-    const Wire wire{call.monitor};
-    // The command is made only once it has its place, so that a wait for room holds none of it.
+    const Wire wire{call.producer};
+    // The command is built only after its space is reserved, so that it takes no registers during a
+    // wait for room.
     const auto command = [&](u64 token) {
         const Cell first{call.opcode, call.target.pe, call.target.offset,
                          Kind == Access::Load ? token : call.operand};
         return Kind == Access::Fetch ? Command{2, {first, more(call.comparand, token)}}
                                      : Command{1, {first}};
     };
-    const auto send = [&](const Claim& claim) {
-        return reserve(call.monitor, Wire::units(command(0)),
-                       [&](u64 first) { wire.write(first, command(claim.token)); });
+    const auto send = [&](const HeldSlot& held_slot) {
+        return reserve(call.producer, Wire::units(command(0)),
+                       [&](u64 first) { wire.write(first, command(held_slot.token)); });
     };
     if constexpr (Kind == Access::Store || Kind == Access::Update) {
         return send({});
     } else {
-        return with_reply_slot(call.monitor, [&](const Claim& claim) {
-            const Result<u64> sent = send(claim);
-            return sent.ok() ? wire.answer(claim, call.opcode) : sent;
+        return with_reply_slot(call.producer, [&](const HeldSlot& held_slot) {
+            const Result<u64> sent = send(held_slot);
+            return sent.ok() ? wire.answer(held_slot, call.opcode) : sent;
         });
     }
 }
@@ -81,8 +82,8 @@ template <Access Kind> FARPUT_OUTLINED u64 access_mapped(const Scalar& call) {
 // A call to a PE that the NIC serves.
 template <class Path> FARPUT_OUTLINED Result<u64> by_nic(Scalar& call) {
     using Wire = typename Path::Wire;
-    const mlx5::Pair pair = mlx5::pair_to(call.monitor, call.target.pe);
-    if (is_in_main_heap(call.monitor, call.target)) {
+    const mlx5::Pair pair = mlx5::pair_to(call.producer, call.target.pe);
+    if (is_in_main_heap(call.producer, call.target)) {
         const u64 within = call.target.within();
         if (!call.is_atomic()) {
             return call.is_load()
@@ -110,7 +111,7 @@ template <class Path> FARPUT_OUTLINED Result<u64> by_nic(Scalar& call) {
         return by_ring<Wire, Access::Load>(call);
     }
     const Status sent = by_ring<Wire, Access::Update>(call).status;
-    return {0, sent == Status::Ok ? complete_before_next<Path>(call.monitor) : sent};
+    return {0, sent == Status::Ok ? complete_before_next<Path>(call.producer) : sent};
 }
 
 // Whether the GPU does the call itself. Unless GPUs have mapped every part of a segment, its
@@ -121,41 +122,41 @@ FARPUT_DEVICE bool goes_directly(const Scalar& call) {
     // burst.
     const bool allowed =
         target.has(FLAG_DIRECT) ||
-        (!call.is_atomic() && !(target.has(FLAG_ON_HOST) && call.monitor.has(FLAG_ON_HOST)));
+        (!call.is_atomic() && !(target.has(FLAG_ON_HOST) && call.producer.has(FLAG_ON_HOST)));
     // A store that a fence holds back can follow that fence through the ring.
     return allowed && target.mapped() != nullptr &&
-           (target.has(FLAG_DIRECT) || call.is_load() || is_past_fence(call.monitor));
+           (target.has(FLAG_DIRECT) || call.is_load() || is_past_fence(call.producer));
 }
 
 // Checks a call, and does it unless it is for the ring. Returns whether it is; if not, the call has
 // its result.
-template <class Path, Access Kind> FARPUT_DEVICE bool is_left_to_ring(Scalar& call) {
-    const Monitor& monitor = call.monitor;
-    Status status = locate(monitor, call.target, call.bytes(), call.bytes());
+template <class Path, Access Kind> FARPUT_DEVICE bool do_unless_for_ring(Scalar& call) {
+    const Producer& producer = call.producer;
+    Status status = locate(producer, call.target, call.bytes(), call.bytes());
     constexpr bool MAY_BE_ATOMIC = Kind == Access::Update || Kind == Access::Fetch;
     if (MAY_BE_ATOMIC && status == Status::Ok && call.is_atomic() &&
         call.target.has(FLAG_NO_ATOMICS)) {
-        status = stop_for_rule(monitor, RULE_PEER_ATOMICS);
+        status = stop_for_rule(producer, RULE_PEER_ATOMICS);
     }
     if (MAY_BE_ATOMIC && status == Status::Ok) {
-        status = keep_order<Path>(monitor, call.target);
+        status = keep_order<Path>(producer, call.target);
     }
     call.result = {0, status};
     if (status != Status::Ok) {
         return false;
     }
-    if (mlx5::serves<Path>(monitor, call.target.pe)) {
+    if (mlx5::serves<Path>(producer, call.target.pe)) {
         if constexpr (Path::NIC) {
             call.result = by_nic<Path>(call);
         }
         return false;
     }
     if (!goes_directly(call)) {
-        call.result.status = begin_sending<Path>(monitor, call.target);
+        call.result.status = begin_sending<Path>(producer, call.target);
         return call.result.ok();
     }
     if (Kind != Access::Load) {
-        call.result.status = known_stop(monitor.state);
+        call.result.status = known_stop(producer.state);
     }
     if (call.result.ok()) {
         call.result.value = access_mapped<Kind>(call);
@@ -172,11 +173,11 @@ FARPUT_OUTLINED Result<u64> scalar_out_of_line(Caller caller, u64 place, u32 pe,
     // The usual case of the proxy path is behind one branch.
     constexpr u32 USUAL = CALL_CHECKED | FLAG_ON_HOST;
     constexpr u32 UNUSUAL = FLAG_ORDERED | (Path::NIC ? FLAG_NIC : 0);
-    Scalar call{monitor_of(caller), target_of(caller, place, pe), operand, comparand, opcode, {}};
+    Scalar call{producer_of(caller), target_of(caller, place, pe), operand, comparand, opcode, {}};
     const bool usual = Path::RINGS && (caller.options & (USUAL | UNUSUAL)) == USUAL;
     if (!usual) {
         keep_in_memory(call);
-        if (!is_left_to_ring<Path, Kind>(call)) {
+        if (!do_unless_for_ring<Path, Kind>(call)) {
             return call.result;
         }
     }
@@ -189,20 +190,20 @@ FARPUT_OUTLINED Result<u64> scalar_out_of_line(Caller caller, u64 place, u32 pe,
 
 // The same from code that is out of line itself, for a target that it has located.
 template <class Path, Access Kind>
-FARPUT_DEVICE Result<u64> scalar_on(const Monitor& monitor, const Target& target, u32 opcode,
+FARPUT_DEVICE Result<u64> scalar_on(const Producer& producer, const Target& target, u32 opcode,
                                     u64 operand = 0) {
-    const bool main = is_in_main_heap(monitor, target);
+    const bool main = is_in_main_heap(producer, target);
     const u64 place =
         main ? target.offset : load_cached(&target.segment->address) + target.within();
-    return scalar_out_of_line<Path, Kind>(monitor.caller(main ? CALL_CHECKED : 0, FLAG_ORDERED),
+    return scalar_out_of_line<Path, Kind>(producer.caller(main ? CALL_CHECKED : 0, FLAG_ORDERED),
                                           place, target.pe, opcode, operand, 0);
 }
 
 // Goes out of line with a scalar of `bytes`, and without the handle's flags in `unless`.
 template <class Path, Access Kind>
-FARPUT_DEVICE Result<u64> leave_line(const Handle& handle, u32 unless, const void* address,
-                                     u32 bytes, int pe, u32 opcode, u64 operand = 0,
-                                     u64 comparand = 0) {
+FARPUT_DEVICE Result<u64> call_out_of_line(const Handle& handle, u32 unless, const void* address,
+                                           u32 bytes, int pe, u32 opcode, u64 operand = 0,
+                                           u64 comparand = 0) {
     if (!accepts<Path>(handle)) {
         return {0, Status::WrongVersion};
     }
@@ -228,8 +229,8 @@ FARPUT_DEVICE Status store(const Handle& handle, void* to, u64 value, int pe) {
     if (__builtin_expect(direct, 1)) {
         return Status::Ok;
     }
-    return leave_line<Path, Access::Store>(handle, FLAG_ORDERED, to, Bytes, pe,
-                                           OP_STORE + LOG2<Bytes>, value)
+    return call_out_of_line<Path, Access::Store>(handle, FLAG_ORDERED, to, Bytes, pe,
+                                                 OP_STORE + LOG2<Bytes>, value)
         .status;
 }
 
@@ -238,8 +239,8 @@ FARPUT_DEVICE Result<u64> load(const Handle& handle, const void* from, int pe) {
     if (__builtin_expect(is_direct_scalar<Path>(handle, from, Bytes, pe), 1)) {
         return {load_host<Bytes>(peer_address(handle, from, pe)), Status::Ok};
     }
-    return leave_line<Path, Access::Load>(handle, FLAG_ORDERED, from, Bytes, pe,
-                                          OP_LOAD + LOG2<Bytes>);
+    return call_out_of_line<Path, Access::Load>(handle, FLAG_ORDERED, from, Bytes, pe,
+                                                OP_LOAD + LOG2<Bytes>);
 }
 
 template <class Path, u64 Op, bool Fetches, class Word>
@@ -258,35 +259,37 @@ FARPUT_DEVICE Result<u64> atomic(const Handle& handle, const void* on, Word oper
     }
     constexpr u32 OPCODE = (Fetches ? OP_LONG_ATOMIC : OP_ATOMIC) + 2 * Op + sizeof(Word) / 8;
     constexpr Access KIND = Fetches ? Access::Fetch : Access::Update;
-    return leave_line<Path, KIND>(handle, 0, on, sizeof(Word), pe, OPCODE, operand, comparand);
+    return call_out_of_line<Path, KIND>(handle, 0, on, sizeof(Word), pe, OPCODE, operand,
+                                        comparand);
 }
 
 FARPUT_DEVICE u32 signal_opcode(bool adds) {
     return adds ? OP_ATOMIC + 2 * ATOMIC_ADD + 1 : OP_STORE + LOG2<8>;
 }
 
-FARPUT_DEVICE u32 known_attention(const Handle& handle) {
-    return static_cast<u32>(load_cached(&at<ContextState>(handle.state)->attention));
+FARPUT_DEVICE u32 cached_slow_path_bits(const Handle& handle) {
+    return static_cast<u32>(load_cached(&at<ContextState>(handle.state)->slow_path_bits));
 }
 
 template <class Path>
 FARPUT_DEVICE Status signal_out_of_line(const Handle& handle, void* variable, bool adds, u64 value,
                                         int pe) {
-    return leave_line<Path, Access::Update>(handle, 0, variable, 8, pe, signal_opcode(adds), value)
+    return call_out_of_line<Path, Access::Update>(handle, 0, variable, 8, pe, signal_opcode(adds),
+                                                  value)
         .status;
 }
 
-// A signal whose arguments suit the direct path. It vouches for earlier data, so it leaves that
-// path if the context needs `attention`. If it `follows`, it comes after the direct stores that
-// this thread has synchronised with.
+// A signal whose arguments suit the direct path. A signal promises that earlier data has arrived,
+// so it leaves that path once any bit of `slow_path_bits` is set. If `follows` is set, it is
+// ordered after the direct stores that this thread has synchronised with.
 template <class Path>
 FARPUT_DEVICE Status signal_directly(const Handle& handle, void* variable, bool adds, u64 value,
-                                     int pe, u32 attention, bool follows) {
+                                     int pe, u32 slow_path_bits, bool follows) {
     if (follows) {
         // Orders the data before the signal, for the peer.
         fence_system();
     }
-    if (__builtin_expect(attention != 0, 0)) {
+    if (__builtin_expect(slow_path_bits != 0, 0)) {
         return signal_out_of_line<Path>(handle, variable, adds, value, pe);
     }
     auto* word = reinterpret_cast<u64*>(peer_address(handle, variable, pe));
@@ -298,8 +301,8 @@ template <class Path>
 FARPUT_DEVICE Status signal(const Handle& handle, void* variable, bool adds, u64 value, int pe) {
     const bool direct = is_direct_scalar<Path>(handle, variable, 8, pe, adds ? FLAG_NO_ATOMICS : 0);
     return __builtin_expect(direct, 1)
-               ? signal_directly<Path>(handle, variable, adds, value, pe, known_attention(handle),
-                                       has(handle, FLAG_ORDERED))
+               ? signal_directly<Path>(handle, variable, adds, value, pe,
+                                       cached_slow_path_bits(handle), has(handle, FLAG_ORDERED))
                : signal_out_of_line<Path>(handle, variable, adds, value, pe);
 }
 

@@ -13,7 +13,7 @@ struct Target {
     // Until `locate` has succeeded, this is what `place_of` gave.
     u64 offset;
     u32 pe;
-    // The segment's.
+    // The flags of its segment.
     u32 flags;
 
     FARPUT_DEVICE bool has(u32 any) const { return (flags & any) != 0; }
@@ -28,13 +28,13 @@ struct Target {
     }
 };
 
-// It is complete if the call is `CALL_CHECKED`.
+// The target is fully resolved only if the call is `CALL_CHECKED`. Otherwise `locate` must follow.
 FARPUT_DEVICE Target target_of(const Caller& caller, u64 place, u32 pe) {
     return {caller.state->segments, place, pe, caller.options & SEGMENT_FLAGS};
 }
 
-FARPUT_DEVICE bool is_in_main_heap(const Monitor& monitor, const Target& target) {
-    return target.segment == monitor.state->segments;
+FARPUT_DEVICE bool is_in_main_heap(const Producer& producer, const Target& target) {
+    return target.segment == producer.state->segments;
 }
 
 FARPUT_DEVICE bool contains(const SegmentEntry* segment, u64 address, u64 bytes) {
@@ -79,30 +79,31 @@ FARPUT_DEVICE Status resolve(const ContextState* state, Target& target, const u6
 }
 
 // The same, and it checks the PE. Misuse stops the context. An empty range may have any address.
-FARPUT_OUTLINED Status locate_in_table(const Monitor& monitor, Target& target, u64 bytes,
+FARPUT_OUTLINED Status locate_in_table(const Producer& producer, Target& target, u64 bytes,
                                        u32 align) {
     Status status = Status::Ok;
-    if (target.pe >= global(monitor.state)->size) {
+    if (target.pe >= global(producer.state)->size) {
         status = Status::BadPe;
     } else if (bytes == 0) {
         target.offset = load_cached(&target.segment->offset);
     } else {
-        status = resolve(monitor.state, target, bytes, align);
+        status = resolve(producer.state, target, bytes, align);
     }
     return status == Status::Ok
                ? status
-               : stop_inline(monitor, status, target.pe,
-                             status == Status::BadPe ? monitor.state->size : target.offset,
+               : stop_inline(producer, status, target.pe,
+                             status == Status::BadPe ? producer.state->size : target.offset,
                              status == Status::Misaligned ? align : bytes);
 }
 
-FARPUT_DEVICE Status locate(const Monitor& monitor, Target& target, u64 bytes, u32 align) {
-    return monitor.has(CALL_CHECKED) ? Status::Ok : locate_in_table(monitor, target, bytes, align);
+FARPUT_DEVICE Status locate(const Producer& producer, Target& target, u64 bytes, u32 align) {
+    return producer.has(CALL_CHECKED) ? Status::Ok
+                                      : locate_in_table(producer, target, bytes, align);
 }
 
 FARPUT_OUTLINED Status check_out_of_line(Caller caller, u64 address, u64 bytes, u32 align, u32 pe) {
     Target target = target_of(caller, address, pe);
-    return locate_in_table(monitor_of(caller), target, bytes, align);
+    return locate_in_table(producer_of(caller), target, bytes, align);
 }
 
 // Checks a range and a PE as any call would, and does nothing else.
@@ -117,7 +118,7 @@ FARPUT_DEVICE Status check(const Handle& handle, const void* address, u64 bytes,
                : check_out_of_line(caller_of(handle), address_of(address), bytes, align, pe);
 }
 
-// Where this GPU reaches `pe`'s part of the object at `address`, or null. `pe` is good.
+// Where this GPU reaches `pe`'s part of the object at `address`, or null. `pe` has been checked.
 FARPUT_OUTLINED char* pointer_out_of_line(ContextState* state, u64 address, u32 pe) {
     Target target{nullptr, address, pe, 0};
     if (resolve(state, target, 1, 1) != Status::Ok) {

@@ -1,6 +1,6 @@
-// What each operation on a stream does, for Rust's `OnStream` and C++'s `Stream` alike. One is a
-// kernel's whole argument, and keeps nothing from launch to launch, so a graph can replay it. Its
-// fields are generated from gpu/src/layout/stream.rs.
+// What each operation on a stream does, for Rust's `OnStream` and C++'s `Stream` alike. Each call's
+// structure is a kernel's whole argument, and keeps nothing from launch to launch, so a graph can
+// replay it. Its fields are generated from gpu/src/layout/stream.rs.
 #pragma once
 
 #include "../device.hpp"
@@ -122,7 +122,7 @@ struct AtomicCall : AtomicArguments {
         if (!goes_on(pe.fence())) {
             return;
         }
-        const Result<u64> result = leave_line<Path, Access::Fetch>(
+        const Result<u64> result = call_out_of_line<Path, Access::Fetch>(
             pe.detail_handle(), 0, at<char>(on), bytes, narrow(peer),
             OP_LONG_ATOMIC + 2 * op + bytes / 8, operand, comparand);
         report_gone(pe, result.status, peer);

@@ -55,7 +55,7 @@ struct TeamCall : TeamArguments {
             status = meet_out_of_line(call.member, Block{}, digest, false);
         }
         if (status == Status::Ok && (stages & STAGE_MOVE) != 0) {
-            status = conclude(call.member.seat(), Block{}, move(call, place));
+            status = abandon_on_failure(call.member.view(), Block{}, move(call, place));
         }
         if (status == Status::Ok && (stages & STAGE_CLOSE) != 0) {
             status = meet_out_of_line(call.member, Block{}, digest, true);
@@ -80,7 +80,7 @@ struct TeamCall : TeamArguments {
     // Whether an earlier stage has failed. It has told the host why.
     template <class Path> static FARPUT_DEVICE bool has_failed(const Member<Path>& member) {
         return member.check() != Status::Ok ||
-               member.seat().low_half(acquire_host<8>(&member.seat().words->abandoned)) != 0;
+               member.view().low_half(acquire_host<8>(&member.view().words->abandoned)) != 0;
     }
 
     template <class Path>
@@ -137,8 +137,8 @@ struct TeamCall : TeamArguments {
         }
         return status != Status::Ok || is(Collective::ReduceScatter)
                    ? status
-                   : call.spread(Block{}, into, reduces() ? into : out_of,
-                                 is(Collective::AllToAll) ? bytes : 0, share);
+                   : call.put_to_members(Block{}, into, reduces() ? into : out_of,
+                                         is(Collective::AllToAll) ? bytes : 0, share);
     }
 };
 

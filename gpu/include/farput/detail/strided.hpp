@@ -32,9 +32,9 @@ FARPUT_DEVICE Status for_each_word(Group group, const Strided& shape, Move move)
 template <class Path, bool Gets, unsigned Word, class Group>
 FARPUT_OUTLINED Status strided_out_of_line(Caller caller, const Strided& shape, u64 bytes, u32 pe) {
     const Group group;
-    const Monitor monitor = monitor_of(caller);
+    const Producer producer = producer_of(caller);
     Target first = target_of(caller, shape.remote, pe);
-    if (const Status located = locate(monitor, first, bytes, Word); located != Status::Ok) {
+    if (const Status located = locate(producer, first, bytes, Word); located != Status::Ok) {
         return located;
     }
     group.sync();
@@ -44,7 +44,7 @@ FARPUT_OUTLINED Status strided_out_of_line(Caller caller, const Strided& shape, 
         Unsigned<Word> bits{};
         if constexpr (Gets) {
             const Result<u64> loaded =
-                scalar_on<Path, Access::Load>(monitor, target, OP_LOAD + LOG2<Word>);
+                scalar_on<Path, Access::Load>(producer, target, OP_LOAD + LOG2<Word>);
             bits = static_cast<Unsigned<Word>>(loaded.value);
             if (loaded.ok()) {
                 copy_bits(own, &bits, Word);
@@ -52,7 +52,7 @@ FARPUT_OUTLINED Status strided_out_of_line(Caller caller, const Strided& shape, 
             return loaded.status;
         } else {
             copy_bits(&bits, own, Word);
-            return scalar_on<Path, Access::Store>(monitor, target, OP_STORE + LOG2<Word>, bits)
+            return scalar_on<Path, Access::Store>(producer, target, OP_STORE + LOG2<Word>, bits)
                 .status;
         }
     };

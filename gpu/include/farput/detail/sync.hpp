@@ -1,4 +1,4 @@
-// How a team's members meet.
+// How a team's members synchronise. One such synchronisation is called a meeting.
 //
 // In each round a member tells up to seven others that it is there, at distances that grow
 // eightfold, and waits for as many. A message is a plain store, so it works on every path. It goes
@@ -20,8 +20,8 @@ struct TeamWords {
     // Its low half is 1 once a collective has failed half way on this PE, so that the members are
     // out of step for good.
     u64 abandoned;
-    // From a member that has given up: why.
-    u64 farewell;
+    // A member that gives up writes its status here, on every other member.
+    u64 sender_failure;
     // The count of meetings, in the low 16 bits.
     u64 last;
     u64 padding[13];
@@ -33,15 +33,15 @@ static_assert(sizeof(TeamWords) <= TEAM_BYTES);
 constexpr u64 COUNT_BITS = 0xffff;
 constexpr u64 CALL_BITS = 0xffff0000;
 
-// A PE's place in a team, with no more than a meeting's calls out of line need.
-template <class Path> struct Seat {
+// The part of a `Member` that a meeting's out-of-line code needs. It is small, to save registers.
+template <class Path> struct TeamView {
     Caller caller;
     TeamWords* words;
     u32 start, stride, size, rank, serial;
     // As in the handle. The stride is 0 unless the direct path reaches every PE by it.
     u64 to_first_heap, heap_stride;
 
-    FARPUT_DEVICE Monitor monitor() const { return monitor_of(caller); }
+    FARPUT_DEVICE Producer producer() const { return producer_of(caller); }
     FARPUT_DEVICE int pe_of(u32 member) const { return static_cast<int>(start + member * stride); }
 
     // The rank that is `distance`, at most the size, after this one's.
@@ -52,12 +52,12 @@ template <class Path> struct Seat {
     // One of the team's words, with this low half.
     FARPUT_DEVICE u64 word_with(u32 low) const { return u64{serial} << 32 | low; }
 
-    // The low half of one, or 0 if it is an earlier team's.
+    // The low half of one of the team's words, or 0 if an earlier team wrote it.
     FARPUT_DEVICE u32 low_half(u64 word) const {
         return word >> 32 == serial ? static_cast<u32>(word) : 0;
     }
 
-    // A member's copy of one, by the stride.
+    // The address of such a word on `pe`, if the heaps are evenly spaced.
     FARPUT_DEVICE u64 address_on(int pe, const u64* word) const {
         return address_of(word) + to_first_heap + static_cast<u32>(pe) * heap_stride;
     }
@@ -69,12 +69,12 @@ template <class Path> struct Seat {
     }
 };
 
-// One PE's means to take part in a team.
+// A PE's handle, and its place in a team.
 template <class Path> struct Member {
     Handle handle;
     Members team;
 
-    FARPUT_DEVICE Seat<Path> seat() const {
+    FARPUT_DEVICE TeamView<Path> view() const {
         return {caller_of(handle),
                 at<TeamWords>(handle.teams + team.slot * TEAM_BYTES),
                 static_cast<u32>(team.start),
@@ -86,9 +86,9 @@ template <class Path> struct Member {
                 SPACED_HEAPS && reaches<Path>(handle, 0) ? handle.heap_stride : 0};
     }
 
-    FARPUT_DEVICE Monitor monitor() const { return seat().monitor(); }
+    FARPUT_DEVICE Producer producer() const { return view().producer(); }
     FARPUT_DEVICE u32 size() const { return static_cast<u32>(team.size); }
-    FARPUT_DEVICE int pe_of(u32 rank) const { return seat().pe_of(rank); }
+    FARPUT_DEVICE int pe_of(u32 rank) const { return view().pe_of(rank); }
 
     // Whether the team is one of this PE's.
     FARPUT_DEVICE bool is_valid() const {
@@ -102,54 +102,56 @@ template <class Path> struct Member {
     FARPUT_DEVICE Status check() const {
         return !accepts<Path>(handle) ? Status::WrongVersion
                : is_valid()           ? Status::Ok
-                                      : stop_for_rule(monitor(), RULE_OWN_TEAM);
+                                      : stop_for_rule(producer(), RULE_OWN_TEAM);
     }
 };
 
-template <class Path> FARPUT_DEVICE void mark_abandoned(const Seat<Path>& seat) {
-    store_host<8>(&seat.words->abandoned, seat.word_with(1));
+template <class Path> FARPUT_DEVICE void mark_abandoned(const TeamView<Path>& view) {
+    store_host<8>(&view.words->abandoned, view.word_with(1));
 }
 
-// Leaves the team out of step, and tells the other members, who would wait for ever. Of a PE's
-// failure each hears for itself. It must come before a stop, after which a ring takes nothing.
-template <class Path> FARPUT_OUTLINED void abandon(const Seat<Path>& seat, Status cause) {
-    mark_abandoned(seat);
+// Marks the team as unusable, and tells the other members, who would otherwise wait forever. If the
+// cause is a failed PE, their own proxies tell them. Call it before stopping the context, since a
+// stopped ring takes no commands.
+template <class Path> FARPUT_OUTLINED void abandon(const TeamView<Path>& view, Status cause) {
+    mark_abandoned(view);
     const auto told = static_cast<u32>(cause == Status::Timeout ? cause : Status::BadCall);
-    for (u32 distance = 1; distance < seat.size && cause != Status::PeerFailed; ++distance) {
-        const Target to = seat.copy_on(seat.pe_of(seat.after(distance)), &seat.words->farewell);
+    for (u32 distance = 1; distance < view.size && cause != Status::PeerFailed; ++distance) {
+        const Target to =
+            view.copy_on(view.pe_of(view.after(distance)), &view.words->sender_failure);
         if (to.has(FLAG_DIRECT)) {
-            store_host<8>(to.mapped(), seat.word_with(told));
+            store_host<8>(to.mapped(), view.word_with(told));
         } else {
-            scalar_on<Path, Access::Store>(seat.monitor(), to, OP_STORE + LOG2<8>,
-                                           seat.word_with(told));
+            scalar_on<Path, Access::Store>(view.producer(), to, OP_STORE + LOG2<8>,
+                                           view.word_with(told));
         }
     }
 }
 
-template <class Path> FARPUT_DEVICE Status give_up(const Seat<Path>& seat, u32 rule) {
-    abandon(seat, Status::BadCall);
-    return stop_for_rule(seat.monitor(), rule);
+template <class Path> FARPUT_DEVICE Status give_up(const TeamView<Path>& view, u32 rule) {
+    abandon(view, Status::BadCall);
+    return stop_for_rule(view.producer(), rule);
 }
 
 // Refuses a call on a team that has failed before. It tells nobody: another team may have these
 // words by now on members that have given this one up.
-template <class Path> FARPUT_OUTLINED Status refuse_team(const Seat<Path>& seat, u32 rule) {
-    mark_abandoned(seat);
-    return stop_for_rule(seat.monitor(), rule);
+template <class Path> FARPUT_OUTLINED Status refuse_team(const TeamView<Path>& view, u32 rule) {
+    mark_abandoned(view);
+    return stop_for_rule(view.producer(), rule);
 }
 
-template <class Path> FARPUT_OUTLINED void abandon_once(const Seat<Path>& seat, Status cause) {
-    if (seat.low_half(acquire_host<8>(&seat.words->abandoned)) == 0) {
-        abandon(seat, cause);
+template <class Path> FARPUT_OUTLINED void abandon_once(const TeamView<Path>& view, Status cause) {
+    if (view.low_half(acquire_host<8>(&view.words->abandoned)) == 0) {
+        abandon(view, cause);
     }
 }
 
 // Passes a step's status on, and abandons the team, which is valid, after a failure.
 template <class Path, class Group>
-FARPUT_DEVICE Status conclude(const Seat<Path>& seat, Group group, Status status) {
+FARPUT_DEVICE Status abandon_on_failure(const TeamView<Path>& view, Group group, Status status) {
     if (__builtin_expect(status != Status::Ok, 0)) {
         if (group.rank() == 0) {
-            abandon_once(Seat<Path>(seat), status);
+            abandon_once(TeamView<Path>(view), status);
         }
         group.sync();
     }
@@ -157,18 +159,18 @@ FARPUT_DEVICE Status conclude(const Seat<Path>& seat, Group group, Status status
 }
 
 // Why the message of the PE `from` may never come, or `Ok`.
-template <class Path> FARPUT_DEVICE Status cause_of_silence(const Seat<Path>& seat, u32 from) {
+template <class Path> FARPUT_DEVICE Status why_no_message(const TeamView<Path>& view, u32 from) {
     using Wire = typename Path::Wire;
-    const Monitor monitor = seat.monitor();
-    Status status = status_of(seat.low_half(acquire_host<8>(&seat.words->farewell)));
+    const Producer producer = view.producer();
+    Status status = status_of(view.low_half(acquire_host<8>(&view.words->sender_failure)));
     if (status == Status::Ok) {
-        const Result<u64> finished = inquire<Wire>(monitor, from);
+        const Result<u64> finished = ask_about_pe<Wire>(producer, from);
         status = finished.ok() && finished.value != 0 ? Status::PeerFinished : finished.status;
     }
     // A failure that has been acknowledged ends no wait by itself.
-    const bool deaths = load_device(&monitor.state->acknowledged) != 0;
-    for (u32 rank = 0; deaths && rank < seat.size && status == Status::Ok; ++rank) {
-        if (inquire<Wire>(monitor, seat.pe_of(rank)).status == Status::PeerFailed) {
+    const bool any_failed = load_device(&producer.state->acknowledged) != 0;
+    for (u32 rank = 0; any_failed && rank < view.size && status == Status::Ok; ++rank) {
+        if (ask_about_pe<Wire>(producer, view.pe_of(rank)).status == Status::PeerFailed) {
             status = Status::PeerFailed;
         }
     }
@@ -176,7 +178,7 @@ template <class Path> FARPUT_DEVICE Status cause_of_silence(const Seat<Path>& se
 }
 
 // How a wait for a message ended.
-struct Heard {
+struct MessageWait {
     enum class From : u32 { Wait, Message, Question };
 
     Status status;
@@ -184,88 +186,89 @@ struct Heard {
 };
 
 template <class Path>
-FARPUT_OUTLINED Heard await_message(const Seat<Path>& seat, const u64* word, u64 message,
-                                    u32 from) {
+FARPUT_OUTLINED MessageWait await_message(const TeamView<Path>& view, const u64* word, u64 message,
+                                          u32 from) {
     struct {
-        const Seat<Path>* seat;
+        const TeamView<Path>* view;
         const u64* word;
         u64 message, seen, asked_ns;
         u32 from;
-        Status trouble;
+        Status failure;
 
         FARPUT_DEVICE bool has_come() const { return ((seen ^ message) & ~CALL_BITS) == 0; }
-    } wait{&seat, word, message, 0, now_ns(), from, Status::Ok};
+    } wait{&view, word, message, 0, now_ns(), from, Status::Ok};
     keep_in_memory(wait);
-    const Status status = await(wait.seat->caller, 0, [&](Subject& subject) {
+    const Status status = await(wait.view->caller, 0, [&](Subject& subject) {
         subject.awaited = AWAITED_MEMBER + wait.from;
-        // A deadline too short for the question would stop the context.
-        if (wait.seat->caller.timeout_ns > LONG_WAIT_NS &&
+        // With a shorter deadline, asking the proxy could time out, which would stop the context.
+        if (wait.view->caller.timeout_ns > LONG_WAIT_NS &&
             now_ns() - wait.asked_ns >= LONG_WAIT_NS) {
-            wait.trouble = cause_of_silence(*wait.seat, wait.from);
+            wait.failure = why_no_message(*wait.view, wait.from);
             wait.asked_ns = now_ns();
         }
         wait.seen = acquire_host<8>(wait.word);
-        return wait.has_come() || wait.trouble != Status::Ok;
+        return wait.has_come() || wait.failure != Status::Ok;
     });
     if (status != Status::Ok) {
-        return {status, Heard::From::Wait};
+        return {status, MessageWait::From::Wait};
     }
     if (!wait.has_come()) {
-        return {wait.trouble, Heard::From::Question};
+        return {wait.failure, MessageWait::From::Question};
     }
-    return {wait.seen == wait.message ? Status::Ok : Status::BadCall, Heard::From::Message};
+    return {wait.seen == wait.message ? Status::Ok : Status::BadCall, MessageWait::From::Message};
 }
 
 // Acts on how that wait ended. It is a call of its own, so that their registers do not add up.
 template <class Path>
-FARPUT_OUTLINED Status after_message(const Seat<Path>& seat, const u64* word, u32 from,
-                                     Heard heard) {
+FARPUT_OUTLINED Status after_message(const TeamView<Path>& view, const u64* word, u32 from,
+                                     MessageWait heard) {
     if (heard.status == Status::Ok) {
-        const Target own = seat.copy_on(seat.pe_of(seat.rank), word);
+        const Target own = view.copy_on(view.pe_of(view.rank), word);
         return own.has(FLAG_ON_HOST | FLAG_DIRECT)
                    ? Status::Ok
-                   : settle_arrivals<Path>(seat.monitor().caller(CALL_CHECKED), own.offset);
+                   : flush_nic_writes<Path>(view.producer().caller(CALL_CHECKED), own.offset);
     }
-    if (heard.status == Status::PeerFailed || heard.from == Heard::From::Wait) {
+    if (heard.status == Status::PeerFailed || heard.from == MessageWait::From::Wait) {
         return heard.status;
     }
     if (heard.status == Status::Timeout) {
-        return note_timeout(seat.monitor(), AWAITED_MEMBER + from);
+        return note_timeout(view.producer(), AWAITED_MEMBER + from);
     }
     const bool finished = heard.status == Status::PeerFinished;
-    const u32 detail = finished                              ? from
-                       : heard.from == Heard::From::Question ? RULE_MEMBER_GAVE_UP
-                                                             : RULE_SAME_CALL;
-    abandon(seat, Status::BadCall);
-    return stop(seat.monitor(), finished ? heard.status : Status::BadCall, detail, 0, 0);
+    const u32 detail = finished                                    ? from
+                       : heard.from == MessageWait::From::Question ? RULE_MEMBER_GAVE_UP
+                                                                   : RULE_SAME_CALL;
+    abandon(view, Status::BadCall);
+    return stop(view.producer(), finished ? heard.status : Status::BadCall, detail, 0, 0);
 }
 
-// Counts a meeting. Returns its count, or above that why it cannot take place. With `quiets`, it
-// does what is left of a direct context's quiet once the meeting's own fence is counted.
-template <class Path> FARPUT_DEVICE u64 count_meeting(const Seat<Path>& seat, bool quiets) {
+// Counts a meeting. The low half of the result is its count, and the high half is a status, which
+// says why it cannot take place. With `quiets`, it does what is left of a direct context's quiet
+// once the meeting's own fence is counted.
+template <class Path> FARPUT_DEVICE u64 count_meeting(const TeamView<Path>& view, bool quiets) {
     u64 abandoned = 0;
-    u64 farewell = 0;
-    load_pair(&seat.words->abandoned, abandoned, farewell);
-    const u64 last = load_host<8>(&seat.words->last);
-    const auto attention = static_cast<u32>(load_device(&seat.caller.state->attention));
-    const u32 count = (seat.low_half(last) + 1) & COUNT_BITS;
-    store_host<8>(&seat.words->last, seat.word_with(count));
-    const bool own = seat.low_half(abandoned) != 0;
-    const bool failed = own || seat.low_half(farewell) != 0;
-    if (__builtin_expect(all_of(!failed, attention == 0), 1)) {
+    u64 sender_failure = 0;
+    load_pair(&view.words->abandoned, abandoned, sender_failure);
+    const u64 last = load_host<8>(&view.words->last);
+    const auto slow_path_bits = static_cast<u32>(load_device(&view.caller.state->slow_path_bits));
+    const u32 count = (view.low_half(last) + 1) & COUNT_BITS;
+    store_host<8>(&view.words->last, view.word_with(count));
+    const bool own = view.low_half(abandoned) != 0;
+    const bool failed = own || view.low_half(sender_failure) != 0;
+    if (__builtin_expect(all_of(!failed, slow_path_bits == 0), 1)) {
         return count;
     }
     const Status status =
-        failed   ? refuse_team(Seat<Path>(seat), own ? RULE_TEAM_IN_STEP : RULE_MEMBER_GAVE_UP)
-        : quiets ? quiet_out_of_line<Path>(seat.caller)
-                 : known_stop(seat.caller.state);
+        failed   ? refuse_team(TeamView<Path>(view), own ? RULE_TEAM_IN_STEP : RULE_MEMBER_GAVE_UP)
+        : quiets ? quiet_out_of_line<Path>(view.caller)
+                 : known_stop(view.caller.state);
     return static_cast<u64>(status) << 32 | count;
 }
 
 // Waits for a message from the member that is `distance` before this one. It first polls in line,
 // up to `polls` times.
 template <class Path>
-FARPUT_DEVICE Status receive(const Seat<Path>& seat, const u64* word, u64 message, u32 distance,
+FARPUT_DEVICE Status receive(const TeamView<Path>& view, const u64* word, u64 message, u32 distance,
                              u32 polls) {
     FARPUT_ROLLED
     for (; polls > 0; --polls) {
@@ -273,15 +276,16 @@ FARPUT_DEVICE Status receive(const Seat<Path>& seat, const u64* word, u64 messag
             return Status::Ok;
         }
     }
-    // The copy lets a seat that is in a kernel's parameters stay there.
+    // Taking the address of this copy, and not of the original, lets the original stay in the
+    // kernel's parameters.
     struct {
-        Seat<Path> seat;
+        TeamView<Path> view;
         const u64* word;
         u32 from;
-    } wait{seat, word, static_cast<u32>(seat.pe_of(seat.after(seat.size - distance)))};
+    } wait{view, word, static_cast<u32>(view.pe_of(view.after(view.size - distance)))};
     keep_in_memory(wait);
-    const Heard heard = await_message(wait.seat, wait.word, message, wait.from);
-    return after_message(wait.seat, wait.word, wait.from, heard);
+    const MessageWait heard = await_message(wait.view, wait.word, message, wait.from);
+    return after_message(wait.view, wait.word, wait.from, heard);
 }
 
 // One thread's part in a meeting.
@@ -307,68 +311,70 @@ template <class Group> FARPUT_DEVICE u32 first_message(Group group) {
 
 // Sends and awaits this thread's messages of one round.
 template <class Path, class Group>
-FARPUT_DEVICE void exchange(const Seat<Path>& seat, Group group, Meeting& meeting) {
+FARPUT_DEVICE void exchange(const TeamView<Path>& view, Group group, Meeting& meeting) {
     const auto distance = [&] { return meeting.nth * meeting.span(); };
     const auto goes_on = [&] {
-        return all_of(meeting.nth < RADIX, distance() < seat.size, meeting.status == Status::Ok);
+        return all_of(meeting.nth < RADIX, distance() < view.size, meeting.status == Status::Ok);
     };
     const auto word = [&] {
-        return seat.words->messages[meeting.message & 1] + (meeting.round * RADIX + meeting.nth);
+        return view.words->messages[meeting.message & 1] + (meeting.round * RADIX + meeting.nth);
     };
-    const auto message = [&] { return seat.word_with(meeting.message); };
+    const auto message = [&] { return view.word_with(meeting.message); };
     FARPUT_ROLLED
     for (meeting.nth = first_message(group); goes_on(); meeting.nth += group.size()) {
-        const int to = seat.pe_of(seat.after(distance()));
-        if (seat.heap_stride != 0) {
-            store_host<8>(at<u64>(seat.address_on(to, word())), message());
+        const int to = view.pe_of(view.after(distance()));
+        if (view.heap_stride != 0) {
+            store_host<8>(at<u64>(view.address_on(to, word())), message());
         } else {
             meeting.status =
                 scalar_out_of_line<Path, Access::Store>(
-                    seat.monitor().caller(CALL_CHECKED, FLAG_ORDERED),
-                    seat.copy_on(to, word()).offset, to, OP_STORE + LOG2<8>, message(), 0)
+                    view.producer().caller(CALL_CHECKED, FLAG_ORDERED),
+                    view.copy_on(to, word()).offset, to, OP_STORE + LOG2<8>, message(), 0)
                     .status;
         }
     }
     FARPUT_ROLLED
     for (meeting.nth = first_message(group); goes_on(); meeting.nth += group.size()) {
-        const u32 polls = (seat.caller.options & FLAG_DIRECT) != 0 ? QUICK_POLLS : 0;
-        meeting.status = receive(seat, word(), message(), distance(), polls);
+        const u32 polls = (view.caller.options & FLAG_DIRECT) != 0 ? QUICK_POLLS : 0;
+        meeting.status = receive(view, word(), message(), distance(), polls);
     }
 }
 
 // Begins a round of a group that has just synchronised. In the first it gives every thread what
 // `count_meeting` says.
 template <class Path, class Group>
-FARPUT_DEVICE u64 begin_round(const Seat<Path>& seat, Group group, const Meeting& meeting) {
+FARPUT_DEVICE u64 begin_round(const TeamView<Path>& view, Group group, const Meeting& meeting) {
     const u32 first = first_message(group);
     const bool counts = meeting.round == 0;
-    const u64 counted = counts && group.rank() == 0 ? count_meeting(seat, meeting.quiets) : 0;
+    const u64 counted = counts && group.rank() == 0 ? count_meeting(view, meeting.quiets) : 0;
     // One thread fences even in a team that has no other member.
-    if (all_of(first < RADIX, first * meeting.span() < seat.size || first == 1)) {
-        // Orders the group's stores, and those that it has heard of, before the messages.
+    if (all_of(first < RADIX, first * meeting.span() < view.size || first == 1)) {
+        // Orders the group's stores, and those that it has acquired from other members, before the
+        // messages.
         fence_system();
     }
     return counts ? share_now(group, counted) : 0;
 }
 
 template <class Path, class Group>
-FARPUT_OUTLINED Status meet_in_rounds(const Seat<Path>& seat, Group group, u32 call, bool quiets) {
+FARPUT_OUTLINED Status meet_in_rounds(const TeamView<Path>& view, Group group, u32 call,
+                                      bool quiets) {
     // A direct context's quiet is the fence with which the meeting begins.
-    Meeting meeting{call, quiets && (seat.caller.options & FLAG_DIRECT) != 0};
+    Meeting meeting{call, quiets && (view.caller.options & FLAG_DIRECT) != 0};
     keep_in_memory(meeting);
     group.sync();
     if (quiets && !meeting.quiets) {
-        meeting.status = lead_now(group, [&] { return quiet_out_of_line<Path>(seat.caller); });
+        meeting.status = lead_now(group, [&] { return quiet_out_of_line<Path>(view.caller); });
     }
-    for (; meeting.status == Status::Ok && (meeting.round == 0 || meeting.span() < seat.size);
+    for (; meeting.status == Status::Ok && (meeting.round == 0 || meeting.span() < view.size);
          ++meeting.round) {
-        const u64 counted = begin_round(seat, group, meeting);
+        const u64 counted = begin_round(view, group, meeting);
         meeting.message |= static_cast<u32>(counted);
         meeting.status = status_of(counted >> 32);
-        exchange(seat, group, meeting);
+        exchange(view, group, meeting);
         meeting.status = agree(group, meeting.status);
     }
-    return conclude(seat, group, meeting.status);
+    return abandon_on_failure(view, group, meeting.status);
 }
 
 // Waits until every member of a valid team has made the same `call`. Their earlier stores are then
@@ -376,7 +382,7 @@ FARPUT_OUTLINED Status meet_in_rounds(const Seat<Path>& seat, Group group, u32 c
 template <class Path, class Group>
 FARPUT_DEVICE Status meet_out_of_line(const Member<Path>& member, Group group, u32 call,
                                       bool quiets) {
-    return meet_in_rounds(member.seat(), group, call, quiets);
+    return meet_in_rounds(member.view(), group, call, quiets);
 }
 
 // The same for a sync or a barrier of any team. On the direct path, one round with a thread for
@@ -389,21 +395,21 @@ FARPUT_DEVICE Status meet(const Member<Path>& member, Group group, bool quiets) 
         const Status checked = member.check();
         return checked == Status::Ok ? meet_out_of_line(member, group, 0, quiets) : checked;
     }
-    const Seat<Path> seat = member.seat();
+    const TeamView<Path> view = member.view();
     const u32 nth = first_message(group);
     // These are worked out before the fence, which leaves little to do after it.
-    const u64* own = seat.words->messages[0] + nth;
-    const u64 theirs = opaque(seat.address_on(seat.pe_of(seat.after(nth)), own));
+    const u64* own = view.words->messages[0] + nth;
+    const u64 theirs = opaque(view.address_on(view.pe_of(view.after(nth)), own));
     group.sync();
-    const u64 counted = begin_round(seat, group, {0, quiets});
+    const u64 counted = begin_round(view, group, {0, quiets});
     Status status = status_of(counted >> 32);
-    if (all_of(nth < seat.size, status == Status::Ok)) {
+    if (all_of(nth < view.size, status == Status::Ok)) {
         const u32 set = counted % 2 * MESSAGE_WORDS;
-        const u64 message = seat.word_with(static_cast<u32>(counted));
+        const u64 message = view.word_with(static_cast<u32>(counted));
         store_host<8>(at<u64>(theirs) + set, message);
-        status = receive(seat, own + set, message, nth, QUICK_POLLS);
+        status = receive(view, own + set, message, nth, QUICK_POLLS);
     }
-    return conclude(seat, group, agree(group, status));
+    return abandon_on_failure(view, group, agree(group, status));
 }
 
 // The symmetric offset of a collective's array, which is the same on every member. An array that is
@@ -411,12 +417,12 @@ FARPUT_DEVICE Status meet(const Member<Path>& member, Group group, bool quiets) 
 template <class Path>
 FARPUT_OUTLINED Result<u64> locate_array(const Member<Path>& member, u64 address, u64 bytes,
                                          u32 align) {
-    const Monitor monitor = member.monitor();
-    Target own = target_of(monitor.caller(), address, member.handle.pe);
-    const Status status = resolve(monitor.state, own, bytes, align);
+    const Producer producer = member.producer();
+    Target own = target_of(producer.caller(), address, member.handle.pe);
+    const Status status = resolve(producer.state, own, bytes, align);
     if (status != Status::Ok) {
-        abandon(member.seat(), status);
-        stop(monitor, status, own.pe, address, status == Status::Misaligned ? align : bytes);
+        abandon(member.view(), status);
+        stop(producer, status, own.pe, address, status == Status::Misaligned ? align : bytes);
     }
     return {own.offset, status};
 }
@@ -424,8 +430,8 @@ FARPUT_OUTLINED Result<u64> locate_array(const Member<Path>& member, u64 address
 // Puts `bytes` at `to` on every member, from `from` plus `step` for each rank. A piece that is in
 // its place already stays there.
 template <class Path, class Group>
-FARPUT_OUTLINED Status spread(const Member<Path>& member, Group group, void* to, const char* from,
-                              u64 step, u64 bytes) {
+FARPUT_OUTLINED Status put_to_members(const Member<Path>& member, Group group, void* to,
+                                      const char* from, u64 step, u64 bytes) {
     struct {
         const Member<Path>* member;
         void* to;
@@ -436,7 +442,7 @@ FARPUT_OUTLINED Status spread(const Member<Path>& member, Group group, void* to,
     keep_in_memory(now);
     Status status = Status::Ok;
     for (; now.distance <= now.member->size() && status == Status::Ok; ++now.distance) {
-        const u32 rank = now.member->seat().after(now.distance);
+        const u32 rank = now.member->view().after(now.distance);
         const char* piece = now.from + rank * now.step;
         if (now.bytes != 0 && (rank != now.member->team.rank || now.to != piece)) {
             status = transfer<Path>(now.member->handle, lean(group), OP_PUT, 0, now.to, piece,

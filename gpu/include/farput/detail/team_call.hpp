@@ -8,13 +8,13 @@ namespace farput::detail {
 // Each check does nothing once an earlier one has failed.
 template <class Path> struct TeamOperation {
     const Member<Path> member;
-    const Seat<Path> seat;
+    const TeamView<Path> view;
     Status status;
     // A hash of all that the members must agree on.
     u64 digest;
 
     FARPUT_DEVICE TeamOperation(const Member<Path>& own, Collective kind)
-        : member(own), seat(own.seat()), status(own.check()), digest(0) {
+        : member(own), view(own.view()), status(own.check()), digest(0) {
         agree_on(static_cast<u64>(kind) + 1);
     }
 
@@ -38,7 +38,7 @@ template <class Path> struct TeamOperation {
                                  Reduction reduction) {
         symmetric(from, bytes, unit);
         if (status == Status::Ok && is_float && reduction >= Reduction::And) {
-            status = give_up(seat, RULE_INTEGERS);
+            status = give_up(view, RULE_INTEGERS);
         }
         agree_on(unit << 8 | static_cast<u32>(reduction));
     }
@@ -51,8 +51,8 @@ template <class Path> struct TeamOperation {
     // Checks the root of a broadcast, and its arrays on that member.
     FARPUT_DEVICE void from_root(const void* to, const void* from, u64 bytes, int root) {
         if (status == Status::Ok && static_cast<u32>(root) >= member.size()) {
-            abandon(seat, Status::BadPe);
-            status = stop(member.monitor(), Status::BadPe, root, member.size(), 0);
+            abandon(view, Status::BadPe);
+            status = stop(member.producer(), Status::BadPe, root, member.size(), 0);
         }
         const u64 sent = static_cast<u32>(root) == member.team.rank ? bytes : 0;
         apart(to, sent, from, sent, to == from);
@@ -65,23 +65,24 @@ template <class Path> struct TeamOperation {
         const u64 distance = address_of(from) - address_of(to);
         const bool overlap = distance < to_bytes || 0 - distance < from_bytes;
         if (status == Status::Ok && overlap && !in_place) {
-            status = give_up(seat, RULE_NO_OVERLAP);
+            status = give_up(view, RULE_NO_OVERLAP);
         }
     }
 
     // Does `work` between two meetings, if the arguments are good.
     template <class Group, class Work> FARPUT_DEVICE Status run(Group group, Work work) const {
-        keep_in_memory(seat);
+        keep_in_memory(view);
         const u32 call = digest >> 32 & CALL_BITS;
-        Status outcome = status == Status::Ok ? meet_in_rounds(seat, group, call, false) : status;
-        outcome = outcome == Status::Ok ? conclude(seat, group, work()) : outcome;
-        return outcome == Status::Ok ? meet_in_rounds(seat, group, call, true) : outcome;
+        Status outcome = status == Status::Ok ? meet_in_rounds(view, group, call, false) : status;
+        outcome = outcome == Status::Ok ? abandon_on_failure(view, group, work()) : outcome;
+        return outcome == Status::Ok ? meet_in_rounds(view, group, call, true) : outcome;
     }
 
     template <class Group>
-    FARPUT_DEVICE Status spread(Group group, void* to, const void* from, u64 step,
-                                u64 bytes) const {
-        return detail::spread(member, group, to, static_cast<const char*>(from), step, bytes);
+    FARPUT_DEVICE Status put_to_members(Group group, void* to, const void* from, u64 step,
+                                        u64 bytes) const {
+        return detail::put_to_members(member, group, to, static_cast<const char*>(from), step,
+                                      bytes);
     }
 
     template <class T, class Group>

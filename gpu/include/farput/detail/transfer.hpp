@@ -9,59 +9,61 @@ namespace farput::detail {
 
 // A put or get out of line.
 struct Transfer {
-    Monitor monitor;
+    Producer producer;
     Target remote;
     Target signal;
     u64 local;
     u64 bytes;
-    // The signal's.
+    // The value of the signal.
     u64 value;
     // The slot for the reply, if the transfer waits for one.
-    Claim claim;
-    // That of its command in a ring.
+    HeldSlot held_slot;
+    // The opcode of its command in a ring.
     u32 opcode;
 
     FARPUT_DEVICE bool gets() const { return opcode == OP_GET; }
     FARPUT_DEVICE bool signals() const { return opcode >= OP_PUT_SIGNAL_SET; }
-    FARPUT_DEVICE mlx5::Sequel sequel() const {
+    FARPUT_DEVICE mlx5::TrailingSignal trailing_signal() const {
         return {opcode, signals() ? signal.within() : 0, value};
     }
 };
 
-// Sends a transfer whose local side the proxy or the NIC can reach, and waits if it has a claim.
+// Sends a transfer whose local side the proxy or the NIC can reach, and waits if it holds a reply
+// slot.
 template <class Path> FARPUT_DEVICE Status send(const Transfer& call) {
     using Wire = typename Path::Wire;
-    if (mlx5::reaches<Path>(call.monitor, call.remote)) {
-        return mlx5::copy(mlx5::pair_to(call.monitor, call.remote.pe), call.claim,
-                          call.remote.within(), call.local, call.bytes, call.sequel());
+    if (mlx5::reaches<Path>(call.producer, call.remote)) {
+        return mlx5::copy(mlx5::pair_to(call.producer, call.remote.pe), call.held_slot,
+                          call.remote.within(), call.local, call.bytes, call.trailing_signal());
     }
-    // The command is made only once it has its place, so that a wait for room holds none of it.
+    // The command is built only after its space is reserved, so that it takes no registers during a
+    // wait for room.
     const auto command = [&] {
         return Command{call.signals() ? 3U : 2U,
                        {{call.opcode, call.remote.pe, call.remote.offset, call.local},
-                        more(call.bytes, call.claim.token),
+                        more(call.bytes, call.held_slot.token),
                         more(call.value, call.signal.offset)}};
     };
     // Orders the group's writes of a source, and its reads of a destination, before the command.
     fence_system();
-    const Status posted = reserve(call.monitor, Wire::units(command()), [&](u64 first) {
-                              Wire{call.monitor}.write(first, command());
+    const Status posted = reserve(call.producer, Wire::units(command()), [&](u64 first) {
+                              Wire{call.producer}.write(first, command());
                           }).status;
-    return posted == Status::Ok && call.claim.token != 0
-               ? Wire{call.monitor}.answer(call.claim, call.opcode).status
+    return posted == Status::Ok && call.held_slot.token != 0
+               ? Wire{call.producer}.answer(call.held_slot, call.opcode).status
                : posted;
 }
 
 // The local side is in this PE's main heap, so the proxy or the NIC moves the data.
 template <class Path> FARPUT_DEVICE Status send_in_place(Transfer& call) {
-    if (!call.monitor.has(CALL_BLOCKS)) {
+    if (!call.producer.has(CALL_BLOCKS)) {
         return send<Path>(call);
     }
-    const auto with = [&](Claim claim) {
-        call.claim = claim;
+    const auto with = [&](HeldSlot held_slot) {
+        call.held_slot = held_slot;
         return Result<u64>{0, send<Path>(call)};
     };
-    return with_reply_slot(call.monitor, with).status;
+    return with_reply_slot(call.producer, with).status;
 }
 
 // The peer is mapped, so the group moves the data.
@@ -73,13 +75,13 @@ FARPUT_DEVICE Status copy_mapped(const Transfer& call, Group group) {
         group.sync();
         return Status::Ok;
     }
-    const Status ready = lead(group, [&] { return honour_fence<Path>(call.monitor); });
+    const Status ready = lead(group, [&] { return wait_for_fence<Path>(call.producer); });
     if (ready != Status::Ok) {
         return ready;
     }
     copy<false>(group, call.remote.mapped(), at<char>(call.local), call.bytes);
     return lead(group, [&] {
-        if (call.signals() || call.monitor.has(FLAG_ON_HOST)) {
+        if (call.signals() || call.producer.has(FLAG_ON_HOST)) {
             // Completes the group's stores, for the peer, before any signal or later command.
             fence_system();
         }
@@ -89,16 +91,16 @@ FARPUT_DEVICE Status copy_mapped(const Transfer& call, Group group) {
 
 // Takes one pinned buffer for the whole group.
 template <class Group>
-FARPUT_DEVICE Status claim_staging(const Monitor& monitor, Group group, Claim& claim) {
-    const Status status = lead(group, [&] { return claim_staging_slot(monitor, claim); });
-    claim.token = group.share(claim.token);
+FARPUT_DEVICE Status claim_staging(const Producer& producer, Group group, HeldSlot& held_slot) {
+    const Status status = lead(group, [&] { return claim_staging_slot(producer, held_slot); });
+    held_slot.token = group.share(held_slot.token);
     return status;
 }
 
 // Gives it back, once the group has synchronised. `status` is that of the last command to use it.
 template <class Group>
-FARPUT_DEVICE void release_staging(const Monitor& monitor, Group group, Claim claim, Status status,
-                                   bool was_read) {
+FARPUT_DEVICE void release_staging(const Producer& producer, Group group, HeldSlot held_slot,
+                                   Status status, bool was_read) {
     // Without a reply the proxy may yet use the buffer, so nobody else gets it.
     if (group.rank() == 0 &&
         (status == Status::Ok || status == Status::PeerFailed || status == Status::PeerFinished)) {
@@ -106,12 +108,13 @@ FARPUT_DEVICE void release_staging(const Monitor& monitor, Group group, Claim cl
             // Orders the group's reads of the buffer before its next user's writes.
             fence_system();
         }
-        release_slot(monitor, claim);
+        release_slot(producer, held_slot);
     }
 }
 
-// Neither can reach both sides, so the group copies through pinned buffers. The proxy never calls
-// the GPU's driver, which could block behind the very kernel that is waiting for it.
+// Neither the GPU nor the proxy can reach both sides, so the group copies through pinned buffers.
+// The proxy never calls the GPU's driver, which could block behind the very kernel that is waiting
+// for it.
 template <class Path, class Group> FARPUT_DEVICE Status copy_staged(Transfer& piece, Group group) {
     struct {
         u64 local, bytes;
@@ -120,11 +123,11 @@ template <class Path, class Group> FARPUT_DEVICE Status copy_staged(Transfer& pi
     keep_in_memory(left);
     Status status = Status::Ok;
     do {
-        status = claim_staging(piece.monitor, group, piece.claim);
+        status = claim_staging(piece.producer, group, piece.held_slot);
         if (status != Status::Ok) {
             return status;
         }
-        piece.local = staging_of(piece.monitor, piece.claim);
+        piece.local = staging_of(piece.producer, piece.held_slot);
         piece.bytes = left.bytes < STAGING_BYTES ? left.bytes : STAGING_BYTES;
         // Only the last piece has the signal.
         piece.opcode = left.opcode == OP_GET || piece.bytes == left.bytes ? left.opcode : OP_PUT;
@@ -136,7 +139,7 @@ template <class Path, class Group> FARPUT_DEVICE Status copy_staged(Transfer& pi
             copy<true>(group, at<char>(left.local), at<char>(piece.local), piece.bytes);
         }
         group.sync();
-        release_staging(piece.monitor, group, piece.claim, status, piece.gets());
+        release_staging(piece.producer, group, piece.held_slot, status, piece.gets());
         left.local += piece.bytes;
         left.bytes -= piece.bytes;
         piece.remote.offset += piece.bytes;
@@ -157,12 +160,12 @@ enum class Route { InPlace, Mapped, Staged, Inline };
 
 // Chooses how the data of a transfer that has been located travels.
 template <class Path> FARPUT_DEVICE Route route_of(const Transfer& call) {
-    const Monitor& monitor = call.monitor;
+    const Producer& producer = call.producer;
     const auto in_heap = [&] {
-        return monitor.has(CALL_LOCAL_IN_HEAP) || call.bytes == 0 ||
-               contains(monitor.state->segments, call.local, call.bytes);
+        return producer.has(CALL_LOCAL_IN_HEAP) || call.bytes == 0 ||
+               contains(producer.state->segments, call.local, call.bytes);
     };
-    if (mlx5::reaches<Path>(monitor, call.remote)) {
+    if (mlx5::reaches<Path>(producer, call.remote)) {
         if (call.bytes <= (call.gets() ? 0 : mlx5::MOST_INLINE)) {
             return Route::Inline;
         }
@@ -171,7 +174,7 @@ template <class Path> FARPUT_DEVICE Route route_of(const Transfer& call) {
             return Route::InPlace;
         }
     }
-    if (monitor.has(FLAG_ON_HOST) && !call.remote.has(FLAG_DIRECT) && in_heap()) {
+    if (producer.has(FLAG_ON_HOST) && !call.remote.has(FLAG_DIRECT) && in_heap()) {
         return Route::InPlace;
     }
     return call.remote.mapped() != nullptr ? Route::Mapped : Route::Staged;
@@ -180,15 +183,15 @@ template <class Path> FARPUT_DEVICE Route route_of(const Transfer& call) {
 // Moves the data of a transfer that the GPU cannot copy by itself.
 template <class Path, class Group>
 FARPUT_DEVICE Status send_by(Route route, Transfer& call, Group group) {
-    const Monitor& monitor = call.monitor;
+    const Producer& producer = call.producer;
     if (Path::NIC && route == Route::Inline) {
         return lead(group, [&] {
-            return mlx5::post_inline(mlx5::pair_to(monitor, call.remote.pe), call.remote.within(),
-                                     at<char>(call.local), call.bytes, call.sequel());
+            return mlx5::post_inline(mlx5::pair_to(producer, call.remote.pe), call.remote.within(),
+                                     at<char>(call.local), call.bytes, call.trailing_signal());
         });
     }
     Status status = lead(group, [&] {
-        const Status begun = begin_sending<Path>(monitor, call.remote);
+        const Status begun = begin_sending<Path>(producer, call.remote);
         return Path::RINGS && begun == Status::Ok && route == Route::InPlace
                    ? send_in_place<Path>(call)
                    : begun;
@@ -197,26 +200,26 @@ FARPUT_DEVICE Status send_by(Route route, Transfer& call, Group group) {
         status = in_turns(group, [&] { return copy_staged<Path>(call, group); });
     }
     // What goes to the NIC next must not pass what has gone to the same PE by ring.
-    if (status == Status::Ok && mlx5::serves<Path>(monitor, call.remote.pe) &&
-        !is_in_main_heap(monitor, call.remote)) {
-        status = lead(group, [&] { return complete_before_next<Path>(monitor); });
+    if (status == Status::Ok && mlx5::serves<Path>(producer, call.remote.pe) &&
+        !is_in_main_heap(producer, call.remote)) {
+        status = lead(group, [&] { return complete_before_next<Path>(producer); });
     }
     return status;
 }
 
 // Checks all the arguments before any data moves.
 template <bool Signals> FARPUT_DEVICE Status locate(Transfer& call) {
-    Status status = locate(call.monitor, call.remote, call.bytes, 1);
+    Status status = locate(call.producer, call.remote, call.bytes, 1);
     if constexpr (!Signals) {
         return status;
     }
     if (status == Status::Ok) {
-        status = locate(call.monitor, call.signal, 8, 8);
+        status = locate(call.producer, call.signal, 8, 8);
         call.remote = call.bytes == 0 ? call.signal : call.remote;
     }
     return status == Status::Ok && call.opcode == OP_PUT_SIGNAL_ADD &&
                    call.signal.has(FLAG_NO_ATOMICS)
-               ? stop_for_rule(call.monitor, RULE_PEER_ATOMICS)
+               ? stop_for_rule(call.producer, RULE_PEER_ATOMICS)
                : status;
 }
 
@@ -229,7 +232,7 @@ FARPUT_OUTLINED Status transfer_out_of_line(Caller caller, u32 opcode, u64 remot
         Route route;
         // The opcode of a signal that cannot travel with its data, or 0.
         u32 late_signal;
-    } call{{monitor_of(caller),
+    } call{{producer_of(caller),
             target_of(caller, remote, pe),
             target_of(caller, signal, pe),
             local,
@@ -241,8 +244,8 @@ FARPUT_OUTLINED Status transfer_out_of_line(Caller caller, u32 opcode, u64 remot
            0};
     keep_in_memory(call);
     Status status = locate<Signals>(call);
-    if (Signals && status == Status::Ok && call.monitor.has(FLAG_ORDERED)) {
-        status = lead(group, [&] { return keep_order<Path>(call.monitor, call.remote); });
+    if (Signals && status == Status::Ok && call.producer.has(FLAG_ORDERED)) {
+        status = lead(group, [&] { return keep_order<Path>(call.producer, call.remote); });
     }
     if (status != Status::Ok) {
         return status;
@@ -263,8 +266,8 @@ FARPUT_OUTLINED Status transfer_out_of_line(Caller caller, u32 opcode, u64 remot
     }
     return lead_now(group, [&] {
         const Status sent =
-            call.route == Route::Mapped ? Status::Ok : complete_before_next<Path>(call.monitor);
-        return sent == Status::Ok ? scalar_on<Path, Access::Update>(call.monitor, call.signal,
+            call.route == Route::Mapped ? Status::Ok : complete_before_next<Path>(call.producer);
+        return sent == Status::Ok ? scalar_on<Path, Access::Update>(call.producer, call.signal,
                                                                     call.late_signal, call.value)
                                         .status
                                   : sent;
@@ -286,21 +289,21 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, u32 opcode, u32
     };
     const auto remote = [&] { return global(peer_address(handle, symmetric, pe)); };
     auto* own = static_cast<char*>(const_cast<void*>(local));
-    u32 attention = 0;
+    u32 slow_path_bits = 0;
     const auto finish = [&] {
         keep_accesses_apart();
         return !Signals ? Status::Ok : lead_now(group, [&] {
-            return signal_directly<Path>(handle, variable, adds, value, pe, attention, true);
+            return signal_directly<Path>(handle, variable, adds, value, pe, slow_path_bits, true);
         });
     };
     if constexpr (Path::DIRECT) {
         // A small copy costs what its instructions do, times the group's warps. So only the warps
-        // that have work check the call, and the rest hear of the outcome as they wait for them.
+        // that have work check the call, and the others get the result at the sync that follows.
         bool done = true;
         group.sync();
         if (Signals && all_of(group.rank() == 0, is_direct())) {
             // The signal's fence would wait for this load, so it is made during the copy.
-            attention = known_attention(handle);
+            slow_path_bits = cached_slow_path_bits(handle);
         }
         keep_accesses_apart();
         if (opcode == OP_GET ? has_work<true>(group, bytes) : has_work<false>(group, bytes)) {

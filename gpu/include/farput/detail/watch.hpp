@@ -1,7 +1,7 @@
 // What ends a wait, and what a kernel records of its waits for the host.
 #pragma once
 
-#include "monitor.hpp"
+#include "producer.hpp"
 
 namespace farput::detail {
 
@@ -20,16 +20,17 @@ FARPUT_DEVICE WaitRecord* wait_record(Report* report, u32 number) {
     return reinterpret_cast<WaitRecord*>(report + 1) + number;
 }
 
-// Shows the host a wait that goes on, if `status` is `Ok`, or else one that has failed. Returns
-// false if another thread has this block's record. The first kind stays until `erase_wait`.
-FARPUT_DEVICE bool record_wait(const Monitor& monitor, const Subject& subject, const u64& start_ns,
-                               Status status) {
+// Records a wait for the host: one that is still going on if `status` is `Ok`, and otherwise one
+// that has failed. Returns false if another thread has this block's record. A record of the first
+// kind stays until `erase_wait`.
+FARPUT_DEVICE bool record_wait(const Producer& producer, const Subject& subject,
+                               const u64& start_ns, Status status) {
     const u32 number = block_number() % WAIT_RECORDS + (status == Status::Ok ? 0 : WAIT_RECORDS);
-    if (u64* lock = monitor.state->recording + number;
+    if (u64* lock = producer.state->recording + number;
         load_device(lock) != 0 || or_device(lock, 1) != 0) {
         return false;
     }
-    WaitRecord* record = wait_record(monitor.report(), number);
+    WaitRecord* record = wait_record(producer.report(), number);
     store_host<8>(&record->stamp, 0);
     // The fences order the fields between the two stamps, for the host.
     fence_system();
@@ -45,82 +46,83 @@ FARPUT_DEVICE bool record_wait(const Monitor& monitor, const Subject& subject, c
     if (status != Status::Ok) {
         // Orders this thread's stamp before the next holder's, for the host.
         fence_system();
-        store_device(monitor.state->recording + number, 0);
+        store_device(producer.state->recording + number, 0);
     }
     return true;
 }
 
-FARPUT_DEVICE void erase_wait(const Monitor& monitor) {
+FARPUT_DEVICE void erase_wait(const Producer& producer) {
     const u32 number = block_number() % WAIT_RECORDS;
-    store_host<8>(&wait_record(monitor.report(), number)->stamp, 0);
+    store_host<8>(&wait_record(producer.report(), number)->stamp, 0);
     // Orders this thread's stamp before the next holder's, for the host.
     fence_system();
-    store_device(monitor.state->recording + number, 0);
+    store_device(producer.state->recording + number, 0);
 }
 
-// Reads of one host address take turns, at a trip across the bus each, so a grid that polls one
+// Reads of one host address are serialised, and each crosses the bus, so a grid that polls one
 // stalls for milliseconds. One thread at a time polls for all, holding a token while it does.
 FARPUT_DEVICE bool try_to_poll(u64* token) {
     return Lanes::with(address_of(token)).rank() == 0 && load_device(token) == 0 &&
            or_device(token, 1) == 0;
 }
 
-// Copies the proxy's bad news, if it has any, to where every thread can afford to look.
-FARPUT_DEVICE void fetch_news(const Monitor& monitor) {
-    if ((acquire_host<8>(&monitor.proxy()->completed) & 1) != 0) {
-        const Status cause = status_of(acquire_host<8>(&monitor.proxy()->fault));
+// Copies the proxy's fault and its count of failed PEs from host memory to device memory, where
+// they are cheap for every thread to read.
+FARPUT_DEVICE void fetch_proxy_status(const Producer& producer) {
+    if ((acquire_host<8>(&producer.proxy()->completed) & 1) != 0) {
+        const Status cause = status_of(acquire_host<8>(&producer.proxy()->fault));
         if (cause != Status::Ok) {
-            mark_stopped(monitor, cause);
+            mark_stopped(producer, cause);
         }
-        if (const u64 failures = acquire_host<8>(&monitor.proxy()->failures); failures != 0) {
-            raise_device(&monitor.state->failures, failures);
-            raise_attention(monitor.state, HAS_FAILURES);
+        if (const u64 failures = acquire_host<8>(&producer.proxy()->failures); failures != 0) {
+            raise_device(&producer.state->failures, failures);
+            set_slow_path_bit(producer.state, HAS_FAILURES);
         }
     }
 }
 
 // Whether a PE is known to have failed, and neither a kernel nor the host has acknowledged that.
-FARPUT_DEVICE bool has_new_failures(const Monitor& monitor) {
-    const u64 failures = acquire_device(&monitor.state->failures);
-    if (failures <= load_device(&monitor.state->acknowledged)) {
+FARPUT_DEVICE bool has_new_failures(const Producer& producer) {
+    const u64 failures = acquire_device(&producer.state->failures);
+    if (failures <= load_device(&producer.state->acknowledged)) {
         return false;
     }
-    const u64 by_host = acquire_host<8>(&monitor.report()->acknowledged);
-    raise_device(&monitor.state->acknowledged, by_host);
+    const u64 by_host = acquire_host<8>(&producer.report()->acknowledged);
+    raise_device(&producer.state->acknowledged, by_host);
     return failures > by_host;
 }
 
-// The clock of one wait. It looks for bad news about once a millisecond.
-class Watch {
+// The clock of one wait. About once a millisecond it checks whether the context has stopped.
+class WaitTimer {
   public:
     // Call one of these three after each poll that found nothing. Each gives `Ok` if the wait may
     // go on. This one records a failed wait on the proxy for the host.
-    FARPUT_DEVICE Status check(const Monitor& monitor) {
-        const Status status = look(monitor);
-        return status == Status::Ok ? status : record_failure(monitor, status);
+    FARPUT_DEVICE Status check(const Producer& producer) {
+        const Status status = check_unrecorded(producer);
+        return status == Status::Ok ? status : record_failure(producer, status);
     }
 
     // The same, for a wait that cannot be given up without stopping the context.
-    FARPUT_DEVICE Status insist(const Monitor& monitor) {
-        return stop_on_timeout(monitor, check(monitor));
+    FARPUT_DEVICE Status check_or_stop(const Producer& producer) {
+        return stop_on_timeout(producer, check(producer));
     }
 
-    // This one leaves any record to its caller. It calls nothing, since it ends most chains of
-    // calls.
-    FARPUT_OUTLINED Status look(const Monitor& monitor) {
+    // This one leaves any record to its caller. It calls no other function out of line, since it is
+    // the last in most call chains and would add to their registers.
+    FARPUT_OUTLINED Status check_unrecorded(const Producer& producer) {
         const u64 now = now_ns();
         start_ns_ = start_ns_ == 0 ? now : start_ns_;
-        const bool late = now - start_ns_ >= monitor.timeout_ns;
+        const bool late = now - start_ns_ >= producer.timeout_ns;
         const auto periods = static_cast<u32>((now - start_ns_) >> PERIOD_BITS);
         if (periods == periods_ && !late) {
             return Status::Ok;
         }
         periods_ = periods;
-        if (try_to_poll(&monitor.ring->polling_news)) {
-            fetch_news(monitor);
-            store_device(&monitor.ring->polling_news, 0);
+        if (try_to_poll(&producer.ring->polling_status)) {
+            fetch_proxy_status(producer);
+            store_device(&producer.ring->polling_status, 0);
         }
-        const Status cause = stopped(monitor);
+        const Status cause = stopped(producer);
         return cause == Status::Ok && late ? Status::Timeout : cause;
     }
 
@@ -135,8 +137,8 @@ class Watch {
     static constexpr u32 PERIOD_BITS = 20;
 
   private:
-    FARPUT_OUTLINED Status record_failure(const Monitor& monitor, Status cause) const {
-        record_wait(monitor, {}, start_ns_, cause);
+    FARPUT_OUTLINED Status record_failure(const Producer& producer, Status cause) const {
+        record_wait(producer, {}, start_ns_, cause);
         return cause;
     }
 

@@ -6,7 +6,7 @@
 namespace farput::detail {
 
 template <u32 FirstPollCycles> struct NativeWire {
-    const Monitor& monitor;
+    const Producer& producer;
 
     // What tells this format's handles from another's.
     static constexpr u64 TAG = 0;
@@ -23,27 +23,27 @@ template <u32 FirstPollCycles> struct NativeWire {
         }
     }
 
-    // Waits for the reply to the command that had this opcode and carried `claim`'s token.
-    FARPUT_DEVICE Result<u64> answer(const Claim& claim, u32 /*opcode*/) const {
-        linger(FirstPollCycles);
+    // Waits for the reply to the command that had this opcode and carried `held_slot`'s token.
+    FARPUT_DEVICE Result<u64> answer(const HeldSlot& held_slot, u32 /*opcode*/) const {
+        spin_cycles(FirstPollCycles);
         Status status = Status::Ok;
-        for (Watch watch; status == Status::Ok; status = watch.insist(monitor)) {
+        for (WaitTimer timer; status == Status::Ok; status = timer.check_or_stop(producer)) {
             u64 low = 0;
             u64 high = 0;
-            acquire_pair(reply_of(monitor, claim), low, high);
+            acquire_pair(reply_of(producer, held_slot), low, high);
             const u64 tag = low >> REPLY_GENERATION_SHIFT;
-            if ((tag & LAST_GENERATION) == claim.generation() &&
+            if ((tag & LAST_GENERATION) == held_slot.generation() &&
                 high >> REPLY_GENERATION_SHIFT == tag) {
                 return {high << 32 | static_cast<u32>(low), status_of(low >> REPLY_STATUS_SHIFT)};
             }
-            watch.pause();
+            timer.pause();
         }
         return {0, status};
     }
 
   private:
     FARPUT_DEVICE void write_cell(u64 index, const Cell& cell) const {
-        const RingMemory& ring = global(monitor.ring)->memory;
+        const RingMemory& ring = global(producer.ring)->memory;
         const u64 lap = (index & ring.capacity) == 0 ? 1 : 0;
         const u64 head =
             cell.offset << OFFSET_SHIFT | cell.pe << PE_SHIFT | cell.opcode << OPCODE_SHIFT;

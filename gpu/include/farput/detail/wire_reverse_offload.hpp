@@ -34,25 +34,25 @@ struct Element {
 };
 
 // The proxy sets a status byte to 1 more than a status, after the result word that follows it.
-FARPUT_OUTLINED Result<u64> wait_for_status(const Monitor& monitor, const u64* reply,
+FARPUT_OUTLINED Result<u64> wait_for_status(const Producer& producer, const u64* reply,
                                             bool fetches) {
     Status status = Status::Ok;
-    for (Watch watch; status == Status::Ok; status = watch.insist(monitor)) {
+    for (WaitTimer timer; status == Status::Ok; status = timer.check_or_stop(producer)) {
         const u64 code = acquire_host<1>(reply);
         if (code != 0) {
             // Once a wait has been given up, the byte may be the answer to the slot's last owner.
-            const Status known = stopped(monitor);
+            const Status known = stopped(producer);
             return {fetches ? acquire_host<8>(reply + 1) : 0,
                     known == Status::Ok ? status_of(code - 1) : known};
         }
-        watch.pause();
+        timer.pause();
     }
     return {0, status};
 }
 
 // wire_native.hpp says what each function is for.
 struct Wire {
-    const Monitor& monitor;
+    const Producer& producer;
 
     static constexpr u64 TAG = 1;
     static constexpr bool QUIETS_ONE_PE = false;
@@ -61,12 +61,12 @@ struct Wire {
     static FARPUT_DEVICE u32 units(const Command& command) { return command.count == 3 ? 3 : 1; }
 
     FARPUT_DEVICE void write(u64 first, const Command& command) const {
-        write_elements(monitor, first, command);
+        write_elements(producer, first, command);
     }
 
-    FARPUT_DEVICE Result<u64> answer(Claim claim, u32 opcode) const {
+    FARPUT_DEVICE Result<u64> answer(HeldSlot held_slot, u32 opcode) const {
         const bool fetches = opcode < OP_PUT || opcode >= OP_LONG_ATOMIC;
-        return wait_for_status(monitor, reply_of(monitor, claim), fetches);
+        return wait_for_status(producer, reply_of(producer, held_slot), fetches);
     }
 
     FARPUT_DEVICE void fill(u64 index, const Element& element) const {
@@ -74,7 +74,7 @@ struct Wire {
             store_host<1>(element.status, 0);
         }
         store_pair(field(index, 64), join(element.kind, element.pe), element.src);
-        store_pair(field(index, 80), element.dst, monitor.ring->memory.index % 32);
+        store_pair(field(index, 80), element.dst, producer.ring->memory.index % 32);
         store_pair(field(index, 112), join(element.op, element.datatype), element.root);
         store_pair(field(index, 128), reinterpret_cast<u64>(element.status), element.communicator);
         store_pair(field(index, 144), element.size, element.compare);
@@ -90,9 +90,9 @@ struct Wire {
     }
 
   private:
-    static FARPUT_OUTLINED void write_elements(const Monitor& monitor, u64 first,
+    static FARPUT_OUTLINED void write_elements(const Producer& producer, u64 first,
                                                const Command& command) {
-        const Wire wire{monitor};
+        const Wire wire{producer};
         const Cell* cells = command.cells;
         wire.fill(first, wire.translate(cells[0], cells[1]));
         if (command.count == 3) {
@@ -110,18 +110,19 @@ struct Wire {
     }
 
     FARPUT_DEVICE u64* field(u64 index, u64 offset) const {
-        const RingMemory& ring = monitor.ring->memory;
+        const RingMemory& ring = producer.ring->memory;
         return at<u64>(ring.cells + 192 * (index & (ring.capacity - 1)) + offset);
     }
 
-    // A remote object goes by its distance from this PE's main heap, added to that heap's address.
+    // A remote object is named by its distance from this PE's main heap, added to that heap's
+    // address.
     FARPUT_DEVICE u64 address(u64 offset) const {
-        const SegmentEntry& heap = monitor.state->segments[0];
+        const SegmentEntry& heap = producer.state->segments[0];
         return heap.address + (offset - heap.offset);
     }
 
     FARPUT_DEVICE u64* status(u64 token) const {
-        return token == 0 ? nullptr : reply_of(monitor, {token});
+        return token == 0 ? nullptr : reply_of(producer, {token});
     }
 
     FARPUT_DEVICE u64 result(u64 token) const {
@@ -168,12 +169,12 @@ struct Wire {
         }
         if (opcode == OP_QUIET && value != 0) {
             // No quiet names a PE, but an empty get finds out as well whether it can be reached.
-            return {Kind::Get, pe, monitor.state->segments[0].address, 0, 0, status(offset)};
+            return {Kind::Get, pe, producer.state->segments[0].address, 0, 0, status(offset)};
         }
         if (opcode <= OP_QUIET) {
             return {opcode == OP_FENCE ? Kind::Fence : Kind::Quiet, 0, 0, 0, 0, status(offset)};
         }
-        // What is no command stays none, for the proxy to report.
+        // An invalid opcode becomes an invalid element, so that the proxy reports it.
         return opcode < OP_LONG_ATOMIC + 16 ? atomic(first, second)
                                             : Element{static_cast<Kind>(opcode)};
     }

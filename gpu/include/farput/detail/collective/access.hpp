@@ -24,7 +24,7 @@ struct Vector {
 };
 
 // Whether data will be used again soon. The workspace stays in the cache only if the caller's
-// arrays, which stream past it, make way.
+// arrays, which are touched only once, are evicted first.
 enum class Reuse { Soon, Never };
 
 template <class T> FARPUT_DEVICE T* pointer(u64 address) {

@@ -5,7 +5,7 @@
 // places. If one member's are not on the heap, all take the pipeline instead.
 #pragma once
 
-#include <farput/detail/collective/lane.hpp>
+#include <farput/detail/collective/stripe.hpp>
 
 namespace farput::detail::collective {
 
@@ -46,14 +46,14 @@ struct Places {
 // kernel has ended.
 class Direct {
   public:
-    FARPUT_DEVICE Direct(const Plan& plan, Lane& lane, const Places& own)
-        : lane_(lane), own_(own), first_source_(plan.first_source()),
+    FARPUT_DEVICE Direct(const Plan& plan, Stripe& stripe, const Places& own)
+        : stripe_(stripe), own_(own), first_source_(plan.first_source()),
           start_(plan.is(Collective::AllToAll) ? plan.rank() * plan.call.bytes
                                                : plan.slice_start(plan.rank())),
-          bytes_(plan.slice_bytes(plan.rank())), share_(share_of(bytes_, lane.count)) {
+          bytes_(plan.slice_bytes(plan.rank())), share_(share_of(bytes_, stripe.count)) {
         if (thread_in_block() == 0) {
             const bool has_one = plan.is(Collective::Reduce) || plan.is(Collective::ReduceScatter);
-            lane.fold.target_count =
+            stripe.fold.target_count =
                 has_one ? 1 : plan.size() - (plan.is(Collective::Broadcast) ? 1 : 0);
         }
     }
@@ -61,37 +61,38 @@ class Direct {
     // Waits for the header of the member `rank`, and notes where this member's slice of its arrays
     // is. Returns false if they are not on the heap, or if the wait fails.
     FARPUT_DEVICE bool find_arrays(const Plan& plan, u32 rank) const {
-        const Peer& peer = lane_.peers[rank];
-        const u64 signature = lane_.signatures[rank];
+        const Peer& peer = stripe_.peers[rank];
+        const u64 signature = stripe_.signatures[rank];
         u64 from = own_.from;
         u64 to = own_.to;
         if (rank != plan.rank()) {
             const u64* header = header_in(peer.route.receive, signature);
-            const bool came = wait_for(plan.handle.state, lane_.signatures, rank, [&] {
+            const bool came = wait_for(plan.handle.state, stripe_.signatures, rank, [&] {
                 const Vector places = load_packet(reinterpret_cast<u64>(header + 2));
                 // A member that has given up may be using its arrays for something else by now.
-                const u64 farewell = load_host<8>(&pointer<Mailbox>(peer.route.receive)->farewell);
+                const u64 sender_failure =
+                    load_host<8>(&pointer<Mailbox>(peer.route.receive)->sender_failure);
                 const u64 seen = acquire_host<8>(header);
                 from = places.low ^ (signature & ~UNTAGGED);
                 to = places.high ^ (signature & ~UNTAGGED);
-                return seen == signature && farewell == 0 && (from | to) <= UNTAGGED;
+                return seen == signature && sender_failure == 0 && (from | to) <= UNTAGGED;
             });
             from = came ? from : ELSEWHERE;
         }
         if (rank - first_source_ < plan.source_count()) {
-            lane_.fold.sources[rank - first_source_] =
+            stripe_.fold.sources[rank - first_source_] =
                 plan.is(Collective::AllGather) ? peer.from : peer.route.heap + from + start_;
         }
         const u64 target = peer.route.heap + to + start_;
         if (plan.is(Collective::ReduceScatter)) {
             if (rank == plan.rank()) {
-                lane_.fold.targets[0] = peer.to;
+                stripe_.fold.targets[0] = peer.to;
             }
         } else if (plan.gathers(rank)) {
             // The root of a broadcast makes its own copy, and that of a reduction is the only
             // target.
             const bool follows_root = plan.is(Collective::Broadcast) && rank > plan.root();
-            lane_.fold.targets[plan.is(Collective::Reduce) ? 0 : rank - (follows_root ? 1 : 0)] =
+            stripe_.fold.targets[plan.is(Collective::Reduce) ? 0 : rank - (follows_root ? 1 : 0)] =
                 target;
         }
         return from != ELSEWHERE;
@@ -102,22 +103,23 @@ class Direct {
             FARPUT_ROLLED
             for (u32 after = plan.rank() + 1; after < plan.rank() + plan.size(); ++after) {
                 const u32 rank = after < plan.size() ? after : after - plan.size();
-                copy_part(lane_.fold.targets[rank], lane_.peers[rank].from, plan.call.bytes,
-                          lane_.number, lane_.count);
+                copy_part(stripe_.fold.targets[rank], stripe_.peers[rank].from, plan.call.bytes,
+                          stripe_.number, stripe_.count);
             }
         } else {
-            fold_part(lane_.fold, bytes_, share_, lane_.number, lane_.count);
+            fold_part(stripe_.fold, bytes_, share_, stripe_.number, stripe_.count);
         }
         // This member's result is complete, and its input free, once the others have done so too.
         meet(
-            lane_, [](const Peer&) { return true; }, [](const Peer&) { return 0ULL; }, [](u32) {});
+            stripe_, [](const Peer&) { return true; }, [](const Peer&) { return 0ULL; },
+            [](u32) {});
     }
 
   private:
-    Lane& lane_;
+    Stripe& stripe_;
     const Places& own_;
     u32 first_source_;
-    // This member's slice, and each lane's share of it.
+    // This member's slice, and each stripe's share of it.
     u64 start_;
     u64 bytes_;
     u32 share_;

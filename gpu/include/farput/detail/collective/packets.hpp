@@ -4,7 +4,7 @@
 //
 // A word of a mailbox is 0 until data arrives, and the receiver sets it to 0 again. Data is sent
 // xored with `PACKET_MASK`, so that only one rare value would look like nothing. The sender of that
-// value says so in the packet's escape.
+// value says so in a separate word, the packet's escape.
 #pragma once
 
 #include <farput/detail/collective/plan.hpp>
@@ -81,7 +81,7 @@ FARPUT_DEVICE u32 row_words(const Plan& plan) {
 // One thread's one or two packets in a tile.
 class Packets {
   public:
-    // What does not depend on the lane.
+    // What does not depend on the stripe.
     FARPUT_DEVICE void address(const Plan& plan, u32 nth) {
         nth_ = nth;
         const u32 rank = smaller(member(plan), plan.size() - 1);
@@ -101,7 +101,8 @@ class Packets {
     }
 
     // Calls alternate between two sets of packets. A set is clear again by the time it is reused,
-    // since its receiver has begun the call between. Each has two legs: to an owner, and from it.
+    // since its receiver has begun the call between. Each set has two legs: one for data that goes
+    // to a slice's owner, and one for results that come from it.
     FARPUT_DEVICE void choose_set(const Plan& plan, bool second) {
         const u64 skipped = second ? 2 * plan.handle.packet_bytes : 0;
         send_ += skipped;
@@ -246,17 +247,17 @@ class Packets {
     bool wants_result_;
 };
 
-// The first lane carries no packets. It exchanges the headers.
-FARPUT_DEVICE void exchange_headers(const Plan& plan, u64* signatures, u32 lanes) {
+// The first stripe carries no packets. It exchanges the headers.
+FARPUT_DEVICE void exchange_headers(const Plan& plan, u64* signatures, u32 stripes) {
     const u64 state = plan.handle.state;
-    const u64 hash = plan.hash({}, 0, lanes);
+    const u64 hash = plan.hash({}, 0, stripes);
     const MemberRoute* routes = pointer<MemberRoute>(plan.handle.routes);
     await_previous_kernel();
     for_each_rank(plan.size(), [&](u32 rank) {
         const u64 mailbox = routes[rank].send;
         // The call before may have failed since this kernel began. Its results, which may be this
         // call's input, must not pass for good ones.
-        const bool is_broken = has_trouble(state);
+        const bool is_broken = has_failure(state);
         signatures[rank] = signature_of(take_ticket(state_of(state)->tickets + rank, 0, 1), hash);
         if (rank != plan.rank() && !is_broken) {
             send_header(mailbox, signatures[rank], ELSEWHERE, ELSEWHERE);
@@ -280,7 +281,7 @@ FARPUT_DEVICE void run_in_packets(const CommunicatorHandle& handle, const Collec
     FARPUT_BLOCK_SHARED u32 ticket;
     const Plan plan{handle, call, Kind, true};
     if (thread_in_block() == 0) {
-        const bool is_broken = has_trouble(handle.state);
+        const bool is_broken = has_failure(handle.state);
         const u64 taken = take_ticket(state_of(handle.state)->packet_tickets, block, blocks);
         ticket = is_broken ? BROKEN : taken % (1U << 17);
     }
@@ -291,11 +292,11 @@ FARPUT_DEVICE void run_in_packets(const CommunicatorHandle& handle, const Collec
         own.address(plan, thread++);
     }
     sync_block();
-    const u32 lane = ticket & 0xffff;
-    if (ticket == BROKEN || lane == 0) {
-        return lane == 0 ? exchange_headers(plan, tile, blocks) : await_previous_kernel();
+    const u32 stripe = ticket & 0xffff;
+    if (ticket == BROKEN || stripe == 0) {
+        return stripe == 0 ? exchange_headers(plan, tile, blocks) : await_previous_kernel();
     }
-    const u32 first = (lane - 1) * 8 * row_words(plan);
+    const u32 first = (stripe - 1) * 8 * row_words(plan);
     const u32 stride = (blocks - 1) * 8 * row_words(plan);
     for (Packets& own : threads) {
         own.choose_set(plan, ticket >> 16 != 0);
@@ -339,7 +340,7 @@ FARPUT_DEVICE void run_in_packets(const CommunicatorHandle& handle, const Collec
         call.to != call.from) {
         const auto bytes = static_cast<int>(call.bytes);
         FARPUT_ROLLED
-        for (u32 at = 16 * ((lane - 1) * block_size() + thread_in_block()); at < call.bytes;
+        for (u32 at = 16 * ((stripe - 1) * block_size() + thread_in_block()); at < call.bytes;
              at += 16 * (blocks - 1) * block_size()) {
             const int left = bytes - static_cast<int>(at);
             store_next(call.to + at, left, load_next(call.from + at, left));

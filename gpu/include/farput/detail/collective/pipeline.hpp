@@ -1,23 +1,24 @@
-// Large collectives on ordinary arrays. Each lane passes pieces through slots of the workspace, and
-// meets the other members once a step. In one step it sends a piece to each owner, reduces the
+// Large collectives on ordinary arrays. Each stripe passes pieces through slots of the workspace,
+// and meets the other members once a step. In one step it sends a piece to each owner, reduces the
 // pieces that came in the step before, and fetches the results of the step before that.
 //
 // A piece for one member goes into that member's mailbox. A result is written once, to its owner's
-// outbox, where all read it. Each slot has a twin, so that a step can write what the next will read
-// while others still read the last.
+// outbox, where all read it. Slots come in pairs, so that one step can write a slot while other
+// members still read the previous step's.
 #pragma once
 
-#include <farput/detail/collective/lane.hpp>
+#include <farput/detail/collective/stripe.hpp>
 
 namespace farput::detail::collective {
 
 class Pipeline {
   public:
-    FARPUT_DEVICE Pipeline(const Plan& plan, Lane& lane) : plan_(plan), lane_(lane) {
-        // The two ends of a piece may have different grids, so they go by what they both know.
+    FARPUT_DEVICE Pipeline(const Plan& plan, Stripe& stripe) : plan_(plan), stripe_(stripe) {
+        // A sender and its receiver may have different grids, so both size the pieces by what they
+        // share.
         const bool is_pair = plan.is_between_pairs();
         piece_ = is_pair ? static_cast<u32>(plan.handle.slot_bytes) : piece_for_all();
-        stride_ = (is_pair ? static_cast<u32>(plan.handle.lanes) : lane.count) * piece_;
+        stride_ = (is_pair ? static_cast<u32>(plan.handle.stripes) : stripe.count) * piece_;
     }
 
     FARPUT_DEVICE void run() {
@@ -25,13 +26,13 @@ class Pipeline {
         // How far the reducing and the fetching are behind the sending.
         const u32 fold_lag = sends ? stride_ : 0;
         const u32 last_lag = plan_.is_fold() && plan_.shares() ? fold_lag + stride_ : stride_;
-        u64 at = u64{lane_.number} * piece_;
+        u64 at = u64{stripe_.number} * piece_;
         if (at >= plan_.call.longest) {
             return;
         }
-        for_each_rank(plan_.size(), [&](u32 rank) { aim(rank, at - fold_lag); });
+        for_each_rank(plan_.size(), [&](u32 rank) { set_fold_arrays(rank, at - fold_lag); });
         sync_block();
-        results_ = lane_.peers[plan_.rank()].steps + 1;
+        results_ = stripe_.peers[plan_.rank()].steps + 1;
         // A place before the arrays' start wraps around, and so counts as beyond their end.
         for (;; at += stride_) {
             const u32 folded = plan_.is_fold() ? fold(at - fold_lag) : 0;
@@ -49,17 +50,19 @@ class Pipeline {
                        clip(at, piece_, peer.from_bytes);
             };
             const u64 next = at + stride_ - fold_lag;
-            if (!meet(lane_, meets, note, [&](u32 rank) { aim(rank, next, true); })) {
+            if (!meet(stripe_, meets, note, [&](u32 rank) { set_fold_arrays(rank, next, true); })) {
                 return;
             }
-            // Every member's lane has started now, so the next kernel cannot take the room for it.
+            // Every member's stripe has started now, so the next kernel cannot take the room for
+            // it.
             let_next_kernel_launch(plan_.call.overlaps);
             ++results_;
         }
     }
 
   private:
-    // A step should move enough to be worth its meeting, and no more than stays in the cache.
+    // A step should move enough data to pay for its synchronisation, and no more than stays in the
+    // cache.
     FARPUT_DEVICE u32 piece_for_all() const {
         const CommunicatorHandle& handle = plan_.handle;
         // Calls that use fewer slots, or use each only once, can fill more of them.
@@ -72,7 +75,7 @@ class Pipeline {
         const u32 cached = larger(2 * static_cast<u32>(handle.step_bytes) / halves / RUN, 2U) * RUN;
         const u32 most = smaller(cached, static_cast<u32>(handle.slot_bytes));
         const auto rounds = static_cast<u32>(handle.least_rounds);
-        const u32 parts = lane_.count * rounds;
+        const u32 parts = stripe_.count * rounds;
         if (plan_.call.longest >= u64{most} * parts) {
             return most;
         }
@@ -81,24 +84,24 @@ class Pipeline {
     }
 
     FARPUT_DEVICE u32 slot(u32 step) const {
-        return (2 * lane_.number + step % 2) * static_cast<u32>(plan_.handle.slot_bytes);
+        return (2 * stripe_.number + step % 2) * static_cast<u32>(plan_.handle.slot_bytes);
     }
 
     // Whether this member's result can be stored in its array together with the outboxes' copies.
     // Otherwise it is fetched from its own outbox, like the others'.
     FARPUT_DEVICE bool stores_own_result() const {
-        return !plan_.shares() || lane_.peers[plan_.rank()].to % 16 == 0;
+        return !plan_.shares() || stripe_.peers[plan_.rank()].to % 16 == 0;
     }
 
     // Says where the next reduction, of the piece at `at`, finds the member `rank`'s part. For this
     // member it also says where the result goes. Its own count of steps is that of its outboxes.
-    FARPUT_DEVICE void aim(u32 rank, u64 at, bool has_met = false) {
-        Peer& peer = lane_.peers[rank];
+    FARPUT_DEVICE void set_fold_arrays(u32 rank, u64 at, bool has_met = false) {
+        Peer& peer = stripe_.peers[rank];
         if (!plan_.is_fold()) {
             return;
         }
         if (const u32 nth = rank - plan_.first_source(); nth < plan_.source_count()) {
-            lane_.fold.sources[nth] =
+            stripe_.fold.sources[nth] =
                 rank == plan_.rank()
                     ? peer.from + at
                     : peer.route.receive + plan_.handle.slots_at + slot(peer.steps);
@@ -107,7 +110,7 @@ class Pipeline {
             return;
         }
         if (has_met) {
-            store_device(lane_.steps_with(rank), ++peer.steps);
+            store_device(stripe_.steps_with(rank), ++peer.steps);
         }
         const CommunicatorHandle& handle = plan_.handle;
         const bool is_wanted =
@@ -115,22 +118,22 @@ class Pipeline {
         const bool keeps = peer.to_bytes != 0;
         u32 count = 0;
         if (keeps && stores_own_result()) {
-            lane_.fold.targets[count++] = peer.to + at;
+            stripe_.fold.targets[count++] = peer.to + at;
         }
         if ((is_wanted && handle.has_mapped_peers != 0) || (keeps && !stores_own_result())) {
-            lane_.fold.targets[count++] = handle.device_outbox + slot(peer.steps + 1);
+            stripe_.fold.targets[count++] = handle.device_outbox + slot(peer.steps + 1);
         }
         if (is_wanted && handle.host_outbox != 0) {
-            lane_.fold.targets[count++] = handle.host_outbox + slot(peer.steps + 1);
+            stripe_.fold.targets[count++] = handle.host_outbox + slot(peer.steps + 1);
         }
-        lane_.fold.target_count = count;
+        stripe_.fold.target_count = count;
     }
 
     // Reduces the piece at `at` of this member's slice, and returns its length.
     FARPUT_DEVICE u32 fold(u64 at) const {
         const auto bytes = static_cast<u32>(clip(at, piece_, plan_.slice_bytes(plan_.rank())));
-        if (bytes != 0 && lane_.fold.target_count != 0) {
-            fold_range(lane_.fold, 0, bytes);
+        if (bytes != 0 && stripe_.fold.target_count != 0) {
+            fold_range(stripe_.fold, 0, bytes);
         }
         return bytes;
     }
@@ -163,7 +166,7 @@ class Pipeline {
                     continue;
                 }
             }
-            const Peer& peer = lane_.peers[rank];
+            const Peer& peer = stripe_.peers[rank];
             const u64 at = sent + within;
             if (at < peer.from_bytes && (!has_two || is_first)) {
                 const auto bytes = static_cast<u32>(clip(at, RUN, peer.from_bytes));
@@ -188,9 +191,9 @@ class Pipeline {
     }
 
     const Plan& plan_;
-    Lane& lane_;
+    Stripe& stripe_;
     u32 piece_;
-    // From one of this lane's pieces to its next.
+    // From one of this stripe's pieces to its next.
     u32 stride_;
     // The number of the outbox slot that this step writes.
     u32 results_ = 0;

@@ -10,7 +10,7 @@
 
 namespace farput::detail::collective {
 
-// One member's dealings with another, or with itself.
+// What one member sends to and receives from another, or itself.
 struct Traffic {
     // What goes to it, and where what comes from it belongs.
     u64 from, from_bytes;
@@ -22,7 +22,7 @@ struct Traffic {
 struct Plan {
     const CommunicatorHandle& handle;
     const CollectiveCall& call;
-    // The call's own. Where it is a constant, the code for the others drops out.
+    // Which collective it is. Where that is a constant, the code for the others drops out.
     Collective collective;
     bool in_packets;
 
@@ -115,13 +115,13 @@ struct Plan {
         }
     }
 
-    // A hash of all that this member and the member `other` must agree on, in a call of `lanes`.
-    FARPUT_DEVICE u64 hash(const Traffic& with, u32 other, u32 lanes) const {
+    // A hash of all that this member and the member `other` must agree on, in a call of `stripes`.
+    FARPUT_DEVICE u64 hash(const Traffic& with, u32 other, u32 stripes) const {
         const auto mix = [](u64 hash, u64 word) {
             return (hash ^ hash >> 29 ^ word) * 0x9e3779b97f4a7c15ULL + 1;
         };
         u64 one = call.bytes;
-        u64 two = call.root << 32 | lanes << 16 | call.element << 8 | call.reduction;
+        u64 two = call.root << 32 | stripes << 16 | call.element << 8 | call.reduction;
         if (is_between_pairs()) {
             one = rank() < other ? with.from_bytes : with.to_bytes;
             two = rank() < other ? with.to_bytes : with.from_bytes;

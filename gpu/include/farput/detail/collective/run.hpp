@@ -6,49 +6,51 @@
 
 namespace farput::detail::collective {
 
-// Fills in `lane`. It needs nothing of the kernel before, except that all of its blocks have done
+// Fills in `stripe`. It needs nothing of the kernel before, except that all of its blocks have done
 // this too.
-FARPUT_DEVICE void prepare(const Plan& plan, Lane& lane, const UnevenEnds* ends, u32 block,
+FARPUT_DEVICE void prepare(const Plan& plan, Stripe& stripe, const UnevenEnds* ends, u32 block,
                            u32 blocks) {
     for_each_rank(plan.size(), [&](u32 rank) {
-        Peer& peer = lane.peers[rank];
+        Peer& peer = stripe.peers[rank];
         const bool takes_part = !plan.is(Collective::SendReceive) || rank == plan.rank() ||
                                 rank == plan.call.destination || rank == plan.call.root;
         u64* tickets = state_of(plan.handle.state)->tickets + rank;
         const u64 ticket = takes_part ? take_ticket(tickets, block, blocks) : 0;
         peer.route = pointer<MemberRoute>(plan.handle.routes)[rank];
         plan.describe(peer, rank, ends);
-        lane.signatures[rank] =
+        stripe.signatures[rank] =
             takes_part ? signature_of(ticket, plan.hash(peer, rank, blocks)) : 0;
         if (rank == plan.rank()) {
-            lane.number = ticket & 0xffff;
+            stripe.number = ticket & 0xffff;
         }
     });
     if (thread_in_block() == 0) {
-        lane.count = blocks;
-        lane.handle = plan.handle;
-        lane.call = plan.call;
-        lane.fold.element = plan.call.element;
-        lane.fold.reduction = plan.call.reduction;
-        lane.fold.source_count = plan.source_count();
+        stripe.count = blocks;
+        stripe.handle = plan.handle;
+        stripe.call = plan.call;
+        stripe.fold.element = plan.call.element;
+        stripe.fold.reduction = plan.call.reduction;
+        stripe.fold.source_count = plan.source_count();
     }
     sync_block();
 }
 
 // Tells the member `rank` that this one has begun the call, unless an earlier call has failed: its
 // results, which may be this call's input, must not pass for good ones.
-FARPUT_DEVICE void announce(const Plan& plan, const Lane& lane, u32 rank, const Places& places) {
-    const u64 signature = lane.signatures[rank];
-    if (rank != plan.rank() && signature != 0 && !has_trouble(plan.handle.state)) {
-        send_header(lane.peers[rank].route.send, signature, places.from, places.to);
+FARPUT_DEVICE void announce(const Plan& plan, const Stripe& stripe, u32 rank,
+                            const Places& places) {
+    const u64 signature = stripe.signatures[rank];
+    if (rank != plan.rank() && signature != 0 && !has_failure(plan.handle.state)) {
+        send_header(stripe.peers[rank].route.send, signature, places.from, places.to);
     }
 }
 
-FARPUT_DEVICE void run_pipeline(const Plan& plan, Lane& lane) {
-    Pipeline(plan, lane).run();
-    for_each_rank(lane.number == 0 ? plan.size() : 0, [&](u32 rank) {
-        if (rank != plan.rank() && lane.signatures[rank] != 0) {
-            await_header(plan.handle.state, lane.signatures, rank, lane.peers[rank].route.receive);
+FARPUT_DEVICE void run_pipeline(const Plan& plan, Stripe& stripe) {
+    Pipeline(plan, stripe).run();
+    for_each_rank(stripe.number == 0 ? plan.size() : 0, [&](u32 rank) {
+        if (rank != plan.rank() && stripe.signatures[rank] != 0) {
+            await_header(plan.handle.state, stripe.signatures, rank,
+                         stripe.peers[rank].route.receive);
         }
     });
 }
@@ -56,22 +58,22 @@ FARPUT_DEVICE void run_pipeline(const Plan& plan, Lane& lane) {
 // One of `blocks` blocks does its part of a call. The host hears if it fails.
 FARPUT_DEVICE void run_large(const CommunicatorHandle& handle, const CollectiveCall& call,
                              Collective collective, const UnevenEnds* ends, u32 block, u32 blocks) {
-    FARPUT_BLOCK_SHARED Lane lane;
+    FARPUT_BLOCK_SHARED Stripe stripe;
     const Plan plan{handle, call, collective, false};
     const Places places(plan);
-    prepare(plan, lane, ends, block, blocks);
-    const Direct direct(plan, lane, places);
+    prepare(plan, stripe, ends, block, blocks);
+    const Direct direct(plan, stripe, places);
     await_previous_kernel();
 
     bool is_direct = places.are_on_heap();
     FARPUT_ROLLED
     for (u32 rank = thread_in_block(); rank < plan.size(); rank += block_size()) {
-        const u64 steps = load_device(lane.steps_with(rank));
-        is_direct = !has_trouble(handle.state) && is_direct;
-        lane.peers[rank].steps = static_cast<u32>(steps);
+        const u64 steps = load_device(stripe.steps_with(rank));
+        is_direct = !has_failure(handle.state) && is_direct;
+        stripe.peers[rank].steps = static_cast<u32>(steps);
     }
-    if (lane.number == 0) {
-        for_each_rank(plan.size(), [&](u32 rank) { announce(plan, lane, rank, places); });
+    if (stripe.number == 0) {
+        for_each_rank(plan.size(), [&](u32 rank) { announce(plan, stripe, rank, places); });
     }
     for_each_rank(places.are_on_heap() ? plan.size() : 0,
                   [&](u32 rank) { is_direct = is_direct && direct.find_arrays(plan, rank); });
@@ -79,21 +81,21 @@ FARPUT_DEVICE void run_large(const CommunicatorHandle& handle, const CollectiveC
     if (is_direct) {
         // Every member's kernel has started now, so the next one cannot take the room for it.
         let_next_kernel_launch(call.overlaps);
-        direct.run(lane.plan(collective));
-    } else if (any_in_block(thread_in_block() == 0 && has_trouble(handle.state))) {
+        direct.run(stripe.plan(collective));
+    } else if (any_in_block(thread_in_block() == 0 && has_failure(handle.state))) {
         return;
     } else {
-        run_pipeline(lane.plan(collective), lane);
+        run_pipeline(stripe.plan(collective), stripe);
     }
 
     // What a member sends to itself. In the pipeline, the root of a broadcast in slices has done
     // so.
-    const Peer& self = lane.peers[plan.rank()];
+    const Peer& self = stripe.peers[plan.rank()];
     const bool is_root = plan.is(Collective::Broadcast) && plan.rank() == plan.root();
     if (!plan.is_fold() && self.to != self.from) {
-        copy_part(self.to, self.from, self.from_bytes, lane.number, blocks);
+        copy_part(self.to, self.from, self.from_bytes, stripe.number, blocks);
     } else if (is_direct && is_root && call.to != call.from) {
-        copy_part(call.to, call.from, call.bytes, lane.number, blocks);
+        copy_part(call.to, call.from, call.bytes, stripe.number, blocks);
     }
 }
 

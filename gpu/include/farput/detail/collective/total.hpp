@@ -26,7 +26,8 @@ FARPUT_DEVICE void each(T (&totals)[Count], const T (&values)[Count], Apply appl
     }
 }
 
-// Sets each of `totals` to itself combined with its like in `values`. The operator is chosen once.
+// Sets each of `totals` to itself combined with the same element of `values`. The operator is
+// chosen once.
 template <class T, u32 Count>
 FARPUT_DEVICE void combine(T (&totals)[Count], const T (&values)[Count], const Operator& how) {
     const bool is_max = how.reduction == Reduction::Max;
@@ -113,7 +114,7 @@ template <> inline constexpr bool IS_FLOAT16<Bfloat16> = true;
 // Calls `Job<T>::run` with the type whose code reduces `element`.
 template <template <class> class Job, class... Arguments>
 FARPUT_DEVICE void with_type(ElementType element, const Arguments&... arguments) {
-    // The commonest type is spared the jump.
+    // The commonest type is tested first, which avoids the switch's indirect jump.
     if (element == ElementType::Bfloat16) {
         return Job<Bfloat16>::run(arguments...);
     }

@@ -1,4 +1,4 @@
-// How members find out that they agree, and what ends a wait that would never end.
+// How members check that they make the same call, and how a wait detects a failure or a timeout.
 //
 // Every call begins with a header to each member that takes part. Its first word is the signature:
 // the number of calls that the two have made together, and a hash of this one. It is the same word
@@ -52,61 +52,64 @@ FARPUT_DEVICE CommunicatorState* state_of(u64 address) {
     return pointer<CommunicatorState>(address);
 }
 
-FARPUT_DEVICE bool has_trouble(u64 state) {
-    return load_device(&state_of(state)->has_trouble) != 0;
+FARPUT_DEVICE bool has_failure(u64 state) {
+    return load_device(&state_of(state)->has_failure) != 0;
 }
 
 FARPUT_DEVICE const CommunicatorHandle& stored_handle(u64 state) {
     return *reinterpret_cast<const CommunicatorHandle*>(state_of(state)->handle);
 }
 
-FARPUT_DEVICE u64 trouble_with(Trouble trouble, u64 rank) {
-    return static_cast<u64>(trouble) << 32 | rank;
+FARPUT_DEVICE u64 failure_word(Failure failure, u64 rank) {
+    return static_cast<u64>(failure) << 32 | rank;
 }
 
 // Ends the communicator for good. The first cause goes to the host, and to the other members.
-FARPUT_DEVICE void give_up(u64 state, u64 trouble) {
+FARPUT_DEVICE void give_up(u64 state, u64 failure) {
     const CommunicatorHandle& handle = stored_handle(state);
-    if (or_device(&state_of(state)->has_trouble, 1) != 0) {
+    if (or_device(&state_of(state)->has_failure, 1) != 0) {
         return;
     }
-    store_host<8>(&pointer<CommunicatorReport>(handle.report)->trouble, trouble);
+    store_host<8>(&pointer<CommunicatorReport>(handle.report)->failure, failure);
     FARPUT_ROLLED
     for (u32 rank = 0; rank < handle.size; ++rank) {
         const u64 mailbox = pointer<MemberRoute>(handle.routes)[rank].send;
         if (rank != handle.rank) {
-            store_host<8>(&pointer<Mailbox>(mailbox)->farewell, trouble);
+            store_host<8>(&pointer<Mailbox>(mailbox)->sender_failure, failure);
         }
     }
 }
 
 // Why the member `rank` may never do its part. `signature` is 0 if the caller does not know it.
-FARPUT_DEVICE u64 trouble_of(const CommunicatorHandle& handle, u32 rank, u64 signature) {
+FARPUT_DEVICE u64 failure_of(const CommunicatorHandle& handle, u32 rank, u64 signature) {
     const u64 mailbox = pointer<MemberRoute>(handle.routes)[rank].receive;
-    const auto gone = static_cast<Trouble>(
+    const auto gone = static_cast<Failure>(
         acquire_host<8>(pointer<CommunicatorReport>(handle.report)->gone + rank));
-    const u64 farewell = acquire_host<8>(&pointer<Mailbox>(mailbox)->farewell);
-    // The header is read last, since a member may have sent it just before it went.
+    const u64 sender_failure = acquire_host<8>(&pointer<Mailbox>(mailbox)->sender_failure);
+    // The header is read last, since a member may have sent it just before it left.
     const u64 differences =
         signature == 0 ? 0 : acquire_host<8>(header_in(mailbox, signature)) ^ signature;
     const bool is_absent = differences > UNTAGGED;
     if (differences != 0 && !is_absent) {
-        return trouble_with(Trouble::Mismatch, rank);
+        return failure_word(Failure::Mismatch, rank);
     }
-    if (farewell == 0 && (gone == Trouble::Failed || (gone == Trouble::Finished && is_absent))) {
-        return trouble_with(gone, rank);
+    if (sender_failure == 0 &&
+        (gone == Failure::Failed || (gone == Failure::Finished && is_absent))) {
+        return failure_word(gone, rank);
     }
-    return farewell == 0 && is_absent ? trouble_with(Trouble::Timeout, rank) | NOT_YET : farewell;
+    return sender_failure == 0 && is_absent ? failure_word(Failure::Timeout, rank) | NOT_YET
+                                            : sender_failure;
 }
 
 // Looks for a reason to end a wait for the member `awaited`. Returns when the wait began, which is
 // now if `since` is 0, or else 0 if it must end. `signatures` has this call's for each member that
-// takes part, and 0 for the rest. It is null in a lane that leaves the headers to another.
-FARPUT_OUTLINED u64 review(u64 state, const u64* signatures, u32 awaited, u64 since) {
+// takes part, and 0 for the rest. It is null in a stripe that leaves the headers to another.
+FARPUT_OUTLINED u64 check_for_failure(u64 state, const u64* signatures, u32 awaited, u64 since) {
     constexpr u32 PERIOD_BITS = 20;
-    // The lane with the headers can tell better who is to blame, so the others let it go first.
+    // The stripe that has the headers can name the cause more exactly, so the others wait this long
+    // for it.
     constexpr u64 GRACE_NS = 10000000;
-    if (has_trouble(state)) {
+    if (has_failure(state)) {
         return 0;
     }
     const u64 now = now_ns() | 1;
@@ -121,26 +124,27 @@ FARPUT_OUTLINED u64 review(u64 state, const u64* signatures, u32 awaited, u64 si
     }
     store_device(last_look, period);
     const CommunicatorHandle& handle = stored_handle(state);
-    u64 trouble = trouble_with(Trouble::Timeout, awaited) | NOT_YET;
+    u64 failure = failure_word(Failure::Timeout, awaited) | NOT_YET;
     FARPUT_ROLLED
-    for (u32 rank = 0; rank < handle.size && trouble >= NOT_YET; ++rank) {
+    for (u32 rank = 0; rank < handle.size && failure >= NOT_YET; ++rank) {
         const u64 signature = signatures == nullptr ? 0 : signatures[rank];
         if (rank != handle.rank && (signatures == nullptr || signature != 0)) {
-            const u64 found = trouble_of(handle, rank, signature);
-            trouble = found != 0 ? found : trouble;
+            const u64 found = failure_of(handle, rank, signature);
+            failure = found != 0 ? found : failure;
         }
     }
     store_device(last_look + 2, 0);
     const u64 waited = now - since;
     const u64 grace = signatures == nullptr ? smaller(GRACE_NS, waited) : 0;
-    if (trouble >= NOT_YET && waited - grace < handle.timeout_ns) {
+    if (failure >= NOT_YET && waited - grace < handle.timeout_ns) {
         return since;
     }
-    give_up(state, trouble & ~NOT_YET);
+    give_up(state, failure & ~NOT_YET);
     return 0;
 }
 
-// Polls until `ready` says so, and returns whether it did. The arguments are those of `review`.
+// Polls until `ready` says so, and returns whether it did. The arguments are those of
+// `check_for_failure`.
 template <class Ready>
 FARPUT_DEVICE bool wait_for(u64 state, const u64* signatures, u32 rank, Ready ready) {
     constexpr u32 POLLS_BETWEEN_REVIEWS = 64;
@@ -149,7 +153,7 @@ FARPUT_DEVICE bool wait_for(u64 state, const u64* signatures, u32 rank, Ready re
     FARPUT_ROLLED
     for (u32 polls = 1; !ready(); ++polls) {
         if (polls % POLLS_BETWEEN_REVIEWS == 0) {
-            since = review(state, signatures, rank, since);
+            since = check_for_failure(state, signatures, rank, since);
             if (since == 0) {
                 return false;
             }
@@ -159,8 +163,8 @@ FARPUT_DEVICE bool wait_for(u64 state, const u64* signatures, u32 rank, Ready re
     return true;
 }
 
-// Waits until the member `rank` has begun the same call. The first lane of every call does this for
-// every member, so that none gets two calls ahead of another.
+// Waits until the member `rank` has begun the same call. The first stripe of every call does this
+// for every member, so that none gets two calls ahead of another.
 FARPUT_DEVICE bool await_header(u64 state, const u64* signatures, u32 rank, u64 mailbox) {
     const u64 signature = signatures[rank];
     const u64* header = header_in(mailbox, signature);

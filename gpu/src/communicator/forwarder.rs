@@ -1,8 +1,8 @@
-//! The thread that carries a communicator's mail to members on other machines.
+//! The thread that forwards a communicator's mailboxes to members on other machines.
 //!
-//! Kernels write such mail to this PE's host memory, exactly as they would for a member next door.
-//! The courier watches its headers and flags, and repeats each write on the far member, through any
-//! transport. It never calls the GPU's driver.
+//! Kernels write such a mailbox in this PE's host memory, exactly as they would for a member on this
+//! machine. This thread polls its headers and flags, and repeats each write on the remote member,
+//! through any transport. It never calls the GPU's driver.
 
 use std::mem::offset_of;
 use std::sync::atomic::AtomicBool;
@@ -16,16 +16,17 @@ use farput_os::error::could_not;
 use super::job::CommunicatorJob;
 use super::layout::Layout;
 use super::report::PinnedReport;
-use crate::layout::collective::{LENGTH_BITS, LaneFlags, Mailbox, TAG_SHIFT, Trouble};
+use crate::layout::collective::{Failure, LENGTH_BITS, Mailbox, StripeFlags, TAG_SHIFT};
 
-/// The words of a mailbox that are carried whenever they change: both signatures, and the farewell.
+/// The words of a mailbox that are carried whenever they change: both signatures, and the sender's failure.
 const NOTICES: [usize; 3] = [
     offset_of!(Mailbox, headers),
-    offset_of!(Mailbox, farewell) / 2,
-    offset_of!(Mailbox, farewell),
+    offset_of!(Mailbox, sender_failure) / 2,
+    offset_of!(Mailbox, sender_failure),
 ];
 
-/// The mail for one member. Each pair has the symmetric offset here, and then that on the member.
+/// The mailbox and outbox to forward to one member. Each pair has the symmetric offset here, and then
+/// that on the member.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Delivery {
     pub rank: usize,
@@ -42,14 +43,14 @@ struct Shared {
 
 /// Dropping it delivers what is left.
 #[derive(Debug)]
-pub(super) struct Courier {
+pub(super) struct Forwarder {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
     /// The process that has the thread.
     process: u32,
 }
 
-impl Courier {
+impl Forwarder {
     /// There is none if it would have nothing to deliver.
     pub fn start(
         job: &dyn CommunicatorJob,
@@ -64,21 +65,21 @@ impl Courier {
         let (shared, report) = (Arc::new(Shared::default()), report.clone());
         let told = shared.clone();
         let work = move || {
-            let mut rounds: Vec<Round> =
-                deliveries.iter().map(|&to| Round::new(to, layout)).collect();
+            let mut members: Vec<MemberProgress> =
+                deliveries.iter().map(|&to| MemberProgress::new(to, layout)).collect();
             let mut idle = 0_u32;
             loop {
                 let (is_last, mut is_busy) = (told.should_end.load(Acquire), false);
-                rounds.retain_mut(|round| match round.deliver(context.context()) {
+                members.retain_mut(|member| match member.deliver(context.context()) {
                     Ok(delivered) => {
                         is_busy |= delivered;
                         true
                     }
                     // Kernels find out by themselves whether they still need that member.
-                    Err(Error::PeerFinished { pe }) if pe == round.to.pe => false,
+                    Err(Error::PeerFinished { pe }) if pe == member.to.pe => false,
                     Err(error) => {
                         told.error.get_or_init(|| error);
-                        report.get().gone[round.to.rank].store(Trouble::Failed as u64, Release);
+                        report.get().gone[member.to.rank].store(Failure::Failed as u64, Release);
                         false
                     }
                 });
@@ -92,11 +93,11 @@ impl Courier {
                 }
             }
         };
-        let thread = farput_os::thread::spawn("farput-courier", work);
+        let thread = farput_os::thread::spawn("farput-forward", work);
         Ok(Some(Self {
             shared,
             process: std::process::id(),
-            thread: Some(thread.map_err(could_not("start a courier thread", Loss::Call))?),
+            thread: Some(thread.map_err(could_not("start a forwarder thread", Loss::Call))?),
         }))
     }
 
@@ -106,29 +107,29 @@ impl Courier {
     }
 }
 
-impl Drop for Courier {
+impl Drop for Forwarder {
     fn drop(&mut self) {
         self.shared.should_end.store(true, Release);
-        // A forked child has no such thread. A panic of the thread has been shown already.
+        // A forked child has no such thread. If the thread has panicked, that has been printed already.
         let thread = self.thread.take().filter(|_| self.process == std::process::id());
         let _ = thread.map(JoinHandle::join);
     }
 }
 
-/// How far the mail for one member has been carried.
-struct Round {
+/// How much has been forwarded to one member.
+struct MemberProgress {
     to: Delivery,
     layout: Layout,
     notices: [u64; NOTICES.len()],
-    /// Each lane's next step.
+    /// Each stripe's next step.
     steps: Vec<u64>,
     /// The flags that are being delivered, and where each is in the mailbox.
     flags: Vec<(usize, u64)>,
 }
 
-impl Round {
+impl MemberProgress {
     fn new(to: Delivery, layout: Layout) -> Self {
-        Self { to, layout, notices: [0; _], steps: vec![1; layout.lanes], flags: Vec::new() }
+        Self { to, layout, notices: [0; _], steps: vec![1; layout.stripes], flags: Vec::new() }
     }
 
     /// Carries all that is new, and says whether there was any.
@@ -138,14 +139,14 @@ impl Round {
         let read = |at: usize| pe.g(word(to.mailbox[0], at)?.at(0), pe.pe());
         let mut slots = Vec::new();
         self.flags.clear();
-        for (lane, step) in self.steps.iter_mut().enumerate() {
+        for (stripe, step) in self.steps.iter_mut().enumerate() {
             let parity = (*step % 2) as usize;
-            let at = size_of::<Mailbox>() + lane * size_of::<LaneFlags>() + 8 * parity;
+            let at = size_of::<Mailbox>() + stripe * size_of::<StripeFlags>() + 8 * parity;
             let flag = read(at)?;
             if (flag ^ *step << TAG_SHIFT) >> TAG_SHIFT == 0 {
                 let field = |nth: u64| (flag >> (nth * LENGTH_BITS)) as usize % (1 << LENGTH_BITS);
-                slots.push((to.mailbox, layout.slots_at + layout.slot(lane, parity), field(0)));
-                slots.push((to.outbox, layout.slot(lane, field(2) % 2), field(1)));
+                slots.push((to.mailbox, layout.slots_at + layout.slot(stripe, parity), field(0)));
+                slots.push((to.outbox, layout.slot(stripe, field(2) % 2), field(1)));
                 self.flags.push((at, flag));
                 *step += 1;
             }
@@ -180,6 +181,6 @@ fn in_workspace<T: farput_core::Element>(
     offset: u64,
     len: usize,
 ) -> Result<Slice<'_, T>> {
-    // SAFETY: the workspace's segment is removed only after the courier has ended.
+    // SAFETY: the workspace's segment is removed only after the forwarder has ended.
     unsafe { pe.slice_at(offset, len) }
 }

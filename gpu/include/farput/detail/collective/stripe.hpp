@@ -1,8 +1,8 @@
 // What one block knows of a large call, and how it meets the other members.
 //
-// A call is cut into lanes, one for each block. A lane exchanges data only with the same lane of
-// other members, and blocks take lanes in the order that they start. So the lowest unfinished lane
-// is always running on every member, however few blocks fit at once.
+// A call's data is cut into stripes, one for each block. A stripe exchanges data only with the same
+// stripe of other members, and blocks take stripes in the order that they start. So the lowest
+// unfinished stripe is always running on every member, however few blocks fit at once.
 #pragma once
 
 #include <farput/detail/collective/move.hpp>
@@ -12,20 +12,20 @@
 namespace farput::detail::collective {
 
 struct Peer : Traffic {
-    // How often this lane has met its like there.
+    // How often this stripe has met the same stripe of that member.
     u32 steps;
     MemberRoute route;
 };
 
 // One block's state, in its shared memory.
-struct Lane {
+struct Stripe {
     u32 number;
     u32 count;
     // Copies of the kernel's arguments. Code that reads them here needs no registers to keep them.
     CommunicatorHandle handle;
     CollectiveCall call;
     Fold fold;
-    // As `review` takes them.
+    // As `check_for_failure` takes them.
     u64 signatures[MOST_MEMBERS];
     Peer peers[MOST_MEMBERS];
 
@@ -39,34 +39,34 @@ struct Lane {
     }
 
     FARPUT_DEVICE u64 flag_in(u64 mailbox, u32 step) const {
-        return mailbox + sizeof(Mailbox) + number * sizeof(LaneFlags) + (step % 2 == 0 ? 0 : 8);
+        return mailbox + sizeof(Mailbox) + number * sizeof(StripeFlags) + (step % 2 == 0 ? 0 : 8);
     }
 };
 
-// Waits until this lane has come as far on each member that it `meets`. What they wrote before is
+// Waits until this stripe has come as far on each member that it `meets`. What they wrote before is
 // then visible. `note` gives the low bits of a member's flag. `meanwhile` is called with every rank
 // while the flags travel. Returns whether all came.
 template <class Meets, class Note, class Meanwhile>
-FARPUT_DEVICE bool meet(Lane& lane, Meets meets, Note note, Meanwhile meanwhile) {
-    const auto size = static_cast<u32>(lane.handle.size);
+FARPUT_DEVICE bool meet(Stripe& stripe, Meets meets, Note note, Meanwhile meanwhile) {
+    const auto size = static_cast<u32>(stripe.handle.size);
     sync_block();
     for_each_rank(size, [&](u32 rank) {
-        Peer& peer = lane.peers[rank];
-        if (rank != lane.handle.rank && meets(peer)) {
+        Peer& peer = stripe.peers[rank];
+        if (rank != stripe.handle.rank && meets(peer)) {
             const u32 step = ++peer.steps;
             // Orders the block's reads and writes before the flag, for the peer and the host.
-            release(lane.flag_in(peer.route.send, step), u64{step} << TAG_SHIFT | note(peer));
-            store_device(lane.steps_with(rank), step);
+            release(stripe.flag_in(peer.route.send, step), u64{step} << TAG_SHIFT | note(peer));
+            store_device(stripe.steps_with(rank), step);
         }
         meanwhile(rank);
     });
     bool came = true;
     for_each_rank(size, [&](u32 rank) {
-        const Peer& peer = lane.peers[rank];
-        if (came && rank != lane.handle.rank && meets(peer)) {
-            const u64* flag = pointer<u64>(lane.flag_in(peer.route.receive, peer.steps));
+        const Peer& peer = stripe.peers[rank];
+        if (came && rank != stripe.handle.rank && meets(peer)) {
+            const u64* flag = pointer<u64>(stripe.flag_in(peer.route.receive, peer.steps));
             const u64 tag = u64{peer.steps} << TAG_SHIFT;
-            came = wait_for(lane.handle.state, lane.signatures, rank,
+            came = wait_for(stripe.handle.state, stripe.signatures, rank,
                             [=] { return (acquire_host<8>(flag) ^ tag) <= UNTAGGED; });
         }
     });

@@ -1,4 +1,5 @@
-// What code that is out of line knows of its context, and how it stops that context.
+// A thread as the producer of a ring: what out-of-line code knows of its context, and how it stops
+// that context.
 //
 // A kernel needs the registers of its deepest chain of calls, even if it never takes that chain. So
 // each entry point copies its few arguments to the stack, and what it calls reads them from there.
@@ -20,7 +21,8 @@ constexpr u32 CALL_BLOCKS = 1 << 10;
 constexpr u32 CALL_FENCED = 1 << 11;
 constexpr u32 CALL_FLAGS = 0xff00;
 
-// The bits of `ContextState::attention`, which stay set.
+// The bits of `ContextState::slow_path_bits`. Once any is set, fences, quiets and signals leave the
+// direct path. They are never cleared.
 constexpr u64 HAS_STOPPED = 1;
 constexpr u64 HAS_FAILURES = 2;
 // A context whose main heap is direct has sent data through a ring, to another segment.
@@ -38,8 +40,8 @@ FARPUT_DEVICE Caller caller_of(const Handle& handle, u32 add = 0, u32 remove = 0
             (static_cast<u32>(handle.options) & ~remove) | add};
 }
 
-// A caller, and the ring that it is using.
-struct Monitor {
+// A calling thread's context, and the ring that it writes to.
+struct Producer {
     ContextState* state;
     RingState* ring;
     u64 timeout_ns;
@@ -55,7 +57,7 @@ struct Monitor {
     FARPUT_DEVICE u32 end_ring() const { return only_ring() == 0 ? rings() : only_ring(); }
     FARPUT_DEVICE u32 only_ring() const { return options >> ONLY_RING_SHIFT; }
 
-    FARPUT_DEVICE Monitor on_ring(u32 index) const {
+    FARPUT_DEVICE Producer on_ring(u32 index) const {
         return {state, reinterpret_cast<RingState*>(state + 1) + index, timeout_ns, options};
     }
 
@@ -73,8 +75,8 @@ struct Monitor {
 };
 
 // A block keeps to one ring, so its commands stay in order.
-FARPUT_DEVICE Monitor monitor_of(Caller caller) {
-    const Monitor any{caller.state, nullptr, caller.timeout_ns, caller.options};
+FARPUT_DEVICE Producer producer_of(Caller caller) {
+    const Producer any{caller.state, nullptr, caller.timeout_ns, caller.options};
     const u32 rings = any.rings();
     const u32 index = any.only_ring() == 0 && rings > 1 ? block_number() % rings : any.first_ring();
     return any.on_ring(index);
@@ -82,37 +84,38 @@ FARPUT_DEVICE Monitor monitor_of(Caller caller) {
 
 FARPUT_DEVICE Status status_of(u64 code) { return static_cast<Status>(code); }
 
-FARPUT_DEVICE Status stopped(const Monitor& monitor) {
-    return status_of(load_device(&monitor.state->stopped));
+FARPUT_DEVICE Status stopped(const Producer& producer) {
+    return status_of(load_device(&producer.state->stopped));
 }
 
-// The same, as far as this thread has reason to know: it shows the stops of all the threads that it
-// has synchronised with. It is cheaper.
+// A cheaper `stopped`, which may read the cache. It still shows a stop by any thread that this one
+// has synchronised with.
 FARPUT_DEVICE Status known_stop(const ContextState* state) {
     return status_of(load_cached(&state->stopped));
 }
 
-FARPUT_DEVICE void raise_attention(ContextState* state, u64 bit) {
-    if ((load_cached(&state->attention) & bit) == 0) {
-        or_device(&state->attention, bit);
+FARPUT_DEVICE void set_slow_path_bit(ContextState* state, u64 bit) {
+    if ((load_cached(&state->slow_path_bits) & bit) == 0) {
+        or_device(&state->slow_path_bits, bit);
     }
 }
 
 // Makes every thread's waits end. Returns whether this is the first time.
-FARPUT_DEVICE bool mark_stopped(const Monitor& monitor, Status cause) {
-    const bool first = (or_device(&monitor.state->attention, HAS_STOPPED) & HAS_STOPPED) == 0;
-    // A later one must not go on before the first has stored its cause.
-    if (first || load_device(&monitor.state->stopped) == 0) {
-        store_device(&monitor.state->stopped, static_cast<u64>(cause));
+FARPUT_DEVICE bool mark_stopped(const Producer& producer, Status cause) {
+    const bool first = (or_device(&producer.state->slow_path_bits, HAS_STOPPED) & HAS_STOPPED) == 0;
+    // A later thread stores its own cause if the first has not yet, so that none returns while the
+    // context still looks as if it were running.
+    if (first || load_device(&producer.state->stopped) == 0) {
+        store_device(&producer.state->stopped, static_cast<u64>(cause));
     }
     return first;
 }
 
 // Stops the context, and leaves the first cause for the host.
-FARPUT_DEVICE Status stop_inline(const Monitor& monitor, Status cause, u32 pe, const u64& a,
+FARPUT_DEVICE Status stop_inline(const Producer& producer, Status cause, u32 pe, const u64& a,
                                  const u64& b) {
-    if (mark_stopped(monitor, cause)) {
-        Report* report = monitor.report();
+    if (mark_stopped(producer, cause)) {
+        Report* report = producer.report();
         store_host<8>(&report->details[0], pe);
         store_host<8>(&report->details[1], a);
         store_host<8>(&report->details[2], b);
@@ -123,29 +126,29 @@ FARPUT_DEVICE Status stop_inline(const Monitor& monitor, Status cause, u32 pe, c
     return cause;
 }
 
-FARPUT_OUTLINED Status stop(const Monitor& monitor, Status cause, u32 pe, u64 a, u64 b) {
-    return stop_inline(monitor, cause, pe, a, b);
+FARPUT_OUTLINED Status stop(const Producer& producer, Status cause, u32 pe, u64 a, u64 b) {
+    return stop_inline(producer, cause, pe, a, b);
 }
 
-FARPUT_OUTLINED Status stop_for_rule(const Monitor& monitor, u32 rule) {
-    return stop_inline(monitor, Status::BadCall, rule, 0, 0);
+FARPUT_OUTLINED Status stop_for_rule(const Producer& producer, u32 rule) {
+    return stop_inline(producer, Status::BadCall, rule, 0, 0);
 }
 
 // Stops the context after a timeout, where later commands must not go on without what was awaited.
-FARPUT_OUTLINED Status stop_for_timeout(const Monitor& monitor) {
-    return stop_inline(monitor, Status::Timeout, 0, monitor.timeout_ns, 0);
+FARPUT_OUTLINED Status stop_for_timeout(const Producer& producer) {
+    return stop_inline(producer, Status::Timeout, 0, producer.timeout_ns, 0);
 }
 
-FARPUT_DEVICE Status stop_on_timeout(const Monitor& monitor, Status status) {
-    return status == Status::Timeout ? stop_for_timeout(monitor) : status;
+FARPUT_DEVICE Status stop_on_timeout(const Producer& producer, Status status) {
+    return status == Status::Timeout ? stop_for_timeout(producer) : status;
 }
 
 // Tells the host of a timeout that stopped nothing, in case the kernel ignores its status.
-FARPUT_OUTLINED Status note_timeout(const Monitor& monitor, u64 awaited) {
-    store_host<8>(&monitor.report()->timeout_ns, monitor.timeout_ns);
+FARPUT_OUTLINED Status note_timeout(const Producer& producer, u64 awaited) {
+    store_host<8>(&producer.report()->timeout_ns, producer.timeout_ns);
     // Orders the length before the mark, for the host.
     fence_system();
-    store_host<8>(&monitor.report()->awaited, awaited);
+    store_host<8>(&producer.report()->awaited, awaited);
     return Status::Timeout;
 }
 
