@@ -46,6 +46,10 @@ pub(crate) mod sealed {
         fn merger(reduction: Reduction) -> Option<Merge>;
     }
 
+    pub trait Addend {
+        type Scalar: super::AtomicScalar;
+    }
+
     pub trait AtomicScalar {
         const WIDTH: Width;
     }
@@ -67,6 +71,20 @@ pub trait AtomicScalar: Scalar + sealed::AtomicScalar {}
 
 /// An integer of 4 or 8 bytes, on which bitwise atomics and compare-and-swap work too.
 pub trait AtomicInteger: AtomicScalar {}
+
+/// What [`scatter_add`](crate::Context::scatter_add) adds: an [`AtomicScalar`], or an array of them.
+pub trait Addend: Element + sealed::Addend {}
+
+impl<T: AtomicScalar> Addend for T {}
+impl<T: AtomicScalar, const N: usize> Addend for [T; N] {}
+
+impl<T: AtomicScalar> sealed::Addend for T {
+    type Scalar = T;
+}
+
+impl<T: AtomicScalar, const N: usize> sealed::Addend for [T; N] {
+    type Scalar = T;
+}
 
 /// Merges as many whole blocks of `N` elements as `range` has, and returns where they end. A block
 /// is read before it is written, so the compiler can vectorise it though the arrays may be the same.

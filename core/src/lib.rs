@@ -12,6 +12,11 @@
 //! | [`queue`], [`RingProxy`] | Rings that kernels write [`Command`]s into, and the [`Proxy`] that drains them |
 #![no_std]
 
+#[cfg(not(target_has_atomic = "64"))]
+compile_error!(
+    "farput-core needs a target with 64-bit atomics, since its protocols use 8-byte words"
+);
+
 #[cfg(loom)]
 extern crate std;
 
@@ -35,6 +40,7 @@ mod misuse;
 mod number;
 mod proxy;
 pub mod queue;
+mod reactor;
 mod route;
 mod segment;
 mod split;
@@ -50,18 +56,19 @@ pub use allocator::{Allocator, Region, StaticAllocator, Visibility};
 pub use atomic::{Atomic, AtomicOp, AtomicSet, Width};
 pub use bootstrap::{Bootstrap, Solo};
 pub use collective::UnmappedReduction;
-pub use collective::{Scan, TeamBootstrap};
+pub use collective::{Combiner, Scan, TeamBootstrap};
 pub use command::{Action, Command, Signal, SignalOp};
 pub use context::{
     Attachment, Batch, Compare, Condition, Context, ContextOptions, ContextState, LockGuard,
-    SharedCell, Strided,
+    Nonblocking, SharedCell, Strided,
 };
-pub use element::{AtomicInteger, AtomicScalar, Element, Reduction, Scalar};
+pub use element::{Addend, AtomicInteger, AtomicScalar, Element, Reduction, Scalar};
 pub use error::{Awaited, Details, Error, Loss, Result};
 pub use half::{bf16, f16};
 pub use heap::{Block, HeapUsage};
 pub use number::{Number, NumberKind, number_kind};
 pub use proxy::{Buffers, Pending, Proxy, RingProxy, Step};
+pub use reactor::{Cause, Reactor, Watch};
 pub use route::Peer;
 pub use segment::{MAX_PES, OFFSET_BITS, Segment};
 pub use symmetric::{Slice, Symmetric, Var};

@@ -4,7 +4,9 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
+use crate::context::ListLane;
 use crate::emulate::Correspondent;
+use crate::emulate::lists::LANES;
 use crate::segment::WINDOW_BITS;
 use crate::{Segment, Width};
 
@@ -28,6 +30,7 @@ pub struct Peer {
     /// Entry `i` of the table holds the PE of rank `i` in the shared team.
     pub(crate) nth_shared: AtomicU32,
     pub(crate) correspondent: Correspondent,
+    pub(crate) list_lanes: [ListLane; LANES],
 }
 
 impl Peer {

@@ -407,7 +407,7 @@ impl Run<'_> {
             }
             polls = polls.wrapping_add(1);
             // The inquiry reads the clock, which costs more than the rest of a poll.
-            let is_abandoned = (polls.is_multiple_of(64) || self.task.sleeper.is_armed())
+            let is_abandoned = (polls.is_multiple_of(64) || self.task.polls_seldom())
                 && self.is_abandoned_by(pe, &mut inquiry);
             self.task.awaited.set(Awaited::Collective { pe });
             let failure = self.check_members();
@@ -419,6 +419,7 @@ impl Run<'_> {
             match self.take_message(pe, true, cargo) {
                 None if failure.is_ok() && news.is_none() => {
                     self.task.sleeper.expect(Doorbell::of_message(pe, self.world.pe));
+                    self.task.obstacle.set(self.awaited_message(pe));
                     Ok(None)
                 }
                 None => failure.map(|()| news.map(Err)),

@@ -128,8 +128,7 @@ impl Run<'_> {
             self.check_members()?;
             world.absence(pe).map_or(Ok(()), Err)?;
             self.task.awaited.set(Awaited::Collective { pe });
-            let mut has_paused = false;
-            self.task.until(|| Ok(core::mem::replace(&mut has_paused, true).then_some(()))).await?;
+            self.task.pause().await;
         }
     }
 

@@ -13,7 +13,9 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
 use super::Run;
+use crate::context::task::Obstacle;
 use crate::memory::{copy, load, store};
+use crate::reactor::Words;
 use crate::{Signal, SignalOp, Team, World};
 
 /// A message has the bits below this one, and its count has the top two.
@@ -128,6 +130,15 @@ impl Run<'_> {
         }
         let words = self.offset_on(pe, self.area.words_from(self.world.pe));
         Some(Messages::new(self.world, words, self.area.sent_to(pe)))
+    }
+
+    /// The word that the next message of the member `pe` changes. A keyed set's may be in any lane.
+    pub(super) fn awaited_message(&self, pe: usize) -> Obstacle {
+        if self.team.key.is_some() {
+            return Obstacle::Unknown;
+        }
+        let inbox = Messages::new(self.world, self.area.words_from(pe), self.area.taken_from(pe));
+        Obstacle::Message(Words { offset: inbox.next().0, size: 8, count: 1 })
     }
 
     /// Takes the next message of the member `pe`, if it has arrived. A wait must now and then be

@@ -12,14 +12,17 @@ mod abandoned;
 mod agree;
 mod barrier;
 mod broadcast;
-mod closure;
+mod combiner;
 mod exchange;
 mod gather;
 mod keyed;
 mod messages;
 mod movement;
+mod nonblocking;
 mod reduce;
 mod scan;
+mod slices;
+mod staging;
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -33,6 +36,7 @@ pub(crate) use abandoned::Retired;
 pub(crate) use agree::Claim;
 pub use agree::TeamBootstrap;
 pub(crate) use barrier::Suspended;
+pub use combiner::Combiner;
 pub(crate) use exchange::{Fold, MAX_PAYLOAD};
 pub(crate) use keyed::Keys;
 pub(crate) use reduce::Operator;
@@ -60,6 +64,7 @@ pub(crate) enum Call {
     RemoveSegment,
     InclusiveScan,
     ExclusiveScan,
+    UnevenAllToAll,
 }
 
 /// A range of symmetric memory, in bytes.
@@ -153,6 +158,10 @@ impl<'r> Run<'r> {
         let slot = &world.slots[team.slot];
         match slot.state.compare_exchange(Slot::FREE, Slot::RUNNING, Acquire, Relaxed) {
             Ok(_) => Ok(Self::new(task, team, call, arguments)),
+            // The enclosing call holds the slot for this run.
+            Err(Slot::RUNNING) if task.enclosing_call.get() != 0 => {
+                Ok(Self::new(task, team, call, arguments))
+            }
             Err(state) => Err(refusal(slot, state)),
         }
     }
@@ -170,7 +179,8 @@ impl<'r> Run<'r> {
             (hash.rotate_left(29) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
         let shape = 2 * team.size() as u64 + u64::from(team.is_active_set());
-        let signature = arguments.into_iter().fold(mix(call as u64, shape), mix);
+        let signature =
+            arguments.into_iter().fold(mix(call as u64 ^ task.enclosing_call.get(), shape), mix);
         let (in_step, ended_in_step) = (Cell::new(false), Cell::new(false));
         Self { task, world, team, area: team.area(), signature, in_step, ended_in_step }
     }
@@ -212,7 +222,9 @@ impl Drop for Run<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.ended_in_step.get() {
-            self.world.slots[self.team.slot].state.store(Slot::FREE, Release);
+            if self.task.enclosing_call.get() == 0 {
+                self.world.slots[self.team.slot].state.store(Slot::FREE, Release);
+            }
             self.world.forget_timeouts();
         } else {
             leave_half_done(self.team);
@@ -235,7 +247,9 @@ fn leave_half_done(team: &Team<'_>) {
 #[cold]
 fn refusal(slot: &Slot, state: u8) -> Error {
     let rule = match state {
-        Slot::RUNNING => "a team runs one collective at a time: give each thread a team of its own",
+        Slot::RUNNING => {
+            "a team runs one collective at a time: give each thread or task a team of its own"
+        }
         Slot::SUSPENDED => {
             "a barrier of this team, or of one of its active sets, timed out or was dropped: \
              call that barrier again before any other collective"

@@ -5,7 +5,7 @@
 
 use core::ptr::NonNull;
 
-use super::closure::Closure;
+use super::combiner::{Closure, Combiner};
 use super::movement::share;
 use super::{Arrays, Call, Run, Span};
 use crate::context::task::Task;
@@ -91,37 +91,43 @@ impl Reducer {
 impl Context<'_> {
     /// Sets element `i` of every member's `to` to the reduction of element `i` of all members'
     /// `from`. The two may be the same array.
-    pub fn reduce<'s, T: Number>(
+    pub fn reduce<'s, T: Element>(
         &self,
         team: &Team<'_>,
         to: impl Into<Slice<'s, T>>,
         from: impl Into<Slice<'s, T>>,
-        reduction: Reduction,
+        by: impl Combiner<T>,
     ) -> Result<()> {
-        let call = self.reduction(to.into(), from.into(), reduction);
+        // SAFETY: `by` outlives the call.
+        let call = unsafe { self.reduction(to.into(), from.into(), &by) };
         self.block_on_team(async |task| task.reduce(team, call).await)
     }
 
     /// Cuts `from` into one block for each member, and leaves the reduction of block `i` in `to` on
     /// rank `i`. `to` may be that very block of `from`, but must not overlap another.
-    pub fn reduce_scatter<'s, T: Number>(
+    pub fn reduce_scatter<'s, T: Element>(
         &self,
         team: &Team<'_>,
         to: impl Into<Slice<'s, T>>,
         from: impl Into<Slice<'s, T>>,
-        reduction: Reduction,
+        by: impl Combiner<T>,
     ) -> Result<()> {
-        let call = self.reduction(to.into(), from.into(), reduction);
+        // SAFETY: `by` outlives the call.
+        let call = unsafe { self.reduction(to.into(), from.into(), &by) };
         self.block_on_team(async |task| task.reduce_scatter(team, call).await)
     }
 
-    pub(crate) fn reduction<T: Number>(
+    /// # Safety
+    ///
+    /// The reducer is used only while `by` is borrowed, and by one thread at a time.
+    pub(super) unsafe fn reduction<T: Element>(
         &self,
         to: Slice<'_, T>,
         from: Slice<'_, T>,
-        reduction: Reduction,
+        by: &impl Combiner<T>,
     ) -> Result<(Arrays, Reducer)> {
-        Ok((Arrays::of(self.world, to, from)?, Reducer::of::<T>(reduction)?))
+        // SAFETY: the caller's promise is passed on.
+        Ok((Arrays::of(self.world, to, from)?, unsafe { by.reducer(self.world) }?))
     }
 }
 

@@ -2,10 +2,9 @@
 //! each member takes one share through all the ranks.
 
 use super::movement::share;
-use super::{Arrays, Call, Reducer, Run, Span};
+use super::{Arrays, Call, Combiner, Reducer, Run, Span};
 use crate::context::task::Task;
-use crate::error::require;
-use crate::{Completion, Context, Element, Error, Number, Reduction, Result, Slice, Team};
+use crate::{Completion, Context, Element, Result, Slice, Team};
 
 /// Whether a scan's result on a member covers that member's own value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,58 +16,23 @@ pub enum Scan {
 }
 
 impl Context<'_> {
-    /// A reduction works on tiles of whole elements, so one element must fit in the scratch.
-    pub(super) fn check_reducible<T>(&self) -> Result<()> {
-        require(size_of::<T>() > 0, "a reduction needs elements of at least one byte")?;
-        let (need, limit) = (size_of::<T>() as u64, self.world.control.scratch as u64);
-        let what = "bytes in an element of a reduction";
-        let too_large = Error::Limit { what, need, limit, remedy: "reduce its parts as an array" };
-        if need <= limit { Ok(()) } else { Err(too_large) }
-    }
-
     /// Sets element `i` of each member's `to` to the reduction of element `i` of `from` over the
     /// ranks up to its own. The two may be the same array.
-    pub fn scan<'s, T: Number>(
+    pub fn scan<'s, T: Element>(
         &self,
         team: &Team<'_>,
         to: impl Into<Slice<'s, T>>,
         from: impl Into<Slice<'s, T>>,
-        reduction: Reduction,
+        by: impl Combiner<T>,
         scan: Scan,
     ) -> Result<()> {
-        let call = self.reduction(to.into(), from.into(), reduction);
+        // SAFETY: `by` outlives the call.
+        let call = unsafe { self.reduction(to.into(), from.into(), &by) };
         self.block_on_team(async |task| task.scan(team, call, scan == Scan::Inclusive).await)
-    }
-
-    /// A [`reduce`](Self::reduce) of any element type, by a function that all members pass alike.
-    ///
-    /// The function must be associative. It need not be commutative: its first argument comes from
-    /// the lower ranks.
-    pub fn reduce_by<'s, T: Element>(
-        &self,
-        team: &Team<'_>,
-        to: impl Into<Slice<'s, T>>,
-        from: impl Into<Slice<'s, T>>,
-        function: impl Fn(T, T) -> T,
-    ) -> Result<()> {
-        let arrays = Arrays::of(self.world, to.into(), from.into());
-        self.block_on_team(async |task| task.reduce_by(team, arrays, &function).await)
     }
 }
 
 impl Task<'_> {
-    pub(crate) async fn reduce_by<T: Element>(
-        &self,
-        team: &Team<'_>,
-        arrays: Result<Arrays>,
-        function: &impl Fn(T, T) -> T,
-    ) -> Result<()> {
-        let fits = self.context.check_reducible::<T>();
-        // SAFETY: the function is borrowed for this call, and the size has just been checked.
-        let call = fits.and(arrays).map(|arrays| (arrays, unsafe { Reducer::calling(function) }));
-        self.reduce(team, call).await
-    }
-
     /// Sets `to` on each rank to the reduction of `from` over the ranks below it, and over itself
     /// if `inclusive`. Where that is no rank at all, `to` is zeroed. The two may be the same array.
     pub async fn scan(

@@ -31,7 +31,12 @@ impl Context<'_> {
     }
 
     #[inline(always)]
-    fn exchange<T: AtomicScalar>(&self, on: Var<'_, T>, atomic: Atomic, pe: usize) -> Result<T> {
+    pub(super) fn exchange<T: AtomicScalar>(
+        &self,
+        on: Var<'_, T>,
+        atomic: Atomic,
+        pe: usize,
+    ) -> Result<T> {
         let offset = on.offset_in(self.world)?;
         if let Some(word) = self.mapped(pe, offset, size_of::<T>())
             && self.world.routes.cpu_atomics(offset, T::WIDTH)
@@ -90,7 +95,7 @@ impl Context<'_> {
     }
 }
 
-/// The atomics that take one operand: the plain form, the fetching form, and both in a batch.
+/// The atomics that take one operand: plain and fetching, each blocking, as a future and in a batch.
 macro_rules! with_operand {
     ($($what:literal: $plain:ident, $fetching:ident, $bound:ident, $op:expr;)*) => {$(
         impl Context<'_> {
@@ -103,6 +108,18 @@ macro_rules! with_operand {
             #[doc = concat!($what, " atomically, and returns the old value.")]
             #[inline]
             pub fn $fetching<T: $bound>(&self, on: Var<'_, T>, value: T, pe: usize) -> Result<T> {
+                self.exchange(on, atomic($op, value), pe)
+            }
+        }
+
+        impl super::Nonblocking<'_> {
+            #[doc = concat!("[`Context::", stringify!($plain), "`] as a future.")]
+            pub fn $plain<T: $bound>(self, on: Var<'_, T>, value: T, pe: usize) -> impl Future<Output = Result<()>> + Send {
+                self.post(on, atomic($op, value), pe)
+            }
+
+            #[doc = concat!("[`Context::", stringify!($fetching), "`] as a future.")]
+            pub fn $fetching<T: $bound>(self, on: Var<'_, T>, value: T, pe: usize) -> impl Future<Output = Result<T>> + Send {
                 self.exchange(on, atomic($op, value), pe)
             }
         }

@@ -3,9 +3,11 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
-use super::{Context, scatter};
+use super::task::{Obstacle, Task};
+use super::{Context, Nonblocking, scatter};
 use crate::error::fits;
 use crate::memory::load;
+use crate::reactor::Words;
 use crate::wait::Stopwatch;
 use crate::{Awaited, Error, Result, Scalar, Slice, Var};
 
@@ -80,14 +82,15 @@ impl<'a, T: Scalar> Condition<'a, T> {
         Self { status: Some(status), ..self }
     }
 
-    /// Checks the lengths, and gives the first variable's offset.
-    fn check(&self, context: &Context<'_>) -> Result<u64> {
+    /// Checks the lengths, and says where the variables are.
+    fn check(&self, context: &Context<'_>) -> Result<Words> {
         let len = self.variables.len();
         fits(len, self.status.map_or(len, <[i32]>::len))?;
         if let Values::Each(values) = self.values {
             fits(len, values.len())?;
         }
-        self.variables.offset_in(context.world, 0)
+        let offset = self.variables.offset_in(context.world, 0)?;
+        Ok(Words { offset, size: size_of::<T>() as u8, count: len })
     }
 
     /// The indices in the set, starting at `first` and wrapping round.
@@ -187,25 +190,6 @@ impl Context<'_> {
         self.look(find, || self.world.check_early_leavers_for_test())
     }
 
-    #[inline]
-    fn watch<R>(&self, offset: u64, mut find: impl FnMut() -> Result<Option<R>>) -> Result<R> {
-        let (world, mut alone) = (self.world, Stopwatch::default());
-        let mut check_writers = || {
-            let departures = world.wait.departures();
-            if departures.early > 0 {
-                world.check_early_leavers()?;
-            }
-            let is_hopeless = departures.all + 1 >= world.size()
-                && alone.read(world.wait.now()) >= LAST_CHANCE
-                && world.wait.is_only_active_thread(self.timeout.is_some());
-            if is_hopeless { Err(world.nobody_left()) } else { Ok(()) }
-        };
-        self.block(async |task| {
-            task.awaited.set(Awaited::Variable { offset });
-            task.until(|| self.look(&mut find, &mut check_writers)).await
-        })
-    }
-
     /// Reads this PE's signal. The data that was put with it is visible afterwards.
     pub fn signal_fetch(&self, signal: Var<'_, u64>) -> Result<u64> {
         self.progress()?;
@@ -232,9 +216,7 @@ impl Context<'_> {
 
     #[inline(never)]
     fn wait_long<T: Scalar>(&self, variable: Var<'_, T>, compare: Compare, value: T) -> Result<T> {
-        self.watch(variable.offset_in(self.world)?, || {
-            Ok(Some(self.observe(variable)?).filter(|&seen| compare.holds(seen, value)))
-        })
+        self.block(async |task| task.wait_until(variable, compare, value).await)
     }
 
     /// Whether this PE's `variable` compares so with `value` now.
@@ -251,12 +233,7 @@ impl Context<'_> {
 
     /// Waits until every member has satisfied the condition, not necessarily at one instant.
     pub fn wait_until_all<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<()> {
-        let mut next = 0;
-        self.watch(condition.check(self)?, || {
-            let unmet = condition.first_unmet(self, next)?;
-            next = unmet.unwrap_or(next);
-            Ok(unmet.is_none().then_some(()))
-        })
+        self.block(async |task| task.wait_until_all(condition).await)
     }
 
     /// Whether every member satisfies the condition. An empty set does.
@@ -270,8 +247,7 @@ impl Context<'_> {
     /// Waits until a member satisfies the condition, and returns its index, or `None` at once for
     /// an empty set. Repeated calls come to return every member that satisfies it.
     pub fn wait_until_any<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<Option<usize>> {
-        let offset = condition.check(self)?;
-        (!condition.is_empty()).then(|| self.watch(offset, || condition.any(self))).transpose()
+        self.block(async |task| task.wait_until_any(condition).await)
     }
 
     /// The index of a member that satisfies the condition, chosen as fairly as by `wait_until_any`.
@@ -287,13 +263,7 @@ impl Context<'_> {
         condition: Condition<'_, T>,
         indices: &mut [usize],
     ) -> Result<usize> {
-        let offset = condition.check(self)?;
-        fits(condition.variables.len(), indices.len())?;
-        if condition.is_empty() {
-            Ok(0)
-        } else {
-            self.watch(offset, || condition.some(self, indices))
-        }
+        self.block(async |task| task.wait_until_some(condition, indices).await)
     }
 
     /// Like `wait_until_some`, but it returns 0 instead of waiting.
@@ -308,5 +278,121 @@ impl Context<'_> {
             return Ok(0);
         }
         Ok(self.test_once(|| condition.some(self, indices))?.unwrap_or(0))
+    }
+}
+
+impl Task<'_> {
+    /// Looks at `variables` until `find` gives something, or nobody is left to change them.
+    #[inline]
+    fn watch<R>(
+        &self,
+        variables: Words,
+        mut find: impl FnMut() -> Result<Option<R>>,
+    ) -> impl Future<Output = Result<R>> {
+        let (context, mut alone) = (&self.context, Stopwatch::default());
+        let check_writers = move |alone: &mut Stopwatch| {
+            let (world, departures) = (context.world, context.world.wait.departures());
+            if departures.early > 0 {
+                world.check_early_leavers()?;
+            }
+            // Beside a future, another task of the same thread may yet change the variables.
+            let is_hopeless = self.blocks
+                && departures.all + 1 >= world.size()
+                && alone.read(world.wait.now()) >= LAST_CHANCE
+                && world.wait.is_only_active_thread(context.timeout.is_some());
+            if is_hopeless { Err(world.nobody_left()) } else { Ok(()) }
+        };
+        self.awaited.set(Awaited::Variable { offset: variables.offset });
+        self.until(move || {
+            self.obstacle.set(Obstacle::Variables(variables));
+            context.look(&mut find, || check_writers(&mut alone))
+        })
+    }
+
+    #[inline]
+    async fn wait_until<T: Scalar>(
+        &self,
+        variable: Var<'_, T>,
+        compare: Compare,
+        value: T,
+    ) -> Result<T> {
+        let offset = variable.offset_in(self.context.world)?;
+        let find =
+            || Ok(Some(self.context.observe(variable)?).filter(|&seen| compare.holds(seen, value)));
+        self.watch(Words { offset, size: size_of::<T>() as u8, count: 1 }, find).await
+    }
+
+    #[inline]
+    async fn wait_until_all<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<()> {
+        let mut next = 0;
+        let find = || {
+            let unmet = condition.first_unmet(&self.context, next)?;
+            next = unmet.unwrap_or(next);
+            Ok(unmet.is_none().then_some(()))
+        };
+        self.watch(condition.check(&self.context)?, find).await
+    }
+
+    #[inline]
+    async fn wait_until_any<T: Scalar>(
+        &self,
+        condition: Condition<'_, T>,
+    ) -> Result<Option<usize>> {
+        let variables = condition.check(&self.context)?;
+        if condition.is_empty() {
+            return Ok(None);
+        }
+        self.watch(variables, || condition.any(&self.context)).await.map(Some)
+    }
+
+    #[inline]
+    async fn wait_until_some<T: Scalar>(
+        &self,
+        condition: Condition<'_, T>,
+        indices: &mut [usize],
+    ) -> Result<usize> {
+        let variables = condition.check(&self.context)?;
+        fits(condition.variables.len(), indices.len())?;
+        if condition.is_empty() {
+            return Ok(0);
+        }
+        self.watch(variables, || condition.some(&self.context, indices)).await
+    }
+}
+
+impl Nonblocking<'_> {
+    /// [`Context::wait_until`] as a future.
+    pub fn wait_until<T: Scalar>(
+        self,
+        variable: Var<'_, T>,
+        compare: Compare,
+        value: T,
+    ) -> impl Future<Output = Result<T>> + Send {
+        self.context.drive(async move |task| task.wait_until(variable, compare, value).await)
+    }
+
+    /// [`Context::wait_until_all`] as a future.
+    pub fn wait_until_all<T: Scalar>(
+        self,
+        condition: Condition<'_, T>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        self.context.drive(async move |task| task.wait_until_all(condition).await)
+    }
+
+    /// [`Context::wait_until_any`] as a future.
+    pub fn wait_until_any<T: Scalar>(
+        self,
+        condition: Condition<'_, T>,
+    ) -> impl Future<Output = Result<Option<usize>>> + Send {
+        self.context.drive(async move |task| task.wait_until_any(condition).await)
+    }
+
+    /// [`Context::wait_until_some`] as a future.
+    pub fn wait_until_some<T: Scalar>(
+        self,
+        condition: Condition<'_, T>,
+        indices: &mut [usize],
+    ) -> impl Future<Output = Result<usize>> + Send {
+        self.context.drive(async move |task| task.wait_until_some(condition, indices).await)
     }
 }

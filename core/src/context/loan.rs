@@ -76,6 +76,21 @@ impl<'a> Loan<'a> {
     }
 }
 
+impl Context<'_> {
+    /// Makes a timeout say so if its future's loan had to give the peer up as it was dropped.
+    #[cold]
+    pub(crate) fn blame_transfer(&self, error: Error) -> Error {
+        match error {
+            Error::Timeout { awaited: Awaited::Completion { pe }, after }
+                if self.world.is_gone(pe) =>
+            {
+                Error::Timeout { awaited: Awaited::Transfer { pe }, after }
+            }
+            other => other,
+        }
+    }
+}
+
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         self.recover();

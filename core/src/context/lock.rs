@@ -8,20 +8,26 @@
 //! Any other is passed over after [`STALL`]. Notes are hints: a lost or stale one costs time or a
 //! place in line, but never lets two callers in.
 
+use core::cell::Cell;
+use core::future::poll_fn;
+use core::pin::{Pin, pin};
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
+use core::task::Poll;
 use core::time::Duration;
 
 use spin::mutex::SpinMutex;
 
 use super::atomic::atomic;
-use super::{Context, Shared, scatter};
+use super::task::{Obstacle, Task};
+use super::{Context, Nonblocking, Shared, scatter};
 use crate::error::require;
 use crate::link::Work;
+use crate::memory::load;
 use crate::wait::{Doorbell, Stopwatch};
 use crate::{
     Atomic, AtomicOp, Awaited, Completion, Error, Farewell, Peers, Result, Start, Transfer, Var,
-    World,
+    Width, World,
 };
 
 /// How long a turn may stay unclaimed, or a release may be overdue, before waiters act on it.
@@ -103,6 +109,12 @@ impl Word {
     }
 }
 
+/// The atomic that changes the word from `seen` to `new`.
+#[inline(always)]
+fn swap(seen: Word, new: Word) -> Atomic {
+    atomic(AtomicOp::CompareSwap, new.0).expecting(seen.0)
+}
+
 /// What a ticket's owner tells other callers, through a table in the home's control segment.
 #[derive(Clone, Copy)]
 enum Note {
@@ -135,13 +147,26 @@ pub(super) struct LockMemory {
 }
 
 /// One call's view of a lock.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 struct Lock<'a> {
     /// The caller's context, with a deadline of at least [`SLOWEST_ATOMIC`].
     patient: Context<'a>,
     word: Var<'a, u64>,
     offset: u64,
     home: usize,
+    /// The caller's ticket while it waits in line.
+    ticket: Cell<Option<u64>>,
+    /// Whether an atomic that changes the word is in flight.
+    is_changing: Cell<bool>,
+}
+
+/// Calls its function when it is dropped, as it is with a future that is given up.
+struct OnDrop<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        (self.0)()
+    }
 }
 
 /// A held lock. Dropping it releases the lock too, but loses any error.
@@ -162,18 +187,15 @@ impl<'a> Context<'a> {
     /// its turn has come goes to the end of the line.
     pub fn lock(&self, word: Var<'a, u64>) -> Result<LockGuard<'a>> {
         let lock = Lock::new(self, word)?;
-        let mut ticket = match lock.take_ticket_back() {
-            Some(ticket) => ticket,
-            None => {
-                let seen = lock.draw_ticket()?;
-                if seen.is_free() && lock.claim(seen.with_ticket_taken())? {
-                    return Ok(LockGuard { context: *self, word, ticket: seen.next() });
-                }
-                seen.next()
-            }
-        };
-        lock.wait_for_turn(self, &mut ticket).inspect_err(|_| lock.give_up(ticket))?;
-        Ok(LockGuard { context: *self, word, ticket })
+        match lock.take_if_mapped_and_free() {
+            Some(ticket) => Ok(LockGuard { context: *self, word, ticket }),
+            None => self.block_in_line(&lock),
+        }
+    }
+
+    #[inline(never)]
+    fn block_in_line(&self, lock: &Lock<'a>) -> Result<LockGuard<'a>> {
+        self.block(async |task| lock.acquire(task).await)
     }
 
     /// Takes the lock if it is free, and nobody is waiting for it.
@@ -182,27 +204,65 @@ impl<'a> Context<'a> {
     /// is a wait, but a single one may only ask who came first.
     pub fn try_lock(&self, word: Var<'a, u64>) -> Result<Option<LockGuard<'a>>> {
         let lock = Lock::new(self, word)?;
-        loop {
-            let seen = lock.read()?;
-            if seen.is_free() {
-                let taken = lock.take(seen, seen.with_ticket_taken().claimed_by(self.pe()))?;
-                return Ok(taken.then(|| LockGuard { context: *self, word, ticket: seen.next() }));
-            }
-            self.progress()?;
-            let stalled = {
-                let stalls = &mut *self.world.lock(&self.state.locks.stalls);
-                lock.time(seen, &mut stalls[scatter(lock.offset / 8, stalls.len())])
-            };
-            let is_finishing = |pe| self.world.wait.farewell(pe) == Some(Farewell::Finishing);
-            match lock.review(seen, stalled) {
-                Ok(true) => {}
-                Ok(false) => return Ok(None),
-                Err(Error::PeerFinished { pe }) if stalled < STALL && is_finishing(pe) => {
-                    return Ok(None);
-                }
-                Err(error) => return Err(self.world.report(error)),
-            }
+        match lock.take_if_mapped_and_free() {
+            Some(ticket) => Ok(Some(LockGuard { context: *self, word, ticket })),
+            None => self.block(async |task| lock.try_acquire(task).await),
         }
+    }
+}
+
+impl<'a> Nonblocking<'a> {
+    /// [`Context::lock`] as a future. Dropping the guard blocks, and
+    /// [`LockGuard::unlock_nonblocking`] does not.
+    pub fn lock(self, word: Var<'a, u64>) -> impl Future<Output = Result<LockGuard<'a>>> + Send {
+        self.context.drive(async move |task| {
+            let lock = Lock::new(&task.context, word)?;
+            Attempt { lock: &lock, task, future: pin!(lock.acquire(task)) }.await
+        })
+    }
+
+    /// [`Context::try_lock`] as a future.
+    pub fn try_lock(
+        self,
+        word: Var<'a, u64>,
+    ) -> impl Future<Output = Result<Option<LockGuard<'a>>>> + Send {
+        self.context.drive(async move |task| {
+            let lock = Lock::new(&task.context, word)?;
+            Attempt { lock: &lock, task, future: pin!(lock.try_acquire(task)) }.await
+        })
+    }
+}
+
+/// A future that takes a lock under an executor, which may drop it at any moment.
+struct Attempt<'t, F: Future> {
+    lock: &'t Lock<'t>,
+    task: &'t Task<'t>,
+    future: Pin<&'t mut F>,
+}
+
+impl<F: Future> Future for Attempt<'_, F> {
+    type Output = F::Output;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut core::task::Context<'_>) -> Poll<F::Output> {
+        let outcome = self.future.as_mut().poll(cx);
+        // Also while it reads the word, so that only the first in line keeps reading.
+        if let Some(ticket) = self.lock.ticket.get() {
+            self.task.obstacle.set(Obstacle::Lock { offset: self.lock.offset, ticket });
+        }
+        outcome
+    }
+}
+
+impl<F: Future> Drop for Attempt<'_, F> {
+    /// Only the result of an atomic in flight says what must be undone: a ticket given up, or the
+    /// lock released. So this waits for it, and then drops what the future has got.
+    fn drop(&mut self) {
+        let settled = poll_fn(|cx| {
+            let is_settled =
+                !self.lock.is_changing.get() || self.future.as_mut().poll(cx).is_ready();
+            if is_settled { Poll::Ready(Ok(())) } else { Poll::Pending }
+        });
+        let _ = Task::blocking(self.lock.patient.within(SLOWEST_ATOMIC)).block_on(pin!(settled));
     }
 }
 
@@ -213,17 +273,54 @@ impl<'a> Lock<'a> {
         // Homes are spread, so that no PE serves all locks. Objects begin at multiples of 64, so
         // the offset is scrambled.
         let home = scatter(offset / 8, context.size());
-        Ok(Self { patient: context.allowing_at_least(SLOWEST_ATOMIC), word, offset, home })
+        let (ticket, is_changing) = Default::default();
+        Ok(Self {
+            patient: context.allowing_at_least(SLOWEST_ATOMIC),
+            word,
+            offset,
+            home,
+            ticket,
+            is_changing,
+        })
     }
 
-    fn read(&self) -> Result<Word> {
-        self.validate(Word(self.patient.fetch(self.word, self.home)?))
+    /// The shortcut for a lock that nobody else wants: one atomic, and no future. Gives the ticket.
+    #[inline(always)]
+    fn take_if_mapped_and_free(&self) -> Option<u64> {
+        let Context { world, state, .. } = self.patient;
+        let word = self.patient.mapped(self.home, self.offset, 8)?;
+        if !world.routes.cpu_atomics(self.offset, Width::Bits64)
+            || state.locks.has_tickets.load(Relaxed)
+        {
+            return None;
+        }
+        // SAFETY: a variable is aligned, and this one is mapped.
+        let seen = Some(Word(unsafe { load(word, 8) })).filter(|seen| seen.is_free())?;
+        let held = seen.with_ticket_taken().claimed_by(world.pe());
+        // SAFETY: as above.
+        (unsafe { swap(seen, held).execute(word) } == seen.0).then_some(seen.next())
+    }
+
+    /// Executes an atomic on the word, and returns the word as it was. A blocking caller's deadline
+    /// does not cut it short.
+    #[inline(always)]
+    async fn execute(&self, task: &Task<'_>, atomic: Atomic) -> Result<Word> {
+        if task.blocks {
+            return self.patient.exchange(self.word, atomic, self.home).map(Word);
+        }
+        self.is_changing.set(atomic.op != AtomicOp::Fetch);
+        let old = task.exchange(self.word, atomic, self.home).await;
+        self.is_changing.set(false);
+        old.map(Word)
+    }
+
+    async fn read(&self, task: &Task<'_>) -> Result<Word> {
+        self.validate(self.execute(task, atomic(AtomicOp::Fetch, 0_u64)).await?)
     }
 
     /// Returns the word as it was before, whose next ticket is now the caller's.
-    #[inline(always)]
-    fn draw_ticket(&self) -> Result<Word> {
-        self.validate(Word(self.patient.fetch_add(self.word, Word::TAKE_TICKET, self.home)?))
+    async fn draw_ticket(&self, task: &Task<'_>) -> Result<Word> {
+        self.validate(self.execute(task, atomic(AtomicOp::Add, Word::TAKE_TICKET)).await?)
     }
 
     #[inline]
@@ -238,57 +335,98 @@ impl<'a> Lock<'a> {
         Err(Error::LockNotZeroed { pe: self.home })
     }
 
-    /// Claims the turn that `seen` is serving, and says whether the word was still that.
-    #[inline(always)]
-    fn claim(&self, seen: Word) -> Result<bool> {
-        self.take(seen, seen.claimed_by(self.patient.pe()))
-    }
-
-    /// Changes the word from `seen` to `held`, and says whether it did.
-    #[inline(always)]
-    fn take(&self, seen: Word, held: Word) -> Result<bool> {
-        let found = self.patient.compare_swap(self.word, seen.0, held.0, self.home);
-        if let Err(Error::Timeout { .. }) = found {
-            // This PE may yet come to hold the lock without knowing it.
-            let undo = atomic(AtomicOp::CompareSwap, held.passed_on().0).expecting(held.0);
-            self.release_later(held.serving(), undo);
+    /// Changes the word from `seen` to `taken` with this PE as its holder, and says whether it did.
+    async fn claim(&self, task: &Task<'_>, seen: Word, taken: Word) -> Result<bool> {
+        let held = taken.claimed_by(self.patient.pe());
+        // If the result never comes, this PE may yet come to hold the lock without knowing it.
+        let undo = OnDrop(|| self.release_later(held.serving(), swap(held, held.passed_on())));
+        let found = self.execute(task, swap(seen, held)).await;
+        if !matches!(found, Err(Error::Timeout { .. })) {
+            core::mem::forget(undo);
         }
-        Ok(found? == seen.0)
+        Ok(found? == seen)
     }
 
-    #[inline(never)]
-    fn wait_for_turn(&self, caller: &Context<'_>, ticket: &mut u64) -> Result<()> {
-        let (world, mut stall) = (caller.world, Stall::default());
-        caller.block(async |task| {
-            task.until(|| {
-                let mut seen = self.read()?;
-                while seen.awaits(*ticket) && seen.serving() == *ticket {
-                    if self.claim(seen)? {
-                        return Ok(Some(()));
-                    }
-                    seen = self.read()?;
+    async fn acquire(&self, task: &Task<'a>) -> Result<LockGuard<'a>> {
+        let guard = |ticket| LockGuard { context: task.context, word: self.word, ticket };
+        let ticket = match self.take_ticket_back() {
+            Some(ticket) => ticket,
+            None => {
+                let seen = self.draw_ticket(task).await?;
+                let drawn = seen.with_ticket_taken();
+                if seen.is_free() && self.claim(task, drawn, drawn).await? {
+                    return Ok(guard(seen.next()));
                 }
-                task.awaited.set(Awaited::Lock { holder: seen.holder() });
-                if !seen.awaits(*ticket) {
-                    *ticket = self.draw_ticket()?.next();
-                    return Ok(None);
+                seen.next()
+            }
+        };
+        let _give_up =
+            OnDrop(|| self.ticket.take().into_iter().for_each(|ticket| self.give_up(ticket)));
+        let ticket = self.wait_for_turn(task, ticket).await?;
+        self.ticket.set(None);
+        Ok(guard(ticket))
+    }
+
+    /// Returns the ticket with which it has claimed the lock. That is a new one if it was passed over.
+    async fn wait_for_turn(&self, task: &Task<'_>, mut ticket: u64) -> Result<u64> {
+        let (world, mut stall) = (task.context.world, Stall::default());
+        loop {
+            self.ticket.set(Some(ticket));
+            let seen = self.read(task).await?;
+            if !seen.awaits(ticket) {
+                ticket = self.draw_ticket(task).await?.next();
+                self.ticket.set(Some(ticket));
+            } else if seen.serving() == ticket {
+                match self.claim(task, seen, seen).await? {
+                    true => return Ok(ticket),
+                    false => continue,
                 }
+            } else {
                 let stalled = self.time(seen, &mut stall);
                 // A turn that is seen for the first time is most likely about to move on.
-                if !stalled.is_zero() && self.review(seen, stalled)? {
+                if stalled.is_zero() || !self.review(task, seen, stalled).await? {
+                    require(
+                        !(task.blocks
+                            && stalled >= STALL
+                            && seen.holder() == Some(world.pe())
+                            && world.wait.is_only_active_thread(task.context.timeout.is_some())),
+                        "this PE holds the lock already, and has no other thread that could release it",
+                    )?;
+                    task.sleeper.expect(self.doorbell(ticket));
+                }
+            }
+            task.awaited.set(Awaited::Lock { holder: seen.holder() });
+            task.pause().await;
+        }
+    }
+
+    async fn try_acquire(&self, task: &Task<'a>) -> Result<Option<LockGuard<'a>>> {
+        let context = task.context;
+        loop {
+            let seen = self.read(task).await?;
+            if seen.is_free() {
+                let is_taken = self.claim(task, seen, seen.with_ticket_taken()).await?;
+                return Ok(is_taken.then(|| LockGuard {
+                    context,
+                    word: self.word,
+                    ticket: seen.next(),
+                }));
+            }
+            context.progress()?;
+            let stalled = {
+                let stalls = &mut *context.world.lock(&context.state.locks.stalls);
+                self.time(seen, &mut stalls[scatter(self.offset / 8, stalls.len())])
+            };
+            let is_finishing = |pe| context.world.wait.farewell(pe) == Some(Farewell::Finishing);
+            match self.review(task, seen, stalled).await {
+                Ok(true) => {}
+                Ok(false) => return Ok(None),
+                Err(Error::PeerFinished { pe }) if stalled < STALL && is_finishing(pe) => {
                     return Ok(None);
                 }
-                require(
-                    !(stalled >= STALL
-                        && seen.holder() == Some(world.pe())
-                        && world.wait.is_only_active_thread(caller.timeout.is_some())),
-                    "this PE holds the lock already, and has no other thread that could release it",
-                )?;
-                task.sleeper.expect(self.doorbell(*ticket));
-                Ok(None)
-            })
-            .await
-        })
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// The doorbell that rings when the turn of `ticket` has come.
@@ -308,10 +446,10 @@ impl<'a> Lock<'a> {
 
     /// Looks into another caller's turn. Says whether it was passed over, and gives an error if it
     /// may never end.
-    fn review(&self, seen: Word, stalled: Duration) -> Result<bool> {
+    async fn review(&self, task: &Task<'_>, seen: Word, stalled: Duration) -> Result<bool> {
         let world = self.patient.world;
         let Some(pe) = seen.holder() else {
-            let gave_up = self.has_note(seen.serving(), Note::GaveUp)?;
+            let gave_up = self.has_note(task, seen.serving(), Note::GaveUp).await?;
             if !gave_up && stalled < STALL {
                 return world.check_acknowledged().map(|()| false);
             }
@@ -319,9 +457,7 @@ impl<'a> Lock<'a> {
             if !gave_up && seen.line_length() > (KEPT_TICKETS * world.size()) as u64 {
                 return self.spoil();
             }
-            let found =
-                self.patient.compare_swap(self.word, seen.0, seen.passed_on().0, self.home)?;
-            if found == seen.0 {
+            if self.execute(task, swap(seen, seen.passed_on())).await? == seen {
                 self.leave_note(seen.serving(), Note::Nothing);
                 world.ring(self.doorbell(seen.serving() + 1));
             }
@@ -329,14 +465,16 @@ impl<'a> Lock<'a> {
         };
         world.check_acknowledged()?;
         let trouble = match world.absence(pe) {
-            None if stalled >= STALL && self.has_note(seen.serving(), Note::Overdue { pe })? => {
+            None if stalled >= STALL
+                && self.has_note(task, seen.serving(), Note::Overdue { pe }).await? =>
+            {
                 Some(Error::UnlockTimedOut { pe })
             }
             absence => absence,
         };
         match trouble {
             // A holder releases before it leaves, so the word is read again after its state.
-            Some(error) if self.read()?.turn() == seen.turn() => Err(error),
+            Some(error) if self.read(task).await?.turn() == seen.turn() => Err(error),
             _ => Ok(false),
         }
     }
@@ -353,9 +491,13 @@ impl<'a> Lock<'a> {
         (self.patient.world.control.lock_note(first + ticket), about ^ says)
     }
 
-    fn has_note(&self, ticket: u64, note: Note) -> Result<bool> {
+    async fn has_note(&self, task: &Task<'_>, ticket: u64, note: Note) -> Result<bool> {
         let (offset, value) = self.note(ticket, note);
-        Ok(self.patient.g_at::<u64>(offset, self.home)? == value)
+        let found: u64 = match task.blocks {
+            true => self.patient.g_at(offset, self.home)?,
+            false => task.load(offset, self.home).await?,
+        };
+        Ok(found == value)
     }
 
     #[cold]
@@ -433,10 +575,36 @@ impl LockGuard<'_> {
         core::mem::ManuallyDrop::new(self).release()
     }
 
+    /// [`unlock`](Self::unlock) as a future. If that is dropped or times out before it has released
+    /// the lock, it drops the guard, which blocks.
+    pub fn unlock_nonblocking(self) -> impl Future<Output = Result<()>> + Send {
+        self.context.nonblocking().context.drive(async move |task| {
+            let (lock, ticket) = (Lock::new(&task.context, self.word)?, self.ticket);
+            let pass_on = atomic(AtomicOp::Add, self.passing_on());
+            let quiet = task.quiet(Peers::All).await;
+            // SAFETY: there is no buffer, and a variable is aligned.
+            let started = unsafe {
+                task.perform(task.context.atomic_work(self.word, pass_on, None, lock.home)?)
+            }
+            .await;
+            core::mem::forget(self);
+            started?;
+            task.quiet(Peers::One(lock.home)).await?;
+            task.context.world.ring(lock.doorbell(ticket + 1));
+            quiet
+        })
+    }
+
+    /// What is added to the word to end this turn.
+    #[inline(always)]
+    fn passing_on(&self) -> u64 {
+        let held = Word(self.ticket << Word::HOLDER_BITS).claimed_by(self.context.pe());
+        held.passed_on().0.wrapping_sub(held.0)
+    }
+
     fn release(&self) -> Result<()> {
         let (context, lock) = (&self.context, Lock::new(&self.context, self.word)?);
-        let held = Word(self.ticket << Word::HOLDER_BITS).claimed_by(context.pe());
-        let change = held.passed_on().0.wrapping_sub(held.0);
+        let change = self.passing_on();
         let quiet = context.quiet();
         let started = match quiet {
             // The next holder would miss writes that are still in flight.

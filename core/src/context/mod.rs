@@ -4,9 +4,11 @@ mod atomic;
 mod batch;
 mod compare;
 mod leaving;
+mod lists;
 mod loan;
 mod local;
 mod lock;
+mod nonblocking;
 mod objects;
 mod rma;
 mod segments;
@@ -26,8 +28,10 @@ use crate::link::{Link, Work};
 use crate::{Capabilities, Completion, Endpoint, Peers, Result, Ticket, World};
 pub use batch::Batch;
 pub use compare::{Compare, Condition};
+pub(crate) use lists::ListLane;
 pub use local::SharedCell;
 pub use lock::LockGuard;
+pub use nonblocking::Nonblocking;
 pub use segments::Attachment;
 pub use strided::Strided;
 
@@ -182,6 +186,8 @@ impl Drop for ContextState<'_> {
 }
 
 /// A PE's handle for every operation: puts, gets, atomics, waits, locks and collectives.
+///
+/// Its calls block; [`nonblocking`](Self::nonblocking) gives them as futures.
 ///
 /// It is cheap to copy, and any number of threads may use it at once. Each context orders and
 /// completes its own operations; see [`fence`](Self::fence) and [`quiet`](Self::quiet).

@@ -1,7 +1,9 @@
 //! Everything that may have to wait, as futures.
 //!
-//! A future is a resumable state machine that needs no allocator. A context polls one in a loop,
-//! pausing between polls, and a proxy can poll one once a step. No waker is ever used.
+//! A future is a resumable state machine that needs no allocator. A blocking call polls one in a
+//! loop and pauses between polls, a proxy polls one once a step, and a
+//! [`Nonblocking`](super::Nonblocking) call hands one to an executor. These futures never use
+//! their waker: they note their [`Obstacle`], and whoever polls them decides when to do so again.
 
 use core::cell::Cell;
 use core::future::poll_fn;
@@ -11,14 +13,36 @@ use core::sync::atomic::Ordering::Acquire;
 use core::task::{Poll, Waker};
 use core::time::Duration;
 
+use super::loan::Loan;
 use super::{Context, Shared};
 use crate::error::require;
 use crate::link::Work;
+use crate::reactor::Words;
 use crate::wait::{Sleeper, Stopwatch};
-use crate::{Awaited, Completion, Error, Peers, Result, Start, Ticket};
+use crate::{
+    Atomic, AtomicScalar, Awaited, Completion, Error, Peers, Result, Scalar, Start, Ticket,
+    Transfer, Var,
+};
 
 /// How many pauses [`Context::spin`] makes: about a microsecond's worth, if they only spin.
 const EAGER_ROUNDS: u32 = 32;
+
+/// What a pending future found in its way when it was last polled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    #[default]
+    Unknown,
+    /// One of these words of this PE must change.
+    Variables(Words),
+    /// The same, for the words in which a member of a collective leaves its message.
+    Message(Words),
+    /// The link takes no more operations to this PE.
+    Room { pe: usize },
+    /// Operations are in flight.
+    Completion { peers: Peers, ticket: Ticket },
+    /// It is in line for the lock at this offset.
+    Lock { offset: u64, ticket: u64 },
+}
 
 /// One call's use of a context. It remembers what it is waiting for, for a timeout to say.
 #[derive(Debug)]
@@ -30,14 +54,24 @@ pub struct Task<'a> {
     /// Whether its thread has nothing else to do, so that a poll may [spin](Context::spin).
     pub(crate) blocks: bool,
     pub(crate) sleeper: Sleeper,
+    pub(crate) obstacle: Cell<Obstacle>,
+    /// The signature of the call that holds the team's slot over several collectives, or 0.
+    pub(crate) enclosing_call: Cell<u64>,
 }
 
 impl<'a> Task<'a> {
     /// A task that has not waited yet.
     #[inline]
     pub fn new(context: Context<'a>) -> Self {
-        let (awaited, awaits_all) = (Cell::new(Awaited::Proxy), Cell::new(false));
-        Self { context, awaited, awaits_all, blocks: false, sleeper: Sleeper::default() }
+        Self {
+            context,
+            awaited: Cell::new(Awaited::Proxy),
+            awaits_all: Cell::new(false),
+            blocks: false,
+            sleeper: Sleeper::default(),
+            obstacle: Cell::default(),
+            enclosing_call: Cell::new(0),
+        }
     }
 
     /// A task for [`block_on`](Self::block_on).
@@ -72,6 +106,66 @@ impl<'a> Task<'a> {
         poll_fn(move |_| poll().transpose().map_or(Poll::Pending, Poll::Ready))
     }
 
+    /// Whether the next poll may be long in coming, so that this one should not skip any check.
+    #[inline]
+    pub(crate) fn polls_seldom(&self) -> bool {
+        !self.blocks || self.sleeper.is_armed()
+    }
+
+    /// Is pending once, so that a loop which polls a peer pauses between its looks.
+    pub(crate) fn pause(&self) -> impl Future<Output = ()> {
+        let mut has_paused = false;
+        poll_fn(move |_| {
+            if core::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending }
+        })
+    }
+
+    /// Does `work`, and ends once its buffer is free.
+    ///
+    /// # Safety
+    ///
+    /// Its buffer stays valid until the future is dropped. A store, atomic or signal is aligned.
+    pub(crate) async unsafe fn perform(&self, work: Work) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        if unsafe { self.context.try_mapped(&work) } {
+            return Ok(());
+        }
+        self.context.admit(&work)?;
+        let peer = Peers::One(work.pe);
+        let loan = work.lends().then(|| Loan::new(self.context, peer, work.buffer()));
+        // SAFETY: if this future is dropped, the loan takes the buffer back.
+        let ticket = unsafe { self.start(work, false) }.await?;
+        if loan.is_some() {
+            self.reach(peer, ticket, Completion::Local).await?;
+        }
+        core::mem::forget(loan);
+        Ok(())
+    }
+
+    /// Reads the aligned value at `offset` on `pe`.
+    pub(crate) async fn load<T: Scalar>(&self, offset: u64, pe: usize) -> Result<T> {
+        let mut value = T::zeroed();
+        let get =
+            Transfer::Get { destination: NonNull::from(&mut value).cast(), len: size_of::<T>() };
+        // SAFETY: `value` is part of this future, which is pinned.
+        unsafe { self.perform(Work::new(pe, offset, get)) }.await?;
+        Ok(value)
+    }
+
+    /// Executes an atomic, and returns the old value.
+    pub(crate) async fn exchange<T: AtomicScalar>(
+        &self,
+        on: Var<'_, T>,
+        atomic: Atomic,
+        pe: usize,
+    ) -> Result<T> {
+        let mut old = T::zeroed();
+        let work = self.context.atomic_work(on, atomic, Some(&mut old), pe)?;
+        // SAFETY: `old` is part of this future, which is pinned. A variable is aligned.
+        unsafe { self.perform(work) }.await?;
+        Ok(old)
+    }
+
     /// Checks and starts `work`. Returns its ticket, or 0 if it is complete already.
     ///
     /// # Safety
@@ -88,8 +182,11 @@ impl<'a> Task<'a> {
         self.until(|| {
             state.locked(|shared| {
                 // SAFETY: the work is checked, and the caller vouches for the buffer.
-                let started = unsafe { shared.link.start(world, &mut work, more) }?;
-                Ok((started == Start::Started).then(|| shared.link.last()))
+                if unsafe { shared.link.start(world, &mut work, more) }? == Start::Busy {
+                    self.obstacle.set(Obstacle::Room { pe: work.pe });
+                    return Ok(None);
+                }
+                Ok(Some(shared.link.last()))
             })
         })
         .await
@@ -107,8 +204,15 @@ impl<'a> Task<'a> {
             Peers::One(pe) => self.awaited.set(Awaited::Completion { pe }),
             Peers::All => self.awaits_all.set(true),
         }
-        let poll = || state.locked(|shared| shared.link.reached(world, peers, ticket, level));
-        let outcome = self.until(|| Ok(poll()?.then_some(()))).await;
+        let poll = || {
+            let has_reached =
+                state.locked(|shared| shared.link.reached(world, peers, ticket, level))?;
+            if !has_reached {
+                self.obstacle.set(Obstacle::Completion { peers, ticket });
+            }
+            Ok(has_reached.then_some(()))
+        };
+        let outcome = self.until(poll).await;
         self.awaits_all.set(false);
         outcome
     }
@@ -152,7 +256,7 @@ impl<'a> Task<'a> {
 
     /// What to name in a timeout.
     #[cold]
-    fn culprit(&self) -> Awaited {
+    pub(super) fn culprit(&self) -> Awaited {
         let Context { world, state, .. } = self.context;
         if !self.awaits_all.get() {
             return self.awaited.get();

@@ -1,9 +1,10 @@
-//! Atomics that the transport lacks.
+//! What the transport lacks: some atomics, and [`lists`] of places.
 //!
-//! Where it has compare-and-swap of that width, the sender loops on that ([`swap`]). Where it has
+//! Where it has compare-and-swap of an atomic's width, the sender loops on that ([`swap`]). Where it has
 //! not, the target's CPU executes every atomic of the width, on a request that is put into its
 //! [`mailbox`]. No atomic is ever widened over a neighbouring word.
 
+pub(crate) mod lists;
 mod mailbox;
 mod swap;
 
@@ -24,6 +25,9 @@ pub(crate) const EXCHANGES: usize = u128::BITS as usize;
 
 /// The most that it has in flight to one PE. A stalled PE thus leaves room for the others.
 const EXCHANGES_TO_ONE: usize = EXCHANGES - 16;
+
+/// How many answers to lists it sends at once.
+const ANSWERS: usize = 8 * lists::LANES;
 
 /// How many peers one step serves.
 const SCAN: usize = 64;
@@ -76,7 +80,7 @@ impl Exchange {
     }
 }
 
-/// Runs a PE's emulated atomics, both those it sends and those it serves, on an endpoint of its own.
+/// Runs a PE's emulated atomics, and serves its peers' atomics and lists, on an endpoint of its own.
 /// Any thread may step it, so an atomic never depends on the context that began it.
 pub(crate) struct Agent {
     endpoint: Lent<dyn Endpoint>,
@@ -85,6 +89,9 @@ pub(crate) struct Agent {
     exchanges: heapless::Vec<Exchange, EXCHANGES>,
     /// One bit for each cell that an exchange has.
     used_cells: u128,
+    answers: heapless::Vec<lists::Answer, ANSWERS>,
+    /// Whether it has put an answer's values since it was last quiet.
+    has_lent: bool,
     /// The PE whose mailbox is looked at next.
     cursor: usize,
     /// How many gone peers the endpoint has abandoned.
@@ -96,8 +103,17 @@ unsafe impl Send for Agent {}
 
 impl Agent {
     pub(crate) fn new(endpoint: Lent<dyn Endpoint>) -> Self {
-        let exchanges = heapless::Vec::new();
-        Self { endpoint, last: 0, exchanges, used_cells: 0, cursor: 0, abandoned: 0 }
+        let (exchanges, answers) = (heapless::Vec::new(), heapless::Vec::new());
+        Self {
+            endpoint,
+            last: 0,
+            exchanges,
+            used_cells: 0,
+            answers,
+            has_lent: false,
+            cursor: 0,
+            abandoned: 0,
+        }
     }
 
     /// Takes a request, if there is room for it.
@@ -189,7 +205,9 @@ impl Agent {
         let quiet = self.endpoint.test(Peers::All, self.last, Completion::Remote);
         let owes =
             |pe: usize| !world.is_gone(pe) && world.routes.peers[pe].correspondent.owes_answer();
-        Ok(absorb_failure(world, quiet)? && !(0..world.size()).any(owes))
+        let is_quiet = absorb_failure(world, quiet)? && self.answers.is_empty();
+        self.has_lent &= !is_quiet;
+        Ok(is_quiet && !(0..world.size()).any(owes))
     }
 
     pub(crate) fn step(&mut self, world: &World<'_>) -> Result<bool> {
@@ -217,18 +235,21 @@ impl Agent {
 
     /// Serves the next few peers, and says whether any had a request.
     fn serve(&mut self, world: &World<'_>) -> Result<bool> {
-        if ![Width::Bits32, Width::Bits64]
-            .into_iter()
-            .any(|width| by_mail(&world.capabilities, width))
-        {
+        let has_mail = by_mail(&world.capabilities, Width::Bits32)
+            || by_mail(&world.capabilities, Width::Bits64);
+        if !has_mail && !world.serves_lists() {
             return Ok(false);
         }
         let mut worked = false;
         for _ in 0..SCAN.min(world.size()) {
-            self.cursor = if self.cursor + 1 == world.size() { 0 } else { self.cursor + 1 };
-            worked |= self.serve_mailbox(world, self.cursor)?;
+            let pe = if self.cursor + 1 == world.size() { 0 } else { self.cursor + 1 };
+            self.cursor = pe;
+            worked |= has_mail && self.serve_mailbox(world, pe)?;
+            worked |= pe != world.pe && self.serve_lists(world, pe);
         }
-        Ok(worked)
+        let is_answering = !self.answers.is_empty();
+        self.send_answers(world)?;
+        Ok(worked || is_answering)
     }
 
     /// Moves an exchange on if it can, and says whether it is still to be worked on.
@@ -262,8 +283,20 @@ impl Agent {
         offset: u64,
         transfer: Transfer,
     ) -> Result<bool> {
-        let operation = Operation::new(pe, offset, transfer, self.last + 1);
-        // SAFETY: the target is a checked word or a mailbox, and the control segment outlives
+        self.send_with(world, pe, offset, transfer, false)
+    }
+
+    /// The same, with the operation's [`more`](Operation::more).
+    fn send_with(
+        &mut self,
+        world: &World<'_>,
+        pe: usize,
+        offset: u64,
+        transfer: Transfer,
+        more: bool,
+    ) -> Result<bool> {
+        let operation = Operation { pe, offset, transfer, ticket: self.last + 1, more };
+        // SAFETY: the target is a checked word, a mailbox or a lane, and the control segment outlives
         // the agent's use of the endpoint, which `drop` ends.
         let started =
             !world.is_gone(pe) && unsafe { self.endpoint.start(&operation) }? == Start::Started;
@@ -276,7 +309,10 @@ impl Drop for Agent {
     fn drop(&mut self) {
         let swapping =
             self.exchanges.iter().any(|exchange| matches!(exchange.stage, Stage::Swapping { .. }));
-        while swapping && !self.endpoint.abandon(Peers::All) {
+        let is_lending = swapping
+            || (self.has_lent
+                && self.endpoint.test(Peers::All, self.last, Completion::Local) != Ok(true));
+        while is_lending && !self.endpoint.abandon(Peers::All) {
             core::hint::spin_loop();
         }
     }

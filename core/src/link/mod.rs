@@ -62,6 +62,11 @@ impl Link {
         }
     }
 
+    /// Tells it from the world's other links.
+    pub(crate) fn id(&self) -> usize {
+        self.id
+    }
+
     pub(crate) fn last(&self) -> Ticket {
         self.last
     }
@@ -290,6 +295,23 @@ impl Link {
             }
         }
         Ok(())
+    }
+
+    /// A cheaper [`fence`](Self::fence) between puts and stores to an unmapped `pe`, which holds
+    /// nothing else back. It returns false if the endpoint has none, so that the caller must wait.
+    pub(crate) fn fence_endpoint(&mut self, world: &World<'_>, pe: usize) -> Result<bool> {
+        if !self.capabilities.fences || !self.is_settled(world) {
+            return Ok(false);
+        }
+        match self.endpoint.fence(Peers::One(pe)) {
+            Ok(()) => Ok(true),
+            Err(error) => self.absorb(world, error).map(|()| false),
+        }
+    }
+
+    /// The error that has stopped it, if one has.
+    pub(crate) fn check_running(&mut self, world: &World<'_>) -> Result<()> {
+        self.settle(world).map(drop)
     }
 
     /// Whether operations to `peers` up to `ticket` have reached `level`, or been lost with a peer.

@@ -1,5 +1,7 @@
 //! The layout of the control segment: the symmetric memory that the library uses itself.
 
+use crate::collective::Span;
+use crate::emulate::lists::LANES;
 use crate::emulate::{EXCHANGES, MAILBOX_BYTES};
 use crate::wait::DOORBELL_BYTES;
 
@@ -21,7 +23,7 @@ const MOST_PES_WITH_CARGO: u64 = 64;
 const LEAST_SCRATCH_WITH_CARGO: usize = 4096;
 
 /// Offsets within the control segment, which begins at offset 0.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Control {
     pes: u64,
     pub(crate) teams: usize,
@@ -34,6 +36,22 @@ pub(crate) struct Control {
     /// Where the lanes begin, and how far apart those of two PEs are.
     first_lane: u64,
     lanes_len: u64,
+    /// Where the world's staging area, the words of lists and the lanes of lists begin.
+    world_staging: u64,
+    first_list_word: u64,
+    first_list_lane: u64,
+    /// The size of one lane for [lists](crate::emulate::lists).
+    pub(crate) list_lane_bytes: usize,
+}
+
+/// The 16-bit words of one lane for lists, in each direction between this PE and one peer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ListWords {
+    /// The peer writes the number of its latest request here, and its answer to this PE's.
+    pub(crate) asked: u64,
+    pub(crate) answered: u64,
+    /// The number of its request that this PE carried out last. Local.
+    pub(crate) served: u64,
 }
 
 /// One team's part of the control segment.
@@ -91,20 +109,19 @@ impl Control {
         let (pes, first_team) = (pes as u64, Self::mailbox(pes).next_multiple_of(LINE));
         let has_cargo = pes <= MOST_PES_WITH_CARGO && scratch >= LEAST_SCRATCH_WITH_CARGO;
         let cargo = if has_cargo { CARGO } else { 0 };
-        let mut control = Self {
-            pes,
-            teams,
-            scratch,
-            cargo,
-            first_team,
-            team_len: 0,
-            first_lane: 0,
-            lanes_len: 0,
-        };
-        control.team_len = control.team(0).work + control.work() as u64 - first_team;
+        let mut control = Self { pes, teams, scratch, cargo, first_team, ..Self::default() };
+        control.team_len =
+            control.team(0).work + (control.work() + control.team_staging()) as u64 - first_team;
         control.first_lane = control.keyed_set(control.lanes()).work;
         control.lanes_len =
             (control.lanes() as u64 * (control.lane_in() + LANE_OWN)).next_multiple_of(LINE);
+        control.world_staging =
+            (control.lock_note(0) + 8 * control.lock_notes()).next_multiple_of(LINE);
+        control.first_list_word = control.world_staging + control.staging(0).len as u64;
+        control.first_list_lane = control.list_words(pes as usize, 0).asked.next_multiple_of(LINE);
+        // A fixed amount is shared among the peers, until each has only a small part of it.
+        let for_each_peer = (teams * scratch / (pes as usize - 1).max(1)).max(scratch / 2);
+        control.list_lane_bytes = (for_each_peer / LANES).next_multiple_of(64);
         control
     }
 
@@ -154,6 +171,21 @@ impl Control {
         TeamArea { arrivals, message_len, counts, abandoned, answer, slots, scratch, work }
     }
 
+    /// The size of a team's staging area. Each half has at least 8 bytes for every member.
+    fn team_staging(&self) -> usize {
+        self.scratch.max(16 * self.pes as usize).next_multiple_of(LINE as usize)
+    }
+
+    /// Where the collectives of the team in `slot` keep copies of memory that is not symmetric. The
+    /// world has a larger area than the others, so that it moves more in one piece.
+    pub(crate) fn staging(&self, slot: usize) -> Span {
+        let len = self.team_staging();
+        match slot {
+            0 => Span { offset: self.world_staging, len: len.max(self.teams / 2 * self.scratch) },
+            _ => Span { offset: self.team(slot).work + self.work() as u64, len },
+        }
+    }
+
     /// The area of the keyed active set in `place`. It uses only the work area, which is its own.
     #[inline]
     pub(crate) fn keyed_set(&self, place: usize) -> TeamArea {
@@ -191,7 +223,25 @@ impl Control {
         256 + 2 * self.pes
     }
 
+    #[inline(always)]
+    pub(crate) fn list_words(&self, peer: usize, lane: usize) -> ListWords {
+        let asked = self.first_list_word + 6 * (peer * LANES + lane) as u64;
+        ListWords { asked, answered: asked + 2, served: asked + 4 }
+    }
+
+    /// Where `pe` packs its requests to `peer`, and finds the answers.
+    #[inline(always)]
+    pub(crate) fn list_outbox(&self, pe: usize, peer: usize, lane: usize) -> u64 {
+        let among_others = peer - usize::from(peer > pe);
+        self.first_list_lane + (2 * (among_others * LANES + lane) * self.list_lane_bytes) as u64
+    }
+
+    /// Where `pe` finds the requests of `peer`, and packs the answers.
+    pub(crate) fn list_inbox(&self, pe: usize, peer: usize, lane: usize) -> u64 {
+        self.list_outbox(pe, peer, lane) + self.list_lane_bytes as u64
+    }
+
     pub(crate) fn len(&self) -> usize {
-        (self.lock_note(0) + 8 * self.lock_notes()) as usize
+        self.list_outbox(0, self.pes as usize, 0) as usize
     }
 }

@@ -15,8 +15,8 @@ use crate::emulate::Agent;
 use crate::route::{Place, Routes};
 use crate::team::Slot;
 use crate::{
-    Allocator, AtomicOp, Bootstrap, Capabilities, Error, Result, Segment, SymmetricHeap, Transport,
-    Wait, Width,
+    Allocator, AtomicOp, Bootstrap, Capabilities, Error, Reactor, Result, Segment, SymmetricHeap,
+    Transport, Wait, Width,
 };
 use control::{Control, MAX_LANES, MAX_TEAMS};
 pub use start::Parts;
@@ -28,10 +28,12 @@ pub struct World<'a> {
     pub(crate) routes: Routes<'a>,
     pub(crate) pe: usize,
     pub(crate) wait: &'a dyn Wait,
+    pub(crate) reactor: Option<&'a dyn Reactor>,
     pub(crate) capabilities: Capabilities,
     pub(crate) control: Control,
     /// Whether any segment has had an unmapped member, so that waits must make progress.
     networked: AtomicBool,
+    serves_lists: bool,
     pub(crate) agent: SpinMutex<Agent>,
     pub(crate) heap: SymmetricHeap<'a>,
     heap_size: usize,
@@ -111,6 +113,12 @@ impl World<'_> {
             && (self.capabilities.target_progress
                 || by_mail(Width::Bits32)
                 || by_mail(Width::Bits64))
+    }
+
+    /// Whether peers may send this PE their [gathers](crate::Context::gather) and scatters, which it
+    /// answers only in [`progress`](Self::progress). PEs that all map each other send none.
+    pub fn serves_lists(&self) -> bool {
+        self.serves_lists
     }
 
     /// Does a bounded amount of what peers need from this PE: it lets the transport run and

@@ -15,7 +15,7 @@ use crate::route::Routes;
 use crate::segment::WINDOW_BITS;
 use crate::team::BUILT_IN_TEAMS;
 use crate::{
-    Allocator, Block, Bootstrap, Endpoint, Error, Growth, MAX_PES, Peer, Result, Segment,
+    Allocator, Block, Bootstrap, Endpoint, Error, Growth, MAX_PES, Peer, Reactor, Result, Segment,
     SymmetricHeap, Transport, Wait, World,
 };
 
@@ -46,6 +46,8 @@ pub struct Parts<'a> {
     pub heap_align: usize,
     /// How to block.
     pub wait: &'a dyn Wait,
+    /// What wakes the tasks of pending futures. Without one, each wakes its own task at once.
+    pub reactor: Option<&'a dyn Reactor>,
     /// At least one for each PE.
     pub peers: &'a mut [Peer],
     /// One for each symmetric object that is live at once.
@@ -53,7 +55,7 @@ pub struct Parts<'a> {
     /// The most teams that a PE is in at once, counting the world and the shared team: 2 to 64, 64 at first.
     pub teams: usize,
     /// The most bytes that a collective gathers along with its synchronisation: a multiple of 128
-    /// up to 16 MiB, 8192 at first. Each team takes eight times as much.
+    /// up to 16 MiB, 8192 at first. Each team takes about ten times as much.
     pub scratch: usize,
 }
 
@@ -85,11 +87,24 @@ impl<'a> Parts<'a> {
             heap_growth: None,
             heap_align: 4096,
             wait,
+            reactor: None,
             peers,
             blocks,
             teams: MAX_TEAMS,
             scratch: 8192,
         }
+    }
+
+    /// Sets the sizes for a small machine: no teams but the world and the shared one, and the least
+    /// scratch. With these, up to 8 PEs and a heap of 8 KiB, a PE needs less than 64 KiB in all.
+    #[must_use]
+    pub fn small(self) -> Self {
+        Self { teams: BUILT_IN_TEAMS, scratch: 128, heap_align: 64, ..self }
+    }
+
+    /// How many bytes the library takes from `allocator` in a job of `pes`, beside the heap.
+    pub fn control_bytes(&self, pes: usize) -> usize {
+        Control::new(pes.max(1), self.teams, self.scratch).len()
     }
 
     /// Allocates the control segment and the heap.
@@ -121,8 +136,7 @@ impl<'a> Parts<'a> {
             let region = allocator.allocate(layout.ok_or(too_large)?)?;
             Ok(OwnedSegment { segment: Segment::new(window, region), allocator })
         };
-        let control =
-            owned(0, self.allocator, Control::new(size, self.teams, self.scratch).len(), 128)?;
+        let control = owned(0, self.allocator, self.control_bytes(size), 128)?;
         require(control.segment.region.host.is_some(), "the main allocator must give host memory")?;
         Ok((control, owned(1, self.heap_allocator, whole, self.heap_align)?))
     }
@@ -234,9 +248,11 @@ impl<'a> World<'a> {
             routes: Routes::new(peers),
             pe,
             wait: parts.wait,
+            reactor: parts.reactor,
             capabilities: parts.transport.capabilities(),
             control: Control::new(size, parts.teams, parts.scratch),
             networked: false.into(),
+            serves_lists: !all_mapped[0],
             // SAFETY: the world holds the borrow for `'a`.
             agent: SpinMutex::new(Agent::new(unsafe { Lent::endpoint(parts.endpoint) })),
             // SAFETY: the world owns the region, and every PE has attached it.

@@ -44,7 +44,7 @@ fn structures_are_moved_and_reduced_in_rank_order() {
             pe.get(&mut last, array.slice(len - 1..)?, 2)?;
             assert_eq!(last, [Affine::of(2, len - 1)]);
             pe.barrier_all()?;
-            pe.reduce_by(world, &array, &array, Affine::then)?;
+            pe.reduce(world, &array, &array, Affine::then)?;
             // SAFETY: the reduction has ended, and nothing else writes the array.
             let totals = unsafe { pe.local_slice(&array) }?;
             assert!(totals.iter().copied().eq((0..len).map(|index| Affine::over(3, index))));
