@@ -48,10 +48,20 @@ extern "C" fn in_child() {
     }
 }
 
-/// A number that is higher in a forked child than in its parent, once any [`Unforked`] has been
-/// made. It tells the two apart without a system call.
+#[inline]
+fn install_fork_handlers() {
+    static HANDLERS: Once = Once::new();
+    HANDLERS.call_once(|| {
+        // SAFETY: the child's handler makes only system calls, and unlocks its own lock.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    });
+}
+
+/// A number that is higher in a forked child than it was in its parent. It tells the two apart
+/// without a system call.
 #[inline]
 pub fn fork_depth() -> u32 {
+    install_fork_handlers();
     FORK_DEPTH.load(Relaxed)
 }
 
@@ -62,11 +72,7 @@ pub struct Unforked(ManuallyDrop<OwnedFd>);
 impl Unforked {
     /// Calls `open`, which must not block, at a time when no thread forks.
     pub fn new<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
-        static HANDLERS: Once = Once::new();
-        HANDLERS.call_once(|| {
-            // SAFETY: the child's handler makes only system calls, and unlocks its own lock.
-            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-        });
+        install_fork_handlers();
         let mut list = lock_list();
         let fd = open()?;
         list.insert(fd.as_raw_fd());
