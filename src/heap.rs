@@ -34,13 +34,26 @@ impl Job {
     /// # Ok::<(), farput::Error>(())
     /// ```
     pub fn heap(&self, kind: HeapKind) -> Result<Heap<'_>> {
-        let (context, second) = (self.context(), &self.instance.memory().second_heap);
-        let heap = match second.get() {
-            _ if kind == self.instance.settings.heap => context.world().main_heap(),
-            Some(second) => second.get(),
-            None => self.add_heap(kind).map(|added| second.get_or_init(|| added).get())?,
+        if self.existing_heap(kind).is_none() {
+            let added = self.add_heap(kind)?;
+            self.instance.memory().second_heap.get_or_init(|| added);
+        }
+        Ok(self.existing_heap(kind).expect("it exists by now"))
+    }
+
+    /// The same, unless that heap has not been made yet. Peers take no part.
+    pub fn existing_heap(&self, kind: HeapKind) -> Option<Heap<'_>> {
+        let context = self.context();
+        let heap = match kind == self.heap_kind() {
+            true => context.world().main_heap(),
+            false => self.instance.memory().second_heap.get()?.get(),
         };
-        Ok(Heap { context, heap })
+        Some(Heap { context, heap })
+    }
+
+    /// The kind of the main heap, on which [`Context::alloc`] allocates.
+    pub fn heap_kind(&self) -> HeapKind {
+        self.instance.settings.heap
     }
 
     fn add_heap(&self, kind: HeapKind) -> Result<SecondHeap> {

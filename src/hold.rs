@@ -3,6 +3,7 @@
 use farput_core::{Symmetric, Team};
 
 use crate::owned::borrower;
+use crate::untyped::Host;
 use crate::{
     Borrower, Communicator, CommunicatorOnStream, Device, Heap, Job, OnStream, Owned, OwnedContext,
     Result, TeamSegment,
@@ -18,6 +19,7 @@ pub type OwnedTeam = Owned<Team<'static>, Job>;
 pub type OwnedDevice = Owned<Device<'static>, Job>;
 
 borrower!(OwnedContext<'static> => OwnedContext<'a>);
+borrower!(Host<'static> => Host<'a>);
 borrower!(Heap<'static> => Heap<'a>);
 borrower!(TeamSegment<'static> => TeamSegment<'a>);
 borrower!(Device<'static> => Device<'a>);

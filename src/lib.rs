@@ -23,6 +23,7 @@
 //! | Communicate in the order of a stream or a graph | [`Device::on_stream`] |
 //! | Run collectives on any device arrays | [`Job::communicator`] |
 //! | Keep handles without borrowing their job | [`Job::own`], [`Owned`] |
+//! | Write a binding to another language | [`untyped`] |
 //! | Add a backend | [`backend`] |
 //! | Embed the bare core | [`farput_core`] |
 
@@ -60,6 +61,7 @@ mod segment;
 mod settings;
 mod spawn;
 mod unique_id;
+pub mod untyped;
 
 pub use backend::Backend;
 #[cfg(feature = "ro-mpi")]

@@ -56,10 +56,6 @@ pub(crate) struct RingServer<'a> {
 }
 
 impl<'a> RingServer<'a> {
-    pub fn instance(&self) -> &'a Arc<Instance> {
-        self.server.instance
-    }
-
     /// Drains a ring until the thread is stopped. `wrap` may build another proxy around the ring's.
     ///
     /// # Safety

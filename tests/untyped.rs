@@ -1,4 +1,4 @@
-//! The layer that bindings use. The tests of `farput.h` cover its streams and communicators.
+//! The layer that bindings use. The device tests cover its streams and communicators.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -37,7 +37,8 @@ fn a_put_from_the_device_heap_arrives_before_its_signal() {
         let inbox = pe.alloc_zeroed::<u8>(16)?;
         pe.write(&source, &[pe.pe() as u8 + 1; 8])?;
         pe.quiet()?;
-        let from = std::ptr::with_exposed_provenance_mut(host.address_of((&source).into()).unwrap());
+        let from =
+            std::ptr::with_exposed_provenance_mut(host.address_of((&source).into()).unwrap());
         let (data, variable) = (inbox.slice(..8)?, inbox.slice(8..)?);
         let signal = Some(Signal { variable, op: SignalOp::Add, value: 3 });
         let mut received = [0_u8; 8];

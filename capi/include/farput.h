@@ -10,7 +10,7 @@
  * - Any thread may make any call. A call marked "collective" is made by all PEs or all members, in
  *   the same order; a wrong argument on one of them fails it on all.
  * - A handle is checked in each call: one that is NULL, closed or made up is an error.
- * - A symmetric object is named by its address in this PE's heap.
+ * - A symmetric object is named by its address in one of this PE's heaps.
  * - Later versions only add calls and enumerators. Treat an unknown status as a failure. */
 #ifndef FARPUT_H
 #define FARPUT_H
@@ -134,6 +134,15 @@ farput_status farput_acknowledge_failure(farput_job* job, int pe);
 farput_status farput_alloc(farput_job* job, size_t bytes, size_t alignment, void** address);
 farput_status farput_alloc_zeroed(farput_job* job, size_t bytes, void** address);
 
+/* A job has the heap that FARPUT_HEAP names, and may have one of the other kind too. Every call
+ * takes addresses on either. The first allocation on the other kind makes that heap, as large as
+ * the main one would be. */
+typedef enum farput_heap_kind { FARPUT_HEAP_HOST = 0, FARPUT_HEAP_DEVICE = 1 } farput_heap_kind;
+farput_status farput_alloc_in(farput_job* job, farput_heap_kind heap, size_t bytes,
+                              size_t alignment, void** address);
+farput_status farput_alloc_zeroed_in(farput_job* job, farput_heap_kind heap, size_t bytes,
+                                     void** address);
+
 /* Collective, after a barrier on the job's context. Quiet other contexts and devices first.
  * With NULL it does nothing and waits for nobody, so all PEs pass NULL or none does. */
 farput_status farput_free(farput_job* job, void* address);
@@ -141,6 +150,10 @@ farput_status farput_free(farput_job* job, void* address);
 /* In bytes: the whole heap, what live objects take, and the largest object that would fit. They
  * are the same on every PE. Pass NULL for any that is not wanted. */
 farput_status farput_heap_usage(farput_job* job, size_t* size, size_t* used, size_t* largest_free);
+
+/* The same for either heap. All are 0 for one that has not been made. */
+farput_status farput_heap_usage_in(farput_job* job, farput_heap_kind heap, size_t* size,
+                                   size_t* used, size_t* largest_free);
 
 /* Where host threads can load and store `pe`'s part of an object, or NULL if they cannot. */
 farput_status farput_ptr(farput_job* job, const void* address, int pe, void** mapped);
@@ -415,7 +428,7 @@ farput_status farput_stream_reduce_scatter(farput_device* device, void* stream,
 /* A group of PEs, with a workspace on their GPUs. It needs no farput_device. */
 typedef struct farput_communicator farput_communicator;
 
-/* Collective over `team`, which must outlive it. Its members are the `count` team ranks at `ranks`,
+/* Collective over `team`. Its members are the `count` team ranks at `ranks`,
  * the caller's among them, or for NULL the whole team. A call takes at most `blocks` blocks. For
  * that and for `workspace_bytes`, 0 is the default. */
 farput_status farput_communicator_open(farput_job* job, const farput_team* team, const int* ranks,
@@ -484,6 +497,16 @@ farput_status farput_alloc(farput_job* job, size_t bytes, size_t alignment, T** 
 }
 template <class T> farput_status farput_alloc_zeroed(farput_job* job, size_t bytes, T** address) {
     return farput_alloc_zeroed(job, bytes, reinterpret_cast<void**>(address));
+}
+template <class T>
+farput_status farput_alloc_in(farput_job* job, farput_heap_kind heap, size_t bytes,
+                              size_t alignment, T** address) {
+    return farput_alloc_in(job, heap, bytes, alignment, reinterpret_cast<void**>(address));
+}
+template <class T>
+farput_status farput_alloc_zeroed_in(farput_job* job, farput_heap_kind heap, size_t bytes,
+                                     T** address) {
+    return farput_alloc_zeroed_in(job, heap, bytes, reinterpret_cast<void**>(address));
 }
 template <class T>
 farput_status farput_device_address(farput_device* device, const T* address, T** for_kernels) {

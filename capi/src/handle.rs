@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
 
-use farput::CoreError;
+use farput::Error;
 
 use crate::locked;
 
@@ -111,9 +111,16 @@ impl<T> Handle<T> {
 }
 
 impl<T: Handled> Handle<T> {
-    /// Its value, if it is open.
+    /// Its value, if it is open, for as long as the call has this argument.
     #[inline]
-    pub fn get(self) -> Option<&'static T> {
+    pub fn get(&self) -> Option<&T> {
+        self.until_closed()
+    }
+
+    /// Its value, if it is open. This is for OpenSHMEM, whose whole state is global: the caller
+    /// keeps the reference only for the call that it serves.
+    #[inline]
+    pub fn until_closed(self) -> Option<&'static T> {
         let is_open = (self.0 >> KIND_SHIFT) as u8 == T::KIND as u8
             && self.entry().handle.load(Acquire) == self.0;
         // SAFETY: an open handle of this kind has a `T`. Both interfaces forbid closing a handle
@@ -125,13 +132,13 @@ impl<T: Handled> Handle<T> {
     ///
     /// # Safety
     ///
-    /// If it is open, it came from [`Owned::leak`], and no call is using it.
+    /// If it is open, it came from [`Registered::leak`], and no call is using it.
     pub unsafe fn close(self) -> Option<Box<T>> {
         self.get()?;
         let entry = self.entry();
         entry.handle.compare_exchange(self.0, 0, AcqRel, Relaxed).ok()?;
         entry.for_c.iter().for_each(|word| word.store(0, Relaxed));
-        // SAFETY: `Owned::new` made the box, and only one caller has passed the exchange above.
+        // SAFETY: `Registered::new` made the box, and only one caller has passed the exchange above.
         let value = unsafe { Box::from_raw(entry.value.load(Relaxed).cast()) };
         locked(&SUPPLY).free.push(self.0 % ENTRIES);
         Some(value)
@@ -139,10 +146,10 @@ impl<T: Handled> Handle<T> {
 }
 
 /// A value with an open handle, which closes when this is dropped.
-pub struct Owned<T: Handled>(Handle<T>);
+pub struct Registered<T: Handled>(Handle<T>);
 
-impl<T: Handled> Owned<T> {
-    pub fn new(value: T) -> Result<Self, CoreError> {
+impl<T: Handled> Registered<T> {
+    pub fn new(value: T) -> Result<Self, Error> {
         let handle = Handle(locked(&SUPPLY).next(T::KIND)?, PhantomData);
         handle.entry().value.store(Box::into_raw(Box::new(value)).cast(), Relaxed);
         handle.entry().handle.store(handle.0, Release);
@@ -170,7 +177,7 @@ impl<T: Handled> Owned<T> {
     }
 }
 
-impl<T: Handled> Deref for Owned<T> {
+impl<T: Handled> Deref for Registered<T> {
     type Target = T;
 
     #[inline]
@@ -180,17 +187,17 @@ impl<T: Handled> Deref for Owned<T> {
     }
 }
 
-impl<T: Handled> Drop for Owned<T> {
+impl<T: Handled> Drop for Registered<T> {
     fn drop(&mut self) {
         drop(Self(self.0).into_inner());
     }
 }
 
 impl Supply {
-    fn next(&mut self, kind: Kind) -> Result<usize, CoreError> {
+    fn next(&mut self, kind: Kind) -> Result<usize, Error> {
         let index = self.free.pop().unwrap_or(self.used);
         if index == ENTRIES {
-            return Err(CoreError::Limit {
+            return Err(Error::Limit {
                 what: "open handles",
                 need: ENTRIES as u64 + 1,
                 limit: ENTRIES as u64,
@@ -204,37 +211,37 @@ impl Supply {
 }
 
 /// The open handles of one kind that a job owns.
-pub struct Handles<T: Handled>(Mutex<Vec<Owned<T>>>);
+pub struct Handles<T: Handled>(Mutex<Vec<Registered<T>>>);
 
 impl<T: Handled> Handles<T> {
     pub const fn new() -> Self {
         Self(Mutex::new(Vec::new()))
     }
 
-    pub fn add(&self, value: T) -> Result<Handle<T>, CoreError> {
-        Owned::new(value).map(|owned| self.keep(owned))
+    pub fn add(&self, value: T) -> Result<Handle<T>, Error> {
+        Registered::new(value).map(|value| self.keep(value))
     }
 
-    pub fn keep(&self, owned: Owned<T>) -> Handle<T> {
-        let handle = owned.handle();
-        locked(&self.0).push(owned);
+    pub fn keep(&self, value: Registered<T>) -> Handle<T> {
+        let handle = value.handle();
+        locked(&self.0).push(value);
         handle
     }
 
     /// Closes `handle` and gives its value, if it is one of these.
     pub fn remove(&self, handle: Handle<T>) -> Option<Box<T>> {
         let mut open = locked(&self.0);
-        let index = open.iter().rposition(|owned| owned.handle() == handle)?;
+        let index = open.iter().rposition(|value| value.handle() == handle)?;
         Some(open.swap_remove(index).into_inner())
     }
 
     /// Closes those that `keep` refuses. No other thread can close one meanwhile.
     pub fn retain(&self, mut keep: impl FnMut(&T) -> bool) {
-        locked(&self.0).retain(|owned| keep(owned));
+        locked(&self.0).retain(|value| keep(value));
     }
 
     /// Calls `visit` for each. No other thread can close one meanwhile.
     pub fn for_each(&self, mut visit: impl FnMut(&T)) {
-        locked(&self.0).iter().for_each(|owned| visit(owned));
+        locked(&self.0).iter().for_each(|value| visit(value));
     }
 }

@@ -1,25 +1,19 @@
-//! farput for C and C++.
+//! farput for C and C++. It uses only the public API of `farput` and of its crates.
+//!
+//! | Start reading at | For |
+//! |---|---|
+//! | [`native`] | `farput.h`: any number of jobs, and errors as return values |
+//! | [`shmem`] | OpenSHMEM's `shmem.h`: one job for the process, which any error ends |
+//! | [`handle`] | The table of checked handles, which both give out |
 
 mod allocator;
 mod handle;
 mod native;
 mod out;
+mod shared_job;
 mod shmem;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
+mod sync;
 
 use handle::Handle;
 use out::Out;
-
-/// A panic spoils no lock: it either aborts, or finds each change under the lock to be one step.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Finishes `job`. Where the other C interface holds it too, the job goes on after a barrier.
-fn finish(job: &std::sync::Arc<farput::Job>) -> Result<(), farput::CoreError> {
-    match std::sync::Arc::strong_count(job) {
-        1 => job.finish_shared(),
-        _ => job.context().barrier_all(),
-    }
-}
+use sync::locked;

@@ -143,9 +143,9 @@ impl<'a, T: Element> Slice<'a, T> {
         self.len * size_of::<T>()
     }
 
-    /// The offset, once it is sure that this is `world`'s memory and has `need` elements.
+    /// Its [`offset`](Self::offset), after checking that it is `world`'s memory and has at least
+    /// `need` elements.
     #[inline(always)]
-    #[doc(hidden)]
     pub fn offset_in(&self, world: &World<'_>, need: usize) -> Result<u64> {
         require(
             core::ptr::addr_eq(self.world, world),
@@ -153,6 +153,21 @@ impl<'a, T: Element> Slice<'a, T> {
         )?;
         fits(need, self.len)?;
         Ok(self.offset)
+    }
+}
+
+impl<'a> Slice<'a, u8> {
+    /// The same memory as elements of another type, if it is aligned for them and holds a whole
+    /// number of them.
+    #[inline]
+    pub fn cast<T: Element>(&self) -> Result<Slice<'a, T>> {
+        crate::link::check_aligned(self.offset, align_of::<T>())?;
+        let len = self.len.checked_div(size_of::<T>()).unwrap_or(0);
+        require(
+            len * size_of::<T>() == self.len,
+            "these bytes are not a whole number of elements",
+        )?;
+        Ok(Slice::new(self.world, self.offset, len))
     }
 }
 

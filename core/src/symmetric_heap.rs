@@ -13,8 +13,7 @@ use crate::{Allocator, Block, Bootstrap, Error, Result, Segment};
 const HUGE_PAGE_BITS: u32 = 21;
 
 /// What must be done before objects use more of a heap, such as mapping it for GPUs. Places are
-/// counted from the heap's start. Not a promised interface.
-#[doc(hidden)]
+/// counted from the heap's start.
 pub trait Growth: Sync {
     /// Makes `heap` usable at least to the end of `object`, and returns how many bytes are. That
     /// number is the same on all PEs, which call this together, inside an allocation.
@@ -25,8 +24,7 @@ pub trait Growth: Sync {
     fn seam(&self, heap: &Segment, object: Range<u64>) -> Option<u64>;
 }
 
-/// This PE's part of a heap that all PEs have. Not a promised interface.
-#[doc(hidden)]
+/// This PE's part of a heap that all PEs have.
 pub struct SymmetricHeap<'a> {
     pub(crate) segment: Segment,
     align: usize,
@@ -63,6 +61,12 @@ impl<'a> SymmetricHeap<'a> {
         let blocks = SpinMutex::new(Heap::new(unsafe { Lent::new(blocks) }, size));
         let usable = AtomicU64::new(if growth.is_some() { 0 } else { u64::MAX });
         Self { segment, align, allocator, growth, usable, blocks }
+    }
+
+    /// Its offsets, and this PE's memory.
+    #[inline]
+    pub fn segment(&self) -> Segment {
+        self.segment
     }
 
     pub(crate) fn check_align(&self, align: usize) -> Result<()> {

@@ -54,14 +54,13 @@ impl Served {
             !options.without_peer_atomics && instance.device_heap.has_peer_atomics();
         let heaps = Heaps { addresses, has_peer_atomics };
         let state = Arc::new(SharedState::new(world, platform, version, heaps, sync)?);
-        let shared = state.clone();
+        let (shared, of_thread) = (state.clone(), instance.clone());
         let start = || {
             ProxyThread::for_ring(instance, 0, move |server| {
                 // SAFETY: the state is this world's, and the caller keeps `sync`. None of the buffers
                 // is ever behind a plain reference.
                 unsafe {
-                    let (consumer, buffers, wrap) =
-                        shared.proxy_parts(server.instance().world())?;
+                    let (consumer, buffers, wrap) = shared.proxy_parts(of_thread.world())?;
                     server.drain(consumer, buffers, wrap)
                 }
             })

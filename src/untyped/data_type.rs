@@ -32,8 +32,9 @@ pub enum DataType {
     Bf16,
 }
 
-pub(super) const NO_SCALAR: Error =
-    Error::Invalid { rule: "only reductions take 16-bit floats: give others their bits, as unsigned integers" };
+pub(super) const NO_SCALAR: Error = Error::Invalid {
+    rule: "only reductions take 16-bit floats: give others their bits, as unsigned integers",
+};
 
 /// Evaluates `$body` with `$T` as the [`Scalar`](farput_core::Scalar) that `$type` names. For a 16-bit
 /// float it gives an error, or evaluates the arms that follow.

@@ -166,7 +166,12 @@ impl<'a> Host<'a> {
     /// still meets the team, so that the others' call fails too and none waits for it.
     #[inline]
     pub fn fail_together<T, E>(&self, team: &Team<'_>, checked: Result<T, E>) -> Result<T, E> {
-        checked.inspect_err(|_| self.context.refuse_collective(team))
+        if checked.is_err() {
+            // The others learn that this PE's part has failed. Its own error says why.
+            let refusal = Err(Error::Invalid { rule: "an argument is wrong" });
+            let _ = self.context.block_on_team(async |task| task.fcollect(team, refusal).await);
+        }
+        checked
     }
 
     fn typed<'s, T: Element>(

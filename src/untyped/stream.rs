@@ -71,7 +71,8 @@ fn atomic_as<W: AtomicInteger, F: AtomicScalar>(
     pe: usize,
 ) -> Result<()> {
     use AtomicOp::{Add, And, CompareSwap, Fetch, FloatAdd, Or, Swap, Xor};
-    let (float, word, value) = (word.cast::<F>()?.at(0), word.cast::<W>()?.at(0), from_bits(operand));
+    let (float, word, value) =
+        (word.cast::<F>()?.at(0), word.cast::<W>()?.at(0), from_bits(operand));
     match (op, old) {
         (Swap, None) => on.set(word, value, pe),
         (Add, None) => on.add(word, value, pe),
@@ -84,7 +85,9 @@ fn atomic_as<W: AtomicInteger, F: AtomicScalar>(
         }
         (Fetch, Some(old)) => on.fetch(old.cast()?, word, pe),
         (Swap, Some(old)) => on.swap(old.cast()?, word, value, pe),
-        (CompareSwap, Some(old)) => on.compare_swap(old.cast()?, word, from_bits(comparand), value, pe),
+        (CompareSwap, Some(old)) => {
+            on.compare_swap(old.cast()?, word, from_bits(comparand), value, pe)
+        }
         (Add, Some(old)) => on.fetch_add(old.cast()?, word, value, pe),
         (And, Some(old)) => on.fetch_and(old.cast()?, word, value, pe),
         (Or, Some(old)) => on.fetch_or(old.cast()?, word, value, pe),

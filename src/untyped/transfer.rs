@@ -50,7 +50,7 @@ impl Host<'_> {
         pe: usize,
         returns: Returns,
     ) -> Result<()> {
-        let signal = signal.map(|Signal { variable, op, value }| {
+        let signal = signal.map(|Signal { variable, op, value }| -> Result<_> {
             let offset = variable.cast::<u64>()?.offset_in(self.context().world(), 1)?;
             Ok(farput_core::Signal { offset, op, value })
         });

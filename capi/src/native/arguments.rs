@@ -1,9 +1,11 @@
 //! Checking what C passes.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
-use farput::{Compare, Reduction, SignalOp};
+use farput::untyped::{DataType, Host};
+use farput::{GpuArray, Slice};
 
 use super::error::{Failure, Result};
 use crate::handle::{Handled, Handles};
@@ -26,12 +28,12 @@ impl<T> Argument for Option<T> {
     }
 }
 
-impl<T: Handled> Argument for Handle<T> {
-    type Checked = &'static T;
+impl<'a, T: Handled> Argument for &'a Handle<T> {
+    type Checked = &'a T;
 
     #[inline]
-    fn check(self) -> std::result::Result<&'static T, Flaw> {
-        self.get().ok_or(match self == Self::NULL {
+    fn check(self) -> std::result::Result<&'a T, Flaw> {
+        self.get().ok_or(match *self == Handle::NULL {
             true => "is NULL",
             false => "is closed already, or is not a handle of that kind",
         })
@@ -74,7 +76,7 @@ pub fn close<T: Handled>(open: &Handles<T>, handle: Handle<T>, name: &str) -> Re
     if handle == Handle::NULL {
         return Ok(None);
     }
-    given(handle, name)?;
+    given(&handle, name)?;
     let value = open.remove(handle);
     Ok(Some(*value.ok_or_else(|| refuse(name, "is another job's, or one that the job keeps"))?))
 }
@@ -86,7 +88,7 @@ pub fn close<T: Handled>(open: &Handles<T>, handle: Handle<T>, name: &str) -> Re
 /// As for [`Handle::close`].
 pub unsafe fn reclaim<T: Handled>(handle: Handle<T>, name: &str) -> Result<Option<Box<T>>> {
     if handle != Handle::NULL {
-        given(handle, name)?;
+        given(&handle, name)?;
     }
     // SAFETY: the caller's promise is passed on.
     Ok(unsafe { handle.close() })
@@ -98,45 +100,64 @@ pub fn natural(number: c_int, name: &str) -> Result<usize> {
     number.try_into().map_err(|_| Failure::invalid(format!("`{name}` is {number}: use 0 or more")))
 }
 
-/// What a value of the C enum `name` stands for, given its `meanings` in order from `first`.
-#[inline]
-pub fn chosen<T: Copy>(value: c_int, first: c_int, meanings: &[T], name: &str) -> Result<T> {
-    let index = value.checked_sub(first).and_then(|index| usize::try_from(index).ok());
-    let meaning = index.and_then(|index| meanings.get(index).copied());
-    meaning.ok_or_else(|| Failure::invalid(format!("{value} is not a {name} of this version")))
-}
-
 /// A rank or a size for C, to whom -1 is none.
 pub fn or_none(number: Option<usize>) -> c_int {
     number.map_or(-1, |number| number as c_int)
 }
 
-pub fn comparison(compare: c_int) -> Result<Compare> {
-    use Compare::{Eq, Ge, Gt, Le, Lt, Ne};
-    chosen(compare, 0, &[Eq, Ne, Gt, Ge, Lt, Le], "farput_compare")
-}
-
+/// The `bytes` bytes of a symmetric heap that the argument `name` points at.
 #[inline]
-pub fn signal_op(op: c_int) -> Result<SignalOp> {
-    chosen(op, 0, &[SignalOp::Set, SignalOp::Add], "farput_signal_op")
+pub fn symmetric<'a, T>(
+    host: &Host<'a>,
+    address: *const T,
+    bytes: usize,
+    name: &str,
+) -> Result<Slice<'a, u8>> {
+    // SAFETY: the header asks the caller to name objects, and not to free them during a call.
+    unsafe { host.bytes_at(address.addr(), bytes) }?.ok_or_else(|| {
+        Failure::invalid(format!(
+            "`{name}`, {bytes} bytes at {address:p}, is not within this PE's symmetric heap: \
+             use memory from farput_alloc"
+        ))
+    })
 }
 
-pub fn reduction(how: c_int) -> Result<Reduction> {
-    use Reduction::{And, Max, Min, Or, Product, Sum, Xor};
-    chosen(how, 64, &[Sum, Product, Min, Max, And, Or, Xor], "farput_reduction")
+/// The `count` elements of GPU memory that the argument `name` points at.
+pub fn on_gpu<'a, T>(
+    address: *const T,
+    count: usize,
+    element: DataType,
+    name: &str,
+) -> Result<GpuArray<'a, u8>> {
+    let is_usable = !address.is_null() && address.addr().is_multiple_of(element.size());
+    let bytes = count.checked_mul(element.size());
+    match bytes.filter(|&bytes| address.addr().checked_add(bytes).is_some()) {
+        // SAFETY: an empty array is never touched. Its address is left out, since it may be misaligned.
+        Some(0) => Ok(unsafe { GpuArray::from_raw(0, 0) }),
+        // SAFETY: that the GPU reaches them is the caller's promise in the header.
+        Some(bytes) if is_usable => Ok(unsafe { GpuArray::from_raw(address.addr() as u64, bytes) }),
+        _ => Err(Failure::invalid(format!(
+            "`{name}`, {address:p}, is not an aligned array of {count} elements"
+        ))),
+    }
 }
 
-/// `$function::<T>` for the `farput_type` `$element`, which may be any of the `scalars` or of the `numbers`.
-macro_rules! by_type {
-    ($element:expr, scalars, $($function:tt)*) => {
-        by_type!(@among $element, [$($function)*], i8, i16, i32, i64, u8, u16, u32, u64, f32, f64)
-    };
-    ($element:expr, numbers, $($function:tt)*) => {
-        by_type!(@among $element, [$($function)*], i8, i16, i32, i64, u8, u16, u32, u64, f32, f64, farput::f16, farput::bf16)
-    };
-    (@among $element:expr, $function:tt, $($type:ty),*) => {
-        super::arguments::chosen($element, 0, &[$(by_type!(@one $function, $type)),*], "farput_type")
-    };
-    (@one [$($function:tt)*], $type:ty) => { $($function)*::<$type> };
+/// Fills the C++ object at the argument `name` with `bytes`, if `size` says that it is of `class`.
+///
+/// # Safety
+///
+/// `object` is null, or valid for writes of `size` bytes.
+pub unsafe fn fill(
+    (object, size): (*mut c_void, usize),
+    name: &str,
+    class: &str,
+    bytes: &[u8],
+) -> Result<()> {
+    let (object, right) = (given(NonNull::new(object), name)?, bytes.len());
+    if size != right {
+        return Err(Failure::invalid(format!("`size` is {size}, but a {class} has {right} bytes")));
+    }
+    // SAFETY: the caller's promise is passed on.
+    unsafe { object.as_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), size) };
+    Ok(())
 }
-pub(super) use by_type;

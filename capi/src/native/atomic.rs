@@ -2,108 +2,87 @@
 
 use std::ffi::c_int;
 
-use farput::{AtomicInteger, AtomicScalar, CoreError};
+use farput::untyped::{Atomic, AtomicOp, Width};
 
-use super::arguments::{chosen, given, natural, optional};
-use super::context::ContextHandle;
-use super::error::{Result, Status, call};
+use super::arguments::{given, natural, optional, symmetric};
+use super::error::{Failure, Result};
+use super::export::{Enum, c_functions};
+use super::handles::Context;
 use crate::{Handle, Out};
 
-/// `farput_atomic_op`.
-#[derive(Clone, Copy)]
-pub enum Op {
-    Fetch,
-    Set,
-    Add,
-    And,
-    Or,
-    Xor,
-    FloatAdd,
-}
-
-impl Op {
-    #[inline]
-    pub fn chosen(op: c_int) -> Result<Self> {
-        use Op::{Add, And, Fetch, FloatAdd, Or, Set, Xor};
-        chosen(op, 0, &[Fetch, Set, Add, And, Or, Xor, FloatAdd], "farput_atomic_op")
-    }
-}
-
-/// `F` is the float that is as large as the word `W`.
-#[inline]
-fn atomic<W: AtomicInteger, F: AtomicScalar>(
-    handle: &ContextHandle,
-    address: *const W,
-    (op, value): (c_int, W),
-    old: Out<W>,
+/// `narrow` cuts the old value down to the word `W`.
+#[inline(always)]
+fn perform<W: 'static>(
+    context: Handle<Context>,
+    on: *const W,
+    atomic: Atomic,
+    (old, narrow): (Out<W>, fn(u64) -> W),
     pe: c_int,
 ) -> Result<()> {
-    use Op::{Add, And, Fetch, FloatAdd, Or, Set, Xor};
-    let op = Op::chosen(op)?;
-    let (context, on, pe) = (handle.context, handle.variable(address, "on")?, natural(pe, "pe")?);
-    let float = || handle.variable(address.cast::<F>(), "on");
-    let Some(old) = optional(old, "old")? else {
-        return Ok(match op {
-            Fetch => Err(CoreError::Invalid { rule: "a fetch needs an `old` that is not NULL" }),
-            Set => context.set(on, value, pe),
-            Add => context.add(on, value, pe),
-            And => context.and(on, value, pe),
-            Or => context.or(on, value, pe),
-            Xor => context.xor(on, value, pe),
-            FloatAdd => context.add(float()?, bytemuck::cast(value), pe),
-        }?);
-    };
-    old.write(match op {
-        Fetch => context.fetch(on, pe),
-        Set => context.swap(on, value, pe),
-        Add => context.fetch_add(on, value, pe),
-        And => context.fetch_and(on, value, pe),
-        Or => context.fetch_or(on, value, pe),
-        Xor => context.fetch_xor(on, value, pe),
-        FloatAdd => context.fetch_add(float()?, bytemuck::cast(value), pe).map(bytemuck::cast),
-    }?);
+    let host = given(&context, "context")?.get();
+    let (on, pe) = (symmetric(host, on, size_of::<W>(), "on")?, natural(pe, "pe")?);
+    match optional(old, "old")? {
+        Some(old) => _ = old.write(narrow(host.fetch_atomic(on, atomic, pe)?)),
+        None if atomic.op == AtomicOp::Fetch => return Err(fetch_without_old()),
+        None => host.atomic(on, atomic, pe)?,
+    }
     Ok(())
 }
 
-macro_rules! atomics {
-    ($($word:ty, $float:ty: $atomic:ident, $compare_swap:ident;)*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $atomic(
-            context: Handle<ContextHandle>,
-            on: *const $word,
-            op: c_int,
-            value: $word,
-            old: Out<$word>,
-            pe: c_int,
-        ) -> Status {
-            call(stringify!($atomic), || {
-                atomic::<$word, $float>(given(context, "context")?, on, (op, value), old, pe)
-            })
-        }
-
-        #[unsafe(no_mangle)]
-        extern "C" fn $compare_swap(
-            context: Handle<ContextHandle>,
-            on: *const $word,
-            expected: $word,
-            value: $word,
-            old: Out<$word>,
-            pe: c_int,
-        ) -> Status {
-            call(stringify!($compare_swap), || {
-                let (handle, pe) = (given(context, "context")?, natural(pe, "pe")?);
-                let on = handle.variable(on, "on")?;
-                match optional(old, "old")? {
-                    Some(old) => _ = old.write(handle.context.compare_swap(on, expected, value, pe)?),
-                    None => handle.context.compare_set(on, expected, value, pe)?,
-                }
-                Ok(())
-            })
-        }
-    )*};
+#[cold]
+pub fn fetch_without_old() -> Failure {
+    Failure::invalid("a fetch needs an `old` that is not NULL")
 }
 
-atomics! {
-    u32, f32: farput_atomic32, farput_compare_swap32;
-    u64, f64: farput_atomic64, farput_compare_swap64;
+#[inline]
+pub fn compare_swap(width: Width, expected: u64, value: u64) -> Atomic {
+    Atomic::new(AtomicOp::CompareSwap, width, value).expecting(expected)
 }
+
+c_functions!(
+    fn farput_atomic32(
+        context: Handle<Context>,
+        on: *const u32,
+        op: Enum<AtomicOp>,
+        value: u32,
+        old: Out<u32>,
+        pe: c_int,
+    ) -> Result<()> {
+        let atomic = Atomic::new(op.get()?, Width::Bits32, value.into());
+        perform(context, on, atomic, (old, |word| word as u32), pe)
+    }
+
+    fn farput_atomic64(
+        context: Handle<Context>,
+        on: *const u64,
+        op: Enum<AtomicOp>,
+        value: u64,
+        old: Out<u64>,
+        pe: c_int,
+    ) -> Result<()> {
+        perform(context, on, Atomic::new(op.get()?, Width::Bits64, value), (old, |word| word), pe)
+    }
+
+    fn farput_compare_swap32(
+        context: Handle<Context>,
+        on: *const u32,
+        expected: u32,
+        value: u32,
+        old: Out<u32>,
+        pe: c_int,
+    ) -> Result<()> {
+        let atomic = compare_swap(Width::Bits32, expected.into(), value.into());
+        perform(context, on, atomic, (old, |word| word as u32), pe)
+    }
+
+    fn farput_compare_swap64(
+        context: Handle<Context>,
+        on: *const u64,
+        expected: u64,
+        value: u64,
+        old: Out<u64>,
+        pe: c_int,
+    ) -> Result<()> {
+        perform(context, on, compare_swap(Width::Bits64, expected, value), (old, |word| word), pe)
+    }
+);

@@ -1,49 +1,29 @@
-//! Collectives.
+//! Collectives. A member whose arguments are wrong still meets the others, so that all fail.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
-use farput::{Context, CoreError, Element, Number, Reduction, Slice, Team};
+use farput::untyped::{DataType, Host};
+use farput::{Reduction, Slice};
 
-use super::arguments::{by_type, given, natural, reduction};
-use super::context::ContextHandle;
-use super::error::{Result, Status, call};
+use super::arguments::{given, natural, symmetric};
+use super::error::Result;
+use super::export::{Enum, c_functions};
+use super::handles::{Context, Team};
 use crate::Handle;
 
-impl ContextHandle {
-    /// The checked `arguments` of a collective call. If they are wrong, this PE still meets the
-    /// others, so that the call fails on all and none waits for it.
-    pub fn together<T>(&self, team: &Team<'_>, arguments: Result<T>) -> Result<T> {
-        if arguments.is_err() {
-            let refusal = Err(CoreError::Invalid { rule: "an argument is wrong" });
-            // The others learn that this PE differs; its own error says how.
-            let _ = self.context.block_on_team(async |task| task.fcollect(team, refusal).await);
-        }
-        arguments
-    }
-}
-
-/// What every collective on two arrays takes.
-#[derive(Clone, Copy)]
+/// The context and the team of a collective.
 struct Call<'a> {
-    handle: &'a ContextHandle,
-    context: Context<'static>,
-    team: &'a Team<'a>,
-    to: *const u8,
-    from: *const u8,
+    host: &'a Host<'a>,
+    team: &'a farput::Team<'a>,
 }
 
 impl<'a> Call<'a> {
-    fn new(
-        handle: Handle<ContextHandle>,
-        team: Handle<Team<'static>>,
-        [to, from]: [*const u8; 2],
-    ) -> Result<Self> {
-        let handle = given(handle, "context")?;
-        Ok(Self { handle, context: handle.context, team: given(team, "team")?, to, from })
+    fn new(context: &'a Handle<Context>, team: &'a Handle<Team>) -> Result<Self> {
+        Ok(Self { host: given(context, "context")?.get(), team: given(team, "team")?.get() })
     }
 
-    fn checked<T>(&self, arguments: Result<T>) -> Result<T> {
-        self.handle.together(self.team, arguments)
+    fn checked<T>(&self, argument: Result<T>) -> Result<T> {
+        self.host.fail_together(self.team, argument)
     }
 
     /// A length of `each` for every member.
@@ -51,109 +31,94 @@ impl<'a> Call<'a> {
         each.saturating_mul(self.team.size())
     }
 
-    /// The destination and the source, with these lengths.
-    fn arrays<T: Element>(&self, to: usize, from: usize) -> Result<[Slice<'static, T>; 2]> {
-        let heap = &self.handle.heap;
-        let to = heap.slice(self.to.cast(), to, "to");
-        self.checked(to.and_then(|to| Ok([to, heap.slice(self.from.cast(), from, "from")?])))
-    }
-
-    fn reduce_as<T: Number>(&self, count: usize, how: Reduction, scatter: bool) -> Result<()> {
-        let [to, from] =
-            self.arrays::<T>(count, if scatter { self.for_all(count) } else { count })?;
-        Ok(match scatter {
-            true => self.context.reduce_scatter(self.team, to, from, how),
-            false => self.context.reduce(self.team, to, from, how),
-        }?)
-    }
-
-    fn reduce(&self, count: usize, element: c_int, how: c_int, scatter: bool) -> Result<()> {
-        let reduce = self.checked(by_type!(element, numbers, Self::reduce_as))?;
-        reduce(self, count, self.checked(reduction(how))?, scatter)
+    /// The destination and the source, each from its address and its length in bytes.
+    fn arrays(&self, [to, from]: [(*const c_void, usize); 2]) -> Result<[Slice<'a, u8>; 2]> {
+        let to = self.checked(symmetric(self.host, to.0, to.1, "to"))?;
+        Ok([to, self.checked(symmetric(self.host, from.0, from.1, "from"))?])
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_barrier_all(context: Handle<ContextHandle>) -> Status {
-    call("farput_barrier_all", || Ok(given(context, "context")?.context.barrier_all()?))
-}
+c_functions!(
+    fn farput_barrier_all(context: Handle<Context>) -> Result<()> {
+        Ok(given(&context, "context")?.get().context().barrier_all()?)
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_barrier(
-    context: Handle<ContextHandle>,
-    team: Handle<Team<'static>>,
-) -> Status {
-    call("farput_barrier", || {
-        Ok(given(context, "context")?.context.barrier(given(team, "team")?)?)
-    })
-}
+    fn farput_barrier(context: Handle<Context>, team: Handle<Team>) -> Result<()> {
+        let Call { host, team } = Call::new(&context, &team)?;
+        Ok(host.context().barrier(team)?)
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_broadcast(
-    context: Handle<ContextHandle>,
-    team: Handle<Team<'static>>,
-    to: *const u8,
-    from: *const u8,
-    bytes: usize,
-    root: c_int,
-) -> Status {
-    call("farput_broadcast", || {
-        let call = Call::new(context, team, [to, from])?;
-        let ([to, from], root) = (call.arrays::<u8>(bytes, bytes)?, natural(root, "root"));
-        Ok(call.context.broadcast(call.team, to, from, call.checked(root)?)?)
-    })
-}
+    fn farput_broadcast(
+        context: Handle<Context>,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        bytes: usize,
+        root: c_int,
+    ) -> Result<()> {
+        let call = Call::new(&context, &team)?;
+        let [to, from] = call.arrays([(to, bytes), (from, bytes)])?;
+        Ok(call.host.context().broadcast(
+            call.team,
+            to,
+            from,
+            call.checked(natural(root, "root"))?,
+        )?)
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_fcollect(
-    context: Handle<ContextHandle>,
-    team: Handle<Team<'static>>,
-    to: *const u8,
-    from: *const u8,
-    bytes_each: usize,
-) -> Status {
-    call("farput_fcollect", || {
-        let call = Call::new(context, team, [to, from])?;
-        let [to, from] = call.arrays::<u8>(call.for_all(bytes_each), bytes_each)?;
-        Ok(call.context.fcollect(call.team, to, from)?)
-    })
-}
+    fn farput_fcollect(
+        context: Handle<Context>,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        bytes_each: usize,
+    ) -> Result<()> {
+        let call = Call::new(&context, &team)?;
+        let [to, from] = call.arrays([(to, call.for_all(bytes_each)), (from, bytes_each)])?;
+        Ok(call.host.context().fcollect(call.team, to, from)?)
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_alltoall(
-    context: Handle<ContextHandle>,
-    team: Handle<Team<'static>>,
-    to: *const u8,
-    from: *const u8,
-    bytes_each: usize,
-) -> Status {
-    call("farput_alltoall", || {
-        let call = Call::new(context, team, [to, from])?;
-        let [to, from] = call.arrays::<u8>(call.for_all(bytes_each), call.for_all(bytes_each))?;
-        Ok(call.context.alltoall(call.team, to, from)?)
-    })
-}
+    fn farput_alltoall(
+        context: Handle<Context>,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        bytes_each: usize,
+    ) -> Result<()> {
+        let call = Call::new(&context, &team)?;
+        let [to, from] = call.arrays([to, from].map(|array| (array, call.for_all(bytes_each))))?;
+        Ok(call.host.context().alltoall(call.team, to, from)?)
+    }
 
-macro_rules! reductions {
-    ($($name:ident, scatter: $scatter:literal;)*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name(
-            context: Handle<ContextHandle>,
-            team: Handle<Team<'static>>,
-            to: *const u8,
-            from: *const u8,
-            count: usize,
-            element: c_int,
-            reduction: c_int,
-        ) -> Status {
-            call(stringify!($name), || {
-                Call::new(context, team, [to, from])?.reduce(count, element, reduction, $scatter)
-            })
-        }
-    )*};
-}
+    fn farput_reduce(
+        context: Handle<Context>,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        count: usize,
+        r#type: Enum<DataType>,
+        reduction: Enum<Reduction>,
+    ) -> Result<()> {
+        let call = Call::new(&context, &team)?;
+        let (element, reduction) = (call.checked(r#type.get())?, call.checked(reduction.get())?);
+        let bytes = count.saturating_mul(element.size());
+        let [to, from] = call.arrays([(to, bytes), (from, bytes)])?;
+        Ok(call.host.reduce(call.team, to, from, element, reduction)?)
+    }
 
-reductions! {
-    farput_reduce, scatter: false;
-    farput_reduce_scatter, scatter: true;
-}
+    fn farput_reduce_scatter(
+        context: Handle<Context>,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        count_each: usize,
+        r#type: Enum<DataType>,
+        reduction: Enum<Reduction>,
+    ) -> Result<()> {
+        let call = Call::new(&context, &team)?;
+        let (element, reduction) = (call.checked(r#type.get())?, call.checked(reduction.get())?);
+        let bytes = count_each.saturating_mul(element.size());
+        let [to, from] = call.arrays([(to, bytes), (from, call.for_all(bytes))])?;
+        Ok(call.host.reduce_scatter(call.team, to, from, element, reduction)?)
+    }
+);

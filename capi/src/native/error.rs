@@ -1,7 +1,7 @@
 //! Errors as C sees them: a status, and a description that the thread keeps.
 
 use std::cell::RefCell;
-use std::ffi::{c_char, c_int};
+use std::ffi::c_char;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -26,6 +26,17 @@ pub enum Status {
     Internal,
 }
 
+/// `farput_loss`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum Lost {
+    Call,
+    Peer,
+    Team,
+    Context,
+    Job,
+}
+
 /// Why a call failed.
 #[derive(Debug)]
 pub struct Failure {
@@ -43,10 +54,6 @@ impl Failure {
     #[cold]
     pub fn invalid(cause: impl Into<String>) -> Self {
         Self { status: Status::Invalid, loss: Loss::Call, pe: None, cause: cause.into() }
-    }
-
-    pub fn is_timeout(&self) -> bool {
-        self.status == Status::Timeout
     }
 }
 
@@ -141,25 +148,23 @@ fn record(name: &str, failure: &Failure) -> Status {
     failure.status
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_error_message() -> *const c_char {
+/// The message of this thread's last failure. It stays valid until the thread's next.
+pub fn last_message() -> *const c_char {
     LAST.with_borrow(|last| last.message.as_ptr().cast())
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_error_loss() -> c_int {
+pub fn last_loss() -> Lost {
     LAST.with_borrow(|last| match last.loss {
-        Loss::Call => 0,
-        Loss::Peer(_) => 1,
-        Loss::Team => 2,
-        Loss::Context => 3,
-        _ => 4,
+        Loss::Call => Lost::Call,
+        Loss::Peer(_) => Lost::Peer,
+        Loss::Team => Lost::Team,
+        Loss::Context => Lost::Context,
+        _ => Lost::Job,
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_error_pe() -> c_int {
-    LAST.with_borrow(|last| last.pe.map_or(-1, |pe| pe as c_int))
+pub fn last_pe() -> Option<usize> {
+    LAST.with_borrow(|last| last.pe)
 }
 
 #[cfg(test)]
@@ -170,14 +175,14 @@ mod tests {
 
     fn message() -> String {
         // SAFETY: the message ends with a zero, and this thread is not changing it.
-        unsafe { CStr::from_ptr(farput_error_message()) }.to_str().unwrap().into()
+        unsafe { CStr::from_ptr(last_message()) }.to_str().unwrap().into()
     }
 
     #[test]
     fn a_panic_becomes_an_error() {
         assert_eq!(call("f", || panic!("at {}", 3)), Status::Internal);
         assert_eq!(message(), "f: a fault in farput itself: at 3");
-        assert_eq!(farput_error_loss(), 4);
+        assert_eq!(last_loss(), Lost::Job);
     }
 
     #[test]

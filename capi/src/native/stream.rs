@@ -1,328 +1,355 @@
 //! A device's operations on a stream.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
 
-use farput::{
-    AtomicInteger, AtomicScalar, Element, GpuArray, Number, OnStream, Scalar, Slice, Team, Var,
-};
+use farput::farput_core::checks::span;
+use farput::untyped::{self, Atomic, AtomicOp, DataType, Host, Width};
+use farput::{Compare, GpuArray, OnStream, Reduction, SignalOp, Slice, Var};
 
-use super::arguments::{by_type, comparison, given, natural, reduction, signal_op};
-use super::atomic::Op;
-use super::device::DeviceHandle;
-use super::error::{Failure, Result, Status, call};
+use super::arguments::{given, natural, on_gpu, symmetric};
+use super::atomic::{compare_swap, fetch_without_old};
+use super::error::{Failure, Result};
+use super::export::{Enum, c_functions};
+use super::handles::{Device, Team, host_of};
 use crate::Handle;
 
-/// The `count` elements of GPU memory at the argument `name`.
-pub fn on_gpu<T: Element>(
-    address: *const u8,
-    count: usize,
-    name: &str,
-) -> Result<GpuArray<'static, T>> {
-    let end = count.checked_mul(size_of::<T>()).and_then(|bytes| address.addr().checked_add(bytes));
-    if count > 0 && (address.is_null() || end.is_none() || !address.cast::<T>().is_aligned()) {
-        return Err(Failure::invalid(format!(
-            "`{name}`, {address:p}, is not an aligned array of {count} elements"
-        )));
-    }
-    // SAFETY: that the GPU reaches them is the caller's promise in the header.
-    Ok(unsafe { GpuArray::from_raw(address.addr() as u64, count) })
+/// The device and the stream of a call.
+struct Call<'a> {
+    host: Host<'a>,
+    on: OnStream<'a>,
 }
 
-/// What every call here takes.
-#[derive(Clone, Copy)]
-struct Call {
-    handle: &'static DeviceHandle,
-    on: OnStream<'static>,
-}
-
-impl Call {
-    fn new(device: Handle<DeviceHandle>, stream: *mut c_void) -> Result<Self> {
-        let handle = given(device, "device")?;
+impl<'a> Call<'a> {
+    fn new(device: &'a Handle<Device>, stream: *mut c_void) -> Result<Self> {
+        let Device { device, kernels } = given(device, "device")?;
         let missing = || Failure::invalid("call farput_device_load_kernels first");
         // SAFETY: the header asks the caller for this GPU's stream, and to keep all alive.
-        let on =
-            unsafe { handle.device.on_stream(handle.kernels.get().ok_or_else(missing)?, stream) };
-        Ok(Self { handle, on })
+        let on = unsafe { device.get().on_stream(kernels.get().ok_or_else(missing)?, stream) };
+        Ok(Self { host: host_of(device), on })
     }
 
-    fn symmetric<T: Element>(
+    fn symmetric<T>(&self, address: *const T, bytes: usize, name: &str) -> Result<Slice<'a, u8>> {
+        symmetric(&self.host, address, bytes, name)
+    }
+
+    fn signal(&self, address: *const u64) -> Result<Var<'a, u64>> {
+        Ok(self.symmetric(address, 8, "signal")?.cast()?.at(0))
+    }
+
+    /// `count` elements on a heap, by the host's address for them, or else anywhere on the GPU.
+    fn local<T>(
         &self,
-        address: *const u8,
+        address: *const T,
         count: usize,
+        element: DataType,
         name: &str,
-    ) -> Result<Slice<'static, T>> {
-        self.handle.heap.slice(address.cast(), count, name)
-    }
-
-    fn variable<T: Element>(&self, address: *const u8, name: &str) -> Result<Var<'static, T>> {
-        Ok(self.symmetric(address, 1, name)?.at(0))
-    }
-
-    /// An array of the heap by the host's address for it, or else any of the GPU's.
-    fn local<T: Element>(
-        &self,
-        address: *const u8,
-        count: usize,
-        name: &str,
-    ) -> Result<GpuArray<'static, T>> {
-        match self.handle.heap.holds(address) {
-            true => self.symmetric(address, count, name).map(GpuArray::from),
-            false => on_gpu(address, count, name),
+    ) -> Result<GpuArray<'a, u8>> {
+        match self.host.heap_at(address.addr()) {
+            Some(_) => Ok(self.symmetric(address, bytes(count, element), name)?.into()),
+            None => on_gpu(address, count, element, name),
         }
     }
 
-    fn strided<T: Scalar>(
-        &self,
-        gets: bool,
-        [(to, to_stride), (from, from_stride)]: [(*const u8, usize); 2],
-        count: usize,
-        pe: usize,
-    ) -> Result<()> {
-        let [to_len, from_len] =
-            [to_stride, from_stride].map(|stride| farput::farput_core::checks::span(count, stride));
-        Ok(if gets {
-            let (to, from) =
-                (self.local::<T>(to, to_len?, "to")?, self.symmetric(from, from_len?, "from")?);
-            self.on.get_strided(to, to_stride, from, from_stride, count, pe)
-        } else {
-            let (to, from) =
-                (self.symmetric::<T>(to, to_len?, "to")?, self.local(from, from_len?, "from")?);
-            self.on.put_strided(to, to_stride, from, from_stride, count, pe)
-        }?)
-    }
-
-    /// # Safety
-    ///
-    /// `value` points at a `T` in host memory.
-    unsafe fn wait<T: Scalar>(
-        &self,
-        variables: *const u8,
-        count: usize,
-        compare: c_int,
-        value: *const u8,
-    ) -> Result<()> {
-        let value = given(std::ptr::NonNull::new(value.cast_mut()), "value")?;
-        // SAFETY: the caller's promise is passed on.
-        let value = unsafe { value.cast::<T>().read_unaligned() };
-        Ok(self.on.wait_until_all(
-            self.symmetric(variables, count, "variables")?,
-            comparison(compare)?,
-            value,
-        )?)
-    }
-
-    /// `F` is the float that is as large as the word `W`.
-    fn atomic<W: AtomicInteger, F: AtomicScalar>(
-        &self,
-        address: *const u8,
-        op: c_int,
-        value: W,
-        old: *const u8,
-        pe: c_int,
-    ) -> Result<()> {
-        let (op, on, pe) =
-            (Op::chosen(op)?, self.variable::<W>(address, "on")?, natural(pe, "pe")?);
-        let (float, addend) = (self.variable::<F>(address, "on")?, F::from_word(value.into_word()));
-        let Self { on: stream, .. } = self;
-        if old.is_null() {
-            return Ok(match op {
-                Op::Fetch => {
-                    return Err(Failure::invalid("a fetch needs an `old` that is not NULL"));
-                }
-                Op::Set => stream.set(on, value, pe),
-                Op::Add => stream.add(on, value, pe),
-                Op::And => stream.and(on, value, pe),
-                Op::Or => stream.or(on, value, pe),
-                Op::Xor => stream.xor(on, value, pe),
-                Op::FloatAdd => stream.add(float, addend, pe),
-            }?);
-        }
-        let (old, old_float) = (self.local::<W>(old, 1, "old")?, self.local::<F>(old, 1, "old")?);
-        Ok(match op {
-            Op::Fetch => stream.fetch(old, on, pe),
-            Op::Set => stream.swap(old, on, value, pe),
-            Op::Add => stream.fetch_add(old, on, value, pe),
-            Op::And => stream.fetch_and(old, on, value, pe),
-            Op::Or => stream.fetch_or(old, on, value, pe),
-            Op::Xor => stream.fetch_xor(old, on, value, pe),
-            Op::FloatAdd => stream.fetch_add(old_float, float, addend, pe),
-        }?)
-    }
-
-    fn compare_swap<W: AtomicInteger>(
-        &self,
-        on: *const u8,
-        [expected, value]: [W; 2],
-        old: *const u8,
-        pe: c_int,
-    ) -> Result<()> {
-        let (old, on) = (self.local::<W>(old, 1, "old")?, self.variable(on, "on")?);
-        Ok(self.on.compare_swap(old, on, expected, value, natural(pe, "pe")?)?)
-    }
-
-    fn reduce<T: Number>(
-        &self,
-        team: &Team<'_>,
-        [to, from]: [*const u8; 2],
-        count: usize,
-        how: c_int,
-        scatters: bool,
-    ) -> Result<()> {
-        let from = self.symmetric::<T>(
-            from,
-            count.saturating_mul(if scatters { team.size() } else { 1 }),
-            "from",
-        )?;
-        Ok(match scatters {
-            true => {
-                self.on.reduce_scatter(team, self.local(to, count, "to")?, from, reduction(how)?)
-            }
-            false => self.on.reduce(team, self.symmetric(to, count, "to")?, from, reduction(how)?),
-        }?)
+    fn atomic<W>(&self, on: *const W, atomic: Atomic, old: *const W, pe: c_int) -> Result<()> {
+        let word = if atomic.width == Width::Bits32 { DataType::U32 } else { DataType::U64 };
+        let (on, pe) = (self.symmetric(on, word.size(), "on")?, natural(pe, "pe")?);
+        let old = match atomic.op {
+            AtomicOp::Fetch if old.is_null() => return Err(fetch_without_old()),
+            op if old.is_null() && op != AtomicOp::CompareSwap => None,
+            _ => Some(self.local(old, 1, word, "old")?),
+        };
+        Ok(untyped::stream::atomic(&self.on, old, on, atomic, pe)?)
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_device_load_kernels(device: Handle<DeviceHandle>) -> Status {
-    call("farput_device_load_kernels", || {
-        let handle = given(device, "device")?;
-        if handle.kernels.get().is_none() {
-            let kernels = handle.device.stream_kernels()?;
-            handle.kernels.get_or_init(|| kernels);
+fn bytes(count: usize, element: DataType) -> usize {
+    count.saturating_mul(element.size())
+}
+
+/// The bits of the one element at the argument `value`.
+///
+/// # Safety
+///
+/// `value` is null, or points at such an element in host memory.
+unsafe fn read_value(value: *const c_void, element: DataType) -> Result<u64> {
+    let value = given(NonNull::new(value.cast_mut()), "value")?;
+    // SAFETY: the caller's promise, and each arm reads the element's size.
+    Ok(unsafe {
+        match element.size() {
+            1 => value.cast::<u8>().read().into(),
+            2 => value.cast::<u16>().read_unaligned().into(),
+            4 => value.cast::<u32>().read_unaligned().into(),
+            _ => value.cast().read_unaligned(),
         }
-        Ok(())
     })
 }
 
-/// Defines calls whose first two arguments are the device and the stream.
-macro_rules! on_stream {
-    ($(fn $name:ident($call:ident $(, $argument:ident: $type:ty)*) $body:block)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(device: Handle<DeviceHandle>, stream: *mut c_void $(, $argument: $type)*) -> Status {
-            call(stringify!($name), || {
-                let $call = Call::new(device, stream)?;
-                $body?;
-                Ok(())
-            })
+c_functions!(
+    fn farput_device_load_kernels(device: Handle<Device>) -> Result<()> {
+        let Device { device, kernels } = given(&device, "device")?;
+        if kernels.get().is_none() {
+            let loaded = device.get().stream_kernels()?;
+            kernels.get_or_init(|| loaded);
         }
-    )*};
-}
-
-type TeamHandle = Handle<Team<'static>>;
-
-on_stream! {
-    fn farput_stream_put(call, to: *const u8, from: *const u8, bytes: usize, pe: c_int) {
-        let to = call.symmetric::<u8>(to, bytes, "to")?;
-        call.on.put(to, call.local(from, bytes, "from")?, natural(pe, "pe")?)
+        Ok(())
     }
 
-    fn farput_stream_get(call, to: *const u8, from: *const u8, bytes: usize, pe: c_int) {
-        let to = call.local::<u8>(to, bytes, "to")?;
-        call.on.get(to, call.symmetric(from, bytes, "from")?, natural(pe, "pe")?)
+    fn farput_stream_put(
+        device: Handle<Device>,
+        stream: *mut c_void,
+        to: *const c_void,
+        from: *const c_void,
+        bytes: usize,
+        pe: c_int,
+    ) -> Result<()> {
+        let call = Call::new(&device, stream)?;
+        let to = call.symmetric(to, bytes, "to")?;
+        Ok(call.on.put(to, call.local(from, bytes, DataType::U8, "from")?, natural(pe, "pe")?)?)
+    }
+
+    fn farput_stream_get(
+        device: Handle<Device>,
+        stream: *mut c_void,
+        to: *const c_void,
+        from: *const c_void,
+        bytes: usize,
+        pe: c_int,
+    ) -> Result<()> {
+        let call = Call::new(&device, stream)?;
+        let to = call.local(to, bytes, DataType::U8, "to")?;
+        Ok(call.on.get(to, call.symmetric(from, bytes, "from")?, natural(pe, "pe")?)?)
     }
 
     fn farput_stream_put_strided(
-        call, to: *const u8, to_stride: usize, from: *const u8, from_stride: usize, count: usize,
-        element: c_int, pe: c_int
-    ) {
-        let arrays = [(to, to_stride), (from, from_stride)];
-        by_type!(element, scalars, Call::strided)?(&call, false, arrays, count, natural(pe, "pe")?)
+        device: Handle<Device>,
+        stream: *mut c_void,
+        to: *const c_void,
+        to_stride: usize,
+        from: *const c_void,
+        from_stride: usize,
+        count: usize,
+        r#type: Enum<DataType>,
+        pe: c_int,
+    ) -> Result<()> {
+        let (call, element, pe) = (Call::new(&device, stream)?, r#type.get()?, natural(pe, "pe")?);
+        let to = (call.symmetric(to, bytes(span(count, to_stride)?, element), "to")?, to_stride);
+        let from = (call.local(from, span(count, from_stride)?, element, "from")?, from_stride);
+        Ok(untyped::stream::put_strided(&call.on, to, from, count, element, pe)?)
     }
 
     fn farput_stream_get_strided(
-        call, to: *const u8, to_stride: usize, from: *const u8, from_stride: usize, count: usize,
-        element: c_int, pe: c_int
-    ) {
-        let arrays = [(to, to_stride), (from, from_stride)];
-        by_type!(element, scalars, Call::strided)?(&call, true, arrays, count, natural(pe, "pe")?)
+        device: Handle<Device>,
+        stream: *mut c_void,
+        to: *const c_void,
+        to_stride: usize,
+        from: *const c_void,
+        from_stride: usize,
+        count: usize,
+        r#type: Enum<DataType>,
+        pe: c_int,
+    ) -> Result<()> {
+        let (call, element, pe) = (Call::new(&device, stream)?, r#type.get()?, natural(pe, "pe")?);
+        let to = (call.local(to, span(count, to_stride)?, element, "to")?, to_stride);
+        let from = call.symmetric(from, bytes(span(count, from_stride)?, element), "from")?;
+        Ok(untyped::stream::get_strided(&call.on, to, (from, from_stride), count, element, pe)?)
     }
 
     fn farput_stream_put_signal(
-        call, to: *const u8, from: *const u8, bytes: usize, signal: *const u8, op: c_int,
-        value: u64, pe: c_int
-    ) {
-        let (to, from) = (call.symmetric::<u8>(to, bytes, "to")?, call.local(from, bytes, "from")?);
-        let signal = call.variable(signal, "signal")?;
-        call.on.put_signal(to, from, signal, signal_op(op)?, value, natural(pe, "pe")?)
+        device: Handle<Device>,
+        stream: *mut c_void,
+        to: *const c_void,
+        from: *const c_void,
+        bytes: usize,
+        signal: *const u64,
+        op: Enum<SignalOp>,
+        value: u64,
+        pe: c_int,
+    ) -> Result<()> {
+        let call = Call::new(&device, stream)?;
+        let to = call.symmetric(to, bytes, "to")?;
+        let (from, signal) = (call.local(from, bytes, DataType::U8, "from")?, call.signal(signal)?);
+        Ok(call.on.put_signal(to, from, signal, op.get()?, value, natural(pe, "pe")?)?)
     }
 
-    fn farput_stream_signal(call, signal: *const u8, op: c_int, value: u64, pe: c_int) {
-        call.on.signal(call.variable(signal, "signal")?, signal_op(op)?, value, natural(pe, "pe")?)
+    fn farput_stream_signal(
+        device: Handle<Device>,
+        stream: *mut c_void,
+        signal: *const u64,
+        op: Enum<SignalOp>,
+        value: u64,
+        pe: c_int,
+    ) -> Result<()> {
+        let call = Call::new(&device, stream)?;
+        Ok(call.on.signal(call.signal(signal)?, op.get()?, value, natural(pe, "pe")?)?)
     }
 
     fn farput_stream_wait_until(
-        call, variables: *const u8, count: usize, element: c_int, compare: c_int, value: *const u8
-    ) {
-        let wait = by_type!(element, scalars, Call::wait)?;
+        device: Handle<Device>,
+        stream: *mut c_void,
+        variables: *const c_void,
+        count: usize,
+        r#type: Enum<DataType>,
+        compare: Enum<Compare>,
+        value: *const c_void,
+    ) -> Result<()> {
+        let (call, element) = (Call::new(&device, stream)?, r#type.get()?);
         // SAFETY: the header asks for a value of that type.
-        unsafe { wait(&call, variables, count, compare, value) }
+        let value = unsafe { read_value(value, element) }?;
+        let variables = call.symmetric(variables, bytes(count, element), "variables")?;
+        Ok(untyped::stream::wait_until_all(&call.on, variables, element, compare.get()?, value)?)
     }
 
-    fn farput_stream_atomic32(call, on: *const u8, op: c_int, value: u32, old: *const u8, pe: c_int) {
-        call.atomic::<u32, f32>(on, op, value, old, pe)
+    fn farput_stream_atomic32(
+        device: Handle<Device>,
+        stream: *mut c_void,
+        on: *const u32,
+        op: Enum<AtomicOp>,
+        value: u32,
+        old: *const u32,
+        pe: c_int,
+    ) -> Result<()> {
+        let call = Call::new(&device, stream)?;
+        call.atomic(on, Atomic::new(op.get()?, Width::Bits32, value.into()), old, pe)
     }
 
-    fn farput_stream_atomic64(call, on: *const u8, op: c_int, value: u64, old: *const u8, pe: c_int) {
-        call.atomic::<u64, f64>(on, op, value, old, pe)
+    fn farput_stream_atomic64(
+        device: Handle<Device>,
+        stream: *mut c_void,
+        on: *const u64,
+        op: Enum<AtomicOp>,
+        value: u64,
+        old: *const u64,
+        pe: c_int,
+    ) -> Result<()> {
+        let call = Call::new(&device, stream)?;
+        call.atomic(on, Atomic::new(op.get()?, Width::Bits64, value), old, pe)
     }
 
     fn farput_stream_compare_swap32(
-        call, on: *const u8, expected: u32, value: u32, old: *const u8, pe: c_int
-    ) {
-        call.compare_swap(on, [expected, value], old, pe)
+        device: Handle<Device>,
+        stream: *mut c_void,
+        on: *const u32,
+        expected: u32,
+        value: u32,
+        old: *const u32,
+        pe: c_int,
+    ) -> Result<()> {
+        let atomic = compare_swap(Width::Bits32, expected.into(), value.into());
+        Call::new(&device, stream)?.atomic(on, atomic, old, pe)
     }
 
     fn farput_stream_compare_swap64(
-        call, on: *const u8, expected: u64, value: u64, old: *const u8, pe: c_int
-    ) {
-        call.compare_swap(on, [expected, value], old, pe)
+        device: Handle<Device>,
+        stream: *mut c_void,
+        on: *const u64,
+        expected: u64,
+        value: u64,
+        old: *const u64,
+        pe: c_int,
+    ) -> Result<()> {
+        Call::new(&device, stream)?.atomic(
+            on,
+            compare_swap(Width::Bits64, expected, value),
+            old,
+            pe,
+        )
     }
 
-    fn farput_stream_quiet(call) {
-        call.on.quiet()
+    fn farput_stream_quiet(device: Handle<Device>, stream: *mut c_void) -> Result<()> {
+        Ok(Call::new(&device, stream)?.on.quiet()?)
     }
 
-    fn farput_stream_sync(call, team: TeamHandle) {
-        call.on.sync(given(team, "team")?)
+    fn farput_stream_sync(
+        device: Handle<Device>,
+        stream: *mut c_void,
+        team: Handle<Team>,
+    ) -> Result<()> {
+        Ok(Call::new(&device, stream)?.on.sync(given(&team, "team")?.get())?)
     }
 
-    fn farput_stream_barrier(call, team: TeamHandle) {
-        call.on.barrier(given(team, "team")?)
+    fn farput_stream_barrier(
+        device: Handle<Device>,
+        stream: *mut c_void,
+        team: Handle<Team>,
+    ) -> Result<()> {
+        Ok(Call::new(&device, stream)?.on.barrier(given(&team, "team")?.get())?)
     }
 
     fn farput_stream_broadcast(
-        call, team: TeamHandle, to: *const u8, from: *const u8, bytes: usize, root: c_int
-    ) {
-        let (to, from) = (call.symmetric::<u8>(to, bytes, "to")?, call.local(from, bytes, "from")?);
-        call.on.broadcast(given(team, "team")?, to, from, natural(root, "root")?)
+        device: Handle<Device>,
+        stream: *mut c_void,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        bytes: usize,
+        root: c_int,
+    ) -> Result<()> {
+        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let to = call.symmetric(to, bytes, "to")?;
+        let from = call.local(from, bytes, DataType::U8, "from")?;
+        Ok(call.on.broadcast(team, to, from, natural(root, "root")?)?)
     }
 
-    fn farput_stream_fcollect(call, team: TeamHandle, to: *const u8, from: *const u8, each: usize) {
-        let team = given(team, "team")?;
-        let to = call.symmetric::<u8>(to, each.saturating_mul(team.size()), "to")?;
-        call.on.fcollect(team, to, call.local(from, each, "from")?)
+    fn farput_stream_fcollect(
+        device: Handle<Device>,
+        stream: *mut c_void,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        bytes_each: usize,
+    ) -> Result<()> {
+        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let to = call.symmetric(to, bytes_each.saturating_mul(team.size()), "to")?;
+        Ok(call.on.fcollect(team, to, call.local(from, bytes_each, DataType::U8, "from")?)?)
     }
 
-    fn farput_stream_alltoall(call, team: TeamHandle, to: *const u8, from: *const u8, each: usize) {
-        let team = given(team, "team")?;
-        let bytes = each.saturating_mul(team.size());
-        let to = call.symmetric::<u8>(to, bytes, "to")?;
-        call.on.alltoall(team, to, call.local(from, bytes, "from")?)
+    fn farput_stream_alltoall(
+        device: Handle<Device>,
+        stream: *mut c_void,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        bytes_each: usize,
+    ) -> Result<()> {
+        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let bytes = bytes_each.saturating_mul(team.size());
+        let to = call.symmetric(to, bytes, "to")?;
+        Ok(call.on.alltoall(team, to, call.local(from, bytes, DataType::U8, "from")?)?)
     }
 
     fn farput_stream_reduce(
-        call, team: TeamHandle, to: *const u8, from: *const u8, count: usize, element: c_int,
-        how: c_int
-    ) {
-        let reduce = by_type!(element, numbers, Call::reduce)?;
-        reduce(&call, given(team, "team")?, [to, from], count, how, false)
+        device: Handle<Device>,
+        stream: *mut c_void,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        count: usize,
+        r#type: Enum<DataType>,
+        reduction: Enum<Reduction>,
+    ) -> Result<()> {
+        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let (element, reduction) = (r#type.get()?, reduction.get()?);
+        let from = call.symmetric(from, bytes(count, element), "from")?;
+        let to = call.symmetric(to, from.len(), "to")?;
+        Ok(untyped::stream::reduce(&call.on, team, to, from, element, reduction)?)
     }
 
     fn farput_stream_reduce_scatter(
-        call, team: TeamHandle, to: *const u8, from: *const u8, each: usize, element: c_int,
-        how: c_int
-    ) {
-        let reduce = by_type!(element, numbers, Call::reduce)?;
-        reduce(&call, given(team, "team")?, [to, from], each, how, true)
+        device: Handle<Device>,
+        stream: *mut c_void,
+        team: Handle<Team>,
+        to: *const c_void,
+        from: *const c_void,
+        count_each: usize,
+        r#type: Enum<DataType>,
+        reduction: Enum<Reduction>,
+    ) -> Result<()> {
+        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let (element, reduction) = (r#type.get()?, reduction.get()?);
+        let from =
+            call.symmetric(from, bytes(count_each.saturating_mul(team.size()), element), "from")?;
+        let to = call.local(to, count_each, element, "to")?;
+        Ok(untyped::stream::reduce_scatter(&call.on, team, to, from, element, reduction)?)
     }
-}
+);

@@ -1,69 +1,54 @@
-//! Teams. `farput_team` is the library's own `Team`.
+//! Teams.
 
 use std::ffi::c_int;
-
-use farput::Team;
+use std::sync::Arc;
 
 use super::arguments::{cleared, close, given, natural, or_none};
-use super::error::{Status, call};
-use super::job::JobHandle;
-use crate::handle::{Handled, Kind};
+use super::error::Result;
+use super::export::c_functions;
+use super::handles::{Job, Team};
 use crate::{Handle, Out};
 
-// SAFETY: no other type has this kind.
-unsafe impl Handled for Team<'static> {
-    const KIND: Kind = Kind::Team;
-}
+c_functions!(
+    fn farput_team_world(job: Handle<Job>) -> Handle<Team> {
+        job.get().map_or(Handle::NULL, |job| job.world.handle())
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_team_world(job: Handle<JobHandle>) -> Handle<Team<'static>> {
-    job.get().map_or(Handle::NULL, |job| job.world.handle())
-}
+    fn farput_team_shared(job: Handle<Job>) -> Handle<Team> {
+        job.get().map_or(Handle::NULL, |job| job.shared.handle())
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_team_shared(job: Handle<JobHandle>) -> Handle<Team<'static>> {
-    job.get().map_or(Handle::NULL, |job| job.shared.handle())
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn farput_team_split(
-    job: Handle<JobHandle>,
-    parent: Handle<Team<'static>>,
-    start: c_int,
-    stride: c_int,
-    size: c_int,
-    team: Out<Handle<Team<'static>>>,
-) -> Status {
-    call("farput_team_split", || {
+    fn farput_team_split(
+        job: Handle<Job>,
+        parent: Handle<Team>,
+        start: c_int,
+        stride: c_int,
+        size: c_int,
+        team: Out<Handle<Team>>,
+    ) -> Result<()> {
         let arguments = cleared(team, "team")
             .and_then(|team| Ok((team, natural(start, "start")?, natural(size, "size")?)));
-        let (job, parent) = (given(job, "job")?, given(parent, "parent")?);
-        let (team, start, size) = job.default.together(parent, arguments)?;
-        if let Some(new) =
-            job.default.context.split_strided(parent, start, stride as isize, size)?
-        {
-            *team = job.teams.add(new)?;
+        let (job, parent) = (given(&job, "job")?, given(&parent, "parent")?.get());
+        let (team, start, size) = job.host().fail_together(parent, arguments)?;
+        if let Some(new) = job.job.context().split_strided(parent, start, stride as isize, size)? {
+            *team = job.teams.add(Arc::new(job.job.own_team(new)?))?;
         }
         Ok(())
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_team_free(job: Handle<JobHandle>, team: Handle<Team<'static>>) -> Status {
-    call("farput_team_free", || close(&given(job, "job")?.teams, team, "team").map(drop))
-}
+    fn farput_team_free(job: Handle<Job>, team: Handle<Team>) -> Result<()> {
+        close(&given(&job, "job")?.teams, team, "team").map(drop)
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_team_rank(team: Handle<Team<'static>>) -> c_int {
-    or_none(team.get().map(Team::rank))
-}
+    fn farput_team_rank(team: Handle<Team>) -> c_int {
+        or_none(team.get().map(|team| team.get().rank()))
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_team_size(team: Handle<Team<'static>>) -> c_int {
-    or_none(team.get().map(Team::size))
-}
+    fn farput_team_size(team: Handle<Team>) -> c_int {
+        or_none(team.get().map(|team| team.get().size()))
+    }
 
-#[unsafe(no_mangle)]
-extern "C" fn farput_team_pe(team: Handle<Team<'static>>, rank: c_int) -> c_int {
-    or_none(team.get().and_then(|team| team.pe(rank.try_into().ok()?).ok()))
-}
+    fn farput_team_pe(team: Handle<Team>, rank: c_int) -> c_int {
+        or_none(team.get().and_then(|team| team.get().pe(rank.try_into().ok()?).ok()))
+    }
+);

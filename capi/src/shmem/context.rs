@@ -2,14 +2,14 @@
 
 use std::ffi::{c_int, c_long};
 
-use farput::{Context, ContextOptions, Team};
+use farput::{Context, ContextOptions, OwnedContext, Team};
 use farput_os::sanitizer::Ordered;
 
 use super::call::{Call, OTHER_HEADER};
 use super::library::Library;
 use super::open::{CONTEXTS, ContextHandle, TeamContext, TeamHandle};
 use super::{mapped, state};
-use crate::handle::Owned;
+use crate::handle::Registered;
 use crate::{Handle, Out};
 
 /// `SHMEM_CTX_NOSTORE`. The other options would save nothing here.
@@ -22,8 +22,8 @@ impl Call {
     #[inline]
     fn context(self, handle: ContextHandle) -> (Context<'static>, &'static Team<'static>) {
         let library = self.library();
-        match handle.get() {
-            Some(made) => (made.owned.context(), self.team(made.team)),
+        match handle.until_closed() {
+            Some(made) => (made.owned.get().context(), self.team(made.team)),
             None if handle == Handle::FIRST => (library.context(), self.team(Handle::FIRST)),
             None if handle == Handle::NULL => self.fail("the context is SHMEM_CTX_INVALID"),
             None => self.fail(format_args!(
@@ -41,13 +41,13 @@ impl Call {
 }
 
 pub(super) fn quiet_all(call: Call) {
-    CONTEXTS.for_each(|made| call.check(made.owned.context().quiet()));
+    CONTEXTS.for_each(|made| call.check(made.owned.get().context().quiet()));
 }
 
 /// Completes the operations of all contexts, and waits for all PEs to finish.
 pub(super) fn complete_all(call: Call, library: &Library) {
     quiet_all(call);
-    call.check(crate::finish(&library.hold));
+    call.check(library.job.finish());
 }
 
 #[unsafe(no_mangle)]
@@ -63,9 +63,10 @@ extern "C" fn farputi_ctx_create(
     let mut options = ContextOptions::default();
     options.no_store = flags & NO_STORE != 0;
     let made = call.team_if_valid(team).and_then(|members| {
-        let owned =
-            call.library().job.new_context(options).map_err(|error| call.say(error)).ok()?;
-        let made = Owned::new(TeamContext { owned, team }).map_err(|error| call.say(error)).ok()?;
+        let owned = call.library().job.own::<OwnedContext>(|job| job.new_context(options));
+        let owned = owned.map_err(|error| call.say(error)).ok()?;
+        let made =
+            Registered::new(TeamContext { owned, team }).map_err(|error| call.say(error)).ok()?;
         made.show_to_c(mapped::progression(members));
         Some(CONTEXTS.keep(made))
     });

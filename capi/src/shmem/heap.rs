@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use farput::{Context, CoreError};
+use farput::{Context, CoreError, Symmetric};
 use farput_os::sanitizer::Ordered;
 
 use super::call::Call;
@@ -16,7 +16,7 @@ impl Call {
     fn keep(self, object: Object) -> *mut c_void {
         let library = self.library();
         let address =
-            library.heap.addresses.start + (object.offset() - library.heap.offset) as usize;
+            library.heap.addresses.start + (object.get().offset() - library.heap.offset) as usize;
         locked(&library.objects).insert(address, object);
         ptr::with_exposed_provenance_mut(address)
     }
@@ -55,7 +55,7 @@ impl Call {
     fn allocate(
         self,
         size: usize,
-        allocate: impl FnOnce(&Context<'static>) -> Result<Object, CoreError>,
+        allocate: impl FnOnce(Context<'_>) -> Result<Symmetric<'_, u8>, CoreError>,
     ) -> *mut c_void {
         let _ordered = Ordered::begin();
         let context = self.library().context();
@@ -64,7 +64,8 @@ impl Call {
         }
         // The standard promises a barrier, where the core only synchronises.
         self.check(context.quiet());
-        self.unless_full(allocate(&context)).map_or(ptr::null_mut(), |object| self.keep(object))
+        let object = self.library().job.own::<Symmetric<u8>>(|job| allocate(job.context()));
+        self.unless_full(object).map_or(ptr::null_mut(), |object| self.keep(object))
     }
 }
 
@@ -95,7 +96,8 @@ extern "C" fn farputi_realloc(call: Call, address: *mut c_void, size: usize) -> 
         return ptr::null_mut();
     }
     let mut object = call.take(address);
-    let resized = call.unless_full(call.library().context().resize(&mut object, size));
+    let resized =
+        call.unless_full(object.with_mut(|job, object| job.context().resize(object, size)));
     let address = call.keep(object);
     resized.map_or(ptr::null_mut(), |()| address)
 }
@@ -104,7 +106,7 @@ extern "C" fn farputi_realloc(call: Call, address: *mut c_void, size: usize) -> 
 extern "C" fn farputi_free(call: Call, address: *mut c_void) {
     let _ordered = Ordered::begin();
     if !address.is_null() && !state::is_over() {
-        call.check(call.library().context().free(call.take(address)));
+        call.check(call.take(address).consume(|job, object| job.context().free(object)));
     }
 }
 

@@ -2,23 +2,24 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use farput::{Context, CoreError, Job};
+use farput::{Context, CoreError, Job, Owned};
 
 use super::area::Area;
 use super::constants::Constants;
 use super::mapped;
 use super::open::{CONTEXTS, Held, Objects, TEAMS, TeamState};
 use super::statics::{self, Statics};
+use crate::shared_job::SharedJob;
 
 static LIBRARY: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
 static WITHDRAWN: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
 
 pub(super) struct Library {
-    pub job: &'static Job,
+    pub job: SharedJob,
+    context: Owned<Context<'static>, Job>,
     pub heap: Area,
     /// The program's variables: none unless all PEs have them alike.
     pub statics: Vec<Area>,
@@ -28,8 +29,6 @@ pub(super) struct Library {
     pub objects: Objects,
     pub locks: Held,
     tables: mapped::Tables,
-    /// Last, since the fields above borrow the job. Handles of `farput.h` may hold it longer.
-    pub hold: Arc<Job>,
 }
 
 impl Library {
@@ -41,9 +40,7 @@ impl Library {
 
     /// Makes `job` the process's own. All PEs call it together.
     pub fn open(job: Job, statics: Option<&Statics>) -> Result<&'static Self, CoreError> {
-        let hold = Arc::new(job);
-        // SAFETY: the library drops its hold on the job after all that borrows it.
-        let job: &'static Job = unsafe { &*Arc::as_ptr(&hold) };
+        let job = SharedJob::new(job);
         let context = job.context();
         let segment = context.world().heap();
         let start =
@@ -52,16 +49,16 @@ impl Library {
         let statics = statics::attach(&context, statics)?;
         let constants = if statics.is_empty() { Vec::new() } else { statics::constants() };
         let library = Box::into_raw(Box::new(Self {
-            job,
+            context: job.own::<Context>(|job| Ok(job.context()))?,
             tables: mapped::Tables::new(&context, [&heap, statics.first().unwrap_or(&heap)]),
             heap,
             constants: Constants::add(&context, constants)?,
             statics,
-            world: TeamState::new(context.team_world()),
-            shared: TeamState::new(context.team_shared()),
+            world: TeamState::new(job.own_team(context.team_world())?),
+            shared: TeamState::new(job.own_team(context.team_shared())?),
             objects: Objects::default(),
             locks: Held::default(),
-            hold,
+            job,
         }));
         LIBRARY.store(library, Release);
         // SAFETY: it was just made.
@@ -100,8 +97,8 @@ impl Library {
 
     /// The default context.
     #[inline]
-    pub fn context(&self) -> Context<'static> {
-        self.job.context()
+    pub fn context(&self) -> Context<'_> {
+        *self.context.get()
     }
 
     /// The symmetric offset of `address`, and how many bytes of its segment lie from there on.

@@ -31,9 +31,9 @@ mod team;
 mod types;
 mod wait;
 
-use std::sync::Arc;
+use crate::shared_job::SharedJob;
 
 /// The process's job, for `farput.h`, or why there is none.
-pub(crate) fn shared_job() -> Result<Arc<farput::Job>, &'static str> {
-    library::Library::get().map(|library| library.hold.clone()).ok_or_else(state::why_not_running)
+pub(crate) fn shared_job() -> Result<SharedJob, &'static str> {
+    library::Library::get().map(|library| library.job.clone()).ok_or_else(state::why_not_running)
 }

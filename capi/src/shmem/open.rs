@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 use std::thread::ThreadId;
 
-use farput::{LockGuard, OwnedContext, Symmetric, Team};
+use farput::{Job, LockGuard, Owned, OwnedArray, OwnedContext, OwnedTeam};
 
 use crate::Handle;
 use crate::handle::{Handled, Handles, Kind};
@@ -23,7 +23,7 @@ pub(super) struct Config {
 }
 
 pub(super) struct TeamState {
-    pub team: Team<'static>,
+    pub team: OwnedTeam,
     pub config: Config,
 }
 
@@ -33,7 +33,7 @@ unsafe impl Handled for TeamState {
 }
 
 impl TeamState {
-    pub fn new(team: Team<'static>) -> Self {
+    pub fn new(team: OwnedTeam) -> Self {
         Self { team, config: Config::default() }
     }
 }
@@ -43,7 +43,7 @@ pub(super) type ContextHandle = Handle<TeamContext>;
 pub(super) static CONTEXTS: Handles<TeamContext> = Handles::new();
 
 pub(super) struct TeamContext {
-    pub owned: OwnedContext<'static>,
+    pub owned: Owned<OwnedContext<'static>, Job>,
     pub team: TeamHandle,
 }
 
@@ -52,7 +52,7 @@ unsafe impl Handled for TeamContext {
     const KIND: Kind = Kind::ShmemContext;
 }
 
-pub(super) type Object = Symmetric<'static, u8>;
+pub(super) type Object = OwnedArray<u8>;
 
 /// The live objects, by address.
 pub(super) type Objects = Mutex<BTreeMap<usize, Object>>;

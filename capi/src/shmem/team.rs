@@ -27,7 +27,7 @@ impl Call {
             let unknown = "the team has been destroyed, or is not one that a split gave";
             Some(
                 handle
-                    .get()
+                    .until_closed()
                     .unwrap_or_else(|| self.fail(format_args!("{unknown}; {OTHER_HEADER}"))),
             )
         }
@@ -36,7 +36,7 @@ impl Call {
     /// The team, or `None` for `SHMEM_TEAM_INVALID`.
     #[inline]
     pub(super) fn team_if_valid(self, handle: TeamHandle) -> Option<&'static Team<'static>> {
-        self.team_state(handle).map(|state| &state.team)
+        self.team_state(handle).map(|state| state.team.get())
     }
 
     #[inline]
@@ -72,8 +72,10 @@ impl Call {
     }
 }
 
-fn register(call: Call, team: Option<Team<'static>>, config: Config) -> TeamHandle {
-    team.map_or(Handle::NULL, |team| call.check(TEAMS.add(TeamState { team, config })))
+fn register(call: Call, team: Option<Team<'_>>, config: Config) -> TeamHandle {
+    let Some(team) = team else { return Handle::NULL };
+    let team = call.check(call.library().job.own_team(team));
+    call.check(TEAMS.add(TeamState { team, config }))
 }
 
 #[unsafe(no_mangle)]
@@ -170,7 +172,7 @@ extern "C" fn farputi_team_destroy(call: Call, team: TeamHandle) {
     }
     CONTEXTS.retain(|made| {
         if made.team == team {
-            call.check(made.owned.context().quiet());
+            call.check(made.owned.get().context().quiet());
         }
         made.team != team
     });

@@ -53,6 +53,21 @@ impl<'a, T: Element> GpuArray<'a, T> {
     }
 }
 
+impl<'a> GpuArray<'a, u8> {
+    /// The same memory as elements of another type. See [`Slice::cast`].
+    pub fn cast<T: Element>(self) -> Result<GpuArray<'a, T>> {
+        Ok(GpuArray(match self.0 {
+            Place::Heap(bytes) => Place::Heap(bytes.cast()?),
+            Place::Elsewhere { address, len } => {
+                let is_aligned = address.is_multiple_of(align_of::<T>() as u64);
+                let rule = "these bytes are not a whole number of aligned elements";
+                require(is_aligned && len.is_multiple_of(size_of::<T>()), rule)?;
+                Place::Elsewhere { address, len: len.checked_div(size_of::<T>()).unwrap_or(0) }
+            }
+        }))
+    }
+}
+
 impl<'a, T> From<Slice<'a, T>> for GpuArray<'a, T> {
     fn from(array: Slice<'a, T>) -> Self {
         Self(Place::Heap(array))

@@ -5,6 +5,7 @@ mod faults;
 mod grid;
 mod host;
 mod traffic;
+mod untyped;
 
 use std::sync::{Arc, OnceLock};
 
@@ -106,6 +107,7 @@ pub fn add(suite: &mut Suite, base: &Builder, on_device: &Builder) {
         case("disagreement", link, builder, pes, faults::disagreement);
     }
     case("types", "mapped", base, 3, cases::types);
+    case("untyped", "mapped", on_device, 2, untyped::reductions);
     case("escapes", "mapped", base, 3, cases::escapes);
     case("any set of PEs", "mixed", &linked(base, Topology::runs(2, 4)), 5, cases::any_set);
     case("misuse", "mapped", on_device, 2, faults::misuse);

@@ -4,6 +4,7 @@ mod cases;
 mod failure;
 mod gpu;
 pub mod queue;
+pub mod untyped;
 mod user;
 
 use std::time::Duration;
@@ -57,6 +58,7 @@ pub fn add(suite: &mut Suite, configurations: &[(&str, Builder, usize)]) {
         if ["default", "device heap"].contains(configuration) {
             suite.with_builder(&name("stream dead peer"), builder, failure::dead_peer);
             suite.with_builder(&name("stream dropped peer"), builder, failure::dropped_peer);
+            suite.on_threads(&name("stream untyped"), builder, *pes, untyped::calls);
             suite.on_threads(&name("stream stopped"), builder, 1, failure::stopped);
             let short_timeout = builder.clone().timeout(Duration::from_millis(100));
             suite.on_threads(&name("stream timeout"), &short_timeout, 1, cases::timeout);
