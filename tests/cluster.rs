@@ -257,11 +257,11 @@ fn machines_meet_over_ipv6() {
 #[ignore = "needs the cluster of scripts/checks/45-cluster"]
 fn a_job_that_no_backend_fits_gives_the_reason_of_each() {
     if is_pe() {
-        return say(Job::start().unwrap_err());
+        return say(Builder::new().heap(farput::HeapKind::Device).start().unwrap_err());
     }
     for mut pe in start_all(across(&[ROOT, SECRET])) {
         let message = pe.hear();
-        for part in ["ipc: the job spans machines", "ibverbs: ", "ro-mpi: "] {
+        for part in ["ipc: the job spans machines", "ibverbs: ", "ro-mpi: ", "FARPUT_HEAP=host"] {
             assert!(message.contains(part), "{message}");
         }
     }

@@ -74,7 +74,7 @@ pub fn os_error(what: &'static str, cause: &io::Error) -> Error {
 /// assert_eq!(job.run(&Suite::new().quick(true).only(["rma"])).failed(), 0);
 /// ```
 pub struct Tcp {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     pub(crate) card: Card,
     endpoints: AtomicU64,
     /// `None` only while it is being dropped.

@@ -27,6 +27,8 @@ mod proxy;
 mod report;
 mod ring;
 mod startup;
+#[cfg(feature = "tcp")]
+mod tcp;
 mod timing;
 mod transfers;
 #[cfg(feature = "ibverbs")]
@@ -56,6 +58,8 @@ const SECTIONS: &[Section] = &[
     Section::alone("ring", "The ring between two CPU threads, beside other queues", ring::run),
     Section::alone("proxy", "A proxy thread, busy and idle", proxy::run),
     Section::alone("startup", "Starting and ending a job, and noticing a death", startup::run),
+    #[cfg(feature = "tcp")]
+    Section::alone("tcp", "Two PEs over TCP on loopback, beside a bare socket and MPI", tcp::run),
     #[cfg(feature = "cuda")]
     Section::alone("gpu", "From a kernel, through the proxy, to a peer's host heap", gpu::run),
     #[cfg(feature = "nvshmem-compat")]

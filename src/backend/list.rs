@@ -51,6 +51,8 @@ impl Backend {
             Self::Ibverbs => Some(&super::verbs::VerbsPlugin),
             #[cfg(feature = "ro-mpi")]
             Self::RoMpi => Some(&super::mpi::MpiPlugin),
+            #[cfg(feature = "tcp")]
+            Self::Tcp => Some(&super::tcp::TcpPlugin),
             Self::Registered(name) => lock(&REGISTERED).iter().copied().find(|p| p.name() == name),
             _ => None,
         }

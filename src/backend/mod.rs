@@ -12,6 +12,8 @@ mod list;
 #[cfg(feature = "ro-mpi")]
 pub mod mpi;
 mod plugin;
+#[cfg(feature = "tcp")]
+mod tcp;
 #[cfg(feature = "ibverbs")]
 pub(crate) mod verbs;
 
