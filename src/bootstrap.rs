@@ -1,15 +1,12 @@
 //! Joins a job through `farput-rendezvous`, which knows neither farput's settings nor its MPI backend.
 
-use std::sync::Arc;
-
 use farput_core::Bootstrap;
 use farput_rendezvous::launcher::{self, program_mpi};
-use farput_rendezvous::{
-    Config, Joiner, Launched, Liveness, MpiChoice, Network, Outcome, ThreadSeat,
-};
+use farput_rendezvous::{Config, Joiner, Launched, MpiChoice, Outcome, ThreadSeat, UniqueId};
 
+use crate::membership::{Membership, MpiRanks};
 use crate::settings::{Overrides, Settings};
-use crate::{Backend, Result, UniqueId};
+use crate::{Backend, Result};
 
 /// Where a PE learns its rank and finds its peers.
 pub(crate) enum Rendezvous {
@@ -32,42 +29,6 @@ pub(crate) enum Rendezvous {
     Custom(Box<dyn Bootstrap + Send>),
     #[cfg(feature = "ro-mpi")]
     Mpi(farput_backend_ro_mpi::Communicator),
-}
-
-/// Whether a job's PEs are MPI ranks.
-#[cfg_attr(not(feature = "ro-mpi"), allow(dead_code))]
-pub(crate) enum MpiRanks {
-    /// They are not, or farput cannot use them as such. The text says why, and what to change.
-    Unavailable(String),
-    /// They should be the ranks of `MPI_COMM_WORLD`, which may not have been initialised yet.
-    World { launcher: &'static str },
-    /// They have met through this communicator.
-    #[cfg(feature = "ro-mpi")]
-    Met(farput_backend_ro_mpi::Communicator),
-}
-
-impl MpiRanks {
-    pub fn obstacle(&self) -> Option<&str> {
-        if let Self::Unavailable(why) = self { Some(why) } else { None }
-    }
-}
-
-/// A [`farput_rendezvous::Membership`], and whether its PEs are MPI ranks.
-pub(crate) struct Membership {
-    pub bootstrap: Box<dyn Bootstrap + Send>,
-    pub liveness: Arc<Liveness>,
-    pub local_pes: usize,
-    pub local_rank: usize,
-    pub network: Network,
-    pub mpi: MpiRanks,
-}
-
-impl Membership {
-    pub fn new(joined: farput_rendezvous::Membership, mpi: MpiRanks) -> Self {
-        let farput_rendezvous::Membership { bootstrap, liveness, local_pes, local_rank, network } =
-            joined;
-        Self { bootstrap, liveness, local_pes, local_rank, network, mpi }
-    }
 }
 
 /// The part of `settings` that start-up reads.
@@ -97,7 +58,7 @@ pub(crate) fn join(how: Rendezvous, settings: &Settings) -> Result<Membership> {
     let config = &config(settings);
     let joined = match how {
         Rendezvous::Threads(seat) => seat.take(config),
-        Rendezvous::UniqueId { id, rank, size } => Joiner::new(rank, size, config)?.with_id(&id.0),
+        Rendezvous::UniqueId { id, rank, size } => Joiner::new(rank, size, config)?.with_id(&id),
         Rendezvous::Custom(mut own) => {
             Joiner::new(own.rank(), own.size(), config)?.through(&mut *own)
         }

@@ -1,5 +1,10 @@
 //! Starting a job.
 
+#[cfg(feature = "ro-mpi")]
+mod mpi;
+#[cfg(feature = "ibverbs")]
+mod verbs;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,10 +12,11 @@ use farput_core::{Bootstrap, PeerState, Transport};
 use farput_gpu::Platform;
 
 use crate::backend::{self, Factory};
-use crate::bootstrap::{self, Membership, Rendezvous};
+use crate::bootstrap::{self, Rendezvous};
 use crate::device::Gpu;
 use crate::error::failed_peer;
 use crate::instance::Instance;
+use crate::membership::Membership;
 use crate::settings::{Overrides, Settings};
 use crate::{Backend, HeapKind, Job, Result, RingFormat, Spin, ThreadSeat, UniqueId};
 
@@ -189,6 +195,22 @@ impl Builder {
         self.set("FARPUT_DIRECT", move |s| s.direct = on)
     }
 
+    /// How many device contexts at once may have their kernels post to an mlx5 NIC themselves, with
+    /// no proxy (`FARPUT_MLX5`). It is 0 at first. Otherwise start-up fails unless the backend is
+    /// `ibverbs` on such a NIC. Not run on a NIC.
+    #[must_use]
+    pub fn mlx5(self, contexts: usize) -> Self {
+        self.set("FARPUT_MLX5", move |s| s.nic.mlx5 = contexts)
+    }
+
+    /// Takes those contexts' queue pairs from `connect` and not from the backend, so that kernels can
+    /// be tested on a model of the NIC. All PEs call it together, once for each context.
+    #[must_use]
+    pub fn mlx5_model(mut self, connect: crate::mlx5::Connect) -> Self {
+        self.mlx5_model = Some(connect);
+        self
+    }
+
     /// Makes communicators use slower links than they could, for testing (`FARPUT_TOPOLOGY`).
     #[must_use]
     pub fn topology(self, topology: crate::Topology) -> Self {
@@ -232,7 +254,7 @@ impl Builder {
 
     /// Joins as PE `rank` of `size`, with an id that one of them made and passed to the others.
     pub fn start_with_id(&self, id: UniqueId, rank: usize, size: usize) -> Result<Job> {
-        self.start_by(Rendezvous::UniqueId { id, rank, size })
+        self.start_by(Rendezvous::UniqueId { id: id.0, rank, size })
     }
 
     /// Joins through the application's own [`Bootstrap`].
@@ -273,7 +295,25 @@ impl Builder {
         let gpu = Gpu::new(&settings, membership.local_rank, self.platform.clone());
         let opened = backend::open(&settings, self.transport.as_ref(), membership, &gpu)?;
         let instance = Instance::new(settings, membership, opened, gpu, self.mlx5_model.as_ref())?;
-        Job::new(instance).and_then(backend::device_heap::prove)
+        Job::new(instance).and_then(try_device_heap)
+    }
+}
+
+/// Ends the job now, and not at its first put, if the caller's transport has attached a device heap
+/// that it cannot read.
+fn try_device_heap(job: Job) -> Result<Job> {
+    let (pe, settings) = (job.context(), &job.instance.settings);
+    if settings.heap != HeapKind::Device || job.backend().is_some() {
+        return Ok(job);
+    }
+    // SAFETY: the heap lasts as long as the job.
+    let first = unsafe { pe.slice_at::<u8>(pe.world().heap().start, 1) }?;
+    match pe.within(settings.start_timeout).read(&mut [0], first) {
+        Ok(()) => Ok(job),
+        Err(error) => {
+            job.fail();
+            Err(backend::device_heap::explain(error))
+        }
     }
 }
 

@@ -10,10 +10,10 @@ use farput_core::{Awaited, Block, Parts, Peer, Stopwatch, SymmetricHeap, Transpo
 use farput_gpu::{Buffer, DeviceHeap};
 
 use crate::backend::{AnyTransport, Opened, device_heap};
-use crate::bootstrap::Membership;
 use crate::device::{Area, Gpu, KernelMemory};
 use crate::heap_memory::HeapMemory;
 use crate::liveness::Liveness;
+use crate::membership::Membership;
 use crate::mlx5::{self, Connect};
 use crate::owned::{Hidden, Owned, OwnedEndpoint, borrower};
 use crate::settings::Settings;

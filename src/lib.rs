@@ -52,6 +52,7 @@ mod liveness;
 mod logging;
 #[cfg(doctest)]
 mod manual;
+mod membership;
 mod mlx5;
 #[cfg(feature = "nvshmem-compat")]
 pub mod nvshmem;

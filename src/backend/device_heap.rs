@@ -4,7 +4,7 @@ use farput_core::{AtomicOp, Transport};
 
 use crate::error::cannot_start;
 use crate::settings::Settings;
-use crate::{CoreError, Error, HeapKind, Job, Result};
+use crate::{CoreError, Error, HeapKind, Result};
 
 const HOST_HEAP: &str = "FARPUT_HEAP=host";
 
@@ -28,23 +28,5 @@ pub(crate) fn explain(error: CoreError) -> Error {
             "the transport cannot reach a device heap ({error}): set {HOST_HEAP}"
         )),
         other => other,
-    }
-}
-
-/// Ends the job now, and not at its first put, if the caller's transport has attached a device heap
-/// that it cannot read.
-pub(crate) fn prove(job: Job) -> Result<Job> {
-    let (pe, settings) = (job.context(), &job.instance.settings);
-    if settings.heap != HeapKind::Device || job.backend().is_some() {
-        return Ok(job);
-    }
-    // SAFETY: the heap lasts as long as the job.
-    let first = unsafe { pe.slice_at::<u8>(pe.world().heap().start, 1) }?;
-    match pe.within(settings.start_timeout).read(&mut [0], first) {
-        Ok(()) => Ok(job),
-        Err(error) => {
-            job.fail();
-            Err(explain(error))
-        }
     }
 }

@@ -5,40 +5,39 @@
 //! `docs/backends.md` walks through an example.
 
 mod choose;
+mod close;
 pub(crate) mod device_heap;
 mod erased;
 mod ipc;
 mod list;
 #[cfg(feature = "ro-mpi")]
 pub mod mpi;
+mod name;
 mod plugin;
+mod register;
 #[cfg(feature = "tcp")]
 mod tcp;
 #[cfg(feature = "ibverbs")]
 pub(crate) mod verbs;
 
-use std::cell::OnceCell;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub(crate) use choose::{choose, rdma_ports};
+pub(crate) use close::close;
 pub(crate) use erased::{AnyTransport, unnamed};
 use farput_backend_ipc::machine_id;
 use farput_core::{Bootstrap, Transport};
 use farput_gpu::DeviceHeap;
 pub(crate) use list::settings;
-pub use list::{Backend, register};
+pub use name::Backend;
 pub use plugin::{Members, PeerStates, Plan, Plugin, Setting};
+pub use register::register;
 
-use crate::bootstrap::Membership;
 use crate::device::Gpu;
-use crate::instance::Instance;
+use crate::membership::Membership;
 use crate::settings::Settings;
 pub use crate::settings::parse;
 use crate::{Result, agreement};
-
-/// How long the end of a job waits for the other PEs once one has failed.
-const GRACE: Duration = Duration::from_secs(2);
 
 /// Makes one PE's transport for [`Builder::transport`](crate::Builder::transport).
 pub(crate) type Factory =
@@ -115,28 +114,4 @@ fn agree_on_backend(plan: &Plan<'_>, pes: &mut dyn Bootstrap) -> Result<Backend>
 pub(crate) fn would_choose_mpi(settings: &Settings) -> bool {
     let plan = Plan { settings, spans_machines: true, mpi_obstacle: None };
     choose(&plan).is_ok_and(|choice| choice.backend == Backend::RoMpi)
-}
-
-/// Lets the backend serve its peers as the job ends.
-///
-/// After a failure or a timeout they may never finish. The instance is then leaked, since they can
-/// still write to its memory.
-pub(crate) fn close(instance: &Arc<Instance>) {
-    let failed_at = OnceCell::new();
-    // A PE that is merely done early serves the others for however long they work.
-    let timeout = instance.settings.timeout.filter(|_| instance.world().has_timed_out());
-    let give_up = |waited: Duration| {
-        timeout.is_some_and(|timeout| waited > timeout.max(GRACE))
-            || (instance.liveness.has_any_failed()
-                && waited.saturating_sub(*failed_at.get_or_init(|| waited)) > GRACE)
-    };
-    let must_leak = if instance.liveness.is_forked() {
-        // A forked child must not touch its parent's connections, as dropping them would.
-        instance.backend.and_then(Backend::plugin).is_none_or(|plugin| plugin.is_network())
-    } else {
-        instance.transport().close(&give_up).is_err()
-    };
-    if must_leak {
-        std::mem::forget(instance.clone());
-    }
 }

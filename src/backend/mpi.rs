@@ -1,7 +1,7 @@
 //! Jobs over MPI, and farput beside a program's own MPI calls.
 //!
 //! A program that leaves MPI to farput needs nothing from here. One that initialises MPI itself calls
-//! [`prepare`] first, may start its job with [`Builder::start_with_communicator`], and makes its own
+//! [`prepare`] first, may start its job with [`Builder::start_with_communicator`](crate::Builder::start_with_communicator), and makes its own
 //! MPI calls inside [`pause`] while the job runs. See `examples/mpi.rs`.
 
 use std::time::Duration;
@@ -12,27 +12,10 @@ use farput_core::{Bootstrap, Region};
 use farput_rendezvous::launcher::{self, program_mpi};
 
 use super::{Members, Plan, Plugin};
-use crate::bootstrap::{MpiRanks, Rendezvous};
+use crate::Result;
 use crate::error::cannot_start;
+use crate::membership::MpiRanks;
 use crate::settings::Settings;
-use crate::{Builder, Job, Result};
-
-impl Builder {
-    /// Joins a job whose PEs are the ranks of the application's MPI communicator, who all call this.
-    ///
-    /// `handle` is the integer from `MPI_Comm_c2f`. farput works on a duplicate, and leaves
-    /// `MPI_Finalize` to the application, which ends the job first. The backend is chosen as usual.
-    ///
-    /// # Safety
-    ///
-    /// `handle` names a live communicator or `MPI_COMM_NULL`. Below `MPI_THREAD_MULTIPLE`, the
-    /// application makes MPI calls only inside [`mpi::pause`](pause) from now until the job has ended.
-    pub unsafe fn start_with_communicator(&self, handle: i32) -> Result<Job> {
-        let timeout = Settings::resolve(&self.overrides)?.start_timeout;
-        // SAFETY: the caller's promise is passed on.
-        self.start_by(Rendezvous::Mpi(unsafe { Communicator::from_handle(handle, timeout) }?))
-    }
-}
 
 /// A duplicate of `MPI_COMM_WORLD`. MPI is initialised if nobody has done that.
 pub(crate) fn world(settings: &Settings) -> Result<Communicator> {

@@ -7,9 +7,9 @@ use farput_core::{Bootstrap, PeerState, Region, Transport, Wait, World};
 use farput_gpu::mlx5::QueueSet;
 use farput_gpu::{DeviceHeap, Platform};
 
-use crate::bootstrap::Membership;
 use crate::device::Gpu;
 use crate::liveness::Liveness;
+use crate::membership::Membership;
 use crate::settings::Settings;
 use crate::{HeapKind, Result};
 

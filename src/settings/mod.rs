@@ -1,70 +1,30 @@
 //! Settings: defaults, then the environment, then the builder.
 
 mod choice;
+mod environment;
 mod nic;
 pub mod parse;
 mod table;
 #[cfg(test)]
 mod tests;
+mod values;
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use choice::{HeapKind, RingFormat, Spin};
+pub(crate) use environment::Environment;
 pub(crate) use nic::NicSettings;
 pub(crate) use table::{Row, TABLE};
+pub(crate) use values::{Secret, Settings};
 
 use crate::backend::{self, Setting};
 use crate::error::bad_setting;
-use crate::{Backend, Error, Result};
+use crate::{Error, Result};
 
 /// A deadline meant for operations may be far too short for processes to start in.
 const SHORTEST_INHERITED: Duration = Duration::from_secs(5);
-
-/// Every setting's value. A new one needs a field here and a row in [`TABLE`], which gives its
-/// meaning and its default.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Settings {
-    pub backend: Option<Backend>,
-    pub heap_size: usize,
-    /// If not, a device heap grows where it can.
-    pub is_heap_size_set: bool,
-    pub heap: HeapKind,
-    pub timeout: Option<Duration>,
-    pub start_timeout: Duration,
-    pub gpu: Option<usize>,
-    pub proxy_threads: usize,
-    pub proxy_cores: Vec<usize>,
-    pub spin: Spin,
-    pub ring_size: usize,
-    pub ring_format: RingFormat,
-    pub ring_memory: HeapKind,
-    pub direct: bool,
-    pub shared_memory: bool,
-    pub topology: crate::Topology,
-    pub nic: NicSettings,
-    pub interface: Option<String>,
-    pub root_address: Option<(String, Option<u16>)>,
-    pub secret: Option<Secret>,
-    pub log: Option<log::Level>,
-    pub rank: Option<usize>,
-    pub size: Option<usize>,
-    pub job: Option<String>,
-    /// The text of each backend's own [`Setting`] that has been given, by its name.
-    pub of_backends: BTreeMap<&'static str, String>,
-}
-
-/// Text that is never shown.
-#[derive(Clone)]
-pub(crate) struct Secret(pub String);
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("(hidden)")
-    }
-}
 
 /// What a builder has set. A setting that is here is not read from the environment.
 #[derive(Clone, Default)]
@@ -107,35 +67,10 @@ impl fmt::Debug for Overrides {
     }
 }
 
-/// A copy of the environment's variables.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Environment(Vec<(String, String)>);
-
 impl Environment {
-    pub fn of_process() -> Self {
-        let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
-        Self(std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect())
-    }
-
-    #[cfg(test)]
-    pub fn of(pairs: &[(&str, &str)]) -> Self {
-        Self(pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect())
-    }
-
-    pub fn without(mut self, names: &[&str]) -> Self {
-        self.0.retain(|(name, _)| !names.contains(&name.as_str()));
-        self
-    }
-
-    /// The value without surrounding space. An empty variable counts as unset.
-    pub fn get(&self, name: &str) -> Option<&str> {
-        let (_, value) = self.0.iter().find(|(known, _)| known == name)?;
-        Some(value.trim()).filter(|value| !value.is_empty())
-    }
-
     /// The variables that start like a setting and are none.
     pub fn strangers(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(name, _)| name.as_str()).filter(|name| {
+        self.names().filter(|name| {
             parse::word(name).starts_with("farput") && known().all(|(known, _)| known != *name)
         })
     }
