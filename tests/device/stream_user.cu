@@ -10,7 +10,7 @@ using farput::u64;
 // As `Arrays` in user.rs. Each array has `count` words for each PE, and `words` has 9.
 struct Arrays {
     u64 count;
-    u64 *source, *put, *got, *strided, *put_to_members, *joined, *swapped, *sums, *own_sums, *words;
+    u64 *source, *put, *got, *strided, *spread, *joined, *swapped, *sums, *own_sums, *words;
 };
 
 // Enough elements for two blocks.
@@ -47,7 +47,7 @@ extern "C" int exercise(const farput::Context* pe, void* stream, const farput::T
     OK(on.fetch(word + 7, word + 1, next));
     OK(on.fetch_add(nullptr, reinterpret_cast<float*>(word + 8), 1.0F, next));
     OK(on.quiet());
-    OK(team.broadcast(a.put_to_members, a.source, 8 * all, 0));
+    OK(team.broadcast(a.spread, a.source, 8 * all, 0));
     OK(on.fcollect(a.joined, a.source, 8 * a.count));
     OK(on.alltoall(a.swapped, a.source, 8 * a.count));
     OK(on.reduce(a.sums, a.source, all, Reduction::Sum));

@@ -202,7 +202,7 @@ KERNEL lone_mistake(Context pe, Arguments arguments) {
 }
 
 // PE 1 finishes normally, without ever making the call.
-KERNEL be_deserted(Context pe, Arguments arguments) {
+KERNEL be_finished_member(Context pe, Arguments arguments) {
     CHECK(Team(pe).barrier() == Status::PeerFinished);
 }
 

@@ -11,7 +11,7 @@ use super::{Nvshmem, reply};
 use crate::wire::{Amo, Code, DEFAULT_QUEUE_PAIR, Pair, Position, Remote, Request, Transfer, mask};
 use crate::{Counters, Version};
 
-pub(super) const VERSION: Version = Version::V3_8_0;
+const VERSION: Version = Version::V3_8_0;
 
 /// A slot that serves a quiet holds the position to wait for, and as its flag this bit and the index
 /// of the counter to watch.
@@ -137,5 +137,12 @@ unsafe impl Encode for Nvshmem {
         }
         let reached = Counters::of(ring).word((state & !WATCHES) as usize).load(Acquire);
         (reached >= position.load(Relaxed)).then_some(Ok(0))
+    }
+}
+
+/// For farput's own producers on the CPU.
+impl Default for Nvshmem {
+    fn default() -> Self {
+        Self::new(VERSION)
     }
 }

@@ -80,13 +80,6 @@ impl core::fmt::Debug for Nvshmem {
     }
 }
 
-/// For farput's own producers on the CPU.
-impl Default for Nvshmem {
-    fn default() -> Self {
-        Self::new(encode::VERSION)
-    }
-}
-
 impl Nvshmem {
     /// For producers on the CPU, whose offsets are farput's own.
     pub fn new(version: Version) -> Self {

@@ -3,6 +3,7 @@
 mod atomic;
 pub(crate) mod compile;
 mod kernel_cache;
+mod launch;
 pub(crate) mod memory;
 mod nesting;
 mod program;

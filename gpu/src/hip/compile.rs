@@ -6,6 +6,15 @@ use farput_core::Error;
 
 use crate::CompileError;
 use crate::driver::compile::Compiler;
+use crate::driver::starting;
+
+/// The HIP runtime's version, or 0 if it does not say.
+pub(super) fn runtime_version() -> i32 {
+    let mut version = 0;
+    // SAFETY: the pointer is valid. After an error the number is unchanged.
+    let _ = starting(|| unsafe { hip_sys::hiprt::hipRuntimeGetVersion(&mut version) });
+    version
+}
 
 /// Newer ROCm versions keep hipRTC apart, and older ones within the runtime. Without the
 /// development package there are only the versioned names.
@@ -31,19 +40,6 @@ pub(super) fn compile(
         remedy: "add the folder of libhiprtc.so to LD_LIBRARY_PATH",
     })?;
     // hipRTC's own version number does not change with ROCm's.
-    let target = format!("{} {target}", super::driver::runtime_version());
+    let target = format!("{} {target}", runtime_version());
     compiler.compile(source, options, &target, "Code")
-}
-
-#[test]
-#[ignore = "it needs ROCm's device libraries: scripts/checks/55-amd runs it"]
-fn the_librarys_kernels_compile() {
-    let streams = include_str!("../stream/kernels.cuh");
-    for (architecture, source) in [("gfx90a", include_str!("atomic.hip")), ("gfx1030", streams)] {
-        let image = super::Hip::compile_for(architecture, source, &["-O1"])
-            .unwrap_or_else(|e| panic!("{e}"));
-        assert!(image.windows(7).any(|name| name == b"farput_"));
-    }
-    let refusal = super::Hip::compile_for("gfx90a", "nonsense", &[]).unwrap_err();
-    assert!(refusal.to_string().contains("nonsense"), "{refusal}");
 }

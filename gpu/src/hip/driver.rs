@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use farput_core::{Error, Result};
 use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t, hipDeviceP2PAttr, hipError_t};
 
-use super::compile;
+use super::compile::{self, runtime_version};
 use crate::driver::{
     Arguments, Direction, Driver, Gpu, Raw, StreamUse, non_null, returned, starting, static_text,
     unless_code, written,
@@ -59,11 +59,6 @@ fn pointer(address: u64) -> *mut c_void {
 /// The device address that `call` writes.
 fn address_from(call: impl FnOnce(*mut *mut c_void) -> Result<()>) -> Result<u64> {
     Ok(non_null(returned(call)?)?.addr().get() as u64)
-}
-
-pub(super) fn runtime_version() -> i32 {
-    // SAFETY: the pointer is valid.
-    starting(|| returned(|version| unsafe { runtime!(hipRuntimeGetVersion(version)) })).unwrap_or(0)
 }
 
 /// Whether this library has opened a GPU.

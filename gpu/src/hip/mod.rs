@@ -39,3 +39,16 @@ impl Hip {
         compile::compile("", source, &[&[target.as_str()], options].concat())
     }
 }
+
+#[test]
+#[ignore = "it needs ROCm's device libraries: scripts/checks/55-amd runs it"]
+fn the_librarys_kernels_compile() {
+    let streams = include_str!("../stream/kernels.cuh");
+    for (architecture, source) in [("gfx90a", include_str!("atomic.hip")), ("gfx1030", streams)] {
+        let image =
+            Hip::compile_for(architecture, source, &["-O1"]).unwrap_or_else(|e| panic!("{e}"));
+        assert!(image.windows(7).any(|name| name == b"farput_"));
+    }
+    let refusal = Hip::compile_for("gfx90a", "nonsense", &[]).unwrap_err();
+    assert!(refusal.to_string().contains("nonsense"), "{refusal}");
+}
