@@ -9,7 +9,6 @@ use farput_core::queue::{Encode, Native};
 use farput_core::{Context, ContextOptions, Farewell, Loss, PeerState, Wait};
 
 use crate::instance::Instance;
-use crate::liveness::Notice;
 use crate::proxy_threads::ProxyThread;
 use crate::{Backend, HeapKind, OwnedContext, Result, RingFormat};
 
@@ -192,7 +191,7 @@ impl Job {
     }
 
     fn announce(&self, farewell: Farewell) {
-        self.instance.liveness.announce(Notice::Farewell { pe: self.context().pe(), farewell });
+        self.instance.liveness.say_farewell(farewell);
     }
 
     /// If an error has told this PE of a peer that failed or left early, passes that peer on, so

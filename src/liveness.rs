@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-pub(crate) use farput_rendezvous::{Liveness, Notice, Pause, lock};
+pub(crate) use farput_rendezvous::{Liveness, Pause, lock};
 
 use crate::Spin;
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use crate::machine::Interfaces;
+use crate::interfaces::Interfaces;
 
 /// How this PE and its peers reach each other, for a transport that makes its own connections.
 #[derive(Clone)]

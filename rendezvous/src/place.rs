@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::deadline::Deadline;
-use crate::machine::Interfaces;
+use crate::interfaces::Interfaces;
 use crate::wire::{Address, Key, Socket, digest};
 use crate::{Error, Result};
 
@@ -27,7 +27,7 @@ pub(crate) struct Place {
     pub overseen: Option<String>,
 }
 
-/// The machine that hosts the meeting.
+/// The machine whose host the other machines call.
 pub(crate) struct Root {
     pub addresses: Vec<IpAddr>,
     /// The host listens on the first that is free.
@@ -92,40 +92,32 @@ pub(crate) fn resolve(host: &str, deadline: &Deadline) -> Result<Vec<IpAddr>> {
 }
 
 impl Place {
-    fn local(&self) -> Address {
-        Address::Local(digest(&[&self.key.prove(&[b"meeting"])]))
+    /// Where this machine's host listens for its guests.
+    pub fn local_door(&self) -> Address {
+        Address::Local(digest(&[&self.key.prove(&[b"meeting", &[self.remote().is_some().into()]])]))
     }
 
     fn remote(&self) -> Option<&Root> {
         self.root.as_ref().filter(|root| !root.is_here)
     }
 
-    /// The listeners of the meeting, if this PE is to host it: it is the first to ask on the root
-    /// machine. No rank is special, so whichever is missing can be named.
+    /// The listeners of this machine's host, if the caller is the first here to ask.
     pub fn claim(&self) -> Result<Option<Vec<Socket>>> {
-        if self.remote().is_some() {
-            return Ok(None);
-        }
-        let mut listeners = match Socket::listen(self.local()) {
+        let mut listeners = match Socket::listen(self.local_door()) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(None),
             claimed => vec![claimed.map_err(Error::os("open a local socket"))?],
         };
-        if let Some(root) = &self.root {
+        if let Some(root) = self.root.as_ref().filter(|root| root.is_here) {
             // It closes first, so that the next PE to win the local name finds the port free.
             listeners.insert(0, root.listen()?);
         }
         Ok(Some(listeners))
     }
 
-    /// Everywhere that the host may be listening.
-    pub fn doors(&self) -> Vec<Address> {
-        let Some(root) = self.remote() else { return vec![self.local()] };
+    /// Everywhere that the root may be listening, if it is on another machine.
+    pub fn root_doors(&self) -> Vec<Address> {
+        let Some(root) = self.remote() else { return Vec::new() };
         let at = |port: u16| root.addresses.iter().map(move |ip| Address::Tcp((*ip, port).into()));
         root.ports.iter().copied().flat_map(at).collect()
-    }
-
-    /// Whether only this job can be meant to listen at its doors.
-    pub fn is_exact(&self) -> bool {
-        self.remote().is_none_or(|root| root.ports.len() == 1 && root.addresses.len() == 1)
     }
 }

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::Config;
 use crate::deadline::Deadline;
-use crate::machine::{self, Addresses, Interfaces};
+use crate::interfaces::{Addresses, Interfaces};
 use crate::place::{self, Place, Root};
 use crate::wire::{Key, digest, random};
 use crate::{Error, Result};
@@ -23,7 +23,8 @@ pub struct UniqueId(Fields);
 struct Fields {
     mark: [u8; 8],
     secret: [u8; 32],
-    machine: [u8; 16],
+    machine: [u8; 8],
+    spare: [u8; 8],
     /// None, if the job is on one machine.
     addresses: Addresses,
     /// Zero leaves the choice to the host.
@@ -70,8 +71,10 @@ impl UniqueId {
 
     fn new(addresses: Addresses, port: u16) -> Result<Self> {
         let secret = random().map_err(Error::os("get random bytes"))?;
-        let (machine, port) = (machine::id()?, port.to_le_bytes());
-        Ok(Self(Fields { mark: MARK, secret, machine, addresses, port, checksum: [0; 6] }.sealed()))
+        let (machine, port) = (farput_os::machine::id()?.to_le_bytes(), port.to_le_bytes());
+        Ok(Self(
+            Fields { mark: MARK, secret, machine, addresses, port, ..Fields::zeroed() }.sealed(),
+        ))
     }
 
     /// The id as bytes, for [`from_bytes`](Self::from_bytes).
@@ -98,7 +101,7 @@ impl UniqueId {
 
     pub(crate) fn place(&self, config: &Config) -> Result<Place> {
         let Fields { secret, machine, addresses, port, .. } = self.0;
-        let is_here = machine == machine::id()?;
+        let is_here = machine == farput_os::machine::id()?.to_le_bytes();
         let mut addresses: Vec<_> = addresses.iter().collect();
         let key = Key::new(&secret, true);
         if addresses.is_empty() && is_here {

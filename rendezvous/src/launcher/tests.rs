@@ -190,8 +190,8 @@ fn a_flux_job_on_one_machine_opens_no_port() {
         place(&[&pmi, &[("FLUX_JOB_NNODES", "1"), ("FLUX_JOB_ID", id)]]).unwrap()
     };
     assert!(flux("a").root.is_none());
-    assert_eq!(flux("a").doors(), flux("a").doors());
-    assert_ne!(flux("a").doors(), flux("b").doors());
+    assert_eq!(flux("a").local_door(), flux("a").local_door());
+    assert_ne!(flux("a").local_door(), flux("b").local_door());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 
 use farput_core::{Departures, Farewell};
 
-use super::notice::{code_of, farewell_of};
+use super::news::{code_of, farewell_of};
 
 #[derive(Default)]
 struct Peer {

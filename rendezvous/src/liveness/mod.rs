@@ -1,46 +1,39 @@
 //! Which peers have gone, and how to wait for those that have not.
 
 mod farewell;
-mod notice;
+mod news;
 mod pause;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use farewell::Farewells;
-use farput_core::{Departures, Farewell, PeerState, Wait};
+use farput_core::{Departures, Error, Farewell, PeerState, Wait};
 use farput_os::thread::{are_others_stuck, note_waiting};
-pub use notice::Notice;
+use news::farewell_of;
+pub(crate) use news::{News, code_of};
 pub use pause::Pause;
 use rustix::thread::futex;
 
 /// How long news of a peer's end may take.
-const NEWS: Duration = Duration::from_secs(1);
+const LONGEST_DELAY: Duration = Duration::from_secs(1);
 
 type Listener = Box<dyn Fn() + Send + Sync>;
-type Goodbye = Box<dyn FnOnce(Departure) + Send>;
-type Announcer = Box<dyn Fn(Notice) + Send>;
 
-/// What a PE tells its peers as it leaves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Departure {
-    pub state: PeerState,
-    /// The first peer that it knew to have failed, which may be why it leaves.
-    pub cause: Option<usize>,
-    /// The status with which it asks all PEs to exit.
-    pub exit: Option<i32>,
-}
-
-impl Departure {
-    /// That of a PE that left without a word.
-    pub const DIED: Self = Self { state: PeerState::Failed, cause: None, exit: None };
+/// How a PE's own news reaches its peers.
+struct Outlet {
+    announce: Box<dyn FnMut(News) + Send>,
+    /// Ends the PE's monitor, once it has delivered the last news.
+    stop: Box<dyn FnOnce() + Send>,
 }
 
 /// One PE's knowledge of its peers.
 pub struct Liveness {
-    /// Empty while the PE runs.
+    rank: usize,
+    /// For each PE, how it has gone. It is empty while that PE runs.
     gone: Box<[OnceLock<PeerState>]>,
     failures: AtomicUsize,
     first_failure: OnceLock<usize>,
@@ -52,14 +45,17 @@ pub struct Liveness {
     epoch: Instant,
     /// `None` once this PE has left.
     listeners: Mutex<Option<Vec<Listener>>>,
-    goodbye: Mutex<Option<Goodbye>>,
     /// `None` once this PE has left.
-    announcer: Mutex<Option<Announcer>>,
+    outlet: Mutex<Option<Outlet>>,
+    notes: Mutex<BTreeMap<usize, Arc<[u8]>>>,
     farewells: Farewells,
-    passes_on_failure: AtomicBool,
+    has_started: AtomicBool,
+    has_passed_on_failure: AtomicBool,
     /// Whether kernels may be running, which can change this PE's variables at any time.
     has_kernels: AtomicBool,
+    /// See [`on_acknowledgement`](Self::on_acknowledgement).
     tell_kernels: OnceLock<Listener>,
+    /// The id of the process that holds the PE.
     process: u32,
 }
 
@@ -69,8 +65,9 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Liveness {
-    pub(crate) fn new(size: usize, pause: Pause) -> Self {
-        Self {
+    pub(crate) fn new(rank: usize, size: usize, pause: Pause) -> Arc<Self> {
+        Arc::new(Self {
+            rank,
             gone: (0..size).map(|_| OnceLock::new()).collect(),
             failures: AtomicUsize::new(0),
             first_failure: OnceLock::new(),
@@ -80,14 +77,15 @@ impl Liveness {
             left_failed: AtomicBool::new(false),
             epoch: Instant::now(),
             listeners: Mutex::new(Some(Vec::new())),
-            goodbye: Mutex::new(None),
-            announcer: Mutex::new(None),
+            outlet: Mutex::new(None),
+            notes: Mutex::default(),
             farewells: Farewells::new(size),
-            passes_on_failure: AtomicBool::new(false),
+            has_started: AtomicBool::new(false),
+            has_passed_on_failure: AtomicBool::new(false),
             has_kernels: AtomicBool::new(false),
             tell_kernels: OnceLock::new(),
             process: std::process::id(),
-        }
+        })
     }
 
     /// Calls `listener` after each peer leaves `Running` or says farewell, and at once if one
@@ -118,10 +116,11 @@ impl Liveness {
         self.left_failed.fetch_or(state == PeerState::Failed, Ordering::Relaxed);
         let listeners = lock(&self.listeners).take();
         drop(listeners);
-        lock(&self.announcer).take();
-        let goodbye = lock(&self.goodbye).take();
-        if let Some(goodbye) = goodbye {
-            goodbye(Departure { state, cause: self.first_failure(), exit: self.exit_status() });
+        let outlet = lock(&self.outlet).take();
+        if let Some(Outlet { mut announce, stop }) = outlet {
+            let failed = state != PeerState::Finished;
+            announce(News::Left { failed, cause: self.first_failure(), exit: self.exit_status() });
+            stop();
         }
     }
 
@@ -140,8 +139,8 @@ impl Liveness {
     /// because of it. A transport can miss a peer before that news arrives.
     pub fn trace(&self, pe: usize) -> Option<usize> {
         let since = Instant::now();
-        while self.peer(pe) == PeerState::Running && since.elapsed() < NEWS {
-            std::thread::sleep(NEWS / 1000);
+        while self.peer(pe) == PeerState::Running && since.elapsed() < LONGEST_DELAY {
+            std::thread::sleep(LONGEST_DELAY / 1000);
         }
         self.first_failure()
     }
@@ -167,37 +166,61 @@ impl Liveness {
         self.has_kernels.store(true, Ordering::Relaxed);
     }
 
-    /// Sets how [`announce`](Self::announce) and [`leave`](Self::leave) tell the peers.
-    pub(crate) fn connect(&self, announcer: Announcer, goodbye: Goodbye) {
-        *lock(&self.announcer) = Some(announcer);
-        *lock(&self.goodbye) = Some(goodbye);
+    /// Sets how this PE's news reaches its peers, and what [`leave`](Self::leave) does last.
+    pub(crate) fn connect(
+        &self,
+        announce: Box<dyn FnMut(News) + Send>,
+        stop: Box<dyn FnOnce() + Send>,
+    ) {
+        *lock(&self.outlet) = Some(Outlet { announce, stop });
     }
 
     /// Tells every peer, unless this PE has left or this is a forked child.
-    pub fn announce(&self, notice: Notice) {
-        if !self.is_forked() {
-            lock(&self.announcer).iter().for_each(|announce| announce(notice));
+    fn announce(&self, news: News) {
+        if !self.is_forked()
+            && let Some(outlet) = &mut *lock(&self.outlet)
+        {
+            (outlet.announce)(news);
         }
     }
 
-    /// Tells the peers that this PE is stopping because of `pe`, which has failed or left early.
+    /// Tells the peers that this PE's operations are complete, and that it will start no more.
+    pub fn say_farewell(&self, farewell: Farewell) {
+        self.announce(News::Farewell(code_of(farewell)));
+    }
+
+    /// Tells the peers that if this PE stops, that is because `pe` has failed or left early.
     pub fn name_cause(&self, pe: usize) {
-        if let Some(farewell) = self.farewell(pe).filter(|farewell| farewell.is_early()) {
-            self.announce(Notice::Farewell { pe, farewell });
-        }
-        self.announce(Notice::Cause { pe });
+        self.announce(News::Cause(pe));
     }
 
-    /// Names `pe` as the cause ahead of time, if this PE has started and has not done so yet.
+    /// Replaces this PE's [`note`](Self::note), which should have at most a few hundred bytes. Every
+    /// PE that is still in the job gets it, and gets it before the news that this one has left.
+    pub fn publish(&self, note: &[u8]) {
+        lock(&self.notes).insert(self.rank, note.into());
+        self.announce(News::Note(note.into()));
+    }
+
+    /// The latest that `pe` has [published](Self::publish).
+    pub fn note(&self, pe: usize) -> Option<Arc<[u8]>> {
+        lock(&self.notes).get(&pe).cloned()
+    }
+
+    /// Names `pe` as the cause ahead of time, in case this PE exits without a goodbye when its
+    /// program learns of that failure. It does so once, and not during start-up.
     pub(crate) fn pass_on_failure(&self, pe: usize) {
-        if self.passes_on_failure.swap(false, Ordering::Relaxed) {
+        if self.has_started() && !self.has_passed_on_failure.swap(true, Ordering::Relaxed) {
             self.name_cause(pe);
         }
     }
 
-    /// Notes that start-up has stopped sending, so that notices cannot get in between its frames.
+    /// Notes that start-up is over.
     pub fn note_started(&self) {
-        self.passes_on_failure.store(true, Ordering::Relaxed);
+        self.has_started.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.has_started.load(Ordering::Relaxed)
     }
 
     /// The cause that `pe` has named, whether or not it has stopped.
@@ -205,26 +228,52 @@ impl Liveness {
         self.farewells.named_cause(pe)
     }
 
-    /// Takes in what the peer `from` has announced.
-    pub(crate) fn hear(&self, from: usize, notice: Notice) {
-        match notice {
-            Notice::Cause { pe } => self.farewells.note_cause(from, pe),
-            Notice::Farewell { pe, farewell } => {
-                if pe == from {
-                    self.adopt_cause(pe);
-                }
-                self.farewells.record(pe, farewell);
+    /// Takes in news of the peer `pe`. News that came before it has been taken in already.
+    pub(crate) fn hear(&self, pe: usize, news: News) {
+        // Before a PE counts as gone, its cause counts as failed. So errors name the PE that died,
+        // and not one that left because of it.
+        match news {
+            // A peer that blames this PE tells it nothing.
+            News::Cause(cause) if cause == self.rank => {}
+            News::Cause(cause) => self.farewells.note_cause(pe, cause),
+            News::Note(note) => _ = lock(&self.notes).insert(pe, note.into()),
+            News::Farewell(code) => {
+                self.adopt_cause(pe);
+                farewell_of(code).inspect(|farewell| self.farewells.record(pe, *farewell));
                 self.tell_listeners();
+            }
+            News::Left { failed, cause, exit } => {
+                exit.inspect(|status| self.record_exit(*status));
+                self.adopt_cause(pe);
+                cause.inspect(|cause| self.hear(pe, News::Cause(*cause)));
+                self.adopt_cause(pe);
+                self.record(pe, if failed { PeerState::Failed } else { PeerState::Finished });
+            }
+            News::Died => {
+                self.adopt_cause(pe);
+                self.record(pe, PeerState::Failed);
             }
         }
     }
 
     /// `pe` is stopping, so the cause that it has named now holds.
-    pub(crate) fn adopt_cause(&self, pe: usize) {
+    fn adopt_cause(&self, pe: usize) {
         if let Some(cause) = self.farewells.confirm_cause(pe)
             && !self.farewells.of(cause).is_some_and(Farewell::is_early)
         {
             self.record(cause, PeerState::Failed);
+        }
+    }
+
+    /// Refuses an all-gather of start-up with the wrong length, or in a forked child.
+    pub(crate) fn check_all_gather(&self, mine: &[u8], all: &[u8]) -> farput_core::Result<()> {
+        let need = mine.len() * self.gone.len();
+        if all.len() != need {
+            return Err(Error::OutOfBounds { need, len: all.len() });
+        }
+        match self.is_forked() {
+            true => Err(Error::Invalid { rule: "a forked child cannot use its parent's job" }),
+            false => Ok(()),
         }
     }
 

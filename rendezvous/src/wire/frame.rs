@@ -1,158 +1,137 @@
 //! What PEs say to each other, as bytes.
 //!
-//! A frame is a 32-bit length, then that many bytes: a kind and its fields. Numbers are
-//! little-endian. Versions of farput that differ must still get far enough to say so, and so the
-//! layout of a kind never changes.
-
-#![allow(missing_docs)]
+//! A frame is a 32-bit little-endian length, then that many bytes in `postcard`'s format. Versions
+//! of farput that differ must still get far enough to say so. So the frames of the handshake and
+//! the meeting keep their fields and their places in [`Frame`], and new kinds go at the end.
 
 use std::io;
 use std::time::Duration;
 
-use crate::liveness::Notice;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-/// The longest frame from a peer that has proved itself, and from one that has not yet.
+use crate::liveness::News;
+
+/// The longest frame from a peer that has proved itself.
 pub const LONGEST_FRAME: usize = 64 << 10;
+/// The longest frame from one that has not yet.
 pub const LONGEST_GREETING: usize = 1 << 10;
+/// The most bytes of a message that go in one frame.
+pub const LONGEST_PART: usize = 32 << 10;
 
 pub type Nonce = [u8; 16];
 pub type Proof = [u8; 32];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Frame {
     /// The first frame, from the side that listens.
     Challenge(Nonce),
     /// The answer, with `body` for whoever the caller is let in to.
-    Hello { rank: u32, nonce: Nonce, proof: Proof, body: Vec<u8> },
+    Hello {
+        rank: u32,
+        nonce: Nonce,
+        proof: Proof,
+        #[serde(with = "serde_bytes")]
+        body: Vec<u8>,
+    },
     /// The caller is let in, and the listener proves itself in turn.
     Welcome { rank: u32, proof: Proof },
     /// The caller's proof is wrong.
     Refused,
-    /// A guest has waited as long as it may: the host is to say who is missing.
+    /// A piece of a message of any length: the meeting's outcome, or a step of an all-gather.
+    Part {
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+        is_last: bool,
+    },
+    /// From a machine's host to the root: a PE has come to it.
+    Arrived(Guest),
+    /// From a machine's host to the root: it has lost one of those.
+    Lost { pe: usize },
+    /// The job already has a PE with this rank, so the newcomer is turned away.
+    Duplicate { pe: usize },
+    /// A guest has waited as long as it may, and asks who is missing.
     GiveUp { after: Duration },
-    /// The meeting is off.
-    Off(Verdict),
-    /// A piece of the roster or of an all-gather.
-    Part(Vec<u8>),
-    /// How or why a PE stops.
-    Notice(Notice),
-    /// The last frame of a PE that leaves.
-    Goodbye { failed: bool, cause: Option<u32> },
-    /// The same, from one that asks all PEs to exit with `status`.
-    Exit { status: i32, cause: Option<u32> },
+    /// The same in all-gather number `round`. The sender waits for the answer for `patience`.
+    WhoIsLate { round: u32, after: Duration, patience: Duration },
+    /// An all-gather has failed.
+    Abort(Abort),
+    /// It carries the descriptors of the machine's board.
+    Board,
+    /// One record of the job's news.
+    News(Record),
+    /// Asks whether the peer is passing news on, which a stopped process is not.
+    Ping,
+    /// Says that it is.
+    Pong,
 }
 
-/// Why a meeting is off.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Missing {
-        after: Duration,
-        pes: Vec<u32>,
-    },
+/// How a PE introduces itself at the meeting.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Guest {
+    pub rank: usize,
+    /// The size that it takes the job to have.
+    pub size: usize,
+    pub version: String,
+    /// A number that is the same for PEs of one machine exactly if they run as the same user.
+    pub user: u32,
+    /// Its encoded card, whose layout may differ between versions.
+    #[serde(with = "serde_bytes")]
+    pub card: Vec<u8>,
+}
+
+/// Why an all-gather has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Abort {
     Failed {
-        pe: u32,
+        pe: usize,
     },
-    /// Two PEs, each with the job size that it was told.
-    Sizes([(u32, u32); 2]),
-    Duplicate {
-        pe: u32,
+    Finished {
+        pe: usize,
     },
+    Late {
+        pe: usize,
+        after: Duration,
+    },
+    /// These two PEs gave different lengths.
+    Mismatch([usize; 2]),
+}
+
+/// News of one PE.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub pe: usize,
+    /// Counts from 1 what `pe` has said, so that a second copy is recognised. A death has 0.
+    pub number: u32,
+    pub news: News,
+}
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_allocvec(value).expect("each type has a known length")
+}
+
+/// `None` unless `bytes` are one whole value and no more.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::take_from_bytes(bytes)
+        .ok()
+        .filter(|(_, rest)| rest.is_empty())
+        .map(|(value, _)| value)
 }
 
 impl Frame {
     pub fn encode(&self) -> Vec<u8> {
-        let le = u32::to_le_bytes;
-        let millis =
-            |time: &Duration| time.as_millis().try_into().unwrap_or(u64::MAX).to_le_bytes();
-        let frame = |kind: u8, fields: &[&[u8]]| {
-            let fields = fields.concat();
-            [&le(fields.len() as u32 + 1)[..], &[kind], &fields].concat()
+        let body = encode(self);
+        [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+    }
+
+    /// The encoded parts that carry `message`.
+    pub fn parts_of(message: &[u8]) -> Vec<u8> {
+        // The last part is always short, and may be empty.
+        let part = |start: usize| {
+            let bytes = message[start..message.len().min(start + LONGEST_PART)].to_vec();
+            Self::Part { is_last: bytes.len() < LONGEST_PART, bytes }.encode()
         };
-        match self {
-            Self::Challenge(nonce) => frame(1, &[nonce]),
-            Self::Hello { rank, nonce, proof, body } => frame(2, &[&le(*rank), nonce, proof, body]),
-            Self::Welcome { rank, proof } => frame(3, &[&le(*rank), proof]),
-            Self::Refused => frame(4, &[]),
-            Self::GiveUp { after } => frame(5, &[&millis(after)]),
-            Self::Part(bytes) => frame(6, &[bytes]),
-            Self::Goodbye { failed, cause } => {
-                frame(7, &[&[u8::from(*failed)], &le(cause.unwrap_or(u32::MAX))])
-            }
-            Self::Off(Verdict::Missing { after, pes }) => {
-                frame(8, &[&millis(after), &to_bits(pes)])
-            }
-            Self::Off(Verdict::Failed { pe }) => frame(9, &[&le(*pe)]),
-            Self::Off(Verdict::Sizes([one, other])) => {
-                frame(10, &[&le(one.0), &le(one.1), &le(other.0), &le(other.1)])
-            }
-            Self::Off(Verdict::Duplicate { pe }) => frame(11, &[&le(*pe)]),
-            Self::Notice(notice) => frame(20, &[&le(notice.pe() as u32), &[notice.code()]]),
-            Self::Exit { status, cause } => {
-                frame(12, &[&status.to_le_bytes(), &le(cause.unwrap_or(u32::MAX))])
-            }
-        }
-    }
-
-    fn parse(bytes: &[u8]) -> Option<Self> {
-        let f = &mut Fields(bytes);
-        let frame = match f.take()? {
-            [1] => Self::Challenge(f.take()?),
-            [2] => {
-                Self::Hello { rank: f.u32()?, nonce: f.take()?, proof: f.take()?, body: f.rest() }
-            }
-            [3] => Self::Welcome { rank: f.u32()?, proof: f.take()? },
-            [4] => Self::Refused,
-            [5] => Self::GiveUp { after: f.time()? },
-            [6] => Self::Part(f.rest()),
-            [7] => Self::Goodbye {
-                failed: f.take()? != [0],
-                cause: Some(f.u32()?).filter(|pe| *pe != u32::MAX),
-            },
-            [8] => Self::Off(Verdict::Missing { after: f.time()?, pes: from_bits(&f.rest()) }),
-            [9] => Self::Off(Verdict::Failed { pe: f.u32()? }),
-            [10] => Self::Off(Verdict::Sizes([(f.u32()?, f.u32()?), (f.u32()?, f.u32()?)])),
-            [11] => Self::Off(Verdict::Duplicate { pe: f.u32()? }),
-            [12] => Self::Exit {
-                status: i32::from_le_bytes(f.take()?),
-                cause: Some(f.u32()?).filter(|pe| *pe != u32::MAX),
-            },
-            [20] => Self::Notice(Notice::decode(f.u32()? as usize, u8::from_le_bytes(f.take()?))?),
-            _ => return None,
-        };
-        f.0.is_empty().then_some(frame)
-    }
-}
-
-/// One bit for each PE, so that every PE of the largest job fits one frame.
-fn to_bits(pes: &[u32]) -> Vec<u8> {
-    let mut bits = vec![0; pes.iter().max().map_or(0, |last| *last as usize / 8 + 1)];
-    pes.iter().for_each(|pe| bits[*pe as usize / 8] |= 1 << (pe % 8));
-    bits
-}
-
-fn from_bits(bits: &[u8]) -> Vec<u32> {
-    (0..bits.len() as u32 * 8).filter(|pe| bits[*pe as usize / 8] >> (pe % 8) & 1 == 1).collect()
-}
-
-struct Fields<'a>(&'a [u8]);
-
-impl Fields<'_> {
-    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
-        let (field, rest) = self.0.split_first_chunk()?;
-        self.0 = rest;
-        Some(*field)
-    }
-
-    fn u32(&mut self) -> Option<u32> {
-        self.take().map(u32::from_le_bytes)
-    }
-
-    fn time(&mut self) -> Option<Duration> {
-        self.take().map(u64::from_le_bytes).map(Duration::from_millis)
-    }
-
-    fn rest(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.0).into()
+        (0..=message.len()).step_by(LONGEST_PART).map(part).collect::<Vec<_>>().concat()
     }
 }
 
@@ -160,29 +139,34 @@ impl Fields<'_> {
 #[derive(Debug)]
 pub struct Decoder {
     bytes: Vec<u8>,
+    /// How many of them have been decoded.
+    taken: usize,
     pub longest: usize,
 }
 
 impl Decoder {
     pub fn new(longest: usize) -> Self {
-        Self { bytes: Vec::new(), longest }
+        Self { bytes: Vec::new(), taken: 0, longest }
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
+        self.bytes.drain(..std::mem::take(&mut self.taken));
         self.bytes.extend_from_slice(bytes);
     }
 
     /// The next frame, if all of it has been fed. After an error the stream is of no more use.
     pub fn next_frame(&mut self) -> io::Result<Option<Frame>> {
         let invalid = |text: String| io::Error::new(io::ErrorKind::InvalidData, text);
-        let mut fields = Fields(&self.bytes);
-        let Some(len) = fields.u32().map(|len| len as usize) else { return Ok(None) };
+        let Some((len, rest)) = self.bytes[self.taken..].split_first_chunk() else {
+            return Ok(None);
+        };
+        let len = u32::from_le_bytes(*len) as usize;
         if len > self.longest {
             return Err(invalid(format!("a frame of {len} bytes, above {}", self.longest)));
         }
-        let Some(body) = fields.0.get(..len) else { return Ok(None) };
-        let frame = Frame::parse(body).ok_or_else(|| invalid("a malformed frame".into()))?;
-        self.bytes.drain(..size_of::<u32>() + len);
+        let Some(body) = rest.get(..len) else { return Ok(None) };
+        let frame = decode(body).ok_or_else(|| invalid("a malformed frame".into()))?;
+        self.taken += size_of::<u32>() + len;
         Ok(Some(frame))
     }
 }
@@ -192,24 +176,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_kind_survives_arriving_a_byte_at_a_time() {
-        let after = Duration::from_millis(1500);
+    fn frames_survive_arriving_a_byte_at_a_time() {
+        let left = News::Left { failed: true, cause: Some(65535), exit: Some(-3) };
         let frames = [
-            Frame::Challenge([1; 16]),
             Frame::Hello { rank: 7, nonce: [2; 16], proof: [3; 32], body: vec![4, 5] },
-            Frame::Welcome { rank: 0, proof: [6; 32] },
             Frame::Refused,
-            Frame::GiveUp { after },
-            Frame::Part(vec![]),
-            Frame::Goodbye { failed: true, cause: Some(3) },
-            Frame::Goodbye { failed: false, cause: None },
-            Frame::Notice(Notice::Cause { pe: 5 }),
-            Frame::Notice(Notice::Farewell { pe: 4, farewell: farput_core::Farewell::TimedOut }),
-            Frame::Exit { status: -3, cause: Some(1) },
-            Frame::Off(Verdict::Missing { after, pes: vec![0, 9, 65535] }),
-            Frame::Off(Verdict::Failed { pe: 2 }),
-            Frame::Off(Verdict::Sizes([(0, 2), (1, 3)])),
-            Frame::Off(Verdict::Duplicate { pe: 1 }),
+            Frame::Part { bytes: vec![], is_last: true },
+            Frame::Abort(Abort::Late { pe: 3, after: Duration::MAX }),
+            Frame::News(Record { pe: 300, number: 2, news: left }),
         ];
         let mut decoder = Decoder::new(LONGEST_FRAME);
         let decoded = frames.iter().flat_map(Frame::encode).filter_map(|byte| {
@@ -220,17 +194,20 @@ mod tests {
     }
 
     #[test]
-    fn the_layout_is_fixed() {
-        let goodbye = Frame::Goodbye { failed: true, cause: Some(0x0102) };
-        assert_eq!(goodbye.encode(), [6, 0, 0, 0, 7, 1, 2, 1, 0, 0]);
+    fn the_layout_that_versions_share_is_fixed() {
+        let guest = Guest { rank: 1, size: 300, version: "v".into(), user: 2, card: vec![9] };
+        assert_eq!(Frame::Arrived(guest).encode(), [9, 0, 0, 0, 5, 1, 172, 2, 1, b'v', 2, 1, 9]);
     }
 
     #[test]
     fn nonsense_is_refused_without_waiting_for_more() {
         let too_long = (LONGEST_GREETING as u32 + 1).to_le_bytes();
         let (empty, unknown) = ([0, 0, 0, 0], [1, 0, 0, 0, 99]);
-        let (short, long) = ([2, 0, 0, 0, 9, 0], [2, 0, 0, 0, 4, 0]);
-        for bytes in [&too_long[..], b"GET / HTTP/1.1", &empty, &unknown, &short, &long] {
+        let (short, long) = ([2, 0, 0, 0, 0, 0], [2, 0, 0, 0, 3, 0]);
+        let claims_gigabytes = [6, 0, 0, 0, 4, 255, 255, 255, 255, 15];
+        for bytes in
+            [&too_long[..], b"GET / HTTP/1.1", &empty, &unknown, &short, &long, &claims_gigabytes]
+        {
             let mut decoder = Decoder::new(LONGEST_GREETING);
             decoder.feed(bytes);
             assert!(decoder.next_frame().is_err(), "{bytes:?}");

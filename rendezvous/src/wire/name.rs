@@ -7,8 +7,7 @@ use farput_os::descriptor::{self, Unforked};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 
-use super::Address;
-use super::socket::FLAGS;
+use super::socket::{Address, FLAGS};
 
 /// A datagram socket that holds a name.
 #[derive(Debug)]

@@ -1,25 +1,20 @@
-//! Stream sockets that never block past a deadline and never raise `SIGPIPE`.
+//! Stream sockets that never block.
 
 use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use farput_os::descriptor::{self, Unforked};
-use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, SocketAddrAny, SocketAddrUnix, SocketFlags, sockopt};
-
-use super::frame::{Decoder, Frame, LONGEST_GREETING};
-use crate::deadline::Deadline;
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A machine whose kernel is silent for this long has failed. The kernel also answers for a
 /// process that is stopped or busy, so a slow PE is never taken for a dead one.
-const SILENCE: Duration = Duration::from_secs(15);
+pub const SILENCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -51,7 +46,7 @@ impl fmt::Display for Address {
 #[derive(Debug)]
 pub struct Socket {
     fd: Unforked,
-    pub is_tcp: bool,
+    is_tcp: bool,
 }
 
 impl AsFd for Socket {
@@ -66,7 +61,7 @@ impl Socket {
             Ok(fd) => Ok(Self { fd, is_tcp }),
             Err(Errno::MFILE) => Err(io::Error::new(
                 io::ErrorKind::QuotaExceeded,
-                "too many open files, of which a PE needs one for each peer: raise `ulimit -n`",
+                "too many open files: raise `ulimit -n`, and its hard limit `ulimit -Hn`",
             )),
             Err(errno) => Err(errno.into()),
         }
@@ -116,16 +111,17 @@ impl Socket {
         }
     }
 
-    pub fn connect(address: Address, deadline: &Deadline) -> io::Result<Self> {
+    /// Starts to connect. Over TCP, a failure may show only when the socket is read.
+    pub fn connect(address: Address) -> io::Result<Self> {
         let (socket, raw) = Self::towards(&address)?;
         match retry_on_intr(|| net::connect(&socket, &raw)) {
-            Err(Errno::INPROGRESS | Errno::ALREADY) => {
-                await_event(&socket, PollFlags::OUT, deadline)?;
-                sockopt::socket_error(&socket)??;
-            }
-            connected => connected?,
+            Ok(()) | Err(Errno::INPROGRESS | Errno::ALREADY) => socket.tuned(),
+            Err(errno) => Err(errno.into()),
         }
-        socket.tuned()
+    }
+
+    pub fn is_connected(&self) -> bool {
+        !self.is_tcp || net::getpeername(self).is_ok()
     }
 
     fn tuned(self) -> io::Result<Self> {
@@ -144,88 +140,30 @@ impl Socket {
         !self.is_tcp && farput_os::machine::is_this_users(self)
     }
 
-    pub fn send(&self, frame: &Frame, deadline: &Deadline) -> io::Result<()> {
-        let bytes = frame.encode();
-        let mut rest = &bytes[..];
-        while !rest.is_empty() {
-            match net::send(self, rest, net::SendFlags::NOSIGNAL) {
-                Ok(sent) => rest = &rest[sent..],
-                Err(Errno::AGAIN) => await_event(self, PollFlags::OUT, deadline)?,
-                Err(Errno::INTR) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-        Ok(())
+    /// The user at the other end of a local socket, as this process's namespace numbers them.
+    pub fn user(&self) -> Option<u32> {
+        farput_os::machine::peer_of(self).filter(|_| !self.is_tcp).map(|peer| peer.uid)
     }
 
-    /// Ends the connection for both sides, whoever else holds this socket.
-    pub fn hang_up(&self) {
-        let _ = retry_on_intr(|| net::shutdown(self, net::Shutdown::Both));
+    /// Whether all that has been sent has reached the peer's kernel, which keeps it for the peer
+    /// even if this socket closes.
+    pub fn is_drained(&self) -> bool {
+        let mut unacknowledged: libc::c_int = 0;
+        // SAFETY: this request writes one `int`.
+        unsafe { libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
+        !self.is_tcp || unacknowledged == 0
     }
 
-    /// Waits for up to `limit`, and says which of `sockets` have something to read.
-    pub fn readable<'a>(
-        sockets: impl Iterator<Item = &'a Self>,
-        limit: Duration,
-    ) -> io::Result<Vec<bool>> {
-        let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-        poll(&mut polled, limit)?;
-        Ok(polled.iter().map(|fd| !fd.revents().is_empty()).collect())
-    }
-}
-
-pub fn await_event(socket: impl AsFd, event: PollFlags, deadline: &Deadline) -> io::Result<()> {
-    while poll(&mut [PollFd::new(&socket, event)], deadline.next_look())? == 0 {
-        if deadline.has_passed() {
-            return Err(io::ErrorKind::TimedOut.into());
-        }
-    }
-    Ok(())
-}
-
-/// A signal only cuts the wait short.
-fn poll(fds: &mut [PollFd<'_>], limit: Duration) -> io::Result<usize> {
-    match rustix::event::poll(fds, limit.try_into().ok().as_ref()) {
-        Err(Errno::INTR) => Ok(0),
-        ready => Ok(ready?),
-    }
-}
-
-/// A socket, and what has been read from it.
-#[derive(Debug)]
-pub struct Connection {
-    pub socket: Arc<Socket>,
-    pub decoder: Decoder,
-}
-
-impl Connection {
-    pub fn new(socket: Socket) -> Self {
-        Self { socket: Arc::new(socket), decoder: Decoder::new(LONGEST_GREETING) }
-    }
-
-    /// The next frame, if all of it has arrived. The end of the stream is an error.
-    pub fn receive(&mut self) -> io::Result<Option<Frame>> {
-        let mut bytes = [0; 4096];
-        loop {
-            if let Some(frame) = self.decoder.next_frame()? {
-                return Ok(Some(frame));
-            }
-            match net::recv(&*self.socket, &mut bytes, net::RecvFlags::empty()) {
-                Ok((0, _)) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok((len, _)) => self.decoder.feed(&bytes[..len]),
-                Err(Errno::AGAIN) => return Ok(None),
-                Err(Errno::INTR) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-    }
-
-    pub fn await_frame(&mut self, deadline: &Deadline) -> io::Result<Frame> {
-        loop {
-            if let Some(frame) = self.receive()? {
-                return Ok(frame);
-            }
-            await_event(&*self.socket, PollFlags::IN, deadline)?;
-        }
+    /// The labels of those local `names` that no socket holds. Trying to take a name shows that
+    /// without adding to a listener's queue.
+    pub fn free_names<T>(names: impl Iterator<Item = (T, Address)>) -> Vec<T> {
+        let mut unbound = None;
+        let mut is_free = |name: &Address| {
+            let socket = unbound.take().or_else(|| Some(Self::towards(name).ok()?.0))?;
+            let is_free = net::bind(&socket, &name.raw().ok()?).is_ok();
+            unbound = Some(socket).filter(|_| !is_free);
+            Some(is_free)
+        };
+        names.filter(|(_, name)| is_free(name) == Some(true)).map(|(label, _)| label).collect()
     }
 }

@@ -1,19 +1,13 @@
-//! Which machine this is, and how others reach it.
+//! The addresses at which other machines reach this one.
 
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 
 use if_addrs::{IfAddr, Interface};
 
-use crate::wire::digest;
 use crate::{Error, Result};
 
 /// Interfaces that as a rule lead only to this machine's containers and guests.
 const INWARD: &[&str] = &["docker", "br-", "virbr", "cni", "podman", "lxc", "lxd"];
-
-/// The same for processes that share a network stack, and so reach each other without a port.
-pub(crate) fn id() -> Result<[u8; 16]> {
-    Ok(digest(&[&farput_os::machine::id()?.to_le_bytes()]))
-}
 
 /// A few addresses in a fixed number of bytes.
 #[derive(Clone, Copy, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]

@@ -4,16 +4,17 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use crate::card::Caller;
-use crate::deadline::Deadline;
-use crate::meeting::{Meeting, Roster};
-use crate::place::Place;
-use crate::place::Root;
-use crate::tests::{LONG, at_once, config};
-use crate::wire::Key;
-use crate::wire::frame::Frame;
-use crate::*;
 use farput_core::PeerState;
+
+use super::{LONG, at_once, config};
+use crate::card::Listeners;
+use crate::connect::{Met, connect};
+use crate::deadline::Deadline;
+use crate::place::{Place, Root};
+use crate::roster::Roster;
+use crate::wire::frame::{Frame, Guest};
+use crate::wire::{self, Key};
+use crate::{Joiner, Result, UniqueId, meeting};
 
 /// Joins, passes a barrier and leaves.
 fn attend(rank: usize, size: usize, limit: Duration, place: Place) -> Result<()> {
@@ -97,25 +98,37 @@ fn pes_that_differ_in_the_size_of_the_job_all_say_so() {
     }
 }
 
+/// Attends the meeting as what `change` makes of a guest, and goes no further.
+fn only_meet(rank: usize, size: usize, place: &Place, change: impl Fn(&mut Guest)) -> Result<()> {
+    let listeners = Listeners::open()?;
+    let mut me = listeners.card.as_guest(rank, size);
+    change(&mut me);
+    meeting::attend(place, me, &Deadline::after(LONG)).map(drop)
+}
+
 #[test]
 fn pes_of_different_versions_all_name_both() {
-    let id = UniqueId::local().unwrap();
-    for message in at_once(vec![0, 1, 2], |rank| {
-        let (mut caller, place, config) = (Caller::new().unwrap(), &local(id), config(LONG));
-        if rank == 2 {
-            caller.card.claim_version("99.1.0");
+    let job = Networked::new();
+    let newer = |me: &mut Guest| {
+        if me.rank == 2 {
+            (me.version, me.card) = ("99.1.0".into(), b"another layout".into());
         }
-        let deadline = &Deadline::after(LONG);
-        let roster = Meeting { place, rank, size: 3, card: caller.card, deadline }.attend();
-        let joiner = Joiner::new(rank, 3, &config).unwrap();
-        joiner
-            .connect(caller, &roster.unwrap(), &place.key, deadline, None)
-            .err()
-            .unwrap()
-            .to_string()
-    }) {
+    };
+    for outcome in at_once(vec![0, 1, 2], |rank| only_meet(rank, 3, &job.place(rank == 0), newer)) {
+        let message = outcome.unwrap_err().to_string();
         let both = format!("PE 0 has {} and PE 2 has 99.1.0", env!("CARGO_PKG_VERSION"));
         assert!(message.contains("version") && message.ends_with(&both), "{message}");
+    }
+}
+
+#[test]
+fn guests_of_two_hosts_meet_and_name_the_same_missing_rank() {
+    let job = Networked::new();
+    at_once((0..6).collect(), |rank| attend(rank, 6, LONG, job.place(rank % 2 == 0)).unwrap());
+    let limit = |rank| if rank == 5 { Duration::from_secs(3) } else { LONG };
+    for outcome in at_once(vec![0, 1, 3, 4, 5], |pe| attend(pe, 6, limit(pe), job.place(pe < 2))) {
+        let message = outcome.unwrap_err().to_string();
+        assert!(message.starts_with("PE 2 did not arrive within 3s"), "{message}");
     }
 }
 
@@ -125,10 +138,7 @@ fn a_pe_that_dies_between_meeting_and_connecting_is_named() {
         let id = UniqueId::local().unwrap();
         at_once(vec![0, 1, 2], |rank| {
             if rank == victim {
-                let (caller, deadline) = (Caller::new().unwrap(), &Deadline::after(LONG));
-                let meeting =
-                    Meeting { place: &local(id), rank, size: 3, card: caller.card, deadline };
-                return drop(meeting.attend().unwrap());
+                return only_meet(rank, 3, &local(id), |_| ()).unwrap();
             }
             let error = attend(rank, 3, LONG, local(id)).unwrap_err();
             assert_eq!(
@@ -141,16 +151,17 @@ fn a_pe_that_dies_between_meeting_and_connecting_is_named() {
 
 #[test]
 fn a_host_that_dies_while_it_hands_out_the_roster_is_blamed_first() {
-    // PE 1 hosted and died. PE 0 got no roster, and so has left too.
-    let [left, host, last] = [(); 3].map(|()| Caller::new().unwrap());
-    let roster = Roster { cards: vec![left.card, host.card, last.card], host: Some(1) };
+    // PE 2 hosted and died. PE 1 got no roster, and so has left too.
+    let [listeners, left, host] = [(); 3].map(|()| Listeners::open().unwrap());
+    let guests =
+        [(0, &listeners), (1, &left), (2, &host)].map(|(pe, own)| own.card.as_guest(pe, 3));
     drop((left, host));
-    let (config, deadline) = (config(LONG), &Deadline::after(LONG));
-    let joiner = Joiner::new(2, 3, &config).unwrap();
-    let mut member = joiner.connect(last, &roster, &Key::new(b"", true), deadline, None).unwrap();
+    let (roster, key) = (Roster::new(&guests, [0; 32]).unwrap(), Key::new(b"", true));
+    let met = Met { rank: 0, roster, key, listeners, host: 2, overseen: None };
+    let mut member = connect(met, &config(LONG), &Deadline::after(LONG)).unwrap();
     let outcome = member.bootstrap.all_gather(&[], &mut []);
     member.liveness.leave(PeerState::Finished);
-    assert_eq!(outcome, Err(farput_core::Error::PeerFailed { pe: 1 }));
+    assert_eq!(outcome, Err(farput_core::Error::PeerFailed { pe: 2 }));
 }
 
 #[test]
@@ -177,9 +188,7 @@ fn silent_and_stray_callers_neither_join_nor_hold_up_the_job() {
     let job = Networked::new();
     let hello = Frame::Hello { rank: 1, nonce: [0; 16], proof: [0; 32], body: vec![] }.encode();
     job.survives(|| {
-        for said in
-            [&b"GET / HTTP/1.0\r\n\r\n"[..], &[255; 4], &Frame::Part(vec![1]).encode(), &hello]
-        {
+        for said in [&b"GET / HTTP/1.0\r\n\r\n"[..], &[255; 4], &Frame::parts_of(&[1]), &hello] {
             let mut stray = job.call();
             stray.write_all(said).unwrap();
             // It returns when the host hangs up.

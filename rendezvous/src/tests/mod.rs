@@ -1,10 +1,15 @@
+//! Jobs whose PEs are threads that meet over real sockets.
+
+mod meeting;
+mod scale;
+
 use std::cell::Cell;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use farput_core::{Awaited, Error as Core, PeerState, Wait};
 
-use crate::*;
+use crate::{Config, Joiner, Membership, Result, ThreadSeat, UniqueId};
 
 type Rendezvous = Box<dyn FnOnce(&Config) -> Result<Membership> + Send>;
 
@@ -70,7 +75,7 @@ fn all_gathers_of_any_length_arrive_in_rank_order() {
     for group in groups(5) {
         run(group, |member| {
             assert_eq!((member.local_pes, member.local_rank), (5, member.bootstrap.rank()));
-            for len in [0, 1, gather::LONGEST_PART, 300_001] {
+            for len in [0, 1, crate::wire::frame::LONGEST_PART, 300_001] {
                 let of = |pe: usize| (0..len).map(move |at| (at % 251 + pe) as u8);
                 let mine: Vec<u8> = of(member.bootstrap.rank()).collect();
                 let mut all = vec![0; 5 * len];
@@ -144,5 +149,43 @@ fn an_error_that_names_a_survivor_is_traced_to_the_first_failure() {
                 assert_eq!(first, Some(2));
             }
         });
+    }
+}
+
+#[test]
+fn pes_that_give_different_lengths_all_fail() {
+    for group in groups(3) {
+        run(group, |member| {
+            let len = 1 + member.bootstrap.rank() / 2;
+            let outcome = member.bootstrap.all_gather(&vec![0; len], &mut vec![0; 3 * len]);
+            assert!(matches!(outcome, Err(Core::CallMismatch { .. })), "{outcome:?}");
+        });
+    }
+}
+
+#[test]
+fn a_note_replaces_the_one_before_and_arrives_before_its_writer_has_gone() {
+    for group in groups(3) {
+        run(group, |member| {
+            let liveness = &member.liveness;
+            if member.bootstrap.rank() == 1 {
+                return [&b"first"[..], &[7; 256]]
+                    .into_iter()
+                    .for_each(|note| liveness.publish(note));
+            }
+            await_that(|| liveness.peer(1) == PeerState::Finished);
+            assert_eq!(
+                (liveness.note(1).as_deref(), liveness.note(2)),
+                (Some(&[7; 256][..]), None)
+            );
+        });
+    }
+}
+
+fn await_that(is_so: impl Fn() -> bool) {
+    let since = std::time::Instant::now();
+    while !is_so() {
+        assert!(since.elapsed() < LONG, "it never came to be");
+        std::thread::sleep(Duration::from_millis(2));
     }
 }
