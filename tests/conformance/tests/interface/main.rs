@@ -3,6 +3,8 @@
 
 mod atomics;
 mod data;
+mod futures;
+mod lists;
 
 use farput_conformance::{Node, Simulator};
 use farput_core::{Capabilities, Result};
