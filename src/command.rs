@@ -1,4 +1,11 @@
-//! What the `farput` command and the C API need of the library. None of it is promised to others.
+//! What a launcher, or a library that owns its whole process, needs beside the rest of the API.
+//!
+//! | For | See |
+//! |---|---|
+//! | Launchers such as `farput run` | [`check_settings`], [`Overseer`] |
+//! | Reports such as `farput info` | [`Info`] |
+//! | Libraries such as OpenSHMEM's, in which a failure ends the process | [`Ending`], [`Reprieve`], [`end_mpi`] |
+//! | Bindings whose programs may call MPI themselves | [`builder_for_c`], [`check_program_mpi`] |
 
 pub use farput_rendezvous::launcher::outer_tags;
 pub use farput_rendezvous::overseer::{Overseer, Reprieve};
@@ -11,8 +18,8 @@ use crate::settings::parse::word;
 pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size};
 use crate::settings::{Environment, Overrides, Settings};
 
-/// Checks the settings that the PEs of a new job would inherit, but for those in `replaced`.
-/// Gives the names that look like settings and are none.
+/// Checks the settings that the PEs of a new job would inherit, except those in `replaced`.
+/// Returns the variables that look like settings but are not.
 pub fn check_settings(replaced: &[&str]) -> crate::Result<Vec<String>> {
     // The PEs check the backend, since their program may register one that is unknown here.
     let environment = Environment::of_process().without(replaced).without(&["FARPUT_BACKEND"]);

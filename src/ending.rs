@@ -16,12 +16,12 @@ pub enum End {
     Failure(usize),
 }
 
-/// A PE's part in ending its job. It may outlive the [`Job`].
+/// Lets a PE end its whole job, and hear when another PE does. It may outlive the [`Job`].
 #[derive(Clone, Debug)]
 pub struct Ending(Arc<Liveness>);
 
 impl Ending {
-    /// That of `job`.
+    /// The ending of `job`.
     pub fn of(job: &Job) -> Self {
         Self(job.instance.liveness.clone())
     }
@@ -34,13 +34,14 @@ impl Ending {
 
     /// Why the job cannot go on, if that is known.
     pub fn news(&self) -> Option<End> {
-        // Read first: a peer's request is recorded before its failure.
+        // A peer's request to exit is recorded before its failure. Reading the failure first means
+        // that such a peer is never mistaken for one that has only failed.
         let failure = self.0.first_failure().map(End::Failure);
         self.0.exit_status().map(End::Exit).or(failure)
     }
 
-    /// Calls `listener` whenever a peer goes and there is [`news`](Self::news). It runs on a thread
-    /// that [`announce`](Self::announce) waits for, so it must leave that call to another.
+    /// Calls `listener` whenever a peer goes and there is [`news`](Self::news). [`announce`](Self::announce)
+    /// waits for the listener's thread, so the listener must not call it.
     pub fn watch(&self, listener: fn(End)) {
         // `Liveness::leave` drops the listener, and with it this copy.
         let ending = self.clone();

@@ -19,7 +19,8 @@ pub(crate) fn disable_in_children(instance: &Arc<Instance>) {
 }
 
 extern "C" fn in_child() {
-    // A thread that held the lock does not exist here, so waiting for it would never end.
+    // If another thread held the lock at the fork, that thread does not exist in the child. Waiting
+    // for the lock would then never end.
     if let Ok(instances) = INSTANCES.try_lock() {
         instances.iter().filter_map(Weak::upgrade).for_each(|instance| instance.world().disown());
     }

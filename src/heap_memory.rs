@@ -10,9 +10,10 @@ use crate::HeapKind;
 use crate::device::{Area, Gpu};
 use crate::settings::Settings;
 
-/// The largest alignment of a symmetric object is the heap's size, between the two sizes of huge page.
+/// A host heap is aligned to its size, within these bounds, which are the two sizes of a huge page.
+/// No object can be aligned more strictly than its heap.
 const HOST_ALIGN: (usize, usize) = (2 << 20, 1 << 30);
-/// The same on a device heap: all that GPU drivers promise.
+/// The alignment of a device heap. GPU drivers promise no more.
 const DEVICE_ALIGN: usize = 256;
 
 /// Where one heap's memory comes from.
@@ -27,6 +28,7 @@ enum Source {
     Host,
     /// One allocation, which a network can register and which any GPU of the machine can open.
     Device(DeviceMemory),
+    /// One address range, in which all PEs' heaps lie evenly spaced and grow on demand.
     Even(Arc<EvenHeaps>),
 }
 

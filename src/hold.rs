@@ -15,7 +15,21 @@ pub type OwnedArray<T> = Owned<Symmetric<'static, T>, Job>;
 /// A team that can be stored anywhere.
 pub type OwnedTeam = Owned<Team<'static>, Job>;
 
-/// A device that can be stored anywhere.
+/// A device that can be stored anywhere. Its calls on a stream can own it in turn:
+///
+/// ```
+/// use std::{ffi::c_void, sync::Arc};
+/// use farput::{OnStream, Owned, OwnedDevice, StreamKernels};
+///
+/// type OwnedStream = Owned<OnStream<'static>, (OwnedDevice, StreamKernels)>;
+///
+/// unsafe fn on_stream(device: OwnedDevice, stream: *mut c_void) -> farput::Result<OwnedStream> {
+///     let kernels = device.get().stream_kernels()?;
+///     Owned::new(Arc::new((device, kernels)), |(device, kernels)| {
+///         Ok(unsafe { device.get().on_stream(kernels, stream) })
+///     })
+/// }
+/// ```
 pub type OwnedDevice = Owned<Device<'static>, Job>;
 
 borrower!(OwnedContext<'static> => OwnedContext<'a>);

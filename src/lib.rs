@@ -31,7 +31,6 @@ mod agreement;
 pub mod backend;
 mod bootstrap;
 mod builder;
-#[doc(hidden)]
 pub mod command;
 mod communicator;
 mod context;

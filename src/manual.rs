@@ -23,6 +23,9 @@ struct Mpi;
 #[doc = include_str!("../docs/starting.md")]
 struct Starting;
 
+#[doc = include_str!("../docs/bindings.md")]
+struct Bindings;
+
 #[cfg(feature = "cuda")]
 #[doc = include_str!("../docs/collectives.md")]
 struct Collectives;

@@ -1,4 +1,7 @@
-//! Threads that step proxies.
+//! The threads that run proxies.
+//!
+//! A proxy drains a ring, or serves peers while the program computes. The core gives it as a step
+//! function, and this file calls that in a loop.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -20,17 +23,18 @@ use crate::{Loss, Result};
 /// How many commands a proxy keeps for slow peers before it stops taking more.
 const BACKLOG: usize = 1024;
 
+/// What a proxy's thread shares with its owner.
 #[derive(Debug, Default)]
 struct Control {
     stop: AtomicBool,
-    /// How many quiets the host has asked for, and how many are done.
+    /// How many quiets the host has asked the proxy for, and how many it has completed.
     asked: AtomicU64,
     done: AtomicU64,
     error: OnceLock<farput_core::Error>,
 }
 
-/// A thread that steps one proxy: at once while there is work, and after that with longer and
-/// longer pauses, or not at all until its doorbell rings. Dropping it stops the thread.
+/// A thread that runs one proxy. When there is no work it pauses for longer and longer, or, if the
+/// ring has a doorbell, sleeps until that rings. Dropping this stops the thread.
 #[derive(Debug)]
 pub(crate) struct ProxyThread {
     control: Arc<Control>,
@@ -143,7 +147,7 @@ impl ProxyThread {
         start.recv().expect("a proxy's thread has panicked").map(|()| this)
     }
 
-    /// What ends its sleep at a doorbell.
+    /// Wakes the thread from its sleep. A producer calls it when it rings the doorbell.
     pub fn waker(&self) -> Waker {
         let thread = self.thread.as_ref().expect("it runs until it is dropped").thread();
         Arc::new(Unpark(thread.clone())).into()
@@ -177,7 +181,7 @@ impl Wake for Unpark {
     }
 }
 
-/// The settings admit no core that a set cannot hold.
+/// Binds this thread to `core`. The settings refuse any number that is too large for a `CpuSet`.
 fn bind(core: usize) -> Result<()> {
     let refused =
         could_not(format!("bind a proxy thread to core {core} (FARPUT_PROXY_CORES)"), Loss::Call);

@@ -22,6 +22,7 @@ pub struct TeamSegment<'t> {
     adopted: Option<Pages>,
 }
 
+/// Memory of the caller's that has been made symmetric.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pages(NonNull<[u8]>);
 
@@ -44,7 +45,7 @@ impl Job {
         self.attach(team, region, None, |area| area)
     }
 
-    /// The same in host or device memory, whichever kind the heap is.
+    /// The same in memory of this `kind`, which need not be the heap's.
     pub fn add_segment_in<'t>(
         &'t self,
         kind: HeapKind,
@@ -57,7 +58,7 @@ impl Job {
         }
     }
 
-    /// Device memory that lasts until it is given back, or the job ends.
+    /// Allocates device memory that lasts until [`release`](Self::release) or the end of the job.
     pub(crate) fn allocate_on_device(&self, len: usize) -> farput_core::Result<Region> {
         let platform = self.gpu_for_program().platform()?;
         self.instance.device_heap.use_platform(&platform);
@@ -90,7 +91,8 @@ impl Job {
         self.attach(team, region, Some(Pages(memory)), |area| area)
     }
 
-    /// Makes `region` symmetric, and tells kernels of it as `describe` says.
+    /// Makes `region` symmetric, and adds it to the memory that kernels reach. `describe` may turn
+    /// that entry into a heap's.
     pub(crate) fn attach<'t>(
         &'t self,
         team: &'t Team<'t>,
@@ -99,12 +101,12 @@ impl Job {
         describe: impl FnOnce(Area) -> Area,
     ) -> Result<TeamSegment<'t>> {
         let pe = self.context();
-        // SAFETY: host memory is only ever retired, so its addresses last as long as the world.
+        // SAFETY: freed host memory keeps its addresses mapped for as long as the world lives.
         // Device memory is freed only after it is detached, which waits for operations on it.
         let attachment = match (unsafe { pe.add_segment(team, region) }, region) {
             (Ok(attachment), _) => attachment,
             (Err(error), Ok(region)) => {
-                return self.give_back(&region, adopted).and(Err(error));
+                return self.release(&region, adopted).and(Err(error));
             }
             (Err(error), Err(_)) => return Err(error),
         };
@@ -120,7 +122,8 @@ impl Job {
         }
     }
 
-    fn give_back(&self, region: &Region, adopted: Option<Pages>) -> Result<()> {
+    /// Frees the memory of a segment that is no longer attached, or returns it to the caller.
+    fn release(&self, region: &Region, adopted: Option<Pages>) -> Result<()> {
         if self.instance.transport().still_reaches(region) {
             let rule = "the network is waiting for a silent peer, so this segment is not removed: \
                         its memory stays in use until the job ends";
@@ -177,7 +180,7 @@ impl<'t> TeamSegment<'t> {
             // Other processes close device memory before its owner frees it.
             removed = removed.and_then(|()| pe.sync(self.team));
         }
-        self.job.give_back(&region, self.adopted)?;
+        self.job.release(&region, self.adopted)?;
         removed
     }
 }

@@ -1,7 +1,8 @@
 //! The library's own memory, which is `malloc`'s unless the program runs under ThreadSanitizer.
 //!
-//! The sanitiser does not see the locks with which the library's threads and the program's share
-//! that memory. So there it comes from one range, on which no race is reported.
+//! The library is not instrumented, so the sanitiser cannot see its locks, and would report races on
+//! memory that its threads share. Under the sanitiser, all that memory therefore comes from one
+//! address range, which is exempt from reports.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr;
@@ -22,9 +23,9 @@ static ARENA: Mutex<Arena> = Mutex::new(Arena { unused: None, freed: [0; usize::
 
 struct Allocator;
 
-/// Blocks whose size and alignment are one power of two.
+/// Hands out blocks of that range. A block's size is a power of two, and it is aligned to its size.
 struct Arena {
-    /// The first and the end of the addresses that have never been given out.
+    /// The start and the end of the addresses that have never been given out.
     unused: Option<(usize, usize)>,
     /// For each size, the address of a freed block, which holds that of the next. 0 ends the list.
     freed: [usize; usize::BITS as usize],

@@ -17,11 +17,12 @@ use crate::locked;
 
 /// How many handles a process can have open. A handle's low 16 bits are its entry's index.
 const ENTRIES: usize = 1 << 16;
-/// Above the index is the [`Kind`], and above that a count which tells an entry's handles apart.
+/// Above the index is the [`Kind`]. Above that is a serial number, so that a closed handle differs
+/// from the next one in the same entry.
 const KIND_SHIFT: u32 = 16;
 const COUNT_SHIFT: u32 = 24;
 
-/// What a handle stands for. None is 0, so no small number is ever an open handle.
+/// What a handle stands for. No kind is 0, so no small number is ever an open handle.
 #[derive(Clone, Copy)]
 pub enum Kind {
     Job = 1,
@@ -51,8 +52,8 @@ struct Entry {
     /// The handle, or 0 while the entry is free.
     handle: AtomicUsize,
     value: AtomicPtr<()>,
-    /// What OpenSHMEM's fast path needs to know of a context. It is zero for all else.
-    for_c: [AtomicI32; 3],
+    /// For an OpenSHMEM context, the size, first PE and stride of its team. Otherwise zeros.
+    fast_path: [AtomicI32; 3],
 }
 
 #[unsafe(export_name = "farputi_handles")]
@@ -60,11 +61,12 @@ static TABLE: [Entry; ENTRIES] = [const {
     Entry {
         handle: AtomicUsize::new(0),
         value: AtomicPtr::new(ptr::null_mut()),
-        for_c: [const { AtomicI32::new(0) }; 3],
+        fast_path: [const { AtomicI32::new(0) }; 3],
     }
 }; ENTRIES];
 
-struct Supply {
+/// Which entries of the table are free.
+struct FreeList {
     /// How many handles have been given out.
     count: usize,
     /// How many entries have ever been used, and which of those are free again.
@@ -72,7 +74,7 @@ struct Supply {
     free: Vec<usize>,
 }
 
-static SUPPLY: Mutex<Supply> = Mutex::new(Supply { count: 0, used: 0, free: Vec::new() });
+static FREE_LIST: Mutex<FreeList> = Mutex::new(FreeList { count: 0, used: 0, free: Vec::new() });
 
 /// Whatever C has passed as a handle to a `T`.
 #[repr(transparent)]
@@ -137,10 +139,10 @@ impl<T: Handled> Handle<T> {
         self.get()?;
         let entry = self.entry();
         entry.handle.compare_exchange(self.0, 0, AcqRel, Relaxed).ok()?;
-        entry.for_c.iter().for_each(|word| word.store(0, Relaxed));
+        entry.fast_path.iter().for_each(|word| word.store(0, Relaxed));
         // SAFETY: `Registered::new` made the box, and only one caller has passed the exchange above.
         let value = unsafe { Box::from_raw(entry.value.load(Relaxed).cast()) };
-        locked(&SUPPLY).free.push(self.0 % ENTRIES);
+        locked(&FREE_LIST).free.push(self.0 % ENTRIES);
         Some(value)
     }
 }
@@ -150,7 +152,7 @@ pub struct Registered<T: Handled>(Handle<T>);
 
 impl<T: Handled> Registered<T> {
     pub fn new(value: T) -> Result<Self, Error> {
-        let handle = Handle(locked(&SUPPLY).next(T::KIND)?, PhantomData);
+        let handle = Handle(locked(&FREE_LIST).next(T::KIND)?, PhantomData);
         handle.entry().value.store(Box::into_raw(Box::new(value)).cast(), Relaxed);
         handle.entry().handle.store(handle.0, Release);
         Ok(Self(handle))
@@ -160,9 +162,14 @@ impl<T: Handled> Registered<T> {
         self.0
     }
 
-    /// Sets the words that C reads beside the handle.
-    pub fn show_to_c(&self, words: [i32; 3]) {
-        self.0.entry().for_c.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+    /// Sets the words that OpenSHMEM's fast path in C reads from this handle's entry.
+    pub fn set_fast_path(&self, words: [i32; 3]) {
+        self.0
+            .entry()
+            .fast_path
+            .iter()
+            .zip(words)
+            .for_each(|(word, value)| word.store(value, Relaxed));
     }
 
     /// Leaves the handle open until [`Handle::close`].
@@ -193,7 +200,7 @@ impl<T: Handled> Drop for Registered<T> {
     }
 }
 
-impl Supply {
+impl FreeList {
     fn next(&mut self, kind: Kind) -> Result<usize, Error> {
         let index = self.free.pop().unwrap_or(self.used);
         if index == ENTRIES {
@@ -235,7 +242,7 @@ impl<T: Handled> Handles<T> {
         Some(open.swap_remove(index).into_inner())
     }
 
-    /// Closes those that `keep` refuses. No other thread can close one meanwhile.
+    /// Closes those for which `keep` returns false. No other thread can close one meanwhile.
     pub fn retain(&self, mut keep: impl FnMut(&T) -> bool) {
         locked(&self.0).retain(|value| keep(value));
     }

@@ -11,9 +11,9 @@ use crate::{Bootstrap, Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Visibility {
-    /// Without help, in the order that fences give them.
+    /// Each sees the other's writes by itself, in the order that fences give them.
     Coherent,
-    /// Only across a call of [`Allocator::flush`].
+    /// Each sees the other's writes only after a call of [`Allocator::flush`].
     Flushed,
 }
 
@@ -82,7 +82,7 @@ impl Region {
 /// # Safety
 ///
 /// A region from [`allocate`](Self::allocate) is zeroed, has the length and at least the
-/// alignment asked for, overlaps no other, and is described truly. It stays valid, at the same
+/// alignment asked for, overlaps no other, and has correct fields. It stays valid, at the same
 /// addresses, until it is released or the allocator is dropped, even if the allocator moves.
 pub unsafe trait Allocator: Sync {
     /// Returns a zeroed region.
@@ -106,9 +106,10 @@ pub unsafe trait Allocator: Sync {
         Ok(())
     }
 
-    /// Sets memory aside for an object of a heap. An allocator that backs pages only as they are
-    /// touched returns true if it has yet to [check](Self::check_reserved) that there is room for
-    /// them. By default the range is committed.
+    /// Reserves memory for a new object of a heap. By default this commits the range.
+    ///
+    /// An allocator that backs pages only when they are touched returns true to ask for a call of
+    /// [`check_reserved`](Self::check_reserved), in which it checks that they will all fit.
     ///
     /// # Safety
     ///
@@ -119,8 +120,8 @@ pub unsafe trait Allocator: Sync {
     }
 
     /// Checks that there is room for all that the PEs have reserved. They all call it together.
-    /// `largest` is a collective that gives the largest of their numbers, up to 2⁴⁰ - 1. It is far
-    /// cheaper than an all-gather.
+    /// `largest` is a collective to which each PE gives a number below 2⁴⁰, and which returns the
+    /// largest. It is far cheaper than an all-gather through `members`.
     fn check_reserved(
         &self,
         members: &mut dyn Bootstrap,
@@ -130,7 +131,7 @@ pub unsafe trait Allocator: Sync {
         Ok(())
     }
 
-    /// Says that a range of a heap holds no object, so that its contents may be lost.
+    /// Tells the allocator that a range of a heap holds no object any more. It may discard the contents.
     ///
     /// # Safety
     ///
@@ -139,8 +140,8 @@ pub unsafe trait Allocator: Sync {
         let _ = (region, offset, len);
     }
 
-    /// Fills a reserved range with zeros, if it can do so better than by writing all of them, and
-    /// says whether it has.
+    /// Fills a reserved range with zeros in a cheaper way than by writing them, such as by dropping
+    /// its pages. If it returns false, the core writes them.
     ///
     /// # Safety
     ///

@@ -1,4 +1,4 @@
-//! What a ring carries, whatever its format.
+//! The commands that a kernel sends to its proxy. Each ring format encodes them in its own way.
 
 use crate::{Atomic, Peers};
 
@@ -30,7 +30,8 @@ pub struct Signal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Action {
-    /// An inline put of the low `len` bytes of `value`: 1, 2, 4 or 8, aligned.
+    /// A put of the low `len` bytes of `value`, which travels in the command itself. `len` is 1, 2,
+    /// 4 or 8, and `offset` is a multiple of it.
     Store {
         /// The target.
         pe: usize,
@@ -41,7 +42,7 @@ pub enum Action {
         /// How many bytes.
         len: usize,
     },
-    /// A get of 1, 2, 4 or 8 aligned bytes into the reply.
+    /// A get of 1, 2, 4 or 8 aligned bytes, whose value goes into the [reply](Command::reply).
     Load {
         /// The target.
         pe: usize,
@@ -82,12 +83,13 @@ pub enum Action {
         offset: u64,
         /// The operation and its operands.
         atomic: Atomic,
-        /// A local address.
+        /// The local address for the old value.
         result: Option<u64>,
     },
     /// Orders earlier puts and atomics to each of these peers before later ones to the same PE.
     Fence(Peers),
-    /// Ends when all earlier commands to these peers are complete. It holds no later one back.
+    /// Is answered once all earlier commands to these peers are complete. Later commands do not
+    /// wait for it.
     Quiet(Peers),
 }
 
@@ -97,8 +99,8 @@ pub enum Action {
 pub struct Command {
     /// What to do.
     pub action: Action,
-    /// Whom to tell when the command's local buffer is free, or its quiet is over. Only the ring's
-    /// format gives the number a meaning.
+    /// Where the proxy answers, once the command's local buffer is free or its quiet is over. The
+    /// ring's format decides what the number means, such as the index of a reply slot.
     pub reply: Option<u64>,
 }
 

@@ -1,4 +1,7 @@
-//! Exclusive borrows that can sit behind a lock without making their owner's lifetime invariant.
+//! Exclusive borrows that are stored without their lifetime.
+//!
+//! A `&'a mut T` behind a lock would make `World<'a>` invariant in `'a`, so that a `&World<'long>`
+//! could not be passed where a `&World<'short>` is wanted. The public type carries `'a` instead.
 
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;

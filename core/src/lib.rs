@@ -77,20 +77,17 @@ pub use team::Team;
 pub use transport::{
     Capabilities, Completion, Endpoint, Operation, Peers, Start, Ticket, Transfer, Transport,
 };
-#[doc(hidden)]
-pub use wait::Stopwatch;
-pub use wait::{Departures, Farewell, PeerState, Wait};
+pub use wait::{Departures, Farewell, PeerState, Stopwatch, Wait};
 pub use world::{Parts, World};
 
-/// Checks of arguments. They are for farput's own crates, and not a promised interface.
-#[doc(hidden)]
+/// Checks of arguments that give the core's errors, for backends and bindings.
 pub mod checks {
     pub use crate::error::{fits, require, span};
 }
 
 /// Collectives as futures over untyped memory, for proxies and for bindings to other languages.
-/// They are for farput's own crates, and not a promised interface.
-#[doc(hidden)]
+///
+/// [`Context::block_on_team`] runs one to its end. A proxy instead polls it once in each step.
 pub mod resumable {
     pub use crate::collective::{Arrays, Reducer, Span};
     pub use crate::context::task::Task;

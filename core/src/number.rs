@@ -8,14 +8,18 @@ use crate::collective::Operator;
 use crate::element::Combine;
 use crate::{AtomicOp, Element, Reduction, Scalar};
 
-/// What a [`Number`]'s bits mean. Not a promised interface.
-#[doc(hidden)]
+/// What a [`Number`]'s bits mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NumberKind {
+    /// An unsigned integer.
     Unsigned,
+    /// A signed integer.
     Signed,
+    /// An `f32` or an `f64`.
     Float,
+    /// IEEE's 16-bit float.
     Half,
+    /// The upper half of an `f32`.
     Bfloat16,
 }
 
@@ -120,8 +124,7 @@ macro_rules! float16 {
 
 float16!(f16: Half, bf16: Bfloat16);
 
-/// What a `T`'s bits mean. Not a promised interface.
-#[doc(hidden)]
+/// What a `T`'s bits mean.
 pub fn number_kind<T: Number>() -> NumberKind {
     T::kind()
 }

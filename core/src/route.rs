@@ -1,4 +1,8 @@
-//! The routing table: for each PE and window, how long the segment is and where it is mapped.
+//! The routing table, which turns a PE and a symmetric offset into an address.
+//!
+//! Offsets are cut into windows (see [`Segment`]). For each PE and window, the table has the length
+//! of the segment there, and where this process has mapped it. Every put and get reads it without a
+//! lock, and it is how they are checked: a dead PE's lengths are set to 0.
 
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -12,9 +16,10 @@ use crate::{Segment, Width};
 
 #[derive(Debug, Default)]
 struct Route {
-    /// Where the window's first byte is mapped; null if it is not.
+    /// Where the window's first byte is mapped, or null if only the transport reaches it.
     base: AtomicPtr<u8>,
-    /// Bytes from there to the segment's end; 0 if the PE has no segment here, or is gone.
+    /// The bytes from the window's start to the segment's end. It is 0 if the PE has no segment in
+    /// this window, or is gone.
     len: AtomicU64,
 }
 
@@ -23,18 +28,19 @@ struct Route {
 #[repr(C)]
 pub struct Peer {
     routes: [Route; Segment::WINDOWS],
-    /// It failed, or it finished and can no longer be reached.
+    /// This PE has failed, or has finished and can no longer be reached.
     pub(crate) gone: AtomicBool,
-    /// Its going no longer ends waits.
+    /// The program has acknowledged this PE's failure, so waits ignore it.
     pub(crate) acknowledged: AtomicBool,
-    /// Entry `i` of the table holds the PE of rank `i` in the shared team.
+    /// Entry `i` of the table holds the PE of rank `i` in the shared team. That list is kept here
+    /// because this is the only storage that grows with the job.
     pub(crate) nth_shared: AtomicU32,
     pub(crate) correspondent: Correspondent,
     pub(crate) list_lanes: [ListLane; LANES],
 }
 
 impl Peer {
-    /// Points this PE's windows at `segment`, whose first byte is `mapped` here if anywhere.
+    /// Opens the routes to this PE's part of `segment`. `mapped` is its address, if it has one here.
     pub(crate) fn open(&self, segment: &Segment, mapped: Option<NonNull<u8>>) {
         for (nth, route) in self.routes[segment.windows()].iter().enumerate() {
             let skipped = (nth as u64) << WINDOW_BITS;
@@ -43,12 +49,14 @@ impl Peer {
             route.base.store(base, Release);
             route.len.store(segment.region.len as u64 - skipped, SeqCst);
         }
-        // Either this load sees `gone`, or whoever sets it closes the routes after the stores above.
+        // The PE may be failing right now. Either this load sees `gone`, or the thread that sets
+        // it closes the routes after the stores above.
         if self.gone.load(SeqCst) {
             self.close(segment.windows());
         }
     }
 
+    /// Makes every access to these windows fail its bounds check.
     pub(crate) fn close(&self, windows: core::ops::Range<usize>) {
         for route in &self.routes[windows] {
             route.len.store(0, SeqCst);
@@ -60,8 +68,11 @@ impl Peer {
 /// Where a range of a PE's symmetric memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
+    /// Loads and stores reach it at this address.
     Mapped(NonNull<u8>),
+    /// Only the transport reaches it.
     Remote,
+    /// It is not symmetric memory, or the PE does not exist or is gone.
     Nowhere,
 }
 
@@ -86,13 +97,14 @@ impl Window {
 #[derive(Debug)]
 pub(crate) struct Routes<'a> {
     pub(crate) peers: &'a [Peer],
-    /// Two bits a window, one for each width: set if the CPU must leave atomics to the transport.
-    foreign_atomics: AtomicU64,
+    /// One bit for each window and width. It is set where the transport executes atomics, so that
+    /// the CPU must not, even on mapped memory: the two would not be atomic with each other.
+    transport_atomics: AtomicU64,
 }
 
 impl<'a> Routes<'a> {
     pub(crate) fn new(peers: &'a [Peer]) -> Self {
-        Self { peers, foreign_atomics: AtomicU64::new(0) }
+        Self { peers, transport_atomics: AtomicU64::new(0) }
     }
 
     #[inline(always)]
@@ -133,16 +145,16 @@ impl<'a> Routes<'a> {
     /// Whether the CPU may execute atomics of this width on the mapped word at `offset`.
     #[inline(always)]
     pub(crate) fn cpu_atomics(&self, offset: u64, width: Width) -> bool {
-        self.foreign_atomics.load(Relaxed) & atomics_bit(Segment::window_of(offset), width) == 0
+        self.transport_atomics.load(Relaxed) & atomics_bit(Segment::window_of(offset), width) == 0
     }
 
-    /// Called before the segment's routes open, which publishes it.
+    /// Call it before opening the segment's routes, whose stores publish this one to other threads.
     pub(crate) fn set_cpu_atomics(&self, segment: &Segment, width: Width, allowed: bool) {
         let bits = segment.windows().fold(0, |bits, window| bits | atomics_bit(window, width));
         if allowed {
-            self.foreign_atomics.fetch_and(!bits, Relaxed);
+            self.transport_atomics.fetch_and(!bits, Relaxed);
         } else {
-            self.foreign_atomics.fetch_or(bits, Relaxed);
+            self.transport_atomics.fetch_or(bits, Relaxed);
         }
     }
 }

@@ -343,13 +343,11 @@ pub unsafe trait Transport: Send + Sync {
     fn expect_deadlines(&self) {}
 
     /// Copies between two places that the CPU cannot address, each a PE and an offset, and completes
-    /// that within `limit`. If it returns false the core copies through host memory. Not a promised
-    /// interface.
+    /// that within `limit`. If it returns false the core copies through host memory.
     ///
     /// # Safety
     ///
     /// Both ranges lie within attached segments, and they are disjoint.
-    #[doc(hidden)]
     unsafe fn copy_unmapped(
         &self,
         from: (usize, u64),
@@ -362,12 +360,11 @@ pub unsafe trait Transport: Send + Sync {
     }
 
     /// Reduces memory that the CPU cannot address, and completes that. If it returns false the core
-    /// reduces through host memory. Not a promised interface.
+    /// reduces through host memory.
     ///
     /// # Safety
     ///
     /// Both ranges lie within attached segments of every member, and are the same or disjoint.
-    #[doc(hidden)]
     unsafe fn reduce_unmapped(&self, request: &crate::UnmappedReduction<'_>) -> Result<bool> {
         let _ = request;
         Ok(false)

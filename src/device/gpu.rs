@@ -23,7 +23,7 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
-    /// A platform that the builder has `named` stands in for it.
+    /// `named` is the builder's platform, if it has one. That is then used instead of a GPU.
     pub fn new(settings: &Settings, local_rank: usize, named: Option<Arc<dyn Platform>>) -> Self {
         Self {
             ordinal: settings.gpu,
@@ -36,7 +36,7 @@ impl Gpu {
         }
     }
 
-    /// The one that is named, or else this PE's turn among the machine's `count`.
+    /// The GPU that the settings name. By default the machine's PEs take its `count` GPUs in turn.
     #[cfg_attr(
         not(any(feature = "cuda", feature = "hip")),
         expect(dead_code, reason = "no vendor is compiled in")
@@ -57,7 +57,7 @@ impl Gpu {
 
     pub fn platform(&self) -> farput_core::Result<Arc<dyn Platform>> {
         let open = || {
-            // HIP is never there by default, so without an NVIDIA GPU its error is the one to give.
+            // Whoever has built with HIP asked for it. So if there is no NVIDIA GPU, report HIP's error.
             #[cfg(feature = "cuda")]
             if !cfg!(feature = "hip") || Cuda::count().is_ok_and(|count| count > 0) {
                 return Ok(self.cuda()? as Arc<dyn Platform>);

@@ -10,9 +10,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use farput_core::{Bootstrap, Error, Growth, Result, Segment};
 use farput_gpu::{Atomics, DeviceHeap, EvenHeaps, GpuId, KernelSegment, PinnedPart, Platform};
 
-/// How far a host heap counts as in use once it holds `object`. Each new end may become a seam, which
-/// wastes the space before it that the next object does not fit. So it leaves room for only a few
-/// more objects of that size, 1/64 of the heap in use at most.
+/// How much of a host heap to register with GPUs once it holds `object`.
+///
+/// Each registration is a separate piece, and objects avoid crossing the *seam* between two pieces.
+/// So spare room at the end of a piece is wasted unless later objects fit it. This leaves room for a
+/// whole number of objects of the same size, and for at most 1/64 of what is in use.
 fn host_end_for(object: Range<u64>) -> u64 {
     let (len, spare) = ((object.end - object.start).max(1).next_multiple_of(64), object.end / 64);
     (object.end + spare / len * len).next_multiple_of(4096)
@@ -28,15 +30,15 @@ pub(crate) trait SegmentTable: Send + Sync {
 /// A heap or an added segment.
 pub(crate) struct Area {
     segment: Segment,
-    /// How far objects can reach, and how far they may now.
+    /// The most bytes that objects can ever take, and how many of those kernels may reach now.
     size: u64,
     in_use: u64,
     /// Where this process has each PE's part of host memory mapped.
     mapped: BTreeMap<usize, NonNull<u8>>,
     even: Option<Arc<EvenHeaps>>,
-    /// Whether devices are told of it. Unregistering host memory waits for running kernels, so an
-    /// added host segment is left alone until somebody asks for its address.
-    is_wanted: bool,
+    /// Whether it is in the devices' tables. Unregistering host memory waits for running kernels, so
+    /// an added host segment is not registered until the program asks for its device address.
+    is_published: bool,
     /// The parts of host memory that are registered, by GPU and PE.
     pinned: Vec<(GpuId, BTreeMap<usize, PinnedPart>)>,
 }
@@ -45,14 +47,14 @@ pub(crate) struct Area {
 unsafe impl Send for Area {}
 
 impl Area {
-    /// A segment that is in use whole. `mapped` has this process's address for each part.
+    /// A segment, all of which is in use. `mapped` has this process's address for each part.
     pub fn segment(segment: Segment, mapped: impl Iterator<Item = (usize, NonNull<u8>)>) -> Self {
-        let (size, is_wanted) = (segment.region.len as u64, segment.region.host.is_none());
+        let (size, is_published) = (segment.region.len as u64, segment.region.host.is_none());
         let (mapped, pinned) = (mapped.collect(), Vec::new());
-        Self { segment, size, in_use: size, mapped, even: None, is_wanted, pinned }
+        Self { segment, size, in_use: size, mapped, even: None, is_published, pinned }
     }
 
-    /// Makes it a heap in its first `size` bytes.
+    /// Turns it into a heap whose objects lie in the first `size` bytes.
     pub fn into_heap(self, size: usize, even: Option<&Arc<EvenHeaps>>) -> Self {
         let in_use = match even {
             Some(heaps) => heaps.mapped() as u64,
@@ -60,7 +62,7 @@ impl Area {
             None => u64::MAX,
         };
         let (size, even) = (size as u64, even.cloned());
-        Self { size, in_use: in_use.min(size), even, is_wanted: true, ..self }
+        Self { size, in_use: in_use.min(size), even, is_published: true, ..self }
     }
 
     fn holds(&self, offset: u64) -> bool {
@@ -79,7 +81,7 @@ impl Area {
             self.pinned.len() - 1
         });
         let (parts, len) = (&mut self.pinned[nth].1, self.segment.region.len);
-        // What follows a heap's objects is in use from the start.
+        // The library's own words, which follow the heap's objects, are registered from the start.
         let tail = if self.in_use < self.size { self.size as usize } else { 0 };
         let mut addresses = BTreeMap::new();
         for (&pe, &host) in self.mapped.iter().filter(|&(&pe, _)| pes(pe)) {
@@ -151,7 +153,7 @@ impl KernelMemory {
         drop(gone);
     }
 
-    /// Forgets all, before the world is dropped.
+    /// Unregisters all memory. Call it before the world is dropped.
     pub fn clear(&self) {
         self.state().areas.clear();
     }
@@ -182,13 +184,13 @@ impl KernelMemory {
         self.state().subscribers.iter().for_each(|device| device.table.acknowledge());
     }
 
-    /// Sees that all devices reach the segment that holds `offset`.
-    pub fn want(&self, offset: u64) -> Result<()> {
+    /// Adds the segment that holds `offset` to every device's table, unless it is there already.
+    pub fn publish_segment_at(&self, offset: u64) -> Result<()> {
         let State { areas, subscribers } = &mut *self.state();
-        let unwanted = areas.iter_mut().find(|area| area.holds(offset) && !area.is_wanted);
-        let Some(area) = unwanted else { return Ok(()) };
-        area.is_wanted = true;
-        self.publish(area, subscribers).inspect_err(|_| area.is_wanted = false)
+        let unpublished = areas.iter_mut().find(|area| area.holds(offset) && !area.is_published);
+        let Some(area) = unpublished else { return Ok(()) };
+        area.is_published = true;
+        self.publish(area, subscribers).inspect_err(|_| area.is_published = false)
     }
 
     /// Where this PE's GPU reaches `offset` of device memory on `pe`, if it has mapped that.
@@ -214,14 +216,15 @@ impl KernelMemory {
     }
 
     fn publish(&self, area: &mut Area, devices: &[Subscriber]) -> Result<()> {
-        let is_wanted = area.is_wanted;
-        for Subscriber { table, platform, direct } in devices.iter().filter(|_| is_wanted) {
+        let is_published = area.is_published;
+        for Subscriber { table, platform, direct } in devices.iter().filter(|_| is_published) {
             self.describe(area, platform, *direct)?.map_or(Ok(()), |found| table.set(&found))?;
         }
         Ok(())
     }
 
-    /// How `platform` reaches an area, unless that is device memory of another kind of platform.
+    /// The entry for `area` in the table of a device on `platform`. There is none if the area is
+    /// device memory of another kind of platform.
     fn describe(
         &self,
         area: &mut Area,
@@ -266,7 +269,8 @@ impl Growth for KernelMemory {
         let State { areas, subscribers } = &mut *self.state();
         let area = areas.iter_mut().find(|area| is_it(area)).expect("a heap is added at once");
         let end = end.min(area.size);
-        // Kernels that were built against NVSHMEM have no table, so registrations grow by themselves.
+        // Kernels that were built against NVSHMEM have no table and so no subscription. That is why
+        // every registration is extended here, and not only by `publish`.
         let mut parts = area.pinned.iter_mut().flat_map(|(_, parts)| parts.values_mut());
         parts.try_for_each(|part| part.extend(end as usize))?;
         area.in_use = area.in_use.max(end);

@@ -48,7 +48,7 @@ enum AnyContext {
     ReverseOffload(Arc<OwnedDeviceContext<ReverseOffload<'static>>>, Arc<Offload>),
 }
 
-/// Makes the same call on a device's device context, whatever its format.
+/// Makes the same call on a device's rings and tables, whatever their format.
 macro_rules! on_context {
     ($device:ident.$($call:tt)*) => {
         match &$device.context {
@@ -138,7 +138,9 @@ impl Device<'_> {
     pub fn address<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<u64> {
         let array = array.into();
         let address = || on_context!(self.address(array));
-        let add = |_| self.instance.kernel_memory.want(array.offset()).and_then(|()| address());
+        let add = |_| {
+            self.instance.kernel_memory.publish_segment_at(array.offset()).and_then(|()| address())
+        };
         address().or_else(add)
     }
 
@@ -171,8 +173,8 @@ impl Device<'_> {
         Ok(on_context!(self.team(team))?)
     }
 
-    /// Which block waits, or waited in vain, for what: the waits that have lasted 10 ms and go on,
-    /// and each block's last that failed. It may be called while kernels run.
+    /// What its kernels are waiting for: each wait that has lasted 10 ms and is still going on, and
+    /// each block's last wait that failed. It may be called while kernels run.
     pub fn waits(&self) -> Vec<KernelWait> {
         on_context!(self.waits())
     }
@@ -225,7 +227,8 @@ impl Device<'_> {
 impl Drop for Device<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            // Freeing its memory waits for all kernels, and peers' may be waiting for this PE.
+            // Freeing its memory waits for all kernels on the GPU. Those of other PEs may be waiting
+            // for this one, so they must hear of the failure first.
             self.instance.liveness.leave(crate::PeerState::Failed);
         } else if self.instance.liveness.is_member()
             && let Err(error) = self.quiet()

@@ -12,13 +12,13 @@ use crate::owned::Owned;
 use crate::proxy_threads::ProxyThread;
 use crate::{OwnedContext, Result};
 
-/// As many as a PE can have.
+/// The most teams that a PE can be in.
 const TEAMS: usize = 64;
 
 /// What the proxies of one device share.
 #[derive(Debug)]
 pub(super) struct Offload {
-    /// A team's communicator is 1 more than its index.
+    /// Kernels name a team by its index here plus 1, since 0 is the world.
     teams: [OnceLock<Owned<Team<'static>, Instance>>; TEAMS],
     memory: DeviceMemory,
     instance: Arc<Instance>,

@@ -50,14 +50,14 @@ impl<T: 'static> Argument for Out<T> {
 }
 
 #[cold]
-fn refuse(name: &str, flaw: Flaw) -> Failure {
-    Failure::invalid(format!("`{name}` {flaw}"))
+fn refuse(name: &str, problem: Flaw) -> Failure {
+    Failure::invalid(format!("`{name}` {problem}"))
 }
 
 /// The argument `name`, if it can be used.
 #[inline]
 pub fn given<A: Argument>(argument: A, name: &str) -> Result<A::Checked> {
-    argument.check().map_err(|flaw| refuse(name, flaw))
+    argument.check().map_err(|problem| refuse(name, problem))
 }
 
 /// Where a result is to go, or `None` if the caller does not want it.
@@ -66,12 +66,12 @@ pub fn optional<T>(out: Out<T>, name: &str) -> Result<Option<&'static mut MaybeU
     if out.is_null() { Ok(None) } else { given(out, name).map(Some) }
 }
 
-/// Where a handle or an address is to go. It is null until the call has succeeded.
+/// Where a handle or an address is to go. It is set to null now, so that a failed call leaves null.
 pub fn cleared<T: Default>(out: Out<T>, name: &str) -> Result<&'static mut T> {
-    out.write_checked(T::default()).map_err(|flaw| refuse(name, flaw))
+    out.write_checked(T::default()).map_err(|problem| refuse(name, problem))
 }
 
-/// Closes one of a job's handles, and gives its value. Null is nothing, as for `free`.
+/// Closes one of a job's handles, and returns its value. Like `free`, it ignores null.
 pub fn close<T: Handled>(open: &Handles<T>, handle: Handle<T>, name: &str) -> Result<Option<T>> {
     if handle == Handle::NULL {
         return Ok(None);
@@ -81,7 +81,7 @@ pub fn close<T: Handled>(open: &Handles<T>, handle: Handle<T>, name: &str) -> Re
     Ok(Some(*value.ok_or_else(|| refuse(name, "is another job's, or one that the job keeps"))?))
 }
 
-/// Closes a handle that C owns, and gives its value. Null is nothing, as for `free`.
+/// Closes a handle that no job owns, and returns its value. Like `free`, it ignores null.
 ///
 /// # Safety
 ///
@@ -94,13 +94,13 @@ pub unsafe fn reclaim<T: Handled>(handle: Handle<T>, name: &str) -> Result<Optio
     Ok(unsafe { handle.close() })
 }
 
-/// A rank, a size or a PE's number.
+/// The argument `name`, which is a rank, a size or a PE's number and so cannot be negative.
 #[inline]
 pub fn natural(number: c_int, name: &str) -> Result<usize> {
     number.try_into().map_err(|_| Failure::invalid(format!("`{name}` is {number}: use 0 or more")))
 }
 
-/// A rank or a size for C, to whom -1 is none.
+/// A rank or a size as C's `int`, or -1 if there is none.
 pub fn or_none(number: Option<usize>) -> c_int {
     number.map_or(-1, |number| number as c_int)
 }

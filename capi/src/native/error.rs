@@ -91,7 +91,7 @@ impl From<Error> for Failure {
     }
 }
 
-/// It has no destructor, so it still works in `atexit` handlers and while a thread ends.
+/// The thread's last failure. It has no destructor, so it still works in `atexit` handlers and while a thread ends.
 struct Last {
     loss: Loss,
     pe: Option<usize>,

@@ -1,4 +1,5 @@
-//! One call by the program, and the checks of its arguments. Whatever fails one ends the job.
+//! One call by the program, and the checks of its arguments. A failed check ends the job, since
+//! OpenSHMEM's functions cannot return errors.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::{self, Display};
@@ -65,7 +66,8 @@ impl Call {
         Library::get().unwrap_or_else(|| self.library_at_exit())
     }
 
-    /// An exit handler may still ask who it is, which takes no lock and needs no peer.
+    /// An exit handler may still ask for its PE's number or the job's size, since those take no lock
+    /// and need no peer. Any other call fails.
     #[cold]
     fn library_at_exit(self) -> &'static Library {
         let name = self.to_string();
@@ -74,9 +76,10 @@ impl Call {
         library.unwrap_or_else(|| self.fail(state::why_not_running()))
     }
 
+    /// Writes a result through the program's pointer.
     pub fn give<T: 'static>(self, out: Out<T>, value: T) {
-        if let Err(flaw) = out.write_checked(value) {
-            self.fail(format_args!("the pointer for the result {flaw}"));
+        if let Err(problem) = out.write_checked(value) {
+            self.fail(format_args!("the pointer for the result {problem}"));
         }
     }
 

@@ -93,7 +93,8 @@ impl Collective {
         context.block_on_team(async |task| task.broadcast(team, arrays, root).await)
     }
 
-    /// Only the collective itself finds how long the destination must be.
+    /// The destination's length is not known before the members have met, so it is taken to reach to
+    /// the end of its segment.
     fn collect(&self, context: &Context<'_>, team: &Team<'_>) -> Result<(), CoreError> {
         let (call, len) = (self.call, self.count.saturating_mul(self.unit));
         let room = call.library().locate(self.dest).map_or(len, |(_, room)| room);
@@ -117,8 +118,8 @@ impl Collective {
 }
 
 impl Call {
-    /// The address of a symmetric `pSync` is the set's key, and nothing is ever stored there. With
-    /// any other, the set uses the world's state.
+    /// Nothing is ever stored in `pSync`. If it is symmetric, its address is the key that keeps this
+    /// set's collectives apart from others'. If not, the set shares the world team's state.
     #[inline]
     fn active_set(self, set: ActiveSet) -> Team<'static> {
         let ActiveSet { start, log_stride, size, sync } = set;

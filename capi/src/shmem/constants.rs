@@ -1,4 +1,5 @@
-//! The program's constants, which every PE has alike, as sources of gets, fetches and collectives.
+//! The program's constants, as sources of gets, fetches and collectives. They are the same on every
+//! PE, so reading a peer's reads this PE's own.
 
 use std::ffi::c_void;
 use std::ops::Range;

@@ -67,7 +67,7 @@ extern "C" fn farputi_ctx_create(
         let owned = owned.map_err(|error| call.say(error)).ok()?;
         let made =
             Registered::new(TeamContext { owned, team }).map_err(|error| call.say(error)).ok()?;
-        made.show_to_c(mapped::progression(members));
+        made.set_fast_path(mapped::progression(members));
         Some(CONTEXTS.keep(made))
     });
     call.give(out, made.unwrap_or(Handle::NULL));

@@ -19,12 +19,13 @@ use super::statics::{self, Statics};
 use super::{context, ending, environment, exit};
 use crate::locked;
 
-/// How many initialisations have not been matched by a finalisation.
+/// How many calls of `shmem_init` have not been matched by a `shmem_finalize`.
 static DEPTH: AtomicUsize = AtomicUsize::new(0);
 
 fn start() -> farput::Result<(Job, Option<&'static Statics>, Claim)> {
     let claim = Claim::new(CLAIM_NAME).ok_or_else(|| cannot_start(OTHER_COPY))?;
-    // This comes before the job has threads. Its error comes after the job's, whose need is greater.
+    // Static data can only be shared before the job has threads. If both fail, the job's error is
+    // reported, since it names the larger need.
     let statics = statics::for_job();
     farput::log_to_stderr();
     let job = farput::command::builder_for_c().heap(HeapKind::Host).start()?;

@@ -2,9 +2,11 @@
 //!
 //! The C files in `c/` define the standard's functions from the table in `farput/shmem/types.h`.
 //! They do loads and stores on mapped peers themselves, and call the `farputi_` functions of these
-//! modules for all else. Those trust their pointers as far as the standard lets a library: a local
-//! buffer is as long as the call says. A panic cannot
+//! modules for all else. Those trust that a local buffer is as long as the call says. A panic cannot
 //! leave an `extern "C"` function: it aborts the PE, which ends the job.
+//!
+//! Start reading at `lifecycle` (init and finalize), `library` (what exists between them) and `call`
+//! (the checks that every function makes). `exit` and `ending` handle the other ways to end.
 
 mod area;
 mod atomic;

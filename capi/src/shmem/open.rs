@@ -57,5 +57,6 @@ pub(super) type Object = OwnedArray<u8>;
 /// The live objects, by address.
 pub(super) type Objects = Mutex<BTreeMap<usize, Object>>;
 
-/// The locks that this PE holds, by address, and who took each. The job's end releases none.
+/// The locks that this PE holds, by address, and who took each. The guards borrow the global
+/// library that holds them. They are never dropped, since the job's end releases no lock.
 pub(super) type Held = Mutex<BTreeMap<usize, (ManuallyDrop<LockGuard<'static>>, ThreadId)>>;

@@ -56,7 +56,8 @@ impl Call {
         }
     }
 
-    /// What a split made, or `None` if it failed on all members in a way that the standard allows.
+    /// The result of a split. It is `None` if the split failed on all members in a way that the
+    /// standard lets it report by its return value. Any other error ends the job.
     fn split<T>(self, parent: &Team<'_>, outcome: Result<T, CoreError>) -> Option<T> {
         use CoreError::{BadPe, Invalid, Limit};
         match outcome {

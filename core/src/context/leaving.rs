@@ -5,8 +5,8 @@ use crate::error::require;
 use crate::{Awaited, Farewell, PeerState, Result};
 
 impl<'a> Context<'a> {
-    /// Completes this context's operations, and the answers that this PE owes for peers' emulated
-    /// atomics. A PE calls it last, before it tells others that it has finished.
+    /// Completes this context's operations, and this PE's answers to the atomics that it executes
+    /// for its peers. A PE calls it last, before it tells others that it has finished.
     pub fn drain(&self) -> Result<()> {
         let outcome = self.quiet();
         let world = self.world;
@@ -16,10 +16,11 @@ impl<'a> Context<'a> {
         outcome
     }
 
-    /// Serves peers until each is [finishing](Farewell::Finishing) too, and calls `on_poll`
-    /// meanwhile. One that has stopped in another way is an error: at once, or at the end if that
-    /// was acknowledged.
-    #[doc(hidden)]
+    /// Serves peers until all of them are [finishing](Farewell::Finishing) too, and calls `on_poll`
+    /// between polls. An embedder calls it at the end of a job, after announcing its own farewell.
+    ///
+    /// A peer that has failed or left early is an error at once. If the program has acknowledged
+    /// that peer, the error comes only after the others have finished.
     pub fn wait_for_all_to_finish(&self, on_poll: impl Fn()) -> Result<()> {
         let (world, mut next) = (self.world, 0);
         let is_finishing = |pe: usize| world.wait.farewell(pe) == Some(Farewell::Finishing);
@@ -29,7 +30,8 @@ impl<'a> Context<'a> {
                 world.check_failures(|pe| !world.is_acknowledged(pe) && !is_finishing(pe))?;
                 while next < world.size() {
                     if next != world.pe() && !world.is_acknowledged(next) {
-                        // The absence is read first, since a peer may start to finish in between.
+                        // `absence` also counts a peer that is finishing. It is read first, so that a
+                        // peer that starts to finish between the two reads is not an error.
                         match (world.absence(next), is_finishing(next)) {
                             (_, true) => {}
                             (Some(error), false) => return Err(error),
@@ -49,7 +51,8 @@ impl<'a> Context<'a> {
         })
     }
 
-    /// What is known of `pe`. One that dropped its job after a timeout has failed.
+    /// Whether `pe` is running, has finished or has failed. A PE that dropped its job after a
+    /// timeout counts as failed.
     pub fn peer_state(&self, pe: usize) -> Result<PeerState> {
         self.world.notice_failures();
         if pe >= self.size() {
@@ -62,9 +65,9 @@ impl<'a> Context<'a> {
     pub fn failed_pes(&self) -> impl Iterator<Item = usize> + use<'a> {
         let world = self.world;
         world.notice_failures();
-        let is_all_well = world.gone_count() == 0 && world.early_count() == 0;
-        let suspects = if is_all_well { 0 } else { world.size() };
-        (0..suspects).filter(move |&pe| world.state_of(pe) == PeerState::Failed)
+        let is_nobody_gone = world.gone_count() == 0 && world.early_count() == 0;
+        let candidates = if is_nobody_gone { 0 } else { world.size() };
+        (0..candidates).filter(move |&pe| world.state_of(pe) == PeerState::Failed)
     }
 
     /// Says that this PE no longer expects anything from `pe`, which has failed or left.
@@ -74,8 +77,9 @@ impl<'a> Context<'a> {
     /// teams' collectives, still fail.
     pub fn acknowledge_failure(&self, pe: usize) -> Result<()> {
         self.peer_state(pe)?;
-        let may = pe != self.pe() && (self.world.absence(pe).is_some() || self.world.blames(pe));
-        require(may, "only another PE that has failed or left can be acknowledged")?;
+        let is_gone =
+            pe != self.pe() && (self.world.absence(pe).is_some() || self.world.blames(pe));
+        require(is_gone, "only another PE that has failed or left can be acknowledged")?;
         self.world.acknowledge(pe);
         Ok(())
     }

@@ -39,8 +39,7 @@ impl<'a> Context<'a> {
         self.alloc_in(&self.world.heap, len, Some(align), false)
     }
 
-    /// Allocates on any heap of this world. Not a promised interface.
-    #[doc(hidden)]
+    /// Allocates on `heap`, which is the world's main heap or one that the embedder has added.
     pub fn alloc_in<T: Element>(
         &self,
         heap: &'a SymmetricHeap<'a>,
@@ -214,8 +213,7 @@ impl<'a> Context<'a> {
         self.usage_of(&self.world.heap)
     }
 
-    /// The same for any heap of this world. Not a promised interface.
-    #[doc(hidden)]
+    /// The same for any heap of this world.
     pub fn usage_of(&self, heap: &SymmetricHeap<'_>) -> HeapUsage {
         self.world.lock(&heap.blocks).usage()
     }

@@ -51,13 +51,14 @@ impl Context<'_> {
         let outcome = self.collective(team, Call::AddSegment, [segment.start], async |run| {
             let (all_mapped, ()) = run.fold(attached, Fold::And, mapped.into()).await?;
             world.open_routes(&segment, &members, all_mapped == 1);
-            // No member uses the segment before every other can serve it.
+            // No member may use the segment before all have opened their routes to it.
             run.sync(Ok(())).await
         });
         if let Err(error) = outcome {
-            // Unless all members have failed alike, some may be using these offsets.
-            let alike = !matches!(error.loss(), crate::Loss::Team | crate::Loss::Peer(_));
-            self.forget_segment(team, &segment, if alike { claim } else { 0 });
+            // After a lost peer or a timeout, some members may have succeeded and be using these
+            // offsets. Then they are never used again.
+            let failed_on_all = !matches!(error.loss(), crate::Loss::Team | crate::Loss::Peer(_));
+            self.forget_segment(team, &segment, if failed_on_all { claim } else { 0 });
         }
         outcome.map(|()| Attachment { team, segment })
     }
@@ -80,12 +81,14 @@ impl Context<'_> {
         Ok(segment)
     }
 
-    /// Finds offsets for `region` that are free on every member. Also gives its windows as bits.
+    /// Finds windows for `region` that are free on every member, and takes them. Returns the segment,
+    /// and a bit for each of those windows.
     fn claim_windows(&self, team: &Team<'_>, region: Result<Region>) -> Result<(Segment, u64)> {
         let region = region.map_err(crate::Error::losing_only_the_call);
         let len = region.map_or(0, |region| region.len as u64);
         self.collective(team, Call::AddSegment, [], async |run| {
-            let region = run.agree(region.and_then(check), "a segment's length", len).await?;
+            let region =
+                run.agree(region.and_then(check_region), "a segment's length", len).await?;
             let kind = "a segment's kind of memory (0 is a GPU's, and 1 the host's)";
             run.agree(Ok(()), kind, region.host.is_some().into()).await?;
             let claim = Claim {
@@ -108,12 +111,13 @@ impl Context<'_> {
         let outcome = self.collective(team, Call::RemoveSegment, [segment.start], async |run| {
             run.sync(run.quiet().await).await
         });
-        // After a failure a member may still aim at these offsets, so they are never used again.
+        // After a failure a member may still write to these offsets, so they are never used again.
         let windows = segment.windows().fold(0, |bits, window| bits | 1 << window);
         self.forget_segment(team, &segment, if outcome.is_ok() { windows } else { 0 });
         outcome
     }
 
+    /// Closes the routes to a segment and detaches it. The `windows` bits become free for reuse.
     fn forget_segment(&self, team: &Team<'_>, segment: &Segment, windows: u64) {
         team.pes().for_each(|pe| self.world.routes.peers[pe].close(segment.windows()));
         self.world.transports().detach(Segment::window_of(segment.start));
@@ -121,7 +125,7 @@ impl Context<'_> {
     }
 }
 
-fn check(region: Region) -> Result<Region> {
+fn check_region(region: Region) -> Result<Region> {
     require(region.len > 0, "a segment cannot be empty")?;
     let aligned = region.host.is_none_or(|host| host.addr().get().is_multiple_of(64));
     require(aligned, "a segment's memory must be aligned to 64 bytes")?;

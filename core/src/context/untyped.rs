@@ -1,16 +1,17 @@
-//! Operations on offsets and raw buffers, for bindings to other languages.
+//! Operations on symmetric offsets and raw buffers. The untyped layer of `farput` is built on them.
 
 use super::Context;
 use crate::link::Work;
 use crate::{Result, Signal, Transfer};
 
-#[doc(hidden)]
 impl Context<'_> {
-    /// Does `transfer` at `offset` on `pe`, and then `signal`. Returns once its buffer is free.
+    /// Does a put, get or atomic at a symmetric `offset` of `pe`, and then updates `signal` there.
+    /// It returns once the local buffer may be reused or read. It is for bindings to other languages.
     ///
     /// # Safety
     ///
-    /// The buffer is valid for this call, and a store, atomic or signal is aligned.
+    /// The buffer is valid during this call. The offsets come from [`Slice`](crate::Slice)s that cover
+    /// what is accessed, and a store, atomic or signal is aligned to its size.
     #[inline]
     pub unsafe fn transfer(
         &self,
@@ -23,11 +24,12 @@ impl Context<'_> {
         unsafe { self.perform(Work { pe, offset, transfer, signal }) }
     }
 
-    /// Starts a [`transfer`](Self::transfer). It leaves at once, since no later call is promised.
+    /// Starts a [`transfer`](Self::transfer), and does not wait for its buffer. The transport sends it
+    /// at once, since the program may not make another call for a long time.
     ///
     /// # Safety
     ///
-    /// The same, and the buffer stays valid until a quiet has ended.
+    /// As for `transfer`, and the buffer stays valid until a quiet has succeeded.
     #[inline]
     pub unsafe fn start_transfer(
         &self,

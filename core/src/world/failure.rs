@@ -1,17 +1,22 @@
 //! Which peers are gone, and what that means for a wait.
+//!
+//! A peer has *failed* if it died or cannot be reached, and has *left early* if it dropped its job
+//! without finishing it. Either ends every wait that the peer might have satisfied, until the program
+//! *acknowledges* it. The embedder's [`Wait`](crate::Wait) brings the news, and this file acts on it.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 
 use crate::{Error, Farewell, PeerState, Result, Segment, World};
 
-/// For how many milliseconds tests may fail after a peer has left early, before that is an error.
-/// A loop of tests is a wait, but a test after the job's last barrier only asks a question.
+/// For how many milliseconds `test` may return false after a peer has left early, before it gives an
+/// error instead. A loop of tests must not spin forever, but a single test after the job's last
+/// barrier is harmless.
 const TESTING_MILLIS: u64 = 1000;
 
 #[derive(Debug, Default)]
 pub(super) struct Losses {
-    /// How many peers are marked gone. It rises after the mark.
+    /// How many peers are marked as gone. It is raised after the mark, so whoever sees it sees that.
     gone: AtomicUsize,
     /// The last value of `Wait::bad_news` that was acted on.
     noticed: AtomicUsize,
@@ -19,9 +24,9 @@ pub(super) struct Losses {
     early: AtomicUsize,
     /// The peer that was marked failed last.
     newest: AtomicUsize,
-    /// 1 more than the first unacknowledged peer that an error has named, or 0.
+    /// The first unacknowledged peer that an error has named, plus 1. It is 0 if there is none.
     blamed: AtomicUsize,
-    /// Whether a call has timed out since the last collective that ended in step.
+    /// Whether a call has timed out since the last collective that all members completed.
     timed_out: AtomicBool,
     /// The millisecond, plus 1, at which a test first failed after a peer had left early, or 0.
     testing_since: AtomicU64,
@@ -40,12 +45,12 @@ impl World<'_> {
     pub fn notice_failures(&self) {
         let news = self.wait.bad_news();
         if news != self.losses.noticed.load(Acquire) {
-            self.take_in(news);
+            self.record_failures(news);
         }
     }
 
     #[cold]
-    fn take_in(&self, news: usize) {
+    fn record_failures(&self, news: usize) {
         let failed = (0..self.size()).filter(|&pe| self.wait.peer(pe) == PeerState::Failed);
         failed.for_each(|pe| self.mark_gone(pe));
         self.losses.early.fetch_max(self.wait.departures().early, Release);
@@ -117,13 +122,13 @@ impl World<'_> {
         }
     }
 
-    /// That error, if `pe` will do nothing more for this PE.
+    /// The [`gone_error`](Self::gone_error) of `pe`, if it is gone or has announced that it is leaving.
     #[inline]
     pub(crate) fn absence(&self, pe: usize) -> Option<Error> {
         (self.is_gone(pe) || self.wait.farewell(pe).is_some()).then(|| self.gone_error(pe))
     }
 
-    /// What the program is told of `pe`.
+    /// The state of `pe` as the program sees it.
     pub(crate) fn state_of(&self, pe: usize) -> PeerState {
         match (self.wait.peer(pe), self.wait.farewell(pe)) {
             (PeerState::Failed, _) | (_, Some(Farewell::TimedOut)) => PeerState::Failed,
@@ -135,10 +140,13 @@ impl World<'_> {
         }
     }
 
-    /// Prepares an error for the program, and remembers it for when this PE leaves. Where it names
-    /// a PE that only gave up because of another, it names that other instead.
+    /// Prepares an error for the program. Every wait passes its error through this, and so should a
+    /// wait that an embedder writes.
+    ///
+    /// If the error names a PE that only gave up because of another, the result names that other.
+    /// The world remembers the error, for [`blamed`](Self::blamed) and
+    /// [`has_timed_out`](Self::has_timed_out).
     #[cold]
-    #[doc(hidden)]
     pub fn report(&self, error: Error) -> Error {
         if let Err(disowned) = self.check_owned() {
             return disowned;
@@ -155,8 +163,8 @@ impl World<'_> {
         cause.map_or(error, |cause| self.gone_error(cause))
     }
 
-    /// The first peer that an error has named, unless it has been acknowledged since.
-    #[doc(hidden)]
+    /// The first peer that an error has named, unless it has been acknowledged since. A PE that
+    /// leaves because of it passes it on, so that the others name the first cause too.
     pub fn blamed(&self) -> Option<usize> {
         self.losses.blamed.load(Relaxed).checked_sub(1)
     }
@@ -166,13 +174,12 @@ impl World<'_> {
         self.blamed() == Some(pe)
     }
 
-    /// Whether a call has timed out, and no collective has ended well since.
-    #[doc(hidden)]
+    /// Whether a call has timed out, and no collective has succeeded since.
     pub fn has_timed_out(&self) -> bool {
         self.losses.timed_out.load(Relaxed)
     }
 
-    /// Notes that this PE has got over its timeouts.
+    /// Called when a collective succeeds, which shows that earlier timeouts did no lasting harm.
     #[inline(always)]
     pub(crate) fn forget_timeouts(&self) {
         if self.losses.timed_out.load(Relaxed) {
@@ -188,7 +195,6 @@ impl World<'_> {
     }
 
     /// Of the PEs that the program has acknowledged, how many have failed and how many left early.
-    #[doc(hidden)]
     pub fn acknowledged_counts(&self) -> (usize, usize) {
         self.notice_failures();
         let left_early = |&pe: &usize| self.wait.farewell(pe).is_some_and(Farewell::is_early);
@@ -206,12 +212,12 @@ impl World<'_> {
         (0..self.size()).find(|&pe| matters(pe))
     }
 
-    /// An error naming such a peer, if there is one.
+    /// An error naming an [`early_leaver`](Self::early_leaver), if there is one.
     pub(crate) fn check_early_leavers(&self) -> Result<()> {
         self.early_leaver().map_or(Ok(()), |pe| Err(self.gone_error(pe)))
     }
 
-    /// The same for a test, once tests have failed for a while.
+    /// The same for `test`, which gives the error only after [`TESTING_MILLIS`].
     #[inline]
     pub(crate) fn check_early_leavers_for_test(&self) -> Result<()> {
         if self.early_count() == 0 { Ok(()) } else { self.check_time_spent_testing() }
@@ -228,7 +234,7 @@ impl World<'_> {
         })
     }
 
-    /// The error of a wait on a variable that nothing can change any more.
+    /// The error of a wait on a variable when no PE or thread is left that could change it.
     #[cold]
     pub(crate) fn nobody_left(&self) -> Error {
         let others = (0..self.size()).filter(|&pe| pe != self.pe);
