@@ -1,4 +1,4 @@
-//! What cases need beside a context.
+//! What the cases need in addition to a context: more contexts, memory and threads.
 
 use farput_core::{Allocator, Context, ContextOptions, Result};
 

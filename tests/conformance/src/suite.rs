@@ -78,74 +78,76 @@ impl Suite {
             progress(&outcome);
             report.outcomes.push(outcome);
         };
-        let mut bench = Bench::new(self, context).map_err(|error| {
+        let mut runner = Runner::new(self, context).map_err(|error| {
             record("suite/start", Verdict::Failed(format!("PE {}: {error}", context.pe())));
             "suite/start"
         });
         for case in &self.cases {
-            let (ending, cause) = match &mut bench {
-                Ok(bench) => bench.run(case, fixture),
+            let (ending, cause) = match &mut runner {
+                Ok(runner) => runner.run(case, fixture),
                 Err(lost) => (Ending::Skipped, format!("the PEs are out of step since {lost}")),
             };
             if ending >= Ending::TimedOut {
-                bench = Err(case.name);
+                runner = Err(case.name);
             }
             record(case.name, ending.verdict(cause));
         }
-        if let Ok(Err(error)) = bench.map(Bench::close) {
+        if let Ok(Err(error)) = runner.map(Runner::close) {
             record("suite/end", Verdict::Failed(format!("PE {}: {error}", context.pe())));
         }
         report
     }
 }
 
-/// How a case ended on one PE. Where PEs differ, the last of these explains the others.
+/// How a case ended on one PE. If PEs differ, the variant that comes last here is reported, since it
+/// is the likeliest cause of the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Ending {
     Passed,
     Skipped,
-    /// A check failed. From the next on, the PEs are out of step as well.
-    Wrong,
+    /// A check failed, but the PEs are still in step. After the endings below, they are not.
+    CheckFailed,
     TimedOut,
     Broken,
 }
 
 impl Ending {
-    const ALL: [Self; 5] = [Self::Passed, Self::Skipped, Self::Wrong, Self::TimedOut, Self::Broken];
+    const ALL: [Self; 5] =
+        [Self::Passed, Self::Skipped, Self::CheckFailed, Self::TimedOut, Self::Broken];
 
     fn verdict(self, cause: String) -> Verdict {
         match self {
             Self::Passed => Verdict::Passed,
             Self::Skipped => Verdict::Skipped(cause),
-            Self::Wrong | Self::TimedOut | Self::Broken => Verdict::Failed(cause),
+            Self::CheckFailed | Self::TimedOut | Self::Broken => Verdict::Failed(cause),
         }
     }
 }
 
 /// What one PE keeps from case to case.
-struct Bench<'a> {
+struct Runner<'a> {
     suite: &'a Suite,
     context: Context<'a>,
-    /// All PEs, with state that no case touches, so that it works after a case has timed out.
-    jury: Team<'a>,
-    ballot: Symmetric<'a, u8>,
+    /// A team of all PEs that no case uses, so it still works after a case has timed out.
+    verdict_team: Team<'a>,
+    worst_ending: Symmetric<'a, u8>,
     arena: Symmetric<'a, u8>,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Runner<'a> {
     fn new(suite: &'a Suite, context: Context<'a>) -> Result<Self> {
-        let jury = context.split_strided(&context.team_world(), 0, 1, context.size())?;
-        let jury = jury.expect("every PE is a member");
-        let ballot = context.alloc(1)?;
+        let verdict_team = context.split_strided(&context.team_world(), 0, 1, context.size())?;
+        let verdict_team = verdict_team.expect("every PE is a member");
+        let worst_ending = context.alloc(1)?;
         let wanted = if suite.quick { 512 << 10 } else { 6 << 20 };
         let arena = wanted.min(context.heap_usage().largest_free / 2) as usize;
         let arena = context.alloc_zeroed(arena)?;
-        Ok(Self { suite, context, jury, ballot, arena })
+        Ok(Self { suite, context, verdict_team, worst_ending, arena })
     }
 
     fn close(self) -> Result<()> {
         self.context.free(self.arena)?;
-        self.context.free(self.ballot)?;
+        self.context.free(self.worst_ending)?;
         self.context.quiet()
     }
 
@@ -157,7 +159,7 @@ impl<'a> Bench<'a> {
         };
         self.agree(ending, &cause).unwrap_or_else(|error| {
             let failure = format!("PE {}: no verdict was agreed: {error}", self.context.pe());
-            (Ending::Broken, if ending >= Ending::Wrong { cause } else { failure })
+            (Ending::Broken, if ending >= Ending::CheckFailed { cause } else { failure })
         })
     }
 
@@ -171,7 +173,7 @@ impl<'a> Bench<'a> {
             deadline: self.suite.deadline,
             arena: Slice::from(&self.arena),
             used: 0.into(),
-            wrong: Default::default(),
+            first_failed_check: Default::default(),
         };
         let ran = catch_unwind(AssertUnwindSafe(|| match (case.run)(&trial) {
             Err(stop @ Stop::Error(..)) => Err(stop),
@@ -181,10 +183,10 @@ impl<'a> Bench<'a> {
                 ran
             }
         }));
-        match (ran, trial.wrong.get().cloned()) {
+        match (ran, trial.first_failed_check.get().cloned()) {
             (Ok(Ok(())), None) => (Ending::Passed, String::new()),
             (Ok(Err(Stop::Skip(reason))), None) => (Ending::Skipped, reason),
-            (Ok(Ok(()) | Err(Stop::Skip(_))), Some(wrong)) => (Ending::Wrong, wrong),
+            (Ok(Ok(()) | Err(Stop::Skip(_))), Some(wrong)) => (Ending::CheckFailed, wrong),
             (_, Some(wrong)) => (Ending::Broken, wrong),
             (Ok(Err(Stop::Error(error, place))), None) => {
                 let timed_out = matches!(error, farput_core::Error::Timeout { .. });
@@ -195,22 +197,27 @@ impl<'a> Bench<'a> {
         }
     }
 
-    /// The worst ending of any PE, and the cause that the first such PE gives.
+    /// Returns the worst ending of any PE, and the cause that the first such PE gives.
     fn agree(&self, ending: Ending, cause: &str) -> Result<(Ending, String)> {
-        // Others may first have to time out, waiting for this PE.
+        // The deadline is longer, since other PEs may still be waiting for this one in the case.
         let context = self.context.within(self.suite.deadline.saturating_mul(3));
         let mut worst = [ending as u8];
-        context.write(&self.ballot, &worst)?;
-        context.reduce(&self.jury, &self.ballot, &self.ballot, Reduction::Max)?;
-        context.read(&mut worst, &self.ballot)?;
+        context.write(&self.worst_ending, &worst)?;
+        context.reduce(
+            &self.verdict_team,
+            &self.worst_ending,
+            &self.worst_ending,
+            Reduction::Max,
+        )?;
+        context.read(&mut worst, &self.worst_ending)?;
         let worst = *Ending::ALL.get(usize::from(worst[0])).unwrap_or(&Ending::Broken);
-        if worst.max(ending) < Ending::Wrong {
+        if worst.max(ending) < Ending::CheckFailed {
             return Ok((worst, cause.to_owned()));
         }
         let mut mine = if ending == worst { cause.as_bytes().to_vec() } else { Vec::new() };
         mine.resize(CAUSE_BYTES, 0);
         let mut all = vec![0; CAUSE_BYTES * context.size()];
-        context.bootstrap(&self.jury).all_gather(&mine, &mut all)?;
+        context.bootstrap(&self.verdict_team).all_gather(&mine, &mut all)?;
         let first = all.chunks(CAUSE_BYTES).find(|cause| cause[0] != 0).unwrap_or(cause.as_bytes());
         Ok((worst.max(ending), String::from_utf8_lossy(first).trim_end_matches('\0').to_owned()))
     }

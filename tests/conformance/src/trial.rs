@@ -13,7 +13,7 @@ use crate::Fixture;
 /// Why a case ended early.
 #[derive(Debug)]
 pub(crate) enum Stop {
-    /// Every PE skips alike.
+    /// The case cannot run here. All PEs reach the same decision.
     Skip(String),
     /// A call failed, so the PEs may be out of step.
     Error(Error, &'static Location<'static>),
@@ -26,9 +26,10 @@ impl From<Error> for Stop {
     }
 }
 
-pub(crate) type Ran<T = ()> = Result<T, Stop>;
+pub(crate) type CaseResult<T = ()> = Result<T, Stop>;
 
-/// A failed check is recorded and the case goes on, so that its PEs stay in step.
+/// What a case is given on one PE. A failed check is only recorded and the case goes on, so that its
+/// PEs stay in step.
 pub(crate) struct Trial<'a> {
     pub(crate) ctx: Context<'a>,
     pub(crate) me: usize,
@@ -39,11 +40,11 @@ pub(crate) struct Trial<'a> {
     /// Symmetric memory that is zero on every PE when a case begins, and how much has been taken.
     pub(crate) arena: Slice<'a, u8>,
     pub(crate) used: AtomicUsize,
-    pub(crate) wrong: OnceLock<String>,
+    pub(crate) first_failed_check: OnceLock<String>,
 }
 
 impl<'a> Trial<'a> {
-    /// The PE that this one sends to, in cases that send round a circle.
+    /// The PE that this one sends to, in cases whose PEs form a ring.
     pub(crate) fn next(&self) -> usize {
         (self.me + 1) % self.pes
     }
@@ -57,22 +58,22 @@ impl<'a> Trial<'a> {
         if self.quick { 8 } else { 64 }
     }
 
-    /// `bytes`, or fewer if the transport would have to cut them into very many pieces.
-    pub(crate) fn at_most(&self, bytes: usize) -> usize {
+    /// Returns `bytes`, or less if the core would have to split a transfer into more than 64 pieces.
+    pub(crate) fn capped_size(&self, bytes: usize) -> usize {
         bytes.min(self.ctx.world().capabilities().max_transfer.saturating_mul(64))
     }
 
     /// A deadline for a wait that is meant to time out.
-    pub(crate) fn moment(&self) -> Duration {
+    pub(crate) fn short_deadline(&self) -> Duration {
         self.deadline.min(Duration::from_millis(20))
     }
 
-    pub(crate) fn needs_a_peer(&self) -> Ran {
+    pub(crate) fn needs_a_peer(&self) -> CaseResult {
         if self.pes < 2 { Err(Stop::Skip("it needs 2 PEs".into())) } else { Ok(()) }
     }
 
-    /// A symmetric array of zeros. Every PE asks for the same ones in the same order.
-    pub(crate) fn zeros<T: Element>(&self, len: usize) -> Ran<Slice<'a, T>> {
+    /// Takes a zeroed symmetric array from the arena. All PEs must make the same calls in order.
+    pub(crate) fn zeros<T: Element>(&self, len: usize) -> CaseResult<Slice<'a, T>> {
         let bytes = (len * size_of::<T>()).next_multiple_of(64);
         let start = self.used.fetch_add(bytes, Relaxed);
         let Ok(taken) = self.arena.slice(start..start + bytes) else {
@@ -83,32 +84,32 @@ impl<'a> Trial<'a> {
         Ok(unsafe { self.ctx.slice_at(taken.offset(), len) }?)
     }
 
-    pub(crate) fn zero<T: Element>(&self) -> Ran<Var<'a, T>> {
+    pub(crate) fn zero<T: Element>(&self) -> CaseResult<Var<'a, T>> {
         Ok(self.zeros(1)?.at(0))
     }
 
     /// A symmetric array whose part on this PE holds `values`.
-    pub(crate) fn holding<T: Element>(&self, values: &[T]) -> Ran<Slice<'a, T>> {
+    pub(crate) fn filled_with<T: Element>(&self, values: &[T]) -> CaseResult<Slice<'a, T>> {
         let array = self.zeros(values.len())?;
         self.ctx.write(array, values)?;
         Ok(array)
     }
 
     /// This PE's part of `array`.
-    pub(crate) fn read<T: Element>(&self, array: Slice<'_, T>) -> Ran<Vec<T>> {
+    pub(crate) fn read<T: Element>(&self, array: Slice<'_, T>) -> CaseResult<Vec<T>> {
         let mut values = vec![T::zeroed(); array.len()];
         self.ctx.read(&mut values, array)?;
         Ok(values)
     }
 
     #[track_caller]
-    pub(crate) fn barrier(&self) -> Ran {
+    pub(crate) fn barrier(&self) -> CaseResult {
         Ok(self.ctx.barrier_all()?)
     }
 
     pub(crate) fn expect(&self, holds: bool, otherwise: impl Display) {
         if !holds {
-            self.wrong.get_or_init(|| otherwise.to_string());
+            self.first_failed_check.get_or_init(|| otherwise.to_string());
         }
     }
 
@@ -135,7 +136,7 @@ impl<'a> Trial<'a> {
         what: impl Display,
         array: Slice<'_, T>,
         want: &[T],
-    ) -> Ran {
+    ) -> CaseResult {
         self.expect_all(what, &self.read(array)?, want);
         Ok(())
     }
@@ -144,8 +145,8 @@ impl<'a> Trial<'a> {
     pub(crate) fn with_context(
         &self,
         mut options: ContextOptions,
-        mut body: impl FnMut(Context<'_>) -> Ran,
-    ) -> Ran {
+        mut body: impl FnMut(Context<'_>) -> CaseResult,
+    ) -> CaseResult {
         options.timeout = Some(self.deadline);
         let mut ran = Err(Error::Invalid { rule: "a fixture must call the body" }.into());
         self.fixture.with_context(options, &mut |ctx| {
@@ -155,7 +156,11 @@ impl<'a> Trial<'a> {
     }
 
     /// Runs `body` on `count` threads of this PE.
-    pub(crate) fn concurrently(&self, count: usize, body: impl Fn(usize) -> Ran + Sync) -> Ran {
+    pub(crate) fn concurrently(
+        &self,
+        count: usize,
+        body: impl Fn(usize) -> CaseResult + Sync,
+    ) -> CaseResult {
         let stops = Mutex::new(Vec::new());
         self.fixture.concurrently(count, &|thread| {
             if let Err(stop) = body(thread) {

@@ -1,4 +1,4 @@
-//! The way in for a backend in another crate.
+//! The entry points that a backend in another crate uses.
 
 use farput_conformance::{Copying, Suite, Threads, Verdict, check_transport};
 use farput_core::Error;

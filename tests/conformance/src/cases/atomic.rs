@@ -1,13 +1,13 @@
 //! Atomics compute the right values, and lose nothing when PEs contend.
 //!
-//! The word's own PE always takes part, so that its CPU's atomics meet the transport's.
+//! The word's own PE always takes part, so that its CPU's atomics contend with the transport's.
 
 use std::any::type_name;
 use std::fmt::Debug;
 
 use farput_core::{AtomicInteger, AtomicScalar, Compare, Result, Slice};
 
-use crate::trial::{Ran, Trial};
+use crate::trial::{CaseResult, Trial};
 
 cases! { "atomic":
     fetching_forms_return_the_old_value,
@@ -38,30 +38,33 @@ macro_rules! both_widths {
     };
 }
 
-/// Their sum carries out of both halves.
+/// `A` and `B` are chosen so that their sum overflows both 32 and 64 bits.
 const A: u64 = 0xf0f0_1234_f0f0_9876;
 const B: u64 = 0x8cc3_00ff_3cc3_ff0f;
-const AROUND: u64 = 0x5555_5555_5555_5555;
-/// What swap, add, and, or, xor and inc make of `A` and `B`.
+const GUARD: u64 = 0x5555_5555_5555_5555;
+/// The results of swap, add, and, or, xor and inc on a word that holds `A`, with the operand `B`.
 const RESULTS: [u64; 6] = [B, A.wrapping_add(B), A & B, A | B, A ^ B, A + 1];
 
-/// `values`, with a word on each side of each.
-fn spaced<T: Word>(values: &[u64]) -> Vec<T> {
-    values.iter().flat_map(|&value| [AROUND, value, AROUND]).map(T::cut).collect()
+/// Puts a guard word before and after each of `values`.
+fn between_guards<T: Word>(values: &[u64]) -> Vec<T> {
+    values.iter().flat_map(|&value| [GUARD, value, GUARD]).map(T::cut).collect()
 }
 
 /// Runs `apply` on six words that hold `A`, and checks that they end as `RESULTS`.
-fn on_six_words<T: Word>(t: &Trial<'_>, apply: impl FnOnce(Slice<'_, T>, T) -> Result<()>) -> Ran {
-    let words = t.holding(&spaced::<T>(&[A; 6]))?;
+fn on_six_words<T: Word>(
+    t: &Trial<'_>,
+    apply: impl FnOnce(Slice<'_, T>, T) -> Result<()>,
+) -> CaseResult {
+    let words = t.filled_with(&between_guards::<T>(&[A; 6]))?;
     t.barrier()?;
     apply(words, T::cut(B))?;
     t.barrier()?;
     let what = format!("swap, add, and, or, xor and inc on every third {}", type_name::<T>());
-    t.expect_holds(what, words, &spaced(&RESULTS))
+    t.expect_holds(what, words, &between_guards(&RESULTS))
 }
 
-fn fetching_forms_return_the_old_value(t: &Trial<'_>) -> Ran {
-    fn of<T: Word>(t: &Trial<'_>) -> Ran {
+fn fetching_forms_return_the_old_value(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Word>(t: &Trial<'_>) -> CaseResult {
         let (ctx, pe) = (t.ctx, t.next());
         on_six_words::<T>(t, |words, b| {
             let old = [
@@ -80,8 +83,8 @@ fn fetching_forms_return_the_old_value(t: &Trial<'_>) -> Ran {
     both_widths!(of(t))
 }
 
-fn plain_forms_change_only_their_word(t: &Trial<'_>) -> Ran {
-    fn of<T: Word>(t: &Trial<'_>) -> Ran {
+fn plain_forms_change_only_their_word(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Word>(t: &Trial<'_>) -> CaseResult {
         let (ctx, pe) = (t.ctx, t.next());
         on_six_words::<T>(t, |words, b| {
             ctx.set(words.at(1), b, pe)?;
@@ -95,8 +98,8 @@ fn plain_forms_change_only_their_word(t: &Trial<'_>) -> Ran {
     both_widths!(of(t))
 }
 
-fn non_blocking_forms(t: &Trial<'_>) -> Ran {
-    fn of<T: Word>(t: &Trial<'_>) -> Ran {
+fn non_blocking_forms(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Word>(t: &Trial<'_>) -> CaseResult {
         let pe = t.next();
         on_six_words::<T>(t, |words, b| {
             let mut old = [T::cut(0); 8];
@@ -111,16 +114,16 @@ fn non_blocking_forms(t: &Trial<'_>) -> Ran {
                 batch.fetch(fetch, words.at(0), pe)?;
                 batch.compare_swap(compare, words.at(2), b, b, pe)
             })?;
-            t.expect_all("old values", &old, &[A, A, A, A, A, A, AROUND, AROUND].map(T::cut));
+            t.expect_all("old values", &old, &[A, A, A, A, A, A, GUARD, GUARD].map(T::cut));
             Ok(())
         })
     }
     both_widths!(of(t))
 }
 
-fn compare_swap_compares_the_whole_word(t: &Trial<'_>) -> Ran {
-    fn of<T: Word>(t: &Trial<'_>) -> Ran {
-        let words = t.holding(&spaced::<T>(&[A]))?;
+fn compare_swap_compares_the_whole_word(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Word>(t: &Trial<'_>) -> CaseResult {
+        let words = t.filled_with(&between_guards::<T>(&[A]))?;
         t.barrier()?;
         let top = 1 << (8 * size_of::<T>() - 1);
         for (expected, value, old) in [(A ^ 1, 1, A), (A ^ top, 2, A), (A, B, A), (A, 3, B)] {
@@ -132,13 +135,13 @@ fn compare_swap_compares_the_whole_word(t: &Trial<'_>) -> Ran {
             t.ctx.fence()?;
         }
         t.barrier()?;
-        t.expect_holds("the word after compare_swap and compare_set", words, &spaced(&[4]))
+        t.expect_holds("the word after compare_swap and compare_set", words, &between_guards(&[4]))
     }
     both_widths!(of(t))
 }
 
-fn floats(t: &Trial<'_>) -> Ran {
-    fn of<T: AtomicScalar + Debug + From<f32>>(t: &Trial<'_>) -> Ran {
+fn floats(t: &Trial<'_>) -> CaseResult {
+    fn of<T: AtomicScalar + Debug + From<f32>>(t: &Trial<'_>) -> CaseResult {
         let (ctx, pe, words) = (t.ctx, t.next(), t.zeros::<T>(2)?);
         ctx.set(words.at(0), T::from(-1.5), pe)?;
         ctx.quiet()?;
@@ -155,8 +158,8 @@ fn floats(t: &Trial<'_>) -> Ran {
     of::<f64>(t)
 }
 
-fn contended_adds_lose_nothing(t: &Trial<'_>) -> Ran {
-    fn of<T: Word>(t: &Trial<'_>) -> Ran {
+fn contended_adds_lose_nothing(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Word>(t: &Trial<'_>) -> CaseResult {
         let (counter, adds) = (t.zero::<T>()?, 4 * t.rounds());
         t.barrier()?;
         (0..adds).try_for_each(|_| t.ctx.add(counter, T::cut(3), 0))?;
@@ -168,7 +171,7 @@ fn contended_adds_lose_nothing(t: &Trial<'_>) -> Ran {
 }
 
 /// Checks that the PEs between them took each of the numbers below their count once.
-fn expect_each_taken_once<T: Word>(t: &Trial<'_>, mine: &[T]) -> Ran {
+fn expect_each_taken_once<T: Word>(t: &Trial<'_>, mine: &[T]) -> CaseResult {
     let all = t.zeros::<T>(mine.len() * t.pes)?;
     t.ctx.put(all.slice(t.me * mine.len()..)?, mine, 0)?;
     t.barrier()?;
@@ -181,8 +184,8 @@ fn expect_each_taken_once<T: Word>(t: &Trial<'_>, mine: &[T]) -> Ran {
     Ok(())
 }
 
-fn contended_fetches_are_distinct(t: &Trial<'_>) -> Ran {
-    fn of<T: Word>(t: &Trial<'_>) -> Ran {
+fn contended_fetches_are_distinct(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Word>(t: &Trial<'_>) -> CaseResult {
         let counter = t.zero::<T>()?;
         let taken = (0..t.rounds()).map(|_| t.ctx.fetch_inc(counter, t.pes - 1));
         expect_each_taken_once(t, &taken.collect::<Result<Vec<T>>>()?)
@@ -190,8 +193,8 @@ fn contended_fetches_are_distinct(t: &Trial<'_>) -> Ran {
     both_widths!(of(t))
 }
 
-fn contended_compare_swaps_have_one_winner(t: &Trial<'_>) -> Ran {
-    fn of<T: Word>(t: &Trial<'_>) -> Ran {
+fn contended_compare_swaps_have_one_winner(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Word>(t: &Trial<'_>) -> CaseResult {
         let (words, name) = (t.zeros::<T>(t.rounds())?, T::cut(t.me as u64 + 1));
         for round in 0..t.rounds() {
             let (word, home) = (words.at(round), round % t.pes);
@@ -207,8 +210,8 @@ fn contended_compare_swaps_have_one_winner(t: &Trial<'_>) -> Ran {
 }
 
 /// The owner's atomics may be far faster than the others', so it goes on until they have finished.
-fn the_owner_takes_part(t: &Trial<'_>) -> Ran {
-    fn of<T: Word>(t: &Trial<'_>) -> Ran {
+fn the_owner_takes_part(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Word>(t: &Trial<'_>) -> CaseResult {
         let (counter, finished, mut own) = (t.zero::<T>()?, t.zero::<usize>()?, 0);
         t.barrier()?;
         if t.me == 0 {
@@ -231,7 +234,7 @@ fn the_owner_takes_part(t: &Trial<'_>) -> Ran {
 }
 
 /// A transport may execute some of these itself while the core emulates the others.
-fn different_operations_share_a_word(t: &Trial<'_>) -> Ran {
+fn different_operations_share_a_word(t: &Trial<'_>) -> CaseResult {
     let (word, bit) = (t.zero::<u64>()?, 1 << (32 + t.me % 32));
     t.barrier()?;
     for _ in 0..t.rounds() {
@@ -246,7 +249,7 @@ fn different_operations_share_a_word(t: &Trial<'_>) -> Ran {
 }
 
 /// An atomic that is widened to 8 bytes would undo the stores beside it.
-fn neighbouring_words_are_independent(t: &Trial<'_>) -> Ran {
+fn neighbouring_words_are_independent(t: &Trial<'_>) -> CaseResult {
     let pair = t.zeros::<u32>(2)?;
     t.barrier()?;
     for round in 1..=t.rounds() as u32 {

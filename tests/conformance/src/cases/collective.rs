@@ -1,12 +1,12 @@
-//! Collectives, on the world, a split team and an active set, with data too small and too large
-//! to ride on the synchronisation.
+//! Collectives, on the world, a split team and an active set, with data that fits in the
+//! synchronisation messages and data that does not.
 
 use std::any::type_name;
 use std::fmt::Debug;
 
 use farput_core::{Compare, Error, Reduction, Scalar, Slice, Team};
 
-use crate::trial::{Ran, Trial, expect_error, pattern, scramble};
+use crate::trial::{CaseResult, Trial, expect_error, pattern, scramble};
 
 cases! { "collective":
     a_barrier_waits_for_all_and_completes_puts,
@@ -25,7 +25,7 @@ cases! { "collective":
 }
 
 /// A team under test, and two arrays for it.
-struct Stage<'s> {
+struct Setup<'s> {
     team: &'s Team<'s>,
     kind: Kind,
     to: Slice<'s, u8>,
@@ -42,17 +42,23 @@ enum Kind {
     ActiveSet,
 }
 
-impl Stage<'_> {
+impl Setup<'_> {
     /// The first `len` bytes of the source, filled with this member's pattern, and a destination
     /// with a little more room than the `need` bytes.
-    fn arrays(&self, t: &Trial<'_>, len: usize, need: usize) -> Ran<[Slice<'_, u8>; 2]> {
+    fn arrays(&self, t: &Trial<'_>, len: usize, need: usize) -> CaseResult<[Slice<'_, u8>; 2]> {
         let (to, from) = (self.to.slice(..need + 8)?, self.from.slice(..len)?);
         t.ctx.write(to, &vec![UNTOUCHED; need + 8])?;
         t.ctx.write(from, &pattern(self.team.rank(), len))?;
         Ok([to, from])
     }
 
-    fn expect(&self, t: &Trial<'_>, call: &str, to: Slice<'_, u8>, mut want: Vec<u8>) -> Ran {
+    fn expect(
+        &self,
+        t: &Trial<'_>,
+        call: &str,
+        to: Slice<'_, u8>,
+        mut want: Vec<u8>,
+    ) -> CaseResult {
         let what = format!("{call} of {} bytes on {:?}", want.len(), self.kind);
         want.resize(to.len(), UNTOUCHED);
         t.expect_holds(what, to, &want)
@@ -60,7 +66,7 @@ impl Stage<'_> {
 }
 
 /// Runs `body` on each kind of team that this PE is in.
-fn on_teams(t: &Trial<'_>, body: impl Fn(&Team<'_>, Kind) -> Ran) -> Ran {
+fn on_teams(t: &Trial<'_>, body: impl Fn(&Team<'_>, Kind) -> CaseResult) -> CaseResult {
     let (world, most) = (t.ctx.team_world(), t.pes - t.pes / 4);
     body(&world, Kind::World)?;
     if let Some(team) = t.ctx.split_strided(&world, t.pes - 1, -1, most)? {
@@ -70,21 +76,21 @@ fn on_teams(t: &Trial<'_>, body: impl Fn(&Team<'_>, Kind) -> Ran) -> Ran {
     set.map_or(Ok(()), |set| body(&set, Kind::ActiveSet))
 }
 
-/// More than the core's scratch holds and, at full size, than its work area.
+/// A length that exceeds the core's scratch space, and at full size its work area too.
 fn large(t: &Trial<'_>) -> usize {
     if t.quick { 9_000 } else { 50_000 * t.pes.min(4) }
 }
 
-/// Runs `body` on each team, with no data, a little and a lot. It is given the length in all.
-fn on_stages(t: &Trial<'_>, body: impl Fn(&Stage<'_>, usize) -> Ran) -> Ran {
+/// Runs `body` on each team, with no data, a little and a lot. It is given the total length.
+fn on_teams_and_sizes(t: &Trial<'_>, body: impl Fn(&Setup<'_>, usize) -> CaseResult) -> CaseResult {
     let room = 2 * (large(t) + t.pes) + 16;
     let (to, from) = (t.zeros(room)?, t.zeros(room)?);
     on_teams(t, |team, kind| {
-        [0, 13, large(t)].into_iter().try_for_each(|len| body(&Stage { team, kind, to, from }, len))
+        [0, 13, large(t)].into_iter().try_for_each(|len| body(&Setup { team, kind, to, from }, len))
     })
 }
 
-fn a_barrier_waits_for_all_and_completes_puts(t: &Trial<'_>) -> Ran {
+fn a_barrier_waits_for_all_and_completes_puts(t: &Trial<'_>) -> CaseResult {
     let words = t.zeros::<usize>(6)?;
     on_teams(t, |team, kind| {
         for round in 1..=t.rounds() / 2 {
@@ -101,7 +107,7 @@ fn a_barrier_waits_for_all_and_completes_puts(t: &Trial<'_>) -> Ran {
     })
 }
 
-fn sync_waits_for_all(t: &Trial<'_>) -> Ran {
+fn sync_waits_for_all(t: &Trial<'_>) -> CaseResult {
     let counters = t.zeros::<usize>(3)?;
     on_teams(t, |team, kind| {
         let (counter, home) = (counters.at(kind as usize), team.pe(0)?);
@@ -118,58 +124,64 @@ fn sync_waits_for_all(t: &Trial<'_>) -> Ran {
     })
 }
 
-fn broadcast(t: &Trial<'_>) -> Ran {
-    on_stages(t, |stage, len| {
-        for root in [0, stage.team.size() * 2 / 3] {
-            let [to, from] = stage.arrays(t, len, len)?;
-            t.ctx.broadcast(stage.team, to, from, root)?;
-            let untouched = stage.kind == Kind::ActiveSet && stage.team.rank() == root;
-            stage.expect(t, "broadcast", to, pattern(root, if untouched { 0 } else { len }))?;
+fn broadcast(t: &Trial<'_>) -> CaseResult {
+    on_teams_and_sizes(t, |setup, len| {
+        for root in [0, setup.team.size() * 2 / 3] {
+            let [to, from] = setup.arrays(t, len, len)?;
+            t.ctx.broadcast(setup.team, to, from, root)?;
+            let untouched = setup.kind == Kind::ActiveSet && setup.team.rank() == root;
+            setup.expect(t, "broadcast", to, pattern(root, if untouched { 0 } else { len }))?;
         }
-        let ([_, from], root) = (stage.arrays(t, len, 0)?, stage.team.size() - 1);
-        t.ctx.broadcast(stage.team, from, from, root)?;
-        stage.expect(t, "broadcast in place", from, pattern(root, len))
+        let ([_, from], root) = (setup.arrays(t, len, 0)?, setup.team.size() - 1);
+        t.ctx.broadcast(setup.team, from, from, root)?;
+        setup.expect(t, "broadcast in place", from, pattern(root, len))
     })
 }
 
-fn fcollect(t: &Trial<'_>) -> Ran {
-    on_stages(t, |stage, len| {
-        let (size, block) = (stage.team.size(), len.div_ceil(stage.team.size()));
-        let [to, from] = stage.arrays(t, block, block * size)?;
-        t.ctx.fcollect(stage.team, to, from)?;
-        stage.expect(t, "fcollect", to, (0..size).flat_map(|rank| pattern(rank, block)).collect())
+fn fcollect(t: &Trial<'_>) -> CaseResult {
+    on_teams_and_sizes(t, |setup, len| {
+        let (size, block) = (setup.team.size(), len.div_ceil(setup.team.size()));
+        let [to, from] = setup.arrays(t, block, block * size)?;
+        t.ctx.fcollect(setup.team, to, from)?;
+        setup.expect(t, "fcollect", to, (0..size).flat_map(|rank| pattern(rank, block)).collect())
     })
 }
 
-fn collect(t: &Trial<'_>) -> Ran {
-    on_stages(t, |stage, len| {
-        let block = |rank: usize| len.div_ceil(stage.team.size()) * [1, 0, 2][rank % 3];
+fn collect(t: &Trial<'_>) -> CaseResult {
+    on_teams_and_sizes(t, |setup, len| {
+        let block = |rank: usize| len.div_ceil(setup.team.size()) * [1, 0, 2][rank % 3];
         let want: Vec<u8> =
-            (0..stage.team.size()).flat_map(|rank| pattern(rank, block(rank))).collect();
-        let [to, from] = stage.arrays(t, block(stage.team.rank()), want.len())?;
-        t.expect_eq("collect's total", t.ctx.collect(stage.team, to, from)?, want.len());
-        stage.expect(t, "collect", to, want)
+            (0..setup.team.size()).flat_map(|rank| pattern(rank, block(rank))).collect();
+        let [to, from] = setup.arrays(t, block(setup.team.rank()), want.len())?;
+        t.expect_eq("collect's total", t.ctx.collect(setup.team, to, from)?, want.len());
+        setup.expect(t, "collect", to, want)
     })
 }
 
 /// What a block for the rank `to` holds when it comes from the rank `from`.
-fn letter(from: usize, to: usize, len: usize) -> Vec<u8> {
+fn block_between(from: usize, to: usize, len: usize) -> Vec<u8> {
     pattern(from << 16 | to, len)
 }
 
-fn alltoall(t: &Trial<'_>) -> Ran {
-    on_stages(t, |stage, len| {
+fn alltoall(t: &Trial<'_>) -> CaseResult {
+    on_teams_and_sizes(t, |setup, len| {
         let (me, ranks, block) =
-            (stage.team.rank(), 0..stage.team.size(), len.div_ceil(stage.team.size()));
-        let letters: Vec<u8> = ranks.clone().flat_map(|rank| letter(me, rank, block)).collect();
-        let [to, from] = stage.arrays(t, letters.len(), letters.len())?;
+            (setup.team.rank(), 0..setup.team.size(), len.div_ceil(setup.team.size()));
+        let letters: Vec<u8> =
+            ranks.clone().flat_map(|rank| block_between(me, rank, block)).collect();
+        let [to, from] = setup.arrays(t, letters.len(), letters.len())?;
         t.ctx.write(from, &letters)?;
-        t.ctx.alltoall(stage.team, to, from)?;
-        stage.expect(t, "alltoall", to, ranks.flat_map(|rank| letter(rank, me, block)).collect())
+        t.ctx.alltoall(setup.team, to, from)?;
+        setup.expect(
+            t,
+            "alltoall",
+            to,
+            ranks.flat_map(|rank| block_between(rank, me, block)).collect(),
+        )
     })
 }
 
-fn strided_alltoall(t: &Trial<'_>) -> Ran {
+fn strided_alltoall(t: &Trial<'_>) -> CaseResult {
     let (to, from) = (t.zeros::<u32>(6 * t.pes)?, t.zeros::<u32>(4 * t.pes)?);
     on_teams(t, |team, kind| {
         let element = |from: usize, to: usize, nth: usize| (from << 17 | to << 1 | nth) as u32;
@@ -188,9 +200,9 @@ fn strided_alltoall(t: &Trial<'_>) -> Ran {
     })
 }
 
-fn strided_arrays_may_interleave(t: &Trial<'_>) -> Ran {
+fn strided_arrays_may_interleave(t: &Trial<'_>) -> CaseResult {
     let rows: Vec<usize> = (0..t.pes).flat_map(|row| [100 * t.me + row, 0]).collect();
-    let (world, matrix) = (t.ctx.team_world(), t.holding(&[&rows[..], &rows].concat())?);
+    let (world, matrix) = (t.ctx.team_world(), t.filled_with(&[&rows[..], &rows].concat())?);
     t.ctx.alltoall_strided(&world, matrix.slice(1..)?, 2, matrix, 2, 1)?;
     let want: Vec<usize> = (0..t.pes).flat_map(|pe| [100 * t.me + pe, 100 * pe + t.me]).collect();
     t.expect_holds("two columns", matrix.slice(..want.len())?, &want)?;
@@ -204,10 +216,14 @@ fn strided_arrays_may_interleave(t: &Trial<'_>) -> Ran {
 
 type Operator<T> = (Reduction, fn(T, T) -> T);
 
-fn reductions_of_every_operator(t: &Trial<'_>) -> Ran {
-    fn of<T: Scalar + Debug>(t: &Trial<'_>, make: fn(u64) -> T, operators: &[Operator<T>]) -> Ran {
+fn reductions_of_every_operator(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Scalar + Debug>(
+        t: &Trial<'_>,
+        make: fn(u64) -> T,
+        operators: &[Operator<T>],
+    ) -> CaseResult {
         let values = |pe: usize| [0, 1, 2].map(|nth| make(scramble(pe, nth) >> 20));
-        let (to, from) = (t.zeros(3)?, t.holding(&values(t.me))?);
+        let (to, from) = (t.zeros(3)?, t.filled_with(&values(t.me))?);
         for &(reduction, operator) in operators {
             t.ctx.reduce(&t.ctx.team_world(), to, from, reduction)?;
             let fold =
@@ -250,7 +266,7 @@ fn sums(size: usize, len: usize) -> Vec<u32> {
     (0..len).map(|nth| (size * (size + 1) / 2 * (nth % 1000 + 1) + size * nth) as u32).collect()
 }
 
-fn reductions_of_many_sizes(t: &Trial<'_>) -> Ran {
+fn reductions_of_many_sizes(t: &Trial<'_>) -> CaseResult {
     let most = large(t) / 4 + 1;
     let (to, from) = (t.zeros::<u32>(most + 1)?, t.zeros::<u32>(most)?);
     on_teams(t, |team, kind| {
@@ -268,12 +284,12 @@ fn reductions_of_many_sizes(t: &Trial<'_>) -> Ran {
     })
 }
 
-fn a_float_sum_has_the_same_bits_everywhere(t: &Trial<'_>) -> Ran {
+fn a_float_sum_has_the_same_bits_everywhere(t: &Trial<'_>) -> CaseResult {
     for len in [5, large(t) / 4] {
         // Their sizes differ so much that every order of adding rounds differently.
         let value =
             |nth: usize| scramble(t.me, nth) as i32 as f32 * 0.1_f32.powi((t.me + nth) as i32 % 5);
-        let array = t.holding(&(0..len).map(value).collect::<Vec<_>>())?;
+        let array = t.filled_with(&(0..len).map(value).collect::<Vec<_>>())?;
         t.ctx.reduce(&t.ctx.team_world(), array, array, Reduction::Sum)?;
         t.barrier()?;
         let mut theirs = vec![0; 4 * len];
@@ -283,7 +299,7 @@ fn a_float_sum_has_the_same_bits_everywhere(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn reduce_scatter(t: &Trial<'_>) -> Ran {
+fn reduce_scatter(t: &Trial<'_>) -> CaseResult {
     let most = large(t) / 4 + t.pes;
     let (to, from) = (t.zeros::<u32>(most)?, t.zeros::<u32>(most)?);
     on_teams(t, |team, kind| {
@@ -300,9 +316,9 @@ fn reduce_scatter(t: &Trial<'_>) -> Ran {
     })
 }
 
-fn a_bad_call_on_one_member_fails_on_all(t: &Trial<'_>) -> Ran {
+fn a_bad_call_on_one_member_fails_on_all(t: &Trial<'_>) -> CaseResult {
     let (ctx, world, last) = (t.ctx, &t.ctx.team_world(), t.pes - 1);
-    let (to, from, floats) = (t.zeros::<u32>(4)?, t.holding(&[1_u32; 4])?, t.zeros::<f32>(1)?);
+    let (to, from, floats) = (t.zeros::<u32>(4)?, t.filled_with(&[1_u32; 4])?, t.zeros::<f32>(1)?);
     expect_error!(t, ctx.broadcast(world, to, from, t.pes), Error::BadPe { .. });
     expect_error!(t, ctx.reduce(world, floats, floats, Reduction::Xor), Error::Invalid { .. });
     let overlapping = ctx.reduce(world, from.slice(1..)?, from.slice(..3)?, Reduction::Sum);

@@ -2,7 +2,7 @@
 
 use farput_core::{Awaited, Error};
 
-use crate::trial::{Ran, Trial};
+use crate::trial::{CaseResult, Trial};
 
 cases! { "lock":
     try_lock_fails_while_another_holds_it,
@@ -11,7 +11,7 @@ cases! { "lock":
     a_word_that_was_never_zeroed_is_refused,
 }
 
-fn try_lock_fails_while_another_holds_it(t: &Trial<'_>) -> Ran {
+fn try_lock_fails_while_another_holds_it(t: &Trial<'_>) -> CaseResult {
     let word = t.zero::<u64>()?;
     for holder in [0, t.pes - 1] {
         let guard = if t.me == holder { t.ctx.try_lock(word)? } else { None };
@@ -25,13 +25,13 @@ fn try_lock_fails_while_another_holds_it(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn a_timeout_names_the_holder(t: &Trial<'_>) -> Ran {
+fn a_timeout_names_the_holder(t: &Trial<'_>) -> CaseResult {
     t.needs_a_peer()?;
     let word = t.zero::<u64>()?;
     let guard = (t.me == 1).then(|| t.ctx.lock(word)).transpose()?;
     t.barrier()?;
     if t.me == 0 {
-        let (awaited, after) = (Awaited::Lock { holder: Some(1) }, t.moment());
+        let (awaited, after) = (Awaited::Lock { holder: Some(1) }, t.short_deadline());
         let locked = t.ctx.within(after).lock(word).map(drop);
         t.expect_eq("a lock that is held", locked, Err(Error::Timeout { awaited, after }));
     }
@@ -45,7 +45,7 @@ fn a_timeout_names_the_holder(t: &Trial<'_>) -> Ran {
 }
 
 /// Adds to a counter with a get and a put, which only the lock keeps from racing.
-fn holders_exclude_each_other(t: &Trial<'_>) -> Ran {
+fn holders_exclude_each_other(t: &Trial<'_>) -> CaseResult {
     let ctx = t.ctx;
     let (word, counter, turns) = (t.zero::<u64>()?, t.zero::<usize>()?, t.rounds() / 4);
     for _ in 0..turns {
@@ -58,9 +58,9 @@ fn holders_exclude_each_other(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn a_word_that_was_never_zeroed_is_refused(t: &Trial<'_>) -> Ran {
+fn a_word_that_was_never_zeroed_is_refused(t: &Trial<'_>) -> CaseResult {
     for left_over in [1, 1.0_f64.to_bits(), 1 << 32, u64::MAX] {
-        let word = t.holding(&[left_over])?.at(0);
+        let word = t.filled_with(&[left_over])?.at(0);
         t.barrier()?;
         // One at a time: a caller that arrives while another is being refused may draw a ticket.
         for pe in [0, t.pes - 1] {

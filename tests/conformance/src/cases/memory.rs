@@ -4,7 +4,7 @@ use std::alloc::Layout;
 
 use farput_core::{Error, Region, Result, Slice, Team};
 
-use crate::trial::{Ran, Trial, expect_error, pattern};
+use crate::trial::{CaseResult, Trial, expect_error, pattern};
 
 cases! { "memory":
     a_write_right_after_a_zeroing_allocation_survives,
@@ -17,7 +17,7 @@ cases! { "memory":
     a_segment_that_fails_on_one_member_fails_on_all,
 }
 
-fn a_write_right_after_a_zeroing_allocation_survives(t: &Trial<'_>) -> Ran {
+fn a_write_right_after_a_zeroing_allocation_survives(t: &Trial<'_>) -> CaseResult {
     let len = if t.quick { 5000 } else { 50_000 };
     let mut want = vec![0_u8; len];
     want[len - 1] = 7;
@@ -33,7 +33,7 @@ fn a_write_right_after_a_zeroing_allocation_survives(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn different_sizes_are_named_on_every_pe(t: &Trial<'_>) -> Ran {
+fn different_sizes_are_named_on_every_pe(t: &Trial<'_>) -> CaseResult {
     t.needs_a_peer()?;
     let (before, len) = (t.ctx.heap_usage(), if t.me == 1 { 300 } else { 100 });
     expect_error!(t, t.ctx.alloc::<u32>(len), Error::Mismatch { one: 400, other: 1200, .. });
@@ -43,7 +43,7 @@ fn different_sizes_are_named_on_every_pe(t: &Trial<'_>) -> Ran {
     Ok(t.ctx.free(array)?)
 }
 
-fn a_full_heap_names_the_setting(t: &Trial<'_>) -> Ran {
+fn a_full_heap_names_the_setting(t: &Trial<'_>) -> CaseResult {
     let before = t.ctx.heap_usage();
     for len in [before.largest_free as usize + 1, usize::MAX] {
         let refusal = t.ctx.alloc::<u8>(len).err().map(|error| error.to_string());
@@ -59,7 +59,7 @@ fn a_full_heap_names_the_setting(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn alignment_is_kept(t: &Trial<'_>) -> Ran {
+fn alignment_is_kept(t: &Trial<'_>) -> CaseResult {
     let (spacer, array) = (t.ctx.alloc::<u8>(0)?, t.ctx.alloc_aligned::<u8>(1, 1024)?);
     let address = t.ctx.address(&array, t.me)?.map_or(0, |address| address.addr().get());
     t.expect_eq(
@@ -73,7 +73,7 @@ fn alignment_is_kept(t: &Trial<'_>) -> Ran {
     Ok(t.ctx.free(array)?)
 }
 
-fn resizing_keeps_the_contents(t: &Trial<'_>) -> Ran {
+fn resizing_keeps_the_contents(t: &Trial<'_>) -> CaseResult {
     let (mut array, obstacle) = (t.ctx.alloc::<u8>(200)?, t.ctx.alloc::<u8>(1)?);
     // It is still in flight when the array moves.
     t.ctx.put(&array, &pattern(t.me, 200), t.next())?;
@@ -95,8 +95,8 @@ fn with_segment(
     t: &Trial<'_>,
     team: &Team<'_>,
     len: Result<usize>,
-    body: impl FnOnce(Slice<'_, u64>) -> Ran,
-) -> Ran<Result<()>> {
+    body: impl FnOnce(Slice<'_, u64>) -> CaseResult,
+) -> CaseResult<Result<()>> {
     let allocator = t.fixture.allocator();
     let layout = len.map(|len| Layout::from_size_align(len, 4096).expect("a small size"));
     let region: Result<Region> = layout.and_then(|layout| allocator.allocate(layout));
@@ -118,7 +118,7 @@ fn with_segment(
 }
 
 /// Uses both ends of a segment of the member above this one.
-fn use_segment(t: &Trial<'_>, team: &Team<'_>, words: Slice<'_, u64>, value: u64) -> Ran {
+fn use_segment(t: &Trial<'_>, team: &Team<'_>, words: Slice<'_, u64>, value: u64) -> CaseResult {
     let (pe, last) = (team.pe((team.rank() + 1) % team.size())?, words.len() - 1);
     t.ctx.put(words, &[value; 3], pe)?;
     t.expect_eq("a new segment's last word", t.ctx.fetch_add(words.at(last), value, pe)?, 0);
@@ -129,7 +129,7 @@ fn use_segment(t: &Trial<'_>, team: &Team<'_>, words: Slice<'_, u64>, value: u64
 }
 
 /// Later segments get the offsets of earlier ones, so stale keys or addresses show.
-fn segments_come_and_go(t: &Trial<'_>) -> Ran {
+fn segments_come_and_go(t: &Trial<'_>) -> CaseResult {
     let (world, mut offsets) = (t.ctx.team_world(), Vec::new());
     for round in 1..=2 {
         with_segment(t, &world, Ok(round * SEGMENT), |outer| {
@@ -142,7 +142,7 @@ fn segments_come_and_go(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn a_teams_segment_is_closed_to_others(t: &Trial<'_>) -> Ran {
+fn a_teams_segment_is_closed_to_others(t: &Trial<'_>) -> CaseResult {
     t.needs_a_peer()?;
     // The ranks run backwards and leave out PE 0, so that no rank need equal its PE.
     let team = t.ctx.split_strided(&t.ctx.team_world(), t.pes - 1, -1, t.pes - 1)?;
@@ -153,7 +153,7 @@ fn a_teams_segment_is_closed_to_others(t: &Trial<'_>) -> Ran {
     })??)
 }
 
-fn a_segment_that_fails_on_one_member_fails_on_all(t: &Trial<'_>) -> Ran {
+fn a_segment_that_fails_on_one_member_fails_on_all(t: &Trial<'_>) -> CaseResult {
     t.needs_a_peer()?;
     let (world, refusal) = (t.ctx.team_world(), Error::Invalid { rule: "no memory here" });
     let added =

@@ -1,14 +1,14 @@
 //! The cases. Each runs on every PE at once, and begins with its symmetric memory zeroed.
 //!
 //! Data goes to another PE wherever there is one, since only that reaches a transport. It is checked
-//! by the PE that holds it, so that a wrong put cannot be hidden by a get that is wrong alike.
+//! by the PE that holds it, so that a wrong put cannot be hidden by a get with the same fault.
 
-use crate::trial::{Ran, Trial};
+use crate::trial::{CaseResult, Trial};
 
 #[derive(Debug)]
 pub(crate) struct Case {
     pub(crate) name: &'static str,
-    pub(crate) run: fn(&Trial<'_>) -> Ran,
+    pub(crate) run: fn(&Trial<'_>) -> CaseResult,
 }
 
 /// Lists a file's cases, named `group/function`.

@@ -2,7 +2,7 @@
 
 use farput_core::{Compare, Context, ContextOptions, SignalOp, Slice, Var};
 
-use crate::trial::{Ran, Trial, pattern};
+use crate::trial::{CaseResult, Trial, pattern};
 
 cases! { "order":
     fence_orders_a_flag_behind_data,
@@ -21,9 +21,9 @@ cases! { "order":
 /// number. The receiver reads the block the moment that it sees the flag.
 fn data_then_flag(
     t: &Trial<'_>,
-    send: impl Fn(Slice<'_, u8>, &[u8], Var<'_, u64>, u64) -> Ran,
-) -> Ran {
-    let len = t.at_most(4000);
+    send: impl Fn(Slice<'_, u8>, &[u8], Var<'_, u64>, u64) -> CaseResult,
+) -> CaseResult {
+    let len = t.capped_size(4000);
     let (blocks, flags) = (t.zeros::<u8>(len * t.rounds())?, t.zeros::<u64>(t.rounds())?);
     let (mine, theirs) = (pattern(t.me, blocks.len()), pattern(t.previous(), blocks.len()));
     for round in 0..t.rounds() {
@@ -44,8 +44,8 @@ fn data_then_flag(
     Ok(())
 }
 
-/// This PE's bytes as they are now. A read through a ring would give late data time to arrive.
-fn peek(t: &Trial<'_>, block: Slice<'_, u8>) -> Ran<Vec<u8>> {
+/// Reads this PE's bytes directly. A read through a ring is slow enough to let late data arrive.
+fn peek(t: &Trial<'_>, block: Slice<'_, u8>) -> CaseResult<Vec<u8>> {
     let Some(start) = t.ctx.address(block, t.me)? else { return t.read(block) };
     let mut bytes = vec![0; block.len()];
     let destination = std::ptr::NonNull::from(&mut bytes[..]).cast();
@@ -60,17 +60,17 @@ fn put_then(
     block: Slice<'_, u8>,
     data: &[u8],
     then: impl FnOnce() -> farput_core::Result<()>,
-) -> Ran {
+) -> CaseResult {
     Ok(t.ctx.batch(|batch| batch.put(block, data, t.next()).and_then(|()| then()))?)
 }
 
-fn fence_orders_a_flag_behind_data(t: &Trial<'_>) -> Ran {
+fn fence_orders_a_flag_behind_data(t: &Trial<'_>) -> CaseResult {
     data_then_flag(t, |block, data, flag, value| {
         put_then(t, block, data, || t.ctx.fence().and_then(|()| t.ctx.p(flag, value, t.next())))
     })
 }
 
-fn fence_orders_writes_to_one_word(t: &Trial<'_>) -> Ran {
+fn fence_orders_writes_to_one_word(t: &Trial<'_>) -> CaseResult {
     let words = t.zeros::<u64>(t.rounds())?;
     t.ctx.batch(|batch| {
         (0..t.rounds()).try_for_each(|round| {
@@ -88,7 +88,7 @@ fn fence_orders_writes_to_one_word(t: &Trial<'_>) -> Ran {
     t.expect_holds("the last of three fenced writes", words, &vec![3; t.rounds()])
 }
 
-fn fence_orders_atomics_and_puts(t: &Trial<'_>) -> Ran {
+fn fence_orders_atomics_and_puts(t: &Trial<'_>) -> CaseResult {
     let (wide, narrow) = (t.zeros::<u64>(t.rounds())?, t.zeros::<u32>(t.rounds())?);
     for round in 0..t.rounds() {
         let (ctx, wide, narrow, pe) = (t.ctx, wide.at(round), narrow.at(round), t.next());
@@ -107,23 +107,23 @@ fn fence_orders_atomics_and_puts(t: &Trial<'_>) -> Ran {
 }
 
 /// The flag goes by another context, so that nothing but the quiet can order it.
-fn with_messenger(t: &Trial<'_>, body: impl Fn(Context<'_>) -> Ran) -> Ran {
+fn with_flag_context(t: &Trial<'_>, body: impl Fn(Context<'_>) -> CaseResult) -> CaseResult {
     t.with_context(ContextOptions::default(), body)
 }
 
-fn quiet_completes_puts(t: &Trial<'_>) -> Ran {
-    with_messenger(t, |messenger| {
+fn quiet_completes_puts(t: &Trial<'_>) -> CaseResult {
+    with_flag_context(t, |flag_context| {
         data_then_flag(t, |block, data, flag, value| {
             t.ctx.put(block, data, t.next())?;
             if value % 2 == 0 { t.ctx.quiet() } else { t.ctx.quiet_pe(t.next()) }?;
-            Ok(messenger.p(flag, value, t.next())?)
+            Ok(flag_context.p(flag, value, t.next())?)
         })
     })
 }
 
-fn quiet_completes_atomics(t: &Trial<'_>) -> Ran {
+fn quiet_completes_atomics(t: &Trial<'_>) -> CaseResult {
     let (wide, narrow) = (t.zero::<u64>()?, t.zero::<u32>()?);
-    with_messenger(t, |reader| {
+    with_flag_context(t, |reader| {
         for round in 1..=t.rounds() {
             t.ctx.inc(wide, t.next())?;
             t.ctx.inc(narrow, t.next())?;
@@ -135,9 +135,9 @@ fn quiet_completes_atomics(t: &Trial<'_>) -> Ran {
     })
 }
 
-fn quiet_covers_every_pe(t: &Trial<'_>) -> Ran {
+fn quiet_covers_every_pe(t: &Trial<'_>) -> CaseResult {
     let words = t.zeros::<usize>(t.pes)?;
-    with_messenger(t, |reader| {
+    with_flag_context(t, |reader| {
         for round in 1..=t.rounds().div_ceil(t.pes) + 1 {
             (0..t.pes).try_for_each(|pe| t.ctx.p(words.at(t.me), round, pe))?;
             t.ctx.quiet()?;
@@ -152,18 +152,18 @@ fn quiet_covers_every_pe(t: &Trial<'_>) -> Ran {
     })
 }
 
-fn quiet_covers_other_threads(t: &Trial<'_>) -> Ran {
+fn quiet_covers_other_threads(t: &Trial<'_>) -> CaseResult {
     let words = t.zeros::<usize>(3 * t.rounds())?;
     t.concurrently(3, |thread| {
         let mut mine = (thread..words.len()).step_by(3);
         Ok(mine.try_for_each(|at| t.ctx.p(words.at(at), at + 1, t.next()))?)
     })?;
     t.ctx.quiet()?;
-    with_messenger(t, |messenger| Ok(messenger.sync_all()?))?;
+    with_flag_context(t, |flag_context| Ok(flag_context.sync_all()?))?;
     t.expect_holds("three threads' puts", words, &(1..=words.len()).collect::<Vec<_>>())
 }
 
-fn a_signal_follows_its_data(t: &Trial<'_>) -> Ran {
+fn a_signal_follows_its_data(t: &Trial<'_>) -> CaseResult {
     data_then_flag(t, |block, data, flag, value| {
         let op = if value % 2 == 0 { SignalOp::Set } else { SignalOp::Add };
         Ok(if value % 4 < 2 {
@@ -174,7 +174,7 @@ fn a_signal_follows_its_data(t: &Trial<'_>) -> Ran {
     })
 }
 
-fn added_signals_count_every_sender(t: &Trial<'_>) -> Ran {
+fn added_signals_count_every_sender(t: &Trial<'_>) -> CaseResult {
     let (blocks, signal) = (t.zeros::<u8>(40 * t.pes)?, t.zero::<u64>()?);
     let (all, total) = (pattern(0, blocks.len()), 3 * t.pes as u64);
     let (to, data) = (blocks.slice(40 * t.me..)?, &all[40 * t.me..][..40]);
@@ -186,7 +186,7 @@ fn added_signals_count_every_sender(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn a_scalar_arrives_whole(t: &Trial<'_>) -> Ran {
+fn a_scalar_arrives_whole(t: &Trial<'_>) -> CaseResult {
     let (words, value) = (t.zeros::<u64>(t.rounds())?, 0x0102_0304_0506_0708);
     for round in 0..t.rounds() {
         t.ctx.p(words.at(round), value, t.next())?;

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 
 use farput_core::{Error, Scalar, SignalOp};
 
-use crate::trial::{Ran, Trial, expect_error, pattern};
+use crate::trial::{CaseResult, Trial, expect_error, pattern};
 
 cases! { "rma":
     every_pe_reaches_every_pe,
@@ -24,9 +24,9 @@ cases! { "rma":
     an_address_leads_to_its_pe,
 }
 
-fn every_pe_reaches_every_pe(t: &Trial<'_>) -> Ran {
+fn every_pe_reaches_every_pe(t: &Trial<'_>) -> CaseResult {
     let (stored, put) = (t.zeros::<u64>(t.pes)?, t.zeros::<[u32; 3]>(t.pes)?);
-    let name = t.holding(&[t.me as u64 + 1])?;
+    let name = t.filled_with(&[t.me as u64 + 1])?;
     let letter = |from: usize, to: usize| (from * t.pes + to + 1) as u32;
     t.barrier()?;
     for pe in 0..t.pes {
@@ -40,9 +40,9 @@ fn every_pe_reaches_every_pe(t: &Trial<'_>) -> Ran {
     t.expect_holds("put", put, &letters.map(|letter| [letter; 3]).collect::<Vec<_>>())
 }
 
-fn scalars_leave_their_neighbours_alone(t: &Trial<'_>) -> Ran {
-    fn of<T: Scalar + Debug>(t: &Trial<'_>, around: T, value: T) -> Ran {
-        let array = t.holding(&[around; 9])?;
+fn scalars_leave_their_neighbours_alone(t: &Trial<'_>) -> CaseResult {
+    fn of<T: Scalar + Debug>(t: &Trial<'_>, around: T, value: T) -> CaseResult {
+        let array = t.filled_with(&[around; 9])?;
         t.barrier()?;
         t.ctx.p(array.at(1), value, t.next())?;
         t.ctx.p(array.at(6), value, t.next())?;
@@ -62,10 +62,10 @@ fn scalars_leave_their_neighbours_alone(t: &Trial<'_>) -> Ran {
     of(t, 1.1_f64, -2.3e200)
 }
 
-/// Places `(start, len)` with gaps between them, and the room that they take. The lengths lie round
-/// the sizes at which transports change method, and round the declared limit.
+/// Returns `(start, len)` ranges with gaps between them, and their total size. The lengths are close
+/// to the sizes at which transports change method, and to the declared limit.
 fn places(t: &Trial<'_>) -> (Vec<(usize, usize)>, usize) {
-    let most = t.at_most(if t.quick { 9000 } else { 140_000 });
+    let most = t.capped_size(if t.quick { 9000 } else { 140_000 });
     let limit = t.ctx.world().capabilities().max_transfer.min(most);
     let edges = (1..18).map(|bits| 1 << bits).chain([limit, 2 * limit]);
     let lens = edges.flat_map(|edge: usize| [edge - 1, edge, edge + 1]).filter(|&len| len <= most);
@@ -87,7 +87,7 @@ fn only_at(places: &[(usize, usize)], data: &[u8]) -> Vec<u8> {
     image
 }
 
-fn puts_of_many_sizes_and_alignments(t: &Trial<'_>) -> Ran {
+fn puts_of_many_sizes_and_alignments(t: &Trial<'_>) -> CaseResult {
     let (places, room) = places(t);
     let (array, data) = (t.zeros::<u8>(room)?, pattern(t.me, room + 3));
     for &(start, len) in &places {
@@ -97,9 +97,9 @@ fn puts_of_many_sizes_and_alignments(t: &Trial<'_>) -> Ran {
     t.expect_holds("puts", array, &only_at(&places, &pattern(t.previous(), room + 3)[3..]))
 }
 
-fn gets_of_many_sizes_and_alignments(t: &Trial<'_>) -> Ran {
+fn gets_of_many_sizes_and_alignments(t: &Trial<'_>) -> CaseResult {
     let (places, room) = places(t);
-    let (array, mut got) = (t.holding(&pattern(t.me, room + 3))?, vec![0; room]);
+    let (array, mut got) = (t.filled_with(&pattern(t.me, room + 3))?, vec![0; room]);
     let theirs = &pattern(t.next(), room + 3)[3..];
     t.barrier()?;
     for &(start, len) in &places {
@@ -110,8 +110,8 @@ fn gets_of_many_sizes_and_alignments(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn a_large_put_and_get(t: &Trial<'_>) -> Ran {
-    let len = t.at_most(if t.quick { 200_000 } else { 5_000_000 }) + 3;
+fn a_large_put_and_get(t: &Trial<'_>) -> CaseResult {
+    let len = t.capped_size(if t.quick { 200_000 } else { 5_000_000 }) + 3;
     let (array, data) = (t.zeros::<u8>(len)?, pattern(t.me, len));
     t.ctx.put(array, &data, t.next())?;
     t.barrier()?;
@@ -122,8 +122,8 @@ fn a_large_put_and_get(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn a_source_can_be_reused_on_return(t: &Trial<'_>) -> Ran {
-    for len in [8, 100, t.at_most(5000), t.at_most(if t.quick { 9000 } else { 40_000 })] {
+fn a_source_can_be_reused_on_return(t: &Trial<'_>) -> CaseResult {
+    for len in [8, 100, t.capped_size(5000), t.capped_size(if t.quick { 9000 } else { 40_000 })] {
         let (array, mut source) = (t.zeros::<u8>(len * t.rounds())?, vec![0; len]);
         for (nth, piece) in pattern(t.me, array.len()).chunks(len).enumerate() {
             source.copy_from_slice(piece);
@@ -137,7 +137,7 @@ fn a_source_can_be_reused_on_return(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn a_get_sees_the_latest_data(t: &Trial<'_>) -> Ran {
+fn a_get_sees_the_latest_data(t: &Trial<'_>) -> CaseResult {
     let (array, mut got) = (t.zeros::<usize>(4)?, [0; 4]);
     for round in 1..=4 {
         t.ctx.write(array, &[round; 4])?;
@@ -150,12 +150,13 @@ fn a_get_sees_the_latest_data(t: &Trial<'_>) -> Ran {
 }
 
 /// More operations than a queue usually holds, so that a transport has to say "busy".
-fn flood(t: &Trial<'_>) -> usize {
+fn more_than_a_queue(t: &Trial<'_>) -> usize {
     if t.quick { 300 } else { 3000 }
 }
 
-fn many_puts_in_flight(t: &Trial<'_>) -> Ran {
-    let (array, scalars) = (t.zeros::<u8>(24 * flood(t))?, t.zeros::<usize>(flood(t))?);
+fn many_puts_in_flight(t: &Trial<'_>) -> CaseResult {
+    let (array, scalars) =
+        (t.zeros::<u8>(24 * more_than_a_queue(t))?, t.zeros::<usize>(more_than_a_queue(t))?);
     let data = pattern(t.me, array.len());
     t.ctx.batch(|batch| {
         data.chunks(24).enumerate().try_for_each(|(nth, piece)| {
@@ -165,11 +166,11 @@ fn many_puts_in_flight(t: &Trial<'_>) -> Ran {
     })?;
     t.ctx.sync_all()?;
     t.expect_holds("non-blocking puts", array, &pattern(t.previous(), array.len()))?;
-    t.expect_holds("scalar puts", scalars, &(1..=flood(t)).collect::<Vec<_>>())
+    t.expect_holds("scalar puts", scalars, &(1..=more_than_a_queue(t)).collect::<Vec<_>>())
 }
 
-fn many_gets_in_flight(t: &Trial<'_>) -> Ran {
-    let array = t.holding(&pattern(t.me, 24 * flood(t)))?;
+fn many_gets_in_flight(t: &Trial<'_>) -> CaseResult {
+    let array = t.filled_with(&pattern(t.me, 24 * more_than_a_queue(t)))?;
     let mut got = vec![0; array.len()];
     t.barrier()?;
     t.ctx.batch(|batch| {
@@ -180,7 +181,7 @@ fn many_gets_in_flight(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn strides_skip_what_lies_between(t: &Trial<'_>) -> Ran {
+fn strides_skip_what_lies_between(t: &Trial<'_>) -> CaseResult {
     let array = t.zeros::<u16>(11)?;
     t.ctx.put_strided(array, 3, &[1, 9, 2, 9, 3, 9, 4], 2, 4, t.next())?;
     t.barrier()?;
@@ -191,9 +192,9 @@ fn strides_skip_what_lies_between(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn the_local_side_can_be_symmetric(t: &Trial<'_>) -> Ran {
-    let len = t.at_most(9001);
-    let (mine, put, got) = (t.holding(&pattern(t.me, len))?, t.zeros(len)?, t.zeros(len)?);
+fn the_local_side_can_be_symmetric(t: &Trial<'_>) -> CaseResult {
+    let len = t.capped_size(9001);
+    let (mine, put, got) = (t.filled_with(&pattern(t.me, len))?, t.zeros(len)?, t.zeros(len)?);
     let (first, second) = (mine.slice(..len / 2)?, mine.slice(len / 2..)?);
     t.ctx.put_from(put, first, t.next())?;
     t.ctx.batch(|batch| batch.put_from(put.slice(len / 2..)?, second, t.next()))?;
@@ -204,8 +205,8 @@ fn the_local_side_can_be_symmetric(t: &Trial<'_>) -> Ran {
     t.expect_holds("get_into", got, &pattern(t.next(), len))
 }
 
-fn empty_transfers_do_nothing(t: &Trial<'_>) -> Ran {
-    let (array, signal) = (t.holding(&[7_u64; 2])?, t.zeros::<u64>(1)?);
+fn empty_transfers_do_nothing(t: &Trial<'_>) -> CaseResult {
+    let (array, signal) = (t.filled_with(&[7_u64; 2])?, t.zeros::<u64>(1)?);
     t.barrier()?;
     t.ctx.put(array, &[], t.next())?;
     t.ctx.get(&mut [], array.slice(2..)?, t.next())?;
@@ -216,7 +217,7 @@ fn empty_transfers_do_nothing(t: &Trial<'_>) -> Ran {
     t.expect_holds("the signal of an empty put", signal, &[3])
 }
 
-fn bad_arguments_are_refused(t: &Trial<'_>) -> Ran {
+fn bad_arguments_are_refused(t: &Trial<'_>) -> CaseResult {
     let (ctx, whole, pe) = (t.ctx, t.zeros::<u64>(8)?, t.next());
     let array = whole.slice(..4)?;
     for bad in [t.pes, 1 << 16, usize::MAX] {
@@ -248,8 +249,8 @@ fn bad_arguments_are_refused(t: &Trial<'_>) -> Ran {
     t.expect_holds("memory after refused calls", whole, &[0; 8])
 }
 
-fn an_address_leads_to_its_pe(t: &Trial<'_>) -> Ran {
-    let (array, shared) = (t.holding(&[t.me + 1])?, t.ctx.team_shared());
+fn an_address_leads_to_its_pe(t: &Trial<'_>) -> CaseResult {
+    let (array, shared) = (t.filled_with(&[t.me + 1])?, t.ctx.team_shared());
     t.barrier()?;
     for pe in 0..t.pes {
         let address = t.ctx.address(array, pe)?;

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 
 use farput_core::{Bootstrap, Context, ContextOptions, Error, Reduction, Slice, Team};
 
-use crate::trial::{Ran, Trial, expect_error};
+use crate::trial::{CaseResult, Trial, expect_error};
 
 cases! { "team":
     strided_splits,
@@ -20,7 +20,12 @@ cases! { "team":
 }
 
 /// Checks a team's members, and that a collective on it reaches just those.
-fn expect_members(t: &Trial<'_>, team: &Team<'_>, room: Slice<'_, usize>, want: &[usize]) -> Ran {
+fn expect_members(
+    t: &Trial<'_>,
+    team: &Team<'_>,
+    room: Slice<'_, usize>,
+    want: &[usize],
+) -> CaseResult {
     t.expect_all("the members", &team.pes().collect::<Vec<_>>(), want);
     t.expect_eq("this PE's rank", Some(team.rank()), want.iter().position(|&pe| pe == t.me));
     let (mine, all) = (room.slice(..1)?, room.slice(1..=team.size())?);
@@ -29,7 +34,7 @@ fn expect_members(t: &Trial<'_>, team: &Team<'_>, room: Slice<'_, usize>, want: 
     t.expect_holds("the PEs that took part", all, want)
 }
 
-fn strided_splits(t: &Trial<'_>) -> Ran {
+fn strided_splits(t: &Trial<'_>) -> CaseResult {
     let (world, room) = (t.ctx.team_world(), t.zeros(t.pes + 1)?);
     let backwards = t.ctx.split_strided(&world, t.pes - 1, -1, t.pes)?.expect("all are members");
     expect_members(t, &backwards, room, &(0..t.pes).rev().collect::<Vec<_>>())?;
@@ -44,7 +49,7 @@ fn strided_splits(t: &Trial<'_>) -> Ran {
     expect_members(t, &team, room, &want)
 }
 
-fn two_dimensional_splits(t: &Trial<'_>) -> Ran {
+fn two_dimensional_splits(t: &Trial<'_>) -> CaseResult {
     let room = t.zeros(t.pes + 1)?;
     for width in [1, 2, 3, t.pes + 1] {
         let (row, column) = t.ctx.split_2d(&t.ctx.team_world(), width)?;
@@ -57,7 +62,7 @@ fn two_dimensional_splits(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn bad_splits_are_refused_on_every_pe(t: &Trial<'_>) -> Ran {
+fn bad_splits_are_refused_on_every_pe(t: &Trial<'_>) -> CaseResult {
     let (ctx, world) = (t.ctx, &t.ctx.team_world());
     expect_error!(t, ctx.split_strided(world, 0, 1, t.pes + 1), Error::BadPe { .. });
     expect_error!(t, ctx.split_strided(world, 0, isize::MAX, usize::MAX), Error::BadPe { .. });
@@ -72,13 +77,13 @@ fn bad_splits_are_refused_on_every_pe(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn the_shared_team_agrees_on_its_members(t: &Trial<'_>) -> Ran {
+fn the_shared_team_agrees_on_its_members(t: &Trial<'_>) -> CaseResult {
     let mapped = |&pe: &usize| pe == t.me || t.ctx.world().mapped_heap(pe).is_some();
     let want: Vec<usize> = (0..t.pes).filter(mapped).collect();
     expect_members(t, &t.ctx.team_shared(), t.zeros(t.pes + 1)?, &want)
 }
 
-fn destroying_one_makes_room_for_another(t: &Trial<'_>) -> Ran {
+fn destroying_one_makes_room_for_another(t: &Trial<'_>) -> CaseResult {
     let (world, room, mut teams) = (t.ctx.team_world(), t.zeros(t.pes + 1)?, Vec::new());
     let refusal = loop {
         match t.ctx.split_strided(&world, 0, 1, t.pes) {
@@ -88,7 +93,7 @@ fn destroying_one_makes_room_for_another(t: &Trial<'_>) -> Ran {
         }
     };
     t.expect(refusal.to_string().starts_with("teams: "), refusal);
-    // The new team has other members, and inherits what the old one's collective left behind.
+    // The new team has other members, but reuses the slot with the old team's stale messages.
     if let Some(old) = teams.pop() {
         expect_members(t, &old, room, &(0..t.pes).collect::<Vec<_>>())?;
     }
@@ -109,7 +114,7 @@ fn fill_slots<'t>(t: &Trial<'t>) -> farput_core::Result<Vec<Team<'t>>> {
     }
 }
 
-fn a_pe_can_fill_its_slots_with_any_teams(t: &Trial<'_>) -> Ran {
+fn a_pe_can_fill_its_slots_with_any_teams(t: &Trial<'_>) -> CaseResult {
     let (world, room, mut teams) = (t.ctx.team_world(), t.zeros(t.pes + 1)?, fill_slots(t)?);
     let all: Vec<usize> = (0..t.pes).collect();
     teams.iter().take(4).try_for_each(|team| expect_members(t, team, room, &all))?;
@@ -131,7 +136,7 @@ fn key(number: usize) -> NonZeroU64 {
 }
 
 /// There are more keys than a pair of PEs has lanes, so lanes are rebound.
-fn active_sets_take_any_number_of_keys(t: &Trial<'_>) -> Ran {
+fn active_sets_take_any_number_of_keys(t: &Trial<'_>) -> CaseResult {
     let (world, word) = (t.ctx.team_world(), t.zeros(1)?);
     for round in 0..40 {
         let log_stride = round as u32 % 2;
@@ -147,7 +152,7 @@ fn active_sets_take_any_number_of_keys(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn active_sets_with_different_keys_never_meet(t: &Trial<'_>) -> Ran {
+fn active_sets_with_different_keys_never_meet(t: &Trial<'_>) -> CaseResult {
     let (world, words) = (t.ctx.team_world(), t.zeros(3)?);
     t.concurrently(3, |thread| {
         (0..t.rounds() / 4).try_for_each(|round| {
@@ -164,7 +169,7 @@ fn sum(
     team: &Team<'_>,
     word: Slice<'_, usize>,
     round: usize,
-) -> Ran {
+) -> CaseResult {
     let share = |pe: usize| (pe + 1) * (round + 1);
     ctx.write(word, &[share(t.me)])?;
     ctx.reduce(team, word, word, Reduction::Sum)?;
@@ -172,7 +177,7 @@ fn sum(
     Ok(())
 }
 
-fn overlapping_teams_back_to_back(t: &Trial<'_>) -> Ran {
+fn overlapping_teams_back_to_back(t: &Trial<'_>) -> CaseResult {
     let (world, word) = (t.ctx.team_world(), t.zeros(1)?);
     let (row, column) = t.ctx.split_2d(&world, 2)?;
     let evens = world.active_set(0, 1, t.pes.div_ceil(2)).ok();
@@ -184,7 +189,7 @@ fn overlapping_teams_back_to_back(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn overlapping_teams_from_several_threads(t: &Trial<'_>) -> Ran {
+fn overlapping_teams_from_several_threads(t: &Trial<'_>) -> CaseResult {
     let (world, words) = (t.ctx.team_world(), t.zeros(3)?);
     let (row, column) = t.ctx.split_2d(&world, 2)?;
     t.concurrently(3, |thread| {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use farput_core::{Awaited, Compare, Condition, Error};
 
-use crate::trial::{Ran, Trial, expect_error};
+use crate::trial::{CaseResult, Trial, expect_error};
 
 cases! { "wait":
     comparisons_use_the_variables_type,
@@ -17,10 +17,10 @@ cases! { "wait":
     a_timeout_names_the_variable,
 }
 
-fn comparisons_use_the_variables_type(t: &Trial<'_>) -> Ran {
+fn comparisons_use_the_variables_type(t: &Trial<'_>) -> CaseResult {
     use Compare::{Eq, Ge, Gt, Le, Lt, Ne};
-    let (signed, unsigned) = (t.holding(&[-1_i16])?.at(0), t.holding(&[u64::MAX])?.at(0));
-    let float = t.holding(&[-0.0_f32])?.at(0);
+    let (signed, unsigned) = (t.filled_with(&[-1_i16])?.at(0), t.filled_with(&[u64::MAX])?.at(0));
+    let float = t.filled_with(&[-0.0_f32])?.at(0);
     for (value, holding) in [(-2, [Ne, Gt, Ge]), (-1, [Eq, Ge, Le]), (1, [Ne, Lt, Le])] {
         for compare in [Eq, Ne, Gt, Ge, Lt, Le] {
             let holds = t.ctx.test(signed, compare, value)?;
@@ -32,7 +32,7 @@ fn comparisons_use_the_variables_type(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn a_wait_ends_when_a_peer_writes(t: &Trial<'_>) -> Ran {
+fn a_wait_ends_when_a_peer_writes(t: &Trial<'_>) -> CaseResult {
     let (token, laps) = (t.zero::<usize>()?, t.rounds().div_ceil(t.pes));
     for turn in (t.me..laps * t.pes).step_by(t.pes) {
         t.expect_eq("the token", t.ctx.wait_until(token, Compare::Ge, turn)?, turn);
@@ -41,8 +41,8 @@ fn a_wait_ends_when_a_peer_writes(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn sets_wait_for_their_members(t: &Trial<'_>) -> Ran {
-    let (ctx, flags, mut found) = (t.ctx, t.holding(&[0_i32, 0, 1, 0, 0])?, [9; 5]);
+fn sets_wait_for_their_members(t: &Trial<'_>) -> CaseResult {
+    let (ctx, flags, mut found) = (t.ctx, t.filled_with(&[0_i32, 0, 1, 0, 0])?, [9; 5]);
     // One variable that is left out satisfies the condition, and another never will.
     let set = Condition::new(flags, Compare::Eq, 1).excluding(&[0, 0, 1, -7, 0]);
     let tested = (ctx.test_all(set)?, ctx.test_any(set)?, ctx.test_some(set, &mut found)?);
@@ -69,7 +69,7 @@ fn sets_wait_for_their_members(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn vectors_compare_each_with_its_own_value(t: &Trial<'_>) -> Ran {
+fn vectors_compare_each_with_its_own_value(t: &Trial<'_>) -> CaseResult {
     let (ctx, flags, mut found) = (t.ctx, t.zeros::<u32>(3)?, [9; 3]);
     let set = Condition::vector(flags, Compare::Ge, &[30, 20, 10]);
     ctx.put(flags, &[15, 15, 15], t.next())?;
@@ -89,7 +89,7 @@ fn vectors_compare_each_with_its_own_value(t: &Trial<'_>) -> Ran {
     t.expect_holds("after wait_until_all", flags, &[30, 20, 15])
 }
 
-fn empty_sets_return_at_once(t: &Trial<'_>) -> Ran {
+fn empty_sets_return_at_once(t: &Trial<'_>) -> CaseResult {
     let (ctx, flags, mut found) = (t.ctx, t.zeros::<u8>(2)?, [9; 2]);
     let none = Condition::new(flags.slice(..0)?, Compare::Eq, 1);
     for set in [none, Condition::vector(flags, Compare::Eq, &[0, 1]).excluding(&[1, 2])] {
@@ -101,9 +101,10 @@ fn empty_sets_return_at_once(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-/// Two callers take turns, which would starve both of half the set if the start only rotated.
-fn any_is_fair(t: &Trial<'_>) -> Ran {
-    let set = Condition::new(t.holding(&[1_u8, 1, 0, 1, 1, 1, 0, 1])?, Compare::Eq, 1);
+/// Two callers alternate. If each search merely started one place further on, each caller would only
+/// ever get half of the variables.
+fn any_is_fair(t: &Trial<'_>) -> CaseResult {
+    let set = Condition::new(t.filled_with(&[1_u8, 1, 0, 1, 1, 1, 0, 1])?, Compare::Eq, 1);
     let (mut waited, mut tested) = (BTreeSet::new(), BTreeSet::new());
     for _ in 0..64 {
         waited.extend(t.ctx.wait_until_any(set)?);
@@ -114,7 +115,7 @@ fn any_is_fair(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn short_lists_are_refused(t: &Trial<'_>) -> Ran {
+fn short_lists_are_refused(t: &Trial<'_>) -> CaseResult {
     let (ctx, flags) = (t.ctx, t.zeros::<u8>(3)?);
     let (set, vector) =
         (Condition::new(flags, Compare::Eq, 0), Condition::vector(flags, Compare::Eq, &[0; 2]));
@@ -124,10 +125,10 @@ fn short_lists_are_refused(t: &Trial<'_>) -> Ran {
     Ok(())
 }
 
-fn a_timeout_names_the_variable(t: &Trial<'_>) -> Ran {
+fn a_timeout_names_the_variable(t: &Trial<'_>) -> CaseResult {
     let flags = t.zeros::<u64>(2)?;
     let variable = Awaited::Variable { offset: flags.offset() + 8 };
-    let wait = t.ctx.within(t.moment()).wait_until(flags.at(1), Compare::Eq, 1);
+    let wait = t.ctx.within(t.short_deadline()).wait_until(flags.at(1), Compare::Eq, 1);
     expect_error!(t, wait, Error::Timeout { awaited, .. } if awaited == variable);
     Ok(())
 }

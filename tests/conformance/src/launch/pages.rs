@@ -10,7 +10,7 @@ use farput_core::{Allocator, Error, Region, Result};
 /// An [`Allocator`] over the global one.
 #[derive(Debug, Default)]
 pub(crate) struct Pages {
-    /// The whole allocation round each region, by the region's address.
+    /// The larger allocation that holds each region, by the region's address.
     live: Mutex<BTreeMap<usize, Region>>,
 }
 

@@ -15,7 +15,7 @@ use super::pages::Pages;
 use super::roster::{Member, Roster};
 use crate::Fixture;
 
-/// Few, so that cases run out of them.
+/// How many teams a PE can have. It is small, so that cases can run out of them.
 const TEAMS: usize = 8;
 
 /// How many commands a proxy keeps for slow peers.
@@ -29,13 +29,13 @@ pub(crate) struct Sizes {
 }
 
 impl Default for Sizes {
-    /// The ring is small, so that cases fill it and wrap round it.
+    /// The ring is small, so that cases fill it and make it wrap around.
     fn default() -> Self {
         Self { heap: 16 << 20, ring: Shape::new(1, 256) }
     }
 }
 
-/// How contexts are opened: on the transport itself, or with a ring of format `F` and its proxy.
+/// What one PE is built from. With a `format`, its contexts go through a ring and a proxy.
 pub(crate) struct Pe<'a, T, F> {
     pub(crate) transport: &'a T,
     pub(crate) allocator: &'a dyn Allocator,
@@ -74,7 +74,7 @@ impl<T: Transport, F: Encode> Pe<'_, T, F> {
         if !matches!(outcome, Ok(Ok(_))) {
             roster.fail(member.rank());
         }
-        // An error here is a peer's to report, since only a peer can still be waiting.
+        // This PE has finished, so an error matters only to a waiting peer, which reports it itself.
         member.leave(|| _ = world.progress());
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
@@ -122,7 +122,7 @@ impl<T: Transport, F: Encode> Running<'_, T, F> {
         outcome.expect("the scheduler calls it")
     }
 
-    /// A proxy that fails has told its producers why, so its error needs no other way out.
+    /// Runs a proxy until `stop` is set. Its error is dropped, since the ring's context gets it too.
     fn serve(&self, proxy: &mut dyn Proxy, stop: &AtomicBool) {
         let mut rounds = 0_u32;
         while !stop.load(SeqCst) {

@@ -18,11 +18,12 @@ pub(crate) trait Scheduler: Sync {
     fn beside(&self, helper: &(dyn Fn() + Sync), main: &mut dyn FnMut());
 }
 
+/// The state that a job's PEs share. It is their [`Wait`], and gives each a [`Bootstrap`].
 pub(crate) struct Roster<'a> {
     pub(crate) scheduler: &'a dyn Scheduler,
     failed: Vec<AtomicBool>,
     failures: AtomicUsize,
-    /// Each all-gather so far: its bytes, and how many PEs have given theirs.
+    /// For each all-gather so far, its bytes and how many PEs have contributed.
     gathers: Mutex<Vec<(Vec<u8>, usize)>>,
     /// How many PEs need nothing more from the others.
     done: AtomicUsize,
@@ -124,7 +125,7 @@ impl Bootstrap for Member<'_> {
         }
         let mut rounds = 0_u32;
         loop {
-            // Read first, since a PE may fail just after it has given its bytes.
+            // This is read first, so that a PE which fails just after contributing does not fail the call.
             let failures = roster.failures();
             match &roster.gathers()[nth] {
                 (bytes, given) if *given == roster.size() => {

@@ -133,7 +133,7 @@ impl<'a, T: Transport> Threads<'a, T> {
     }
 }
 
-/// One report for a job: the first PE's, unless another could not start or saw more go wrong.
+/// Picks a job's report: the first PE's, unless another PE could not start or has more failures.
 pub(crate) fn worst_report(reports: impl DoubleEndedIterator<Item = Result<Report>>) -> Report {
     let weight = |report: &Result<Report>| match report {
         Ok(report) => (0, report.failed()),

@@ -11,10 +11,10 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 use super::network::{Network, TICK};
 use crate::launch::Scheduler;
 
-/// As much as a thread has. Only the pages in use cost memory.
+/// A fiber gets as much stack as a thread. Only the pages in use cost memory.
 const STACK_BYTES: usize = 2 << 20;
 
-/// A fiber yields the number of ticks that it wants to sit out.
+/// A fiber yields the number of ticks for which it wants to sleep.
 type Fiber = Coroutine<(), u64, std::thread::Result<()>>;
 
 thread_local! {
@@ -22,8 +22,8 @@ thread_local! {
     static CURRENT: Cell<Option<NonNull<Yielder<(), u64>>>> = const { Cell::new(None) };
 }
 
-/// Lets all other fibers run, for `ticks` ticks after this one.
-pub(super) fn sit_out(ticks: u64) {
+/// Suspends this fiber for the rest of this tick, and for `ticks` more.
+pub(super) fn yield_for(ticks: u64) {
     let yielder = CURRENT.get().expect("a simulated PE starts threads with `Node::concurrently`");
     // SAFETY: the pointer is set only while its fiber runs, and the yielder lasts as long as that.
     unsafe { yielder.as_ref() }.suspend(ticks);
@@ -73,7 +73,7 @@ pub(super) fn run_all<'a>(
 
 impl Scheduler for Network {
     fn pause(&self, rounds: u32) {
-        sit_out(self.nap(rounds));
+        yield_for(self.pause_ticks(rounds));
     }
 
     fn now(&self) -> Duration {
@@ -81,10 +81,10 @@ impl Scheduler for Network {
     }
 
     fn concurrently(&self, count: usize, body: &(dyn Fn(usize) + Sync)) {
-        run_all(self, (0..count).map(|index| Box::new(move || body(index)) as _), || sit_out(0));
+        run_all(self, (0..count).map(|index| Box::new(move || body(index)) as _), || yield_for(0));
     }
 
     fn beside(&self, helper: &(dyn Fn() + Sync), main: &mut dyn FnMut()) {
-        run_all(self, [Box::new(helper) as _, Box::new(main) as _], || sit_out(0));
+        run_all(self, [Box::new(helper) as _, Box::new(main) as _], || yield_for(0));
     }
 }

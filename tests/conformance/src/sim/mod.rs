@@ -108,7 +108,7 @@ impl Simulator {
         self
     }
 
-    /// Leaves nothing to chance: each message takes exactly 1 ms, so that time counts rounds.
+    /// Removes all randomness. Each message takes exactly 1 ms, so elapsed time counts message hops.
     /// A PE must then wait, or [sleep](Node::sleep), in any loop that polls.
     pub fn steady(mut self) -> Self {
         self.conditions.steady = true;
@@ -215,7 +215,7 @@ pub struct Traffic {
     pub bytes: u64,
 }
 
-/// One PE of a simulated job, and its hold on the network.
+/// One PE of a simulated job, through which a test also controls the network.
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
     context: Context<'a>,
@@ -262,7 +262,7 @@ impl<'a> Node<'a> {
     /// Lets time pass, as if the PE were computing. It makes no progress meanwhile.
     pub fn sleep(&self, time: Duration) {
         let ticks = u64::try_from(time.as_nanos().div_ceil(TICK.as_nanos())).unwrap_or(u64::MAX);
-        fibers::sit_out(ticks.saturating_sub(1));
+        fibers::yield_for(ticks.saturating_sub(1));
     }
 
     /// What this PE has sent since the last call of this.

@@ -1,4 +1,4 @@
-//! The simulated network's state: its clock, its dice, and what is on its way to each PE.
+//! The simulated network's state: its clock, its random numbers, and what is on its way to each PE.
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
@@ -72,7 +72,7 @@ pub(super) struct State {
     pub(super) hosts: Vec<Host>,
     /// One for each endpoint that has ever been opened.
     pub(super) ledgers: Vec<Ledger>,
-    dice: fastrand::Rng,
+    random: fastrand::Rng,
     packets: u64,
 }
 
@@ -82,24 +82,31 @@ pub(super) struct Network(Mutex<State>);
 impl Network {
     pub(super) fn new(conditions: Conditions) -> Self {
         let hosts = std::iter::repeat_with(Host::default).take(conditions.pes).collect();
-        let dice = fastrand::Rng::with_seed(conditions.seed);
-        Self(Mutex::new(State { conditions, now: 0, hosts, ledgers: Vec::new(), dice, packets: 0 }))
+        let random = fastrand::Rng::with_seed(conditions.seed);
+        Self(Mutex::new(State {
+            conditions,
+            now: 0,
+            hosts,
+            ledgers: Vec::new(),
+            random,
+            packets: 0,
+        }))
     }
 
-    /// Nobody yields while holding it.
+    /// A fiber must not yield while it holds this lock, since all fibers share one thread.
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Puts threads in the order of their next turns, and tells the time.
+    /// Puts the fibers in a random order for the next tick, and returns the current tick.
     pub(super) fn shuffle<T>(&self, threads: &mut [T]) -> u64 {
         let mut state = self.state();
-        state.dice.shuffle(threads);
+        state.random.shuffle(threads);
         state.now
     }
 
     /// How many ticks a pause lasts: more as a wait goes on, and now and then many.
-    pub(super) fn nap(&self, rounds: u32) -> u64 {
+    pub(super) fn pause_ticks(&self, rounds: u32) -> u64 {
         let mut state = self.state();
         let most = if state.one_in(64) { 40 } else { u64::from(rounds / 2).min(8) };
         state.up_to(most)
@@ -115,16 +122,17 @@ impl Network {
 }
 
 impl State {
-    /// A steady network never takes a chance.
+    /// Returns true with a chance of 1 in `times`, or never if the network is steady.
     pub(super) fn one_in(&mut self, times: u32) -> bool {
-        !self.conditions.steady && self.dice.u32(..times) == 0
+        !self.conditions.steady && self.random.u32(..times) == 0
     }
 
     pub(super) fn up_to(&mut self, most: u64) -> u64 {
-        if self.conditions.steady { 0 } else { self.dice.u64(..=most) }
+        if self.conditions.steady { 0 } else { self.random.u64(..=most) }
     }
 
-    /// When a packet that leaves now arrives, but not before `floor`, and its place in that tick.
+    /// Picks the tick, no earlier than `floor`, at which a packet that leaves now arrives. The second
+    /// number keeps the packets of one tick in the order of sending.
     pub(super) fn arrival(&mut self, floor: u64) -> (u64, u64) {
         let most = if self.one_in(8) { 40 } else { 3 };
         self.packets += 1;
@@ -138,14 +146,15 @@ impl State {
         self.finish_atomic(pe);
         while let Some(packet) = take_due(&mut self.hosts[pe].inbox, self.now) {
             self.finish_atomic(pe);
-            // What was given up never happens, so its buffer is not touched.
-            if self.ledgers[packet.port].awaits(&packet) {
+            // An abandoned operation is dropped here, so its buffer is not touched.
+            if self.ledgers[packet.port].is_in_flight(&packet) {
                 self.deliver(packet);
             }
         }
     }
 
-    /// An atomic that does not match the CPU's reads now and writes later, as a NIC's does over a bus.
+    /// Executes a packet at its target. If atomics are not atomic with the CPU's, one reads its word
+    /// now and writes it later, as a NIC does over a bus.
     fn deliver(&mut self, mut packet: Packet) {
         let (host, len) = (&mut self.hosts[packet.pe], packet.transfer.bytes());
         let Some(target) = host.address(packet.offset, len) else { return };

@@ -1,4 +1,4 @@
-//! The simulated [`Transport`]. It takes every liberty that the trait's rules leave it.
+//! The simulated [`Transport`]. It delays, reorders and splits as far as the trait's rules allow.
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
@@ -8,7 +8,7 @@ use farput_core::{
     Ticket, Transfer, Transport,
 };
 
-use super::fibers::sit_out;
+use super::fibers::yield_for;
 use super::network::{Network, Packet, Queue, State, take_due};
 
 /// How many operations an endpoint has in flight to one PE before it says "busy".
@@ -21,8 +21,8 @@ pub(super) struct Nic<'a> {
     pub(super) pe: usize,
 }
 
-/// The library's own segments, which every PE keeps until all are done.
-fn is_lasting(segment: &Segment) -> bool {
+/// Whether this is the control segment or the heap, which every PE keeps until all are done.
+fn lasts_the_whole_job(segment: &Segment) -> bool {
     Segment::window_of(segment.start) < 2
 }
 
@@ -40,8 +40,8 @@ unsafe impl Transport for Nic<'_> {
 
     unsafe fn attach(&self, segment: &Segment, members: &mut dyn Bootstrap) -> Result<()> {
         self.network.state().hosts[self.pe].segments.push(*segment);
-        // The core asks what is mapped straight after this call, so all must have come this far.
-        let gathered = match is_lasting(segment) {
+        // The core asks what is mapped straight after this call, so all PEs must have attached.
+        let gathered = match lasts_the_whole_job(segment) {
             true => members.all_gather(&[0], &mut vec![0; members.size()]),
             false => Ok(()),
         };
@@ -55,7 +55,7 @@ unsafe impl Transport for Nic<'_> {
     fn mapped(&self, segment: &Segment, pe: usize) -> Option<NonNull<u8>> {
         let state = self.network.state();
         let machine = |pe: usize| pe / state.conditions.pes_per_machine;
-        let near = machine(pe) == machine(self.pe) && is_lasting(segment);
+        let near = machine(pe) == machine(self.pe) && lasts_the_whole_job(segment);
         near.then(|| state.hosts[pe].address(segment.start, segment.region.len))?
     }
 }
@@ -71,7 +71,7 @@ struct Flight {
     /// How many of its packets are still to be acknowledged.
     packets: usize,
     /// Whether its local buffer is in use until then.
-    lends: bool,
+    uses_buffer: bool,
 }
 
 /// What the network knows of one endpoint.
@@ -81,12 +81,13 @@ pub(super) struct Ledger {
     flights: BTreeMap<(usize, Ticket), Flight>,
     /// What waits for the end of a batch.
     held: Vec<Held>,
-    /// For each PE, when the last write so far is due, and when the last one before a fence is.
+    /// For each PE, the tick at which the latest write arrives, and the tick at which the latest write
+    /// before a fence does.
     writes: BTreeMap<usize, (u64, u64)>,
 }
 
 impl Ledger {
-    pub(super) fn awaits(&self, packet: &Packet) -> bool {
+    pub(super) fn is_in_flight(&self, packet: &Packet) -> bool {
         self.flights.contains_key(&(packet.pe, packet.ticket))
     }
 
@@ -98,7 +99,7 @@ impl Ledger {
     }
 
     /// Takes the replies that have come. Only now does fetched data reach its buffer.
-    fn reap(&mut self, now: u64) {
+    fn take_replies(&mut self, now: u64) {
         while let Some(Packet { pe, ticket, transfer, bytes, .. }) =
             take_due(&mut self.replies, now)
         {
@@ -131,15 +132,15 @@ struct Port<'a> {
 
 impl Port<'_> {
     /// Now and then lets other threads run, so that a loop which never pauses cannot stop time.
-    fn perhaps_yield(&self) {
+    fn sometimes_yield(&self) {
         let yields = self.nic.network.state().one_in(8);
         if yields {
-            sit_out(0);
+            yield_for(0);
         }
     }
 
     /// Sends what was held back.
-    fn release(&self, state: &mut State) {
+    fn send_held(&self, state: &mut State) {
         for held in std::mem::take(&mut state.ledgers[self.index].held) {
             match held {
                 Held::Fence(peers) => {
@@ -165,11 +166,11 @@ impl Port<'_> {
         }
     }
 
-    /// Sends what was held back, takes replies, and reports a peer that will never send its own.
+    /// Sends what was held back, takes replies, and reports a dead peer that owes one.
     fn poll(&self, state: &mut State) -> Result<()> {
         self.check_reach(state, self.nic.pe)?;
-        self.release(state);
-        state.ledgers[self.index].reap(state.now);
+        self.send_held(state);
+        state.ledgers[self.index].take_replies(state.now);
         let mut targets = state.ledgers[self.index].flights.keys();
         targets.try_for_each(|&(pe, _)| self.check_reach(state, pe))
     }
@@ -233,7 +234,7 @@ fn check_declared(capabilities: &Capabilities, transfer: &Transfer) {
 // reports and which `abandon` and `drop` clear.
 unsafe impl Endpoint for Port<'_> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
-        self.perhaps_yield();
+        self.sometimes_yield();
         let (state, pe) = (&mut *self.nic.network.state(), operation.pe);
         check_declared(&state.conditions.capabilities, &operation.transfer);
         self.check_reach(state, pe)?;
@@ -244,19 +245,21 @@ unsafe impl Endpoint for Port<'_> {
         let eager = state.one_in(2);
         // SAFETY: the caller vouches for the buffer.
         let packets = unsafe { self.packets(state, operation, eager) };
-        let lends = match operation.transfer {
+        let uses_buffer = match operation.transfer {
             Transfer::Put { .. } => !eager,
             Transfer::Store { .. } | Transfer::Atomic { result: None, .. } => false,
             _ => true,
         };
         let ledger = &mut state.ledgers[self.index];
-        ledger.flights.insert((pe, operation.ticket), Flight { packets: packets.len(), lends });
+        ledger
+            .flights
+            .insert((pe, operation.ticket), Flight { packets: packets.len(), uses_buffer });
         ledger.held.extend(packets);
         let sent = &mut state.hosts[self.nic.pe].sent;
         sent.messages += 1;
         sent.bytes += operation.transfer.bytes() as u64;
         if !operation.more {
-            self.release(state);
+            self.send_held(state);
         }
         Ok(Start::Started)
     }
@@ -266,7 +269,7 @@ unsafe impl Endpoint for Port<'_> {
         self.poll(state)?;
         let mut flights = state.ledgers[self.index].flights_to(peers);
         Ok(!flights.any(|(&(_, own), flight)| {
-            own <= ticket && (flight.lends || level == Completion::Remote)
+            own <= ticket && (flight.uses_buffer || level == Completion::Remote)
         }))
     }
 
@@ -287,7 +290,7 @@ unsafe impl Endpoint for Port<'_> {
     }
 
     fn progress(&mut self) -> Result<()> {
-        self.perhaps_yield();
+        self.sometimes_yield();
         let state = &mut *self.nic.network.state();
         if state.conditions.capabilities.target_progress {
             state.deliver_due(self.nic.pe);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use farput_core::*;
 
-use super::fibers::{run_all, sit_out};
+use super::fibers::{run_all, yield_for};
 use super::network::Network;
 use super::port::Nic;
 use crate::failure::{self, Stage};
@@ -99,8 +99,8 @@ impl<E> Drop for Port<'_, E> {
     }
 }
 
-/// The library's own messages are spared, so that the PEs can still agree on the verdict.
-fn is_users(operation: &Operation) -> bool {
+/// Flaws leave the control segment alone, so that the PEs can still agree on the verdict.
+fn targets_user_memory(operation: &Operation) -> bool {
     Segment::window_of(operation.offset) > 0
 }
 
@@ -127,13 +127,13 @@ impl<E: Endpoint> Port<'_, E> {
             self.inner.progress()?;
         }
         while !self.inner.test(Peers::One(like.pe), like.ticket, Completion::Remote)? {
-            sit_out(0);
+            yield_for(0);
         }
         Ok(Start::Started)
     }
 
     /// Makes the operation a wrong one.
-    fn spoil(&self, Operation { pe, offset, transfer, .. }: &mut Operation) {
+    fn apply_flaw(&self, Operation { pe, offset, transfer, .. }: &mut Operation) {
         match (self.flaw, transfer) {
             (Flaw::PutLengthIsCutTo16Bits, Transfer::Put { len, .. }) => {
                 *len = (*len % 65536).max(1)
@@ -171,14 +171,14 @@ unsafe impl<E: Endpoint> Endpoint for Port<'_, E> {
         if !is_atomic && std::mem::take(&mut self.fenced) {
             self.inner.fence(Peers::All)?;
         }
-        if is_users(&op) {
+        if targets_user_memory(&op) {
             self.last_pe = op.pe;
-            self.spoil(&mut op);
+            self.apply_flaw(&mut op);
         }
         // SAFETY: the caller vouches for the buffer, and `old` outlives its get.
         unsafe {
             match (self.flaw, op.transfer) {
-                _ if !is_users(&op) => self.inner.start(&op),
+                _ if !targets_user_memory(&op) => self.inner.start(&op),
                 (Flaw::BusyIsReportedAsStarted, _) => self.inner.start(&op).map(|_| Start::Started),
                 (Flaw::StoreIsTorn, Transfer::Store { value, len: 8 }) => {
                     self.complete(&op, op.offset, Transfer::Store { value, len: 4 })?;
@@ -215,7 +215,7 @@ unsafe impl<E: Endpoint> Endpoint for Port<'_, E> {
             (Flaw::TestWaitsForAllPeers, ..) => self.inner.test(Peers::All, ticket, level),
             (Flaw::TestBlocks, ..) => {
                 while !self.inner.test(peers, ticket, level)? {
-                    sit_out(0);
+                    yield_for(0);
                 }
                 Ok(true)
             }
