@@ -123,6 +123,7 @@ pub struct Libfabric {
     engine: Mutex<Engine>,
     capabilities: Capabilities,
     provider: String,
+    is_rdma: bool,
     pes: usize,
     fork_depth: u32,
     /// Providers open sockets whenever a peer connects.
@@ -150,12 +151,13 @@ impl Libfabric {
         let mine = domain.as_deref().map_err(|error| *error);
         let all = gather(pes, mine.and_then(|domain| Abilities::of(domain, options)))?;
         let (capabilities, domain) = (Abilities::common(&all)?, domain?);
-        let provider = domain.provider().to_string();
+        let (provider, is_rdma) = (domain.provider().to_string(), domain.provider().is_rdma());
         log::info!("PE {pe} uses {provider}, with {capabilities:?}");
         Ok(Self {
             engine: Mutex::new(Engine::new(domain, pe, size, options)),
             capabilities,
             provider,
+            is_rdma,
             pes: size,
             fork_depth: fork_depth(),
             _standard_descriptors: descriptor::hold_standard(),
@@ -165,6 +167,11 @@ impl Libfabric {
     /// The provider and the NIC in use, such as `efa on rdmap0s6-rdm`.
     pub fn provider(&self) -> &str {
         &self.provider
+    }
+
+    /// See [`Provider::is_rdma`]. Such a provider pins the memory of the segments.
+    pub fn is_rdma(&self) -> bool {
+        self.is_rdma
     }
 
     /// A forked child shares its parent's connections, so it must leave libfabric alone. No provider

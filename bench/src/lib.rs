@@ -19,6 +19,8 @@ mod formats;
 #[cfg(feature = "cuda")]
 mod gpu;
 pub mod launch;
+#[cfg(feature = "libfabric")]
+mod libfabric;
 mod memory;
 #[cfg(feature = "ro-mpi")]
 mod mpi;
@@ -54,6 +56,8 @@ const SECTIONS: &[Section] = &[
     Section::in_job("formats", "The ring formats side by side, from the host through a proxy", formats::run),
     #[cfg(feature = "ro-mpi")]
     Section::in_job("mpi", "The MPI transport, beside plain one-sided MPI", mpi::run),
+    #[cfg(feature = "libfabric")]
+    Section::in_job("libfabric", "The libfabric transport, beside plain libfabric calls", libfabric::run),
     Section::alone("memory", "Memory of each PE as a job on this machine grows", memory::growth),
     Section::alone("ring", "The ring between two CPU threads, beside other queues", ring::run),
     Section::alone("proxy", "A proxy thread, busy and idle", proxy::run),

@@ -15,7 +15,6 @@ pub(super) trait AnyPlugin: Sync {
     fn name(&self) -> &'static str;
     fn settings(&self) -> &'static [Setting];
     fn is_network(&self) -> bool;
-    fn pins_memory(&self) -> bool;
     fn fits(&self, plan: &Plan<'_>) -> Result<(), String>;
     fn describe(&self, plan: &Plan<'_>) -> Vec<(String, String)>;
     fn open(
@@ -36,10 +35,6 @@ impl<P: Plugin> AnyPlugin for P {
 
     fn is_network(&self) -> bool {
         P::IS_NETWORK
-    }
-
-    fn pins_memory(&self) -> bool {
-        P::PINS_MEMORY
     }
 
     fn fits(&self, plan: &Plan<'_>) -> Result<(), String> {
@@ -64,6 +59,10 @@ pub(crate) trait AnyTransport: Send + Sync {
     fn as_transport(&self) -> &dyn Transport;
 
     fn open_boxed(&self) -> farput_core::Result<Box<dyn Endpoint + '_>>;
+
+    fn pins_memory(&self) -> bool {
+        false
+    }
 
     fn close(&self, _give_up: &dyn Fn(Duration) -> bool) -> farput_core::Result<()> {
         Ok(())
@@ -94,6 +93,10 @@ impl<P: Plugin> AnyTransport for OfPlugin<P> {
 
     fn open_boxed(&self) -> farput_core::Result<Box<dyn Endpoint + '_>> {
         Ok(Box::new(self.transport.open()?))
+    }
+
+    fn pins_memory(&self) -> bool {
+        self.plugin.pins_memory(&self.transport)
     }
 
     fn close(&self, give_up: &dyn Fn(Duration) -> bool) -> farput_core::Result<()> {

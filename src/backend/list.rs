@@ -19,6 +19,8 @@ impl Backend {
             Self::Ipc if cfg!(feature = "ipc") => Some(&super::ipc::IpcPlugin),
             #[cfg(feature = "ibverbs")]
             Self::Ibverbs => Some(&super::verbs::VerbsPlugin),
+            #[cfg(feature = "libfabric")]
+            Self::Libfabric => Some(&super::libfabric::LibfabricPlugin),
             #[cfg(feature = "ro-mpi")]
             Self::RoMpi => Some(&super::mpi::MpiPlugin),
             #[cfg(feature = "tcp")]

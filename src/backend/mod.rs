@@ -9,6 +9,8 @@ mod close;
 pub(crate) mod device_heap;
 mod erased;
 mod ipc;
+#[cfg(feature = "libfabric")]
+mod libfabric;
 mod list;
 #[cfg(feature = "ro-mpi")]
 pub mod mpi;
@@ -52,7 +54,7 @@ pub(crate) struct Opened {
     pub nearby: Option<Box<dyn Transport>>,
     /// The part of either that maps device memory for kernels.
     pub device_heap: DeviceHeap,
-    /// See [`Plugin::PINS_MEMORY`].
+    /// See [`Plugin::pins_memory`].
     pub pins_memory: bool,
 }
 
@@ -90,7 +92,7 @@ pub(crate) fn open(
         device_heap::require_atomics(main.as_transport(), settings)?;
     }
     let nearby = has_nearby.then(|| ipc::beside_network(&device_heap));
-    let pins_memory = plugin.is_some_and(|plugin| plugin.pins_memory());
+    let pins_memory = main.pins_memory();
     Ok(Opened { backend, main, nearby, device_heap, pins_memory })
 }
 

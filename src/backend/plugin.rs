@@ -29,10 +29,6 @@ pub trait Plugin: Sync + 'static {
     /// Whether its traffic leaves the machine. If so, PEs on one machine use shared memory beside it.
     const IS_NETWORK: bool = true;
 
-    /// Whether it pins symmetric memory for a device. The job then backs that memory as it allocates
-    /// it, so that a heap which does not fit is an error and not a killed process.
-    const PINS_MEMORY: bool = false;
-
     /// Whether it can serve this job from this PE, or else why not and what to change.
     ///
     /// `farput info` calls this too, so it must not wait for other PEs.
@@ -40,6 +36,12 @@ pub trait Plugin: Sync + 'static {
 
     /// Opens this PE's transport. All PEs call it together, once they have agreed on the backend.
     fn open(&self, plan: &Plan<'_>, members: &mut Members<'_>) -> Result<Self::Transport>;
+
+    /// Whether it pins symmetric memory for a device. The job then backs that memory as it allocates
+    /// it, so that a heap which does not fit is an error and not a killed process.
+    fn pins_memory(&self, _transport: &Self::Transport) -> bool {
+        false
+    }
 
     /// Runs as the job ends, after this PE's own operations are complete and before the transport
     /// is dropped. It may serve peers until `give_up` returns true for the time that it has waited.

@@ -55,7 +55,6 @@ pub(super) struct VerbsPlugin;
 impl Plugin for VerbsPlugin {
     type Transport = Verbs;
     const NAME: &'static str = "ibverbs";
-    const PINS_MEMORY: bool = true;
 
     fn fits(&self, plan: &Plan<'_>) -> Result<(), String> {
         port(plan.settings).map(drop).map_err(|error| error.to_string())
@@ -69,6 +68,10 @@ impl Plugin for VerbsPlugin {
         #[cfg(feature = "cuda")]
         let options = cuda::beside(members.gpu, kind, options);
         Verbs::connect(options, members.bootstrap()).map_err(into_error)
+    }
+
+    fn pins_memory(&self, _: &Verbs) -> bool {
+        true
     }
 
     fn connect_mlx5(
