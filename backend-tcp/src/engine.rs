@@ -11,17 +11,17 @@ use std::time::{Duration, Instant};
 
 use farput_core::{Error, Operation, Result, Transfer};
 use mio::event::Event;
-use mio::{Events, Poll, Registry, Token};
+use mio::{Events, Poll, Registry};
 
 use crate::Options;
+use crate::card::Card;
 use crate::dial::{Callee, Dial};
 use crate::handshake::Key;
 use crate::limits::LARGEST_COPIED;
 use crate::listener::Listener;
 use crate::requester::{Owner, Requester};
 use crate::segments::Segments;
-use crate::socket::Socket;
-use crate::transport::{Card, os_error};
+use crate::socket::{Socket, Source, os_error};
 
 /// Requests that are held back leave once they fill this many bytes.
 const BATCH_BYTES: usize = 48 << 10;
@@ -34,34 +34,6 @@ const EVENTS: usize = 64;
 
 /// How often the time is checked while a connection is being opened.
 const OPENING_PERIOD: Duration = Duration::from_millis(50);
-
-/// What an event is about.
-#[derive(Clone, Copy)]
-pub enum Source {
-    Listener,
-    /// The connection that this PE has made to another.
-    Peer(usize),
-    /// A connection that the listener has accepted.
-    Caller(usize),
-}
-
-impl Source {
-    pub fn token(self) -> Token {
-        Token(match self {
-            Self::Listener => 0,
-            Self::Peer(pe) => pe << 2 | 1,
-            Self::Caller(index) => index << 2 | 2,
-        })
-    }
-
-    fn of(Token(token): Token) -> Self {
-        match token & 3 {
-            0 => Self::Listener,
-            1 => Self::Peer(token >> 2),
-            _ => Self::Caller(token >> 2),
-        }
-    }
-}
 
 enum Connection {
     Dialing(Box<Dial>),

@@ -12,10 +12,11 @@
 //! | `transport`, `endpoint` | The core's two traits: exchanging addresses; tickets and completion |
 //! | `service` | The lock on the engine, and the thread that serves peers while the PE computes |
 //! | `engine` | All of a PE's connections and their events; when to send and when to batch |
-//! | `dial`, `listener`, `handshake` | Opening a connection, and proving the job's secret on it |
+//! | `card`, `dial`, `listener`, `handshake` | Opening a connection, and proving the job's secret on it |
 //! | `requester`, `responder`, `wire` | The protocol, apart from any socket |
 //! | `socket`, `stream`, `segments`, `limits` | System calls, buffering, bounds checks and sizes |
 
+mod card;
 mod dial;
 mod endpoint;
 mod engine;

@@ -8,11 +8,10 @@ use bytemuck::Zeroable;
 use mio::Registry;
 use mio::event::Event;
 
-use crate::engine::Source;
 use crate::handshake::{self, Arriving, Challenge, Hello, Key, Nonce, PROTOCOL};
 use crate::responder::Responder;
 use crate::segments::Segments;
-use crate::socket::Socket;
+use crate::socket::{Socket, Source};
 
 /// The most callers that have yet to prove themselves. One more drops the oldest, and a PE that is
 /// dropped so calls again.

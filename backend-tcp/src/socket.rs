@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
 use std::time::Duration;
 
+use farput_core::Error;
 use farput_os::descriptor::{self, Unforked};
 use mio::event::Event;
 use mio::unix::SourceFd;
@@ -20,6 +21,43 @@ const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 /// After moving this many bytes in one direction, a connection lets the others have a turn.
 const TURN_BYTES: usize = 2 << 20;
+
+/// The error of a system call. For want of descriptors, it says which limit to raise.
+#[cold]
+pub fn os_error(what: &'static str, cause: &io::Error) -> Error {
+    match (cause.raw_os_error(), descriptor::make_room(1)) {
+        (Some(libc::EMFILE), Err(limit)) => limit,
+        (code, _) => Error::os(what, code.unwrap_or(libc::EAGAIN)),
+    }
+}
+
+/// What an event is about.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Listener,
+    /// The connection that this PE has made to another.
+    Peer(usize),
+    /// A connection that the listener has accepted.
+    Caller(usize),
+}
+
+impl Source {
+    pub fn token(self) -> Token {
+        Token(match self {
+            Self::Listener => 0,
+            Self::Peer(pe) => pe << 2 | 1,
+            Self::Caller(index) => index << 2 | 2,
+        })
+    }
+
+    pub fn of(Token(token): Token) -> Self {
+        match token & 3 {
+            0 => Self::Listener,
+            1 => Self::Peer(token >> 2),
+            _ => Self::Caller(token >> 2),
+        }
+    }
+}
 
 /// Events are edge-triggered, so a socket remembers whether a call is worth making.
 pub struct Socket {

@@ -1,65 +1,23 @@
 //! One PE's transport: its listener, its service thread, and the exchange of addresses.
 
-use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::{fmt, io};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use farput_core::{Bootstrap, Capabilities, Endpoint, Error, Result, Segment, Transport};
 use farput_os::descriptor;
 
 use crate::Options;
+use crate::card::Card;
 use crate::endpoint::TcpEndpoint;
 use crate::engine::Engine;
-use crate::handshake::{self, Key, Nonce};
+use crate::handshake::{self, Key};
 use crate::limits::LARGEST_TRANSFER;
 use crate::service::Shared;
-use crate::socket::Socket;
-
-/// How to reach a PE. Each PE has every other's.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Card {
-    /// Makes the listener's key its own.
-    pub token: Nonce,
-    port: [u8; 2],
-    /// As IPv6 addresses. Those that are not used are zeros.
-    addresses: [[u8; 16]; 4],
-}
-
-impl Card {
-    pub fn new(token: Nonce, port: u16, addresses: &[IpAddr]) -> Self {
-        let mut card = Self { token, port: port.to_le_bytes(), ..Self::zeroed() };
-        for (slot, address) in card.addresses.iter_mut().zip(addresses) {
-            *slot = match address {
-                IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-                IpAddr::V6(address) => address.octets(),
-            };
-        }
-        card
-    }
-
-    pub fn port(&self) -> u16 {
-        u16::from_le_bytes(self.port)
-    }
-
-    pub fn addresses(&self) -> Vec<IpAddr> {
-        let all = self.addresses.into_iter().map(Ipv6Addr::from);
-        all.filter(|address| !address.is_unspecified()).map(|ip| ip.to_canonical()).collect()
-    }
-}
-
-/// The error of a system call. For want of descriptors, it says which limit to raise.
-#[cold]
-pub fn os_error(what: &'static str, cause: &io::Error) -> Error {
-    match (cause.raw_os_error(), descriptor::make_room(1)) {
-        (Some(libc::EMFILE), Err(limit)) => limit,
-        (code, _) => Error::os(what, code.unwrap_or(libc::EAGAIN)),
-    }
-}
+use crate::socket::{Socket, os_error};
 
 /// One PE's transport over TCP. It listens on a port and runs a thread until it is dropped.
 ///

@@ -13,9 +13,9 @@ use farput_core::{
     Transfer, Transport,
 };
 
+use crate::card::Card;
 use crate::handshake::{Challenge, Hello, Key};
 use crate::listener::UNPROVEN_CALLERS;
-use crate::transport::Card;
 use crate::{Options, Tcp};
 
 const WORDS: usize = 1 << 17;
