@@ -190,6 +190,7 @@ impl WorldStorage {
             &mut self.blocks,
             heap.size,
         );
+        parts.scratch = Parts::scratch_for(parts.peers.len());
         parts.nearby = transports.nearby.as_deref();
         parts.heap_allocator = heap.allocator(host);
         parts.heap_align = heap.align;

@@ -61,12 +61,12 @@ impl<'a> Context<'a> {
                 count: 1,
                 what: "teams",
             };
-            let team = match run.claim(&claim, rank.is_some()).await {
+            let mut team = match run.claim(&claim, rank.is_some()).await {
                 Ok(slot) => rank.map(|rank| Team::split_off(world, members, rank, slot, true)),
                 Err(Error::Limit { .. }) => self.take_any_slot(run, parent, members).await?,
                 Err(error) => return Err(error),
             };
-            let prepared = team.as_ref().map_or(Ok(()), |team| self.prepare_slot(team));
+            let prepared = team.as_mut().map_or(Ok(()), |team| self.prepare_slot(team));
             let serial = team.as_ref().map(|team| &world.slots[team.slot].serial);
             let next = serial.map_or(0, |serial| serial.load(Relaxed).wrapping_add(1));
             let (agreed, ()) = run.fold(prepared, Fold::Max, next.into()).await?;
@@ -118,11 +118,12 @@ impl<'a> Context<'a> {
     }
 
     /// Readies this PE's slot. No member sends to it before the split's last exchange has ended.
-    fn prepare_slot(&self, team: &Team<'_>) -> Result<()> {
+    fn prepare_slot(&self, team: &mut Team<'_>) -> Result<()> {
         let (world, start) = (self.world, self.world.control.team(team.slot).arrivals);
         world.commit(start, world.control.team(team.slot + 1).arrivals - start)?;
         world.slots[team.slot].parity.store(false, Relaxed);
         team.pes().for_each(|pe| world.clear_messages(team.slot, pe));
+        team.machines = team.list_machines().then_some(team.slot as u8);
         Ok(())
     }
 }

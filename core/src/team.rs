@@ -101,6 +101,8 @@ pub struct Team<'a> {
     /// Whether every member has the team in the slot of this number.
     same_slot: bool,
     pub(crate) key: Option<NonZeroU64>,
+    /// The slot whose tables list its machines, if it has several and some have several members.
+    pub(crate) machines: Option<u8>,
     kind: Kind,
 }
 
@@ -166,7 +168,8 @@ impl Team<'_> {
         let members = self.members.subset(start, 1 << log_stride.min(30), size)?;
         let outside = Error::Invalid { rule: "only a member of an active set can use it" };
         let rank = self.rank_among(&members).ok_or(outside)?;
-        Ok(Team { members, rank, kind: Kind::ActiveSet, ..*self })
+        let machines = self.machines.filter(|_| size == self.size());
+        Ok(Team { members, rank, machines, kind: Kind::ActiveSet, ..*self })
     }
 
     /// An [`active_set`](Self::active_set) with synchronisation state of its own, which its members
@@ -193,9 +196,9 @@ impl Team<'_> {
     pub fn rebind<'w>(self, world: &'w World<'w>) -> Result<Team<'w>> {
         self.check_owner(world)?;
         require(!self.is_active_set(), "an active set cannot outlive its team: split one off")?;
-        let Self { members, rank, slot, same_slot, key, kind, .. } =
+        let Self { members, rank, slot, same_slot, key, machines, kind, .. } =
             *core::mem::ManuallyDrop::new(self);
-        Ok(Team { world, members, rank, slot, same_slot, key, kind })
+        Ok(Team { world, members, rank, slot, same_slot, key, machines, kind })
     }
 
     /// Its slot, below 64, and a number that tells it from earlier teams in that slot. Its members
@@ -254,7 +257,24 @@ impl Team<'_> {
 impl<'a> Team<'a> {
     #[inline]
     fn built_in(world: &'a World<'a>, members: Members, rank: usize, slot: usize) -> Self {
-        Self { world, members, rank, slot, same_slot: true, key: None, kind: Kind::BuiltIn }
+        Self {
+            world,
+            members,
+            rank,
+            slot,
+            same_slot: true,
+            key: None,
+            machines: None,
+            kind: Kind::BuiltIn,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn of_all(world: &'a World<'a>) -> Self {
+        let members = Members { of_shared: false, start: 0, stride: 1, size: world.size() };
+        let mut team = Self::built_in(world, members, world.pe, 0);
+        team.machines = world.has_machines.then_some(0);
+        team
     }
 
     /// A team that owns `slot`, which the caller has taken.
@@ -265,7 +285,7 @@ impl<'a> Team<'a> {
         slot: usize,
         same_slot: bool,
     ) -> Self {
-        Self { world, members, rank, slot, same_slot, key: None, kind: Kind::Split }
+        Self { world, members, rank, slot, same_slot, key: None, machines: None, kind: Kind::Split }
     }
 }
 
@@ -291,8 +311,7 @@ impl<'a> Context<'a> {
     /// The team of all PEs.
     #[inline]
     pub fn team_world(&self) -> Team<'a> {
-        let members = Members { of_shared: false, start: 0, stride: 1, size: self.size() };
-        Team::built_in(self.world, members, self.pe(), 0)
+        Team::of_all(self.world)
     }
 
     /// The team of the PEs whose heaps this process has mapped.

@@ -4,7 +4,8 @@ use core::mem::ManuallyDrop;
 use core::pin::pin;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
-use super::exchange::{Exchange, Freight};
+use super::exchange::Exchange;
+use super::freight::Freight;
 use super::{Call, Fold, Run};
 use crate::context::task::Task;
 use crate::team::Slot;

@@ -1,6 +1,6 @@
 //! Broadcast: down a binomial tree for small data; scatter and all-gather for large.
 
-use super::exchange::Freight;
+use super::freight::Freight;
 use super::movement::share;
 use super::{Arrays, Call, Run};
 use crate::context::task::Task;
@@ -38,9 +38,12 @@ impl Task<'_> {
             Call::Broadcast,
             Arrays::signature(&arrays, root as u64),
             async |run| {
+                if let (Ok(arrays), Some(machines)) = (arrays, run.machines()) {
+                    return run.broadcast_by_machine(&machines, arrays, root).await;
+                }
                 if let Ok(arrays) = arrays
                     && let Some(buffer) =
-                        run.buffer_for(Freight::Spread { root, len: arrays.from.len })
+                        run.buffer_for(Freight::Spread { root, len: arrays.from.len }).await?
                 {
                     return run.broadcast_small(arrays, root, buffer).await;
                 }

@@ -4,6 +4,10 @@
 //! waits for the word of the rank `d` below. No member leaves before all have entered, so a sender
 //! is at most one message ahead of its receiver, as [`Messages`] need.
 //!
+//! A team that spans machines goes [through their leaders](super::by_machine) instead. Members may be
+//! in different calls, so a call's first exchange always takes the team's own route. Once that has
+//! shown that they agree, a later one may be *flat*, as above.
+//!
 //! A member that has an error, or sees a signature other than its own, still does every round and
 //! passes the bad news on. All members thus fail together and stay in step.
 
@@ -11,6 +15,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::Run;
 use super::abandoned::Inquiry;
+use super::freight::Freight;
+use super::machines::Group;
 use super::messages::{Cargo, Messages};
 use crate::link::Work;
 use crate::wait::Doorbell;
@@ -33,49 +39,8 @@ pub(crate) enum Fold {
     Same,
     /// The sum over ranks up to and including this one.
     RunningSum,
-}
-
-/// The data that rides on an exchange, from buffer to buffer: as the messages' cargo if it fits, and
-/// otherwise by puts to the team's scratch.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Freight {
-    None,
-    /// Each starts with its block first. It ends with block `i` from the rank `i` below it.
-    Gather {
-        block: usize,
-    },
-    /// The root starts with the bytes, and everyone ends with them.
-    Spread {
-        root: usize,
-        len: usize,
-    },
-}
-
-impl Freight {
-    /// How many bytes a member ends with, and the most that one message takes.
-    #[inline(always)]
-    fn lens(self, size: usize) -> (usize, usize) {
-        match self {
-            Self::None => (0, 0),
-            Self::Gather { block } => (block.saturating_mul(size), block.saturating_mul(size / 2)),
-            Self::Spread { len, .. } => (len, len),
-        }
-    }
-
-    /// How many bytes go from the start of the sender's buffer, and where in the receiver's.
-    #[inline(always)]
-    fn load(self, rank: usize, size: usize, distance: usize) -> Option<(usize, usize)> {
-        match self {
-            Self::None => None,
-            Self::Gather { block } => {
-                Some((distance.min(size - distance) * block, distance * block))
-            }
-            Self::Spread { root, len } => {
-                let from_root = if rank >= root { rank - root } else { rank + size - root };
-                (from_root < distance && from_root + distance < size).then_some((len, 0))
-            }
-        }
-    }
+    /// The sum over the ranks that this one has heard of so far, directly or not.
+    Sum,
 }
 
 fn encode(news: &Error) -> u64 {
@@ -101,11 +66,34 @@ fn decode(word: u64) -> Error {
     }
 }
 
+/// What one member does in one round.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Round {
+    /// The PE that it sends to, and the PE that it hears from.
+    pub(super) to: Option<usize>,
+    pub(super) from: Option<usize>,
+    /// Its position among the members that take part, and their number.
+    pub(super) position: usize,
+    pub(super) size: usize,
+    pub(super) distance: usize,
+}
+
+impl Round {
+    /// The round in which each of `group` sends to the member `distance` above it.
+    #[inline(always)]
+    pub(super) fn among(group: Group<'_>, position: usize, distance: usize) -> Self {
+        let size = group.size;
+        let above = position + distance - if position + distance < size { 0 } else { size };
+        let below = position + if position >= distance { 0 } else { size } - distance;
+        Self { to: Some(group.pe(above)), from: Some(group.pe(below)), position, size, distance }
+    }
+}
+
 /// How far one member has got in an exchange.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Exchange {
     fold: Fold,
-    freight: Freight,
+    pub(super) freight: Freight,
     /// Where the freight is, and whether it goes as cargo.
     buffer: u64,
     is_cargo: bool,
@@ -113,7 +101,9 @@ pub(super) struct Exchange {
     number: u64,
     /// The first bad news, as the word that passes it on.
     news: Option<u64>,
-    distance: usize,
+    is_flat: bool,
+    /// How many rounds have ended.
+    round: u32,
     /// Whether this member has sent its message of the present round.
     has_sent: bool,
 }
@@ -124,12 +114,37 @@ impl Exchange {
         self.news.is_none()
     }
 
+    pub(super) fn number(&self) -> u64 {
+        self.number
+    }
+
+    /// The same exchange, for freight that the caller sets round by round, and that goes to `scratch`.
+    pub(super) fn into_scratch(self, scratch: u64) -> Self {
+        Self { buffer: scratch, ..self }
+    }
+
+    /// The same exchange among all members, whatever their machines.
+    pub(super) fn flat(self) -> Self {
+        Self { is_flat: true, ..self }
+    }
+
+    #[inline(always)]
+    fn distance(&self) -> usize {
+        1 << self.round
+    }
+
+    #[inline(always)]
+    fn end_round(&mut self) {
+        self.round += 1;
+        self.has_sent = false;
+    }
+
     #[inline(always)]
     fn report(&mut self, news: Error) {
         self.news.get_or_insert(encode(&news));
     }
 
-    /// Ends a round with the word of `pe`, or with the news that it will send none.
+    /// Takes in the word of `pe`, or the news that it will send none.
     #[inline(always)]
     fn hear(&mut self, rank: usize, pe: usize, heard: Result<u64>) {
         match heard {
@@ -147,11 +162,9 @@ impl Exchange {
             Fold::And => mine & theirs,
             Fold::Same if mine == theirs => mine,
             Fold::Same => MAX_PAYLOAD,
-            Fold::RunningSum if rank >= self.distance => (mine + theirs).min(MAX_PAYLOAD),
-            Fold::RunningSum => mine,
+            Fold::RunningSum if rank < self.distance() => mine,
+            Fold::RunningSum | Fold::Sum => (mine + theirs).min(MAX_PAYLOAD),
         };
-        self.distance *= 2;
-        self.has_sent = false;
     }
 }
 
@@ -163,7 +176,8 @@ impl Run<'_> {
         outcome
     }
 
-    /// A [`sync`](Self::sync) that also combines one number from each member.
+    /// A [`sync`](Self::sync) that also combines one number from each member. A sum needs a flat
+    /// exchange, so the members must have [met](Self::meet).
     pub(crate) async fn fold<T>(
         &self,
         outcome: Result<T>,
@@ -173,41 +187,6 @@ impl Run<'_> {
         let number =
             self.exchange(outcome.as_ref().err().copied(), fold, number, Freight::None).await?;
         Ok((number, outcome?))
-    }
-
-    /// Whether `freight` fits in the messages themselves.
-    #[inline(always)]
-    pub(super) fn is_cargo(&self, freight: Freight) -> bool {
-        let (cargo, (whole, most)) = (self.world.control.cargo, freight.lens(self.team.size()));
-        cargo > 0 && most <= cargo && whole <= 3 * cargo
-    }
-
-    /// The buffer of the next exchange, if `freight` can ride on it. A member that is outside an
-    /// active set may be writing to the scratch already, so active sets take only cargo.
-    #[inline(always)]
-    pub(super) fn buffer_for(&self, freight: Freight) -> Option<u64> {
-        let size = self.world.control.scratch;
-        if self.is_cargo(freight) {
-            // Totals, and the answers that binding a lane needs, are in the work area's first half.
-            return Some(self.area.work + self.world.control.work() as u64 / 2);
-        }
-        let second = self.world.slots[self.team.slot].parity.load(Relaxed);
-        (freight.lens(self.team.size()).0 <= size && !self.team.is_active_set())
-            .then(|| self.area.scratch + u64::from(second) * size as u64)
-    }
-
-    /// An exchange with `freight`, whose [buffer](Self::buffer_for) this member has `loaded`. Once it
-    /// has ended, no put is still reading that buffer when the next is loaded.
-    #[inline(always)]
-    pub(super) async fn carry(&self, loaded: Result<()>, freight: Freight) -> Result<()> {
-        let outcome = self.exchange(loaded.err(), Fold::Max, 0, freight).await;
-        // A team takes turns with two scratch buffers, so there the exchanges see to it. But cargo
-        // has one buffer, and a team that was split off may give its slot to another.
-        if !self.task.context.is_idle() && (self.is_cargo(freight) || self.team.is_split()) {
-            let flushed = self.task.flush(Peers::All, Completion::Local).await;
-            return outcome.and(flushed);
-        }
-        outcome.map(drop)
     }
 
     #[inline]
@@ -264,17 +243,18 @@ impl Run<'_> {
     ) -> Exchange {
         let (buffer, is_cargo) = match freight {
             Freight::None => (0, false),
-            _ => (self.buffer_for(freight).expect("the freight fits"), self.is_cargo(freight)),
+            _ if self.is_cargo(freight) => (self.cargo_area(), true),
+            _ => (self.next_scratch(), false),
         };
+        let is_flat = self.team.machines.is_none()
+            || !matches!(freight, Freight::None)
+            || matches!(fold, Fold::RunningSum);
         if !self.team.is_active_set() {
             let parity = &self.world.slots[self.team.slot].parity;
             parity.store(!parity.load(Relaxed), Relaxed);
         }
         self.in_step.set(false);
-        let news = own_error.map(|error| match error {
-            Error::PeerFailed { .. } | Error::PeerFinished { .. } => encode(error),
-            _ => encode(&Error::FailedElsewhere { pe: self.world.pe }),
-        });
+        let news = own_error.map(|error| encode(&self.news_of(error)));
         let (number, signature) = (number.min(MAX_PAYLOAD), self.signature >> 3 & SIGNATURE);
         Exchange {
             fold,
@@ -284,20 +264,55 @@ impl Run<'_> {
             signature,
             number,
             news,
-            distance: 1,
+            is_flat,
+            round: 0,
             has_sent: false,
         }
+    }
+
+    /// How the other members hear of this one's `error`.
+    #[inline(always)]
+    fn news_of(&self, error: &Error) -> Error {
+        match error {
+            Error::PeerFailed { .. } | Error::PeerFinished { .. } => *error,
+            _ => Error::FailedElsewhere { pe: self.world.pe },
+        }
+    }
+
+    /// Passes on an error that this member has had between two rounds.
+    pub(super) fn report_own(&self, exchange: &mut Exchange, error: &Error) {
+        exchange.report(self.news_of(error));
+    }
+
+    /// The present round of `exchange`, unless all have ended.
+    #[inline(always)]
+    fn round(&self, exchange: &Exchange) -> Option<Round> {
+        if exchange.is_flat {
+            self.flat_round(exchange)
+        } else {
+            self.round_by_machine(exchange.round)
+        }
+    }
+
+    #[inline(always)]
+    fn flat_round(&self, exchange: &Exchange) -> Option<Round> {
+        let (team, distance) = (self.team, exchange.distance());
+        (distance < team.size()).then(|| Round::among(Group::whole(team), team.rank(), distance))
     }
 
     /// Does the rounds for which stores and a short spin are enough. Says whether that was all.
     #[inline(always)]
     pub(super) fn hurry(&self, exchange: &mut Exchange) -> bool {
         let context = &self.task.context;
-        while exchange.distance < self.team.size() {
-            let (to, from) = self.partners(exchange.distance);
+        if !exchange.is_flat {
+            return false;
+        }
+        while let Some(round @ Round { to: Some(to), from: Some(from), .. }) =
+            self.flat_round(exchange)
+        {
             let Some(outbox) = self.outbox(to) else { return false };
             // SAFETY: the only buffer is in the control segment, and a message's word is aligned.
-            if !unsafe { context.try_mapped(&self.message(exchange, to, outbox)) } {
+            if !unsafe { context.try_mapped(&self.message(exchange, round, to, outbox)) } {
                 return false;
             }
             outbox.advance();
@@ -311,17 +326,25 @@ impl Run<'_> {
                 return false;
             };
             exchange.hear(self.team.rank(), from, Ok(word));
+            exchange.end_round();
         }
         self.in_step.set(true);
         true
     }
 
     /// Does the rounds that are left, on any path.
-    pub(super) async fn finish(&self, exchange: &mut Exchange) -> Result<()> {
-        while exchange.distance < self.team.size() {
-            let (to, from) = self.partners(exchange.distance);
-            if !exchange.has_sent {
-                match self.send(exchange, to).await {
+    pub(super) fn finish(&self, exchange: &mut Exchange) -> impl Future<Output = Result<()>> {
+        self.advance(exchange, u32::MAX)
+    }
+
+    /// Goes on until that many `rounds` have ended, or all have.
+    pub(super) async fn advance(&self, exchange: &mut Exchange, rounds: u32) -> Result<()> {
+        while let Some(round) = self.round(exchange) {
+            if exchange.round >= rounds {
+                return Ok(());
+            }
+            if let Some(to) = round.to.filter(|_| !exchange.has_sent) {
+                match self.send(exchange, round, to).await {
                     // A member that has finished is bad news to pass on, and no reason to leave.
                     Err(Error::PeerFinished { .. }) => exchange.report(self.world.gone_error(to)),
                     outcome => outcome?,
@@ -329,14 +352,17 @@ impl Run<'_> {
                 exchange.has_sent = true;
                 self.wake(to).await;
             }
-            let heard = self.receive(from, exchange).await?;
-            exchange.hear(self.team.rank(), from, heard);
+            if let Some(from) = round.from {
+                let heard = self.receive(from, exchange).await?;
+                exchange.hear(self.team.rank(), from, heard);
+            }
+            exchange.end_round();
         }
         self.in_step.set(true);
         Ok(())
     }
 
-    async fn send(&self, exchange: &Exchange, to: usize) -> Result<()> {
+    async fn send(&self, exchange: &Exchange, round: Round, to: usize) -> Result<()> {
         let outbox = match self.outbox(to) {
             Some(outbox) => outbox,
             None => self.bind_lane(to).await?,
@@ -345,7 +371,7 @@ impl Run<'_> {
             self.world.slots[self.team.slot].used_ring.store(true, Relaxed);
         }
         // SAFETY: the only buffer is in the control segment, and a message's word is aligned.
-        unsafe { self.task.start(self.message(exchange, to, outbox), false) }.await?;
+        unsafe { self.task.start(self.message(exchange, round, to, outbox), false) }.await?;
         outbox.advance();
         Ok(())
     }
@@ -359,20 +385,11 @@ impl Run<'_> {
         self.world.ring(Doorbell::of_message(self.world.pe, pe));
     }
 
-    /// The PE that this member sends to in the round of `distance`, and the PE that it hears from.
-    #[inline(always)]
-    fn partners(&self, distance: usize) -> (usize, usize) {
-        let (rank, size) = (self.team.rank(), self.team.size());
-        let above = if rank + distance < size { rank + distance } else { rank + distance - size };
-        let below = if rank >= distance { rank - distance } else { rank + size - distance };
-        (self.team.pe_of(above), self.team.pe_of(below))
-    }
-
     /// What this member sends in the present round.
     #[inline(always)]
-    fn message(&self, exchange: &Exchange, to: usize, outbox: Messages<'_>) -> Work {
+    fn message(&self, exchange: &Exchange, round: Round, to: usize, outbox: Messages<'_>) -> Work {
         let signal = outbox.signal(exchange.news.unwrap_or(exchange.signature | exchange.number));
-        let load = exchange.freight.load(self.team.rank(), self.team.size(), exchange.distance);
+        let load = exchange.freight.load(round.position, round.size, round.distance);
         let Some((len, place)) = load.filter(|_| exchange.news.is_none()) else {
             return Work::signal(to, signal);
         };
@@ -380,7 +397,11 @@ impl Run<'_> {
             true => outbox.cargo(),
             false => self.offset_on(to, exchange.buffer) + place as u64,
         };
-        let transfer = Transfer::Put { source: self.world.control_address(exchange.buffer), len };
+        let from = match exchange.freight {
+            Freight::Piece { from, .. } => from,
+            _ => exchange.buffer,
+        };
+        let transfer = Transfer::Put { source: self.world.control_address(from), len };
         Work { pe: to, offset, transfer, signal: Some(signal) }
     }
 
@@ -390,7 +411,7 @@ impl Run<'_> {
         if !exchange.is_cargo {
             return None;
         }
-        let (rank, size, distance) = (self.team.rank(), self.team.size(), exchange.distance);
+        let (rank, size, distance) = (self.team.rank(), self.team.size(), exchange.distance());
         let sender = if rank >= distance { rank - distance } else { rank + size - distance };
         let (len, place) = exchange.freight.load(sender, size, distance)?;
         Some((self.world.control_address(exchange.buffer + place as u64), len))

@@ -1,6 +1,6 @@
 //! Collectives in which every member sends to every other: collect, fcollect and all-to-all.
 
-use super::exchange::Freight;
+use super::freight::Freight;
 use super::{Arrays, Call, Fold, Run, Span};
 use crate::context::task::Task;
 use crate::error::{require, span};
@@ -86,8 +86,11 @@ impl Task<'_> {
         let arrays = arrays
             .and_then(|arrays| arrays.needing(arrays.from.len.saturating_mul(team.size()), false));
         Run::perform(self, team, Call::FixedCollect, Arrays::signature(&arrays, 0), async |run| {
+            if let (Ok(arrays), Some(machines)) = (arrays, run.machines()) {
+                return run.fcollect_by_machine(&machines, arrays).await;
+            }
             if let Ok(Arrays { to, from, .. }) = arrays
-                && let Some(scratch) = run.gathering_buffer(from.len)
+                && let Some(scratch) = run.gathering_buffer(from.len).await?
             {
                 let block_of = run.gather(from, scratch).await?;
                 for rank in 0..team.size() {
@@ -114,15 +117,16 @@ impl Task<'_> {
             let rides = run.cargo_buffer(HEADER + AFTER_HEADER).is_some();
             let block = if rides { HEADER + AFTER_HEADER } else { HEADER };
             if let Ok(arrays) = arrays
-                && let Some(buffer) = run.gathering_buffer(block)
+                && let Some(buffer) = run.gathering_buffer(block).await?
             {
                 return run.collect_with_headers(arrays, buffer, block).await;
             }
+            let arrays = if team.machines.is_some() { Ok(run.meet(arrays).await?) } else { arrays };
             let (end, arrays) = run.fold(arrays, Fold::RunningSum, len).await?;
             let (total, ()) = run.fold(Ok(()), Fold::Max, end).await?;
-            let Arrays { to, from, unit } = run.sync(arrays.needing(total as usize, false)).await?;
-            run.conclude(run.push_to_all(from, to.offset + end - len)).await?;
-            Ok(total as usize / unit)
+            run.sync(arrays.needing(total as usize, false)).await?;
+            run.share_blocks(arrays, end as usize, total as usize).await?;
+            Ok(total as usize / arrays.unit)
         })
         .await
     }
@@ -155,6 +159,12 @@ impl Task<'_> {
                     let block = array_of(other) + (rank * len) as u64;
                     run.copy_locally(block, to.offset + (other * len) as u64, len).await?;
                 }
+                return Ok(());
+            }
+            if let Ok(arrays) = arrays
+                && let Some(passes) = run.plan_relay(count * arrays.unit)
+                && run.relay_strided(passes, arrays, strides, count).await?
+            {
                 return Ok(());
             }
             let Arrays { to, from, unit } = run.sync(arrays).await?;
@@ -199,14 +209,18 @@ impl Arrays {
 impl Run<'_> {
     /// The buffer in which one exchange can gather `block` bytes from every member, if it can.
     #[inline(always)]
-    pub(super) fn gathering_buffer(&self, block: usize) -> Option<u64> {
+    pub(super) fn gathering_buffer(
+        &self,
+        block: usize,
+    ) -> impl Future<Output = Result<Option<u64>>> {
         self.buffer_for(Freight::Gather { block })
     }
 
     /// The same only if that costs no more than the bare exchange, as the blocks fit its messages.
     #[inline(always)]
     pub(super) fn cargo_buffer(&self, block: usize) -> Option<u64> {
-        self.gathering_buffer(block).filter(|_| self.is_cargo(Freight::Gather { block }))
+        let fits = self.team.machines.is_none() && self.is_cargo(Freight::Gather { block });
+        fits.then(|| self.cargo_area())
     }
 
     /// Gathers every member's `from` in `buffer`, and returns where each rank's block is.
@@ -265,9 +279,20 @@ impl Run<'_> {
             if !has_room {
                 self.sync(arrays.needing(total as usize, false)).await?;
             }
-            self.conclude(self.push_to_all(from, to.offset + start)).await?;
+            self.share_blocks(arrays, start as usize + from.len, total as usize).await?;
         }
         Ok(total as usize / unit)
+    }
+
+    /// Ends a collect of `total` bytes, in which this member's block ends at `end`.
+    async fn share_blocks(&self, arrays: Arrays, end: usize, total: usize) -> Result<()> {
+        if self.team.is_wide()
+            && let Some(scratch) = self.flat_scratch_for(total.saturating_mul(2)).await?
+        {
+            return self.relay_collect(arrays, scratch, (end, total)).await;
+        }
+        let Arrays { to, from, .. } = arrays;
+        self.conclude(self.push_to_all(from, to.offset + (end - from.len) as u64)).await
     }
 
     async fn push_to_all(&self, from: Span, to: u64) -> Result<()> {

@@ -12,14 +12,18 @@ mod abandoned;
 mod agree;
 mod barrier;
 mod broadcast;
+mod by_machine;
 mod combiner;
 mod exchange;
+mod freight;
 mod gather;
 mod keyed;
+mod machines;
 mod messages;
 mod movement;
 mod nonblocking;
 mod reduce;
+mod relay;
 mod scan;
 mod slices;
 mod staging;
@@ -142,6 +146,8 @@ pub(crate) struct Run<'r> {
     /// Whether all members will end this call having made the same exchanges.
     in_step: Cell<bool>,
     ended_in_step: Cell<bool>,
+    /// Whether the members have [met](Self::meet).
+    has_met: Cell<bool>,
 }
 
 impl<'r> Run<'r> {
@@ -181,8 +187,8 @@ impl<'r> Run<'r> {
         let shape = 2 * team.size() as u64 + u64::from(team.is_active_set());
         let signature =
             arguments.into_iter().fold(mix(call as u64 ^ task.enclosing_call.get(), shape), mix);
-        let (in_step, ended_in_step) = (Cell::new(false), Cell::new(false));
-        Self { task, world, team, area: team.area(), signature, in_step, ended_in_step }
+        let (in_step, ended_in_step, has_met) = Default::default();
+        Self { task, world, team, area: team.area(), signature, in_step, ended_in_step, has_met }
     }
 
     /// Runs `body` as a collective. If the future is dropped before its end, the team is broken.

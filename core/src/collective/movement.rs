@@ -54,6 +54,13 @@ impl Run<'_> {
         self.settle(Completion::Remote).await
     }
 
+    /// Copies within this PE's control segment, between buffers that nobody else is using.
+    pub(super) fn copy_control(&self, from: u64, to: u64, len: usize) {
+        let [from, to] = [from, to].map(|offset| self.world.control_address(offset));
+        // SAFETY: both are `len` bytes of this run's buffers.
+        unsafe { crate::memory::copy(from, to, len) };
+    }
+
     /// Starts a copy between two places, at least one of them on this PE.
     async fn copy(
         &self,

@@ -1,4 +1,5 @@
-//! Reductions. Elements are always combined in rank order, so every member gets the same bits.
+//! Reductions. Elements are combined in rank order, or [machine by machine](super::by_machine). Either
+//! way every member gets the same bits.
 //!
 //! Small data is gathered everywhere, and each member combines it all. For large data each member
 //! reads and combines one share, and sends that to the others.
@@ -6,6 +7,7 @@
 use core::ptr::NonNull;
 
 use super::combiner::{Closure, Combiner};
+use super::machines::Group;
 use super::movement::share;
 use super::{Arrays, Call, Run, Span};
 use crate::context::task::Task;
@@ -162,8 +164,23 @@ impl Task<'_> {
                     .reduce_gathered(block_of, team.size(), &reducer, to.offset, block.len)
                     .await;
             }
-            let (arrays, block, reducer) = run.sync(call).await?;
-            run.conclude(run.reduce_share(block, arrays.to.offset, &reducer, false)).await
+            if let Ok((Arrays { to, from, .. }, Span { len, .. }, reducer)) = call
+                && from.len <= run.world.control.scratch
+                && let Some(passes) = run.plan_relay(len)
+            {
+                // The relay leaves this part of the work area alone.
+                let gathered =
+                    Arrays { to: Span { offset: run.cargo_area(), ..from }, from, unit: len };
+                if run.relay_strided(passes, gathered, [1, 1], 1).await? {
+                    let block_of = |rank| gathered.to.offset + (rank * len) as u64;
+                    return run
+                        .reduce_gathered(block_of, team.size(), &reducer, to.offset, len)
+                        .await;
+                }
+            }
+            let (Arrays { to, .. }, block, reducer) = run.sync(call).await?;
+            run.conclude(run.reduce_share(Group::whole(team), block, to.offset, &reducer, false))
+                .await
         })
         .await
     }
@@ -172,14 +189,21 @@ impl Task<'_> {
     pub async fn reduce(&self, team: &Team<'_>, call: Result<(Arrays, Reducer)>) -> Result<()> {
         let (call, signature) = Reducer::check(call);
         Run::perform(self, team, Call::Reduce, signature, async |run| {
+            if let (Ok((arrays, reducer)), Some(machines)) = (call, run.machines())
+                && arrays.from.len > 0
+                && reducer.may_regroup(machines.are_in_rank_order)
+            {
+                return run.reduce_by_machine(&machines, arrays, &reducer).await;
+            }
             if let Ok((arrays, reducer)) = call
-                && let Some(scratch) = run.gathering_buffer(arrays.from.len)
+                && let Some(scratch) = run.gathering_buffer(arrays.from.len).await?
             {
                 return run.reduce_small(arrays, &reducer, scratch, team.size()).await;
             }
             let (Arrays { to, from, .. }, reducer) = run.sync(call).await?;
             let (start, len) = share(from.len, reducer.unit, team.size(), team.rank());
             run.conclude(run.reduce_share(
+                Group::whole(team),
                 Span { offset: from.offset + start, len },
                 to.offset + start,
                 &reducer,
@@ -208,6 +232,16 @@ impl Reducer {
     /// How many times the room of its elements its totals take.
     fn growth(&self) -> usize {
         if matches!(self.operator, Operator::Widened(_)) { 2 } else { 1 }
+    }
+
+    /// Whether members may be combined in groups first. A caller's operator need not be commutative,
+    /// and totals that are wider than their elements must be rounded only once.
+    fn may_regroup(&self, keeps_rank_order: bool) -> bool {
+        match self.operator {
+            Operator::BuiltIn(_) => true,
+            Operator::Widened(_) => false,
+            Operator::Custom(_) | Operator::Closure(_) => keeps_rank_order,
+        }
     }
 
     fn signature(&self) -> u64 {
@@ -267,7 +301,7 @@ impl Run<'_> {
 
     /// The same, once the members' blocks of `len` bytes have been gathered.
     #[inline(always)]
-    async fn reduce_gathered(
+    pub(super) async fn reduce_gathered(
         &self,
         block_of: impl Fn(usize) -> u64,
         ranks: usize,
@@ -285,29 +319,35 @@ impl Run<'_> {
         self.copy_locally(self.area.work, to, len).await
     }
 
-    /// Reduces all members' bytes at `from` into `to`, on this member or on `everyone`. No other
-    /// member touches either range, so they may be the same.
-    async fn reduce_share(
+    /// Reduces the bytes at `from` on all of `group` into `to`, on this member or on `everyone` in the
+    /// group. No other member touches either range, so they may be the same.
+    pub(super) async fn reduce_share(
         &self,
+        group: Group<'_>,
         from: Span,
         to: u64,
         reducer: &Reducer,
         everyone: bool,
     ) -> Result<()> {
         let (tile, me) = (self.tile(reducer), self.team.rank());
-        if from.len > tile && self.reduce_by_transport(from, to, reducer, everyone)? {
+        if from.len > tile
+            && group.is_whole()
+            && self.reduce_by_transport(from, to, reducer, everyone)?
+        {
             return Ok(());
         }
         for done in (0..from.len).step_by(tile) {
             let (source, target) = (from.offset + done as u64, to + done as u64);
             let len = tile.min(from.len - done);
-            let total = match self.reduce_mapped(source, target, len, reducer) {
+            let total = match self.reduce_mapped(group, source, target, len, reducer) {
                 Some(()) => target,
-                None => self.reduce_pulled(source, len, reducer).await?,
+                None => {
+                    let (source, room) = (Span { offset: source, len }, self.world.control.work());
+                    self.reduce_pulled(group, source, reducer, room).await?
+                }
             };
-            for rank in
-                self.ranks().filter(|&rank| if rank == me { total != target } else { everyone })
-            {
+            let others = everyone.then(|| group.others()).into_iter().flatten();
+            for rank in others.chain((total != target).then_some(me)) {
                 self.push(total, rank, target, len).await?;
             }
             self.settle(Completion::Local).await?;
@@ -346,19 +386,26 @@ impl Run<'_> {
 
     /// Reduces a tile straight from the members' memory to this member's `to`, if all are mapped.
     /// Only the last step writes there, so giving up leaves the sources as they were.
-    fn reduce_mapped(&self, from: u64, to: u64, len: usize, reducer: &Reducer) -> Option<()> {
+    fn reduce_mapped(
+        &self,
+        group: Group<'_>,
+        from: u64,
+        to: u64,
+        len: usize,
+        reducer: &Reducer,
+    ) -> Option<()> {
         let Operator::BuiltIn(routine) = reducer.operator else { return None };
         let mapped = |pe, offset| self.task.context.mapped(pe, offset, len);
-        let last = self.team.size() - 1;
+        let last = group.size - 1;
         if last == 0 {
             return None;
         }
         let (target, work) =
             (mapped(self.world.pe, to)?, self.world.control_address(self.area.work));
-        let mut total = mapped(self.team.pe_of(0), from)?;
-        for rank in 1..=last {
-            let sources = [total, mapped(self.team.pe_of(rank), from)?];
-            total = if rank == last { target } else { work };
+        let mut total = mapped(group.pe(0), from)?;
+        for nth in 1..=last {
+            let sources = [total, mapped(group.pe(nth), from)?];
+            total = if nth == last { target } else { work };
             // SAFETY: each has `len` bytes. The work area is apart from the arrays, which have been
             // checked to be the same or disjoint.
             unsafe { routine(total, sources, len / reducer.unit) };
@@ -367,14 +414,21 @@ impl Run<'_> {
     }
 
     /// Reduces a tile into the work area, and returns that. Behind the total it holds as many
-    /// members' tiles as fit.
-    async fn reduce_pulled(&self, from: u64, len: usize, reducer: &Reducer) -> Result<u64> {
-        let (work, size) = (self.area.work, self.team.size());
-        let at_once = self.world.control.work() / len - reducer.growth();
-        self.pull(0, from, work, len).await?;
+    /// members' tiles as fit in the first `room` bytes.
+    pub(super) async fn reduce_pulled(
+        &self,
+        group: Group<'_>,
+        Span { offset: from, len }: Span,
+        reducer: &Reducer,
+        room: usize,
+    ) -> Result<u64> {
+        let (work, size) = (self.area.work, group.size);
+        let at_once = room / len - reducer.growth();
+        self.pull(group.rank(0), from, work, len).await?;
         for first in (1..size).step_by(at_once) {
-            let batch = (first..size.min(first + at_once))
-                .map(|rank| (rank, work + ((rank - first + reducer.growth()) * len) as u64));
+            let batch = (first..size.min(first + at_once)).map(|nth| {
+                (group.rank(nth), work + ((nth - first + reducer.growth()) * len) as u64)
+            });
             for (rank, place) in batch.clone() {
                 self.pull(rank, from, place, len).await?;
             }

@@ -46,7 +46,7 @@ impl Task<'_> {
         Run::perform(self, team, name, signature, async |run| {
             let ranks = team.rank() + usize::from(inclusive);
             if let Ok((arrays, reducer)) = call
-                && let Some(scratch) = run.gathering_buffer(arrays.from.len)
+                && let Some(scratch) = run.gathering_buffer(arrays.from.len).await?
             {
                 return run.reduce_small(arrays, &reducer, scratch, ranks).await;
             }

@@ -68,6 +68,8 @@ pub(crate) struct TeamArea {
     pub(crate) answer: u64,
     /// A byte for each PE: its slot for this team, if members have different ones. Local.
     pub(crate) slots: u64,
+    /// Where its [`MachineTables`] begin. Local.
+    machines: u64,
     /// Two buffers of `Control::scratch` bytes, which members write in turn.
     pub(crate) scratch: u64,
     /// `Control::work` bytes that only this PE writes.
@@ -91,6 +93,21 @@ impl TeamArea {
     }
 }
 
+/// Tables of 32-bit numbers that say which of a team's members share a machine.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MachineTables {
+    /// Six numbers about the whole team.
+    pub(crate) summary: u64,
+    /// For the lowest PE of a machine: that machine's number in the team.
+    pub(crate) numbers: u64,
+    /// The members' ranks, machine after machine.
+    pub(crate) ranks: u64,
+    /// Where each machine begins in `ranks`, and where the last ends.
+    pub(crate) starts: u64,
+}
+
+const SUMMARY: u64 = 6 * 4;
+
 /// What a PE has for one lane in each direction between itself and one peer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lane {
@@ -106,7 +123,8 @@ pub(crate) struct Lane {
 
 impl Control {
     pub(crate) fn new(pes: usize, teams: usize, scratch: usize) -> Self {
-        let (pes, first_team) = (pes as u64, Self::mailbox(pes).next_multiple_of(LINE));
+        let first_team = (Self::first_neighbours(pes) + 4 * pes as u64).next_multiple_of(LINE);
+        let pes = pes as u64;
         let has_cargo = pes <= MOST_PES_WITH_CARGO && scratch >= LEAST_SCRATCH_WITH_CARGO;
         let cargo = if has_cargo { CARGO } else { 0 };
         let mut control = Self { pes, teams, scratch, cargo, first_team, ..Self::default() };
@@ -120,7 +138,8 @@ impl Control {
         control.first_list_word = control.world_staging + control.staging(0).len as u64;
         control.first_list_lane = control.list_words(pes as usize, 0).asked.next_multiple_of(LINE);
         // A fixed amount is shared among the peers, until each has only a small part of it.
-        let for_each_peer = (teams * scratch / (pes as usize - 1).max(1)).max(scratch / 2);
+        let for_each_peer =
+            (teams * scratch / (pes as usize - 1).max(1)).max((scratch / 2).min(4096));
         control.list_lane_bytes = (for_each_peer / LANES).next_multiple_of(64);
         control
     }
@@ -166,9 +185,32 @@ impl Control {
         let counts = arrivals + (2 * message_len * self.pes).next_multiple_of(LINE);
         let abandoned = counts + 8 * self.pes;
         let (answer, slots) = (abandoned + 8, abandoned + 16);
-        let scratch = (slots + self.pes).next_multiple_of(LINE);
+        let machines = (slots + self.pes).next_multiple_of(4);
+        let scratch = (machines + SUMMARY + 12 * self.pes + 4).next_multiple_of(LINE);
         let work = scratch + 2 * self.scratch as u64;
-        TeamArea { arrivals, message_len, counts, abandoned, answer, slots, scratch, work }
+        TeamArea {
+            arrivals,
+            message_len,
+            counts,
+            abandoned,
+            answer,
+            slots,
+            machines,
+            scratch,
+            work,
+        }
+    }
+
+    pub(crate) fn machine_tables(&self, slot: usize) -> MachineTables {
+        let (summary, table) = (self.team(slot).machines, 4 * self.pes);
+        let numbers = summary + SUMMARY;
+        MachineTables { summary, numbers, ranks: numbers + table, starts: numbers + 2 * table }
+    }
+
+    /// A 32-bit number for each PE: the lowest PE on its machine. Local.
+    #[inline]
+    pub(crate) fn first_neighbours(pes: usize) -> u64 {
+        Self::mailbox(pes)
     }
 
     /// The size of a team's staging area. Each half has at least 8 bytes for every member.

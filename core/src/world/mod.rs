@@ -44,6 +44,8 @@ pub struct World<'a> {
     pub(crate) used_windows: AtomicU64,
     /// The size of the shared team, and this PE's rank in it.
     pub(crate) shared: (usize, usize),
+    /// Whether the team of all PEs has several machines, some with several PEs.
+    pub(crate) has_machines: bool,
     pub(crate) links: AtomicUsize,
     losses: failure::Losses,
     memory: start::Memory<'a>,

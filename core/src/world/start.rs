@@ -16,7 +16,7 @@ use crate::segment::WINDOW_BITS;
 use crate::team::BUILT_IN_TEAMS;
 use crate::{
     Allocator, Block, Bootstrap, Endpoint, Error, Growth, MAX_PES, Peer, Reactor, Result, Segment,
-    SymmetricHeap, Transport, Wait, World,
+    SymmetricHeap, Team, Transport, Wait, World,
 };
 
 /// What a [`World`] is built from. [`Parts::new`] takes what is needed; the other fields can then be set.
@@ -100,6 +100,12 @@ impl<'a> Parts<'a> {
     #[must_use]
     pub fn small(self) -> Self {
         Self { teams: BUILT_IN_TEAMS, scratch: 128, heap_align: 64, ..self }
+    }
+
+    /// A [`scratch`](Self::scratch) with which a job of `pes` gathers a few words from each in one
+    /// exchange: 8 KiB up to 128 PEs, and at most 64 KiB.
+    pub fn scratch_for(pes: usize) -> usize {
+        (64 * pes.clamp(128, 1024)).next_multiple_of(128)
     }
 
     /// How many bytes the library takes from `allocator` in a job of `pes`, beside the heap.
@@ -186,6 +192,16 @@ fn gather<'t, T>(
     }
 }
 
+/// Keeps the lowest PE that each has mapped, which stands for its machine.
+fn note_first_neighbours(control: &Segment, reports: &[Report]) {
+    let base = control.region.host.expect("checked when it was allocated");
+    for (pe, report) in reports.iter().enumerate() {
+        let offset = Control::first_neighbours(reports.len()) as usize + 4 * pe;
+        // SAFETY: an aligned word of the control segment.
+        unsafe { crate::memory::store(base.add(offset), report[2].min(pe as u64), 4) };
+    }
+}
+
 impl<'a> World<'a> {
     /// Builds this PE's world. All PEs call it together, and it fails on all if it fails on one.
     ///
@@ -237,8 +253,14 @@ impl<'a> World<'a> {
                 let outcome = unsafe { memory.transports.attach(&owned.segment, bootstrap) };
                 let mapped =
                     outcome.is_ok() && memory.transports.maps_all(&owned.segment, bootstrap);
-                let ((), reports) =
-                    gather(bootstrap, table.reports(), outcome, [mapped.into(), 0, 0, 0])?;
+                let is_mapped =
+                    |&other: &usize| memory.transports.mapped(&owned.segment, other).is_some();
+                let first = outcome.ok().and_then(|()| (0..pe).find(is_mapped));
+                let report = [mapped.into(), first.unwrap_or(pe) as u64, 0, 0];
+                let ((), reports) = gather(bootstrap, table.reports(), outcome, report)?;
+                if owned.segment == memory.control.segment {
+                    note_first_neighbours(&owned.segment, reports);
+                }
                 *all_mapped = reports.iter().all(|report| report[1] == 1);
             }
             (memory, all_mapped)
@@ -272,6 +294,7 @@ impl<'a> World<'a> {
             used_slots: AtomicU64::new((1 << BUILT_IN_TEAMS) - 1),
             used_windows: AtomicU64::new((1 << memory.heap.segment.windows().end) - 1),
             shared: (0, 0),
+            has_machines: false,
             links: AtomicUsize::new(0),
             losses: Default::default(),
             memory,
@@ -279,6 +302,8 @@ impl<'a> World<'a> {
         world.open_routes(&world.memory.control.segment, bootstrap, all_mapped[0]);
         world.open_routes(&world.memory.heap.segment, bootstrap, all_mapped[1]);
         world.shared = world.list_shared_team();
+        let has_machines = Team::of_all(&world).list_machines();
+        world.has_machines = has_machines;
         Ok(world)
     }
 

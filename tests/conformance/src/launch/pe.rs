@@ -64,7 +64,7 @@ impl<T: Transport, F: Encode> Pe<'_, T, F> {
             &mut blocks,
             heap,
         );
-        parts.teams = TEAMS;
+        (parts.teams, parts.scratch) = (TEAMS, Parts::scratch_for(parts.peers.len()));
         // SAFETY: the world is dropped when this function ends.
         let world = unsafe { World::new(parts, &mut member) }?;
         let running = Running { pe: self, world: &world, roster };

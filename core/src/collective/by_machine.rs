@@ -1,0 +1,245 @@
+//! Collectives of a team that spans [`Machines`]. Data is combined within each machine first, so
+//! that it crosses the network once for each machine and not once for each member.
+//!
+//! An exchange goes up a binomial tree to each machine's leader, across the leaders, and down the
+//! trees again. Small data crosses with the leaders' messages. Large data is cut into a slice for
+//! each place that all machines have, and the members in that place see to it.
+
+use super::exchange::Round;
+use super::freight::Freight;
+use super::machines::{Group, Machines};
+use super::movement::share;
+use super::{Arrays, Fold, Reducer, Run, Span};
+use crate::{Completion, Result};
+
+fn rounds_for(members: usize) -> u32 {
+    members.next_power_of_two().ilog2()
+}
+
+impl Run<'_> {
+    #[inline]
+    pub(super) fn machines(&self) -> Option<Machines> {
+        self.team.machines.map(|slot| Machines::of(self.world, slot.into()))
+    }
+
+    /// How many rounds the way up the tree takes, and how many the way across the leaders.
+    fn stages(&self, machines: &Machines) -> (u32, u32) {
+        (rounds_for(machines.neighbours(self.team).size), rounds_for(machines.count))
+    }
+
+    /// What this member does in round `number` of an exchange, unless that is past the last.
+    pub(super) fn round_by_machine(&self, number: u32) -> Option<Round> {
+        let machines = self.machines()?;
+        let ((up, across), place) = (self.stages(&machines), machines.place);
+        if (up..up + across).contains(&number) {
+            let leaders = machines.in_place(self.team, 0);
+            let round = Round::among(leaders, machines.mine, 1 << (number - up));
+            return Some(if place == 0 { round } else { Round { to: None, from: None, ..round } });
+        }
+        let level = if number < up { number } else { (2 * up + across).checked_sub(number + 1)? };
+        let (neighbours, distance) = (machines.neighbours(self.team), 1 << level);
+        let parent = (place % (2 * distance) == distance).then(|| neighbours.pe(place - distance));
+        let has_child = place % (2 * distance) == 0 && place + distance < neighbours.size;
+        let child = has_child.then(|| neighbours.pe(place + distance));
+        let (to, from) = if number < up { (parent, child) } else { (child, parent) };
+        Some(Round { to, from, position: place, size: neighbours.size, distance })
+    }
+
+    /// One exchange, after which every member has the first `len` bytes of its leader's scratch.
+    /// Once its neighbours have arrived, a leader runs `load`, and then passes `freight` across.
+    async fn through_leaders(
+        &self,
+        machines: &Machines,
+        (scratch, len): (u64, usize),
+        freight: Freight,
+        load: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let (up, across) = self.stages(machines);
+        let mut exchange = self.open(None, Fold::Max, 0, Freight::None).into_scratch(scratch);
+        self.advance(&mut exchange, up).await?;
+        let mut loaded = Ok(());
+        if machines.place == 0 && exchange.is_all_good() {
+            loaded = load.await.and(self.settle(Completion::Remote).await);
+        }
+        if let Err(error) = &loaded {
+            self.report_own(&mut exchange, error);
+        }
+        exchange.freight = freight;
+        self.advance(&mut exchange, up + across).await?;
+        exchange.freight = Freight::Piece { from: scratch, len, place: 0 };
+        self.finish(&mut exchange).await?;
+        loaded.and(self.verdict(&exchange)).and(self.release_buffers().await)
+    }
+
+    /// Gathers a `block` of bytes from each machine, which `load` puts at the start of `scratch`.
+    /// Returns where each machine's block is.
+    async fn gather_from_machines<F: Future<Output = Result<()>>>(
+        &self,
+        machines: &Machines,
+        scratch: u64,
+        block: usize,
+        load: F,
+    ) -> Result<impl Fn(usize) -> u64 + use<F>> {
+        let Machines { count, mine, .. } = *machines;
+        let freight = Freight::Gather { block };
+        self.through_leaders(machines, (scratch, count * block), freight, load).await?;
+        Ok(move |machine: usize| scratch + ((mine + count - machine) % count * block) as u64)
+    }
+
+    /// The slice of `len` bytes that this member sees to, if its place has one.
+    fn slice(machines: &Machines, len: usize, unit: usize) -> (u64, usize) {
+        if machines.place < machines.fewest {
+            share(len, unit, machines.fewest, machines.place)
+        } else {
+            (0, 0)
+        }
+    }
+
+    /// The members that see to the same slice as this one, on any machine.
+    fn counterparts(&self, machines: &Machines) -> Group<'_> {
+        machines.in_place(self.team, machines.place.min(machines.fewest - 1))
+    }
+
+    pub(super) async fn broadcast_by_machine(
+        &self,
+        machines: &Machines,
+        Arrays { to, from, .. }: Arrays,
+        root: usize,
+    ) -> Result<()> {
+        let is_root = self.team.rank() == root;
+        let root_machine = machines.machine_of(self.team, root);
+        let keeps_destination = is_root && (self.team.is_active_set() || to == from);
+        let own_len = if keeps_destination { 0 } else { from.len };
+        if let Some(scratch) = self.scratch_for(from.len).await? {
+            let load = async {
+                let len = if machines.mine == root_machine { from.len } else { 0 };
+                self.pull(root, from.offset, scratch, len).await
+            };
+            let freight = Freight::Spread { root: root_machine, len: from.len };
+            self.through_leaders(machines, (scratch, from.len), freight, load).await?;
+            return self.copy_locally(scratch, to.offset, own_len).await;
+        }
+
+        self.sync(Ok(())).await?;
+        let (slice, slice_len) = Self::slice(machines, from.len, 1);
+        let (source, target) = (from.offset + slice, to.offset + slice);
+        self.conclude(async {
+            if is_root {
+                return self.copy_locally(from.offset, to.offset, own_len).await;
+            }
+            if machines.mine == root_machine {
+                return self.pull(root, source, target, slice_len).await;
+            }
+            // On the other machines each reads a part of its slice, so the root sends each byte once.
+            let nth = machines.mine - usize::from(machines.mine > root_machine);
+            let (start, len) = share(slice_len, 1, machines.count - 1, nth);
+            self.pull(root, source + start, target + start, len).await?;
+            self.settle(Completion::Remote).await?;
+            let counterparts = self.counterparts(machines);
+            for rank in
+                counterparts.others().filter(|&rank| rank != counterparts.rank(root_machine))
+            {
+                self.push(target + start, rank, target + start, len).await?;
+            }
+            Ok(())
+        })
+        .await?;
+        self.conclude(async {
+            for rank in machines.neighbours(self.team).others().filter(|&rank| rank != root) {
+                self.push(if is_root { source } else { target }, rank, target, slice_len).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub(super) async fn fcollect_by_machine(
+        &self,
+        machines: &Machines,
+        Arrays { to, from, .. }: Arrays,
+    ) -> Result<()> {
+        let (neighbours, place_of) =
+            (machines.neighbours(self.team), |rank: usize| to.offset + (rank * from.len) as u64);
+        let block = machines.most * from.len;
+        if let Some(scratch) = self.scratch_for(block.saturating_mul(machines.count)).await? {
+            let load = async {
+                for place in 0..neighbours.size {
+                    let at = scratch + (place * from.len) as u64;
+                    self.pull(neighbours.rank(place), from.offset, at, from.len).await?;
+                }
+                Ok(())
+            };
+            let block_of = self.gather_from_machines(machines, scratch, block, load).await?;
+            for machine in 0..machines.count {
+                let members = machines.members(self.team, machine);
+                for place in 0..members.size {
+                    let at = block_of(machine) + (place * from.len) as u64;
+                    self.copy_locally(at, place_of(members.rank(place)), from.len).await?;
+                }
+            }
+            return Ok(());
+        }
+
+        // A block goes to one member of each machine, which passes it on to its neighbours.
+        self.sync(Ok(())).await?;
+        let all = || (1..=machines.count).map(|step| (machines.mine + step) % machines.count);
+        self.conclude(async {
+            for members in all().map(|machine| machines.members(self.team, machine)) {
+                let receiver = members.rank(machines.place % members.size);
+                self.push(from.offset, receiver, place_of(self.team.rank()), from.len).await?;
+            }
+            Ok(())
+        })
+        .await?;
+        self.conclude(async {
+            for members in all().map(|machine| machines.members(self.team, machine)) {
+                for place in (machines.place..members.size).step_by(neighbours.size) {
+                    let at = place_of(members.rank(place));
+                    for rank in neighbours.others() {
+                        self.push(at, rank, at, from.len).await?;
+                    }
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Combines each machine's members in rank order, and then the machines in theirs.
+    pub(super) async fn reduce_by_machine(
+        &self,
+        machines: &Machines,
+        Arrays { to, from, .. }: Arrays,
+        reducer: &Reducer,
+    ) -> Result<()> {
+        let neighbours = machines.neighbours(self.team);
+        if let Some(scratch) = self.scratch_for(from.len.saturating_mul(machines.count)).await? {
+            let load = async {
+                // Other leaders may be writing to a set's scratch, at the end of the work area.
+                let room = self.world.control.work() - self.world.control.scratch;
+                let total = self.reduce_pulled(neighbours, from, reducer, room).await?;
+                self.copy_locally(total, scratch, from.len).await
+            };
+            let block_of = self.gather_from_machines(machines, scratch, from.len, load).await?;
+            return self
+                .reduce_gathered(block_of, machines.count, reducer, to.offset, from.len)
+                .await;
+        }
+
+        self.sync(Ok(())).await?;
+        let (slice, len) = Self::slice(machines, from.len, reducer.unit);
+        let (mine, total) = (Span { offset: from.offset + slice, len }, to.offset + slice);
+        self.conclude(self.reduce_share(neighbours, mine, total, reducer, false)).await?;
+        let (start, part_len) = share(len, reducer.unit, machines.count, machines.mine);
+        let (part, across) =
+            (Span { offset: total + start, len: part_len }, self.counterparts(machines));
+        self.conclude(self.reduce_share(across, part, part.offset, reducer, true)).await?;
+        self.conclude(async {
+            for rank in neighbours.others() {
+                self.push(total, rank, total, len).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,156 @@
+//! The data that rides on an exchange, and the buffers that it goes through.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::{Fold, MAX_PAYLOAD, Run};
+use crate::{Completion, Peers, Result};
+
+/// The data that rides on an exchange, from buffer to buffer: as the messages' cargo if it fits, and
+/// otherwise by puts to the team's scratch.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Freight {
+    None,
+    /// Each starts with its block first. It ends with block `i` from the rank `i` below it.
+    Gather {
+        block: usize,
+    },
+    /// The root starts with the bytes, and everyone ends with them.
+    Spread {
+        root: usize,
+        len: usize,
+    },
+    /// For one round or stage: the bytes at `from` in the sender's control segment go to `place` in
+    /// the receiver's buffer.
+    Piece {
+        from: u64,
+        len: usize,
+        place: usize,
+    },
+}
+
+impl Freight {
+    /// How many bytes a member ends with, and the most that one message takes.
+    #[inline(always)]
+    fn lens(self, size: usize) -> (usize, usize) {
+        match self {
+            Self::None => (0, 0),
+            Self::Gather { block } => (block.saturating_mul(size), block.saturating_mul(size / 2)),
+            Self::Spread { len, .. } | Self::Piece { len, .. } => (len, len),
+        }
+    }
+
+    /// How many bytes go from the start of the sender's buffer, and where in the receiver's.
+    #[inline(always)]
+    pub(super) fn load(self, rank: usize, size: usize, distance: usize) -> Option<(usize, usize)> {
+        match self {
+            Self::None => None,
+            Self::Gather { block } => {
+                Some((distance.min(size - distance) * block, distance * block))
+            }
+            Self::Spread { root, len } => {
+                let from_root = if rank >= root { rank - root } else { rank + size - root };
+                (from_root < distance && from_root + distance < size).then_some((len, 0))
+            }
+            Self::Piece { len, place, .. } => (len > 0).then_some((len, place)),
+        }
+    }
+}
+
+impl Run<'_> {
+    /// Whether `freight` fits in the messages themselves.
+    #[inline(always)]
+    pub(super) fn is_cargo(&self, freight: Freight) -> bool {
+        let (cargo, (whole, most)) = (self.world.control.cargo, freight.lens(self.team.size()));
+        cargo > 0 && most <= cargo && whole <= 3 * cargo
+    }
+
+    /// Totals, and the answers that binding a lane needs, are in the work area's first half.
+    #[inline(always)]
+    pub(super) fn cargo_area(&self) -> u64 {
+        self.area.work + self.world.control.work() as u64 / 2
+    }
+
+    /// The scratch of the next exchange. A team takes turns with two. A member that is outside an
+    /// active set may be writing to those already, so a set uses the end of its work area.
+    #[inline(always)]
+    pub(super) fn next_scratch(&self) -> u64 {
+        let (control, slot) = (&self.world.control, &self.world.slots[self.team.slot]);
+        if self.team.is_active_set() {
+            self.area.work + (control.work() - control.scratch) as u64
+        } else {
+            self.area.scratch + u64::from(slot.parity.load(Relaxed)) * control.scratch as u64
+        }
+    }
+
+    /// The buffer of the next exchange, if `freight` can ride on it.
+    #[inline(always)]
+    pub(super) async fn buffer_for(&self, freight: Freight) -> Result<Option<u64>> {
+        let (len, is_cargo) = (freight.lens(self.team.size()).0, self.is_cargo(freight));
+        if len > self.world.control.scratch {
+            return Ok(None);
+        }
+        if self.team.machines.is_some() || (self.team.is_active_set() && !is_cargo) {
+            let scratch = self.flat_scratch_for(len).await?;
+            return Ok(scratch.map(|scratch| if is_cargo { self.cargo_area() } else { scratch }));
+        }
+        Ok(Some(if is_cargo { self.cargo_area() } else { self.next_scratch() }))
+    }
+
+    /// The scratch of the next exchange, if `len` bytes can ride on it.
+    ///
+    /// An active set first needs an exchange of its own. That shows that no member is still using
+    /// its work area for something else, and whether all have theirs at the same offset.
+    pub(super) async fn scratch_for(&self, len: usize) -> Result<Option<u64>> {
+        let is_set = self.team.is_active_set();
+        let is_worth_it = !is_set || self.team.machines.is_some() || self.team.is_wide();
+        if len > self.world.control.scratch || !is_worth_it {
+            return Ok(None);
+        }
+        if is_set {
+            let own = self.team.key.map_or(0, |_| self.team.slot as u64);
+            let (common, ()) = self.fold(Ok(()), Fold::Same, own).await?;
+            self.has_met.set(true);
+            if common == MAX_PAYLOAD {
+                return Ok(None);
+            }
+        }
+        Ok(Some(self.next_scratch()))
+    }
+
+    /// The same for a flat exchange.
+    pub(super) async fn flat_scratch_for(&self, len: usize) -> Result<Option<u64>> {
+        if self.scratch_for(len).await?.is_none() {
+            return Ok(None);
+        }
+        self.meet(Ok(())).await.map(|()| Some(self.next_scratch()))
+    }
+
+    /// Lets flat exchanges follow: a team that spans machines first needs a [`sync`](Self::sync).
+    pub(super) async fn meet<T>(&self, outcome: Result<T>) -> Result<T> {
+        if self.team.machines.is_none() || self.has_met.replace(true) {
+            return outcome;
+        }
+        self.sync(outcome).await
+    }
+
+    /// An exchange with `freight`, whose [buffer](Self::buffer_for) this member has `loaded`.
+    #[inline(always)]
+    pub(super) async fn carry(&self, loaded: Result<()>, freight: Freight) -> Result<()> {
+        let outcome = self.exchange(loaded.err(), Fold::Max, 0, freight).await;
+        // A team takes turns with two scratch buffers, so there the exchanges see to it. But cargo
+        // and sets have one buffer, and a team that was split off may give its slot to another.
+        if self.is_cargo(freight) || self.team.is_active_set() || self.team.is_split() {
+            return outcome.and(self.release_buffers().await);
+        }
+        outcome.map(drop)
+    }
+
+    /// Waits until no put is still reading a buffer.
+    #[inline(always)]
+    pub(super) async fn release_buffers(&self) -> Result<()> {
+        if self.task.context.is_idle() {
+            return Ok(());
+        }
+        self.task.flush(Peers::All, Completion::Local).await
+    }
+}
