@@ -243,8 +243,7 @@ impl Run<'_> {
     ) -> Exchange {
         let (buffer, is_cargo) = match freight {
             Freight::None => (0, false),
-            _ if self.is_cargo(freight) => (self.cargo_area(), true),
-            _ => (self.next_scratch(), false),
+            _ => (self.next_scratch(), self.is_cargo(freight)),
         };
         let is_flat = self.team.machines.is_none()
             || !matches!(freight, Freight::None)

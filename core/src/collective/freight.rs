@@ -64,12 +64,6 @@ impl Run<'_> {
         cargo > 0 && most <= cargo && whole <= 3 * cargo
     }
 
-    /// Totals, and the answers that binding a lane needs, are in the work area's first half.
-    #[inline(always)]
-    pub(super) fn cargo_area(&self) -> u64 {
-        self.area.work + self.world.control.work() as u64 / 2
-    }
-
     /// The scratch of the next exchange. A team takes turns with two. A member that is outside an
     /// active set may be writing to those already, so a set uses the end of its work area.
     #[inline(always)]
@@ -90,10 +84,9 @@ impl Run<'_> {
             return Ok(None);
         }
         if self.team.machines.is_some() || (self.team.is_active_set() && !is_cargo) {
-            let scratch = self.flat_scratch_for(len).await?;
-            return Ok(scratch.map(|scratch| if is_cargo { self.cargo_area() } else { scratch }));
+            return self.flat_scratch_for(len).await;
         }
-        Ok(Some(if is_cargo { self.cargo_area() } else { self.next_scratch() }))
+        Ok(Some(self.next_scratch()))
     }
 
     /// The scratch of the next exchange, if `len` bytes can ride on it.
@@ -137,9 +130,9 @@ impl Run<'_> {
     #[inline(always)]
     pub(super) async fn carry(&self, loaded: Result<()>, freight: Freight) -> Result<()> {
         let outcome = self.exchange(loaded.err(), Fold::Max, 0, freight).await;
-        // A team takes turns with two scratch buffers, so there the exchanges see to it. But cargo
-        // and sets have one buffer, and a team that was split off may give its slot to another.
-        if self.is_cargo(freight) || self.team.is_active_set() || self.team.is_split() {
+        // A team takes turns with two scratch buffers, so there the exchanges see to it. But a set
+        // has one buffer, and a team that was split off may give its slot to another.
+        if self.team.is_active_set() || self.team.is_split() {
             return outcome.and(self.release_buffers().await);
         }
         outcome.map(drop)

@@ -220,7 +220,7 @@ impl Run<'_> {
     #[inline(always)]
     pub(super) fn cargo_buffer(&self, block: usize) -> Option<u64> {
         let fits = self.team.machines.is_none() && self.is_cargo(Freight::Gather { block });
-        fits.then(|| self.cargo_area())
+        fits.then(|| self.next_scratch())
     }
 
     /// Gathers every member's `from` in `buffer`, and returns where each rank's block is.

@@ -169,8 +169,8 @@ impl Task<'_> {
                 && let Some(passes) = run.plan_relay(len)
             {
                 // The relay leaves this part of the work area alone.
-                let gathered =
-                    Arrays { to: Span { offset: run.cargo_area(), ..from }, from, unit: len };
+                let offset = run.area.work + run.world.control.work() as u64 / 2;
+                let gathered = Arrays { to: Span { offset, ..from }, from, unit: len };
                 if run.relay_strided(passes, gathered, [1, 1], 1).await? {
                     let block_of = |rank| gathered.to.offset + (rank * len) as u64;
                     return run
