@@ -2,6 +2,9 @@
 //!
 //! The transport needs an MPI library and is behind the feature `transport`, which is on by
 //! default. The ring format builds without it, and then needs only `core` and `alloc`.
+//!
+//! It uses `farput-core` and `farput-os`, and knows no other backend. Start reading at
+//! `transport/mod.rs`, which makes the windows, and `transport/engine.rs`, which moves the data.
 #![cfg_attr(not(feature = "transport"), no_std)]
 
 extern crate alloc;
@@ -11,7 +14,6 @@ pub mod format;
 mod transport;
 
 #[cfg(feature = "transport")]
-#[doc(hidden)]
-pub use transport::finalise;
-#[cfg(feature = "transport")]
-pub use transport::{Communicator, Guard, Mpi, is_applications, library_version, pause, prepare};
+pub use transport::{
+    Communicator, Guard, Mpi, finalise, is_applications, library_version, pause, prepare,
+};

@@ -17,7 +17,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use self::unforked::{Unforked, fork_depth};
 use crate::PerProcess;
-use crate::thread::with_signals_blocked;
+use crate::signals::with_signals_blocked;
 
 const FIRST_OTHER: RawFd = 3;
 

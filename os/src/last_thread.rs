@@ -14,8 +14,11 @@ use std::time::Duration;
 use std::{fs, io, ptr};
 
 use crate::sanitizer::Checkers;
-use crate::thread::LARGEST_STACK;
+use crate::signals::{unblock_signals, with_signals_blocked};
 use crate::{PerProcess, descriptor};
+
+/// The stack of a main thread, which one that runs the program's exit handlers needs too.
+pub(crate) const LARGEST_STACK: usize = 8 << 20;
 
 const PERIOD: Duration = Duration::from_millis(100);
 
@@ -98,7 +101,7 @@ fn tasks() -> Vec<PathBuf> {
 
 /// The threads of this process that are not the library's, in a fixed order.
 pub(crate) fn program_tasks() -> Vec<PathBuf> {
-    let ours = crate::thread::with_signals_blocked(|| THREADS.lock().all_tasks());
+    let ours = with_signals_blocked(|| THREADS.lock().all_tasks());
     let mut tasks = tasks();
     tasks.retain(|task| !(ours.contains(task) && blocks_all_signals(task)));
     tasks.sort_unstable();
@@ -160,7 +163,7 @@ fn watch_after_this_thread() {
 }
 
 extern "C" fn start_watcher(_: *mut c_void) {
-    crate::thread::with_signals_blocked(|| {
+    with_signals_blocked(|| {
         let mut threads = THREADS.lock();
         if threads.watcher.is_none() && !threads.is_empty() {
             let builder = Builder::new().name("farput-last".into()).stack_size(LARGEST_STACK);
@@ -185,7 +188,7 @@ fn watch() {
         thread::park_timeout(PERIOD);
     }
     // This thread now stands in for the program's last, so a signal can still end the process.
-    crate::thread::unblock_signals();
+    unblock_signals();
     // SAFETY: it is what the C library does when a process's last thread ends.
     unsafe { libc::exit(0) }
 }

@@ -14,6 +14,7 @@ mod last_thread;
 mod loader;
 pub mod machine;
 pub mod sanitizer;
+mod signals;
 mod stuck;
 pub mod thread;
 

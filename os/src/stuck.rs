@@ -65,7 +65,7 @@ struct Look {
 /// Notes that the caller polls in a wait, and cannot act until another thread or a peer ends that.
 pub fn note_waiting() {
     let (Ok(Some(task)), now) = (TASK.try_with(Clone::clone), Instant::now()) else { return };
-    crate::thread::with_signals_blocked(|| {
+    crate::signals::with_signals_blocked(|| {
         let mut waiting = WAITING.lock();
         waiting.retain(|_, (_, last_poll)| now.duration_since(*last_poll) < ENDED);
         waiting.entry(task).or_insert((now, now)).1 = now;
@@ -100,7 +100,7 @@ pub fn are_others_stuck() -> bool {
 /// Why each other thread cannot act, or `None` if one can or if that is not known.
 fn look() -> Option<Vec<(PathBuf, Idle)>> {
     let (own, tasks) = (this_task()?, program_tasks());
-    let waiting = crate::thread::with_signals_blocked(|| WAITING.lock().clone());
+    let waiting = crate::signals::with_signals_blocked(|| WAITING.lock().clone());
     let idle = |task: &PathBuf| {
         let status = status(task);
         let switches = field(&status, "voluntary_ctxt_switches:")?.to_owned();

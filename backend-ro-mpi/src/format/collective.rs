@@ -7,21 +7,11 @@ use core::task::{Poll, Waker};
 
 use farput_core::queue::Format;
 use farput_core::resumable::{Arrays, Reducer, Span, Task};
-use farput_core::{
-    Action, Command, Context, Error, Peers, Proxy, Reduction, Result, RingProxy, Step, Team, World,
-};
+use farput_core::{Context, Error, Proxy, Reduction, Result, RingProxy, Step, Team, World};
 
-use super::decode::Addresses;
 use super::reply::Notice;
+use super::requests::{Request, Requests};
 use super::{Datatype, Element, Kind, Operator, ReverseOffload};
-
-/// How many collectives a ring has under way before it waits: one for each team that a PE can have.
-const AT_ONCE: usize = 64;
-
-pub(super) const UNSERVED: Error = Error::Unsupported {
-    what: "a collective in a ring that a plain RingProxy drains",
-    remedy: "wrap it in a CollectiveProxy",
-};
 
 /// Gives the communicators in elements their meaning. 0 is always the world.
 pub trait Teams: Sync {
@@ -33,53 +23,6 @@ pub trait Teams: Sync {
 impl<const N: usize> Teams for [Team<'_>; N] {
     fn find(&self, communicator: u64) -> Option<&Team<'_>> {
         self.get(communicator.checked_sub(1)? as usize)
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Request {
-    /// With offsets in place of its addresses.
-    element: Element,
-    status: Option<u32>,
-}
-
-/// What the format and its [`CollectiveProxy`] tell each other.
-#[derive(Debug, Default)]
-pub(super) struct Requests {
-    /// Those that wait for the commands before them, each with its number.
-    held: Vec<(u32, Request)>,
-    ready: Vec<Request>,
-    admitted: u32,
-    unfinished: usize,
-    /// Why a collective has failed. The next read of the ring reports it, and so stops the ring.
-    failure: Option<Error>,
-}
-
-impl Requests {
-    #[inline]
-    pub fn check(&self) -> Result<()> {
-        self.failure.map_or(Ok(()), Err)
-    }
-
-    /// Takes a collective if there is room, and returns the command that must end before it begins.
-    #[cold]
-    pub fn admit(&mut self, element: Element, addresses: Addresses) -> Result<Option<Command>> {
-        if self.unfinished == AT_ONCE {
-            return Ok(None);
-        }
-        let [src, dst] = [element.src, element.dst].map(|at| at.wrapping_sub(addresses.bias));
-        let status = addresses.replies.status(element.status)?;
-        (self.admitted, self.unfinished) = (self.admitted.wrapping_add(1), self.unfinished + 1);
-        self.held
-            .push((self.admitted, Request { element: Element { src, dst, ..element }, status }));
-        let before =
-            if element.kind == Kind::Barrier as i32 { Action::Quiet } else { Action::Fence };
-        Ok(Some(Command::new(before(Peers::All), Some(Notice::Collective(self.admitted).token()))))
-    }
-
-    pub fn release(&mut self, number: u32) {
-        let released = self.held.extract_if(.., |(held, _)| *held == number);
-        self.ready.extend(released.map(|(_, request)| request));
     }
 }
 

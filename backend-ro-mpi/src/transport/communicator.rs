@@ -12,7 +12,9 @@ use mpi::ffi;
 use parking_lot::Mutex;
 
 use super::failure::{Failure, GRACE};
-use super::library::{self, ABSENT, GiveUp, Guard, call, output};
+use super::library::{call, output};
+use super::start;
+use super::turn::{ABSENT, GiveUp, Guard};
 
 /// A wait yields for this long, and then naps between polls.
 const EAGER: Duration = Duration::from_millis(20);
@@ -90,7 +92,7 @@ impl Communicator {
     ///
     /// If nobody has initialised MPI, it does, and finalises it when the process exits.
     pub fn world(timeout: Duration) -> Result<Self> {
-        drop(library::start(timeout, false)?);
+        drop(start::start(timeout, false)?);
         // SAFETY: MPI is running, so its world is valid.
         unsafe { Self::duplicate(ffi::RSMPI_COMM_WORLD, timeout) }
     }
@@ -98,7 +100,7 @@ impl Communicator {
     /// As [`world`](Self::world), for a program that may go on to call MPI itself, `MPI_Finalize`
     /// included. If nobody has initialised MPI, it asks for `MPI_THREAD_MULTIPLE`.
     pub fn world_shared(timeout: Duration) -> Result<Self> {
-        drop(library::start(timeout, true)?);
+        drop(start::start(timeout, true)?);
         Self::world(timeout)
     }
 
@@ -109,12 +111,12 @@ impl Communicator {
     ///
     /// `handle` names a live communicator or `MPI_COMM_NULL`.
     pub unsafe fn from_handle(handle: i32, timeout: Duration) -> Result<Self> {
-        if !library::is_initialised() {
+        if !start::is_initialised() {
             return Err(Error::Invalid {
                 rule: "call MPI_Init_thread before passing a communicator",
             });
         }
-        let turn = library::start(timeout, false)?;
+        let turn = start::start(timeout, false)?;
         // SAFETY: it is this thread's turn, and the caller vouches for the handle.
         unsafe {
             let theirs = ffi::RSMPI_Comm_f2c(handle);

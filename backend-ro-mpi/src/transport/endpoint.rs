@@ -9,11 +9,11 @@ use farput_core::{
     Bootstrap, Completion, Endpoint, Operation, Peers, Result, Start, Ticket, Transfer,
 };
 
-use super::Shared;
 use super::calls::CONTROL;
 use super::engine::{Engine, Issued, Owner, touches};
 use super::ledger::Ledger;
-use super::library::Guard;
+use super::shared::Shared;
+use super::turn::Guard;
 
 /// It takes a turn in MPI only to start an operation or to make a flush that is owed.
 pub(super) struct Port<'a> {

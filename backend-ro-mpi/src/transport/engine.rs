@@ -19,7 +19,7 @@ use mpi::ffi::MPI_Aint;
 use super::calls::{Call, Calls, PIECE};
 use super::failure::{Failure, GRACE};
 use super::ledger::Flushes;
-use super::library::Guard;
+use super::turn::Guard;
 use super::window::{Request, Target};
 use super::worker::{self, Pending};
 use super::{Communicator, escape};
@@ -191,8 +191,8 @@ impl Engine {
 
     /// Takes the calls back if the worker is soon done with them, and hands their results over.
     #[inline(never)]
-    fn collect(&mut self, turn: &Guard) -> bool {
-        let done = self.away.as_ref().and_then(|away| away.take_within(turn, HANDOVER));
+    fn collect(&mut self, _: &Guard) -> bool {
+        let done = self.away.as_ref().and_then(|away| away.take_within(HANDOVER));
         let Some((mut calls, outcome)) = done else { return false };
         for Delivery { staged, copy, .. } in self.deliveries.drain(..) {
             // SAFETY: the buffer is valid until its endpoint hears of this, or abandons it.
@@ -246,7 +246,7 @@ impl Engine {
             };
             (calls, outcome)
         };
-        self.away = Some(worker::start(turn, &self.failure, task)?);
+        self.away = Some(worker::start(&self.failure, task)?);
         let is_done = self.collect(turn);
         self.error.map_or(Ok(is_done), Err)
     }

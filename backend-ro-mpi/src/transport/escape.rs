@@ -12,7 +12,8 @@ use std::sync::OnceLock;
 use std::time::Instant;
 
 use super::failure::Failure;
-use super::library::{self, Guard};
+use super::library;
+use super::turn::Guard;
 
 unsafe extern "C" {
     fn farput_mpi_escapable(body: unsafe extern "C" fn(*mut c_void), argument: *mut c_void)

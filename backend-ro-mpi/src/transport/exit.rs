@@ -13,8 +13,9 @@ use std::sync::{Arc, OnceLock};
 use mpi::ffi;
 
 use super::failure::GRACE;
-use super::library::{Guard, check, is_open_mpi};
+use super::library::{check, is_open_mpi};
 use super::open::{close_all, is_any_open};
+use super::turn::Guard;
 
 /// The process that initialised MPI. A forked child inherits the destructor, but not the duty.
 static OWNER: AtomicU32 = AtomicU32::new(0);
@@ -77,6 +78,9 @@ pub(super) fn is_ours() -> bool {
     OWNER.load(Relaxed) != 0
 }
 
+/// Finalises MPI if farput initialised it. That happens by itself at exit, so this is only for a
+/// process that ends by `_exit`.
+///
 /// `MPI_Finalize` waits for every rank, so a rank that leaves a job which others still run must not
 /// call it. That rank just exits, and the launcher ends the others.
 pub extern "C" fn finalise() {

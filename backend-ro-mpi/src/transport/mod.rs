@@ -16,30 +16,35 @@ mod ledger;
 mod library;
 mod open;
 mod open_mpi;
+mod shared;
+mod start;
+mod turn;
 mod window;
 mod worker;
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use farput_core::{
-    AtomicOp, AtomicSet, Bootstrap, Capabilities, Completion, Endpoint, Error, Region, Result,
-    Segment, Transport,
+    AtomicOp, AtomicSet, Bootstrap, Capabilities, Endpoint, Error, Region, Result, Segment,
+    Transport,
 };
-use farput_os::clock::Moment;
 use mpi::ffi::MPI_Aint;
-use parking_lot::Mutex;
 
 use calls::{Calls, DYNAMIC};
 pub use communicator::Communicator;
 use engine::{Engine, Mode, Route};
 pub use exit::finalise;
-use library::{GiveUp, Guarded};
-pub use library::{Guard, is_applications, library_version};
+pub use library::library_version;
+use open::Open;
 pub use open::pause;
 pub use open_mpi::prepare;
+use shared::Shared;
+pub use start::is_applications;
+pub use turn::Guard;
+use turn::Guarded;
 use window::{Request, Window};
 
 /// MPI counts bytes in a C `int`.
@@ -54,63 +59,6 @@ const MAX_TRANSFER: usize = 1 << 30;
 /// whether MPI [still reaches](Self::still_reaches) it.
 #[derive(Debug)]
 pub struct Mpi(Arc<Shared>);
-
-#[derive(Debug)]
-struct Shared {
-    ranks: Communicator,
-    engine: Guarded<Engine>,
-    /// If not, the core has the target's CPU execute them.
-    atomics: bool,
-    reaches_gpus: bool,
-    has_deadlines: AtomicBool,
-    /// The segments that could not be detached, since the worker was inside MPI.
-    kept: Mutex<Vec<Region>>,
-    /// How closing went, once it has been tried.
-    closed: Mutex<Option<Result<()>>>,
-}
-
-impl Shared {
-    /// Runs `action` on the engine's calls, once the worker is idle.
-    fn with_calls<T>(&self, action: impl FnOnce(&mut Calls) -> Result<T>) -> Result<T> {
-        let turn = Guard::idle(&self.ranks.too_long())?;
-        action(self.engine.get(&turn).idle_calls(&turn)?)
-    }
-
-    fn close(&self, give_up: GiveUp<'_>) -> Result<()> {
-        let began = Moment::now();
-        // Another thread that is closing may need the turn, which this one may have.
-        let mut closed = loop {
-            match self.closed.try_lock_for(Duration::from_millis(10)) {
-                Some(closed) => break closed,
-                None if give_up(began.elapsed()) => return Err(Error::Stopped),
-                None => {}
-            }
-        };
-        *closed.get_or_insert_with(|| {
-            // Peers may need what is held back before they can end.
-            let send = |turn: &Guard| self.engine.get(turn).send_held(turn);
-            while !send(&Guard::idle(&|_| give_up(began.elapsed()))?)? {
-                if give_up(began.elapsed()) {
-                    return Err(Error::Stopped);
-                }
-            }
-            self.ranks.together(&|_| give_up(began.elapsed()), |turn| {
-                let (mut calls, ranks) = (self.engine.get(turn).close(turn)?, self.ranks.handle());
-                self.ranks.on_worker(turn, move || {
-                    // SAFETY: the worker may call MPI, and the engine has checked that no operation
-                    // uses a caller's buffer.
-                    unsafe {
-                        calls.make_queued()?;
-                        (0..calls.traffic.len())
-                            .try_for_each(|pe| calls.flush(pe, Completion::Remote))?;
-                    }
-                    let windows = std::mem::take(&mut calls.windows);
-                    windows.into_iter().flatten().try_for_each(|window| window.free(ranks))
-                })
-            })
-        })
-    }
-}
 
 impl Mpi {
     /// Opens the transport. Every rank of `ranks` calls it, and it fails on all if on one.
@@ -156,7 +104,7 @@ impl Mpi {
         let (has_deadlines, kept, closed) = Default::default();
         let shared =
             Arc::new(Shared { ranks, engine, atomics, reaches_gpus, has_deadlines, kept, closed });
-        open::remember(&shared);
+        open::remember(shared.clone());
         Ok(Self(shared))
     }
 

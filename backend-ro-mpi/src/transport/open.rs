@@ -3,23 +3,32 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use farput_core::Result;
 use parking_lot::Mutex;
 
-use super::Shared;
-use super::library::Guard;
+use super::turn::{GiveUp, Guard};
 
 /// How long a process that ends MPI in the middle of a job waits for the other ranks to end theirs.
 const GRACE: Duration = Duration::from_secs(1);
 
-static TRANSPORTS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+/// A transport that is open.
+pub(super) trait Open: Send + Sync {
+    /// Sends what the library holds back, and says whether all has gone.
+    fn send_held(&self, turn: &Guard) -> Result<bool>;
 
-pub(super) fn remember(transport: &Arc<Shared>) {
-    let mut transports = TRANSPORTS.lock();
-    transports.retain(|known| known.strong_count() > 0);
-    transports.push(Arc::downgrade(transport));
+    /// Serves peers until all have closed theirs, and frees the windows.
+    fn close(&self, give_up: GiveUp<'_>) -> Result<()>;
 }
 
-fn all() -> Vec<Arc<Shared>> {
+static TRANSPORTS: Mutex<Vec<Weak<dyn Open>>> = Mutex::new(Vec::new());
+
+pub(super) fn remember(transport: Arc<dyn Open>) {
+    let mut transports = TRANSPORTS.lock();
+    transports.retain(|known| known.strong_count() > 0);
+    transports.push(Arc::downgrade(&transport));
+}
+
+fn all() -> Vec<Arc<dyn Open>> {
     TRANSPORTS.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
@@ -42,7 +51,7 @@ pub fn pause() -> Guard {
     // A peer may need what the library holds back before it joins the application's call.
     for transport in all() {
         // An error comes again at the next flush, whose caller can be told.
-        while transport.engine.get(&turn).send_held(&turn) == Ok(false) {}
+        while transport.send_held(&turn) == Ok(false) {}
     }
     while turn.ready() == Ok(false) {}
     turn

@@ -15,7 +15,6 @@ use farput_core::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 
 use super::failure::Failure;
-use super::library::Guard;
 
 /// How long either side only yields before it sleeps. A round trip is mostly over by then.
 const EAGER: Duration = Duration::from_micros(200);
@@ -46,7 +45,7 @@ pub(super) struct Pending<T>(Arc<Mutex<Option<T>>>);
 impl<T> Pending<T> {
     /// The result, if the worker is done within about `limit`. The caller has the turn, so no other
     /// task can begin meanwhile.
-    pub(super) fn take_within(&self, _: &Guard, limit: Duration) -> Option<T> {
+    pub(super) fn take_within(&self, limit: Duration) -> Option<T> {
         let began = Instant::now();
         while is_busy() && began.elapsed() < EAGER.min(limit) {
             thread::yield_now();
@@ -59,9 +58,8 @@ impl<T> Pending<T> {
     }
 }
 
-/// Starts `task`. The caller has found the worker idle in this turn.
+/// Starts `task`. The caller has found the worker idle in its present turn.
 pub(super) fn start<T: Send + 'static>(
-    _: &Guard,
     failure: &Arc<Failure>,
     task: impl FnOnce() -> T + Send + 'static,
 ) -> Result<Pending<T>> {
