@@ -1,5 +1,7 @@
 //! Joins a job through `farput-rendezvous`, which knows neither farput's settings nor its MPI backend.
 
+use std::sync::Arc;
+
 use farput_core::Bootstrap;
 use farput_rendezvous::launcher::{self, program_mpi};
 use farput_rendezvous::{Config, Joiner, Launched, MpiChoice, Outcome, ThreadSeat, UniqueId};
@@ -23,6 +25,13 @@ pub(crate) enum Rendezvous {
         id: UniqueId,
         rank: usize,
         size: usize,
+    },
+    /// As for `UniqueId`, for a job that is being shrunk. Start-up ends once `give_up` says so.
+    Survivors {
+        id: UniqueId,
+        rank: usize,
+        size: usize,
+        give_up: Arc<dyn Fn() -> bool + Send + Sync>,
     },
     Threads(ThreadSeat),
     /// Used for up to three all-gathers, and dropped before [`join`] returns.
@@ -59,6 +68,10 @@ pub(crate) fn join(how: Rendezvous, settings: &Settings) -> Result<Membership> {
     let joined = match how {
         Rendezvous::Threads(seat) => seat.take(config),
         Rendezvous::UniqueId { id, rank, size } => Joiner::new(rank, size, config)?.with_id(&id),
+        Rendezvous::Survivors { id, rank, size, give_up } => {
+            Joiner::new(rank, size, &Config { give_up: Some(give_up), ..config.clone() })?
+                .with_id(&id)
+        }
         Rendezvous::Custom(mut own) => {
             Joiner::new(own.rank(), own.size(), config)?.through(&mut *own)
         }

@@ -11,12 +11,13 @@ use std::time::Duration;
 use farput_core::{Bootstrap, PeerState, Transport};
 use farput_gpu::Platform;
 
-use crate::backend::{self, Factory};
+use crate::backend;
 use crate::bootstrap::{self, Rendezvous};
 use crate::device::Gpu;
 use crate::error::failed_peer;
 use crate::instance::Instance;
 use crate::membership::Membership;
+use crate::origin::{Equipment, Origin};
 use crate::settings::{Overrides, Settings};
 use crate::{Backend, HeapKind, Job, Result, RingFormat, Spin, ThreadSeat, UniqueId};
 
@@ -30,9 +31,7 @@ use crate::{Backend, HeapKind, Job, Result, RingFormat, Spin, ThreadSeat, Unique
 #[derive(Clone, Default)]
 pub struct Builder {
     pub(crate) overrides: Overrides,
-    transport: Option<Factory>,
-    platform: Option<Arc<dyn Platform>>,
-    pub(crate) mlx5_model: Option<crate::mlx5::Connect>,
+    pub(crate) equipment: Equipment,
     job_name: String,
     pub(crate) is_for_c: bool,
 }
@@ -76,7 +75,8 @@ impl Builder {
         mut self,
         make: impl Fn(&mut dyn Bootstrap) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
-        self.transport = Some(Arc::new(move |bootstrap| Ok(backend::unnamed(make(bootstrap)?))));
+        self.equipment.transport =
+            Some(Arc::new(move |bootstrap| Ok(backend::unnamed(make(bootstrap)?))));
         self
     }
 
@@ -146,7 +146,7 @@ impl Builder {
     /// ```
     #[must_use]
     pub fn platform(mut self, platform: Arc<dyn Platform>) -> Self {
-        self.platform = Some(platform);
+        self.equipment.platform = Some(platform);
         self
     }
 
@@ -207,7 +207,7 @@ impl Builder {
     /// be tested on a model of the NIC. All PEs call it together, once for each context.
     #[must_use]
     pub fn mlx5_model(mut self, connect: crate::mlx5::Connect) -> Self {
-        self.mlx5_model = Some(connect);
+        self.equipment.mlx5_model = Some(connect);
         self
     }
 
@@ -248,7 +248,7 @@ impl Builder {
 
     /// Joins the job that a launcher has started. With no launcher, this is a job of one PE.
     pub fn start(&self) -> Result<Job> {
-        let (name, own_transport) = (self.job_name.clone(), self.transport.is_some());
+        let (name, own_transport) = (self.job_name.clone(), self.equipment.transport.is_some());
         self.start_by(Rendezvous::Environment { name, own_transport, can_pause: !self.is_for_c })
     }
 
@@ -268,11 +268,16 @@ impl Builder {
     }
 
     pub(crate) fn start_by(&self, rendezvous: Rendezvous) -> Result<Job> {
+        self.equipment.start(Settings::resolve(&self.overrides)?, rendezvous)
+    }
+}
+
+impl Equipment {
+    pub fn start(&self, settings: Settings, rendezvous: Rendezvous) -> Result<Job> {
         farput_os::stay_loaded();
         crate::error::name_settings_in_advice();
         // This also covers what MPI, verbs and GPU drivers open as they start.
         let _held = farput_os::descriptor::hold_standard();
-        let settings = Settings::resolve(&self.overrides)?;
         let are_threads = matches!(rendezvous, Rendezvous::Threads(_));
         let _ticker = (!are_threads).then(farput_os::clock::Ticker::start);
         let mut membership = bootstrap::join(rendezvous, &settings)?;
@@ -292,10 +297,14 @@ impl Builder {
     }
 
     fn assemble(&self, settings: Settings, membership: &mut Membership) -> Result<Job> {
-        let gpu = Gpu::new(&settings, membership.local_rank, self.platform.clone());
+        let local_rank = self.first_local_rank.unwrap_or(membership.local_rank);
+        let equipment = Self { first_local_rank: Some(local_rank), ..self.clone() };
+        let origin =
+            Origin { equipment, network: membership.network.clone(), note: Default::default() };
+        let gpu = Gpu::new(&settings, local_rank, self.platform.clone());
         let opened = backend::open(&settings, self.transport.as_ref(), membership, &gpu)?;
         let instance = Instance::new(settings, membership, opened, gpu, self.mlx5_model.as_ref())?;
-        Job::new(instance).and_then(try_device_heap)
+        Job::new(instance, origin).and_then(try_device_heap)
     }
 }
 

@@ -9,6 +9,7 @@ use farput_core::queue::{Encode, Native};
 use farput_core::{Context, ContextOptions, Farewell, Loss, PeerState, Wait};
 
 use crate::instance::Instance;
+use crate::origin::Origin;
 use crate::proxy_threads::ProxyThread;
 use crate::{Backend, HeapKind, OwnedContext, Result, RingFormat};
 
@@ -34,6 +35,7 @@ struct Shared {
     default: OwnedContext<'static>,
     /// How the PE leaves, if that is on purpose.
     farewell: OnceLock<Farewell>,
+    origin: Origin,
 }
 
 /// What ends when the PE leaves.
@@ -43,7 +45,7 @@ struct Original {
 }
 
 impl Job {
-    pub(crate) fn new(instance: Arc<Instance>) -> Result<Self> {
+    pub(crate) fn new(instance: Arc<Instance>, origin: Origin) -> Result<Self> {
         let watched = instance.clone();
         // `Liveness::leave` drops the listener, and with it this hold on the instance.
         instance.liveness.on_change(Box::new(move || watched.world().notice_failures()));
@@ -59,7 +61,7 @@ impl Job {
             instance.liveness.expect_kernels();
         }
         let original = Some(Original { _progress: progress.transpose()? });
-        let shared = Arc::new(Shared { default, farewell: OnceLock::new() });
+        let shared = Arc::new(Shared { default, farewell: OnceLock::new(), origin });
         Ok(Self { instance, shared, original })
     }
 
@@ -188,6 +190,10 @@ impl Job {
     pub fn leave(&self) {
         self.mark_done();
         self.depart();
+    }
+
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.shared.origin
     }
 
     fn announce(&self, farewell: Farewell) {

@@ -22,6 +22,7 @@
 //! | Communicate from a kernel | [`Job::device`], and the header `farput/device.hpp` in [`gpu`] |
 //! | Communicate in the order of a stream or a graph | [`Device::on_stream`] |
 //! | Run collectives on any device arrays | [`Job::communicator`] |
+//! | Go on after a PE has died | [`Job::shrink`] |
 //! | Keep handles without borrowing their job | [`Job::own`], [`Owned`] |
 //! | Write a binding to another language | [`untyped`] |
 //! | Add a backend | [`backend`] |
@@ -55,10 +56,12 @@ mod membership;
 mod mlx5;
 #[cfg(feature = "nvshmem-compat")]
 pub mod nvshmem;
+mod origin;
 mod owned;
 mod proxy_threads;
 mod segment;
 mod settings;
+mod shrink;
 mod spawn;
 mod unique_id;
 pub mod untyped;
@@ -88,5 +91,6 @@ pub use logging::log_to_stderr;
 pub use owned::{Borrower, Owned};
 pub use segment::TeamSegment;
 pub use settings::{HeapKind, RingFormat, Spin};
+pub use shrink::Shrunk;
 pub use spawn::spawn;
 pub use unique_id::UniqueId;

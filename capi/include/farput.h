@@ -127,6 +127,16 @@ farput_status farput_check_peer(farput_job* job, int pe);
 /* Lets waits go on without a PE that has failed or left. Until then, each ends with an error. */
 farput_status farput_acknowledge_failure(farput_job* job, int pe);
 
+/* Starts a new job, with an empty heap, of all PEs but the `count` in `left_out`. NULL leaves out
+ * those that this PE knows to have failed or left. It is collective among the rest, and needs no
+ * launcher. `new_ranks` is NULL, or has room for farput_size(job) numbers: it gets each old PE's
+ * new rank, or -1. `job` stays open: copy what you need from it, and free it with farput_fail.
+ *
+ * All survivors get the new job, or all get an error and can call again: FARPUT_ERROR_MISMATCH if
+ * they left out different PEs, and FARPUT_ERROR_PEER_FAILED if another died meanwhile. */
+farput_status farput_shrink(farput_job* job, const int* left_out, size_t count, farput_job** shrunk,
+                            int* new_ranks);
+
 /* ---- Symmetric memory ---- */
 
 /* Collective. The address is a host pointer, or with FARPUT_HEAP=device a device pointer.

@@ -20,6 +20,11 @@ impl<T: 'static> Out<T> {
         self.0.is_null()
     }
 
+    /// The raw pointer, for a result that is an array.
+    pub fn as_ptr(&self) -> *mut T {
+        self.0.cast()
+    }
+
     /// The place, after those checks that cost a fast call nothing.
     #[inline]
     pub fn place(self) -> Result<&'static mut MaybeUninit<T>, Flaw> {

@@ -3,8 +3,12 @@
 //! Each PE runs one kernel from the first step to the last, and all its data goes through a ring and
 //! a proxy. With no GPU or no NVRTC, a CPU thread takes the kernel's place on the same path.
 //!
-//! `halo [PES [WIDTH [STEPS]]]` starts its own PEs, as threads. Under a launcher it joins that job.
+//! `halo [PES [WIDTH [STEPS [VICTIM]]]]` starts its own PEs, as threads. Under a launcher it joins
+//! that job. The PE `VICTIM` fails half-way, and `survive.rs` shows how the others go on.
 
+mod survive;
+
+use std::ops::Range;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -22,6 +26,15 @@ struct Problem {
 impl Problem {
     fn initial(&self) -> Vec<f64> {
         (0..self.width * self.width).map(|cell| (cell * 7919 % 1009) as f64).collect()
+    }
+
+    /// The cells of the rows that this PE works on.
+    fn share(&self, job: &Job) -> Outcome<Range<usize>> {
+        let (pe, size, width) = (job.context().pe(), job.context().size(), self.width);
+        if width < size {
+            return Err(format!("{size} PEs need a width of at least as many rows").into());
+        }
+        Ok(pe * width / size * width..(pe + 1) * width / size * width)
     }
 
     /// One step on some rows, given the rows just `above` and `below` them.
@@ -50,6 +63,13 @@ struct Layout<'a> {
     halos: Symmetric<'a, f64>,
     /// For each side, how many rows have arrived.
     signals: Symmetric<'a, u64>,
+}
+
+impl<'a> Layout<'a> {
+    fn new(job: &'a Job, problem: Problem) -> Outcome<Self> {
+        let pe = job.context();
+        Ok(Self { halos: pe.alloc_zeroed(4 * problem.width)?, signals: pe.alloc_zeroed(2)? })
+    }
 }
 
 /// A PE's rows after the last step, and how long the steps took.
@@ -139,11 +159,7 @@ fn choose(_: &Job) -> (Solver, String) {
 /// Returns whether every PE's rows match the serial solve.
 fn run(job: &Job, problem: Problem, expected: &[f64]) -> Outcome<bool> {
     let (pe, Problem { width, steps }) = (job.context(), problem);
-    if width < pe.size() {
-        return Err(format!("{} PEs need a width of at least as many rows", pe.size()).into());
-    }
-    let layout = Layout { halos: pe.alloc_zeroed(4 * width)?, signals: pe.alloc_zeroed(2)? };
-    let mine = pe.pe() * width / pe.size() * width..(pe.pe() + 1) * width / pe.size() * width;
+    let (mine, layout) = (problem.share(job)?, Layout::new(job, problem)?);
     let ((solve, words), backend) = (choose(job), job.backend().expect("it is one of farput's"));
     let (rows, time) = solve(job, problem, &layout, &problem.initial()[mine.clone()])?;
 
@@ -170,26 +186,38 @@ fn run(job: &Job, problem: Problem, expected: &[f64]) -> Outcome<bool> {
 }
 
 fn start() -> Outcome<bool> {
-    let usage = "usage: halo [PES [WIDTH [STEPS]]], with 1 to 64 PEs and a width up to 8192";
-    let mut numbers = [4, 128, 1000];
+    let usage =
+        "usage: halo [PES [WIDTH [STEPS [VICTIM]]]], with 1 to 64 PEs and a width up to 8192";
+    let mut numbers = [4, 128, 1000, usize::MAX];
     for (nth, text) in std::env::args().skip(1).enumerate() {
-        let number = text.trim().parse().ok().filter(|&number| number > 0);
-        *numbers.get_mut(nth).ok_or(usage)? = number.ok_or(usage)?;
+        *numbers.get_mut(nth).ok_or(usage)? = text.trim().parse().or(Err(usage))?;
     }
-    let [pes @ ..=64, width @ ..=8192, steps] = numbers else { return Err(usage.into()) };
+    let [pes @ 1..=64, width @ 1..=8192, steps @ (1..), victim] = numbers else {
+        return Err(usage.into());
+    };
     let problem = Problem { width, steps };
     let expected = problem.solve_serially();
+    let loses_pe = victim != usize::MAX;
+    let solve = |job: &Job| match loses_pe {
+        true => survive::run(job, problem, &expected, victim),
+        false => run(job, problem, &expected),
+    };
 
-    // The timeout is also the limit of every wait in the kernel.
-    let builder = Builder::new().heap_size(1 << 20).direct(false).timeout(Duration::from_secs(60));
+    // A checkpoint takes two copies of the grid. The timeout also limits every wait in the kernel.
+    let heap_size = (1 << 20) + if loses_pe { 2 * size_of_val(&expected[..]) } else { 0 };
+    let builder =
+        Builder::new().heap_size(heap_size).direct(false).timeout(Duration::from_secs(60));
     let job = builder.start()?;
     if job.context().size() > 1 || pes == 1 {
-        let verified = run(&job, problem, &expected)?;
-        job.finish()?;
+        let verified = solve(&job)?;
+        // A job that has lost a PE cannot finish, so it is dropped.
+        if !loses_pe {
+            job.finish()?;
+        }
         return Ok(verified);
     }
     drop(job);
-    Ok(builder.spawn(pes, |job| run(job, problem, &expected))?[0])
+    Ok(builder.spawn(pes, solve)?.into_iter().all(|verified| verified))
 }
 
 fn main() -> ExitCode {

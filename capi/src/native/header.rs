@@ -46,6 +46,7 @@ fn the_headers_agree_with_the_rust() {
         memory::prototypes(),
         #[cfg(feature = "nvshmem-compat")]
         nvshmem::prototypes(),
+        shrink::prototypes(),
         start::prototypes(),
         stream::prototypes(),
         team::prototypes(),

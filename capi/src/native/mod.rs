@@ -21,6 +21,7 @@ mod job;
 mod memory;
 #[cfg(feature = "nvshmem-compat")]
 mod nvshmem;
+mod shrink;
 mod start;
 mod stream;
 mod team;

@@ -173,3 +173,28 @@ TEST(a_wait_for_what_can_no_longer_happen_names_the_pe) {
               "PE 1");
     });
 }
+
+TEST(survivors_shrink_the_job) {
+    run(4, [](Pe& pe) {
+        farput_job *old = pe.job, *shrunk = pe.job;
+        pe.job = nullptr;
+        if (pe.rank == 0) {
+            return farput_fail(old);
+        }
+        const int dead = 0, negative = -1, two[] = {0, 3};
+        if (pe.rank == 1) {
+            FAILS(farput_shrink(old, &negative, 1, &shrunk, nullptr), INVALID, "`left_out` is -1");
+        } else {
+            FAILS(farput_shrink(old, &dead, 1, &shrunk, nullptr), MISMATCH, "failed on PE 1");
+        }
+        EXPECT(shrunk == nullptr);
+        FAILS(farput_shrink(old, two, pe.rank == 1 ? 2 : 1, &shrunk, nullptr), MISMATCH,
+              "leave out different PEs");
+        FAILS(farput_barrier_all(pe.context), PEER_FAILED, "PE 0");
+        std::vector<int> ranks(4, 9);
+        OK(farput_shrink(old, nullptr, 0, &shrunk, ranks.data()));
+        EXPECT(ranks == std::vector<int>({-1, 0, 1, 2}));
+        farput_fail(old);
+        greet(shrunk, pe.rank - 1, 3);
+    });
+}
