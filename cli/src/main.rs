@@ -6,12 +6,14 @@
 mod check;
 mod info;
 mod oshrun;
+mod output;
 mod run;
 
 use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
+use output::say;
 
 /// Starts, describes, checks and measures jobs that use farput.
 #[derive(Parser)]
@@ -27,11 +29,6 @@ enum Command {
     Bench(farput_bench::Options),
     #[command(hide = true, subcommand)]
     BenchPe(farput_bench::Role),
-}
-
-/// Tells the user something on standard error, which may be closed.
-fn say(message: impl std::fmt::Display) {
-    run::label::say(&format!("farput: {message}\n"));
 }
 
 /// The exit status for `outcome`, whose error is shown unless the output's reader just went away.

@@ -111,7 +111,7 @@ pub fn is_called(name: &OsStr) -> bool {
 pub fn run(arguments: Vec<OsString>) -> ExitCode {
     let command = respell(arguments).and_then(|words| Options::parse_from(words).into_command());
     let error = command.map_or_else(|error| error, |mut command| command.exec().into());
-    crate::run::label::say(&format!("oshrun: {error:#}\n"));
+    crate::output::say_as("oshrun", format_args!("{error:#}"));
     ExitCode::from(2)
 }
 

@@ -5,82 +5,18 @@
 
 mod family;
 mod front;
-pub mod label;
 mod mpirun;
+mod options;
 mod start;
 mod supervisor;
 
-use std::ffi::OsString;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::Result;
-use farput::Backend;
-use farput::command::{self, Parsed};
-use farput_bench::launch::Cores;
+use farput::command;
+pub use options::{Options, accept_np, pe_count, time_limit};
 
-#[derive(clap::Args)]
-pub struct Options {
-    /// How many PEs to start (also -np)
-    #[arg(short = 'n', long = "np", value_name = "N", value_parser = pe_count)]
-    pub pes: usize,
-
-    /// What carries data between the PEs: ipc, ro-mpi or ibverbs
-    #[arg(long, value_name = "NAME")]
-    pub backend: Option<Backend>,
-
-    /// Bind each PE to its own share of the cores
-    #[arg(long)]
-    pub bind: bool,
-
-    /// Bind as --bind does, to these cores only, such as 2,4-6
-    #[arg(long, value_name = "LIST", value_parser = command::cores)]
-    pub cores: Option<Cores>,
-
-    /// Start each line of output with its PE's number
-    #[arg(short, long)]
-    pub label: bool,
-
-    /// How long the others may go on after a PE fails, and the PEs' children after all have
-    /// succeeded, or "forever"
-    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = time_limit)]
-    pub grace: Duration,
-
-    /// The launcher for ro-mpi: that of the MPI library which the program was built with
-    #[arg(long, value_name = "PROGRAM", default_value = "mpirun")]
-    pub mpirun: OsString,
-
-    /// Set when `mpirun` has started this command as one PE.
-    #[arg(long, hide = true)]
-    pub as_rank: bool,
-
-    /// The program, and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    pub program: Vec<OsString>,
-}
-
-pub fn pe_count(text: &str) -> Parsed<usize> {
-    command::count(text, 1..=farput_core::MAX_PES)
-}
-
-pub fn time_limit(text: &str) -> Parsed<Duration> {
-    Ok(command::limit(text)?.unwrap_or(Duration::MAX))
-}
-
-/// Respells mpirun's `-np`, which clap would read as `-n p`. The count comes before the program,
-/// so the program's own arguments stay as they are.
-pub fn accept_np(mut arguments: Vec<OsString>) -> Vec<OsString> {
-    if arguments.get(1).is_some_and(|command| command == "run") {
-        let is_count = |text: &str| ["-n", "-ln", "--np"].iter().any(|name| text.starts_with(name));
-        let count = arguments.iter_mut().find(|argument| argument.to_str().is_some_and(is_count));
-        if let Some(count) = count
-            && let Some(rest) = count.to_str().and_then(|text| text.strip_prefix("-np"))
-        {
-            *count = format!("-n{rest}").into();
-        }
-    }
-    arguments
-}
+use crate::output::say;
 
 /// Runs the job. It forks, so the process must have no other thread.
 pub fn run(options: &Options) -> Result<ExitCode> {
@@ -91,7 +27,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let mut replaced = start::OWN_VARIABLES.to_vec();
     replaced.extend(options.backend.map(|_| "FARPUT_BACKEND"));
     for name in command::check_settings(&replaced)? {
-        crate::say(format_args!("{name:?} is not a setting: `farput info` lists them"));
+        say(format_args!("{name:?} is not a setting: `farput info` lists them"));
     }
     let shares = start::core_shares(options)?;
     if mpirun::is_wanted(options) {

@@ -14,7 +14,8 @@ use farput::Backend;
 use rustix::process::{Signal, geteuid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::{Options, start};
+use super::options::Options;
+use super::start;
 
 /// What each word of the program's command line starts with on its way through `mpirun`.
 const ESCAPE: &str = "+";

@@ -10,7 +10,8 @@ use nix::sys::signal::SigSet;
 use rustix::process::{self, Resource, Rlimit, Signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::Options;
+use super::options::Options;
+use crate::output::say;
 
 /// The settings that a PE never inherits from the user.
 pub const OWN_VARIABLES: [&str; 4] =
@@ -78,7 +79,7 @@ pub fn command(
 
 /// Says that `program` could not be run, and gives the status that a shell would.
 pub fn refuse(program: &OsStr, error: &io::Error) -> u8 {
-    crate::say(format_args!("could not run {program:?}: {error}"));
+    say(format_args!("could not run {program:?}: {error}"));
     if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
 }
 

@@ -14,8 +14,9 @@ use rustix::process::{Pid, Resource, Rlimit, getrlimit};
 use rustix::thread::CpuSet;
 
 use super::front::{Link, Received, next_signal};
-use super::{Options, family, label, start};
-use crate::say;
+use super::options::Options;
+use super::{family, start};
+use crate::output::{self, say};
 
 /// How long a PE has between SIGTERM and SIGKILL.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
@@ -106,7 +107,7 @@ impl Job {
                 start::command(options, self.overseer.job(), pe, cores, link.mask, open_files)
                     .spawn()?;
             self.pes.push(Pe { pid: Pid::from_child(&child), status: None, due: None });
-            relays.extend(label::relay(pe, &mut child)?);
+            relays.extend(output::relay_labelled(pe, &mut child)?);
         }
         Ok(relays)
     }

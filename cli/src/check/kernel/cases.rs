@@ -1,10 +1,20 @@
 //! Each case: the memory that its kernel gets, and what it must find.
 
-use anyhow::{Result, ensure};
-use farput::gpu::Buffer;
-use farput::{Device, Symmetric};
+use std::sync::Arc;
 
-use super::Bench;
+use anyhow::{Result, ensure};
+use farput::gpu::{Buffer, Platform};
+use farput::{Device, Job, Symmetric};
+
+use super::program::Program;
+
+/// What one PE needs to run the kernels.
+pub struct Rig<'a> {
+    pub job: &'a Job,
+    pub on_cpu: bool,
+    pub platform: Arc<dyn Platform>,
+    pub program: Program,
+}
 
 #[derive(Clone, Copy)]
 pub struct Case {
@@ -43,7 +53,7 @@ fn scramble(seed: u64) -> u64 {
 
 /// What one PE needs for one run of a kernel.
 pub struct Trial<'a> {
-    bench: &'a Bench<'a>,
+    rig: &'a Rig<'a>,
     case: Case,
     words: &'a Symmetric<'a, u64>,
     findings: Buffer<u64>,
@@ -54,8 +64,8 @@ pub struct Trial<'a> {
 
 impl Case {
     /// Twelve rounds combine each length with each kind of source memory, and fit in 4 MiB of heap.
-    fn rounds(&self, bench: &Bench<'_>) -> u64 {
-        match (self.takes_tickets, bench.on_cpu) {
+    fn rounds(&self, rig: &Rig<'_>) -> u64 {
+        match (self.takes_tickets, rig.on_cpu) {
             (true, true) => 100,
             (true, false) => 8,
             (false, _) => 12,
@@ -63,34 +73,34 @@ impl Case {
     }
 
     /// How much symmetric memory its kernel needs.
-    pub fn words(&self, bench: &Bench<'_>) -> usize {
-        let each_block = (1 + self.rounds(bench)) * (1 + LENGTH);
-        if self.takes_tickets { 1 } else { bench.program.grid().0 as usize * each_block as usize }
+    pub fn words(&self, rig: &Rig<'_>) -> usize {
+        let each_block = (1 + self.rounds(rig)) * (1 + LENGTH);
+        if self.takes_tickets { 1 } else { rig.program.grid().0 as usize * each_block as usize }
     }
 }
 
 impl<'a> Trial<'a> {
     /// `words` are zeros, as many as [`Case::words`] says.
-    pub fn new(bench: &'a Bench<'a>, case: Case, words: &'a Symmetric<'a, u64>) -> Result<Self> {
-        let (blocks, threads) = bench.program.grid();
+    pub fn new(rig: &'a Rig<'a>, case: Case, words: &'a Symmetric<'a, u64>) -> Result<Self> {
+        let (blocks, threads) = rig.program.grid();
         Ok(Self {
-            bench,
+            rig,
             case,
             words,
-            findings: Buffer::zeroed(&bench.platform, 3 * (blocks * threads) as usize)?,
-            outside: Buffer::zeroed(&bench.platform, blocks as usize * LENGTH as usize)?,
-            device: bench.job.device_on(&bench.platform)?,
+            findings: Buffer::zeroed(&rig.platform, 3 * (blocks * threads) as usize)?,
+            outside: Buffer::zeroed(&rig.platform, blocks as usize * LENGTH as usize)?,
+            device: rig.job.device_on(&rig.platform)?,
         })
     }
 
     /// Runs this PE's kernel, and returns the sum of the scrambled tickets that it took.
     pub fn run(&self) -> Result<u64> {
-        let Self { bench, case, device, .. } = self;
+        let Self { rig, case, device, .. } = self;
         let (findings, outside) = (self.findings.address(), self.outside.address());
-        let (rounds, blocks) = (case.rounds(bench), bench.program.grid().0.into());
+        let (rounds, blocks) = (case.rounds(rig), rig.program.grid().0.into());
         let arguments = [findings, device.address(self.words)?, outside, rounds, LENGTH, blocks];
         // SAFETY: each array is as long as the kernel expects, and outlives it.
-        unsafe { bench.program.run(case.kernel, device.handle(), arguments) }?;
+        unsafe { rig.program.run(case.kernel, device.handle(), arguments) }?;
         device.quiet()?;
         let findings = self.findings.to_vec()?;
         let sum =
@@ -103,8 +113,8 @@ impl<'a> Trial<'a> {
 
     /// Checks what all PEs' runs returned.
     pub fn check(&self, fetched: &[u64]) -> Result<()> {
-        let (blocks, threads) = self.bench.program.grid();
-        let each_pe = u64::from(blocks * threads) * self.case.rounds(self.bench);
+        let (blocks, threads) = self.rig.program.grid();
+        let each_pe = u64::from(blocks * threads) * self.case.rounds(self.rig);
         let tickets = if self.case.takes_tickets { each_pe * fetched.len() as u64 } else { 0 };
         let expected = (0..tickets).map(scramble).fold(0, u64::wrapping_add);
         let holds = fetched.iter().copied().fold(0, u64::wrapping_add) == expected;

@@ -6,12 +6,9 @@ mod program;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
-
 use anyhow::Result;
-use cases::Trial;
 pub use cases::{CASES, Case};
-use farput::gpu::Platform;
+use cases::{Rig, Trial};
 use farput::{CoreError, Job, Symmetric};
 use farput_conformance::{Outcome, Report, Verdict};
 use farput_core::Bootstrap;
@@ -19,14 +16,6 @@ use program::Program;
 
 /// The longest error message, in bytes, that one PE sends to the others.
 const CAUSE_BYTES: usize = 600;
-
-/// What one PE needs to run the kernels.
-pub struct Bench<'a> {
-    job: &'a Job,
-    on_cpu: bool,
-    platform: Arc<dyn Platform>,
-    program: Program,
-}
 
 /// Runs `cases` on this PE. All PEs call it together, and get the same verdicts. `show_paths` is first told
 /// how kernels reach their peers. `on_cpu` says that the job's platform is CPU threads.
@@ -37,11 +26,11 @@ pub fn check(
     show_paths: impl FnOnce(String),
     mut progress: impl FnMut(&Outcome),
 ) -> Report {
-    let bench = Bench::open(job, on_cpu);
-    show_paths(bench.as_ref().map_or("none".into(), |(_, paths)| paths.clone()));
+    let rig = Rig::open(job, on_cpu);
+    show_paths(rig.as_ref().map_or("none".into(), |(_, paths)| paths.clone()));
     let mut report = Report::default();
     for &case in cases {
-        let ended = bench.as_ref().map_err(Verdict::clone).and_then(|(bench, _)| bench.run(case));
+        let ended = rig.as_ref().map_err(Verdict::clone).and_then(|(rig, _)| rig.run(case));
         let outcome = Outcome::new(case.name, ended.err().unwrap_or(Verdict::Passed));
         progress(&outcome);
         report.outcomes.push(outcome);
@@ -49,7 +38,7 @@ pub fn check(
     report
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Rig<'a> {
     fn open(job: &'a Job, on_cpu: bool) -> Result<(Self, String), Verdict> {
         let platform = job.gpu().map_err(|error| {
             Verdict::Skipped(format!("it has no GPU ({error}); --cpu-kernels uses CPU threads"))

@@ -1,5 +1,6 @@
-//! Output with each line marked by its PE.
+//! The command's own messages, and the PEs' output with each line marked by its PE.
 
+use std::fmt::Display;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
@@ -44,13 +45,18 @@ impl Output {
     }
 }
 
-/// Writes a line of the launcher's own to standard error, between those of the PEs.
-pub fn say(line: &str) {
-    let _ = Output::both()[1].write_all(line.as_bytes());
+/// Writes a message to standard error, between the lines of the PEs. That stream may be closed.
+pub fn say(message: impl Display) {
+    say_as("farput", message);
+}
+
+/// The same, for the command under another `name`.
+pub fn say_as(name: &str, message: impl Display) {
+    let _ = Output::both()[1].write_all(format!("{name}: {message}\n").as_bytes());
 }
 
 /// Starts to copy whichever outputs of `child` are piped. The threads end when the pipes do.
-pub fn relay(pe: usize, child: &mut Child) -> io::Result<Vec<JoinHandle<io::Result<()>>>> {
+pub fn relay_labelled(pe: usize, child: &mut Child) -> io::Result<Vec<JoinHandle<io::Result<()>>>> {
     let ([out, err], name) = (Output::both(), "farput-label");
     let out =
         child.stdout.take().map(|from| farput_os::thread::spawn(name, move || copy(pe, from, out)));
