@@ -62,7 +62,8 @@ impl fmt::Display for KernelWait {
     }
 }
 
-/// Why a device context has stopped for good. Its kernels' fences, quiets, signals and waits fail.
+/// Why a device context, a communicator or a module of kernels has stopped for good. It is the
+/// [`details`](Error::details) of an [`Error::DeviceStopped`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceStop {
@@ -70,11 +71,24 @@ pub struct DeviceStop {
     pub cause: Error,
     /// The pointer that a kernel passed, if that is what was wrong. The cause has it as its offset.
     pub pointer: Option<u64>,
+    /// What the message calls the thing that has stopped.
+    subject: &'static str,
+}
+
+impl DeviceStop {
+    /// The error of a `subject`, such as "communicator", that `cause` has stopped. A cause that would
+    /// by itself lose only a call is wrapped, so that the error tells of the greater loss.
+    pub fn error_of(subject: &'static str, cause: Error) -> Error {
+        match cause.loss() {
+            farput_core::Loss::Call => Self { subject, ..cause.into() }.into(),
+            _ => cause,
+        }
+    }
 }
 
 impl From<Error> for DeviceStop {
     fn from(cause: Error) -> Self {
-        Self { cause, pointer: None }
+        Self { cause, pointer: None, subject: "device" }
     }
 }
 
@@ -100,7 +114,7 @@ impl fmt::Display for DeviceStop {
             ),
             (cause, _) => cause.fmt(f),
         }?;
-        f.write_str("; this device has stopped, so open another")
+        write!(f, "; this {} has stopped, so open another", self.subject)
     }
 }
 
@@ -163,7 +177,7 @@ impl Reports {
             Error::NotSymmetric { offset, .. } | Error::Misaligned { offset, .. } => Some(offset),
             _ => None,
         };
-        Some(DeviceStop { cause, pointer })
+        Some(DeviceStop { pointer, ..cause.into() })
     }
 
     fn check_running(&self) -> Result<()> {

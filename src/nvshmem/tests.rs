@@ -255,7 +255,9 @@ fn a_timeout_record_names_the_variable() {
     on_first(Version::V3_4_5, |kernel| {
         word(kernel.given.timeout + 24).store(kernel.address(2), SeqCst);
         word(kernel.given.timeout + 8).store(1, SeqCst);
-        let CoreError::Timeout { awaited, .. } = kernel.error() else { panic!() };
+        assert_eq!(kernel.error().loss(), crate::Loss::Context);
+        let stop = kernel.error().details::<farput_gpu::DeviceStop>().unwrap();
+        let CoreError::Timeout { awaited, .. } = stop.cause else { panic!() };
         assert_eq!(awaited, Awaited::Variable { offset: kernel.data.offset() + 16 });
     });
 }

@@ -10,7 +10,7 @@ use farput_core::queue::{Consumer, Queues, Ring, Shape};
 use farput_core::{
     Allocator, Awaited, Buffers, Element, Error, Region, Result, RingProxy, Slice, World,
 };
-use farput_gpu::{Buffer, Pinned, Platform};
+use farput_gpu::{Buffer, DeviceStop, Pinned, Platform};
 
 use super::module::Resources;
 use super::proxy::{StoppingProxy, reason_to_stop};
@@ -222,7 +222,7 @@ impl SharedState {
         world.notice_failures();
         reason_to_stop(world, &ring).into_iter().for_each(|cause| self.stop(cause));
         let cause = self.cause.get().copied();
-        match (cause, Counters::of(&ring).notice()) {
+        let outcome = match (cause, Counters::of(&ring).notice()) {
             (Some(Error::Stopped), Some(Notice::Exit(status))) => Err(Error::GlobalExit { status }),
             (Some(Error::PeerFailed { pe }), _) => Err(match exit_status() {
                 Some(status) => Error::GlobalExit { status },
@@ -233,7 +233,8 @@ impl SharedState {
             }
             (Some(Error::Stopped), Some(Notice::AtomicRefused)) => Err(NO_ATOMICS),
             _ => cause.map_or(Ok(()), Err),
-        }
+        };
+        outcome.map_err(|cause| DeviceStop::error_of("module", cause))
     }
 
     fn timeout(&self, world: &World<'_>, record: TimeoutRecord) -> Error {

@@ -197,7 +197,7 @@ impl<'t> Communicator<'t> {
                 rule: "a kernel was built with the header of another version of farput: rebuild it",
             },
         };
-        Err(error)
+        Err(crate::DeviceStop::error_of("communicator", error))
     }
 
     /// Frees it, together with all PEs of its team. If it is only dropped, and has host memory, that

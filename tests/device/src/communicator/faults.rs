@@ -53,7 +53,8 @@ pub fn disagreement(rig: &Rig<'_>) -> Outcome {
             matches!(error, Some(CoreError::CallMismatch { .. })),
             &format!("pair {nth} is a mismatch: {error:?}"),
         )?;
-        ensure(member.on().barrier().is_err(), "later calls are refused")?;
+        let later = member.on().barrier().map_err(|error| error.loss());
+        ensure(later == Err(farput::Loss::Context), "later calls are refused")?;
         member.meet()?;
         member.communicator.close()?;
     }
