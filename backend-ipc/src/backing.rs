@@ -36,7 +36,6 @@ pub(crate) struct Credit(usize);
 
 /// `Ok` unless `ulimit -f` forbids `len` bytes of shared memory. The kernel would end the process
 /// for asking.
-#[doc(hidden)]
 pub fn check_file_size(len: usize) -> Result<()> {
     match getrlimit(Resource::Fsize).current {
         Some(limit) if limit < len as u64 => Err(Error::Limit {
