@@ -52,7 +52,7 @@ impl Choice {
         let port = ports.iter().find(|port| port.is_active && self.fell_to_tcp())?;
         let networks = self.passed_over.iter().filter(|(backend, _)| *backend != Backend::Ipc);
         Some(format!(
-            "jobs across machines use tcp, though the RDMA port {} is active and much faster ({})",
+            "jobs across machines use tcp, though the RDMA port {} is active ({})",
             port.name,
             reasons(networks)
         ))

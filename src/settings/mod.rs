@@ -69,7 +69,7 @@ impl fmt::Debug for Overrides {
 
 impl Environment {
     /// The variables that start like a setting and are none.
-    pub fn strangers(&self) -> impl Iterator<Item = &str> {
+    pub fn unknown_names(&self) -> impl Iterator<Item = &str> {
         self.names().filter(|name| {
             parse::word(name).starts_with("farput") && known().all(|(known, _)| known != *name)
         })
@@ -92,7 +92,7 @@ impl Settings {
     }
 
     pub fn resolve_in(environment: &Environment, overrides: &Overrides) -> Result<Self> {
-        for name in environment.strangers() {
+        for name in environment.unknown_names() {
             check_spelling(name)?;
             log::warn!("{name:?} is not a setting, and is ignored: `farput info` lists them");
         }
