@@ -251,13 +251,14 @@ fn small_collectives_send_a_few_messages_in_each_round() {
 #[test]
 fn data_crosses_the_network_once_for_each_machine() {
     const BYTES: usize = 8 << 16;
-    let calls: [Call; 6] = [
+    let calls: [Call; 7] = [
         |pe, team, _, _| pe.sync(team),
         |pe, team, to, from| pe.reduce(team, to, from.slice(..1)?, Reduction::Sum),
         |pe, team, to, from| pe.fcollect(team, to, from.slice(..1)?),
         |pe, team, to, from| pe.broadcast(team, to, from, 3),
         |pe, team, to, from| pe.reduce(team, to, from, Reduction::Sum),
         |pe, team, to, from| pe.fcollect(team, to, from.slice(..from.len() / 8)?),
+        |pe, team, to, from| pe.reduce_scatter(team, to, from, Reduction::Sum),
     ];
     for machines in [[0, 0, 0, 0, 1, 1, 1, 1], [0, 1, 0, 1, 0, 1, 0, 1]] {
         let costs = traffic_of(&machines, false, &calls);
@@ -265,6 +266,6 @@ fn data_crosses_the_network_once_for_each_machine() {
             assert_eq!(small.iter().filter(|&&(messages, _)| messages > 0).count(), 2, "{small:?}");
         }
         let bytes = |nth: usize| costs[nth].iter().map(|&(_, bytes)| bytes).sum::<usize>();
-        assert_eq!([bytes(3), bytes(4), bytes(5)], [BYTES, 2 * BYTES, BYTES]);
+        assert_eq!([3, 4, 5, 6].map(bytes), [BYTES, 2 * BYTES, BYTES, BYTES]);
     }
 }

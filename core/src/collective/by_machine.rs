@@ -242,4 +242,53 @@ impl Run<'_> {
         })
         .await
     }
+
+    /// Each machine combines a tile of every member's block in its scratch, and that member then
+    /// combines the machines' tiles. Says false, having done nothing, if the scratch is not fit for it.
+    pub(super) async fn reduce_scatter_by_machine(
+        &self,
+        machines: &Machines,
+        Arrays { to, from, .. }: Arrays,
+        reducer: &Reducer,
+    ) -> Result<bool> {
+        const SMALLEST_TILE: usize = 256;
+        let Machines { count, mine, place, fewest, most, .. } = *machines;
+        let (scratch, block) = (self.world.control.scratch, from.len / self.team.size());
+        // Up to this many members of one machine are served by the same place on the others.
+        let sharing = most.div_ceil(fewest);
+        let tile = scratch / (count * sharing) / reducer.unit * reducer.unit;
+        if tile < SMALLEST_TILE || self.team.is_active_set() || !self.team.has_same_slot() {
+            return Ok(false);
+        }
+        // No data rides on these exchanges, so both scratch buffers are free. They take turns.
+        self.sync(Ok(())).await?;
+        let mut combined = Ok(());
+        for (step, done) in (0..block).step_by(tile).enumerate() {
+            let len = tile.min(block - done);
+            let tile_of = |machine: usize, place: usize| {
+                let offset = step % 2 * scratch + (machine * sharing + place / fewest) * tile;
+                Span { offset: self.area.scratch + offset as u64, len }
+            };
+            self.conclude(async {
+                combined?;
+                let neighbours = machines.neighbours(self.team);
+                for machine in (0..count).filter(|_| place < fewest) {
+                    let members = machines.members(self.team, machine);
+                    for served in (place..members.size).step_by(fewest) {
+                        let offset = from.offset + (members.rank(served) * block + done) as u64;
+                        let total = tile_of(machine, served).offset;
+                        self.reduce_share(neighbours, Span { offset, len }, total, reducer, false)
+                            .await?;
+                    }
+                }
+                Ok(())
+            })
+            .await?;
+            let (servers, total) =
+                (machines.in_place(self.team, place % fewest), to.offset + done as u64);
+            combined =
+                self.reduce_share(servers, tile_of(mine, place), total, reducer, false).await;
+        }
+        self.conclude(async { combined }).await.map(|()| true)
+    }
 }

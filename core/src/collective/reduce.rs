@@ -178,6 +178,12 @@ impl Task<'_> {
                         .await;
                 }
             }
+            if let (Ok((arrays, _, reducer)), Some(machines)) = (call, run.machines())
+                && reducer.may_regroup(machines.are_in_rank_order)
+                && run.reduce_scatter_by_machine(&machines, arrays, &reducer).await?
+            {
+                return Ok(());
+            }
             let (Arrays { to, .. }, block, reducer) = run.sync(call).await?;
             run.conclude(run.reduce_share(Group::whole(team), block, to.offset, &reducer, false))
                 .await
