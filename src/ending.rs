@@ -40,6 +40,11 @@ impl Ending {
         self.0.exit_status().map(End::Exit).or(failure)
     }
 
+    /// Calls `listener` whenever a peer goes or says farewell, and at once if one already has.
+    pub fn on_departure(&self, listener: fn()) {
+        self.0.on_change(Box::new(listener));
+    }
+
     /// Calls `listener` whenever a peer goes and there is [`news`](Self::news). [`announce`](Self::announce)
     /// waits for the listener's thread, so the listener must not call it.
     pub fn watch(&self, listener: fn(End)) {

@@ -104,7 +104,7 @@ fn strided_of<T: Element + PartialEq + std::fmt::Debug>(
         pe.get_strided(&mut found, local, &array, remote, COUNT, peer)?;
         let for_get = operations.load(Relaxed) - before;
         assert!(found == spread(local), "a get with strides {remote} and {local}");
-        assert!((remote > 1 || for_put < COUNT / 20) && (remote > 5 || for_get < COUNT / 20));
+        assert!(for_put.max(for_get) < COUNT / 20, "{for_put} and {for_get} operations");
         pe.barrier_all()?;
     }
     pe.free(array)

@@ -1,5 +1,6 @@
 //! Pointers through which a C call gives a result.
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 /// Linux maps nothing below this address, so a smaller pointer is null or made up.
@@ -10,9 +11,24 @@ pub type Flaw = &'static str;
 
 const NOT_WRITABLE: Flaw = "does not point to writable memory of its type";
 
+/// The smallest page of any machine.
+const PAGE: usize = 4096;
+
+thread_local! {
+    /// The number of the page that this thread last found writable.
+    static WRITABLE: Cell<usize> = const { Cell::new(0) };
+}
+
 /// Where C wants a `T`.
 #[repr(transparent)]
 pub struct Out<T>(*mut MaybeUninit<T>);
+
+impl<T> Copy for Out<T> {}
+impl<T> Clone for Out<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
 
 impl<T: 'static> Out<T> {
     #[inline]
@@ -35,9 +51,13 @@ impl<T: 'static> Out<T> {
         Ok(unsafe { &mut *self.0 })
     }
 
-    /// Writes `value`, after asking the kernel whether the memory is writable.
+    /// Writes `value`, after asking the kernel whether the memory is writable. It does not ask about
+    /// the same page twice in a row, so that a loop of allocations makes no system call.
     pub fn write_checked(self, value: T) -> Result<&'static mut T, Flaw> {
         const { assert!(size_of::<T>() >= size_of::<u32>()) };
+        if WRITABLE.get() == self.0.addr() / PAGE {
+            return Ok(self.place()?.write(value));
+        }
         let null = std::ptr::null_mut::<u32>();
         // This is the cheapest system call that writes to a given address. Where a store of ours
         // would crash, it fails with `EFAULT`.
@@ -46,6 +66,7 @@ impl<T: 'static> Out<T> {
         if failed && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT) {
             return Err(NOT_WRITABLE);
         }
+        WRITABLE.set(self.0.addr() / PAGE);
         Ok(self.place()?.write(value))
     }
 }

@@ -133,6 +133,12 @@ impl ThreadSanitizer {
 pub struct Ordered(bool);
 
 impl Ordered {
+    /// Whether calls need to be covered. [`ThreadSanitizer::get`] must have been called.
+    #[inline]
+    pub fn is_needed() -> bool {
+        IS_PRESENT.load(Relaxed)
+    }
+
     /// Without a sanitiser, it costs one load. [`ThreadSanitizer::get`] must have been called.
     #[inline]
     pub fn begin() -> Self {

@@ -63,6 +63,12 @@ impl<'a> Host<'a> {
         self.context
     }
 
+    /// The symmetric offset of `len` bytes at `address`, if they lie within the main heap.
+    #[inline(always)]
+    pub(super) fn main_offset(&self, address: usize, len: usize) -> Option<u64> {
+        self.main_heap.offset_of(address, len)
+    }
+
     #[inline]
     fn second_heap(&self) -> Option<HeapRange> {
         self.job.instance.memory().second_heap.get().map(|heap| HeapRange::of(heap.get().segment()))

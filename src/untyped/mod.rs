@@ -29,6 +29,7 @@
 //! # Ok::<(), farput::Error>(())
 //! ```
 
+mod at_once;
 pub mod communicator;
 mod data_type;
 mod host;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+use farput::untyped::Width::{Bits32, Bits64};
 use farput::untyped::{Atomic, AtomicOp, Width};
 
 use super::arguments::{given, natural, optional, symmetric};
@@ -29,6 +30,23 @@ fn perform<W: 'static>(
     Ok(())
 }
 
+/// The shortcut for the same.
+#[inline(always)]
+fn at_once<W: 'static>(
+    context: Handle<Context>,
+    on: *const W,
+    atomic: Atomic,
+    (old, narrow): (Out<W>, fn(u64) -> W),
+    pe: c_int,
+) -> Option<()> {
+    let old =
+        if old.is_null() && atomic.op != AtomicOp::Fetch { None } else { Some(old.place().ok()?) };
+    // SAFETY: the header asks the caller for a live object.
+    let found = unsafe { context.get()?.get().atomic_at_once(on.addr(), atomic, pe as usize) }?;
+    old.map(|old| old.write(narrow(found)));
+    Some(())
+}
+
 #[cold]
 pub fn fetch_without_old() -> Failure {
     Failure::invalid("a fetch needs an `old` that is not NULL")
@@ -40,6 +58,7 @@ pub fn compare_swap(width: Width, expected: u64, value: u64) -> Atomic {
 }
 
 c_functions!(
+    #[first(at_once(context, on, Atomic::new(op.known()?, Bits32, value.into()), (old, |word| word as u32), pe))]
     fn farput_atomic32(
         context: Handle<Context>,
         on: *const u32,
@@ -48,10 +67,11 @@ c_functions!(
         old: Out<u32>,
         pe: c_int,
     ) -> Result<()> {
-        let atomic = Atomic::new(op.get()?, Width::Bits32, value.into());
+        let atomic = Atomic::new(op.get()?, Bits32, value.into());
         perform(context, on, atomic, (old, |word| word as u32), pe)
     }
 
+    #[first(at_once(context, on, Atomic::new(op.known()?, Bits64, value), (old, |word| word), pe))]
     fn farput_atomic64(
         context: Handle<Context>,
         on: *const u64,
@@ -60,9 +80,10 @@ c_functions!(
         old: Out<u64>,
         pe: c_int,
     ) -> Result<()> {
-        perform(context, on, Atomic::new(op.get()?, Width::Bits64, value), (old, |word| word), pe)
+        perform(context, on, Atomic::new(op.get()?, Bits64, value), (old, |word| word), pe)
     }
 
+    #[first(at_once(context, on, compare_swap(Bits32, expected.into(), value.into()), (old, |word| word as u32), pe))]
     fn farput_compare_swap32(
         context: Handle<Context>,
         on: *const u32,
@@ -71,10 +92,11 @@ c_functions!(
         old: Out<u32>,
         pe: c_int,
     ) -> Result<()> {
-        let atomic = compare_swap(Width::Bits32, expected.into(), value.into());
+        let atomic = compare_swap(Bits32, expected.into(), value.into());
         perform(context, on, atomic, (old, |word| word as u32), pe)
     }
 
+    #[first(at_once(context, on, compare_swap(Bits64, expected, value), (old, |word| word), pe))]
     fn farput_compare_swap64(
         context: Handle<Context>,
         on: *const u64,
@@ -83,6 +105,6 @@ c_functions!(
         old: Out<u64>,
         pe: c_int,
     ) -> Result<()> {
-        perform(context, on, compare_swap(Width::Bits64, expected, value), (old, |word| word), pe)
+        perform(context, on, compare_swap(Bits64, expected, value), (old, |word| word), pe)
     }
 );

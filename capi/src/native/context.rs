@@ -35,6 +35,11 @@ c_functions!(
         Ok(closed.map_or(Ok(()), |host| host.get().context().quiet())?)
     }
 
+    #[first({
+        let seen = if seen.is_null() { None } else { Some(seen.place().ok()?) };
+        let (holds, found) = context.get()?.get().test_at_once(variable.addr(), compare.known()?, value)?;
+        holds.then(|| _ = seen.map(|seen| seen.write(found)))
+    })]
     fn farput_wait_until(
         context: Handle<Context>,
         variable: *const u64,
@@ -49,6 +54,10 @@ c_functions!(
         Ok(())
     }
 
+    #[first({
+        let (found, _) = context.get()?.get().test_at_once(variable.addr(), compare.known()?, value)?;
+        holds.place().ok().map(|holds| _ = holds.write(found.into()))
+    })]
     fn farput_test(
         context: Handle<Context>,
         variable: *const u64,
@@ -62,10 +71,12 @@ c_functions!(
         Ok(())
     }
 
+    #[first(context.get()?.get().context().try_fence().then_some(()))]
     fn farput_fence(context: Handle<Context>) -> Result<()> {
         Ok(given(&context, "context")?.get().context().fence()?)
     }
 
+    #[first(context.get()?.get().context().try_quiet().then_some(()))]
     fn farput_quiet(context: Handle<Context>) -> Result<()> {
         Ok(given(&context, "context")?.get().context().quiet()?)
     }

@@ -11,14 +11,27 @@ use crate::Out;
 
 /// Exports functions to C. One that returns `Result<()>` gives C a `farput_status`, and its error or
 /// panic becomes the thread's last failure. Each may trust its pointers as far as the header says.
+///
+/// `#[first(expression)]` is a shortcut that is tried before the body. It gives `Some(())` if it has
+/// done the call, and `None` if it has done nothing. It must not panic.
 macro_rules! c_functions {
-    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $returns:ty $body:block)*) => {
+    ($($(#[first($shortcut:expr)])? fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $returns:ty $body:block)*) => {
         $(
             #[unsafe(no_mangle)]
             unsafe extern "C" fn $name(
                 $($argument: $type),*
             ) -> <$returns as $crate::native::export::Returned>::C {
-                <$returns as $crate::native::export::Returned>::run(stringify!($name), || $body)
+                use $crate::native::export::Returned;
+                /// It stands apart so that a shortcut needs none of its stack and registers.
+                $(#[inline(never)] #[doc = stringify!($shortcut)])?
+                unsafe extern "C" fn in_full($($argument: $type),*) -> <$returns as Returned>::C {
+                    <$returns as Returned>::run(stringify!($name), || $body)
+                }
+                $(if $crate::native::export::shortcut(|| $shortcut) {
+                    return $crate::native::error::Status::Ok;
+                })?
+                // SAFETY: the caller's promises are passed on.
+                unsafe { in_full($($argument),*) }
             }
         )*
 
@@ -32,6 +45,13 @@ macro_rules! c_functions {
             }),*]
         }
     };
+}
+
+/// Tries a shortcut, and says whether it has done the call. A sanitiser learns of the order between
+/// threads only from the full call.
+#[inline(always)]
+pub fn shortcut(attempt: impl FnOnce() -> Option<()>) -> bool {
+    !farput_os::sanitizer::Ordered::is_needed() && attempt().is_some()
 }
 
 /// Defines a structure that the header has too, under the name `$c_name`.
@@ -121,9 +141,13 @@ pub struct Enum<T>(c_int, PhantomData<T>);
 
 impl<T: CEnum> Enum<T> {
     #[inline]
+    pub fn known(self) -> Option<T> {
+        T::VALUES.get(self.0.wrapping_sub(T::FIRST) as usize).map(|&(_, meaning)| meaning)
+    }
+
+    #[inline]
     pub fn get(self) -> Result<T> {
-        let index = self.0.wrapping_sub(T::FIRST) as usize;
-        T::VALUES.get(index).map(|&(_, meaning)| meaning).ok_or_else(|| {
+        self.known().ok_or_else(|| {
             Failure::invalid(format!("{} is not a {} of this version", self.0, T::NAME))
         })
     }

@@ -101,13 +101,11 @@ c_functions!(
         let unknown = || {
             Failure::invalid(format!("{address:p} is freed already, or is not from farput_alloc"))
         };
-        let is_live = locked(&job.objects).contains_key(&place);
-        let start = if is_live { symmetric(host, address, 0, "address") } else { Err(unknown()) };
-        let start = host.fail_together(world, start)?;
-        // A free uses up the object even if it fails, so the PEs first agree which one they mean.
-        host.context().broadcast(world, start, start, 0)?;
-        let object = locked(&job.objects).remove(&place).ok_or_else(unknown)?;
-        Ok(object.consume(|job, object| job.context().free(object))?)
+        let object = locked(&job.objects).remove(&place);
+        let object = host.fail_together(world, object.ok_or_else(unknown))?;
+        // SAFETY: the object is dropped here, unless freeing it has failed.
+        let freed = unsafe { host.context().free_borrowed(object.get()) };
+        Ok(freed.inspect_err(|_| _ = locked(&job.objects).insert(place, object))?)
     }
 
     fn farput_heap_usage(
@@ -130,6 +128,10 @@ c_functions!(
         give_usage(heap.map(|heap| heap.usage()), [size, used, largest_free])
     }
 
+    #[first({
+        let there = job.get()?.host().address_at_once(address.addr(), pe as usize)?;
+        mapped.place().ok().map(|mapped| _ = mapped.write(there.as_ptr().cast()))
+    })]
     fn farput_ptr(
         job: Handle<Job>,
         address: *const c_void,

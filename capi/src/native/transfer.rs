@@ -42,7 +42,30 @@ fn get(host: &Host<'_>, (to, from, bytes): Sides, pe: c_int, returns: Returns) -
     Ok(unsafe { host.get(local(to, bytes, "to")?, from, pe, returns) }?)
 }
 
+/// A negative PE is out of range after the casts in these two, so the full call refuses it.
+#[inline(always)]
+fn put_at_once(
+    context: Handle<Context>,
+    (to, from, bytes): Sides,
+    signal: Option<(usize, SignalOp, u64)>,
+    pe: c_int,
+) -> Option<()> {
+    // SAFETY: the header asks the caller for a live object, and a local side of that length.
+    unsafe {
+        context.get()?.get().put_at_once((to.addr(), from.cast(), bytes), signal, pe as usize)
+    }
+}
+
+#[inline(always)]
+fn get_at_once(context: Handle<Context>, (to, from, bytes): Sides, pe: c_int) -> Option<()> {
+    // SAFETY: as in `put_at_once`.
+    unsafe {
+        context.get()?.get().get_at_once((to.cast_mut().cast(), from.addr(), bytes), pe as usize)
+    }
+}
+
 c_functions!(
+    #[first(put_at_once(context, (to, from, bytes), None, pe))]
     fn farput_put(
         context: Handle<Context>,
         to: *const c_void,
@@ -53,6 +76,7 @@ c_functions!(
         put(given(&context, "context")?.get(), (to, from, bytes), None, pe, Returns::WhenDone)
     }
 
+    #[first(get_at_once(context, (to, from, bytes), pe))]
     fn farput_get(
         context: Handle<Context>,
         to: *const c_void,
@@ -63,6 +87,7 @@ c_functions!(
         get(given(&context, "context")?.get(), (to, from, bytes), pe, Returns::WhenDone)
     }
 
+    #[first(put_at_once(context, (to, from, bytes), None, pe))]
     fn farput_put_nbi(
         context: Handle<Context>,
         to: *const c_void,
@@ -73,6 +98,7 @@ c_functions!(
         put(given(&context, "context")?.get(), (to, from, bytes), None, pe, Returns::WhenStarted)
     }
 
+    #[first(get_at_once(context, (to, from, bytes), pe))]
     fn farput_get_nbi(
         context: Handle<Context>,
         to: *const c_void,
@@ -83,6 +109,7 @@ c_functions!(
         get(given(&context, "context")?.get(), (to, from, bytes), pe, Returns::WhenStarted)
     }
 
+    #[first(put_at_once(context, (to, from, bytes), Some((signal.addr(), op.known()?, value)), pe))]
     fn farput_put_signal(
         context: Handle<Context>,
         to: *const c_void,

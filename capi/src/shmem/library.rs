@@ -63,7 +63,7 @@ impl Library {
         LIBRARY.store(library, Release);
         // SAFETY: it was just made.
         let library = unsafe { &*library };
-        library.tables.publish();
+        library.tables.publish(&library.job);
         Ok(library)
     }
 

@@ -12,8 +12,13 @@ use crate::locked;
 
 const _: () = assert!(size_of::<c_long>() == size_of::<u64>());
 
+thread_local! {
+    /// Asking for it each time would cost two atomics.
+    static THREAD: thread::ThreadId = thread::current().id();
+}
+
 fn hold(call: Call, lock: *const c_void, guard: LockGuard<'static>) {
-    let holder = (ManuallyDrop::new(guard), thread::current().id());
+    let holder = (ManuallyDrop::new(guard), THREAD.with(|id| *id));
     locked(&call.library().locks).insert(lock.addr(), holder);
 }
 
@@ -22,7 +27,7 @@ extern "C" fn farputi_set_lock(call: Call, lock: *const c_void) {
     let _ordered = Ordered::begin();
     let library = call.library();
     let holder = locked(&library.locks).get(&lock.addr()).map(|(_, thread)| *thread);
-    if holder == Some(thread::current().id()) {
+    if holder == Some(THREAD.with(|id| *id)) {
         call.fail(format_args!(
             "the caller holds the lock at {lock:p} already, and would wait for ever"
         ));

@@ -2,9 +2,10 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Release;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::Relaxed};
 
-use farput::{Context, Team};
+use farput::command::Ending;
+use farput::{Context, Job, Team};
 use farput_os::sanitizer::ThreadSanitizer;
 
 use super::area::Area;
@@ -23,6 +24,9 @@ struct Table {
     pes: AtomicUsize,
     /// The heap, and the static data.
     windows: [Window; 2],
+    me: AtomicI32,
+    /// Whether no peer has failed, finished or said farewell.
+    is_calm: AtomicBool,
 }
 
 unsafe extern "C" {
@@ -59,13 +63,16 @@ impl Tables {
     }
 
     /// Opens the fast path, which must be [withdrawn](withdraw) before these are dropped.
-    pub fn publish(&self) {
+    pub fn publish(&self, job: &Job) {
         let Some(tables) = &self.0 else { return };
         for (window, (area, bases)) in farputi_table.windows.iter().zip(tables) {
             window.start.store(area.addresses.start, Relaxed);
             window.len.store(area.addresses.len(), Relaxed);
             window.of_pe.store(bases.as_ptr().expose_provenance(), Relaxed);
         }
+        farputi_table.me.store(job.context().pe() as c_int, Relaxed);
+        farputi_table.is_calm.store(true, Relaxed);
+        Ending::of(job).on_departure(|| farputi_table.is_calm.store(false, Relaxed));
         farputi_table.pes.store(tables[0].1.len(), Release);
     }
 }

@@ -1,5 +1,7 @@
 //! Waiting for, and testing, this PE's own variables.
 
+use core::ops::Range;
+use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
@@ -83,6 +85,7 @@ impl<'a, T: Scalar> Condition<'a, T> {
     }
 
     /// Checks the lengths, and says where the variables are.
+    #[inline]
     fn check(&self, context: &Context<'_>) -> Result<Words> {
         let len = self.variables.len();
         fits(len, self.status.map_or(len, <[i32]>::len))?;
@@ -93,68 +96,115 @@ impl<'a, T: Scalar> Condition<'a, T> {
         Ok(Words { offset, size: size_of::<T>() as u8, count: len })
     }
 
-    /// The indices in the set, starting at `first` and wrapping round.
-    fn members(&self, first: usize) -> impl Iterator<Item = usize> {
-        (first..self.variables.len())
-            .chain(0..first)
-            .filter(|&i| self.status.is_none_or(|status| status[i] == 0))
+    #[inline(always)]
+    fn has(&self, index: usize) -> bool {
+        self.status.is_none_or(|status| status[index] == 0)
     }
 
+    #[inline]
     fn is_empty(&self) -> bool {
-        self.members(0).next().is_none()
+        !(0..self.variables.len()).any(|index| self.has(index))
     }
 
-    fn holds(&self, context: &Context<'_>, index: usize) -> Result<bool> {
-        let value = match self.values {
-            Values::Same(value) => value,
-            Values::Each(values) => values[index],
-        };
-        Ok(self.compare.holds(context.observe(self.variables.at(index))?, value))
-    }
-
-    fn any(&self, context: &Context<'_>) -> Result<Option<usize>> {
-        // A scrambled start, not the next in turn, so that no pattern of calls starves a variable.
-        let turn = context.state.rotation.fetch_add(1, Relaxed);
-        for index in self.members(scatter(turn.into(), self.variables.len())) {
-            if self.holds(context, index)? {
+    /// The first member among `indices` that satisfies it, or that does not if `holds` is false.
+    /// The condition has been [checked](Self::check).
+    #[inline(always)]
+    fn find(
+        &self,
+        context: &Context<'_>,
+        indices: Range<usize>,
+        holds: bool,
+    ) -> Result<Option<usize>> {
+        let Self { variables, compare, values, .. } = *self;
+        let mapped =
+            context.world.routes.mapped(context.pe(), variables.offset(), variables.bytes());
+        for index in indices.filter(|&index| self.has(index)) {
+            let seen = match mapped {
+                // SAFETY: the variables are aligned and mapped, and this is one of them.
+                Some(first) => unsafe { read::<T>(first.add(index * size_of::<T>())) },
+                None => context.observe_unmapped(variables.at(index))?,
+            };
+            let value = match values {
+                Values::Same(value) => value,
+                Values::Each(values) => values[index],
+            };
+            if compare.holds(seen, value) == holds {
                 return Ok(Some(index));
             }
         }
         Ok(None)
     }
 
+    #[inline]
+    fn any(&self, context: &Context<'_>) -> Result<Option<usize>> {
+        // A scrambled start, not the next in turn, so that no pattern of calls starves a variable.
+        // Threads that race here only repeat a start.
+        let (rotation, len) = (&context.state.rotation, self.variables.len());
+        let turn = rotation.load(Relaxed);
+        rotation.store(turn.wrapping_add(1), Relaxed);
+        let first = scatter(turn.into(), len);
+        match self.find(context, first..len, true)? {
+            None => self.find(context, 0..first, true),
+            found => Ok(found),
+        }
+    }
+
     fn some(&self, context: &Context<'_>, indices: &mut [usize]) -> Result<Option<usize>> {
-        let mut found = 0;
-        for index in self.members(0) {
-            if self.holds(context, index)? {
-                indices[found] = index;
-                found += 1;
-            }
+        let (mut found, mut next) = (0, 0);
+        while let Some(index) = self.find(context, next..self.variables.len(), true)? {
+            indices[found] = index;
+            (found, next) = (found + 1, index + 1);
         }
         Ok((found > 0).then_some(found))
     }
 
     /// The first member from `first` on that does not satisfy it.
+    #[inline]
     fn first_unmet(&self, context: &Context<'_>, first: usize) -> Result<Option<usize>> {
-        for index in self.members(first).take_while(|&index| index >= first) {
-            if !self.holds(context, index)? {
-                return Ok(Some(index));
-            }
-        }
-        Ok(None)
+        self.find(context, first..self.variables.len(), false)
     }
+}
+
+/// # Safety
+///
+/// `variable` is an aligned, mapped `T`.
+#[inline(always)]
+unsafe fn read<T: Scalar>(variable: NonNull<u8>) -> T {
+    // SAFETY: the caller's promise.
+    T::from_word(unsafe { load(variable, size_of::<T>()) })
 }
 
 impl Context<'_> {
     /// Reads a variable of this PE. What was put before its value was is visible afterwards.
     #[inline(always)]
     fn observe<T: Scalar>(&self, variable: Var<'_, T>) -> Result<T> {
-        let offset = variable.offset_in(self.world)?;
-        match self.world.routes.mapped(self.pe(), offset, size_of::<T>()) {
+        match self.own_address(variable)? {
             // SAFETY: a variable is aligned, and this one is mapped.
-            Some(address) => Ok(T::from_word(unsafe { load(address, size_of::<T>()) })),
-            None => self.allowing_at_least(SLOWEST_LOOK).g_remote(offset, self.pe()),
+            Some(address) => Ok(unsafe { read(address) }),
+            None => self.observe_unmapped(variable),
         }
+    }
+
+    #[cold]
+    fn observe_unmapped<T: Scalar>(&self, variable: Var<'_, T>) -> Result<T> {
+        self.allowing_at_least(SLOWEST_LOOK).g_remote(variable.offset_in(self.world)?, self.pe())
+    }
+
+    #[inline(always)]
+    fn own_address<T: Scalar>(&self, variable: Var<'_, T>) -> Result<Option<NonNull<u8>>> {
+        Ok(self.world.routes.mapped(self.pe(), variable.offset_in(self.world)?, size_of::<T>()))
+    }
+
+    /// Whether a test needs no transport to run.
+    #[inline(always)]
+    fn needs_no_progress(&self) -> bool {
+        !self.world.is_networked() && self.is_idle()
+    }
+
+    /// Whether no peer has failed or left early, so that finding nothing is no error.
+    #[inline(always)]
+    fn has_no_bad_news(&self) -> bool {
+        self.world.gone_count() == 0 && self.world.wait.bad_news() == 0
     }
 
     /// One look at variables that any PE could change. Finding nothing is an error if one has
@@ -185,7 +235,10 @@ impl Context<'_> {
     }
 
     #[inline]
-    fn test_once<R>(&self, find: impl FnMut() -> Result<Option<R>>) -> Result<Option<R>> {
+    fn test_once<R>(&self, mut find: impl FnMut() -> Result<Option<R>>) -> Result<Option<R>> {
+        if self.needs_no_progress() && self.has_no_bad_news() {
+            return find();
+        }
         self.progress()?;
         self.look(find, || self.world.check_early_leavers_for_test())
     }
@@ -205,23 +258,53 @@ impl Context<'_> {
         compare: Compare,
         value: T,
     ) -> Result<T> {
-        let (offset, len) = (variable.offset_in(self.world)?, size_of::<T>());
-        let soon = self.world.routes.mapped(self.pe(), offset, len).and_then(|address| {
+        let soon = self.own_address(variable)?.and_then(|address| {
             // SAFETY: a variable is aligned, and this one is mapped.
-            let read = || T::from_word(unsafe { load(address, len) });
-            self.spin(|| Some(read()).filter(|&seen| compare.holds(seen, value)))
+            self.spin(|| Some(unsafe { read(address) }).filter(|&seen| compare.holds(seen, value)))
         });
-        soon.map_or_else(|| self.wait_long(variable, compare, value), Ok)
+        soon.map_or_else(|| self.spilled().wait_long(variable, compare, value), Ok)
     }
 
     #[inline(never)]
-    fn wait_long<T: Scalar>(&self, variable: Var<'_, T>, compare: Compare, value: T) -> Result<T> {
+    fn wait_long<T: Scalar>(self, variable: Var<'_, T>, compare: Compare, value: T) -> Result<T> {
         self.block(async |task| task.wait_until(variable, compare, value).await)
     }
 
     /// Whether this PE's `variable` compares so with `value` now.
+    #[inline(always)]
     pub fn test<T: Scalar>(
         &self,
+        variable: Var<'_, T>,
+        compare: Compare,
+        value: T,
+    ) -> Result<bool> {
+        match self.try_test(variable.offset_in(self.world)?, compare, value) {
+            Some((holds, _)) => Ok(holds),
+            None => self.spilled().test_with_progress(variable, compare, value),
+        }
+    }
+
+    /// A [`test`](Self::test) of the variable at `offset`, for bindings, if one load settles it. It
+    /// also gives the value that it saw.
+    #[inline(always)]
+    pub fn try_test<T: Scalar>(
+        &self,
+        offset: u64,
+        compare: Compare,
+        value: T,
+    ) -> Option<(bool, T)> {
+        let is_usual = offset.is_multiple_of(size_of::<T>() as u64) && self.needs_no_progress();
+        let address =
+            self.world.routes.mapped(self.pe(), offset, size_of::<T>()).filter(|_| is_usual)?;
+        // SAFETY: the variable is aligned and mapped.
+        let seen = unsafe { read(address) };
+        let holds = compare.holds(seen, value);
+        (holds || self.has_no_bad_news()).then_some((holds, seen))
+    }
+
+    #[inline(never)]
+    fn test_with_progress<T: Scalar>(
+        self,
         variable: Var<'_, T>,
         compare: Compare,
         value: T,
@@ -232,7 +315,12 @@ impl Context<'_> {
     }
 
     /// Waits until every member has satisfied the condition, not necessarily at one instant.
+    #[inline]
     pub fn wait_until_all<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<()> {
+        condition.check(self)?;
+        if self.needs_no_progress() && condition.first_unmet(self, 0) == Ok(None) {
+            return Ok(());
+        }
         self.block(async |task| task.wait_until_all(condition).await)
     }
 
@@ -251,6 +339,7 @@ impl Context<'_> {
     }
 
     /// The index of a member that satisfies the condition, chosen as fairly as by `wait_until_any`.
+    #[inline]
     pub fn test_any<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<Option<usize>> {
         condition.check(self)?;
         if condition.is_empty() { Ok(None) } else { self.test_once(|| condition.any(self)) }

@@ -198,7 +198,7 @@ impl Task<'_> {
     ///
     /// `values` stays valid until the future is dropped, for writes too if this is a gather.
     #[inline]
-    async unsafe fn access_list<T: Element>(
+    pub(super) async unsafe fn access_list<T: Element>(
         &self,
         access: Access,
         array: Slice<'_, T>,

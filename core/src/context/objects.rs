@@ -198,6 +198,16 @@ impl<'a> Context<'a> {
 
     /// Frees an array on every PE, after a barrier on this context. Quiet other contexts first.
     pub fn free<T: Element>(&self, array: Symmetric<'a, T>) -> Result<()> {
+        // SAFETY: the handle ends here.
+        unsafe { self.free_borrowed(&array) }
+    }
+
+    /// A [`free`](Self::free) after whose failure the caller still has the array, for bindings.
+    ///
+    /// # Safety
+    ///
+    /// Once it has succeeded, the array is not used again.
+    pub unsafe fn free_borrowed<T: Element>(&self, array: &Symmetric<'_, T>) -> Result<()> {
         self.collective(&self.team_world(), Call::Free, [array.offset()], async |run| {
             let offset = array.whole.offset_in(self.world, 0);
             let offset = run.sync(run.quiet().await.and(offset)).await?;

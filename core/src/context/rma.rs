@@ -289,6 +289,7 @@ impl Context<'_> {
     }
 
     /// Where this process can load and store `pe`'s part of `array`, if it is mapped.
+    #[inline]
     pub fn address<'s, T: Element>(
         &self,
         array: impl Into<Slice<'s, T>>,

@@ -1,7 +1,8 @@
 //! Puts and gets of blocks that lie evenly apart.
 //!
 //! On a mapped peer they are a plain loop. Over a network a message for each block would cost far
-//! more than its bytes, so blocks are packed.
+//! more than its bytes, so blocks are packed: as one range where the peer's side allows that, and
+//! otherwise as a [gather or scatter](super::lists), which the peer's CPU carries out.
 
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
@@ -11,6 +12,7 @@ use core::sync::atomic::fence;
 use super::Context;
 use super::loan::Loan;
 use super::task::Task;
+use crate::emulate::lists::Access;
 use crate::error::{fits, span};
 use crate::link::Work;
 use crate::memory::copy_strided;
@@ -21,6 +23,11 @@ const BOUNCE_BYTES: usize = 32 << 10;
 
 /// Up to this distance between blocks, fetching the gaps too costs less than a get for each block.
 const WIDEST_FETCHED_STEP: usize = 512;
+
+/// A scatter ends with a round trip, which costs about as much as starting this many small puts.
+const FEWEST_SCATTERED: usize = 128;
+/// A block of more words than this is worth a message of its own.
+const MOST_LISTED_WORDS: usize = 16;
 
 /// `count` blocks of `len` bytes, on `pe` and in local memory. A step is the distance in bytes from
 /// the start of one block to the next, and is at least `len`.
@@ -47,7 +54,10 @@ unsafe impl Send for Strided {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Strided {}
 
-/// Memory to pack blocks in, and its size.
+/// The room that a word's place and value take while it is in a list.
+const LIST_ENTRY: usize = size_of::<(usize, usize)>() + 8;
+
+/// Memory to pack blocks in, which is aligned to 8, and its size.
 type Bounce = (NonNull<u8>, usize);
 
 impl Strided {
@@ -99,7 +109,7 @@ impl Task<'_> {
                 return Ok(());
             }
             if remote_step > WIDEST_FETCHED_STEP.min(bounce.1) {
-                return self.start_each(blocks, false).await;
+                return self.list_or_start_each(blocks, false, bounce).await;
             }
             let at_once = bounce.1 / remote_step.max(1);
             for first in (0..count).step_by(at_once) {
@@ -123,7 +133,7 @@ impl Task<'_> {
         // SAFETY: the caller vouches for all buffers, and each piece fits in `bounce`.
         unsafe {
             if remote_step > len || len > WIDEST_FETCHED_STEP {
-                return self.start_each(blocks, true).await;
+                return self.list_or_start_each(blocks, true, bounce).await;
             }
             let at_once = bounce.1 / len.max(1);
             for first in (0..count).step_by(at_once) {
@@ -132,6 +142,75 @@ impl Task<'_> {
                 let put = Transfer::Put { source: bounce.0, len: count * len };
                 self.start(Work::new(pe, offset, put), false).await?;
                 self.flush(Peers::One(pe), Completion::Local).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`get_strided`](Self::get_strided).
+    async unsafe fn list_or_start_each(
+        &self,
+        blocks: &Strided,
+        is_put: bool,
+        bounce: Bounce,
+    ) -> Result<()> {
+        let word = 1 << (blocks.len | blocks.remote_step | 8).trailing_zeros();
+        let is_worth_it = blocks.count >= if is_put { FEWEST_SCATTERED } else { 2 }
+            && (1..=MOST_LISTED_WORDS).contains(&(blocks.len / word))
+            && bounce.1 >= MOST_LISTED_WORDS * LIST_ENTRY;
+        // SAFETY: the caller's promise is passed on, and `word` divides the length and the step.
+        unsafe {
+            match word {
+                _ if !is_worth_it => self.start_each(blocks, is_put).await,
+                8 => self.by_list::<8>(blocks, is_put, bounce).await,
+                4 => self.by_list::<4>(blocks, is_put, bounce).await,
+                2 => self.by_list::<2>(blocks, is_put, bounce).await,
+                _ => self.by_list::<1>(blocks, is_put, bounce).await,
+            }
+        }
+    }
+
+    /// Gathers or scatters the blocks as a list of words, in as many pieces as `bounce` needs.
+    ///
+    /// # Safety
+    ///
+    /// As for [`get_strided`](Self::get_strided). `WORD` divides a block's length and its remote step,
+    /// and `bounce` has a [`LIST_ENTRY`] for each word of a block.
+    async unsafe fn by_list<const WORD: usize>(
+        &self,
+        blocks: &Strided,
+        is_put: bool,
+        bounce: Bounce,
+    ) -> Result<()> {
+        let &Strided { pe, remote_step, local_step, len, count, .. } = blocks;
+        let (words, step) = (len / WORD, remote_step / WORD);
+        let at_once = bounce.1 / LIST_ENTRY / words;
+        for first in (0..count).step_by(at_once) {
+            let ((offset, local), count) = (blocks.block(first), at_once.min(count - first));
+            let array =
+                Slice::<[u8; WORD]>::new(self.context.world, offset, blocks.extent(count) / WORD);
+            let access = if is_put { Access::Scatter } else { Access::Gather };
+            // SAFETY: the places and then the values fit in `bounce`, which is aligned and which
+            // nothing else uses. The places are written before they are borrowed.
+            unsafe {
+                let places = bounce.0.cast::<(usize, usize)>();
+                for (nth, word) in
+                    (0..count).flat_map(|nth| (0..words).map(move |word| (nth, word)))
+                {
+                    places.add(nth * words + word).write((pe, nth * step + word));
+                }
+                let packed = places.add(count * words).cast::<u8>();
+                let values = NonNull::slice_from_raw_parts(packed.cast(), count * words);
+                let places = NonNull::slice_from_raw_parts(places, count * words).as_ref();
+                if is_put {
+                    copy_strided((local, local_step), (packed, len), len, count);
+                }
+                self.access_list(access, array, values, places).await?;
+                if !is_put {
+                    copy_strided((packed, len), (local, local_step), len, count);
+                }
             }
         }
         Ok(())
@@ -183,7 +262,7 @@ impl Context<'_> {
         self.check_pe(blocks.pe)?;
         let whole = Transfer::Put { source: blocks.local, len: blocks.extent(blocks.count) };
         self.admit(&Work::new(blocks.pe, blocks.offset, whole))?;
-        let mut buffer = MaybeUninit::<[u8; BOUNCE_BYTES]>::uninit();
+        let mut buffer = MaybeUninit::<[u64; BOUNCE_BYTES / 8]>::uninit();
         let bounce = (NonNull::from(&mut buffer).cast(), BOUNCE_BYTES);
         // SAFETY: both the blocks and the buffer are lent for as long as operations use them.
         Loan::new(self, Peers::One(blocks.pe), None).block(async |task| unsafe {

@@ -1,8 +1,10 @@
 //! Operations on symmetric offsets and raw buffers. The untyped layer of `farput` is built on them.
 
+use core::ptr::NonNull;
+
 use super::Context;
 use crate::link::Work;
-use crate::{Result, Signal, Transfer};
+use crate::{Atomic, Result, Signal, Transfer};
 
 impl Context<'_> {
     /// Does a put, get or atomic at a symmetric `offset` of `pe`, and then updates `signal` there.
@@ -22,6 +24,55 @@ impl Context<'_> {
     ) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.perform(Work { pe, offset, transfer, signal }) }
+    }
+
+    /// A [`transfer`](Self::transfer) if loads and stores can do it. Says whether they could.
+    ///
+    /// # Safety
+    ///
+    /// As for [`transfer`](Self::transfer).
+    #[inline(always)]
+    pub unsafe fn try_transfer(
+        &self,
+        pe: usize,
+        offset: u64,
+        transfer: Transfer,
+        signal: Option<Signal>,
+    ) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.try_mapped(&Work { pe, offset, transfer, signal }) }
+    }
+
+    /// Does `atomic` at `offset` on `pe` if the CPU can, and gives the old value.
+    ///
+    /// # Safety
+    ///
+    /// The offset is aligned to the atomic's width.
+    #[inline(always)]
+    pub unsafe fn try_atomic(&self, pe: usize, offset: u64, atomic: Atomic) -> Option<u64> {
+        let word = self.mapped(pe, offset, atomic.width.bytes())?;
+        // SAFETY: the word is mapped, and the caller vouches for its alignment.
+        self.world.routes.cpu_atomics(offset, atomic.width).then(|| unsafe { atomic.execute(word) })
+    }
+
+    /// A [`fence`](Self::fence) if nothing is in flight. Says whether that was so.
+    #[inline(always)]
+    pub fn try_fence(&self) -> bool {
+        // Orders this thread's stores to mapped peers before its later ones, for those peers.
+        core::sync::atomic::fence(core::sync::atomic::Ordering::Release);
+        self.is_idle()
+    }
+
+    /// The same for a [`quiet`](Self::quiet).
+    #[inline(always)]
+    pub fn try_quiet(&self) -> bool {
+        self.is_idle() && self.quiet_locally()
+    }
+
+    /// Where this process has the byte at `offset` of `pe` mapped, if there is one and it has.
+    #[inline(always)]
+    pub fn try_address(&self, pe: usize, offset: u64) -> Option<NonNull<u8>> {
+        self.world.routes.mapped(pe, offset, 1)
     }
 
     /// Starts a [`transfer`](Self::transfer), and does not wait for its buffer. The transport sends it

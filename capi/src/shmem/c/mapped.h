@@ -15,6 +15,8 @@ struct window {
 struct table {
     size_t pes;
     struct window heap, statics;
+    int me;
+    bool is_calm;
 };
 
 /* `Entry` in handle.rs. The last three describe a context's team, and are 0 for other handles. */
@@ -68,6 +70,14 @@ INLINE bool find(shmem_ctx_t ctx, const void* address, size_t bytes, int pe, cha
 /* The same for a word, which must be aligned. */
 INLINE bool find_word(shmem_ctx_t ctx, const void* address, size_t bytes, int pe, char** there) {
     return LIKELY((uintptr_t)address % bytes == 0) && find(ctx, address, bytes, pe, there);
+}
+
+/* Whether one load of `bytes` at `address` settles a wait or a test: it is an aligned word of this
+ * PE, and there is no news of a peer that a failed test would have to report. */
+INLINE bool is_own_word(const void* address, size_t bytes) {
+    char* there;
+    return LIKELY(__atomic_load_n(&farputi_table.is_calm, __ATOMIC_RELAXED)) &&
+           find_word(SHMEM_CTX_DEFAULT, address, bytes, farputi_table.me, &there);
 }
 
 #endif

@@ -63,10 +63,12 @@ FUNCTION(int, shmem_team_create_ctx, ctx_create, (team, options, ctx), shmem_tea
 PROCEDURE(shmem_ctx_destroy, ctx_destroy, (ctx), shmem_ctx_t ctx)
 FUNCTION(int, shmem_ctx_get_team, ctx_get_team, (ctx, team), shmem_ctx_t ctx, shmem_team_t* team)
 
-DEFINE(int, _my_pe, void) { return farputi_team_my_pe(CALL, SHMEM_TEAM_WORLD); }
-DEFINE(int, _n_pes, void) { return farputi_team_n_pes(CALL, SHMEM_TEAM_WORLD); }
-DEFINE_AS(int, _my_pe, void) { return farputi_team_my_pe(CALL, SHMEM_TEAM_WORLD); }
-DEFINE_AS(int, _num_pes, void) { return farputi_team_n_pes(CALL, SHMEM_TEAM_WORLD); }
+#define MY_PE (all_mapped() ? farputi_table.me : farputi_team_my_pe(CALL, SHMEM_TEAM_WORLD))
+#define N_PES (all_mapped() ? (int)farputi_table.pes : farputi_team_n_pes(CALL, SHMEM_TEAM_WORLD))
+DEFINE(int, _my_pe, void) { return MY_PE; }
+DEFINE(int, _n_pes, void) { return N_PES; }
+DEFINE_AS(int, _my_pe, void) { return MY_PE; }
+DEFINE_AS(int, _num_pes, void) { return N_PES; }
 
 DEFINE(int, _pe_accessible, int pe) {
     return farputi_team_n_pes(CALL, SHMEM_TEAM_WORLD) > pe && pe >= 0;
@@ -99,7 +101,11 @@ FUNCTION(void*, shmem_team_ptr, ptr, (team, address, pe), shmem_team_t team, con
          int pe)
 
 DEFINE(void*, _ptr, const void* address, int pe) {
-    return farputi_ptr(CALL, SHMEM_TEAM_WORLD, address, pe);
+    char* there;
+    if (!find(SHMEM_CTX_DEFAULT, address, 1, pe, &there))
+        return farputi_ptr(CALL, SHMEM_TEAM_WORLD, address, pe);
+    /* Static data has a second view, by which the program would not know it. */
+    return pe == farputi_table.me ? (void*)address : there;
 }
 
 DEFINE(void*, _malloc_with_hints, size_t size, long hints) {

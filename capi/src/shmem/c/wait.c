@@ -1,5 +1,5 @@
 /* Waits and tests. */
-#include "define.h"
+#include "mapped.h"
 
 /* As `Quorum` and `Watch` in wait.rs. */
 enum quorum { ALL, ANY, SOME };
@@ -20,7 +20,22 @@ uint64_t farputi_watch_one(const char* call, const void* ivar, int cmp, uint64_t
                            enum kind kind, size_t bytes, bool blocks);
 size_t farputi_watch_set(const char* call, const struct watch* watch, enum kind kind, size_t bytes);
 
-#define ONE(T, cmp, blocks) farputi_watch_one(CALL, ivar, cmp, value, KIND(T), sizeof(T), blocks)
+/* Whether `cmp` holds, given how the variable compares. For each comparison in the header's order,
+ * an octal digit has the bits for less, equal and greater. */
+INLINE bool holds(int cmp, bool is_at_least, bool is_greater) {
+    return 0316452 >> (3 * (cmp - SHMEM_CMP_EQ) + is_at_least + is_greater) & 1;
+}
+
+/* Gives the value seen by a wait, or a test's verdict. */
+#define ONE(T, cmp, blocks)                                                                        \
+    __extension__({                                                                                \
+        bool is_usual = LIKELY((unsigned)(cmp)-SHMEM_CMP_EQ < 6) && is_own_word(ivar, sizeof(T));  \
+        T seen = is_usual ? __atomic_load_n(ivar, __ATOMIC_ACQUIRE) : 0;                           \
+        bool is_met = is_usual && holds(cmp, seen >= value, seen > value);                         \
+        LIKELY(blocks ? is_met : is_usual)                                                         \
+        ? (blocks ? (uint64_t)seen : is_met)                                                       \
+        : farputi_watch_one(CALL, ivar, cmp, value, KIND(T), sizeof(T), blocks);                   \
+    })
 
 /* `end` is `return` or nothing. */
 #define SET(R, end, name, T, quorum, blocks, out, ...)                                             \
