@@ -35,6 +35,7 @@ impl Plugin for TcpPlugin {
         options.link_timeout = plan.link_timeout();
         options.report_delay = REPORT_DELAY;
         options.has_own_core = members.membership.liveness.has_own_core();
+        members.membership.liveness.expect_socket_polls();
         Tcp::new(options)
     }
 }

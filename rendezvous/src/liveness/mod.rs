@@ -41,6 +41,8 @@ pub struct Liveness {
     pause: Pause,
     /// Whether waits only spin and yield.
     awake: AtomicBool,
+    /// Whether each poll of a wait makes system calls.
+    polls_sockets: AtomicBool,
     left_failed: AtomicBool,
     epoch: Instant,
     /// `None` once this PE has left.
@@ -74,6 +76,7 @@ impl Liveness {
             exit: OnceLock::new(),
             pause,
             awake: AtomicBool::new(false),
+            polls_sockets: AtomicBool::new(false),
             left_failed: AtomicBool::new(false),
             epoch: Instant::now(),
             listeners: Mutex::new(Some(Vec::new())),
@@ -159,6 +162,12 @@ impl Liveness {
     /// operations would take a sleep.
     pub fn stay_awake(&self) {
         self.awake.store(true, Ordering::Relaxed);
+    }
+
+    /// Notes that each poll of a wait makes system calls, and that another thread serves peers
+    /// while a wait sleeps.
+    pub fn expect_socket_polls(&self) {
+        self.polls_sockets.store(true, Ordering::Relaxed);
     }
 
     /// Notes that this PE may run kernels from now on.
@@ -322,6 +331,8 @@ impl Wait for Liveness {
     fn pause(&self, rounds: u32) {
         if self.awake.load(Ordering::Relaxed) {
             self.pause.pause_awake(rounds);
+        } else if self.polls_sockets.load(Ordering::Relaxed) {
+            self.pause.pause_between_socket_polls(rounds);
         } else {
             self.pause.pause(rounds);
         }

@@ -9,6 +9,9 @@ const SPIN_ROUNDS: u32 = 1024;
 /// A poll of a network takes about 100 ns, so this is some tens of microseconds too.
 const AWAKE_ROUNDS: u32 = 256;
 
+/// A poll of sockets takes as long as this many rounds of spinning. It divides `SPIN_ROUNDS`.
+const SOCKET_POLL_ROUNDS: u32 = 16;
+
 /// A yield that takes this long has given another thread a whole time slice.
 const SLOW_YIELD: Duration = Duration::from_micros(500);
 
@@ -110,6 +113,15 @@ impl Pause {
             return true;
         }
         self.yield_unless_sleepy(rounds)
+    }
+
+    /// A pause between polls that make system calls. Every operation over sockets waits, so on a
+    /// busy core it sleeps: a yield would cost each of them a time slice.
+    #[inline]
+    pub(crate) fn pause_between_socket_polls(&self, rounds: u32) {
+        if !self.pause_unless_sleepy(rounds.saturating_mul(SOCKET_POLL_ROUNDS)) {
+            std::thread::sleep(self.sleeps.after(SINCE.get().elapsed()));
+        }
     }
 
     #[cold]
