@@ -1,5 +1,7 @@
 //! What every PE of a job must have the same.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use farput_core::Bootstrap;
 use farput_rendezvous::require_same;
 
@@ -29,6 +31,13 @@ pub(crate) fn check(
 
 fn compare(terms: &[(&str, String)], bootstrap: &mut dyn Bootstrap) -> Result<()> {
     let mine: String = terms.iter().map(|(_, value)| format!("{value:WIDTH$.WIDTH$}")).collect();
+    // PEs nearly always agree, and in a large job a hash shows that with far fewer bytes.
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&mine);
+    let mut hashes = vec![0_u64; bootstrap.size()];
+    bootstrap.all_gather(&hash.to_ne_bytes(), bytemuck::cast_slice_mut(&mut hashes))?;
+    if hashes.iter().all(|theirs| *theirs == hash) {
+        return Ok(());
+    }
     let mut all = vec![0; mine.len() * bootstrap.size()];
     bootstrap.all_gather(mine.as_bytes(), &mut all)?;
     for (nth, (name, _)) in terms.iter().enumerate() {

@@ -1,126 +1,109 @@
-//! Passing file descriptors among the PEs of a machine, over Unix sockets.
+//! Passing file descriptors among the PEs of a machine.
 //!
-//! Each member listens on an abstract socket with a random name. A sender connects, leaves its
-//! descriptor in the connection and hangs up; after an all-gather, each member takes what was left
-//! for it. No socket call waits, so a slow or dead member is noticed by the all-gather.
+//! Each member sends its descriptor to the lowest rank of its machine and user, its *leader*. The
+//! leader hands them on to all, up to 32 in a parcel, so no socket is opened for each pair.
+//!
+//! A member that has finished, failed or got nowhere for a while enters an all-gather. That is where
+//! a slow or dead member is noticed, and where all decide whether to go on.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use farput_core::{Bootstrap, Error, Result};
-use farput_os::descriptor;
-use farput_os::machine::{self, is_this_users};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use farput_os::{descriptor, machine};
+use rustix::io::fcntl_dupfd_cloexec;
+use rustix::process::{Resource, getrlimit};
 
+use crate::inbox::{Address, Inbox, MOST_FILES, Parcel};
 use crate::os;
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// How long a member waits for another before it enters an all-gather.
+const STALL: Duration = Duration::from_millis(250);
 
 /// The kernel counts a user's descriptors in transit, so other jobs can leave no room for a while.
-/// The members try again this often, with this pause, before they give up.
-const STALLED_ROUNDS: u32 = 1000;
-const STALL: Duration = Duration::from_millis(10);
+/// A sender tries again after this pause, and all give up after this many rounds without progress.
+const RETRY: Duration = Duration::from_millis(1);
+const STALLED_ROUNDS: u32 = 40;
 
-const MOST_IN_TRANSIT: usize = 1 << 16;
-
-/// Where a member receives. It is all zeros if the member could not listen.
+/// What each member tells the others first. It is all zeros if the member could not listen.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Inbox {
+struct Member {
     machine: u64,
-    name: [u64; 2],
-    /// Socket names are public, so a sender shows with this that it is a member.
-    password: [u64; 2],
+    inbox: Address,
+    has_file: u32,
+    /// The most descriptors that it can take at once.
+    parcel_size: u32,
 }
 
-/// What comes with a descriptor: the receiver's password, and the sender's rank.
-type Label = [u64; 3];
-
-/// How a member's round of sending went.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Round {
-    sent: u8,
-    has_more: u8,
-    failed: u8,
-}
+/// How a member's round has ended, from the best to the worst.
+const DONE: u8 = 0;
+const STALLED: u8 = 1;
+const PROGRESSED: u8 = 2;
+const FAILED: u8 = 3;
 
 /// Gives `mine` to every other member that runs on this machine as this user, and calls `receive`
 /// with the rank and descriptor of each that has given one, in any order.
 ///
 /// All members call it together; one that has nothing to give passes `None`. They may be threads or
-/// processes, in any user or PID namespaces. It waits only inside the all-gathers of `members`. As
-/// with [`Transport::attach`](farput_core::Transport::attach), it may fail on one member alone.
+/// processes, in any user or PID namespaces. It waits for long only inside the all-gathers of
+/// `members`. As with [`Transport::attach`](farput_core::Transport::attach), it may fail on one
+/// member alone.
 pub fn exchange_descriptors(
     members: &mut dyn Bootstrap,
     mine: Option<BorrowedFd<'_>>,
     mut receive: impl FnMut(usize, OwnedFd) -> Result<()>,
 ) -> Result<()> {
-    let (me, size) = (members.rank(), members.size());
-    if size == 1 {
+    exchange(members, mine, &mut |rank, file, _| receive(rank, file))
+}
+
+/// The same. `receive` is also told how many calls it will get at most.
+pub(crate) fn exchange(
+    members: &mut dyn Bootstrap,
+    mine: Option<BorrowedFd<'_>>,
+    receive: &mut dyn FnMut(usize, OwnedFd, usize) -> Result<()>,
+) -> Result<()> {
+    let me = members.rank();
+    if members.size() == 1 {
         return Ok(());
     }
     let _held = descriptor::hold_standard();
-    let listening = listen();
-    let inboxes = gather(members, listening.as_ref().map_or(Inbox::zeroed(), |(_, inbox)| *inbox));
-    let ((listener, inbox), inboxes) = (listening?, inboxes?);
-    if let Some(rank) = inboxes.iter().position(|inbox| inbox.name == [0; 2]) {
+    let opened = Inbox::open().and_then(|inbox| {
+        let share_of_limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX) / 16;
+        let parcel_size = share_of_limit.clamp(1, MOST_FILES as u64) as u32;
+        let (machine, has_file) = (machine::id()?, mine.is_some().into());
+        Ok((Member { machine, inbox: inbox.address, has_file, parcel_size }, inbox))
+    });
+    let all = gather(members, opened.as_ref().map_or(Member::zeroed(), |(member, _)| *member));
+    let ((_, inbox), all) = (opened?, all?);
+    if let Some(rank) = all.iter().position(|member| member.parcel_size == 0) {
         return Err(Error::FailedElsewhere { pe: members.pe(rank) });
     }
-    let others = (1..size).map(|step| (me + step) % size);
-    let mut unserved: Vec<_> =
-        others.filter(|rank| mine.is_some() && inboxes[*rank].machine == inbox.machine).collect();
-    let (mut outcome, mut stalled_rounds) = (Ok(()), 0);
-    let in_transit = (unserved.len() + 1).pow(2);
-    let mut room = Some(in_transit.min(MOST_IN_TRANSIT));
-    loop {
-        let before = unserved.len();
-        while let (Ok(()), Some(file), Some(&rank)) = (outcome, mine, unserved.last()) {
-            match send(file, me, &inboxes[rank], members.pe(rank)) {
-                Ok(true) => drop(unserved.pop()),
-                // The limit on open files also limits those in transit. If it cannot be raised,
-                // more rounds are needed.
-                Ok(false) => match room.take() {
-                    Some(count) => _ = descriptor::make_room(count),
-                    None => break,
-                },
-                Err(error) => outcome = Err(error),
+    let near: Vec<usize> = (0..all.len()).filter(|r| all[*r].machine == all[me].machine).collect();
+    let most = near.iter().filter(|rank| **rank != me && all[**rank].has_file != 0).count();
+    let mut receive = |rank, file| if rank == me { Ok(()) } else { receive(rank, file, most) };
+
+    let mut part = Part::new(me, &all, &near, inbox, mine);
+    for _ in 0..STALLED_ROUNDS {
+        loop {
+            let outcome = part.as_mut().map_err(|e| *e).and_then(|p| p.work(members, &mut receive));
+            let round = gather(members, outcome.unwrap_or(FAILED));
+            let round = outcome.and(round)?;
+            if let Some(rank) = round.iter().position(|end| *end == FAILED) {
+                return Err(Error::FailedElsewhere { pe: members.pe(rank) });
+            }
+            match round.into_iter().max() {
+                Some(DONE) => return Ok(()),
+                Some(STALLED) => break,
+                _ => {}
             }
         }
-        let round = Round {
-            sent: (unserved.len() < before).into(),
-            has_more: (!unserved.is_empty()).into(),
-            failed: outcome.is_err().into(),
-        };
-        let rounds = gather(members, round);
-        let rounds = outcome.and(rounds)?;
-        if let Some(rank) = rounds.iter().position(|round| round.failed != 0) {
-            return Err(Error::FailedElsewhere { pe: members.pe(rank) });
-        }
-        outcome = collect(&listener, &inbox, size, &mut receive);
-        if rounds.iter().all(|round| round.has_more == 0) {
-            return outcome;
-        }
-        stalled_rounds = if rounds.iter().all(|r| r.sent == 0) { stalled_rounds + 1 } else { 0 };
-        if stalled_rounds == STALLED_ROUNDS {
-            return Err(Error::Unsupported {
-                what: "passing a descriptor while this user has `ulimit -n` others in transit",
-                remedy: "raise `ulimit -n`",
-            });
-        }
-        if stalled_rounds > 0 {
-            std::thread::sleep(STALL);
-        }
-        // Nobody sends again until all have collected, so that `collect` meets no half-made call.
-        gather(members, 0_u8)?;
     }
+    Err(Error::Unsupported {
+        what: "passing a descriptor while this user has `ulimit -n` others in transit",
+        remedy: "raise `ulimit -n`",
+    })
 }
 
 fn gather<T: Pod>(members: &mut dyn Bootstrap, mine: T) -> Result<Vec<T>> {
@@ -129,98 +112,124 @@ fn gather<T: Pod>(members: &mut dyn Bootstrap, mine: T) -> Result<Vec<T>> {
     Ok(all)
 }
 
-impl Inbox {
-    fn address(&self) -> SocketAddrUnix {
-        let name = format!("farput-{:016x}{:016x}", self.name[0], self.name[1]);
-        SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short enough")
-    }
+/// One member's part in an exchange.
+struct Part<'a> {
+    all: &'a [Member],
+    inbox: Inbox,
+    /// What it is sending, or as a leader still filling.
+    parcel: Parcel,
+    /// The members that have yet to be sent `parcel`.
+    unserved: Vec<usize>,
+    role: Role,
 }
 
-/// As [`descriptor::open`], but cheaper for a caller that already holds the standard descriptors.
-fn open(mut call: impl FnMut() -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errno> {
-    match retry_on_intr(&mut call) {
-        Err(Errno::MFILE) => descriptor::open(call),
-        opened => opened,
-    }
+enum Role {
+    Leader { followers: Vec<usize>, awaited: usize, parcel_size: usize },
+    Follower { has_all: bool },
 }
 
-fn socket() -> Result<OwnedFd> {
-    open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))
-        .map_err(os("opening a local socket"))
-}
-
-fn listen() -> Result<(OwnedFd, Inbox)> {
-    let mut inbox = Inbox::zeroed();
-    getrandom::fill(bytemuck::bytes_of_mut(&mut inbox))
-        .map_err(|error| Error::os("getting random bytes", error.raw_os_error().unwrap_or(0)))?;
-    inbox.machine = machine::id()?;
-    let listener = socket()?;
-    retry_on_intr(|| net::bind(&listener, &inbox.address()))
-        .and_then(|()| retry_on_intr(|| net::listen(&listener, i32::MAX)))
-        .map_err(os("listening on a local socket"))?;
-    Ok((listener, inbox))
-}
-
-/// Leaves `file` in the inbox of `pe`. Returns false if the kernel has no room for it just now.
-fn send(file: BorrowedFd<'_>, rank: usize, inbox: &Inbox, pe: usize) -> Result<bool> {
-    let socket = socket()?;
-    let sent = retry_on_intr(|| net::connect(&socket, &inbox.address())).and_then(|()| {
-        // This also keeps the file from a stranger who has taken the name of a member that died.
-        if !is_this_users(&socket) {
-            return Ok(());
+impl<'a> Part<'a> {
+    /// `near` are the ranks on this machine, in rising order.
+    fn new(
+        me: usize,
+        all: &'a [Member],
+        near: &[usize],
+        inbox: Inbox,
+        mine: Option<BorrowedFd<'_>>,
+    ) -> Result<Self> {
+        let copy = |file| descriptor::open(|| fcntl_dupfd_cloexec(file, 0)).map(|copy| (me, copy));
+        let files = Vec::from_iter(mine.map(copy).transpose().map_err(os("copying a descriptor"))?);
+        let (parcel, mut followers) = (Parcel { files, is_last: false }, Vec::new());
+        for &rank in near.iter().filter(|rank| **rank != me) {
+            if !all[rank].inbox.is_this_users()? {
+                continue;
+            }
+            if rank < me {
+                let unserved = Vec::from_iter(mine.map(|_| rank));
+                return Ok(Self {
+                    all,
+                    inbox,
+                    parcel,
+                    unserved,
+                    role: Role::Follower { has_all: false },
+                });
+            }
+            followers.push(rank);
         }
-        let label: Label = [inbox.password[0], inbox.password[1], rank as u64];
-        let (files, mut space) =
-            ([file], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&files));
-        let data = [IoSlice::new(bytemuck::bytes_of(&label))];
-        retry_on_intr(|| net::sendmsg(&socket, &data, &mut control, SendFlags::NOSIGNAL)).map(drop)
-    });
-    match sent {
-        Ok(()) => Ok(true),
-        Err(Errno::TOOMANYREFS | Errno::AGAIN) => Ok(false),
-        Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE) => Err(Error::PeerFailed { pe }),
-        Err(errno) => Err(os("passing a descriptor")(errno)),
+        let awaited = followers.iter().filter(|rank| all[**rank].has_file != 0).count();
+        let parcel_size =
+            near.iter().map(|rank| all[*rank].parcel_size as usize).min().unwrap_or(1);
+        let role = Role::Leader { followers, awaited, parcel_size };
+        Ok(Self { all, inbox, parcel, unserved: Vec::new(), role })
     }
-}
 
-/// Takes every descriptor that members have left at `listener`.
-fn collect(
-    listener: &OwnedFd,
-    inbox: &Inbox,
-    size: usize,
-    receive: &mut impl FnMut(usize, OwnedFd) -> Result<()>,
-) -> Result<()> {
-    loop {
-        let caller = match open(|| net::accept_with(listener, FLAGS)) {
-            Err(Errno::AGAIN) => return Ok(()),
-            accepted => accepted.map_err(os("receiving a descriptor"))?,
-        };
-        let mut label = Label::zeroed();
-        let file = match open(|| peek(&caller, &mut label)) {
-            Err(Errno::MFILE) => return Err(os("receiving a descriptor")(Errno::MFILE)),
-            // A caller that left nothing is a member that will try again, or a stranger.
-            Err(_) => continue,
-            Ok(file) => file,
-        };
-        if label[..2] == inbox.password && label[2] < size as u64 {
-            drop(caller);
-            receive(label[2] as usize, file)?;
+    /// Works until all is done, or nothing has happened for [`STALL`].
+    fn work(
+        &mut self,
+        members: &dyn Bootstrap,
+        receive: &mut dyn FnMut(usize, OwnedFd) -> Result<()>,
+    ) -> Result<u8> {
+        let (mut end, mut since) = (STALLED, Instant::now());
+        while !self.is_done() {
+            let has_progressed = match self.unserved.last() {
+                Some(&rank) => self.send_to(rank, members.pe(rank), receive)?,
+                None => self.collect(receive)?,
+            };
+            let left = STALL.saturating_sub(since.elapsed());
+            match (has_progressed, self.unserved.is_empty()) {
+                (true, _) => (end, since) = (PROGRESSED, Instant::now()),
+                _ if left.is_zero() => return Ok(end),
+                (false, true) => self.inbox.wait(left),
+                (false, false) => std::thread::sleep(RETRY),
+            }
+        }
+        Ok(DONE)
+    }
+
+    fn is_done(&self) -> bool {
+        match self.role {
+            Role::Leader { .. } => self.parcel.is_last && self.unserved.is_empty(),
+            Role::Follower { has_all } => has_all,
         }
     }
-}
 
-/// Copies the descriptor that `caller` has left. It stays there, so a failed try can be repeated.
-fn peek(caller: &OwnedFd, label: &mut Label) -> rustix::io::Result<OwnedFd> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let data = &mut [IoSliceMut::new(bytemuck::bytes_of_mut(label))];
-    let got = net::recvmsg(caller, data, &mut control, RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC)?;
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
-    // The kernel cuts the message short when the process has no free descriptor.
-    file.ok_or(if got.flags.contains(ReturnFlags::CTRUNC) { Errno::MFILE } else { Errno::NODATA })
+    fn send_to(
+        &mut self,
+        rank: usize,
+        pe: usize,
+        receive: &mut dyn FnMut(usize, OwnedFd) -> Result<()>,
+    ) -> Result<bool> {
+        if !self.all[rank].inbox.send(&self.parcel, pe)? {
+            // The limit on open files is also the limit on those in transit. It may be raisable.
+            let _ = descriptor::make_room(4 * MOST_FILES);
+            return Ok(false);
+        }
+        self.unserved.pop();
+        if self.unserved.is_empty() {
+            self.parcel.files.drain(..).try_for_each(|(rank, file)| receive(rank, file))?;
+        }
+        Ok(true)
+    }
+
+    /// Takes a parcel from the inbox. A leader whose own parcel is full starts to send that instead.
+    fn collect(&mut self, receive: &mut dyn FnMut(usize, OwnedFd) -> Result<()>) -> Result<bool> {
+        if let Role::Leader { followers, awaited, parcel_size } = &self.role
+            && (*awaited == 0 || self.parcel.files.len() == *parcel_size)
+        {
+            (self.parcel.is_last, self.unserved) = (*awaited == 0, followers.clone());
+            return Ok(true);
+        }
+        let Some(Parcel { files, is_last }) = self.inbox.take()? else { return Ok(false) };
+        match &mut self.role {
+            Role::Leader { awaited, .. } => {
+                *awaited -= 1;
+                self.parcel.files.extend(files);
+            }
+            Role::Follower { has_all } => {
+                *has_all = is_last;
+                files.into_iter().try_for_each(|(rank, file)| receive(rank, file))?;
+            }
+        }
+        Ok(true)
+    }
 }

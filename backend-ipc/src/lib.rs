@@ -7,6 +7,7 @@
 mod available;
 mod backing;
 mod exchange;
+mod inbox;
 mod mapping;
 mod memory;
 mod reserved;

@@ -60,17 +60,19 @@ impl Mapping {
         len <= self.len && self.start.addr().get().is_multiple_of(align)
     }
 
-    /// Maps the first `len` bytes of `file` at its start. Core dumps leave them out.
-    pub(crate) fn share(&self, file: impl AsFd, len: usize) -> Result<()> {
+    /// Maps the first `len` bytes of `file` at `offset`, a whole number of pages from its start.
+    pub(crate) fn share(&self, offset: usize, file: impl AsFd, len: usize) -> Result<()> {
         // Linux would round this up by itself, but qemu-user does not.
         let len = len.next_multiple_of(page_size());
-        assert!(len <= self.len);
+        assert!(offset + len <= self.len);
+        // SAFETY: the range is within this mapping.
+        unsafe { map_over(self.start.add(offset), len, file) }
+    }
+
+    /// Has core dumps leave out what it holds now.
+    pub(crate) fn skip_in_dumps(&self) {
         // SAFETY: the range is this mapping's, and the advice changes no contents.
-        unsafe {
-            map_over(self.start, len, file)?;
-            let _ = mm::madvise(self.start.as_ptr().cast(), len, Advice::LinuxDontDump);
-        }
-        Ok(())
+        let _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontDump) };
     }
 
     /// Has core dumps hold the first `len` bytes.

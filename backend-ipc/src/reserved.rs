@@ -274,7 +274,7 @@ mod tests {
             let backing = Backing::new(LEN.next_multiple_of(page)).unwrap();
             let (mapping, mut ranges) =
                 (Mapping::reserve(LEN, page).unwrap(), Reservations::default());
-            mapping.share(&backing.file, LEN).unwrap();
+            mapping.share(0, &backing.file, LEN).unwrap();
             assert!(ranges.reserve(touched.clone(), LEN) && ranges.reserve(untouched, LEN));
             // SAFETY: both the object and the guard are within the mapping.
             unsafe {

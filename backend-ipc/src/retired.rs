@@ -19,19 +19,29 @@ impl Retired {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Maps the first `len` bytes of `file` at a multiple of `align`, over the smallest retired
-    /// mapping that fits, or else at new addresses.
-    pub(crate) fn map(&self, file: impl AsFd, len: usize, align: usize) -> Result<Mapping> {
+    /// Addresses for `len` bytes at a multiple of `align`: the smallest retired mapping that fits,
+    /// or else new ones.
+    pub(crate) fn take(&self, len: usize, align: usize) -> Result<Mapping> {
         let mut retired = self.mappings();
         let fitting = retired.iter().enumerate().filter(|(_, mapping)| mapping.fits(len, align));
-        if let Some((index, mapping)) = fitting.min_by_key(|(_, mapping)| mapping.len()) {
-            mapping.share(file, len)?;
+        if let Some((index, _)) = fitting.min_by_key(|(_, mapping)| mapping.len()) {
             return Ok(retired.remove(index));
         }
-        // Segments that keep growing would each leave a mapping behind, but for this room to spare.
+        // Without this room to spare, segments that keep growing would each leave a mapping behind.
         let roomy = len.checked_next_power_of_two().filter(|_| !retired.is_empty());
-        let mapping = Mapping::reserve(roomy.unwrap_or(len), align)?;
-        mapping.share(file, len).map(|()| mapping)
+        Mapping::reserve(roomy.unwrap_or(len), align)
+    }
+
+    /// Maps the first `len` bytes of `file` at addresses from [`take`](Self::take). Core dumps leave
+    /// them out.
+    pub(crate) fn map(&self, file: impl AsFd, len: usize, align: usize) -> Result<Mapping> {
+        let mapping = self.take(len, align)?;
+        if let Err(error) = mapping.share(0, file, len) {
+            self.release(mapping);
+            return Err(error);
+        }
+        mapping.skip_in_dumps();
+        Ok(mapping)
     }
 
     /// Lets go of the mapping's file, but keeps its addresses valid: they lead to private pages.

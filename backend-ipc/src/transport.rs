@@ -11,9 +11,10 @@ use farput_core::{
 use rustix::fs;
 use rustix::io::retry_on_intr;
 
+use crate::exchange::exchange;
 use crate::mapping::Mapping;
+use crate::os;
 use crate::retired::Retired;
-use crate::{exchange_descriptors, os};
 
 /// Huge pages, where the system gives them to shared memory, need this alignment.
 const HUGE_PAGE: usize = 2 << 20;
@@ -21,8 +22,10 @@ const HUGE_PAGE: usize = 2 << 20;
 #[derive(Debug)]
 struct Attached {
     segment: Segment,
-    /// The peers that are mapped, in rising order.
-    peers: Vec<(usize, Mapping)>,
+    /// One range of addresses for all the peers. A page takes a page table entry at its first use.
+    slots: Option<Mapping>,
+    /// The peers that are mapped, in rising order, each with its offset in `slots`.
+    peers: Vec<(usize, usize)>,
     me: usize,
 }
 
@@ -34,10 +37,10 @@ struct Table {
 impl Table {
     fn address(&self, pe: usize, offset: u64) -> Option<NonNull<u8>> {
         let window = Segment::window_of(offset);
-        let Attached { segment, peers, me } =
+        let Attached { segment, slots, peers, me } =
             self.attached.iter().find(|a| a.segment.windows().contains(&window))?;
         let start = match peers.binary_search_by_key(&pe, |(pe, _)| *pe) {
-            Ok(index) => peers[index].1.start,
+            Ok(index) => slots.as_ref()?.start.map_addr(|at| at.saturating_add(peers[index].1)),
             Err(_) => segment.region.host.filter(|_| pe == *me)?,
         };
         Some(start.map_addr(|start| start.saturating_add((offset - segment.start) as usize)))
@@ -46,7 +49,8 @@ impl Table {
 
 /// The shared-memory [`Transport`]. Its segments come from [`SharedMemory`](crate::SharedMemory).
 ///
-/// PEs pass each other their files with [`exchange_descriptors`]. A peer that dies leaves its memory
+/// PEs pass each other their files with [`exchange_descriptors`](crate::exchange_descriptors).
+/// A peer that dies leaves its memory
 /// mapped, and so cannot make this process fault.
 #[derive(Debug, Default)]
 pub struct Ipc {
@@ -71,13 +75,26 @@ impl Ipc {
     }
 }
 
-/// Maps the first `len` bytes of a peer's file.
-fn map(retired: &Retired, file: OwnedFd, len: usize) -> Result<Mapping> {
-    let size = retry_on_intr(|| fs::fstat(&file)).map_err(os("fstat"))?.st_size as u64;
-    if size < len as u64 {
-        return Err(Error::Mismatch { what: "a segment's length", one: len as u64, other: size });
+impl Attached {
+    /// Maps the `file` of `pe` in the next free slot. The first call takes addresses for `slots`.
+    fn map(&mut self, pe: usize, file: OwnedFd, slots: usize, retired: &Retired) -> Result<()> {
+        let len = self.segment.region.len;
+        let size = retry_on_intr(|| fs::fstat(&file)).map_err(os("fstat"))?.st_size as u64;
+        if size < len as u64 {
+            let what = "a segment's length";
+            return Err(Error::Mismatch { what, one: len as u64, other: size });
+        }
+        let align = if len >= HUGE_PAGE { HUGE_PAGE } else { rustix::param::page_size() };
+        let stride = len.max(1).next_multiple_of(align);
+        let slots = match &mut self.slots {
+            Some(slots) => slots,
+            none => none.insert(retired.take(stride.saturating_mul(slots), align)?),
+        };
+        let offset = self.peers.len() * stride;
+        slots.share(offset, file, len)?;
+        self.peers.push((pe, offset));
+        Ok(())
     }
-    retired.map(file, len, if len >= HUGE_PAGE { HUGE_PAGE } else { rustix::param::page_size() })
 }
 
 // SAFETY: only a segment's own file is offered. Mappings are page-aligned, as long as the segment,
@@ -95,29 +112,22 @@ unsafe impl Transport for Ipc {
         // SAFETY: a region's descriptor is open for as long as its memory is valid.
         let mine = segment.region.descriptor.map(|file| unsafe { BorrowedFd::borrow_raw(file) });
         let pes: Vec<_> = (0..members.size()).map(|rank| members.pe(rank)).collect();
-        let mut peers = Vec::new();
-        let exchanged = exchange_descriptors(members, mine, |rank, file| {
-            if mine.is_some() {
-                let to_come = if self.partial { 1 } else { pes.len() - 1 - peers.len() };
-                let mapping = map(&self.retired, file, segment.region.len).or_else(|error| {
-                    // A limit that is too low is named with what all the peers need.
-                    let need = to_come.saturating_mul(segment.region.len + HUGE_PAGE);
-                    farput_os::address_space::check_room(need).and(Err(error))
-                })?;
-                peers.push((pes[rank], mapping));
-            }
-            Ok(())
+        let me = pes[members.rank()];
+        let mut attached = Attached { segment: *segment, slots: None, peers: Vec::new(), me };
+        let exchanged = exchange(members, mine, &mut |rank, file, slots| match mine {
+            Some(_) => attached.map(pes[rank], file, slots, &self.retired),
+            None => Ok(()),
         });
-        let whole = (self.partial || peers.len() + 1 == pes.len()).then_some(()).ok_or(Error::Unsupported {
+        let whole = (self.partial || attached.peers.len() + 1 == pes.len()).then_some(()).ok_or(Error::Unsupported {
             what: "the ipc backend across machines, users or network namespaces, or on memory that cannot be shared",
             remedy: "set FARPUT_BACKEND to a network backend",
         });
         if let Err(error) = exchanged.and(whole) {
-            peers.into_iter().for_each(|(_, mapping)| self.retired.release(mapping));
+            attached.slots.into_iter().for_each(|slots| self.retired.release(slots));
             return Err(error);
         }
-        peers.sort_by_key(|(pe, _)| *pe);
-        let attached = Attached { segment: *segment, peers, me: pes[members.rank()] };
+        attached.slots.iter().for_each(Mapping::skip_in_dumps);
+        attached.peers.sort_unstable();
         self.table.write().unwrap_or_else(PoisonError::into_inner).attached.push(attached);
         Ok(())
     }
@@ -125,7 +135,7 @@ unsafe impl Transport for Ipc {
     fn detach(&self, segment: &Segment) {
         let attached = &mut self.table.write().unwrap_or_else(PoisonError::into_inner).attached;
         for gone in attached.extract_if(.., |attached| attached.segment == *segment) {
-            gone.peers.into_iter().for_each(|(_, mapping)| self.retired.keep(mapping));
+            gone.slots.into_iter().for_each(|slots| self.retired.keep(slots));
         }
     }
 

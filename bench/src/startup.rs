@@ -21,6 +21,8 @@ pub enum Role {
         /// How many barriers to pass.
         count: u64,
     },
+    /// Passes 100 barriers, sums and finishes. The first and the last PE say what they hold.
+    Scale,
     /// PE 1 is killed, and PE 0 prints how many nanoseconds later its wait ended.
     Death,
 }
@@ -30,6 +32,7 @@ pub fn play(role: &Role) -> Result<ExitCode> {
     match role {
         Role::Idle => {}
         Role::Barriers { count } => barriers(Job::start()?, *count)?,
+        Role::Scale => scale(Job::start()?)?,
         Role::Death => death(&Job::start()?)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -42,6 +45,26 @@ fn barriers(job: Job, count: u64) -> Result<()> {
         pe.inc(passed.at(0), (pe.pe() + 1) % pe.size())?;
         pe.barrier_all()?;
         ensure!(pe.fetch(passed.at(0), pe.pe())? >= round, "a barrier let a PE pass early");
+    }
+    Ok(job.finish()?)
+}
+
+fn scale(job: Job) -> Result<()> {
+    let pe = job.context();
+    (0..100).try_for_each(|_| pe.barrier_all())?;
+    let sum = pe.reduce_value(&pe.team_world(), pe.pe() as u64, farput::Reduction::Sum)?;
+    ensure!(sum == (0..pe.size() as u64).sum::<u64>(), "the ranks' sum came out as {sum}");
+    if [0, pe.size() - 1].contains(&pe.pe()) {
+        let status = std::fs::read_to_string("/proc/self/status")?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        println!(
+            "PE {}: {} descriptors, {} mappings, {} of private memory, {} of page tables",
+            pe.pe(),
+            std::fs::read_dir("/proc/self/fd")?.count() - 1,
+            std::fs::read_to_string("/proc/self/maps")?.lines().count(),
+            field("RssAnon:").context("reading /proc")?,
+            field("VmPTE:").context("reading /proc")?,
+        );
     }
     Ok(job.finish()?)
 }
