@@ -303,6 +303,31 @@ fn a_machine_that_falls_silent_has_failed() {
     pes.remove(0).finish();
 }
 
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn survivors_shrink_without_the_leaders_or_the_roots_machine() {
+    if is_pe() {
+        let job = Builder::new().heap_size(1 << 20).start().unwrap();
+        pass_round(job.context()).unwrap();
+        say("ready");
+        while job.context().failed_pes().count() < 2 {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        let job = job.shrink(None).unwrap().job;
+        pass_round(job.context()).unwrap();
+        say(format_args!("PE {} is local PE {}", job.context().pe(), job.local_rank()));
+        return job.finish().unwrap();
+    }
+    for (victims, local) in [([2, 0], [0, 0]), ([1, 0], [0, 1])] {
+        let mut pes = start_until_ready(across(&[ROOT, SECRET]));
+        drop(victims.map(|pe| pes.remove(pe)));
+        for (pe, process) in pes.iter_mut().enumerate() {
+            assert_eq!(process.hear(), format!("PE {pe} is local PE {}", local[pe]));
+        }
+        finish_all(pes);
+    }
+}
+
 /// An application's own bootstrap, which here is another job's.
 struct Own(std::sync::Arc<Job>);
 
