@@ -21,8 +21,8 @@ fn addresses_lead_back_to_their_arrays_on_both_heaps() {
             assert_eq!(host.heap_at(address), Some(kind));
             // SAFETY: the slices are only looked at.
             let find = |len| unsafe { host.bytes_at(address, len) };
-            assert_eq!(find(90)?.map(|bytes| bytes.offset()), Some(array.offset() + 10));
-            assert!(find(1 << 40)?.is_none() && find(usize::MAX)?.is_none());
+            assert_eq!(find(90).map(|bytes| bytes.offset()), Some(array.offset() + 10));
+            assert!(find(1 << 40).is_none() && find(usize::MAX).is_none());
         }
         assert_eq!(host.heap_at(std::ptr::from_ref(&host).addr()), None);
         Ok(())

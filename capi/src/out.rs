@@ -7,9 +7,9 @@ use std::mem::MaybeUninit;
 const LOWEST_ADDRESS: usize = 1 << 16;
 
 /// What is wrong with an argument, as the end of a sentence that begins with its name.
-pub type Flaw = &'static str;
+pub type Problem = &'static str;
 
-const NOT_WRITABLE: Flaw = "does not point to writable memory of its type";
+const NOT_WRITABLE: Problem = "does not point to writable memory of its type";
 
 /// The smallest page of any machine.
 const PAGE: usize = 4096;
@@ -43,7 +43,7 @@ impl<T: 'static> Out<T> {
 
     /// The place, after those checks that cost a fast call nothing.
     #[inline]
-    pub fn place(self) -> Result<&'static mut MaybeUninit<T>, Flaw> {
+    pub fn place(self) -> Result<&'static mut MaybeUninit<T>, Problem> {
         if self.0.addr() < LOWEST_ADDRESS || !self.0.is_aligned() {
             return Err(if self.is_null() { "is NULL" } else { NOT_WRITABLE });
         }
@@ -53,7 +53,7 @@ impl<T: 'static> Out<T> {
 
     /// Writes `value`, after asking the kernel whether the memory is writable. It does not ask about
     /// the same page twice in a row, so that a loop of allocations makes no system call.
-    pub fn write_checked(self, value: T) -> Result<&'static mut T, Flaw> {
+    pub fn write_checked(self, value: T) -> Result<&'static mut T, Problem> {
         const { assert!(size_of::<T>() >= size_of::<u32>()) };
         if WRITABLE.get() == self.0.addr() / PAGE {
             return Ok(self.place()?.write(value));

@@ -191,8 +191,8 @@ impl Team<'_> {
         Ok(Team { slot, same_slot: true, key: Some(key), kind: Kind::KeyedSet, ..set })
     }
 
-    /// The same team for as long as `world`, which is its own, is borrowed.
-    #[doc(hidden)]
+    /// Moves the team to another borrow of its own `world`, such as a longer one. An active set is
+    /// refused, since it borrows its parent.
     pub fn rebind<'w>(self, world: &'w World<'w>) -> Result<Team<'w>> {
         self.check_owner(world)?;
         require(!self.is_active_set(), "an active set cannot outlive its team: split one off")?;
@@ -201,9 +201,8 @@ impl Team<'_> {
         Ok(Team { world, members, rank, slot, same_slot, key, machines, kind })
     }
 
-    /// Its slot, below 64, and a number that tells it from earlier teams in that slot. Its members
-    /// have the same. Not a promised interface.
-    #[doc(hidden)]
+    /// Two numbers that name this team on all its members: a slot below 64, and a serial number that
+    /// tells it from earlier teams in that slot. Kernels keep their own state for a team by them.
     pub fn identity(&self, world: &World<'_>) -> Result<(usize, u32)> {
         self.check_owner(world)?;
         require(!self.is_active_set(), "an active set has no state of its own: split a team off")?;

@@ -71,7 +71,10 @@ impl<'a> Host<'a> {
 
     #[inline]
     fn second_heap(&self) -> Option<HeapRange> {
-        self.job.instance.memory().second_heap.get().map(|heap| HeapRange::of(heap.get().segment()))
+        let heap = self.job.instance.memory().second_heap.get()?;
+        // Nothing has checked yet that the context is this job's.
+        let is_ours = std::ptr::eq(self.context.world(), self.job.instance.world());
+        is_ours.then(|| HeapRange::of(heap.get().segment()))
     }
 
     /// The kind of the heap that `address` lies in, if it lies in one.
@@ -99,14 +102,14 @@ impl<'a> Host<'a> {
     /// Only the heap's bounds are checked. The bytes belong to objects that stay allocated for as
     /// long as the slice is used.
     #[inline]
-    pub unsafe fn bytes_at(&self, address: usize, len: usize) -> Result<Option<Slice<'a, u8>>> {
+    pub unsafe fn bytes_at(&self, address: usize, len: usize) -> Option<Slice<'a, u8>> {
         let elsewhere = || {
             let in_second = self.second_heap().and_then(|heap| heap.offset_of(address, len));
             in_second.or((len == 0).then_some(self.main_heap.offset))
         };
         let offset = self.main_heap.offset_of(address, len).or_else(elsewhere);
-        // SAFETY: a heap's segment is never removed.
-        offset.map(|offset| unsafe { self.context.slice_at(offset, len) }).transpose()
+        // SAFETY: the bytes lie within a heap of the context's world.
+        offset.map(|offset| unsafe { self.context.heap_bytes(offset, len) })
     }
 
     /// Does `atomic` to the word at the start of `on`. It may finish as late as the next quiet.
@@ -180,13 +183,19 @@ impl<'a> Host<'a> {
         checked
     }
 
+    /// Runs a collective on the two arrays as `T`s. It is kept out of line, so that the caller's
+    /// stack frame does not hold the state of twelve collectives.
+    #[inline(never)]
     fn typed<'s, T: Element>(
         &self,
         team: &Team<'_>,
-        to: Slice<'s, u8>,
-        from: Slice<'s, u8>,
-    ) -> Result<(Slice<'s, T>, Slice<'s, T>)> {
-        self.fail_together(team, to.cast().and_then(|to| Ok((to, from.cast()?))))
+        [to, from]: [Slice<'s, u8>; 2],
+        run: impl FnOnce(Slice<'s, T>, Slice<'s, T>) -> Result<()>,
+    ) -> Result<()> {
+        match (to.cast(), from.cast()) {
+            (Ok(to), Ok(from)) => run(to, from),
+            (Err(error), _) | (_, Err(error)) => self.fail_together(team, Err(error)),
+        }
     }
 
     /// As [`Context::reduce`].
@@ -199,8 +208,9 @@ impl<'a> Host<'a> {
         reduction: Reduction,
     ) -> Result<()> {
         with_number!(data_type, T => {
-            let (to, from) = self.typed::<T>(team, to, from)?;
-            self.context.reduce(team, to, from, reduction)
+            self.typed::<T>(team, [to, from], |to, from| {
+                self.context.reduce(team, to, from, reduction)
+            })
         })
     }
 
@@ -214,8 +224,9 @@ impl<'a> Host<'a> {
         reduction: Reduction,
     ) -> Result<()> {
         with_number!(data_type, T => {
-            let (to, from) = self.typed::<T>(team, to, from)?;
-            self.context.reduce_scatter(team, to, from, reduction)
+            self.typed::<T>(team, [to, from], |to, from| {
+                self.context.reduce_scatter(team, to, from, reduction)
+            })
         })
     }
 
@@ -230,8 +241,9 @@ impl<'a> Host<'a> {
         scan: Scan,
     ) -> Result<()> {
         with_number!(data_type, T => {
-            let (to, from) = self.typed::<T>(team, to, from)?;
-            self.context.scan(team, to, from, reduction, scan)
+            self.typed::<T>(team, [to, from], |to, from| {
+                self.context.scan(team, to, from, reduction, scan)
+            })
         })
     }
 }

@@ -129,7 +129,7 @@ impl Host<'_> {
         if self.heap_at(address).is_some() {
             let overrun = Error::Invalid { rule: "the local side runs past the end of its heap" };
             // SAFETY: the caller vouches for these bytes, and the slice is not kept.
-            let local = unsafe { self.bytes_at(address, remote.len()) }?.ok_or(overrun)?;
+            let local = unsafe { self.bytes_at(address, remote.len()) }.ok_or(overrun)?;
             return match direction {
                 Direction::Put => context.put_from(remote, local, pe),
                 Direction::Get => context.get_into(local, remote, pe),

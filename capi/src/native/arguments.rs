@@ -9,21 +9,21 @@ use farput::{GpuArray, Slice};
 
 use super::error::{Failure, Result};
 use crate::handle::{Handled, Handles};
-use crate::out::Flaw;
+use crate::out::Problem;
 use crate::{Handle, Out};
 
 /// A pointer or a handle, which may be null or otherwise unusable.
 pub trait Argument {
     type Checked;
 
-    fn check(self) -> std::result::Result<Self::Checked, Flaw>;
+    fn check(self) -> std::result::Result<Self::Checked, Problem>;
 }
 
 impl<T> Argument for Option<T> {
     type Checked = T;
 
     #[inline]
-    fn check(self) -> std::result::Result<T, Flaw> {
+    fn check(self) -> std::result::Result<T, Problem> {
         self.ok_or("is NULL")
     }
 }
@@ -32,7 +32,7 @@ impl<'a, T: Handled> Argument for &'a Handle<T> {
     type Checked = &'a T;
 
     #[inline]
-    fn check(self) -> std::result::Result<&'a T, Flaw> {
+    fn check(self) -> std::result::Result<&'a T, Problem> {
         self.get().ok_or(match *self == Handle::NULL {
             true => "is NULL",
             false => "is closed already, or is not a handle of that kind",
@@ -44,26 +44,26 @@ impl<T: 'static> Argument for Out<T> {
     type Checked = &'static mut MaybeUninit<T>;
 
     #[inline]
-    fn check(self) -> std::result::Result<Self::Checked, Flaw> {
+    fn check(self) -> std::result::Result<Self::Checked, Problem> {
         self.place()
     }
 }
 
 #[cold]
-fn refuse(name: &str, problem: Flaw) -> Failure {
+fn refuse(name: &str, problem: Problem) -> Failure {
     Failure::invalid(format!("`{name}` {problem}"))
 }
 
 /// The argument `name`, if it can be used.
 #[inline]
-pub fn given<A: Argument>(argument: A, name: &str) -> Result<A::Checked> {
+pub fn required<A: Argument>(argument: A, name: &str) -> Result<A::Checked> {
     argument.check().map_err(|problem| refuse(name, problem))
 }
 
 /// Where a result is to go, or `None` if the caller does not want it.
 #[inline]
 pub fn optional<T>(out: Out<T>, name: &str) -> Result<Option<&'static mut MaybeUninit<T>>> {
-    if out.is_null() { Ok(None) } else { given(out, name).map(Some) }
+    if out.is_null() { Ok(None) } else { required(out, name).map(Some) }
 }
 
 /// Where a handle or an address is to go. It is set to null now, so that a failed call leaves null.
@@ -76,7 +76,7 @@ pub fn close<T: Handled>(open: &Handles<T>, handle: Handle<T>, name: &str) -> Re
     if handle == Handle::NULL {
         return Ok(None);
     }
-    given(&handle, name)?;
+    required(&handle, name)?;
     let value = open.remove(handle);
     Ok(Some(*value.ok_or_else(|| refuse(name, "is another job's, or one that the job keeps"))?))
 }
@@ -86,9 +86,9 @@ pub fn close<T: Handled>(open: &Handles<T>, handle: Handle<T>, name: &str) -> Re
 /// # Safety
 ///
 /// As for [`Handle::close`].
-pub unsafe fn reclaim<T: Handled>(handle: Handle<T>, name: &str) -> Result<Option<Box<T>>> {
+pub unsafe fn close_unowned<T: Handled>(handle: Handle<T>, name: &str) -> Result<Option<Box<T>>> {
     if handle != Handle::NULL {
-        given(&handle, name)?;
+        required(&handle, name)?;
     }
     // SAFETY: the caller's promise is passed on.
     Ok(unsafe { handle.close() })
@@ -96,12 +96,12 @@ pub unsafe fn reclaim<T: Handled>(handle: Handle<T>, name: &str) -> Result<Optio
 
 /// The argument `name`, which is a rank, a size or a PE's number and so cannot be negative.
 #[inline]
-pub fn natural(number: c_int, name: &str) -> Result<usize> {
+pub fn non_negative(number: c_int, name: &str) -> Result<usize> {
     number.try_into().map_err(|_| Failure::invalid(format!("`{name}` is {number}: use 0 or more")))
 }
 
 /// A rank or a size as C's `int`, or -1 if there is none.
-pub fn or_none(number: Option<usize>) -> c_int {
+pub fn or_minus_one(number: Option<usize>) -> c_int {
     number.map_or(-1, |number| number as c_int)
 }
 
@@ -114,7 +114,7 @@ pub fn symmetric<'a, T>(
     name: &str,
 ) -> Result<Slice<'a, u8>> {
     // SAFETY: the header asks the caller to name objects, and not to free them during a call.
-    unsafe { host.bytes_at(address.addr(), bytes) }?.ok_or_else(|| {
+    unsafe { host.bytes_at(address.addr(), bytes) }.ok_or_else(|| {
         Failure::invalid(format!(
             "`{name}`, {bytes} bytes at {address:p}, is not within this PE's symmetric heap: \
              use memory from farput_alloc"
@@ -153,7 +153,7 @@ pub unsafe fn fill(
     class: &str,
     bytes: &[u8],
 ) -> Result<()> {
-    let (object, right) = (given(NonNull::new(object), name)?, bytes.len());
+    let (object, right) = (required(NonNull::new(object), name)?, bytes.len());
     if size != right {
         return Err(Failure::invalid(format!("`size` is {size}, but a {class} has {right} bytes")));
     }

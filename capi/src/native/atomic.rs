@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use farput::untyped::Width::{Bits32, Bits64};
 use farput::untyped::{Atomic, AtomicOp, Width};
 
-use super::arguments::{given, natural, optional, symmetric};
+use super::arguments::{non_negative, optional, required, symmetric};
 use super::error::{Failure, Result};
 use super::export::{Enum, c_functions};
 use super::handles::Context;
@@ -20,8 +20,8 @@ fn perform<W: 'static>(
     (old, narrow): (Out<W>, fn(u64) -> W),
     pe: c_int,
 ) -> Result<()> {
-    let host = given(&context, "context")?.get();
-    let (on, pe) = (symmetric(host, on, size_of::<W>(), "on")?, natural(pe, "pe")?);
+    let host = required(&context, "context")?.get();
+    let (on, pe) = (symmetric(host, on, size_of::<W>(), "on")?, non_negative(pe, "pe")?);
     match optional(old, "old")? {
         Some(old) => _ = old.write(narrow(host.fetch_atomic(on, atomic, pe)?)),
         None if atomic.op == AtomicOp::Fetch => return Err(fetch_without_old()),

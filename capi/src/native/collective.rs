@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use farput::untyped::{DataType, Host};
 use farput::{Reduction, Slice};
 
-use super::arguments::{given, natural, symmetric};
+use super::arguments::{non_negative, required, symmetric};
 use super::error::Result;
 use super::export::{Enum, c_functions};
 use super::handles::{Context, Team};
@@ -19,7 +19,7 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     fn new(context: &'a Handle<Context>, team: &'a Handle<Team>) -> Result<Self> {
-        Ok(Self { host: given(context, "context")?.get(), team: given(team, "team")?.get() })
+        Ok(Self { host: required(context, "context")?.get(), team: required(team, "team")?.get() })
     }
 
     fn checked<T>(&self, argument: Result<T>) -> Result<T> {
@@ -40,7 +40,7 @@ impl<'a> Call<'a> {
 
 c_functions!(
     fn farput_barrier_all(context: Handle<Context>) -> Result<()> {
-        Ok(given(&context, "context")?.get().context().barrier_all()?)
+        Ok(required(&context, "context")?.get().context().barrier_all()?)
     }
 
     fn farput_barrier(context: Handle<Context>, team: Handle<Team>) -> Result<()> {
@@ -62,7 +62,7 @@ c_functions!(
             call.team,
             to,
             from,
-            call.checked(natural(root, "root"))?,
+            call.checked(non_negative(root, "root"))?,
         )?)
     }
 

@@ -8,7 +8,7 @@ use farput::untyped::DataType;
 use farput::untyped::communicator::{all_reduce, reduce, reduce_scatter};
 use farput::{CommunicatorOnStream, CommunicatorOptions, GpuArray, Reduction};
 
-use super::arguments::{cleared, close, fill, given, natural, on_gpu, or_none};
+use super::arguments::{cleared, close, fill, non_negative, on_gpu, or_minus_one, required};
 use super::error::Result;
 use super::export::{Enum, c_functions};
 use super::handles::{Communicator, Job, Team};
@@ -20,7 +20,7 @@ use crate::{Handle, Out};
 ///
 /// `list` is null, or points at that many.
 unsafe fn listed<T>(list: *const T, count: usize, name: &str) -> Result<Vec<T>> {
-    let list = given(NonNull::new(list.cast_mut()), name)?;
+    let list = required(NonNull::new(list.cast_mut()), name)?;
     // SAFETY: the caller's promise is passed on.
     Ok((0..count).map(|nth| unsafe { list.add(nth).read_unaligned() }).collect())
 }
@@ -38,7 +38,7 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     fn new(communicator: &'a Handle<Communicator>, stream: *mut c_void) -> Result<Self> {
-        let group = given(communicator, "communicator")?.get();
+        let group = required(communicator, "communicator")?.get();
         // SAFETY: the header asks the caller for this GPU's stream, and to keep all alive.
         Ok(Self { on: unsafe { group.on_stream(stream) }, rank: group.rank(), size: group.size() })
     }
@@ -63,17 +63,17 @@ c_functions!(
             let mut options = CommunicatorOptions::default();
             if !ranks.is_null() {
                 // SAFETY: the header asks for `count` ranks.
-                let ranks = unsafe { listed(ranks, natural(count, "count")?, "ranks") }?;
-                let ranks = ranks.into_iter().map(|rank| natural(rank, "ranks"));
+                let ranks = unsafe { listed(ranks, non_negative(count, "count")?, "ranks") }?;
+                let ranks = ranks.into_iter().map(|rank| non_negative(rank, "ranks"));
                 options.ranks = Some(ranks.collect::<Result<_>>()?);
             }
-            options.blocks = Some(natural(blocks, "blocks")?).filter(|&blocks| blocks > 0);
+            options.blocks = Some(non_negative(blocks, "blocks")?).filter(|&blocks| blocks > 0);
             if workspace_bytes > 0 {
                 options.workspace_bytes = workspace_bytes;
             }
             Ok((handle, options))
         });
-        let (job, team) = (given(&job, "job")?, given(&team, "team")?);
+        let (job, team) = (required(&job, "job")?, required(&team, "team")?);
         let (handle, options) = job.host().fail_together(team.get(), arguments)?;
         let opened =
             Communicator::new(Arc::new((job.job.owner(), team.clone())), |(job, team)| {
@@ -87,20 +87,20 @@ c_functions!(
         job: Handle<Job>,
         communicator: Handle<Communicator>,
     ) -> Result<()> {
-        let closed = close(&given(&job, "job")?.communicators, communicator, "communicator")?;
+        let closed = close(&required(&job, "job")?.communicators, communicator, "communicator")?;
         Ok(closed.map_or(Ok(()), |group| group.consume(|_, group| group.close()))?)
     }
 
     fn farput_communicator_rank(communicator: Handle<Communicator>) -> c_int {
-        or_none(communicator.get().map(|group| group.get().rank()))
+        or_minus_one(communicator.get().map(|group| group.get().rank()))
     }
 
     fn farput_communicator_size(communicator: Handle<Communicator>) -> c_int {
-        or_none(communicator.get().map(|group| group.get().size()))
+        or_minus_one(communicator.get().map(|group| group.get().size()))
     }
 
     fn farput_communicator_check(communicator: Handle<Communicator>) -> Result<()> {
-        Ok(given(&communicator, "communicator")?.get().check()?)
+        Ok(required(&communicator, "communicator")?.get().check()?)
     }
 
     fn farput_communicator_handle_size() -> usize {
@@ -112,7 +112,7 @@ c_functions!(
         handle: *mut c_void,
         size: usize,
     ) -> Result<()> {
-        let ours = given(&communicator, "communicator")?.get().handle();
+        let ours = required(&communicator, "communicator")?.get().handle();
         // SAFETY: the header asks that of the caller.
         unsafe { fill((handle, size), "handle", "farput::Communicator", ours) }
     }
@@ -141,7 +141,7 @@ c_functions!(
         reduction: Enum<Reduction>,
         root: c_int,
     ) -> Result<()> {
-        let (call, root) = (Call::new(&communicator, stream)?, natural(root, "root")?);
+        let (call, root) = (Call::new(&communicator, stream)?, non_negative(root, "root")?);
         let (element, reduction) = (r#type.get()?, reduction.get()?);
         let from = on_gpu(from, count, element, "from")?;
         let to = if root == call.rank { on_gpu(to, count, element, "to")? } else { from };
@@ -184,7 +184,7 @@ c_functions!(
         root: c_int,
     ) -> Result<()> {
         let call = Call::new(&communicator, stream)?;
-        let (to, root) = (bytes_on_gpu(to, bytes, "to")?, natural(root, "root")?);
+        let (to, root) = (bytes_on_gpu(to, bytes, "to")?, non_negative(root, "root")?);
         let from = if root == call.rank { bytes_on_gpu(from, bytes, "from")? } else { to };
         Ok(call.on.broadcast(to, from, root)?)
     }
@@ -238,7 +238,7 @@ c_functions!(
         rank: c_int,
     ) -> Result<()> {
         let call = Call::new(&communicator, stream)?;
-        Ok(call.on.send(bytes_on_gpu(from, bytes, "from")?, natural(rank, "rank")?)?)
+        Ok(call.on.send(bytes_on_gpu(from, bytes, "from")?, non_negative(rank, "rank")?)?)
     }
 
     fn farput_communicator_receive(
@@ -249,7 +249,7 @@ c_functions!(
         rank: c_int,
     ) -> Result<()> {
         let call = Call::new(&communicator, stream)?;
-        Ok(call.on.receive(bytes_on_gpu(to, bytes, "to")?, natural(rank, "rank")?)?)
+        Ok(call.on.receive(bytes_on_gpu(to, bytes, "to")?, non_negative(rank, "rank")?)?)
     }
 
     fn farput_communicator_send_receive(
@@ -265,7 +265,7 @@ c_functions!(
         let call = Call::new(&communicator, stream)?;
         let (from, to) =
             (bytes_on_gpu(from, from_bytes, "from")?, bytes_on_gpu(to, to_bytes, "to")?);
-        let destination = natural(destination, "destination")?;
-        Ok(call.on.send_receive(from, destination, to, natural(source, "source")?)?)
+        let destination = non_negative(destination, "destination")?;
+        Ok(call.on.send_receive(from, destination, to, non_negative(source, "source")?)?)
     }
 );

@@ -6,7 +6,7 @@ use std::time::Duration;
 use farput::untyped::DataType;
 use farput::{Compare, ContextOptions, OwnedContext};
 
-use super::arguments::{cleared, close, given, optional, symmetric};
+use super::arguments::{cleared, close, optional, required, symmetric};
 use super::error::Result;
 use super::export::{Enum, c_functions};
 use super::handles::{self, Context, Job};
@@ -22,7 +22,7 @@ c_functions!(
         timeout_ns: u64,
         context: Out<Handle<Context>>,
     ) -> Result<()> {
-        let (context, job) = (cleared(context, "context")?, given(&job, "job")?);
+        let (context, job) = (cleared(context, "context")?, required(&job, "job")?);
         let mut options = ContextOptions::default();
         options.timeout = (timeout_ns > 0).then(|| Duration::from_nanos(timeout_ns));
         let opened = job.job.own::<OwnedContext>(|job| job.new_context(options))?;
@@ -31,7 +31,7 @@ c_functions!(
     }
 
     fn farput_context_close(job: Handle<Job>, context: Handle<Context>) -> Result<()> {
-        let closed = close(&given(&job, "job")?.contexts, context, "context")?;
+        let closed = close(&required(&job, "job")?.contexts, context, "context")?;
         Ok(closed.map_or(Ok(()), |host| host.get().context().quiet())?)
     }
 
@@ -47,7 +47,7 @@ c_functions!(
         value: u64,
         seen: Out<u64>,
     ) -> Result<()> {
-        let host = given(&context, "context")?.get();
+        let host = required(&context, "context")?.get();
         let (variable, seen) = (symmetric(host, variable, 8, "variable")?, optional(seen, "seen")?);
         let value = host.wait_until(variable, DataType::U64, compare.get()?, value)?;
         seen.map(|seen| seen.write(value));
@@ -65,7 +65,8 @@ c_functions!(
         value: u64,
         holds: Out<c_int>,
     ) -> Result<()> {
-        let (holds, host) = (given(holds, "holds")?.write(0), given(&context, "context")?.get());
+        let (holds, host) =
+            (required(holds, "holds")?.write(0), required(&context, "context")?.get());
         let variable = symmetric(host, variable, 8, "variable")?;
         *holds = host.test(variable, DataType::U64, compare.get()?, value)?.into();
         Ok(())
@@ -73,15 +74,15 @@ c_functions!(
 
     #[first(context.get()?.get().context().try_fence().then_some(()))]
     fn farput_fence(context: Handle<Context>) -> Result<()> {
-        Ok(given(&context, "context")?.get().context().fence()?)
+        Ok(required(&context, "context")?.get().context().fence()?)
     }
 
     #[first(context.get()?.get().context().try_quiet().then_some(()))]
     fn farput_quiet(context: Handle<Context>) -> Result<()> {
-        Ok(given(&context, "context")?.get().context().quiet()?)
+        Ok(required(&context, "context")?.get().context().quiet()?)
     }
 
     fn farput_progress(context: Handle<Context>) -> Result<()> {
-        Ok(given(&context, "context")?.get().context().progress()?)
+        Ok(required(&context, "context")?.get().context().progress()?)
     }
 );

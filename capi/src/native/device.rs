@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use farput::gpu::{KernelWait, WaitEnd};
 
-use super::arguments::{cleared, close, fill, given, natural, symmetric};
+use super::arguments::{cleared, close, fill, non_negative, required, symmetric};
 use super::error::{Failure, Result, Status, write_text};
 use super::export::{c_functions, c_struct};
 use super::handles::{Device, Job, Team, host_of};
@@ -47,20 +47,20 @@ impl From<KernelWait> for Wait {
 
 c_functions!(
     fn farput_gpu(job: Handle<Job>, ordinal: Out<c_int>) -> Result<()> {
-        let ordinal = given(ordinal, "ordinal")?.write(-1);
-        *ordinal = ordinal_of(&given(&job, "job")?.job)? as c_int;
+        let ordinal = required(ordinal, "ordinal")?.write(-1);
+        *ordinal = ordinal_of(&required(&job, "job")?.job)? as c_int;
         Ok(())
     }
 
     fn farput_device_open(job: Handle<Job>, device: Out<Handle<Device>>) -> Result<()> {
-        let (handle, job) = (cleared(device, "device")?, given(&job, "job")?);
+        let (handle, job) = (cleared(device, "device")?, required(&job, "job")?);
         let device = job.job.own::<farput::Device>(|job| job.device())?;
         *handle = job.devices.add(Device { device, kernels: OnceLock::new() })?;
         Ok(())
     }
 
     fn farput_device_close(job: Handle<Job>, device: Handle<Device>) -> Result<()> {
-        let closed = close(&given(&job, "job")?.devices, device, "device")?;
+        let closed = close(&required(&job, "job")?.devices, device, "device")?;
         Ok(closed.map_or(Ok(()), |closed| closed.device.get().quiet())?)
     }
 
@@ -69,7 +69,7 @@ c_functions!(
         handle: *mut c_void,
         size: usize,
     ) -> Result<()> {
-        let ours = given(&device, "device")?.device.get().handle();
+        let ours = required(&device, "device")?.device.get().handle();
         // SAFETY: the header asks that of the caller.
         unsafe { fill((handle, size), "handle", "farput::Context", ours.as_bytes()) }
     }
@@ -80,7 +80,8 @@ c_functions!(
         id: *mut c_void,
         size: usize,
     ) -> Result<()> {
-        let ours = given(&device, "device")?.device.get().team(given(&team, "team")?.get())?;
+        let ours =
+            required(&device, "device")?.device.get().team(required(&team, "team")?.get())?;
         // SAFETY: the header asks that of the caller.
         unsafe { fill((id, size), "id", "farput::TeamId", ours.as_bytes()) }
     }
@@ -99,9 +100,9 @@ c_functions!(
         pe: c_int,
         on_gpu: Out<*const c_void>,
     ) -> Result<()> {
-        let (out, job) = (cleared(on_gpu, "on_gpu")?, given(&job, "job")?);
+        let (out, job) = (cleared(on_gpu, "on_gpu")?, required(&job, "job")?);
         let object = symmetric(job.host(), address, 1, "address")?;
-        let mapped = job.job.device_address(object, natural(pe, "pe")?)?;
+        let mapped = job.job.device_address(object, non_negative(pe, "pe")?)?;
         *out = std::ptr::with_exposed_provenance(mapped.unwrap_or(0) as usize);
         Ok(())
     }
@@ -112,11 +113,11 @@ c_functions!(
         capacity: usize,
         count: Out<usize>,
     ) -> Result<()> {
-        let count = given(count, "count")?.write(0);
-        let found = given(&device, "device")?.device.get().waits();
+        let count = required(count, "count")?.write(0);
+        let found = required(&device, "device")?.device.get().waits();
         for (index, &wait) in found.iter().enumerate().take(capacity) {
             // SAFETY: the caller's array has room for `capacity`.
-            unsafe { given(NonNull::new(waits), "waits")?.add(index).write(wait.into()) };
+            unsafe { required(NonNull::new(waits), "waits")?.add(index).write(wait.into()) };
         }
         *count = found.len();
         Ok(())
@@ -128,17 +129,17 @@ c_functions!(
         for_kernels: Out<*const c_void>,
     ) -> Result<()> {
         let (out, device) =
-            (cleared(for_kernels, "for_kernels")?, &given(&device, "device")?.device);
+            (cleared(for_kernels, "for_kernels")?, &required(&device, "device")?.device);
         let address = device.get().address(symmetric(&host_of(device), address, 1, "address")?)?;
         *out = std::ptr::with_exposed_provenance(address as usize);
         Ok(())
     }
 
     fn farput_device_check(device: Handle<Device>) -> Result<()> {
-        Ok(given(&device, "device")?.device.get().check()?)
+        Ok(required(&device, "device")?.device.get().check()?)
     }
 
     fn farput_device_quiet(device: Handle<Device>) -> Result<()> {
-        Ok(given(&device, "device")?.device.get().quiet()?)
+        Ok(required(&device, "device")?.device.get().quiet()?)
     }
 );

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use farput::{Error, PeerState};
 
-use super::arguments::{given, natural, or_none, reclaim};
+use super::arguments::{close_unowned, non_negative, or_minus_one, required};
 use super::error::{Result, Status, call};
 use super::export::c_functions;
 use super::handles::Job;
@@ -32,7 +32,7 @@ fn complete(job: &Job) -> farput::Result<()> {
 c_functions!(
     fn farput_finish(job: Handle<Job>) -> Result<()> {
         // SAFETY: a job's handle is leaked, and the header forbids other calls beside this one.
-        Ok(unsafe { reclaim(job, "job") }?.map_or(Ok(()), |job| complete(&job))?)
+        Ok(unsafe { close_unowned(job, "job") }?.map_or(Ok(()), |job| complete(&job))?)
     }
 
     fn farput_fail(job: Handle<Job>) -> () {
@@ -40,26 +40,26 @@ c_functions!(
             // The PE fails before its devices close, since freeing their memory waits for the kernels
             // of peers on the same GPU.
             // SAFETY: as in `farput_finish`.
-            unsafe { reclaim(job, "job") }?.inspect(|job| job.job.fail());
+            unsafe { close_unowned(job, "job") }?.inspect(|job| job.job.fail());
             Ok(())
         });
     }
 
     fn farput_rank(job: Handle<Job>) -> c_int {
-        or_none(job.get().map(|job| job.host().context().pe()))
+        or_minus_one(job.get().map(|job| job.host().context().pe()))
     }
 
     fn farput_size(job: Handle<Job>) -> c_int {
-        or_none(job.get().map(|job| job.host().context().size()))
+        or_minus_one(job.get().map(|job| job.host().context().size()))
     }
 
     fn farput_local_rank(job: Handle<Job>) -> c_int {
-        or_none(job.get().map(|job| job.job.local_rank()))
+        or_minus_one(job.get().map(|job| job.job.local_rank()))
     }
 
     fn farput_check_peer(job: Handle<Job>, pe: c_int) -> Result<()> {
-        let pe = natural(pe, "pe")?;
-        match given(&job, "job")?.job.context().peer_state(pe)? {
+        let pe = non_negative(pe, "pe")?;
+        match required(&job, "job")?.job.context().peer_state(pe)? {
             PeerState::Running => Ok(()),
             PeerState::Finished => Err(Error::PeerFinished { pe }.into()),
             _ => Err(Error::PeerFailed { pe }.into()),
@@ -67,6 +67,6 @@ c_functions!(
     }
 
     fn farput_acknowledge_failure(job: Handle<Job>, pe: c_int) -> Result<()> {
-        Ok(given(&job, "job")?.job.context().acknowledge_failure(natural(pe, "pe")?)?)
+        Ok(required(&job, "job")?.job.context().acknowledge_failure(non_negative(pe, "pe")?)?)
     }
 );

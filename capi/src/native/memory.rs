@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use farput::{HeapKind, HeapUsage, Symmetric};
 
-use super::arguments::{cleared, given, natural, symmetric};
+use super::arguments::{cleared, non_negative, required, symmetric};
 use super::error::{Failure, Result};
 use super::export::{Enum, c_functions};
 use super::handles::Job;
@@ -27,7 +27,7 @@ fn allocate(
 ) -> Result<()> {
     let arguments = cleared(address, "address")
         .and_then(|address| Ok((address, kind.map(Enum::get).transpose()?)));
-    let job = given(&job, "job")?;
+    let job = required(&job, "job")?;
     let (address, kind) = job.host().fail_together(job.world.get(), arguments)?;
     let object = job.job.own::<Symmetric<u8>>(|job| {
         let heap = job.heap(kind.unwrap_or(job.heap_kind()))?;
@@ -93,7 +93,7 @@ c_functions!(
     }
 
     fn farput_free(job: Handle<Job>, address: *const c_void) -> Result<()> {
-        let job = given(&job, "job")?;
+        let job = required(&job, "job")?;
         if address.is_null() {
             return Ok(());
         }
@@ -114,7 +114,10 @@ c_functions!(
         used: Out<usize>,
         largest_free: Out<usize>,
     ) -> Result<()> {
-        give_usage(Some(given(&job, "job")?.job.context().heap_usage()), [size, used, largest_free])
+        give_usage(
+            Some(required(&job, "job")?.job.context().heap_usage()),
+            [size, used, largest_free],
+        )
     }
 
     fn farput_heap_usage_in(
@@ -124,7 +127,7 @@ c_functions!(
         used: Out<usize>,
         largest_free: Out<usize>,
     ) -> Result<()> {
-        let heap = given(&job, "job")?.job.existing_heap(heap.get()?);
+        let heap = required(&job, "job")?.job.existing_heap(heap.get()?);
         give_usage(heap.map(|heap| heap.usage()), [size, used, largest_free])
     }
 
@@ -139,9 +142,9 @@ c_functions!(
         mapped: Out<*const c_void>,
     ) -> Result<()> {
         let (mapped, host) =
-            (given(mapped, "mapped")?.write(std::ptr::null()), given(&job, "job")?.host());
+            (required(mapped, "mapped")?.write(std::ptr::null()), required(&job, "job")?.host());
         let object = symmetric(host, address, 1, "address")?;
-        if let Some(address) = host.context().address(object, natural(pe, "pe")?)? {
+        if let Some(address) = host.context().address(object, non_negative(pe, "pe")?)? {
             *mapped = address.as_ptr().cast();
         }
         Ok(())

@@ -46,6 +46,6 @@ c_functions!(
     }
 
     fn farput_error_pe() -> c_int {
-        arguments::or_none(error::last_pe())
+        arguments::or_minus_one(error::last_pe())
     }
 );

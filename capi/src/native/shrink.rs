@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::arguments::{cleared, given, natural, optional, or_none};
+use super::arguments::{cleared, non_negative, optional, or_minus_one, required};
 use super::error::{Failure, Result};
 use super::export::c_functions;
 use super::handles::Job;
@@ -25,7 +25,7 @@ unsafe fn read_left_out(list: *const c_int, count: usize) -> Result<Option<Vec<u
     }
     // SAFETY: the pointer is aligned, and the caller vouches for the length.
     let list = unsafe { std::slice::from_raw_parts(list, count) };
-    list.iter().map(|&pe| natural(pe, "left_out")).collect::<Result<_>>().map(Some)
+    list.iter().map(|&pe| non_negative(pe, "left_out")).collect::<Result<_>>().map(Some)
 }
 
 c_functions!(
@@ -37,7 +37,7 @@ c_functions!(
         new_ranks: Out<c_int>,
     ) -> Result<()> {
         let shrunk = cleared(shrunk, "shrunk");
-        let job = &given(&job, "job")?.job;
+        let job = &required(&job, "job")?.job;
         let ranks = new_ranks.as_ptr();
         // SAFETY: the header asks the caller for an array of that length.
         let left_out = unsafe { read_left_out(left_out, count) };
@@ -49,7 +49,7 @@ c_functions!(
         *shrunk = Job::open(SharedJob::new(new.job))?;
         for (pe, rank) in new.new_ranks.into_iter().enumerate().filter(|_| !ranks.is_null()) {
             // SAFETY: the pointer is aligned, and the header asks for room for each PE of the job.
-            unsafe { ranks.add(pe).write(or_none(rank)) };
+            unsafe { ranks.add(pe).write(or_minus_one(rank)) };
         }
         Ok(())
     }

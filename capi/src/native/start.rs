@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use farput::farput_core::MAX_PES;
 use farput::{Bootstrap, Builder, Error, ThreadSeat, UniqueId};
 
-use super::arguments::{cleared, given, natural, reclaim};
+use super::arguments::{cleared, close_unowned, non_negative, required};
 use super::error::{Failure, Result, call};
 use super::export::{Text, c_functions, c_struct, c_types};
 use super::handles::{Job, Seats};
@@ -30,7 +30,7 @@ c_types!(Option<AllGather> = "farput_all_gather");
 ///
 /// `text` is null, or ends with a zero.
 unsafe fn text(Text(text): Text, name: &str) -> Result<String> {
-    given((!text.is_null()).then_some(()), name)?;
+    required((!text.is_null()).then_some(()), name)?;
     // SAFETY: the caller's promise is passed on.
     Ok(unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
@@ -50,7 +50,7 @@ unsafe fn start(
     for index in 0..count {
         // SAFETY: the caller's promise is passed on.
         let (name, value) = unsafe {
-            given(settings.as_ref(), "settings")?;
+            required(settings.as_ref(), "settings")?;
             let Setting { name, value } = *settings.add(index);
             (text(name, "name")?, text(value, "value")?)
         };
@@ -61,7 +61,7 @@ unsafe fn start(
 }
 
 fn write_id(id: Out<Id>, make: fn() -> farput::Result<UniqueId>) -> Result<()> {
-    given(id, "id")?.write(Id { bytes: make()?.to_bytes() });
+    required(id, "id")?.write(Id { bytes: make()?.to_bytes() });
     Ok(())
 }
 
@@ -132,8 +132,8 @@ c_functions!(
         size: c_int,
         job: Out<Handle<Job>>,
     ) -> Result<()> {
-        let (job, id) = (cleared(job, "job")?, UniqueId::from_bytes(&given(id, "id")?.bytes)?);
-        let (rank, size) = (natural(rank, "rank")?, natural(size, "size")?);
+        let (job, id) = (cleared(job, "job")?, UniqueId::from_bytes(&required(id, "id")?.bytes)?);
+        let (rank, size) = (non_negative(rank, "rank")?, non_negative(size, "size")?);
         // SAFETY: the header asks that of the caller.
         unsafe { start((settings, count), job, |builder| builder.start_with_id(id, rank, size)) }
     }
@@ -147,8 +147,8 @@ c_functions!(
         size: c_int,
         job: Out<Handle<Job>>,
     ) -> Result<()> {
-        let (job, all_gather) = (cleared(job, "job")?, given(all_gather, "all_gather")?);
-        let (rank, size) = (natural(rank, "rank")?, natural(size, "size")?);
+        let (job, all_gather) = (cleared(job, "job")?, required(all_gather, "all_gather")?);
+        let (rank, size) = (non_negative(rank, "rank")?, non_negative(size, "size")?);
         let callback = Callback { all_gather, user, rank, size };
         // SAFETY: the header asks that of the caller.
         unsafe { start((settings, count), job, |builder| builder.start_with_bootstrap(callback)) }
@@ -166,7 +166,7 @@ c_functions!(
 
     fn farput_seats_free(seats: Handle<Seats>) -> () {
         // SAFETY: the handle is leaked, and the header has every start return before this call.
-        call("farput_seats_free", || unsafe { reclaim(seats, "seats") }.map(drop));
+        call("farput_seats_free", || unsafe { close_unowned(seats, "seats") }.map(drop));
     }
 
     fn farput_start_in_seat(
@@ -178,7 +178,7 @@ c_functions!(
     ) -> Result<()> {
         let job = cleared(job, "job");
         // The seat is taken first: if anything else is wrong, dropping it tells the other PEs.
-        let seat = take_seat(given(&seats, "seats")?, natural(rank, "rank")?)?;
+        let seat = take_seat(required(&seats, "seats")?, non_negative(rank, "rank")?)?;
         // SAFETY: the header asks that of the caller.
         unsafe { start((settings, count), job?, |builder| builder.start_in_seat(seat)) }
     }

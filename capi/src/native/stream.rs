@@ -7,7 +7,7 @@ use farput::farput_core::checks::span;
 use farput::untyped::{self, Atomic, AtomicOp, DataType, Host, Width};
 use farput::{Compare, GpuArray, OnStream, Reduction, SignalOp, Slice, Var};
 
-use super::arguments::{given, natural, on_gpu, symmetric};
+use super::arguments::{non_negative, on_gpu, required, symmetric};
 use super::atomic::{compare_swap, fetch_without_old};
 use super::error::{Failure, Result};
 use super::export::{Enum, c_functions};
@@ -22,7 +22,7 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     fn new(device: &'a Handle<Device>, stream: *mut c_void) -> Result<Self> {
-        let Device { device, kernels } = given(device, "device")?;
+        let Device { device, kernels } = required(device, "device")?;
         let missing = || Failure::invalid("call farput_device_load_kernels first");
         // SAFETY: the header asks the caller for this GPU's stream, and to keep all alive.
         let on = unsafe { device.get().on_stream(kernels.get().ok_or_else(missing)?, stream) };
@@ -53,7 +53,7 @@ impl<'a> Call<'a> {
 
     fn atomic<W>(&self, on: *const W, atomic: Atomic, old: *const W, pe: c_int) -> Result<()> {
         let word = if atomic.width == Width::Bits32 { DataType::U32 } else { DataType::U64 };
-        let (on, pe) = (self.symmetric(on, word.size(), "on")?, natural(pe, "pe")?);
+        let (on, pe) = (self.symmetric(on, word.size(), "on")?, non_negative(pe, "pe")?);
         let old = match atomic.op {
             AtomicOp::Fetch if old.is_null() => return Err(fetch_without_old()),
             op if old.is_null() && op != AtomicOp::CompareSwap => None,
@@ -73,7 +73,7 @@ fn bytes(count: usize, element: DataType) -> usize {
 ///
 /// `value` is null, or points at such an element in host memory.
 unsafe fn read_value(value: *const c_void, element: DataType) -> Result<u64> {
-    let value = given(NonNull::new(value.cast_mut()), "value")?;
+    let value = required(NonNull::new(value.cast_mut()), "value")?;
     // SAFETY: the caller's promise, and each arm reads the element's size.
     Ok(unsafe {
         match element.size() {
@@ -87,7 +87,7 @@ unsafe fn read_value(value: *const c_void, element: DataType) -> Result<u64> {
 
 c_functions!(
     fn farput_device_load_kernels(device: Handle<Device>) -> Result<()> {
-        let Device { device, kernels } = given(&device, "device")?;
+        let Device { device, kernels } = required(&device, "device")?;
         if kernels.get().is_none() {
             let loaded = device.get().stream_kernels()?;
             kernels.get_or_init(|| loaded);
@@ -105,7 +105,11 @@ c_functions!(
     ) -> Result<()> {
         let call = Call::new(&device, stream)?;
         let to = call.symmetric(to, bytes, "to")?;
-        Ok(call.on.put(to, call.local(from, bytes, DataType::U8, "from")?, natural(pe, "pe")?)?)
+        Ok(call.on.put(
+            to,
+            call.local(from, bytes, DataType::U8, "from")?,
+            non_negative(pe, "pe")?,
+        )?)
     }
 
     fn farput_stream_get(
@@ -118,7 +122,7 @@ c_functions!(
     ) -> Result<()> {
         let call = Call::new(&device, stream)?;
         let to = call.local(to, bytes, DataType::U8, "to")?;
-        Ok(call.on.get(to, call.symmetric(from, bytes, "from")?, natural(pe, "pe")?)?)
+        Ok(call.on.get(to, call.symmetric(from, bytes, "from")?, non_negative(pe, "pe")?)?)
     }
 
     fn farput_stream_put_strided(
@@ -132,7 +136,8 @@ c_functions!(
         r#type: Enum<DataType>,
         pe: c_int,
     ) -> Result<()> {
-        let (call, element, pe) = (Call::new(&device, stream)?, r#type.get()?, natural(pe, "pe")?);
+        let (call, element, pe) =
+            (Call::new(&device, stream)?, r#type.get()?, non_negative(pe, "pe")?);
         let to = (call.symmetric(to, bytes(span(count, to_stride)?, element), "to")?, to_stride);
         let from = (call.local(from, span(count, from_stride)?, element, "from")?, from_stride);
         Ok(untyped::stream::put_strided(&call.on, to, from, count, element, pe)?)
@@ -149,7 +154,8 @@ c_functions!(
         r#type: Enum<DataType>,
         pe: c_int,
     ) -> Result<()> {
-        let (call, element, pe) = (Call::new(&device, stream)?, r#type.get()?, natural(pe, "pe")?);
+        let (call, element, pe) =
+            (Call::new(&device, stream)?, r#type.get()?, non_negative(pe, "pe")?);
         let to = (call.local(to, span(count, to_stride)?, element, "to")?, to_stride);
         let from = call.symmetric(from, bytes(span(count, from_stride)?, element), "from")?;
         Ok(untyped::stream::get_strided(&call.on, to, (from, from_stride), count, element, pe)?)
@@ -169,7 +175,7 @@ c_functions!(
         let call = Call::new(&device, stream)?;
         let to = call.symmetric(to, bytes, "to")?;
         let (from, signal) = (call.local(from, bytes, DataType::U8, "from")?, call.signal(signal)?);
-        Ok(call.on.put_signal(to, from, signal, op.get()?, value, natural(pe, "pe")?)?)
+        Ok(call.on.put_signal(to, from, signal, op.get()?, value, non_negative(pe, "pe")?)?)
     }
 
     fn farput_stream_signal(
@@ -181,7 +187,7 @@ c_functions!(
         pe: c_int,
     ) -> Result<()> {
         let call = Call::new(&device, stream)?;
-        Ok(call.on.signal(call.signal(signal)?, op.get()?, value, natural(pe, "pe")?)?)
+        Ok(call.on.signal(call.signal(signal)?, op.get()?, value, non_negative(pe, "pe")?)?)
     }
 
     fn farput_stream_wait_until(
@@ -265,7 +271,7 @@ c_functions!(
         stream: *mut c_void,
         team: Handle<Team>,
     ) -> Result<()> {
-        Ok(Call::new(&device, stream)?.on.sync(given(&team, "team")?.get())?)
+        Ok(Call::new(&device, stream)?.on.sync(required(&team, "team")?.get())?)
     }
 
     fn farput_stream_barrier(
@@ -273,7 +279,7 @@ c_functions!(
         stream: *mut c_void,
         team: Handle<Team>,
     ) -> Result<()> {
-        Ok(Call::new(&device, stream)?.on.barrier(given(&team, "team")?.get())?)
+        Ok(Call::new(&device, stream)?.on.barrier(required(&team, "team")?.get())?)
     }
 
     fn farput_stream_broadcast(
@@ -285,10 +291,10 @@ c_functions!(
         bytes: usize,
         root: c_int,
     ) -> Result<()> {
-        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let (call, team) = (Call::new(&device, stream)?, required(&team, "team")?.get());
         let to = call.symmetric(to, bytes, "to")?;
         let from = call.local(from, bytes, DataType::U8, "from")?;
-        Ok(call.on.broadcast(team, to, from, natural(root, "root")?)?)
+        Ok(call.on.broadcast(team, to, from, non_negative(root, "root")?)?)
     }
 
     fn farput_stream_fcollect(
@@ -299,7 +305,7 @@ c_functions!(
         from: *const c_void,
         bytes_each: usize,
     ) -> Result<()> {
-        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let (call, team) = (Call::new(&device, stream)?, required(&team, "team")?.get());
         let to = call.symmetric(to, bytes_each.saturating_mul(team.size()), "to")?;
         Ok(call.on.fcollect(team, to, call.local(from, bytes_each, DataType::U8, "from")?)?)
     }
@@ -312,7 +318,7 @@ c_functions!(
         from: *const c_void,
         bytes_each: usize,
     ) -> Result<()> {
-        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let (call, team) = (Call::new(&device, stream)?, required(&team, "team")?.get());
         let bytes = bytes_each.saturating_mul(team.size());
         let to = call.symmetric(to, bytes, "to")?;
         Ok(call.on.alltoall(team, to, call.local(from, bytes, DataType::U8, "from")?)?)
@@ -328,7 +334,7 @@ c_functions!(
         r#type: Enum<DataType>,
         reduction: Enum<Reduction>,
     ) -> Result<()> {
-        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let (call, team) = (Call::new(&device, stream)?, required(&team, "team")?.get());
         let (element, reduction) = (r#type.get()?, reduction.get()?);
         let from = call.symmetric(from, bytes(count, element), "from")?;
         let to = call.symmetric(to, from.len(), "to")?;
@@ -345,7 +351,7 @@ c_functions!(
         r#type: Enum<DataType>,
         reduction: Enum<Reduction>,
     ) -> Result<()> {
-        let (call, team) = (Call::new(&device, stream)?, given(&team, "team")?.get());
+        let (call, team) = (Call::new(&device, stream)?, required(&team, "team")?.get());
         let (element, reduction) = (r#type.get()?, reduction.get()?);
         let from =
             call.symmetric(from, bytes(count_each.saturating_mul(team.size()), element), "from")?;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use super::arguments::{cleared, close, given, natural, or_none};
+use super::arguments::{cleared, close, non_negative, or_minus_one, required};
 use super::error::Result;
 use super::export::c_functions;
 use super::handles::{Job, Team};
@@ -26,9 +26,10 @@ c_functions!(
         size: c_int,
         team: Out<Handle<Team>>,
     ) -> Result<()> {
-        let arguments = cleared(team, "team")
-            .and_then(|team| Ok((team, natural(start, "start")?, natural(size, "size")?)));
-        let (job, parent) = (given(&job, "job")?, given(&parent, "parent")?.get());
+        let arguments = cleared(team, "team").and_then(|team| {
+            Ok((team, non_negative(start, "start")?, non_negative(size, "size")?))
+        });
+        let (job, parent) = (required(&job, "job")?, required(&parent, "parent")?.get());
         let (team, start, size) = job.host().fail_together(parent, arguments)?;
         if let Some(new) = job.job.context().split_strided(parent, start, stride as isize, size)? {
             *team = job.teams.add(Arc::new(job.job.own_team(new)?))?;
@@ -37,18 +38,18 @@ c_functions!(
     }
 
     fn farput_team_free(job: Handle<Job>, team: Handle<Team>) -> Result<()> {
-        close(&given(&job, "job")?.teams, team, "team").map(drop)
+        close(&required(&job, "job")?.teams, team, "team").map(drop)
     }
 
     fn farput_team_rank(team: Handle<Team>) -> c_int {
-        or_none(team.get().map(|team| team.get().rank()))
+        or_minus_one(team.get().map(|team| team.get().rank()))
     }
 
     fn farput_team_size(team: Handle<Team>) -> c_int {
-        or_none(team.get().map(|team| team.get().size()))
+        or_minus_one(team.get().map(|team| team.get().size()))
     }
 
     fn farput_team_pe(team: Handle<Team>, rank: c_int) -> c_int {
-        or_none(team.get().and_then(|team| team.get().pe(rank.try_into().ok()?).ok()))
+        or_minus_one(team.get().and_then(|team| team.get().pe(rank.try_into().ok()?).ok()))
     }
 );

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use farput::SignalOp;
 use farput::untyped::{Host, Returns, Signal};
 
-use super::arguments::{given, natural, symmetric};
+use super::arguments::{non_negative, required, symmetric};
 use super::error::Result;
 use super::export::{Enum, c_functions};
 use super::handles::Context;
@@ -16,7 +16,7 @@ use crate::Handle;
 #[inline]
 fn local(address: *const c_void, bytes: usize, name: &str) -> Result<NonNull<u8>> {
     let unused = (bytes == 0).then(NonNull::dangling);
-    given(unused.or(NonNull::new(address.cast_mut().cast())), name)
+    required(unused.or(NonNull::new(address.cast_mut().cast())), name)
 }
 
 /// `to`, `from` and `bytes`, as C has passed them.
@@ -30,14 +30,14 @@ fn put(
     pe: c_int,
     returns: Returns,
 ) -> Result<()> {
-    let (to, pe) = (symmetric(host, to, bytes, "to")?, natural(pe, "pe")?);
+    let (to, pe) = (symmetric(host, to, bytes, "to")?, non_negative(pe, "pe")?);
     // SAFETY: the header asks the caller for a local side that lasts as `returns` needs.
     Ok(unsafe { host.put(to, local(from, bytes, "from")?, signal, pe, returns) }?)
 }
 
 #[inline]
 fn get(host: &Host<'_>, (to, from, bytes): Sides, pe: c_int, returns: Returns) -> Result<()> {
-    let (from, pe) = (symmetric(host, from, bytes, "from")?, natural(pe, "pe")?);
+    let (from, pe) = (symmetric(host, from, bytes, "from")?, non_negative(pe, "pe")?);
     // SAFETY: as in `put`.
     Ok(unsafe { host.get(local(to, bytes, "to")?, from, pe, returns) }?)
 }
@@ -73,7 +73,7 @@ c_functions!(
         bytes: usize,
         pe: c_int,
     ) -> Result<()> {
-        put(given(&context, "context")?.get(), (to, from, bytes), None, pe, Returns::WhenDone)
+        put(required(&context, "context")?.get(), (to, from, bytes), None, pe, Returns::WhenDone)
     }
 
     #[first(get_at_once(context, (to, from, bytes), pe))]
@@ -84,7 +84,7 @@ c_functions!(
         bytes: usize,
         pe: c_int,
     ) -> Result<()> {
-        get(given(&context, "context")?.get(), (to, from, bytes), pe, Returns::WhenDone)
+        get(required(&context, "context")?.get(), (to, from, bytes), pe, Returns::WhenDone)
     }
 
     #[first(put_at_once(context, (to, from, bytes), None, pe))]
@@ -95,7 +95,7 @@ c_functions!(
         bytes: usize,
         pe: c_int,
     ) -> Result<()> {
-        put(given(&context, "context")?.get(), (to, from, bytes), None, pe, Returns::WhenStarted)
+        put(required(&context, "context")?.get(), (to, from, bytes), None, pe, Returns::WhenStarted)
     }
 
     #[first(get_at_once(context, (to, from, bytes), pe))]
@@ -106,7 +106,7 @@ c_functions!(
         bytes: usize,
         pe: c_int,
     ) -> Result<()> {
-        get(given(&context, "context")?.get(), (to, from, bytes), pe, Returns::WhenStarted)
+        get(required(&context, "context")?.get(), (to, from, bytes), pe, Returns::WhenStarted)
     }
 
     #[first(put_at_once(context, (to, from, bytes), Some((signal.addr(), op.known()?, value)), pe))]
@@ -120,7 +120,7 @@ c_functions!(
         value: u64,
         pe: c_int,
     ) -> Result<()> {
-        let host = given(&context, "context")?.get();
+        let host = required(&context, "context")?.get();
         let signal =
             Signal { variable: symmetric(host, signal, 8, "signal")?, op: op.get()?, value };
         put(host, (to, from, bytes), Some(signal), pe, Returns::WhenDone)

@@ -21,7 +21,7 @@ pub(super) struct Library {
     pub job: SharedJob,
     context: Owned<Context<'static>, Job>,
     pub heap: Area,
-    /// The program's variables: none unless all PEs have them alike.
+    /// The program's global and static variables. It is empty unless all PEs run the same executable.
     pub statics: Vec<Area>,
     pub constants: Constants,
     pub world: TeamState,
@@ -67,7 +67,7 @@ impl Library {
         Ok(library)
     }
 
-    /// Makes every later call find no library, and gives the one that there was.
+    /// Hides the library from all later calls, and returns it.
     pub fn withdraw() -> *mut Self {
         mapped::withdraw();
         let library = LIBRARY.swap(ptr::null_mut(), AcqRel);
@@ -75,7 +75,7 @@ impl Library {
         library
     }
 
-    /// The library that an exit has withdrawn. It is never freed.
+    /// The library, if an exit has withdrawn it. In that case it is never freed.
     pub fn withdrawn() -> Option<&'static Self> {
         // SAFETY: `close` clears the pointer before it frees the library.
         unsafe { WITHDRAWN.load(Acquire).as_ref() }

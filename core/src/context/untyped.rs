@@ -6,7 +6,17 @@ use super::Context;
 use crate::link::Work;
 use crate::{Atomic, Result, Signal, Transfer};
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    /// As [`slice_at`](Self::slice_at) for bytes, without its checks.
+    ///
+    /// # Safety
+    ///
+    /// The bytes lie within a heap of this context's world.
+    #[inline(always)]
+    pub unsafe fn heap_bytes(&self, offset: u64, len: usize) -> crate::Slice<'a, u8> {
+        crate::Slice::new(self.world, offset, len)
+    }
+
     /// Does a put, get or atomic at a symmetric `offset` of `pe`, and then updates `signal` there.
     /// It returns once the local buffer may be reused or read. It is for bindings to other languages.
     ///

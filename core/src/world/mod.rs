@@ -31,7 +31,8 @@ pub struct World<'a> {
     pub(crate) reactor: Option<&'a dyn Reactor>,
     pub(crate) capabilities: Capabilities,
     pub(crate) control: Control,
-    /// Whether any segment has had an unmapped member, so that waits must make progress.
+    /// Whether any segment has ever had a member that is not mapped. Waits must then keep the
+    /// transport running.
     networked: AtomicBool,
     serves_lists: bool,
     pub(crate) agent: SpinMutex<Agent>,
@@ -39,7 +40,7 @@ pub struct World<'a> {
     heap_size: usize,
     pub(crate) slots: [Slot; MAX_TEAMS + MAX_LANES],
     pub(crate) keys: SpinMutex<Keys>,
-    /// One bit for each team slot, and for each window, that is taken.
+    /// One bit for each team slot that is taken, and one for each window.
     pub(crate) used_slots: AtomicU64,
     pub(crate) used_windows: AtomicU64,
     /// The size of the shared team, and this PE's rank in it.
@@ -85,14 +86,12 @@ impl World<'_> {
         heap
     }
 
-    /// The same with the bytes after it, in which kernels synchronise. Not a promised interface.
-    #[doc(hidden)]
+    /// The heap together with the [reserve](Parts::heap_reserve) that follows it.
     pub fn heap_and_reserve(&self) -> Segment {
         self.memory.heap.segment
     }
 
-    /// What allocates objects on it. Not a promised interface.
-    #[doc(hidden)]
+    /// The allocator of that heap, for [`Context::alloc_in`](crate::Context::alloc_in).
     pub fn main_heap(&self) -> &SymmetricHeap<'_> {
         &self.heap
     }
@@ -135,7 +134,7 @@ impl World<'_> {
         }
     }
 
-    /// Takes a lock whose holders never wait.
+    /// Takes a spin lock, pausing as the embedder's [`Wait`] says. No holder may wait for a peer.
     #[inline]
     pub(crate) fn lock<'l, T>(&self, lock: &'l SpinMutex<T>) -> SpinMutexGuard<'l, T> {
         let mut rounds = 0_u32;
@@ -195,7 +194,8 @@ impl World<'_> {
     }
 }
 
-/// Whether the target's CPU executes all atomics of this width.
+/// Whether the transport lacks atomics of this width, so that they are sent to the target's mailbox
+/// and executed by its CPU.
 pub(crate) fn by_mail(capabilities: &Capabilities, width: Width) -> bool {
     !capabilities.atomics(width).contains(AtomicOp::CompareSwap)
 }
@@ -208,12 +208,12 @@ pub(crate) struct Transports<'a> {
     attached: SpinMutex<[Option<Attached>; Segment::WINDOWS]>,
 }
 
-/// A segment, and whether the main and the nearby transport hold it.
+/// A segment, and whether each of the main and the nearby transport has attached it.
 type Attached = (Segment, [bool; 2]);
 
 impl Transports<'_> {
-    /// Attaches to both transports. Even after an error the segment must be detached, and only once
-    /// the other members have heard of it: a transport may wait for them as it detaches.
+    /// Attaches to both transports. After an error the caller must still detach the segment, but only
+    /// once the other members know of the error, because a transport may wait for them as it detaches.
     ///
     /// # Safety
     ///
@@ -223,7 +223,7 @@ impl Transports<'_> {
         segment: &Segment,
         members: &mut dyn Bootstrap,
     ) -> Result<()> {
-        // Both are called whatever the first says, since other members gather in both.
+        // The second is called even if the first fails, since the other members wait in both.
         // SAFETY: the caller's promise is passed on, and `drop` detaches.
         let outcomes = [Some(self.main), self.nearby]
             .map(|transport| transport.map(|t| unsafe { t.attach(segment, members) }));
@@ -258,7 +258,7 @@ impl Drop for Transports<'_> {
     }
 }
 
-/// A segment whose region goes back to its allocator.
+/// A segment that returns its region to the allocator when it is dropped.
 struct OwnedSegment<'a> {
     segment: Segment,
     allocator: &'a dyn Allocator,
