@@ -188,6 +188,24 @@ device_tests() {
     timeout 900 "$program" "$@"
 }
 
+# rust_ptx CRATE PTX: builds the kernels in a crate's folder. It uses the options of a nightly compiler,
+# and takes Rust's sources from conda-forge if the toolchain has none.
+rust_ptx() (
+    local version
+    if [[ ! -d $(rustc --print sysroot)/lib/rustlib/src ]]; then
+        version=$(rustc --version | cut -d ' ' -f 2)
+        from_conda_forge "rust-src-$version" --no-deps "rust-src=$version"
+        export __CARGO_TESTS_ONLY_SRC_ROOT=$cache/rust-src-$version/lib/rustlib/src/rust/library
+    fi
+    # Cargo does not know of the PTX file, so the crate must be compiled again to write it.
+    touch "$1/src/lib.rs"
+    # A developer's own Cargo configuration must not turn off the manifest's link-time optimisation.
+    export CARGO_PROFILE_RELEASE_LTO=fat CARGO_INCREMENTAL=0
+    RUSTC_BOOTSTRAP=1 CARGO_TARGET_NVPTX64_NVIDIA_CUDA_RUSTFLAGS='-C target-cpu=sm_75' \
+        cargo rustc --quiet --release --manifest-path "$1/Cargo.toml" --target-dir target/rust-kernels \
+        --target nvptx64-nvidia-cuda -Z build-std=core --crate-type staticlib -- --emit "asm=$(realpath -m "$2")"
+)
+
 # build_torch_extension ARCHIVE DIR: builds examples/torch against libfarput.a. Call need_cuda first.
 build_torch_extension() {
     "$cuda/bin/nvcc" -std=c++17 -Igpu/include -Icapi/include -arch="${CUDA_ARCH:-sm_90}" -shared \

@@ -9,6 +9,7 @@ macro_rules! headers {
 /// Each file of the device header: its path below the include folder, and its text. Kernels include
 /// `farput/device.hpp`. Give these to a run-time compiler, or write them out from a build script.
 pub const HEADERS: &[(&str, &str)] = headers![
+    "farput/c_linkage.hpp",
     "farput/communicator.hpp",
     "farput/context.hpp",
     "farput/device.hpp",

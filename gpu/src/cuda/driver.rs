@@ -61,6 +61,13 @@ fn attribute_of(device: c_int, attribute: c_int) -> Result<u32> {
 }
 
 impl CudaDriver {
+    /// What code must be compiled for: the GPU's capability, and the driver's major version.
+    pub(super) fn target(&self) -> Result<(u32, i32)> {
+        // SAFETY: the driver only writes the number.
+        let version = returned(|version| unsafe { sys::cuDriverGetVersion(version) })?;
+        Ok((self.capability, version / 1000))
+    }
+
     pub(super) fn has(&self, attribute: c_int) -> bool {
         attribute_of(self.device, attribute).is_ok_and(|value| value != 0)
     }
@@ -325,8 +332,8 @@ unsafe impl Driver for CudaDriver {
     }
 
     fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>, CompileError> {
-        let version = returned(|version| unsafe { sys::cuDriverGetVersion(version) })?;
-        nvrtc::compile(self.capability, version / 1000, source, options)
+        let (capability, driver_major) = self.target()?;
+        nvrtc::compile(capability, driver_major, source, options)
     }
 
     fn atomic_image(&self) -> Result<Vec<u8>> {

@@ -1,6 +1,7 @@
 //! NVIDIA GPUs, through the driver API. Nothing is loaded before it is asked for.
 
 mod driver;
+mod link;
 mod module;
 mod nvrtc;
 mod rdma;

@@ -100,6 +100,24 @@ pub(super) fn compile(
     compiler.compile(source, &[&[target.as_str()], options].concat(), "", output)
 }
 
+/// Compiles to machine code that is yet to be linked. Also gives the major version of the CUDA that
+/// made it, whose linker it needs.
+pub(super) fn compile_relocatable(
+    capability: u32,
+    driver_major: i32,
+    source: &str,
+    options: &[&str],
+) -> Result<(Vec<u8>, i32), CompileError> {
+    let (compiler, Output::Cubin) = choose(installed(), capability, driver_major)? else {
+        return Err(CompileError::Rejected(format!(
+            "linking needs an NVRTC that knows sm_{capability}: install a newer CUDA toolkit"
+        )));
+    };
+    let target = format!("--gpu-architecture=sm_{capability}");
+    let options = [&[target.as_str(), "--relocatable-device-code=true"], options].concat();
+    Ok((compiler.compile(source, &options, "", "CUBIN")?, compiler.version.0))
+}
+
 pub(super) fn is_installed() -> bool {
     installed().next().is_some()
 }

@@ -37,7 +37,20 @@ impl<D: Driver> Gpu<D> {
             return Err(CompileError::Rejected("these options give no machine code".into()));
         }
         // SAFETY: the vendor's compiler made the image.
-        let loaded = unsafe { self.load(&image) };
+        unsafe { self.load_compiled(&image) }
+    }
+
+    /// Loads what was built from safe code's source.
+    ///
+    /// # Safety
+    ///
+    /// The image is whole.
+    pub(crate) unsafe fn load_compiled(
+        self: &Arc<Self>,
+        image: &[u8],
+    ) -> Result<Program<D>, CompileError> {
+        // SAFETY: the caller vouches for the image.
+        let loaded = unsafe { self.load(image) };
         let mut program = loaded.map_err(|error| CompileError::Rejected(error.to_string()))?;
         program.is_from_source = true;
         Ok(program)
