@@ -16,6 +16,7 @@ use crate::liveness::Liveness;
 use crate::membership::Membership;
 use crate::mlx5::{self, Connect};
 use crate::owned::{Hidden, Owned, OwnedEndpoint, borrower};
+use crate::reactor::Reactor;
 use crate::settings::Settings;
 use crate::{Backend, HeapKind, Result};
 
@@ -53,6 +54,7 @@ struct WorldStorage {
     peers: Vec<Peer>,
     blocks: Box<[Block]>,
     liveness: Arc<Liveness>,
+    reactor: Arc<Reactor>,
     kernel_memory: Arc<KernelMemory>,
 }
 
@@ -65,6 +67,7 @@ pub(crate) struct Instance {
     pub device_heap: DeviceHeap,
     pub gpu: Gpu,
     pub liveness: Arc<Liveness>,
+    pub reactor: Arc<Reactor>,
     pub settings: Settings,
     pub backend: Option<Backend>,
     pub local_pes: usize,
@@ -92,6 +95,7 @@ impl Instance {
         let transports = Transports { main: opened.main, nearby: opened.nearby };
         let transports = Arc::new(Owned::new(Arc::new(memory), |_| Ok(transports))?);
         let kernel_memory = KernelMemory::new(pes.rank(), pes.size(), &opened.device_heap);
+        let reactor = Arc::<Reactor>::default();
         let storage = WorldStorage {
             endpoint: Owned::new(transports.clone(), |all: &Owned<Transports, _>| {
                 all.get().main.open_boxed()
@@ -100,6 +104,7 @@ impl Instance {
             peers: std::iter::repeat_with(Peer::default).take(pes.size()).collect(),
             blocks: object_records(),
             liveness: liveness.clone(),
+            reactor: reactor.clone(),
             kernel_memory: kernel_memory.clone(),
         };
         let is_foreign_device_heap = settings.heap == HeapKind::Device && opened.backend.is_none();
@@ -130,6 +135,7 @@ impl Instance {
             device_heap: opened.device_heap,
             gpu,
             liveness,
+            reactor,
             settings,
             backend: opened.backend,
             local_pes: membership.local_pes,
@@ -194,6 +200,7 @@ impl WorldStorage {
         parts.nearby = transports.nearby.as_deref();
         parts.heap_allocator = heap.allocator(host);
         parts.heap_align = heap.align;
+        parts.reactor = Some(&*self.reactor);
         parts.heap_growth = Some(&*self.kernel_memory);
         parts.heap_reserve = heap.reserve();
         parts

@@ -11,6 +11,7 @@ use farput_core::{Context, ContextOptions, Farewell, Loss, PeerState, Wait};
 use crate::instance::Instance;
 use crate::origin::Origin;
 use crate::proxy_threads::ProxyThread;
+use crate::reactor::ReactorGuard;
 use crate::{Backend, HeapKind, OwnedContext, Result, RingFormat};
 
 /// One PE's part in a job. Threads may share it.
@@ -42,6 +43,7 @@ struct Shared {
 #[derive(Debug)]
 struct Original {
     _progress: Option<ProxyThread>,
+    _reactor: ReactorGuard,
 }
 
 impl Job {
@@ -52,15 +54,18 @@ impl Job {
         if instance.world().needs_progress() {
             instance.liveness.stay_awake();
         }
-        let progress =
-            instance.world().needs_progress().then(|| ProxyThread::for_progress(&instance));
+        let is_needed = instance.world().needs_progress() || instance.world().serves_lists();
+        let progress = is_needed.then(|| ProxyThread::for_progress(&instance));
         let default = OwnedContext::new(&instance, ContextOptions::default())?;
         instance.liveness.note_started();
         crate::forks::disable_in_children(&instance);
         if instance.settings.heap == HeapKind::Device {
             instance.liveness.expect_kernels();
         }
-        let original = Some(Original { _progress: progress.transpose()? });
+        let original = Some(Original {
+            _progress: progress.transpose()?,
+            _reactor: ReactorGuard::new(&instance),
+        });
         let shared = Arc::new(Shared { default, farewell: OnceLock::new(), origin });
         Ok(Self { instance, shared, original })
     }
@@ -104,8 +109,7 @@ impl Job {
             RingFormat::Nvshmem => Err(farput_core::Error::Unsupported {
                 what: "NVSHMEM's ring format in this build",
                 remedy: "build with the feature \"nvshmem-compat\"",
-            }
-            .into()),
+            }),
         }
     }
 

@@ -19,6 +19,7 @@
 //! |---|---|
 //! | Start a job of processes or threads, and change its settings | [`Job::start`], [`spawn`], [`Builder`] |
 //! | Communicate from the host | [`Context`] |
+//! | Communicate from tasks, without blocking | [`Nonblocking`] |
 //! | Communicate from a kernel | [`Job::device`], and the header `farput/device.hpp` in [`gpu`] |
 //! | Communicate in the order of a stream or a graph | [`Device::on_stream`] |
 //! | Run collectives on any device arrays | [`Job::communicator`] |
@@ -59,6 +60,7 @@ pub mod nvshmem;
 mod origin;
 mod owned;
 mod proxy_threads;
+mod reactor;
 mod segment;
 mod settings;
 mod shrink;
@@ -75,9 +77,10 @@ pub use device::Device;
 pub use error::{Error, Result};
 pub use farput_backend_ro_mpi::format as reverse_offload;
 pub use farput_core::{
-    self, AtomicInteger, AtomicScalar, Awaited, Batch, Bootstrap, Compare, Condition, Context,
-    ContextOptions, Element, Error as CoreError, HeapUsage, LockGuard, Loss, Number, PeerState,
-    Reduction, Scalar, SignalOp, Slice, Symmetric, Team, Var, bf16, f16,
+    self, Addend, AtomicInteger, AtomicScalar, Awaited, Batch, Bootstrap, Combiner, Compare,
+    Condition, Context, ContextOptions, Element, Error as CoreError, HeapUsage, LockGuard, Loss,
+    Nonblocking, Number, PeerState, Reduction, Scalar, Scan, SharedCell, SignalOp, Slice,
+    Symmetric, Team, Var, bf16, f16,
 };
 pub use farput_gpu::{
     self as gpu, Communicator, CommunicatorOnStream, CommunicatorOptions, Float16, GpuArray,

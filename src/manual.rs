@@ -3,6 +3,12 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[doc = include_str!("../docs/async.md")]
+struct Async;
+
+#[doc = include_str!("../docs/embedding.md")]
+struct Embedding;
+
 #[doc = include_str!("../docs/backends.md")]
 struct Backends;
 
@@ -29,6 +35,9 @@ struct Bindings;
 #[cfg(feature = "cuda")]
 #[doc = include_str!("../docs/collectives.md")]
 struct Collectives;
+#[cfg(feature = "cuda")]
+#[doc = include_str!("../docs/rust-kernels.md")]
+struct RustKernels;
 #[cfg(feature = "cuda")]
 #[doc = include_str!("../docs/streams.md")]
 struct Streams;

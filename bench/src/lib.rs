@@ -21,6 +21,7 @@ mod gpu;
 pub mod launch;
 #[cfg(feature = "libfabric")]
 mod libfabric;
+mod lists;
 mod memory;
 #[cfg(feature = "ro-mpi")]
 mod mpi;
@@ -53,6 +54,7 @@ const SECTIONS: &[Section] = &[
     Section::in_job("rate", "Streams of small puts, from the host", transfers::rate),
     Section::in_job("bandwidth", "Streams of large puts and gets, from the host", transfers::bandwidth),
     Section::in_job("collectives", "Ping-pong and collectives, from the host", collectives::run),
+    Section::in_job("lists", "Gather, scatter and scatter-add, beside single calls and packing by hand", lists::run),
     Section::in_job("formats", "The ring formats side by side, from the host through a proxy", formats::run),
     #[cfg(feature = "ro-mpi")]
     Section::in_job("mpi", "The MPI transport, beside plain one-sided MPI", mpi::run),

@@ -8,20 +8,23 @@
 
 mod wire;
 
+use std::pin::pin;
 use std::sync::Mutex;
+use std::task::{self, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use farput_core::queue::{Native, Queues, Shape};
 use farput_core::{
     Action, Atomic, AtomicOp, Block, Buffers, Command, Compare, Context, ContextOptions,
-    ContextState, Error, Parts, Peer, Peers, Pending, Proxy, Reduction, Result, RingProxy, Start,
-    StaticAllocator, Step, Transport, Wait, Width, World,
+    ContextState, Error, Parts, Peer, Peers, Pending, Proxy, Reduction, Result, RingProxy,
+    SharedCell, Start, StaticAllocator, Step, Transport, Wait, Width, World,
 };
 
 use wire::{Platform, Wire};
 
 const PES: usize = 2;
 const VALUES: usize = 1000;
+const HEAP_BYTES: usize = 8 << 10;
 const MEMORY_BYTES: usize = 32 << 10;
 
 /// All the memory that peers or a device can reach.
@@ -45,9 +48,17 @@ fn boot(platform: Platform) -> Result<u64> {
     let (allocator, wire) = (StaticAllocator::new(&mut *memory), Wire { pe: platform.pe });
     let (mut peers, mut blocks) = (<[Peer; PES]>::default(), [Block::default(); 2]);
     let mut for_world = wire.open()?;
-    let mut parts =
-        Parts::new(&wire, &mut for_world, &allocator, &platform, &mut peers, &mut blocks, 12 << 10);
-    (parts.teams, parts.scratch, parts.heap_align) = (2, 128, 64);
+    let parts = Parts::new(
+        &wire,
+        &mut for_world,
+        &allocator,
+        &platform,
+        &mut peers,
+        &mut blocks,
+        HEAP_BYTES,
+    )
+    .small();
+    assert!(parts.control_bytes(16) + (16 << 10) < 64 << 10, "the preset breaks its promise");
     // SAFETY: the world is dropped when this function ends.
     let world = unsafe { World::new(parts, &mut { platform }) }?;
 
@@ -104,9 +115,16 @@ fn exchange(
         platform.pause(0);
     }
 
-    let mut received = [0; VALUES];
-    pe.read(&mut received, &inbox)?;
-    pe.write(&word, &[received.iter().sum()])?;
-    pe.reduce(&pe.team_world(), &word, &word, Reduction::Sum)?;
-    pe.g(word.at(0), pe.pe())
+    // A collective need not block either, so the loop goes on stepping the proxy.
+    let (world, received) = (pe.team_world(), pe.local(&inbox)?.iter().map(SharedCell::load).sum());
+    let mut total = pin!(pe.nonblocking().reduce_value(&world, received, Reduction::Sum));
+    loop {
+        if let Poll::Ready(total) =
+            total.as_mut().poll(&mut task::Context::from_waker(Waker::noop()))
+        {
+            return total;
+        }
+        proxy.step()?;
+        platform.pause(0);
+    }
 }

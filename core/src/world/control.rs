@@ -139,7 +139,7 @@ impl Control {
         control.first_list_lane = control.list_words(pes as usize, 0).asked.next_multiple_of(LINE);
         // A fixed amount is shared among the peers, until each has only a small part of it.
         let for_each_peer =
-            (teams * scratch / (pes as usize - 1).max(1)).max((scratch / 2).min(4096));
+            (control.bulk_bytes() / (pes as usize - 1).max(1)).max((scratch / 2).min(4096));
         control.list_lane_bytes = (for_each_peer / LANES).next_multiple_of(64);
         control
     }
@@ -213,6 +213,11 @@ impl Control {
         Self::mailbox(pes)
     }
 
+    /// The size of a buffer of which a PE has only a few: 512 KiB, unless the embedder saves memory.
+    fn bulk_bytes(&self) -> usize {
+        self.teams * self.scratch.min(8192)
+    }
+
     /// The size of a team's staging area. Each half has at least 8 bytes for every member.
     fn team_staging(&self) -> usize {
         self.scratch.max(16 * self.pes as usize).next_multiple_of(LINE as usize)
@@ -223,7 +228,10 @@ impl Control {
     pub(crate) fn staging(&self, slot: usize) -> Span {
         let len = self.team_staging();
         match slot {
-            0 => Span { offset: self.world_staging, len: len.max(self.teams / 2 * self.scratch) },
+            0 => Span {
+                offset: self.world_staging,
+                len: len.max((self.bulk_bytes() / 2).next_multiple_of(LINE as usize)),
+            },
             _ => Span { offset: self.team(slot).work + self.work() as u64, len },
         }
     }

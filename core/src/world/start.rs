@@ -96,7 +96,7 @@ impl<'a> Parts<'a> {
     }
 
     /// Sets the sizes for a small machine: no teams but the world and the shared one, and the least
-    /// scratch. With these, up to 8 PEs and a heap of 8 KiB, a PE needs less than 64 KiB in all.
+    /// scratch. With these, 64 KiB from the allocator are enough for 16 PEs and a heap of 16 KiB.
     #[must_use]
     pub fn small(self) -> Self {
         Self { teams: BUILT_IN_TEAMS, scratch: 128, heap_align: 64, ..self }
