@@ -10,7 +10,7 @@
 //! | File | Its job |
 //! |---|---|
 //! | `transport`, `endpoint` | The core's two traits: exchanging addresses; tickets and completion |
-//! | `service` | The lock on the engine, and the thread that serves peers while the PE computes |
+//! | `service`, `lock` | The lock on the engine, and the thread that serves peers while the PE computes |
 //! | `engine` | All of a PE's connections and their events; when to send and when to batch |
 //! | `card`, `dial`, `listener`, `handshake` | Opening a connection, and proving the job's secret on it |
 //! | `requester`, `responder`, `wire` | The protocol, apart from any socket |
@@ -20,10 +20,15 @@ mod card;
 mod dial;
 mod endpoint;
 mod engine;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handshake;
 mod limits;
 mod listener;
+mod lock;
 mod options;
+#[cfg(any(test, fuzzing))]
+mod pipe;
 mod requester;
 mod responder;
 mod segments;

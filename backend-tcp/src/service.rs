@@ -9,8 +9,7 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use farput_core::{Error, Result};
@@ -19,6 +18,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::retry_on_intr;
 
 use crate::engine::Engine;
+use crate::lock::{Guard, Lock};
 
 /// How often a service thread that stands by looks. A request that comes just as the PE begins to
 /// compute waits for this long.
@@ -41,9 +41,7 @@ const STREAMING_PERIOD: Duration = Duration::from_micros(200);
 /// What the program's threads and the service thread share. The atomics only decide who polls, so
 /// they need no ordering: the lock protects all the data.
 pub struct Shared {
-    engine: Mutex<Engine>,
-    /// How many threads are waiting for the lock. Those that would only poll leave it to them.
-    contenders: AtomicUsize,
+    engine: Lock<Engine>,
     epoch: Instant,
     /// When a program's thread last polled, and when it last polled or streamed requests, in
     /// nanoseconds since `epoch`.
@@ -62,8 +60,7 @@ impl Shared {
     pub fn new(engine: Engine) -> io::Result<Self> {
         let open = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         Ok(Self {
-            engine: Mutex::new(engine),
-            contenders: 0.into(),
+            engine: Lock::new(engine),
             epoch: Instant::now(),
             last_poll: 0.into(),
             last_active: 0.into(),
@@ -83,23 +80,17 @@ impl Shared {
     }
 
     #[inline]
-    pub fn lock(&self) -> Result<MutexGuard<'_, Engine>> {
+    pub fn lock(&self) -> Result<Guard<'_, Engine>> {
         if self.is_forked() {
             return Err(Error::Invalid { rule: "a forked child cannot use its parent's job" });
         }
-        Ok(self.engine.try_lock().unwrap_or_else(|_| {
-            self.contenders.fetch_add(1, Relaxed);
-            let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
-            self.contenders.fetch_sub(1, Relaxed);
-            engine
-        }))
+        Ok(self.engine.lock())
     }
 
     /// The engine, unless another thread has it or is waiting for it.
     #[inline]
-    pub fn lock_if_free(&self) -> Option<MutexGuard<'_, Engine>> {
-        let is_free = !self.is_forked() && self.contenders.load(Relaxed) == 0;
-        is_free.then(|| self.engine.try_lock().ok()).flatten()
+    pub fn lock_if_free(&self) -> Option<Guard<'_, Engine>> {
+        if self.is_forked() { None } else { self.engine.lock_if_free() }
     }
 
     fn now(&self) -> u64 {

@@ -1,5 +1,4 @@
 mod connections;
-mod pipe;
 mod protocol;
 
 use std::sync::{Mutex, mpsc};

@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 
 use farput_core::{Atomic, AtomicOp, Operation, Transfer, Width};
 
-use super::pipe::{Pipe, Target};
 use crate::limits::*;
+use crate::pipe::{Pipe, Target};
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::wire::{Action, Refusal, Reply, Request};

@@ -23,6 +23,8 @@ impl Context<'_> {
         unsafe {
             if self.try_mapped(&work) {
                 Ok(())
+            } else if matches!(work.transfer, Transfer::Put { .. }) {
+                self.spilled().put_remote(Work { ..work })
             } else if work.lends() {
                 self.spilled().perform_remote(Work { ..work })
             } else {
@@ -46,6 +48,30 @@ impl Context<'_> {
         }
         // SAFETY: the caller's promise is passed on.
         unsafe { self.perform_remote(work) }
+    }
+
+    /// A small put is mostly copied by the endpoint, so it needs only two calls of that.
+    ///
+    /// # Safety
+    ///
+    /// As for [`perform`](Self::perform).
+    #[cold]
+    #[inline(never)]
+    unsafe fn put_remote(self, work: Work) -> Result<()> {
+        let (Self { world, state, .. }, peer) = (self, Peers::One(work.pe));
+        let loan = Loan::new(self, peer, work.buffer());
+        let put = |Shared { link, .. }: &mut Shared| {
+            // SAFETY: the source is lent until it is free, here or below.
+            unsafe { link.try_put(world, &work) }
+                .then(|| link.reached(world, peer, link.last(), Completion::Local) == Ok(true))
+        };
+        let is_free = state.shared.try_lock().and_then(|shared| state.holding(shared, put));
+        if is_free == Some(false) {
+            return loan.block(async |_| Ok(()));
+        }
+        core::mem::forget(loan);
+        // SAFETY: the caller's promise is passed on.
+        if is_free.is_some() { Ok(()) } else { unsafe { self.perform_remote(work) } }
     }
 
     /// # Safety

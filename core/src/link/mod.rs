@@ -243,9 +243,26 @@ impl Link {
             && unsafe { self.offer(world, pe, offset, transfer, more) }
     }
 
+    /// The same shortcut for a lone put to an unmapped peer that needs no splitting.
+    ///
     /// # Safety
     ///
-    /// The operation is checked and has no buffer, and the link [takes stores](Self::takes_stores).
+    /// Its source stays valid until [`reached`](Self::reached) gives true or an error.
+    #[inline(always)]
+    pub(crate) unsafe fn try_put(&mut self, world: &World<'_>, work: &Work) -> bool {
+        let Work { pe, offset, transfer, signal: None } = *work else { return false };
+        let Transfer::Put { len: len @ 1.., .. } = transfer else { return false };
+        len <= self.capabilities.max_transfer
+            && world.routes.find(pe, offset, len as u64) == Place::Remote
+            && self.takes_stores(world)
+            // SAFETY: the put has just been checked, and the caller vouches for its source.
+            && unsafe { self.offer(world, pe, offset, transfer, false) }
+    }
+
+    /// # Safety
+    ///
+    /// The operation is checked, and the link [takes stores](Self::takes_stores). A buffer stays
+    /// valid until [`reached`](Self::reached) gives true or an error.
     #[inline(always)]
     unsafe fn offer(
         &mut self,
@@ -256,7 +273,7 @@ impl Link {
         more: bool,
     ) -> bool {
         let ticket = self.last + 1;
-        // SAFETY: the caller vouches for the target, and there is no buffer.
+        // SAFETY: the caller vouches for the target and the buffer.
         match unsafe { self.endpoint.start(&Operation { pe, offset, transfer, ticket, more }) } {
             Ok(Start::Started) => {
                 self.note_started(pe, ticket);

@@ -1,4 +1,4 @@
-//! A stream in memory, and memory to aim requests at. The fuzz target uses them too.
+//! A stream in memory, and memory to aim requests at. The tests and the fuzz target use them.
 
 use std::collections::VecDeque;
 use std::io;
