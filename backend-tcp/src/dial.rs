@@ -5,11 +5,10 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
-use mio::event::Event;
 use mio::{Registry, Token};
 
 use crate::handshake::{self, Arriving, Challenge, Hello, Key, Nonce, PROTOCOL, Proof};
-use crate::socket::Socket;
+use crate::socket::{Readiness, Socket};
 use crate::wire::malformed;
 
 /// How long one address has to answer before the next is tried.
@@ -73,7 +72,7 @@ impl Dial {
     pub fn advance(
         &mut self,
         registry: &Registry,
-        mut event: Option<&Event>,
+        mut readiness: Option<Readiness>,
     ) -> io::Result<Option<Socket>> {
         let count = self.callee.addresses.len();
         if count == 0 {
@@ -81,7 +80,7 @@ impl Dial {
         }
         loop {
             let (address, now) = (self.callee.addresses[self.failures % count], Instant::now());
-            let error = match self.try_address(address, registry, event.take(), now) {
+            let error = match self.try_address(address, registry, readiness.take(), now) {
                 Ok(socket) => return Ok(socket),
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Err(error),
                 Err(error) => io::Error::new(error.kind(), format!("{address}: {error}")),
@@ -107,7 +106,7 @@ impl Dial {
         &mut self,
         address: SocketAddr,
         registry: &Registry,
-        event: Option<&Event>,
+        readiness: Option<Readiness>,
         now: Instant,
     ) -> io::Result<Option<Socket>> {
         let Some(Attempt { socket, began, stage }) = &mut self.attempt else {
@@ -119,7 +118,7 @@ impl Dial {
             }
             return Ok(None);
         };
-        event.inspect(|event| socket.note(event));
+        readiness.inspect(|&readiness| socket.note(readiness));
         if let Stage::Challenge(arriving) = stage
             && let Some(Challenge { protocol, nonce }) = arriving.receive(socket)?
         {

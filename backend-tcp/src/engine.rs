@@ -10,7 +10,6 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use farput_core::{Error, Operation, Result, Transfer};
-use mio::event::Event;
 use mio::{Events, Poll, Registry};
 
 use crate::Options;
@@ -21,7 +20,7 @@ use crate::limits::LARGEST_COPIED;
 use crate::listener::Listener;
 use crate::requester::{Owner, Requester};
 use crate::segments::Segments;
-use crate::socket::{Socket, Source, os_error};
+use crate::socket::{Readiness, Socket, Source, os_error};
 
 /// Requests that are held back leave once they fill this many bytes.
 const BATCH_BYTES: usize = 48 << 10;
@@ -31,6 +30,9 @@ const BURST: u32 = 4;
 
 /// The most connections that one poll gives a turn.
 const EVENTS: usize = 64;
+
+/// A thread that keeps polling asks for all events once in this many polls.
+const FULL_POLL_PERIOD: u32 = 8;
 
 /// How often the time is checked while a connection is being opened.
 const OPENING_PERIOD: Duration = Duration::from_millis(50);
@@ -64,17 +66,17 @@ impl Peer {
         }
     }
 
-    /// Dials, receives and sends, as far as that goes without waiting.
+    /// Dials, receives and sends, as far as that goes without waiting. Says whether anything came.
     #[inline]
-    fn advance(&mut self, registry: &Registry, event: Option<&Event>) -> io::Result<()> {
+    fn advance(&mut self, registry: &Registry, readiness: Option<Readiness>) -> io::Result<bool> {
         if let Connection::Dialing(dial) = &mut self.connection
-            && let Some(socket) = dial.advance(registry, event)?
+            && let Some(socket) = dial.advance(registry, readiness)?
         {
             self.connection = Connection::Open(socket);
         }
-        let Connection::Open(socket) = &mut self.connection else { return Ok(()) };
-        if let Some(event) = event {
-            socket.note(event);
+        let Connection::Open(socket) = &mut self.connection else { return Ok(false) };
+        if let Some(readiness) = readiness {
+            socket.note(readiness);
             self.requests.receive(socket)?;
         }
         self.requests.send(socket)?;
@@ -107,6 +109,10 @@ pub struct Engine {
     dialing: Vec<usize>,
     /// How many requests have been sent at once, with replies awaited, since a caller last waited.
     burst: u32,
+    /// The PE that a request was last sent to at once, and the caller whose event came last.
+    last_callee: Option<usize>,
+    last_caller: Option<usize>,
+    polls: u32,
     /// Whether any connection has been lost.
     pub has_losses: bool,
     /// The PEs whose machines have fallen silent, in the order in which they did.
@@ -132,6 +138,9 @@ impl Engine {
             held_back: Vec::new(),
             dialing: Vec::new(),
             burst: 0,
+            last_callee: None,
+            last_caller: None,
+            polls: 0,
             has_losses: false,
             cut: Vec::new(),
             next_link_check: Instant::now(),
@@ -190,6 +199,7 @@ impl Engine {
         let is_held_back = !fills_write && (operation.more || is_in_burst);
         if !is_held_back {
             self.burst = self.burst.saturating_add(awaits_reply.into());
+            self.last_callee = Some(pe);
             self.advance(pe, None);
         } else if !std::mem::replace(&mut self.peer(pe).is_listed, true) {
             self.held_back.push(pe);
@@ -215,11 +225,10 @@ impl Engine {
     }
 
     #[inline]
-    fn advance(&mut self, pe: usize, event: Option<&Event>) {
-        let Some(peer) = &mut self.peers[pe] else { return };
-        if let Err(error) = peer.advance(self.poll.registry(), event) {
-            self.lose(pe, &error);
-        }
+    fn advance(&mut self, pe: usize, readiness: Option<Readiness>) -> bool {
+        let Some(peer) = &mut self.peers[pe] else { return false };
+        let outcome = peer.advance(self.poll.registry(), readiness);
+        outcome.inspect_err(|error| self.lose(pe, error)).unwrap_or(false)
     }
 
     /// Closes the connection to `pe` for good.
@@ -266,19 +275,45 @@ impl Engine {
         }
     }
 
+    /// A [`poll`](Self::poll) by a thread that keeps polling. Mostly it only reads the connection that
+    /// is the likeliest to be ready, which saves the system call that would have said so.
+    #[inline]
+    pub fn poll_eagerly(&mut self) -> Result<bool> {
+        self.polls = self.polls.wrapping_add(1);
+        let awaited = self.last_callee.filter(|&pe| self.peer(pe).requests.awaits_reply());
+        if self.polls.is_multiple_of(FULL_POLL_PERIOD) || !self.held_back.is_empty() {
+            return self.poll();
+        }
+        match (awaited, self.last_caller) {
+            (Some(pe), caller) if caller.is_none() || self.polls % 2 == 1 => {
+                Ok(self.advance(pe, Some(Readiness::GUESSED)))
+            }
+            (_, Some(index)) => Ok(self.listener.serve(
+                index,
+                Readiness::GUESSED,
+                &self.segments,
+                self.poll.registry(),
+            )),
+            _ => self.poll(),
+        }
+    }
+
     /// Sends what was held back and gives each ready connection a turn. Says whether any was ready.
     pub fn poll(&mut self) -> Result<bool> {
         self.send_held_back();
         let mut events = self.events.take().unwrap_or_else(|| Events::with_capacity(EVENTS));
         let mut outcome = self.poll.poll(&mut events, Some(Duration::ZERO));
         for event in &events {
-            let registry = self.poll.registry();
+            let (registry, readiness) = (self.poll.registry(), Readiness::of(event));
             match Source::of(event.token()) {
                 Source::Listener => outcome = outcome.and(self.listener.accept(registry)),
                 Source::Caller(index) => {
-                    self.listener.serve(index, event, &self.segments, registry)
+                    self.listener.serve(index, readiness, &self.segments, registry);
+                    self.last_caller = Some(index);
                 }
-                Source::Peer(pe) => self.advance(pe, Some(event)),
+                Source::Peer(pe) => {
+                    self.advance(pe, Some(readiness));
+                }
             }
         }
         let was_ready = !events.is_empty();

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
 use mio::Registry;
-use mio::event::Event;
 
 use crate::handshake::{self, Arriving, Challenge, Hello, Key, Nonce, PROTOCOL};
 use crate::responder::Responder;
 use crate::segments::Segments;
-use crate::socket::{Socket, Source};
+use crate::socket::{Readiness, Socket, Source};
 
 /// The most callers that have yet to prove themselves. One more drops the oldest, and a PE that is
 /// dropped so calls again.
@@ -97,26 +96,37 @@ impl Listener {
         Ok(())
     }
 
-    /// Gives a caller its turn, and drops it if it has hung up or broken the protocol.
-    pub fn serve(&mut self, index: usize, event: &Event, segments: &Segments, registry: &Registry) {
-        let Err(error) = self.try_serve(index, event, segments, registry) else { return };
+    /// Gives a caller its turn, and says whether it sent anything. One that has hung up or broken
+    /// the protocol is dropped.
+    pub fn serve(
+        &mut self,
+        index: usize,
+        readiness: Readiness,
+        segments: &Segments,
+        registry: &Registry,
+    ) -> bool {
+        let error = match self.try_serve(index, readiness, segments, registry) {
+            Ok(has_received) => return has_received,
+            Err(error) => error,
+        };
         if let Some(Caller { standing: Standing::Member { pe, .. }, .. }) = self.callers[index]
             && error.kind() == io::ErrorKind::InvalidData
         {
             log::warn!("closed the connection from PE {pe}, which sent {error}");
         }
         self.drop_caller(index);
+        false
     }
 
     fn try_serve(
         &mut self,
         index: usize,
-        event: &Event,
+        readiness: Readiness,
         segments: &Segments,
         registry: &Registry,
-    ) -> io::Result<()> {
-        let Some(Caller { socket, standing }) = &mut self.callers[index] else { return Ok(()) };
-        socket.note(event);
+    ) -> io::Result<bool> {
+        let Some(Caller { socket, standing }) = &mut self.callers[index] else { return Ok(false) };
+        socket.note(readiness);
         if let Standing::Unproven { challenge, hello } = standing
             && let Some(hello) = hello.receive(socket)?
         {

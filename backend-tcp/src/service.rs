@@ -108,7 +108,7 @@ impl Shared {
         self.last_poll.store(now, Relaxed);
         self.last_active.store(now, Relaxed);
         engine.end_burst();
-        if engine.poll()? {
+        if engine.poll_eagerly()? {
             self.extend_streak(1);
         }
         self.summon_if_needed(engine);

@@ -59,6 +59,24 @@ impl Source {
     }
 }
 
+/// What is worth trying on a socket.
+#[derive(Clone, Copy)]
+pub struct Readiness {
+    is_readable: bool,
+    is_writable: bool,
+    is_ending: bool,
+}
+
+impl Readiness {
+    /// For a socket on which something is expected, although no event has said so.
+    pub const GUESSED: Self = Self { is_readable: true, is_writable: false, is_ending: false };
+
+    pub fn of(event: &Event) -> Self {
+        let is_ending = event.is_read_closed() || event.is_error();
+        Self { is_readable: event.is_readable(), is_writable: event.is_writable(), is_ending }
+    }
+}
+
 /// Events are edge-triggered, so a socket remembers whether a call is worth making.
 pub struct Socket {
     fd: Unforked,
@@ -163,18 +181,21 @@ impl Socket {
         registry.reregister(&mut SourceFd(&self.raw()), self.token, INTEREST)
     }
 
-    pub fn note(&mut self, event: &Event) {
-        self.is_ending |= event.is_read_closed() || event.is_error();
-        self.is_readable |= event.is_readable() || self.is_ending;
-        self.is_writable |= event.is_writable();
+    pub fn note(&mut self, readiness: Readiness) {
+        self.is_ending |= readiness.is_ending;
+        self.is_readable |= readiness.is_readable || self.is_ending;
+        self.is_writable |= readiness.is_writable;
     }
 
-    /// Ends a run of reads and writes. One that used up its turn goes on at a later event.
+    /// Ends a run of reads and writes, and says whether anything was received. One that used up its
+    /// turn goes on at a later event.
     #[inline]
-    pub fn end_turn(&mut self, registry: &Registry) -> io::Result<()> {
+    pub fn end_turn(&mut self, registry: &Registry) -> io::Result<bool> {
+        let has_received = self.received > 0;
         let was_cut_short = self.received.max(self.sent) >= TURN_BYTES;
         (self.received, self.sent) = (0, 0);
-        if was_cut_short { self.ask_again(registry) } else { Ok(()) }
+        was_cut_short.then(|| self.ask_again(registry)).transpose()?;
+        Ok(has_received)
     }
 }
 
