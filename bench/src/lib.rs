@@ -8,6 +8,7 @@
 //! This crate uses farput's public API, and a backend's crate where it measures that backend alone.
 //! Some sections start the running executable again, which must therefore be the `farput` command.
 
+mod bench;
 mod collectives;
 pub mod columns;
 #[cfg(feature = "cuda")]
@@ -43,6 +44,7 @@ use anyhow::{Context as _, Result};
 use clap::builder::PossibleValue;
 use farput::{Backend, Builder, Job};
 
+use bench::Bench;
 use report::{Outcome, Report, Row};
 pub use startup::{Role, play};
 
@@ -101,7 +103,7 @@ pub struct Options {
     #[arg(long)]
     quick: bool,
 
-    /// What carries data between the PEs: ipc, ro-mpi or ibverbs
+    /// What carries data between the PEs, such as ipc or tcp; `farput info` lists all
     #[arg(long, value_name = "NAME")]
     backend: Option<Backend>,
 
@@ -109,9 +111,10 @@ pub struct Options {
     #[arg(long, value_name = "LIST", value_parser = farput::command::cores)]
     cores: Option<launch::Cores>,
 
+    /// For `direct`: the program that runs its kernels on NVSHMEM [default: nvshmem-peer, beside this one]
     #[cfg(feature = "cuda")]
-    #[command(flatten)]
-    direct: direct::Options,
+    #[arg(long, value_name = "FILE")]
+    nvshmem_peer: Option<std::path::PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -182,36 +185,6 @@ impl clap::ValueEnum for Section {
     }
 }
 
-/// What a section works with.
-#[derive(Clone)]
-struct Bench {
-    /// Whether only the data matters, so that the section should do as little as it can.
-    quick: bool,
-    /// Whether a launcher started the PEs, so that each is a process.
-    launched: bool,
-    /// Never empty. Cores that share their hardware with an earlier one come last.
-    cores: Vec<usize>,
-    #[cfg(feature = "cuda")]
-    direct: direct::Options,
-    outcome: Outcome,
-}
-
-impl Bench {
-    /// The core for the section's `nth` busy thread.
-    fn core(&self, nth: usize) -> usize {
-        self.cores[nth % self.cores.len()]
-    }
-
-    fn add(&mut self, row: Row) {
-        self.outcome.rows.push(row);
-    }
-
-    /// Says why the section, or a part of it, cannot run here.
-    fn skip(&mut self, reason: impl Into<String>) {
-        self.outcome.skipped.push(reason.into());
-    }
-}
-
 /// The environment variables that the GPU sections need, and that the user has not set. The caller
 /// sets them before [`run`], while its process has only one thread.
 pub fn missing_environment() -> Vec<(&'static str, &'static str)> {
@@ -236,7 +209,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         launched,
         cores,
         #[cfg(feature = "cuda")]
-        direct: options.direct.clone(),
+        nvshmem_peer: options.nvshmem_peer.clone(),
         outcome: Outcome::default(),
     };
 
@@ -245,7 +218,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         [] => SECTIONS.iter().filter(by_default).collect(),
         named => named.iter().collect(),
     };
-    let report = (pe == 0).then(|| Report::start(options, backend, size.max(2), launched));
+    let report =
+        (pe == 0).then(|| Report::start(options.json, quick, backend, size.max(2), launched));
     let mut report = report.transpose()?;
     for section in sections {
         let outcome = match &job {
@@ -253,7 +227,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             None => section.run_unlaunched(&builder, bench.clone()),
         };
         let outcome = outcome.with_context(|| format!("benchmark {}", section.name))?;
-        report.iter_mut().try_for_each(|report| report.add(section, &outcome))?;
+        report
+            .iter_mut()
+            .try_for_each(|report| report.add(section.name, section.about, &outcome))?;
     }
     report.map_or(Ok(()), Report::finish)?;
     job.map_or(Ok(()), Job::finish)?;

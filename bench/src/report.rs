@@ -5,8 +5,6 @@ use std::io::{self, Write};
 use farput::Backend;
 use serde_json::{Value, json};
 
-use super::{Options, Section};
-
 /// What a row should reach on a quiet machine. A miss is shown, and is no error.
 #[derive(Clone, Copy)]
 pub enum Target {
@@ -114,15 +112,16 @@ pub struct Report {
 
 impl Report {
     pub fn start(
-        options: &Options,
+        json: bool,
+        quick: bool,
         backend: Option<Backend>,
         pes: usize,
         launched: bool,
     ) -> io::Result<Self> {
-        let (version, quick) = (env!("CARGO_PKG_VERSION"), options.quick);
+        let version = env!("CARGO_PKG_VERSION");
         let backend = backend.map(|backend| backend.to_string()).unwrap_or_default();
         let kind = if launched { "processes" } else { "threads" };
-        if options.json {
+        if json {
             let head = json!({
                 "version": version, "backend": backend, "pes": pes, "pes_are": kind,
                 "quick": quick, "optimised": !cfg!(debug_assertions),
@@ -140,17 +139,16 @@ impl Report {
         Ok(Self { quick, json: None })
     }
 
-    pub fn add(&mut self, section: &Section, outcome: &Outcome) -> io::Result<()> {
+    pub fn add(&mut self, name: &str, about: &str, outcome: &Outcome) -> io::Result<()> {
         let judged = |row: &Row| row.clone().target(row.target.filter(|_| !self.quick));
         let rows: Vec<Row> = outcome.rows.iter().map(judged).collect();
         if let Some((_, sections)) = &mut self.json {
             let rows: Vec<Value> = rows.iter().map(Row::to_json).collect();
-            sections
-                .push(json!({ "name": section.name, "rows": rows, "skipped": outcome.skipped }));
+            sections.push(json!({ "name": name, "rows": rows, "skipped": outcome.skipped }));
             return Ok(());
         }
         let mut out = io::stdout().lock();
-        write!(out, "\n{}: {}\n{}", section.name, section.about, table(&rows))?;
+        write!(out, "\n{name}: {about}\n{}", table(&rows))?;
         outcome.skipped.iter().try_for_each(|reason| writeln!(out, "  skipped: {reason}"))
     }
 

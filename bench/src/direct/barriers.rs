@@ -7,8 +7,7 @@ use anyhow::Result;
 use cudarc::driver::{CudaContext, CudaModule};
 use farput::{Builder, HeapKind, RingFormat};
 
-use super::ONE_THREAD;
-use super::sides::{Farput, Launch};
+use super::sides::{Farput, Launch, ONE_THREAD};
 use crate::report::Target::AtMost;
 use crate::{Bench, Row};
 

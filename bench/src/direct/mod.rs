@@ -5,7 +5,6 @@
 mod barriers;
 mod sides;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
@@ -17,21 +16,7 @@ use farput::{Builder, HeapKind, RingFormat};
 
 use super::report::Target::{AtLeast, AtMost};
 use super::{Bench, Row};
-use sides::{DriverCopy, Farput, Launch, Nvshmem, Reading, Side};
-
-/// 256 MiB.
-const WORDS: u64 = 1 << 25;
-
-const ONE_THREAD: Launch =
-    Launch { kernel: "", grid: (1, 1), first: 0, count: 1, repeats: 1, pe: 1 };
-
-#[derive(Clone, Debug, clap::Args)]
-#[group(skip)]
-pub struct Options {
-    /// For `direct`: the program that runs its kernels on NVSHMEM [default: nvshmem-peer, beside this one]
-    #[arg(long, value_name = "FILE")]
-    nvshmem_peer: Option<PathBuf>,
-}
+use sides::{DriverCopy, Farput, Launch, Nvshmem, ONE_THREAD, Reading, Side, WORDS};
 
 struct Comparison<'a> {
     farput: Farput<'a>,
@@ -204,7 +189,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     if super::gpu::open(bench).is_none() {
         return Ok(());
     }
-    let (options, gpu) = (bench.direct.clone(), CudaContext::new(0)?);
+    let gpu = CudaContext::new(0)?;
     let (major, minor) = gpu.compute_capability()?;
     let mut builds = Vec::new();
     for (name, flags) in [("", &[][..]), (", direct only", &["-DFARPUT_DIRECT_ONLY"])] {
@@ -213,7 +198,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         builds.push((name, gpu.load_module(Ptx::from_binary(image))?));
     }
     let beside_us = std::env::current_exe()?.with_file_name("nvshmem-peer");
-    let peer = options.nvshmem_peer.unwrap_or(beside_us);
+    let peer = bench.nvshmem_peer.clone().unwrap_or(beside_us);
     let full = (8 * gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32, 256);
 
     let builder = Builder::new().heap(HeapKind::Device).heap_size(16 * WORDS as usize).gpu(0);

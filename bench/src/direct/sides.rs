@@ -12,7 +12,11 @@ use cudarc::driver::{
 use farput::Device;
 use farput::gpu::Handle;
 
-use super::WORDS;
+/// The length of the symmetric array, which is 256 MiB.
+pub const WORDS: u64 = 1 << 25;
+
+pub const ONE_THREAD: Launch =
+    Launch { kernel: "", grid: (1, 1), first: 0, count: 1, repeats: 1, pe: 1 };
 
 /// A kernel, its blocks and threads, and the arguments that direct.cu describes.
 #[derive(Clone, Copy)]

@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(short = 'n', long = "np", value_name = "N", default_value = "3", value_parser = crate::run::pe_count)]
     pes: usize,
 
-    /// What carries data between the PEs: ipc, ro-mpi or ibverbs
+    /// What carries data between the PEs, such as ipc or tcp; `farput info` lists all
     #[arg(long, value_name = "NAME")]
     backend: Option<Backend>,
 

@@ -13,7 +13,7 @@ pub struct Options {
     #[arg(short = 'n', long = "np", value_name = "N", value_parser = pe_count)]
     pub pes: usize,
 
-    /// What carries data between the PEs: ipc, ro-mpi or ibverbs
+    /// What carries data between the PEs, such as ipc or tcp; `farput info` lists all
     #[arg(long, value_name = "NAME")]
     pub backend: Option<Backend>,
 
