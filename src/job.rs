@@ -154,21 +154,22 @@ impl Job {
     pub fn finish_shared(&self) -> farput_core::Result<()> {
         let (pe, liveness) = (self.context(), &self.instance.liveness);
         require(liveness.is_member(), "this PE has failed, or is a forked child of its process")?;
-        let is_peers = |error: &farput_core::Error| matches!(error.loss(), Loss::Peer(_));
-        // Members that are in that barrier need this PE's later rounds.
+        let is_peer_loss = |error: &farput_core::Error| matches!(error.loss(), Loss::Peer(_));
+        // If a barrier timed out, the other PEs may still be in it and need this one to complete it.
         if let Err(error @ farput_core::Error::Timeout { .. }) = pe.resume_barrier_all() {
             return Err(error);
         }
         let drained = pe.drain();
         if let Err(error) = drained
-            && !is_peers(&error)
+            && !is_peer_loss(&error)
         {
             return Err(error);
         }
         self.announce(Farewell::Finishing);
         let met = pe.wait_for_all_to_finish(farput_os::thread::note_waiting);
-        // A PE that gives up waiting takes its memory away from those that are still at work.
-        if met.as_ref().err().is_none_or(is_peers) {
+        // If this PE gives up waiting, others may still need its memory. So it counts as finished
+        // only if the wait succeeded, or failed because of a peer.
+        if met.as_ref().err().is_none_or(is_peer_loss) {
             self.shared.farewell.get_or_init(|| Farewell::Finishing);
         }
         met.and(drained)
@@ -189,8 +190,8 @@ impl Job {
         self.shared.farewell.get_or_init(|| Farewell::Ended);
     }
 
-    /// Leaves on purpose, without waiting for the others, and frees nothing: for a process that
-    /// exits while other threads may still use the job.
+    /// Leaves the job as a PE whose work is done, without waiting for the others. It frees nothing,
+    /// so it suits a process that exits while other threads may still be in calls.
     pub fn leave(&self) {
         self.mark_done();
         self.depart();
@@ -204,8 +205,8 @@ impl Job {
         self.instance.liveness.say_farewell(farewell);
     }
 
-    /// If an error has told this PE of a peer that failed or left early, passes that peer on, so
-    /// that the others' errors name it and not this PE.
+    /// If this PE is leaving because a peer failed or left early, tells the others which peer that
+    /// was, so that their errors name it and not this PE.
     fn name_cause(&self) {
         let (context, liveness) = (self.context(), &self.instance.liveness);
         if let Some(pe) = self.instance.world().blamed()
@@ -216,6 +217,7 @@ impl Job {
         }
     }
 
+    /// Completes this PE's operations, tells the others how it leaves, and closes the transport.
     fn depart(&self) {
         let liveness = &self.instance.liveness;
         if std::thread::panicking() {

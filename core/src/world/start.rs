@@ -27,8 +27,8 @@ pub struct Parts<'a> {
     /// An endpoint of that transport, for [`World::progress`].
     pub endpoint: &'a mut dyn Endpoint,
     /// A second transport that maps the PEs of this machine. Only its `attach`, `detach` and
-    /// `mapped` are used. Puts and gets to those PEs become loads and stores, while atomics all go
-    /// one way. Either all PEs have one or none has.
+    /// `mapped` are used. Puts and gets to those PEs become loads and stores. Atomics do so only where
+    /// the CPU's are atomic with the main transport's. Either all PEs have one or none has.
     pub nearby: Option<&'a dyn Transport>,
     /// Gives the host memory that the library uses for synchronisation.
     pub allocator: &'a dyn Allocator,
@@ -36,21 +36,21 @@ pub struct Parts<'a> {
     pub heap_allocator: &'a dyn Allocator,
     /// The heap's size in bytes.
     pub heap_size: usize,
-    /// Zeroed symmetric bytes after the heap that no object takes: see [`World::heap_and_reserve`].
-    #[doc(hidden)]
+    /// How many zeroed symmetric bytes follow the heap for the embedder's own use, 0 at first. No
+    /// object takes them. [`World::heap_and_reserve`] says where they are.
     pub heap_reserve: usize,
-    /// What makes more of the heap usable, unless all of it is from the start.
-    #[doc(hidden)]
+    /// Called before objects use more of the heap. It is `None` at first, for a heap that is all
+    /// usable from the start.
     pub heap_growth: Option<&'a dyn Growth>,
     /// The alignment of the heap, and so the largest of any object: a power of two from 64, 4096 at first.
     pub heap_align: usize,
-    /// How to block.
+    /// How a call waits, and learns of failed peers.
     pub wait: &'a dyn Wait,
     /// What wakes the tasks of pending futures. Without one, each wakes its own task at once.
     pub reactor: Option<&'a dyn Reactor>,
-    /// At least one for each PE.
+    /// The routing table. It needs at least one entry for each PE.
     pub peers: &'a mut [Peer],
-    /// One for each symmetric object that is live at once.
+    /// The heap's records. It needs one for each symmetric object that is live at once.
     pub blocks: &'a mut [Block],
     /// The most teams that a PE is in at once, counting the world and the shared team: 2 to 64, 64 at first.
     pub teams: usize,
@@ -172,7 +172,8 @@ impl Bootstrap for ByRank<'_> {
     }
 }
 
-/// What each PE tells the others at start: whether it is well, and up to four numbers.
+/// What each PE tells the others after a step of start-up: 1 if the step succeeded, and then up to
+/// four numbers.
 type Report = [u64; 5];
 
 /// Gathers every PE's report, and fails on all of them if one has failed. `table` is overwritten.
@@ -222,7 +223,8 @@ impl<'a> World<'a> {
         let peers = &mut parts.peers[..size];
         peers.fill_with(Peer::default);
 
-        // The routing table is not in use yet, and is the only storage that grows with the job.
+        // The gathered reports need room for each PE. The routing table is the only storage of that
+        // size, and is not in use yet, so they borrow it.
         const { assert!(size_of::<Report>() <= size_of::<Peer>() && align_of::<Peer>() >= 8) };
         let (memory, all_mapped) = {
             let mut table = Table(peers);
