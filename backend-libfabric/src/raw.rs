@@ -328,6 +328,19 @@ impl Endpoint {
         }
     }
 
+    /// Starts an atomic write of 8 bytes, which unlike a plain one arrives whole on every provider.
+    ///
+    /// # Safety
+    ///
+    /// As for [`transfer`](Self::transfer). The buffer is aligned and has 24 bytes, of which the last
+    /// 8 may be overwritten.
+    pub unsafe fn store(&self, local: Local, remote: Remote) -> Result<bool> {
+        let fetches = self.domain.provider().traits().atomics_must_fetch;
+        let write = (FI_UINT64, FI_ATOMIC_WRITE, if fetches { FI_FETCH_ATOMIC } else { 0 });
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.atomic(write, local, remote) }
+    }
+
     /// Starts an atomic on one word, in the form that `form` names: 0, `FI_FETCH_ATOMIC` or
     /// `FI_COMPARE_ATOMIC`.
     ///

@@ -18,6 +18,14 @@ const LARGE: usize = 4 << 20;
 /// Each round does this many times its count, so that its first operation weighs little.
 const REPEAT: u64 = 4;
 
+/// The libfabric call that does the same as one of farput's. `p` arrives whole, and a write need not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Call {
+    Write,
+    AtomicWrite,
+    Read,
+}
+
 pub fn run(bench: &mut Bench, job: &Job) -> Result<()> {
     let context = job.context();
     if job.backend() != Some(Backend::Libfabric) || context.team_shared().size() > 1 {
@@ -33,12 +41,12 @@ pub fn run(bench: &mut Bench, job: &Job) -> Result<()> {
     let plain = Plain::open(job, array, buffer.cast(), round.at(0))?;
 
     let cases = [
-        ("p and quiet", true, 1),
-        ("put and quiet, 256 bytes", true, 32),
-        ("get, 8 bytes", false, 1),
-        ("put and quiet, 4 MiB", true, LARGE / 8),
+        ("put and quiet, 8 bytes", Call::Write, 1),
+        ("p and quiet", Call::AtomicWrite, 1),
+        ("get, 8 bytes", Call::Read, 1),
+        ("put and quiet, 4 MiB", Call::Write, LARGE / 8),
     ];
-    for (nth, (name, is_write, words)) in cases.into_iter().enumerate() {
+    for (nth, (name, call, words)) in cases.into_iter().enumerate() {
         let expected = pattern(nth, words);
         // SAFETY: the buffer is reached only through `buffer`, and no operation is in flight between
         // two calls, during which each of these references is made and dropped.
@@ -46,19 +54,22 @@ pub fn run(bench: &mut Bench, job: &Job) -> Result<()> {
             || unsafe { std::slice::from_raw_parts_mut(buffer.cast::<u64>().as_ptr(), words) };
         let mut ours = |count| {
             for _ in 0..if leads { REPEAT * count } else { 0 } {
-                match (is_write, words) {
-                    (false, _) => context.get(local(), array, peer)?,
-                    (true, 1) => context.p(array.at(0), expected[0], peer).and(context.quiet())?,
-                    (true, _) => context.put(array, local(), peer).and(context.quiet())?,
+                match call {
+                    Call::Read => context.get(local(), array, peer)?,
+                    Call::AtomicWrite => {
+                        context.p(array.at(0), expected[0], peer).and(context.quiet())?
+                    }
+                    Call::Write => context.put(array, local(), peer).and(context.quiet())?,
                 }
             }
             anyhow::Ok(())
         };
-        let mut theirs = |count| plain.repeat(REPEAT * count, is_write, 8 * words);
+        let mut theirs = |count| plain.repeat(REPEAT * count, call, 8 * words);
         // Each side must move the data by itself. This also makes the connections.
         for trial in [&mut ours as super::timing::Trial<'_>, &mut theirs] {
             let zeros = vec![0; words];
-            let [here, there] = if is_write { [&expected, &zeros] } else { [&zeros, &expected] };
+            let [here, there] =
+                if call != Call::Read { [&expected, &zeros] } else { [&zeros, &expected] };
             local().copy_from_slice(here);
             context.write(array, there)?;
             context.barrier_all()?;
@@ -71,7 +82,8 @@ pub fn run(bench: &mut Bench, job: &Job) -> Result<()> {
         }
         let times = bench.best_together(context, [&mut ours, &mut theirs])?;
         let [ours, theirs] = times.map(|nanoseconds| nanoseconds / 1e3 / REPEAT as f64);
-        let row = Row::new(name, ours, "µs").beside(format!("plain {}", plain.provider), theirs);
+        let row = Row::new(name, ours, "µs")
+            .beside(format!("plain {call:?} on {}", plain.provider), theirs);
         bench.add(row.target(Target::AtMost(1.15)));
         context.barrier_all()?;
     }
@@ -131,11 +143,11 @@ impl<'a> Plain<'a> {
     }
 
     /// PE 0 does `count` writes or reads, and waits for the delivery of each. Its partner polls.
-    fn repeat(&self, count: u64, is_write: bool, len: usize) -> Result<()> {
+    fn repeat(&self, count: u64, call: Call, len: usize) -> Result<()> {
         let Self { context, finished, .. } = *self;
         self.trials.set(self.trials.get() + 1);
         if context.pe() == 0 {
-            (0..count).try_for_each(|_| self.complete_one(is_write, len))?;
+            (0..count).try_for_each(|_| self.complete_one(call, len))?;
             context.p(finished, self.trials.get(), partner(context))?;
         }
         while context.pe() == partner(context)
@@ -147,12 +159,18 @@ impl<'a> Plain<'a> {
         Ok(())
     }
 
-    fn complete_one(&self, is_write: bool, len: usize) -> Result<()> {
+    fn complete_one(&self, call: Call, len: usize) -> Result<()> {
         let (mut scratch, mut outcome) = (raw::Context::default(), None);
         let (buffer, descriptor) = (self.buffer, self.registrations[0].descriptor());
         let local = Local { buffer, descriptor, context: NonNull::from(&mut scratch) };
         // SAFETY: this waits for the completion. After an error the endpoint is never polled again.
-        while !unsafe { self.endpoint.transfer(is_write, local, self.remote, len) }? {
+        let post = || unsafe {
+            match call {
+                Call::AtomicWrite => self.endpoint.store(local, self.remote),
+                _ => self.endpoint.transfer(call == Call::Write, local, self.remote, len),
+            }
+        };
+        while !post()? {
             self.endpoint.poll(|_, _| ())?;
         }
         while outcome.is_none() {
