@@ -125,7 +125,7 @@ impl Provider {
             &|it| options.gpu.is_none() || it.is_rdma(),
             "whose NIC reaches GPU memory: set FARPUT_HEAP=host",
         )?;
-        keep(&|it| !options.spans_machines || it.has(FI_REMOTE_COMM), "that leaves this machine")?;
+        keep(&|it| !options.spans_machines || !it.is("shm"), "that leaves this machine")?;
         keep(
             &|it| options.nics.is_empty() || options.nics.iter().any(|nic| it.is_on(nic)),
             &format!("on {} (FARPUT_NIC): `fi_info` lists the domains", options.nics.join(" or ")),
