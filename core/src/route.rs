@@ -8,9 +8,8 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
-use crate::context::ListLane;
-use crate::emulate::Correspondent;
 use crate::emulate::lists::LANES;
+use crate::emulate::{Correspondent, ListLane};
 use crate::segment::WINDOW_BITS;
 use crate::{Segment, Width};
 

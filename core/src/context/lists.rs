@@ -7,23 +7,22 @@
 
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use super::loan::Loan;
 use super::task::{Obstacle, Task};
 use super::{Context, Nonblocking};
 use crate::element::sealed::{AtomicScalar as _, Scalar as _};
+use crate::emulate::ListLane;
 use crate::emulate::lists::{
     Access, Header, INDEX_BYTES, LANES, Layout, REFUSED, is_word, word_at,
 };
 use crate::error::fits;
 use crate::link::Work;
-use crate::memory::{copy, load, read, write};
+use crate::memory::{copy, read, write};
 use crate::reactor::Words;
 use crate::route::Place;
 use crate::{
-    Addend, Atomic, Awaited, Completion, Element, Error, PeerState, Peers, Result, Slice, Transfer,
-    World,
+    Addend, Atomic, Awaited, Completion, Element, Error, Peers, Result, Slice, Transfer, World,
 };
 
 impl Context<'_> {
@@ -147,21 +146,6 @@ impl Nonblocking<'_> {
 
 fn addition<T: Addend>() -> Access {
     Access::Atomic(T::Scalar::ADD, T::Scalar::WIDTH)
-}
-
-/// What a PE knows of one of its lanes to a peer. All but `holder` is for the call that holds it.
-#[derive(Debug, Default)]
-pub(crate) struct ListLane {
-    /// The address of the [`Task`] that holds it, or 0.
-    holder: AtomicUsize,
-    /// How many entries it has, and the lane that its holder took before it.
-    count: AtomicU32,
-    previous: AtomicU32,
-    /// The number of the last request that was announced to the peer.
-    number: AtomicU16,
-    /// If a request was put but never announced: 1 more than its link's id, and a ticket that covers it.
-    stray_link: AtomicUsize,
-    stray_ticket: AtomicU64,
 }
 
 /// Ends the chain of a call's lanes, which are numbered `pe * LANES + lane`.
@@ -346,6 +330,7 @@ impl<'c, T: Element> ListCall<'c, T> {
             let state = self.state(pe, lane);
             match state.holder.compare_exchange(0, self.id(), Acquire, Relaxed) {
                 Ok(_) if self.is_empty(pe, lane) => {
+                    state.orphan_of.store(0, Relaxed);
                     state.count.store(0, Relaxed);
                     state.previous.store(self.newest, Relaxed);
                     self.newest = (pe * LANES + lane) as u32;
@@ -373,7 +358,7 @@ impl<'c, T: Element> ListCall<'c, T> {
             }
             state.stray_link.store(0, Relaxed);
         }
-        self.answer(pe, lane) & !REFUSED == state.number.load(Relaxed)
+        world.list_answer(pe, lane).is_some()
     }
 
     /// Starts the put, get or atomics of one place.
@@ -451,14 +436,8 @@ impl<'c, T: Element> ListCall<'c, T> {
             let state = self.state(pe, lane);
             task.awaited.set(Awaited::Completion { pe });
             let answer = task.until(|| {
-                // Read before the answer: a PE completes its answers before it finishes.
-                let has_finished = world.wait.peer(pe) == PeerState::Finished;
-                let answer = self.answer(pe, lane);
-                if answer & !REFUSED == state.number.load(Relaxed) {
+                if let Some(answer) = world.list_answer(pe, lane) {
                     return Ok(Some(answer));
-                }
-                if has_finished {
-                    world.mark_gone(pe);
                 }
                 let offset = world.control.list_words(pe, lane).answered;
                 task.obstacle.set(Obstacle::Variables(Words { offset, size: 2, count: 1 }));
@@ -515,15 +494,6 @@ impl<'c, T> ListCall<'c, T> {
         world.control_address(world.control.list_outbox(world.pe, pe, lane))
     }
 
-    /// The word with which `pe` has last answered on this lane.
-    fn answer(&self, pe: usize, lane: usize) -> u16 {
-        let world = self.world();
-        // SAFETY: an aligned word of the control segment.
-        unsafe {
-            load(world.control_address(world.control.list_words(pe, lane).answered), 2) as u16
-        }
-    }
-
     /// This call's lanes from `first` on, each as its PE and number. One may be freed once it is given.
     fn chain(&self, mut first: u32) -> impl Iterator<Item = (usize, usize)> + use<'c, T> {
         let peers = self.world().routes.peers;
@@ -546,6 +516,13 @@ impl<T> Drop for ListCall<'_, T> {
             self.state(pe, lane).stray_ticket.store(last, Relaxed);
         }
         for (pe, lane) in self.chain(self.newest) {
+            // The peer may still carry a write out, so fences and quiets must now wait for that.
+            if self.access != Access::Gather && self.world().list_answer(pe, lane).is_none() {
+                self.task.context.state.locked(|shared| {
+                    self.state(pe, lane).orphan_of.store(shared.link.id() + 1, Relaxed);
+                    shared.link.adopt_orphan(pe);
+                });
+            }
             self.state(pe, lane).holder.store(0, Release);
         }
     }

@@ -24,12 +24,12 @@ use core::time::Duration;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::lent::Lent;
-use crate::link::{Link, Work};
-use crate::{Capabilities, Completion, Endpoint, Peers, Result, Ticket, World};
+use crate::link::Link;
+use crate::{Capabilities, Completion, Endpoint, Peers, Result, World};
 pub use batch::Batch;
 pub use compare::{Compare, Condition};
-pub(crate) use lists::ListLane;
 pub use local::SharedCell;
+pub(crate) use lock::CLAIM_CELLS;
 pub use lock::LockGuard;
 pub use nonblocking::Nonblocking;
 pub use segments::Attachment;
@@ -71,8 +71,7 @@ struct Shared {
     lost: Option<usize>,
     /// How often that has been set, and to whom last.
     losses: (u64, usize),
-    /// The atomics of unlocks that timed out, each to be started once a ticket is complete.
-    releases: heapless::Vec<(Ticket, Work), 8>,
+    releases: heapless::Vec<lock::DeferredRelease, 8>,
 }
 
 impl Shared {

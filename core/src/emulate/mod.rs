@@ -4,6 +4,7 @@
 //! not, the target's CPU executes every atomic of the width, on a request that is put into its
 //! [`mailbox`]. No atomic is ever widened over a neighbouring word.
 
+mod list_lane;
 pub(crate) mod lists;
 mod mailbox;
 mod swap;
@@ -18,6 +19,7 @@ use crate::{
     Atomic, Completion, Endpoint, Error, Operation, Peers, Result, Start, Ticket, Transfer, Width,
     World,
 };
+pub(crate) use list_lane::ListLane;
 pub(crate) use mailbox::{Correspondent, MAILBOX_BYTES};
 
 /// The most emulated atomics that a PE has in flight.

@@ -27,8 +27,10 @@ pub(crate) struct Link {
     last: Ticket,
     fenced: Ticket,
     complete: Ticket,
-    /// The last ticket that went to the agent.
+    /// The last ticket that went to the agent, or stands for an orphan.
     emulated: Ticket,
+    /// Whether it may have an orphan: a scatter's request whose call has ended before the answer.
+    has_orphans: bool,
     /// Bit `pe % 64` is set if an operation to `pe` may be in flight.
     touched: u64,
     /// How many gone peers have been abandoned.
@@ -55,6 +57,7 @@ impl Link {
             fenced: 0,
             complete: 0,
             emulated: 0,
+            has_orphans: false,
             touched: 0,
             abandoned: 0,
             lost: None,
@@ -326,6 +329,13 @@ impl Link {
         }
     }
 
+    /// Counts an orphan at `pe` as an operation in flight, which the endpoint's fence does not order.
+    #[cold]
+    pub(crate) fn adopt_orphan(&mut self, pe: usize) {
+        self.note_started(pe, self.last + 1);
+        (self.emulated, self.has_orphans) = (self.last, true);
+    }
+
     /// The error that has stopped it, if one has.
     pub(crate) fn check_running(&mut self, world: &World<'_>) -> Result<()> {
         self.settle(world).map(drop)
@@ -360,7 +370,7 @@ impl Link {
         if reached && peers == Peers::All && level == Completion::Remote {
             self.complete = ticket;
             if ticket == self.last {
-                self.touched = 0;
+                (self.touched, self.has_orphans) = (0, false);
             }
         }
         Ok(reached)
@@ -408,7 +418,9 @@ impl Link {
         }
         let mut agent = world.lock(&world.agent);
         agent.step(world)?;
-        agent.pending(self.id, peers, ticket, level)
+        let awaits_orphans = self.has_orphans && level == Completion::Remote;
+        Ok(agent.pending(self.id, peers, ticket, level)?
+            || (awaits_orphans && world.has_unanswered_orphan(self.id, peers)))
     }
 
     /// Sends what is held back, reaps completions, and moves emulated atomics on.
@@ -487,10 +499,13 @@ impl Link {
         self.endpoint.abandon(peers)
     }
 
-    /// Leaves this link's emulated atomics to finish by themselves.
+    /// Leaves this link's emulated atomics and orphans to finish by themselves.
     pub(crate) fn disown(&mut self, world: &World<'_>, peers: Peers) {
         if self.emulated > self.complete {
             world.lock(&world.agent).disown(self.id, peers);
+        }
+        if self.has_orphans {
+            world.forget_orphans(self.id, peers);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The layout of the control segment: the symmetric memory that the library uses itself.
 
 use crate::collective::Span;
+use crate::context::CLAIM_CELLS;
 use crate::emulate::lists::LANES;
 use crate::emulate::{EXCHANGES, MAILBOX_BYTES};
 use crate::wait::DOORBELL_BYTES;
@@ -156,9 +157,14 @@ impl Control {
         DOORBELL_BYTES.next_multiple_of(LINE) + 8 * index as u64
     }
 
+    /// Where a claim of a lock leaves the value that it found. One more word follows those. Local.
+    pub(crate) fn claim_cell(index: usize) -> u64 {
+        Self::exchange_cell(EXCHANGES + index)
+    }
+
     /// Where `pe` leaves its requests and its answers.
     pub(crate) fn mailbox(pe: usize) -> u64 {
-        Self::exchange_cell(EXCHANGES) + MAILBOX_BYTES * pe as u64
+        Self::claim_cell(CLAIM_CELLS + 1).next_multiple_of(LINE) + MAILBOX_BYTES * pe as u64
     }
 
     /// The room for one message: its word, and its cargo.

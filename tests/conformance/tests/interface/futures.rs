@@ -6,7 +6,9 @@ use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
 use farput_conformance::{Node, Simulator};
-use farput_core::{Awaited, Compare, Condition, Error, Reduction, Result, Scan, SignalOp};
+use farput_core::{
+    Awaited, Compare, Condition, Error, Reduction, Result, Scan, SignalOp, Symmetric,
+};
 
 use crate::{NETWORKS, everywhere};
 
@@ -225,6 +227,55 @@ fn a_lock_that_is_dropped_at_any_poll_holds_nobody_up() {
             }
             pe.barrier_all()?;
             assert_eq!(pe.g(words.at(1), 0)?, 3 * 29);
+            pe.barrier_all()
+        });
+        ran.unwrap();
+    }
+}
+
+/// A lock's word and its home, which is PE 1 of 2.
+fn lock_on_pe_1(node: &Node<'_>, words: &Symmetric<'_, u64>) -> Result<usize> {
+    let pe = node.context();
+    (0..words.len()).try_for_each(|index| pe.lock(words.at(index))?.unlock())?;
+    pe.barrier_all()?;
+    let mut on_pe_1 = vec![0; words.len()];
+    pe.get(&mut on_pe_1, words, 1)?;
+    pe.barrier_all()?;
+    Ok(on_pe_1.iter().position(|&word| word != 0).expect("homes are spread"))
+}
+
+#[test]
+fn a_claim_that_is_given_up_releases_the_lock_only_if_it_won() {
+    for given_up_wins in [false, true] {
+        let ran = Simulator::new(2).steady().run(|node| -> Result<()> {
+            let (pe, words) = (node.context(), node.context().alloc_zeroed::<u64>(8)?);
+            let word = words.at(lock_on_pe_1(node, &words)?);
+            if pe.pe() == 0 {
+                // Both read the free word, and then their claims are held up.
+                let [mut first, mut second] =
+                    [(); 2].map(|()| Box::pin(pe.nonblocking().try_lock(word)));
+                assert!(poll(node, first.as_mut(), 1).is_pending());
+                assert!(poll(node, second.as_mut(), 1).is_pending());
+                node.sleep(Duration::from_millis(10));
+                node.stall(1, true);
+                assert!(poll(node, first.as_mut(), 1).is_pending());
+                assert!(poll(node, second.as_mut(), 1).is_pending());
+                let (given_up, kept) =
+                    if given_up_wins { (first, second) } else { (second, first) };
+                drop(given_up);
+                // This draws a ticket before the claim is settled.
+                let mut waiter = pin!(pe.nonblocking().lock(word));
+                assert!(poll(node, waiter.as_mut(), 1).is_pending());
+                node.stall(1, false);
+                let guard = finish(node, kept)?;
+                assert_eq!(guard.is_none(), given_up_wins);
+                if let Some(guard) = guard {
+                    assert!(poll(node, waiter.as_mut(), 3000).is_pending(), "two hold the lock");
+                    guard.unlock()?;
+                }
+                let Poll::Ready(guard) = poll(node, waiter, 100) else { panic!("it stays held") };
+                guard?.unlock()?;
+            }
             pe.barrier_all()
         });
         ran.unwrap();

@@ -161,3 +161,27 @@ fn a_silent_or_failed_peer_is_named() {
     });
     ran.unwrap();
 }
+
+/// The target here takes messages without making progress, so only its answer shows that it has
+/// carried a request out.
+#[test]
+fn a_quiet_or_a_fence_waits_for_a_scatter_that_was_given_up() {
+    for is_fenced in [false, true] {
+        let ran = Simulator::new(2).steady().run(|node| -> Result<()> {
+            let (pe, array) = (node.context(), node.context().alloc_zeroed::<u64>(1)?);
+            if pe.pe() == 0 {
+                node.sleep(Duration::from_millis(100));
+                let late = pe.within(Duration::from_millis(100)).scatter(&array, &[1], &[(1, 0)]);
+                assert!(matches!(late, Err(Error::Timeout { .. })), "{late:?}");
+                if is_fenced { pe.fence() } else { pe.quiet() }?;
+                pe.p(array.at(0), 2, 1)?;
+            } else {
+                node.sleep(Duration::from_secs(2));
+            }
+            pe.barrier_all()?;
+            assert_eq!(pe.g(array.at(0), 1)?, 2);
+            pe.barrier_all()
+        });
+        ran.unwrap();
+    }
+}

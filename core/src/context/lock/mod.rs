@@ -8,27 +8,32 @@
 //! Any other is passed over after [`STALL`]. Notes are hints: a lost or stale one costs time or a
 //! place in line, but never lets two callers in.
 
+mod deferred;
+mod nonblocking;
+mod word;
+
 use core::cell::Cell;
-use core::future::poll_fn;
-use core::pin::{Pin, pin};
+use core::ptr::NonNull;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
-use core::task::Poll;
 use core::time::Duration;
 
 use spin::mutex::SpinMutex;
 
 use super::atomic::atomic;
 use super::task::{Obstacle, Task};
-use super::{Context, Nonblocking, Shared, scatter};
+use super::{Context, scatter};
 use crate::error::require;
 use crate::link::Work;
 use crate::memory::load;
 use crate::wait::{Doorbell, Stopwatch};
 use crate::{
-    Atomic, AtomicOp, Awaited, Completion, Error, Farewell, Peers, Result, Start, Transfer, Var,
-    Width, World,
+    Atomic, AtomicOp, Awaited, Completion, Error, Farewell, Peers, Result, Transfer, Var, Width,
 };
+pub(crate) use deferred::CLAIM_CELLS;
+pub(super) use deferred::DeferredRelease;
+use deferred::{ClaimCell, UnsettledClaim};
+use word::{Word, passing_on, swap};
 
 /// How long a turn may stay unclaimed, or a release may be overdue, before waiters act on it.
 const STALL: Duration = Duration::from_secs(2);
@@ -39,81 +44,6 @@ const SLOWEST_ATOMIC: Duration = Duration::from_secs(1);
 
 /// How many tickets a context remembers that it gave up.
 const KEPT_TICKETS: usize = 64;
-
-/// From the top: the next ticket, the ticket being served, and the holder's PE plus 1. The next
-/// ticket overflows out of the word.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Word(u64);
-
-impl Word {
-    const HOLDER_BITS: u32 = 20;
-    const TICKET_BITS: u32 = 22;
-    const TICKETS: u64 = 1 << Self::TICKET_BITS;
-    const TAKE_TICKET: u64 = Self::TICKETS << Self::HOLDER_BITS;
-    /// A word that stays invalid however many tickets are drawn from it.
-    const SPOILT: u64 = u64::MAX;
-
-    fn next(self) -> u64 {
-        self.0 / Self::TAKE_TICKET
-    }
-
-    fn serving(self) -> u64 {
-        (self.0 >> Self::HOLDER_BITS) % Self::TICKETS
-    }
-
-    fn holder(self) -> Option<usize> {
-        ((self.0 % (1 << Self::HOLDER_BITS)) as usize).checked_sub(1)
-    }
-
-    /// The ticket being served and its holder, which stay the same while others join the line.
-    fn turn(self) -> u64 {
-        self.0 % Self::TAKE_TICKET
-    }
-
-    /// How many tickets come before `ticket`, counting the one being served.
-    fn ahead_of(self, ticket: u64) -> u64 {
-        ticket.wrapping_sub(self.serving()) % Self::TICKETS
-    }
-
-    fn line_length(self) -> u64 {
-        self.ahead_of(self.next())
-    }
-
-    fn is_free(self) -> bool {
-        self.turn() == self.next() << Self::HOLDER_BITS
-    }
-
-    /// Whether `ticket` is still to be served, or to be claimed.
-    fn awaits(self, ticket: u64) -> bool {
-        (self.holder().is_some().into()..self.line_length()).contains(&self.ahead_of(ticket))
-    }
-
-    /// Whether it could have come from 0, in a job of `pes`.
-    fn is_valid(self, pes: usize) -> bool {
-        self.line_length() < Self::TICKETS / 8
-            && self.holder().is_none_or(|pe| pe < pes && self.line_length() > 0)
-    }
-
-    fn with_ticket_taken(self) -> Self {
-        Self(self.0.wrapping_add(Self::TAKE_TICKET))
-    }
-
-    fn claimed_by(self, pe: usize) -> Self {
-        Self(self.0 + pe as u64 + 1)
-    }
-
-    /// The word once the present turn is over.
-    fn passed_on(self) -> Self {
-        let following = (self.serving() + 1) % Self::TICKETS;
-        Self(self.0 - self.turn() + (following << Self::HOLDER_BITS))
-    }
-}
-
-/// The atomic that changes the word from `seen` to `new`.
-#[inline(always)]
-fn swap(seen: Word, new: Word) -> Atomic {
-    atomic(AtomicOp::CompareSwap, new.0).expecting(seen.0)
-}
 
 /// What a ticket's owner tells other callers, through a table in the home's control segment.
 #[derive(Clone, Copy)]
@@ -211,61 +141,6 @@ impl<'a> Context<'a> {
     }
 }
 
-impl<'a> Nonblocking<'a> {
-    /// [`Context::lock`] as a future. Dropping the guard blocks, and
-    /// [`LockGuard::unlock_nonblocking`] does not.
-    pub fn lock(self, word: Var<'a, u64>) -> impl Future<Output = Result<LockGuard<'a>>> + Send {
-        self.context.drive(async move |task| {
-            let lock = Lock::new(&task.context, word)?;
-            Attempt { lock: &lock, task, future: pin!(lock.acquire(task)) }.await
-        })
-    }
-
-    /// [`Context::try_lock`] as a future.
-    pub fn try_lock(
-        self,
-        word: Var<'a, u64>,
-    ) -> impl Future<Output = Result<Option<LockGuard<'a>>>> + Send {
-        self.context.drive(async move |task| {
-            let lock = Lock::new(&task.context, word)?;
-            Attempt { lock: &lock, task, future: pin!(lock.try_acquire(task)) }.await
-        })
-    }
-}
-
-/// A future that takes a lock under an executor, which may drop it at any moment.
-struct Attempt<'t, F: Future> {
-    lock: &'t Lock<'t>,
-    task: &'t Task<'t>,
-    future: Pin<&'t mut F>,
-}
-
-impl<F: Future> Future for Attempt<'_, F> {
-    type Output = F::Output;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut core::task::Context<'_>) -> Poll<F::Output> {
-        let outcome = self.future.as_mut().poll(cx);
-        // Also while it reads the word, so that only the first in line keeps reading.
-        if let Some(ticket) = self.lock.ticket.get() {
-            self.task.obstacle.set(Obstacle::Lock { offset: self.lock.offset, ticket });
-        }
-        outcome
-    }
-}
-
-impl<F: Future> Drop for Attempt<'_, F> {
-    /// Only the result of an atomic in flight says what must be undone: a ticket given up, or the
-    /// lock released. So this waits for it, and then drops what the future has got.
-    fn drop(&mut self) {
-        let settled = poll_fn(|cx| {
-            let is_settled =
-                !self.lock.is_changing.get() || self.future.as_mut().poll(cx).is_ready();
-            if is_settled { Poll::Ready(Ok(())) } else { Poll::Pending }
-        });
-        let _ = Task::blocking(self.lock.patient.within(SLOWEST_ATOMIC)).block_on(pin!(settled));
-    }
-}
-
 impl<'a> Lock<'a> {
     #[inline]
     fn new(context: &Context<'a>, word: Var<'a, u64>) -> Result<Self> {
@@ -284,16 +159,18 @@ impl<'a> Lock<'a> {
         })
     }
 
+    /// The word's address, if the CPU may execute atomics on it.
+    #[inline(always)]
+    fn mapped_word(&self) -> Option<NonNull<u8>> {
+        let is_for_cpu = self.patient.world.routes.cpu_atomics(self.offset, Width::Bits64);
+        self.patient.mapped(self.home, self.offset, 8).filter(|_| is_for_cpu)
+    }
+
     /// The shortcut for a lock that nobody else wants: one atomic, and no future. Gives the ticket.
     #[inline(always)]
     fn take_if_mapped_and_free(&self) -> Option<u64> {
         let Context { world, state, .. } = self.patient;
-        let word = self.patient.mapped(self.home, self.offset, 8)?;
-        if !world.routes.cpu_atomics(self.offset, Width::Bits64)
-            || state.locks.has_tickets.load(Relaxed)
-        {
-            return None;
-        }
+        let word = self.mapped_word().filter(|_| !state.locks.has_tickets.load(Relaxed))?;
         // SAFETY: a variable is aligned, and this one is mapped.
         let seen = Some(Word(unsafe { load(word, 8) })).filter(|seen| seen.is_free())?;
         let held = seen.with_ticket_taken().claimed_by(world.pe());
@@ -338,13 +215,52 @@ impl<'a> Lock<'a> {
     /// Changes the word from `seen` to `taken` with this PE as its holder, and says whether it did.
     async fn claim(&self, task: &Task<'_>, seen: Word, taken: Word) -> Result<bool> {
         let held = taken.claimed_by(self.patient.pe());
-        // If the result never comes, this PE may yet come to hold the lock without knowing it.
-        let undo = OnDrop(|| self.release_later(held.serving(), swap(held, held.passed_on())));
-        let found = self.execute(task, swap(seen, held)).await;
-        if !matches!(found, Err(Error::Timeout { .. })) {
-            core::mem::forget(undo);
+        if let Some(word) = self.mapped_word() {
+            // SAFETY: a variable is aligned, and this one is mapped.
+            return Ok(unsafe { swap(seen, held).execute(word) } == seen.0);
         }
-        Ok(found? == seen)
+        if task.blocks {
+            return self.patient.block(async |task| self.claim_remotely(task, seen, held).await);
+        }
+        self.is_changing.set(true);
+        let is_won = self.claim_remotely(task, seen, held).await;
+        self.is_changing.set(false);
+        is_won
+    }
+
+    /// If this future is dropped in flight, the claim may yet win. So its result goes to a cell that
+    /// outlives the call, and the context releases the lock later if the cell says so.
+    async fn claim_remotely(&self, task: &Task<'_>, seen: Word, held: Word) -> Result<bool> {
+        let world = self.patient.world;
+        task.awaited.set(Awaited::Completion { pe: self.home });
+        let take_cell = || {
+            task.obstacle.set(Obstacle::Room { pe: self.home });
+            Ok(ClaimCell::take(world))
+        };
+        let cell = task.until(take_cell).await?;
+        let free_cell = OnDrop(|| cell.free(world));
+        let claim =
+            Transfer::Atomic { atomic: swap(seen, held), result: Some(cell.address(world)) };
+        // SAFETY: a variable is aligned, and the cell lasts as long as the world.
+        let started =
+            unsafe { task.start(Work::new(self.home, self.offset, claim), false) }.await?;
+        core::mem::forget(free_cell);
+        let settle_later = OnDrop(|| {
+            // A claim that draws its ticket too has none if it loses.
+            let has_ticket = seen.next() == held.next();
+            let if_lost = self
+                .note_work(held.serving(), if has_ticket { Note::GaveUp } else { Note::Nothing });
+            self.ticket.set(None);
+            self.release_later(
+                held.serving(),
+                Some(UnsettledClaim { cell, expected: seen.0, if_lost }),
+            );
+        });
+        let ended = task.reach(Peers::One(self.home), started, Completion::Local).await;
+        core::mem::forget(settle_later);
+        let found = cell.read(world);
+        cell.free(world);
+        ended.map(|()| found == seen.0)
     }
 
     async fn acquire(&self, task: &Task<'a>) -> Result<LockGuard<'a>> {
@@ -500,12 +416,16 @@ impl<'a> Lock<'a> {
         Ok(found == value)
     }
 
+    /// The store that leaves a note.
+    fn note_work(&self, ticket: u64, note: Note) -> Work {
+        let (offset, value) = self.note(ticket, note);
+        Work::new(self.home, offset, Transfer::Store { value, len: 8 })
+    }
+
     #[cold]
     fn leave_note(&self, ticket: u64, note: Note) {
-        let (offset, value) = self.note(ticket, note);
-        let store = Work::new(self.home, offset, Transfer::Store { value, len: 8 });
         // SAFETY: there is no buffer, and a note is aligned. It is a hint, so an error is ignored.
-        let _ = unsafe { self.patient.perform(store) };
+        let _ = unsafe { self.patient.perform(self.note_work(ticket, note)) };
     }
 
     #[cold]
@@ -539,30 +459,19 @@ impl<'a> Lock<'a> {
         Some(ticket)
     }
 
-    /// Has the context start `release` once all that it now has in flight is complete. Until then
-    /// a note makes other callers give up, in case this PE makes no more calls.
+    /// Has the context end the turn of `ticket` once all that it now has in flight is complete,
+    /// unless that shows that a `claim` was lost. Until then a note makes other callers give up, in
+    /// case this PE makes no more calls.
     #[cold]
-    fn release_later(&self, ticket: u64, release: Atomic) {
-        let work =
-            Work::new(self.home, self.offset, Transfer::Atomic { atomic: release, result: None });
-        // With no room for it, the lock stays held and the note stands.
-        self.patient.state.locked(|shared| _ = shared.releases.push((shared.link.last(), work)));
-        self.leave_note(ticket, Note::Overdue { pe: self.patient.pe() });
-    }
-}
-
-impl Shared {
-    /// Starts each put-off release whose holder's operations are complete.
-    pub(super) fn release_locks(&mut self, world: &World<'_>) {
-        let Self { link, releases, .. } = self;
-        releases.retain_mut(|(after, work)| {
-            match link.reached(world, Peers::All, *after, Completion::Remote) {
-                // SAFETY: it is an atomic without a result, on a word that earlier ones reached.
-                Ok(true) => (unsafe { link.start(world, work, false) }) == Ok(Start::Busy),
-                Ok(false) => true,
-                Err(_) => false,
-            }
-        });
+    fn release_later(&self, ticket: u64, claim: Option<UnsettledClaim>) {
+        let pe = self.patient.pe();
+        let pass_on = Transfer::Atomic {
+            atomic: atomic(AtomicOp::Add, passing_on(ticket, pe)),
+            result: None,
+        };
+        let work = Work::new(self.home, self.offset, pass_on);
+        self.patient.state.locked(|shared| shared.defer_release(work, claim));
+        self.leave_note(ticket, Note::Overdue { pe });
     }
 }
 
@@ -575,36 +484,9 @@ impl LockGuard<'_> {
         core::mem::ManuallyDrop::new(self).release()
     }
 
-    /// [`unlock`](Self::unlock) as a future. If that is dropped or times out before it has released
-    /// the lock, it drops the guard, which blocks.
-    pub fn unlock_nonblocking(self) -> impl Future<Output = Result<()>> + Send {
-        self.context.nonblocking().context.drive(async move |task| {
-            let (lock, ticket) = (Lock::new(&task.context, self.word)?, self.ticket);
-            let pass_on = atomic(AtomicOp::Add, self.passing_on());
-            let quiet = task.quiet(Peers::All).await;
-            // SAFETY: there is no buffer, and a variable is aligned.
-            let started = unsafe {
-                task.perform(task.context.atomic_work(self.word, pass_on, None, lock.home)?)
-            }
-            .await;
-            core::mem::forget(self);
-            started?;
-            task.quiet(Peers::One(lock.home)).await?;
-            task.context.world.ring(lock.doorbell(ticket + 1));
-            quiet
-        })
-    }
-
-    /// What is added to the word to end this turn.
-    #[inline(always)]
-    fn passing_on(&self) -> u64 {
-        let held = Word(self.ticket << Word::HOLDER_BITS).claimed_by(self.context.pe());
-        held.passed_on().0.wrapping_sub(held.0)
-    }
-
     fn release(&self) -> Result<()> {
         let (context, lock) = (&self.context, Lock::new(&self.context, self.word)?);
-        let change = self.passing_on();
+        let change = passing_on(self.ticket, context.pe());
         let quiet = context.quiet();
         let started = match quiet {
             // The next holder would miss writes that are still in flight.
@@ -613,7 +495,7 @@ impl LockGuard<'_> {
             _ => lock.patient.add(self.word, change, lock.home),
         };
         if let Err(Error::Timeout { .. }) = started {
-            lock.release_later(self.ticket, atomic(AtomicOp::Add, change));
+            lock.release_later(self.ticket, None);
         }
         started?;
         if !context.is_idle() {
