@@ -66,6 +66,17 @@ fn collectives_of(pe: Context<'_>, team: &Team<'_>, is_set: bool) -> Result<()> 
     pe.barrier(team)
 }
 
+/// A ring context always takes the futures' path, and the others here the blocking one.
+#[test]
+fn members_may_mix_the_blocking_path_with_the_futures() {
+    let test = |job: &Job| {
+        let ring = job.new_ring_context(Default::default())?;
+        let pe = if job.context().pe() == 1 { ring.context() } else { job.context() };
+        collectives_of(pe, &pe.team_world(), false)
+    };
+    Builder::new().backend(Backend::Ipc).spawn(3, test).unwrap();
+}
+
 #[test]
 fn collectives_are_right_on_both_sides_of_what_a_message_carries() {
     for pes in [2, 3, 5] {

@@ -241,8 +241,9 @@ impl<S: core::ops::DerefMut<Target = [Block]>> Heap<S> {
 
     /// Works out the root's widest gap from those of its children.
     fn update(&mut self, tree: Subtree) -> Id {
-        let [before, after] = [0, 1].map(|side| self.widest_gap(self.child(tree, side)));
-        self.storage[tree.root as usize].widest_gap = before.max(after);
+        let [before, after] = self.children(tree).expect("the tree has a root");
+        self.storage[tree.root as usize].widest_gap =
+            self.widest_gap(before).max(self.widest_gap(after));
         tree.root
     }
 

@@ -87,7 +87,10 @@ impl Host<'_> {
         compare: Compare,
         value: u64,
     ) -> Option<(bool, u64)> {
-        self.context().try_test(self.main_offset(variable, 8)?, compare, value)
+        self.main_word(variable, 8).filter(|_| self.heap_at(variable) == Some(HeapKind::Host))?;
+        let variable = NonNull::new(std::ptr::with_exposed_provenance_mut(variable))?;
+        // SAFETY: it is an aligned word of the host's heap.
+        unsafe { self.context().try_test(variable, compare, value) }
     }
 
     /// As [`Context::address`](farput_core::Context::address), for a PE that is mapped.

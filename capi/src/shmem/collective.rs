@@ -52,6 +52,7 @@ struct Collective {
 }
 
 impl Collective {
+    #[inline(always)]
     fn arrays(&self, dest_count: usize, source_count: usize) -> Arrays {
         let [to, from] = [dest_count, source_count].map(|count| count.saturating_mul(self.unit));
         Arrays {
@@ -67,18 +68,14 @@ impl Collective {
         match self.pattern {
             Pattern::Broadcast => self.broadcast(&context, team),
             Pattern::Collect => self.collect(&context, team),
-            Pattern::FixedCollect => {
-                let arrays = Ok(self.arrays(all, count));
-                context.block_on_team(async |task| task.fcollect(team, arrays).await)
-            }
+            Pattern::FixedCollect => context.fcollect_arrays(team, self.arrays(all, count)),
             Pattern::AllToAll => {
-                let arrays = Ok(self.arrays(
+                let arrays = self.arrays(
                     self.call.extent("dst", self.dest_stride, 1, all),
                     self.call.extent("sst", self.source_stride, 1, all),
-                ));
+                );
                 let strides = [self.dest_stride, self.source_stride].map(|s| s.max(1) as usize);
-                context
-                    .block_on_team(async |task| task.alltoall(team, arrays, strides, count).await)
+                context.alltoall_arrays(team, arrays, strides, count)
             }
             Pattern::Reduce | Pattern::InclusiveScan | Pattern::ExclusiveScan => {
                 self.reduce(&context, team)
@@ -88,9 +85,7 @@ impl Collective {
 
     fn broadcast(&self, context: &Context<'_>, team: &Team<'_>) -> Result<(), CoreError> {
         self.call.pe(team, self.root);
-        let root = self.root as usize;
-        let arrays = Ok(self.arrays(self.count, self.count));
-        context.block_on_team(async |task| task.broadcast(team, arrays, root).await)
+        context.broadcast_arrays(team, self.arrays(self.count, self.count), self.root as usize)
     }
 
     /// The destination's length is not known before the members have met, so it is taken to reach to
@@ -108,11 +103,11 @@ impl Collective {
             self.call.fail(format_args!("the number of elements is {}", self.count as isize));
         }
         let arrays = self.arrays(self.count, self.count);
-        let call = Ok((arrays, reducer(self.kind, self.unit, self.operator)?));
+        let reducer = reducer(self.kind, self.unit, self.operator)?;
         if self.pattern == Pattern::Reduce {
-            return context.block_on_team(async |task| task.reduce(team, call).await);
+            return context.reduce_arrays(team, arrays, &reducer);
         }
-        let inclusive = self.pattern == Pattern::InclusiveScan;
+        let (call, inclusive) = (Ok((arrays, reducer)), self.pattern == Pattern::InclusiveScan);
         context.block_on_team(async |task| task.scan(team, call, inclusive).await)
     }
 }

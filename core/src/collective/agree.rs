@@ -4,6 +4,7 @@ use core::ptr::NonNull;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
+use super::freight::Freight;
 use super::{Call, Fold, MAX_PAYLOAD, Run};
 use crate::error::require;
 use crate::memory::copy;
@@ -42,10 +43,17 @@ impl Run<'_> {
         if one == other { Ok(value) } else { Err(Error::Mismatch { what, one, other }) }
     }
 
-    /// Whether every member is ready and gives the same `number`.
-    pub(crate) async fn all_ready(&self, is_ready: bool, number: u64) -> Result<bool> {
+    /// Whether every member is ready and gives the same `number`. It blocks.
+    #[inline]
+    pub(crate) fn all_ready(&self, is_ready: bool, number: u64) -> Result<bool> {
         let number = if is_ready { number } else { MAX_PAYLOAD };
-        Ok(self.fold(Ok(()), Fold::Same, number).await?.0 != MAX_PAYLOAD)
+        Ok(self.exchange_now(Fold::Same, number, Freight::None)? != MAX_PAYLOAD)
+    }
+
+    /// A [`sync`](Self::sync) by a member that has no error. It blocks.
+    #[inline]
+    pub(crate) fn sync_now(&self) -> Result<()> {
+        self.exchange_now(Fold::Max, 0, Freight::None).map(drop)
     }
 
     /// Takes the lowest numbers that fit, on those members that `want` them, and returns the first.

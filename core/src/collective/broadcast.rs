@@ -17,8 +17,10 @@ impl Context<'_> {
         from: impl Into<Slice<'s, T>>,
         root: usize,
     ) -> Result<()> {
-        let arrays = Arrays::of(self.world, to.into(), from.into());
-        self.block_on_team(async |task| task.broadcast(team, arrays, root).await)
+        match Arrays::of(self.world, to.into(), from.into()) {
+            Ok(arrays) => self.broadcast_arrays(team, arrays, root),
+            refused => self.in_full(async |task| task.broadcast(team, refused, root).await),
+        }
     }
 }
 

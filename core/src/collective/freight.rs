@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::{Fold, MAX_PAYLOAD, Run};
-use crate::{Completion, Peers, Result};
+use crate::{Completion, Peers, Result, World};
 
 /// The data that rides on an exchange, from buffer to buffer: as the messages' cargo if it fits, and
 /// otherwise by puts to the team's scratch.
@@ -39,6 +39,13 @@ impl Freight {
         }
     }
 
+    /// Whether it fits in the messages of a team of `size`.
+    #[inline(always)]
+    pub(super) fn is_cargo(self, world: &World<'_>, size: usize) -> bool {
+        let (cargo, (whole, most)) = (world.control.cargo, self.lens(size));
+        cargo > 0 && most <= cargo && whole <= 3 * cargo
+    }
+
     /// How many bytes go from the start of the sender's buffer, and where in the receiver's.
     #[inline(always)]
     pub(super) fn load(self, rank: usize, size: usize, distance: usize) -> Option<(usize, usize)> {
@@ -60,8 +67,7 @@ impl Run<'_> {
     /// Whether `freight` fits in the messages themselves.
     #[inline(always)]
     pub(super) fn is_cargo(&self, freight: Freight) -> bool {
-        let (cargo, (whole, most)) = (self.world.control.cargo, freight.lens(self.team.size()));
-        cargo > 0 && most <= cargo && whole <= 3 * cargo
+        freight.is_cargo(self.world, self.team.size())
     }
 
     /// The scratch of the next exchange. A team takes turns with two. A member that is outside an

@@ -21,8 +21,10 @@ impl Context<'_> {
         to: impl Into<Slice<'s, T>>,
         from: impl Into<Slice<'s, T>>,
     ) -> Result<()> {
-        let arrays = Arrays::of(self.world, to.into(), from.into());
-        self.block_on_team(async |task| task.fcollect(team, arrays).await)
+        match Arrays::of(self.world, to.into(), from.into()) {
+            Ok(arrays) => self.fcollect_arrays(team, arrays),
+            refused => self.in_full(async |task| task.fcollect(team, refused).await),
+        }
     }
 
     /// Like [`fcollect`](Self::fcollect), but the lengths may differ. Returns their sum.
@@ -44,8 +46,12 @@ impl Context<'_> {
         to: impl Into<Slice<'s, T>>,
         from: impl Into<Slice<'s, T>>,
     ) -> Result<()> {
-        let (arrays, count) = self.even_blocks(team, to.into(), from.into());
-        self.block_on_team(async |task| task.alltoall(team, arrays, [1, 1], count).await)
+        match self.even_blocks(team, to.into(), from.into()) {
+            (Ok(arrays), count) => self.alltoall_arrays(team, arrays, [1, 1], count),
+            (refused, count) => {
+                self.in_full(async |task| task.alltoall(team, refused, [1, 1], count).await)
+            }
+        }
     }
 
     /// The arrays of an all-to-all, and the number of elements in each member's block.
@@ -148,7 +154,7 @@ impl Task<'_> {
             let arrays = Arrays { to, from, ..arrays };
             require(!arrays.share_an_element(strides), super::DISJOINT).map(|()| arrays)
         });
-        let shape = (strides[0] as u64).rotate_left(32) ^ count as u64;
+        let shape = Arrays::shape(strides[0], count);
         Run::perform(self, team, Call::AllToAll, Arrays::signature(&arrays, shape), async |run| {
             let (rank, is_dense) = (team.rank(), strides == [1, 1]);
             if let Ok(Arrays { to, from, unit }) = arrays
@@ -236,7 +242,7 @@ impl Run<'_> {
     }
 
     #[inline(always)]
-    fn blocks_in(&self, buffer: u64, block: usize) -> impl Fn(usize) -> u64 + use<> {
+    pub(super) fn blocks_in(&self, buffer: u64, block: usize) -> impl Fn(usize) -> u64 + use<> {
         let (me, size) = (self.team.rank(), self.team.size());
         move |rank| buffer + (if rank <= me { me - rank } else { me + size - rank } * block) as u64
     }

@@ -27,6 +27,7 @@ mod relay;
 mod scan;
 mod slices;
 mod staging;
+mod tiny;
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -81,14 +82,18 @@ pub struct Span {
 }
 
 impl Span {
+    #[inline(always)]
     fn overlaps(&self, other: &Self) -> bool {
         self.offset.max(other.offset)
             < (self.offset + self.len as u64).min(other.offset + other.len as u64)
     }
 
     /// The first `len` bytes, if it has as many. `unit` is the element size, for the message.
+    #[inline(always)]
     fn first(&self, len: usize, unit: usize) -> Result<Self> {
-        crate::error::fits(len.div_ceil(unit), self.len / unit)?;
+        if len > self.len {
+            crate::error::fits(len.div_ceil(unit), self.len / unit)?;
+        }
         Ok(Self { len, ..*self })
     }
 }
@@ -118,6 +123,7 @@ impl Arrays {
 
     /// Cuts the destination to `len` bytes, which must not overlap the source unless `in_place`
     /// allows them to be the same.
+    #[inline(always)]
     fn needing(self, len: usize, in_place: bool) -> Result<Self> {
         let to = self.to.first(len, self.unit)?;
         let rule = if in_place {
@@ -129,7 +135,14 @@ impl Arrays {
         Ok(Self { to, ..self })
     }
 
+    /// An all-to-all's part of the signature.
+    #[inline]
+    fn shape(to_stride: usize, count: usize) -> u64 {
+        (to_stride as u64).rotate_left(32) ^ count as u64
+    }
+
     /// What members must agree on, with one more number that the call adds.
+    #[inline(always)]
     fn signature(arrays: &Result<Self>, extra: u64) -> [u64; 4] {
         arrays.map_or([0; 4], |a| [a.to.offset, a.from.offset, a.from.len as u64, extra])
     }

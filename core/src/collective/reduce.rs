@@ -101,8 +101,10 @@ impl Context<'_> {
         by: impl Combiner<T>,
     ) -> Result<()> {
         // SAFETY: `by` outlives the call.
-        let call = unsafe { self.reduction(to.into(), from.into(), &by) };
-        self.block_on_team(async |task| task.reduce(team, call).await)
+        match unsafe { self.reduction(to.into(), from.into(), &by) } {
+            Ok((arrays, reducer)) => self.reduce_arrays(team, arrays, &reducer),
+            refused => self.in_full(async |task| task.reduce(team, refused).await),
+        }
     }
 
     /// Cuts `from` into one block for each member, and leaves the reduction of block `i` in `to` on
@@ -250,7 +252,7 @@ impl Reducer {
         }
     }
 
-    fn signature(&self) -> u64 {
+    pub(super) fn signature(&self) -> u64 {
         self.code << 8 | self.unit as u64
     }
 }
@@ -318,11 +320,32 @@ impl Run<'_> {
         if ranks == 0 {
             return self.zero(to, len).await;
         }
-        self.copy_locally(block_of(0), self.area.work, len).await?;
+        self.copy_locally(self.total(block_of, ranks, reducer, len), to, len).await
+    }
+
+    /// Combines the blocks of the first `ranks` members, which are in the control segment, and
+    /// returns where the result is. There is at least one.
+    #[inline]
+    pub(super) fn total(
+        &self,
+        block_of: impl Fn(usize) -> u64,
+        ranks: usize,
+        reducer: &Reducer,
+        len: usize,
+    ) -> u64 {
+        let [first, total] = [block_of(0), self.area.work];
+        // SAFETY: a block fits in the scratch, and so in the work area.
+        unsafe {
+            crate::memory::copy(
+                self.world.control_address(first),
+                self.world.control_address(total),
+                len,
+            )
+        };
         self.convert(reducer, len, |widening| widening.widen);
         (1..ranks).for_each(|rank| self.combine(reducer, block_of(rank), len));
         self.convert(reducer, len, |widening| widening.narrow);
-        self.copy_locally(self.area.work, to, len).await
+        total
     }
 
     /// Reduces the bytes at `from` on all of `group` into `to`, on this member or on `everyone` in the

@@ -278,28 +278,32 @@ impl Context<'_> {
         compare: Compare,
         value: T,
     ) -> Result<bool> {
-        match self.try_test(variable.offset_in(self.world)?, compare, value) {
+        // SAFETY: a variable is aligned, and this one is mapped.
+        let at_once = |address| unsafe { self.try_test(address, compare, value) };
+        match self.own_address(variable)?.and_then(at_once) {
             Some((holds, _)) => Ok(holds),
             None => self.spilled().test_with_progress(variable, compare, value),
         }
     }
 
-    /// A [`test`](Self::test) of the variable at `offset`, for bindings, if one load settles it. It
-    /// also gives the value that it saw.
+    /// A [`test`](Self::test) for bindings, if one load settles it. It also gives the value that it saw.
+    ///
+    /// # Safety
+    ///
+    /// `variable` is the host's address of an aligned `T` in this PE's symmetric memory.
     #[inline(always)]
-    pub fn try_test<T: Scalar>(
+    pub unsafe fn try_test<T: Scalar>(
         &self,
-        offset: u64,
+        variable: NonNull<u8>,
         compare: Compare,
         value: T,
     ) -> Option<(bool, T)> {
-        let is_usual = offset.is_multiple_of(size_of::<T>() as u64) && self.needs_no_progress();
-        let address =
-            self.world.routes.mapped(self.pe(), offset, size_of::<T>()).filter(|_| is_usual)?;
-        // SAFETY: the variable is aligned and mapped.
-        let seen = unsafe { read(address) };
+        // In a forked child, where every call must fail, all PEs are gone.
+        (self.needs_no_progress() && self.world.gone_count() == 0).then_some(())?;
+        // SAFETY: the caller's promise.
+        let seen = unsafe { read(variable) };
         let holds = compare.holds(seen, value);
-        (holds || self.has_no_bad_news()).then_some((holds, seen))
+        (holds || self.world.wait.bad_news() == 0).then_some((holds, seen))
     }
 
     #[inline(never)]

@@ -52,27 +52,37 @@ impl<'a> Context<'a> {
         let align = asked.max(align_of::<T>());
         let is_aligned = heap.check_align(asked).and(heap.check_align(align));
         let arguments = [first, align as u64, zeroed.into(), size_of::<T>() as u64];
-        let (start, is_reuse) =
-            self.collective(&self.team_world(), Call::Allocate, arguments, async |run| {
+        let (start, is_ready) =
+            self.collective_now(&self.team_world(), Call::Allocate, arguments, |run| {
                 let allocate =
                     || self.world.lock(&heap.blocks).allocate_past(0, size, align as u64);
-                let block = is_aligned.and_then(|()| allocate());
-                let is_reuse = block.is_ok_and(|start| is_reuse(heap, start, size));
-                let verdict = run.all_ready(is_reuse, size).await;
-                if verdict == Ok(true) {
-                    return Ok((block?, true));
+                let block = is_aligned.and_then(|()| allocate()).ok();
+                let is_ready =
+                    |start| is_reuse(heap, start, size) && (!zeroed || heap.zero(start, size));
+                let verdict = run.all_ready(block.is_some_and(is_ready), size);
+                if let (Ok(true), Some(start)) = (verdict, block) {
+                    return Ok((start, true));
                 }
                 block.into_iter().for_each(|start| self.give_back(heap, start));
                 verdict?;
-                run.agree(is_aligned, SIZES, size).await?;
-                Ok((self.take_block(run, heap, size, align).await?, false))
+                run.block(async {
+                    run.agree(is_aligned, SIZES, size).await?;
+                    Ok((self.take_block(run, heap, size, align).await?, false))
+                })
             })?;
-        let zero = async |run: &Run<'_>| match heap.zero(start, size) {
-            true => Ok(()),
-            false => run.zero(first + start, size as usize).await,
-        };
-        self.make_ready(heap, start..start + size, is_reuse, zeroed.then_some(zero))
+        if !is_ready || start + size > heap.usable.load(Relaxed) {
+            let zero = async |run: &Run<'_>| match heap.zero(start, size) {
+                true => Ok(()),
+                false => run.zero(first + start, size as usize).await,
+            };
+            self.make_ready(
+                heap,
+                start..start + size,
+                is_ready,
+                (zeroed && !is_ready).then_some(zero),
+            )
             .inspect_err(|_| self.give_back(heap, start))?;
+        }
         Ok(Symmetric { whole: Slice::new(self.world, first + start, len), heap, align })
     }
 
@@ -105,6 +115,17 @@ impl<'a> Context<'a> {
         }
     }
 
+    /// The quiet that begins `run`. The outer error ends the run, and the inner one is for the other
+    /// members to hear of.
+    #[inline]
+    fn quiet_in(&self, run: &Run<'_>) -> Result<Result<()>> {
+        // Among mapped PEs, the exchange's own releases and acquires publish all earlier stores.
+        if self.is_idle() && !self.world.is_networked() {
+            return Ok(Ok(()));
+        }
+        run.block(async { Ok(run.quiet().await) })
+    }
+
     /// Frees a live block on this PE.
     fn give_back(&self, heap: &SymmetricHeap<'_>, start: u64) {
         let gap = self.world.lock(&heap.blocks).free(start).expect("the block is live");
@@ -113,6 +134,7 @@ impl<'a> Context<'a> {
 
     /// Checks that there is room for `object` unless it reuses memory, grows every PE's heap to hold
     /// it, and then runs `fill`. It fails on all if on one.
+    #[inline(never)]
     fn make_ready(
         &self,
         heap: &SymmetricHeap<'_>,
@@ -148,16 +170,16 @@ impl<'a> Context<'a> {
             (array.offset() - first, array.whole.bytes() as u64, bytes::<T>(len));
         let in_place = |len| self.world.lock(&heap.blocks).resize(old, len);
         let undo_in_place = || assert_eq!(in_place(old_len), Ok(true), "the block had this length");
-        let resized =
-            self.collective(&self.team_world(), Call::Resize, [first + old], async |run| {
-                let ready = array.whole.offset_in(self.world, 0).and(run.quiet().await);
-                let fits = ready.is_ok() && in_place(new_len)?;
-                let verdict = run.all_ready(fits && is_reuse(heap, old, new_len), new_len).await;
-                if verdict == Ok(true) {
-                    return Ok((old, true));
-                }
-                fits.then(undo_in_place);
-                verdict?;
+        let resized = self.collective_now(&self.team_world(), Call::Resize, [first + old], |run| {
+            let ready = array.whole.offset_in(self.world, 0).and(self.quiet_in(run)?);
+            let fits = ready.is_ok() && in_place(new_len)?;
+            let verdict = run.all_ready(fits && is_reuse(heap, old, new_len), new_len);
+            if verdict == Ok(true) {
+                return Ok((old, true));
+            }
+            fits.then(undo_in_place);
+            verdict?;
+            run.block(async {
                 run.agree(ready, SIZES, new_len).await?;
                 let (seam, ()) = run.fold(Ok(()), Fold::Min, heap.seam(old, new_len)).await?;
                 let should_move = seam != MAX_PAYLOAD
@@ -169,7 +191,8 @@ impl<'a> Context<'a> {
                     return outcome.map(|_| (old, false)).inspect_err(|_| undo_in_place());
                 }
                 Ok((self.take_block(run, heap, new_len, array.align).await?, false))
-            });
+            })
+        });
         // A try at growing in place may have reserved what is now the gap after the block.
         let unreserve_gap = || {
             let gap = self.world.lock(&heap.blocks).gap_after(old);
@@ -208,9 +231,11 @@ impl<'a> Context<'a> {
     ///
     /// Once it has succeeded, the array is not used again.
     pub unsafe fn free_borrowed<T: Element>(&self, array: &Symmetric<'_, T>) -> Result<()> {
-        self.collective(&self.team_world(), Call::Free, [array.offset()], async |run| {
-            let offset = array.whole.offset_in(self.world, 0);
-            let offset = run.sync(run.quiet().await.and(offset)).await?;
+        self.collective_now(&self.team_world(), Call::Free, [array.offset()], |run| {
+            let offset = match self.quiet_in(run)?.and(array.whole.offset_in(self.world, 0)) {
+                Ok(offset) => run.sync_now().map(|()| offset),
+                error => run.block(run.sync(error)),
+            }?;
             let gap =
                 self.world.lock(&array.heap.blocks).free(offset - array.heap.segment.start)?;
             array.heap.unreserve(gap);
