@@ -258,7 +258,7 @@ static bool is_right(const struct row* row, const struct loop* loop) {
 static pthread_barrier_t* pthread_barrier;
 
 static const char* floor_of(const struct row* row) {
-    if (!bench_mapped(heap_dest, 1))
+    if (!bench_mapped(heap_dest, (me + 1) % pes))
         return NULL;
     if (row->options & ANY_SHIFT)
         return "best memcpy";
