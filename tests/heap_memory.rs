@@ -92,3 +92,21 @@ fn a_heap_that_a_peers_gpu_has_pinned_keeps_its_pages() {
     let builder = builder().platform(Arc::new(farput::gpu::Cpu));
     builder.spawn(2, |job| -> Result<()> { test(job) }).unwrap();
 }
+
+#[test]
+fn a_shrink_that_times_out_leaves_the_array_whole() {
+    let has_timed_out = std::sync::Barrier::new(2);
+    let test = |job: &Job| {
+        let pe = job.context();
+        let mut array = pe.alloc::<u8>(24 * MIB).unwrap();
+        let outcome =
+            (pe.pe() == 0).then(|| pe.within(Duration::from_millis(1)).resize(&mut array, 1));
+        has_timed_out.wait();
+        assert!(outcome.is_none_or(|it| matches!(it, Err(farput::Error::Timeout { .. }))));
+        assert_eq!((array.len(), pe.heap_usage().used), (24 * MIB, 24 * MIB as u64));
+        has_timed_out.wait();
+        job.leave();
+        Ok(())
+    };
+    builder().spawn(2, |job| -> Result<()> { test(job) }).unwrap();
+}

@@ -77,6 +77,8 @@ pub use team::Team;
 pub use transport::{
     Capabilities, Completion, Endpoint, Operation, Peers, Start, Ticket, Transfer, Transport,
 };
+#[cfg(loom)]
+pub use wait::modelled_doorbell;
 pub use wait::{Departures, Farewell, PeerState, Stopwatch, Wait};
 pub use world::{Parts, World};
 

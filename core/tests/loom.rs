@@ -3,13 +3,12 @@
 //! `scripts/checks/30-loom` runs this, and then shows that each weakened ordering fails it.
 #![cfg(loom)]
 
-#[path = "../src/wait/doorbell.rs"]
-mod doorbell;
+use farput_core::modelled_doorbell as doorbell;
 use farput_core::queue::{Encode, Format, Native, Producer, Queues, Shape, status};
 use farput_core::{Action, Command, Signal, SignalOp, Start, StaticAllocator};
 use loom::cell::UnsafeCell;
+use loom::sync::atomic::AtomicU32;
 use loom::sync::atomic::Ordering::Acquire;
-use loom::sync::atomic::{AtomicU32, fence};
 use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
 

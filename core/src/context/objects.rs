@@ -3,6 +3,7 @@
 //! An allocation that reuses memory takes one exchange: each PE takes its block first, and then
 //! learns whether all could, and asked for the same. Only if not do they go through it step by step.
 
+use core::cell::Cell;
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -168,7 +169,11 @@ impl<'a> Context<'a> {
         let (heap, first) = (array.heap, array.heap.segment.start);
         let (old, old_len, new_len) =
             (array.offset() - first, array.whole.bytes() as u64, bytes::<T>(len));
-        let in_place = |len| self.world.lock(&heap.blocks).resize(old, len);
+        let has_tried = Cell::new(false);
+        let in_place = |len| {
+            has_tried.set(true);
+            self.world.lock(&heap.blocks).resize(old, len)
+        };
         let undo_in_place = || assert_eq!(in_place(old_len), Ok(true), "the block had this length");
         let resized = self.collective_now(&self.team_world(), Call::Resize, [first + old], |run| {
             let ready = array.whole.offset_in(self.world, 0).and(self.quiet_in(run)?);
@@ -198,8 +203,13 @@ impl<'a> Context<'a> {
             let gap = self.world.lock(&heap.blocks).gap_after(old);
             gap.into_iter().for_each(|gap| heap.unreserve(gap));
         };
-        let is_own = array.whole.offset_in(self.world, 0).is_ok();
-        let (new, is_reuse) = resized.inspect_err(|_| _ = is_own.then(unreserve_gap))?;
+        let (new, is_reuse) = resized.inspect_err(|_| {
+            // A timeout may have come while the block had its new length.
+            if has_tried.get() {
+                undo_in_place();
+                unreserve_gap();
+            }
+        })?;
         let has_moved = new != old;
         let copy = async |run: &Run<'_>| {
             run.copy_locally(first + old, first + new, old_len as usize).await

@@ -3,9 +3,11 @@
 mod doorbell;
 mod sleep;
 
-use core::sync::atomic::{AtomicU32, fence};
+use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 
+#[cfg(loom)]
+pub use doorbell::modelled_doorbell;
 pub(crate) use sleep::{DOORBELL_BYTES, Doorbell, Sleeper};
 
 /// What this PE knows of a peer. A peer leaves `Running` once and never comes back.
