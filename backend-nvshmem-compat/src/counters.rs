@@ -1,4 +1,5 @@
-//! The words beside the ring. Ring positions in them are in bytes, and only grow.
+//! The counters that kernels and the proxy share outside the ring. Ring positions in them are in
+//! bytes, and only grow.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -10,8 +11,8 @@ const APART: usize = 16;
 /// The state of a global exit once its status has been written.
 const EXIT_REQUESTED: u32 = 2;
 
-/// What kernels and the proxy tell each other beside the ring. The constants are the indices of
-/// their words from the ring's first counter on.
+/// The counters through which kernels and the proxy communicate outside the ring. The constants are
+/// word indices from the ring's first counter.
 #[derive(Clone, Copy, Debug)]
 pub struct Counters<'q>(&'q [Word]);
 
@@ -35,26 +36,27 @@ pub struct TimeoutRecord {
     pub caller: u64,
     /// The device address that it polls.
     pub address: u64,
-    /// What is there.
+    /// The value that the kernel found at that address.
     pub found: u64,
-    /// What that is compared with.
+    /// The value that the kernel compares it with.
     pub expected: u64,
 }
 
 impl<'q> Counters<'q> {
-    /// The proxy writes it. The space below it is free, and the queue-pair quiets below it are over.
+    /// Written by the proxy. Ring space below this position is free, and queue-pair quiets below it
+    /// are complete.
     pub const COMPLETE: usize = 0;
     /// Kernels write it to ask that all requests below it be completed.
     pub const QUIET_ISSUE: usize = APART;
-    /// The proxy's answer to that.
+    /// The proxy writes it to acknowledge a quiet.
     pub const QUIET_ACK: usize = 2 * APART;
-    /// Kernels write it to ask to see all that has arrived from the network.
+    /// Kernels write it to ask that data from the network be made visible to them.
     pub const CONSISTENCY_ISSUE: usize = 3 * APART;
-    /// The proxy's answer to that.
+    /// The proxy writes it to acknowledge a consistency request.
     pub const CONSISTENCY_ACK: usize = 4 * APART;
     /// Kernels write the 32-bit state of a global exit.
     pub const EXIT_STATE: usize = 5 * APART;
-    /// Kernels write its 32-bit status.
+    /// Kernels write the 32-bit status of a global exit.
     pub const EXIT_STATUS: usize = Self::EXIT_STATE + 1;
     /// Kernels set it once an atomic has been refused.
     pub const REFUSAL: usize = Self::EXIT_STATE + 2;
@@ -74,7 +76,7 @@ impl<'q> Counters<'q> {
         &self.0[index]
     }
 
-    /// What a kernel has asked for, if it has written all of it.
+    /// Returns a kernel's notice to the host, once the kernel has finished writing it.
     #[inline]
     pub fn notice(&self) -> Option<Notice> {
         if self.word(Self::EXIT_STATE).load(Acquire) as u32 == EXIT_REQUESTED {

@@ -1,12 +1,13 @@
-// Lets farput serve a module of kernels that were built against NVSHMEM.
+// Lets kernels that were built against NVSHMEM run on farput.
 //
 // Put it first in every source file that uses NVSHMEM, most easily with nvcc's -include. Build with
 // -rdc=true and link with -lnvshmem_device, as for NVSHMEM. The host then attaches the module to a
 // PE with one call, which takes the place of `nvshmem_init`: `Job::nvshmem` in Rust, and
 // `farput_nvshmem_attach`, below, in C++.
 //
-// Nothing here is for kernels to call. The host reads `farput_nvshmem_needs`, allocates, and runs
-// `farput_nvshmem_describe`, so NVSHMEM's structures are laid out by NVSHMEM's own headers.
+// Kernels call nothing here directly. The host reads `farput_nvshmem_needs`, allocates what it asks
+// for, and runs the kernel `farput_nvshmem_describe` to fill in NVSHMEM's state. That way NVSHMEM's
+// own headers decide how its structures are laid out.
 #pragma once
 
 #if defined(_NVSHMEM_H_) || defined(_NVSHMEMX_H_)
@@ -34,21 +35,24 @@
 #endif
 #include <non_abi/device/wait/nvshmemi_wait_until_apis.cuh>
 
-// The inline calls of NVSHMEM's API reach its device library through these, which add these things.
+// This header wraps the functions through which NVSHMEM's inline API calls its device library. The
+// wrappers add four things.
 //
-// System fences. NVSHMEM fences at device scope before it names a buffer to the proxy, which is
-// enough for a NIC that reads device memory. In host memory the request can overtake the buffer's
-// contents. Scalars and atomics name no buffer, and pay nothing. Every wait ends with one too.
+// System fences. NVSHMEM fences at device scope before it passes a buffer to the proxy, which is
+// enough for a NIC that reads device memory. In host memory, the proxy could see the request before
+// the buffer's contents. Scalars and atomics pass no buffer, so they need no such fence. Every wait
+// also ends with a system fence.
 //
-// A turnstile. Each of NVSHMEM's threads that waits for room or for a quiet polls one word of host
-// memory, and those reads take turns on the bus. A large grid of them slows thirtyfold, and all
-// but stops on a GPU that two processes share. So its threads wait here, on device memory.
+// A turnstile, which limits how many warps are in NVSHMEM at once. NVSHMEM's threads wait for ring
+// space or a quiet by polling host memory, and the bus serialises those reads. A large grid then
+// runs thirty times slower, and nearly stops on a GPU that two processes share. The turnstile makes
+// the excess threads poll device memory instead.
 //
-// Order and atomicity where the GPU stores to a PE but must not execute its atomics. A fence waits
-// for the atomics that the proxy still has. Between GPUs that lack atomics, a call for one is
-// refused.
+// Correct atomics on PEs whose heaps the GPU can store to but must not run atomics on. A fence
+// waits for atomics that are still with the proxy, so later stores cannot overtake them. Between
+// GPUs that lack peer atomics, an atomic call is refused.
 //
-// A reduction in place that is right at any size.
+// An in-place reduction that is correct at any size.
 //
 // FARPUT_NVSHMEM_BARE leaves all of them out, to measure NVSHMEM as it is.
 
@@ -57,37 +61,38 @@ namespace nvshmem_detail {
 
 using u64 = unsigned long long;
 
-// The world, the shared team, the node, and the PEs with this one's place on their nodes.
+// NVSHMEM's predefined teams: world, shared, node, and the PEs that have the same rank on their
+// nodes as this one.
 constexpr int TEAMS = 4;
 constexpr u64 MOST_PES = SYNC_SIZE;
 constexpr u64 REDUCE_SCRATCH_BYTES = 1 << 20;
-// NVSHMEM reduces this much at a time.
+// The most bytes that NVSHMEM reduces in one step.
 constexpr u64 REDUCE_PIECE_BYTES = REDUCE_SCRATCH_BYTES / 2 / sizeof(long);
 
-// Enough for either version, with the thresholds of the low-latency algorithms at 0.
+// Enough for either NVSHMEM version, given that the low-latency algorithms' thresholds are 0.
 constexpr u64 SYNC_WORDS_PER_TEAM = 4 * NVSHMEMI_SYNC_SIZE + NVSHMEMI_BCAST_SYNC_SIZE +
                                     2 * NVSHMEMI_ALLTOALL_SYNC_SIZE + REDUCE_SCRATCH_BYTES / 8 +
                                     MOST_PES;
-// After NVSHMEM's words, each team has room for a copy of one piece.
+// After the words that NVSHMEM uses, each team has a buffer for one piece of an in-place reduction.
 constexpr u64 SYNC_WORDS = TEAMS * (SYNC_WORDS_PER_TEAM + REDUCE_PIECE_BYTES / 8);
 
 struct Turnstile {
     alignas(128) unsigned long long entered;
     alignas(128) unsigned long long left;
-    // Set while a thread reads the proxy's position for all.
+    // Set while one thread reads the proxy's position from host memory on behalf of all.
     alignas(128) unsigned polling;
 };
 
-// Counts of the atomics that went to the proxy for PEs that the GPU stores to, and did not fetch.
+// Counts the non-fetching atomics sent through the proxy to PEs whose heaps the GPU has mapped.
 struct alignas(16) MappedAtomics {
     u64 sent;
     u64 completed;
 };
 
-// The compiler's pass for the host must see these too.
+// These are outside the `__CUDA_ARCH__` block because nvcc's host pass must see them too.
 inline __device__ Turnstile turnstile;
 inline __device__ MappedAtomics mapped_atomics;
-// Where a kernel tells the host that it has been refused an atomic.
+// Points to the word that a kernel sets to tell the host that an atomic was refused.
 inline __device__ u64* refusal;
 
 } // namespace nvshmem_detail
@@ -109,9 +114,10 @@ template <class Word> __device__ __forceinline__ long long peek(const Word* word
     return static_cast<long long>(*static_cast<const volatile Word*>(word));
 }
 
-// Waits for the turn of the lanes that are here together, and then until the proxy is within half a
-// ring of the requests that were there by then. Later ones do not count, or callers that take no
-// turns could starve it. Returns this lane's share of the places, since each may leave alone.
+// Admits the warp's active lanes through the turnstile, then waits until the proxy is at most half
+// a ring behind the requests issued so far. Later requests are ignored, or callers that skip the
+// turnstile could starve this one. A warp takes `LANES` places. Its lanes may leave separately, so
+// each is returned the number of places that it must give back.
 inline __device__ __noinline__ unsigned enter() {
     const nvshmemi_device_host_state_t& state = nvshmemi_device_state_d;
     const unsigned lanes = __activemask();
@@ -131,7 +137,8 @@ inline __device__ __noinline__ unsigned enter() {
         }
         __nanosleep(NAP_NS);
     }
-    // NVSHMEM merges the gets of a warp only if it is whole.
+    // Reconverges the lanes, because NVSHMEM coalesces a warp's gets only if all its lanes are
+    // active.
     __syncwarp(lanes);
     return is_first ? LANES + 1 - __popc(lanes) : 1;
 }
@@ -140,7 +147,7 @@ template <threadgroup_t SCOPE> __device__ __forceinline__ bool leads() {
     return nvshmemi_thread_id_in_threadgroup<SCOPE>() == 0;
 }
 
-// A group's turn, which its first thread holds.
+// A thread group's places in the turnstile. Its first thread holds them and gives them back.
 template <threadgroup_t SCOPE> struct Turn {
     unsigned places;
 
@@ -151,7 +158,8 @@ template <threadgroup_t SCOPE> struct Turn {
     }
 };
 
-// Makes a group's call. A grid in which few warps can make it needs no turns, and pays one branch.
+// Runs a group's `call` inside the turnstile. A grid too small to exceed `WARPS` skips the
+// turnstile, at the cost of one branch.
 template <threadgroup_t SCOPE = NVSHMEMI_THREADGROUP_THREAD, class Call>
 __device__ __forceinline__ auto in_turn(Call call) {
     const uint64_t blocks = uint64_t{gridDim.x} * (gridDim.y * gridDim.z);
@@ -163,8 +171,8 @@ __device__ __forceinline__ auto in_turn(Call call) {
     return call();
 }
 
-// The same for a call that ends with the group's sync. Its turn must not be held while other
-// threads of the group still need turns of their own.
+// Like `in_turn`, for a call that ends by synchronising the group. It synchronises first, so that
+// it holds no turn while waiting for threads of the group that still need turns of their own.
 template <threadgroup_t SCOPE, class Call> __device__ __forceinline__ void sync_in_turn(Call call) {
     nvshmemi_threadgroup_sync<SCOPE>();
     in_turn<SCOPE>(call);
@@ -183,8 +191,8 @@ __device__ __forceinline__ char* heap_of(int pe) {
     return reinterpret_cast<char*>(__ldg(heaps + pe));
 }
 
-// Whether all heaps are mapped, but the GPUs' atomics on them would lose updates. There is no
-// proxy.
+// Whether all heaps are mapped but GPU atomics on them would lose updates. Such a job has no proxy
+// to execute atomics either.
 __device__ __forceinline__ bool lacks_atomics() {
     return nvshmemi_device_state_d.job_connectivity == NVSHMEMI_JOB_GPU_LDST_REMOTE_ATOMICS;
 }
@@ -196,8 +204,8 @@ inline __device__ __noinline__ void refuse_atomic() {
     __trap();
 }
 
-// A store by the GPU would overtake an atomic that is still in the ring, so a fence completes
-// those.
+// Waits for the atomics counted in `mapped_atomics`. A fence calls this, because a later direct
+// store could overtake an atomic that is still in the ring.
 __device__ __forceinline__ void complete_mapped_atomics() {
     const long long sent = peek(&mapped_atomics.sent);
     if (peek(&mapped_atomics.completed) < sent) {
@@ -208,7 +216,8 @@ __device__ __forceinline__ void complete_mapped_atomics() {
     }
 }
 
-// NVSHMEM's quiet leaves its fence to the proxy's part.
+// Runs a quiet. NVSHMEM's quiet makes its memory fence only when there is a proxy, so this adds one
+// for GPUs that lack atomics, which have none.
 template <threadgroup_t SCOPE, class Quiet> __device__ __forceinline__ void quiet(Quiet call) {
     sync_in_turn<SCOPE>([=] {
         if (lacks_atomics()) {
@@ -221,8 +230,9 @@ template <threadgroup_t SCOPE, class Quiet> __device__ __forceinline__ void quie
 } // namespace nvshmem_detail
 } // namespace farput
 
-// The first fence orders the group's earlier writes before the request, for the CPU. After a call
-// that blocks, the second orders the CPU's writes before the group's later reads.
+// Wraps a call that passes a buffer to the proxy. The first fence makes the group's earlier writes
+// visible to the CPU before the request. After a blocking call, the second orders the CPU's writes
+// before the group's later reads.
 #define FARPUT_WITH_BUFFER(call, blocks)                                                           \
     template <threadgroup_t SCOPE, auto... REST, class... Arguments>                               \
     __device__ __forceinline__ void farput_##call(Arguments... arguments) {                        \
@@ -284,7 +294,7 @@ farput_nvshmemi_transfer_quiet(bool fences, int pe, nvshmemx_qp_handle_t* pairs,
 }
 #endif
 
-// NVSHMEM's barriers send their signals this way too, as NVSHMEMI_AMO_SIGNAL.
+// NVSHMEM's barriers also send their signals through this call, as NVSHMEMI_AMO_SIGNAL.
 template <class T, class... Rest>
 __device__ __forceinline__ void farput_nvshmemi_transfer_amo_nonfetch(void* target, T value, int pe,
                                                                       nvshmemi_amo_t op,
@@ -316,8 +326,8 @@ __device__ __forceinline__ void farput_nvshmemi_transfer_amo_nonfetch(void* targ
     });
 }
 
-// Orders what the CPU wrote before a variable that was waited for, before this thread's later
-// reads.
+// Runs at the end of a wait. It orders whatever the CPU wrote before the awaited variable ahead of
+// this thread's later reads.
 __device__ __forceinline__ void farput_nvshmemi_transfer_syncapi_update_mem() {
     if (nvshmemi_device_state_d.proxy == NVSHMEMI_PROXY_FULL) {
         __threadfence_system();
@@ -325,7 +335,8 @@ __device__ __forceinline__ void farput_nvshmemi_transfer_syncapi_update_mem() {
     nvshmemi_transfer_syncapi_update_mem();
 }
 
-// The same for barriers and syncs, after which a kernel would read what its cache held before.
+// Barriers and syncs wait through this call. They need that fence too, or the kernel could read
+// stale data from its cache afterwards.
 template <class T, class... Arguments>
 __device__ __forceinline__ void
 farput_nvshmemi_wait_until_greater_than_equals(Arguments... arguments) {
@@ -348,9 +359,9 @@ farput_nvshmemi_wait_until_greater_than_equals(Arguments... arguments) {
 
 #include <non_abi/device/coll/defines.cuh>
 
-// NVSHMEM sends its source to each peer in turn, and meanwhile adds to its destination. In place,
-// that is right only if all peers are served in one turn, so a larger source is first copied piece
-// by piece.
+// NVSHMEM's reduction sends the source to the peers in rounds, and accumulates into the destination
+// after each round. In place, later rounds would send partial sums. So a source too large for one
+// round is copied to a buffer and reduced from there, piece by piece.
 template <class T, rdxn_ops_t OP, threadgroup_t SCOPE>
 __device__ __forceinline__ void farput_nvshmemi_reduce_threadgroup(nvshmem_team_t team, T* to,
                                                                    const T* from, size_t count) {
@@ -379,8 +390,8 @@ __device__ __forceinline__ void farput_nvshmemi_reduce_threadgroup(nvshmem_team_
 #include <nvshmem.h>
 #include <nvshmemx.h>
 
-// NVSHMEM has no fence after a signal's fetch either, nor in 3.4.5 after its wait. Host code has
-// calls of these names too.
+// NVSHMEM also lacks that fence after fetching a signal, and in 3.4.5 after waiting for one. The
+// wrappers are `__host__` too, because the host API has calls of the same names.
 #if defined(__CUDA_ARCH__) && !defined(FARPUT_NVSHMEM_BARE)
 __host__ __device__ __forceinline__ uint64_t farput_nvshmem_signal_fetch(uint64_t* signal) {
     const uint64_t value = nvshmem_signal_fetch(signal);
@@ -403,10 +414,10 @@ __host__ __device__ __forceinline__ uint64_t farput_nvshmem_signal_wait_until(ui
 namespace farput {
 namespace nvshmem_detail {
 
-// Raised when `Needs` or `Resources` changes. src/attach/module.rs has the same in Rust.
+// Increase this when `Needs` or `Resources` changes, here and in src/attach/module.rs.
 constexpr u64 INTERFACE = 2;
 
-// Any other handle finds a null team, and its kernel faults.
+// Handles of teams that are not predefined map to null, so a kernel that uses one faults.
 constexpr int TEAM_HANDLES = 256;
 constexpr unsigned REGION_SLOTS = 4096;
 
@@ -422,7 +433,7 @@ struct Needs {
     u64 most_pes;
 };
 
-// What it has provided. All addresses are the device's.
+// What the host has provided. All addresses are device addresses.
 struct Resources {
     u64 pe;
     u64 size;
@@ -430,12 +441,12 @@ struct Resources {
     u64 heap_size;
     // For each PE, where its heap is mapped, or 0.
     u64 peers;
-    // For each team, `2 * size + 1` ints: how many members, their PEs, and then each PE's rank or
-    // -1.
+    // For each team, `2 * size + 1` ints: the member count, the members' PE numbers, and then each
+    // PE's rank in the team or -1.
     u64 teams;
     u64 sync;
     u64 tables;
-    // If `ring` is 0, every heap is device memory and is mapped, and the rest is unused.
+    // If `ring` is 0, all heaps are mapped device memory, and the next eight fields are unused.
     u64 ring;
     u64 slots;
     u64 slot_bytes;
@@ -445,15 +456,16 @@ struct Resources {
     u64 quiet_ack;
     u64 consistency_issue;
     u64 consistency_ack;
-    // These are always there.
+    // These three are provided with or without a ring.
     u64 exit_state;
     u64 exit_status;
     u64 timeout;
-    // It is 0 unless the GPUs lack atomics on each other's heaps.
+    // The word that reports a refused atomic. It is 0 unless the GPUs lack peer atomics.
     u64 refusal;
 };
 
-// What only kernels touch. The state is first, for the host to copy into the module's constant.
+// Device memory that only kernels use. `state` comes first, so that the host can copy it into the
+// module's constant.
 struct Tables {
     nvshmemi_device_host_state_t state;
     alignas(128) uint64_t issue;
@@ -488,23 +500,24 @@ __device__ inline void describe_team(const Resources& from, Tables& tables, int 
     team.team_same_mype_node = NVSHMEM_TEAM_INVALID;
     team.reduce_recexch.step1_sendto = -1;
 #if FARPUT_NVSHMEM_RELEASE >= 30800
-    // This picks the collectives that only store. The other all-to-all adds to signals.
+    // Selects the collectives that use only stores. The default all-to-all needs atomic adds.
     team.are_gpus_p2p_connected = from.refusal != 0;
 #endif
-    // A barrier waits for its number, so the first must be above zeroed memory.
+    // A barrier waits for its sequence number. These start at 1, since zeroed memory would satisfy
+    // 0.
     tables.sync_counters[2 * index] = tables.sync_counters[2 * index + 1] = 1;
     tables.handles[index] = &team;
 }
 
-// Picks the algorithms that are made of puts and barriers alone. The others count on the order in
-// which the bytes of one put arrive, which no transport promises.
+// Picks the algorithms that use only puts and barriers. The others rely on the order in which the
+// bytes of one put arrive, which no transport guarantees.
 __device__ inline void choose_algorithms(gpu_coll_env_params_t& choice) {
     choice.barrier_dissem_kval = choice.barrier_tg_dissem_kval = 2;
     choice.bcast_algo = 1;
     choice.bcast_tree_kval = 2;
     choice.fcollect_algo = FCOLLECT_ONESHOT;
     choice.reduce_scratch_size = REDUCE_SCRATCH_BYTES;
-    // With this radix, recursive exchange never fits the scratch.
+    // A radix this large never fits the scratch buffer, which disables recursive exchange.
     choice.reduce_recexch_kval = REDUCE_SCRATCH_BYTES;
     choice.reduce_maxloc_algo = 1;
 }
@@ -548,8 +561,8 @@ __device__ inline void describe(const Resources& from) {
     state.node_npes = tables.teams[NVSHMEM_TEAM_NODE_INDEX].size;
     state.pe_dist = NVSHMEMI_PE_DIST_MISC;
     state.proxy = proxied ? NVSHMEMI_PROXY_FULL : NVSHMEMI_PROXY_MINIMAL;
-    // The first leaves all atomics to the proxy: a GPU's and a CPU's on one word lose updates.
-    // The second has NVSHMEM call the functions above for every atomic, and they refuse.
+    // With a proxy, all atomics go through it, since mixing GPU and CPU atomics on one word loses
+    // updates. Without peer atomics, NVSHMEM must call the wrappers above, which refuse them.
     state.job_connectivity = proxied             ? NVSHMEMI_JOB_GPU_PROXY
                              : from.refusal != 0 ? NVSHMEMI_JOB_GPU_LDST_REMOTE_ATOMICS
                                                  : NVSHMEMI_JOB_GPU_LDST_ATOMICS;
@@ -573,7 +586,8 @@ __device__ inline void describe(const Resources& from) {
 } // namespace nvshmem_detail
 } // namespace farput
 
-// Inline, since every source file has them. For a kernel, nvcc warns that it will not inline it.
+// These are inline because every source file defines them. The pragma silences nvcc's warning that
+// it will not inline a kernel.
 #pragma nv_diagnostic push
 #pragma nv_diag_suppress 20050
 extern "C" {
@@ -609,7 +623,7 @@ inline farput_status farput_nvshmem_attach(farput_job* job, farput_nvshmem** mod
         *module = nullptr;
         return status;
     }
-    // If the runtime cannot load the kernel it stays null, and the library refuses that.
+    // If the runtime cannot load the kernel, `kernel` stays null and the open call reports it.
     cudaFunction_t kernel = nullptr;
     if (cudaSetDevice(gpu) == cudaSuccess) {
         cudaGetFuncBySymbol(&kernel, reinterpret_cast<const void*>(farput_nvshmem_describe));

@@ -9,7 +9,7 @@ use farput_gpu::cuda::{Program, Stream};
 
 use crate::Version;
 
-/// As in the header.
+/// Must equal `INTERFACE` in the header.
 const INTERFACE: u64 = 2;
 
 /// What a module needs. The header explains the fields.
@@ -63,12 +63,12 @@ pub struct Module {
     program: Program,
     needs: Needs,
     version: Version,
-    /// The address of the constant from which NVSHMEM's calls read all that they know.
+    /// The device address of the constant that holds NVSHMEM's state.
     state: u64,
     attached: bool,
 }
 
-/// The address of a variable, and what it holds.
+/// Returns the device address and the contents of a module's variable.
 fn read(program: &Program, name: &str) -> Result<(u64, Vec<u8>)> {
     let (address, len) = program.variable(name)?.ok_or(NOT_PREPARED)?;
     let mut bytes = vec![0; len];
@@ -80,8 +80,9 @@ fn read(program: &Program, name: &str) -> Result<(u64, Vec<u8>)> {
 impl Module {
     /// Checks that `program` can be attached in a job of `pes`.
     pub fn open(program: Program, pes: usize) -> Result<Self> {
-        // Attaching runs a kernel of the module's. Whoever loads one vouches for that kernel, but
-        // safe code can compile any. NVRTC cannot link NVSHMEM's device library in any case.
+        // Attaching runs one of the module's kernels. Loading a binary is unsafe, so its loader
+        // vouches for that kernel, but safe code can compile any source. Refusing source loses
+        // nothing, since NVRTC cannot link NVSHMEM's device library.
         if program.is_from_source() {
             return Err(NOT_PREPARED);
         }
@@ -131,7 +132,7 @@ impl Module {
         self.needs.table_bytes as usize
     }
 
-    /// Has the header lay out NVSHMEM's state, and makes that the module's.
+    /// Runs the header's kernel that builds NVSHMEM's state, and installs that in the module.
     ///
     /// # Safety
     ///
@@ -158,7 +159,8 @@ impl Module {
 }
 
 impl Drop for Module {
-    /// The code may stay loaded. Its kernels then fault, and never touch freed memory.
+    /// Clears NVSHMEM's state. If the code stays loaded, its kernels then fault instead of touching
+    /// freed memory.
     fn drop(&mut self) {
         if self.attached {
             let _ = self.set_state(&vec![0; self.needs.state_bytes as usize]);

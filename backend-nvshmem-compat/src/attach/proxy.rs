@@ -10,12 +10,13 @@ use farput_core::{Error, Proxy, Result, RingProxy, Step, World};
 
 use crate::{Counters, Nvshmem};
 
-/// More than any wait asks for, and far from overflowing when a kernel adds to it.
+/// A counter value that ends any wait, yet is far from overflowing when a kernel adds to it.
 const PASSED: u64 = 1 << 61;
-/// A kernel's or a peer's store may undo a release, so it is repeated.
+/// How often `release` is repeated, since a kernel's or a peer's store may undo it.
 const RELEASE_PERIOD: Duration = Duration::from_millis(50);
 
-/// What must stop a module, beside a bad request. A kernel's notice shows as [`Error::Stopped`].
+/// Any reason to stop a module, other than a bad request. A kernel's notice is returned as
+/// [`Error::Stopped`].
 #[inline]
 pub(super) fn reason_to_stop(world: &World<'_>, ring: &Ring<'_>) -> Option<Error> {
     let notice = Counters::of(ring).notice().map(|_| Error::Stopped);
@@ -31,7 +32,7 @@ pub struct StoppingProxy<'a> {
     ring: Ring<'a>,
     world: &'a World<'a>,
     cause: &'a OnceLock<Error>,
-    /// Where collectives wait, if kernels may be let out of their waits.
+    /// The words that collectives wait on. It is `None` if ending kernels' waits would be unsafe.
     sync: Option<&'a [AtomicU64]>,
     /// When the next release is due, once the proxy has stopped.
     release_at: Option<Instant>,

@@ -17,14 +17,14 @@ use super::proxy::{StoppingProxy, reason_to_stop};
 use crate::wire::{self, RING_BYTES};
 use crate::{Counters, Notice, Nvshmem, TimeoutRecord, Version};
 
-/// How many fetches and scalar gets are in flight. More wait for a slot.
+/// How many fetches and scalar gets can be in flight. Further ones wait for a free slot.
 const SLOTS: usize = 1 << 14;
-/// With each slot goes room for 32 scalars, for a warp that gets neighbouring ones.
+/// Each slot comes with room for 32 scalars, for a warp whose gets are coalesced.
 const WARP_BYTES: usize = 32 * 8;
-/// Kernels look a PE up unchecked. With this many entries on each side of PE 0's, a wrong number
-/// finds no heap, and goes to the proxy, which reports it.
+/// Kernels index the heap table by PE without a bounds check. This many entries on each side of PE
+/// 0's make a bad number find no heap, so that it goes to the proxy, which reports it.
 const NAMEABLE_PES: usize = 1 << 16;
-/// When a kernel built with `NVSHMEM_TIMEOUT_DEVICE_POLLING` reports a wait.
+/// How long a kernel built with `NVSHMEM_TIMEOUT_DEVICE_POLLING` waits before it reports a timeout.
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(10);
 
 const NO_ATOMICS: Error = Error::Unsupported {
@@ -32,7 +32,7 @@ const NO_ATOMICS: Error = Error::Unsupported {
     remedy: "set FARPUT_HEAP=host, where the proxy executes them",
 };
 
-/// Pinned memory that leaves room after a ring for the regions which 3.8.0 writes there.
+/// Allocates pinned memory, with extra room after a ring for the region records of NVSHMEM 3.8.0.
 #[derive(Clone, Debug)]
 struct RingMemory(Pinned, Version);
 
@@ -69,15 +69,15 @@ pub struct SharedState {
     platform: Arc<dyn Platform>,
     version: Version,
     queues: Queues<RingMemory, Nvshmem>,
-    /// The heap, the slots, and their room for warps: all that a request may name as local. It is
-    /// empty on a device heap.
+    /// The local memory that a request may name: the heap, the reply slots, and the buffers for
+    /// coalesced gets. It is empty on a device heap.
     buffers: Vec<Region>,
     heaps: Heaps,
     /// The heaps' addresses in device memory, with `NAMEABLE_PES` zeros before them.
     heap_table: Buffer<u64>,
-    /// Where the array in which collectives wait begins in the heap, and how many words it has.
+    /// The heap offset and the length in words of the array that collectives wait on.
     sync: (u64, usize),
-    /// Why the module has stopped. The first cause stays.
+    /// Why the module has stopped. Only the first cause is kept.
     cause: OnceLock<Error>,
 }
 
@@ -99,7 +99,7 @@ fn place_in_heap<T: Element>(world: &World<'_>, array: Slice<'_, T>) -> Result<u
 }
 
 impl SharedState {
-    /// Allocates it. `sync` is the array in which NVSHMEM's collectives wait.
+    /// Allocates the shared state. `sync` is the array that NVSHMEM's collectives wait on.
     pub fn new(
         world: &World<'_>,
         platform: &Arc<dyn Platform>,
@@ -129,8 +129,8 @@ impl SharedState {
         Ok(Self { platform, version, queues, buffers, heaps, heap_table, sync, cause })
     }
 
-    /// The consumer and the buffers for [`RingProxy::new`], and what turns that proxy into the one to
-    /// run. Only a host heap needs a proxy.
+    /// Returns the consumer and buffers for [`RingProxy::new`], and a function that wraps the
+    /// resulting proxy so that it stops on errors. Only a host heap needs a proxy.
     ///
     /// # Safety
     ///
@@ -141,7 +141,8 @@ impl SharedState {
     ) -> Result<(Consumer<'a, Nvshmem>, Buffers<'a>, impl FnOnce(Inner<'a>) -> StoppingProxy<'a>)>
     {
         let (heap, (sync_at, sync_len)) = (world.heap(), self.sync);
-        // A kernel that is let out of its waits goes on with wrong values, so it must reach no peer.
+        // A kernel whose waits are ended early continues with wrong values. That is allowed only if
+        // it has no peer's heap mapped to store them to.
         let may_release = self.heaps().iter().filter(|&&heap| heap != 0).count() == 1;
         let sync = heap.region.host.filter(|_| may_release).map(|host| -> &[AtomicU64] {
             // SAFETY: the array is in the heap, which peers and kernels too reach as atomics.
@@ -206,7 +207,7 @@ impl SharedState {
         }
     }
 
-    /// Stops the module, unless something else has already.
+    /// Stops the module, unless it has already stopped for another cause.
     pub fn stop(&self, cause: Error) {
         let _ = self.cause.set(cause);
     }

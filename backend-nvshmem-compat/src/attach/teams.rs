@@ -4,13 +4,14 @@ use farput_core::{Context, Error, Loss, Result};
 
 use crate::Version;
 
-/// The PEs that count as this one's node: those whose heaps it maps.
+/// The PEs that count as this PE's node: those whose heaps it has mapped.
 fn node(pe: Context<'_>) -> Vec<usize> {
     let on_device = pe.world().heap().region.host.is_none();
     if on_device { pe.team_world() } else { pe.team_shared() }.pes().collect()
 }
 
-/// Checks that all PEs attach alike, and returns each one's rank on its node. All PEs call it.
+/// Checks that all PEs attach with the same version and mode, and returns each PE's rank on its
+/// node. It is collective.
 pub fn agree(pe: Context<'_>, version: Version, direct: bool) -> Result<Vec<u32>> {
     type PeInfo = [u32; 5];
     let node_rank = node(pe).iter().take_while(|&&other| other != pe.pe()).count() as u32;
@@ -43,7 +44,8 @@ pub fn agree(pe: Context<'_>, version: Version, direct: bool) -> Result<Vec<u32>
     }
 }
 
-/// `Resources::teams`, in the order of NVSHMEM's handles. `peers` says whose heaps kernels reach.
+/// Builds the table for `Resources::teams`, in the order of NVSHMEM's team handles. `peers` is
+/// non-zero for each PE whose heap kernels reach directly.
 pub fn team_rows(pe: Context<'_>, node_ranks: &[u32], peers: &[u64]) -> Vec<i32> {
     let (size, node) = (pe.size(), node(pe));
     let teams: [&dyn Fn(usize) -> bool; 4] = [

@@ -1,4 +1,4 @@
-//! NVSHMEM's atomics as farput's.
+//! Translates NVSHMEM's atomics into farput's.
 
 use farput_core::queue::Ring;
 use farput_core::{
@@ -9,8 +9,8 @@ use half::f16;
 use super::reply::{Token, deliver};
 use crate::wire::{Amo, Code, mask};
 
-/// A ticket with this bit names no slot. Its other bits are the address for the old value, or 0 to
-/// drop that. Producers on the CPU use it; a kernel's tickets never count so high.
+/// Marks a ticket that holds an address for the old value (0 to discard it) instead of a slot
+/// number. Only CPU producers use it; a kernel's tickets never get this high.
 pub(super) const ADDRESSED: u64 = 1 << 55;
 
 /// The operation and its operand.
@@ -41,8 +41,8 @@ fn meaning(amo: Amo) -> Result<(AtomicOp, u64)> {
 pub(super) fn command(amo: Amo, offset: u64) -> Result<Command> {
     let (pe, value, len) = (amo.target.pe, amo.operand, amo.len);
     match amo.code {
-        // A barrier stores rising numbers to one word with no fence between them. As the signal of
-        // an empty put, none can overtake the one before.
+        // A barrier stores increasing numbers to one word with no fence between them. Sending each
+        // as the signal of an empty put keeps them in order.
         Code::Signal if len == 8 => {
             let signal = Some(Signal { offset, op: SignalOp::Set, value });
             return Ok(Action::Put { pe, offset, source: 0, len: 0, signal }.into());
@@ -63,8 +63,9 @@ pub(super) fn command(amo: Amo, offset: u64) -> Result<Command> {
     Ok(Command::new(Action::Atomic { pe, offset, atomic, result }, reply))
 }
 
-/// A 16-bit atomic, which no transport has, as compare-and-swaps of the 32-bit word around it. Its
-/// request stays at the head of the ring until one succeeds, so fences and quiets cover it.
+/// Emulates a 16-bit atomic, which no transport has, by compare-and-swap on the enclosing 32-bit
+/// word. The request stays at the head of the ring until a swap succeeds, so fences and quiets
+/// cover it.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Narrow {
     Idle,
@@ -73,7 +74,8 @@ pub(super) enum Narrow {
 }
 
 impl Narrow {
-    /// The next command for the request of `words`, and how many of those to take with it.
+    /// Returns the next command for this request, and how many ring words it consumes: none until
+    /// the last step, and then all `words`.
     #[cold]
     pub fn step(
         &mut self,
@@ -98,7 +100,7 @@ impl Narrow {
                 } else {
                     found?;
                 }
-                // Only a command consumes the request's words, so a harmless fence stands in.
+                // Ring words are consumed only with a command, so return a harmless fence.
                 return Ok(Some((Action::Fence(Peers::One(pe)).into(), words)));
             }
         };
@@ -116,7 +118,7 @@ impl Narrow {
     }
 }
 
-/// What a 16-bit variable that holds `old` holds afterwards.
+/// The value of a 16-bit variable after `amo` is applied to `old`.
 fn apply(amo: Amo, old: u64) -> Result<u64> {
     let float = |bits: u64| f16::from_bits(bits as u16);
     Ok(match meaning(amo)? {

@@ -13,8 +13,8 @@ use crate::{Counters, Version};
 
 const VERSION: Version = Version::V3_8_0;
 
-/// A slot that serves a quiet holds the position to wait for, and as its flag this bit and the index
-/// of the counter to watch.
+/// Marks the flag of a reply slot that is used for a quiet. The flag's other bits index the counter
+/// to watch, and the slot's value is the position that the counter must reach.
 const WATCHES: u64 = 1 << 62;
 
 const UNANSWERED: Error = Error::Unsupported {
@@ -123,7 +123,7 @@ unsafe impl Encode for Nvshmem {
 
     #[inline]
     fn expect(ring: &Ring<'_>, slot: usize) -> u64 {
-        // Every use of a slot is its first lap.
+        // The flag is reset on each use, so the ticket is always that of the first lap.
         ring.replies[2 * slot + 1].store(0, Relaxed);
         slot as u64
     }

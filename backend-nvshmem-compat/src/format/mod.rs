@@ -1,4 +1,4 @@
-//! The format on farput's queue engine. Its unit is one word.
+//! Implements NVSHMEM's ring format for farput's queues. A ring unit is one word.
 
 mod atomic;
 mod encode;
@@ -22,8 +22,9 @@ const MOST_PAIRS: usize = 256;
 
 /// NVSHMEM's ring format, and the state of one ring's consumer.
 ///
-/// The ring's reply slots are NVSHMEM's result slots. All queue pairs to a PE are one, so a fence or
-/// quiet for one of them covers the others too. Producers on the CPU write the newest version.
+/// The ring's reply slots are NVSHMEM's result slots. All queue pairs to a PE are treated as one,
+/// so a fence or quiet for one covers the others too. Producers on the CPU write the newest
+/// version.
 ///
 /// ```
 /// use farput_backend_nvshmem_compat::Nvshmem;
@@ -42,16 +43,16 @@ const MOST_PAIRS: usize = 256;
 pub struct Nvshmem {
     version: Version,
     heap: Heap,
-    /// Whether the producers have no way to learn that a command failed.
+    /// Set if the producers are kernels, which have no way to learn that a command failed.
     unaware: bool,
-    /// The first such failure.
+    /// The first failure that such producers could not be told of.
     failure: Option<Error>,
     quiets: Quiets,
     narrow: Narrow,
     pairs: [Pair; MOST_PAIRS],
 }
 
-/// The symmetric memory that requests' offsets count from, and stay within.
+/// The range of symmetric memory that requests' offsets are relative to, and must stay within.
 #[derive(Clone, Copy, Debug)]
 struct Heap {
     start: u64,
@@ -61,7 +62,7 @@ struct Heap {
 impl Heap {
     #[inline(always)]
     fn place(self, pe: usize, offset: u64, len: u64) -> Result<u64> {
-        // Neither has more than 48 bits.
+        // This cannot overflow, since neither number has more than 48 bits.
         let inside = offset + len <= self.len;
         let offset = self.start.wrapping_add(offset);
         if inside { Ok(offset) } else { Err(Error::NotSymmetric { pe, offset, len }) }
@@ -105,7 +106,7 @@ impl Nvshmem {
         }
     }
 
-    /// The command for the request at `index`, and how many words to take with it.
+    /// Returns the command for the request at `index`, and how many ring words it consumes.
     #[inline(always)]
     fn request(&mut self, ring: &Ring<'_>, index: u64) -> Result<Option<(Command, u64)>> {
         let (heap, start) = (self.heap, Position::in_ring(index, ring.units()));
@@ -135,7 +136,8 @@ impl Nvshmem {
                     _ => Ok(Some((atomic::command(amo, offset)?, words))),
                 };
             }
-            // Nothing is ever held back for a batch, and NVSHMEM ends one wherever it needs order.
+            // farput never batches a region's transfers, but NVSHMEM ends a region wherever it
+            // needs ordering, so a region's end acts as a fence.
             Request::Fence | Request::RegionEnd(_) => Action::Fence(Peers::All),
             Request::FencePairs(pairs) => Action::Fence(peers(pairs)),
             Request::QuietPairs(pairs) => {
@@ -164,7 +166,7 @@ fn peers(pairs: &[Pair]) -> Peers {
 
 impl Format for Nvshmem {
     const UNIT_WORDS: usize = 1;
-    /// A put with a signal takes six.
+    /// The longest fixed-size request, a put with a signal, takes six words.
     const LONGEST: usize = 8;
     const STORE_UNITS: usize = 3;
     const COUNTER_WORDS: usize = Counters::WORDS;

@@ -1,4 +1,5 @@
-//! The two kinds of quiet, and the consistency request. All positions here are in bytes.
+//! Serves quiets and consistency requests. A quiet is requested either through a counter or by an
+//! entry in the ring. All positions here are in bytes.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -8,7 +9,7 @@ use farput_core::{Action, Command, Peers};
 use super::reply::Token;
 use crate::Counters;
 
-/// How many quiets from the ring may be in flight. The ring waits behind one more.
+/// How many quiets from the ring may be in flight. A further one stalls the ring until one ends.
 const IN_RING: usize = 256;
 
 #[inline(always)]
@@ -18,12 +19,12 @@ pub(super) fn bytes(index: u64) -> u64 {
 
 #[derive(Debug, Default)]
 pub(super) struct Quiets {
-    /// The position of the quiet that is being served. Later ones wait, since on a busy ring the
-    /// newest position would never be reached.
+    /// The position that the current counter quiet must reach. Later requests wait their turn,
+    /// since on a busy ring the newest position would never be reached.
     latched: Option<u64>,
-    /// Whether the ring has been read that far.
+    /// Whether the ring has been read up to `latched`.
     due: bool,
-    /// Where the last quiet that was asked for beside the ring began. It covers all before that.
+    /// The ring position at which the last counter quiet started. It covers all earlier requests.
     begun: u64,
     /// The last consistency request that was answered.
     consistent: u64,
@@ -45,7 +46,7 @@ impl Quiets {
         self.due
     }
 
-    /// Looks at what producers have asked for, with the ring read up to `position`.
+    /// Reads the producers' request counters. The ring has been read up to `position`.
     #[inline]
     fn poll(&mut self, ring: &Ring<'_>, position: u64) {
         let counters = Counters::of(ring);
@@ -56,7 +57,8 @@ impl Quiets {
         self.due = self.latched.is_some_and(|asked| asked <= position);
         let asked = counters.word(Counters::CONSISTENCY_ISSUE).load(Acquire);
         if asked > self.consistent {
-            // Kernels are served on host heaps, where nothing that has arrived is hidden from them.
+            // The proxy serves only host heaps, where data that has arrived is already visible to
+            // kernels, so this is acknowledged at once.
             self.consistent = asked;
             counters.word(Counters::CONSISTENCY_ACK).store(asked, Release);
             ring.flush();
@@ -76,7 +78,8 @@ impl Quiets {
 
     #[inline]
     pub fn acknowledge(ring: &Ring<'_>, end: u64) {
-        // A later quiet may end first. This releases what the commands wrote to their producers.
+        // Quiets may finish out of order, so keep the maximum. The release makes what the commands
+        // wrote visible to their producers.
         Counters::of(ring).word(Counters::QUIET_ACK).fetch_max(end, Release);
     }
 
@@ -89,7 +92,7 @@ impl Quiets {
 
     pub fn end_in_ring(&mut self, ring: &Ring<'_>, start: u64) {
         self.open.retain(|&open| open != start);
-        // One that ends within its own batch is published with that batch.
+        // A quiet that ends within the batch that read it is published with that batch instead.
         if start < self.read {
             self.publish_complete(ring);
         }
@@ -102,7 +105,8 @@ impl Quiets {
         self.poll(ring, self.read);
     }
 
-    /// One counter gives space back and ends quiets in the ring, so it stops at the first of those.
+    /// `COMPLETE` both frees ring space and ends quiets in the ring, so it must not pass the first
+    /// unfinished quiet.
     #[inline]
     fn publish_complete(&self, ring: &Ring<'_>) {
         let complete = self.open.first().map_or(self.read, |&start| start.min(self.read));

@@ -1,4 +1,4 @@
-//! Whom a command's end is told to, and the result slots.
+//! Reply tokens, which say where a command's result goes, and the result slots.
 //!
 //! A slot is a value and then a flag. For the ticket on lap `n` of the slots, the flag is `2n` while
 //! the slot is free and `2n + 1` once the value is there. The producer then makes it `2n + 2`.
@@ -8,11 +8,12 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use farput_core::Result;
 use farput_core::queue::{Ring, Word, status};
 
-/// A flag with this bit holds the status code of a failure, and its value is the PE. Only producers
-/// on the CPU meet one.
+/// A flag with this bit holds a failure's status code, and the slot's value is then the PE. Only
+/// CPU producers are given one.
 const FAILED: u64 = 1 << 63;
 
-/// What travels through the proxy as a command's token. Positions are multiples of 8.
+/// Identifies a command when the proxy replies to it. Positions are multiples of 8, which leaves
+/// three bits for the variant.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Token {
     Fetch { ticket: u64 },
@@ -45,7 +46,7 @@ impl From<u64> for Token {
     }
 }
 
-/// The slot for `ticket`, and the flag that says that it is free for that ticket.
+/// Returns the slot for `ticket`, and the flag value which means that it is free for that ticket.
 #[inline]
 pub(super) fn slot<'q>(ring: &Ring<'q>, ticket: u64) -> (&'q [Word; 2], u64) {
     let slots = ring.replies.as_chunks().0;
@@ -64,7 +65,7 @@ pub(super) fn deliver(ring: &Ring<'_>, ticket: u64, outcome: Result<u64>) {
     flag.store(state, Release);
 }
 
-/// What [`deliver`] left for `ticket`, once it has.
+/// The result that [`deliver`] stored for `ticket`, or `None` if it has not yet.
 #[inline]
 pub(super) fn delivered(ring: &Ring<'_>, ticket: u64) -> Option<Result<u64>> {
     let ([value, flag], free) = slot(ring, ticket);

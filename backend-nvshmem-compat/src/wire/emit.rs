@@ -1,4 +1,4 @@
-//! From a request to words.
+//! Encodes a request as ring words.
 
 use farput_core::{Error, Result, Signal, SignalOp};
 
@@ -16,7 +16,8 @@ impl Request<'_> {
         Writer { version, store: |_| count += 1 }.request(self).map(|()| count)
     }
 
-    /// Gives `store` its words for the place `start`, in order. After an error it was given none.
+    /// Encodes the request for the ring position `start`, and passes each word to `store` in order.
+    /// On an error, `store` is never called.
     #[inline(always)]
     pub fn emit(
         &self,
@@ -41,7 +42,7 @@ fn fit(value: u64, len: usize, what: &'static str) -> Result<u64> {
     if value <= limit { Ok(value) } else { Err(Error::Limit { what, need: value, limit, remedy }) }
 }
 
-/// Makes words without their flags.
+/// Encodes a request's words, without their lap flags.
 struct Writer<S> {
     version: Version,
     store: S,
@@ -126,7 +127,7 @@ impl<S: FnMut(u64)> Writer<S> {
         Ok(())
     }
 
-    /// The two words that hold a value, its PE and its size, with byte 1 of each.
+    /// Writes the two words that hold a value, its PE and its size. `spare` fills byte 1 of each.
     #[inline(always)]
     fn scalar(&mut self, remote: Remote, value: u64, len: usize, spare: [u8; 2]) {
         (self.store)(value << 32 | (remote.pe as u64) << 16 | u64::from(spare[0]) << 8);

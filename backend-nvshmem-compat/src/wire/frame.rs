@@ -1,4 +1,4 @@
-//! Any bytes in a ring, seven to a word: NVSHMEM's `channel_bounce_buffer`.
+//! Frames arbitrary bytes in a ring, seven to a word, like NVSHMEM's `channel_bounce_buffer`.
 
 use farput_core::{Error, Result};
 
@@ -8,7 +8,7 @@ use super::{Position, Region};
 /// In a flag byte: another word follows.
 const MORE: u64 = 0x10;
 
-/// The word for up to seven bytes, less its flag.
+/// Packs up to seven bytes into a word, leaving the flag byte 0.
 fn pack(bytes: &[u8]) -> u64 {
     let mut word = [0; 8];
     word[1..=bytes.len()].copy_from_slice(bytes);
@@ -53,7 +53,7 @@ pub fn parse(
 }
 
 impl Region {
-    /// Its words, less their flags. They are a frame's, but none says that more follow.
+    /// Encodes the region like a frame, but without lap flags or continuation bits.
     pub fn to_words(self) -> [u64; Self::WORDS] {
         let mut bytes = [0; 7 * Self::WORDS];
         bytes[..8].copy_from_slice(&self.issuer.to_le_bytes());

@@ -1,4 +1,4 @@
-//! Requests and their words.
+//! NVSHMEM's requests, and their encoding as ring words.
 //!
 //! A request is a run of 64-bit words. The low byte of each is a flag that alternates with the laps
 //! of the ring, so the words may arrive in any order, and a request may straddle the ring's end.
@@ -50,7 +50,7 @@ const IN_REGION: u64 = 0x80;
 /// In an atomic's code: its type is floating-point.
 const FLOAT: u8 = 0x80;
 
-/// Where a request starts, which decides the flags of its words.
+/// The ring position at which a request starts. It determines the lap flags of the request's words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position {
     counter: u64,
@@ -58,7 +58,7 @@ pub struct Position {
 }
 
 impl Position {
-    /// After `counter` bytes have been reserved in a kernel's ring.
+    /// The position after `counter` bytes have been reserved in a kernel's ring.
     pub const fn new(counter: u64) -> Self {
         Self { counter, ring_bytes: RING_BYTES }
     }
@@ -100,9 +100,9 @@ impl Remote {
 pub struct Transfer {
     /// A put's destination, or a get's source.
     pub remote: Remote,
-    /// The address of the other end.
+    /// The local address: a put's source, or a get's destination.
     pub local: u64,
-    /// Its bytes: 48 bits.
+    /// The length in bytes, of at most 48 bits.
     pub len: u64,
     /// From 3.8.0 on, whether it belongs to a [`Region`], which is then written after the ring.
     pub in_region: bool,
@@ -167,7 +167,7 @@ impl Code {
 
     #[inline]
     fn numbered(number: u8) -> Option<Self> {
-        // 11 only divides those that fetch from the rest.
+        // NVSHMEM uses 11 only to separate the fetching codes from the rest, so skip it.
         let nth = number.checked_sub(1 + u8::from(number >= Self::Fetch as u8))?;
         Self::ALL.get(usize::from(nth)).copied().filter(|&code| code as u8 == number)
     }
@@ -216,8 +216,8 @@ impl Region {
     /// How many words one takes, of seven bytes each.
     pub const WORDS: usize = 4;
 
-    /// How far from the start of a kernel's ring the region of the transfer at `counter` lies. Each
-    /// word of the ring has such a place after the ring's end.
+    /// The offset, from the start of a kernel's ring, of the region record for the transfer at
+    /// `counter`. Each ring word has room for one record after the ring's end.
     pub const fn place(counter: u64) -> u64 {
         RING_BYTES + counter % RING_BYTES * Self::WORDS as u64
     }

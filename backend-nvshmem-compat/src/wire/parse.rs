@@ -1,4 +1,4 @@
-//! From words to a request. Reserved bits are ignored, as NVSHMEM's own proxy ignores them.
+//! Decodes ring words into a request. Reserved bits are ignored, as in NVSHMEM's own proxy.
 
 use farput_core::{Error, Result, Signal, SignalOp};
 
