@@ -22,7 +22,7 @@ FARPUT_DEVICE Status unpack(Result<u64> result, u64* value) {
     return result.status;
 }
 
-// An atomic fetches if there is somewhere to leave the `old` value.
+// The atomic fetches only if `old` is not null.
 template <u64 Op, class Word>
 FARPUT_DEVICE Status atomic_of(const Handle& handle, u64 on, u64 operand, u64 comparand, u64* old,
                                int pe) {

@@ -52,7 +52,7 @@ class Communicator {
                    grid);
     }
 
-    // `count` is that of one member's block.
+    // `count` is the number of elements in one member's block.
     template <class T>
     FARPUT_DEVICE Status reduce_scatter(T* to, const T* from, u64 count, Reduction reduction,
                                         const WholeGrid& grid = {}) const {
@@ -64,7 +64,7 @@ class Communicator {
         return run(moving(Kind::Broadcast, to, root == rank() ? from : to, bytes, root), grid);
     }
 
-    // For these two, `bytes` is that of one member's block.
+    // For these two, `bytes` is the size of one member's block.
     FARPUT_DEVICE Status all_gather(void* to, const void* from, u64 bytes,
                                     const WholeGrid& grid = {}) const {
         return run(moving(Kind::AllGather, to, from, bytes, 0), grid);

@@ -20,14 +20,14 @@ template <class Path> class BasicContext {
     FARPUT_DEVICE int pe() const { return static_cast<int>(handle_.pe); }
     FARPUT_DEVICE int size() const { return static_cast<int>(handle_.size); }
 
-    // The same context, with each wait limited to this many nanoseconds.
+    // Returns a copy of the context whose waits time out after this many nanoseconds.
     FARPUT_DEVICE BasicContext within(u64 nanoseconds) const {
         BasicContext limited = *this;
         limited.handle_.timeout_ns = nanoseconds;
         return limited;
     }
 
-    // The same context, with a fence and quiet that cover farput's own operations but not the
+    // Returns a copy of the context whose fence and quiet cover farput's own operations but not the
     // kernel's plain stores. That saves a system-scope fence.
     FARPUT_DEVICE BasicContext no_store() const {
         BasicContext faster = *this;
@@ -35,9 +35,9 @@ template <class Path> class BasicContext {
         return faster;
     }
 
-    // A context of its own: its fence and quiet cover only what went through a context with this
-    // `number`, which may be any. It keeps to one ring, so its fence never waits. The quiet of the
-    // kernel's first context covers all.
+    // Returns an independent context: its fence and quiet cover only operations on contexts with
+    // this `number`, which may be any value. It uses a single ring, so its fence never waits. A
+    // quiet on the kernel's original context covers all of them.
     FARPUT_DEVICE BasicContext context(u32 number) const {
         BasicContext own = *this;
         const u32 rings = handle_.options >> detail::RINGS_SHIFT & 0xff;
@@ -49,8 +49,9 @@ template <class Path> class BasicContext {
         return own;
     }
 
-    // The same, but each signal and atomic is delivered after all earlier puts and atomics of this
-    // `number` to its PE: this thread's, and those of threads that it has synchronised with.
+    // Like `context`, but ordered: each signal and atomic is delivered after all earlier puts and
+    // atomics with this `number` to the same PE. That covers this thread's operations, and those of
+    // threads that it has synchronised with.
     FARPUT_DEVICE BasicContext channel(u32 number) const {
         BasicContext ordered = context(number);
         ordered.handle_.options |= detail::FLAG_ORDERED;
@@ -89,7 +90,7 @@ template <class Path> class BasicContext {
                                       bytes, pe);
     }
 
-    // The same, but `from` must be left alone until a quiet.
+    // Like `put`, but `from` must not be changed until a quiet.
     template <class Group = Thread>
     FARPUT_DEVICE Status put_nbi(void* to, const void* from, u64 bytes, int pe,
                                  Group group = {}) const {
@@ -104,7 +105,7 @@ template <class Path> class BasicContext {
                                       into, bytes, pe);
     }
 
-    // The same, but `into` is valid only after a quiet.
+    // Like `get`, but `into` is valid only after a quiet.
     template <class Group = Thread>
     FARPUT_DEVICE Status get_nbi(void* into, const void* from, u64 bytes, int pe,
                                  Group group = {}) const {
@@ -120,7 +121,7 @@ template <class Path> class BasicContext {
                                             to, from, bytes, pe, signal, value);
     }
 
-    // The same, but `from` must be left alone until a quiet.
+    // Like `put_signal`, but `from` must not be changed until a quiet.
     template <class S, class Group = Thread>
     FARPUT_DEVICE Status put_signal_nbi(void* to, const void* from, u64 bytes, S* signal,
                                         SignalOp op, u64 value, int pe, Group group = {}) const {
@@ -128,15 +129,14 @@ template <class Path> class BasicContext {
                                             pe, signal, value);
     }
 
-    // The update alone. Only on a channel, or after a fence, does it follow earlier puts.
+    // Updates a signal without a put. It follows earlier puts only on a channel or after a fence.
     template <class S>
     FARPUT_DEVICE Status signal(S* signal, SignalOp op, u64 value, int pe) const {
         const bool adds = opcode_of<S>(op) == detail::OP_PUT_SIGNAL_ADD;
         return detail::signal<Path>(handle_, signal, adds, value, pe);
     }
 
-    // Copies `count` elements that lie `to_stride` and `from_stride` elements apart. Otherwise they
-    // are as `put` and `get`.
+    // Strided `put` and `get`: they copy `count` elements, with strides counted in elements.
     template <class T, class Group = Thread>
     FARPUT_DEVICE Status iput(T* to, const T* from, u64 to_stride, u64 from_stride, u64 count,
                               int pe, Group group = {}) const {
@@ -206,10 +206,11 @@ template <class Path> class BasicContext {
     // this thread's, and those of threads that it has synchronised with.
     FARPUT_DEVICE Status fence() const { return detail::fence<Path>(handle_); }
 
-    // Waits until the same operations, and gets too, are complete and visible to every PE.
+    // Waits until the operations that `fence` covers, and gets too, are complete and visible to
+    // every PE.
     FARPUT_DEVICE Status quiet() const { return detail::quiet<Path>(handle_); }
 
-    // The same for one PE's operations. It is not delayed or failed by any other PE.
+    // Like `quiet`, for operations on `pe` only. No other PE can delay it or make it fail.
     FARPUT_DEVICE Status quiet(int pe) const { return detail::quiet<Path>(handle_, pe); }
 
     // One fence or quiet for all the threads of a group.
@@ -222,8 +223,8 @@ template <class Path> class BasicContext {
         return detail::lead(group, [&] { return quiet(); });
     }
 
-    // Waits until this PE's `variable` compares so with `value`, and returns what it then held.
-    // What was put before a signal is visible afterwards.
+    // Waits until this PE's `variable` satisfies the comparison with `value`, and returns the value
+    // that it saw. Data put before a signal is visible afterwards.
     template <class T>
     FARPUT_DEVICE Result<T> wait_until(const T* variable, Compare compare,
                                        detail::Same<T> value) const {
@@ -236,15 +237,16 @@ template <class Path> class BasicContext {
         return {detail::from_bits<T>(set.found), outcome.status};
     }
 
-    // Whether this PE's `variable` compares so with `value` now. It does not look for failures.
+    // Tests the comparison once, without waiting. It does not check for failed PEs.
     template <class T>
     FARPUT_DEVICE Result<bool> test(const T* variable, Compare compare,
                                     detail::Same<T> value) const {
         return test_all(variable, 1, compare, value);
     }
 
-    // The same for `count` variables. `values` is one for all, or points to one for each. A
-    // variable is left out if its entry in `excluded` is not 0. If all are, these return at once.
+    // Wait for, or test, all of `count` variables. `values` is a single value, or a pointer to one
+    // for each variable. A variable is skipped if its entry in `excluded` is not 0. If all are
+    // skipped, these return at once.
     template <class T, class Values>
     FARPUT_DEVICE Status wait_until_all(const T* variables, u64 count, Compare compare,
                                         Values values, const int* excluded = nullptr) const {

@@ -1,4 +1,4 @@
-// One of the GPU's own atomics, chosen as the kernel runs.
+// A GPU atomic whose operation and width are chosen at run time.
 #pragma once
 
 #include "platform.hpp"

@@ -5,17 +5,17 @@
 
 namespace farput::detail {
 
-// A wait that has not ended at once.
+// The state of a wait that did not end within its first quick polls.
 struct LongWait {
     Producer producer;
     Subject subject;
     WaitTimer timer;
-    // Whether the host has a record of it.
+    // Whether the wait has been reported to the host.
     bool is_recorded;
 };
 
-// Whether a PE has dropped its job without finishing it, and nobody has acknowledged that. It may
-// have been the one to change a variable.
+// Whether a PE has dropped its job without finishing it, and nobody has acknowledged that. The wait
+// may be for a write that this PE will now never make.
 FARPUT_DEVICE bool has_new_drops(const Producer& producer) {
     u64* token = &producer.ring->polling_status;
     if (try_to_poll(token)) {
@@ -40,7 +40,7 @@ FARPUT_OUTLINED Status keep_waiting(LongWait& wait) {
             has_new_drops(wait.producer)) {
             status = Status::PeerFinished;
         }
-        // The answer may depend on a command in any ring, so each proxy is asked in turn.
+        // The awaited write may depend on a command in any ring, so check each proxy in turn.
         const auto next = static_cast<u32>(wait.producer.ring->memory.index) + 1;
         wait.producer.use_ring(next == wait.producer.rings() ? 0 : next);
         if (status == Status::Ok && !wait.is_recorded &&
@@ -64,8 +64,8 @@ FARPUT_OUTLINED Status end_wait(const LongWait& wait, Status status) {
     return status == Status::Timeout ? note_timeout(wait.producer, wait.subject.awaited) : status;
 }
 
-// Polls until `ready` says so, a PE fails or the deadline passes. `ready` is given what the host is
-// told of the wait, to keep that up to date. The clock starts after `quick_polls`.
+// Polls until `ready` returns true, a PE fails or the deadline passes. `ready` updates the
+// `Subject` that describes the wait to the host. The clock starts after `quick_polls`.
 template <class Ready> FARPUT_DEVICE Status await(Caller caller, u32 quick_polls, Ready ready) {
     FARPUT_ROLLED
     for (; quick_polls > 0; --quick_polls) {
@@ -84,9 +84,9 @@ template <class Ready> FARPUT_DEVICE Status await(Caller caller, u32 quick_polls
     }
 }
 
-// Once a wait has seen the word at `place` change, makes all that the peer put before it visible. A
-// NIC's earlier writes to device memory may show later, and a read through the NIC pushes them in.
-// Not run on hardware.
+// Call this after a wait has seen the word at `place` change, to make the peer's earlier puts
+// visible. A NIC's writes to device memory can become visible out of order, and a read through the
+// NIC flushes them. Not run on hardware.
 template <class Path> FARPUT_OUTLINED Status flush_nic_writes(Caller caller, u64 place) {
     Scalar call{producer_of(caller), target_of(caller, place, caller.state->pe), 0, 0, OP_LOAD, {}};
     const Status status = locate(call.producer, call.target, 1, 1);
@@ -109,8 +109,8 @@ FARPUT_OUTLINED Result<u64> offset_out_of_line(Caller caller, u64 address, u64 b
     return {own.offset, status};
 }
 
-// Some of this PE's variables, and what each is to be compared with. Each search says whether it is
-// over, and leaves what it has found in `found`.
+// A set of this PE's variables, and the values to compare them with. Each search method returns
+// whether its condition is met, and leaves its result in `found`.
 template <class Path, class T, class Values> struct Set {
     const Handle& handle;
     const T* variables;
@@ -119,12 +119,12 @@ template <class Path, class T, class Values> struct Set {
     Values values;
     const int* excluded;
     u64 found;
-    // The symmetric offset of the first.
+    // The symmetric offset of the first variable.
     u64 offset = 0;
 
     static constexpr u32 BATCH = 8;
 
-    // Goes on from the variable `found`.
+    // Resumes at index `found`, since the variables before it have already been seen ready.
     FARPUT_DEVICE bool all(Subject& subject) {
         while (found < count && (!includes(found) || is_ready(found, subject))) {
             ++found;
@@ -132,7 +132,7 @@ template <class Path, class T, class Values> struct Set {
         return found == count;
     }
 
-    // It starts at a place that it derives from the clock, so that no ready variable is starved.
+    // Starts at an index derived from the clock, so that no ready variable is starved.
     FARPUT_DEVICE bool any(Subject& subject) {
         // A 24-bit fraction times a count of at most 40 bits cannot overflow.
         const u64 start = (static_cast<u32>(now_ns()) * 0x9e3779b9U >> 8) * count >> 24;
@@ -176,7 +176,7 @@ template <class Path, class T, class Values> struct Set {
         return empty || found != 0;
     }
 
-    // Makes `search` once, or until it is over if `Waits`. Its value says whether it is.
+    // Runs `search` once, or if `Waits` until it succeeds. The result's value says whether it did.
     template <bool Waits, class Search> FARPUT_DEVICE Result<bool> run(Search search) {
         if (!accepts<Path>(handle)) {
             return {false, Status::WrongVersion};
@@ -194,7 +194,7 @@ template <class Path, class T, class Values> struct Set {
         }
         Status status = Status::Ok;
         if constexpr (Waits) {
-            // It is tested last, so that its load and the first poll overlap.
+            // `known` is tested only after the wait, so that its load overlaps the first poll.
             const Status known = known_stop(at<ContextState>(handle.state));
             // A poll of host memory or of a large set may take long, and the deadline must hold.
             const bool quick = all_of(inside, has(handle, FLAG_DIRECT), count <= 64);

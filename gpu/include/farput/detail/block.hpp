@@ -27,7 +27,7 @@ FARPUT_DEVICE u64 share_in_synced_block(u64 value) {
     return shared;
 }
 
-// The same at any time.
+// Like `share_in_synced_block`, but synchronises the block first.
 FARPUT_DEVICE u64 share_in_block(u64 value) {
     __syncthreads();
     return share_in_synced_block(value);

@@ -16,7 +16,7 @@ struct Part {
 template <class Group> inline constexpr u32 CREW = CREW_LANES;
 template <> inline constexpr u32 CREW<Thread> = 1;
 
-// `Fresh` is for a source that a peer or the proxy writes.
+// Set `Fresh` if a peer or the proxy writes the source, so that no stale cached data is read.
 template <bool Fresh, class Piece> FARPUT_DEVICE Piece load_piece(const Piece* from) {
     return Fresh ? load_fresh(from) : *from;
 }
@@ -104,7 +104,7 @@ FARPUT_DEVICE void copy_few(Part part, char* to, const char* from, u32 bytes) {
     }
 }
 
-// For the few bytes at a copy's ends.
+// Copies the few unaligned bytes at either end of a copy.
 template <bool Fresh>
 FARPUT_DEVICE void copy_end(Part part, char* to, const char* from, u32 bytes) {
     if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes) % 4 == 0) {
@@ -114,7 +114,7 @@ FARPUT_DEVICE void copy_end(Part part, char* to, const char* from, u32 bytes) {
     }
 }
 
-// It reads no byte outside the source.
+// Copies any length at any alignment, and reads no byte outside the source.
 template <bool Fresh, class Group>
 FARPUT_OUTLINED void copy_any(char* to, const char* from, u64 bytes) {
     const Part part{Group{}.rank(), Group{}.size()};
@@ -135,7 +135,8 @@ FARPUT_OUTLINED void copy_any(char* to, const char* from, u64 bytes) {
     }
 }
 
-// The pieces are not of the caller's types, so the compiler must not move its accesses past a copy.
+// A compiler barrier. Copies access memory through other types than the caller's, so the compiler
+// could otherwise move the caller's accesses across them.
 FARPUT_DEVICE void keep_accesses_apart() { asm volatile("" ::: "memory"); }
 
 // How many pieces a thread has in flight. Three would fill a multiprocessor's path to memory. But
@@ -144,7 +145,7 @@ FARPUT_DEVICE void keep_accesses_apart() { asm volatile("" ::: "memory"); }
 template <class Group> inline constexpr u32 DEPTH = 6;
 template <> inline constexpr u32 DEPTH<Thread> = 4;
 
-// A group that keeps only two in flight, for callers that hold many registers themselves.
+// A group that keeps only two pieces in flight, for callers that need many registers themselves.
 template <class Group> struct Lean : Group {};
 template <class Group> inline constexpr u32 DEPTH<Lean<Group>> = 2;
 template <class Group> FARPUT_DEVICE Lean<Group> lean(Group /*group*/) { return {}; }
@@ -162,7 +163,8 @@ template <bool Fresh, class Group> FARPUT_DEVICE bool has_work(Group group, u64 
                                              : before * DEPTH<Group> <= bytes;
 }
 
-// Copies whole, aligned pieces, and says whether that is what it was given.
+// Copies only if the addresses and length are multiples of 16 and the group has a full crew.
+// Returns whether it copied.
 template <bool Fresh, class Group>
 FARPUT_DEVICE bool copy_whole(Group group, char* to, const char* from, u64 bytes) {
     const u64 bits = address_of(to) | address_of(from) | bytes;
@@ -176,7 +178,7 @@ FARPUT_DEVICE bool copy_whole(Group group, char* to, const char* from, u64 bytes
     return whole;
 }
 
-// For code that is out of line itself.
+// Copies anything. It is meant for callers that are already out of line.
 template <bool Fresh, class Group>
 FARPUT_DEVICE void copy(Group group, char* to, const char* from, u64 bytes) {
     keep_accesses_apart();
@@ -186,7 +188,7 @@ FARPUT_DEVICE void copy(Group group, char* to, const char* from, u64 bytes) {
     keep_accesses_apart();
 }
 
-// For what `copy_whole` has refused. A few aligned words are copied in line.
+// Copies what `copy_whole` refused. Short copies of aligned words stay inline.
 template <bool Fresh, class Group>
 FARPUT_DEVICE void copy_rest(Group group, char* to, const char* from, u64 bytes) {
     const auto bits = static_cast<u32>(address_of(to) | address_of(from) | bytes);

@@ -17,8 +17,8 @@ FARPUT_DEVICE bool has(const Handle& handle, u32 flags) {
     return (static_cast<u32>(handle.options) & flags) != 0;
 }
 
-// Whether the kernel can use this handle. If not, it tells the host what it needs. Of another
-// version's handle, only the first two words and the report's first can be trusted.
+// Whether the kernel can use this handle. If not, it tells the host what the kernel needs. In a
+// handle of another version, only the first two words and the report's first word can be trusted.
 template <class Path> FARPUT_DEVICE bool accepts(const Handle& handle) {
     const bool same = has_version<Path>(handle);
     const bool usable = all_of(same, Path::RINGS || has(handle, FLAG_DIRECT));
@@ -29,19 +29,19 @@ template <class Path> FARPUT_DEVICE bool accepts(const Handle& handle) {
     return usable;
 }
 
-// Whether all that the kernel does to the main heap is done by the GPU itself.
+// Whether the GPU performs all operations on the main heap itself, without a proxy.
 template <class Path> FARPUT_DEVICE bool is_direct(const Handle& handle) {
     return all_of(Path::DIRECT, has_version<Path>(handle), has(handle, FLAG_DIRECT));
 }
 
-// The same, and `peer_address` works for `pe`, and the handle has none of the flags in `unless`.
+// Whether the context is direct, `peer_address` works for `pe`, and no flag in `unless` is set.
 template <class Path> FARPUT_DEVICE bool reaches(const Handle& handle, int pe, u32 unless = 0) {
     const u64 pes = SPACED_HEAPS ? handle.spaced_pes : has(handle, FLAG_DIRECT) ? handle.size : 0;
     return all_of(Path::DIRECT, has_version<Path>(handle), !has(handle, unless),
                   static_cast<u32>(pe) < static_cast<u32>(pes));
 }
 
-// The same for an atomic, which on a channel must first be put in order.
+// Like `reaches`, for an atomic. It is false on a channel, where an atomic must first be ordered.
 template <class Path> FARPUT_DEVICE bool reaches_by_atomics(const Handle& handle, int pe) {
     return SPACED_HEAPS ? all_of(Path::DIRECT, has_version<Path>(handle),
                                  static_cast<u32>(pe) < static_cast<u32>(handle.atomic_pes))
@@ -66,7 +66,7 @@ FARPUT_DEVICE bool in_heap(const Handle& handle, const void* address, u64 bytes,
                   (static_cast<u32>(address_of(address)) & (align - 1)) == 0);
 }
 
-// The heap's size is a multiple of 16, so an aligned scalar that starts in it ends there.
+// Checking the start is enough: the heap's size is a multiple of 16, and the scalar is aligned.
 FARPUT_DEVICE bool scalar_in_heap(const Handle& handle, const void* address, u32 bytes) {
     return all_of(address_of(address) - handle.heap < handle.heap_size,
                   (static_cast<u32>(address_of(address)) & (bytes - 1)) == 0);
@@ -76,18 +76,18 @@ FARPUT_DEVICE bool is_pe(const Handle& handle, int pe) {
     return static_cast<u32>(pe) < static_cast<u32>(handle.size);
 }
 
-// What names symmetric memory in a call out of line: its offset if the call is `CALL_CHECKED`, and
-// else the caller's pointer.
+// The value that identifies symmetric memory to an out-of-line call: its offset if the call is
+// `CALL_CHECKED`, and otherwise the caller's pointer.
 FARPUT_DEVICE u64 place_of(const Handle& handle, const void* address, bool checked) {
     return address_of(address) + (checked ? handle.heap_offset - handle.heap : 0);
 }
 
-// The size of an array. If that overflows, it is more than any heap has.
+// The size of an array in bytes. On overflow, the result is larger than any heap.
 FARPUT_DEVICE u64 array_bytes(u64 count, u64 size) {
     return count >> 40 == 0 ? count * size : ~0ULL;
 }
 
-// The same from the first of `count` elements that lie `stride` apart to the end of the last.
+// Like `array_bytes`, for the span of `count` elements that lie `stride` elements apart.
 FARPUT_DEVICE u64 extent(u64 count, u64 stride, u64 size) {
     const bool fits = static_cast<float>(count - 1) * static_cast<float>(stride) < 0x1p41F;
     return count == 0 ? 0 : fits ? array_bytes((count - 1) * stride + 1, size) : ~0ULL;

@@ -13,10 +13,12 @@ struct Keyed {
     FARPUT_DEVICE Keyed operator+(u64 bytes) const { return {address + bytes, key}; }
 };
 
-// What fits in one slot of the queue, behind the control and address segments and its own length.
+// The most inline data that fits in one queue slot, after the control and address segments and the
+// length field.
 constexpr u64 MOST_INLINE = 28;
 
-// A work request of up to four segments of 16 bytes, of which the first depends on its place.
+// A work request of up to four 16-byte segments. The first, the control segment, depends on the
+// entry's index in the queue.
 struct Entry {
     u64 opcode;
     u64 segments;
@@ -74,14 +76,14 @@ FARPUT_DEVICE Entry atomic_entry(u64 opcode, Keyed remote, u64 operand, u64 comp
             {big_endian(operand), big_endian(comparand), data.tail[0], data.tail[1]}};
 }
 
-// What a doorbell record holds for a count, of which the NIC takes this many bits.
+// Encodes `count` for a doorbell record, of which the NIC reads the low `bits` bits.
 FARPUT_DEVICE u64 record(u64 count, u32 bits) {
     return big_endian((count & ((1ULL << bits) - 1)) << 32);
 }
 
 enum class Outcome { Pending, Done, Failed };
 
-// What the last eight bytes of a completion's slot say of entry `index`.
+// Decodes the state of entry `index` from the last eight bytes of its completion slot.
 FARPUT_DEVICE Outcome outcome_of(u64 last_word, u64 index, u64 slots) {
     const u64 opcode = last_word >> 60;
     const bool odd_lap = (index & slots) != 0;

@@ -1,8 +1,8 @@
-// What the rest of the device header calls, to go through the NIC and not through a ring.
+// The entry points through which the other headers post to the NIC instead of a ring.
 //
-// All that goes to one PE's main heap shares one queue pair, on which `post` makes fences and
-// signals hold. An operation that the NIC lacks, or one on another segment, waits for that pair and
-// then for its own completion, so it is in order with all the rest.
+// All operations on one PE's main heap share a queue pair, on which `post` keeps fences and signals
+// in order. An operation that the NIC lacks, or one on another segment, first drains that pair and
+// then waits for its own completion, so it stays in order with the rest.
 #pragma once
 
 #include "mlx5_requests.hpp"
@@ -24,7 +24,7 @@ FARPUT_DEVICE Mlx5Queue* queue_to(const Producer& producer, u64 pe) {
     return reinterpret_cast<Mlx5Queue*>(table_of(producer) + 1) + pe;
 }
 
-// Whether it does so for `pe`. If not, nothing below may be called for that PE.
+// Whether this context posts to the NIC for `pe`. If not, nothing below may be called for that PE.
 template <class Path> FARPUT_DEVICE bool serves(const Producer& producer, u32 pe) {
     return is_on<Path>(producer) && queue_to(producer, pe)->entries != 0;
 }
@@ -37,9 +37,9 @@ FARPUT_DEVICE Pair pair_to(const Producer& producer, u32 pe) {
     return {producer, table_of(producer), queue_to(producer, pe)};
 }
 
-// The proxy builds the other 64-bit atomics from the NIC's compare-and-swap, and has the target's
-// CPU execute all 32-bit ones. So each word still has one kind of agent. `kind` is as for
-// `any_atomic`.
+// Whether the NIC executes this atomic. The proxy builds the other 64-bit atomics from the NIC's
+// compare-and-swap, and has the target's CPU execute all 32-bit ones. So NIC and CPU atomics never
+// mix on one word. `kind` is as for `any_atomic`.
 FARPUT_DEVICE bool executes(u32 kind) {
     const u32 op = kind / 2;
     return kind % 2 == 1 && (op == ATOMIC_FETCH || op == ATOMIC_ADD || op == ATOMIC_COMPARE_SWAP);
@@ -87,8 +87,8 @@ FARPUT_DEVICE bool rings_are_idle(const Producer& producer) {
     return idle;
 }
 
-// Makes the next entry of each pair wait for the entries before it, which it could otherwise pass.
-// Returns whether that is all that a fence must do, since nothing is in a ring.
+// Makes the next entry on each pair wait for the earlier ones, which it could otherwise overtake.
+// Returns true if the rings are idle, in which case the fence needs nothing more.
 FARPUT_DEVICE bool fence(const Producer& producer) {
     // Orders earlier reservations before the count, for the threads that see it rise.
     fence_device();

@@ -6,8 +6,9 @@
 
 namespace farput::detail::mlx5 {
 
-// The doorbell rings at least once in this many entries. A queue has room for these and for the
-// largest reservation, so no reservation waits for an entry that only it could ring for.
+// The doorbell is rung at least once per this many entries. A queue holds this many plus the
+// largest reservation, so a reservation never waits for entries that only its own doorbell would
+// start.
 constexpr u64 MOST_UNRUNG = 64;
 static_assert(MOST_UNRUNG + 2ULL * 64 + 2 <= MLX5_SMALLEST_WINDOW);
 
@@ -40,12 +41,12 @@ FARPUT_DEVICE u64 poll_completions(const Producer& producer, Mlx5Queue* queue, u
             return index + 1;
         }
         if (outcome == Outcome::Failed && ahead == 1) {
-            // The host reads the same completion, and says whose fault it is.
+            // The host reads the same completion, and reports the cause of the failure.
             const Status cause = status_of(acquire_host<8>(at<u64>(queue->verdict)));
             if (cause == Status::Stopped) {
                 mark_stopped(producer, cause);
             } else if (cause != Status::Ok) {
-                // So that acknowledging the lost entries acknowledges their PE's failure too.
+                // Fetches the PE's failure, so that it is acknowledged along with the lost entries.
                 fetch_proxy_status(producer);
             }
             store_device(&queue->broken, static_cast<u64>(cause));
@@ -110,9 +111,9 @@ FARPUT_OUTLINED Status wait_for_turn(const Producer& producer, const Mlx5Queue* 
     return Status::Ok;
 }
 
-// Ends the turn of the entries from `first` to `end`, the last of which begins with `control`.
-// Ringing costs two fences during which nobody else can take a turn, so it is left to the next in
-// line if there is one.
+// Publishes the entries from `first` to `end`, and lets the next reservation proceed. `control` is
+// the last entry's first word. Ringing the doorbell costs two fences and blocks other publishers,
+// so it is left to the next reservation if there is one.
 FARPUT_DEVICE void publish(Mlx5Queue* queue, u64 first, u64 end, u64 control) {
     if (load_device(&queue->reserved) == end || first / MOST_UNRUNG != end / MOST_UNRUNG) {
         const u64 rung = load_device(&queue->doorbells);
@@ -127,18 +128,19 @@ FARPUT_DEVICE void publish(Mlx5Queue* queue, u64 first, u64 end, u64 control) {
     store_device(&queue->published, end);
 }
 
-// Word 0 takes the results that nobody wants.
+// The address of a result word. Word 0 receives the results that nobody reads.
 FARPUT_DEVICE Keyed result(const Pair& pair, u64 word) {
     return {pair.table->results_address + 8 * word, pair.table->results_key};
 }
 
-// Posts `count` entries: one, or a put and its signal. Returns the index after them. The lanes that
-// are here together for one pair reserve with one atomic, and ring at most once. All their first
-// entries come before all their second ones.
+// Posts `count` entries: one, or a put and its signal. Returns the index after them. Converged
+// lanes that post to the same pair reserve with one atomic, and ring the doorbell at most once. All
+// their first entries come before all their second ones.
 //
-// The fence flag holds an entry back until earlier reads and atomics have ended. Under adaptive
-// routing it could still pass earlier writes, so a read goes first, which the target executes after
-// those. That is done after a fence, and between the puts and signals that set.
+// The NIC's fence flag delays an entry until earlier reads and atomics have completed. With
+// adaptive routing the entry could still overtake earlier writes, so a read is posted first, which
+// the target executes after those writes. That is done after a fence, and between a put and a
+// signal that sets.
 FARPUT_OUTLINED Result<u64> post(const Pair& pair, u32 count, const Entry* entries) {
     const Producer& producer = pair.producer;
     Mlx5Queue* queue = pair.queue;

@@ -1,4 +1,5 @@
-// Operations on one PE's heap as work requests. Places there are counted from the heap's start.
+// Turns operations on one PE's heap into work requests. `within` is an offset from the heap's
+// start.
 #pragma once
 
 #include "mlx5_queue.hpp"
@@ -40,8 +41,8 @@ FARPUT_OUTLINED Status post_store(const Pair& pair, u64 within, u64 value, u64 b
     return started(post(pair, 1, &entry));
 }
 
-// A read of `operand` bytes, or an atomic. Unless `word` is 0, it waits for what lands in that
-// word.
+// A read of `operand` bytes, or an atomic. Unless `word` is 0, it waits for the value to arrive in
+// that result word.
 FARPUT_OUTLINED Result<u64> post_fetch(const Pair& pair, u64 opcode, u64 within, u64 operand,
                                        u64 comparand, u64 word) {
     const Keyed from = remote(pair, within);
@@ -87,7 +88,7 @@ FARPUT_OUTLINED Status post_copy(const Pair& pair, u64 within, Keyed local, u64 
 FARPUT_OUTLINED Status drain(const Pair& pair) {
     const Status status = finished(pair, {load_device(&pair.queue->reserved), Status::Ok});
     if (status != Status::Ok) {
-        // That operation is lost too, which the next quiet must report.
+        // The proxy's operation is lost too. Counting it makes the next quiet report that.
         add_device(&pair.queue->reserved, 1);
     }
     return status;

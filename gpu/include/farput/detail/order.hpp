@@ -22,8 +22,8 @@ FARPUT_DEVICE void release_stores(const Producer& producer) {
 
 constexpr u64 STATUS_PERIOD_NS = 20000000;
 
-// A quiet that found its rings complete has not read the proxy's status, yet direct stores may have
-// gone to a dead peer. So one such quiet in each period reads it.
+// A quiet that finds its rings complete does not read the proxy's status, so it would miss direct
+// stores to a dead peer. This makes one such quiet in each period read the status.
 FARPUT_OUTLINED Status fetch_status_if_due(const Producer& producer) {
     if (now_ns() >= load_device(&producer.state->status_due_ns) &&
         try_to_poll(&producer.ring->polling_status)) {
@@ -46,11 +46,12 @@ FARPUT_DEVICE Status post_marker(const Producer& producer, const Cell& cell) {
     return end.status;
 }
 
-// How many commands the copy of `completed` may lag by before a lone thread refreshes it.
+// How far the device's copy of `completed` may lag, in commands, before a thread that waits alone
+// refreshes it.
 constexpr u64 LONE_LAG = 8;
 
-// Completes every command that any thread has reserved so far. With `shares`, other threads learn
-// of that too, and need not ask the proxy again.
+// Completes every command that any thread has reserved so far. With `shares`, it publishes that
+// progress, so other threads need not ask the proxy again.
 template <class Path> FARPUT_OUTLINED Status complete_rings(Caller caller, bool shares) {
     struct {
         Producer each;
@@ -108,15 +109,15 @@ template <class Path> FARPUT_OUTLINED Status complete_rings(Caller caller, bool 
     return now.heard || now.outcome != Status::Ok ? now.outcome : fetch_status_if_due(each);
 }
 
-// The same for a caller whose next commands depend on these, so that a timeout stops the context.
-// Another peer's failure is for a quiet to report.
+// Like `complete_rings`, for a caller whose next commands depend on the earlier ones, so a timeout
+// stops the context. A peer's failure is left for a quiet to report.
 template <class Path> FARPUT_DEVICE Status complete_before_next(const Producer& producer) {
     const Status status = stop_on_timeout(producer, complete_rings<Path>(producer.caller(), true));
     return status == Status::PeerFailed ? Status::Ok : status;
 }
 
-// The usual quiet of a thread that is alone on the one ring of an eager proxy. Every instruction
-// here adds to the latency of the proxy path. Returns false if it has not seen all complete.
+// The fast path of a quiet: one thread, one ring and an eager proxy. Every instruction here adds to
+// the latency of the proxy path. Returns false unless it saw all commands complete.
 FARPUT_DEVICE bool quiet_alone(const Producer& producer) {
     constexpr u32 POLLS = 4;
     RingState* ring = producer.ring;
@@ -127,7 +128,7 @@ FARPUT_DEVICE bool quiet_alone(const Producer& producer) {
                           load_device(&producer.state->stopped) |
                           load_cached(&producer.state->has_device_segment);
     const u64 known = load_device(&ring->completed) >> 1;
-    // A warp's other lanes, or a grid's, must not all cross the bus.
+    // Leaves other cases to the slow path, so that many threads do not all poll across the bus.
     if (obstacles != 0 || known >= end ||
         (end > known + LONE_LAG && !try_to_poll(&ring->polling_completed))) {
         return false;
@@ -177,7 +178,7 @@ FARPUT_DEVICE bool quiet_directly(const Handle& handle) {
     return all_of(slow_path_bits == 0, now < status_due_ns);
 }
 
-// For the call that follows a try of the direct path, if there was one.
+// The `Caller` for a slow path. It records that a direct context has already made its fence.
 template <class Path> FARPUT_DEVICE Caller after_direct_fence(const Handle& handle) {
     return caller_of(handle, is_direct<Path>(handle) ? CALL_FENCED : 0);
 }
@@ -200,7 +201,7 @@ template <class Wire> FARPUT_OUTLINED Result<u64> ask_about_pe(const Producer& p
         return posted.ok() ? Wire{producer}.answer(held_slot, OP_QUIET) : posted;
     });
     if (reply.status == Status::PeerFailed) {
-        // The caller may acknowledge the failure next, which takes the proxy's count of them.
+        // The caller may acknowledge the failure next, which needs the proxy's count of failures.
         fetch_proxy_status(producer);
     }
     return reply;
@@ -250,11 +251,11 @@ FARPUT_DEVICE Status fence_one_ring(const Producer& producer, u32 pe, bool one) 
     const bool direct = has_device_segment(producer);
     release_stores(producer);
     if (direct) {
-        // Later stores to a direct segment look at no ring, so this one is emptied now.
+        // Later stores to a direct segment check no ring, so this ring is drained now.
         return complete_before_next<Path>(producer);
     }
     if (producer.has(FLAG_EAGER)) {
-        // An eager proxy does commands in order, so only direct stores need to know of the fence.
+        // An eager proxy executes commands in order, so only direct stores must wait for the fence.
         const Status known = stopped(producer);
         raise_device(&producer.ring->fenced, load_device(&producer.ring->write_index));
         return known;
@@ -263,7 +264,7 @@ FARPUT_DEVICE Status fence_one_ring(const Producer& producer, u32 pe, bool one) 
                                                                 {OP_FENCE, pe, 0, one ? 1U : 0U});
 }
 
-// The fence of a direct context. Its later stores look at no ring, so any that has data is emptied.
+// The fence of a direct context. Its later stores check no ring, so used rings are drained now.
 template <class Path> FARPUT_DEVICE Status fence_directly(const Producer& producer) {
     release_stores(producer);
     const bool used =
@@ -302,7 +303,7 @@ template <class Path> FARPUT_DEVICE Status fence(const Handle& handle) {
                                  : Status::WrongVersion;
 }
 
-// On a channel, puts the signal or atomic that comes next behind all that has gone to its PE.
+// On a channel, orders the next signal or atomic after all earlier operations on its PE.
 template <class Path>
 FARPUT_DEVICE Status keep_order(const Producer& producer, const Target& next) {
     if (!producer.has(FLAG_ORDERED)) {
@@ -317,7 +318,7 @@ FARPUT_DEVICE Status keep_order(const Producer& producer, const Target& next) {
         return Status::Ok;
     }
     if (producer.has(FLAG_EAGER) && next.has(FLAG_ON_HOST)) {
-        // It will go through the channel's ring, which an eager proxy does in order.
+        // The operation will go through the channel's ring, which an eager proxy executes in order.
         release_stores(producer);
         return Status::Ok;
     }
@@ -346,7 +347,7 @@ template <class Path> FARPUT_DEVICE Status wait_for_fence(const Producer& produc
             ? Status::Ok
             : post_marker<typename Path::Wire, &RingState::asked>(producer, {OP_QUIET, 0, 0, 0});
     status = status == Status::Ok ? poll_for_completion(producer, wait) : status;
-    // Another peer's failure is for a quiet to report.
+    // A peer's failure is left for a quiet to report.
     return status == Status::Ok ? stopped(producer) : stop_on_timeout(producer, status);
 }
 

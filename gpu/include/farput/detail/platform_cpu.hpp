@@ -129,7 +129,7 @@ inline unsigned short float_to_half(float value) {
     if (std::isnan(value)) {
         return 0x7fff;
     }
-    // What is larger rounds to this, which has the bits of infinity.
+    // Larger values are clamped to 65536, which encodes as infinity.
     const float size = std::min(std::fabs(value), 65536.0F);
     const int exponent = std::max(std::ilogb(size), -14);
     const long bits = ((exponent + 14L) << 10) + std::lrint(std::ldexp(size, 10 - exponent));
@@ -144,10 +144,10 @@ inline u64 now_ns() {
 inline void sleep_ns(u32 /*nanoseconds*/) { std::this_thread::yield(); }
 inline void spin_cycles(u32 /*cycles*/) {}
 
-// The proxy may need this very core.
+// Yields, because the proxy may be waiting to run on this core.
 inline void between_polls(u32 /*polls*/) { std::this_thread::yield(); }
 
-// Threads are numbered as they come, unless they set this.
+// Threads are numbered in the order of their first call, unless they set this themselves.
 inline u32& block_number() {
     static u64 threads = 0;
     thread_local u32 number = static_cast<u32>(add_device(&threads, 1));

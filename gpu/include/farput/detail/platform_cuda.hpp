@@ -23,8 +23,8 @@ FARPUT_DEVICE u64 load_device(const u64* word) {
     return value;
 }
 
-// It may come from this multiprocessor's cache: it shows what this block has stored, and what other
-// threads did before they synchronised with it.
+// A load that may hit this multiprocessor's cache. It still sees this block's stores, and what
+// other threads stored before they synchronised with it.
 FARPUT_DEVICE u64 load_cached(const u64* word) {
     u64 value;
     asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
@@ -41,15 +41,15 @@ FARPUT_DEVICE void store_device(u64* word, u64 value) {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-// Spares an access the code for shared and local memory. A cast by `__cvta_global_to_generic` would
-// do the same, but can send the compiler of CUDA 13.0 into an endless loop.
+// Tells the compiler that `address` is in global memory, so it emits no code for shared or local
+// memory. `__cvta_global_to_generic` would too, but can hang the compiler of CUDA 13.0.
 template <class T> FARPUT_DEVICE T* global(T* address) {
     __builtin_assume(__isGlobal(address));
     return address;
 }
 
-// Gives `result` the old value of an atomic. `kind` is the register's letter. CUDA's own atomics
-// would test where their word is, and make the thread wait for the answer.
+// An atomic that leaves the old value in `result`. `kind` is the asm constraint letter. CUDA's own
+// atomics would first test the word's address space, which stalls the thread.
 #define FARPUT_ATOMIC(instruction, kind, result, word, operand)                                    \
     asm volatile("atom.relaxed." instruction " %0, [%1], %2;"                                      \
                  : "=" kind(result)                                                                \
@@ -80,7 +80,7 @@ template <unsigned Bytes> FARPUT_DEVICE u64 acquire_host(const void* address) {
     return value;
 }
 
-// The same with no order, so that several can be in flight.
+// Like `acquire_host`, but relaxed, so that several loads can be in flight.
 template <unsigned Bytes> FARPUT_DEVICE u64 load_host(const void* address) {
     u64 value;
     asm volatile("ld.relaxed.sys.global.u%2 %0, [%1];"
@@ -95,7 +95,7 @@ template <unsigned Bytes> FARPUT_DEVICE void store_host(void* address, u64 value
                  : "memory");
 }
 
-// The same if it is `wanted`, with no branch.
+// A `store_host` that is predicated on `wanted`, and so needs no branch.
 template <unsigned Bytes> FARPUT_DEVICE void store_host_if(bool wanted, void* address, u64 value) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.relaxed.sys.global.u%3 [%0], %1; }"
                  :
@@ -103,7 +103,7 @@ template <unsigned Bytes> FARPUT_DEVICE void store_host_if(bool wanted, void* ad
                  : "memory");
 }
 
-// Keeps the compiler from mixing a sum that a loop does not change with terms that it does.
+// Hides a value from the optimiser, so that a loop-invariant sum is not merged with varying terms.
 FARPUT_DEVICE u64 opaque(u64 value) {
     asm("" : "+l"(value));
     return value;
@@ -133,16 +133,16 @@ FARPUT_DEVICE void acquire_pair(const u64* pair, u64& first, u64& second) {
 // ones, for the CPU and for other GPUs.
 FARPUT_DEVICE void fence_system() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
-// The same for this GPU's threads alone.
+// Like `fence_system`, but only for this GPU's threads.
 FARPUT_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// How many neighbouring threads' accesses become one.
+// How many neighbouring threads' accesses are coalesced into one.
 constexpr u32 CREW_LANES = 32;
 
 // The widest piece of a copy.
 using Wide = uint4;
 
-// A load that no earlier read of the same address can make stale.
+// A load that bypasses the cache, so it never returns a stale value from an earlier read.
 template <class T> FARPUT_DEVICE T load_fresh(const T* address) { return __ldcv(address); }
 
 // An atomic of the GPU's own, on device memory. `Word` is `u32` or `u64`.
@@ -186,7 +186,7 @@ FARPUT_DEVICE Word atomic_direct(Word* word, Word operand, Word comparand) {
 #undef FARPUT_OF_ITS_WIDTH
 #undef FARPUT_ATOMIC
 
-// An add that nobody waits for. A thread waits even for an atomic whose result it does not use.
+// An atomic add that does not stall. With `atom`, a thread waits even if it ignores the result.
 template <class Word> FARPUT_DEVICE void add_direct(Word* word, Word operand) {
     if constexpr (sizeof(Word) == 8) {
         asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(operand)
@@ -232,8 +232,8 @@ FARPUT_DEVICE void spin_cycles(u32 cycles) {
     }
 }
 
-// A lane that only spins can starve the rest of its warp, one of whom may hold the very place in
-// the ring that it is waiting behind. A short sleep lets them run.
+// A spinning lane can starve the rest of its warp, and one of those lanes may hold the ring entry
+// that it is waiting for. A short sleep lets them run.
 FARPUT_DEVICE void between_polls(u32 polls) {
     if (polls > 2) {
         sleep_ns(32);
@@ -256,18 +256,18 @@ struct Lanes {
         return here.is_one() ? here : Lanes{__match_any_sync(here.mask, key)};
     }
 
-    // A lane that is alone skips the slow instructions by which lanes talk.
+    // Whether this lane is alone, in which case it can skip the slow warp-wide instructions.
     FARPUT_DEVICE bool is_one() const { return (mask & (mask - 1)) == 0; }
 
-    // Calls `body` with those. Lanes with other keys cannot hold it up.
+    // Calls `body` with the lanes that pass the same key. Lanes with other keys cannot block it.
     template <class Body> static FARPUT_DEVICE auto together(u64 key, Body body) {
         return body(with(key));
     }
 
-    // Whether it holds for this lane, or for one that it is in lockstep with.
+    // Whether `holds` is true for this lane, or for any lane that runs in lockstep with it.
     static FARPUT_DEVICE bool any(bool holds) { return holds; }
 
-    // All that this thread's warp has.
+    // All lanes of this thread's warp.
     static FARPUT_DEVICE Lanes all() {
         const u32 count = block_size() - (thread_in_block() & ~31U);
         return {count >= 32 ? ~0U : (1U << count) - 1};
@@ -282,7 +282,7 @@ struct Lanes {
     FARPUT_DEVICE u32 size() const { return __popc(mask); }
     FARPUT_DEVICE void sync() const { __syncwarp(mask); }
 
-    // Whether it holds for any of them.
+    // Whether `holds` is true for any of these lanes.
     FARPUT_DEVICE bool vote(bool holds) const { return __any_sync(mask, holds ? 1 : 0) != 0; }
 
     // The value of the lane with rank 0.

@@ -5,7 +5,7 @@
 // another branch do not run. So no lane may wait for what another lane of its wavefront holds.
 #pragma once
 
-// hipRTC declares all of this by itself, and may have no such file.
+// hipRTC predeclares the HIP runtime, and may not have its header.
 #ifndef __HIPCC_RTC__
 #include <hip/hip_runtime.h>
 #endif
@@ -91,7 +91,7 @@ FARPUT_DEVICE void load_pair(const u64* pair, u64& first, u64& second) {
 
 FARPUT_DEVICE void acquire_pair(const u64* pair, u64& first, u64& second) {
     load_pair(pair, first, second);
-    // Orders them before this thread's later reads of what the proxy wrote.
+    // Orders these loads before this thread's later reads of what the proxy wrote.
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
@@ -102,7 +102,7 @@ constexpr u32 CREW_LANES = 32;
 
 using Wide = u32 __attribute__((ext_vector_type(4)));
 
-// A volatile load passes the compute unit's cache.
+// A volatile load bypasses the compute unit's cache.
 template <class T> FARPUT_DEVICE T load_fresh(const T* address) {
     return *static_cast<const volatile T*>(address);
 }
@@ -114,7 +114,8 @@ FARPUT_DEVICE void copy_bits(void* to, const void* from, u64 bytes) {
 }
 
 // PCIe carries only add, swap and compare-and-swap, and the hardware's float add is not valid on
-// fine-grained memory. The rest are loops, in each round of which some lane succeeds.
+// fine-grained memory. The other atomics are compare-and-swap loops, in which some lane succeeds in
+// every round.
 template <u64 Op, class Word>
 FARPUT_DEVICE Word atomic_direct(Word* word, Word operand, Word comparand) {
     const auto exchange = [=](Word& expected, Word value) {
@@ -219,7 +220,7 @@ struct Lanes {
     FARPUT_DEVICE u32 rank() const { return __popcll(mask & ((1ULL << __lane_id()) - 1)); }
     FARPUT_DEVICE u32 size() const { return __popcll(mask); }
 
-    // The lanes are together already. This keeps the compiler from moving their accesses across.
+    // The lanes already run in lockstep, so this only stops the compiler from reordering accesses.
     FARPUT_DEVICE void sync() const {
         __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
         __builtin_amdgcn_wave_barrier();

@@ -11,11 +11,11 @@ namespace farput::detail {
 
 constexpr u32 SEGMENT_FLAGS = FLAG_ON_HOST | FLAG_DIRECT | FLAG_NO_ATOMICS;
 
-// Flags for one call, beside those of its handle. The first says that its PE is good and that its
-// symmetric arguments are within the main heap.
+// Flags for one call, in addition to the handle's. `CALL_CHECKED` means that the call's PE is valid
+// and its symmetric arguments are within the main heap.
 constexpr u32 CALL_CHECKED = 1 << 8;
 constexpr u32 CALL_LOCAL_IN_HEAP = 1 << 9;
-// Its local buffer must be free on return.
+// The call's local buffer must be reusable on return.
 constexpr u32 CALL_BLOCKS = 1 << 10;
 // The thread has just made a system fence.
 constexpr u32 CALL_FENCED = 1 << 11;
@@ -28,7 +28,7 @@ constexpr u64 HAS_FAILURES = 2;
 // A context whose main heap is direct has sent data through a ring, to another segment.
 constexpr u64 HAS_USED_RINGS = 4;
 
-// What a call out of line is given of its handle.
+// The fields of a handle that an out-of-line call receives.
 struct Caller {
     ContextState* state;
     u64 timeout_ns;
@@ -74,7 +74,8 @@ struct Producer {
     }
 };
 
-// A block keeps to one ring, so its commands stay in order.
+// Chooses the calling thread's ring. A block always uses the same one, so its commands stay in
+// order.
 FARPUT_DEVICE Producer producer_of(Caller caller) {
     const Producer any{caller.state, nullptr, caller.timeout_ns, caller.options};
     const u32 rings = any.rings();
@@ -100,7 +101,8 @@ FARPUT_DEVICE void set_slow_path_bit(ContextState* state, u64 bit) {
     }
 }
 
-// Makes every thread's waits end. Returns whether this is the first time.
+// Marks the context as stopped, which ends every thread's waits. Returns whether this call was
+// first.
 FARPUT_DEVICE bool mark_stopped(const Producer& producer, Status cause) {
     const bool first = (or_device(&producer.state->slow_path_bits, HAS_STOPPED) & HAS_STOPPED) == 0;
     // A later thread stores its own cause if the first has not yet, so that none returns while the
@@ -146,7 +148,7 @@ FARPUT_DEVICE Status stop_on_timeout(const Producer& producer, Status status) {
 // Tells the host of a timeout that stopped nothing, in case the kernel ignores its status.
 FARPUT_OUTLINED Status note_timeout(const Producer& producer, u64 awaited) {
     store_host<8>(&producer.report()->timeout_ns, producer.timeout_ns);
-    // Orders the length before the mark, for the host.
+    // Orders `timeout_ns` before `awaited`, for the host.
     fence_system();
     store_host<8>(&producer.report()->awaited, awaited);
     return Status::Timeout;

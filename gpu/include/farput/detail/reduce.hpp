@@ -17,7 +17,7 @@ template <> struct Stored<__half> : Identity<Half> {};
 template <> struct Stored<__nv_bfloat16> : Identity<Bfloat16> {};
 #endif
 
-// The type in which it computes, and the way there and back.
+// The type in which a reduction of `T` computes, with conversions to and from it.
 template <class T> struct Arithmetic {
     using Type = T;
     static FARPUT_DEVICE T widen(T value) { return value; }
@@ -31,7 +31,7 @@ template <class T> struct InFloats {
 template <> struct Arithmetic<Half> : InFloats<Half> {};
 template <> struct Arithmetic<Bfloat16> : InFloats<Bfloat16> {};
 
-// How a kernel that serves every type is told of `T`.
+// The `ElementType` number of `T`, for kernels that choose the type at run time.
 template <class T> struct TypeOf {
     static_assert(sizeof(T) <= 8, "a kernel reduces numbers of up to 8 bytes");
     static constexpr u32 WIDTH = LOG2<sizeof(T)>;
@@ -50,7 +50,7 @@ template <class T> constexpr u64 ELEMENT_TYPE = TypeOf<typename Stored<T>::Type>
 
 template <class T> FARPUT_DEVICE T apply(Reduction reduction, T one, T other) {
     if (reduction == Reduction::Max || reduction == Reduction::Min) {
-        // A NaN is passed over unless all are, as on the host.
+        // NaNs are ignored unless all values are NaN, as on the host.
         const bool is_nan = IS_FLOAT<T> && one != one;
         return is_nan || (reduction == Reduction::Max ? other > one : other < one) ? other : one;
     }
@@ -72,9 +72,9 @@ template <class T> FARPUT_DEVICE T apply(Reduction reduction, T one, T other) {
 struct Pieces {
     // The segment's table, from the first member's entry on, or null.
     const u64* parts;
-    // From the start of each part, or else the buffer's address.
+    // An offset into each member's part or, if `parts` is null, the staging buffer's address.
     u64 start;
-    // From one member's entry, or piece, to the next.
+    // The distance between consecutive members' entries in `parts`, or pieces in the buffer.
     int step;
     u32 members;
 
@@ -84,7 +84,7 @@ struct Pieces {
     }
 };
 
-// Does the bytes from `first` to `end`, each thread one `Piece` at a time.
+// Reduces the bytes from `first` to `end`. Each thread handles one `Piece` at a time.
 template <class T, class Piece>
 FARPUT_DEVICE void combine_by(Part part, T* to, const Pieces& pieces, u64 first, u64 end,
                               Reduction reduction) {

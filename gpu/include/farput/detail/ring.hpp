@@ -13,7 +13,7 @@ FARPUT_DEVICE Result<u64> reserve(const Producer& producer, u32 units, Write wri
     const ContextState* state = producer.state;
     return Lanes::together(address_of(ring) + units, [&](Lanes lanes) {
         const u32 all = units * lanes.size();
-        // These are tested only after the atomic, so that all four share one trip to the cache.
+        // These loads are tested only after the atomic, so that all four accesses overlap.
         const u64 read = load_device(&ring->read_index);
         const u64 capacity = load_cached(&ring->memory.capacity);
         const Status known = status_of(load_device(&state->stopped));
@@ -36,7 +36,7 @@ FARPUT_DEVICE Result<u64> reserve(const Producer& producer, u32 units, Write wri
     });
 }
 
-// Takes a slot, or gives the token 0.
+// Tries to lock a slot. The token is 0 if the slot is in use.
 FARPUT_DEVICE HeldSlot try_slot(const Producer& producer, u32 slot) {
     const u64 lock = or_device(producer.ring->locks + slot, 1);
     const u64 generation = lock >> 1 == LAST_GENERATION ? 1 : (lock >> 1) + 1;
@@ -106,7 +106,7 @@ FARPUT_DEVICE u64 staging_of(const Producer& producer, HeldSlot held_slot) {
     return global(producer.ring)->memory.staging + (held_slot.slot() - REPLY_SLOTS) * STAGING_BYTES;
 }
 
-// Whether all that has been reserved is known to be complete, without a trip across the bus.
+// Whether all reserved commands are known to be complete. It reads only device memory.
 FARPUT_DEVICE bool is_complete(const RingState* ring) {
     const u64 end = load_device(&ring->write_index);
     return acquire_device(&ring->completed) >> 1 >= end;

@@ -8,8 +8,8 @@ namespace farput::detail {
 
 template <unsigned Bytes> constexpr u32 LOG2 = Bytes == 8 ? 3 : Bytes / 2;
 
-// The kinds of scalar call. Each has its own code out of line, so that a kernel holds only what it
-// uses. An update is a signal, or an atomic that returns nothing.
+// The kinds of scalar call. Each has its own out-of-line code, so a kernel contains only the kinds
+// that it uses. An update is a signal, or an atomic that returns nothing.
 enum class Access { Store, Update, Load, Fetch };
 
 // A scalar call out of line. `opcode` is that of its command in a ring.
@@ -24,7 +24,7 @@ struct Scalar {
     FARPUT_DEVICE bool is_atomic() const { return opcode >= OP_ATOMIC; }
     FARPUT_DEVICE bool is_load() const { return opcode >= OP_LOAD && !is_atomic(); }
 
-    // Of an atomic, as for `any_atomic`.
+    // An atomic's operation and width, encoded as for `any_atomic`.
     FARPUT_DEVICE u32 kind() const { return opcode % 16; }
 
     FARPUT_DEVICE u32 bytes() const {
@@ -56,7 +56,7 @@ template <class Wire, Access Kind> FARPUT_DEVICE Result<u64> by_ring(const Scala
     }
 }
 
-// The GPU's own load, store or atomic, chosen as the kernel runs.
+// Performs the load, store or atomic on mapped memory, choosing the instruction at run time.
 template <Access Kind> FARPUT_OUTLINED u64 access_mapped(const Scalar& call) {
     char* address = call.target.mapped();
     if (Kind == Access::Fetch || (Kind == Access::Update && call.is_atomic())) {
@@ -103,7 +103,7 @@ template <class Path> FARPUT_OUTLINED Result<u64> by_nic(Scalar& call) {
         return {0, drained};
     }
     if (call.is_atomic()) {
-        // Its reply tells that it is complete, and whether it was lost.
+        // Sent as a fetch, because the reply says when it is complete and whether it was lost.
         call.opcode = OP_LONG_ATOMIC + call.kind();
         return by_ring<Wire, Access::Fetch>(call);
     }
@@ -118,18 +118,17 @@ template <class Path> FARPUT_OUTLINED Result<u64> by_nic(Scalar& call) {
 // atomics go to the proxy: the GPU's atomics on a word lose the updates of a CPU or a NIC.
 FARPUT_DEVICE bool goes_directly(const Scalar& call) {
     const Target& target = call.target;
-    // A scalar reaches even a mapped host heap sooner through the ring, where its warp's are one
-    // burst.
+    // Even for a mapped host heap the ring is faster, since a warp's scalars travel as one burst.
     const bool allowed =
         target.has(FLAG_DIRECT) ||
         (!call.is_atomic() && !(target.has(FLAG_ON_HOST) && call.producer.has(FLAG_ON_HOST)));
-    // A store that a fence holds back can follow that fence through the ring.
+    // A store that must wait for a fence goes through the ring instead, behind that fence.
     return allowed && target.mapped() != nullptr &&
            (target.has(FLAG_DIRECT) || call.is_load() || is_past_fence(call.producer));
 }
 
-// Checks a call, and does it unless it is for the ring. Returns whether it is; if not, the call has
-// its result.
+// Validates a call, and performs it unless it must go through the ring. Returns true if it must.
+// Otherwise the outcome is in `call.result`.
 template <class Path, Access Kind> FARPUT_DEVICE bool do_unless_for_ring(Scalar& call) {
     const Producer& producer = call.producer;
     Status status = locate(producer, call.target, call.bytes(), call.bytes());
@@ -164,9 +163,8 @@ template <class Path, Access Kind> FARPUT_DEVICE bool do_unless_for_ring(Scalar&
     return false;
 }
 
-// Every scalar call that the direct path does not take in line. If the caller has `FLAG_ORDERED`,
-// it follows what its channel has sent to that PE. None changes memory once the context has
-// stopped.
+// Handles every scalar call that the inline direct path does not. With `FLAG_ORDERED`, the call
+// follows what its channel has sent to that PE. It changes no memory once the context has stopped.
 template <class Path, Access Kind>
 FARPUT_OUTLINED Result<u64> scalar_out_of_line(Caller caller, u64 place, u32 pe, u32 opcode,
                                                u64 operand, u64 comparand) {
@@ -188,7 +186,7 @@ FARPUT_OUTLINED Result<u64> scalar_out_of_line(Caller caller, u64 place, u32 pe,
     }
 }
 
-// The same from code that is out of line itself, for a target that it has located.
+// Like `scalar_out_of_line`, for an out-of-line caller that has already located its target.
 template <class Path, Access Kind>
 FARPUT_DEVICE Result<u64> scalar_on(const Producer& producer, const Target& target, u32 opcode,
                                     u64 operand = 0) {
@@ -199,7 +197,7 @@ FARPUT_DEVICE Result<u64> scalar_on(const Producer& producer, const Target& targ
                                           place, target.pe, opcode, operand, 0);
 }
 
-// Goes out of line with a scalar of `bytes`, and without the handle's flags in `unless`.
+// Calls `scalar_out_of_line` for a scalar of `bytes`, with the flags in `unless` cleared.
 template <class Path, Access Kind>
 FARPUT_DEVICE Result<u64> call_out_of_line(const Handle& handle, u32 unless, const void* address,
                                            u32 bytes, int pe, u32 opcode, u64 operand = 0,
@@ -223,7 +221,7 @@ template <class Path, unsigned Bytes>
 FARPUT_DEVICE Status store(const Handle& handle, void* to, u64 value, int pe) {
     const bool direct = is_direct_scalar<Path>(handle, to, Bytes, pe);
     if (SPACED_HEAPS || direct) {
-        // The address is worked out beside the checks, and not after them.
+        // A predicated store lets the address be computed in parallel with the checks.
         store_host_if<Bytes>(direct, peer_address(handle, to, pe), value);
     }
     if (__builtin_expect(direct, 1)) {

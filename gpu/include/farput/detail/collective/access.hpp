@@ -1,5 +1,5 @@
 // What the collectives need of a GPU beyond platform.hpp: 16-byte accesses, and overlapping
-// launches. A vector of 16 bytes is never assumed to be atomic. Each of its two words is.
+// launches. A 16-byte vector is never assumed to be atomic, but each of its two words is.
 #pragma once
 
 #include <farput/detail/platform.hpp>
@@ -10,7 +10,7 @@
 
 namespace farput::detail::collective {
 
-// It is copied word by word, since CUDA 13.0's optimiser can loop for ever on a copy of the whole.
+// Copied word by word, because CUDA 13.0's optimiser can loop for ever on a whole-struct copy.
 struct Vector {
     u64 low, high;
 
@@ -69,7 +69,7 @@ FARPUT_DEVICE void release(u64 address, u64 value) {
 // Lets a kernel take the address of a parameter without copying it.
 #define FARPUT_GRID_CONSTANT __grid_constant__
 
-// The words come in halves and are joined again, which also keeps that optimiser from looping.
+// Loads each word as two halves and rejoins them, which also avoids CUDA 13.0's optimiser loop.
 #define FARPUT_LOAD_VECTOR(how)                                                                    \
     u32 a, b, c, d;                                                                                \
     asm volatile("{ .reg .b64 l, h; " how ".v2.u64 {l, h}, [%4]; "                                 \
@@ -109,8 +109,8 @@ FARPUT_DEVICE void store_packet(u64 address, const Vector& value) {
                  : "memory");
 }
 
-// A store that follows this thread's accesses, and those that it has synchronised with, for the CPU
-// and for every GPU.
+// A release store at system scope: the CPU and every GPU see it after this thread's earlier
+// accesses, and after those that it has synchronised with.
 FARPUT_DEVICE void release(u64 address, u64 value) {
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }

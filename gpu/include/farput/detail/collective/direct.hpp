@@ -1,15 +1,16 @@
-// Large collectives on symmetric arrays, among members that all map each other. Owners read and
-// write the members' arrays themselves, so no workspace is used.
+// Large collectives on symmetric arrays, among members that have all mapped each other's heaps.
+// Each slice's owner reads and writes the members' arrays directly, so no workspace is used.
 //
-// Each member's header says where on the heap its arrays are, so they need not be at the same
-// places. If one member's are not on the heap, all take the pipeline instead.
+// Each member's header gives the heap offsets of its arrays, so they may differ between members. If
+// any member's arrays are not on the heap, all members use the pipeline instead.
 #pragma once
 
 #include <farput/detail/collective/stripe.hpp>
 
 namespace farput::detail::collective {
 
-// Where on the heap the arrays are that other members would touch. Any other counts as being at 0.
+// The heap offsets of the arrays that other members access. An array that they do not access is
+// given the offset 0.
 struct Places {
     u64 from = ELSEWHERE;
     u64 to = ELSEWHERE;
@@ -42,8 +43,8 @@ struct Places {
     FARPUT_DEVICE bool are_on_heap() const { return from != ELSEWHERE; }
 };
 
-// One block's part of a call whose arrays are on this member's heap. It is made before the previous
-// kernel has ended.
+// One block's part of a call whose arrays are on this member's heap. It is constructed while the
+// previous kernel may still be running.
 class Direct {
   public:
     FARPUT_DEVICE Direct(const Plan& plan, Stripe& stripe, const Places& own)
@@ -109,7 +110,8 @@ class Direct {
         } else {
             fold_part(stripe_.fold, bytes_, share_, stripe_.number, stripe_.count);
         }
-        // This member's result is complete, and its input free, once the others have done so too.
+        // Waits for the other members. Only then is this member's result complete and its input
+        // free.
         meet(
             stripe_, [](const Peer&) { return true; }, [](const Peer&) { return 0ULL; },
             [](u32) {});

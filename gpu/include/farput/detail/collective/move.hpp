@@ -11,7 +11,7 @@ constexpr u32 RUN = RUN_BYTES;
 // How many vectors each thread of a copy has in flight.
 constexpr u32 COPY_DEPTH = RUN_BYTES / 32 / sizeof(Vector);
 
-// A range as aligned vectors, with fewer than 16 bytes on either side.
+// Splits a byte range into aligned vectors, with a head and a tail of under 16 bytes each.
 struct Cut {
     u32 head;
     u32 vectors;
@@ -21,25 +21,25 @@ struct Cut {
         : head(smaller((0 - static_cast<u32>(start)) % 16, bytes)), vectors((bytes - head) / 16),
           edges(bytes - 16 * vectors) {}
 
-    // Where the `nth` byte outside the vectors is.
+    // The offset in the range of the `nth` byte of the head and tail.
     FARPUT_DEVICE u32 edge(u32 nth) const { return nth < head ? nth : nth + 16 * vectors; }
 };
 
-// The threads that copy one run together: a warp, or what the block has of one.
+// The threads that copy one run together: a warp, or the whole block if that is smaller.
 struct Crew {
     u32 size = smaller(CREW_LANES, block_size());
     u32 count = block_size() / size;
-    // Crews are numbered from the end of the block, since a short reduction busies its start.
+    // Crews are numbered from the end of the block, since a short reduction uses its first threads.
     u32 number = count - 1 - thread_in_block() / size;
     u32 rank = thread_in_block() % size;
 };
 
-// The up to `Depth` vectors that a thread has in flight: from `first` on, `apart` from each other,
-// and below `end`. There is at least one.
+// The indices of up to `Depth` vectors that one thread has in flight. They start at `first`, are
+// `apart` from each other, and stay below `end`. There is at least one.
 template <u32 Depth> struct Share {
     u32 first, apart, end;
 
-    // Calls `step` with each one's number, and its bytes from the first.
+    // Calls `step` with each vector's number and its distance in bytes from the first.
     template <class Step> FARPUT_DEVICE void each(Step step) const {
         FARPUT_UNROLLED
         for (u32 nth = 0; nth < Depth; ++nth) {
@@ -160,7 +160,7 @@ FARPUT_DEVICE void fold_edges(const Arrays& fold, u64 start, const Cut& cut) {
     }
 }
 
-// Whether every source is as far from a multiple of 16 as the targets are.
+// Whether every source has the same alignment modulo 16 as the targets.
 template <class Arrays> FARPUT_DEVICE bool is_aligned(const Arrays& fold) {
     u64 differences = 0;
     for (u32 nth = 0; nth < static_cast<u32>(fold.source_count); ++nth) {
@@ -172,7 +172,7 @@ template <class Arrays> FARPUT_DEVICE bool is_aligned(const Arrays& fold) {
 template <class T> struct RangeReduction {
     template <class Arrays>
     static FARPUT_DEVICE void run(const Arrays& fold, u64 start, const Cut& cut, bool aligned) {
-        // Narrow integers take much code for each vector, and are seldom summed.
+        // Narrow integers need a lot of code per vector and are rarely reduced, so unroll less.
         constexpr bool IS_NARROW = sizeof(T) < 4 && !IS_FLOAT16<T>;
         fold_edges<T>(fold, start, cut);
         if (!aligned) {
@@ -194,14 +194,14 @@ template <class Arrays> FARPUT_OUTLINED void fold_range(const Arrays& fold, u64 
 // How many bytes each of `blocks` blocks reduces at a time.
 FARPUT_DEVICE u32 share_of(u64 bytes, u32 blocks) {
     constexpr u32 GRAIN = 512;
-    // Blocks that work close together share the memory's open pages.
+    // Keeping the blocks' addresses close together lets them share open DRAM pages.
     constexpr u32 LONGEST = 32 << 10;
     return bytes >= u64{blocks} * LONGEST
                ? LONGEST
                : (static_cast<u32>(bytes / GRAIN) + blocks) / blocks * GRAIN;
 }
 
-// One of those blocks does its part.
+// Reduces the shares that belong to block number `block` of `blocks`.
 template <class Arrays>
 FARPUT_DEVICE void fold_part(const Arrays& fold, u64 bytes, u32 share, u32 block, u32 blocks) {
     FARPUT_ROLLED

@@ -1,10 +1,10 @@
-// Small collectives. Data goes in packets of 16 bytes whose arrival shows in the packets
-// themselves, so there is no fence and no meeting. Each thread works out all its addresses while
-// the kernel before still runs.
+// Small collectives. Data travels in 16-byte packets whose own contents show that they have
+// arrived, so no fence or synchronisation step is needed. Each thread computes its addresses while
+// the previous kernel is still running.
 //
-// A word of a mailbox is 0 until data arrives, and the receiver sets it to 0 again. Data is sent
-// xored with `PACKET_MASK`, so that only one rare value would look like nothing. The sender of that
-// value says so in a separate word, the packet's escape.
+// A mailbox word is 0 until data arrives, and the receiver resets it to 0. Data is xored with
+// `PACKET_MASK`, so only one rare value encodes as 0. A sender of that value also sets a separate
+// word, the packet's escape.
 #pragma once
 
 #include <farput/detail/collective/plan.hpp>
@@ -73,7 +73,8 @@ FARPUT_OUTLINED bool await_packet(u64 state, u32 rank, u64 packet, u64 escape) {
     });
 }
 
-// A tile has a row for each member, with the same stretch of each one's piece.
+// The words in one row of a tile. A tile has one row per member, and all rows cover the same range
+// of their members' pieces.
 FARPUT_DEVICE u32 row_words(const Plan& plan) {
     return 2 * static_cast<u32>(plan.call.depth) << plan.call.shift;
 }
@@ -81,7 +82,7 @@ FARPUT_DEVICE u32 row_words(const Plan& plan) {
 // One thread's one or two packets in a tile.
 class Packets {
   public:
-    // What does not depend on the stripe.
+    // Computes the addresses and lengths that do not depend on the stripe.
     FARPUT_DEVICE void address(const Plan& plan, u32 nth) {
         nth_ = nth;
         const u32 rank = smaller(member(plan), plan.size() - 1);
@@ -100,9 +101,9 @@ class Packets {
         advance(16 * (nth & ((1U << plan.call.shift) - 1)));
     }
 
-    // Calls alternate between two sets of packets. A set is clear again by the time it is reused,
-    // since its receiver has begun the call between. Each set has two legs: one for data that goes
-    // to a slice's owner, and one for results that come from it.
+    // Calls alternate between two sets of packets. A set is clear by the time it is reused, because
+    // its receiver has begun the call in between. Each set has two legs: one for data sent to a
+    // slice's owner, and one for the results that it sends back.
     FARPUT_DEVICE void choose_set(const Plan& plan, bool second) {
         const u64 skipped = second ? 2 * plan.handle.packet_bytes : 0;
         send_ += skipped;
@@ -207,7 +208,7 @@ class Packets {
         }
     }
 
-    // Gives `use` each packet that begins within the bytes that are `left`, once both have come.
+    // Waits for this thread's packets that begin within `left` bytes, then passes each to `use`.
     template <class Use>
     FARPUT_DEVICE bool receive(const Plan& plan, u64 packet, int left, Use use) const {
         constexpr u32 QUICK_POLLS = CREW_LANES == 1 ? 1 : 64;
@@ -240,8 +241,8 @@ class Packets {
     }
 
     u64 from_, to_, send_, receive_;
-    // How many bytes are left from this packet on: of what goes to the member, of what comes from
-    // it in the end, and of this member's own slice.
+    // The bytes left, from this packet on, of the data sent to the member, of the final data
+    // received from it, and of this member's own slice.
     int from_left_, to_left_, own_left_;
     u32 nth_;
     bool wants_result_;
@@ -255,8 +256,8 @@ FARPUT_DEVICE void exchange_headers(const Plan& plan, u64* signatures, u32 strip
     await_previous_kernel();
     for_each_rank(plan.size(), [&](u32 rank) {
         const u64 mailbox = routes[rank].send;
-        // The call before may have failed since this kernel began. Its results, which may be this
-        // call's input, must not pass for good ones.
+        // The previous call may have failed since this kernel began. Its results may be this call's
+        // input, and must not be taken for valid data.
         const bool is_broken = has_failure(state);
         signatures[rank] = signature_of(take_ticket(state_of(state)->tickets + rank, 0, 1), hash);
         if (rank != plan.rank() && !is_broken) {
@@ -285,7 +286,7 @@ FARPUT_DEVICE void run_in_packets(const CommunicatorHandle& handle, const Collec
         const u64 taken = take_ticket(state_of(handle.state)->packet_tickets, block, blocks);
         ticket = is_broken ? BROKEN : taken % (1U << 17);
     }
-    // A GPU's thread has one of these. A CPU's stands for a whole block.
+    // A GPU thread needs one entry. A CPU thread stands in for a whole block, so it needs all.
     Packets threads[CREW_LANES == 1 ? COLLECTIVE_THREADS : 1];
     u32 thread = thread_in_block();
     for (Packets& own : threads) {

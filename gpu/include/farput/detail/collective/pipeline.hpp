@@ -1,6 +1,7 @@
 // Large collectives on ordinary arrays. Each stripe passes pieces through slots of the workspace,
-// and meets the other members once a step. In one step it sends a piece to each owner, reduces the
-// pieces that came in the step before, and fetches the results of the step before that.
+// and synchronises with the other members once per step. In each step it sends a piece to each
+// owner, reduces the pieces sent one step earlier, and fetches the results of the pieces sent two
+// steps earlier.
 //
 // A piece for one member goes into that member's mailbox. A result is written once, to its owner's
 // outbox, where all read it. Slots come in pairs, so that one step can write a slot while other
@@ -14,8 +15,8 @@ namespace farput::detail::collective {
 class Pipeline {
   public:
     FARPUT_DEVICE Pipeline(const Plan& plan, Stripe& stripe) : plan_(plan), stripe_(stripe) {
-        // A sender and its receiver may have different grids, so both size the pieces by what they
-        // share.
+        // A sender and its receiver may have different grids, so pairs size their pieces only from
+        // values that both know.
         const bool is_pair = plan.is_between_pairs();
         piece_ = is_pair ? static_cast<u32>(plan.handle.slot_bytes) : piece_for_all();
         stride_ = (is_pair ? static_cast<u32>(plan.handle.stripes) : stripe.count) * piece_;
@@ -33,7 +34,7 @@ class Pipeline {
         for_each_rank(plan_.size(), [&](u32 rank) { set_fold_arrays(rank, at - fold_lag); });
         sync_block();
         results_ = stripe_.peers[plan_.rank()].steps + 1;
-        // A place before the arrays' start wraps around, and so counts as beyond their end.
+        // A negative offset wraps around, and so counts as past the end of the arrays.
         for (;; at += stride_) {
             const u32 folded = plan_.is_fold() ? fold(at - fold_lag) : 0;
             copy(at, at - last_lag);
@@ -43,7 +44,8 @@ class Pipeline {
             const auto meets = [&](const Peer& peer) {
                 return !plan_.is_between_pairs() || at < larger(peer.from_bytes, peer.to_bytes);
             };
-            // The host's thread forwards this much of each slot, if the peer is on another machine.
+            // Tells the host's forwarding thread how many bytes of each slot to send, if the peer
+            // is on another machine.
             const auto note = [&](const Peer& peer) {
                 const u64 result = peer.wants_result ? folded : 0;
                 return (u64{results_ % 2} << LENGTH_BITS | result) << LENGTH_BITS |
@@ -53,8 +55,8 @@ class Pipeline {
             if (!meet(stripe_, meets, note, [&](u32 rank) { set_fold_arrays(rank, next, true); })) {
                 return;
             }
-            // Every member's stripe has started now, so the next kernel cannot take the room for
-            // it.
+            // Every member's stripe is running now, so the next kernel cannot keep it from
+            // starting.
             let_next_kernel_launch(plan_.call.overlaps);
             ++results_;
         }
@@ -93,8 +95,9 @@ class Pipeline {
         return !plan_.shares() || stripe_.peers[plan_.rank()].to % 16 == 0;
     }
 
-    // Says where the next reduction, of the piece at `at`, finds the member `rank`'s part. For this
-    // member it also says where the result goes. Its own count of steps is that of its outboxes.
+    // Records where the next reduction, of the piece at `at`, reads member `rank`'s part. For this
+    // member it also records where the result goes. This member's own step count selects its outbox
+    // slot.
     FARPUT_DEVICE void set_fold_arrays(u32 rank, u64 at, bool has_met = false) {
         Peer& peer = stripe_.peers[rank];
         if (!plan_.is_fold()) {
@@ -193,7 +196,7 @@ class Pipeline {
     const Plan& plan_;
     Stripe& stripe_;
     u32 piece_;
-    // From one of this stripe's pieces to its next.
+    // The distance in bytes between consecutive pieces of this stripe.
     u32 stride_;
     // The number of the outbox slot that this step writes.
     u32 results_ = 0;

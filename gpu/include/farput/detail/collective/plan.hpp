@@ -12,10 +12,10 @@ namespace farput::detail::collective {
 
 // What one member sends to and receives from another, or itself.
 struct Traffic {
-    // What goes to it, and where what comes from it belongs.
+    // The local data to send to that member, and where to store the data received from it.
     u64 from, from_bytes;
     u64 to, to_bytes;
-    // Whether it gets the slice that this member reduces.
+    // Whether that member gets the slice that this member reduces.
     bool wants_result;
 };
 
@@ -40,8 +40,8 @@ struct Plan {
         return is(Collective::AllReduce) || is(Collective::Reduce) || is(Collective::ReduceScatter);
     }
 
-    // Whether each member that wants the result takes the whole array for its slice. That saves a
-    // trip, and sends more.
+    // Whether each member that wants the result reduces the whole array itself. That saves one
+    // communication step, but sends more data.
     FARPUT_DEVICE bool is_whole() const {
         return (is(Collective::AllReduce) || is(Collective::Reduce) || is(Collective::Broadcast)) &&
                call.longest == call.bytes;
@@ -115,7 +115,8 @@ struct Plan {
         }
     }
 
-    // A hash of all that this member and the member `other` must agree on, in a call of `stripes`.
+    // Hashes everything that this member and member `other` must agree on, including the number of
+    // `stripes`.
     FARPUT_DEVICE u64 hash(const Traffic& with, u32 other, u32 stripes) const {
         const auto mix = [](u64 hash, u64 word) {
             return (hash ^ hash >> 29 ^ word) * 0x9e3779b97f4a7c15ULL + 1;

@@ -6,8 +6,8 @@
 
 namespace farput::detail::collective {
 
-// Fills in `stripe`. It needs nothing of the kernel before, except that all of its blocks have done
-// this too.
+// Fills in `stripe`. The previous kernel may still be running, as long as all its blocks have made
+// this call too.
 FARPUT_DEVICE void prepare(const Plan& plan, Stripe& stripe, const UnevenEnds* ends, u32 block,
                            u32 blocks) {
     for_each_rank(plan.size(), [&](u32 rank) {
@@ -35,8 +35,8 @@ FARPUT_DEVICE void prepare(const Plan& plan, Stripe& stripe, const UnevenEnds* e
     sync_block();
 }
 
-// Tells the member `rank` that this one has begun the call, unless an earlier call has failed: its
-// results, which may be this call's input, must not pass for good ones.
+// Tells member `rank` that this member has begun the call, unless an earlier call has failed. That
+// call's results may be this call's input, and must not be taken for valid data.
 FARPUT_DEVICE void announce(const Plan& plan, const Stripe& stripe, u32 rank,
                             const Places& places) {
     const u64 signature = stripe.signatures[rank];
@@ -55,7 +55,7 @@ FARPUT_DEVICE void run_pipeline(const Plan& plan, Stripe& stripe) {
     });
 }
 
-// One of `blocks` blocks does its part of a call. The host hears if it fails.
+// Runs one block's part of a large call, out of `blocks`. A failure is reported to the host.
 FARPUT_DEVICE void run_large(const CommunicatorHandle& handle, const CollectiveCall& call,
                              Collective collective, const UnevenEnds* ends, u32 block, u32 blocks) {
     FARPUT_BLOCK_SHARED Stripe stripe;
@@ -79,7 +79,7 @@ FARPUT_DEVICE void run_large(const CommunicatorHandle& handle, const CollectiveC
                   [&](u32 rank) { is_direct = is_direct && direct.find_arrays(plan, rank); });
     is_direct = !any_in_block(!is_direct);
     if (is_direct) {
-        // Every member's kernel has started now, so the next one cannot take the room for it.
+        // Every member's kernel is running now, so the next kernel cannot keep it from starting.
         let_next_kernel_launch(call.overlaps);
         direct.run(stripe.plan(collective));
     } else if (any_in_block(thread_in_block() == 0 && has_failure(handle.state))) {
@@ -88,8 +88,8 @@ FARPUT_DEVICE void run_large(const CommunicatorHandle& handle, const CollectiveC
         run_pipeline(stripe.plan(collective), stripe);
     }
 
-    // What a member sends to itself. In the pipeline, the root of a broadcast in slices has done
-    // so.
+    // Copies the data that a member sends to itself. In the pipeline, the root of a sliced
+    // broadcast has already done so.
     const Peer& self = stripe.peers[plan.rank()];
     const bool is_root = plan.is(Collective::Broadcast) && plan.rank() == plan.root();
     if (!plan.is_fold() && self.to != self.from) {

@@ -1,4 +1,4 @@
-// What one block knows of a large call, and how it meets the other members.
+// One block's state in a large call, and how it synchronises with ("meets") the other members.
 //
 // A call's data is cut into stripes, one for each block. A stripe exchanges data only with the same
 // stripe of other members, and blocks take stripes in the order that they start. So the lowest
@@ -21,11 +21,11 @@ struct Peer : Traffic {
 struct Stripe {
     u32 number;
     u32 count;
-    // Copies of the kernel's arguments. Code that reads them here needs no registers to keep them.
+    // Copies of the kernel's arguments, so that they need not be kept in registers.
     CommunicatorHandle handle;
     CollectiveCall call;
     Fold fold;
-    // As `check_for_failure` takes them.
+    // The call's signature for each member, in the form that `check_for_failure` takes.
     u64 signatures[MOST_MEMBERS];
     Peer peers[MOST_MEMBERS];
 
@@ -33,7 +33,7 @@ struct Stripe {
         return {handle, call, collective, false};
     }
 
-    // Where it counts its meetings with the member `rank`, from call to call.
+    // The counter of this stripe's meetings with member `rank`. It persists across calls.
     FARPUT_DEVICE u64* steps_with(u32 rank) const {
         return pointer<u64>(handle.state + sizeof(CommunicatorState)) + number * handle.size + rank;
     }
@@ -43,9 +43,9 @@ struct Stripe {
     }
 };
 
-// Waits until this stripe has come as far on each member that it `meets`. What they wrote before is
-// then visible. `note` gives the low bits of a member's flag. `meanwhile` is called with every rank
-// while the flags travel. Returns whether all came.
+// Waits until the same stripe has reached this step on each member that `meets` selects. Their
+// earlier writes are then visible. `note` gives the low bits of the flag sent to a member.
+// `meanwhile` is called for every rank while the flags are in flight. Returns whether all arrived.
 template <class Meets, class Note, class Meanwhile>
 FARPUT_DEVICE bool meet(Stripe& stripe, Meets meets, Note note, Meanwhile meanwhile) {
     const auto size = static_cast<u32>(stripe.handle.size);

@@ -6,8 +6,8 @@
 
 namespace farput::detail::collective {
 
-// Signed integers share the code of unsigned ones. Only their order differs, and flipping their
-// sign bits makes that the same.
+// Signed integers share the code of unsigned ones. Only comparisons differ, and flipping the sign
+// bit makes an unsigned comparison give the signed order.
 struct Operator {
     ElementType element;
     Reduction reduction;
@@ -34,10 +34,10 @@ FARPUT_DEVICE void combine(T (&totals)[Count], const T (&values)[Count], const O
     if (how.reduction == Reduction::Sum) {
         each(totals, values, [](T a, T b) { return a + b; });
     } else if (how.reduction == Reduction::Product) {
-        // Narrow integers would be multiplied as signed ones, which may not overflow.
+        // `1U` stops narrow integers from being promoted to `int`, whose overflow is undefined.
         each(totals, values, [](T a, T b) { return 1U * a * b; });
     } else if constexpr (IS_FLOAT<T>) {
-        // A NaN is passed over unless all are, as on the host.
+        // NaNs are ignored unless all values are NaN, as on the host.
         each(totals, values, [=](T a, T b) { return a != a || (is_max ? b > a : b < a) ? b : a; });
     } else if (is_max || how.reduction == Reduction::Min) {
         const T flip = static_cast<T>(is_max ? how.sign_bit<T>() : ~how.sign_bit<T>());
@@ -147,8 +147,8 @@ template <class T> struct RowReduction {
     }
 };
 
-// Leaves in the first of `rows` rows, of `words` words each, the reduction of them all. The block
-// does it together, in its shared memory.
+// Reduces `rows` rows of `words` words each into the first row. All threads of the block take part,
+// and `tile` is in shared memory.
 FARPUT_DEVICE void reduce_rows(u64* tile, u32 rows, u32 words, const Operator& how) {
     with_type<RowReduction>(how.element, tile, rows, words, how);
 }

@@ -1,8 +1,9 @@
 // How members check that they make the same call, and how a wait detects a failure or a timeout.
 //
-// Every call begins with a header to each member that takes part. Its first word is the signature:
-// the number of calls that the two have made together, and a hash of this one. It is the same word
-// whichever algorithm a call takes, so members that disagree in size find out too.
+// Every call begins by sending a header to each member that takes part. Its first word is the
+// signature: how many calls the two members have made together, and a hash of this call. All
+// algorithms use the same word, so a mismatch is found even if it makes members choose different
+// algorithms.
 #pragma once
 
 #include <farput/detail/collective/access.hpp>
@@ -15,14 +16,14 @@ constexpr u64 UNTAGGED = (1ULL << TAG_SHIFT) - 1;
 // In a header: the call's arrays are not on the heap.
 constexpr u64 ELSEWHERE = UNTAGGED;
 
-// Marks a timeout that has not come yet.
+// Marks a failure as a timeout that applies only once the deadline has passed.
 constexpr u64 NOT_YET = 1ULL << 63;
 
 constexpr u32 MOST_TICKETS = 1U << 15;
 
-// Counts one of `blocks` blocks in, with one atomic and nothing to reset: block 0 adds so much more
-// than the others that together they add `1 << 16`. Returns the number of earlier such rounds, and
-// below that in 16 bits how many blocks came before this one.
+// Registers one of `blocks` blocks with a single atomic, on a counter that never needs resetting:
+// block 0 adds a surplus, so that each round adds `1 << 16` in total. The result's low 16 bits
+// count the blocks that came before this one, and the rest count earlier rounds.
 FARPUT_DEVICE u64 take_ticket(u64* counter, u32 block, u32 blocks) {
     const u32 surplus = (1U << 16) - blocks;
     const u64 ticket = add_device(counter, block == 0 ? surplus + 1 : 1);
@@ -39,8 +40,8 @@ FARPUT_DEVICE u64* header_in(u64 mailbox, u64 signature) {
     return pointer<Mailbox>(mailbox)->headers + ((signature >> TAG_SHIFT) % 2 == 0 ? 0 : 4);
 }
 
-// Every header says where on the heap its call's arrays are, so that no old one's places are taken
-// for a new one's. What earlier kernels wrote is visible to all already, so no fence is needed.
+// The heap offsets of the call's arrays are sent in every header, so that stale offsets are never
+// mistaken for new ones. No fence is needed, since earlier kernels' writes are already visible.
 FARPUT_DEVICE void send_header(u64 mailbox, u64 signature, u64 from, u64 to) {
     u64* header = header_in(mailbox, signature);
     const u64 tag = signature & ~UNTAGGED;
@@ -64,7 +65,8 @@ FARPUT_DEVICE u64 failure_word(Failure failure, u64 rank) {
     return static_cast<u64>(failure) << 32 | rank;
 }
 
-// Ends the communicator for good. The first cause goes to the host, and to the other members.
+// Stops the communicator permanently, and reports the first cause to the host and the other
+// members.
 FARPUT_DEVICE void give_up(u64 state, u64 failure) {
     const CommunicatorHandle& handle = stored_handle(state);
     if (or_device(&state_of(state)->has_failure, 1) != 0) {
@@ -101,13 +103,14 @@ FARPUT_DEVICE u64 failure_of(const CommunicatorHandle& handle, u32 rank, u64 sig
                                             : sender_failure;
 }
 
-// Looks for a reason to end a wait for the member `awaited`. Returns when the wait began, which is
-// now if `since` is 0, or else 0 if it must end. `signatures` has this call's for each member that
-// takes part, and 0 for the rest. It is null in a stripe that leaves the headers to another.
+// Checks whether a wait for member `awaited` must end, and returns 0 if so. Otherwise it returns
+// the wait's start time, which is now if `since` is 0. `signatures` holds this call's signature for
+// each member that takes part, and 0 for the rest. It is null in stripes that do not exchange
+// headers.
 FARPUT_OUTLINED u64 check_for_failure(u64 state, const u64* signatures, u32 awaited, u64 since) {
     constexpr u32 PERIOD_BITS = 20;
-    // The stripe that has the headers can name the cause more exactly, so the others wait this long
-    // for it.
+    // The stripe that exchanges headers can name the cause more exactly, so the other stripes give
+    // it this long to report first.
     constexpr u64 GRACE_NS = 10000000;
     if (has_failure(state)) {
         return 0;
@@ -116,7 +119,7 @@ FARPUT_OUTLINED u64 check_for_failure(u64 state, const u64* signatures, u32 awai
     if (since == 0) {
         return now;
     }
-    // Looking takes trips across the bus, so one thread does it for all, once a millisecond.
+    // A check reads across the bus, so only one thread makes it, once a millisecond.
     u64* last_look = state_of(state)->last_looks + (signatures == nullptr ? 0 : 1);
     const u64 period = now >> PERIOD_BITS;
     if (load_device(last_look) == period || or_device(last_look + 2, 1) != 0) {
