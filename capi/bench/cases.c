@@ -396,6 +396,7 @@ int main(int count, char** arguments) {
         return 2;
     }
     allocate();
+    setvbuf(stdout, NULL, _IOLBF, 0);
     const struct row* rows = pes == 2 ? two_pes : crowded;
     const struct row* end = rows + (pes == 2 ? sizeof two_pes : sizeof crowded) / sizeof *rows;
     for (const struct row* row = rows; row < end; row++) {
@@ -404,8 +405,10 @@ int main(int count, char** arguments) {
         bool is_chosen = count == 1 + is_quick;
         for (int nth = 1 + is_quick; nth < count; nth++)
             is_chosen |= strstr(title, arguments[nth]) != NULL;
-        /* Alignment matters only to a copy through a mapping. */
-        if (is_chosen && (!(row->options & ANY_SHIFT) || !getenv("BENCH_NETWORK")))
+        /* Alignment matters only to a copy through a mapping. Over TCP, Open MPI 4.1 hangs in a
+         * later quiet once a second context has been used. */
+        bool needs_mapping = row->options & ANY_SHIFT || strstr(title, "context");
+        if (is_chosen && !(needs_mapping && getenv("BENCH_NETWORK")))
             run(row, title);
     }
     bench_finish();

@@ -21,8 +21,10 @@ use crate::{Completion, Element, Peers, Result, Slice, Transfer};
 /// The stack in which a call packs its blocks.
 const BOUNCE_BYTES: usize = 32 << 10;
 
-/// Up to this distance between blocks, fetching the gaps too costs less than a get for each block.
-const WIDEST_FETCHED_STEP: usize = 512;
+/// Up to this distance between blocks, fetching the gaps too costs less than a gather.
+const WIDEST_FETCHED_STEP: usize = 64;
+/// A longer block than this is not worth copying to save its message.
+const LONGEST_PACKED: usize = 512;
 
 /// A scatter ends with a round trip, which costs about as much as starting this many small puts.
 const FEWEST_SCATTERED: usize = 128;
@@ -105,13 +107,13 @@ impl Task<'_> {
         let &Strided { pe, remote_step, local_step, len, count, .. } = blocks;
         // SAFETY: the caller vouches for all buffers, and each piece fits in `bounce`.
         unsafe {
-            if blocks.try_mapped(&self.context, false) {
+            if count == 0 || blocks.try_mapped(&self.context, false) {
                 return Ok(());
             }
-            if remote_step > WIDEST_FETCHED_STEP.min(bounce.1) {
+            if remote_step > WIDEST_FETCHED_STEP && blocks.extent(count) > bounce.1 {
                 return self.list_or_start_each(blocks, false, bounce).await;
             }
-            let at_once = bounce.1 / remote_step.max(1);
+            let at_once = (bounce.1 - len) / remote_step.max(1) + 1;
             for first in (0..count).step_by(at_once) {
                 let ((offset, local), count) = (blocks.block(first), at_once.min(count - first));
                 let get = Transfer::Get { destination: bounce.0, len: blocks.extent(count) };
@@ -132,7 +134,7 @@ impl Task<'_> {
         let &Strided { pe, remote_step, local_step, len, count, .. } = blocks;
         // SAFETY: the caller vouches for all buffers, and each piece fits in `bounce`.
         unsafe {
-            if remote_step > len || len > WIDEST_FETCHED_STEP {
+            if remote_step > len || len > LONGEST_PACKED {
                 return self.list_or_start_each(blocks, true, bounce).await;
             }
             let at_once = bounce.1 / len.max(1);
