@@ -69,7 +69,7 @@ fn short(word: u64) -> usize {
     usize::from((word >> 16) as u16)
 }
 
-/// The value whose halves are in the high halves of two words.
+/// Joins a value that is split across the high halves of two words.
 #[inline(always)]
 fn joined(low: u64, high: u64) -> u64 {
     low >> 32 | high & HIGH_HALF
@@ -123,7 +123,7 @@ impl<L: FnMut(u64) -> u64> Reader<L> {
         })
     }
 
-    /// `pe_word` has the PE, and `pair_word` any queue pair.
+    /// Decodes a request's target. `pe_word` holds the PE, and `pair_word` the queue pair, if any.
     #[inline(always)]
     fn remote(&self, base: u64, pe_word: u64, pair_word: Option<u64>) -> Result<Remote> {
         let (pe, size) = (short(pe_word), self.version.max_pes());
@@ -132,7 +132,7 @@ impl<L: FnMut(u64) -> u64> Reader<L> {
         if pe < size { Ok(remote) } else { Err(Error::BadPe { pe, size }) }
     }
 
-    /// The same for a request whose queue pair, if any, is in one more word.
+    /// Like `remote`, for a request whose queue pair, if any, follows in an extra word.
     #[inline(always)]
     fn trailed(&mut self, base: u64, pe_word: u64, paired: bool) -> Result<Remote, Stop> {
         let pair_word = if paired { Some(self.word()?) } else { None };

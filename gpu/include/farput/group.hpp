@@ -12,7 +12,7 @@ struct Thread {
     FARPUT_DEVICE void sync() const {}
     // A sync that gives every thread the first one's value.
     FARPUT_DEVICE u64 share(u64 value) const { return value; }
-    // A sync that tells every thread whether it holds for any.
+    // A sync that tells every thread whether `holds` is true for any of them.
     FARPUT_DEVICE bool any(bool holds) const { return holds; }
 };
 
@@ -63,12 +63,13 @@ template <class Group> FARPUT_DEVICE Status agree(Group group, Status own) {
 
 FARPUT_DEVICE Status agree(Thread /*group*/, Status own) { return own; }
 
-// Runs `step` on the first thread of a group that has just synchronised, and gives all its status.
+// Runs `step` on the first thread of a group that has just synchronised, and returns its status to
+// every thread.
 template <class Group, class Step> FARPUT_DEVICE Status lead_now(Group group, Step step) {
     return agree(group, group.rank() == 0 ? step() : Status::Ok);
 }
 
-// The same, once all have arrived.
+// Like `lead_now`, but synchronises the group first.
 template <class Group, class Step> FARPUT_DEVICE Status lead(Group group, Step step) {
     group.sync();
     return lead_now(group, step);

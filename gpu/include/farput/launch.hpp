@@ -38,8 +38,8 @@ struct Launched {
     bool ok() const { return error == FARPUT_RUNTIME(Success); }
 };
 
-// Finds `largest` on the current GPU, if nothing else runs on it, and launches nothing. It also
-// loads the kernel, which a first launch would otherwise do behind running ones.
+// Computes `largest` for the current GPU, assuming that nothing else runs on it, without launching.
+// It also loads the kernel; otherwise the first launch would, after waiting for running kernels.
 template <class... Parameters>
 Launched resident_blocks(void (*kernel)(Parameters...), const Grid& grid) {
     const auto* function = reinterpret_cast<const void*>(kernel);
@@ -53,7 +53,7 @@ Launched resident_blocks(void (*kernel)(Parameters...), const Grid& grid) {
     const auto count = hipDeviceAttributeMultiprocessorCount;
 #else
     const auto count = cudaDevAttrMultiProcessorCount;
-    // Past 48 KiB, shared memory must be asked for.
+    // A kernel must opt in to more than 48 KiB of shared memory.
     cudaFuncAttributes allowed{};
     found.error = found.ok() ? cudaFuncGetAttributes(&allowed, function) : found.error;
     const auto shared = static_cast<int>(grid.shared_bytes);
@@ -73,8 +73,8 @@ Launched resident_blocks(void (*kernel)(Parameters...), const Grid& grid) {
     return found;
 }
 
-// Launches `kernel`, unless its grid could not be resident all at once, where waiting would
-// deadlock. The error is then the runtime's `ErrorCooperativeLaunchTooLarge`.
+// Launches `kernel`, unless its blocks could not all be resident at once, in which case their waits
+// would deadlock. The error is then the runtime's `ErrorCooperativeLaunchTooLarge`.
 template <class... Parameters, class... Arguments>
 Launched launch_resident(void (*kernel)(Parameters...), const Grid& grid, Arguments... arguments) {
     Launched launched = resident_blocks(kernel, grid);

@@ -1,5 +1,6 @@
 // The paths by which a context's calls can travel. A context is a template over one of them, so a
-// kernel holds the code of its own path alone, and files that chose differently cannot be mixed up.
+// kernel contains only its own path's code, and files that chose different paths cannot be mixed
+// up.
 //
 // Each path says whether a call first tries the direct path in line, whether data may go through a
 // ring, whether it may go to a NIC, and in which format its rings are written.
@@ -34,12 +35,12 @@ template <class Format = NativeFormat<>> struct RingPath {
     static constexpr bool NIC = false;
 };
 
-// The same, but the kernel posts to an mlx5 NIC for the PEs that the host has set that up for.
+// Like `RingPath`, but the kernel posts to an mlx5 NIC for the PEs that the host has set up for it.
 template <class Format = NativeFormat<>> struct Mlx5Path : RingPath<Format> {
     static constexpr bool NIC = true;
 };
 
-// The direct path where it is open, and otherwise one call out of line to `Fallback`.
+// Uses the direct path where it can, and otherwise makes one out-of-line call to `Fallback`.
 template <class Fallback = RingPath<>> struct AutomaticPath : Fallback {
     static constexpr bool DIRECT = true;
 };

@@ -37,7 +37,7 @@ template <class T> FARPUT_DEVICE Datatype datatype_of() {
 
 template <class Path> FARPUT_OUTLINED Status send_element(Caller caller, Element element) {
     const Producer producer = producer_of(caller);
-    // The proxy's own quiet covers one ring.
+    // The proxy's quiet covers only one ring, so other rings and the NIC need a separate quiet.
     const bool quiets = element.kind == Kind::Barrier || element.kind == Kind::Finalize;
     const bool put_to_members = producer.rings() > 1 || mlx5::is_on<Path>(producer);
     const Status others = quiets && put_to_members ? quiet_out_of_line<Path>(caller) : Status::Ok;

@@ -28,7 +28,7 @@ template <class Path> class BasicStream {
     // Its collectives are those of all PEs.
     BasicStream(const BasicContext<Path>& pe, RuntimeStream stream) : pe_(pe), stream_(stream) {}
 
-    // The same, with the collectives of another team.
+    // Like the constructor above, but collectives run on `team`.
     BasicStream(const BasicContext<Path>& pe, RuntimeStream stream, const TeamId& team)
         : pe_(pe), stream_(stream), team_(team) {}
 
@@ -76,7 +76,7 @@ template <class Path> class BasicStream {
         return put_signal(signal, signal, 0, signal, op, value, pe);
     }
 
-    // Holds the stream back until this PE's variable, or each of `count`, compares so with `value`.
+    // Blocks the stream until this PE's variable, or each of `count`, satisfies the comparison.
     template <class T>
     RuntimeError wait_until(const T* variable, Compare compare, detail::Same<T> value) const {
         return wait_until_all(variable, 1, compare, value);
@@ -127,8 +127,8 @@ template <class Path> class BasicStream {
     // Completes what the stream's earlier kernels have left in flight.
     RuntimeError quiet() const { return lone(detail::QuietCall{}); }
 
-    // Each collective takes its turn with those that kernels call on the team. When the stream goes
-    // on, all members have their results.
+    // These collectives are in the same sequence as those that kernels call on the team. When the
+    // stream continues, all members have their results.
     RuntimeError sync() const { return lone(detail::MeetingCall{{team_.detail_members, 0}}); }
     RuntimeError barrier() const { return lone(detail::MeetingCall{{team_.detail_members, 1}}); }
     RuntimeError broadcast(void* to, const void* from, u64 bytes, int root) const {
@@ -228,8 +228,8 @@ template <class Path> class BasicStream {
         return in_stages(call);
     }
 
-    // A call that needs several blocks is three launches, since only a launch's end orders all its
-    // blocks.
+    // A call that needs several blocks takes three launches, since only the end of a launch
+    // synchronises all its blocks.
     RuntimeError in_stages(detail::TeamCall call) const {
         const auto on_one_block = [&](u64 stages, u64 bytes) {
             const u64 threads = 32 * (1 + bytes / detail::STREAM_BYTES_PER_WARP);

@@ -12,8 +12,8 @@ struct TeamId {
 };
 
 // One group of threads on each member makes the same calls in the same order, with the same
-// arguments. A PE is in one collective of a team at a time, whatever kernel calls it; the host's
-// collectives are apart from these. The members' groups may differ in kind.
+// arguments. A PE may be in only one collective of a team at a time, across all its kernels. The
+// host's collectives are independent of these. The members may use different kinds of group.
 //
 // A call that moves data first waits for all members, so their arrays need only be ready when each
 // calls. On return all of them have their results. After a failure the team cannot be used again.
@@ -95,7 +95,8 @@ template <class Path> class BasicTeam {
         call.symmetric(to, bytes, sizeof(T));
         call.apart(to, bytes, from, bytes, to == from);
         return call.run(group, [&] {
-            // Each member combines one slice, which it alone reads, and gives that to the others.
+            // Each member reduces one slice, which only it reads, and sends the result to the
+            // others.
             constexpr u64 LANES = sizeof(detail::Wide) / sizeof(T);
             const u64 each = (count + all(LANES) - 1) / all(LANES) * LANES;
             const u64 first = each * rank() < count ? each * rank() : count;
@@ -123,7 +124,7 @@ template <class Path> class BasicTeam {
   private:
     using Call = detail::TeamOperation<Path>;
 
-    // The size of one block for each member.
+    // The total size of one block per member.
     FARPUT_DEVICE u64 all(u64 each) const { return detail::array_bytes(each, member_.team.size); }
 
     template <class T> FARPUT_DEVICE T* block(T* array, u64 each) const {

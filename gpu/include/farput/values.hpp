@@ -20,7 +20,7 @@ namespace farput {
 // `Compare`, `SignalOp` and `Reduction` are generated, in detail/layout.hpp. A comparison reads as
 // `variable OP value`. The reductions `And`, `Or` and `Xor` are for integers.
 
-// What a wait or test for any variable of a set gives when it has no index to give.
+// What `wait_until_any` and `test_any` return when they found no variable.
 constexpr u64 NO_INDEX = ~0ULL;
 
 namespace detail {
@@ -83,7 +83,7 @@ struct Half {
     FARPUT_DEVICE float value() const { return detail::half_to_float(bits); }
 };
 
-// The upper half of a float, likewise.
+// The bfloat16 format, which is the upper half of a float. `of` rounds to nearest.
 struct Bfloat16 {
     unsigned short bits;
 

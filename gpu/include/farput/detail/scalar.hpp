@@ -277,9 +277,9 @@ FARPUT_DEVICE Status signal_out_of_line(const Handle& handle, void* variable, bo
         .status;
 }
 
-// A signal whose arguments suit the direct path. A signal promises that earlier data has arrived,
-// so it leaves that path once any bit of `slow_path_bits` is set. If `follows` is set, it is
-// ordered after the direct stores that this thread has synchronised with.
+// Sends a signal on the direct path. A signal promises that earlier data has arrived, so it takes
+// the slow path once any bit of `slow_path_bits` is set. If `follows` is set, it is ordered after
+// the direct stores that this thread has synchronised with.
 template <class Path>
 FARPUT_DEVICE Status signal_directly(const Handle& handle, void* variable, bool adds, u64 value,
                                      int pe, u32 slow_path_bits, bool follows) {

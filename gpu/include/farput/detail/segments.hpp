@@ -1,6 +1,6 @@
-// Finding the segment that a kernel's pointer names, and refusing a pointer that names none. The
-// table is in device memory, so it shows heaps that have grown and segments that were added since
-// the kernel's handle was made.
+// Finds the segment that a kernel's pointer is in, and refuses a pointer that is in none. The table
+// is in device memory, so it also shows heaps that grew, and segments that were added, after the
+// kernel's handle was made.
 #pragma once
 
 #include "direct.hpp"
@@ -10,7 +10,7 @@ namespace farput::detail {
 // Symmetric memory of a peer.
 struct Target {
     const SegmentEntry* segment;
-    // Until `locate` has succeeded, this is what `place_of` gave.
+    // The symmetric offset. Until `locate` has succeeded, it is the value that `place_of` returned.
     u64 offset;
     u32 pe;
     // The flags of its segment.
@@ -18,10 +18,10 @@ struct Target {
 
     FARPUT_DEVICE bool has(u32 any) const { return (flags & any) != 0; }
 
-    // From the start of the segment.
+    // The offset from the start of the segment.
     FARPUT_DEVICE u64 within() const { return offset - load_cached(&segment->offset); }
 
-    // Its address, if this GPU may load and store it, and else null.
+    // The target's address if this GPU can load and store it, and otherwise null.
     FARPUT_DEVICE char* mapped() const {
         const u64 part = load_cached(at<u64>(load_cached(&segment->peers)) + pe);
         return part == 0 ? nullptr : at<char>(part + within());
@@ -42,7 +42,7 @@ FARPUT_DEVICE bool contains(const SegmentEntry* segment, u64 address, u64 bytes)
     return lies_within(address, bytes, load_cached(&segment->address), len);
 }
 
-// The segment that holds all of at least one byte, or null.
+// The segment that contains the whole range, or null. The range must not be empty.
 FARPUT_DEVICE const SegmentEntry* find_segment(const ContextState* state, const u64& address,
                                                const u64& bytes) {
     FARPUT_ROLLED
@@ -57,12 +57,12 @@ FARPUT_DEVICE const SegmentEntry* find_segment(const ContextState* state, const 
         if (refreshed) {
             return nullptr;
         }
-        // Orders the host's latest change of the table before this thread's second look.
+        // Orders the host's latest change of the table before this thread searches it again.
         fence_system();
     }
 }
 
-// Completes a target that holds the caller's pointer, if that is symmetric and aligned.
+// Turns the caller's pointer in `target` into a segment and offset, if it is symmetric and aligned.
 FARPUT_DEVICE Status resolve(const ContextState* state, Target& target, const u64& bytes,
                              u32 align) {
     const SegmentEntry* segment = find_segment(state, target.offset, bytes);
@@ -78,7 +78,8 @@ FARPUT_DEVICE Status resolve(const ContextState* state, Target& target, const u6
     return Status::Ok;
 }
 
-// The same, and it checks the PE. Misuse stops the context. An empty range may have any address.
+// Like `resolve`, but also checks the PE, and stops the context on misuse. An empty range may have
+// any address.
 FARPUT_OUTLINED Status locate_in_table(const Producer& producer, Target& target, u64 bytes,
                                        u32 align) {
     Status status = Status::Ok;

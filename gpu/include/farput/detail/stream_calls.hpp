@@ -12,7 +12,7 @@ struct Place {
     u64 block;
     u64 blocks;
 
-    // This block's run of `count` things. Runs begin at multiples of 256.
+    // How many of `count` items each block gets. It is a multiple of 256.
     FARPUT_DEVICE u64 each(u64 count) const {
         return ((count + blocks - 1) / blocks + 255) & ~255ULL;
     }
@@ -26,14 +26,16 @@ struct Place {
 // A bad PE number is still out of range after this cast, so the call refuses it.
 FARPUT_DEVICE int narrow(u64 number) { return static_cast<int>(number); }
 
-// Whether all of a range is symmetric. Blocks that checked only their own parts would write some.
+// Whether the whole range is symmetric. If each block checked only its own part, a bad call would
+// still write some data.
 template <class Path>
 FARPUT_DEVICE bool is_symmetric(const BasicContext<Path>& pe, u64 address, u64 bytes, u64 peer) {
     return check<Path>(pe.detail_handle(), at<char>(address), bytes, 1, narrow(peer)) == Status::Ok;
 }
 
-// No caller sees the status of an operation on a stream. The host hears of misuse and timeouts
-// anyway, but of a PE that is gone only while it has not acknowledged that, or if a put was lost.
+// Reports a failed or finished PE to the host, since no caller sees the status of an operation on a
+// stream. Misuse and timeouts reach the host anyway. A PE's departure would reach it only while
+// unacknowledged, or if a put was lost.
 template <class Path>
 FARPUT_DEVICE void report_gone(const BasicContext<Path>& pe, Status status, u64 peer = ~0ULL) {
     if ((status == Status::PeerFailed || status == Status::PeerFinished) && Block{}.rank() == 0) {
@@ -47,7 +49,7 @@ template <class Path>
 FARPUT_DEVICE void complete(const BasicContext<Path>& pe, Status sent, u64 peer) {
     if (sent == Status::Ok) {
         const Status done = lead(Block{}, [&] { return pe.quiet(narrow(peer)); });
-        // The peer may well finish as soon as it has the data.
+        // The peer may finish as soon as it has the data, which is not an error.
         sent = done == Status::PeerFinished ? Status::Ok : done;
     }
     report_gone(pe, sent, peer);
@@ -72,7 +74,7 @@ template <bool Gets> struct CopyCall : CopyArguments {
     }
 };
 
-// The same for elements that lie apart.
+// A strided put or get.
 template <bool Gets> struct StridedCall : StridedArguments {
     template <class T, class Path>
     FARPUT_DEVICE void run(const BasicContext<Path>& pe, Place place) const {
@@ -96,8 +98,8 @@ template <bool Gets> struct StridedCall : StridedArguments {
     }
 };
 
-// A signal or an atomic begins with a fence, to follow what the stream's earlier kernels have put.
-// Another PE's failure is no reason to hold it back.
+// Whether a signal or atomic proceeds after its opening fence, which orders it after the puts of
+// the stream's earlier kernels. Another PE's failure does not cancel it.
 FARPUT_DEVICE bool goes_on(Status fenced) {
     return fenced == Status::Ok || fenced == Status::PeerFailed;
 }
@@ -115,7 +117,7 @@ struct SignalCall : SignalArguments {
     }
 };
 
-// It always fetches, which is also what completes it.
+// An atomic on a stream always fetches, since waiting for the old value also completes it.
 struct AtomicCall : AtomicArguments {
     template <class, class Path>
     FARPUT_DEVICE void run(const BasicContext<Path>& pe, Place /*place*/) const {

@@ -1,4 +1,4 @@
-// How host code in C++ launches a call of stream_calls.hpp. As plain C++, it runs there and then.
+// How C++ host code launches the calls of stream_calls.hpp. As plain C++, a call runs at once.
 #pragma once
 
 #include <cstring>
@@ -10,7 +10,7 @@ namespace farput::detail {
 // Whether a kernel has told the host that its device has stopped. The report is pinned memory,
 // which CUDA and HIP give one address on the host and on the GPU.
 template <class Path> bool has_reported_stop(const BasicContext<Path>& pe) {
-    // A context begins with its handle, and its methods are for kernels only.
+    // A context's methods are device-only, so copy out the handle, which is its first member.
     Handle handle{};
     std::memcpy(&handle, static_cast<const void*>(&pe), sizeof handle);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a handle holds addresses as numbers.
@@ -36,14 +36,14 @@ __global__ void __launch_bounds__(STREAM_THREADS) stream_kernel(BasicContext<Pat
 
 using Loader = RuntimeError (*)();
 
-// One for each of these kernels that the program has, from before `main` on.
+// One loader for each stream kernel in the program. They are registered before `main`.
 inline std::vector<Loader>& stream_loaders() {
     static std::vector<Loader> loaders;
     return loaders;
 }
 
-// Loads a kernel's code. Some of these need more stack than CUDA's threads have at first, and a
-// launch that must make room for that waits for running kernels, so it is made here.
+// Loads a kernel's code, and raises CUDA's stack limit if the kernel needs more. Otherwise the
+// first launch would raise it, and would wait for running kernels to do so.
 inline RuntimeError load_kernel(const void* kernel) {
     FARPUT_RUNTIME(FuncAttributes) needs{};
     RuntimeError error = FARPUT_RUNTIME(FuncGetAttributes)(&needs, kernel);

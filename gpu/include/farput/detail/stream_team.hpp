@@ -1,6 +1,6 @@
-// A team's collectives on a stream. Their arrays are symmetric, so they need no workspace: the
-// members meet, any number of blocks move the data, and a closing meeting tells each that all have
-// theirs.
+// A team's collectives on a stream. Their arrays are symmetric, so they need no workspace. The
+// members synchronise, any number of blocks move the data, and the members synchronise again so
+// that each knows that all have their results.
 #pragma once
 
 #include <farput/detail/collective/move.hpp>
@@ -23,7 +23,7 @@ struct MeetingCall : MeetingArguments {
     }
 };
 
-// Has `collect` reduce with a communicator's code, which serves every type.
+// An overload that lets `collect` use a communicator's reduction code, which handles every type.
 FARPUT_DEVICE void combine(Part /*part*/, char* to, const Pieces& pieces, u64 bytes,
                            const collective::Operator& how) {
     struct Sources {
@@ -40,7 +40,8 @@ FARPUT_DEVICE void combine(Part /*part*/, char* to, const Pieces& pieces, u64 by
     collective::fold_part(fold, bytes, collective::share_of(bytes, 1), 0, 1);
 }
 
-// It checks and hashes its arguments as `Team` does, since a member may call that instead.
+// Checks and hashes its arguments exactly as `Team` does, since another member may be calling
+// `Team` from a kernel instead.
 struct TeamCall : TeamArguments {
     template <class, class Path>
     FARPUT_DEVICE void run(const BasicContext<Path>& pe, Place place) const {
@@ -116,7 +117,7 @@ struct TeamCall : TeamArguments {
     template <class Path>
     FARPUT_DEVICE Status move(const TeamOperation<Path>& call, Place place) const {
         const u64 rank = call.member.team.rank;
-        // Where that begins in the two arrays, and its length.
+        // The offsets of this member's part in the two arrays, and its length.
         u64 target = is(Collective::AllGather) || is(Collective::AllToAll) ? rank * bytes : 0;
         u64 source = is(Collective::ReduceScatter) ? rank * bytes : 0;
         u64 own = is(Collective::Broadcast) && rank != root ? 0 : bytes;

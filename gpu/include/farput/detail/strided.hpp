@@ -1,4 +1,4 @@
-// Puts and gets of elements that lie apart. Each thread of the group moves some, word by word.
+// Strided puts and gets. The group's threads share the elements, and move them word by word.
 #pragma once
 
 #include "transfer.hpp"

@@ -1,8 +1,9 @@
 // How a team's members synchronise. One such synchronisation is called a meeting.
 //
-// In each round a member tells up to seven others that it is there, at distances that grow
-// eightfold, and waits for as many. A message is a plain store, so it works on every path. It goes
-// to one of two sets of words in turn: nobody can be two meetings ahead of another.
+// A meeting is a dissemination barrier of radix 8. In each round a member sends a message to up to
+// seven others and waits for as many, and the distances grow eightfold per round. A message is a
+// plain store, so it works on every path. Meetings alternate between two sets of words, which is
+// enough because no member can get two meetings ahead of another.
 #pragma once
 
 #include "await.hpp"
@@ -14,18 +15,18 @@ constexpr u32 RADIX = 8;
 // Enough for the six rounds of the largest job.
 constexpr u32 MESSAGE_WORDS = 48;
 
-// A PE's words for one team, in the reserve after its heap. The upper half of each is the team's
-// serial number, so what an earlier team left there means nothing.
+// A PE's words for one team, in the reserved area after its heap. The upper half of each holds the
+// team's serial number, so values left by an earlier team are ignored.
 struct TeamWords {
-    // Its low half is 1 once a collective has failed half way on this PE, so that the members are
-    // out of step for good.
+    // The low half is 1 once a collective has failed partway on this PE, which leaves the members
+    // permanently out of step.
     u64 abandoned;
     // A member that gives up writes its status here, on every other member.
     u64 sender_failure;
     // The count of meetings, in the low 16 bits.
     u64 last;
     u64 padding[13];
-    // As `last`, with `CALL_BITS` saying what the sender is calling.
+    // Each has the form of `last`, plus `CALL_BITS` that identify the sender's call.
     u64 messages[2][MESSAGE_WORDS];
 };
 static_assert(sizeof(TeamWords) <= TEAM_BYTES);
@@ -38,18 +39,20 @@ template <class Path> struct TeamView {
     Caller caller;
     TeamWords* words;
     u32 start, stride, size, rank, serial;
-    // As in the handle. The stride is 0 unless the direct path reaches every PE by it.
+    // As in the handle, except that the stride is 0 unless the direct path reaches every PE with
+    // it.
     u64 to_first_heap, heap_stride;
 
     FARPUT_DEVICE Producer producer() const { return producer_of(caller); }
     FARPUT_DEVICE int pe_of(u32 member) const { return static_cast<int>(start + member * stride); }
 
-    // The rank that is `distance`, at most the size, after this one's.
+    // The rank `distance` places after this member's, wrapping around. `distance` is at most
+    // `size`.
     FARPUT_DEVICE u32 after(u32 distance) const {
         return rank + distance < size ? rank + distance : rank + distance - size;
     }
 
-    // One of the team's words, with this low half.
+    // Builds a word from the team's serial number and `low`.
     FARPUT_DEVICE u64 word_with(u32 low) const { return u64{serial} << 32 | low; }
 
     // The low half of one of the team's words, or 0 if an earlier team wrote it.
@@ -57,12 +60,13 @@ template <class Path> struct TeamView {
         return word >> 32 == serial ? static_cast<u32>(word) : 0;
     }
 
-    // The address of such a word on `pe`, if the heaps are evenly spaced.
+    // The address of `pe`'s copy of one of the team's words, if the heaps are evenly spaced.
     FARPUT_DEVICE u64 address_on(int pe, const u64* word) const {
         return address_of(word) + to_first_heap + static_cast<u32>(pe) * heap_stride;
     }
 
-    // The same on any path. It lies past the bounds that calls are checked against.
+    // Like `address_on`, for any path. The words lie outside the bounds that calls are checked
+    // against.
     FARPUT_DEVICE Target copy_on(int pe, const u64* word) const {
         const SegmentEntry* heap = caller.state->segments;
         return target_of(caller, address_of(word) - heap->address + heap->offset, pe);
@@ -133,8 +137,8 @@ template <class Path> FARPUT_DEVICE Status give_up(const TeamView<Path>& view, u
     return stop_for_rule(view.producer(), rule);
 }
 
-// Refuses a call on a team that has failed before. It tells nobody: another team may have these
-// words by now on members that have given this one up.
+// Refuses a call on a team that has failed before. It notifies no other member, since those that
+// have given the team up may by now use its words for another team.
 template <class Path> FARPUT_OUTLINED Status refuse_team(const TeamView<Path>& view, u32 rule) {
     mark_abandoned(view);
     return stop_for_rule(view.producer(), rule);
@@ -218,7 +222,8 @@ FARPUT_OUTLINED MessageWait await_message(const TeamView<Path>& view, const u64*
     return {wait.seen == wait.message ? Status::Ok : Status::BadCall, MessageWait::From::Message};
 }
 
-// Acts on how that wait ended. It is a call of its own, so that their registers do not add up.
+// Handles the outcome of `await_message`. It is a separate call, so that the two functions'
+// registers do not add up.
 template <class Path>
 FARPUT_OUTLINED Status after_message(const TeamView<Path>& view, const u64* word, u32 from,
                                      MessageWait heard) {
@@ -242,9 +247,9 @@ FARPUT_OUTLINED Status after_message(const TeamView<Path>& view, const u64* word
     return stop(view.producer(), finished ? heard.status : Status::BadCall, detail, 0, 0);
 }
 
-// Counts a meeting. The low half of the result is its count, and the high half is a status, which
-// says why it cannot take place. With `quiets`, it does what is left of a direct context's quiet
-// once the meeting's own fence is counted.
+// Increments the count of meetings. The result's low half is the new count, and its high half is a
+// status that says whether the meeting can take place. With `quiets`, it also does the part of a
+// direct context's quiet that the meeting's own fence does not cover.
 template <class Path> FARPUT_DEVICE u64 count_meeting(const TeamView<Path>& view, bool quiets) {
     u64 abandoned = 0;
     u64 sender_failure = 0;
@@ -290,9 +295,9 @@ FARPUT_DEVICE Status receive(const TeamView<Path>& view, const u64* word, u64 me
 
 // One thread's part in a meeting.
 struct Meeting {
-    // The call, and once it has begun also the count.
+    // The hash of the call and, once the meeting has begun, also its count.
     u32 message;
-    // Whether it must do what is left of a direct context's quiet.
+    // Whether the meeting must also finish a direct context's quiet.
     bool quiets;
     u32 round = 0;
     u32 nth = 0;
@@ -302,9 +307,9 @@ struct Meeting {
     static_assert(RADIX == 1U << 3);
 };
 
-// The number of the first message that this thread sends in each round. The rest are a group's size
-// apart. The last threads send, so that in a block the first can count the meeting meanwhile: a
-// fence waits for its own warp's loads.
+// The number of the first message that this thread sends in each round. Its further messages are a
+// group's size apart. The last threads send, so that a block's first thread can count the meeting
+// meanwhile, without the senders' fence having to wait for its loads.
 template <class Group> FARPUT_DEVICE u32 first_message(Group group) {
     return group.size() - group.rank();
 }
@@ -340,8 +345,8 @@ FARPUT_DEVICE void exchange(const TeamView<Path>& view, Group group, Meeting& me
     }
 }
 
-// Begins a round of a group that has just synchronised. In the first it gives every thread what
-// `count_meeting` says.
+// Begins a round, for a group that has just synchronised. In the first round it returns the result
+// of `count_meeting` to every thread.
 template <class Path, class Group>
 FARPUT_DEVICE u64 begin_round(const TeamView<Path>& view, Group group, const Meeting& meeting) {
     const u32 first = first_message(group);
@@ -359,7 +364,7 @@ FARPUT_DEVICE u64 begin_round(const TeamView<Path>& view, Group group, const Mee
 template <class Path, class Group>
 FARPUT_OUTLINED Status meet_in_rounds(const TeamView<Path>& view, Group group, u32 call,
                                       bool quiets) {
-    // A direct context's quiet is the fence with which the meeting begins.
+    // On a direct context, the fence that begins the meeting also serves as the quiet's fence.
     Meeting meeting{call, quiets && (view.caller.options & FLAG_DIRECT) != 0};
     keep_in_memory(meeting);
     group.sync();
@@ -385,8 +390,8 @@ FARPUT_DEVICE Status meet_out_of_line(const Member<Path>& member, Group group, u
     return meet_in_rounds(member.view(), group, call, quiets);
 }
 
-// The same for a sync or a barrier of any team. On the direct path, one round with a thread for
-// each message is done in line.
+// Like `meet_out_of_line`, for a sync or barrier on a team that is not checked yet. On the direct
+// path, a meeting of one round with a thread for each message runs inline.
 template <class Path, class Group>
 FARPUT_DEVICE Status meet(const Member<Path>& member, Group group, bool quiets) {
     const bool direct = all_of(SPACED_HEAPS, reaches<Path>(member.handle, 0), member.is_valid(),
@@ -397,7 +402,7 @@ FARPUT_DEVICE Status meet(const Member<Path>& member, Group group, bool quiets) 
     }
     const TeamView<Path> view = member.view();
     const u32 nth = first_message(group);
-    // These are worked out before the fence, which leaves little to do after it.
+    // Computing the addresses before the fence leaves little to do after it.
     const u64* own = view.words->messages[0] + nth;
     const u64 theirs = opaque(view.address_on(view.pe_of(view.after(nth)), own));
     group.sync();
@@ -427,8 +432,8 @@ FARPUT_OUTLINED Result<u64> locate_array(const Member<Path>& member, u64 address
     return {own.offset, status};
 }
 
-// Puts `bytes` at `to` on every member, from `from` plus `step` for each rank. A piece that is in
-// its place already stays there.
+// Puts `bytes` to `to` on every member, taking them from `from + rank * step`. A piece that is
+// already in place is not copied.
 template <class Path, class Group>
 FARPUT_OUTLINED Status put_to_members(const Member<Path>& member, Group group, void* to,
                                       const char* from, u64 step, u64 bytes) {

@@ -22,7 +22,7 @@ template <class Path> struct TeamOperation {
         digest = (digest ^ digest >> 29 ^ word) * 0x9e3779b97f4a7c15ULL + 1;
     }
 
-    // An empty array may be anywhere.
+    // Checks that an array is symmetric, and adds it to the digest. An empty one may be anywhere.
     FARPUT_DEVICE void symmetric(const void* array, u64 bytes, u32 align = 1) {
         Result<u64> offset{bytes == 0 ? 0 : place_of(member.handle, array, true), status};
         if (status == Status::Ok && bytes != 0 && !in_heap(member.handle, array, bytes, align)) {
@@ -69,7 +69,7 @@ template <class Path> struct TeamOperation {
         }
     }
 
-    // Does `work` between two meetings, if the arguments are good.
+    // Runs `work` between two meetings, if the arguments are valid.
     template <class Group, class Work> FARPUT_DEVICE Status run(Group group, Work work) const {
         keep_in_memory(view);
         const u32 call = digest >> 32 & CALL_BITS;

@@ -54,7 +54,7 @@ template <class Path> FARPUT_DEVICE Status send(const Transfer& call) {
                : posted;
 }
 
-// The local side is in this PE's main heap, so the proxy or the NIC moves the data.
+// For a local buffer in this PE's main heap, which the proxy or the NIC can access itself.
 template <class Path> FARPUT_DEVICE Status send_in_place(Transfer& call) {
     if (!call.producer.has(CALL_BLOCKS)) {
         return send<Path>(call);
@@ -66,7 +66,7 @@ template <class Path> FARPUT_DEVICE Status send_in_place(Transfer& call) {
     return with_reply_slot(call.producer, with).status;
 }
 
-// The peer is mapped, so the group moves the data.
+// For a peer whose memory is mapped, so that the group can copy the data itself.
 template <class Path, class Group>
 FARPUT_DEVICE Status copy_mapped(const Transfer& call, Group group) {
     if (call.gets()) {
@@ -97,11 +97,12 @@ FARPUT_DEVICE Status claim_staging(const Producer& producer, Group group, HeldSl
     return status;
 }
 
-// Gives it back, once the group has synchronised. `status` is that of the last command to use it.
+// Releases the staging buffer, once the group has synchronised. `status` is that of the last
+// command that used it.
 template <class Group>
 FARPUT_DEVICE void release_staging(const Producer& producer, Group group, HeldSlot held_slot,
                                    Status status, bool was_read) {
-    // Without a reply the proxy may yet use the buffer, so nobody else gets it.
+    // Without a reply, the proxy may still use the buffer, so it stays locked.
     if (group.rank() == 0 &&
         (status == Status::Ok || status == Status::PeerFailed || status == Status::PeerFinished)) {
         if (was_read) {
@@ -147,8 +148,8 @@ template <class Path, class Group> FARPUT_DEVICE Status copy_staged(Transfer& pi
     return status;
 }
 
-// Runs what takes a staging buffer. On AMD's GPUs the lone threads of a wavefront take turns, or
-// one would hold a buffer while it waits for others to get one.
+// Runs code that claims a staging buffer. On AMD's GPUs, single-thread callers in one wavefront
+// take turns. Otherwise one could hold a buffer while stalled behind others that wait for one.
 template <class Body> FARPUT_DEVICE Status in_turns(Thread /*group*/, Body body) {
     return Lanes::together(thread_in_block(), [&](Lanes) { return body(); });
 }
@@ -169,7 +170,8 @@ template <class Path> FARPUT_DEVICE Route route_of(const Transfer& call) {
         if (call.bytes <= (call.gets() ? 0 : mlx5::MOST_INLINE)) {
             return Route::Inline;
         }
-        // The NIC reads a device heap too. What it writes there may show after its completion.
+        // The NIC can also read a device heap in place. Gets cannot use that, since the NIC's
+        // writes to device memory may become visible only after their completion.
         if (!call.gets() && in_heap()) {
             return Route::InPlace;
         }
@@ -199,7 +201,7 @@ FARPUT_DEVICE Status send_by(Route route, Transfer& call, Group group) {
     if (Path::RINGS && status == Status::Ok && route == Route::Staged) {
         status = in_turns(group, [&] { return copy_staged<Path>(call, group); });
     }
-    // What goes to the NIC next must not pass what has gone to the same PE by ring.
+    // Keeps later NIC operations from overtaking what has gone to the same PE through the ring.
     if (status == Status::Ok && mlx5::serves<Path>(producer, call.remote.pe) &&
         !is_in_main_heap(producer, call.remote)) {
         status = lead(group, [&] { return complete_before_next<Path>(producer); });
@@ -297,12 +299,13 @@ FARPUT_DEVICE Status transfer(const Handle& handle, Group group, u32 opcode, u32
         });
     };
     if constexpr (Path::DIRECT) {
-        // A small copy costs what its instructions do, times the group's warps. So only the warps
-        // that have work check the call, and the others get the result at the sync that follows.
+        // A small copy's time is its instruction count times the number of warps that run it. So
+        // only warps with work check the call, and the others learn the result at the following
+        // sync.
         bool done = true;
         group.sync();
         if (Signals && all_of(group.rank() == 0, is_direct())) {
-            // The signal's fence would wait for this load, so it is made during the copy.
+            // Loads this during the copy, since the signal's fence would otherwise wait for it.
             slow_path_bits = cached_slow_path_bits(handle);
         }
         keep_accesses_apart();

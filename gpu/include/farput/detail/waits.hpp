@@ -7,9 +7,9 @@ namespace farput::detail {
 
 constexpr u32 LONGEST_NAP_NS = 16000;
 
-// Waits until the proxy's read index has reached `needed`. One of the threads next in line polls
-// the host, and the rest sleep for about as long as the proxy needs to reach them. Cells are
-// written only after a read index that frees them has been seen, which needs no fence.
+// Waits until the proxy's read index has reached `needed`. One of the threads near the front polls
+// the host, and the rest sleep for about as long as the proxy needs to reach them. No fence is
+// needed, because cells are written only after a read index that frees them has been seen.
 FARPUT_DEVICE Status wait_for_room(const Producer& producer, const u64& needed) {
     for (WaitTimer timer;;) {
         const u64 read = load_device(&producer.ring->read_index);
@@ -49,7 +49,7 @@ FARPUT_OUTLINED Status cause_of_alarm(const Producer& producer) {
     return lost ? Status::PeerFailed : Status::Ok;
 }
 
-// How far a wait for a ring's commands has come.
+// The state of a wait for a ring's commands to complete.
 struct Completion {
     // The index below which all must be complete.
     u64 end;
@@ -61,13 +61,14 @@ struct Completion {
 
 FARPUT_DEVICE Status poll_for_completion(const Producer& producer, Completion& wait) {
     for (WaitTimer timer; wait.completed >> 1 < wait.end; wait.crowded = true) {
-        // A thread that seems to be alone takes the token without asking, which saves an atomic.
+        // A thread that seems to be alone takes the polling token with a store, which saves an
+        // atomic.
         if (!wait.crowded || try_to_poll(&producer.ring->polling_completed)) {
             store_device(&producer.ring->polling_completed, 1);
             wait.completed = acquire_host<8>(&producer.proxy()->completed);
             if (wait.crowded || (wait.completed & 1) != 0) {
                 // Orders the proxy's writes, which this thread has acquired, before the copy, for
-                // the threads that read it. One that is alone saves the time.
+                // the threads that read it. A thread that is alone skips both.
                 fence_device();
                 raise_device(&producer.ring->completed, wait.completed);
             }

@@ -5,7 +5,7 @@
 
 namespace farput::detail {
 
-// What a wait is for, as a `WaitRecord` has it.
+// What a wait is for, in the form that a `WaitRecord` stores.
 struct Subject {
     u64 awaited = AWAITED_PROXY;
     u64 compare = NO_COMPARE;
@@ -13,7 +13,7 @@ struct Subject {
     u64 seen = 0;
 };
 
-// How long a wait lasts before the host can see it.
+// A wait is reported to the host once it has lasted this long.
 constexpr u64 LONG_WAIT_NS = 10000000;
 
 FARPUT_DEVICE WaitRecord* wait_record(Report* report, u32 number) {
@@ -95,20 +95,20 @@ FARPUT_DEVICE bool has_new_failures(const Producer& producer) {
 // The clock of one wait. About once a millisecond it checks whether the context has stopped.
 class WaitTimer {
   public:
-    // Call one of these three after each poll that found nothing. Each gives `Ok` if the wait may
-    // go on. This one records a failed wait on the proxy for the host.
+    // Call one of the three `check` methods after each poll that found nothing. They return `Ok` if
+    // the wait may go on. This one also records a failed wait on the proxy for the host.
     FARPUT_DEVICE Status check(const Producer& producer) {
         const Status status = check_unrecorded(producer);
         return status == Status::Ok ? status : record_failure(producer, status);
     }
 
-    // The same, for a wait that cannot be given up without stopping the context.
+    // Like `check`, for a wait that cannot be given up without stopping the context.
     FARPUT_DEVICE Status check_or_stop(const Producer& producer) {
         return stop_on_timeout(producer, check(producer));
     }
 
-    // This one leaves any record to its caller. It calls no other function out of line, since it is
-    // the last in most call chains and would add to their registers.
+    // Like `check`, but leaves any record to the caller. It calls no out-of-line function, since it
+    // ends most call chains and would add to their register use.
     FARPUT_OUTLINED Status check_unrecorded(const Producer& producer) {
         const u64 now = now_ns();
         start_ns_ = start_ns_ == 0 ? now : start_ns_;

@@ -8,7 +8,7 @@ namespace farput::detail {
 template <u32 FirstPollCycles> struct NativeWire {
     const Producer& producer;
 
-    // What tells this format's handles from another's.
+    // Distinguishes this format's handles from those of other formats.
     static constexpr u64 TAG = 0;
 
     // Whether a quiet that names a PE completes what went to it.

@@ -33,14 +33,15 @@ struct Element {
     u32 root = 0;
 };
 
-// The proxy sets a status byte to 1 more than a status, after the result word that follows it.
+// Waits for a status byte. The proxy writes the result word first, and then the status plus 1.
 FARPUT_OUTLINED Result<u64> wait_for_status(const Producer& producer, const u64* reply,
                                             bool fetches) {
     Status status = Status::Ok;
     for (WaitTimer timer; status == Status::Ok; status = timer.check_or_stop(producer)) {
         const u64 code = acquire_host<1>(reply);
         if (code != 0) {
-            // Once a wait has been given up, the byte may be the answer to the slot's last owner.
+            // After any wait has been given up, the byte may be a late answer to the slot's
+            // previous owner.
             const Status known = stopped(producer);
             return {fetches ? acquire_host<8>(reply + 1) : 0,
                     known == Status::Ok ? status_of(code - 1) : known};
@@ -168,7 +169,8 @@ struct Wire {
                 done != nullptr ? Kind::Put : Kind::PutNbi, pe, value, remote, second.value, done};
         }
         if (opcode == OP_QUIET && value != 0) {
-            // No quiet names a PE, but an empty get finds out as well whether it can be reached.
+            // This format has no quiet for one PE, but an empty get also shows whether the PE is
+            // reachable.
             return {Kind::Get, pe, producer.state->segments[0].address, 0, 0, status(offset)};
         }
         if (opcode <= OP_QUIET) {
