@@ -1,4 +1,5 @@
-//! An endpoint with all that its transport lacks: routing, splitting, ordering and atomics.
+//! A link wraps an endpoint, and adds what its transport lacks: routing, splitting, ordering and
+//! atomics.
 //!
 //! Contexts and proxies both reach peers through a link. Nothing in it waits.
 
@@ -23,21 +24,22 @@ pub(crate) struct Link {
     /// Whether mapped peers are reached by loads and stores.
     direct: bool,
     id: usize,
-    /// The last ticket given, the last that a fence followed, and the last known complete.
+    /// The newest ticket issued, the newest before the latest fence, and the newest known complete.
     last: Ticket,
     fenced: Ticket,
     complete: Ticket,
-    /// The last ticket that went to the agent, or stands for an orphan.
+    /// The newest ticket that the endpoint's fence does not order: one for an emulated atomic or an
+    /// orphan.
     emulated: Ticket,
-    /// Whether it may have an orphan: a scatter's request whose call has ended before the answer.
+    /// Whether there may be an orphan: a scatter request whose call ended before the answer came.
     has_orphans: bool,
     /// Bit `pe % 64` is set if an operation to `pe` may be in flight.
     touched: u64,
-    /// How many gone peers have been abandoned.
+    /// How many failed or finished peers have had their operations abandoned.
     abandoned: usize,
-    /// A gone peer to whom operations were in flight, until someone takes the news.
+    /// A peer that left with operations in flight. It stays set until `take_lost` reads it.
     lost: Option<usize>,
-    /// Why it stopped, and whether the endpoint has let go of all buffers since.
+    /// Why the link stopped, and whether the endpoint has since released all buffers.
     stopped: Option<(Error, bool)>,
 }
 
@@ -65,7 +67,7 @@ impl Link {
         }
     }
 
-    /// Tells it from the world's other links.
+    /// A number that is unique among the world's links.
     pub(crate) fn id(&self) -> usize {
         self.id
     }
@@ -74,7 +76,8 @@ impl Link {
         self.last
     }
 
-    /// Whether a mapped target may be touched without asking the link.
+    /// Whether a mapped target may be accessed directly, because no fence is pending and the link
+    /// has not stopped.
     #[inline]
     pub(crate) fn is_open(&self) -> bool {
         self.direct && self.fenced <= self.complete && self.stopped.is_none()
@@ -90,8 +93,8 @@ impl Link {
         self.lost.take()
     }
 
-    /// Starts as much of `work` as it can. After `Busy`, `work` is what is left. After an error,
-    /// a part may be in flight, until [`reached`](Self::reached) says otherwise.
+    /// Starts as much of `work` as possible. After `Busy`, `work` holds the remainder. After an
+    /// error, part of it may still be in flight, until [`reached`](Self::reached) says otherwise.
     ///
     /// # Safety
     ///
@@ -137,7 +140,7 @@ impl Link {
         more: bool,
     ) -> Result<Start> {
         let Work { pe, offset, transfer, .. } = *piece;
-        // Again, since a peer or a segment may have gone while the work waited.
+        // Checked again, since a peer or a segment may have gone while the work waited.
         world.locate(pe, offset, transfer.bytes() as u64)?;
         if transfer.bytes() == 0 {
             return Ok(Start::Started);
@@ -149,7 +152,8 @@ impl Link {
             }
             _ => None,
         };
-        // The endpoint's fence orders only what goes through the endpoint on both sides of it.
+        // The endpoint's fence helps only if the operations before and after it all use the
+        // endpoint.
         let ordered = self.capabilities.fences
             && mapped.is_none()
             && lacking.is_none()
@@ -183,22 +187,23 @@ impl Link {
         match outcome {
             Ok(Start::Started) => self.note_started(pe, ticket),
             Ok(Start::Busy) => self.emulated = self.emulated.min(self.last),
-            // The operation was refused, and what is in flight is unharmed.
+            // Only this operation was refused, so the link keeps running.
             Err(error @ Error::Unsupported { .. }) => return Err(error),
             Err(error) => return self.absorb(world, error).map(|()| Start::Busy),
         }
         outcome
     }
 
-    /// Whether a store may go straight to the endpoint: nothing is to be abandoned or waited for.
+    /// Whether a store may go straight to the endpoint: nothing must be abandoned or waited for
+    /// first.
     #[inline]
     pub(crate) fn takes_stores(&self, world: &World<'_>) -> bool {
         let ordered = self.capabilities.fences && self.emulated <= self.complete;
         (ordered || self.fenced <= self.complete) && self.is_settled(world)
     }
 
-    /// Starts an 8-byte store, with more to follow, and says whether it did. If not,
-    /// [`start`](Self::start) will wait or say why.
+    /// Tries to start an 8-byte store, with more to follow, and returns whether it did. If not,
+    /// call [`start`](Self::start), which returns `Busy` or the error.
     ///
     /// # Safety
     ///
@@ -216,14 +221,14 @@ impl Link {
         unsafe { self.offer(world, pe, offset, Transfer::Store { value, len: 8 }, true) }
     }
 
-    /// A shortcut past checking and [starting](Self::start) `work`, for a lone store or atomic with
-    /// no result that can go straight to the endpoint. It says whether it did.
+    /// A fast path that replaces checking and [starting](Self::start) `work`, for a single store or
+    /// non-fetching atomic that can go straight to the endpoint. Returns whether it was started.
     #[inline(always)]
     pub(crate) fn try_post(&mut self, world: &World<'_>, work: &Work) -> bool {
         self.try_post_with(world, work, false)
     }
 
-    /// The same, with the operation's [`more`](Operation::more).
+    /// Like `try_post`, but passes [`more`](Operation::more) on to the endpoint.
     #[inline(always)]
     pub(crate) fn try_post_with(&mut self, world: &World<'_>, work: &Work, more: bool) -> bool {
         let Work { pe, offset, transfer, signal } = *work;
@@ -242,11 +247,11 @@ impl Link {
             && signal.is_none()
             && offset & len.wrapping_sub(1) == 0
             && self.takes_stores(world)
-            // SAFETY: all that it asks has just been checked.
+            // SAFETY: the conditions above are those that `offer` requires, and there is no buffer.
             && unsafe { self.offer(world, pe, offset, transfer, more) }
     }
 
-    /// The same shortcut for a lone put to an unmapped peer that needs no splitting.
+    /// Like `try_post`, for a single put to an unmapped peer that needs no splitting.
     ///
     /// # Safety
     ///
@@ -309,7 +314,8 @@ impl Link {
             if self.capabilities.fences
                 && let Err(error) = self.endpoint.fence(peers)
             {
-                // A fence that may not have happened is made up for by waiting, as for the agent.
+                // The fence may not have happened, so later operations wait, as they do after
+                // emulated atomics.
                 self.emulated = self.last;
                 self.absorb(world, error)?;
             }
@@ -317,8 +323,9 @@ impl Link {
         Ok(())
     }
 
-    /// A cheaper [`fence`](Self::fence) between puts and stores to an unmapped `pe`, which holds
-    /// nothing else back. It returns false if the endpoint has none, so that the caller must wait.
+    /// A cheaper [`fence`](Self::fence) that orders only puts and stores to an unmapped `pe`, and
+    /// delays nothing else. Returns false if the endpoint cannot fence, and the caller must then
+    /// wait.
     pub(crate) fn fence_endpoint(&mut self, world: &World<'_>, pe: usize) -> Result<bool> {
         if !self.capabilities.fences || !self.is_settled(world) {
             return Ok(false);
@@ -336,13 +343,14 @@ impl Link {
         (self.emulated, self.has_orphans) = (self.last, true);
     }
 
-    /// The error that has stopped it, if one has.
+    /// Returns the error that has stopped the link, if there is one.
     pub(crate) fn check_running(&mut self, world: &World<'_>) -> Result<()> {
         self.settle(world).map(drop)
     }
 
-    /// Whether operations to `peers` up to `ticket` have reached `level`, or been lost with a peer.
-    /// Asking about one gone peer is an error. After any error, their buffers are free.
+    /// Whether operations to `peers` up to `ticket` have reached `level`, or were lost with a peer.
+    /// Asking about a single peer that has gone is an error. After any error, their buffers are
+    /// free.
     pub(crate) fn reached(
         &mut self,
         world: &World<'_>,
@@ -376,8 +384,8 @@ impl Link {
         Ok(reached)
     }
 
-    /// Whether operations to `pe` up to `ticket` have let go of `buffer`, or of all their buffers
-    /// if none is named. It takes a named one from them where it can, and leaves them in flight.
+    /// Whether operations to `pe` up to `ticket` no longer use `buffer`, or any of their buffers if
+    /// it is `None`. Where possible it detaches `buffer` from them, and leaves them in flight.
     pub(crate) fn takes_back(
         &mut self,
         world: &World<'_>,
@@ -423,7 +431,7 @@ impl Link {
             || (awaits_orphans && world.has_unanswered_orphan(self.id, peers)))
     }
 
-    /// Sends what is held back, reaps completions, and moves emulated atomics on.
+    /// Sends batched operations, collects completions, and advances emulated atomics.
     pub(crate) fn progress(&mut self, world: &World<'_>) -> Result<()> {
         if !self.settle(world)? {
             return Ok(());
@@ -434,7 +442,8 @@ impl Link {
         outcome.map(drop).or_else(|error| self.absorb(world, error))
     }
 
-    /// Records an endpoint's error. A peer's failure costs that peer; anything else stops the link.
+    /// Records an endpoint's error. A peer's failure affects only that peer, and any other error
+    /// stops the link.
     #[cold]
     fn absorb(&mut self, world: &World<'_>, error: Error) -> Result<()> {
         match error {
@@ -443,7 +452,7 @@ impl Link {
                 if self.touched >> (pe % 64) & 1 == 1 {
                     self.lost = Some(pe);
                 }
-                // The peer is abandoned again, in case the news came after the first time.
+                // Forces another pass of `abandon`, in case this error came after the first one.
                 self.abandoned = usize::MAX;
                 Ok(())
             }
@@ -459,8 +468,8 @@ impl Link {
         self.stopped.get_or_insert((error, false));
     }
 
-    /// Abandons what must be abandoned, and says whether that is done. A stopped link then gives
-    /// its error.
+    /// Abandons operations to peers that have gone, or all of them if the link has stopped, and
+    /// returns whether that is done. A stopped link then returns its error.
     #[inline]
     fn settle(&mut self, world: &World<'_>) -> Result<bool> {
         if self.is_settled(world) { Ok(true) } else { self.abandon(world) }

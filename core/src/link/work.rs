@@ -5,7 +5,8 @@ use core::ptr::NonNull;
 
 use crate::{Atomic, AtomicOp, Error, Result, Signal, SignalOp, Transfer, Width, World};
 
-/// An operation of any size, and the signal that must follow it. Starting it uses it up.
+/// An operation of any size, and the signal that must follow it. Starting it consumes it piece by
+/// piece.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Work {
     pub(crate) pe: usize,
@@ -60,7 +61,7 @@ impl Work {
         )
     }
 
-    /// Its target, if loads, stores or the CPU's atomics may be used on it.
+    /// The target's address, if loads, stores or the CPU's atomics may be used on it.
     #[inline(always)]
     pub(crate) fn mapped(&self, world: &World<'_>) -> Option<NonNull<u8>> {
         let target = world.routes.mapped(self.pe, self.offset, self.transfer.bytes())?;
@@ -74,7 +75,8 @@ impl Work {
         }
     }
 
-    /// Does it with loads and stores if its targets are mapped, and says whether it did.
+    /// Performs the work with loads and stores if its targets are mapped, and returns whether it
+    /// did.
     ///
     /// # Safety
     ///

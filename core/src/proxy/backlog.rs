@@ -1,7 +1,7 @@
 //! Commands that a proxy has taken but not finished with.
 //!
-//! They are kept in order, and each step tries them all. A command waits only behind earlier ones
-//! to the same PE, so a slow peer holds up nobody else until the backlog is full.
+//! They are kept in order, and each step retries them all. A command waits only for earlier ones to
+//! the same PE, so a slow peer delays no other until the backlog is full.
 
 use core::cell::{Cell, UnsafeCell};
 use core::ptr::NonNull;
@@ -16,9 +16,9 @@ const STALLED_PES: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Stage {
-    /// Not all of it has been started. `fenced` says that a fence came after it.
+    /// The command is not fully started. `fenced` says that a fence came after it.
     Starting { checked: Checked, fenced: bool },
-    /// Its reply is due once its buffer is free.
+    /// The command is in flight. Its reply is due once its buffer is free.
     Started { pe: usize, ticket: Ticket, fetches: usize },
     /// A quiet, which has its ticket once all that it covers has been started. `end` is the ring's
     /// index after it.
@@ -32,7 +32,8 @@ pub struct Pending {
     /// free indices.
     order: Cell<usize>,
     command: Cell<Option<(Stage, Option<u64>)>>,
-    /// Where a fetched value lands. It must not move, which is why only `order` is shuffled.
+    /// Where a fetched value is written. It must not move, so commands are reordered through
+    /// `order`.
     fetched: UnsafeCell<u64>,
 }
 
@@ -47,7 +48,7 @@ impl Pending {
 pub(super) struct Ended {
     pub(super) reply: Option<u64>,
     pub(super) outcome: Result<u64>,
-    /// For a quiet of all peers, the index below which all is complete.
+    /// For a quiet of all peers, the ring index below which all commands are now complete.
     pub(super) completes: Option<u64>,
     /// Whether the producer waits for no value, so that an error must be reported as a loss.
     pub(super) reports_as_loss: bool,
@@ -158,7 +159,8 @@ impl<'a> Backlog<'a> {
         Some(Ended { reply, outcome, completes, reports_as_loss })
     }
 
-    /// The command's value once it has ended. After an error its buffer is free, or the link stopped.
+    /// Advances a command, and returns its value once it has ended. After an error, its buffer is
+    /// free or the link has stopped.
     fn run(
         &mut self,
         world: &World<'_>,

@@ -1,4 +1,4 @@
-//! From a command that anyone may have written to work that is safe to do.
+//! Validates an untrusted command, and turns it into work that is safe to execute.
 
 use core::ptr::{self, NonNull};
 
@@ -9,8 +9,8 @@ use crate::{Action, Error, Region, Result, Transfer, World};
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Buffers<'a> {
-    /// These regions, by their device addresses if they have any, and else by their host addresses.
-    /// The library's own symmetric memory is out of reach too. This is the setting for kernels.
+    /// Only these regions, named by device address if they have one and otherwise by host address.
+    /// Commands also cannot target the library's own symmetric memory. Use this for kernels.
     Within(&'a [Region]),
     /// Any host address: the producers are [`RingEndpoint`](crate::queue::RingEndpoint)s.
     Trusted,

@@ -24,7 +24,7 @@ const BATCH: usize = 1024;
 /// copies does not keep the thread from its other rings.
 const BYTES_PER_COMMAND: u64 = 1024;
 
-/// A staged put of this many bytes is stored past the cache.
+/// A staged put of at least this many bytes uses stores that bypass the cache.
 const BULK_BYTES: usize = 16 << 10;
 
 /// What a [`Proxy::step`] found.
@@ -38,9 +38,9 @@ pub enum Step {
     Worked,
 }
 
-/// Something that a CPU must keep doing for others. The embedder owns the loop and the thread.
+/// Work that a CPU must keep doing on behalf of others. The embedder owns the loop and the thread.
 ///
-/// This one serves several in turn:
+/// This example serves several proxies in turn:
 ///
 /// ```
 /// use farput_core::{Proxy, Result, Step};
@@ -56,11 +56,12 @@ pub enum Step {
 /// assert_eq!(All(Vec::new()).step(), Ok(Step::Idle));
 /// ```
 pub trait Proxy {
-    /// Does a bounded amount of work, and never waits. An error is final: it has stopped.
+    /// Does a bounded amount of work, and never waits. After an error the proxy has stopped for
+    /// good.
     fn step(&mut self) -> Result<Step>;
 
-    /// Whether all that earlier steps took on is complete. Asking again, between further steps,
-    /// leads to true.
+    /// Whether all work that earlier steps started is complete. If not, keep stepping and asking,
+    /// and it becomes true.
     fn quiet(&mut self) -> Result<bool> {
         Ok(true)
     }
@@ -76,7 +77,7 @@ impl Proxy for &World<'_> {
 /// Drains one ring. It copies each command out, checks it, and only then acts.
 ///
 /// A bad command touches no memory: it stops the ring, with a [`Fault`](crate::queue::Fault) that
-/// both producers and host can read. A failed peer costs only the commands aimed at it.
+/// both producers and host can read. A failed peer affects only the commands aimed at it.
 pub struct RingProxy<'a, F: Format> {
     world: &'a World<'a>,
     consumer: Consumer<'a, F>,
@@ -85,7 +86,7 @@ pub struct RingProxy<'a, F: Format> {
     buffers: Buffers<'a>,
     /// How many failed or finished peers the producers have been told of.
     reported: usize,
-    /// What they were last told of peers that left early.
+    /// What the producers were last told of peers that left without finishing.
     reported_drops: (usize, Option<usize>),
     /// Where and why it is stopping, and whether the producers have been told.
     stopping: Option<(u64, Error, bool)>,
@@ -140,8 +141,8 @@ impl<'a, F: Format> RingProxy<'a, F> {
         self.link.is_open() && !self.backlog.has_unstarted(Peers::All)
     }
 
-    /// Does a run of plain stores to mapped peers, and returns how many. It leaves a bad one in the
-    /// ring, for [`execute`](Self::execute) to report.
+    /// Executes a run of plain stores to mapped peers, and returns how many. It leaves a bad store
+    /// in the ring, for [`execute`](Self::execute) to report.
     #[inline(never)]
     fn store_run(&mut self, most: usize) -> usize {
         let (routes, lowest_offset) = (&self.world.routes, self.buffers.lowest_offset(self.world));
@@ -163,7 +164,8 @@ impl<'a, F: Format> RingProxy<'a, F> {
             let Some(window) = last.filter(|_| found > 0) else { break };
             let same_pe = self.consumer.take_words(&window, &mut run[taken..most]);
             taken += same_pe;
-            // The loop for one PE gains nothing when the PE keeps changing, so look more up one by one.
+            // `take_words` does not pay off when the PE keeps changing, so then take more stores
+            // singly.
             looked_up_singly = if same_pe < 2 { 32 } else { 1 };
         }
         for entry in &run[..taken] {
@@ -263,8 +265,9 @@ impl<'a, F: Format> RingProxy<'a, F> {
         }
     }
 
-    /// Delivers the data of a put that a kernel has staged, if it is one and its peer is mapped. Such
-    /// data is new to this core and will not be read by it.
+    /// Copies the data of a put that a kernel has staged, if its peer is mapped, and returns
+    /// whether it did. It bypasses the cache, since this core has not read the data and will not
+    /// read it again.
     #[inline(never)]
     fn put_staged(&self, checked: &Checked, source: NonNull<u8>, len: usize) -> bool {
         let within = |start: NonNull<u8>, size: usize| {
@@ -354,7 +357,8 @@ impl<'a, F: Format> RingProxy<'a, F> {
         }
     }
 
-    /// Lets go of every buffer, and only then tells the producers, who may free them.
+    /// Stops the proxy. It releases every buffer before it tells the producers, who may then free
+    /// them.
     #[cold]
     fn stop(&mut self, index: u64, error: Error) -> Result<Step> {
         let (index, error, told) = *self.stopping.get_or_insert((index, error, false));
@@ -387,7 +391,8 @@ fn report_loss<F: Format>(consumer: &mut Consumer<'_, F>, link: &mut Link) {
     }
 }
 
-/// Tells the producer how a command ended. An error that is not a peer's stops the ring instead.
+/// Reports a command's outcome to its producer. An error other than a peer's failure or departure
+/// is returned instead, and stops the ring.
 #[inline(always)]
 fn report_end<F: Format>(
     consumer: &mut Consumer<'_, F>,

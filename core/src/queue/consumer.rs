@@ -81,7 +81,7 @@ impl<'q, F: Format> Consumer<'q, F> {
         Ok(Some(command))
     }
 
-    /// Takes up to `most` plain stores, for as long as `accept` takes them. Returns how many.
+    /// Takes up to `most` plain stores, while `accept` returns true. Returns how many.
     #[inline(always)]
     pub(crate) fn take_stores(
         &mut self,
@@ -119,8 +119,8 @@ impl<'q, F: Format> Consumer<'q, F> {
     /// Where the next `most` plain stores would be, up to the end of the ring.
     #[inline(always)]
     fn store_units(&self, most: usize) -> ChunksExact<'q, Word> {
-        // Memory that is not coherent has no fast path: it may need a flush between a unit's flag and
-        // its fields.
+        // Non-coherent memory has no fast path, since it may need a flush between reading a unit's
+        // flag and its fields.
         let most = if self.ring.is_coherent() { most } else { 0 };
         let run = self.ring.run(self.index, most * F::STORE_UNITS, F::UNIT_WORDS);
         run.chunks_exact(F::STORE_UNITS * F::UNIT_WORDS)
@@ -158,7 +158,7 @@ impl<'q, F: Format> Consumer<'q, F> {
         self.ring.flush();
     }
 
-    /// Says that all commands below `index` are complete.
+    /// Tells the producers that all commands below `index` are complete.
     #[inline]
     pub(crate) fn complete(&mut self, index: u64) {
         if index.wrapping_sub(self.completed) as i64 > 0 {
@@ -169,13 +169,15 @@ impl<'q, F: Format> Consumer<'q, F> {
 
     #[inline]
     fn publish_completed(&self) {
-        // Orders the commands' effects, and any alarm, before a producer's seeing this.
+        // A producer that sees this value also sees the commands' effects, and the details of any
+        // alarm.
         self.ring.status.completed.store(self.completed << 1 | u64::from(self.alarmed), Release);
         self.ring.flush();
     }
 
     fn raise_alarm(&mut self) {
-        // One flush carries writes in any order, so the details must be flushed before the alarm is set.
+        // A flush does not order the writes that it carries, so flush the details before setting
+        // the alarm.
         self.ring.flush();
         self.alarmed = true;
         self.publish_completed();

@@ -33,7 +33,7 @@ pub struct RingEndpoint<'q, F: Encode, const SHARED: bool = true> {
     last: Ticket,
     last_with_buffer: Ticket,
     complete: Ticket,
-    /// A fence that is yet to be written.
+    /// A fence that is written to the ring just before the next operation.
     fence: Option<Peers>,
     losses: u64,
 }
@@ -88,8 +88,8 @@ impl<'q, F: Encode, const SHARED: bool> RingEndpoint<'q, F, SHARED> {
         self.producer.ring.status.fault().map_or(Ok(()), |fault| Err(fault.error))
     }
 
-    /// Notes the replies that have come. A quiet for a failed peer is answered too, once the
-    /// proxy has let go of its buffers.
+    /// Records the replies that have arrived. The proxy also answers a quiet for a failed peer,
+    /// once it has released that peer's buffers.
     fn collect(&mut self) {
         self.producer.ring.flush();
         for probe in self.probes.iter_mut().flatten() {
@@ -101,7 +101,8 @@ impl<'q, F: Encode, const SHARED: bool> RingEndpoint<'q, F, SHARED> {
         }
     }
 
-    /// Whether the proxy is done with operations to `peers` up to `ticket`; asks it if need be.
+    /// Whether the proxy has finished the operations to `peers` up to `ticket`. It sends a quiet to
+    /// find out, unless one is already in flight.
     fn is_done(&mut self, peers: Peers, ticket: Ticket) -> Result<bool> {
         self.collect();
         let mut asked = self
@@ -113,7 +114,7 @@ impl<'q, F: Encode, const SHARED: bool> RingEndpoint<'q, F, SHARED> {
         if ticket <= self.complete || asked.peek().is_some() {
             return Ok(ticket <= self.complete || asked.any(|probe| probe.awaited.is_none()));
         }
-        // The slot whose answer is oldest, and so least likely to be still wanted.
+        // Reuses the slot with the oldest answer, which is the least likely to be needed again.
         let free = (0..PROBES)
             .filter(|&slot| self.probes[slot].is_none_or(|probe| probe.awaited.is_none()));
         if let Some(slot) = free.min_by_key(|&slot| self.probes[slot].map(|probe| probe.ticket)) {
@@ -165,7 +166,7 @@ unsafe impl<F: Encode, const SHARED: bool> Endpoint for RingEndpoint<'_, F, SHAR
     fn test(&mut self, peers: Peers, ticket: Ticket, _level: Completion) -> Result<bool> {
         self.check_running()?;
         let done = self.is_done(peers, ticket.min(self.last))?;
-        // Read after the reply, which the proxy writes after the loss.
+        // The proxy records a loss before it replies, so losses are read after the reply.
         let status = self.producer.ring.status;
         let losses = status.losses.load(Acquire);
         if core::mem::replace(&mut self.losses, losses) != losses {
@@ -212,7 +213,8 @@ impl<F: Encode, const SHARED: bool> Drop for RingEndpoint<'_, F, SHARED> {
             rounds += u32::from(rounds <= 10_000);
         }
         self.collect();
-        // A slot whose reply is still to come could mislead its next owner.
+        // Frees the slots only if no reply is pending, since a late reply could mislead their next
+        // owner.
         if self.probes.iter().flatten().all(|probe| probe.awaited.is_none()) {
             self.producer.ring.status.reply_groups.fetch_and(!(1 << self.group), Release);
         }

@@ -169,7 +169,8 @@ pub trait Format: Send {
     const STORE_UNITS: usize = 1;
     /// How many words beside each ring the format needs for counters. They start at 0.
     const COUNTER_WORDS: usize = 0;
-    /// Tells the device header's producers apart. A kernel checks it with the layout version.
+    /// Identifies this format to the device header. A kernel checks it along with the layout
+    /// version.
     const DEVICE_TAG: u32 = 0;
     /// Whether producers ring a doorbell, so that the consumer may sleep until they do.
     const HAS_DOORBELL: bool = false;
@@ -179,8 +180,8 @@ pub trait Format: Send {
 
     /// Copies out the command at `index`, if all of it is there, and says how many units it took.
     ///
-    /// It never waits. A request that comes from beside the ring, or that a format needs ahead of
-    /// the next entry, is a command of 0 units.
+    /// It never waits. A command may take 0 units: for a request that arrived through the counters,
+    /// or one that the format must run before the next entry.
     fn read(&mut self, ring: &Ring<'_>, index: u64) -> Result<Option<(Command, u64)>>;
 
     /// An optional fast path, which is tried before [`read`](Self::read). It is
@@ -224,8 +225,8 @@ pub trait Format: Send {
 /// `read` gives back exactly what was written, and `answer` gives a reply only after `reply` was
 /// called with that token.
 pub unsafe trait Encode: Format {
-    /// Whether this consumer reads commands as [`write`](Self::write) means them. One that was made
-    /// for kernels takes their addresses, and not symmetric offsets.
+    /// Whether this consumer decodes commands as [`write`](Self::write) encoded them. A consumer
+    /// made for kernels does not, since it expects their addresses instead of symmetric offsets.
     fn reads_back(&self) -> bool {
         true
     }

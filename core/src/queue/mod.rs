@@ -90,7 +90,7 @@ pub struct DeviceAddresses {
     pub counters: u64,
 }
 
-/// A region that goes back to its allocator, filled with one type of value.
+/// An array in an allocator's memory, which it releases when dropped.
 #[derive(Debug)]
 struct Array<A: Allocator, T> {
     allocator: A,
@@ -254,7 +254,7 @@ impl<A: Allocator, F: Encode> Queues<A, F> {
     }
 
     /// The only producer that ring `index` will have. It reserves without an atomic exchange, which
-    /// would wait each time for its last command's cache line to come back from the consumer.
+    /// would stall each time until the previous command's cache line came back from the consumer.
     pub fn sole_producer(&self, index: usize) -> Result<Producer<'_, F, false>> {
         self.producer_as(index, SOLE_PRODUCER, SOLE_PRODUCER | SHARED_PRODUCER)
     }

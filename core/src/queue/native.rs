@@ -44,7 +44,7 @@ crate::shared_constants! { NATIVE_CODES:
     OP_MORE = 15;
     /// Plus twice the `AtomicOp`, plus 1 for 64 bits.
     OP_ATOMIC = 16;
-    /// The same, with a comparand and a reply.
+    /// Like `OP_ATOMIC`, but with a comparand and a reply.
     OP_LONG_ATOMIC = 32;
     OPCODE_SHIFT = 2;
     PE_SHIFT = 8;
@@ -306,7 +306,8 @@ unsafe impl Encode for Native {
 
     #[inline(always)]
     fn write(ring: &Ring<'_>, index: u64, command: &Command) {
-        // Written out, since a loop keeps the compiler from dropping the cells that are absent.
+        // Unrolled by hand, since a loop keeps the compiler from removing the code for absent
+        // cells.
         let (first, [second, third]) = cells(command);
         first.store(ring, index);
         if let Some(second) = second {

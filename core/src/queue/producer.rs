@@ -7,8 +7,8 @@ use core::task::Waker;
 use super::{Encode, Ring};
 use crate::{Command, Result, Start};
 
-/// How far ahead a producer asks for the ring's cache lines. Each reservation waits for the writes
-/// before it, so without this every new line would cost a trip to the consumer's core.
+/// How far ahead a producer prefetches the ring's cache lines. Each reservation waits for the
+/// writes before it, so without this every new line would cost a trip to the consumer's core.
 const CLAIM_AHEAD_WORDS: usize = 128;
 
 /// Writes commands into a ring. Each thread clones its own.
@@ -34,7 +34,7 @@ impl<'q, F: Encode, const SHARED: bool> Producer<'q, F, SHARED> {
         Self { ring, read_index: ring.descriptor.read_index(), consumer: None, format: PhantomData }
     }
 
-    /// Gives it the means to wake a consumer that sleeps until the doorbell rings.
+    /// Sets the waker for a consumer that sleeps until the doorbell rings.
     #[must_use]
     pub fn waking(self, consumer: Waker) -> Self {
         Self { consumer: Some(consumer), ..self }
@@ -53,7 +53,8 @@ impl<'q, F: Encode, const SHARED: bool> Producer<'q, F, SHARED> {
         let Some(index) = self.reserve(units) else { return Ok(Start::Busy) };
         F::write(&self.ring, index, command);
         let ahead = index.wrapping_add(CLAIM_AHEAD_WORDS.div_ceil(F::UNIT_WORDS) as u64);
-        // Space that the consumer has yet to read is better left in its cache.
+        // Prefetches only free space, so as not to take unread commands out of the consumer's
+        // cache.
         if ahead.wrapping_sub(self.read_index) < self.ring.units() {
             self.ring.claim(ahead, F::UNIT_WORDS);
         }
@@ -79,7 +80,8 @@ impl<'q, F: Encode, const SHARED: bool> Producer<'q, F, SHARED> {
         self.consumer.iter().for_each(Waker::wake_by_ref);
     }
 
-    /// Reserves space, if there is any. It must then be written, or the ring is stuck there.
+    /// Reserves `units`, if there is room. The caller must then write them, or the ring stalls
+    /// there.
     #[inline(always)]
     pub fn reserve(&mut self, units: u64) -> Option<u64> {
         let (descriptor, capacity) = (self.ring.descriptor, self.ring.units());

@@ -30,15 +30,16 @@ crate::shared_struct! {
     #[derive(Debug)]
     #[repr(align(128))]
     pub struct Status {
-        /// Twice the index below which all commands are complete, plus 1 once any field below is
-        /// set, so that a producer needs one read while all is well.
+        /// The index below which all commands are complete, shifted left by one. The low bit is set
+        /// once a failure, loss or fault is recorded below, so a producer normally needs only this
+        /// one read.
         pub completed: Word,
         completed_padding: [u64; 7],
         /// How many PEs have failed.
         pub failures: Word,
         /// The last of them.
         pub failed_pe: Word,
-        /// How often commands were lost with a peer.
+        /// How many times commands were lost because a peer had gone.
         pub losses: Word,
         /// The last such peer.
         pub lost_pe: Word,
@@ -51,7 +52,8 @@ crate::shared_struct! {
         /// How many PEs have dropped their job without finishing it. That ends only waits on
         /// variables, so it does not set the low bit of `completed`.
         pub drops: Word,
-        /// 1 more than one of those PEs that the host has not acknowledged, or 0.
+        /// The number, plus 1, of one such PE that the host has not acknowledged, or 0 if there is
+        /// none.
         pub dropped_pe: Word,
         fault_padding: [u64; 5],
         /// Set to make the proxy give up what it has in flight, and stop.

@@ -73,7 +73,8 @@ impl AgentDispatch {
         Self { header, function, arg, return_address: result.unwrap_or(0), ..Self::default() }
     }
 
-    /// The reverse. `replied` says that a fetched value goes into the reply, not to a buffer.
+    /// Decodes the packet's action. `replied` says that a fetched value goes into the reply, not to
+    /// a buffer.
     #[inline(always)]
     pub(super) fn action(&self, replied: bool) -> Result<Action> {
         let [whom, offset, third, fourth] = self.arg;

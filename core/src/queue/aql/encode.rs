@@ -23,7 +23,8 @@ impl Producer<'_, Aql<'_>> {
 fn publish(ring: &Ring<'_>, id: u64, Packet([first, body @ ..]): Packet) {
     let [header, words @ ..] = ring.unit::<8>(id);
     words.iter().zip(body).for_each(|(word, value)| word.store(value, Relaxed));
-    // A flush carries writes in no order, so the body must be across before the header is stored.
+    // A flush does not order the writes that it carries, so flush the body before storing the
+    // header.
     ring.flush();
     // Orders the body before the header, for the consumer.
     header.store(first, Release);

@@ -22,11 +22,11 @@ use signal::Words;
 
 /// The first word of an empty slot.
 const EMPTY: u64 = (PacketType::Invalid as u64).to_le();
-/// The token of the quiet that a barrier bit asks for. The others have a signal's number in their
-/// low half, and 1 more than a result word's in their high half.
+/// The token of the quiet that a barrier bit asks for. Other tokens hold a signal's number in their
+/// low half, and a result word's number plus 1 in their high half.
 const DRAINED: u64 = u64::MAX;
 
-/// How far the packet at the read index has come.
+/// How far the packet at the read index has been processed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Stage {
     #[default]
@@ -115,14 +115,14 @@ fn load(words: &[Word], flush: impl FnOnce()) -> Option<Packet> {
     if packet.header().is(PacketType::Invalid) {
         return None;
     }
-    // An earlier flush may have passed the body before its producer wrote it.
+    // Flushes again, since an earlier flush may have run before the producer wrote the body.
     flush();
     packet.0[1..].iter_mut().zip(&words[1..]).for_each(|(copy, word)| *copy = word.load(Relaxed));
     Some(packet)
 }
 
-/// Ends a barrier packet if its signals allow, and says whether it has. A failed signal ends an AND
-/// with its error, and an OR once all have failed.
+/// Completes a barrier packet if its dependencies are met, and returns whether it did. An AND fails
+/// as soon as one of its signals has failed, and an OR once all have.
 #[cold]
 fn pass(ring: &Ring<'_>, words: Words<'_>, packet: Barrier) -> Result<bool> {
     let completion = words.signal(packet.completion_signal)?;

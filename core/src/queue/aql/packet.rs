@@ -50,7 +50,7 @@ impl Header {
         Self(kind as u16 | fences)
     }
 
-    /// The same with the barrier bit: the packet starts only when all before it are complete.
+    /// Sets the barrier bit: the packet starts only when all earlier packets are complete.
     #[must_use]
     pub const fn with_barrier(self) -> Self {
         Self(self.0 | Self::BARRIER)
@@ -84,7 +84,8 @@ impl Packet {
         bytemuck::cast::<u64, [Header; 4]>(self.0[0])[0]
     }
 
-    /// A consumer would stop at an empty slot for ever.
+    /// Refuses an INVALID packet, which a consumer would take for an empty slot and wait at for
+    /// ever.
     pub(super) fn check(&self) -> crate::Result<()> {
         let rule = "a packet of the type INVALID cannot be submitted";
         crate::error::require(!self.header().is(PacketType::Invalid), rule)

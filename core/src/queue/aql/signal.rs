@@ -17,12 +17,12 @@ impl Signal {
         Self(Word::new(value as u64))
     }
 
-    /// What packets call it. It changes if the signal moves.
+    /// The handle by which packets name this signal. It changes if the signal moves.
     pub fn handle(&self) -> u64 {
         core::ptr::from_ref(self).addr() as u64
     }
 
-    /// Its value. What the packets that changed it did is visible afterwards.
+    /// Reads the value. The effects of the packets that changed it are visible afterwards.
     pub fn load(&self) -> i64 {
         self.0.load(Acquire) as i64
     }
@@ -32,7 +32,7 @@ impl Signal {
         self.0.store(value as u64, Release);
     }
 
-    /// `Ok` if it is 0, a packet's error if it is negative, and otherwise nothing yet.
+    /// `Ok` if the value is 0, a packet's error if it is negative, and `None` while it is positive.
     pub fn outcome(&self) -> Option<Result<()>> {
         outcome(&self.0)
     }
@@ -47,7 +47,8 @@ pub(super) fn outcome(signal: &Word) -> Option<Result<()>> {
     }
 }
 
-/// Releases a packet's effects to whoever sees the signal change. An earlier error stays.
+/// Records a packet's outcome, and releases its effects to whoever sees the change. An earlier
+/// error is kept.
 #[inline]
 pub(super) fn complete(signal: &Word, outcome: Result<()>) {
     let next = |value: u64| match outcome.map_err(|error| status::encode(&error)) {
@@ -84,7 +85,8 @@ impl<'a> Words<'a> {
         index.and_then(|index| index.try_into().ok()).filter(|&index| index < u32::MAX)
     }
 
-    /// The same for a signal's handle, of which 0 means none.
+    /// Like `find`, for a signal's handle. The handle 0 means no signal, and an unknown one is an
+    /// error.
     #[inline]
     pub(super) fn signal(&self, handle: u64) -> Result<Option<u32>> {
         let find = || self.find(handle).ok_or(Error::BadBuffer { address: handle, len: 8 });
