@@ -61,7 +61,7 @@ unsafe impl Allocator for DeviceMemory {
     }
 }
 
-/// Lets the GPU reach what another allocator gives, such as memory that is shared with peers.
+/// Registers another allocator's memory with the GPU, such as memory that is shared with peers.
 #[derive(Clone, Debug)]
 pub struct Registered<A>(pub Arc<dyn Platform>, pub A);
 
@@ -90,7 +90,7 @@ unsafe impl<A: Allocator> Allocator for Registered<A> {
     }
 }
 
-/// A region that goes back to its allocator.
+/// A region that is released to its allocator when dropped.
 #[derive(Debug)]
 pub(crate) struct Owned<A: Allocator> {
     allocator: A,
@@ -154,7 +154,7 @@ impl<T: Element> Buffer<T> {
         self.len() == 0
     }
 
-    /// What it holds now.
+    /// Copies the contents to the host.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let len = self.memory.region.len;
         let mut data = vec![T::zeroed(); self.len()];

@@ -14,16 +14,16 @@ pub struct AtomicRequest {
 
 /// Executes the host's atomics on a GPU, in the order in which they are started.
 pub trait AtomicUnit: Send + Sync + std::fmt::Debug {
-    /// Starts one, without waiting.
+    /// Starts an atomic, without waiting for it.
     ///
     /// # Safety
     ///
     /// The word is aligned device memory. It and the reply stay valid until the unit has finished.
     unsafe fn start(&self, request: &AtomicRequest) -> Result<()>;
 
-    /// An error if those that were started will never be answered.
+    /// Returns an error if the atomics that were started will never be answered.
     fn check(&self) -> Result<()>;
 
-    /// Waits for all that were started.
+    /// Waits for all atomics that were started.
     fn finish(&self) {}
 }

@@ -27,20 +27,20 @@ const FEWEST_UNITS: usize = 256;
 pub struct Handle([u64; 32]);
 
 impl Handle {
-    /// Its size is the same in every version, so that a kernel which refuses it still finds its other
-    /// arguments.
+    /// Pads the fields to a size that is the same in every version, so that a kernel which refuses
+    /// the handle still finds its other arguments.
     fn new(fields: &layout::Handle) -> Self {
         let (mut words, used) = ([0; 32], bytemuck::cast_slice(std::slice::from_ref(fields)));
         words[..used.len()].copy_from_slice(used);
         Self(words)
     }
 
-    /// Its bytes, for a library that takes kernel arguments so.
+    /// The handle's bytes, for libraries that take kernel arguments as bytes.
     pub fn as_bytes(&self) -> &[u8] {
         bytemuck::bytes_of(&self.0)
     }
 
-    /// The same in 64-bit words, which GPU libraries accept as an argument's type.
+    /// The handle as 64-bit words, which GPU libraries accept as an argument type.
     pub fn to_words(self) -> [u64; 32] {
         self.0
     }
@@ -50,11 +50,11 @@ impl Handle {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceContextOptions {
-    /// How many rings, from 1 to 64. Each needs a proxy. It is 1 at first.
+    /// How many rings, from 1 to 64. Each needs a proxy. The default is 1.
     pub rings: usize,
-    /// The bytes of each ring: a power of two from 4 KiB, 1 MiB at first.
+    /// The bytes of each ring: a power of two, at least 4 KiB. The default is 1 MiB.
     pub ring_size: usize,
-    /// Whether the rings are in device memory, which proxies must flush. They are not at first.
+    /// Whether the rings are in device memory, which proxies must flush. The default is false.
     pub rings_on_device: bool,
     /// The deadline of every wait in a kernel.
     pub timeout: Option<Duration>,
@@ -89,8 +89,8 @@ pub struct DeviceContext<'w, F = Native> {
 }
 
 impl<'w, F: Format> DeviceContext<'w, F> {
-    /// Allocates it. `heap` is the main heap, which the caller has mapped or registered. Peers take no
-    /// part.
+    /// Allocates a device context. `heap` is the main heap, which the caller has mapped or
+    /// registered. The call is not collective.
     pub fn new(
         world: &'w World<'w>,
         platform: &Arc<dyn Platform>,
@@ -171,15 +171,15 @@ impl<'w, F: Format> DeviceContext<'w, F> {
         })
     }
 
-    /// What its kernels take. An earlier handle still reaches the part by which a heap has grown, but
-    /// through a slower check.
+    /// The handle to pass to kernels. If the heap grows, an earlier handle still reaches the new
+    /// part, but through a slower check.
     pub fn handle(&self) -> Handle {
         Handle::new(&layout::Handle { heap_size: self.state.heap_len() / 16 * 16, ..self.handle })
     }
 
-    /// Lets kernels reach a second heap or another segment. For one that they reach already, such as
-    /// the main heap, it changes the length alone. Kernels may be running, and those with earlier
-    /// handles see the change. The caller keeps the memory mapped while kernels use it.
+    /// Lets kernels reach a second heap or another segment. For a segment that they already reach,
+    /// such as the main heap, it updates only the length. Kernels may be running, and those with
+    /// earlier handles see the change. The caller keeps the memory mapped while kernels use it.
     pub fn set_segment(&self, segment: &KernelSegment) -> Result<()> {
         self.state.set_segment(segment)
     }
@@ -230,13 +230,14 @@ impl<'w, F: Format> DeviceContext<'w, F> {
         TeamId::new(self.world, team)
     }
 
-    /// The long waits that its kernels are in now, and each block's last that failed.
+    /// The long waits that its kernels are in now, and each block's last failed wait.
     pub fn waits(&self) -> Vec<KernelWait> {
         self.reports.waits(self.handle.heap_offset)
     }
 
-    /// An error naming a peer with whom commands were lost since this was last called, or else one
-    /// whose failure the host has not acknowledged: kernels may have stored straight into it.
+    /// Returns an error that names a peer with which commands were lost since the last call.
+    /// Failing that, it names a failed peer that the host has not acknowledged, since kernels may
+    /// have stored directly to it.
     pub fn check_losses(&self) -> Result<()> {
         let mut outcome = self.world.check_acknowledged();
         for (ring, reported) in self.losses.iter().enumerate() {
@@ -263,8 +264,8 @@ impl<'w, F: Format> DeviceContext<'w, F> {
         self.reports.stop().or_else(|| (0..self.rings.shape().rings).find_map(fault))
     }
 
-    /// Tells kernels which PEs' ends the host has acknowledged, so that those end no more waits. The
-    /// commands that have been lost so far fail no more quiets in kernels either.
+    /// Tells kernels which failed or dropped PEs the host has acknowledged, so that those no longer
+    /// end waits. Commands lost so far no longer fail kernels' quiets either.
     pub fn pass_on_acknowledgements(&self) {
         let (failures, drops) = self.world.acknowledged_counts();
         self.reports.acknowledge(failures, drops);

@@ -1,4 +1,4 @@
-//! What launching a kernel means, whoever made the GPU.
+//! The vendor-independent types for compiling and launching kernels.
 
 use std::ffi::{CStr, c_void};
 
@@ -35,18 +35,18 @@ impl Grid {
         Self::in_3d([blocks, 1, 1], [threads, 1, 1])
     }
 
-    /// The same along x, y and z.
+    /// Like `new`, with counts along x, y and z.
     pub const fn in_3d(blocks: [u32; 3], threads: [u32; 3]) -> Self {
         Self { blocks, threads, shared_bytes: 0, overlaps: false }
     }
 
-    /// The same with this many bytes of dynamic shared memory in each block.
+    /// Gives each block this many bytes of dynamic shared memory.
     #[must_use]
     pub const fn shared_memory(self, bytes: u32) -> Self {
         Self { shared_bytes: bytes, ..self }
     }
 
-    /// The same as a programmatic dependent launch, on NVIDIA's GPUs from compute capability 9.0.
+    /// Makes this a programmatic dependent launch, on NVIDIA's GPUs from compute capability 9.0.
     /// The kernel must run `griddepcontrol.wait` before it touches what earlier kernels use.
     #[must_use]
     pub const fn overlapping(self) -> Self {

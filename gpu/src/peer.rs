@@ -11,7 +11,8 @@ use farput_core::Result;
 /// Virtual memory is reserved and mapped in multiples of this.
 pub const GRANULE: usize = 2 << 20;
 
-/// Names a GPU alike in all processes of a machine, whichever GPUs each of them sees.
+/// Identifies a GPU in the same way in all processes of a machine, whichever GPUs each of them
+/// sees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct GpuId([u8; 24]);
@@ -35,7 +36,7 @@ impl GpuId {
 pub struct Link {
     /// Whether this process sees the other GPU, and has peer access to it.
     pub is_visible: bool,
-    /// Whether this GPU's atomics on the other's memory are atomic beside the other's own.
+    /// Whether this GPU's atomics on the other's memory are atomic with respect to the other's own.
     pub atomics: bool,
 }
 
@@ -113,13 +114,14 @@ impl Exported {
         Self { process: this_process(), gpu: gpu as u64, address, handle }
     }
 
-    /// A process cannot open its own handles, and has no need to.
+    /// Whether this process exported it. A process cannot open its own handles, and has no need to.
     pub(crate) fn is_ours(&self) -> bool {
         self.process == this_process()
     }
 }
 
-/// A number for this process. Its ID will not do, since containers number theirs alike.
+/// A random number that identifies this process. A process ID will not do, since processes in
+/// different containers can have the same one.
 pub(crate) fn this_process() -> u64 {
     static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     SEED.hash_one(std::process::id())

@@ -1,4 +1,4 @@
-//! Host memory that is registered with a GPU as far as it is in use.
+//! Host memory that is registered with a GPU gradually, as it comes into use.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -16,7 +16,7 @@ pub struct PinnedPart {
     host: NonNull<u8>,
     /// The GPU's address for the first byte.
     address: u64,
-    /// Where the piece begins that reaches to the end, and is registered from the start.
+    /// The offset of the last piece, which extends to the end and is registered up front.
     tail: usize,
     /// The pieces before the tail, in order and with no gaps.
     pieces: Vec<Range<usize>>,
@@ -26,8 +26,8 @@ pub struct PinnedPart {
 unsafe impl Send for PinnedPart {}
 
 impl PinnedPart {
-    /// Registers the bytes at `host` from `tail` to `len`. It registers all of them if the GPU's
-    /// addresses for neighbouring pieces would not be neighbours.
+    /// Registers the bytes at `host` from `tail` to `len`. If the GPU would not give adjacent
+    /// pieces adjacent addresses, it registers all `len` bytes instead.
     ///
     /// # Safety
     ///
@@ -62,7 +62,7 @@ impl PinnedPart {
         Ok(())
     }
 
-    /// The first place after `start` where a piece ends or the tail begins.
+    /// The first offset after `start` at which one registration ends or another begins.
     pub fn seam_after(&self, start: usize) -> Option<usize> {
         let next = self.pieces.get(self.pieces.partition_point(|piece| piece.end <= start));
         next.map(|piece| piece.end).or(Some(self.tail).filter(|&tail| tail > start))

@@ -50,7 +50,7 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
     /// The pages stay mapped until they are unregistered.
     unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<u64>;
 
-    /// The same for the pages of a device's registers, such as a NIC's doorbell.
+    /// Like `register`, for the pages of a device's registers, such as a NIC's doorbell.
     ///
     /// # Safety
     ///
@@ -101,8 +101,8 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
         false
     }
 
-    /// Whether `address` may be device memory of this kind of platform. One whose copies would
-    /// follow any address must know.
+    /// Whether `address` may be device memory of this kind of platform. A platform whose copies
+    /// dereference any address unchecked must override this.
     fn owns(&self, address: u64) -> bool {
         let _ = address;
         true
@@ -118,7 +118,7 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
         Ok(1)
     }
 
-    /// What the machine's other PEs know this GPU by.
+    /// The id by which the machine's other PEs know this GPU.
     fn id(&self) -> Result<GpuId> {
         Ok(GpuId::default())
     }
@@ -133,7 +133,7 @@ pub unsafe trait Platform: Send + Sync + std::fmt::Debug {
         None
     }
 
-    /// Loads what executes the host's atomics on this GPU's memory.
+    /// Loads the unit that executes the host's atomics on this GPU's memory.
     fn atomic_unit(self: Arc<Self>) -> Result<Box<dyn AtomicUnit>> {
         Err(NO_SHARING)
     }

@@ -21,9 +21,9 @@ pub struct KernelWait {
     pub block: u32,
     /// The thread's number in its block.
     pub thread: u32,
-    /// What it is for. Of several variables, it is one that was not ready.
+    /// What the thread waits for. If that is several variables, this is one that was not ready.
     pub awaited: Awaited,
-    /// For a variable, how it was to compare with which bits.
+    /// For a variable, the comparison and the bits that it is compared with.
     pub until: Option<(Compare, u64)>,
     /// For a variable, the bits that it held when this was recorded.
     pub seen: u64,
@@ -69,15 +69,16 @@ impl fmt::Display for KernelWait {
 pub struct DeviceStop {
     /// The first thing that went wrong.
     pub cause: Error,
-    /// The pointer that a kernel passed, if that is what was wrong. The cause has it as its offset.
+    /// The pointer that a kernel passed, if that was the fault. `cause` shows it as its offset.
     pub pointer: Option<u64>,
     /// What the message calls the thing that has stopped.
     subject: &'static str,
 }
 
 impl DeviceStop {
-    /// The error of a `subject`, such as "communicator", that `cause` has stopped. A cause that would
-    /// by itself lose only a call is wrapped, so that the error tells of the greater loss.
+    /// The error for a `subject`, such as "communicator", that `cause` has stopped. A cause that
+    /// would normally fail only one call is wrapped, so that the error says that the whole subject
+    /// is lost.
     pub fn error_of(subject: &'static str, cause: Error) -> Error {
         match cause.loss() {
             farput_core::Loss::Call => Self { subject, ..cause.into() }.into(),
@@ -278,7 +279,7 @@ fn rule(code: u64) -> &'static str {
     }
 }
 
-/// A record's wait, unless it has none or is changing.
+/// Reads a record's wait, or returns `None` if it is empty or being rewritten.
 fn read(record: &WaitRecord, heap_offset: u64) -> Option<KernelWait> {
     let stamp = record.stamp.load(Acquire);
     let (who, compare) = (record.who.load(Relaxed), record.compare.load(Relaxed));
@@ -297,7 +298,8 @@ fn read(record: &WaitRecord, heap_offset: u64) -> Option<KernelWait> {
             _ => Some(WaitEnd::Stopped),
         },
     };
-    // Orders the reads of the fields before the second of the stamp, against a kernel that rewrites them.
+    // Orders the reads of the fields before the second read of the stamp, which detects a kernel
+    // that is rewriting them.
     fence(Acquire);
     (stamp != 0 && record.stamp.load(Relaxed) == stamp).then_some(wait)
 }

@@ -33,7 +33,7 @@ pub struct KernelSegment {
     pub len: u64,
     /// This GPU's address for this PE's part. It never changes.
     pub address: u64,
-    /// The same for each PE of the job, or 0 for a part that only the proxy reaches.
+    /// This GPU's address for each PE's part, or 0 for a part that only the proxy reaches.
     pub peers: Vec<u64>,
     /// Whether it is host memory.
     pub on_host: bool,
@@ -60,7 +60,7 @@ impl KernelSegment {
     }
 }
 
-/// A `ContextState`, its `RingState`s, and a table of peers for each segment that it may get. All are
+/// A `ContextState`, its `RingState`s, and a table of peers for every possible segment. All are
 /// allocated at once, because a later allocation could wait for running kernels.
 #[derive(Debug)]
 pub(crate) struct DeviceState {

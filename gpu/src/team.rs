@@ -26,12 +26,12 @@ impl TeamId {
         Ok(Self(Members { start, stride, size, rank, slot: slot as u64, serial: serial.into() }))
     }
 
-    /// Its bytes, for a library that takes kernel arguments so.
+    /// The id's bytes, for libraries that take kernel arguments as bytes.
     pub fn as_bytes(&self) -> &[u8] {
         bytemuck::bytes_of(&self.0)
     }
 
-    /// The same in 64-bit words, which GPU libraries accept as an argument's type.
+    /// The id as 64-bit words, which GPU libraries accept as an argument type.
     pub fn to_words(self) -> [u64; 6] {
         bytemuck::must_cast(self.0)
     }

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use farput_core::{Error, Result};
 
-/// Calls come in runs, and waking a thread costs more than a small copy. So it polls for this long.
+/// How long the worker polls before it sleeps. Calls come in bursts, and waking a thread costs more
+/// than a small copy.
 const POLL_FOR: Duration = Duration::from_micros(50);
 
 fn next<T>(queue: &Receiver<T>) -> Option<T> {
@@ -40,7 +41,7 @@ impl Worker {
         started.map(|_| Self { tasks, process: std::process::id() }).map_err(refused)
     }
 
-    /// Queues `task`, and returns where its result will arrive. That may be dropped early.
+    /// Queues `task`, and returns a receiver for its result. The receiver may be dropped early.
     pub fn run<T: Send + 'static>(&self, task: impl FnOnce() -> T + Send + 'static) -> Receiver<T> {
         let (answer, result) = mpsc::channel();
         // In a forked child, which has no such thread, or after a task has panicked, the receiver

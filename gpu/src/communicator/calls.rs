@@ -16,9 +16,9 @@ use crate::stream::array::{GpuArray, Located};
 /// Queues a communicator's collectives on one stream, each as one kernel. A graph can capture and
 /// replay them.
 ///
-/// A call checks its arguments and returns at once. When the stream goes on, this member has its
-/// result and may change its input; others may still be at work. What goes wrong in a kernel is
-/// reported by [`Communicator::check`].
+/// A call checks its arguments and returns at once. When the stream continues, this member has its
+/// result and may change its input, though other members may still be working. Errors in a kernel
+/// are reported by [`Communicator::check`].
 ///
 /// Arrays are any device memory, of any length and alignment. A destination may be longer than the
 /// call needs. It must not overlap the source, other than as each call says.
@@ -47,7 +47,7 @@ fn between(to: Located, from: Located, bytes: usize) -> CollectiveCall {
     CollectiveCall { to: to.address, from: from.address, bytes: bytes as u64, ..Zeroable::zeroed() }
 }
 
-/// The same for a reduction of `T`s.
+/// Makes `call` a reduction of `T`s.
 fn reducing<T: Number>(call: CollectiveCall, reduction: Reduction) -> Result<CollectiveCall> {
     let element = ElementType::of::<T>();
     Ok(CollectiveCall { element: element as u64, reduction: element.operator(reduction)?, ..call })
@@ -88,7 +88,7 @@ impl CommunicatorOnStream<'_> {
         if rank < size { Ok(rank as u64) } else { Err(Error::BadPe { pe: rank, size }) }
     }
 
-    /// This member's block of an array that has one for each.
+    /// This member's block of an array that has one block per member.
     fn own_block(&self, array: Located) -> Result<Located> {
         array.block(self.communicator.rank(), self.communicator.size())
     }
@@ -108,7 +108,7 @@ impl CommunicatorOnStream<'_> {
         self.enqueue(Collective::AllReduce, call, None)
     }
 
-    /// The same, but only the member `root` gets the result. The others' `to` is not looked at.
+    /// Like `all_reduce`, but only the member `root` gets the result. The others' `to` is ignored.
     pub fn reduce<'s, T: Number>(
         &self,
         to: impl Into<GpuArray<'s, T>>,
@@ -180,9 +180,9 @@ impl CommunicatorOnStream<'_> {
         self.enqueue(Collective::AllToAll, between(to, from, self.own_block(from)?.bytes()), None)
     }
 
-    /// The same with blocks of any lengths, which lie one after another in rank order. Rank `j` is
-    /// sent `from_counts[j]` elements, and `to_counts[j]` come from it. The arrays may be the same if
-    /// the two lists are.
+    /// Like `all_to_all`, with blocks of any lengths, which lie one after another in rank order.
+    /// Rank `j` is sent `from_counts[j]` elements, and `to_counts[j]` come from it. The arrays may
+    /// be the same if the two lists are equal.
     pub fn all_to_all_uneven<'s, T: Element>(
         &self,
         to: impl Into<GpuArray<'s, T>>,
@@ -213,7 +213,7 @@ impl CommunicatorOnStream<'_> {
         self.enqueue(Collective::Uneven, call, Some(&ends))
     }
 
-    /// Holds the stream back until every member's has reached its own barrier. What their earlier
+    /// Blocks the stream until every member's stream has reached its barrier. What their earlier
     /// kernels have stored is then visible.
     pub fn barrier(&self) -> Result<()> {
         self.enqueue(Collective::AllGather, Zeroable::zeroed(), None)

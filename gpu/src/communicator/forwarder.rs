@@ -18,15 +18,16 @@ use super::layout::Layout;
 use super::report::PinnedReport;
 use crate::layout::collective::{Failure, LENGTH_BITS, Mailbox, StripeFlags, TAG_SHIFT};
 
-/// The words of a mailbox that are carried whenever they change: both signatures, and the sender's failure.
+/// The mailbox words that are forwarded whenever they change: both signatures, and the sender's
+/// failure.
 const NOTICES: [usize; 3] = [
     offset_of!(Mailbox, headers),
     offset_of!(Mailbox, sender_failure) / 2,
     offset_of!(Mailbox, sender_failure),
 ];
 
-/// The mailbox and outbox to forward to one member. Each pair has the symmetric offset here, and then
-/// that on the member.
+/// The mailbox and outbox to forward to one member. Each pair holds the symmetric offset on this
+/// PE, and then the offset on that member.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Delivery {
     pub rank: usize,
@@ -41,7 +42,7 @@ struct Shared {
     error: OnceLock<Error>,
 }
 
-/// Dropping it delivers what is left.
+/// The forwarding thread. Dropping it delivers what is left.
 #[derive(Debug)]
 pub(super) struct Forwarder {
     shared: Arc<Shared>,
@@ -51,7 +52,7 @@ pub(super) struct Forwarder {
 }
 
 impl Forwarder {
-    /// There is none if it would have nothing to deliver.
+    /// Starts the thread, or returns `None` if it would have nothing to deliver.
     pub fn start(
         job: &dyn CommunicatorJob,
         deliveries: Vec<Delivery>,
@@ -75,7 +76,8 @@ impl Forwarder {
                         is_busy |= delivered;
                         true
                     }
-                    // Kernels find out by themselves whether they still need that member.
+                    // This is not an error here: the kernels detect it if they still need that
+                    // member.
                     Err(Error::PeerFinished { pe }) if pe == member.to.pe => false,
                     Err(error) => {
                         told.error.get_or_init(|| error);
@@ -101,7 +103,7 @@ impl Forwarder {
         }))
     }
 
-    /// Why it first failed to deliver, if it has.
+    /// The first error in forwarding, if there was one.
     pub fn error(&self) -> Option<Error> {
         self.shared.error.get().copied()
     }
@@ -132,7 +134,7 @@ impl MemberProgress {
         Self { to, layout, notices: [0; _], steps: vec![1; layout.stripes], flags: Vec::new() }
     }
 
-    /// Carries all that is new, and says whether there was any.
+    /// Forwards everything that is new, and returns whether there was anything.
     fn deliver(&mut self, pe: Context<'_>) -> Result<bool> {
         let Self { to, layout, .. } = *self;
         let word = |mailbox: u64, at: usize| in_workspace::<u64>(pe, mailbox + at as u64, 1);
@@ -160,14 +162,14 @@ impl MemberProgress {
         if self.flags.is_empty() {
             return Ok(false);
         }
-        // Orders the reads of the flags before those of the slots that the GPU filled before them.
+        // Orders the reads of the flags before the reads of the slots, which the GPU filled first.
         std::sync::atomic::fence(Acquire);
         pe.batch(|batch| {
             for &([here, there], at, len) in slots.iter().filter(|&&(.., len)| len > 0) {
                 let part = |start: u64| in_workspace::<u8>(pe, start + at as u64, len);
                 batch.put_from(part(there)?, part(here)?, to.pe)?;
             }
-            // Whoever sees a flag must see its slots.
+            // A member that sees a flag must also see its slots.
             pe.fence()?;
             let mut flags = self.flags.iter();
             flags.try_for_each(|&(at, flag)| pe.p(word(to.mailbox[1], at)?.at(0), flag, to.pe))

@@ -21,7 +21,7 @@ struct MemberInfo {
     workspace_bytes: u64,
     /// The most blocks that it allows.
     budget: u64,
-    /// PEs with the same machine, process and GPU take room from each other.
+    /// PEs with the same machine, process and GPU compete for room on that GPU.
     place: [u64; 2],
     gpu: GpuId,
     multiprocessors: u64,
@@ -41,7 +41,8 @@ pub(super) struct Group {
 }
 
 impl Group {
-    /// All PEs of `team` call it together. It fails on all if `gpu`, or a list, is bad on one.
+    /// Agrees on the members. All PEs of `team` call it together, and it fails on all of them if
+    /// one has an error in `gpu` or a bad list of members.
     pub fn form(
         job: &dyn CommunicatorJob,
         team: &Team<'_>,
@@ -109,7 +110,7 @@ impl MemberInfo {
     }
 }
 
-/// Where `own` is in a list of members.
+/// Validates a list of members, and returns the index of `own` in it.
 fn check_list(list: &[usize], own: usize) -> Result<usize> {
     if list.len() as u64 > MOST_MEMBERS {
         let (what, remedy) = ("members of a communicator", "split the team");

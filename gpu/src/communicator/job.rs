@@ -16,14 +16,14 @@ pub(super) type Loaded = (Arc<dyn Kernels>, Arc<dyn Platform>);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CommunicatorOptions {
-    /// Its members, as ranks of the team, in any order and this PE among them. Each member gives the
-    /// same list. At first it is `None`, for the whole team.
+    /// Its members, as ranks of the team, in any order. The list must include this PE, and each
+    /// member gives the same list. The default is `None`, for the whole team.
     pub ranks: Option<Vec<usize>>,
-    /// The most blocks that a call takes, of 256 threads each. The smallest of the members' numbers
-    /// holds. At first it is `None`, for one on each multiprocessor, or fewer on a shared GPU.
+    /// The most blocks that a call uses, of 256 threads each. The smallest of the members' values
+    /// applies. The default is `None`, for one block per multiprocessor, or fewer on a shared GPU.
     pub blocks: Option<usize>,
-    /// The bytes of device memory that it takes, and of pinned host memory if some GPUs cannot map
-    /// each other. It is 32 MiB at first, and must be the same on all PEs of the team.
+    /// The bytes of device memory that it uses, and of pinned host memory if some GPUs cannot map
+    /// each other. The default is 32 MiB. It must be the same on all PEs of the team.
     pub workspace_bytes: usize,
 }
 
@@ -83,7 +83,7 @@ pub unsafe trait CommunicatorJob: Sync + Debug {
     fn thread_context(&self) -> Result<Box<dyn ThreadContext>>;
 }
 
-/// It is given what the job knows of its PEs.
+/// A callback that is given the job's view of its PEs' states.
 pub type DepartureListener = Box<dyn Fn(&dyn Wait) + Send + Sync>;
 
 /// A context that one thread owns. It keeps its world alive.

@@ -11,7 +11,7 @@ struct UnevenArguments : CollectiveArguments {
 };
 
 #if defined(__CUDACC__) || defined(__HIP__)
-// `each` blocks fit on one multiprocessor, as layout.rs expects.
+// `each` is how many blocks fit on one multiprocessor, which layout.rs relies on.
 #define KERNEL(name, each, Arguments, ...)                                                         \
     extern "C" __global__ void __launch_bounds__(COLLECTIVE_THREADS, each)                         \
         name(const FARPUT_GRID_CONSTANT Arguments given) {                                         \
@@ -40,6 +40,6 @@ KERNEL(farput_large, 2, CollectiveArguments,
        run_large(given.handle, given.call, static_cast<Collective>(given.call.collective), nullptr,
                  block, blocks))
 
-// Only this one pays for the longer arguments.
+// The uneven all-to-all has its own kernel, so that only it pays for the larger arguments.
 KERNEL(farput_uneven, 2, UnevenArguments,
        run_large(given.handle, given.call, Collective::Uneven, &given.ends, block, blocks))

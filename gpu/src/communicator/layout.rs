@@ -1,5 +1,5 @@
-//! How a workspace is cut up, and which algorithm and grid a call takes. Every member works out the
-//! same. The sizes here were measured on an H100.
+//! How a workspace is divided, and which algorithm and grid a call uses. Every member computes the
+//! same answers. The sizes here were measured on an H100.
 
 use farput_core::{Error, Result};
 
@@ -15,19 +15,20 @@ const RUN: usize = RUN_BYTES as usize;
 const LARGEST_SLOT: usize = 64 << 10;
 const MAILBOX_ALIGN: usize = 256;
 
-/// An all-reduce whose stripes each move no more than this takes half of the GPU's room, so that the next
-/// call can be launched while it runs. Other calls gain less by that.
+/// An all-reduce that moves at most this much per stripe uses only half of the GPU's room, so that
+/// the next call can be launched while it runs. Other calls gain less from that.
 const SHORT_STRIPE: usize = 64 << 10;
 
 /// A workspace holds a mailbox from each other member, and then an outbox. If some members are on
-/// other machines, one in host memory also has a mailbox to each, with a copy of its outbox.
+/// other machines, the host workspace also holds a mailbox to each member, and a copy of that
+/// member's outbox.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Layout {
     size: usize,
     room: usize,
     /// An array of up to this many bytes goes whole to each member, and not slice by slice.
     whole_bytes: usize,
-    /// The rest are as in the kernels' handle.
+    /// This field and the following ones are as in `CommunicatorHandle`.
     pub stripes: usize,
     pub slot_bytes: usize,
     pub step_bytes: usize,
@@ -52,9 +53,9 @@ impl Layout {
                 let packets = ((2 << 20) / size).min((4 << 20) / size.pow(2));
                 (usize::MAX, packets, (1 << 20) / size.pow(2))
             }
-            // A few stripes fill the bus, and polling across it is slow.
+            // A few stripes saturate the bus, and polling across it is slow.
             Link::Host => (16, (64 << 10) / size, (32 << 10) / size),
-            // The forwarder needs flags to know what to carry.
+            // No packets, since the forwarder needs flags to know what to send.
             Link::Network => (8, 0, (64 << 10) / size),
         };
         // Packets take at most a quarter of the workspace.
@@ -76,7 +77,7 @@ impl Layout {
                 whole_bytes: if size == 1 { usize::MAX } else { whole_bytes },
                 stripes,
                 slot_bytes,
-                // Only device memory has a cache to stay in.
+                // Small steps keep data in the GPU's cache, which helps only with device memory.
                 step_bytes: if slowest == Link::Device { 32 << 10 } else { size * slot_bytes },
                 least_rounds: if slowest == Link::Host { size.pow(2).min(16) } else { 1 },
                 packet_bytes,
@@ -128,8 +129,8 @@ impl Layout {
         self.outgoing(owner, other) + self.mailbox_bytes()
     }
 
-    /// Chooses how a call runs, and fills in the fields that say so. A call between pairs has its
-    /// `longest` already.
+    /// Chooses a call's algorithm and grid, and records them in `call`. For a call between pairs,
+    /// the caller has already set `longest`.
     pub fn plan(&self, collective: Collective, call: &mut CollectiveCall) -> Launch {
         use Collective::{AllReduce, Broadcast, Reduce, SendReceive, Uneven};
         let bytes = call.bytes as usize;
@@ -156,8 +157,8 @@ impl Layout {
             let most = if is_short { self.stripes.min(self.room / 2) } else { self.stripes };
             longest.div_ceil(RUN / 2).min(most).max(1)
         };
-        // A kernel that is launched early takes room while it waits, which PEs that share the GPU
-        // may need. A block in packets takes half as much as another.
+        // A kernel that is launched early occupies room while it waits, which PEs that share the
+        // GPU may need. A block of a packet kernel takes half the room of any other.
         let overlaps = if in_packets { blocks } else { 2 * blocks } <= self.room;
         (call.longest, call.overlaps) = (longest as u64, overlaps.into());
         let grid = Grid::new(blocks as u32, COLLECTIVE_THREADS as u32);

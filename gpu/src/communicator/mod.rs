@@ -78,7 +78,7 @@ impl<'t> Communicator<'t> {
         let (group, (kernels, platform)) = Group::form(job, team, options, gpu)?;
         let workspace = Workspace::new(job, team, &group, &platform, options.workspace_bytes)?;
         let opened = Self::open(job, &group, workspace, kernels, &platform);
-        // No member writes to another's workspace before all have theirs.
+        // This also keeps members from writing to each other's workspaces before all are ready.
         fail_together(&mut job.context().bootstrap(team), opened)
     }
 
@@ -209,7 +209,7 @@ impl<'t> Communicator<'t> {
     }
 }
 
-/// Tells kernels of each member that fails, leaves or is finishing, for as long as they have the report.
+/// Tells kernels when a member fails, leaves or starts to finish, for as long as the report exists.
 fn report_departures(job: &dyn CommunicatorJob, pes: &[usize], report: &Arc<PinnedReport>) {
     let (report, pes) = (Arc::downgrade(report), pes.to_vec());
     job.on_departure(Box::new(move |liveness| {

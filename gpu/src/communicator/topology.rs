@@ -9,12 +9,12 @@ pub(super) enum Link {
     Device,
     /// Both map the same pinned host memory.
     Host,
-    /// A thread of each carries its host memory to the other's.
+    /// A host thread on each side forwards its host memory to the other.
     Network,
 }
 
 /// Makes communicators use slower links than they could, so that one GPU can test them all
-/// (`FARPUT_TOPOLOGY`). PEs are taken in runs, from PE 0 on.
+/// (`FARPUT_TOPOLOGY`). It divides the PEs into runs of consecutive numbers, starting at PE 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Topology {
     mapped: usize,

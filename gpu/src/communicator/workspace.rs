@@ -22,12 +22,12 @@ type Members = u128;
 pub(super) struct Workspace<'t> {
     /// By rank, this GPU's address for each host workspace that it uses.
     registered: Vec<Option<u64>>,
-    /// There is none if all GPUs of the team's groups map each other.
+    /// The host workspace. It is `None` if, in every group of the team, all GPUs map each other.
     on_host: Option<Attachment<'t>>,
     pub on_device: SharedBuffer,
-    /// The length of each of the two.
+    /// The size of the host workspace, and of the device workspace.
     pub bytes: usize,
-    /// From this member to each, and the worst between any two.
+    /// The link from this member to each member, and the slowest link between any two.
     links: Vec<Link>,
     pub slowest: Link,
     /// Each member's device heap, if all of them map each other's.
@@ -37,17 +37,18 @@ pub(super) struct Workspace<'t> {
     platform: Arc<dyn Platform>,
 }
 
-/// Which pairs of a group can do something both ways.
+/// Which pairs of a group have some ability, such as mapping each other, in both directions.
 struct Pairs {
-    /// The members with whom this one can.
+    /// The members with which this member has it.
     own: Members,
     is_whole_group: bool,
-    /// The same for every group of the team.
+    /// Whether all pairs have it in every group of the team.
     is_whole_team: bool,
 }
 
 impl Pairs {
-    /// All PEs of `team` call it together, each saying what it `can` do with a member.
+    /// All PEs of `team` call it together. `can` says whether this PE has the ability towards a
+    /// rank.
     fn find(
         job: &dyn CommunicatorJob,
         team: &Team<'_>,

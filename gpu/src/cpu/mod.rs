@@ -14,7 +14,7 @@ use farput_core::{Allocator, Error, Region, Result, Transfer};
 use crate::sharing::sharers;
 use crate::{AtomicRequest, AtomicUnit, Exported, GpuId, Platform, VirtualMemory, locked};
 
-/// A page: drivers too give a heap more than the 256 bytes that they promise.
+/// One page. Real drivers also align a heap to more than the 256 bytes that they promise.
 const ALIGN: usize = 4096;
 const NO_MEMORY: Error = Error::os("allocating host memory", 12);
 const ONE_PROCESS: Error = Error::Unsupported {
@@ -155,7 +155,7 @@ unsafe impl Platform for Cpu {
         Some(self)
     }
 
-    /// Threads never run out of room, so this only sets how many blocks a call takes.
+    /// CPU threads have no occupancy limit, so this only sets how many blocks a call uses.
     fn multiprocessors(&self) -> Result<u32> {
         Ok(16)
     }

@@ -1,4 +1,4 @@
-//! The CPU platform's virtual memory: files in memory, mapped into a range that is otherwise closed.
+//! The CPU platform's virtual memory: in-memory files, mapped into an otherwise inaccessible range.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 

@@ -13,7 +13,7 @@ use crate::driver::{
 };
 use crate::{CompileError, Grid, Link, VirtualMemory, locked};
 
-/// A hold on one GPU's primary context.
+/// A reference to one GPU's primary context.
 #[derive(Debug)]
 pub struct CudaDriver {
     pub(super) device: c_int,
@@ -22,8 +22,8 @@ pub struct CudaDriver {
     capability: u32,
 }
 
-/// Keeps a context current on this thread, and then restores the one before it. Meanwhile the
-/// thread's calls cannot spoil a graph that is being captured on some other stream.
+/// Keeps a context current on this thread, and restores the previous one when dropped. Meanwhile
+/// the thread's calls cannot invalidate a graph capture on another stream.
 #[derive(Debug)]
 pub struct Current {
     capture_mode: c_int,
@@ -79,7 +79,7 @@ impl CudaDriver {
         unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }.map(|()| (free, total))
     }
 
-    /// Turns a lack of memory for `len` bytes into an error that loses only the call.
+    /// Turns the driver's out-of-memory error for `len` bytes into one that fails only this call.
     pub(super) fn explain_shortage(&self, error: Error, len: usize) -> Error {
         let Error::System { code: sys::ERROR_OUT_OF_MEMORY, .. } = error else { return error };
         Error::Limit {
@@ -90,7 +90,7 @@ impl CudaDriver {
         }
     }
 
-    /// Allows the kernel this much dynamic shared memory: past 48 KiB it must be asked for.
+    /// Lets the kernel use this much dynamic shared memory. More than 48 KiB needs this opt-in.
     ///
     /// # Safety
     ///
@@ -109,15 +109,16 @@ impl CudaDriver {
         Ok(())
     }
 
-    /// Prepares every kernel of a module, so that no first launch waits for a running kernel, which
-    /// may be waiting for it. Drivers before CUDA 12.4 cannot list them.
+    /// Prepares every kernel of a module now. Otherwise a first launch could wait for a running
+    /// kernel that is itself waiting for that launch. Drivers before CUDA 12.4 cannot list a
+    /// module's kernels.
     ///
     /// # Safety
     ///
     /// The module is loaded.
     unsafe fn prepare_all(&self, module: Raw) -> Result<()> {
-        /// Room for a stack is made for every thread that the GPU can hold, so a larger one would
-        /// take gigabytes for a kernel that may never run.
+        /// The driver reserves a stack for every thread that the GPU can hold, so preparing for a
+        /// larger frame would take gigabytes for a kernel that may never run.
         const LARGEST_FRAME: c_int = 4096;
         // SAFETY: the caller vouches for the module, and the list has the length that is passed.
         unsafe {
@@ -135,8 +136,8 @@ impl CudaDriver {
         Ok(())
     }
 
-    /// Whether a kernel may start while the one before it still runs. One that came from PTX for an
-    /// older GPU lacks the instruction with which it would wait for that one.
+    /// Whether a kernel may start while the previous one still runs. A kernel compiled from PTX for
+    /// an older GPU may not, since it lacks the instruction to wait for the previous kernel.
     ///
     /// # Safety
     ///
@@ -147,7 +148,8 @@ impl CudaDriver {
         Ok(returned(ask)? >= 90)
     }
 
-    /// Asks NVML whether this GPU has atomics on one that is hidden from CUDA. Not run on hardware.
+    /// Asks NVML whether this GPU has atomics on a peer GPU that is hidden from CUDA. Not run on
+    /// hardware.
     fn has_atomics_on_hidden(&self, peer: &CStr) -> Result<bool> {
         let own = c_string(&self.pci_address()?)?;
         // SAFETY: the library stays initialised until the end, and each handle is its own.
@@ -312,8 +314,8 @@ unsafe impl Driver for CudaDriver {
     }
 
     fn create_stream(&self, purpose: StreamUse) -> Result<Raw> {
-        // The driver clamps this to its most urgent level, at which an atomic gets the first room
-        // that a block of the application's leaves.
+        // The driver clamps this to its highest priority, so an atomic's kernel runs as soon as one
+        // of the application's blocks ends.
         let priority = if purpose == StreamUse::Atomics { -100 } else { 0 };
         let flags = sys::STREAM_NON_BLOCKING;
         returned(|stream| unsafe { sys::cuStreamCreateWithPriority(stream, flags, priority) })
@@ -342,7 +344,7 @@ unsafe impl Driver for CudaDriver {
 
     unsafe fn load(&self, image: &[u8]) -> Result<Raw> {
         let module = returned(|module| unsafe { sys::cuModuleLoadData(module, image.as_ptr()) })?;
-        // What cannot be done now is done, or reported, at a kernel's first launch.
+        // Errors are ignored here: a kernel's first launch retries, and reports them.
         let _ = unsafe { self.prepare_all(module) };
         Ok(module)
     }

@@ -33,7 +33,7 @@ impl Cuda {
         unsafe { self.load_compiled(&link(capability, driver_major, ptx, options)?) }
     }
 
-    /// The same up to the machine code, for GPUs of a compute capability such as 90. It needs no GPU.
+    /// Like `link`, but returns machine code for a compute capability such as 90. It needs no GPU.
     pub fn link_for(capability: u32, ptx: &str, options: &[&str]) -> Result<Vec<u8>, CompileError> {
         link(capability, i32::MAX, ptx, options)
     }

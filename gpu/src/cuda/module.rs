@@ -1,4 +1,4 @@
-//! Reaching into loaded code, for serving kernels that were built against another library.
+//! Access to a loaded module's internals, to serve kernels that were built against another library.
 
 use std::ffi::c_void;
 use std::sync::Arc;

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use crate::CompileError;
 use crate::driver::compile::Compiler;
 
-/// The toolkit's link comes first. Python's wheels have only the versioned names.
+/// The toolkit's unversioned symlink is tried first. Python's wheels have only the versioned names.
 const FILES: [&str; 4] = ["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2"];
 
 /// What one NVRTC can do.
@@ -48,8 +48,8 @@ fn installed() -> impl Iterator<Item = (&'static Compiler, &'static Abilities)> 
     loaded.flatten().map(|(compiler, abilities)| (compiler, abilities))
 }
 
-/// The first compiler that knows the GPU, or else one whose PTX the driver can finish. A driver
-/// runs no code from a later major version of CUDA than its own.
+/// Picks the first compiler that knows the GPU, or else one whose PTX the driver can compile. A
+/// driver cannot run code from a later major version of CUDA than its own.
 fn choose<'a, C>(
     compilers: impl Iterator<Item = (C, &'a Abilities)>,
     capability: u32,

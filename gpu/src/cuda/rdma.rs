@@ -14,7 +14,7 @@ impl Cuda {
     /// Prepares `len` bytes of an allocation for a NIC, and returns a dma-buf that holds them and
     /// their offset in it. If there is none, the NIC may still reach them as peer memory.
     pub fn export_to_nic(&self, address: u64, len: usize) -> Result<(OwnedFd, u64)> {
-        // The driver's copies then end before they return, so the NIC never overtakes one.
+        // Makes the driver's copies synchronous, so that the NIC never overtakes one.
         // SAFETY: this attribute is a 32-bit flag.
         self.with(|_| unsafe {
             sys::cuPointerSetAttribute(&1, sys::POINTER_SYNC_MEMOPS, address)

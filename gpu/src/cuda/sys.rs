@@ -1,5 +1,5 @@
 //! The part of NVIDIA's driver API that farput uses. Each function is looked up at its first call,
-//! so that building needs nothing of CUDA, and an old driver lacks only what it is asked for.
+//! so building needs nothing of CUDA, and an old driver fails only the calls that it lacks.
 #![expect(non_snake_case, reason = "these are the driver's names")]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -34,7 +34,8 @@ pub const LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
 pub const LAUNCH_PARAM_END: usize = 0;
 pub const LIMIT_STACK_SIZE: c_int = 0;
 pub const MEMORY_TYPE_DEVICE: c_uint = 2;
-/// Reachable from every context, and mapped into the GPU. It is alike for allocating and registering.
+/// Flags for memory that every context can reach and that is mapped into the GPU. Allocating and
+/// registering use the same values.
 pub const HOST_PORTABLE_AND_MAPPED: c_uint = 3;
 pub const HOST_REGISTER_IO_MEMORY: c_uint = 4;
 pub const IPC_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
@@ -94,7 +95,7 @@ pub struct LaunchConfig {
 
 pub type List = *mut *mut c_void;
 
-/// Loads one of NVIDIA's libraries for good.
+/// Loads one of NVIDIA's libraries, which is never unloaded.
 pub fn open(file: &str) -> Option<Library> {
     // SAFETY: loading it runs only its own initialisers.
     starting(|| unsafe { Library::new(file) }).ok()
@@ -104,7 +105,7 @@ pub static DRIVER: LazyLock<Option<Library>> = LazyLock::new(|| {
     open("libcuda.so.1").inspect(|_| Error::describe_codes(&("CUDA", error_text)))
 });
 
-/// The driver's own words for an error code. It gives them even if it has failed to start.
+/// The driver's description of an error code. It works even if the driver has failed to start.
 fn error_text(code: i32) -> Option<&'static str> {
     // SAFETY: the driver writes the address of a constant C string, and is never unloaded.
     unsafe { static_text(returned(|text| cuGetErrorString(code, text)).ok()?) }

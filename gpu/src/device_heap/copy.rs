@@ -33,8 +33,8 @@ pub(super) unsafe fn copy(platform: &dyn Platform, target: u64, transfer: Transf
     }
 }
 
-/// The local side of a transfer. The worker holds the lock only to copy within host memory, so the
-/// caller can take its buffer back at any time, however long the driver takes.
+/// The local side of a transfer. The worker holds the lock only while it copies within host memory,
+/// so the caller can reclaim its buffer at any time, however long the driver takes.
 #[derive(Clone, Debug)]
 pub(super) struct LocalSide(Arc<Mutex<(Option<Transfer>, Vec<u8>)>>);
 
@@ -48,7 +48,7 @@ impl LocalSide {
         locked(&self.0).0 = None;
     }
 
-    /// Stops using the caller's buffer if it overlaps `range`. A put goes on from a copy of it.
+    /// Stops using the caller's buffer if it overlaps `range`. A put continues from a private copy.
     pub fn release(&self, range: &Range<usize>) {
         let (transfer, kept) = &mut *locked(&self.0);
         let overlaps = |buffer: NonNull<u8>, len: usize| {
@@ -74,7 +74,7 @@ impl LocalSide {
         }
     }
 
-    /// Gives an atomic's old value to the caller, if that still wants it.
+    /// Writes an atomic's old value to the caller's buffer, unless that has been released.
     pub fn answer(&self, value: u64) {
         if let Some(Transfer::Atomic { result: Some(result), atomic }) = locked(&self.0).0 {
             // SAFETY: the caller keeps this aligned buffer valid until it cancels or releases it.

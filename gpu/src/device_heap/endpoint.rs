@@ -19,7 +19,7 @@ pub(super) struct CopyEndpoint<'a> {
 struct Pending {
     operation: Operation,
     local: LocalSide,
-    /// Where the worker says that its driver calls have returned, until it has.
+    /// Receives the result of the worker's driver calls. It is `None` once that has arrived.
     calls: Option<Receiver<Result<()>>>,
     in_flight: Option<Arc<PendingAtomic>>,
 }

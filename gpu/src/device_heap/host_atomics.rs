@@ -1,5 +1,5 @@
-//! The host's atomics on device memory. A kernel of one thread executes each, since the CPU's own
-//! would not be atomic beside the GPU's.
+//! The host's atomics on device memory. Each runs as a kernel of one thread, since the CPU's
+//! atomics would not be atomic with respect to the GPU's.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -13,7 +13,7 @@ use crate::{AtomicRequest, AtomicUnit, Pinned, Platform, locked};
 /// How many atomics one PE has in flight, over all its contexts.
 const SLOTS: usize = 256;
 
-/// One PE's unit and reply slots.
+/// One PE's atomic unit and reply slots.
 #[derive(Debug)]
 pub(crate) struct HostAtomics {
     /// Dropped first, since it writes the replies.
@@ -37,7 +37,7 @@ impl HostAtomics {
         locked(&self.free)
     }
 
-    /// Waits for all atomics, those that were abandoned too.
+    /// Waits for all atomics, including abandoned ones.
     pub(crate) fn finish(&self) {
         self.unit.finish();
     }
@@ -49,8 +49,8 @@ impl HostAtomics {
     }
 }
 
-/// One atomic and its reply slot. It may be dropped early: the slot's next user runs after it,
-/// and looks for another stamp.
+/// One atomic and its reply slot. It may be dropped early, because the slot's next atomic runs
+/// after this one and waits for a different stamp.
 #[derive(Debug)]
 pub(crate) struct PendingAtomic {
     owner: Arc<HostAtomics>,

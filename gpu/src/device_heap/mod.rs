@@ -31,7 +31,7 @@ pub(crate) const NO_PEER_ATOMICS: Error = Error::Unsupported {
 pub struct DevicePeers {
     /// By PE, this GPU's address for its part, or 0. PEs past the end are not members.
     pub addresses: Vec<u64>,
-    /// Whether the GPUs' atomics on it are atomic beside each other.
+    /// Whether different GPUs' atomics on the segment are atomic with respect to each other.
     pub has_atomics: bool,
 }
 
@@ -39,7 +39,7 @@ pub struct DevicePeers {
 struct Attached {
     segment: Segment,
     peers: DevicePeers,
-    /// One of these keeps the addresses valid.
+    /// Whichever of these two is set keeps the addresses valid.
     even: Option<Arc<EvenHeaps>>,
     _whole: Option<PeerMappings>,
 }
@@ -50,11 +50,11 @@ struct State {
     attached: RwLock<Vec<Attached>>,
     /// Heaps that are mapped already, and yet to be attached.
     offered: Mutex<Option<Arc<EvenHeaps>>>,
-    /// If the kernel could not be loaded, all but atomics still works.
+    /// If the kernel could not be loaded, everything but atomics still works.
     atomics: OnceLock<Result<Arc<HostAtomics>>>,
     reducing: OnceLock<Option<Arc<Reducing>>>,
-    /// Any driver call may wait for running kernels. So once calls may have deadlines, a worker makes
-    /// the driver's calls for them.
+    /// Whether calls may have deadlines. Any driver call can block behind running kernels, so a
+    /// worker thread then makes the driver calls.
     has_deadlines: AtomicBool,
     worker: OnceLock<Result<Worker>>,
 }
@@ -69,7 +69,7 @@ struct State {
 #[derive(Clone, Debug)]
 pub struct DeviceHeap {
     state: Arc<State>,
-    /// Beside a network, the number of this PE's machine.
+    /// This PE's machine, if the transport is used alongside a network transport.
     machine: Option<u64>,
 }
 
@@ -81,13 +81,16 @@ impl DeviceHeap {
         heap
     }
 
-    /// One that only maps memory for kernels, beside a network transport that reaches it all and
-    /// executes every atomic. It maps those PEs that give the same `machine` and that it can open.
+    /// A transport that only maps memory for kernels, alongside a network transport that reaches
+    /// every PE and executes every atomic. It maps the PEs that give the same `machine`, where it
+    /// can.
     pub fn nearby(platform: Arc<dyn Platform>, machine: u64) -> Self {
         Self { machine: Some(machine), ..Self::new(platform) }
     }
 
-    /// One that has no GPU until [`use_platform`](Self::use_platform), for a job that may never need one. With a `machine` it is like [`nearby`](Self::nearby), and without one like [`new`](Self::new).
+    /// A transport that has no GPU until [`use_platform`](Self::use_platform), for a job that may
+    /// never need one. With a `machine` it is like [`nearby`](Self::nearby), and without one like
+    /// [`new`](Self::new).
     pub fn unopened(machine: Option<u64>) -> Self {
         Self { state: Arc::default(), machine }
     }
@@ -119,11 +122,11 @@ impl DeviceHeap {
     }
 
     fn peers_of_heap(&self) -> Option<DevicePeers> {
-        // A world's heap begins its second window.
+        // A world's heap starts at its second window of symmetric offsets.
         self.peers(Segment::new(1, Region::on_device(0, 0)).start)
     }
 
-    /// Whether atomics on these segments are a network's, and not the GPU's.
+    /// Whether a network transport, and not the GPU, executes atomics on these segments.
     pub fn is_nearby(&self) -> bool {
         self.machine.is_some()
     }
@@ -148,7 +151,7 @@ impl DeviceHeap {
         self.state.attached.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes driver calls for `pe`, and gives up waiting for them at the `limit`.
+    /// Runs driver calls that concern `pe`, and stops waiting for them after `limit`.
     fn within(
         &self,
         limit: Option<Duration>,
@@ -175,7 +178,8 @@ impl DeviceHeap {
         let rule = "a DeviceHeap must have the platform whose memory the heap is";
         let own = require(platform.owns(own), rule).map(|()| own);
         let peers = PeerMappings::open(platform, own, self.machine.unwrap_or(0), members)?;
-        // Beside a network it is no error that the GPU cannot open a peer, since the network reaches it.
+        // With a network transport, a peer that the GPU cannot open is no error: the network
+        // reaches it.
         own.and(peers.refusal.filter(|_| !self.is_nearby()).map_or(Ok(peers), Err))
     }
 }

@@ -1,5 +1,5 @@
-// The kernel behind the host's large reductions on a device heap. The host has met the other
-// members before it, and meets them again afterwards, so it waits for nobody.
+// The kernel behind the host's large reductions on a device heap. The host synchronises with the
+// other members before and after it, so the kernel itself never waits.
 #include <farput/detail/collective/move.hpp>
 
 using namespace farput;

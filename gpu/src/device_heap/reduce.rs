@@ -26,8 +26,8 @@ pub(super) struct Reducing {
 }
 
 impl Reducing {
-    /// There is none without a run-time compiler, and the CPU then reduces. It is loaded at start-up,
-    /// since loading may wait for running kernels.
+    /// Loads the kernel, or returns `None` if there is no run-time compiler, in which case the CPU
+    /// reduces. This is done at start-up, since loading may wait for running kernels.
     pub fn load(platform: &Arc<dyn Platform>) -> Option<Arc<Self>> {
         let kernel = platform.clone().kernels(REDUCE_SOURCE, &[]).ok()?;
         // Its stream is made at the first reduction, since PEs that share a GPU are short of

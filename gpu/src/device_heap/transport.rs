@@ -39,7 +39,7 @@ unsafe impl Transport for DeviceHeap {
         }
         let (platform, peers) = (self.platform()?, DevicePeers { addresses, has_atomics });
         self.state.atomics.get_or_init(|| self.load_atomics(platform));
-        // Beside a network, reductions are the network's.
+        // With a network transport, reductions go through the network and need no kernel.
         self.state
             .reducing
             .get_or_init(|| Some(platform).filter(|_| !self.is_nearby()).and_then(Reducing::load));
@@ -51,7 +51,7 @@ unsafe impl Transport for DeviceHeap {
     fn detach(&self, segment: &Segment) {
         let is_it = |one: &mut Attached| one.segment == *segment;
         let Some(gone) = self.change_attached().extract_if(.., is_it).next() else { return };
-        // CopyEndpoint and atomics that were abandoned may still name its memory.
+        // Abandoned copies and atomics may still use the segment's memory, so wait for them.
         if let Some(Ok(worker)) = self.state.worker.get() {
             let _ = worker.run(|| ()).recv();
         }

@@ -138,7 +138,8 @@ impl Compiler {
 fn offered_headers(aliases: bool) -> Result<(Vec<CString>, Vec<CString>)> {
     let (mut names, mut texts) = (Vec::new(), Vec::new());
     for (path, text) in HEADERS {
-        // A guard by name, since `#pragma once` would take the aliases for different files.
+        // Adds a named include guard, since `#pragma once` would treat the aliases as different
+        // files.
         let guard = path.replace(['/', '.'], "_");
         let text = format!("#ifndef {guard}\n#define {guard}\n#line 1\n{text}\n#endif\n");
         for name in header_names(path).iter().filter(|name| aliases || name == path) {

@@ -1,7 +1,8 @@
 //! Compiled kernels on disk, so that a second start need not compile them.
 //!
-//! A file's name is the hash of all that went into it, and its first bytes are the hash of that name
-//! and the image. So a stale file is never asked for, and a damaged one is compiled again.
+//! A file's name is the hash of all the compiler's inputs, and it begins with a hash of that name
+//! and the image. So a stale file is never looked up, and a damaged one is detected and compiled
+//! again.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
@@ -43,7 +44,8 @@ impl KernelCache {
         Some(Self { folder: root.join("farput/kernels"), most_bytes: MOST_BYTES })
     }
 
-    /// The image that `compile` makes of `source`. `compiler` names all else that shapes it.
+    /// Returns the cached image of `source`, or calls `compile` to make it. `compiler` must name
+    /// everything else that affects the image.
     pub fn get_or_compile<E>(
         &self,
         compiler: &str,
@@ -54,7 +56,8 @@ impl KernelCache {
         static HEADER: LazyLock<Hash> = LazyLock::new(|| {
             hash(HEADERS.iter().flat_map(|(path, text)| [path.as_bytes(), text.as_bytes()]))
         });
-        /// PEs that are threads ask for the same kernels at once, and one compiles them for all.
+        /// A lock for each key, so that when PE threads want the same kernels, one compiles for
+        /// all.
         static TURNS: Mutex<BTreeMap<Hash, Arc<Mutex<()>>>> = Mutex::new(BTreeMap::new());
         if may_read_files(source, options) {
             return compile();
@@ -135,7 +138,7 @@ fn may_read_files(source: &str, options: &[&str]) -> bool {
         let Some(rest) = directive.and_then(|line| line.strip_prefix("include")) else {
             return false;
         };
-        // An include of a macro may name anything.
+        // An `#include` of a macro could name any file.
         let name = rest.trim_start().strip_prefix(['<', '"']);
         let name = name.and_then(|name| name.split(['>', '"']).next());
         name.is_none_or(|name| !is_offered(name) && is_on_disk(name))

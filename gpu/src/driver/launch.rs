@@ -23,7 +23,7 @@ impl<D: Driver> Stream<D> {
         unsafe { self.launch_grid(program, name, Grid::new(blocks, threads), arguments) }
     }
 
-    /// The same on a [`Grid`], which may have three dimensions and dynamic shared memory.
+    /// Like `launch`, on a [`Grid`], which may have three dimensions and dynamic shared memory.
     ///
     /// # Safety
     ///
@@ -41,9 +41,9 @@ impl<D: Driver> Stream<D> {
         }
     }
 
-    /// The same for a kernel whose blocks wait for each other or for other PEs', where `pes` PEs of
-    /// this process share the GPU. It refuses a grid that could not be resident all at once, and
-    /// names the largest that could.
+    /// Like `launch_grid`, for a kernel whose blocks wait for each other or for other PEs' blocks.
+    /// `pes` PEs of this process share the GPU. It refuses a grid that could not be resident all at
+    /// once, and the error names the largest that could.
     ///
     /// # Safety
     ///

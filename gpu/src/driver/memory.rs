@@ -105,7 +105,7 @@ unsafe impl<D: Driver> Platform for Gpu<D> {
     }
 
     unsafe fn unregister(&self, host: NonNull<u8>) {
-        // This cannot be left to another thread: the caller may unmap the pages next.
+        // This cannot be deferred to the release thread, since the caller may unmap the pages next.
         // SAFETY: the caller's promise is passed on.
         let unregister = || self.with(|driver| unsafe { driver.unregister(host) }).unwrap_or(());
         self.registered.leave(host, unregister);

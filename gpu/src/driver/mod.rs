@@ -36,7 +36,7 @@ unsafe impl Send for Raw {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Raw {}
 
-/// What a stream is for. None waits for the default stream.
+/// What a stream is for. No such stream synchronises with the default stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamUse {
     /// The application's kernels.
@@ -64,7 +64,7 @@ pub enum Arguments<'a> {
     Each(&'a [&'a [u8]]),
 }
 
-/// A vendor's calls for one GPU. Each method is the driver's call of that meaning, and all but the
+/// A vendor's calls for one GPU. Each method wraps the corresponding driver call, and all but the
 /// first three need the GPU to be [current](Self::enter).
 ///
 /// # Safety
@@ -97,7 +97,7 @@ pub unsafe trait Driver: Send + Sync + Debug + Sized + 'static {
     unsafe fn unregister(&self, host: NonNull<u8>) -> Result<()>;
     /// The GPU's address for pinned or registered memory.
     unsafe fn device_address(&self, host: NonNull<u8>) -> Result<u64>;
-    /// Whether that is always the host's address.
+    /// Whether `device_address` always equals the host's address.
     fn keeps_host_addresses(&self) -> bool;
     fn is_device_memory(&self, address: u64) -> bool;
     unsafe fn zero(&self, stream: Raw, address: u64, len: usize) -> Result<()>;
@@ -158,8 +158,8 @@ pub struct Gpu<D: Driver> {
     /// The stream of the library's own copies.
     copies: Raw,
     registered: Nesting,
-    /// The other GPUs whose memory this one reaches. A driver resets a GPU when the last hold on it
-    /// goes, which must not happen just because the PE that used it has ended.
+    /// The other GPUs whose memory this one reaches. A driver resets a GPU when its last reference
+    /// is dropped, so these keep a peer's GPU alive after the PE that used it has ended.
     peers: Mutex<HashMap<usize, D>>,
 }
 
@@ -208,15 +208,15 @@ impl<D: Driver> Gpu<D> {
         calls(&self.driver)
     }
 
-    /// Has `queue` put work on the library's own stream, and waits for that.
+    /// Calls `queue` to put work on the library's own stream, and waits for that work.
     pub(crate) fn complete(&self, queue: impl FnOnce(&D, Raw) -> Result<()>) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
         let wait = |driver: &D| unsafe { driver.synchronize(self.copies) };
         self.with(|driver| queue(driver, self.copies).and_then(|()| wait(driver)))
     }
 
-    /// Gives something back to the driver, without waiting long for running kernels. An error would
-    /// only mean that the context has gone, and with it all that it held.
+    /// Frees a driver resource, without waiting long for running kernels. Errors are ignored, since
+    /// one would only mean that the context is gone, and all its resources with it.
     pub(crate) fn release(&self, call: impl FnOnce(&D) -> Result<()> + Send + 'static) {
         let driver = self.driver.clone();
         release::soon(move || driver.enter().and_then(|_current| call(&driver)).unwrap_or(()));
@@ -226,7 +226,8 @@ impl<D: Driver> Gpu<D> {
 impl<D: Driver> Drop for Gpu<D> {
     fn drop(&mut self) {
         let (copies, peers) = (self.copies, std::mem::take(&mut self.peers));
-        // The peers are held until earlier releases of their memory are done.
+        // Dropping the peers in this task keeps them alive until earlier releases of their memory
+        // are done.
         self.release(move |driver| {
             let _peers = peers;
             // SAFETY: the stream is ours, and every copy on it has ended.
@@ -308,7 +309,7 @@ impl Arguments<'_> {
     }
 }
 
-/// Has later timeouts in this process say how a GPU's driver may have caused them.
+/// Adds to this process's later timeout errors a hint of how the GPU's driver may have caused them.
 fn advise_on_timeouts() {
     farput_core::Topic::SlowTransfer.advise(
         &"in device memory, the likely cause is a running kernel that fills the GPU, or that the \

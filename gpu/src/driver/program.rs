@@ -16,7 +16,7 @@ pub struct Program<D: Driver> {
     pub(crate) module: Raw,
     /// Whether another library loaded it, and will unload it.
     is_borrowed: bool,
-    /// Whether safe code has made it, so that nobody has vouched for what its kernels do.
+    /// Whether it was compiled by a safe call, so that nobody has vouched for what its kernels do.
     is_from_source: bool,
     /// The kernels that have been looked up.
     kernels: Mutex<HashMap<CString, Raw>>,
@@ -40,7 +40,7 @@ impl<D: Driver> Gpu<D> {
         unsafe { self.load_compiled(&image) }
     }
 
-    /// Loads what was built from safe code's source.
+    /// Loads an image that was compiled from source given to a safe call.
     ///
     /// # Safety
     ///
@@ -102,7 +102,7 @@ impl<D: Driver> Program<D> {
         unsafe { self.run_grid(kernel, Grid::new(grid.0, grid.1), arguments) }
     }
 
-    /// The same on a [`Grid`], which may have three dimensions and dynamic shared memory.
+    /// Like `run`, on a [`Grid`], which may have three dimensions and dynamic shared memory.
     ///
     /// # Safety
     ///
@@ -114,9 +114,9 @@ impl<D: Driver> Program<D> {
         stream.synchronize()
     }
 
-    /// The same for a kernel whose blocks wait for each other or for other PEs', where `pes` PEs
-    /// share the GPU. It refuses a grid that could not be resident all at once, and names the
-    /// largest that could.
+    /// Like `run_grid`, for a kernel whose blocks wait for each other or for other PEs' blocks.
+    /// `pes` PEs share the GPU. It refuses a grid that could not be resident all at once, and the
+    /// error names the largest that could.
     ///
     /// # Safety
     ///

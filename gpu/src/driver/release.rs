@@ -1,8 +1,9 @@
 //! Freeing GPU memory and unloading code, without waiting for other PEs' kernels.
 //!
-//! A driver makes those calls wait for every running kernel of the process. A PE that fails drops
-//! what it holds before the others hear of its failure, and their kernels may be waiting for just
-//! that news. So one thread makes all such calls, and callers wait for it only briefly.
+//! A driver makes those calls wait for every running kernel of the process. A PE that fails frees
+//! its resources before the others hear of the failure, and their kernels may be waiting for
+//! exactly that news, which would deadlock. So a worker thread makes all such calls, and callers
+//! wait for it only briefly.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
@@ -14,12 +15,13 @@ use crate::worker::Worker;
 /// Longer than a release takes on an idle GPU.
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
-/// Whether the release in progress has outlasted its caller's wait, so that later ones would too.
+/// Set once a caller has timed out on the release in progress, so that later callers do not wait.
 static OVERDUE: AtomicBool = AtomicBool::new(false);
 
 static WORKER: OnceLock<Option<Worker>> = OnceLock::new();
 
-/// Has `release` run after all earlier ones. Unless kernels hold it up, it is done on return.
+/// Runs `release` after all earlier releases. It is done on return, unless running kernels delay
+/// it.
 pub(super) fn soon(release: impl FnOnce() + Send + 'static) {
     let Some(worker) = WORKER.get_or_init(|| Worker::start("farput-free").ok()) else {
         return release();
@@ -34,7 +36,7 @@ pub(super) fn soon(release: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// Makes an allocation. If memory is short while some is yet to be freed, it waits for that.
+/// Makes an allocation. If that fails, it waits for pending releases and tries once more.
 pub(crate) fn allocating<T>(
     allocate: impl Fn() -> farput_core::Result<T>,
 ) -> farput_core::Result<T> {

@@ -7,7 +7,7 @@ use farput_core::Result;
 
 use super::{Driver, Gpu, Raw, StreamUse};
 
-/// A queue of kernels, which waits for no other. Dropping it waits for them.
+/// A queue of kernels that synchronises with no other stream. Dropping it waits for its kernels.
 #[derive(Debug)]
 pub struct Stream<D: Driver> {
     gpu: Arc<Gpu<D>>,

@@ -16,8 +16,8 @@ pub(super) fn runtime_version() -> i32 {
     version
 }
 
-/// Newer ROCm versions keep hipRTC apart, and older ones within the runtime. Without the
-/// development package there are only the versioned names.
+/// Newer ROCm versions ship hipRTC as its own library, and older ones inside the runtime. Without
+/// the development package there are only the versioned names.
 const FILES: [&str; 6] = [
     "libhiprtc.so",
     "libhiprtc.so.7",

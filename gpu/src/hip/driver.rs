@@ -43,7 +43,7 @@ static CODES: (&str, fn(i32) -> Option<&'static str>) = ("HIP", error_text);
 
 /// The runtime's own words for an error code.
 fn error_text(code: i32) -> Option<&'static str> {
-    // The bindings' version takes an enumeration, which cannot hold every number.
+    // Declared here because the bindings' version takes an enum, which cannot hold every code.
     #[allow(clashing_extern_declarations)]
     unsafe extern "C" {
         fn hipGetErrorString(code: i32) -> *const c_char;
@@ -83,9 +83,9 @@ fn xgmi_hive(pci_address: &str) -> Option<u64> {
     id.trim().parse().ok().filter(|&id| id != 0)
 }
 
-/// A stream's priority, given the runtime's least and greatest. ROCm puts the streams of each
-/// priority on four hardware queues of their own, in which a waiting kernel holds up all behind it.
-/// So copies and atomics each keep to a priority that applications seldom use.
+/// A stream's priority, given the runtime's least and greatest. ROCm multiplexes each priority's
+/// streams onto four hardware queues, in which a waiting kernel blocks all work behind it. So
+/// copies and atomics each use a priority that applications seldom do.
 fn priority(purpose: StreamUse, least: i32, greatest: i32) -> i32 {
     match purpose {
         StreamUse::Kernels => 0,
@@ -125,7 +125,8 @@ unsafe impl Driver for HipDriver {
         let mut count = 0;
         // The first call starts the runtime.
         match starting(|| unsafe { sys::hipGetDeviceCount(&mut count) }) {
-            // A runtime that cannot start for want of a driver gives the second.
+            // A runtime that cannot start because there is no driver returns
+            // `hipErrorInvalidDevice`.
             hipError_t::hipErrorNoDevice | hipError_t::hipErrorInvalidDevice => {
                 Err(Error::Unsupported {
                     what: "HIP on this machine",
@@ -167,7 +168,7 @@ unsafe impl Driver for HipDriver {
     fn link_to(&self, address: &CStr) -> Link {
         let find = |peer| unsafe { runtime!(hipDeviceGetByPCIBusId(peer, address.as_ptr())) };
         let Ok(peer) = returned(find) else {
-            // The runtime says nothing of a GPU that is hidden from it, but the kernel does.
+            // The runtime knows nothing of a GPU that is hidden from it, so ask Linux's sysfs.
             let own = self.pci_address().ok().and_then(|own| xgmi_hive(&own));
             let atomics = own.is_some() && own == xgmi_hive(&address.to_string_lossy());
             return Link { is_visible: false, atomics };
@@ -185,7 +186,7 @@ unsafe impl Driver for HipDriver {
     }
 
     fn allocate_pinned(&self, len: usize) -> Result<NonNull<u8>> {
-        // Without the last flag, HIP_HOST_COHERENT would decide.
+        // Without the last flag, the variable HIP_HOST_COHERENT would decide on coherence.
         let flags =
             sys::hipHostMallocPortable | sys::hipHostMallocMapped | sys::hipHostMallocCoherent;
         returned(|host| unsafe { runtime!(hipHostMalloc(host, len, flags)) }).and_then(non_null)
@@ -247,7 +248,7 @@ unsafe impl Driver for HipDriver {
         unsafe { runtime!(hipMemcpyAsync(pointer(to), pointer(from), len, kind, stream.0.cast())) }
     }
 
-    /// It can if the PCI window, the BAR, is as large as the memory.
+    /// True if the GPU's PCI window (its BAR) is as large as its memory.
     fn maps_device_memory(&self) -> bool {
         let what = hipDeviceAttribute_t::hipDeviceAttributeIsLargeBar;
         returned(|is_large| unsafe {
@@ -291,7 +292,8 @@ unsafe impl Driver for HipDriver {
         unless_code(enabled, hipError_t::hipErrorPeerAccessAlreadyEnabled as i32).map(drop)
     }
 
-    /// A heap must be fine-grained, which not every ROCm's virtual-memory calls can give.
+    /// Not offered, because a heap must be fine-grained memory, which some ROCm versions'
+    /// virtual-memory calls cannot allocate.
     fn virtual_memory(_: Arc<Gpu<Self>>) -> Option<Arc<dyn VirtualMemory>> {
         None
     }
@@ -350,7 +352,7 @@ unsafe impl Driver for HipDriver {
             .map(|kernel| Raw(kernel.cast()))
     }
 
-    /// Looking the kernel up has loaded it.
+    /// There is nothing to do, since looking the kernel up has loaded it.
     unsafe fn prepare(&self, _: Raw) -> Result<()> {
         Ok(())
     }

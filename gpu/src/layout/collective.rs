@@ -18,9 +18,9 @@ shared_constants! { COLLECTIVE_CODES:
     SLICE_ALIGN = 128;
     /// Headers and flags have the number of their call or step above this bit.
     TAG_SHIFT = 40;
-    /// Below its tag a flag has, from the bottom: how many bytes its step wrote to the mailbox's
-    /// slot, and how many to the outbox's, each in this many bits, and then which of the outbox's
-    /// two slots that was.
+    /// The width of the two lengths in a flag. From the low bits up, a flag holds the bytes that
+    /// its step wrote to the mailbox's slot, the bytes written to the outbox's slot, which of the
+    /// outbox's two slots that was, and the tag.
     LENGTH_BITS = 19;
     /// Packets are xored with this. It is a NaN in every format of float.
     PACKET_MASK = 0xfff5_ffc9_7ff1_7fe7;
@@ -34,7 +34,8 @@ shared_enum! {
 }
 
 shared_enum! {
-    /// Why a communicator has ended. Where it is stored, a member's rank is in the 32 bits below it.
+    /// Why a communicator has stopped. A failure word holds this in its upper half, and a member's
+    /// rank in its lower half.
     Failure: None, Failed, Finished, Timeout, Mismatch, BadCall, Rebuild
 }
 
@@ -59,7 +60,8 @@ shared_struct! {
         pub slot_bytes: u64,
         /// About how much a stripe of an all-reduce takes of its array in one step.
         pub step_bytes: u64,
-        /// Pieces shrink until each stripe has this many, so that both directions of a bus are busy.
+        /// Pieces shrink until each stripe has this many of them, to keep both directions of the
+        /// bus busy.
         pub least_rounds: u64,
         /// The longest piece that can go in packets. A mailbox has room for eight times as much: two
         /// sets of two legs, and then their escapes.
@@ -67,8 +69,8 @@ shared_struct! {
         /// Where a mailbox's packets and slots begin.
         pub packets_at: u64,
         pub slots_at: u64,
-        /// Where this member's results are read by members that map its GPU, and by the others. The
-        /// second is 0 if there are no others.
+        /// The outbox that members read if they have mapped this GPU, and the one that the others
+        /// read. The second is 0 if there are no others.
         pub device_outbox: u64,
         pub host_outbox: u64,
         pub has_mapped_peers: u64,
@@ -89,11 +91,12 @@ shared_struct! {
 }
 
 shared_struct! {
-    /// The start of all that one member writes for one other. A `StripeFlags` for each stripe follows.
+    /// The start of the area that one member writes for one other. A `StripeFlags` for each stripe
+    /// follows.
     #[derive(Debug)]
     pub struct Mailbox {
-        /// For even calls and then for odd ones: the signature, a gap, and where on the heap the
-        /// call's source and destination are.
+        /// Two headers, for even and odd calls. Each holds the signature, a gap, and the heap
+        /// offsets of the call's source and destination.
         pub headers: [u64; 8],
         /// The sender's `Failure`, once it has any.
         pub sender_failure: u64,
@@ -111,16 +114,17 @@ shared_struct! {
 }
 
 shared_struct! {
-    /// What a member's kernels keep from call to call, so that a graph can replay them. For each stripe,
-    /// its count of steps with each member follows.
+    /// What a member's kernels keep from call to call. It is in device memory so that a graph can
+    /// replay them. Each stripe's count of steps with each member follows it.
     #[derive(Debug)]
     pub struct CommunicatorState {
         has_failure: u64,
-        /// When a wait without the headers, and one with them, last checked for a failure. Then for each
-        /// of the two whether a thread is looking now.
+        /// When a failure check last ran, for waits without signatures and for those with them.
+        /// Then, for each of the two, whether a thread is checking now.
         last_looks: [u64; 4],
         padding: [u64; 11],
-        /// A copy of the `CommunicatorHandle`, for code that is called too rarely to be worth registers.
+        /// A copy of the `CommunicatorHandle`, so that rarely run code need not keep it in
+        /// registers.
         pub handle: [u64; 32],
         /// Counters for `take_ticket`: of a grid's barriers, of calls in packets, and of the calls
         /// with each member.
@@ -150,7 +154,8 @@ shared_struct! {
         pub reduction: u64,
         pub to: u64,
         pub from: u64,
-        /// The length of the array, or of one member's block if it has those, or of what is sent.
+        /// The size of the array, of one member's block if the array has blocks, or of what is
+        /// sent.
         pub bytes: u64,
         /// The length of the longest slice or block.
         pub longest: u64,

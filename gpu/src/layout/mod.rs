@@ -25,14 +25,14 @@ pub const REDUCTIONS: [Reduction; 7] = {
 
 shared_constants! { HANDLE_CODES:
     FORMAT_SHIFT = 16;
-    /// In `Report::header_version`: the kernel has only the direct path, which is not enough.
+    /// In `Report::header_version`: the kernel has only the direct path, which this job cannot use.
     NEEDS_DIRECT = 1 << 63;
-    /// This flag and the next two describe a segment, and in `Handle::options` the main heap. It is
-    /// host memory, which the proxy can read and write.
+    /// This flag and the next two describe a segment, or in `Handle::options` the main heap. This
+    /// one means host memory, which the proxy can read and write.
     FLAG_ON_HOST = 1;
     /// Every PE's part is device memory that this GPU has mapped, and no proxy touches it.
     FLAG_DIRECT = 2;
-    /// It is direct, but the GPUs cannot do atomics on each other's memory.
+    /// The segment is direct, but the GPUs cannot do atomics on each other's memory.
     FLAG_NO_ATOMICS = 4;
     /// The proxy completes commands as it takes them, so a quiet need not ask it to.
     FLAG_EAGER = 8;
@@ -42,8 +42,8 @@ shared_constants! { HANDLE_CODES:
     FLAG_NO_STORE = 32;
     /// Signals and atomics follow earlier puts.
     FLAG_ORDERED = 64;
-    /// In `Handle::options`, a byte for the number of rings. Then a byte that is 0 if each block takes
-    /// a ring by its number, and else 1 more than the only ring to use.
+    /// `Handle::options` has the number of rings in the byte at this shift. The next byte is 0 if
+    /// each block picks a ring by its block number, and otherwise the only ring to use, plus 1.
     RINGS_SHIFT = 16;
     ONLY_RING_SHIFT = 24;
     MOST_RINGS = 64;
@@ -54,21 +54,21 @@ shared_constants! { HANDLE_CODES:
     MOST_SEGMENTS = Segment::WINDOWS as u64;
     /// The size of one staging buffer.
     STAGING_BYTES = 32 << 10;
-    /// In `Report::awaited`: the proxy, or the second plus a PE that has not joined a collective.
+    /// Values of `Report::awaited`. `AWAITED_MEMBER + pe` is a PE that has not joined a collective.
     /// Larger values are a variable's offset.
     AWAITED_PROXY = 1;
     AWAITED_MEMBER = 2;
-    /// Also there: an operation on a stream met a PE that is gone. Its status is in the bits from 32
-    /// on, and the PE below them, or all ones if the operation had no one peer.
+    /// In `Report::awaited`: an operation on a stream met a PE that is gone. The status is in the
+    /// bits from 32 up. The low half is the PE, or all ones if the operation had no single peer.
     AWAITED_GONE = 1 << 63;
     /// How many blocks have a `WaitRecord` of their own.
     WAIT_RECORDS = 256;
-    /// In `WaitRecord::compare`, where other values are 1 more than a `Compare`.
+    /// In `WaitRecord::compare`: no comparison. Other values are a `Compare` plus 1.
     NO_COMPARE = 0;
     /// How many teams a PE can have, and the bytes of the heap's reserve that each takes.
     TEAMS = 64;
     TEAM_BYTES = 1024;
-    /// What a call broke, in the first detail of the status `BAD_CALL`.
+    /// The rules that a call can break. One is the first detail of the status `BAD_CALL`.
     RULE_SAME_CALL = 0;
     RULE_TEAM_IN_STEP = 1;
     RULE_NO_OVERLAP = 2;
@@ -85,7 +85,7 @@ shared_struct! {
     /// so that a kernel of any version can report a mismatch.
     #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
     pub(crate) struct Handle {
-        /// `LAYOUT_VERSION`, and from `FORMAT_SHIFT` on the tag of the ring format. It has 32 bits.
+        /// A 32-bit value: `LAYOUT_VERSION`, with the ring format's tag from bit `FORMAT_SHIFT` up.
         pub version: u64,
         /// A `Report`, in pinned memory.
         pub report: u64,
@@ -104,7 +104,8 @@ shared_struct! {
         /// `size` if the heap is direct and evenly spaced, and else 0. One comparison then checks
         /// both the PE and the path.
         pub spaced_pes: u64,
-        /// The same for atomics. It is 0 if the GPUs have none, and on a channel.
+        /// Like `spaced_pes`, for atomics. It is also 0 if the GPUs have no peer atomics, and on a
+        /// channel.
         pub atomic_pes: u64,
         /// The heap of such a PE is at `heap + to_first_heap + pe * heap_stride`, which may wrap.
         pub to_first_heap: u64,
@@ -139,7 +140,8 @@ shared_struct! {
         pub stride: u64,
         pub size: u64,
         pub rank: u64,
-        /// Which words of the heap's reserve it uses, and what tells it from their earlier users.
+        /// Which words of the heap's reserve the team uses, and the number that distinguishes it
+        /// from earlier teams that used them.
         pub slot: u64,
         pub serial: u64,
     }
@@ -149,9 +151,10 @@ shared_struct! {
     /// One wait of one block.
     #[derive(Debug)]
     pub(crate) struct WaitRecord {
-        /// When it was written. It is 0 while the rest changes, and if there is no such wait.
+        /// When the record was written. It is 0 while the other fields change, and if there is no
+        /// wait.
         pub stamp: AtomicU64,
-        /// The block's number, and below it in 32 bits the thread's.
+        /// The block's number in the upper half, and the thread's in the lower.
         pub who: AtomicU64,
         /// As in `Report`.
         pub awaited: AtomicU64,
@@ -165,8 +168,8 @@ shared_struct! {
 }
 
 shared_struct! {
-    /// What kernels tell the host. The first field never moves. Twice `WAIT_RECORDS` records follow
-    /// it: of waits that go on, and then of those that failed.
+    /// What kernels tell the host. The first field never moves. Two arrays of `WAIT_RECORDS`
+    /// records follow it: one for waits in progress, and one for waits that failed.
     #[derive(Debug)]
     pub(crate) struct Report {
         /// The layout version of a kernel that was built with another header.
@@ -174,7 +177,7 @@ shared_struct! {
         /// The status with which a kernel stopped the context, written after its details.
         pub code: AtomicU64,
         pub details: [AtomicU64; 3],
-        /// What a wait was for when it timed out, written after how long it took.
+        /// What a wait was for when it timed out. It is written after `timeout_ns`.
         pub awaited: AtomicU64,
         pub timeout_ns: AtomicU64,
         /// The host writes these: how many failed PEs it has acknowledged, how many that dropped their
@@ -216,14 +219,15 @@ shared_struct! {
         fenced: u64,
         acknowledged_losses: u64,
         read_padding: [u64; 11],
-        /// Set while a thread refreshes a copy for all.
+        /// Each is set while one thread refreshes the corresponding copy on behalf of all.
         polling_read: u64,
         polling_completed: u64,
         polling_status: u64,
         polling_padding: [u64; 13],
         pub memory: RingMemory,
         memory_padding: [u64; 8],
-        /// For each reply slot, twice its last generation, plus 1 while a thread holds it.
+        /// For each reply slot, its last generation shifted left by one. The low bit is set while a
+        /// thread holds the slot.
         locks: [u64; (REPLY_SLOTS + STAGING_SLOTS) as usize],
     }
 }
@@ -234,14 +238,14 @@ shared_struct! {
     pub(crate) struct ContextState {
         /// Bits that say why a fence, quiet or signal must leave the direct path.
         slow_path_bits: u64,
-        /// Until when a quiet that has nothing to wait for need not read the proxy's status.
+        /// Until this time, a quiet that has nothing to wait for need not read the proxy's status.
         status_due_ns: u64,
         /// The status with which the context has stopped, or `OK`.
         stopped: u64,
         /// How many PEs are known to have failed, and how many of those are acknowledged.
         failures: u64,
         acknowledged: u64,
-        /// The same for PEs that have dropped their job.
+        /// How many PEs have dropped their job, and how many of those are acknowledged.
         drops: u64,
         acknowledged_drops: u64,
         padding: [u64; 9],
@@ -251,7 +255,7 @@ shared_struct! {
         pub size: u64,
         /// The table with which kernels post to an mlx5 NIC, in device memory, or 0.
         pub mlx5: u64,
-        /// No entry from this one on has been used.
+        /// Entries of `segments` from this index on have never been used.
         pub segments_used: u64,
         /// 1 if device memory has been added beside the main heap.
         pub has_device_segment: u64,

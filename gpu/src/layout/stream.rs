@@ -81,7 +81,7 @@ shared_struct! {
 }
 
 shared_struct! {
-    /// The same for elements that lie apart.
+    /// A strided put or get.
     #[derive(Clone, Copy, Debug, Pod, Zeroable)]
     pub struct StridedArguments {
         pub to: u64,
@@ -94,7 +94,7 @@ shared_struct! {
 }
 
 shared_struct! {
-    /// A signal, after a put that one block can do, which may be empty.
+    /// A signal, after a put that is small enough for one block and may be empty.
     #[derive(Clone, Copy, Debug, Pod, Zeroable)]
     pub struct SignalArguments {
         pub put: CopyArguments,
@@ -135,7 +135,7 @@ shared_struct! {
     /// A sync, or with `quiets` a barrier.
     #[derive(Clone, Copy, Debug, Pod, Zeroable)]
     pub struct MeetingArguments {
-        /// One of size 0 stands for the world.
+        /// A team of size 0 stands for the world.
         pub team: Members,
         pub quiets: u64,
     }

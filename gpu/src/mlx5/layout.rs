@@ -8,11 +8,11 @@ shared_constants! { MLX5_CODES:
     MLX5_READ = 0x10;
     MLX5_COMPARE_SWAP = 0x11;
     MLX5_FETCH_ADD = 0x12;
-    /// Their flags, and the bit of a length that says that the data follows.
+    /// The flags of work requests, and the bit of a length that marks inline data.
     MLX5_SIGNALLED = 0x08;
     MLX5_FENCED = 0x80;
     MLX5_INLINE = 1 << 31;
-    /// The opcodes of a success, and of a slot that no completion has been in.
+    /// The opcodes of a successful completion, and of a slot that has never held a completion.
     MLX5_COMPLETED = 0;
     MLX5_NO_COMPLETION = 15;
     /// Kernels need room for this many entries in flight.
@@ -25,12 +25,13 @@ shared_struct! {
     pub(crate) struct Mlx5Table {
         /// The most bytes of one write or read.
         pub largest: u64,
-        /// The NIC's names for this PE's heap and for the context's staging buffers.
+        /// The NIC's addresses and keys for this PE's heap and for the context's staging buffers.
         pub heap_address: u64,
         pub heap_key: u64,
         pub staging_address: u64,
         pub staging_key: u64,
-        /// Pinned words for what is fetched: one that nobody reads, then one for each reply slot.
+        /// Pinned words for fetched values: one for discarded results, then one for each reply
+        /// slot.
         pub results: u64,
         pub results_address: u64,
         pub results_key: u64,
@@ -56,14 +57,14 @@ shared_struct! {
         pub window: u64,
         pub send_record: u64,
         pub completion_record: u64,
-        /// The register, and how far off the one is with which it alternates.
+        /// The doorbell register, and the distance to the second register that it alternates with.
         pub doorbell: u64,
         pub doorbell_step: u64,
         pub number: u64,
         /// The peer's heap.
         pub remote_address: u64,
         pub remote_key: u64,
-        /// A pinned word, in which the host puts the status for a failed entry.
+        /// The address of a pinned word, where the host writes the status of a failed entry.
         pub verdict: u64,
         constant_padding: [u64; 3],
         pub reserved: u64,
@@ -71,10 +72,11 @@ shared_struct! {
         /// Entries below this are written, and their doorbell has been rung or is about to be.
         pub published: u64,
         pub doorbells: u64,
-        /// The table's `fences`, as it was before the last fenced entry was reserved.
+        /// The value that the table's `fences` had before the last fenced entry was reserved.
         fences_obeyed: u64,
         published_padding: [u64; 13],
-        /// Twice the entries known to be complete, plus 1 while a thread polls for all.
+        /// The number of entries known to be complete, shifted left by one. The low bit is set
+        /// while one thread polls on behalf of all.
         pub completed: u64,
         /// The verdict, once a kernel has met the failed entry.
         broken: u64,

@@ -51,9 +51,9 @@ impl Pages {
     }
 }
 
-/// How far into its first page a range starts, and the length of all its pages. The GPU's driver
-/// registers the system's pages, which on ARM may have 64 KiB. Records of several queue pairs share a
-/// page, and so do registers, and registrations nest only if they are of the same range.
+/// Returns a range's offset in its first page, and the length of all its pages. The GPU's driver
+/// registers whole system pages, which on ARM may be 64 KiB. Several queue pairs' records or
+/// registers can share a page, and registrations nest only if their ranges are identical.
 fn whole_pages(start: usize, len: usize, page: usize) -> (usize, usize) {
     (start % page, (start % page + len).next_multiple_of(page))
 }

@@ -17,7 +17,7 @@ pub struct Keyed {
     pub key: u32,
 }
 
-/// So that a 16-bit counter tells a queue's laps apart.
+/// The limit lets a 16-bit counter tell a queue's laps apart.
 const MOST_SLOTS: u32 = 1 << 15;
 
 /// A connected queue pair that has a completion queue to itself. Slots have 64 bytes.
@@ -39,7 +39,7 @@ pub struct Pair {
     pub completion_record: NonNull<u32>,
     /// The register to ring.
     pub doorbell: NonNull<u64>,
-    /// How many bytes further on the register is with which it alternates.
+    /// The distance in bytes to the second register, which the doorbell alternates with.
     pub doorbell_step: u32,
     /// The peer's heap.
     pub heap: Keyed,
@@ -50,7 +50,7 @@ unsafe impl Send for Pair {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Pair {}
 
-/// What has become of the entries that the NIC was told of.
+/// The state of the entries whose doorbell has been rung.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Progress {
     Done,
@@ -90,7 +90,8 @@ impl Pair {
         (taken, taken + (read(self.send_record).wrapping_sub(taken) & 0xffff))
     }
 
-    /// Takes no completion, so kernels may be polling meanwhile.
+    /// Reads the state of the posted entries. It consumes no completion, so kernels may be polling
+    /// meanwhile.
     ///
     /// # Safety
     ///

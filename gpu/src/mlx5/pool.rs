@@ -45,7 +45,7 @@ pub unsafe trait QueueSet: Send + Sync {
 
 type Free = Arc<Mutex<Vec<Arc<dyn QueueSet>>>>;
 
-/// A PE's queue sets. Peers' kernels need all of them, whether or not this PE's kernels use any.
+/// A PE's queue sets. They must all exist for peers' kernels, even if this PE's kernels use none.
 #[derive(Default)]
 pub struct Pool {
     free: Free,
@@ -72,7 +72,8 @@ impl Pool {
         Ok(Self { free: Arc::new(Mutex::new(free)), count })
     }
 
-    /// Lends a queue set on which nothing is in flight. It gives `None` if the pool was made empty.
+    /// Lends a queue set on which nothing is in flight. Returns `None` if the pool was created
+    /// empty.
     pub fn lease(&self) -> Result<Option<Lease>> {
         // SAFETY: a queue set vouches for its pairs.
         let is_idle = |pair: &Pair| unsafe { pair.progress() } != Progress::Pending;

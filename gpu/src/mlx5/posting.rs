@@ -38,7 +38,7 @@ pub struct Posting {
     /// For each PE, the status that a failed entry gives.
     verdicts: Owned<Pinned>,
     table: Buffer<u64>,
-    /// The PEs that kernels post to, each with how many entries there were at its last loss.
+    /// The PEs that kernels post to, each with its entry count when a loss was last reported.
     peers: Vec<(usize, AtomicU64)>,
     _pages: Pages,
     lease: Lease,
@@ -114,9 +114,9 @@ impl Posting {
         self.peers.iter().map(|(pe, _)| *pe)
     }
 
-    /// Ends the entries to each peer that has gone, and tells kernels why theirs have failed. Call it
-    /// every few milliseconds: a kernel that only waits for an answer polls no completion, and would
-    /// never learn that its request was lost.
+    /// Aborts the entries to each peer that has gone, and tells kernels why entries have failed.
+    /// Call it every few milliseconds: a kernel that only waits for an answer polls no completion,
+    /// and would never learn that its request was lost.
     ///
     /// `context` is the one that this was made for. `report_failure` tells `peers` of a PE that the NIC
     /// can no longer reach.
@@ -143,7 +143,8 @@ impl Posting {
         }
     }
 
-    /// `state` is told whether the NIC has lost a PE, and answers with what is known of it afterwards.
+    /// Writes a verdict for each pair that has failed. `state` is given a PE and whether the NIC
+    /// has lost it, and returns that PE's state afterwards.
     fn give_verdicts(&self, state: impl Fn(usize, bool) -> PeerState) {
         for pe in self.pes().filter(|&pe| self.verdict(pe).load(Acquire) == status::OK) {
             let verdict = match self.progress(pe) {
@@ -184,7 +185,8 @@ impl Posting {
         })
     }
 
-    /// A kernel reports a wait for the NIC as one for its proxy. This names the peer instead.
+    /// Kernels report a timeout on the NIC as a wait for their proxy. This makes the error name the
+    /// peer instead.
     pub fn name_awaited_peer(&self, error: Error) -> Error {
         match (error, self.pending()) {
             (Error::Timeout { awaited: Awaited::Proxy, after }, Some(pe)) => {

@@ -25,7 +25,7 @@ const LARGEST_RANGE: usize = 8 << 40;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct PeInfo {
-    /// Its process, and a serial number there. PE 0's names the range.
+    /// The PE's process, and a serial number within it. PE 0's value identifies the range.
     id: RangeId,
     gpu: GpuId,
     /// The memory of its GPU, or 0 if that has no virtual-memory calls.
@@ -35,7 +35,8 @@ struct PeInfo {
 }
 
 /// The heaps of all PEs of a one-machine job, evenly spaced in one reserved range. Kernels find a
-/// peer without a table, and a heap grows without moving. It is also the allocator of this PE's.
+/// peer without a table, and a heap grows without moving. It is also the allocator of this PE's
+/// heap.
 #[derive(Debug)]
 pub struct EvenHeaps {
     mapper: Mapper,
@@ -43,7 +44,7 @@ pub struct EvenHeaps {
     me: usize,
     pes: usize,
     stride: usize,
-    /// How far each heap can grow. The bytes in which kernels synchronise follow that.
+    /// How far each heap can grow. The words that kernels synchronise on come after that.
     size: usize,
     /// How much of each is mapped, from its start.
     mapped: AtomicUsize,
@@ -53,9 +54,10 @@ pub struct EvenHeaps {
 }
 
 impl EvenHeaps {
-    /// Maps heaps of `size` bytes whole, or with no size the start of heaps that can grow to the
-    /// size of the smallest GPU. All PEs call it together. All get `None` if one lacks the calls,
-    /// or cannot see every other's GPU: only the vendor's IPC handles open a hidden one.
+    /// Maps heaps of `size` bytes in full. With no size, it maps only the start of heaps that can
+    /// grow to the size of the smallest GPU. All PEs call it together. All get `None` if one lacks
+    /// the virtual-memory calls or cannot see every other GPU, since only the vendor's IPC handles
+    /// can open a hidden GPU.
     pub fn new(
         platform: &Arc<dyn Platform>,
         size: Option<usize>,
@@ -104,7 +106,7 @@ impl EvenHeaps {
         self.size
     }
 
-    /// How many bytes of each heap have memory.
+    /// How many bytes of each heap are backed by memory.
     pub fn mapped(&self) -> usize {
         self.mapped.load(Acquire)
     }
@@ -129,7 +131,7 @@ impl EvenHeaps {
         self.address(self.me)
     }
 
-    /// Whether these bytes of a heap have memory.
+    /// Whether these bytes of a heap are backed by memory.
     pub(crate) fn holds(&self, within: u64, len: usize) -> bool {
         let mapped = self.mapped();
         within as usize + len <= mapped || within as usize >= self.size || mapped == self.size

@@ -10,7 +10,7 @@ use farput_core::Result;
 use crate::locked;
 use crate::peer::{GpuId, VirtualMemory};
 
-/// Tells a range from all others on its machine.
+/// Identifies a range uniquely on its machine.
 pub(super) type RangeId = [u64; 2];
 
 /// A GPU, and its virtual-memory calls.
@@ -29,8 +29,8 @@ struct Mapping {
     allowed: Vec<GpuId>,
 }
 
-/// The PEs of one process share a range. So memory is mapped once and has one address, and it stays
-/// until the last of them has ended.
+/// A range that all PEs of one process share. So memory is mapped only once, has one address, and
+/// stays until the last of those PEs has ended.
 #[derive(Debug)]
 pub(super) struct Range {
     pub start: u64,

@@ -1,5 +1,6 @@
-//! Device allocations that several PEs of one process use. The driver counts the uses by other
-//! processes. These PEs share one address, and any of them may end first, so they are counted here.
+//! Reference counts for device allocations that several PEs of one process use. The driver counts
+//! only uses by other processes. PEs in one process share an address, and any of them may end
+//! first, so they are counted here.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
@@ -29,8 +30,8 @@ pub(crate) fn join(address: u64) -> Result<u64> {
     Ok(address)
 }
 
-/// The allocation's length, if the caller was its last user and must free it. Its owner gives that
-/// length, and the others 0.
+/// Drops one user, and returns the allocation's length if the caller was the last and must free it.
+/// The owner passes the real `len`, and the others pass 0.
 pub(crate) fn leave(address: u64, len: usize) -> Option<usize> {
     let mut table = table();
     let Some(shared) = table.get_mut(&address) else { return Some(len) };

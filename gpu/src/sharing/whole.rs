@@ -26,7 +26,7 @@ pub(crate) struct PeerMappings {
     imported: Vec<(Exported, u64)>,
     /// By rank, this GPU's address for each allocation, or 0.
     pub addresses: Vec<u64>,
-    /// Why the first that is missing could not be offered or opened.
+    /// The error for the first allocation that could not be offered or opened.
     pub refusal: Option<Error>,
     /// Whether every member's GPU has atomics on all that it has opened.
     pub has_atomics: bool,

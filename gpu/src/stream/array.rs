@@ -40,7 +40,7 @@ impl<'a, T: Element> GpuArray<'a, T> {
         }))
     }
 
-    /// `on_heap` gives the address of an array of the heap's.
+    /// Resolves the array's device address. `on_heap` does that for an array on the heap.
     pub(crate) fn locate(
         self,
         on_heap: impl FnOnce(Slice<'a, T>) -> Result<u64>,

@@ -1,4 +1,5 @@
-//! A team's collectives on a stream. Each takes its turn with those that kernels call on the team.
+//! A team's collectives on a stream. They are in the same sequence as those that kernels call on
+//! the team.
 
 use bytemuck::Zeroable;
 use farput_core::{Element, Number, Reduction, Result, Slice, Team};
@@ -28,7 +29,8 @@ impl OnStream<'_> {
         self.enqueue(Kernel::MEETING, BYTES, ONE_THREAD, call)
     }
 
-    /// A call that needs several blocks is three launches, since only a launch's end orders all its blocks.
+    /// A call that needs several blocks takes three launches, since only the end of a launch
+    /// synchronises all its blocks.
     fn in_stages(&self, team: &Team<'_>, call: TeamArguments) -> Result<()> {
         let team = self.members(team)?;
         let launch = |stages: u64, grid: Grid| {
@@ -45,7 +47,7 @@ impl OnStream<'_> {
         launch(STAGE_CLOSE, one_block(0))
     }
 
-    /// Holds the stream back until every member's has reached its own call.
+    /// Blocks the stream until every member's stream has reached its own call.
     pub fn sync(&self, team: &Team<'_>) -> Result<()> {
         self.meet(team, false)
     }

@@ -1,6 +1,6 @@
-// The calls of `farput/stream.hpp` as kernels with plain names, for Rust to launch. Where C++ has a
-// kernel for each element type, these are told the type. With PART defined it gives only that part
-// of them, so that the parts can be compiled at once.
+// The calls of `farput/stream.hpp` as kernels with plain names, for Rust to launch. C++ has a
+// kernel for each element type, but these take the type as an argument. Defining PART selects one
+// part of them, so that the parts can be compiled in parallel.
 #include <farput/detail/stream_team.hpp>
 
 using namespace farput;
@@ -12,7 +12,7 @@ template <class Call> struct Arguments {
     Call call;
 };
 
-// Takes the call's type from among `Types`, which are those from `First` on.
+// Runs the call with the one of `Types` that `given.type` names. `Types` are numbered from `First`.
 template <ElementType First, class... Types, class Call>
 FARPUT_DEVICE void among(const Arguments<Call>& given, Place place) {
     u64 type = static_cast<u64>(First);

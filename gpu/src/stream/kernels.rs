@@ -52,7 +52,7 @@ kernels! {
     TEAM = c"farput_team" in 3,
 }
 
-/// What a kernel for one type of element, or for bytes, is given as its type.
+/// The type argument for a kernel that moves bytes or handles only one type.
 pub(super) const BYTES: ElementType = ElementType::U8;
 
 /// The unsigned integer of `T`'s size.

@@ -98,7 +98,7 @@ impl<'a> OnStream<'a> {
         if pe < size { Ok(pe as u64) } else { Err(Error::BadPe { pe, size }) }
     }
 
-    /// Checks the PE of a copy, and that the copy does not run over itself.
+    /// Checks a copy's PE, and that a local copy's source and destination do not overlap.
     fn between(&self, to: Located, from: Located, pe: usize) -> Result<CopyArguments> {
         if pe == self.device.world().pe() {
             to.apart_from(from)?;
@@ -210,7 +210,7 @@ impl<'a> OnStream<'a> {
         self.put_signal(nothing, nothing, signal, op, value, pe)
     }
 
-    /// Holds the stream back until this PE's `variable` compares so with `value`. What was put
+    /// Blocks the stream until this PE's `variable` satisfies the comparison with `value`. Data put
     /// before a signal is visible to the kernels that follow.
     pub fn wait_until<T: Scalar>(
         &self,
@@ -221,7 +221,8 @@ impl<'a> OnStream<'a> {
         self.wait_until_all(variable.as_slice()?, compare, value)
     }
 
-    /// The same for each of `variables`, not necessarily at one instant.
+    /// Like `wait_until`, for each of `variables`. They need not all satisfy it at the same
+    /// instant.
     pub fn wait_until_all<'s, T: Scalar>(
         &self,
         variables: impl Into<Slice<'s, T>>,
@@ -236,7 +237,7 @@ impl<'a> OnStream<'a> {
 
     /// Completes what the stream's earlier kernels have left in flight.
     pub fn quiet(&self) -> Result<()> {
-        // An empty structure of C++ takes room too.
+        // The call has no fields, but an empty C++ structure still takes up space.
         self.enqueue(Kernel::QUIET, BYTES, ONE_THREAD, 0_u64)
     }
 }
