@@ -63,7 +63,7 @@ impl Call {
             return ptr::null_mut();
         }
         // The standard promises a barrier, where the core only synchronises.
-        self.check(context.quiet());
+        self.check(context.quiet_before_collective());
         let object = self.library().job.own::<Symmetric<u8>>(|job| allocate(job.context()));
         self.unless_full(object).map_or(ptr::null_mut(), |object| self.keep(object))
     }

@@ -149,7 +149,7 @@ impl Context<'_> {
     }
 
     fn quiet_and_sync(&self, team: &Team<'_>) -> Result<()> {
-        match self.quiet() {
+        match self.quiet_before_collective() {
             Ok(()) => self.sync(team),
             // No member has heard of this barrier, so the next one simply starts afresh.
             Err(error @ Error::Timeout { .. }) => Err(error),

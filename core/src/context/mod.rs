@@ -264,6 +264,20 @@ impl<'a> Context<'a> {
         self.quiet_at(Peers::All)
     }
 
+    /// The [`quiet`](Self::quiet) before a collective. It does not wait for the messages of earlier
+    /// collectives, which over a network would add a round trip to every barrier.
+    pub fn quiet_before_collective(&self) -> Result<()> {
+        if self.is_quiet_for_program() { Ok(()) } else { self.quiet() }
+    }
+
+    /// Completes stores to mapped peers, and says whether only collectives' messages are in flight.
+    fn is_quiet_for_program(&self) -> bool {
+        let is_done = |shared: &mut Shared| {
+            shared.link.is_idle_for_program() && shared.lost.is_none() && shared.releases.is_empty()
+        };
+        self.quiet_locally() || (self.world.check_owned().is_ok() && self.state.locked(is_done))
+    }
+
     /// A [`quiet`](Self::quiet) for the operations to one PE.
     pub fn quiet_pe(&self, pe: usize) -> Result<()> {
         self.check_pe(pe)?;

@@ -121,7 +121,7 @@ impl<'a> Context<'a> {
     #[inline]
     fn quiet_in(&self, run: &Run<'_>) -> Result<Result<()>> {
         // Among mapped PEs, the exchange's own releases and acquires publish all earlier stores.
-        if self.is_idle() && !self.world.is_networked() {
+        if (self.is_idle() && !self.world.is_networked()) || self.is_quiet_for_program() {
             return Ok(Ok(()));
         }
         run.block(async { Ok(run.quiet().await) })

@@ -13,8 +13,8 @@ use crate::emulate::Request;
 use crate::lent::Lent;
 use crate::route::Place;
 use crate::{
-    Atomic, AtomicOp, Capabilities, Completion, Endpoint, Error, Operation, Peers, Result, Start,
-    Ticket, Transfer, World,
+    Atomic, AtomicOp, Capabilities, Completion, Endpoint, Error, Operation, Peers, Result, Segment,
+    Start, Ticket, Transfer, World,
 };
 pub(crate) use work::{Work, check_aligned};
 
@@ -28,6 +28,8 @@ pub(crate) struct Link {
     last: Ticket,
     fenced: Ticket,
     complete: Ticket,
+    /// The newest ticket of anything but the library's own messages to a control segment.
+    last_for_program: Ticket,
     /// The newest ticket that the endpoint's fence does not order: one for an emulated atomic or an
     /// orphan.
     emulated: Ticket,
@@ -58,6 +60,7 @@ impl Link {
             last: 0,
             fenced: 0,
             complete: 0,
+            last_for_program: 0,
             emulated: 0,
             has_orphans: false,
             touched: 0,
@@ -87,6 +90,11 @@ impl Link {
     #[inline]
     pub(crate) fn is_idle(&self) -> bool {
         self.last == self.complete && self.lost.is_none() && self.stopped.is_none()
+    }
+
+    /// The same, but collectives' messages may be in flight.
+    pub(crate) fn is_idle_for_program(&self) -> bool {
+        self.last_for_program <= self.complete && self.lost.is_none() && self.stopped.is_none()
     }
 
     pub(crate) fn take_lost(&mut self) -> Option<usize> {
@@ -185,6 +193,7 @@ impl Link {
             }
         };
         match outcome {
+            Ok(Start::Started) if Segment::window_of(offset) == 0 => self.note_message(pe, ticket),
             Ok(Start::Started) => self.note_started(pe, ticket),
             Ok(Start::Busy) => self.emulated = self.emulated.min(self.last),
             // Only this operation was refused, so the link keeps running.
@@ -296,6 +305,12 @@ impl Link {
 
     #[inline(always)]
     fn note_started(&mut self, pe: usize, ticket: Ticket) {
+        self.last_for_program = ticket;
+        self.note_message(pe, ticket);
+    }
+
+    #[inline(always)]
+    fn note_message(&mut self, pe: usize, ticket: Ticket) {
         (self.last, self.touched) = (ticket, self.touched | 1 << (pe % 64));
     }
 

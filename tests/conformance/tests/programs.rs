@@ -127,6 +127,22 @@ fn a_failure_at_any_moment_is_named_and_the_survivors_go_on() {
 }
 
 #[test]
+fn a_barrier_waits_for_puts_but_not_for_the_messages_of_the_last_one() {
+    let ran = Simulator::new(2).steady().run(|node| {
+        let pe = node.context();
+        let word = pe.alloc::<u64>(1)?;
+        node.sleep(Duration::from_secs(1) - node.now());
+        (0..10).try_for_each(|_| pe.barrier_all())?;
+        assert_eq!(node.now(), Duration::from_millis(1010));
+        pe.p(word.at(0), 7, 1 - pe.pe())?;
+        pe.barrier_all()?;
+        assert_eq!(node.now(), Duration::from_millis(1013));
+        Ok::<_, Error>(())
+    });
+    ran.unwrap();
+}
+
+#[test]
 fn small_collectives_take_log_n_rounds_and_messages() {
     for pes in [2_usize, 3, 16, 50] {
         let rounds = pes.next_power_of_two().ilog2();
