@@ -66,8 +66,8 @@ pub struct TcpEndpoint<'a> {
     in_flight: Vec<InFlight>,
     /// For each PE, 1 more than its index in `in_flight`, or 0.
     places: Vec<u32>,
-    /// Whether a request may be held back that no reply will cause to be sent.
-    has_promised_more: bool,
+    /// The peers with requests that are held back because the caller has promised more.
+    promised: Option<Peers>,
     held_back: u32,
     /// How many of the engine's cut links have been reported here.
     cuts_reported: usize,
@@ -76,15 +76,7 @@ pub struct TcpEndpoint<'a> {
 impl<'a> TcpEndpoint<'a> {
     pub fn new(shared: &'a Shared, owner: Owner) -> Self {
         let (in_flight, places) = Default::default();
-        Self {
-            shared,
-            owner,
-            in_flight,
-            places,
-            has_promised_more: false,
-            held_back: 0,
-            cuts_reported: 0,
-        }
+        Self { shared, owner, in_flight, places, promised: None, held_back: 0, cuts_reported: 0 }
     }
 
     /// The indices in `in_flight` of `peers`.
@@ -159,6 +151,7 @@ unsafe impl Endpoint for TcpEndpoint<'_> {
         let Operation { pe, offset, transfer, ticket, more, .. } = *operation;
         let engine = &mut *self.shared.lock()?;
         if pe == engine.own_pe {
+            self.promised.take_if(|_| !more).inspect(|_| engine.send_held_back());
             let outside = Error::NotSymmetric { pe, offset, len: transfer.bytes() as u64 };
             let target = engine.segments.find(offset, transfer.bytes()).ok_or(outside)?;
             // SAFETY: `find` has checked the bounds, and the caller vouches for the rest.
@@ -170,8 +163,13 @@ unsafe impl Endpoint for TcpEndpoint<'_> {
             return Ok(Start::Busy);
         };
         self.record(pe, ticket, &queued);
+        let only_this = self.promised.is_none_or(|peers| peers == Peers::One(pe));
+        if more && queued.is_held_back {
+            self.promised = Some(if only_this { Peers::One(pe) } else { Peers::All });
+        } else if !more && self.promised.take().is_some() && !only_this {
+            engine.send_held_back();
+        }
         if queued.is_held_back {
-            self.has_promised_more |= more;
             self.held_back = self.held_back.wrapping_add(1);
             if self.held_back.is_multiple_of(STREAM) {
                 self.shared.note_streaming(engine);
@@ -183,11 +181,11 @@ unsafe impl Endpoint for TcpEndpoint<'_> {
 
     fn test(&mut self, peers: Peers, ticket: Ticket, level: Completion) -> Result<bool> {
         let may_borrow = || self.in_flight[self.indices(peers)].iter().any(|each| each.may_borrow);
-        if level == Completion::Local && !self.has_promised_more && !may_borrow() {
+        if level == Completion::Local && self.promised.is_none() && !may_borrow() {
             return Ok(true);
         }
         let engine = &mut *self.shared.lock()?;
-        if std::mem::take(&mut self.has_promised_more) {
+        if self.promised.take().is_some() {
             engine.send_held_back();
         }
         if self.has_reached(engine, peers, ticket, level)? {
@@ -214,7 +212,7 @@ unsafe impl Endpoint for TcpEndpoint<'_> {
 
     fn progress(&mut self) -> Result<()> {
         // Another thread that has the lock polls too, but may leave before it has sent our requests.
-        let engine = match std::mem::take(&mut self.has_promised_more) {
+        let engine = match self.promised.take().is_some() {
             true => Some(self.shared.lock()?),
             false => self.shared.lock_if_free(),
         };

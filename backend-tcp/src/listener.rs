@@ -16,6 +16,9 @@ use crate::socket::{Readiness, Socket, Source};
 /// dropped so calls again.
 pub const UNPROVEN_CALLERS: usize = 128;
 
+/// How long an unproven caller may keep a descriptor that another is waiting for.
+const TIME_TO_PROVE: Duration = Duration::from_secs(2);
+
 /// How many callers are accepted before other connections have a turn.
 const ACCEPTS_PER_TURN: usize = 16;
 
@@ -34,9 +37,9 @@ pub struct Listener {
     key: Key,
     link_timeout: Duration,
     callers: Vec<Option<Caller>>,
-    /// Indices into `callers`: those that are free, and the unproven from the oldest on.
+    /// Indices into `callers`: those that are free, and the unproven, in order of their arrival.
     free: Vec<usize>,
-    unproven: VecDeque<usize>,
+    unproven: VecDeque<(usize, Instant)>,
     /// Since when there has been no descriptor for the next caller.
     starved_since: Option<Instant>,
 }
@@ -64,12 +67,7 @@ impl Listener {
                     return Ok(());
                 }
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                    // The engine's periodic check comes back here. Meanwhile the unproven callers
-                    // have had time to prove themselves, so the oldest can make room.
-                    match (self.starved_since, self.unproven.front()) {
-                        (Some(_), Some(&oldest)) => self.drop_caller(oldest),
-                        _ => self.starved_since = self.starved_since.or(Some(Instant::now())),
-                    }
+                    self.note_lack_of_descriptors();
                     return Ok(());
                 }
                 // This may be the caller's doing, so it must not end the job.
@@ -79,9 +77,22 @@ impl Listener {
         self.socket.ask_again(registry)
     }
 
+    /// The engine's periodic check tries again for as long as a caller is kept waiting.
+    fn note_lack_of_descriptors(&mut self) {
+        // Linux refuses for want of a descriptor even if nobody is calling.
+        let since = self.starved_since.unwrap_or_else(Instant::now);
+        self.starved_since = self.socket.has_caller().then_some(since);
+        if let Some(&(oldest, accepted)) = self.unproven.front()
+            && self.starved_since.is_some()
+            && accepted.elapsed() >= TIME_TO_PROVE
+        {
+            self.drop_caller(oldest);
+        }
+    }
+
     fn challenge(&mut self, mut socket: Socket, registry: &Registry) -> io::Result<()> {
         if self.unproven.len() == UNPROVEN_CALLERS {
-            self.drop_caller(self.unproven[0]);
+            self.drop_caller(self.unproven[0].0);
         }
         let nonce = handshake::random()?;
         handshake::send(&mut socket, &Challenge { protocol: PROTOCOL, nonce })?;
@@ -92,7 +103,7 @@ impl Listener {
         }
         let standing = Standing::Unproven { challenge: nonce, hello: Arriving::zeroed() };
         self.callers[index] = Some(Caller { socket, standing });
-        self.unproven.push_back(index);
+        self.unproven.push_back((index, Instant::now()));
         Ok(())
     }
 
@@ -139,7 +150,7 @@ impl Listener {
             }
             let pe = u32::from_le_bytes(hello.pe) as usize;
             *standing = Standing::Member { pe, responder: Responder::default() };
-            self.unproven.retain(|&other| other != index);
+            self.unproven.retain(|&(other, _)| other != index);
         }
         if let Standing::Member { responder, .. } = standing {
             responder.serve(socket, segments)?;
@@ -163,7 +174,7 @@ impl Listener {
 
     fn drop_caller(&mut self, index: usize) {
         self.callers[index] = None;
-        self.unproven.retain(|&other| other != index);
+        self.unproven.retain(|&(other, _)| other != index);
         self.free.push(index);
     }
 }

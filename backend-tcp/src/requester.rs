@@ -10,7 +10,7 @@ use crate::limits::{FETCHES, LARGEST_COPIED, QUEUED_PUTS, SEND_BUFFER};
 use crate::stream::{Inbox, Stream, append, piece};
 use crate::wire::{Action, LONGEST_HEADER, Refusal, Reply, Request, malformed};
 
-/// An endpoint's number within its transport. Its low byte is the tag of its requests.
+/// An endpoint's number within its transport. Its low 16 bits are the tag of its requests.
 pub type Owner = u64;
 
 /// A local buffer that a request still needs.
@@ -100,7 +100,7 @@ impl Requester {
         {
             return None;
         }
-        Request { tag: owner as u8, offset, action }.emit(&mut self.queue);
+        Request { tag: owner as u16, offset, action }.emit(&mut self.queue);
         match transfer {
             Transfer::Put { source, .. } if is_large_put => {
                 let (source, position) = (loan(source), self.queue.len());
@@ -211,7 +211,7 @@ impl Requester {
     /// A request of `owner`'s, from number `first` on, that the target has refused.
     #[inline]
     pub fn refusal(&self, owner: Owner, first: u64) -> Option<&Refusal> {
-        self.refusals.iter().find(|refusal| refusal.tag == owner as u8 && refusal.number >= first)
+        self.refusals.iter().find(|refusal| refusal.tag == owner as u16 && refusal.number >= first)
     }
 
     /// Whether an operation of `owner`'s with a ticket up to `ticket` still has its buffer.

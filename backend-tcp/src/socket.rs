@@ -11,6 +11,7 @@ use farput_os::descriptor::{self, Unforked};
 use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
@@ -119,6 +120,12 @@ impl Socket {
 
     pub fn port(&self) -> io::Result<u16> {
         Ok(SocketAddr::try_from(net::getsockname(&self.fd)?)?.port())
+    }
+
+    /// Whether a connection is waiting to be accepted.
+    pub fn has_caller(&self) -> bool {
+        let (mut awaited, now) = ([PollFd::new(&self.fd, PollFlags::IN)], Timespec::default());
+        retry_on_intr(|| poll(&mut awaited, Some(&now))) == Ok(1)
     }
 
     pub fn accept(&self, link_timeout: Duration) -> io::Result<Self> {

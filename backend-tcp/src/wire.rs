@@ -1,7 +1,7 @@
 //! Requests and replies as bytes. All are made of little-endian 64-bit words.
 //!
-//! Both ends number a connection's requests from 1. A request's first word holds its kind (8 bits),
-//! a detail (8), its sender's tag (8) and the offset (40).
+//! Both ends number a connection's requests from 1. A request's first word holds its kind (3 bits),
+//! a detail (5), its sender's tag (16) and the offset (40).
 //!
 //! | Request | Detail | What follows |
 //! |---|---|---|
@@ -16,7 +16,7 @@
 //! |---|---|---|
 //! | 1: done | All requests up to this one have been executed or refused | |
 //! | 2: data | What this request fetches | Those bytes |
-//! | 3: refused | It names no symmetric memory | Its tag (8 bits) and offset (40); its length |
+//! | 3: refused | It names no symmetric memory | Its tag (16 bits) and offset (40); its length |
 
 use std::io;
 
@@ -44,7 +44,7 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     /// Tells the sender which of its endpoints a refusal is for.
-    pub tag: u8,
+    pub tag: u16,
     pub offset: u64,
     pub action: Action,
 }
@@ -70,7 +70,7 @@ impl Request {
                 (4, detail | u64::from(fetches) << 4, atomic.operand)
             }
         };
-        let first = kind | detail << 8 | u64::from(self.tag) << 16 | self.offset << 24;
+        let first = kind | detail << 3 | u64::from(self.tag) << 8 | self.offset << 24;
         bytes.extend_from_slice([first.to_le_bytes(), argument.to_le_bytes()].as_flattened());
         if let Action::Atomic { atomic, .. } = self.action
             && atomic.op == AtomicOp::CompareSwap
@@ -86,13 +86,14 @@ impl Request {
         let (Some(first), Some(argument)) = (word(bytes, 0), word(bytes, 1)) else {
             return Ok(None);
         };
-        let ([kind, detail, tag, ..], offset) = (first.to_le_bytes(), first >> 24);
+        let (kind, detail) = (first & 7, first as u8 >> 3);
+        let (tag, offset) = ((first >> 8) as u16, first >> 24);
         let (is_length, mut size) = ((1..=LARGEST_TRANSFER as u64).contains(&argument), 16);
         let action = match (kind, detail) {
             (1, 1 | 2 | 4 | 8) => Action::Store { value: argument, len: detail.into() },
             (2, 0) if is_length => Action::Put { len: argument as usize },
             (3, 0) if is_length => Action::Get { len: argument as usize },
-            (4, 0..32) => {
+            (4, _) => {
                 let width = if detail & 8 == 0 { Width::Bits32 } else { Width::Bits64 };
                 let op = AtomicOp::ALL[usize::from(detail & 7)];
                 let mut atomic = Atomic::new(op, width, argument);
@@ -118,7 +119,7 @@ impl Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Refusal {
     pub number: u64,
-    pub tag: u8,
+    pub tag: u16,
     pub offset: u64,
     pub len: u64,
 }
@@ -137,7 +138,7 @@ impl Reply {
             Self::Done { number } => bytes.extend_from_slice(&(1 | number << 8).to_le_bytes()),
             Self::Data { number } => bytes.extend_from_slice(&(2 | number << 8).to_le_bytes()),
             Self::Refused(Refusal { number, tag, offset, len }) => {
-                let words = [3 | number << 8, u64::from(tag) | offset << 8, len];
+                let words = [3 | number << 8, u64::from(tag) | offset << 16, len];
                 bytes.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
             }
         }
@@ -152,7 +153,7 @@ impl Reply {
             1 => Ok(Some((Self::Done { number }, 8))),
             2 => Ok(Some((Self::Data { number }, 8))),
             3 => Ok(word(bytes, 1).zip(word(bytes, 2)).map(|(place, len)| {
-                (Self::Refused(Refusal { number, tag: place as u8, offset: place >> 8, len }), 24)
+                (Self::Refused(Refusal { number, tag: place as u16, offset: place >> 16, len }), 24)
             })),
             _ => Err(malformed("a reply of an unknown kind")),
         }

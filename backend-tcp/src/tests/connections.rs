@@ -19,7 +19,7 @@ use crate::listener::UNPROVEN_CALLERS;
 use crate::{Options, Tcp};
 
 const WORDS: usize = 1 << 17;
-const DEADLINE: Duration = Duration::from_secs(60);
+const DEADLINE: Duration = Duration::from_secs(50);
 
 /// A bootstrap that has all the cards already.
 struct Dealt<'a>(usize, &'a [Card]);
@@ -84,8 +84,13 @@ fn join<const N: usize>(pes: [Pe; N]) -> [Pe; N] {
     pes
 }
 
+/// With these, the periodic check of links is too rare to make up for a missing poll.
+fn patient() -> Options {
+    Options { link_timeout: Duration::from_secs(3600), ..Options::default() }
+}
+
 fn pair() -> [Pe; 2] {
-    join([(); 2].map(|()| Pe::new(Options::default())))
+    join([(); 2].map(|()| Pe::new(patient())))
 }
 
 fn until(mut holds: impl FnMut() -> bool) {
@@ -136,6 +141,22 @@ fn a_burst_arrives_with_no_further_call_by_either_pe() {
 }
 
 #[test]
+fn an_operation_that_promises_no_more_sends_what_was_held_back_for_other_pes() {
+    let [origin, target, _other] = join([(); 3].map(|()| Pe::new(patient())));
+    let mut endpoint = origin.tcp.open().unwrap();
+    store(&mut endpoint, 0, 1).unwrap();
+    quiet(&mut endpoint).unwrap();
+    for (pe, ticket, more) in [(1, 2, true), (0, 3, false), (1, 4, true), (2, 5, false)] {
+        let mut operation =
+            Operation::new(pe, 0, Transfer::Store { value: ticket, len: 8 }, ticket);
+        operation.more = more;
+        // SAFETY: a store has no buffer.
+        unsafe { endpoint.start(&operation) }.unwrap();
+        until(|| more || target.words[0].load(Acquire) == ticket - 1);
+    }
+}
+
+#[test]
 fn a_pe_that_stops_polling_is_served_again() {
     let [origin, target] = pair();
     let mut polled = target.tcp.open().unwrap();
@@ -152,7 +173,7 @@ fn a_pe_that_stops_polling_is_served_again() {
 #[test]
 fn strangers_reach_no_memory_and_hold_up_nobody() {
     let [origin, target] = pair();
-    let a_store = [0x0801_u64 | 8 << 24, 1].map(u64::to_le_bytes).concat();
+    let a_store = [0x41_u64 | 8 << 24, 1].map(u64::to_le_bytes).concat();
     let (_member, overheard) = target.call_as_member();
     let (mut replayer, _) = target.call();
     replayer.write_all(&[bytemuck::bytes_of(&overheard), &a_store].concat()).unwrap();
@@ -244,4 +265,32 @@ fn a_peer_that_has_gone_is_reported_only_to_those_who_need_it() {
         assert_eq!(store_and_quiet(&origin, 3), Err(Error::PeerFailed { pe: 1 }));
         assert_eq!((finished.progress(), quiet(&mut finished)), (Ok(()), Ok(())));
     }
+}
+
+#[test]
+fn the_last_descriptor_takes_a_caller_and_then_errors_name_the_limit() {
+    // The limit holds for a whole process, so the test runs again in one of its own.
+    if std::env::var_os("TEST_IS_LIMITED").is_none() {
+        let mut again = std::process::Command::new("sh");
+        again.args(["-c", r#"ulimit -n 100 && exec "$@""#, "sh"]);
+        again.arg(std::env::current_exe().unwrap()).arg("the_last_descriptor");
+        let output = again.env("TEST_IS_LIMITED", "1").output().unwrap();
+        let said = String::from_utf8_lossy(&output.stdout);
+        return assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    }
+    let brief = Options { link_timeout: Duration::from_secs(3), ..Options::default() };
+    let [first, target, second, third] =
+        join([patient(), brief, patient(), patient()].map(Pe::new));
+    let mut files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+    let names_limit =
+        |outcome: Result<()>| outcome.is_err_and(|e| e.to_string().contains("ulimit"));
+
+    files.truncate(files.len() - 2);
+    assert_eq!(store_and_quiet(&first, 1), Ok(()));
+    assert!(names_limit(store_and_quiet(&second, 2)));
+    files.pop();
+    store(&mut third.tcp.open().unwrap(), 0, 3).unwrap();
+    until(|| names_limit(target.tcp.open().unwrap().progress()));
+    files.pop();
+    until(|| target.words[0].load(Acquire) == 3);
 }

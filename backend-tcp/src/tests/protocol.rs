@@ -71,10 +71,10 @@ fn get(into: &mut [u8]) -> Transfer {
 fn the_bytes_on_the_wire_are_pinned() {
     let swap = Atomic::new(AtomicOp::CompareSwap, Width::Bits64, 5).expecting(6);
     for (action, words) in [
-        (Action::Store { value: 0xabcd, len: 2 }, &[0x0800_0000_1007_0201_u64, 0xabcd][..]),
-        (Action::Put { len: 3 }, &[0x0800_0000_1007_0002, 3]),
-        (Action::Get { len: 1 << 20 }, &[0x0800_0000_1007_0003, 1 << 20]),
-        (Action::Atomic { atomic: swap, fetches: true }, &[0x0800_0000_1007_1a04, 5, 6]),
+        (Action::Store { value: 0xabcd, len: 2 }, &[0x0800_0000_1000_0711_u64, 0xabcd][..]),
+        (Action::Put { len: 3 }, &[0x0800_0000_1000_0702, 3]),
+        (Action::Get { len: 1 << 20 }, &[0x0800_0000_1000_0703, 1 << 20]),
+        (Action::Atomic { atomic: swap, fetches: true }, &[0x0800_0000_1000_07d4, 5, 6]),
     ] {
         let (request, mut bytes) = (Request { tag: 7, offset: 1 << 35 | 16, action }, Vec::new());
         request.emit(&mut bytes);
@@ -85,7 +85,7 @@ fn the_bytes_on_the_wire_are_pinned() {
     for (reply, words) in [
         (Reply::Done { number: 9 }, &[0x901_u64][..]),
         (Reply::Data { number: 9 }, &[0x902]),
-        (Reply::Refused(Refusal { number: 9, tag: 7, offset: 16, len: 3 }), &[0x903, 0x1007, 3]),
+        (Reply::Refused(Refusal { number: 9, tag: 7, offset: 16, len: 3 }), &[0x903, 0x10_0007, 3]),
     ] {
         let mut bytes = Vec::new();
         reply.emit(&mut bytes);
@@ -157,7 +157,7 @@ fn a_request_outside_the_segment_is_refused_and_the_next_is_served() {
         assert!(connection.push(within, transfer) && connection.push(0, put(&[5])));
         connection.complete();
         let (offset, len) = ((1 << 35) + within as u64, transfer.bytes() as u64);
-        let refusal = Refusal { number: 1, tag: OWNER as u8, offset, len };
+        let refusal = Refusal { number: 1, tag: OWNER as u16, offset, len };
         assert_eq!(connection.requester.refusal(OWNER, 1), Some(&refusal));
         assert_eq!(connection.requester.refusal(OWNER + 1, 1), None);
         assert_eq!(connection.target.bytes().iter().map(|&b| u32::from(b)).sum::<u32>(), 5);
@@ -171,13 +171,13 @@ fn a_malformed_request_ends_the_connection_and_touches_nothing() {
     for words in [
         [at(0), 8],
         [at(0) | 5, 8],
-        [at(0) | 0x301, 1],
-        [at(4) | 0x801, 1],
+        [at(0) | 0x19, 1],
+        [at(4) | 0x41, 1],
         [at(0) | 2, 0],
         [at(0) | 2, LARGEST_TRANSFER as u64 + 1],
         [at(0) | 3, u64::MAX],
-        [at(4) | 0x0b04, 1],
-        [at(0) | 0x2304, 1],
+        [at(4) | 0x5c, 1],
+        [at(0) | 0x0a, 1],
     ] {
         let mut connection = Connection::new();
         let error = connection.serve_words(&words).expect_err(&format!("{words:x?}"));
@@ -254,7 +254,7 @@ fn both_ends_keep_to_their_limits() {
     // The store comes after more gets than the replies have room for, and nobody reads those.
     let (mut connection, first) = (Connection::new(), 1 << 59);
     let gets = [first | 3, LARGEST_COPIED as u64].repeat(SEND_BUFFER / LARGEST_COPIED);
-    connection.serve_words(&[&gets[..], &[first | 0x101, 5]].concat()).unwrap();
+    connection.serve_words(&[&gets[..], &[first | 0x09, 5]].concat()).unwrap();
     assert_eq!(connection.target.bytes()[0], 0);
     connection.far_end.room = usize::MAX;
     connection.serve_words(&[]).unwrap();
