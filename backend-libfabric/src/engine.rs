@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use farput_core::{Completion, Error, Operation, Peers, Result, Segment, Start, Ticket, Transfer};
 
-use crate::lane::{Lane, Request, Route};
+use crate::lane::{Lane, Posted, Request, Route};
 use crate::ledger::{Account, Health, Pending};
 use crate::port::{Attached, IN_PLACE, MAIN, NO_DESCRIPTOR, PER_PEER, Port, Target};
 use crate::provider::Traits;
@@ -93,12 +93,10 @@ impl Engine {
             return;
         };
         let (_, mut port) = self.ports.remove(index);
-        for request in port.lanes.iter_mut().flatten().flat_map(|lane| lane.requests()) {
-            self.health.note_end(request.pe);
-            if !request.is_abandoned && !self.health.has_failed(request.pe) {
-                let rule = "a segment was removed while operations on it were in flight";
-                account(&mut self.accounts, request.owner).error = Some(Error::Invalid { rule });
-            }
+        let error =
+            Error::Invalid { rule: "a segment was removed while operations on it were in flight" };
+        for lane in port.lanes.iter_mut().flatten() {
+            end_requests(lane, error, &mut self.accounts, &mut self.health);
         }
     }
 
@@ -160,12 +158,13 @@ impl Engine {
         };
         // SAFETY: the buffer stays valid while the account or a request that is not abandoned names it.
         match unsafe { lane.post(owner, operation, route) } {
-            Ok(Some(request)) => {
-                account.add(Pending { ticket, pe, path, holds_buffer: request.buffer.is_some() });
+            Ok(Posted::Accepted { holds_buffer }) => {
+                account.add(Pending { ticket, pe, path, holds_buffer });
                 self.health.note_start(pe);
                 Ok(Start::Started)
             }
-            Ok(None) => {
+            Ok(Posted::NoRoom) => Ok(Start::Busy),
+            Ok(Posted::Refused) => {
                 self.health.note_refusal(pe);
                 // The provider may be connecting, on a lane that is otherwise idle.
                 poll_lane(lane, &mut self.accounts, &mut self.health).map(|()| Start::Busy)
@@ -264,6 +263,11 @@ impl Engine {
     pub(crate) fn abandon(&mut self, owner: usize, peers: Peers) -> bool {
         if let Peers::One(pe) = peers {
             self.health.fail(pe, "the job has given it up");
+            for lane in self.ports.iter_mut().filter_map(|(_, port)| port.lanes[MAIN].as_mut()) {
+                if let Err(error) = lane.write_off(pe) {
+                    log::warn!("PE {pe} keeps its staging buffers, since {error}");
+                }
+            }
         }
         account(&mut self.accounts, owner).abandon(peers);
         for request in Self::requests_of(&mut self.ports, owner).filter(|it| peers.contains(it.pe))
@@ -272,14 +276,15 @@ impl Engine {
             request.buffer.take_if(|_| !request.is_in_place);
         }
         // The core calls nothing else until this returns true, and peers may be waiting for this PE.
-        let is_broken = self.poll(true).is_err();
+        let breakdown = self.poll(true).err();
         for (_, port) in &mut self.ports {
             let Some(lane) = &mut port.lanes[IN_PLACE] else { continue };
             let has_abandoned = lane.requests().any(|request| request.is_abandoned);
             lane.is_closing = has_abandoned;
             let is_wanted = |it: &mut Request| !it.is_abandoned && !self.health.has_failed(it.pe);
-            if lane.is_closing && (is_broken || !lane.requests().any(is_wanted)) {
-                lane.requests().for_each(|request| self.health.note_end(request.pe));
+            if lane.is_closing && (breakdown.is_some() || !lane.requests().any(is_wanted)) {
+                let error = breakdown.unwrap_or(Error::Stopped);
+                end_requests(lane, error, &mut self.accounts, &mut self.health);
                 port.lanes[IN_PLACE] = None;
             }
         }
@@ -316,6 +321,21 @@ fn poll_lane(lane: &mut Lane, accounts: &mut [Option<Account>], health: &mut Hea
             Err(error) => account(accounts, request.owner).error = Some(error),
         }
     })
+}
+
+/// Settles the books for a lane that is about to be closed. Whoever still waits for it gets `error`.
+fn end_requests(
+    lane: &mut Lane,
+    error: Error,
+    accounts: &mut [Option<Account>],
+    health: &mut Health,
+) {
+    for request in lane.requests() {
+        health.note_end(request.pe);
+        if !request.is_abandoned && !health.has_failed(request.pe) {
+            account(accounts, request.owner).error = Some(error);
+        }
+    }
 }
 
 /// Whether a refused call means that the peer has gone, rather than a fault on this side.

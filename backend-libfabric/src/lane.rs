@@ -40,13 +40,44 @@ pub(crate) struct Route<'a> {
     pub(crate) stores_are_atomics: bool,
 }
 
+/// What became of an attempt to post an operation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Posted {
+    Accepted {
+        holds_buffer: bool,
+    },
+    /// No staging buffer is free for its target.
+    NoRoom,
+    /// The provider's queue is full, or it is still connecting.
+    Refused,
+}
+
+/// Staging memory, and the requests that use it, by their slots.
 #[derive(Debug)]
-pub(crate) struct Lane {
-    // The fields are dropped in this order: the memory must outlive its registration and endpoint.
+struct Pool {
     registration: Option<Registration>,
-    pub(crate) endpoint: Endpoint,
     staging: Staging,
     requests: Vec<Option<Request>>,
+}
+
+impl Pool {
+    fn new(endpoint: &Endpoint, pes: usize, is_registered: bool) -> Result<Self> {
+        let staging = Staging::new(pes);
+        // SAFETY: the memory is only reached through pointers. It is freed after its registration,
+        // and either after the endpoint or when no operation is using it.
+        let register = || unsafe { endpoint.register(&staging.region(), false, None) };
+        let registration = is_registered.then(register).transpose()?;
+        Ok(Self { registration, staging, requests: vec![None; SLOTS] })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Lane {
+    // The endpoint is dropped before the memory that its operations use.
+    pub(crate) endpoint: Endpoint,
+    pool: Pool,
+    /// Earlier pools, in which failed peers still hold buffers.
+    retired: Vec<Pool>,
     /// The provider's number for each PE that this lane has sent to.
     peers: Vec<Option<u64>>,
     /// See [`Traits::atomics_must_fetch`](crate::provider::Traits::atomics_must_fetch).
@@ -58,33 +89,43 @@ pub(crate) struct Lane {
 impl Lane {
     /// A lane that `only_in_place` has no use for registered staging buffers.
     pub(crate) fn open(domain: &Rc<Domain>, pes: usize, only_in_place: bool) -> Result<Self> {
-        let (staging, endpoint) = (Staging::new(pes), Endpoint::open(domain, pes)?);
-        // SAFETY: the memory is only reached through pointers, and is dropped last.
-        let register = || unsafe { endpoint.register(&staging.region(), false, None) };
-        let needs_registration = !only_in_place && domain.provider().needs(FI_MR_LOCAL);
-        let registration = needs_registration.then(register).transpose()?;
-        let (requests, peers) = (vec![None; SLOTS], vec![None; pes]);
-        let always_fetches = domain.provider().traits().atomics_must_fetch;
+        let (endpoint, provider) = (Endpoint::open(domain, pes)?, domain.provider());
+        let pool = Pool::new(&endpoint, pes, !only_in_place && provider.needs(FI_MR_LOCAL))?;
         Ok(Self {
-            always_fetches,
-            registration,
             endpoint,
-            staging,
-            requests,
-            peers,
+            pool,
+            retired: Vec::new(),
+            peers: vec![None; pes],
+            always_fetches: provider.traits().atomics_must_fetch,
             is_closing: false,
         })
     }
 
+    #[inline]
     pub(crate) fn is_idle(&self) -> bool {
-        self.staging.is_unused()
+        self.pool.staging.is_unused() && self.retired.is_empty()
     }
 
     pub(crate) fn requests(&mut self) -> impl Iterator<Item = &mut Request> {
-        self.requests.iter_mut().flatten()
+        self.retired
+            .iter_mut()
+            .chain([&mut self.pool])
+            .flat_map(|pool| &mut pool.requests)
+            .flatten()
     }
 
-    /// Posts an operation, or returns `None` if there is no room for it now.
+    /// Changes to a new pool if the failed `pe` holds buffers of this one. Across a cut link the
+    /// provider may never give them back, and a few such peers would leave none for the others.
+    pub(crate) fn write_off(&mut self, pe: usize) -> Result<()> {
+        if self.pool.requests.iter().flatten().any(|request| request.pe == pe) {
+            let fresh =
+                Pool::new(&self.endpoint, self.peers.len(), self.pool.registration.is_some())?;
+            self.retired.push(std::mem::replace(&mut self.pool, fresh));
+        }
+        Ok(())
+    }
+
+    /// Hands an operation to the provider, if there is room for it now.
     ///
     /// # Safety
     ///
@@ -95,15 +136,15 @@ impl Lane {
         owner: usize,
         operation: &Operation,
         route: Route<'_>,
-    ) -> Result<Option<Request>> {
+    ) -> Result<Posted> {
         let &Operation { pe, ticket, transfer, .. } = operation;
         let peer = match self.peers[pe] {
             Some(peer) => peer,
             None => *self.peers[pe].insert(self.endpoint.insert(route.name)?),
         };
         let (len, is_in_place) = (transfer.bytes(), route.in_place.is_some());
-        let Some(lease) = self.staging.take(pe, if is_in_place { 0 } else { len }) else {
-            return Ok(None);
+        let Some(lease) = self.pool.staging.take(pe, if is_in_place { 0 } else { len }) else {
+            return Ok(Posted::NoRoom);
         };
         let (buffer, fetched_at) = match transfer {
             Transfer::Put { source, .. } if is_in_place => (Some(source), 0),
@@ -111,24 +152,27 @@ impl Lane {
             Transfer::Atomic { result, .. } => (result, ATOMIC_OFFSETS[2]),
             _ => (None, 0),
         };
-        let context = self.staging.context(lease);
+        let context = self.pool.staging.context(lease);
         let local = match route.in_place.zip(buffer) {
             Some((descriptor, buffer)) => Local { buffer, descriptor, context },
             None => {
-                let descriptor =
-                    self.registration.as_ref().map_or(ptr::null_mut(), Registration::descriptor);
-                Local { buffer: self.staging.buffer(lease), descriptor, context }
+                let descriptor = self
+                    .pool
+                    .registration
+                    .as_ref()
+                    .map_or(ptr::null_mut(), Registration::descriptor);
+                Local { buffer: self.pool.staging.buffer(lease), descriptor, context }
             }
         };
         let remote = Remote { peer, address: route.address, key: route.key };
         // SAFETY: the lease is kept until the operation completes, and the caller vouches for its own.
         let posted = unsafe { self.call_provider(transfer, local, remote, route) };
         if posted != Ok(true) {
-            self.staging.give_back(pe, lease);
-            return posted.map(|_| None);
+            self.pool.staging.give_back(pe, lease);
+            return posted.map(|_| Posted::Refused);
         }
         let buffer = buffer.map(|buffer| (buffer, len));
-        self.requests[lease.slot] = Some(Request {
+        self.pool.requests[lease.slot] = Some(Request {
             owner,
             pe,
             ticket,
@@ -138,7 +182,7 @@ impl Lane {
             fetched_at,
             lease,
         });
-        Ok(self.requests[lease.slot])
+        Ok(Posted::Accepted { holds_buffer: buffer.is_some() })
     }
 
     /// Fills the staging buffer, if one is used, and makes the call.
@@ -190,10 +234,12 @@ impl Lane {
     /// Makes progress, copies fetched data out, and calls `each` with every request that has ended.
     #[inline]
     pub(crate) fn poll(&mut self, mut each: impl FnMut(&Request, Result<()>)) -> Result<()> {
-        let Self { endpoint, staging, requests, .. } = self;
-        endpoint.poll(|context, outcome| {
-            let Some(request) = staging.slot_of(context).and_then(|slot| requests[slot].take())
-            else {
+        let Self { endpoint, pool, retired, .. } = self;
+        let polled = endpoint.poll(|context, outcome| {
+            let found = std::iter::once(&mut *pool).chain(&mut *retired).find_map(|pool| {
+                Some((pool.requests[pool.staging.slot_of(context)?].take()?, &mut pool.staging))
+            });
+            let Some((request, staging)) = found else {
                 // Providers report a peer's lost connection or refused request in this way.
                 return log::debug!("a completion belongs to no operation: {outcome:?}");
             };
@@ -208,7 +254,11 @@ impl Lane {
             }
             staging.give_back(request.pe, request.lease);
             each(&request, outcome);
-        })
+        });
+        if !retired.is_empty() {
+            retired.retain(|pool| !pool.staging.is_unused());
+        }
+        polled
     }
 }
 
@@ -219,6 +269,11 @@ const UNKNOWN: Error = Error::Unsupported {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        self.staging.must_leak = !self.endpoint.closing_frees_buffers && !self.is_idle();
+        for pool in self.retired.iter_mut().chain([&mut self.pool]) {
+            // `FI_MR_ENDPOINT` demands that this is closed before the endpoint.
+            pool.registration = None;
+            pool.staging.must_leak =
+                !self.endpoint.closing_frees_buffers && !pool.staging.is_unused();
+        }
     }
 }

@@ -9,6 +9,7 @@ use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
 use farput_core::{Error, Region, Result};
+use farput_os::error::cannot_start;
 use libc::iovec;
 
 use crate::library::contained;
@@ -211,7 +212,13 @@ impl Endpoint {
             };
             let closing_frees_buffers =
                 traits.closing_frees_buffers && (!traits.delegates_to_shm || forbid_shm());
-            ep.enable("fi_enable")?;
+            ep.enable("fi_enable").map_err(|error| match error {
+                // `ofi_rxm` sizes a queue for 1,024 peers, which is more than Soft-RoCE allows.
+                Error::System { code: libc::EINVAL, .. } if provider.name() == "verbs;ofi_rxm" => cannot_start(format!(
+                    "{error}; if the NIC's completion queues are small, set FI_UNIVERSE_SIZE={}", 2 * peers
+                )),
+                _ => error,
+            })?;
             Ok(Self { ep, cq, av, domain: domain.clone(), closing_frees_buffers })
         })
     }

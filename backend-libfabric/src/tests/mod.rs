@@ -3,6 +3,7 @@
 
 mod abi;
 mod choice;
+mod cut_off;
 mod stand_in;
 
 use std::net::Ipv4Addr;
