@@ -34,7 +34,7 @@ pub(crate) enum Rendezvous {
         give_up: Arc<dyn Fn() -> bool + Send + Sync>,
     },
     Threads(ThreadSeat),
-    /// Used for up to three all-gathers, and dropped before [`join`] returns.
+    /// Used for two all-gathers, and dropped before [`join`] returns.
     Custom(Box<dyn Bootstrap + Send>),
     #[cfg(feature = "ro-mpi")]
     Mpi(farput_backend_ro_mpi::Communicator),
@@ -92,8 +92,7 @@ pub(crate) fn join(how: Rendezvous, settings: &Settings) -> Result<Membership> {
 
 fn mpi_choice(settings: &Settings, own_transport: bool) -> MpiChoice {
     match settings.backend {
-        _ if !Backend::RoMpi.is_compiled_in() => MpiChoice::Absent,
-        _ if own_transport => MpiChoice::Other,
+        _ if own_transport || !Backend::RoMpi.is_compiled_in() => MpiChoice::Impossible,
         None => MpiChoice::Open,
         Some(Backend::RoMpi) => MpiChoice::Named,
         Some(_) => MpiChoice::Other,

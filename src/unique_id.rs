@@ -1,4 +1,4 @@
-//! A job's whereabouts and secret, for the application to pass round.
+//! A job's meeting place and secret, for the application to pass round.
 
 use std::fmt;
 use std::str::FromStr;

@@ -5,8 +5,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::process::Command;
 
-use farput::{Bootstrap, Builder, CoreError, Job, UniqueId};
-use farput_backend_ipc::Ipc;
+use farput::{Backend, Bootstrap, Builder, CoreError, Job, UniqueId};
 use farput_test_support::pes::*;
 use rustix::process::Signal;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -23,20 +22,12 @@ fn enter(machine: &str) {
     move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
 }
 
-/// Starts a job that needs no network backend: once the PEs have found each other and connected
-/// across the machines, their threads move to one, and share memory there.
-fn start_by(start: impl FnOnce(Builder) -> farput::Result<Job>) -> farput::Result<Job> {
-    let home = File::open("/proc/thread-self/ns/net").unwrap();
-    let job = start(Builder::new().heap_size(1 << 20).transport(|_| {
-        enter("a");
-        Ok(Ipc::new())
-    }));
-    move_into_link_name_space(home.as_fd(), None).unwrap();
-    job
+fn builder() -> Builder {
+    Builder::new().heap_size(1 << 20).backend(Backend::Tcp)
 }
 
 fn start() -> farput::Result<Job> {
-    start_by(|builder| builder.start())
+    builder().start()
 }
 
 /// In a PE: starts twice, and says where it stands.
@@ -234,10 +225,14 @@ fn a_setting_selects_the_interface() {
         let links = Command::new("ss").args(["-Htnp", "state", "established"]).output().unwrap();
         let mine = format!("pid={},", std::process::id());
         let links = String::from_utf8(links.stdout).unwrap();
-        say(links.lines().filter(|link| link.contains(&mine) && link.contains("[fd00:")).count());
+        let own = links.lines().filter(|link| link.contains(&mine));
+        let (second, other): (Vec<_>, Vec<_>) = own.partition(|link| link.contains("[fd00:"));
+        say(format_args!("{} {}", !second.is_empty(), !other.is_empty()));
         return job.finish().unwrap();
     }
-    for (interface, links) in [("FARPUT_INTERFACE=", "0"), ("FARPUT_INTERFACE=second", "2")] {
+    for (interface, links) in
+        [("FARPUT_INTERFACE=", "false true"), ("FARPUT_INTERFACE=second", "true false")]
+    {
         let mut pes = start_all(across(&[ROOT, SECRET, interface]));
         pes.iter_mut().for_each(|pe| assert_eq!(pe.hear(), links));
         finish_all(pes);
@@ -328,6 +323,27 @@ fn survivors_shrink_without_the_leaders_or_the_roots_machine() {
     }
 }
 
+#[test]
+#[ignore = "needs the cluster of scripts/checks/45-cluster"]
+fn news_finds_a_way_past_stopped_pes_on_both_machines() {
+    // Each PE at first has links only to the two or three nearest to its place on the other machine.
+    const EACH: usize = 17;
+    const VICTIM: usize = EACH + 4;
+    if is_pe() {
+        let job = start().unwrap();
+        pass_round(job.context()).unwrap();
+        say("ready");
+        listen();
+        return assert_eq!(job.context().barrier_all(), Err(CoreError::PeerFailed { pe: VICTIM }));
+    }
+    let wrapper = |rank| at(if rank < EACH { "a" } else { "b" }, &[ROOT, SECRET]);
+    let mut pes = start_until_ready(by_hand_under(2 * EACH, wrapper));
+    pes[1..].iter().for_each(|pe| pe.signal(Signal::STOP));
+    pes[VICTIM].signal(Signal::KILL);
+    pes[0].tell("go on");
+    pes.remove(0).finish();
+}
+
 /// An application's own bootstrap, which here is another job's.
 struct Own(std::sync::Arc<Job>);
 
@@ -355,9 +371,9 @@ fn a_unique_id_and_an_own_bootstrap_span_machines() {
         for (rank, machine) in ["b", "a", "b"].into_iter().enumerate() {
             scope.spawn(move || {
                 enter(machine);
-                let first = start_by(|builder| builder.start_with_id(networked, rank, 3));
+                let first = builder().start_with_id(networked, rank, 3);
                 let first = std::sync::Arc::new(first.unwrap());
-                let second = start_by(|builder| builder.start_with_bootstrap(Own(first.clone())));
+                let second = builder().start_with_bootstrap(Own(first.clone()));
                 pass_round(second.unwrap().context()).unwrap();
             });
         }
@@ -404,8 +420,8 @@ fn a_job_on_one_machine_opens_no_port_even_while_it_starts() {
         let table = std::fs::read_to_string(format!("/proc/{}/net/{kind}", lone.child.id()));
         table.unwrap().lines().skip(1).map(str::to_owned).collect::<Vec<_>>()
     };
-    // Its own socket, and then the meeting's.
-    while sockets("unix").iter().filter(|socket| socket.contains("@farput-")).count() < 2 {
+    // Two names hold its rank and two are its own listeners. The meeting's comes last.
+    while sockets("unix").iter().filter(|socket| socket.contains("@farput-")).count() < 5 {
         std::thread::yield_now();
     }
     assert_eq!(["tcp", "tcp6", "udp", "udp6"].map(sockets).concat(), [""; 0]);

@@ -91,7 +91,8 @@ impl Attached {
             none => none.insert(retired.take(stride.saturating_mul(slots), align)?),
         };
         let offset = self.peers.len() * stride;
-        slots.share(offset, file, len)?;
+        // Nothing uses the part beyond the file's end, and a gap there would be a second mapping.
+        slots.share(offset, file, stride)?;
         self.peers.push((pe, offset));
         Ok(())
     }

@@ -50,6 +50,22 @@ pub trait Bootstrap {
     /// All participants call it with the same length, and `all` is `size` times as long as
     /// `mine`. It returns only once all have called it.
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()>;
+
+    /// Replaces block `n` of `blocks` with the block that participant `n` has for this one.
+    ///
+    /// `blocks` is `size` blocks of the same length on all, and `scratch` is as long. By default it
+    /// takes `size` all-gathers. Unlike one all-gather of all blocks, it needs no `size` × `size` table.
+    fn all_to_all(&mut self, blocks: &mut [u8], scratch: &mut [u8]) -> Result<()> {
+        let (rank, size, len) = (self.rank(), self.size(), blocks.len() / self.size());
+        for round in 0..size {
+            // In each round, the two participants whose ranks add up to it swap their blocks.
+            let partner = (round + size - rank) % size;
+            let block = partner * len..(partner + 1) * len;
+            self.all_gather(&blocks[block.clone()], scratch)?;
+            blocks[block.clone()].copy_from_slice(&scratch[block]);
+        }
+        Ok(())
+    }
 }
 
 /// The bootstrap of a job with one PE.

@@ -9,7 +9,7 @@ use std::sync::{OnceLock, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-const TICK: Duration = Duration::from_millis(50);
+const TICK: Duration = Duration::from_millis(100);
 /// The most of a suspension that counts.
 const HEADROOM: Duration = Duration::from_millis(250);
 

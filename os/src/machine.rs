@@ -10,14 +10,22 @@ use rustix::io::retry_on_intr;
 /// A number that two processes share exactly if they have the same running kernel and network
 /// namespace. They then reach each other's abstract Unix sockets, and can pass descriptors.
 pub fn id() -> Result<u64> {
+    let network = retry_on_intr(|| fs::stat("/proc/thread-self/ns/net"))
+        .map_err(|errno| Error::os("reading /proc/thread-self/ns", errno.raw_os_error()))?;
+    let mut hasher = DefaultHasher::new();
+    (kernel_id()?, network.st_ino).hash(&mut hasher);
+    Ok(hasher.finish())
+}
+
+/// A number that two processes share exactly if they have the same running kernel, and so compete
+/// for the same cores.
+pub fn kernel_id() -> Result<u64> {
     let boot =
         crate::descriptor::read_to_string("/proc/sys/kernel/random/boot_id").map_err(|error| {
             Error::os("reading the boot id in /proc", error.raw_os_error().unwrap_or(0))
         })?;
-    let network = retry_on_intr(|| fs::stat("/proc/thread-self/ns/net"))
-        .map_err(|errno| Error::os("reading /proc/thread-self/ns", errno.raw_os_error()))?;
     let mut hasher = DefaultHasher::new();
-    (boot, network.st_ino).hash(&mut hasher);
+    boot.hash(&mut hasher);
     Ok(hasher.finish())
 }
 

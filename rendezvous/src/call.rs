@@ -16,6 +16,8 @@ const PER_ADDRESS: Duration = Duration::from_secs(2);
 /// What a connection is for. It is the body of the caller's greeting.
 pub(crate) const FOR_TREE: &[u8] = b"tree";
 pub(crate) const FOR_NEWS: &[u8] = b"news";
+/// The request itself follows this one.
+pub(crate) const FOR_REQUEST: &[u8] = b"request";
 
 /// All that one PE needs to call any other.
 pub(crate) struct Directory {

@@ -13,6 +13,8 @@ use crate::{Config, Error, Result};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub machine: u64,
+    /// Containers with networks of their own count as machines, but share this and its cores.
+    pub kernel: u64,
     pub token: Token,
     /// A bit for each core that the PE may run on.
     #[serde(with = "serde_bytes")]
@@ -58,8 +60,8 @@ impl Listeners {
             cores.resize(core / 8 + 1, 0);
             cores[core / 8] |= 1 << (core % 8);
         }
-        let machine = farput_os::machine::id()?;
-        let card = Card { machine, token, cores, addresses: Vec::new(), port: 0 };
+        let (machine, kernel) = (farput_os::machine::id()?, farput_os::machine::kernel_id()?);
+        let card = Card { machine, kernel, token, cores, addresses: Vec::new(), port: 0 };
         let listen = |address| Socket::listen(address).map_err(Error::os("open a local socket"));
         Ok(Self { card, doors: vec![listen(token.door())?], presence: listen(token.presence())? })
     }

@@ -14,6 +14,7 @@ use crate::deadline::Deadline;
 use crate::interfaces::Interfaces;
 use crate::liveness::{Liveness, Pause};
 use crate::monitor::{Board, Monitor, Parts};
+use crate::request::Requests;
 use crate::roster::Roster;
 use crate::tree::{Branch, Tree};
 use crate::wire::frame::Frame;
@@ -43,10 +44,12 @@ pub(crate) fn connect(met: Met, config: &Config, deadline: &Deadline) -> Result<
     }
     let directory =
         Arc::new(Directory { roster, rank, key, interfaces: network.interfaces.clone() });
-    let roster = &directory.roster;
+    let (roster, requests) = (&directory.roster, Requests::new(directory.clone()));
+    network.requests = Some(requests.clone());
     let (size, group, leader) = (roster.pes.len(), roster.group(rank), roster.leader(rank));
     let (local_pes, local_rank) = (group.pes.len(), roster.local_rank(rank));
-    let liveness = Liveness::new(rank, size, Pause::new(config.spin, local_pes, group.cores));
+    let liveness =
+        Liveness::new(rank, size, Pause::new(config.spin, group.pes_on_kernel, group.cores));
 
     let from_leader = if rank == leader { None } else { call_leader(&directory, deadline)? };
     let (to_leader, board, board_file) = match from_leader {
@@ -59,6 +62,7 @@ pub(crate) fn connect(met: Met, config: &Config, deadline: &Deadline) -> Result<
     let parts = Parts {
         directory: directory.clone(),
         liveness: liveness.clone(),
+        requests,
         board,
         has_lost_leader: rank != leader && to_leader.is_none(),
         door: Door::new(listeners.doors, directory.key_of(rank), rank, local_pes),

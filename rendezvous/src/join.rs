@@ -15,8 +15,8 @@ use crate::wire::frame::Guest;
 use crate::wire::{self, Key, Socket};
 use crate::{Config, Error, Membership, Result, UniqueId, check_size, meeting};
 
-/// What a PE needs beside a link to each PE of its machine, which only a host or a leader has: nine
-/// descriptors to watch its peers, up to four for shared memory, and three while it passes those on.
+/// What a PE needs beside a link to each PE of its machine, which only a host or a leader has: eight
+/// descriptors to watch its peers, up to four for shared memory, and four while it passes those on.
 const OTHER_DESCRIPTORS: usize = 16;
 
 /// Across machines it is not known beforehand how many links a PE will have. If this many are too

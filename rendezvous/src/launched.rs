@@ -36,9 +36,9 @@ pub fn check_program_mpi() -> Result<()> {
 /// Whether a PE wants farput's MPI backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MpiChoice {
-    /// The build has none.
-    Absent,
-    /// The user has named another backend, or the program supplies the transport.
+    /// The build has none, or the program supplies the transport.
+    Impossible,
+    /// The user has named another backend.
     Other,
     /// The choice of a backend is left to farput.
     Open,
@@ -139,8 +139,9 @@ impl Launched<'_> {
 
     fn fallback(&self) -> MpiFallback {
         match self.mpi {
-            MpiChoice::Absent | MpiChoice::Other => MpiFallback::Never,
+            MpiChoice::Impossible => MpiFallback::Never,
             _ if self.clash_with_program().is_some() => MpiFallback::Never,
+            MpiChoice::Other => MpiFallback::IfSuited,
             MpiChoice::Open => MpiFallback::IfOffered,
             MpiChoice::Named => MpiFallback::Always,
         }

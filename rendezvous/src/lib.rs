@@ -31,6 +31,7 @@ mod monitor;
 mod network;
 pub mod overseer;
 mod place;
+mod request;
 mod roster;
 #[cfg(test)]
 mod tests;
@@ -46,6 +47,7 @@ pub use launched::{Launched, MpiChoice, MpiRanks, Outcome, check_program_mpi};
 pub use liveness::{Liveness, Pause, lock};
 pub use membership::Membership;
 pub use network::Network;
+pub use request::{Request, Requests};
 pub use threads::ThreadSeat;
 pub use unique_id::UniqueId;
 #[cfg(fuzzing)]

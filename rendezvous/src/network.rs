@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use crate::interfaces::Interfaces;
+use crate::request::Requests;
 
 /// How this PE and its peers reach each other, for a transport that makes its own connections.
 #[derive(Clone)]
@@ -16,6 +17,8 @@ pub struct Network {
     pub listen_at: Option<IpAddr>,
     /// Up to four addresses at which peers may reach this PE, the likeliest first.
     pub addresses: Vec<IpAddr>,
+    /// For exchanging more with one peer later. PEs that are threads in seats have none.
+    pub requests: Option<Requests>,
     /// This machine's, if the job spans several.
     pub(crate) interfaces: Option<Arc<Interfaces>>,
 }
@@ -23,7 +26,13 @@ pub struct Network {
 impl Network {
     pub(crate) fn on_one_machine(secret: [u8; 32]) -> Self {
         let loopback = Ipv4Addr::LOCALHOST.into();
-        Self { secret, listen_at: Some(loopback), addresses: vec![loopback], interfaces: None }
+        Self {
+            secret,
+            listen_at: Some(loopback),
+            addresses: vec![loopback],
+            requests: None,
+            interfaces: None,
+        }
     }
 
     /// Whether some PEs need a network to reach others.

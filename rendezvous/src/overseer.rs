@@ -53,18 +53,18 @@ impl Reprieve {
     }
 }
 
-/// The launcher's side.
+/// What `farput run` holds in order to hear from its PEs, and to tell them of one that has ended.
 #[derive(Debug)]
 pub struct Overseer {
     job: String,
     failures: Name,
     first_failure: Option<usize>,
-    /// A socket whose mere name says which PE ended first.
+    /// A socket whose name tells the waiting PEs which PE ended first.
     first_end: Option<Name>,
 }
 
 impl Overseer {
-    /// One for a new job, given [the launchers outside it](crate::launcher::outer_tags).
+    /// Makes up the name of a new job, given [the launchers outside it](crate::launcher::outer_tags).
     pub fn new(outer_tags: &[String]) -> io::Result<Self> {
         let outer = outer_tags.join("+");
         let job = format!("{PREFIX}{}+{outer}", hex::encode(random::<16>()?));

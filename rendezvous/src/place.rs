@@ -10,7 +10,7 @@ use crate::interfaces::Interfaces;
 use crate::wire::{Address, Key, Socket, digest};
 use crate::{Error, Result};
 
-/// Below the kernel's ephemeral ports and torchrun's usual ones.
+/// The ports at which a root may listen. They are below the kernel's ephemeral ports and torchrun's.
 const PORTS: Range<u16> = 20_000..29_000;
 
 /// How many ports a job may try, where other programs or jobs hold the first.
@@ -19,6 +19,7 @@ const TRIES: u8 = 4;
 /// Every PE asks the name server, so they do not ask often.
 const LOOK_UP_PAUSE: Duration = Duration::from_millis(250);
 
+/// Where the PEs of one job meet, and the key that admits them.
 pub(crate) struct Place {
     pub key: Key,
     /// Only a job across machines has one.
@@ -39,7 +40,7 @@ pub(crate) struct Root {
 }
 
 impl Root {
-    /// The root that a user or a launcher calls `host`.
+    /// Looks up the root machine that a user or a launcher has named `host`.
     pub fn named(host: &str, ports: Vec<u16>, deadline: &Deadline) -> Result<Self> {
         let addresses = resolve(host, deadline)?;
         let interfaces = Interfaces::list()?;

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +16,10 @@ use crate::{Error, Result, require_same};
 /// The leaders form a tree in which each has this many others below it, at most.
 const FAN_OUT: usize = 16;
 
-/// Every PE gets a copy, so what PEs have in common is stored once. That leaves 15 bytes a PE.
+/// How many PEs' timers a core is to serve in one [period](Group::stretch).
+const PES_PER_PERIOD: usize = 128;
+
+/// Every PE gets a copy, so what PEs have in common is stored once. That leaves 17 bytes a PE.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Roster {
     /// Random, so that jobs which meet under the same key still differ in their secret.
@@ -41,12 +45,20 @@ pub(crate) struct Site {
     pub addresses: Vec<IpAddr>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Group {
     /// In rising order.
     pub pes: Vec<usize>,
-    /// How many cores they have between them.
+    /// How many PEs of any group run on their kernel, and how many cores those have between them.
+    pub pes_on_kernel: usize,
     pub cores: usize,
+}
+
+impl Group {
+    /// `period`, made longer where so many PEs share a core that their timers would load it.
+    pub fn stretch(&self, period: Duration) -> Duration {
+        period * (self.pes_on_kernel / self.cores.max(1) / PES_PER_PERIOD).clamp(1, 8) as u32
+    }
 }
 
 impl Roster {
@@ -55,8 +67,11 @@ impl Roster {
         require_same("the version of farput", guests.iter().map(|guest| guest.version.clone()))?;
         let mut roster = Self { salt, pes: Vec::new(), sites: Vec::new(), groups: Vec::new() };
         let (mut sites, mut groups) = (HashMap::new(), HashMap::new());
+        let (mut kernels, mut kernel_of_group) =
+            (HashMap::<u64, (usize, Vec<u8>)>::new(), Vec::new());
         for (pe, guest) in guests.iter().enumerate() {
-            let Some(Card { machine, token, cores, addresses, port }) = frame::decode(&guest.card)
+            let Some(Card { machine, kernel, token, cores, addresses, port }) =
+                frame::decode(&guest.card)
             else {
                 return Err(Error::Start(format!("PE {pe} has another build of farput")));
             };
@@ -64,16 +79,22 @@ impl Roster {
                 roster.sites.push(site.clone());
                 roster.sites.len() - 1
             });
-            let (index, all_cores) = groups.entry((machine, guest.user)).or_insert_with(|| {
-                roster.groups.push(Group { pes: Vec::new(), cores: 0 });
-                (roster.groups.len() - 1, Vec::<u8>::new())
+            let group = *groups.entry((machine, guest.user)).or_insert_with(|| {
+                roster.groups.push(Group::default());
+                kernel_of_group.push(kernel);
+                roster.groups.len() - 1
             });
+            roster.groups[group].pes.push(pe);
+            roster.pes.push(Contact { token, port, site: site as u32, group: group as u32 });
+            let (pes, all_cores) = kernels.entry(kernel).or_default();
             all_cores.resize(all_cores.len().max(cores.len()), 0);
             all_cores.iter_mut().zip(cores).for_each(|(all, more)| *all |= more);
-            let group = &mut roster.groups[*index];
-            group.cores = all_cores.iter().map(|bits| bits.count_ones() as usize).sum();
-            group.pes.push(pe);
-            roster.pes.push(Contact { token, port, site: site as u32, group: *index as u32 });
+            *pes += 1;
+        }
+        for (group, kernel) in roster.groups.iter_mut().zip(kernel_of_group) {
+            let (pes, cores) = &kernels[&kernel];
+            group.pes_on_kernel = *pes;
+            group.cores = cores.iter().map(|bits| bits.count_ones() as usize).sum();
         }
         Ok(roster)
     }

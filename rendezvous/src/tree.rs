@@ -1,5 +1,5 @@
-//! The all-gather of start-up. Contributions go up the tree of the [roster](crate::roster) to PE 0,
-//! and the whole comes down, so a PE sends one message on each of its links.
+//! The all-gather and all-to-all of start-up. Contributions go up the tree of the
+//! [roster](crate::roster) to PE 0, and the result comes down, so a PE sends one message on each of its links.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -69,6 +69,23 @@ impl Branch {
     }
 }
 
+/// The contributions of a PE's subtree, and what its parent has answered.
+struct Collected {
+    /// This PE's first, and then those from each child in turn.
+    entries: Vec<u8>,
+    len: usize,
+    subtree_sizes: Vec<usize>,
+    from_parent: Option<(usize, Vec<u8>)>,
+}
+
+impl Collected {
+    fn each(&self) -> impl Iterator<Item = (usize, &[u8])> {
+        let entries = self.entries.chunks(size_of::<u32>() + self.len);
+        let split = entries.filter_map(<[u8]>::split_first_chunk);
+        split.map(|(rank, bytes)| (u32::from_le_bytes(*rank) as usize, bytes))
+    }
+}
+
 pub(crate) struct Tree {
     rank: usize,
     size: usize,
@@ -96,27 +113,36 @@ impl Tree {
         Self { rank, size, branches, children, liveness, deadline, round: 0, error: None }
     }
 
-    /// A message that goes up is the length of a contribution, and then a rank and a contribution
-    /// for each PE of the subtree.
-    fn exchange(&mut self, mine: &[u8], all: &mut [u8]) -> Result<(), Abort> {
-        let (deadline, len) = (&self.deadline.renewed(), mine.len().to_le_bytes());
+    /// Sends `mine` up. A message that goes up is the length of a contribution, and then a rank and
+    /// a contribution for each PE of the subtree.
+    fn collect(&mut self, mine: &[u8], deadline: &Deadline) -> Result<Collected, Abort> {
         self.round += 1;
+        let len = mine.len().to_le_bytes();
         let mut up = [&len[..], &(self.rank as u32).to_le_bytes(), mine].concat();
+        let mut subtree_sizes = Vec::new();
         for (pe, theirs) in self.receive(0..self.children, deadline)? {
-            up.extend(theirs.strip_prefix(&len).ok_or(Abort::Mismatch([self.rank, pe]))?);
+            let entries = theirs.strip_prefix(&len).ok_or(Abort::Mismatch([self.rank, pe]))?;
+            subtree_sizes.push(entries.len() / (size_of::<u32>() + mine.len()));
+            up.extend(entries);
         }
+        let mut from_parent = None;
         if let Some(parent) = self.branches.get(self.children) {
             parent.send(&Frame::parts_of(&up), deadline);
-            let (pe, whole) = self.receive(self.children..self.children + 1, deadline)?.remove(0);
-            if whole.len() != all.len() {
-                return Err(Abort::Mismatch([self.rank, pe]));
-            }
-            all.copy_from_slice(&whole);
-        } else {
-            let entries = up[len.len()..].chunks(size_of::<u32>() + mine.len());
-            for (rank, bytes) in entries.filter_map(<[u8]>::split_first_chunk) {
-                let start = u32::from_le_bytes(*rank) as usize * mine.len();
-                all[start..][..bytes.len()].copy_from_slice(bytes);
+            from_parent = self.receive(self.children..self.children + 1, deadline)?.pop();
+        }
+        up.drain(..len.len());
+        Ok(Collected { entries: up, len: mine.len(), subtree_sizes, from_parent })
+    }
+
+    fn gather(&mut self, mine: &[u8], all: &mut [u8], deadline: &Deadline) -> Result<(), Abort> {
+        let collected = self.collect(mine, deadline)?;
+        match &collected.from_parent {
+            Some((_, whole)) if whole.len() == all.len() => all.copy_from_slice(whole),
+            Some((parent, _)) => return Err(Abort::Mismatch([self.rank, *parent])),
+            None => {
+                for (pe, bytes) in collected.each() {
+                    all[pe * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+                }
             }
         }
         if self.children > 0 {
@@ -124,6 +150,43 @@ impl Tree {
             self.branches[..self.children].iter().for_each(|child| child.send(&frames, deadline));
         }
         Ok(())
+    }
+
+    /// A message that comes down has the new blocks of the subtree's PEs, in the order in which
+    /// their old ones went up. So only PE 0 ever holds those of all.
+    fn transpose(&mut self, blocks: &mut [u8], deadline: &Deadline) -> Result<(), Abort> {
+        let (row, len) = (blocks.len(), blocks.len() / self.size);
+        let mut collected = self.collect(blocks, deadline)?;
+        let rows = match collected.from_parent.take() {
+            Some((_, rows)) if rows.len() == collected.each().count() * row => rows,
+            Some((parent, _)) => return Err(Abort::Mismatch([self.rank, parent])),
+            None => {
+                let mut rows = vec![0; self.size * row];
+                for (nth, (to, _)) in collected.each().enumerate() {
+                    for (from, theirs) in collected.each() {
+                        rows[nth * row + from * len..][..len]
+                            .copy_from_slice(&theirs[to * len..][..len]);
+                    }
+                }
+                rows
+            }
+        };
+        let (own, mut rest) = rows.split_at(row);
+        blocks.copy_from_slice(own);
+        for (child, pes) in self.branches.iter().zip(collected.subtree_sizes) {
+            let theirs;
+            (theirs, rest) = rest.split_at(pes * row);
+            child.send(&Frame::parts_of(theirs), deadline);
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, step: impl FnOnce(&mut Self, &Deadline) -> Result<(), Abort>) -> Result<()> {
+        if self.error.is_none() {
+            let deadline = self.deadline.renewed();
+            self.error = step(self, &deadline).err().map(|abort| self.abort(abort));
+        }
+        self.error.map_or(Ok(()), Err)
     }
 
     /// Waits for a message on each of these branches, and gives them with their senders.
@@ -159,7 +222,9 @@ impl Tree {
             };
             let mut poll = Poll::default();
             poll.read(self.branches.iter().filter_map(|branch| branch.connection.as_ref()));
-            let Ok(ready) = poll.wait(limit.min(AFTER_FAILURE / 2)) else { continue };
+            // A leader that hears of a failure ends its children's waits, so they seldom look.
+            let look = if self.children > 0 { AFTER_FAILURE / 2 } else { 4 * AFTER_FAILURE };
+            let Ok(ready) = poll.wait(limit.min(look)) else { continue };
             for branch in &mut self.branches {
                 if branch.connection.as_ref().is_some_and(|connection| ready.has(connection)) {
                     branch.read();
@@ -228,9 +293,11 @@ impl Bootstrap for Tree {
 
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
         self.liveness.check_all_gather(mine, all)?;
-        if self.error.is_none() {
-            self.error = self.exchange(mine, all).err().map(|abort| self.abort(abort));
-        }
-        self.error.map_or(Ok(()), Err)
+        self.run(|tree, deadline| tree.gather(mine, all, deadline))
+    }
+
+    fn all_to_all(&mut self, blocks: &mut [u8], scratch: &mut [u8]) -> Result<()> {
+        self.liveness.check_all_gather(&blocks[..blocks.len() / self.size], scratch)?;
+        self.run(|tree, deadline| tree.transpose(blocks, deadline))
     }
 }

@@ -1,4 +1,4 @@
-//! A job's whereabouts and secret, for the application to pass round.
+//! A job's meeting place and secret, for the application to pass round.
 
 use std::fmt;
 use std::str::FromStr;
@@ -25,11 +25,11 @@ struct Fields {
     secret: [u8; 32],
     machine: [u8; 8],
     spare: [u8; 8],
-    /// None, if the job is on one machine.
+    /// The root machine's addresses. There are none if the job is on one machine.
     addresses: Addresses,
     /// Zero leaves the choice to the host.
     port: [u8; 2],
-    /// Of all the above, so that a damaged id is not taken for another job's.
+    /// A checksum of the other fields, so that a damaged id is not taken for another job's.
     checksum: [u8; 6],
 }
 

@@ -377,7 +377,7 @@ impl Run<'_> {
 
     /// Wakes the member `pe`, if it sleeps, once this member's message has arrived.
     async fn wake(&self, pe: usize) {
-        if !self.world.is_networked() && !self.task.context.is_direct() {
+        if !self.task.context.is_direct() && self.world.shares_doorbells_with(pe) {
             // A proxy delivers it. If that fails, the wait that follows says why.
             let _ = self.task.flush(Peers::One(pe), Completion::Remote).await;
         }
@@ -438,7 +438,9 @@ impl Run<'_> {
             // Read again: a PE's last word arrives before the news that it has gone.
             match self.take_message(pe, true, cargo) {
                 None if failure.is_ok() && news.is_none() => {
-                    self.task.sleeper.expect(Doorbell::of_message(pe, self.world.pe));
+                    if self.world.shares_doorbells_with(pe) {
+                        self.task.sleeper.expect(Doorbell::of_message(pe, self.world.pe));
+                    }
                     self.task.obstacle.set(self.awaited_message(pe));
                     Ok(None)
                 }

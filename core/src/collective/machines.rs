@@ -10,7 +10,12 @@ use crate::memory::{load, store};
 use crate::world::control::{Control, MachineTables};
 use crate::{Team, World};
 
-/// A team that has several machines, and several members on at least one of them.
+/// A team of more than this many members meets through a tree even on one machine, if that has at
+/// least `TAKING_TURNS` PEs for each core.
+const MOST_IN_ROUNDS: usize = 64;
+const TAKING_TURNS: u32 = 16;
+
+/// A team that has several machines, and several members on at least one of them; or one crowded machine.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Machines {
     pub(super) count: usize,
@@ -139,7 +144,10 @@ impl Team<'_> {
         let get = |table, index| entry(world, table, index);
         let set = |table, index, value| set_entry(world, table, index, value);
         let key = |rank| world.first_neighbour(self.pe_of(rank));
-        if (1..size).all(|rank| key(rank) == key(0)) {
+        // Where PEs take turns on few cores, waking one costs far more than its message. The tree
+        // wakes each member about twice, and rounds among all wake it in each.
+        let takes_turns = size > MOST_IN_ROUNDS && world.wait.pes_per_core() >= TAKING_TURNS;
+        if !takes_turns && (1..size).all(|rank| key(rank) == key(0)) {
             return false;
         }
 

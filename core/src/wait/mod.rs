@@ -96,6 +96,12 @@ pub trait Wait: Sync {
         let _ = word;
     }
 
+    /// How many PEs there are for each core of this machine. Where there are many, their polls
+    /// would take all its time, so waits sleep longer. It is the same on PEs that map each other.
+    fn pes_per_core(&self) -> u32 {
+        1
+    }
+
     /// The time since any fixed moment. It never goes back.
     fn now(&self) -> Duration;
 

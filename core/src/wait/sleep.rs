@@ -14,6 +14,11 @@ use crate::World;
 /// before the scheduler's next tick would cost more to set than the rest of the sleep.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 
+/// From this many PEs for each core on, a machine is *crowded*. The longest sleep grows in step with
+/// their number, up to `MOST_STRETCH` times, so that the sleepers' timers cost a fixed share of a core.
+const CROWDED: u32 = 16;
+const MOST_STRETCH: u32 = 16;
+
 /// How many pauses [`World::spin_before_sleep`] makes: about a microsecond's worth of spinning.
 const EAGER_ROUNDS: u32 = 32;
 
@@ -45,15 +50,22 @@ impl Doorbell {
 }
 
 impl World<'_> {
-    /// Its word, unless waits must keep polling because they also serve a network.
+    /// Its word, unless waits must keep polling because they also serve a network. On a crowded
+    /// machine that costs more than it gains, so collectives sleep there even so.
     #[inline(always)]
     fn doorbell_word(&self, Doorbell { pe, index }: Doorbell) -> Option<&AtomicU32> {
-        if self.is_networked() {
+        if self.is_networked() && (index >= FOR_MESSAGES || self.wait.pes_per_core() < CROWDED) {
             return None;
         }
         let word = self.routes.mapped(pe as usize, self.control.doorbell(index), 4)?;
         // SAFETY: an aligned word of a control segment, which stays mapped as long as the world.
         Some(unsafe { AtomicU32::from_ptr(word.cast().as_ptr()) })
+    }
+
+    /// Whether this PE and `pe` wake each other when they send a collective's message.
+    #[inline]
+    pub(crate) fn shares_doorbells_with(&self, pe: usize) -> bool {
+        self.doorbell_word(Doorbell::of_message(self.pe, pe)).is_some()
     }
 
     /// Wakes whoever sleeps on `doorbell`. The caller has just stored what they wait for.
@@ -116,7 +128,8 @@ impl Sleeper {
         };
         match armed {
             Some((same, value)) if same == doorbell => {
-                world.wait.sleep(word, value, time_left.min(LONGEST_SLEEP))
+                let stretch = (world.wait.pes_per_core() / CROWDED).clamp(1, MOST_STRETCH);
+                world.wait.sleep(word, value, time_left.min(LONGEST_SLEEP * stretch))
             }
             _ if world.wait.pause_unless_sleepy(rounds) => {}
             _ => self.armed.set(Some((doorbell, doorbell::arm(word)))),

@@ -12,14 +12,14 @@ use crate::liveness::lock;
 use crate::wire::{Key, Name, digest};
 use crate::{Error, Result};
 
-/// What a process says by holding a [`mark`].
+/// The states that a process shows by holding a [`mark`]: it has joined a job, or is going to.
 const JOINED: &[u8] = b"joined";
 const RESERVED: &[u8] = b"reserved";
 
 /// The mark that this process holds until it joins. A forked child has a copy, but not the name.
 static RESERVATION: Mutex<Option<([u8; 16], Name)>> = Mutex::new(None);
 
-/// The name with which a `process` under these launchers' `signatures` shows its `state`.
+/// The socket name that `process` holds while it is in `state`, under launchers with these `signatures`.
 fn mark(state: &[u8], signatures: &str, process: &Process) -> [u8; 16] {
     let (id, started) = (process.id.to_le_bytes(), process.started.to_le_bytes());
     digest(&[state, signatures.as_bytes(), &id, &started])
@@ -76,7 +76,7 @@ impl Claim {
             held => held.map(Some).map_err(Error::os("open a local socket")),
         };
         let mut held = lock(&HELD);
-        // Only this process can hold its mark, so it has been here before.
+        // Only this process can hold its own mark. If that is taken, an earlier job has taken the rank.
         let Some(mark) = self.0.map_or(Ok(None), hold)? else { return Ok(()) };
         if let Some(job) = job {
             let proof = job.prove(&[b"rank", &rank.to_le_bytes()]);

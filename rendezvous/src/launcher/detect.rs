@@ -19,10 +19,10 @@ use crate::{Error, Result};
 pub(crate) enum Origin {
     /// There is no sign of a launcher.
     Alone,
-    /// By a PE, whose variables it has inherited.
+    /// It was started by a PE, whose variables it has inherited.
     ChildOfPe,
     Launcher(Launch),
-    /// By a launcher that leaves out the rank or the size, which MPI may still know.
+    /// It was started by a launcher that leaves out the rank or the size, which MPI may still know.
     Incomplete(Incomplete),
 }
 
@@ -198,7 +198,7 @@ impl Variables<'_> {
         })
     }
 
-    /// All that a launcher gives beside the rank and the size.
+    /// Reads what a launcher gives beside the rank and the size: the job's name, and how to meet.
     fn services(&self, kind: &Kind, size: Option<usize>, spans: Option<bool>) -> Result<Launch> {
         // An outer launcher's descriptor does not serve this job.
         let pmi_fd = self.number(&["PMI_FD"], RawFd::MAX as usize)?.map(|fd| fd as RawFd);
@@ -215,7 +215,7 @@ impl Variables<'_> {
         // torchrun's name for a run is "none" unless its user gives one.
         job.retain(|part| *part != "none");
         let mut job = job.join(" ");
-        // Where no variable names the job, on one machine the process that serves it does.
+        // If no variable names a job on one machine, the id of its PMI server's process does.
         if let Some(Exchange::Hydra(fd) | Exchange::Pmi(fd)) = exchange
             && job.is_empty()
             && spans == Some(false)

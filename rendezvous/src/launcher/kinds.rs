@@ -24,23 +24,23 @@ pub(super) struct Kind {
 /// What else a launcher offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Style {
-    /// farput's own settings.
+    /// It is no launcher: the user or `farput run` has set farput's own variables.
     Own,
-    /// A root in `MASTER_ADDR`.
+    /// It names the root machine in `MASTER_ADDR`.
     Torchrun,
-    /// The same, from variables that any script may set.
+    /// As `Torchrun`, but known only by variables that any script may set.
     Torch,
-    /// PMIx.
+    /// It serves PMIx.
     Pmix,
-    /// PMI, from a server that needs no greeting or goodbye.
+    /// It serves PMI, also without `init` and `finalize`.
     Hydra,
-    /// A root in its list of nodes, and PMI or PMIx if their variables are set.
+    /// Its list of nodes gives the root machine. It serves PMI or PMIx if their variables are set.
     Slurm,
-    /// PMI or PMIx if their variables are set.
+    /// It serves PMI or PMIx if their variables are set.
     Pmi,
-    /// The same, and a service that only the machine's own MPI library speaks.
+    /// As `Pmi`, with a further service that only the machine's own MPI library speaks.
     Cray,
-    /// Nothing.
+    /// It offers no way to meet.
     Bare,
 }
 

@@ -29,16 +29,16 @@ pub(crate) struct Launch {
     pub(super) spans: Option<bool>,
     /// The same for all its PEs, and different for the user's other jobs. Empty if there is none.
     pub(super) job: String,
-    /// Whether other users' jobs differ in it too.
+    /// Whether `job` also differs from the names of other users' jobs.
     pub(super) job_is_unique: bool,
-    /// The machine of one of its PEs.
+    /// The name of a machine that runs one of its PEs, where all can meet.
     pub(super) root: Option<String>,
     /// A port of the launcher's own on that machine.
     pub(super) taken_port: Option<u16>,
     /// Whether `MASTER_PORT` would name the job.
     pub(super) takes_master_port: bool,
     pub(super) exchange: Option<Exchange>,
-    /// Whether this process is rank 0 of the exchange.
+    /// Whether this process is rank 0 of the exchange, and so makes the id that the others fetch.
     pub(super) publishes: bool,
     pub(super) claim: Claim,
 }
@@ -63,6 +63,9 @@ fn is_loopback(host: &str) -> bool {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum MpiFallback {
     Never,
+    /// As `IfOffered`, unless the MPI library is of a kind that seldom knows the launcher's service.
+    /// It is for PEs that need no MPI, but must meet peers that chose another backend to say so.
+    IfSuited,
     /// Where the launcher is known to start MPI ranks.
     IfOffered,
     Always,
@@ -70,7 +73,17 @@ pub(crate) enum MpiFallback {
 
 impl MpiFallback {
     pub fn applies_to(self, launch: &Launch) -> bool {
-        self == Self::Always || self == Self::IfOffered && launch.starts_mpi
+        let is_suited = || match launch.exchange {
+            Some(Exchange::Pmi(_)) => !program_mpi::is_open_mpi(),
+            Some(Exchange::Pmix) => program_mpi::is_open_mpi(),
+            _ => true,
+        };
+        match self {
+            Self::Never => false,
+            Self::IfSuited => launch.starts_mpi && is_suited(),
+            Self::IfOffered => launch.starts_mpi,
+            Self::Always => true,
+        }
     }
 }
 
@@ -86,7 +99,7 @@ impl Launch {
         Self { launcher, rank, size, exchange, publishes: rank == 0, starts_mpi: true, ..self }
     }
 
-    /// This launcher's services, for a job of the same size that `inner` describes.
+    /// This launcher's way of meeting, with the rank from `inner`, a script that runs within it.
     pub(super) fn renumbered(self, inner: &Self) -> Self {
         let overseer = self.overseer.filter(|_| self.rank == inner.rank);
         let job = format!("{} {}", self.job, inner.job).trim().into();
@@ -201,7 +214,7 @@ impl Launch {
         let id = || if spans { UniqueId::networked(config) } else { UniqueId::local() };
         match share(exchange, self.publishes.then(id).transpose()?, deadline) {
             Ok(id) => id.named(own_name).place(config).map(Some),
-            // An MPI library may have a PMIx client of its own.
+            // farput has found no PMIx client, but the MPI library may have one of its own.
             Err((io::ErrorKind::Unsupported, _)) if may_use_mpi => Ok(None),
             Err((kind, cause)) => {
                 let advice = match kind {

@@ -2,7 +2,7 @@
 
 use farput_os::descriptor::read_to_string;
 
-/// It keeps the walk short if numbers are reused while it goes on.
+/// Ends the walk if process ids are reused meanwhile, which could make it go in a circle.
 const MOST_ANCESTORS: usize = 256;
 
 #[derive(Debug, Default)]

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub(super) struct Present {
     pub kind: &'static Kind,
-    /// Its place in [`KINDS`].
+    /// Its place in [`KINDS`]. A lower one wins if nothing else shows which launcher is the inner.
     priority: usize,
     pub signature: String,
     size: Option<usize>,
@@ -84,8 +84,9 @@ pub(super) fn innermost(
         tied.retain(|launcher| is_starter(launcher) || launcher.kind.daemons.is_empty());
     }
 
-    // A wrong guess among the rest gives two processes one rank, which is found out when they
-    // meet. A job of one PE never meets, and variables that any script may set allow no guess.
+    // Among the rest, the first is guessed. A wrong guess gives two processes one rank, which they
+    // find out when they meet. But a job of one PE never meets, and any script may have set RANK and
+    // WORLD_SIZE, so in those two cases sizes that differ are an error.
     let first = tied[0];
     let contradicts = |other: &Present| {
         let is_decisive = first.size == Some(1) || other.kind.style == Style::Torch;

@@ -53,9 +53,13 @@ pub(crate) fn is_loaded() -> bool {
     symbol(c"PMPI_Initialized").is_some()
 }
 
+pub(crate) fn is_open_mpi() -> bool {
+    symbol(c"ompi_mpi_comm_world").is_some()
+}
+
 /// Whether that library is Open MPI, of the first version that has sessions or a later one.
 pub(crate) fn is_open_mpi_5() -> bool {
-    symbol(c"ompi_mpi_comm_world").and(symbol(c"PMPI_Session_init")).is_some()
+    is_open_mpi() && symbol(c"PMPI_Session_init").is_some()
 }
 
 /// Whether the program, and not farput, has initialised MPI. It may have finalised it since.

@@ -175,6 +175,7 @@ fn crays_launchers_meet_on_one_machine_or_through_mpi() {
     let srun: Pairs = &[("SLURM_STEP_NUM_NODES", "2"), ("PALS_RANKID", "1")];
     for across in [&[&pals("2")[..]][..], &[srun, SLURM]] {
         assert!(place_with(across, MpiFallback::IfOffered).unwrap().is_none());
+        assert!(place_with(across, MpiFallback::IfSuited).unwrap().is_none());
         assert!(refusal(across).contains("FARPUT_SECRET"));
     }
     // Without Cray's plug-in, only a backend that is named tries MPI.

@@ -12,15 +12,17 @@ use super::news::{code_of, farewell_of};
 struct Peer {
     /// Its farewell's code, or 0.
     farewell: AtomicU8,
-    /// 1 more than the cause that it named last, or 0.
+    /// One more than the number of the PE that it has last named as its cause, or 0 for none.
     named_cause: AtomicUsize,
-    /// The cause that stood when it stopped.
+    /// The PE that it had named as its cause when it stopped.
     cause: OnceLock<usize>,
+    /// Whether `stopped` includes it.
     is_counted: AtomicBool,
 }
 
 pub(super) struct Farewells {
     peers: Box<[Peer]>,
+    /// How many peers have said farewell or have gone, and how many of those left work undone.
     stopped: AtomicUsize,
     early: AtomicUsize,
 }

@@ -357,6 +357,10 @@ impl Wait for Liveness {
         let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
     }
 
+    fn pes_per_core(&self) -> u32 {
+        self.pause.pes_per_core
+    }
+
     fn now(&self) -> Duration {
         self.epoch.elapsed()
     }

@@ -39,6 +39,14 @@ impl Sleeps {
         longest: Duration::from_micros(900),
     };
 
+    /// The same for a core that this many PEs share. Each poll costs it some 10 µs, so a few hundred
+    /// PEs that each woke every millisecond would leave it no time for the PE that they wait for.
+    fn among(self, pes_per_core: u32) -> Self {
+        let others = pes_per_core.saturating_sub(4).min(1000);
+        let shortest = self.shortest.max(Duration::from_micros(5) * others);
+        Self { shortest, longest: self.longest.max(Duration::from_micros(100) * others), ..self }
+    }
+
     fn after(&self, idle: Duration) -> Duration {
         (idle / self.share).clamp(self.shortest, self.longest)
     }
@@ -67,13 +75,15 @@ pub struct Pause {
     /// How long to yield before the first sleep. With `None`, it never sleeps.
     spin: Option<Duration>,
     sleeps: Sleeps,
+    pub(super) pes_per_core: u32,
 }
 
 impl Pause {
     /// Where `pes` outnumber their `cores`, the awaited PE may need this very core.
     pub fn new(spin: impl Into<Option<Duration>>, pes: usize, cores: usize) -> Self {
-        let spin = spin.into();
-        Self { spin_rounds: if pes > cores { 0 } else { SPIN_ROUNDS }, spin, sleeps: Sleeps::WAIT }
+        let (spin, pes_per_core) = (spin.into(), (pes / cores.max(1)) as u32);
+        let spin_rounds = if pes > cores { 0 } else { SPIN_ROUNDS };
+        Self { spin_rounds, spin, sleeps: Sleeps::WAIT.among(pes_per_core), pes_per_core }
     }
 
     /// Whether the PEs do not outnumber their cores.

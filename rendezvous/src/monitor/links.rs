@@ -77,6 +77,7 @@ impl Links {
         let sharers = local_pes.min(distances.len()).max(1);
         let share = distances.into_iter().skip(roster.local_rank(rank) % sharers).step_by(sharers);
         directions.extend(share.map(|distance| (distance, 1)));
+        let next_ping = Deadline::after(roster.group(rank).stretch(PING_PERIOD));
         Self {
             directory,
             directions,
@@ -88,7 +89,7 @@ impl Links {
             grace,
             history: Vec::new(),
             next_repair: Some(Deadline::now()),
-            next_ping: Deadline::after(PING_PERIOD),
+            next_ping,
             has_left: false,
             is_goodbye_taken: false,
         }

@@ -25,9 +25,10 @@ use reader::Reader;
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
 
-use crate::call::{Call, Directory, FOR_NEWS};
+use crate::call::{Call, Directory, FOR_NEWS, FOR_REQUEST};
 use crate::deadline::{Deadline, TICK};
 use crate::liveness::{Liveness, News};
+use crate::request::Requests;
 use crate::wire::frame::Record;
 use crate::wire::{Arrival, Door, Poll, Socket};
 use crate::{Error, Result, overseer};
@@ -56,7 +57,8 @@ pub(crate) struct Monitor {
     neighbours: Neighbours,
     /// `None` if the job is one group.
     links: Option<Links>,
-    door: Option<Door>,
+    door: Door,
+    requests: Requests,
     _presence: Socket,
     /// The PE that handed out the roster on this machine.
     host: usize,
@@ -68,6 +70,7 @@ pub(crate) struct Monitor {
 pub(crate) struct Parts {
     pub directory: Arc<Directory>,
     pub liveness: Arc<Liveness>,
+    pub requests: Requests,
     pub board: Board,
     /// Whether the leader ended before it could share the group's board, so that `board` is this
     /// PE's own. Its neighbours' goodbyes are then not on it.
@@ -80,8 +83,17 @@ pub(crate) struct Parts {
 
 impl Monitor {
     pub fn new(parts: Parts) -> io::Result<Self> {
-        let Parts { directory, liveness, board, has_lost_leader, door, presence, host, overseen } =
-            parts;
+        let Parts {
+            directory,
+            liveness,
+            requests,
+            board,
+            has_lost_leader,
+            door,
+            presence,
+            host,
+            overseen,
+        } = parts;
         let (roster, rank) = (&directory.roster, directory.rank);
         let bell = descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
         let on_each_ring = epoll::EventFlags::IN | epoll::EventFlags::ET;
@@ -97,7 +109,8 @@ impl Monitor {
             directory,
             liveness,
             bell,
-            door: Some(door),
+            door,
+            requests,
             _presence: presence,
             host,
             overseen,
@@ -135,7 +148,7 @@ impl Monitor {
     ) -> Result<()> {
         let mut poll = Poll::default();
         poll.read([&self.bell]);
-        self.door.iter().for_each(|door| door.add_to(&mut poll));
+        self.door.add_to(&mut poll);
         limit = limit.min(self.neighbours.add_to(&mut poll));
         limit = self.links.iter().fold(limit, |limit, links| limit.min(links.add_to(&mut poll)));
         limit = call.iter().fold(limit, |limit, call| limit.min(call.add_to(&mut poll)));
@@ -149,7 +162,7 @@ impl Monitor {
         let ended = self.neighbours.take_ended(&ready, &self.reader);
         self.add_ends(ended);
 
-        let admitted = self.door.as_mut().map_or(Ok(()), |door| door.admit(&ready, others));
+        let admitted = self.door.admit(&ready, others);
         let mut outcome = admitted.map_err(Error::os("admit the other PEs"));
         others.retain(|arrival| arrival.rank < self.directory.roster.pes.len());
         if let Some(links) = &mut self.links {
@@ -160,6 +173,8 @@ impl Monitor {
             outcome = outcome.and(links.maintain(&mut self.reader));
         }
         self.pass_on();
+        let requests = others.extract_if(.., |arrival| arrival.body.starts_with(FOR_REQUEST));
+        requests.for_each(|request| self.requests.answer(request));
         outcome
     }
 
@@ -210,10 +225,7 @@ impl Monitor {
 
     /// Goes on in a thread of its own, until the PE [leaves](Liveness::leave).
     pub fn spawn(mut self) -> io::Result<()> {
-        match &mut self.links {
-            Some(links) => links.grace = GRACE,
-            None => self.door = None,
-        }
+        self.links.iter_mut().for_each(|links| links.grace = GRACE);
         let (board, liveness) = (self.reader.board.clone(), self.liveness.clone());
         let (pe, has_left) = (self.directory.rank, Arc::new(AtomicBool::new(false)));
         let is_told_to_stop = has_left.clone();
@@ -241,7 +253,8 @@ impl Monitor {
 
     fn run(mut self, has_left: &AtomicBool) {
         let resting_pes = self.directory.roster.pes.len().saturating_sub(PES_WITHOUT_REST);
-        let rest = (REST_PER_PE * resting_pes as u32).min(LONGEST_REST);
+        let longest = self.directory.roster.group(self.directory.rank).stretch(LONGEST_REST);
+        let rest = (REST_PER_PE * resting_pes as u32).min(longest);
         while !has_left.load(Ordering::Acquire) {
             let before = self.reader.count();
             self.step_despite_errors(Duration::MAX);

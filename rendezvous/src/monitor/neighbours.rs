@@ -46,7 +46,8 @@ impl Neighbours {
                 Err(error) => return Err(error),
             }
         }
-        let next_patrol = (watched.len() < others.len()).then(|| Deadline::after(PATROL_PERIOD));
+        let period = roster.group(rank).stretch(PATROL_PERIOD);
+        let next_patrol = (watched.len() < others.len()).then(|| Deadline::after(period));
         Ok(Self { others, watched, next_patrol, patrols: 0 })
     }
 
@@ -60,8 +61,8 @@ impl Neighbours {
     pub fn take_ended(&mut self, ready: &Ready, reader: &Reader) -> Vec<usize> {
         let closed = self.watched.extract_if(.., |(_, socket)| ready.has(socket));
         let mut ended: Vec<usize> = closed.map(|(pe, _)| pe).collect();
-        if self.next_patrol.as_ref().is_some_and(Deadline::has_passed) {
-            self.next_patrol = Some(Deadline::after(PATROL_PERIOD));
+        if let Some(patrol) = self.next_patrol.as_mut().filter(|patrol| patrol.has_passed()) {
+            *patrol = patrol.renewed();
             // It is this PE's turn unless another has made a patrol since this one last looked.
             let (count, seen) = (reader.board.patrols(), self.patrols);
             let turn = count.compare_exchange(seen, seen + 1, Relaxed, Relaxed);

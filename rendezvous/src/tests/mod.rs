@@ -189,3 +189,36 @@ fn await_that(is_so: impl Fn() -> bool) {
         std::thread::sleep(Duration::from_millis(2));
     }
 }
+
+fn assert_all_to_all_works(member: &mut Membership) {
+    let (rank, size) = (member.bootstrap.rank() as u8, member.bootstrap.size() as u8);
+    let mut blocks: Vec<u8> = (0..size).flat_map(|to| [rank, to]).collect();
+    member.bootstrap.all_to_all(&mut blocks, &mut vec![0; 2 * usize::from(size)]).unwrap();
+    assert!(blocks.into_iter().eq((0..size).flat_map(|from| [from, rank])));
+}
+
+#[test]
+fn an_all_to_all_gives_each_pe_its_own_blocks() {
+    groups(5).into_iter().for_each(|group| _ = run(group, assert_all_to_all_works));
+}
+
+#[test]
+fn a_request_is_answered_by_any_pe_until_it_has_left() {
+    run(groups(3).remove(1), |member| {
+        let (rank, requests) = (member.bootstrap.rank(), member.network.requests.clone().unwrap());
+        requests.serve(move |from, request| [&[from as u8, rank as u8], request].concat());
+        barrier(member).unwrap();
+        let ask = |pe| {
+            let mut request = requests.send(pe, &[9; 512]);
+            std::iter::repeat_with(|| request.poll()).find_map(Result::transpose).unwrap()
+        };
+        (0..3).for_each(|pe| {
+            assert_eq!(ask(pe), Ok([&[rank as u8, pe as u8][..], &[9; 512]].concat()))
+        });
+        barrier(member).unwrap();
+        if rank == 0 {
+            // A PE listens for a moment after its goodbye.
+            await_that(|| ask(2) == Err(Core::PeerFailed { pe: 2 }));
+        }
+    });
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use farput_core::{Awaited, Error, PeerState, Wait};
 
-use super::{LONG, at_once, await_that, config};
+use super::{LONG, assert_all_to_all_works, at_once, await_that, config};
 use crate::card::Listeners;
 use crate::connect::{Met, connect};
 use crate::deadline::Deadline;
@@ -41,6 +41,7 @@ fn an_all_gather_crosses_a_tree_of_three_levels_and_names_a_late_leaf() {
         let mut all = vec![0; 2 * size];
         member.bootstrap.all_gather(&[rank as u8, 9], &mut all).unwrap();
         assert!(all.into_iter().eq((0..size).flat_map(|pe| [pe as u8, 9])));
+        assert_all_to_all_works(&mut member);
         if rank == late {
             await_that(|| member.liveness.departures().all == size - 1);
         } else {

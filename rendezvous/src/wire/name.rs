@@ -9,7 +9,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 
 use super::socket::{Address, FLAGS};
 
-/// A datagram socket that holds a name.
+/// A datagram socket that holds a name for as long as it lives.
 #[derive(Debug)]
 pub struct Name(Unforked);
 
