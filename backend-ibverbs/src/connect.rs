@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use farput_core::{Bootstrap, Error, Result};
 use rdma_sys::{ibv_ah_attr, ibv_gid, ibv_global_route};
 
+use crate::first_use::{Connector, PathTo};
 use crate::nic::{Nic, Path, RETRIES};
 use crate::options::Options;
 use crate::port::{Link, Port, router_lid};
@@ -149,7 +151,7 @@ pub(crate) fn first_lid_clash(port_infos: &[PortInfo]) -> Option<usize> {
     })
 }
 
-/// Refuses more queue pairs than the NIC has, given that each PE on PE `me`'s port makes `queue sets`.
+/// Refuses more queue pairs than the NIC has, given that each PE on PE `me`'s port makes `queue_sets`.
 pub(crate) fn check_room(
     nic: &dyn Nic,
     port_infos: &[PortInfo],
@@ -175,26 +177,60 @@ pub(crate) fn paths(
     pes: &mut dyn Bootstrap,
 ) -> Result<Vec<Path>> {
     let (me, size) = (pes.rank(), pes.size());
-    let numbers = gather(pes, size, numbers)?;
-    let to =
-        |pe: usize| path(port, &port_infos[me], &port_infos[pe], numbers[pe * size + me], options);
+    let mut numbers = agree(pes, numbers)?;
+    let scratch = &mut vec![0; size * size_of::<u32>()];
+    pes.all_to_all(bytemuck::cast_slice_mut(&mut numbers), scratch)?;
+    let to = |pe: usize| path(port, &port_infos[me], &port_infos[pe], numbers[pe], options);
     Ok((0..size).map(to).collect())
 }
 
-/// Connects this PE's side of one queue set. The outer error is common to all PEs. The inner one is this
-/// PE's alone, and all must [agree] on it before any sends.
+/// [`path`] from PE `me`, for connections that are made later.
+pub(crate) fn path_to(
+    port: &Port,
+    port_infos: &Arc<[PortInfo]>,
+    me: usize,
+    options: &Options,
+) -> PathTo {
+    let (port, infos) = (port.clone(), port_infos.clone());
+    // The side channel will hold this, and so must not be held by it.
+    let options = Options { side_channel: None, device_memory: None, ..options.clone() };
+    Arc::new(move |pe, number| path(&port, &infos[me], &infos[pe], number, &options))
+}
+
+/// The PE that `me` probes at start, if not all: the next one that has another port. Together those
+/// probes lead through every port.
+pub(crate) fn probed_by(me: usize, port_infos: &[PortInfo]) -> usize {
+    let mut others = (1..port_infos.len()).map(|step| (me + step) % port_infos.len());
+    others
+        .find(|pe| port_infos[*pe].gid != port_infos[me].gid)
+        .unwrap_or((me + 1) % port_infos.len())
+}
+
+/// Makes this PE's side of one queue set, and connects it unless that is left to first use. The outer
+/// error is common to all PEs. The inner one is this PE's alone, and all must [agree] on it before any
+/// sends.
 pub(crate) fn connect_queue_set(
     nic: &dyn Nic,
     port: &Port,
-    port_infos: &[PortInfo],
+    port_infos: &Arc<[PortInfo]>,
     options: &Options,
     pes: &mut dyn Bootstrap,
 ) -> Result<Result<QueueSet>> {
-    let size = pes.size();
-    let queues = check_room(nic, port_infos, pes.rank(), options.queue_pairs)
-        .and_then(|()| nic.create_queues(size));
-    let numbers = queues.as_ref().map(|queues| (0..size).map(|pe| queues.number(pe)).collect());
-    let paths = paths(port, port_infos, options, numbers.map_err(|error| *error), pes)?;
-    let connected = queues?.connect(&paths);
-    Ok(connected.and_then(|queues| QueueSet::new(nic, queues, size, options.ordered_writes)))
+    let (me, size, ordered) = (pes.rank(), pes.size(), options.ordered_writes);
+    if let Some(channel) = options.first_use_channel(size) {
+        let connector =
+            Some(Connector::new(channel.clone(), path_to(port, port_infos, me, options)));
+        return Ok(nic
+            .create_queues(size)
+            .and_then(|q| QueueSet::new(nic, q, size, ordered, connector)));
+    }
+    let mut queues =
+        check_room(nic, port_infos, me, options.queue_pairs).and_then(|()| nic.create_queues(size));
+    let numbers = match &mut queues {
+        Ok(queues) => (0..size).map(|pe| queues.create(pe)).collect(),
+        Err(error) => Err(*error),
+    };
+    let (paths, mut queues) = (paths(port, port_infos, options, numbers, pes)?, queues?);
+    let connected = paths.iter().enumerate().try_for_each(|(pe, path)| queues.connect(pe, path));
+    Ok(connected.and_then(|()| QueueSet::new(nic, queues, size, ordered, None)))
 }

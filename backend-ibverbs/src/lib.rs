@@ -3,7 +3,7 @@
 //! [`Verbs::connect`] finds a [`Port`] that reaches all PEs, and connects a pool of *queue sets* through
 //! any [`Bootstrap`](farput_core::Bootstrap). A queue set is a queue pair to every PE, their completion
 //! queue and some staging memory. Each endpoint has one to itself while the pool lasts, and the others
-//! share one behind a lock.
+//! share one behind a lock. Given a [`SideChannel`], a large job connects each queue pair at its first use.
 //!
 //! The NIC executes writes, reads, and 64-bit fetch-add and compare-and-swap. The core builds the
 //! other 64-bit atomics from compare-and-swap, and has the target's CPU execute all 32-bit ones.
@@ -19,6 +19,7 @@ mod connect;
 mod creator;
 mod endpoint;
 mod error;
+mod first_use;
 mod keys;
 pub mod mlx5;
 mod nic;
@@ -31,7 +32,7 @@ mod tests;
 mod transport;
 
 pub use error::ConnectError;
-pub use options::{DeviceMemory, Options};
+pub use options::{DeviceMemory, Handler, Options, PendingAnswer, SideChannel};
 pub use port::{Gid, Link, Port};
 pub use queue_set::Counters;
 pub use transport::{Registration, Verbs};

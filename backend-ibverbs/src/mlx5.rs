@@ -44,8 +44,10 @@ impl QueueSet {
     }
 
     fn create(verbs: &Verbs, heap: u64, size: usize) -> Result<Self> {
-        let queue_sets =
-            verbs.pool.options.queue_pairs + verbs.kernel_queue_sets.fetch_add(1, Relaxed) + 1;
+        let options = &verbs.pool.options;
+        let of_host =
+            if options.first_use_channel(size).is_some() { 0 } else { options.queue_pairs };
+        let queue_sets = of_host + verbs.kernel_queue_sets.fetch_add(1, Relaxed) + 1;
         connect::check_room(&*verbs.nic, &verbs.port_infos, verbs.pool.pe, queue_sets)?;
         let pairs = verbs
             .nic

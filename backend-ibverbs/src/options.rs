@@ -44,6 +44,9 @@ pub struct Options {
     pub expected_bytes: usize,
     /// Help with segments in GPU memory. Without it they need the GPU driver's peer-memory module.
     pub device_memory: Option<Arc<dyn DeviceMemory>>,
+    /// With it, a job of more than 8 PEs connects each queue pair at its first use. Without it, all
+    /// are connected at start. Either all PEs have one or none has.
+    pub side_channel: Option<Arc<dyn SideChannel>>,
 }
 
 impl Default for Options {
@@ -62,8 +65,35 @@ impl Default for Options {
             ordered_writes: false,
             expected_bytes: 0,
             device_memory: None,
+            side_channel: None,
         }
     }
+}
+
+/// Up to this many PEs, connecting every queue pair at start costs little, and saves each first use
+/// its delay.
+const CONNECTED_AT_START: usize = 8;
+
+impl Options {
+    /// The side channel, if a job of `pes` connects on first use.
+    pub(crate) fn first_use_channel(&self, pes: usize) -> Option<&Arc<dyn SideChannel>> {
+        self.side_channel.as_ref().filter(|_| pes > CONNECTED_AT_START)
+    }
+}
+
+/// Makes the answer to a request, from its sender and its bytes.
+pub type Handler = Box<dyn Fn(usize, &[u8]) -> Vec<u8> + Send + Sync>;
+
+/// Gives the answer to a request once it has come, without waiting; or `PeerFailed` if none can.
+pub type PendingAnswer = Box<dyn FnMut() -> Result<Option<Vec<u8>>> + Send>;
+
+/// Carries a few bytes to a running PE and back, without the NIC and without that PE's program.
+pub trait SideChannel: Debug + Send + Sync {
+    /// From now on, has `handler` answer the requests to this PE, on a thread of the channel's.
+    fn serve(&self, handler: Handler);
+
+    /// Starts a request to `pe`, which may be this PE.
+    fn request(&self, pe: usize, request: &[u8]) -> PendingAnswer;
 }
 
 /// What the transport needs from a GPU's driver. Not run on hardware.

@@ -1,31 +1,34 @@
 //! Searching for ports that reach each other. A port that is up may still lead nowhere: it may manage
 //! a machine's own switches, or belong to a rail that is a separate network.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farput_core::{Bootstrap, Completion, Error, Peers, Result, Ticket};
 
 use crate::connect::{self, PortInfo, gather};
 use crate::error::ConnectError;
+use crate::first_use::Acceptor;
 use crate::keys::Registry;
 use crate::nic::{NO_ROUTE, Nic};
-use crate::options::Options;
+use crate::options::{Options, SideChannel};
 use crate::port::{Link, Port};
 use crate::queue_set::{Owner, QueueSet};
 
 /// Opens a port's NIC.
 pub(crate) type Open<'a> = &'a dyn Fn(&Port) -> Result<Box<dyn Nic>>;
 
-/// A port from which every PE has answered, and the queue set on which they did. The fields drop in this
+/// A port from which every PE that was probed has answered, and the queue set on which they did. The fields drop in this
 /// order.
 pub(crate) struct Found {
     pub(crate) queue_set: QueueSet,
+    pub(crate) acceptor: Option<Acceptor>,
     pub(crate) nic: Box<dyn Nic>,
     pub(crate) port: Port,
-    pub(crate) port_infos: Vec<PortInfo>,
+    pub(crate) port_infos: Arc<[PortInfo]>,
 }
 
-/// Tries this PE's `candidates` in step with all other PEs, until every pair is connected.
+/// Tries this PE's `candidates` in step with all other PEs, until every probe is answered.
 pub(crate) fn search(
     candidates: Result<Vec<Port>, ConnectError>,
     open: Open<'_>,
@@ -86,7 +89,7 @@ fn try_port(
 ) -> Result<Found, ConnectError> {
     let nic = open(&port);
     let info = nic.as_ref().map(|nic| vec![PortInfo::new(&port, &**nic, options)]);
-    let (port_infos, nic) = (gather(pes, 1, info.map_err(|error| *error))?, nic?);
+    let (port_infos, nic) = (Arc::<[_]>::from(gather(pes, 1, info.map_err(|error| *error))?), nic?);
     connect::check_port_infos(&port_infos)?;
     // This spares the wait for an answer that cannot come. The last port is tried in any case.
     if !is_last && let Some(pe) = connect::first_lid_clash(&port_infos) {
@@ -95,22 +98,43 @@ fn try_port(
     let explain = |error| registry.explain(error, 0);
     let queue_set =
         connect::connect_queue_set(&*nic, &port, &port_infos, options, pes).map_err(explain)?;
-    let mut queue_set =
-        agree_on_reachability(pes, queue_set.map_err(|error| explain(error).into()))?;
+    let (me, channel) = (pes.rank(), options.first_use_channel(pes.size()));
+    let accept = |channel: &Arc<dyn SideChannel>| {
+        let path_to = connect::path_to(&port, &port_infos, me, options);
+        Ok(Acceptor::start(&**channel, path_to, nic.create_queues(1)?))
+    };
+    let both = queue_set.and_then(|queue_set| Ok((queue_set, channel.map(accept).transpose()?)));
+    let (mut queue_set, acceptor) =
+        agree_on_reachability(pes, both.map_err(|error| explain(error).into()))?;
     // A third of the timeout still allows for a packet or two that are lost.
     let time_limit = if is_last { Duration::MAX } else { options.link_timeout / 3 };
-    agree_on_reachability(pes, probe_all(&mut queue_set, &port, time_limit))?;
-    Ok(Found { queue_set, nic, port, port_infos })
+    let probed = (connect::probed_by(me, &port_infos), options.link_timeout);
+    agree_on_reachability(pes, probe(&mut queue_set, &port, probed, time_limit))?;
+    Ok(Found { queue_set, acceptor, nic, port, port_infos })
 }
 
-/// Sends a packet to every PE, so that a wrong port or GID shows at start-up and by name.
-fn probe_all(
+/// Sends a packet on every connected queue pair, so that a wrong port or GID shows at start-up and
+/// by name. The one to `first` is connected for that, within `connect_limit`.
+fn probe(
     queue_set: &mut QueueSet,
     port: &Port,
+    (first, connect_limit): (usize, Duration),
     time_limit: Duration,
 ) -> Result<(), ConnectError> {
     const PROBER: Owner = Owner::MAX - 1;
     let silent = |pe| ConnectError::Unreachable { pe, from: port.to_string() };
+    let explain = |error| match error {
+        Error::PeerFailed { pe } => silent(pe),
+        other => other.into(),
+    };
+    // A side channel needs longer than a NIC, whatever the link timeout is.
+    let (start, connect_limit) = (Instant::now(), connect_limit.max(Duration::from_secs(30)));
+    while !queue_set.connect(first).map_err(explain)? {
+        if start.elapsed() > connect_limit {
+            return Err(silent(first));
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
     let start = Instant::now();
     queue_set.probe(PROBER);
     loop {
@@ -122,8 +146,7 @@ fn probe_all(
                 Some(pe) => return Err(silent(pe)),
                 None => std::thread::sleep(Duration::from_micros(100)),
             },
-            Err(Error::PeerFailed { pe }) => return Err(silent(pe)),
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(explain(error)),
         }
     }
 }

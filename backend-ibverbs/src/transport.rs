@@ -15,6 +15,7 @@ use crate::connect::{self, PortInfo, agree, gather};
 use crate::creator::Creator;
 use crate::endpoint::{Pool, VerbsEndpoint};
 use crate::error::ConnectError;
+use crate::first_use::Acceptor;
 use crate::keys::{Name, Registry, SegmentKeys, Target};
 use crate::nic::Nic;
 use crate::nic::device::Device;
@@ -42,10 +43,11 @@ const DRIVER_BYTES: usize = 64 << 10;
 /// ```
 pub struct Verbs {
     // The queue pairs are dropped first, which ends all that is in flight in either direction.
+    _acceptor: Option<Acceptor>,
     pub(crate) pool: Pool,
     pub(crate) nic: Arc<dyn Nic>,
     port: Port,
-    pub(crate) port_infos: Vec<PortInfo>,
+    pub(crate) port_infos: Arc<[PortInfo]>,
     size: usize,
     /// Whether every PE's NIC has atomics.
     atomics: bool,
@@ -104,7 +106,7 @@ impl Verbs {
         let locked = QueueSet::registered_bytes(size) + size * DRIVER_BYTES;
         let registry =
             Registry::new(options.queue_pairs.saturating_mul(locked), options.expected_bytes);
-        let Found { queue_set: shared, nic, port, port_infos } =
+        let Found { queue_set: shared, acceptor, nic, port, port_infos } =
             search(ports, open, &options, &registry, pes)?;
         let queue_sets = (1..options.queue_pairs).map(|_| {
             let queue_set = connect::connect_queue_set(&*nic, &port, &port_infos, &options, pes)?;
@@ -119,6 +121,7 @@ impl Verbs {
             .collect();
         log::info!("PE {pe} uses {port}");
         Ok(Self {
+            _acceptor: acceptor,
             pool: Pool {
                 shared: Mutex::new(shared),
                 spare: Mutex::new(queue_sets),

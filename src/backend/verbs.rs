@@ -6,9 +6,12 @@ mod mlx5;
 
 use std::sync::Arc;
 
-use farput_backend_ibverbs::{ConnectError, Options, Port, Verbs};
+use farput_backend_ibverbs::{
+    ConnectError, Handler, Options, PendingAnswer, Port, SideChannel, Verbs,
+};
 use farput_core::{Bootstrap, World};
 use farput_gpu::mlx5::QueueSet;
+use farput_rendezvous::Requests;
 
 use super::{Members, Plan, Plugin};
 use crate::error::cannot_start;
@@ -50,6 +53,21 @@ fn into_error(error: ConnectError) -> Error {
     }
 }
 
+/// Start-up's sockets, as the way to connect a queue pair at its first use.
+#[derive(Debug)]
+struct OverSockets(Requests);
+
+impl SideChannel for OverSockets {
+    fn serve(&self, handler: Handler) {
+        self.0.serve(handler);
+    }
+
+    fn request(&self, pe: usize, request: &[u8]) -> PendingAnswer {
+        let mut request = self.0.send(pe, request);
+        Box::new(move || request.poll())
+    }
+}
+
 pub(super) struct VerbsPlugin;
 
 impl Plugin for VerbsPlugin {
@@ -65,6 +83,8 @@ impl Plugin for VerbsPlugin {
         let (kind, heap_size) = plan.heap();
         let heap = if kind == HeapKind::Host { heap_size } else { 0 };
         options.expected_bytes = heap + control_bytes(members.bootstrap().size());
+        let requests = members.network().requests.clone();
+        options.side_channel = requests.map(|requests| Arc::new(OverSockets(requests)) as _);
         #[cfg(feature = "cuda")]
         let options = cuda::beside(members.gpu, kind, options);
         Verbs::connect(options, members.bootstrap()).map_err(into_error)

@@ -187,3 +187,26 @@ fn kernels_get_queue_pairs_only_from_an_mlx5_nic() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs a verbs device"]
+fn a_larger_job_connects_its_queue_pairs_at_first_use() -> Result<()> {
+    const PES: usize = 9;
+    let id = farput::UniqueId::local()?;
+    let run = |rank: usize| {
+        let job = builder().heap_size(1 << 20).queue_pairs(2).start_with_id(id, rank, PES)?;
+        let pe = job.context();
+        let words = pe.alloc_zeroed::<u64>(2)?;
+        // Each PE and the one four on from it first write to each other at the same moment.
+        pe.p(words.at(0), rank as u64, (rank + 4) % PES)?;
+        pe.add(words.at(1), rank as u64, (rank + PES - 4) % PES)?;
+        pe.barrier_all()?;
+        let seen = [pe.g(words.at(0), rank)?, pe.fetch(words.at(1), rank)?];
+        assert_eq!(seen, [(rank + PES - 4) % PES, (rank + 4) % PES].map(|pe| pe as u64));
+        job.finish()
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..PES).map(|rank| scope.spawn(move || run(rank))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+    })
+}

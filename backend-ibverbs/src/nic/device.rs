@@ -12,7 +12,7 @@ use super::domain::{Domain, Owned, attributes, open};
 use super::library::verbs;
 use super::mlx5::Mlx5QueuePairs;
 use super::queues::QueuePairs;
-use super::{Keys, Memory, Mlx5Queues, Nic, NicLimits, Unconnected};
+use super::{Keys, Memory, Mlx5Queues, Nic, NicLimits, Queues};
 use crate::port::Port;
 
 /// A port of a real NIC.
@@ -67,7 +67,7 @@ impl Nic for Device {
         }
     }
 
-    fn create_queues(&self, pes: usize) -> Result<Box<dyn Unconnected>> {
+    fn create_queues(&self, pes: usize) -> Result<Box<dyn Queues>> {
         Ok(Box::new(QueuePairs::new(self.0.clone(), pes)?))
     }
 

@@ -78,8 +78,8 @@ pub(crate) trait Nic: Send + Sync {
     /// The NIC may touch the memory until the keys are dropped.
     unsafe fn register(&self, memory: Memory<'_>) -> Result<Keys>;
 
-    /// A completion queue, and on it an unconnected queue pair for each of `pes` PEs.
-    fn create_queues(&self, pes: usize) -> Result<Box<dyn Unconnected>>;
+    /// A completion queue, with room for what `pes` queue pairs send. It has no queue pair yet.
+    fn create_queues(&self, pes: usize) -> Result<Box<dyn Queues>>;
 
     /// For each of `pes` PEs an unconnected queue pair and a completion queue, in mlx5's format.
     fn create_mlx5_queues(&self, _pes: usize) -> Result<Box<dyn Mlx5Queues>> {
@@ -125,17 +125,15 @@ pub(crate) trait Mlx5Queues: Send + Sync {
     fn fail(&self, pe: usize);
 }
 
-/// Queue pairs that are being set up.
-pub(crate) trait Unconnected {
-    /// The number by which `pe` addresses its queue pair.
-    fn number(&self, pe: usize) -> u32;
-
-    /// Takes one path for each PE.
-    fn connect(self: Box<Self>, paths: &[Path]) -> Result<Box<dyn Queues>>;
-}
-
-/// Connected queue pairs. Dropping them ends all that they have in flight.
+/// Queue pairs on one completion queue, each known by the PE that it leads to. Dropping them ends all
+/// that they have in flight.
 pub(crate) trait Queues: Send {
+    /// Makes the queue pair to `pe`, and gives the number by which its partner addresses it.
+    fn create(&mut self, pe: usize) -> Result<u32>;
+
+    /// Connects one that has been made.
+    fn connect(&mut self, pe: usize, path: &Path) -> Result<()>;
+
     /// The most bytes that a work request may carry inline.
     fn max_inline(&self) -> usize;
 
@@ -149,7 +147,7 @@ pub(crate) trait Queues: Send {
     /// Fills the start of `completions`, and says how many there are.
     fn poll(&mut self, completions: &mut [MaybeUninit<ibv_wc>]) -> Result<usize>;
 
-    /// Stops a queue pair for good. On return the NIC has let go of its buffers.
+    /// Stops a queue pair for good, if it has been made. On return the NIC has let go of its buffers.
     fn reset(&mut self, pe: usize);
 }
 

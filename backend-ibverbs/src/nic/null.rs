@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use farput_core::Result;
 use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_wc};
 
-use super::{Keys, Memory, Nic, NicLimits, Path, Queues, Unconnected, zeroed};
+use super::{Keys, Memory, Nic, NicLimits, Path, Queues, zeroed};
 
 #[derive(Default)]
 pub(crate) struct NullNic {
@@ -21,22 +21,20 @@ impl Nic for NullNic {
         Ok(Keys { local: 1, remote: 1, _registration: Box::new(()) })
     }
 
-    fn create_queues(&self, _: usize) -> Result<Box<dyn Unconnected>> {
+    fn create_queues(&self, _: usize) -> Result<Box<dyn Queues>> {
         Ok(Box::new(Self::default()))
     }
 }
 
-impl Unconnected for NullNic {
-    fn number(&self, _: usize) -> u32 {
-        1
-    }
-
-    fn connect(self: Box<Self>, _: &[Path]) -> Result<Box<dyn Queues>> {
-        Ok(self)
-    }
-}
-
 impl Queues for NullNic {
+    fn create(&mut self, _: usize) -> Result<u32> {
+        Ok(1)
+    }
+
+    fn connect(&mut self, _: usize, _: &Path) -> Result<()> {
+        Ok(())
+    }
+
     fn max_inline(&self) -> usize {
         64
     }

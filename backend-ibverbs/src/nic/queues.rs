@@ -11,14 +11,14 @@ use rdma_sys::*;
 
 use super::domain::{Domain, Owned, check};
 use super::library::verbs;
-use super::{DEPTH, NO_ROUTE, Path, Queues, RETRIES, Unconnected, zeroed};
+use super::{DEPTH, NO_ROUTE, Path, Queues, RETRIES, zeroed};
 
 /// Sizes of inline data to ask for, in turn: no call says what a NIC allows.
 const INLINE: [u32; 3] = [64, 16, 0];
 
 /// The fields drop in this order.
 pub(super) struct QueuePairs {
-    pairs: Vec<Owned<ibv_qp>>,
+    pairs: Vec<Option<Owned<ibv_qp>>>,
     completions: Owned<ibv_cq>,
     domain: Arc<Domain>,
     inline: u32,
@@ -41,12 +41,16 @@ impl QueuePairs {
         let completions = unsafe { domain.completion_queue(pes * DEPTH) }?;
         let mut queues = Self { pairs: Vec::new(), completions, domain, inline: 0 };
         queues.inline =
-            INLINE.into_iter().find(|&inline| queues.create(inline).is_ok()).unwrap_or(0);
-        queues.pairs = (0..pes).map(|_| queues.create(queues.inline)).collect::<Result<_>>()?;
+            INLINE.into_iter().find(|&inline| queues.create_pair(inline).is_ok()).unwrap_or(0);
         Ok(queues)
     }
 
-    fn create(&self, inline: u32) -> Result<Owned<ibv_qp>> {
+    #[inline]
+    fn pair(&self, pe: usize) -> &Owned<ibv_qp> {
+        self.pairs[pe].as_ref().expect("a queue pair is made before it is used")
+    }
+
+    fn create_pair(&self, inline: u32) -> Result<Owned<ibv_qp>> {
         // SAFETY: a plain structure. The completion queue and the domain outlive the queue pair.
         unsafe {
             let mut wanted = ibv_qp_init_attr {
@@ -130,22 +134,20 @@ pub(super) fn connect_pair(domain: &Domain, pair: &Owned<ibv_qp>, path: &Path) -
     modify("ibv_modify_qp to RTS", pair, ibv_qp_state::IBV_QPS_RTS, all, &send)
 }
 
-impl Unconnected for QueuePairs {
-    fn number(&self, pe: usize) -> u32 {
-        // SAFETY: the queue pair is live.
-        unsafe { (*self.pairs[pe].get()).qp_num }
-    }
-
-    fn connect(self: Box<Self>, paths: &[Path]) -> Result<Box<dyn Queues>> {
-        self.pairs
-            .iter()
-            .zip(paths)
-            .try_for_each(|(pair, path)| connect_pair(&self.domain, pair, path))?;
-        Ok(self)
-    }
-}
-
 impl Queues for QueuePairs {
+    fn create(&mut self, pe: usize) -> Result<u32> {
+        let pair = self.create_pair(self.inline)?;
+        // SAFETY: the queue pair is live.
+        let number = unsafe { (*pair.get()).qp_num };
+        self.pairs.resize_with(self.pairs.len().max(pe + 1), || None);
+        self.pairs[pe] = Some(pair);
+        Ok(number)
+    }
+
+    fn connect(&mut self, pe: usize, path: &Path) -> Result<()> {
+        connect_pair(&self.domain, self.pair(pe), path)
+    }
+
     fn max_inline(&self) -> usize {
         self.inline as usize
     }
@@ -153,7 +155,7 @@ impl Queues for QueuePairs {
     unsafe fn post(&mut self, pe: usize, chain: *mut ibv_send_wr) -> Result<()> {
         let mut refused = ptr::null_mut();
         // SAFETY: the queue pair is live, and the caller vouches for the chain.
-        check("ibv_post_send", unsafe { ibv_post_send(self.pairs[pe].get(), chain, &mut refused) })
+        check("ibv_post_send", unsafe { ibv_post_send(self.pair(pe).get(), chain, &mut refused) })
     }
 
     fn poll(&mut self, completions: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
@@ -164,6 +166,8 @@ impl Queues for QueuePairs {
     }
 
     fn reset(&mut self, pe: usize) {
-        stop(&self.pairs[pe], pe, ibv_qp_state::IBV_QPS_RESET);
+        if let Some(Some(pair)) = self.pairs.get(pe) {
+            stop(pair, pe, ibv_qp_state::IBV_QPS_RESET);
+        }
     }
 }

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use farput_core::{Completion, Error, Peers, Result, Ticket};
 use rdma_sys::{ibv_wc, ibv_wc_status};
 
+use crate::first_use::Connector;
 use crate::nic::{Nic, Queues};
 use queue::Queue;
 pub(crate) use request::Owner;
@@ -67,6 +68,8 @@ pub(crate) struct QueueSet {
     nic: Box<dyn Queues>,
     staging: Staging,
     queues: Vec<Queue>,
+    /// `None` if all its queue pairs were connected at start.
+    connector: Option<Connector>,
     /// The PEs whose queues may have requests that are not posted yet.
     held: Vec<usize>,
     /// The PEs whose queues may have requests that are not complete.
@@ -90,9 +93,12 @@ impl QueueSet {
         queues: Box<dyn Queues>,
         pes: usize,
         ordered_writes: bool,
+        connector: Option<Connector>,
     ) -> Result<Self> {
+        let queue = |_| Queue::new(queues.max_inline(), ordered_writes, connector.is_none());
         Ok(Self {
-            queues: (0..pes).map(|_| Queue::new(queues.max_inline(), ordered_writes)).collect(),
+            queues: (0..pes).map(queue).collect(),
+            connector,
             nic: queues,
             staging: Staging::new(nic, pes)?,
             held: Vec::with_capacity(pes),
@@ -112,13 +118,13 @@ impl QueueSet {
         }
     }
 
-    /// Sends a write of nothing on each empty queue, to learn whether its peer still answers.
+    /// Sends a write of nothing on each connected and empty queue, to learn whether its peer still answers.
     /// Only a test of [`Ticket::MAX`] waits for these.
     pub(crate) fn probe(&mut self, owner: Owner) {
         // What another endpoint has left on a queue may have ended long ago.
         self.poll_completions();
         for pe in 0..self.queues.len() {
-            if self.queues[pe].is_empty() && self.open(pe) {
+            if self.queues[pe].is_connected && self.queues[pe].is_empty() && self.open(pe) {
                 let record = Record { owner, ..Record::EMPTY };
                 self.queues[pe].push(Request::EMPTY, record, self.fences);
             }
@@ -126,10 +132,28 @@ impl QueueSet {
         self.flush();
     }
 
+    /// Takes the connection to `pe` as far as it can without waiting, and says whether it is made.
+    #[cold]
+    pub(crate) fn connect(&mut self, pe: usize) -> Result<bool> {
+        let queue = &mut self.queues[pe];
+        if let (Some(connector), false, None) =
+            (&mut self.connector, queue.is_connected, queue.failure)
+        {
+            match connector.advance(&mut *self.nic, pe) {
+                Ok(is_made) => queue.is_connected = is_made,
+                Err(error) => self.fail(pe, error),
+            }
+        }
+        self.queues[pe].failure.map_or(Ok(self.queues[pe].is_connected), Err)
+    }
+
     /// Makes room for a request in the queue to `pe`, and says whether it could. If so, the caller must
     /// add one or flush.
     #[inline(never)]
     fn open(&mut self, pe: usize) -> bool {
+        if !self.queues[pe].is_connected && self.connect(pe) != Ok(true) {
+            return false;
+        }
         // A full chain is not posted until now, so that more writes could merge into its last one.
         if self.queues[pe].held() == CHAIN {
             self.post_held(pe);

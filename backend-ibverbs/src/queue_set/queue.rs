@@ -41,12 +41,13 @@ pub(super) struct Queue {
     /// Whether the queue set lists it as holding requests back, and as having some in flight.
     pub(super) listed_held: bool,
     pub(super) listed_busy: bool,
+    pub(super) is_connected: bool,
     /// Why it has stopped. Its requests then stay, so that their owners learn of the loss.
     pub(super) failure: Option<Error>,
 }
 
 impl Queue {
-    pub(super) fn new(max_inline: usize, ordered_writes: bool) -> Self {
+    pub(super) fn new(max_inline: usize, ordered_writes: bool, is_connected: bool) -> Self {
         Self {
             records: Box::new([Record::EMPTY; DEPTH]),
             chain: Box::new(Chain::new(max_inline)),
@@ -64,6 +65,7 @@ impl Queue {
             blocks: BlocksInUse::default(),
             listed_held: false,
             listed_busy: false,
+            is_connected,
             failure: None,
         }
     }

@@ -14,9 +14,7 @@ use rdma_sys::ibv_wr_opcode::*;
 use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_wc};
 
 use crate::lock;
-use crate::nic::{
-    DEPTH, Keys, Memory, Mlx5Queues, NOT_MLX5, Nic, NicLimits, Path, Queues, Unconnected, zeroed,
-};
+use crate::nic::{DEPTH, Keys, Memory, Mlx5Queues, NOT_MLX5, Nic, NicLimits, Path, Queues, zeroed};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Registered {
@@ -32,6 +30,8 @@ pub struct Fabric {
     pub memory: HashMap<u32, Registered>,
     last_key: u32,
     pub queue_sets: usize,
+    /// Every queue pair that has been made, by number: its PE, and the number of its partner.
+    pub pairs: Vec<(usize, Option<usize>)>,
     /// Requests to these PEs wait.
     pub stalled: HashSet<usize>,
     /// Requests to these PEs end with the status.
@@ -162,7 +162,7 @@ impl Nic for FakeNic {
         Ok(Keys { local: key, remote: key, _registration: Box::new(Deregister(self.clone(), key)) })
     }
 
-    fn create_queues(&self, pes: usize) -> Result<Box<dyn Unconnected>> {
+    fn create_queues(&self, pes: usize) -> Result<Box<dyn Queues>> {
         lock(&self.fabric).queue_sets += 1;
         let pairs = (0..pes).map(|_| Pair::default()).collect();
         Ok(Box::new(FakeQueues { nic: self.clone(), pairs, completions: VecDeque::new() }))
@@ -176,6 +176,7 @@ impl Nic for FakeNic {
 
 #[derive(Default)]
 struct Pair {
+    number: usize,
     waiting: Vec<Posted>,
     /// The ids of the requests that take up room: they do until a completion at or after them is taken.
     occupied: VecDeque<u64>,
@@ -238,20 +239,20 @@ fn execute_backwards(mut requests: Vec<Posted>) {
     requests.iter().rev().for_each(Posted::execute);
 }
 
-impl Unconnected for FakeQueues {
-    fn number(&self, pe: usize) -> u32 {
-        (self.nic.pe << 16 | pe) as u32
-    }
-
-    fn connect(self: Box<Self>, paths: &[Path]) -> Result<Box<dyn Queues>> {
-        for (pe, path) in paths.iter().enumerate() {
-            assert_eq!(path.queue_pair as usize, pe << 16 | self.nic.pe, "a crossed connection");
-        }
-        Ok(self)
-    }
-}
-
 impl Queues for FakeQueues {
+    fn create(&mut self, pe: usize) -> Result<u32> {
+        let mut fabric = lock(&self.nic.fabric);
+        self.pairs.resize_with(self.pairs.len().max(pe + 1), Pair::default);
+        self.pairs[pe].number = fabric.pairs.len();
+        fabric.pairs.push((self.nic.pe, None));
+        Ok(self.pairs[pe].number as u32)
+    }
+
+    fn connect(&mut self, pe: usize, path: &Path) -> Result<()> {
+        lock(&self.nic.fabric).pairs[self.pairs[pe].number].1 = Some(path.queue_pair as usize);
+        Ok(())
+    }
+
     fn max_inline(&self) -> usize {
         lock(&self.nic.fabric).max_inline
     }
@@ -260,6 +261,8 @@ impl Queues for FakeQueues {
         let (pair, mut fabric) = (&mut self.pairs[pe], lock(&self.nic.fabric));
         fabric.post_error.map_or(Ok(()), Err)?;
         assert!(!pair.reset, "a post to a queue pair that was reset");
+        let partner = fabric.pairs[pair.number].1.expect("a post before the connection");
+        assert_eq!(fabric.pairs[partner], (pe, Some(pair.number)), "a crossed connection");
         while !chain.is_null() {
             // SAFETY: the chain is well formed.
             let (request, next) = unsafe { (Posted::read(&*chain), (*chain).next) };

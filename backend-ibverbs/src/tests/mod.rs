@@ -3,6 +3,7 @@
 mod choice;
 mod fabric;
 mod failure;
+mod first_use;
 mod layouts;
 mod memory;
 mod mlx5;
@@ -85,19 +86,20 @@ impl Rig {
     }
 
     fn with(pes: usize, max_inline: usize, options: Options) -> Self {
+        Self::with_each(pes, max_inline, |_| options.clone())
+    }
+
+    fn with_each(pes: usize, max_inline: usize, options: impl Fn(usize) -> Options + Sync) -> Self {
         let fabric = Arc::<Mutex<Fabric>>::default();
         lock(&fabric).max_inline = max_inline;
-        lock(&fabric).ordered_writes = options.ordered_writes;
+        lock(&fabric).ordered_writes = options(0).ordered_writes;
         let segment = |_| {
             let mut words = vec![0; SEGMENT / 8];
             let start = NonNull::new(words.as_mut_ptr()).unwrap().cast();
             (words, Segment::new(0, Region::on_host(start, SEGMENT)))
         };
         let rig = Self {
-            pes: connect(&fabric, pes, |_| options.clone())
-                .into_iter()
-                .map(Result::unwrap)
-                .collect(),
+            pes: connect(&fabric, pes, options).into_iter().map(Result::unwrap).collect(),
             memory: (0..pes).map(segment).collect(),
             fabric,
         };
