@@ -12,7 +12,7 @@ fn main() {
         if let Some(mpicc) = library.mpicc {
             build.compiler(mpicc);
         }
-        // libfarput exports every visible name that starts like these.
+        // Hides the shim's symbols, since libfarput exports every visible name with their prefix.
         build.flag("-fvisibility=hidden");
         build.file(SOURCE).includes(library.include_paths).compile("farput_mpi_shim");
     }

@@ -1,4 +1,4 @@
-//! The six commands that are collectives. They run beside the ring, which goes on being drained.
+//! The six commands that are collectives. The proxy keeps draining the ring while they run.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -13,13 +13,13 @@ use super::reply::Notice;
 use super::requests::{Request, Requests};
 use super::{Datatype, Element, Kind, Operator, ReverseOffload};
 
-/// Gives the communicators in elements their meaning. 0 is always the world.
+/// Maps an element's `communicator` field to a team. 0 is always the world.
 pub trait Teams: Sync {
     /// The team that `communicator` names, if any.
     fn find(&self, communicator: u64) -> Option<&Team<'_>>;
 }
 
-/// The communicator of a team is 1 more than its index.
+/// A team's communicator is its index plus 1.
 impl<const N: usize> Teams for [Team<'_>; N] {
     fn find(&self, communicator: u64) -> Option<&Team<'_>> {
         self.get(communicator.checked_sub(1)? as usize)
@@ -37,7 +37,8 @@ unsafe impl Send for Running<'_> {}
 
 /// Drains a reverse-offload ring, and runs its collectives a step at a time.
 ///
-/// Their arrays lie on a host heap. One that fails for any cause but a peer's end stops the ring.
+/// The collectives' arrays must be on a host heap. A collective that fails stops the ring, unless
+/// the cause is a peer that failed or finished.
 pub struct CollectiveProxy<'a> {
     running: Vec<Running<'a>>,
     ring: RingProxy<'a, ReverseOffload<'a>>,
@@ -52,7 +53,7 @@ impl core::fmt::Debug for CollectiveProxy<'_> {
 }
 
 impl<'a> CollectiveProxy<'a> {
-    /// Runs collectives on `context`, which is of the ring's world and which nothing else uses.
+    /// Runs collectives on `context`, which must belong to the ring's world and have no other user.
     pub fn new(
         mut ring: RingProxy<'a, ReverseOffload<'a>>,
         context: Context<'a>,
@@ -145,7 +146,7 @@ async fn run(context: Context<'_>, teams: &dyn Teams, element: Element) -> Resul
             task.alltoall(team, arrays, [1, 1], element.size as usize).await
         }
         Some(Kind::Fcollect) => task.fcollect(team, arrays(team.size(), 1)).await,
-        // A barrier's quiet has been done in the ring.
+        // A barrier's quiet has already been done, when the ring admitted the element.
         _ => task.barrier(team, false).await,
     }
 }
@@ -155,11 +156,12 @@ const BAD_TYPE: Error = Error::Unsupported {
     remedy: "use a listed datatype, and neither REPLACE nor long double in a reduction",
 };
 
-/// The destination and source, of `to` and `from` times the element's count.
+/// The destination and source arrays. Their lengths are `to` and `from` times the element's count.
 fn arrays(world: &World<'_>, element: &Element, to: usize, from: usize) -> Result<Arrays> {
     let (heap, unit) =
         (world.heap(), Datatype::from_code(element.datatype).ok_or(BAD_TYPE)?.bytes());
-    // On a device heap the proxy would call the driver, which may wait for the waiting kernel.
+    // On a device heap the proxy would have to call the driver, which could block behind the kernel
+    // that is waiting for this collective.
     heap.region.host.ok_or(Error::Unsupported {
         what: "a ring's collective on a device heap",
         remedy: "set FARPUT_HEAP=host",

@@ -16,8 +16,9 @@ use super::requests::{Requests, UNSERVED};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Polling {
-    /// It tests the valid byte where it lies. It flushes before each put or atomic, and fences and
-    /// flushes after each reply. A ring that is not coherent is polled the other way all the same.
+    /// It reads the valid byte without flushing first. It flushes before each put or atomic, and
+    /// fences and flushes after each reply. A ring that is not coherent always uses `PrivateCopy`
+    /// instead.
     #[default]
     InPlace,
     /// It flushes before each poll, and again between seeing the valid byte and copying the fields.
@@ -66,13 +67,14 @@ impl<'a> ReverseOffload<'a> {
         Self::default()
     }
 
-    /// For kernels, which have the heap that starts at `heap_offset` at the address `heap`, and the
-    /// ring's reply slots at `replies`. Status bytes must lie among those slots.
+    /// A consumer for kernels. They see the heap, whose symmetric offset is `heap_offset`, at the
+    /// address `heap`, and the ring's reply slots at `replies`. Status bytes must lie within those
+    /// slots.
     pub fn for_device(heap: u64, heap_offset: u64, replies: u64) -> Self {
         Self { bias: heap.wrapping_sub(heap_offset), replies: Some(replies), ..Self::default() }
     }
 
-    /// The same with another way of polling.
+    /// Sets the way of polling.
     #[must_use]
     pub fn polling(self, polling: Polling) -> Self {
         Self { polling, ..self }
@@ -104,7 +106,8 @@ impl<'a> ReverseOffload<'a> {
         }
         self.flush(ring);
         slot.is_valid().then(|| {
-            // The first flush may have passed the fields before their producer wrote them.
+            // Flushes again, since the first flush may have run before the producer wrote the
+            // fields.
             self.flush(ring);
             slot.load()
         })
@@ -155,7 +158,8 @@ impl Format for ReverseOffload<'_> {
     #[inline(always)]
     fn retire(&mut self, ring: &Ring<'_>, index: u64, units: u64) {
         (0..units).for_each(|nth| Slot::at(ring, index.wrapping_add(nth)).set_valid(false));
-        // Otherwise the read index could cross first, and this store wipe out the next lap's flag.
+        // Without this flush, a producer could see the read index first and set the next lap's
+        // flag, which this store would then overwrite.
         ring.flush();
     }
 

@@ -1,4 +1,4 @@
-//! From elements to commands.
+//! Decodes elements into commands.
 
 use farput_core::{Action, Atomic, AtomicOp, Command, Error, Peers, Result, Width};
 
@@ -8,7 +8,7 @@ use super::{Datatype, Element, Kind, Operator};
 /// What an element's addresses mean.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Addresses {
-    /// What a symmetric address exceeds its offset by.
+    /// Subtract this from a symmetric address to get its offset.
     pub bias: u64,
     pub replies: Replies,
 }
@@ -36,7 +36,8 @@ pub(super) fn command(element: &Element, addresses: Addresses) -> Result<Option<
             let unused_bits = 64 - 8 * size.clamp(1, 8);
             (Action::Store { pe, offset, value: src & u64::MAX >> unused_bits, len }, None)
         }
-        // An empty get asks whether a PE can be reached. As a get it would count as lost if not.
+        // An empty get only asks whether a PE is reachable. It runs as a quiet, since a failed get
+        // would count as a lost command.
         Kind::Get if size == 0 && dst == 0 => (Action::Quiet(Peers::One(pe)), None),
         Kind::Get | Kind::GetNbi => match result_word(dst) {
             word @ Some(_) => (Action::Load { pe, offset, len }, word),
@@ -48,7 +49,8 @@ pub(super) fn command(element: &Element, addresses: Addresses) -> Result<Option<
             (Action::Atomic { pe, offset, atomic: atomic(kind, element)?, result }, word)
         }
         Kind::Fence if status.is_none() => (Action::Fence(Peers::All), None),
-        // Whoever waits for a fence may go on with direct stores, so it is a whole quiet.
+        // A producer that waits for a fence may follow it with direct stores, so it needs a full
+        // quiet.
         Kind::Fence | Kind::Quiet | Kind::Finalize => (Action::Quiet(Peers::All), None),
         _ => return Ok(None),
     };

@@ -1,4 +1,4 @@
-//! The producer for CPU threads. To it, a symmetric address is the offset itself.
+//! The producer for CPU threads. It uses symmetric offsets as symmetric addresses.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -12,7 +12,7 @@ use super::reply::Replies;
 use super::{Datatype, Element, Kind, Operator, ReverseOffload};
 
 impl Element {
-    /// Writes it into a ring as it is, or says `Busy` if the ring is full.
+    /// Writes this element into a ring unchanged, or returns `Busy` if the ring is full.
     pub fn push(self, producer: &mut Producer<'_, ReverseOffload<'_>>) -> Start {
         let Some(index) = producer.reserve(1) else { return Start::Busy };
         publish(producer.ring(), index, self);
@@ -25,7 +25,8 @@ impl Element {
 fn publish(ring: &Ring<'_>, index: u64, element: Element) {
     let slot = Slot::at(ring, index);
     slot.store(element);
-    // A flush carries writes in no order, so the fields must be across before the flag is set.
+    // A flush does not order the writes that it carries, so flush the fields before setting the
+    // flag.
     ring.flush();
     slot.set_valid(true);
 }
@@ -73,7 +74,7 @@ fn first_element(action: &Action, status: u64) -> Option<(Element, usize)> {
         Action::Atomic { pe, offset, atomic: what, result } => {
             (Element { src: result.unwrap_or(result_word), dst: offset, ..atomic(what)? }, pe)
         }
-        // The format has neither for one PE, so these cover all.
+        // The format has no fence or quiet for one PE, so these cover all PEs.
         Action::Fence(Peers::All | Peers::One(_)) => (Element::new(Kind::Fence), 0),
         Action::Quiet(Peers::All | Peers::One(_)) => (Element::new(Kind::Quiet), 0),
         _ => return None,
@@ -81,8 +82,8 @@ fn first_element(action: &Action, status: u64) -> Option<(Element, usize)> {
     Some((Element { pe: pe as i32, status, ..element }, pe))
 }
 
-/// A token is 1 more than the number of a reply slot. The slot's first word has the status byte,
-/// and above it the command's PE, which an error names.
+/// A token is a reply slot's number plus 1. The slot's first word holds the status byte, and above
+/// it the command's PE, so that an error can name it.
 // SAFETY: `read` gives back the element's addresses, and only `reply` sets a status byte.
 unsafe impl Encode for ReverseOffload<'_> {
     fn reads_back(&self) -> bool {

@@ -8,7 +8,8 @@ use farput_core::{Error, Result};
 /// Whom to tell when a command ends. It travels through the proxy as the command's token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Notice {
-    /// The status byte at this offset, after the result word with this index.
+    /// A producer. The result word with this index is written first, and then the status byte at
+    /// this offset.
     Producer { status: u32, result: Option<u32> },
     /// The collective with this index, which may now begin.
     Collective(u32),
@@ -35,7 +36,7 @@ impl Notice {
     }
 }
 
-/// A ring's reply slots, by the addresses that its producers have for them.
+/// A ring's reply slots, at the addresses where its producers see them.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Replies {
     first: u64,
@@ -50,7 +51,8 @@ impl Replies {
         Self { first, len: 8 * ring.replies.len() as u64 }
     }
 
-    /// Where farput's producers keep the status byte of a slot. Its result word comes 8 bytes on.
+    /// The address where farput's producers keep a slot's status byte. Its result word is 8 bytes
+    /// later.
     #[inline]
     pub fn address_of(&self, slot: u64) -> u64 {
         self.first.wrapping_add(slot.wrapping_mul(16))
@@ -74,7 +76,7 @@ impl Replies {
     }
 }
 
-/// Stores the result, and then sets the status byte: to 1, or to 1 more than an error's code.
+/// Stores the result, and then sets the status byte to 1 on success, or to the error's code plus 1.
 #[inline]
 pub(super) fn notify(ring: &Ring<'_>, status: u32, result: Option<u32>, outcome: Result<u64>) {
     if let (Some(word), Ok(value)) = (result, outcome) {
@@ -83,6 +85,7 @@ pub(super) fn notify(ring: &Ring<'_>, status: u32, result: Option<u32>, outcome:
     }
     let mut bytes = [0; 8];
     bytes[status as usize % 8] = 1 + outcome.map_or_else(|e| status::encode(&e).0 as u8, |_| 0);
-    // The word's other bytes may be other threads'. This releases the result and the command's data.
+    // An atomic OR, since the word's other bytes may belong to other threads. It releases the
+    // result and the command's data.
     ring.replies[status as usize / 8].fetch_or(u64::from_ne_bytes(bytes), Release);
 }

@@ -8,7 +8,8 @@ use super::decode::Addresses;
 use super::element::{Element, Kind};
 use super::reply::Notice;
 
-/// How many collectives a ring has under way before it waits: one for each team that a PE can have.
+/// How many collectives a ring can have in progress: one for each team that a PE can have. A
+/// further one stalls the ring.
 const AT_ONCE: usize = 64;
 
 pub(super) const UNSERVED: Error = Error::Unsupported {
@@ -18,7 +19,7 @@ pub(super) const UNSERVED: Error = Error::Unsupported {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Request {
-    /// With offsets in place of its addresses.
+    /// The element, with offsets in place of its addresses.
     pub element: Element,
     pub status: Option<u32>,
 }
@@ -26,7 +27,7 @@ pub(super) struct Request {
 /// What the format and its [`CollectiveProxy`](super::CollectiveProxy) tell each other.
 #[derive(Debug, Default)]
 pub(super) struct Requests {
-    /// Those that wait for the commands before them, each with its number.
+    /// The collectives that are waiting for earlier commands, each with its number.
     held: Vec<(u32, Request)>,
     pub ready: Vec<Request>,
     admitted: u32,

@@ -23,7 +23,7 @@ pub(super) const PIECE: usize = 1 << 20;
 /// One bit for each window.
 type Windows = u8;
 
-/// One operation, whose buffers are staging memory unless they are lent.
+/// One operation. Its buffers are in staging memory, unless the caller has lent its own.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Call {
     pub window: usize,
@@ -31,24 +31,27 @@ pub(super) struct Call {
     pub transfer: Transfer,
 }
 
-/// What has been aimed at one PE.
+/// The state of the operations sent to one PE.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Traffic {
-    /// The library may hold operations on these back, and use their buffers, until a local flush.
+    /// Windows on which MPI may buffer operations, and use their buffers, until a local flush.
     unsent: Windows,
-    /// Operations on these may not have changed their targets until a full flush.
+    /// Windows on which operations may not have reached their targets until a remote flush.
     undelivered: Windows,
-    /// The library has completed an operation on these, so it is connected.
+    /// Windows on which MPI has completed an operation, and so has a connection.
     connected: Windows,
-    /// Where the last put since a full flush went, if that flush will not wait for it by itself.
+    /// The displacement of the last put since a remote flush, if this library's flush does not wait
+    /// for puts by itself.
     last_put: [Option<MPI_Aint>; DYNAMIC + 1],
-    /// Roughly how much memory the writes since a full flush may take, here or at the target.
+    /// Roughly how much memory the writes since the last remote flush may occupy, here or at the
+    /// target.
     pub backlog: usize,
-    /// By [`Completion`].
+    /// The count of flushes for each level of [`Completion`].
     pub flushes: [Flushes; 2],
 }
 
-/// Nothing in its methods has a destructor, so they can be [escaped](super::escape).
+/// The state for making MPI calls. Its methods hold nothing that has a destructor, so they can be
+/// [escaped](super::escape).
 #[derive(Debug)]
 pub(super) struct Calls {
     pub windows: [Option<Window>; DYNAMIC + 1],
@@ -57,7 +60,8 @@ pub(super) struct Calls {
     unsent: Vec<usize>,
     /// The operations that the worker is to make.
     pub queue: Vec<Call>,
-    /// Raw, since MPI uses parts of it while others are written. The first word takes what nobody reads.
+    /// A raw pointer, since MPI uses some parts while others are written. The first word receives
+    /// results that nobody reads.
     staging: NonNull<[u64]>,
     staged: usize,
     by_libfabric: bool,
@@ -89,8 +93,8 @@ impl Calls {
         }
     }
 
-    /// Whether an operation can be staged without a [`send_all`](Self::send_all) first. That leaves
-    /// room for the words of queued atomics, which are staged only as they are made.
+    /// Whether an operation can be staged without a [`send_all`](Self::send_all) first. It keeps
+    /// room for the words of queued atomics, which are staged only when their MPI call is made.
     #[inline]
     pub(super) fn has_room(&self) -> bool {
         self.staged + 32 * self.queue.len() < STAGING - 32
@@ -106,7 +110,7 @@ impl Calls {
         unsafe { self.staging.cast::<u8>().add(first) }
     }
 
-    /// A copy of `len` bytes.
+    /// Copies `len` bytes into staging memory.
     ///
     /// # Safety
     ///
@@ -119,7 +123,7 @@ impl Calls {
         copy
     }
 
-    /// A copy of the low `len` bytes of `value`.
+    /// Copies the low `len` bytes of `value` into staging memory.
     #[inline]
     fn stage_word(&mut self, value: u64, len: usize) -> *mut u8 {
         let place = self.stage(8);
@@ -148,13 +152,13 @@ impl Calls {
         !self.queue.is_empty() || self.traffic[pe].due(level) != 0
     }
 
-    /// Whether starting an operation cannot wait for a connection, or for the target's list of
-    /// attached memory.
+    /// Whether an operation can start without blocking for a connection, or for the target's list
+    /// of attached memory.
     pub(super) fn is_connected(&self, pe: usize, window: usize) -> bool {
         window != DYNAMIC && self.traffic[pe].connected >> window & 1 == 1
     }
 
-    /// Notes a put, for the next full flush.
+    /// Records a put, so that the next remote flush completes it.
     #[inline]
     pub(super) fn note_put(&mut self, window: usize, target: Target) {
         let traffic = &mut self.traffic[target.rank as usize];
@@ -164,14 +168,15 @@ impl Calls {
         }
     }
 
-    /// Forgets the puts to `len` bytes that each PE is about to detach at its base.
+    /// Forgets puts into the `len` bytes at each PE's base, which are about to be detached.
     pub(super) fn forget_puts(&mut self, bases: &[MPI_Aint], len: usize) {
         for (traffic, &base) in self.traffic.iter_mut().zip(bases) {
             traffic.last_put[DYNAMIC].take_if(|at| (base..base + len as MPI_Aint).contains(at));
         }
     }
 
-    /// Hands an operation to MPI. If it `copies`, a put's source is free on return.
+    /// Hands an operation to MPI. With `copies`, a put's source is staged, and so is free on
+    /// return.
     ///
     /// # Safety
     ///
@@ -199,8 +204,9 @@ impl Calls {
             match *transfer {
                 Transfer::Store { value, .. } => {
                     let word = self.stage_word(value, len);
-                    // A put of less than 8 bytes may be copied a byte at a time. Open MPI and UCX
-                    // write 8 at once, and would turn an accumulate into the same put under a lock.
+                    // MPI may copy a put of under 8 bytes one byte at a time, so those use an
+                    // atomic swap. Open MPI and UCX write 8 bytes at once, and would only turn an
+                    // accumulate into the same put under a lock.
                     if len == 1 || (len == 8 && !self.by_libfabric) {
                         self.note_put(window, target);
                         return self.window(window).put(target, word, len);
@@ -217,7 +223,7 @@ impl Calls {
                 }
                 Transfer::Atomic { atomic: Atomic { op, operand, comparand, .. }, result } => {
                     let operand = self.stage_word(operand, len);
-                    // MPI has no form of these two that drops the old value.
+                    // MPI has no form of these two operations that discards the old value.
                     let fetches = matches!(op, AtomicOp::Fetch | AtomicOp::CompareSwap);
                     match result.or_else(|| fetches.then(|| self.stage(8))).map(NonNull::as_ptr) {
                         Some(old) if op == AtomicOp::CompareSwap => {
@@ -232,7 +238,7 @@ impl Calls {
         }
     }
 
-    /// Makes the queued operations.
+    /// Hands the queued operations to MPI.
     ///
     /// # Safety
     ///
@@ -247,7 +253,7 @@ impl Calls {
         made
     }
 
-    /// Blocks until all that has been made to `pe` has reached `level`.
+    /// Blocks until all operations started on `pe` have reached `level`.
     ///
     /// # Safety
     ///
@@ -255,8 +261,9 @@ impl Calls {
     #[inline(always)]
     pub(super) unsafe fn flush(&mut self, pe: usize, level: Completion) -> Result<()> {
         let windows = self.traffic[pe].due(level);
-        // Open MPI's `pt2pt` sends only what it holds for `pe`, but then waits for the whole
-        // window's gets, so what it holds for other targets must leave first.
+        // In a flush, Open MPI's `pt2pt` sends only what it has buffered for `pe`, but then waits
+        // for all of the window's gets. So what it has buffered for other targets must be sent
+        // first.
         let others = self.unsent.iter().filter(|&&other| other != pe);
         let shared = windows & others.fold(0, |all, &other| all | self.traffic[other].unsent);
         each(shared).try_for_each(|window| self.window(window).flush_local_all())?;
@@ -264,7 +271,8 @@ impl Calls {
             if level == Completion::Remote
                 && let Some(displacement) = self.traffic[pe].last_put[window].take()
             {
-                // The flush does wait for a get, which follows the puts.
+                // This library's flush skips small puts, but it does wait for a get, which follows
+                // them.
                 let target = Target { rank: pe as _, displacement };
                 // SAFETY: a put went to that byte, and nobody reads the first word of staging.
                 unsafe { self.window(window).get(target, self.staging.cast().as_ptr(), 1) }?;
@@ -272,7 +280,7 @@ impl Calls {
             self.window(window).flush(pe, level)?;
         }
         let traffic = &mut self.traffic[pe];
-        // A write is complete locally before it has left.
+        // A write can complete locally before it is sent, so that does not prove a connection.
         let answered = if level == Completion::Remote { !0 } else { !traffic.undelivered };
         traffic.connected |= windows & answered;
         traffic.unsent = 0;
@@ -291,7 +299,7 @@ impl Calls {
         Ok(())
     }
 
-    /// Sends what the library holds back, and blocks until it has let go of all buffers.
+    /// Sends what MPI has buffered, and blocks until it has released all buffers.
     ///
     /// # Safety
     ///

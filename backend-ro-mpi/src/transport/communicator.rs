@@ -1,4 +1,4 @@
-//! farput's own copy of a communicator, and collectives on it that leave MPI to other threads
+//! farput's own duplicate of a communicator, and collectives on it that let other threads use MPI
 //! while they wait.
 
 use std::ffi::c_int;
@@ -57,9 +57,9 @@ impl Handle {
 #[derive(Debug)]
 struct Owned {
     handle: Handle,
-    /// It is the application's, and is used only to agree on duplicating it.
+    /// Whether the handle is the application's. It is then used only to agree on duplicating it.
     lent: bool,
-    /// A collective was given up, so the ranks are out of step for good.
+    /// Set once a collective has been given up, which leaves the ranks permanently out of step.
     broken: AtomicBool,
     failure: Arc<Failure>,
 }
@@ -90,7 +90,7 @@ pub struct Communicator {
 impl Communicator {
     /// Duplicates `MPI_COMM_WORLD`. Each wait for the other ranks ends after `timeout`.
     ///
-    /// If nobody has initialised MPI, it does, and finalises it when the process exits.
+    /// If MPI is not initialised yet, this initialises it, and finalises it when the process exits.
     pub fn world(timeout: Duration) -> Result<Self> {
         drop(start::start(timeout, false)?);
         // SAFETY: MPI is running, so its world is valid.
@@ -137,8 +137,9 @@ impl Communicator {
     ///
     /// `theirs` is a live intra-communicator.
     unsafe fn duplicate(theirs: ffi::MPI_Comm, timeout: Duration) -> Result<Self> {
-        // Not `MPI_Comm_idup`: while one is pending, Open MPI holds back the ids that another job's
-        // windows need, and that job keeps the turn that a peer needs to join this one.
+        // `MPI_Comm_idup` could deadlock. While one is pending, Open MPI holds back the ids that
+        // another job's windows need, and that job holds the turn that a peer needs to join this
+        // one.
         // SAFETY: the caller vouches for the handle, and the duplicate is ours.
         unsafe {
             let theirs = Handle(theirs);
@@ -169,8 +170,9 @@ impl Communicator {
         }
     }
 
-    /// A function to call with the number of a PE that has failed, for which MPI would wait for good.
-    /// From then on a wait in MPI that lasts 2 s is given up, and the process may lose MPI with it.
+    /// Returns a function that reports a failed PE, which MPI would otherwise wait for forever.
+    /// After a report, any wait in MPI that lasts 2 s is given up, and the process may be unable to
+    /// use MPI again.
     pub fn failure_reporter(&self) -> impl Fn(usize) + Send + Sync + use<> {
         let failure = self.failure().clone();
         move |pe| failure.report(pe)
@@ -184,12 +186,12 @@ impl Communicator {
         self.owned.handle
     }
 
-    /// Gives up at the timeout.
+    /// A `GiveUp` function that gives up at this communicator's timeout.
     pub(super) fn too_long(&self) -> impl Fn(Duration) -> bool {
         |waited| waited > self.timeout
     }
 
-    /// Every rank's `mine`, in rank order.
+    /// Gathers every rank's `mine`, in rank order.
     fn gather(&self, mine: &[u8], give_up: GiveUp<'_>) -> Result<Vec<u8>> {
         if self.owned.broken.load(Relaxed) {
             return Err(ABSENT);
@@ -218,7 +220,8 @@ impl Communicator {
         Ok(gathered?.1)
     }
 
-    /// Gives every rank an error if one has: its own, or the news of another's.
+    /// Fails on every rank if `outcome` is an error on any. A rank that did not fail gets an error
+    /// that names one that did.
     pub(super) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         let all = self.gather(&[outcome.is_ok().into()], &self.too_long());
         let value = outcome?;
@@ -229,8 +232,9 @@ impl Communicator {
 
     /// Runs `blocking`, which makes blocking collective calls, once every rank is ready to.
     ///
-    /// Those calls keep the turn. Two jobs that made theirs in different orders on different ranks
-    /// would deadlock, so the ranks first agree that none of them is doing so for another job.
+    /// Those calls hold the turn while they block. Two jobs that made theirs in different orders on
+    /// different ranks would deadlock, so the ranks first agree that none is in such a call for
+    /// another job.
     pub(super) fn together<T>(
         &self,
         give_up: GiveUp<'_>,
@@ -245,7 +249,8 @@ impl Communicator {
                 return blocking(&Guard::idle(give_up)?);
             }
             drop(claim);
-            // A random pause, so that two jobs which each hold some ranks do not meet again.
+            // Backs off for a random time, so that two jobs which each hold some ranks do not
+            // collide again.
             let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
             std::thread::sleep(NAP * (random % 64) as u32);
         }

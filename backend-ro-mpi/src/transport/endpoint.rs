@@ -15,7 +15,8 @@ use super::ledger::Ledger;
 use super::shared::Shared;
 use super::turn::Guard;
 
-/// It takes a turn in MPI only to start an operation or to make a flush that is owed.
+/// An endpoint. It takes a turn in MPI only to start an operation or to make a flush that is
+/// needed.
 pub(super) struct Port<'a> {
     shared: &'a Shared,
     id: Owner,
@@ -23,13 +24,13 @@ pub(super) struct Port<'a> {
     lent: Ledger,
     /// Operations that may not have changed their targets yet.
     unflushed: Ledger,
-    /// What is left of a put or get that is being copied piece by piece.
+    /// The remainder of a put or get that is being copied piece by piece.
     rest: Option<Operation>,
-    /// The engine's count of removals at its target, when it was last continued.
+    /// How many segments had been removed at `rest`'s offset when its last piece started.
     removals: u64,
-    /// The bytes of that put, if its call has timed out.
+    /// A private copy of `rest`'s source, made if the put's call has timed out.
     rescued: Vec<u8>,
-    /// The target of the last flush for one PE alone, until the next operation.
+    /// The PE that the last single-PE flush was for. The next operation clears it.
     fenced: Option<usize>,
 }
 
@@ -50,7 +51,8 @@ impl<'a> Port<'a> {
         }
     }
 
-    /// The engine, once it keeps deadlines if it must.
+    /// Borrows the engine. If calls have deadlines, it returns `None` until the engine has switched
+    /// to a mode that keeps them.
     #[inline(always)]
     fn engine<'t>(&self, turn: &'t Guard) -> Result<Option<RefMut<'t, Engine>>>
     where
@@ -91,11 +93,12 @@ impl<'a> Port<'a> {
         Ok(Some(issued))
     }
 
-    /// Starts the next piece of what is left, and says whether nothing is left after it.
+    /// Starts the next piece of `rest`, and returns whether nothing is left.
     #[inline(never)]
     fn issue_rest(&mut self, turn: &Guard, engine: &mut Engine) -> Result<bool> {
         let Some(rest) = self.rest.take() else { return Ok(true) };
-        // Its segment has been removed, so its offset now leads to other memory, or to none.
+        // The segment has been removed, so the offset now names other memory, or none. Drop the
+        // rest.
         if engine.removals_at(rest.offset) != self.removals {
             self.rescued = Vec::new();
             return Ok(true);
@@ -136,8 +139,9 @@ unsafe impl Endpoint for Port<'_> {
         let Some(issued) = unsafe { self.issue(turn, &mut engine, operation) }? else {
             return Ok(Start::Busy);
         };
-        // A library may hold small writes back until the next progress, which makes streams fast.
-        // But someone is waiting for a collective's word, and for a signal, which follows a fence.
+        // MPI may buffer small writes until the next progress, which makes streams fast. But a peer
+        // is waiting for a collective's word, or for a signal (the write after a fence), so those
+        // are sent at once.
         let awaited = self.fenced.take() == Some(operation.pe) || issued.window == CONTROL;
         if awaited && issued.lent == 0 && !operation.more {
             // The operation has started, so an error is left for the next flush to report.
@@ -168,7 +172,7 @@ unsafe impl Endpoint for Port<'_> {
         self.lent.settle(peers, ticket, flush)
     }
 
-    /// MPI cannot take an operation back, so they all go on.
+    /// MPI cannot cancel an operation, so they all continue. This only reclaims their buffers.
     fn abandon(&mut self, peers: Peers) -> bool {
         if self.rest.take_if(|rest| peers.contains(rest.pe)).is_some() {
             self.rescued = Vec::new();
@@ -199,7 +203,7 @@ unsafe impl Endpoint for Port<'_> {
     }
 
     fn progress(&mut self) -> Result<()> {
-        // Whoever has the turn is making progress already.
+        // If another thread has the turn, it is already making progress.
         let Some(turn) = &Guard::now() else { return Ok(()) };
         let Some(mut engine) = self.engine(turn)? else { return Ok(()) };
         if self.rest.is_some() {

@@ -1,11 +1,11 @@
 //! What a transport's endpoints share: the routes into its windows, and the choice of who calls MPI.
 //!
-//! A flush blocks until its target answers, and in some libraries so does an atomic. The caller's own
-//! thread makes those calls while nothing can require it to leave them. Otherwise the
-//! [worker](super::worker) does, and the caller's buffers are copied.
+//! A flush blocks until its target answers, and in some libraries so does an atomic. The caller's
+//! own thread makes those calls as long as it could never need to abandon one. Otherwise the
+//! [worker](super::worker) makes them, and the caller's buffers are copied.
 //!
-//! The caller's own path is inlined into one frame: after MPI's system calls, every return is
-//! mispredicted.
+//! The caller's path is inlined into one stack frame, because after MPI's system calls the CPU
+//! mispredicts every return.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -27,20 +27,20 @@ use super::{Communicator, escape};
 /// A put up to this size is copied, so that its source is free without a flush.
 const STAGED_PUT: usize = 1024;
 
-/// After this many operations the engine makes progress unasked. That serves peers while one thread
-/// keeps the turn.
+/// The engine makes progress by itself after this many operations, so that peers are served even
+/// while one thread keeps the turn.
 const PROGRESS_EVERY: u32 = 1024;
 
 /// Libraries queue writes without limit, here or at a target that is not keeping up. So once this
 /// many bytes are on their way to a PE, the next operation first waits for them to arrive.
 const BACKLOG: usize = 4 << 20;
 
-/// What a write adds to the backlog beside its bytes, and the most bytes that count: a longer one
-/// is sent only when the target is ready for it.
+/// Each write adds `HEADER` bytes to the backlog, plus its own bytes up to `EAGER_LIMIT`. MPI sends
+/// a longer one only when the target is ready for it.
 const HEADER: usize = 64;
 const EAGER_LIMIT: usize = 64 << 10;
 
-/// The most requests in flight. A library whose queues are full waits within the call that starts one.
+/// The most requests in flight. With too many, MPI's queues fill and starting one blocks.
 const REQUESTS: usize = 32;
 
 /// How long a caller waits for the worker before it goes back to check its deadline.
@@ -51,15 +51,16 @@ const HANDOVER: Duration = Duration::from_millis(1);
 pub(super) struct Route {
     pub segment: Segment,
     pub window: usize,
-    /// Where each PE's part begins in the dynamic window. Elsewhere it is empty, and they begin at 0.
+    /// Where each PE's part begins in the dynamic window. For other windows it is empty, and parts
+    /// begin at 0.
     pub bases: Box<[MPI_Aint]>,
 }
 
 /// Who makes the calls that may block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Mode {
-    /// The caller, who stays until they return. On one machine no peer is lost without dying, and the
-    /// launcher then ends the job.
+    /// The caller, which blocks until they return. This suits one machine, where a peer can only be
+    /// lost by dying, and the launcher then ends the job.
     Direct,
     /// The caller, who can [escape](super::escape) after a peer has failed.
     Escapable {
@@ -68,7 +69,8 @@ pub(super) enum Mode {
     },
     /// The worker. Gets and large puts still use the caller's buffer, as requests that can be tested.
     Worker,
-    /// The worker, with every buffer copied, so that a timeout can take it back and lose nothing.
+    /// The worker, with every buffer copied, so that a call that times out can reclaim its buffer
+    /// without losing data.
     Copying,
 }
 
@@ -83,7 +85,7 @@ pub(super) struct Issued {
     pub flushes: [Flushes; 2],
 }
 
-/// Tells the endpoints apart.
+/// Identifies an endpoint.
 pub(super) type Owner = u64;
 
 /// A staged result that is copied to a caller's buffer when the worker is done.
@@ -92,7 +94,7 @@ struct Delivery {
     owner: Owner,
     pe: usize,
     staged: NonNull<u8>,
-    /// It names the caller's buffer as a destination.
+    /// A get whose destination is the caller's buffer.
     copy: Transfer,
 }
 
@@ -105,17 +107,17 @@ struct Loan {
     abandoned: Option<Instant>,
 }
 
-/// Whoever borrows it has the turn.
+/// The state that a transport's endpoints share. It can be borrowed only with the turn.
 #[derive(Debug)]
 pub(super) struct Engine {
     rank: usize,
     failure: Arc<Failure>,
     mode: Mode,
-    /// By the first of the core's offset windows that the segment takes.
+    /// Each segment's route, indexed by the first of the core's offset windows that it occupies.
     pub routes: [Option<Route>; Segment::WINDOWS],
     /// How many segments have been removed from each of those offset windows.
     removals: [u64; Segment::WINDOWS],
-    /// Absent while the worker has them, and once the transport is closed.
+    /// `None` while the worker has the calls, and once the transport is closed.
     calls: Option<Box<Calls>>,
     away: Option<Pending<(Box<Calls>, Result<()>)>>,
     standing: Option<Request>,
@@ -124,7 +126,8 @@ pub(super) struct Engine {
     /// Whether a call made by the caller's own thread may still use a caller's buffer.
     has_lent: bool,
     issued: u32,
-    /// MPI's first error. It may have hit any endpoint's operations, so all of them get it.
+    /// MPI's first error. It may have affected any endpoint's operations, so all endpoints report
+    /// it.
     error: Option<Error>,
 }
 
@@ -160,7 +163,7 @@ impl Engine {
         self.removals[Segment::window_of(offset)]
     }
 
-    /// Whether MPI and the calls are free for this turn.
+    /// Whether MPI and `calls` can be used in this turn.
     #[inline(always)]
     fn ready(&mut self, turn: &Guard) -> Result<bool> {
         if !turn.ready()? {
@@ -177,19 +180,20 @@ impl Engine {
         self.standing.is_none() && turn.running().is_ok()
     }
 
-    /// The calls. The engine has been found [ready](Self::ready).
+    /// Borrows `calls`. The engine must have been found [ready](Self::ready).
     #[inline]
     fn calls(&mut self) -> &mut Calls {
         self.calls.as_mut().expect("the engine is ready")
     }
 
-    /// The calls, in a turn in which the worker is idle.
+    /// Borrows `calls`, in a turn in which the worker is idle.
     pub(super) fn idle_calls(&mut self, turn: &Guard) -> Result<&mut Calls> {
         self.ready(turn)?;
         self.calls.as_deref_mut().ok_or(Error::Stopped)
     }
 
-    /// Takes the calls back if the worker is soon done with them, and hands their results over.
+    /// Waits briefly for the worker. If it finishes, takes `calls` back and copies staged results
+    /// to the callers' buffers.
     #[inline(never)]
     fn collect(&mut self, _: &Guard) -> bool {
         let done = self.away.as_ref().and_then(|away| away.take_within(HANDOVER));
@@ -203,8 +207,8 @@ impl Engine {
         true
     }
 
-    /// Runs `step`, which may block, after the queued operations. If it returns false, the step has
-    /// not been run or has not ended, and the engine is not ready.
+    /// Runs `step`, which may block, after the queued operations. False means that the step has not
+    /// started or not ended, and that the engine is not ready.
     #[inline]
     fn block(
         &mut self,
@@ -234,7 +238,7 @@ impl Engine {
         turn: &Guard,
         step: impl Fn(&mut Calls) -> Result<()> + Send + 'static,
     ) -> Result<bool> {
-        // Within MPI, the worker would move the requests' data too.
+        // Requests must complete first, or the worker's MPI calls would also access their buffers.
         if !self.test_loans(Peers::All)? {
             return Ok(false);
         }
@@ -251,7 +255,7 @@ impl Engine {
         self.error.map_or(Ok(is_done), Err)
     }
 
-    /// Says whether the requests to `peers` are complete.
+    /// Returns whether the requests to `peers` are complete.
     fn test_loans(&mut self, peers: Peers) -> Result<bool> {
         while let Some(nth) = self.loans.iter().position(|loan| peers.contains(loan.pe)) {
             if !self.loans[nth].request.test().inspect_err(|&error| self.error = Some(error))? {
@@ -262,7 +266,8 @@ impl Engine {
         Ok(true)
     }
 
-    /// Keeps callers and their buffers out of blocking calls from now on, and says whether it does.
+    /// Switches to `Mode::Copying`, which keeps callers and their buffers out of blocking calls.
+    /// Returns whether the switch has happened.
     #[inline]
     pub(super) fn keep_deadlines(&mut self, turn: &Guard) -> Result<bool> {
         if self.mode != Mode::Copying && (!self.has_lent || self.send_held(turn)?) {
@@ -326,7 +331,8 @@ impl Engine {
         Ok(Some(Issued { window, bytes, lent: if lent { bytes } else { 0 }, flushes }))
     }
 
-    /// Says whether an operation to `pe` can start now.
+    /// Does what must come before another operation to `pe`, and returns whether that can start
+    /// now.
     #[inline(always)]
     fn make_room(&mut self, turn: &Guard, pe: usize) -> Result<bool> {
         if !self.ready(turn)? {
@@ -341,14 +347,15 @@ impl Engine {
             return self.progress(turn);
         }
         if pe == self.rank {
-            // An operation on itself need not enter the library's progress loop, and a PE that
-            // spins on its own word is waiting for a peer's.
+            // An operation on this PE itself may bypass MPI's progress loop. A PE that spins on its
+            // own word would then never see the peer's write that it waits for, so make progress
+            // here.
             self.admit()?;
         }
         Ok(self.loans.len() < REQUESTS || self.test_loans(Peers::All)?)
     }
 
-    /// Starts a put or get as a request if that cannot block, and says whether it did.
+    /// Starts a put or get as a request if that cannot block, and returns whether it did.
     ///
     /// # Safety
     ///
@@ -362,7 +369,8 @@ impl Engine {
             _ => return Ok(false),
         };
         let (mode, calls) = (self.mode, self.calls());
-        // The worker waits for all requests, so new ones must not keep it from its queue.
+        // The worker starts only once all requests are complete, so new ones could starve its
+        // queue.
         if mode == Mode::Copying || !calls.is_connected(pe, window) || !calls.queue.is_empty() {
             return Ok(false);
         }
@@ -411,7 +419,8 @@ impl Engine {
         (len, has_result)
     }
 
-    /// Whether the operations that started at `pe`'s count of `flushes` have reached `level`.
+    /// Flushes `pe` if needed, and returns whether the operations that started when its flush count
+    /// was `flushes` have reached `level`.
     #[inline(always)]
     pub(super) fn flush(
         &mut self,
@@ -442,14 +451,15 @@ impl Engine {
         Ok(true)
     }
 
-    /// Discards the results that `owner` awaits at these addresses, and says whether MPI itself has
+    /// Discards the results that `owner` awaits at these addresses, and returns whether MPI holds
     /// none of its buffers.
     pub(super) fn release(&mut self, owner: Owner, addresses: &Range<usize>) -> bool {
         self.deliveries.retain(|it| !(it.owner == owner && touches(it.copy, addresses)));
         !self.has_lent && self.loans.iter().all(|loan| loan.owner != owner)
     }
 
-    /// Takes back the buffers that `owner` has lent to operations on `peers`, and says whether it has.
+    /// Reclaims the buffers that `owner` has lent to operations on `peers`. Returns whether all are
+    /// free.
     pub(super) fn reclaim(&mut self, turn: &Guard, owner: Owner, peers: Peers) -> bool {
         self.deliveries.retain(|it| !(it.owner == owner && peers.contains(it.pe)));
         // Even once MPI is lost, another job's call on the worker may go on moving this job's data.
@@ -461,7 +471,8 @@ impl Engine {
         if self.ready(turn) == Ok(true) {
             let _ = self.test_loans(peers);
         }
-        // MPI cannot take a request back, so one that does not end costs the library.
+        // MPI cannot cancel a request, so if one does not end, farput must stop using MPI
+        // altogether.
         let mut loans =
             self.loans.iter_mut().filter(|it| it.owner == owner && peers.contains(it.pe));
         let Some(loan) = loans.next() else { return true };
@@ -471,7 +482,7 @@ impl Engine {
         !moves_data()
     }
 
-    /// Sends what the library holds back and lets peers' operations in, and says whether it has.
+    /// Sends what MPI has buffered, and serves peers' operations. Returns whether all was sent.
     pub(super) fn progress(&mut self, turn: &Guard) -> Result<bool> {
         let is_sent = self.send_held(turn)?;
         if is_sent {
@@ -480,7 +491,7 @@ impl Engine {
         Ok(is_sent)
     }
 
-    /// Sends what the library holds back, and says whether it has.
+    /// Sends what MPI has buffered, and returns whether all was sent.
     pub(super) fn send_held(&mut self, turn: &Guard) -> Result<bool> {
         if !self.ready(turn)? {
             return Ok(self.is_closed(turn));
@@ -498,10 +509,11 @@ impl Engine {
         self.standing.as_mut().map_or(Ok(()), |standing| standing.test().map(drop))
     }
 
-    /// Gives up the calls, for their windows to be freed. The worker is idle in this turn.
+    /// Hands over `calls`, so that their windows can be freed. The worker must be idle in this
+    /// turn.
     pub(super) fn close(&mut self, turn: &Guard) -> Result<Box<Calls>> {
         self.idle_calls(turn)?;
-        // Only a process that exits while other threads use its job gets here with any of these.
+        // These are set only if the process exits while other threads still use the job.
         if self.has_lent || !self.loans.is_empty() || !self.deliveries.is_empty() {
             return Err(Error::Stopped);
         }

@@ -1,9 +1,9 @@
 //! Leaving an Open MPI call that waits for a failed PE.
 //!
-//! Handing a call to the [worker](super::worker) costs two context switches where the PE has one
-//! core. Open MPI offers a way that costs nothing: while it waits, it calls the functions that are
-//! registered with its progress engine, and ours jumps back to the caller. The library is then in
-//! the middle of a call for good, so this serves for a lost job but not for a deadline.
+//! Handing a call to the [worker](super::worker) costs two context switches when the PE has one
+//! core. Open MPI offers a free alternative: while it waits, it calls the functions registered with
+//! its progress engine, and ours jumps back to the caller. That leaves the library in the middle of
+//! a call forever, so it suits a job that is lost anyway, but not a deadline.
 
 use std::cell::{Cell, OnceCell};
 use std::ffi::{c_int, c_void};
@@ -37,7 +37,8 @@ pub(super) fn is_possible(turn: &Guard) -> bool {
     type Register = unsafe extern "C" fn(extern "C" fn() -> c_int) -> c_int;
     static IS_REGISTERED: OnceLock<bool> = OnceLock::new();
     *IS_REGISTERED.get_or_init(|| {
-        // The application's other threads would wait for the locks that the call still holds.
+        // With `MPI_THREAD_MULTIPLE`, the application's other threads would hang on locks that the
+        // abandoned call still holds.
         !library::allows_many_threads(turn)
             && library::is_open_mpi()
             // SAFETY: the function has had this signature since Open MPI 2, and our code stays loaded.
@@ -49,7 +50,8 @@ pub(super) fn is_possible(turn: &Guard) -> bool {
     })
 }
 
-/// Runs `body`, or gives nothing if `failure` ended its wait. MPI must then not be called again.
+/// Runs `body`, or returns `None` if `failure` cut its wait short. MPI must then not be called
+/// again.
 ///
 /// # Safety
 ///

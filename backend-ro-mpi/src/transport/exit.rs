@@ -1,7 +1,7 @@
-//! The end of MPI.
+//! Finalising MPI.
 //!
-//! It cannot be started twice, so a library that farput initialised outlives every job and ends with
-//! the process.
+//! MPI cannot be initialised twice, so if farput initialised it, it outlives every job and ends
+//! with the process.
 
 use std::env;
 use std::io::Read;
@@ -17,7 +17,7 @@ use super::library::{check, is_open_mpi};
 use super::open::{close_all, is_any_open};
 use super::turn::Guard;
 
-/// The process that initialised MPI. A forked child inherits the destructor, but not the duty.
+/// The process that initialised MPI. A forked child inherits the destructor, but must not finalise.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
 /// A destructor with this priority runs after the program's exit handlers and global destructors,
@@ -26,20 +26,20 @@ static OWNER: AtomicU32 = AtomicU32::new(0);
 #[unsafe(link_section = ".fini_array.00100")]
 static DESTRUCTOR: extern "C" fn() = finalise;
 
-/// A copy of MPICH's connection to its launcher.
+/// A duplicate of MPICH's socket to its launcher.
 static LAUNCHER: OnceLock<UnixStream> = OnceLock::new();
 
 pub(super) fn finalise_at_exit() {
-    // A static link leaves out what nothing refers to.
+    // Refers to the destructor, since a static link would otherwise drop it.
     std::hint::black_box(&DESTRUCTOR);
     OWNER.store(std::process::id(), Relaxed);
 }
 
 /// Call it once `MPI_Init` has returned.
 ///
-/// From version 4.1 on, MPICH takes leave of its launcher in an exit handler of its own, and expects
-/// `MPI_Finalize` to come before that. Otherwise the launcher takes the exit for a crash, and kills
-/// the other ranks. A handler that is registered after MPICH's runs before it.
+/// From version 4.1 on, MPICH disconnects from its launcher in its own exit handler, and expects
+/// `MPI_Finalize` to come first. Otherwise the launcher treats the exit as a crash, and kills the
+/// other ranks. So this registers a handler after MPICH's, which therefore runs before it.
 pub(super) fn finalise_before_mpich_leaves() {
     extern "C" fn finalise_if_unused() {
         if !is_any_open() {
@@ -59,8 +59,8 @@ pub(super) fn finalise_before_mpich_leaves() {
     }
 }
 
-/// Tells the launcher that this rank has finished, since a job may have outlived MPICH's exit
-/// handler. If MPICH has told it already, the socket is shut down and nothing is sent.
+/// Tells the launcher that this rank has finished, in case a job outlived MPICH's exit handler. If
+/// MPICH has told it already, the socket is shut down and nothing is sent.
 fn take_leave_of_launcher() {
     let Some(mut socket) = LAUNCHER.get() else { return };
     let line = b"cmd=finalize\n";
@@ -68,7 +68,7 @@ fn take_leave_of_launcher() {
     let sent = unsafe {
         libc::send(socket.as_raw_fd(), line.as_ptr().cast(), line.len(), libc::MSG_NOSIGNAL)
     };
-    // The launcher reports an error if its answer finds no reader.
+    // Reads the answer, since the launcher reports an error if nobody does.
     if sent > 0 && socket.set_read_timeout(Some(GRACE)).is_ok() {
         let _ = socket.read(&mut [0; 64]);
     }
@@ -89,9 +89,9 @@ pub extern "C" fn finalise() {
     }
 }
 
-/// Says whether this call has finalised MPI.
+/// Finalises MPI if it can, and returns whether it did.
 fn finalise_mpi() -> bool {
-    // A thread that exits with the turn may be in a signal handler that interrupted an MPI call.
+    // A thread that exits while it has the turn may be in a signal handler that interrupted MPI.
     if OWNER.load(Relaxed) != std::process::id() || Guard::is_held() || !close_all() {
         return false;
     }

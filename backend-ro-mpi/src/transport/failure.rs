@@ -3,7 +3,8 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-/// How long a wait may still last once a PE has failed. MPI does not say whom it is waiting for.
+/// How long a wait may last once a PE has failed. MPI does not say which PE a call waits for, so
+/// the wait may still succeed.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
 
 /// The first PE of a job that is known to have failed, and since when.
@@ -15,7 +16,7 @@ impl Failure {
         self.0.get_or_init(|| (pe, Instant::now()));
     }
 
-    /// The failed PE, if a wait has outlasted the grace. `began` is called only after a failure.
+    /// The failed PE, if a wait has outlasted `GRACE`. `began` is called only after a failure.
     pub(super) fn ends_wait(&self, began: impl FnOnce() -> Instant) -> Option<usize> {
         let &(pe, known) = self.0.get()?;
         (began().max(known).elapsed() > GRACE).then_some(pe)

@@ -1,22 +1,23 @@
-//! Which targets one endpoint is owed a flush by.
+//! Tracks which target PEs need a flush to complete one endpoint's operations.
 
 use farput_core::{Peers, Result, Ticket};
 
-/// How many flushes of a target have ended. An operation is complete once that has changed.
+/// How many flushes of a target have ended. An operation is complete once the count differs from
+/// what it was when the operation started.
 pub(super) type Flushes = u64;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Debt {
-    /// The first operation that is not known to be complete, and the count when it started.
+    /// The oldest operation not known to be complete, and the flush count when it started.
     oldest: Option<(Ticket, Flushes)>,
     listed: bool,
 }
 
-/// Its cost per call follows the number of targets in use, not the size of the job.
+/// A record for each PE. A call's cost grows with the number of targets in use, not with the job.
 #[derive(Debug)]
 pub(super) struct Ledger {
     debts: Box<[Debt]>,
-    /// Every PE that is owed a flush, and some that were.
+    /// Every PE that needs a flush, and some that no longer do.
     listed: Vec<usize>,
 }
 
@@ -36,7 +37,7 @@ impl Ledger {
         }
     }
 
-    /// Whether one of `peers` is owed a flush for an operation up to `ticket`.
+    /// Whether one of `peers` needs a flush for an operation up to `ticket`.
     #[inline]
     pub(super) fn owes(&self, peers: Peers, ticket: Ticket) -> bool {
         let owes = |&pe: &usize| self.debts[pe].oldest.is_some_and(|(first, _)| first <= ticket);
@@ -46,8 +47,8 @@ impl Ledger {
         }
     }
 
-    /// Calls `flush` for each of `peers` that [`owes`](Self::owes) would report, and says whether it
-    /// gave true for all.
+    /// Calls `flush` for each of `peers` that [`owes`](Self::owes) would report, and returns
+    /// whether all those calls returned true.
     #[inline(always)]
     pub(super) fn settle(
         &mut self,

@@ -23,10 +23,12 @@ pub(super) fn check(what: &'static str, status: c_int) -> Result<()> {
     if status == ffi::MPI_SUCCESS as c_int { Ok(()) } else { Err(failure(what, status)) }
 }
 
-/// What the library calls each class of error that it has given. It may be shown after MPI has ended.
+/// The library's text for each error class seen so far. It is cached because an error may be
+/// displayed after MPI has ended.
 static CLASSES: Mutex<BTreeMap<c_int, &str>> = Mutex::new(BTreeMap::new());
 
-/// The error carries the class, which `mpi.h` names. The library's fuller account goes to the log.
+/// Makes an error that carries the status's class, which `mpi.h` names. The library's full message
+/// goes to the log.
 #[cold]
 fn failure(what: &'static str, status: c_int) -> Error {
     // SAFETY: the caller of `what` still has its turn, and the buffer has the size that MPI asks for.
@@ -61,7 +63,7 @@ pub(super) fn text(room: usize, write: impl FnOnce(*mut c_char, *mut c_int) -> c
     CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// All that the library says about itself.
+/// The library's full version string.
 fn description() -> String {
     // SAFETY: MPI allows this call at any time and on any thread, and the buffer has the size that
     // it asks for.
@@ -81,8 +83,8 @@ pub(super) fn is_open_mpi() -> bool {
     description().starts_with("Open MPI")
 }
 
-/// Whether a put may go straight to libfabric, as in MPICH and its relatives. Its flush does not
-/// wait for a small put there, and the provider `tcp` writes a put in whatever parts have arrived.
+/// Whether a put may go straight to libfabric, as in MPICH and its relatives. There a flush does
+/// not wait for a small put, and the provider `tcp` writes each part of a put as it arrives.
 pub(super) fn may_put_by_libfabric() -> bool {
     let has_only_ucx = |line: &str| line.split_whitespace().eq(["MPICH", "Device:", "ch4:ucx"]);
     !is_open_mpi() && !description().lines().any(has_only_ucx)

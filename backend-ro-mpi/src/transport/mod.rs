@@ -53,20 +53,21 @@ const MAX_TRANSFER: usize = 1 << 30;
 /// The [`Transport`] over MPI windows. A PE's number is its rank in the [`Communicator`].
 ///
 /// It needs `MPI_THREAD_SERIALIZED`. Unlike other transports it can block. Until it is told to
-/// [expect deadlines](Transport::expect_deadlines), a flush may wait until the target is within MPI or
+/// [expect deadlines](Transport::expect_deadlines), a flush may wait until the target enters MPI or
 /// a failure has been [reported](Communicator::failure_reporter). Detaching the heap
-/// [closes](Self::close) it, which waits for every PE. Whoever detaches another segment asks
+/// [closes](Self::close) it, which waits for every PE. After detaching any other segment, check
 /// whether MPI [still reaches](Self::still_reaches) it.
 #[derive(Debug)]
 pub struct Mpi(Arc<Shared>);
 
 impl Mpi {
-    /// Opens the transport. Every rank of `ranks` calls it, and it fails on all if on one.
+    /// Opens the transport. Every rank of `ranks` calls it, and if it fails on one it fails on all.
     pub fn new(ranks: Communicator) -> Result<Self> {
         let (handle, size) = (ranks.handle(), ranks.size());
         let opened = ranks.together(&ranks.too_long(), |turn| {
             let open = move || {
-                // A lone PE reaches its memory by itself, and Open MPI would refuse it a window.
+                // A single PE needs no window to reach its own memory, and Open MPI would refuse to
+                // make one.
                 if size == 1 {
                     return Ok((true, None));
                 }
@@ -180,7 +181,7 @@ impl Mpi {
             calls.forget_puts(bases, segment.region.len);
             calls.window(DYNAMIC).detach(self.address(&segment.region)?)
         });
-        // A closed transport has no window.
+        // `Stopped` means that the transport is closed, so no window holds the memory.
         if detached.is_err_and(|error| error != Error::Stopped) {
             self.0.kept.lock().push(segment.region);
         }
@@ -199,7 +200,8 @@ impl Mpi {
 
 impl Drop for Mpi {
     fn drop(&mut self) {
-        // The exit handler must go on knowing that other ranks are still in this job.
+        // Leaks the transport, so that the exit handler knows that other ranks are still in this
+        // job.
         if self.close(self.0.ranks.too_long()).is_err() && Guard::wait().running().is_ok() {
             std::mem::forget(self.0.clone());
         }
@@ -213,7 +215,7 @@ unsafe impl Transport for Mpi {
         capabilities.max_transfer = MAX_TRANSFER;
         capabilities.target_progress = true;
         if self.0.atomics {
-            // A sum of floats would not be atomic beside an integer operation on the same word, so
+            // MPI's float sum is not atomic with respect to integer operations on the same word, so
             // the core builds it from compare-and-swap.
             let integer = AtomicSet::STANDARD.without(AtomicOp::FloatAdd);
             (capabilities.atomics32, capabilities.atomics64) = (integer, integer);
@@ -252,7 +254,8 @@ unsafe impl Transport for Mpi {
         let route = self.0.engine.get(&Guard::wait()).remove_route(segment);
         match route {
             Some(Route { window: DYNAMIC, bases, .. }) => self.detach_later(segment, &bases),
-            // The memory is about to go, so peers must not reach it.
+            // The memory is about to be freed. If closing fails, stop using MPI so that peers
+            // cannot reach it.
             Some(_) if self.close(|_| false).is_err() => Guard::wait().lose(),
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! What is done to all the transports that a process has open.
+//! Operations on all the transports that a process has open.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -13,7 +13,7 @@ const GRACE: Duration = Duration::from_secs(1);
 
 /// A transport that is open.
 pub(super) trait Open: Send + Sync {
-    /// Sends what the library holds back, and says whether all has gone.
+    /// Sends what MPI has buffered, and returns whether all was sent.
     fn send_held(&self, turn: &Guard) -> Result<bool>;
 
     /// Serves peers until all have closed theirs, and frees the windows.
@@ -32,12 +32,12 @@ fn all() -> Vec<Arc<dyn Open>> {
     TRANSPORTS.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
-/// Whether a job may still use MPI. A lock that is held means that one is in use.
+/// Whether a job may still use MPI. If the list is locked, it assumes that one does.
 pub(super) fn is_any_open() -> bool {
     TRANSPORTS.try_lock().is_none_or(|all| all.iter().any(|known| known.strong_count() > 0))
 }
 
-/// Closes them, and says whether their other ranks did so too.
+/// Closes all transports, and returns whether their other ranks closed them too.
 pub(super) fn close_all() -> bool {
     all().iter().all(|transport| transport.close(&|waited| waited > GRACE).is_ok())
 }
@@ -48,9 +48,9 @@ pub(super) fn close_all() -> bool {
 /// inside one. Peers' operations arrive only while the holder is within MPI, so keep it short.
 pub fn pause() -> Guard {
     let turn = Guard::wait();
-    // A peer may need what the library holds back before it joins the application's call.
+    // A peer may need operations that MPI has buffered before it can join the application's call.
     for transport in all() {
-        // An error comes again at the next flush, whose caller can be told.
+        // Errors are ignored here: the next flush reports them again, to a caller who can act.
         while transport.send_held(&turn) == Ok(false) {}
     }
     while turn.ready() == Ok(false) {}

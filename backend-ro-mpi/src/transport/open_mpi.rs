@@ -42,7 +42,7 @@ fn components(file: &str) -> Option<String> {
     settings.find(|(name, _)| name.trim() == "osc").map(|(_, value)| value.trim().into())
 }
 
-/// A list that excludes `pt2pt`, less that exclusion.
+/// Removes `pt2pt` from a list of excluded components, or returns `None` if it is not excluded.
 fn allowing_tcp(list: &str) -> Option<String> {
     let excluded = list.strip_prefix('^')?.split(',').map(str::trim);
     let (needed, others): (Vec<_>, Vec<_>) = excluded.partition(|name| *name == "pt2pt");
@@ -51,13 +51,14 @@ fn allowing_tcp(list: &str) -> Option<String> {
 }
 
 /// Whether the library's atomics can be used. Over shared memory, the component `rdma` crashes on a
-/// compare-and-swap that a rank aims at itself, and the CPU's is not atomic beside those of peers.
+/// compare-and-swap that a rank aims at itself, and a CPU atomic in its place would not be atomic
+/// with respect to peers'.
 pub(super) fn has_sound_atomics(window_name: &str, on_one_machine: bool) -> bool {
     !(on_one_machine && window_name.starts_with("rdma") && is_version_4_or_older())
 }
 
-/// Whether all waits of the window's component are in Open MPI's own progress engine. Some of the
-/// component `ucx` are inside UCX.
+/// Whether the window's component always waits in Open MPI's own progress engine. The component
+/// `ucx` sometimes waits inside UCX.
 pub(super) fn waits_in_its_progress_engine(window_name: &str) -> bool {
     ["pt2pt", "rdma"].iter().any(|component| window_name.starts_with(component))
 }

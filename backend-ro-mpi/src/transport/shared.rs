@@ -17,13 +17,13 @@ use super::turn::{GiveUp, Guard, Guarded};
 pub(super) struct Shared {
     pub ranks: Communicator,
     pub engine: Guarded<Engine>,
-    /// If not, the core has the target's CPU execute them.
+    /// Whether MPI's atomics are used. If not, the core has the target's CPU execute atomics.
     pub atomics: bool,
     pub reaches_gpus: bool,
     pub has_deadlines: AtomicBool,
     /// The segments that could not be detached, since the worker was inside MPI.
     pub kept: Mutex<Vec<Region>>,
-    /// How closing went, once it has been tried.
+    /// The result of closing, once it has been tried.
     pub closed: Mutex<Option<Result<()>>>,
 }
 
@@ -42,7 +42,8 @@ impl Open for Shared {
 
     fn close(&self, give_up: GiveUp<'_>) -> Result<()> {
         let began = Moment::now();
-        // Another thread that is closing may need the turn, which this one may have.
+        // Never blocks on this lock for good: another closing thread may hold it while it waits for
+        // the turn, which this thread may have.
         let mut closed = loop {
             match self.closed.try_lock_for(Duration::from_millis(10)) {
                 Some(closed) => break closed,
@@ -51,7 +52,7 @@ impl Open for Shared {
             }
         };
         *closed.get_or_insert_with(|| {
-            // Peers may need what is held back before they can end.
+            // Peers may need operations that MPI has buffered before they can finish.
             while !self.send_held(&Guard::idle(&|_| give_up(began.elapsed()))?)? {
                 if give_up(began.elapsed()) {
                     return Err(Error::Stopped);

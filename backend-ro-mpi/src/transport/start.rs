@@ -33,11 +33,12 @@ pub(super) fn start(timeout: Duration, is_shared: bool) -> Result<Guard> {
         drop(turn);
         return Guard::idle(&too_long);
     }
-    // Two copies would not take turns.
+    // Two copies of farput in one process would each have their own turn, and call MPI at once.
     let claim = farput_os::Claim::new("MPI").ok_or(Error::Invalid {
         rule: "another copy of farput in this process uses MPI: link both to libfarput.so",
     })?;
-    // MPI opens a connection when it first needs one, which may be at any time from now on.
+    // Keeps MPI's sockets off descriptors 0 to 2 for good, since it may connect at any time from
+    // now on.
     std::mem::forget(farput_os::descriptor::hold_standard());
     // SAFETY: it is this thread's turn, each call is made in a state that allows it, and each
     // pointer is to a local.
@@ -61,7 +62,8 @@ pub(super) fn start(timeout: Duration, is_shared: bool) -> Result<Guard> {
                 remedy: "initialise it with MPI_Init_thread and MPI_THREAD_SERIALIZED or higher",
             });
         }
-        // The first thing that MPI_Finalize does is to delete the attributes of MPI_COMM_SELF.
+        // Registers `stop` to run at the start of MPI_Finalize, which first deletes the attributes
+        // of MPI_COMM_SELF.
         let key = output(|key| {
             call!(MPI_Comm_create_keyval(Some(never_copy), Some(stop), key, null_mut()))
         })?;
@@ -87,7 +89,8 @@ unsafe extern "C" fn never_copy(
 
 /// Keeps the threads of a job that is still running out of a finalised library.
 extern "C" fn stop(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
-    // The worker finalises only for a thread that has done all this, and that has the turn.
+    // If the worker is finalising, the thread that asked it to has done all this, and holds the
+    // turn.
     if !worker::is_current() {
         // MPI still works here, and some libraries abort if they end with a window open.
         open::close_all();

@@ -1,4 +1,4 @@
-//! Taking turns in the process's one MPI library.
+//! The turn: a lock that lets one thread at a time call MPI.
 //!
 //! MPI is global to a process, so the right to call it is global too.
 
@@ -15,30 +15,30 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use super::failure::Failure;
 use super::worker;
 
-/// How long a call that should not wait queues for its turn. The lock hands over fairly about twice
-/// a millisecond, so even a thread that calls MPI without a break cannot starve the others.
+/// How long a non-blocking call queues for the turn. The lock hands over fairly about twice a
+/// millisecond, so even a thread that calls MPI constantly cannot starve the others.
 const QUEUE_FOR: Duration = Duration::from_millis(2);
 
-/// How many polls are still to be skipped for a thread that wants the turn. It runs out, since that
-/// thread may not come back.
+/// How many more polls are skipped in favour of a thread that wants the turn. It counts down, since
+/// that thread may never retry.
 static STAND_BACK: AtomicU32 = AtomicU32::new(0);
 const POLLS_TO_SKIP: u32 = 64;
 
-/// For this long after the loss of MPI, calls wait instead of failing. Those that need the failed PE
-/// end meanwhile with an error that names it.
+/// For this long after MPI is lost, calls wait instead of failing. That lets calls which need the
+/// failed PE end with an error that names it.
 const NEWS: Duration = Duration::from_secs(1);
 
 /// How often a thread that waits for the worker asks whether to give up.
 const TICK: Duration = Duration::from_millis(10);
 
-/// Whether to give up a wait that has lasted so long.
+/// Given how long a wait has lasted, returns whether to give it up.
 pub(super) type GiveUp<'a> = &'a dyn Fn(Duration) -> bool;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Unused,
     Running,
-    /// A call was left behind at this time, so farput never enters the library again.
+    /// An MPI call was abandoned at this time, so farput never enters the library again.
     Lost(Instant),
     Finalised,
 }
@@ -65,18 +65,19 @@ pub(super) const ABSENT: Error = Error::os(
 
 /// The right to call MPI. While one thread has it, farput makes no MPI call on any other.
 ///
-/// The thread that holds it may still use farput, but not wait for a proxy or another thread that does.
+/// The thread that holds it may still use farput, but must not wait for a proxy or for another
+/// thread that uses farput.
 #[derive(Debug)]
 #[must_use = "farput's MPI calls resume when the guard is dropped"]
 pub struct Guard(ReentrantMutexGuard<'static, Cell<Stage>>);
 
 impl Guard {
-    /// A turn, however long that takes.
+    /// Takes the turn, however long that takes.
     pub(super) fn wait() -> Self {
         Self(LIBRARY.lock())
     }
 
-    /// A turn, unless the holder keeps it for long.
+    /// Takes the turn, unless another thread holds it for longer than `QUEUE_FOR`.
     #[inline]
     pub(super) fn soon() -> Option<Self> {
         Self::try_take().or_else(Self::queue)
@@ -93,15 +94,15 @@ impl Guard {
         LIBRARY.try_lock().map(Self)
     }
 
-    /// A turn for a mere poll, if nobody has it or wants it. A library may yield the core within a
-    /// poll, so threads that poll without a break would keep the turn from one that has work.
+    /// Takes the turn for a poll, if nobody has it or wants it. MPI may yield the core inside a
+    /// poll, so threads that poll constantly would otherwise starve one that has real work.
     #[inline]
     pub(super) fn now() -> Option<Self> {
         let skips = STAND_BACK.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
         if skips.is_ok() { None } else { Self::try_take() }
     }
 
-    /// A turn in which MPI is [ready](Self::ready).
+    /// Waits for a turn in which MPI is [ready](Self::ready).
     pub(super) fn idle(give_up: GiveUp<'_>) -> Result<Self> {
         let began = Moment::now();
         loop {
@@ -143,7 +144,7 @@ impl Guard {
     fn not_ready(&self) -> Result<bool> {
         match self.0.get() {
             Stage::Running if worker::is_stuck() => self.lose(),
-            // The worker may need this very core.
+            // Yields, because the worker may be waiting to run on this core.
             Stage::Running => std::thread::yield_now(),
             Stage::Lost(since) if since.elapsed() < NEWS => {}
             _ => self.running()?,
@@ -151,8 +152,8 @@ impl Guard {
         Ok(false)
     }
 
-    /// Keeps farput out of MPI for good. A library moves data only within its calls, so the buffers
-    /// that it was given are free from now on.
+    /// Stops farput from ever calling MPI again. MPI moves data only within its calls, so the
+    /// buffers that it was given are free from now on.
     pub(super) fn lose(&self) {
         if matches!(self.0.get(), Stage::Unused | Stage::Running) {
             log::error!("{LOST}");
@@ -160,8 +161,8 @@ impl Guard {
         }
     }
 
-    /// Has the idle worker run `task`, and treats the threads that MPI starts meanwhile as farput's.
-    /// Giving up loses MPI.
+    /// Runs `task` on the idle worker, and treats threads that MPI starts meanwhile as farput's. If
+    /// the wait is given up, MPI is lost.
     pub(super) fn on_worker<T: Send + 'static>(
         &self,
         failure: &Arc<Failure>,
@@ -198,7 +199,7 @@ impl Guard {
     }
 }
 
-/// A value that belongs to whoever has the [`Guard`].
+/// A value that only the holder of the [`Guard`] can access.
 #[derive(Debug)]
 pub(super) struct Guarded<T>(RefCell<T>);
 

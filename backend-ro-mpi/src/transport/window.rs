@@ -29,7 +29,7 @@ pub(super) struct Target {
     pub displacement: ffi::MPI_Aint,
 }
 
-/// Its methods are for whoever may call MPI: the thread whose turn it is, or the worker.
+/// An MPI window. Only the thread that has the turn, or the worker, may call its methods.
 #[derive(Debug)]
 pub(super) struct Window(ffi::MPI_Win);
 
@@ -69,7 +69,7 @@ impl Window {
         }
     }
 
-    /// Open MPI names a window after the component that serves it.
+    /// The window's name, which in Open MPI begins with the component that serves it.
     pub(super) fn name(&self) -> String {
         // SAFETY: the window is live, and the buffer has the size that MPI asks for.
         text(ffi::MPI_MAX_OBJECT_NAME as usize, |to, len| unsafe {
@@ -117,7 +117,8 @@ impl Window {
     pub(super) fn free(mut self, ranks: Handle) -> Result<()> {
         // SAFETY: the window is live and locked, and is not used again.
         unsafe {
-            // An epoch that took no lock need not complete anything as it ends.
+            // Flushes explicitly, since an epoch that took no lock need not complete anything when
+            // it ends.
             call!(MPI_Win_flush_all(self.0))?;
             call!(MPI_Win_unlock_all(self.0))?;
             call!(MPI_Barrier(ranks.raw()))?;
@@ -226,7 +227,7 @@ impl Window {
     }
 }
 
-/// A request that has not completed. Its methods are for whoever may call MPI.
+/// A request in flight. Only the thread that has the turn, or the worker, may call its methods.
 #[derive(Debug)]
 pub(super) struct Request(ffi::MPI_Request);
 
@@ -234,8 +235,9 @@ pub(super) struct Request(ffi::MPI_Request);
 unsafe impl Send for Request {}
 
 impl Request {
-    /// A receive that nothing matches. MPI has no call that only makes progress, and testing this is
-    /// the nearest. A probe would not do: over UCX, Open MPI serves windows at one probe in 100.
+    /// Posts a receive that nothing matches. MPI has no call that only makes progress, and testing
+    /// this request is the closest thing. A probe would not do: over UCX, Open MPI serves windows
+    /// at only one probe in 100.
     ///
     /// # Safety
     ///
@@ -256,7 +258,7 @@ impl Request {
             .map(|done| done != 0)
     }
 
-    /// Takes back a [standing](Self::standing) receive.
+    /// Cancels a [standing](Self::standing) receive.
     pub(super) fn cancel(mut self) -> Result<()> {
         // SAFETY: the request is live, and the wait for a cancelled one needs no peer.
         unsafe {
@@ -269,8 +271,8 @@ impl Request {
 pub(super) const UNKNOWN: Error =
     Error::Unsupported { what: "this operation over MPI", remedy: "use another backend" };
 
-/// The one datatype for words of `len` bytes. MPI promises atomicity only among operations that use
-/// the same.
+/// The datatype for all words of `len` bytes. MPI guarantees atomicity only among operations that
+/// use the same datatype.
 #[inline]
 fn integer(len: usize) -> ffi::MPI_Datatype {
     // SAFETY: MPI's constants never change.

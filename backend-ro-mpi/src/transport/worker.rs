@@ -1,4 +1,4 @@
-//! The thread that makes MPI's blocking calls for a caller who must be able to leave.
+//! The thread that makes MPI's blocking calls for callers that must be able to stop waiting.
 //!
 //! MPI cannot interrupt a call. A task therefore owns all the memory that it touches, and while one
 //! runs, no other thread of farput's calls MPI. There is one worker in a process, which is also
@@ -16,7 +16,8 @@ use parking_lot::{Condvar, Mutex};
 
 use super::failure::Failure;
 
-/// How long either side only yields before it sleeps. A round trip is mostly over by then.
+/// How long the caller or the worker yields before it sleeps. Most round trips end within this
+/// time.
 const EAGER: Duration = Duration::from_micros(200);
 
 /// MPI libraries expect the stack of a main thread.
@@ -25,12 +26,13 @@ const STACK: usize = 8 << 20;
 struct State {
     thread: Option<Thread>,
     task: Option<Box<dyn FnOnce() + Send>>,
-    /// The failures that concern the last task, and when it began.
+    /// The failure record of the last task's job, and when the task began.
     watched: Option<(Arc<Failure>, Instant)>,
 }
 
 static STATE: Mutex<State> = Mutex::new(State { thread: None, task: None, watched: None });
-/// It changes under the lock. Whoever sees it false also sees all that the last task did in MPI.
+/// Changed only under the lock. A thread that reads false also sees all that the last task did in
+/// MPI.
 static IS_BUSY: AtomicBool = AtomicBool::new(false);
 static DONE: Condvar = Condvar::new();
 
@@ -88,7 +90,7 @@ pub(super) fn is_busy() -> bool {
     IS_BUSY.load(Acquire)
 }
 
-/// Whether its task has outlasted the failure of a PE of the task's job.
+/// Whether the worker's task is still running after the grace period for a failed PE of its job.
 pub(super) fn is_stuck() -> bool {
     let state = STATE.lock();
     let watched = state.watched.as_ref().filter(|_| is_busy());
