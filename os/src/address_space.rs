@@ -13,7 +13,7 @@ use crate::descriptor;
 /// The file that [`for_each_area`] reads.
 pub const MAPS: &str = "/proc/thread-self/maps";
 
-/// A range of pages that the kernel treats alike.
+/// One mapping: a range of pages with the same protection and backing.
 #[derive(Clone, Debug)]
 pub struct Area<'a> {
     /// Their addresses.
@@ -24,14 +24,14 @@ pub struct Area<'a> {
     pub is_shared: bool,
     /// Where they begin in the mapped file.
     pub offset: u64,
-    /// The mapped file's, or 0 if there is none.
+    /// The mapped file's inode, or 0 if there is no file.
     pub inode: u64,
     /// The beginning of the file's name.
     pub name: &'a [u8],
 }
 
 impl<'a> Area<'a> {
-    /// Leaves out what lies below the address `from`.
+    /// Parses a line of the maps file, leaving out what lies below the address `from`.
     fn parse(line: &'a [u8], from: usize) -> Option<Self> {
         let mut fields = line.splitn(6, |byte| *byte == b' ');
         let mut text = || str::from_utf8(fields.next()?).ok();
@@ -87,7 +87,7 @@ pub fn for_each_area(
     }
 }
 
-/// `Ok` unless `ulimit -v` leaves no room for `more` bytes. The error says what limit would.
+/// Fails if `ulimit -v` leaves no room for `more` bytes. The error names the limit that is needed.
 pub fn check_room(more: usize) -> Result<(), Error> {
     let Some(limit) = getrlimit(Resource::As).current else { return Ok(()) };
     let sizes = descriptor::read_to_string("/proc/thread-self/statm").unwrap_or_default();

@@ -31,7 +31,8 @@ impl Claim {
                 Some((start.expose_provenance(), std::process::id()))
             }
         };
-        // Of two copies that claim at once, at least one sees the other.
+        // Maps first and counts afterwards, so that of two simultaneous claims at least one sees
+        // the other.
         let claim = Self { mapping: map() };
         (count(duty) <= claim.mapping.iter().len()).then_some(claim)
     }

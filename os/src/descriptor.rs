@@ -1,4 +1,4 @@
-//! The library's descriptors.
+//! Opening the library's file descriptors.
 //!
 //! None is ever 0, 1 or 2. A program may run with those closed, and what it prints would then go
 //! into a socket or into shared memory.
@@ -38,8 +38,8 @@ struct Placeholders {
 #[must_use]
 pub struct StandardHeld(());
 
-/// Fills those of 0, 1 and 2 that are closed with placeholders, so that nothing which is opened
-/// gets their numbers, in other libraries either. Reads and writes fail on them as before.
+/// Fills any of descriptors 0, 1 and 2 that are closed with placeholders, so that no new file gets
+/// their numbers, even in other libraries. Reads and writes on them still fail as before.
 pub fn hold_standard() -> StandardHeld {
     // Signals are blocked so that a handler that exits never finds the lock held.
     with_signals_blocked(|| {
@@ -62,7 +62,7 @@ impl Drop for StandardHeld {
     fn drop(&mut self) {
         with_signals_blocked(|| {
             let mut placeholders = PLACEHOLDERS.lock();
-            // A forked child counts from 0.
+            // Saturates, because a forked child's count starts again at 0.
             placeholders.holders = placeholders.holders.saturating_sub(1);
             if placeholders.holders > 0 {
                 return;
@@ -81,12 +81,12 @@ impl Drop for StandardHeld {
 }
 
 fn is_open(number: RawFd) -> bool {
-    // SAFETY: it only asks.
+    // SAFETY: `F_GETFD` only reads a descriptor's flags.
     unsafe { libc::fcntl(number, libc::F_GETFD) >= 0 }
 }
 
-/// Calls `open` for a descriptor that is not 0, 1 or 2. It is called again after a signal, and
-/// after raising the soft limit on descriptors if that is in the way.
+/// Calls `open`, and returns a descriptor that is not 0, 1 or 2. It retries after a signal, and
+/// after raising the soft limit on descriptors if that limit was reached.
 pub fn open(mut open: impl FnMut() -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errno> {
     let _held = hold_standard();
     let fd = loop {
@@ -111,7 +111,7 @@ pub fn read_to_string(path: impl AsRef<Path>) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Sees that `count` more descriptors can be opened, raising the soft limit if it must. Where the
+/// Ensures that `count` more descriptors can be opened, raising the soft limit if needed. If the
 /// hard limit is too low, the error says how many are needed.
 pub fn make_room(count: usize) -> Result<(), Error> {
     let mut free = (FIRST_OTHER..).filter(|number| !is_open(*number));

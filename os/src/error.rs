@@ -17,7 +17,7 @@ const MOST_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 struct Causes {
-    /// Each cause, under its type and contents.
+    /// The causes kept so far, keyed by their type and text.
     kept: HashMap<(&'static str, String), &'static Cause>,
     bytes: usize,
 }

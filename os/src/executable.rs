@@ -24,12 +24,12 @@ pub struct Executable {
 }
 
 impl Executable {
-    /// This process's.
+    /// This process's executable.
     pub fn get() -> Self {
         Self::find(Some).expect("a process has an executable")
     }
 
-    /// Calls `visit` for the executable and then for each shared library, until it gives something.
+    /// Calls `visit` for the executable and then for each shared library, until it returns `Some`.
     /// A library may be unloaded once this has returned.
     fn find<T>(mut visit: impl FnMut(Self) -> Option<T>) -> Option<T> {
         type Visit<'a> = &'a mut dyn FnMut(Executable) -> bool;
@@ -143,18 +143,18 @@ impl Executable {
             hasher.write_u64(header.p_vaddr);
             hasher.write_u64(header.p_memsz);
             if header.p_flags & (PF_R | PF_W) != PF_R {
-                // Variables have changed since the program began, so they are read from the file.
-                // A file that the user may only execute is known by its code alone.
+                // Writable data has changed since the program began, so it is read from the file.
+                // If the file is executable but not readable, only its code is hashed.
                 let _ = hash_from_file(header, hasher);
                 continue;
             }
-            // The ELF header describes the sections, which stripping removes.
+            // Skips the ELF header, since it describes the sections, which stripping changes.
             let skipped = if header.p_offset == 0 { size_of::<libc::Elf64_Ehdr>() } else { 0 };
             // SAFETY: any bytes are a `u64`.
             let (head, words, tail) = unsafe { self.bytes(header)[skipped..].align_to::<u64>() };
-            // The reads are volatile so that they do not become a `memcpy`: a sanitiser's would
-            // object to the gaps between constants.
-            // SAFETY: each is a reference.
+            // Volatile reads keep this from becoming a `memcpy`, in which a sanitiser would report
+            // the gaps between constants.
+            // SAFETY: each pointer comes from a reference.
             unsafe {
                 words.iter().for_each(|word| hasher.write_u64(ptr::read_volatile(word)));
                 head.iter().chain(tail).for_each(|byte| hasher.write_u8(ptr::read_volatile(byte)));

@@ -1,8 +1,9 @@
 //! Ending the process when the program's last thread has ended.
 //!
-//! After `pthread_exit` in `main`, the C library calls `exit(0)` as the last thread ends. The
-//! library's threads would put that off for good. So when a thread that has started any of them
-//! ends, a watcher begins to look for the moment when only the library's are left.
+//! After `pthread_exit` in `main`, the C library calls `exit(0)` when the last thread ends. The
+//! library's threads would prevent that forever. So when a program thread that has started any of
+//! them ends, a watcher thread starts, and exits the process once only the library's threads are
+//! left.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -17,7 +18,7 @@ use crate::sanitizer::Checkers;
 use crate::signals::{unblock_signals, with_signals_blocked};
 use crate::{PerProcess, descriptor};
 
-/// The stack of a main thread, which one that runs the program's exit handlers needs too.
+/// The stack size of a main thread. A thread that runs the program's exit handlers needs as much.
 pub(crate) const LARGEST_STACK: usize = 8 << 20;
 
 const PERIOD: Duration = Duration::from_millis(100);
@@ -37,7 +38,8 @@ struct Threads {
     /// other libraries.
     tasks: BTreeSet<PathBuf>,
     watcher: Option<Thread>,
-    /// The watcher's folder. It is not among `tasks`, since the watcher lasts until those have gone.
+    /// The watcher's folder. It is kept out of `tasks`, since the watcher runs until `tasks` is
+    /// empty.
     watchers_task: Option<PathBuf>,
 }
 
@@ -54,11 +56,11 @@ impl Threads {
     /// Whether every thread but the caller has ended or is the library's.
     fn are_all_but_the_caller(&self) -> bool {
         let status = status(Path::new("/proc/self"));
-        // A main thread that has ended stays in the total.
+        // A main thread that has ended is still counted in `Threads:`.
         let has_main_ended = field(&status, "State:").is_some_and(|state| state.starts_with('Z'));
-        // A thread that the program started during a call into another library has the program's
-        // signal mask. These are counted after the total, so one that ends in between makes the
-        // answer "no".
+        // The signal mask tells the library's threads from one that the program happened to start
+        // during a call into another library. They are counted after the total is read, so a thread
+        // that ends in between makes the answer false.
         let mut ours = self.all_tasks();
         ours.retain(|task| blocks_all_signals(task));
         ours.extend(this_task());
@@ -108,7 +110,7 @@ pub(crate) fn program_tasks() -> Vec<PathBuf> {
     tasks
 }
 
-/// Takes its thread out of the count, also after a panic.
+/// Removes its thread from the count when dropped, even after a panic.
 struct Running(Option<PathBuf>);
 
 impl Drop for Running {
@@ -147,7 +149,7 @@ pub(crate) fn count_started_by<T>(call: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Has the watcher start when the caller's thread ends, if that is one of the program's.
+/// Arranges for the watcher to start when the calling thread ends, if that is a program thread.
 fn watch_after_this_thread() {
     // Unlike a `thread_local!`, a key has its destructor run when `main` calls `pthread_exit`.
     static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
@@ -187,7 +189,8 @@ fn watch() {
         drop(threads);
         thread::park_timeout(PERIOD);
     }
-    // This thread now stands in for the program's last, so a signal can still end the process.
+    // This thread now stands in for the program's last thread, so it must let signals end the
+    // process.
     unblock_signals();
     // SAFETY: it is what the C library does when a process's last thread ends.
     unsafe { libc::exit(0) }

@@ -29,7 +29,7 @@ static SANITIZER: OnceLock<Option<ThreadSanitizer>> = OnceLock::new();
 static IS_PRESENT: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// How often this thread has told ThreadSanitizer to ignore it.
+    /// How many calls of `ignore` are in effect on this thread.
     static IGNORED: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -55,8 +55,8 @@ pub(crate) struct Checkers {
 }
 
 impl Checkers {
-    /// Call it before the thread starts, which must not wait for the loader: its starter may be a
-    /// constructor that `dlopen` runs.
+    /// Call it before the thread starts. The new thread must not wait for the loader's lock, since
+    /// it may be started from a constructor that `dlopen` runs.
     pub(crate) fn find() -> Self {
         static FOUND: OnceLock<Checkers> = OnceLock::new();
         ThreadSanitizer::get();
@@ -67,8 +67,9 @@ impl Checkers {
         })
     }
 
-    /// Runs the thread's `work`, which ThreadSanitizer ignores. LeakSanitizer looks at the stack
-    /// also in a forked child, where the thread is gone and all that it held would seem leaked.
+    /// Runs the thread's `work`, with ThreadSanitizer ignoring it. The stack is registered with
+    /// LeakSanitizer, since in a forked child the thread is gone and all that it held would seem
+    /// leaked.
     pub(crate) fn run<T>(self, work: impl FnOnce() -> T) -> T {
         let roots = self.roots.map(|functions| (functions, own_stack()));
         // SAFETY: the sanitiser only reads those parts of the range that are mapped.
@@ -96,7 +97,7 @@ fn own_stack() -> (*mut c_void, usize) {
 }
 
 impl ThreadSanitizer {
-    /// The program's, if it has one.
+    /// The program's ThreadSanitizer, if it was built with one.
     #[inline]
     pub fn get() -> Option<&'static Self> {
         SANITIZER.get_or_init(Self::find).as_ref()
@@ -118,22 +119,22 @@ impl ThreadSanitizer {
         }
     }
 
-    /// Has no race on these bytes reported, ever.
+    /// Permanently suppresses reports of races on these bytes.
     pub fn exempt(&self, start: usize, len: usize) {
         // SAFETY: it only takes note of the range.
         unsafe { (self.benign_race)(FILE, 0, std::ptr::without_provenance(start), len, FILE) }
     }
 }
 
-/// Covers a call through which the program's threads may order their own accesses. For
-/// ThreadSanitizer, what comes after its end follows all that came before any such call's
-/// beginning, and the library's accesses in between are ignored.
+/// Wraps a call that the program's threads may use to synchronise. ThreadSanitizer is told that the
+/// start of any such call happens before the end of this one, and ignores the library's accesses in
+/// between.
 #[derive(Debug)]
 #[must_use]
 pub struct Ordered(bool);
 
 impl Ordered {
-    /// Whether calls need to be covered. [`ThreadSanitizer::get`] must have been called.
+    /// Whether calls need to be wrapped. [`ThreadSanitizer::get`] must have been called.
     #[inline]
     pub fn is_needed() -> bool {
         IS_PRESENT.load(Relaxed)

@@ -1,7 +1,7 @@
-//! Whether any other thread of the program can still act, for a wait that no peer can end.
+//! Detects whether any other thread of the program can still act, for a wait that no peer can end.
 //!
 //! A thread cannot act if it sleeps until another thread wakes it, or if it is in such a wait
-//! itself. If that holds for all of them at several looks in a row, and none has run in between,
+//! itself. If that holds for all threads in several samples in a row, and none has run in between,
 //! the process is deadlocked.
 
 use std::cell::RefCell;
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use crate::last_thread::{field, program_tasks, status, this_task};
 use crate::{PerProcess, descriptor};
 
-/// The time between two looks, and how many must agree.
+/// The time between two samples, and how many in a row must agree.
 const PERIOD: Duration = Duration::from_millis(100);
 const LOOKS: u32 = 4;
 
@@ -30,7 +30,7 @@ thread_local! {
 /// Why a thread cannot act.
 #[derive(Debug)]
 enum Idle {
-    /// It sleeps, and has been switched out this often.
+    /// It sleeps. `switches` counts its context switches, so a change shows that it has run.
     Asleep {
         switches: String,
     },
@@ -58,11 +58,12 @@ struct Look {
     time: Instant,
     /// The other threads, or `None` if one of them can act.
     idle: Option<Vec<(PathBuf, Idle)>>,
-    /// How many looks in a row have found them so.
+    /// How many samples in a row have found the same threads idle.
     agreeing: u32,
 }
 
-/// Notes that the caller polls in a wait, and cannot act until another thread or a peer ends that.
+/// Records that the caller is polling in a wait, and cannot act until another thread or a peer ends
+/// it.
 pub fn note_waiting() {
     let (Ok(Some(task)), now) = (TASK.try_with(Clone::clone), Instant::now()) else { return };
     crate::signals::with_signals_blocked(|| {
@@ -111,13 +112,13 @@ fn look() -> Option<Vec<(PathBuf, Idle)>> {
         waiting.get(task).map(|&(since, last_poll)| Idle::Waiting { since, last_poll })
     };
     let others = tasks.iter().filter(|task| **task != own);
-    // A list without the caller could not be read.
+    // If the caller is not in the list, then the list could not be read.
     tasks.contains(&own).then(|| others.map(|task| Some((task.clone(), idle(task)?))).collect())?
 }
 
 /// Whether `task` sleeps on a futex that only one of `tasks` can wake.
 fn sleeps_until_woken(task: &Path, tasks: &[PathBuf]) -> Option<bool> {
-    // The system call's number and then its arguments, or a word if it is in none.
+    // The file holds the system call's number and arguments, or a word if the thread is not in one.
     let text = descriptor::read_to_string(task.join("syscall")).ok()?;
     let mut words = text.split_whitespace();
     if words.next()?.parse() != Ok(libc::SYS_futex) {

@@ -27,7 +27,7 @@ pub fn spawn_with<T: Send + 'static>(
     with_signals_blocked(|| last_thread::spawn_counted(builder, work)).map_err(name_limit)
 }
 
-/// The system says only "try again" when a limit keeps a thread from starting.
+/// Names the limit that kept a thread from starting, since the system only says "try again".
 fn name_limit(error: io::Error) -> io::Error {
     match (error.raw_os_error(), address_space::check_room(LARGEST_STACK)) {
         (Some(libc::EAGAIN | libc::ENOMEM), Err(limit)) => io::Error::other(limit),

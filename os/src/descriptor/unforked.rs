@@ -1,7 +1,7 @@
 //! Descriptors that a forked child does not keep.
 //!
-//! Peers learn of a PE's death when its sockets close, which a child that held copies would
-//! prevent. Fork handlers are per process, so this list is too; jobs share nothing through it.
+//! Peers learn of a PE's death when its sockets close, which cannot happen while a child holds
+//! copies. Fork handlers are per process, so this list is too, but jobs share no state through it.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -19,8 +19,8 @@ static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    /// The list, locked for the length of a fork. With no destructor, it outlives the thread's
-    /// other locals, whose own destructors may fork.
+    /// The list's lock, held for the duration of a fork. It has no destructor, so it is still
+    /// usable if another thread-local's destructor forks.
     static HELD: Cell<Option<ManuallyDrop<List>>> = const { Cell::new(None) };
 }
 
@@ -36,8 +36,8 @@ extern "C" fn in_parent() {
     drop(HELD.take().map(ManuallyDrop::into_inner));
 }
 
-/// Points each descriptor at a dummy. It stays open, since the child's copy of its owner may
-/// still close it.
+/// Points each descriptor at a dummy file. The numbers stay open, since the child's copy of an
+/// `Unforked` may still close them.
 extern "C" fn in_child() {
     FORK_DEPTH.fetch_add(1, Relaxed);
     let Some(open) = HELD.take().map(ManuallyDrop::into_inner) else { return };
@@ -57,20 +57,20 @@ fn install_fork_handlers() {
     });
 }
 
-/// A number that is higher in a forked child than it was in its parent. It tells the two apart
-/// without a system call.
+/// A number that is higher in a forked child than in its parent, so it detects a fork without a
+/// system call.
 #[inline]
 pub fn fork_depth() -> u32 {
     install_fork_handlers();
     FORK_DEPTH.load(Relaxed)
 }
 
-/// A descriptor that leads nowhere in a forked child.
+/// A descriptor that a forked child sees replaced by a dummy.
 #[derive(Debug)]
 pub struct Unforked(ManuallyDrop<OwnedFd>);
 
 impl Unforked {
-    /// Calls `open`, which must not block, at a time when no thread forks.
+    /// Calls `open` while holding off other threads' forks, so `open` must not block.
     pub fn new<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
         install_fork_handlers();
         let mut list = lock_list();

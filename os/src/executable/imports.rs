@@ -15,8 +15,8 @@ const RELOCATIONS: [(u64, u64); 2] = [(23, 2), (7, 8)];
 type Relocation = [u64; 3];
 
 impl Object {
-    /// Whether the executable or any library that is loaded links `libfarput.so`, and uses a symbol
-    /// whose name `is_wanted`.
+    /// Whether the executable or any loaded library links `libfarput.so` and uses a symbol whose
+    /// name satisfies `is_wanted`.
     pub fn or_a_library_imports(is_wanted: impl Fn(&[u8]) -> bool) -> bool {
         Self::find(|object| imports(object, &is_wanted)).is_some()
     }
