@@ -1,7 +1,7 @@
-//! Finding out that a member has abandoned a team: destroyed it, or lost it in a collective.
+//! Detects that a member has abandoned a team, by destroying it or by giving up on a collective.
 //!
-//! Such a member only writes the team's serial into its own area, since a drop cannot communicate.
-//! A member that has waited long for its message reads that word.
+//! A drop cannot communicate, so such a member only writes the team's serial number into its own
+//! area. A member that has waited a long time for its message reads that word.
 
 use core::mem::ManuallyDrop;
 use core::pin::pin;
@@ -15,13 +15,14 @@ use crate::memory::{load, store};
 use crate::team::{Members, Slot};
 use crate::{Completion, Peers, Result, Team, Transfer, World};
 
-/// How often a waiting member asks.
+/// How often a waiting member reads that word.
 const PERIOD: Duration = Duration::from_millis(200);
 
 /// The low bit of a member's word. It is set if messages of that member may still be in flight.
 const IN_FLIGHT: u64 = 1;
 
-/// A team that was dropped out of step. Its slot stays taken while members may still write to it.
+/// A team that was dropped while its members were out of step. Its slot stays taken while members
+/// may still write to it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Retired {
     members: Members,
@@ -30,7 +31,8 @@ pub(crate) struct Retired {
 }
 
 impl Team<'_> {
-    /// What a member's word is at least, once it has abandoned this team. Serials rise in a slot.
+    /// A member's word is at least this once it has abandoned this team, since a slot's serial
+    /// numbers only rise.
     fn abandoned_mark(&self) -> u64 {
         (u64::from(self.world.slots[self.slot].serial.load(Relaxed)) + 1) << 1
     }
@@ -46,14 +48,15 @@ impl Team<'_> {
         }
     }
 
-    /// Keeps what [`World::reclaim_slots`] needs, as this team is dropped out of step.
+    /// Saves what [`World::reclaim_slots`] needs, when this team is dropped while out of step.
     #[cold]
     pub(crate) fn retire(&self) {
         let (members, rank, same_slot) = (self.members, self.rank(), self.has_same_slot());
         *self.world.slots[self.slot].retired.lock() = Some(Retired { members, rank, same_slot });
     }
 
-    /// Whether no member can write to this PE's area any more.
+    /// Whether every member has abandoned the team with nothing in flight, so that none can write
+    /// to this PE's area any more.
     fn is_deserted(&self) -> bool {
         self.pes().all(|pe| {
             let word = self.world.routes.mapped(pe, self.offset_on(pe, self.area().abandoned), 8);
@@ -81,8 +84,8 @@ impl World<'_> {
     }
 }
 
-/// How far a waiting member has got in asking whether another has abandoned the team. It is not a
-/// future, since that would enlarge the future of every collective.
+/// The state of a waiting member's check on whether another has abandoned the team. It is a state
+/// machine, since a future would enlarge the future of every collective.
 #[derive(Default)]
 pub(super) struct Inquiry {
     /// When the next question is due.
@@ -108,8 +111,8 @@ fn at_once<T>(future: impl Future<Output = T>) -> Poll<T> {
 }
 
 impl Run<'_> {
-    /// Moves `inquiry` on without waiting. Says whether `pe` has abandoned the team, with no
-    /// message of its own still on the way here.
+    /// Advances `inquiry` without waiting. Returns whether `pe` has abandoned the team, and has no
+    /// message still on the way to this PE.
     #[cold]
     pub(super) fn is_abandoned_by(&self, pe: usize, inquiry: &mut Inquiry) -> bool {
         let now = self.world.wait.now();
@@ -136,11 +139,12 @@ impl Run<'_> {
             _ => 0,
         };
         *inquiry = Inquiry { agreeing, ..Inquiry::default() };
-        // An answer to an earlier, unfinished question can land in the same cell, so two must agree.
+        // A late answer to an earlier question can land in the same cell, so two answers must
+        // agree.
         agreeing >= 2
     }
 
-    /// The word of `len` bytes that `pe` has where this PE has `offset`, once it has come.
+    /// Polls a get of the `len` bytes on `pe` that correspond to this PE's `offset`.
     fn read_from(
         &self,
         pe: usize,

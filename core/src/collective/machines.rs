@@ -31,7 +31,8 @@ pub(super) struct Machines {
 }
 
 impl Machines {
-    /// The machines of the team in `slot`, which [`Team::list_machines`] has found to have some.
+    /// Reads the machines of the team in `slot`. [`Team::list_machines`] must have returned true
+    /// for it.
     pub(super) fn of(world: &World<'_>, slot: usize) -> Self {
         let tables = world.control.machine_tables(slot);
         let [count, mine, place, fewest, most, in_order] =
@@ -105,7 +106,8 @@ impl<'t> Group<'t> {
         self.team.pe_of(self.rank(nth))
     }
 
-    /// The ranks of its members but this PE. Each PE starts elsewhere, which spreads the load.
+    /// The ranks of its members other than this PE. Each PE starts at a different one, to spread
+    /// the load.
     pub(super) fn others(self) -> impl Iterator<Item = usize> {
         let first = (self.team.rank() + 1) % self.size;
         let all = (first..self.size).chain(0..first).map(move |nth| self.rank(nth));
@@ -174,7 +176,7 @@ impl Team<'_> {
             set(starts, machine, end);
         }
         set(starts, count, size);
-        // Each machine is filled from its end, which leaves its start behind.
+        // Fills each machine's range from its end, which leaves `starts` pointing at its start.
         for rank in (0..size).rev() {
             let machine = get(numbers, key(rank));
             set(starts, machine, get(starts, machine) - 1);
@@ -187,8 +189,8 @@ impl Team<'_> {
         most > 1
     }
 
-    /// Whether a message to every member would cost more than passing data on from member to
-    /// member. An active set has no table, so three of its members stand for all.
+    /// Whether a message to every member would cost more than relaying data from member to member.
+    /// An active set has no table of machines, so this samples three of its members.
     #[inline]
     pub(super) fn is_wide(&self) -> bool {
         const FEW: usize = 8;

@@ -95,14 +95,14 @@ impl Run<'_> {
     /// Waits until all that was started has reached `level`.
     pub(super) async fn settle(&self, level: Completion) -> Result<()> {
         self.task.flush(Peers::All, level).await?;
-        // Operations that were lost with a member count as flushed.
+        // A flush also succeeds for operations that were lost with a member, so check the members.
         match self.world.gone_count() {
             0 => Ok(()),
             _ => self.team.pes().try_for_each(|pe| self.world.check_pe(pe)),
         }
     }
 
-    /// Completes what `moves` starts, and then lets every member know how it went.
+    /// Runs `moves`, completes what it started, and then shares the outcome with every member.
     pub(crate) async fn conclude(&self, moves: impl Future<Output = Result<()>>) -> Result<()> {
         let moved = moves.await;
         let settled = self.settle(Completion::Remote).await;
@@ -117,7 +117,8 @@ impl Run<'_> {
         let mut done = 0;
         while done < len {
             let (me, end) = (self.world.pe, offset + done as u64);
-            // Within a GPU each copy doubles what is done, since a call costs more than its bytes.
+            // In device memory each copy doubles the zeroed part, since a driver call costs more
+            // than its bytes.
             let doubled = done.min(len - done);
             if done > 0 && self.task.context.copy_by_transport((me, offset), (me, end), doubled)? {
                 done += doubled;

@@ -5,7 +5,7 @@ use crate::context::task::Task;
 use crate::{Element, Nonblocking, Result, Slice, Team};
 
 impl<'a> Nonblocking<'a> {
-    /// What `Context::block_on_team` is to a blocking collective.
+    /// Drives a collective's future. It is the counterpart of `Context::block_on_team`.
     pub(super) fn on_team<T: Send>(
         self,
         body: impl AsyncFnOnce(&Task<'a>) -> Result<T> + Send,

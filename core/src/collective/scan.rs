@@ -61,7 +61,7 @@ impl Task<'_> {
 }
 
 impl Run<'_> {
-    /// Scans all members' bytes at `from` into their `to`, but for rank 0's in an exclusive scan. A
+    /// Scans all members' bytes at `from` into their `to`, except rank 0's in an exclusive scan. A
     /// member's tile is read before it is written, so the two may be the same.
     async fn scan_share(
         &self,

@@ -101,7 +101,7 @@ fn total(counts: &[usize]) -> usize {
     counts.iter().fold(0, |sum, &count| sum.saturating_add(count))
 }
 
-/// Which of the reductions.
+/// Whether a call is a reduction or a scan.
 #[derive(Clone, Copy)]
 enum Combination {
     Reduce,

@@ -30,7 +30,8 @@ pub(super) enum Outgoing<'b, I> {
 }
 
 impl<'t> Staging<'t> {
-    /// Members compare `arguments` in every piece, so all do the same number of pieces.
+    /// Takes the team's slot. Members compare `arguments` in every piece, which ensures that all
+    /// run the same number of pieces.
     pub(super) fn begin(
         task: &'t Task<'t>,
         team: &'t Team<'t>,
@@ -68,8 +69,8 @@ impl<'t> Staging<'t> {
         self.task.context.world.control_address(offset)
     }
 
-    /// Cuts `len` bytes into pieces of whole elements that fit in the area. There is always one, so
-    /// that members meet even if they have no data.
+    /// Cuts `len` bytes into pieces of whole elements that fit in the area. There is always at
+    /// least one, so that members synchronise even if they have no data.
     pub(super) fn pieces(
         &self,
         len: usize,
@@ -94,8 +95,9 @@ impl<'t> Staging<'t> {
         Ok(Run::perform(self.task, self.team, Call::Collect, [], fold).await?.0 as usize)
     }
 
-    /// Sends blocks to all members, and joins theirs in `to`, where they have the `lengths`. No
-    /// member's block is longer than `longest`. The lengths must fit, unless `checked` is an error.
+    /// Sends blocks to all members, and joins the blocks received in `to`. Those have the given
+    /// `lengths`, which must fit in `to` unless `checked` is an error. No member's block is longer
+    /// than `longest`.
     pub(super) async fn exchange<'b>(
         &self,
         checked: Result<()>,
@@ -146,7 +148,8 @@ impl<'t> Staging<'t> {
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
         self.task.enclosing_call.set(0);
-        // A piece that was left half done has marked the slot as broken, and that stands.
+        // Frees the slot only if it is still running. If a piece failed partway, it stays marked as
+        // broken.
         let state = &self.task.context.world.slots[self.team.slot].state;
         let _ = state.compare_exchange(Slot::RUNNING, Slot::FREE, Release, Relaxed);
     }
