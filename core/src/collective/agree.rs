@@ -4,8 +4,8 @@ use core::ptr::NonNull;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use super::freight::Freight;
-use super::{Call, Fold, MAX_PAYLOAD, Run};
+use super::payload::Payload;
+use super::{Call, Fold, MAX_FOLDED, Run};
 use crate::error::require;
 use crate::memory::copy;
 use crate::{Bootstrap, Completion, Context, Error, Result, Team};
@@ -35,7 +35,7 @@ impl Run<'_> {
         number: u64,
     ) -> Result<T> {
         let (same, value) = self.fold(outcome, Fold::Same, number).await?;
-        if same != MAX_PAYLOAD {
+        if same != MAX_FOLDED {
             return Ok(value);
         }
         let (one, ()) = self.fold(Ok(()), Fold::Min, number).await?;
@@ -46,14 +46,14 @@ impl Run<'_> {
     /// Whether every member is ready and gives the same `number`. It blocks.
     #[inline]
     pub(crate) fn all_ready(&self, is_ready: bool, number: u64) -> Result<bool> {
-        let number = if is_ready { number } else { MAX_PAYLOAD };
-        Ok(self.exchange_now(Fold::Same, number, Freight::None)? != MAX_PAYLOAD)
+        let number = if is_ready { number } else { MAX_FOLDED };
+        Ok(self.exchange_now(Fold::Same, number, Payload::None)? != MAX_FOLDED)
     }
 
     /// A [`sync`](Self::sync) by a member that has no error. It blocks.
     #[inline]
     pub(crate) fn sync_now(&self) -> Result<()> {
-        self.exchange_now(Fold::Max, 0, Freight::None).map(drop)
+        self.exchange_now(Fold::Max, 0, Payload::None).map(drop)
     }
 
     /// Takes the lowest numbers that fit, on those members that `want` them, and returns the first.

@@ -5,7 +5,7 @@ use core::pin::pin;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
 use super::exchange::Exchange;
-use super::freight::Freight;
+use super::payload::Payload;
 use super::{Call, Fold, Run};
 use crate::context::task::Task;
 use crate::team::Slot;
@@ -78,7 +78,7 @@ impl Task<'_> {
         team.check_owner(self.context.world)?;
         let quieted = if quiet { self.quiet(Peers::All).await } else { Ok(()) };
         let (exchange, run) = match Run::begin(self, team, Call::Sync, []) {
-            Ok(run) => (run.open(quieted.as_ref().err(), Fold::Max, 0, Freight::None), run),
+            Ok(run) => (run.open(quieted.as_ref().err(), Fold::Max, 0, Payload::None), run),
             Err(refusal) => {
                 (Run::resume(team).ok_or(refusal)?, Run::new(self, team, Call::Sync, []))
             }
@@ -105,8 +105,8 @@ impl Context<'_> {
             Ok(run) => run,
             Err(error) => return self.resume_or(team, error),
         };
-        let mut exchange = run.open(own_error, Fold::Max, 0, Freight::None);
-        if run.hurry(&mut exchange) && exchange.is_all_good() {
+        let mut exchange = run.open(own_error, Fold::Max, 0, Payload::None);
+        if run.spin_through_rounds(&mut exchange) && exchange.is_all_good() {
             run.end();
             return Ok(());
         }
@@ -172,8 +172,8 @@ impl Context<'_> {
         self.barrier(&self.team_world())
     }
 
-    /// Goes on with a barrier of all PEs that timed out, if there is one.
-    #[doc(hidden)]
+    /// Completes a barrier of all PEs that timed out earlier, and does nothing if there is none. A PE
+    /// calls it before it finishes, since the others may still be in that barrier.
     pub fn resume_barrier_all(&self) -> Result<()> {
         let world = self.team_world();
         let is_suspended = self.world.slots[world.slot].state.load(Acquire) == Slot::SUSPENDED;

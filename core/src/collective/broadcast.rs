@@ -1,7 +1,7 @@
 //! Broadcast: down a binomial tree for small data; scatter and all-gather for large.
 
-use super::freight::Freight;
 use super::movement::share;
+use super::payload::Payload;
 use super::{Arrays, Call, Run};
 use crate::context::task::Task;
 use crate::{Completion, Context, Element, Result, Slice, Team};
@@ -45,7 +45,7 @@ impl Task<'_> {
                 }
                 if let Ok(arrays) = arrays
                     && let Some(buffer) =
-                        run.buffer_for(Freight::Spread { root, len: arrays.from.len }).await?
+                        run.buffer_for(Payload::Spread { root, len: arrays.from.len }).await?
                 {
                     return run.broadcast_small(arrays, root, buffer).await;
                 }
@@ -69,7 +69,7 @@ impl Run<'_> {
         } else {
             Ok(())
         };
-        self.carry(loaded, Freight::Spread { root, len: from.len }).await?;
+        self.carry(loaded, Payload::Spread { root, len: from.len }).await?;
         if self.team.rank() == root && self.team.is_active_set() {
             return Ok(());
         }

@@ -6,9 +6,9 @@
 //! each place that all machines have, and the members in that place see to it.
 
 use super::exchange::Round;
-use super::freight::Freight;
 use super::machines::{Group, Machines};
 use super::movement::share;
+use super::payload::Payload;
 use super::{Arrays, Fold, Reducer, Run, Span};
 use crate::{Completion, Result};
 
@@ -46,16 +46,16 @@ impl Run<'_> {
     }
 
     /// One exchange, after which every member has the first `len` bytes of its leader's scratch.
-    /// Once its neighbours have arrived, a leader runs `load`, and then passes `freight` across.
+    /// Once its neighbours have arrived, a leader runs `load`, and then passes `payload` across.
     async fn through_leaders(
         &self,
         machines: &Machines,
         (scratch, len): (u64, usize),
-        freight: Freight,
+        payload: Payload,
         load: impl Future<Output = Result<()>>,
     ) -> Result<()> {
         let (up, across) = self.stages(machines);
-        let mut exchange = self.open(None, Fold::Max, 0, Freight::None).into_scratch(scratch);
+        let mut exchange = self.open(None, Fold::Max, 0, Payload::None).into_scratch(scratch);
         self.advance(&mut exchange, up).await?;
         let mut loaded = Ok(());
         if machines.place == 0 && exchange.is_all_good() {
@@ -64,9 +64,9 @@ impl Run<'_> {
         if let Err(error) = &loaded {
             self.report_own(&mut exchange, error);
         }
-        exchange.freight = freight;
+        exchange.payload = payload;
         self.advance(&mut exchange, up + across).await?;
-        exchange.freight = Freight::Piece { from: scratch, len, place: 0 };
+        exchange.payload = Payload::Piece { from: scratch, len, place: 0 };
         self.finish(&mut exchange).await?;
         loaded.and(self.verdict(&exchange)).and(self.release_buffers().await)
     }
@@ -81,8 +81,8 @@ impl Run<'_> {
         load: F,
     ) -> Result<impl Fn(usize) -> u64 + use<F>> {
         let Machines { count, mine, .. } = *machines;
-        let freight = Freight::Gather { block };
-        self.through_leaders(machines, (scratch, count * block), freight, load).await?;
+        let payload = Payload::Gather { block };
+        self.through_leaders(machines, (scratch, count * block), payload, load).await?;
         Ok(move |machine: usize| scratch + ((mine + count - machine) % count * block) as u64)
     }
 
@@ -115,8 +115,8 @@ impl Run<'_> {
                 let len = if machines.mine == root_machine { from.len } else { 0 };
                 self.pull(root, from.offset, scratch, len).await
             };
-            let freight = Freight::Spread { root: root_machine, len: from.len };
-            self.through_leaders(machines, (scratch, from.len), freight, load).await?;
+            let payload = Payload::Spread { root: root_machine, len: from.len };
+            self.through_leaders(machines, (scratch, from.len), payload, load).await?;
             return self.copy_locally(scratch, to.offset, own_len).await;
         }
 

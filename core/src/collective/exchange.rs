@@ -15,18 +15,18 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::Run;
 use super::abandoned::Inquiry;
-use super::freight::Freight;
 use super::machines::Group;
-use super::messages::{Cargo, Messages};
+use super::messages::{InlineData, Messages};
+use super::payload::Payload;
 use crate::link::Work;
 use crate::wait::Doorbell;
 use crate::{Awaited, Completion, Error, Peers, Result, Transfer};
 
-const PAYLOAD_BITS: u32 = 40;
+const FOLDED_BITS: u32 = 40;
 /// The largest number that an exchange carries.
-pub(crate) const MAX_PAYLOAD: u64 = (1 << PAYLOAD_BITS) - 1;
-const SIGNATURE: u64 = ((1 << 21) - 1) << PAYLOAD_BITS;
-/// Set when the payload is bad news, not a number.
+pub(crate) const MAX_FOLDED: u64 = (1 << FOLDED_BITS) - 1;
+const SIGNATURE: u64 = ((1 << 21) - 1) << FOLDED_BITS;
+/// Set when the low bits hold an error, and not a number.
 const BAD_NEWS: u64 = 1 << 61;
 
 /// How members' numbers are combined.
@@ -35,7 +35,7 @@ pub(crate) enum Fold {
     Min,
     Max,
     And,
-    /// The number that all have, or else [`MAX_PAYLOAD`].
+    /// The number that all have, or else [`MAX_FOLDED`].
     Same,
     /// The sum over ranks up to and including this one.
     RunningSum,
@@ -57,7 +57,7 @@ fn encode(news: &Error) -> u64 {
 
 fn decode(word: u64) -> Error {
     let pe = word as u32 as usize;
-    match (word & MAX_PAYLOAD) >> 32 {
+    match (word & MAX_FOLDED) >> 32 {
         1 => Error::CallMismatch { pe },
         2 => Error::PeerFinished { pe },
         3 => Error::PeerFailed { pe },
@@ -93,10 +93,10 @@ impl Round {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Exchange {
     fold: Fold,
-    pub(super) freight: Freight,
-    /// Where the freight is, and whether it goes as cargo.
+    pub(super) payload: Payload,
+    /// Where the payload is, and whether it goes as inline data.
     buffer: u64,
-    is_cargo: bool,
+    is_inline: bool,
     signature: u64,
     number: u64,
     /// The first bad news, as the word that passes it on.
@@ -118,7 +118,7 @@ impl Exchange {
         self.number
     }
 
-    /// The same exchange, for freight that the caller sets round by round, and that goes to `scratch`.
+    /// The same exchange, for a payload that the caller sets round by round, and that goes to `scratch`.
     pub(super) fn into_scratch(self, scratch: u64) -> Self {
         Self { buffer: scratch, ..self }
     }
@@ -155,15 +155,15 @@ impl Exchange {
             }
             Ok(_) => {}
         }
-        let (mine, theirs) = (self.number, heard.unwrap_or(0) & MAX_PAYLOAD);
+        let (mine, theirs) = (self.number, heard.unwrap_or(0) & MAX_FOLDED);
         self.number = match self.fold {
             Fold::Min => mine.min(theirs),
             Fold::Max => mine.max(theirs),
             Fold::And => mine & theirs,
             Fold::Same if mine == theirs => mine,
-            Fold::Same => MAX_PAYLOAD,
+            Fold::Same => MAX_FOLDED,
             Fold::RunningSum if rank < self.distance() => mine,
-            Fold::RunningSum | Fold::Sum => (mine + theirs).min(MAX_PAYLOAD),
+            Fold::RunningSum | Fold::Sum => (mine + theirs).min(MAX_FOLDED),
         };
     }
 }
@@ -172,7 +172,7 @@ impl Run<'_> {
     /// An exchange that carries nothing but each member's `outcome`. It fails on all if on one.
     #[inline]
     pub(crate) async fn sync<T>(&self, outcome: Result<T>) -> Result<T> {
-        self.exchange(outcome.as_ref().err().copied(), Fold::Max, 0, Freight::None).await?;
+        self.exchange(outcome.as_ref().err().copied(), Fold::Max, 0, Payload::None).await?;
         outcome
     }
 
@@ -185,7 +185,7 @@ impl Run<'_> {
         number: u64,
     ) -> Result<(u64, T)> {
         let number =
-            self.exchange(outcome.as_ref().err().copied(), fold, number, Freight::None).await?;
+            self.exchange(outcome.as_ref().err().copied(), fold, number, Payload::None).await?;
         Ok((number, outcome?))
     }
 
@@ -195,10 +195,10 @@ impl Run<'_> {
         own_error: Option<Error>,
         fold: Fold,
         number: u64,
-        freight: Freight,
+        payload: Payload,
     ) -> Result<u64> {
-        let mut exchange = self.open(own_error.as_ref(), fold, number, freight);
-        if !(self.task.blocks && self.hurry(&mut exchange)) {
+        let mut exchange = self.open(own_error.as_ref(), fold, number, payload);
+        if !(self.task.blocks && self.spin_through_rounds(&mut exchange)) {
             self.finish(&mut exchange).await?;
         }
         match own_error {
@@ -239,14 +239,14 @@ impl Run<'_> {
         own_error: Option<&Error>,
         fold: Fold,
         number: u64,
-        freight: Freight,
+        payload: Payload,
     ) -> Exchange {
-        let (buffer, is_cargo) = match freight {
-            Freight::None => (0, false),
-            _ => (self.next_scratch(), self.is_cargo(freight)),
+        let (buffer, is_inline) = match payload {
+            Payload::None => (0, false),
+            _ => (self.next_scratch(), self.is_inline(payload)),
         };
         let is_flat = self.team.machines.is_none()
-            || !matches!(freight, Freight::None)
+            || !matches!(payload, Payload::None)
             || matches!(fold, Fold::RunningSum);
         if !self.team.is_active_set() {
             let parity = &self.world.slots[self.team.slot].parity;
@@ -254,12 +254,12 @@ impl Run<'_> {
         }
         self.in_step.set(false);
         let news = own_error.map(|error| encode(&self.news_of(error)));
-        let (number, signature) = (number.min(MAX_PAYLOAD), self.signature >> 3 & SIGNATURE);
+        let (number, signature) = (number.min(MAX_FOLDED), self.signature >> 3 & SIGNATURE);
         Exchange {
             fold,
-            freight,
+            payload,
             buffer,
-            is_cargo,
+            is_inline,
             signature,
             number,
             news,
@@ -299,9 +299,9 @@ impl Run<'_> {
         (distance < team.size()).then(|| Round::among(Group::whole(team), team.rank(), distance))
     }
 
-    /// Does the rounds for which stores and a short spin are enough. Says whether that was all.
+    /// Does as many rounds as need only stores and a short spin. Returns whether the exchange is done.
     #[inline(always)]
-    pub(super) fn hurry(&self, exchange: &mut Exchange) -> bool {
+    pub(super) fn spin_through_rounds(&self, exchange: &mut Exchange) -> bool {
         let context = &self.task.context;
         if !exchange.is_flat {
             return false;
@@ -316,10 +316,10 @@ impl Run<'_> {
             }
             outbox.advance();
             // The first poll comes before the ring, whose fence would hold it up.
-            let cargo = self.cargo_due(exchange);
-            let word = self.take_message(from, false, cargo);
+            let inline_data = self.inline_data_due(exchange);
+            let word = self.take_message(from, false, inline_data);
             self.world.ring(Doorbell::of_message(self.world.pe, to));
-            let poll = || self.take_message(from, false, cargo);
+            let poll = || self.take_message(from, false, inline_data);
             let Some(word) = word.or_else(|| self.world.spin_before_sleep(poll)) else {
                 exchange.has_sent = true;
                 return false;
@@ -388,31 +388,31 @@ impl Run<'_> {
     #[inline(always)]
     fn message(&self, exchange: &Exchange, round: Round, to: usize, outbox: Messages<'_>) -> Work {
         let signal = outbox.signal(exchange.news.unwrap_or(exchange.signature | exchange.number));
-        let load = exchange.freight.load(round.position, round.size, round.distance);
+        let load = exchange.payload.load(round.position, round.size, round.distance);
         let Some((len, place)) = load.filter(|_| exchange.news.is_none()) else {
             return Work::signal(to, signal);
         };
-        let offset = match exchange.is_cargo {
-            true => outbox.cargo(),
+        let offset = match exchange.is_inline {
+            true => outbox.inline_data(),
             false => self.offset_on(to, exchange.buffer) + place as u64,
         };
-        let from = match exchange.freight {
-            Freight::Piece { from, .. } => from,
+        let from = match exchange.payload {
+            Payload::Piece { from, .. } => from,
             _ => exchange.buffer,
         };
         let transfer = Transfer::Put { source: self.world.control_address(from), len };
         Work { pe: to, offset, transfer, signal: Some(signal) }
     }
 
-    /// The cargo that the present round brings this member, if the call goes well.
+    /// The inline data that the present round brings this member, if the call goes well.
     #[inline(always)]
-    fn cargo_due(&self, exchange: &Exchange) -> Cargo {
-        if !exchange.is_cargo {
+    fn inline_data_due(&self, exchange: &Exchange) -> InlineData {
+        if !exchange.is_inline {
             return None;
         }
         let (rank, size, distance) = (self.team.rank(), self.team.size(), exchange.distance());
         let sender = if rank >= distance { rank - distance } else { rank + size - distance };
-        let (len, place) = exchange.freight.load(sender, size, distance)?;
+        let (len, place) = exchange.payload.load(sender, size, distance)?;
         Some((self.world.control_address(exchange.buffer + place as u64), len))
     }
 
@@ -421,8 +421,8 @@ impl Run<'_> {
     fn receive(&self, pe: usize, exchange: &Exchange) -> impl Future<Output = Result<Result<u64>>> {
         let (mut inquiry, mut polls) = (Inquiry::default(), 0_u32);
         self.task.until(move || {
-            let cargo = self.cargo_due(exchange);
-            if let Some(word) = self.take_message(pe, false, cargo) {
+            let inline_data = self.inline_data_due(exchange);
+            if let Some(word) = self.take_message(pe, false, inline_data) {
                 return Ok(Some(Ok(word)));
             }
             polls = polls.wrapping_add(1);
@@ -436,7 +436,7 @@ impl Run<'_> {
                 None => is_abandoned.then_some(Error::TeamAbandoned { pe }),
             };
             // Read again: a PE's last word arrives before the news that it has gone.
-            match self.take_message(pe, true, cargo) {
+            match self.take_message(pe, true, inline_data) {
                 None if failure.is_ok() && news.is_none() => {
                     if self.world.shares_doorbells_with(pe) {
                         self.task.sleeper.expect(Doorbell::of_message(pe, self.world.pe));

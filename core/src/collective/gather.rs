@@ -1,6 +1,6 @@
 //! Collectives in which every member sends to every other: collect, fcollect and all-to-all.
 
-use super::freight::Freight;
+use super::payload::Payload;
 use super::{Arrays, Call, Fold, Run, Span};
 use crate::context::task::Task;
 use crate::error::{require, span};
@@ -120,7 +120,7 @@ impl Task<'_> {
         let (place, len) =
             arrays.map_or((0, 0), |arrays| (arrays.to.offset, arrays.from.len as u64));
         Run::perform(self, team, Call::Collect, [place], async |run| {
-            let rides = run.cargo_buffer(HEADER + AFTER_HEADER).is_some();
+            let rides = run.inline_buffer(HEADER + AFTER_HEADER).is_some();
             let block = if rides { HEADER + AFTER_HEADER } else { HEADER };
             if let Ok(arrays) = arrays
                 && let Some(buffer) = run.gathering_buffer(block).await?
@@ -158,7 +158,7 @@ impl Task<'_> {
         Run::perform(self, team, Call::AllToAll, Arrays::signature(&arrays, shape), async |run| {
             let (rank, is_dense) = (team.rank(), strides == [1, 1]);
             if let Ok(Arrays { to, from, unit }) = arrays
-                && let Some(buffer) = run.cargo_buffer(from.len).filter(|_| is_dense)
+                && let Some(buffer) = run.inline_buffer(from.len).filter(|_| is_dense)
             {
                 let (array_of, len) = (run.gather(from, buffer).await?, count * unit);
                 for other in 0..team.size() {
@@ -219,13 +219,13 @@ impl Run<'_> {
         &self,
         block: usize,
     ) -> impl Future<Output = Result<Option<u64>>> {
-        self.buffer_for(Freight::Gather { block })
+        self.buffer_for(Payload::Gather { block })
     }
 
     /// The same only if that costs no more than the bare exchange, as the blocks fit its messages.
     #[inline(always)]
-    pub(super) fn cargo_buffer(&self, block: usize) -> Option<u64> {
-        let fits = self.team.machines.is_none() && self.is_cargo(Freight::Gather { block });
+    pub(super) fn inline_buffer(&self, block: usize) -> Option<u64> {
+        let fits = self.team.machines.is_none() && self.is_inline(Payload::Gather { block });
         fits.then(|| self.next_scratch())
     }
 
@@ -237,7 +237,7 @@ impl Run<'_> {
         buffer: u64,
     ) -> Result<impl Fn(usize) -> u64 + use<>> {
         let loaded = self.copy_locally(from.offset, buffer, from.len).await;
-        self.carry(loaded, Freight::Gather { block: from.len }).await?;
+        self.carry(loaded, Payload::Gather { block: from.len }).await?;
         Ok(self.blocks_in(buffer, from.len))
     }
 
@@ -266,7 +266,7 @@ impl Run<'_> {
         }
         let riding = if fits(from.len as u64) { from.len } else { 0 };
         let loaded = self.copy_locally(from.offset, buffer + HEADER as u64, riding).await;
-        self.carry(loaded, Freight::Gather { block }).await?;
+        self.carry(loaded, Payload::Gather { block }).await?;
 
         let (block_of, ranks) = (self.blocks_in(buffer, block), 0..self.team.size());
         // SAFETY: as above.

@@ -11,7 +11,7 @@ use core::num::NonZeroU64;
 use core::ptr::NonNull;
 
 use super::Run;
-use super::messages::{Cargo, Messages};
+use super::messages::{InlineData, Messages};
 use crate::error::require;
 use crate::link::Work;
 use crate::memory::{load, store};
@@ -94,17 +94,17 @@ impl Run<'_> {
         key: NonZeroU64,
         pe: usize,
         thorough: bool,
-        cargo: Cargo,
+        inline_data: InlineData,
     ) -> Option<u64> {
         let world = self.world;
         let lanes = (0..world.control.lanes()).map(|index| world.control.lane(pe, index));
         lanes.take_while(|lane| thorough || key_at(world, lane.key) != 0).find_map(|lane| {
             let inbox = Messages::new(world, lane.words, lane.taken);
-            let (taken, message) = (inbox.count(), inbox.peek(world, cargo)?);
+            let (taken, message) = (inbox.count(), inbox.peek(world, inline_data)?);
             // The key is read after the message, and cannot change before that is taken. So it is
             // the message's own, unless another thread has taken the message meanwhile.
             let is_ours = key_at(world, lane.key) == key.get() && inbox.count() == taken;
-            is_ours.then(|| inbox.take(world, cargo)).map(|()| message)
+            is_ours.then(|| inbox.take(world, inline_data)).map(|()| message)
         })
     }
 

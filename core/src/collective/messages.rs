@@ -5,7 +5,7 @@
 //! count picks the word, and is repeated in the word's top bits to show that it is new. Since the
 //! counts are by pair and not by team, active sets need no set-up.
 //!
-//! In a small job a little data, the *cargo*, can follow the word. It then costs no cache miss of
+//! In a small job a little data, the *inline data*, can follow the word. It then costs no cache miss of
 //! its own, and needs no buffer on which the members would first have to agree.
 
 use core::ptr::NonNull;
@@ -21,8 +21,8 @@ use crate::{Signal, SignalOp, Team, World};
 /// A message has the bits below this one, and its count has the top two.
 const COUNT_SHIFT: u32 = 62;
 
-/// Where a receiver wants a message's cargo, and how long that is.
-pub(super) type Cargo = Option<(NonNull<u8>, usize)>;
+/// Where a receiver wants a message's inline data, and how long that is.
+pub(super) type InlineData = Option<(NonNull<u8>, usize)>;
 
 /// One side of the messages that go from one PE to another.
 #[derive(Clone, Copy)]
@@ -69,28 +69,28 @@ impl<'w> Messages<'w> {
         Signal { offset, op: SignalOp::Set, value: count | message }
     }
 
-    /// The offset of the next message's cargo.
+    /// The offset of the next message's inline data.
     #[inline(always)]
-    pub(super) fn cargo(self) -> u64 {
+    pub(super) fn inline_data(self) -> u64 {
         self.next().0 + 8
     }
 
-    /// For the receiver: counts the next message as taken, once its `cargo` has been copied out.
+    /// For the receiver: counts the next message as taken, once its `inline_data` has been copied out.
     #[inline(always)]
-    pub(super) fn take(self, world: &World<'_>, cargo: Cargo) {
-        if let Some((buffer, len)) = cargo {
-            // SAFETY: a run asks for no more cargo than a message has, into its own work area.
-            unsafe { copy(world.control_address(self.cargo()), buffer, len) };
+    pub(super) fn take(self, world: &World<'_>, inline_data: InlineData) {
+        if let Some((buffer, len)) = inline_data {
+            // SAFETY: a run asks for no more inline data than a message has, into its own work area.
+            unsafe { copy(world.control_address(self.inline_data()), buffer, len) };
         }
         self.advance();
     }
 
     /// For the receiver: the next message, if it has arrived.
     #[inline(always)]
-    pub(super) fn peek(self, world: &World<'_>, cargo: Cargo) -> Option<u64> {
+    pub(super) fn peek(self, world: &World<'_>, inline_data: InlineData) -> Option<u64> {
         let (offset, count) = self.next();
-        if let Some((_, len)) = cargo {
-            // This fetches the cargo's last cache line together with the word's, not after it.
+        if let Some((_, len)) = inline_data {
+            // This fetches the inline data's last cache line together with the word's, not after it.
             // SAFETY: a byte of the control segment.
             unsafe { load(world.control_address(offset + 7 + len as u64), 1) };
         }
@@ -144,12 +144,17 @@ impl Run<'_> {
     /// Takes the next message of the member `pe`, if it has arrived. A wait must now and then be
     /// [`thorough`](Self::take_keyed).
     #[inline(always)]
-    pub(super) fn take_message(&self, pe: usize, thorough: bool, cargo: Cargo) -> Option<u64> {
+    pub(super) fn take_message(
+        &self,
+        pe: usize,
+        thorough: bool,
+        inline_data: InlineData,
+    ) -> Option<u64> {
         if let Some(key) = self.team.key {
-            return self.take_keyed(key, pe, thorough, cargo);
+            return self.take_keyed(key, pe, thorough, inline_data);
         }
         let inbox = Messages::new(self.world, self.area.words_from(pe), self.area.taken_from(pe));
-        inbox.peek(self.world, cargo).inspect(|_| inbox.take(self.world, cargo))
+        inbox.peek(self.world, inline_data).inspect(|_| inbox.take(self.world, inline_data))
     }
 }
 

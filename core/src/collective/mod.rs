@@ -15,13 +15,13 @@ mod broadcast;
 mod by_machine;
 mod combiner;
 mod exchange;
-mod freight;
 mod gather;
 mod keyed;
 mod machines;
 mod messages;
 mod movement;
 mod nonblocking;
+mod payload;
 mod reduce;
 mod relay;
 mod scan;
@@ -42,7 +42,7 @@ pub(crate) use agree::Claim;
 pub use agree::TeamBootstrap;
 pub(crate) use barrier::Suspended;
 pub use combiner::Combiner;
-pub(crate) use exchange::{Fold, MAX_PAYLOAD};
+pub(crate) use exchange::{Fold, MAX_FOLDED};
 pub(crate) use keyed::Keys;
 pub(crate) use reduce::Operator;
 pub use reduce::{Reducer, UnmappedReduction};
@@ -279,9 +279,8 @@ fn refusal(slot: &Slot, state: u8) -> Error {
 }
 
 impl<'a> Context<'a> {
-    /// Blocks on a collective.
+    /// Runs one of [`Task`]'s collectives to its end or to the deadline. A timeout loses the team.
     #[inline]
-    #[doc(hidden)]
     pub fn block_on_team<T>(&self, body: impl AsyncFnOnce(&Task<'a>) -> Result<T>) -> Result<T> {
         self.block(body).map_err(|error| self.blame_team(error))
     }

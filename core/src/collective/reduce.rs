@@ -29,21 +29,26 @@ pub struct Reducer {
     built_in: Option<(NumberKind, Reduction)>,
 }
 
-/// One member's share of a reduction, for a transport to do. Not a promised interface.
-#[doc(hidden)]
+/// One member's share of a reduction, for a transport to do.
 #[derive(Clone, Copy, Debug)]
 pub struct UnmappedReduction<'t> {
+    /// The members whose data is combined.
     pub team: &'t Team<'t>,
     /// The `len` bytes at `from` on every member are combined in rank order.
     pub from: u64,
+    /// The size of the share in bytes.
     pub len: usize,
-    /// The result goes there on every member, or only on this one.
+    /// The symmetric offset of the result.
     pub to: u64,
+    /// Whether the result goes to every member, or only to this one.
     pub is_for_everyone: bool,
-    /// The elements' kind and size.
+    /// What the elements' bits mean.
     pub kind: NumberKind,
+    /// The size of an element in bytes.
     pub unit: usize,
+    /// How elements are combined.
     pub reduction: Reduction,
+    /// How long it may take.
     pub limit: Option<core::time::Duration>,
 }
 
@@ -157,7 +162,7 @@ impl Task<'_> {
         });
         Run::perform(self, team, Call::ReduceScatter, signature, async |run| {
             if let Ok((Arrays { to, from, .. }, block, reducer)) = call
-                && let Some(buffer) = run.cargo_buffer(from.len)
+                && let Some(buffer) = run.inline_buffer(from.len)
             {
                 let (array_of, skipped) =
                     (run.gather(from, buffer).await?, block.offset - from.offset);

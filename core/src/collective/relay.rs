@@ -1,6 +1,6 @@
 //! Small data that members pass on for each other, so that each sends O(log n) messages.
 
-use super::freight::Freight;
+use super::payload::Payload;
 use super::{Arrays, Fold, Run};
 use crate::Result;
 
@@ -70,7 +70,7 @@ impl Run<'_> {
             for (distance, at) in blocks() {
                 loaded = loaded.and(load((me + distance) % size, at).await);
             }
-            let exchange = self.open(loaded.err().as_ref(), Fold::Max, 0, Freight::None);
+            let exchange = self.open(loaded.err().as_ref(), Fold::Max, 0, Payload::None);
             let mut exchange = exchange.flat().into_scratch(scratch);
             for round in 0..rounds {
                 let place = round as usize * moving;
@@ -80,7 +80,7 @@ impl Run<'_> {
                 };
                 movers().for_each(|(at, index)| self.copy_control(at, nth(packed, index), block));
                 let (from, len) = (nth(packed, place), movers().count() * block);
-                exchange.freight = Freight::Piece { from, len, place: place * block };
+                exchange.payload = Payload::Piece { from, len, place: place * block };
                 self.advance(&mut exchange, round + 1).await?;
                 movers().for_each(|(at, index)| self.copy_control(nth(scratch, index), at, block));
             }
@@ -137,14 +137,14 @@ impl Run<'_> {
         let (me, size) = (self.team.rank(), self.team.size());
         let at = |position: usize| scratch + position as u64;
         let loaded = self.copy_locally(from.offset, at(total + end - from.len), from.len).await;
-        let exchange = self.open(loaded.err().as_ref(), Fold::Sum, from.len as u64, Freight::None);
+        let exchange = self.open(loaded.err().as_ref(), Fold::Sum, from.len as u64, Payload::None);
         let mut exchange = exchange.flat().into_scratch(scratch);
         for round in 0..size.next_power_of_two().ilog2() {
             let start = total + end - (exchange.number() as usize).min(total);
             let shift = if me + (1 << round) >= size { total } else { 0 };
             let start = start.max(shift);
             let (len, place) = (total + end - start, start - shift);
-            exchange.freight = Freight::Piece { from: at(start), len, place };
+            exchange.payload = Payload::Piece { from: at(start), len, place };
             self.advance(&mut exchange, round + 1).await?;
         }
         loaded.and(self.verdict(&exchange)).and(self.release_buffers().await)?;

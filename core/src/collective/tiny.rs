@@ -8,7 +8,7 @@ use core::pin::pin;
 use core::ptr::NonNull;
 
 use super::exchange::Exchange;
-use super::freight::Freight;
+use super::payload::Payload;
 use super::{Arrays, Call, Fold, Reducer, Run};
 use crate::context::task::Task;
 use crate::memory::copy;
@@ -39,21 +39,21 @@ impl Context<'_> {
         &self,
         team: &Team<'_>,
         (call, arrays, extra): (Call, Arrays, u64),
-        freight: Freight,
+        payload: Payload,
         deliver: impl FnOnce(&Run<'_>, u64, NonNull<u8>),
     ) -> Option<Result<()>> {
         let Arrays { to, from, .. } = arrays;
         let is_usual = self.is_idle() && !self.world.is_networked() && team.machines.is_none();
-        (is_usual && freight.is_cargo(self.world, team.size())).then_some(())?;
+        (is_usual && payload.is_inline(self.world, team.size())).then_some(())?;
         let source = self.mapped(self.pe(), from.offset, from.len)?;
         let destination = self.mapped(self.pe(), to.offset, to.len)?;
         Some(self.collective_now(team, call, Arrays::signature(&Ok(arrays), extra), |run| {
             let buffer = run.next_scratch();
-            if !matches!(freight, Freight::Spread { root, .. } if root != team.rank()) {
-                // SAFETY: the source is mapped, and cargo fits in the scratch.
+            if !matches!(payload, Payload::Spread { root, .. } if root != team.rank()) {
+                // SAFETY: the source is mapped, and inline data fits in the scratch.
                 unsafe { copy(source, self.world.control_address(buffer), from.len) };
             }
-            run.exchange_now(Fold::Max, 0, freight).map(|_| deliver(run, buffer, destination))
+            run.exchange_now(Fold::Max, 0, payload).map(|_| deliver(run, buffer, destination))
         }))
     }
 
@@ -62,8 +62,8 @@ impl Context<'_> {
         let len = arrays.from.len;
         let tiny = || {
             let arrays = arrays.needing(len, true).ok().filter(|_| root < team.size())?;
-            let freight = Freight::Spread { root, len };
-            self.tiny(team, (Call::Broadcast, arrays, root as u64), freight, |_, buffer, to| {
+            let payload = Payload::Spread { root, len };
+            self.tiny(team, (Call::Broadcast, arrays, root as u64), payload, |_, buffer, to| {
                 if team.rank() != root || !team.is_active_set() {
                     // SAFETY: both have `len` bytes.
                     unsafe { copy(self.world.control_address(buffer), to, len) };
@@ -83,7 +83,7 @@ impl Context<'_> {
             self.tiny(
                 team,
                 (Call::FixedCollect, arrays, 0),
-                Freight::Gather { block },
+                Payload::Gather { block },
                 |run, buffer, to| {
                     // SAFETY: the destination has a block for each member.
                     unsafe { run.join(run.blocks_in(buffer, block), to, block) }
@@ -107,7 +107,7 @@ impl Context<'_> {
             (strides == [1, 1] && len.checked_mul(team.size()) == Some(block)).then_some(())?;
             let call =
                 (Call::AllToAll, arrays.needing(block, false).ok()?, Arrays::shape(1, count));
-            self.tiny(team, call, Freight::Gather { block }, |run, buffer, to| {
+            self.tiny(team, call, Payload::Gather { block }, |run, buffer, to| {
                 let (array_of, skipped) =
                     (run.blocks_in(buffer, block), (team.rank() * len) as u64);
                 // SAFETY: the destination has `len` bytes for each member.
@@ -126,7 +126,7 @@ impl Context<'_> {
             let arrays =
                 arrays.needing(block, true).ok().filter(|_| block.is_multiple_of(reducer.unit))?;
             let call = (Call::Reduce, arrays, reducer.signature());
-            self.tiny(team, call, Freight::Gather { block }, |run, buffer, to| {
+            self.tiny(team, call, Payload::Gather { block }, |run, buffer, to| {
                 let total = run.total(run.blocks_in(buffer, block), team.size(), reducer, block);
                 // SAFETY: both have a block's bytes.
                 unsafe { copy(self.world.control_address(total), to, block) };
@@ -145,11 +145,15 @@ impl Context<'_> {
 }
 
 impl Run<'_> {
-    /// An exchange by a member that has no error. If it has freight, all members are mapped.
+    /// An exchange by a member that has no error. If it has a payload, all members are mapped.
     #[inline(always)]
-    pub(super) fn exchange_now(&self, fold: Fold, number: u64, freight: Freight) -> Result<u64> {
-        let mut exchange = self.open(None, fold, number, freight);
-        if self.hurry(&mut exchange) { self.verdict(&exchange) } else { self.wait_for(exchange) }
+    pub(super) fn exchange_now(&self, fold: Fold, number: u64, payload: Payload) -> Result<u64> {
+        let mut exchange = self.open(None, fold, number, payload);
+        if self.spin_through_rounds(&mut exchange) {
+            self.verdict(&exchange)
+        } else {
+            self.wait_for(exchange)
+        }
     }
 
     #[cold]

@@ -8,7 +8,7 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::Context;
-use crate::collective::{Call, Fold, MAX_PAYLOAD, Run};
+use crate::collective::{Call, Fold, MAX_FOLDED, Run};
 use crate::heap::GRAIN;
 use crate::link::check_aligned;
 use crate::{Element, Error, HeapUsage, Result, Slice, Symmetric, SymmetricHeap};
@@ -108,7 +108,7 @@ impl<'a> Context<'a> {
             let reserve =
                 |start| if seam == u64::MAX { heap.reserve(start, len).map(drop) } else { Ok(()) };
             let verdict = run.fold(block.and_then(reserve), Fold::Min, seam).await;
-            if let Ok((MAX_PAYLOAD, ())) = verdict {
+            if let Ok((MAX_FOLDED, ())) = verdict {
                 return block;
             }
             block.into_iter().for_each(|start| self.give_back(heap, start));
@@ -187,7 +187,7 @@ impl<'a> Context<'a> {
             run.block(async {
                 run.agree(ready, SIZES, new_len).await?;
                 let (seam, ()) = run.fold(Ok(()), Fold::Min, heap.seam(old, new_len)).await?;
-                let should_move = seam != MAX_PAYLOAD
+                let should_move = seam != MAX_FOLDED
                     && new_len > old_len
                     && new_len.saturating_add(array.align as u64)
                         <= self.usage_of(heap).largest_free;

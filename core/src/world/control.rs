@@ -1,4 +1,7 @@
 //! The layout of the control segment: the symmetric memory that the library uses itself.
+//!
+//! Everything here is an offset or a size. Memory that is marked "Local" is used only by its own PE.
+//! A *lane* carries the messages of one keyed active set between one pair of PEs.
 
 use crate::collective::Span;
 use crate::context::CLAIM_CELLS;
@@ -19,9 +22,9 @@ const LANE_OWN: u64 = 16;
 /// How many bytes of data a message can carry behind its word: they fill three cache lines. Every
 /// team and lane has room for two messages from each PE, so those of a large job carry none. Nor do
 /// those of an embedder who has saved on scratch.
-const CARGO: usize = 184;
-const MOST_PES_WITH_CARGO: u64 = 64;
-const LEAST_SCRATCH_WITH_CARGO: usize = 4096;
+const INLINE_BYTES: usize = 184;
+const MOST_PES_FOR_INLINE_DATA: u64 = 64;
+const LEAST_SCRATCH_FOR_INLINE_DATA: usize = 4096;
 
 /// Offsets within the control segment, which begins at offset 0.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,8 +32,8 @@ pub(crate) struct Control {
     pes: u64,
     pub(crate) teams: usize,
     pub(crate) scratch: usize,
-    /// [`CARGO`] or 0.
-    pub(crate) cargo: usize,
+    /// [`INLINE_BYTES`] or 0.
+    pub(crate) inline_bytes: usize,
     /// Where the first team's area begins, and the length of each.
     first_team: u64,
     team_len: u64,
@@ -126,9 +129,10 @@ impl Control {
     pub(crate) fn new(pes: usize, teams: usize, scratch: usize) -> Self {
         let first_team = (Self::first_neighbours(pes) + 4 * pes as u64).next_multiple_of(LINE);
         let pes = pes as u64;
-        let has_cargo = pes <= MOST_PES_WITH_CARGO && scratch >= LEAST_SCRATCH_WITH_CARGO;
-        let cargo = if has_cargo { CARGO } else { 0 };
-        let mut control = Self { pes, teams, scratch, cargo, first_team, ..Self::default() };
+        let has_inline_data =
+            pes <= MOST_PES_FOR_INLINE_DATA && scratch >= LEAST_SCRATCH_FOR_INLINE_DATA;
+        let inline_bytes = if has_inline_data { INLINE_BYTES } else { 0 };
+        let mut control = Self { pes, teams, scratch, inline_bytes, first_team, ..Self::default() };
         control.team_len =
             control.team(0).work + (control.work() + control.team_staging()) as u64 - first_team;
         control.first_lane = control.keyed_set(control.lanes()).work;
@@ -167,16 +171,16 @@ impl Control {
         Self::claim_cell(CLAIM_CELLS + 1).next_multiple_of(LINE) + MAILBOX_BYTES * pe as u64
     }
 
-    /// The room for one message: its word, and its cargo.
+    /// The room for one message: its word, and its inline data.
     #[inline(always)]
     pub(crate) fn message_len(&self) -> u64 {
-        8 + self.cargo as u64
+        8 + self.inline_bytes as u64
     }
 
     /// The part of a [`Lane`] that the peer writes.
     #[inline(always)]
     fn lane_in(&self) -> u64 {
-        2 * self.message_len() + if self.cargo == 0 { 16 } else { 64 }
+        2 * self.message_len() + if self.inline_bytes == 0 { 16 } else { 64 }
     }
 
     #[inline(always)]

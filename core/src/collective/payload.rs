@@ -2,13 +2,13 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::{Fold, MAX_PAYLOAD, Run};
+use super::{Fold, MAX_FOLDED, Run};
 use crate::{Completion, Peers, Result, World};
 
-/// The data that rides on an exchange, from buffer to buffer: as the messages' cargo if it fits, and
+/// The data that rides on an exchange, from buffer to buffer: as the messages' inline data if it fits, and
 /// otherwise by puts to the team's scratch.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Freight {
+pub(super) enum Payload {
     None,
     /// Each starts with its block first. It ends with block `i` from the rank `i` below it.
     Gather {
@@ -28,7 +28,7 @@ pub(super) enum Freight {
     },
 }
 
-impl Freight {
+impl Payload {
     /// How many bytes a member ends with, and the most that one message takes.
     #[inline(always)]
     fn lens(self, size: usize) -> (usize, usize) {
@@ -41,9 +41,9 @@ impl Freight {
 
     /// Whether it fits in the messages of a team of `size`.
     #[inline(always)]
-    pub(super) fn is_cargo(self, world: &World<'_>, size: usize) -> bool {
-        let (cargo, (whole, most)) = (world.control.cargo, self.lens(size));
-        cargo > 0 && most <= cargo && whole <= 3 * cargo
+    pub(super) fn is_inline(self, world: &World<'_>, size: usize) -> bool {
+        let (inline_bytes, (whole, most)) = (world.control.inline_bytes, self.lens(size));
+        inline_bytes > 0 && most <= inline_bytes && whole <= 3 * inline_bytes
     }
 
     /// How many bytes go from the start of the sender's buffer, and where in the receiver's.
@@ -64,10 +64,10 @@ impl Freight {
 }
 
 impl Run<'_> {
-    /// Whether `freight` fits in the messages themselves.
+    /// Whether `payload` fits in the messages themselves.
     #[inline(always)]
-    pub(super) fn is_cargo(&self, freight: Freight) -> bool {
-        freight.is_cargo(self.world, self.team.size())
+    pub(super) fn is_inline(&self, payload: Payload) -> bool {
+        payload.is_inline(self.world, self.team.size())
     }
 
     /// The scratch of the next exchange. A team takes turns with two. A member that is outside an
@@ -82,14 +82,14 @@ impl Run<'_> {
         }
     }
 
-    /// The buffer of the next exchange, if `freight` can ride on it.
+    /// The buffer of the next exchange, if `payload` can ride on it.
     #[inline(always)]
-    pub(super) async fn buffer_for(&self, freight: Freight) -> Result<Option<u64>> {
-        let (len, is_cargo) = (freight.lens(self.team.size()).0, self.is_cargo(freight));
+    pub(super) async fn buffer_for(&self, payload: Payload) -> Result<Option<u64>> {
+        let (len, is_inline) = (payload.lens(self.team.size()).0, self.is_inline(payload));
         if len > self.world.control.scratch {
             return Ok(None);
         }
-        if self.team.machines.is_some() || (self.team.is_active_set() && !is_cargo) {
+        if self.team.machines.is_some() || (self.team.is_active_set() && !is_inline) {
             return self.flat_scratch_for(len).await;
         }
         Ok(Some(self.next_scratch()))
@@ -109,7 +109,7 @@ impl Run<'_> {
             let own = self.team.key.map_or(0, |_| self.team.slot as u64);
             let (common, ()) = self.fold(Ok(()), Fold::Same, own).await?;
             self.has_met.set(true);
-            if common == MAX_PAYLOAD {
+            if common == MAX_FOLDED {
                 return Ok(None);
             }
         }
@@ -132,10 +132,10 @@ impl Run<'_> {
         self.sync(outcome).await
     }
 
-    /// An exchange with `freight`, whose [buffer](Self::buffer_for) this member has `loaded`.
+    /// An exchange with `payload`, whose [buffer](Self::buffer_for) this member has `loaded`.
     #[inline(always)]
-    pub(super) async fn carry(&self, loaded: Result<()>, freight: Freight) -> Result<()> {
-        let outcome = self.exchange(loaded.err(), Fold::Max, 0, freight).await;
+    pub(super) async fn carry(&self, loaded: Result<()>, payload: Payload) -> Result<()> {
+        let outcome = self.exchange(loaded.err(), Fold::Max, 0, payload).await;
         // A team takes turns with two scratch buffers, so there the exchanges see to it. But a set
         // has one buffer, and a team that was split off may give its slot to another.
         if self.team.is_active_set() || self.team.is_split() {
