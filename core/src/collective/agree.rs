@@ -56,7 +56,8 @@ impl Run<'_> {
         self.exchange_now(Fold::Max, 0, Payload::None).map(drop)
     }
 
-    /// Takes the lowest numbers that fit, on those members that `want` them, and returns the first.
+    /// Agrees on the lowest range that is free on the members that `want` it, marks it used there,
+    /// and returns its first number.
     pub(crate) async fn claim(&self, claim: &Claim<'_>, want: bool) -> Result<usize> {
         loop {
             let mine = if want { !claim.used.load(Acquire) } else { u64::MAX };
@@ -130,7 +131,8 @@ impl Bootstrap for TeamBootstrap<'_> {
         );
         self.context.collective(self.team, Call::AllGather, [mine.len() as u64], async |run| {
             run.sync(self.team.check_not_keyed().and(sized)).await?;
-            // Each member shows a piece in one half of its work area, and reads others' into the other.
+            // Each member puts a piece in one half of its work area, and reads the others' pieces
+            // into the other half.
             let half = run.world.control.work() / 2;
             let (shown, read) = (run.area.work, run.area.work + half as u64);
             for (nth, piece) in mine.chunks(half).enumerate() {

@@ -14,7 +14,7 @@ use crate::{Awaited, Context, Error, Peers, Result, Team};
 /// A barrier that timed out, or whose future was dropped.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Suspended {
-    /// Tells its team from the active sets that share the slot.
+    /// Distinguishes its team from the active sets that share the slot.
     team: [usize; 4],
     exchange: Exchange,
 }
@@ -24,7 +24,7 @@ fn describe(team: &Team<'_>) -> [usize; 4] {
 }
 
 impl Run<'_> {
-    /// Takes over the barrier of this very team that timed out, if there is one.
+    /// Takes over this team's suspended barrier, if there is one.
     #[cold]
     pub(super) fn resume(team: &Team<'_>) -> Option<Exchange> {
         let slot = &team.world.slots[team.slot];
@@ -36,7 +36,7 @@ impl Run<'_> {
         Some(exchange)
     }
 
-    /// Does the rounds that are left. If the future is dropped, it keeps them for the next barrier.
+    /// Runs the remaining rounds. If the future is dropped, the team's next barrier resumes them.
     async fn finish_barrier(&self, exchange: Exchange) -> Result<()> {
         let mut unfinished = Unfinished { team: self.team, exchange };
         let finished = self.finish(&mut unfinished.exchange).await;
@@ -63,7 +63,7 @@ struct Unfinished<'t> {
 impl Drop for Unfinished<'_> {
     fn drop(&mut self) {
         let Self { team, exchange } = *self;
-        // A keyed set may be in the midst of binding a lane, which cannot be resumed.
+        // A keyed active set may be in the middle of binding a lane, which cannot be resumed.
         if team.key.is_none() {
             let suspended = Suspended { team: describe(team), exchange };
             *team.world.lock(&team.world.slots[team.slot].suspended) = Some(suspended);
@@ -97,7 +97,7 @@ impl Context<'_> {
     }
 
     /// A sync that passes `own_error` on to all members. Among mapped members it is little more
-    /// than a store and a load, so it builds a future only if one keeps it waiting.
+    /// than a store and a load, so it builds a future only if it has to wait.
     #[inline(always)]
     fn sync_reporting(&self, team: &Team<'_>, own_error: Option<&Error>) -> Result<()> {
         let task = Task::blocking(*self);
@@ -113,7 +113,7 @@ impl Context<'_> {
         run.wait_out(exchange)
     }
 
-    /// Makes a timeout say whether the barrier can be resumed.
+    /// Adjusts a timeout error to say whether the barrier can be resumed.
     #[cold]
     pub(crate) fn blame_barrier(&self, team: &Team<'_>, error: Error) -> Error {
         match error {
@@ -125,7 +125,8 @@ impl Context<'_> {
         }
     }
 
-    /// Goes on with the team's barrier that timed out, if that is why a new one gave `refusal`.
+    /// Handles a new barrier's `refusal`: resumes the team's suspended barrier if there is one, and
+    /// otherwise returns the error.
     #[cold]
     fn resume_or(&self, team: &Team<'_>, refusal: Error) -> Result<()> {
         team.check_owner(self.world)?;
@@ -151,7 +152,7 @@ impl Context<'_> {
     fn quiet_and_sync(&self, team: &Team<'_>) -> Result<()> {
         match self.quiet_before_collective() {
             Ok(()) => self.sync(team),
-            // No member has heard of this barrier, so the next one simply starts afresh.
+            // No member has been told of this barrier yet, so the next one simply starts afresh.
             Err(error @ Error::Timeout { .. }) => Err(error),
             Err(error) => match self.sync_reporting(team, Some(&error)) {
                 Err(timeout @ Error::Timeout { .. }) => Err(timeout),

@@ -2,8 +2,8 @@
 //! that it crosses the network once for each machine and not once for each member.
 //!
 //! An exchange goes up a binomial tree to each machine's leader, across the leaders, and down the
-//! trees again. Small data crosses with the leaders' messages. Large data is cut into a slice for
-//! each place that all machines have, and the members in that place see to it.
+//! trees again. Small data travels with the leaders' messages. Large data is cut into one slice for
+//! each place that exists on all machines, and the members in that place handle that slice.
 
 use super::exchange::Round;
 use super::machines::{Group, Machines};
@@ -22,12 +22,12 @@ impl Run<'_> {
         self.team.machines.map(|slot| Machines::of(self.world, slot.into()))
     }
 
-    /// How many rounds the way up the tree takes, and how many the way across the leaders.
+    /// The number of rounds up the tree, and the number across the leaders.
     fn stages(&self, machines: &Machines) -> (u32, u32) {
         (rounds_for(machines.neighbours(self.team).size), rounds_for(machines.count))
     }
 
-    /// What this member does in round `number` of an exchange, unless that is past the last.
+    /// What this member does in round `number` of an exchange, or `None` after the last round.
     pub(super) fn round_by_machine(&self, number: u32) -> Option<Round> {
         let machines = self.machines()?;
         let ((up, across), place) = (self.stages(&machines), machines.place);
@@ -86,7 +86,8 @@ impl Run<'_> {
         Ok(move |machine: usize| scratch + ((mine + count - machine) % count * block) as u64)
     }
 
-    /// The slice of `len` bytes that this member sees to, if its place has one.
+    /// The start and length of this member's slice of `len` bytes. It is empty if some machine
+    /// lacks this member's place.
     fn slice(machines: &Machines, len: usize, unit: usize) -> (u64, usize) {
         if machines.place < machines.fewest {
             share(len, unit, machines.fewest, machines.place)
@@ -95,7 +96,7 @@ impl Run<'_> {
         }
     }
 
-    /// The members that see to the same slice as this one, on any machine.
+    /// The members that handle the same slice as this one, one on each machine.
     fn counterparts(&self, machines: &Machines) -> Group<'_> {
         machines.in_place(self.team, machines.place.min(machines.fewest - 1))
     }
@@ -130,7 +131,8 @@ impl Run<'_> {
             if machines.mine == root_machine {
                 return self.pull(root, source, target, slice_len).await;
             }
-            // On the other machines each reads a part of its slice, so the root sends each byte once.
+            // On the other machines, each member reads one part of its slice from the root and
+            // shares it with its counterparts, so the root sends each byte once.
             let nth = machines.mine - usize::from(machines.mine > root_machine);
             let (start, len) = share(slice_len, 1, machines.count - 1, nth);
             self.pull(root, source + start, target + start, len).await?;
@@ -205,7 +207,8 @@ impl Run<'_> {
         .await
     }
 
-    /// Combines each machine's members in rank order, and then the machines in theirs.
+    /// Reduces each machine's members in rank order, and then the machines' results in machine
+    /// order.
     pub(super) async fn reduce_by_machine(
         &self,
         machines: &Machines,
@@ -215,7 +218,8 @@ impl Run<'_> {
         let neighbours = machines.neighbours(self.team);
         if let Some(scratch) = self.scratch_for(from.len.saturating_mul(machines.count)).await? {
             let load = async {
-                // Other leaders may be writing to a set's scratch, at the end of the work area.
+                // Avoids the end of the work area: it is an active set's scratch, which other
+                // leaders may be writing to.
                 let room = self.world.control.work() - self.world.control.scratch;
                 let total = self.reduce_pulled(neighbours, from, reducer, room).await?;
                 self.copy_locally(total, scratch, from.len).await
@@ -243,8 +247,9 @@ impl Run<'_> {
         .await
     }
 
-    /// Each machine combines a tile of every member's block in its scratch, and that member then
-    /// combines the machines' tiles. Says false, having done nothing, if the scratch is not fit for it.
+    /// Each machine reduces a tile of every member's block into scratch, and that member then
+    /// reduces the machines' tiles. Returns false, having done nothing, if the scratch cannot be
+    /// used for this.
     pub(super) async fn reduce_scatter_by_machine(
         &self,
         machines: &Machines,
@@ -260,7 +265,8 @@ impl Run<'_> {
         if tile < SMALLEST_TILE || self.team.is_active_set() || !self.team.has_same_slot() {
             return Ok(false);
         }
-        // No data rides on these exchanges, so both scratch buffers are free. They take turns.
+        // These exchanges carry no data, so both scratch buffers are free. The steps alternate
+        // between them.
         self.sync(Ok(())).await?;
         let mut combined = Ok(());
         for (step, done) in (0..block).step_by(tile).enumerate() {

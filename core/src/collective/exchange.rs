@@ -1,15 +1,17 @@
-//! The one protocol by which members hear from each other.
+//! The exchange: the one protocol by which a team's members synchronise.
 //!
-//! In the round with distance `d` = 1, 2, 4, … a member sends one word to the rank `d` above it and
-//! waits for the word of the rank `d` below. No member leaves before all have entered, so a sender
-//! is at most one message ahead of its receiver, as [`Messages`] need.
+//! It is a dissemination barrier. In the round with distance `d` = 1, 2, 4, … a member sends one
+//! word to the rank `d` above it and waits for the word of the rank `d` below. No member leaves
+//! before all have entered, so a sender is at most one message ahead of its receiver, as
+//! [`Messages`] need.
 //!
-//! A team that spans machines goes [through their leaders](super::by_machine) instead. Members may be
-//! in different calls, so a call's first exchange always takes the team's own route. Once that has
-//! shown that they agree, a later one may be *flat*, as above.
+//! A team that spans machines goes [through their leaders](super::by_machine) instead. Members may
+//! be in different calls by mistake, so a call's first exchange always takes the team's usual
+//! route. Once that has shown that they agree, a later exchange may be *flat*, which is the pattern
+//! above.
 //!
-//! A member that has an error, or sees a signature other than its own, still does every round and
-//! passes the bad news on. All members thus fail together and stay in step.
+//! A member that has an error, or sees a call signature other than its own, still runs every round
+//! and passes the error on. All members thus fail together and stay in step.
 
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -66,10 +68,10 @@ fn decode(word: u64) -> Error {
     }
 }
 
-/// What one member does in one round.
+/// One member's partners in one round.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Round {
-    /// The PE that it sends to, and the PE that it hears from.
+    /// The PE that it sends to, and the PE that it receives from.
     pub(super) to: Option<usize>,
     pub(super) from: Option<usize>,
     /// Its position among the members that take part, and their number.
@@ -89,7 +91,7 @@ impl Round {
     }
 }
 
-/// How far one member has got in an exchange.
+/// One member's state in an exchange.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Exchange {
     fold: Fold,
@@ -99,7 +101,7 @@ pub(super) struct Exchange {
     is_inline: bool,
     signature: u64,
     number: u64,
-    /// The first bad news, as the word that passes it on.
+    /// The first error seen, encoded as the word that passes it on.
     news: Option<u64>,
     is_flat: bool,
     /// How many rounds have ended.
@@ -123,7 +125,7 @@ impl Exchange {
         Self { buffer: scratch, ..self }
     }
 
-    /// The same exchange among all members, whatever their machines.
+    /// Makes the exchange flat, so that it ignores which members share a machine.
     pub(super) fn flat(self) -> Self {
         Self { is_flat: true, ..self }
     }
@@ -144,7 +146,7 @@ impl Exchange {
         self.news.get_or_insert(encode(&news));
     }
 
-    /// Takes in the word of `pe`, or the news that it will send none.
+    /// Combines the word received from `pe`, or records the error that says it will send none.
     #[inline(always)]
     fn hear(&mut self, rank: usize, pe: usize, heard: Result<u64>) {
         match heard {
@@ -204,22 +206,22 @@ impl Run<'_> {
         match own_error {
             None => self.verdict(&exchange),
             Some(error) => {
-                // The verdict is taken all the same, since it may end the team.
+                // `verdict` is still called, since it may have to mark the team as unusable.
                 let _ = self.verdict(&exchange);
                 Err(error)
             }
         }
     }
 
-    /// How an exchange that has done all its rounds went.
+    /// The result of an exchange that has run all its rounds.
     #[inline(always)]
     pub(super) fn verdict(&self, exchange: &Exchange) -> Result<u64> {
         exchange.news.map_or(Ok(exchange.number), |news| Err(self.note_bad_news(decode(news))))
     }
 
-    /// Members that went on without one of their number could run more than one message ahead of
-    /// each other. So that ends the team, whose later collectives give the same error at once. An
-    /// active set has no state of its own to end.
+    /// Makes the team unusable if a member has gone, so that its later collectives give the same
+    /// error at once. Otherwise the remaining members could get more than one message ahead of each
+    /// other. An active set has no state of its own to mark.
     #[cold]
     fn note_bad_news(&self, news: Error) -> Error {
         if let Error::PeerFinished { pe } | Error::PeerFailed { pe } | Error::TeamAbandoned { pe } =
@@ -269,7 +271,7 @@ impl Run<'_> {
         }
     }
 
-    /// How the other members hear of this one's `error`.
+    /// The error that the other members are given for this member's `error`.
     #[inline(always)]
     fn news_of(&self, error: &Error) -> Error {
         match error {
@@ -315,7 +317,7 @@ impl Run<'_> {
                 return false;
             }
             outbox.advance();
-            // The first poll comes before the ring, whose fence would hold it up.
+            // Polls once before ringing the doorbell, whose fence would delay the poll.
             let inline_data = self.inline_data_due(exchange);
             let word = self.take_message(from, false, inline_data);
             self.world.ring(Doorbell::of_message(self.world.pe, to));
@@ -331,12 +333,12 @@ impl Run<'_> {
         true
     }
 
-    /// Does the rounds that are left, on any path.
+    /// Runs the remaining rounds, on any path.
     pub(super) fn finish(&self, exchange: &mut Exchange) -> impl Future<Output = Result<()>> {
         self.advance(exchange, u32::MAX)
     }
 
-    /// Goes on until that many `rounds` have ended, or all have.
+    /// Runs the exchange until `rounds` rounds have ended, or all have.
     pub(super) async fn advance(&self, exchange: &mut Exchange, rounds: u32) -> Result<()> {
         while let Some(round) = self.round(exchange) {
             if exchange.round >= rounds {
@@ -344,7 +346,8 @@ impl Run<'_> {
             }
             if let Some(to) = round.to.filter(|_| !exchange.has_sent) {
                 match self.send(exchange, round, to).await {
-                    // A member that has finished is bad news to pass on, and no reason to leave.
+                    // If the receiver has finished, pass that error on but still run the remaining
+                    // rounds.
                     Err(Error::PeerFinished { .. }) => exchange.report(self.world.gone_error(to)),
                     outcome => outcome?,
                 }
@@ -378,7 +381,8 @@ impl Run<'_> {
     /// Wakes the member `pe`, if it sleeps, once this member's message has arrived.
     async fn wake(&self, pe: usize) {
         if !self.task.context.is_direct() && self.world.shares_doorbells_with(pe) {
-            // A proxy delivers it. If that fails, the wait that follows says why.
+            // A proxy delivers the message, so wait for that. If it fails, the following wait
+            // reports why.
             let _ = self.task.flush(Peers::One(pe), Completion::Remote).await;
         }
         self.world.ring(Doorbell::of_message(self.world.pe, pe));
@@ -416,7 +420,7 @@ impl Run<'_> {
         Some((self.world.control_address(exchange.buffer + place as u64), len))
     }
 
-    /// The next word of `pe`, or the bad news that it will never send one.
+    /// Waits for the next word from `pe`. The inner error means that it will never send one.
     #[inline]
     fn receive(&self, pe: usize, exchange: &Exchange) -> impl Future<Output = Result<Result<u64>>> {
         let (mut inquiry, mut polls) = (Inquiry::default(), 0_u32);
@@ -435,7 +439,8 @@ impl Run<'_> {
                 Some(_) => Some(self.world.gone_error(pe)),
                 None => is_abandoned.then_some(Error::TeamAbandoned { pe }),
             };
-            // Read again: a PE's last word arrives before the news that it has gone.
+            // Reads again, since a PE's last word may have arrived just before the news that it has
+            // gone.
             match self.take_message(pe, true, inline_data) {
                 None if failure.is_ok() && news.is_none() => {
                     if self.world.shares_doorbells_with(pe) {

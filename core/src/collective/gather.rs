@@ -7,9 +7,11 @@ use crate::error::{require, span};
 use crate::memory::{load, store};
 use crate::{Context, Element, Result, Slice, Team};
 
-/// The start of a member's block in a collect: its length, and the longest result that it has room for.
+/// The size of the header of a member's block in a collect. It holds the member's length, and the
+/// longest result that the member has room for.
 const HEADER: usize = 16;
-/// How much of a member's data may follow that. With a message's word, it fills two cache lines.
+/// How much of a member's data may follow the header. With a message's word, that fills two cache
+/// lines.
 const AFTER_HEADER: usize = 104;
 
 impl Context<'_> {
@@ -196,7 +198,7 @@ impl Task<'_> {
 }
 
 impl Arrays {
-    /// Whether any byte is in an element of both, if theirs lie `strides` elements apart.
+    /// Whether an element of `to` overlaps an element of `from`, given their `strides`.
     fn share_an_element(&self, strides: [usize; 2]) -> bool {
         if !self.to.overlaps(&self.from) {
             return false;
@@ -222,7 +224,8 @@ impl Run<'_> {
         self.buffer_for(Payload::Gather { block })
     }
 
-    /// The same only if that costs no more than the bare exchange, as the blocks fit its messages.
+    /// Like `gathering_buffer`, but only if the blocks fit in the messages, so that gathering costs
+    /// no more than a bare exchange.
     #[inline(always)]
     pub(super) fn inline_buffer(&self, block: usize) -> Option<u64> {
         let fits = self.team.machines.is_none() && self.is_inline(Payload::Gather { block });
@@ -257,7 +260,8 @@ impl Run<'_> {
     ) -> Result<usize> {
         let Arrays { to, from, unit } = arrays;
         let fits = |len: u64| len <= (block - HEADER) as u64;
-        // The result must end before the source begins, unless it begins after the source's end.
+        // If the source lies after the destination's start, the result must end before the source
+        // begins.
         let is_clear = from.len == 0 || from.offset + from.len as u64 <= to.offset;
         let before_source = if is_clear { u64::MAX } else { from.offset.saturating_sub(to.offset) };
         for (place, word) in [(0, from.len as u64), (8, before_source.min(to.len as u64))] {

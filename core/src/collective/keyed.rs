@@ -3,9 +3,9 @@
 //! Collectives with different keys may run at once, and must never take each other's messages. A
 //! program may use any number of keys, and members cannot agree on a place for one ahead of time.
 //! So each pair of PEs has a fixed number of *lanes*, each with [`Messages`] of its own. The sender
-//! binds a lane to a key by writing the key beside the lane's words, and the receiver looks for
-//! the lane that shows its key. A lane stays bound, so a key that is used again costs no more
-//! messages than a team does. It is rebound only once the receiver has taken all that it carried.
+//! binds a lane to a key by writing the key beside the lane's words, and the receiver looks for the
+//! lane that shows its key. A lane stays bound, so a key that is used again costs no more messages
+//! than a team does. It is rebound only once the receiver has taken all its messages.
 
 use core::num::NonZeroU64;
 use core::ptr::NonNull;
@@ -22,7 +22,7 @@ use crate::{Awaited, Completion, Error, Peers, Result, Transfer, World};
 #[derive(Debug, Default)]
 pub(crate) struct Keys {
     held: heapless::Vec<Option<NonZeroU64>, MAX_LANES>,
-    /// The lane that was last considered for rebinding. Lanes take turns.
+    /// The lane that was last considered for rebinding. Lanes are considered round-robin.
     last_lane: usize,
 }
 
@@ -69,7 +69,7 @@ fn key_at(world: &World<'_>, offset: u64) -> u64 {
 }
 
 impl Run<'_> {
-    /// This PE's side of lane `index` towards `pe`, and the key to which it has bound that.
+    /// This PE's sending side of lane `index` to `pe`, and the key that the lane is bound to.
     #[inline]
     fn lane_to(&self, pe: usize, index: usize) -> (Messages<'_>, u64) {
         let control = &self.world.control;
@@ -85,9 +85,9 @@ impl Run<'_> {
         bound.find(|&(_, bound_to)| bound_to == key.get()).map(|(outbox, _)| outbox)
     }
 
-    /// Takes the next message of `pe` for `key`. Lanes are first bound in order, so a search that
-    /// is not `thorough` ends at one that shows no key. That misses the lanes after one whose
-    /// binding timed out.
+    /// Takes the next message from `pe` for `key`. Lanes are first bound in order, so unless it is
+    /// `thorough`, the search stops at the first lane with no key. That misses later lanes if an
+    /// earlier lane's binding timed out.
     #[inline]
     pub(super) fn take_keyed(
         &self,
@@ -101,8 +101,8 @@ impl Run<'_> {
         lanes.take_while(|lane| thorough || key_at(world, lane.key) != 0).find_map(|lane| {
             let inbox = Messages::new(world, lane.words, lane.taken);
             let (taken, message) = (inbox.count(), inbox.peek(world, inline_data)?);
-            // The key is read after the message, and cannot change before that is taken. So it is
-            // the message's own, unless another thread has taken the message meanwhile.
+            // The key is read after the message, and cannot change until the message is taken. So
+            // it is the message's own key, unless another thread has taken the message meanwhile.
             let is_ours = key_at(world, lane.key) == key.get() && inbox.count() == taken;
             is_ours.then(|| inbox.take(world, inline_data)).map(|()| message)
         })
@@ -124,7 +124,8 @@ impl Run<'_> {
                 self.task.flush(Peers::One(pe), Completion::Remote).await?;
                 return Ok(outbox);
             }
-            // The receiver has entered the lane's last collective, so it soon takes what is left.
+            // The receiver has entered the lane's last collective, so it will soon take the
+            // remaining messages.
             self.check_members()?;
             world.absence(pe).map_or(Ok(()), Err)?;
             self.task.awaited.set(Awaited::Collective { pe });
@@ -141,8 +142,8 @@ impl Run<'_> {
         })
     }
 
-    /// How many messages `pe` has taken from its side of a lane. Between the steps of a
-    /// collective nothing else is in the work area.
+    /// Reads how many messages `pe` has taken from a lane. The answer goes to the work area, which
+    /// is unused between the steps of a collective.
     async fn taken_by(&self, pe: usize, lane: Lane) -> Result<u32> {
         let destination: NonNull<u8> = self.world.control_address(self.area.work);
         let work = Work::new(pe, lane.taken, Transfer::Get { destination, len: 4 });
@@ -154,7 +155,8 @@ impl Run<'_> {
         Ok(unsafe { load(destination, 4) } as u32)
     }
 
-    /// Gives the lane to `key`, unless its present key is held or it has carried more than `sent`.
+    /// Binds the lane to `key`, unless its present key is in use or its message count has passed
+    /// `sent`.
     fn try_to_rebind(&self, pe: usize, index: usize, sent: u32, key: u64) -> bool {
         let keys = self.world.lock(&self.world.keys);
         let (outbox, old_key) = self.lane_to(pe, index);

@@ -1,9 +1,9 @@
 //! Where one member leaves its messages for another.
 //!
 //! A message is one word. A sender is at most one message ahead of its receiver, so two words for
-//! each pair, used in turn, are enough on any network. Both sides count the pair's messages: the
-//! count picks the word, and is repeated in the word's top bits to show that it is new. Since the
-//! counts are by pair and not by team, active sets need no set-up.
+//! each pair, used alternately, are enough on any network. Both sides count the pair's messages:
+//! the count picks the word, and is repeated in the word's top bits to show that it is new. Since
+//! the counts are by pair and not by team, active sets need no set-up.
 //!
 //! In a small job a little data, the *inline data*, can follow the word. It then costs no cache miss of
 //! its own, and needs no buffer on which the members would first have to agree.
@@ -18,7 +18,7 @@ use crate::memory::{copy, load, store};
 use crate::reactor::Words;
 use crate::{Signal, SignalOp, Team, World};
 
-/// A message has the bits below this one, and its count has the top two.
+/// A word holds the message below this bit, and the count in its top two bits.
 const COUNT_SHIFT: u32 = 62;
 
 /// Where a receiver wants a message's inline data, and how long that is.
@@ -27,7 +27,8 @@ pub(super) type InlineData = Option<(NonNull<u8>, usize)>;
 /// One side of the messages that go from one PE to another.
 #[derive(Clone, Copy)]
 pub(super) struct Messages<'w> {
-    /// The offset of the first word in the receiver's control segment, and how far on the second is.
+    /// The offset of the first word in the receiver's control segment, and the distance to the
+    /// second.
     words: u64,
     step: u64,
     /// How many messages this side has sent, or taken.
@@ -55,7 +56,7 @@ impl<'w> Messages<'w> {
         self.count.store(self.count().wrapping_add(1), Release);
     }
 
-    /// The offset of the next message's word, and the top bits that it has.
+    /// The offset of the next message's word, and the count bits that mark it as new.
     #[inline(always)]
     fn next(self) -> (u64, u64) {
         let count = u64::from(self.count().wrapping_add(1));
@@ -101,7 +102,7 @@ impl<'w> Messages<'w> {
 }
 
 impl Team<'_> {
-    /// Where the member `pe` has what this PE has at `offset` in the team's area.
+    /// Translates `offset` in this PE's area for the team to the same place on the member `pe`.
     #[inline(always)]
     pub(crate) fn offset_on(&self, pe: usize, offset: u64) -> u64 {
         if self.has_same_slot() {
@@ -141,8 +142,8 @@ impl Run<'_> {
         Obstacle::Message(Words { offset: inbox.next().0, size: 8, count: 1 })
     }
 
-    /// Takes the next message of the member `pe`, if it has arrived. A wait must now and then be
-    /// [`thorough`](Self::take_keyed).
+    /// Takes the next message from the member `pe`, if it has arrived. A wait must sometimes pass
+    /// [`thorough`](Self::take_keyed), or it could miss a keyed set's message.
     #[inline(always)]
     pub(super) fn take_message(
         &self,

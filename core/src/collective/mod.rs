@@ -1,12 +1,13 @@
 //! Collectives, over nothing but puts and gets.
 //!
 //! Each is built from *exchanges* ([`exchange`]): dissemination barriers of ⌈log₂ n⌉ rounds that
-//! can carry a little data and that bring every member the same verdict on the call. Small data
-//! rides on one exchange. Large data moves straight between the members' arrays, between two
-//! exchanges, with each byte crossing the network as few times as it can.
+//! can carry a little data, and after which every member knows whether the call succeeded. Small
+//! data travels with one exchange. Large data moves straight between the members' arrays, between
+//! two exchanges, with each byte crossing the network as few times as it can.
 //!
-//! All are futures over the team's part of the control segment, so they are resumable and borrow no
-//! private memory.
+//! Each is a future that keeps its buffers in the team's part of the control segment, so it can be
+//! polled a step at a time and lends no private memory to a transport. `tiny.rs` has blocking fast
+//! paths for the smallest calls.
 
 mod abandoned;
 mod agree;
@@ -88,7 +89,8 @@ impl Span {
             < (self.offset + self.len as u64).min(other.offset + other.len as u64)
     }
 
-    /// The first `len` bytes, if it has as many. `unit` is the element size, for the message.
+    /// The first `len` bytes, or an error if it is shorter. `unit` is the element size, for that
+    /// error.
     #[inline(always)]
     fn first(&self, len: usize, unit: usize) -> Result<Self> {
         if len > self.len {
@@ -121,8 +123,8 @@ impl Arrays {
         Ok(Self { to: span(to)?, from: span(from)?, unit: size_of::<T>().max(1) })
     }
 
-    /// Cuts the destination to `len` bytes, which must not overlap the source unless `in_place`
-    /// allows them to be the same.
+    /// Trims the destination to `len` bytes, and checks that it does not overlap the source. With
+    /// `in_place`, the two may also be identical.
     #[inline(always)]
     fn needing(self, len: usize, in_place: bool) -> Result<Self> {
         let to = self.to.first(len, self.unit)?;
@@ -141,7 +143,7 @@ impl Arrays {
         (to_stride as u64).rotate_left(32) ^ count as u64
     }
 
-    /// What members must agree on, with one more number that the call adds.
+    /// The arguments that members must agree on. `extra` is one more that depends on the call.
     #[inline(always)]
     fn signature(arrays: &Result<Self>, extra: u64) -> [u64; 4] {
         arrays.map_or([0; 4], |a| [a.to.offset, a.from.offset, a.from.len as u64, extra])
@@ -219,14 +221,15 @@ impl<'r> Run<'r> {
         outcome
     }
 
-    /// Lets the drop free the team's slot, if the members are in step. It takes no `self` by value,
-    /// since that copy costs as much as the rest of a barrier.
+    /// Records whether the members are in step, so that dropping the run frees the team's slot if
+    /// so. It borrows `self`, since moving it would cost as much as the rest of a barrier.
     #[inline(always)]
     fn end(&self) {
         self.ended_in_step.set(self.in_step.get());
     }
 
-    /// The ranks in the order that this member visits them: each starts elsewhere, and ends with itself.
+    /// All ranks, starting after this member's and ending with it, so that members spread their
+    /// load.
     fn ranks(&self) -> impl Iterator<Item = usize> + use<> {
         let next = self.team.rank() + 1;
         (next..self.team.size()).chain(0..next)
@@ -251,7 +254,7 @@ impl Drop for Run<'_> {
     }
 }
 
-/// Marks the slot of a team whose collective has not ended in step.
+/// Marks a team's slot as suspended or broken, after a collective that did not end in step.
 #[cold]
 fn leave_half_done(team: &Team<'_>) {
     let slot = &team.world.slots[team.slot];
@@ -285,7 +288,8 @@ impl<'a> Context<'a> {
         self.block(body).map_err(|error| self.blame_team(error))
     }
 
-    /// Whatever it was waiting for, a timeout leaves the team out of step.
+    /// Reports any timeout as one in a collective, since it leaves the team out of step whatever
+    /// the wait was for.
     #[cold]
     pub(crate) fn blame_team(&self, error: Error) -> Error {
         let Error::Timeout { awaited, after } = error else { return error };

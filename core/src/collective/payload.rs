@@ -10,11 +10,12 @@ use crate::{Completion, Peers, Result, World};
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Payload {
     None,
-    /// Each starts with its block first. It ends with block `i` from the rank `i` below it.
+    /// An all-gather. Each member starts with its own block at index 0, and ends with block `i`
+    /// from the rank `i` below it.
     Gather {
         block: usize,
     },
-    /// The root starts with the bytes, and everyone ends with them.
+    /// A broadcast. The root starts with the bytes, and every member ends with them.
     Spread {
         root: usize,
         len: usize,
@@ -29,7 +30,7 @@ pub(super) enum Payload {
 }
 
 impl Payload {
-    /// How many bytes a member ends with, and the most that one message takes.
+    /// How many bytes a member ends with, and the most that one message carries.
     #[inline(always)]
     fn lens(self, size: usize) -> (usize, usize) {
         match self {
@@ -46,7 +47,8 @@ impl Payload {
         inline_bytes > 0 && most <= inline_bytes && whole <= 3 * inline_bytes
     }
 
-    /// How many bytes go from the start of the sender's buffer, and where in the receiver's.
+    /// For one round, how many bytes to send from the start of the sender's buffer, and their
+    /// offset in the receiver's.
     #[inline(always)]
     pub(super) fn load(self, rank: usize, size: usize, distance: usize) -> Option<(usize, usize)> {
         match self {
@@ -70,8 +72,9 @@ impl Run<'_> {
         payload.is_inline(self.world, self.team.size())
     }
 
-    /// The scratch of the next exchange. A team takes turns with two. A member that is outside an
-    /// active set may be writing to those already, so a set uses the end of its work area.
+    /// The scratch buffer of the next exchange. A team alternates between two. An active set uses
+    /// the end of its work area instead, since a PE outside the set may already be writing to those
+    /// two.
     #[inline(always)]
     pub(super) fn next_scratch(&self) -> u64 {
         let (control, slot) = (&self.world.control, &self.world.slots[self.team.slot]);
@@ -95,10 +98,10 @@ impl Run<'_> {
         Ok(Some(self.next_scratch()))
     }
 
-    /// The scratch of the next exchange, if `len` bytes can ride on it.
+    /// The scratch buffer of the next exchange, if that can carry `len` bytes.
     ///
-    /// An active set first needs an exchange of its own. That shows that no member is still using
-    /// its work area for something else, and whether all have theirs at the same offset.
+    /// An active set first needs an extra exchange. That shows that no member is still using its
+    /// work area for something else, and whether all have theirs at the same offset.
     pub(super) async fn scratch_for(&self, len: usize) -> Result<Option<u64>> {
         let is_set = self.team.is_active_set();
         let is_worth_it = !is_set || self.team.machines.is_some() || self.team.is_wide();
@@ -116,7 +119,7 @@ impl Run<'_> {
         Ok(Some(self.next_scratch()))
     }
 
-    /// The same for a flat exchange.
+    /// Like `scratch_for`, for a flat exchange.
     pub(super) async fn flat_scratch_for(&self, len: usize) -> Result<Option<u64>> {
         if self.scratch_for(len).await?.is_none() {
             return Ok(None);
@@ -124,7 +127,8 @@ impl Run<'_> {
         self.meet(Ok(())).await.map(|()| Some(self.next_scratch()))
     }
 
-    /// Lets flat exchanges follow: a team that spans machines first needs a [`sync`](Self::sync).
+    /// Prepares for flat exchanges. A team that spans machines first needs one
+    /// [`sync`](Self::sync).
     pub(super) async fn meet<T>(&self, outcome: Result<T>) -> Result<T> {
         if self.team.machines.is_none() || self.has_met.replace(true) {
             return outcome;
@@ -136,8 +140,9 @@ impl Run<'_> {
     #[inline(always)]
     pub(super) async fn carry(&self, loaded: Result<()>, payload: Payload) -> Result<()> {
         let outcome = self.exchange(loaded.err(), Fold::Max, 0, payload).await;
-        // A team takes turns with two scratch buffers, so there the exchanges see to it. But a set
-        // has one buffer, and a team that was split off may give its slot to another.
+        // A team alternates between two scratch buffers, so the next exchange protects this one.
+        // But an active set has only one, and a team from a split may hand its slot on to another
+        // team.
         if self.team.is_active_set() || self.team.is_split() {
             return outcome.and(self.release_buffers().await);
         }

@@ -23,7 +23,7 @@ use crate::{
 pub struct Reducer {
     operator: Operator,
     pub(super) unit: usize,
-    /// Tells operators apart in the signature.
+    /// Identifies the operator in the signature that members compare.
     code: u64,
     /// What a transport needs to know of a built-in operator.
     built_in: Option<(NumberKind, Reduction)>,
@@ -55,11 +55,11 @@ pub struct UnmappedReduction<'t> {
 #[derive(Clone, Copy, Debug)]
 pub enum Operator {
     BuiltIn(Merge),
-    /// Like a custom one, but its totals take twice the room of its elements.
+    /// Like `Custom`, but its totals are twice the size of its elements.
     Widened(Widening),
-    /// It works only on aligned copies that no peer can change.
+    /// An operator that works only on aligned copies, which no peer can change.
     Custom(Combine),
-    /// A custom one that calls the user's closure.
+    /// Like `Custom`, but calls the user's closure.
     Closure(Closure),
 }
 
@@ -242,13 +242,13 @@ impl Reducer {
         (call, Arrays::signature(&call.map(|(arrays, _)| arrays), operator))
     }
 
-    /// How many times the room of its elements its totals take.
+    /// The size of a running total, as a multiple of the element size.
     fn growth(&self) -> usize {
         if matches!(self.operator, Operator::Widened(_)) { 2 } else { 1 }
     }
 
-    /// Whether members may be combined in groups first. A caller's operator need not be commutative,
-    /// and totals that are wider than their elements must be rounded only once.
+    /// Whether members may be reduced in groups first. A caller's operator need not be commutative,
+    /// so it needs rank order. Totals that are wider than their elements must be rounded only once.
     fn may_regroup(&self, keeps_rank_order: bool) -> bool {
         match self.operator {
             Operator::BuiltIn(_) => true,
@@ -281,7 +281,8 @@ impl Run<'_> {
         }
     }
 
-    /// Has a reducer with wider totals `convert` the start of the work area, for `len` bytes of elements.
+    /// If the reducer's totals are wider than its elements, widens or narrows the start of the work
+    /// area. `len` is the size of the elements in bytes.
     fn convert(
         &self,
         reducer: &Reducer,
@@ -295,7 +296,7 @@ impl Run<'_> {
         }
     }
 
-    /// How many bytes of whole elements have totals that fit in half of the work area.
+    /// The most bytes of whole elements whose totals fit in half of the work area.
     pub(super) fn tile(&self, reducer: &Reducer) -> usize {
         self.world.control.work() / 2 / reducer.growth() / reducer.unit * reducer.unit
     }
@@ -312,7 +313,7 @@ impl Run<'_> {
         self.reduce_gathered(block_of, ranks, reducer, to.offset, from.len).await
     }
 
-    /// The same, once the members' blocks of `len` bytes have been gathered.
+    /// Like `reduce_small`, once the members' blocks of `len` bytes have been gathered.
     #[inline(always)]
     pub(super) async fn reduce_gathered(
         &self,
@@ -389,7 +390,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Has the transport reduce a share that the CPU cannot address, and says whether it could.
+    /// Has the transport reduce a share that the CPU cannot address, and returns whether it could.
     fn reduce_by_transport(
         &self,
         from: Span,
@@ -447,8 +448,8 @@ impl Run<'_> {
         Some(())
     }
 
-    /// Reduces a tile into the work area, and returns that. Behind the total it holds as many
-    /// members' tiles as fit in the first `room` bytes.
+    /// Fetches and reduces a tile into the work area, and returns that area's offset. After the
+    /// total, it buffers as many members' tiles at once as fit in the first `room` bytes.
     pub(super) async fn reduce_pulled(
         &self,
         group: Group<'_>,

@@ -4,7 +4,7 @@ use super::payload::Payload;
 use super::{Arrays, Fold, Run};
 use crate::Result;
 
-/// How a relayed all-to-all is cut up.
+/// How a relayed all-to-all is divided into passes.
 ///
 /// A block that must go `k` ranks up moves in the rounds whose distances are the bits of `k`, as in
 /// Bruck's algorithm. Each round has its own part of the scratch. If not all blocks fit there, they
@@ -19,14 +19,14 @@ pub(super) struct Passes {
 }
 
 impl Passes {
-    /// A larger block is better sent straight, since relaying copies it in half of the rounds.
+    /// Larger blocks are better sent directly, since relaying copies a block in half of the rounds.
     const LARGEST_BLOCK: usize = 256;
 
     fn count(&self) -> usize {
         (1_usize << (self.rounds - 1)).div_ceil(self.moving)
     }
 
-    /// How far up the blocks of a pass must go.
+    /// The distances, in ranks, that the blocks of a pass must travel.
     fn distances(&self, pass: usize, size: usize) -> impl Iterator<Item = usize> + use<> {
         let (first, all_bits) = (pass * self.moving, (1 << self.rounds) - 1);
         let lower = first..(first + self.moving).min(1 << (self.rounds - 1));
@@ -46,8 +46,9 @@ impl Run<'_> {
         (moving > 0 && passes.count() * (rounds as usize) < size).then_some(passes)
     }
 
-    /// An all-to-all. `load(rank, at)` copies the block for `rank` to `at`, and `deliver(rank, at)`
-    /// takes the block of `rank` from there. Says false, having done nothing, if there is no scratch.
+    /// Runs a relayed all-to-all. `load(rank, at)` copies the block for `rank` to `at`, and
+    /// `deliver(rank, at)` takes the block from `rank` out of `at`. Returns false, having done
+    /// nothing, if there is no scratch.
     ///
     /// It uses the work area up to twice the size of the scratch.
     pub(super) async fn relay_all_to_all(
@@ -59,8 +60,9 @@ impl Run<'_> {
         let (Passes { block, rounds, moving }, me, size) =
             (passes, self.team.rank(), self.team.size());
         let nth = |start: u64, nth: usize| start + (nth * block) as u64;
-        // The first word of the work area is overwritten when a message needs a new lane. A wide
-        // team has at least four rounds, so the held blocks take at most half a scratch.
+        // Skips the start of the work area, whose first word is overwritten when a message needs a
+        // new lane. A wide team has at least four rounds, so the held blocks take at most half a
+        // scratch.
         let held = self.area.work + self.world.control.scratch as u64 / 2;
         let packed = nth(held, 2 * moving);
         for pass in 0..passes.count() {
@@ -125,9 +127,9 @@ impl Run<'_> {
 
     /// A collect of `total` bytes, in which this member's block ends at `end`.
     ///
-    /// The scratch has room for the result twice. A member puts its block into the second copy,
-    /// and each round doubles the run of blocks that ends with it. Blocks of higher ranks come
-    /// around into the first copy, so a run is always in one piece.
+    /// The scratch has room for two copies of the result. A member puts its block into the second
+    /// copy, and each round doubles the run of blocks that ends with its own. Blocks of higher
+    /// ranks wrap around into the first copy, so a run is always contiguous.
     pub(super) async fn relay_collect(
         &self,
         Arrays { to, from, .. }: Arrays,

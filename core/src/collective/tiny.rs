@@ -1,8 +1,8 @@
 //! Blocking collectives whose data fits in the messages, among mapped members.
 //!
-//! Such a call is one cache miss, and building its future would cost as much again. So these build
-//! one only if a member keeps them waiting. They send the very messages that the futures do, and
-//! members may mix the two. Whatever is unusual or wrong about a call is left to its future.
+//! Such a call costs one cache miss, and building its future would cost as much again. So these
+//! build one only if they have to wait. They send the same messages as the futures, so members may
+//! mix the two. Any unusual or invalid call falls back to its future.
 
 use core::pin::pin;
 use core::ptr::NonNull;
@@ -32,8 +32,8 @@ impl Context<'_> {
         outcome
     }
 
-    /// Does a collective on checked `arrays`, unless it is not tiny. `extra` completes its signature.
-    /// `deliver` gets the exchange's buffer, and the destination.
+    /// Runs a collective on checked `arrays`, or returns `None` if it is not tiny. `extra`
+    /// completes its signature. `deliver` is given the exchange's buffer and the destination.
     #[inline(always)]
     fn tiny(
         &self,
@@ -137,7 +137,8 @@ impl Context<'_> {
         })
     }
 
-    /// Keeps a collective's future, which is large, out of its caller's frame.
+    /// Runs a collective's future. A separate function keeps that large future out of the caller's
+    /// frame.
     #[inline(never)]
     pub(super) fn in_full(&self, body: impl AsyncFnOnce(&Task<'_>) -> Result<()>) -> Result<()> {
         self.block_on_team(body)
