@@ -45,8 +45,9 @@ impl Run<'_> {
         Some(Round { to, from, position: place, size: neighbours.size, distance })
     }
 
-    /// One exchange, after which every member has the first `len` bytes of its leader's scratch.
-    /// Once its neighbours have arrived, a leader runs `load`, and then passes `payload` across.
+    /// Runs one exchange, after which every member has the first `len` bytes of its leader's
+    /// scratch. A leader waits for its machine's members, runs `load`, and then exchanges `payload`
+    /// with the other leaders.
     async fn through_leaders(
         &self,
         machines: &Machines,

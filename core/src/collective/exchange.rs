@@ -96,7 +96,7 @@ impl Round {
 pub(super) struct Exchange {
     fold: Fold,
     pub(super) payload: Payload,
-    /// Where the payload is, and whether it goes as inline data.
+    /// The offset of the payload's buffer, and whether the payload travels inside the messages.
     buffer: u64,
     is_inline: bool,
     signature: u64,
@@ -120,7 +120,8 @@ impl Exchange {
         self.number
     }
 
-    /// The same exchange, for a payload that the caller sets round by round, and that goes to `scratch`.
+    /// Makes `scratch` the buffer that receives the payload. The caller then sets the payload round
+    /// by round.
     pub(super) fn into_scratch(self, scratch: u64) -> Self {
         Self { buffer: scratch, ..self }
     }
@@ -408,7 +409,7 @@ impl Run<'_> {
         Work { pe: to, offset, transfer, signal: Some(signal) }
     }
 
-    /// The inline data that the present round brings this member, if the call goes well.
+    /// Where to copy the inline data that this round's message brings, if the call succeeds.
     #[inline(always)]
     fn inline_data_due(&self, exchange: &Exchange) -> InlineData {
         if !exchange.is_inline {

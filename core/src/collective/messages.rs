@@ -80,7 +80,8 @@ impl<'w> Messages<'w> {
     #[inline(always)]
     pub(super) fn take(self, world: &World<'_>, inline_data: InlineData) {
         if let Some((buffer, len)) = inline_data {
-            // SAFETY: a run asks for no more inline data than a message has, into its own work area.
+            // SAFETY: a run asks for no more inline data than a message has, and `buffer` is in the
+            // run's own scratch.
             unsafe { copy(world.control_address(self.inline_data()), buffer, len) };
         }
         self.advance();
@@ -91,7 +92,7 @@ impl<'w> Messages<'w> {
     pub(super) fn peek(self, world: &World<'_>, inline_data: InlineData) -> Option<u64> {
         let (offset, count) = self.next();
         if let Some((_, len)) = inline_data {
-            // This fetches the inline data's last cache line together with the word's, not after it.
+            // Prefetches the inline data's last cache line, so that its miss overlaps the word's.
             // SAFETY: a byte of the control segment.
             unsafe { load(world.control_address(offset + 7 + len as u64), 1) };
         }

@@ -1,12 +1,12 @@
-//! The data that rides on an exchange, and the buffers that it goes through.
+//! The data that an exchange carries, and the buffers that hold it.
 
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::{Fold, MAX_FOLDED, Run};
 use crate::{Completion, Peers, Result, World};
 
-/// The data that rides on an exchange, from buffer to buffer: as the messages' inline data if it fits, and
-/// otherwise by puts to the team's scratch.
+/// The data that an exchange carries from buffer to buffer. It travels inline in the messages if it
+/// fits, and otherwise by puts to the team's scratch.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Payload {
     None,
@@ -85,7 +85,7 @@ impl Run<'_> {
         }
     }
 
-    /// The buffer of the next exchange, if `payload` can ride on it.
+    /// The buffer of the next exchange, if that can carry `payload`.
     #[inline(always)]
     pub(super) async fn buffer_for(&self, payload: Payload) -> Result<Option<u64>> {
         let (len, is_inline) = (payload.lens(self.team.size()).0, self.is_inline(payload));
@@ -136,7 +136,8 @@ impl Run<'_> {
         self.sync(outcome).await
     }
 
-    /// An exchange with `payload`, whose [buffer](Self::buffer_for) this member has `loaded`.
+    /// Runs an exchange with `payload`. `loaded` is the result of filling its
+    /// [buffer](Self::buffer_for).
     #[inline(always)]
     pub(super) async fn carry(&self, loaded: Result<()>, payload: Payload) -> Result<()> {
         let outcome = self.exchange(loaded.err(), Fold::Max, 0, payload).await;

@@ -146,7 +146,8 @@ impl Context<'_> {
 }
 
 impl Run<'_> {
-    /// An exchange by a member that has no error. If it has a payload, all members are mapped.
+    /// A blocking exchange by a member that has no error. With a payload, all members must be
+    /// mapped.
     #[inline(always)]
     pub(super) fn exchange_now(&self, fold: Fold, number: u64, payload: Payload) -> Result<u64> {
         let mut exchange = self.open(None, fold, number, payload);
