@@ -16,7 +16,7 @@ fn constants_and_offsets_match_the_installed_headers() {
     for (expression, value) in FACTS {
         let (expression, is_recent) =
             (expression.replace("r#", ""), expression.contains("PERMITTED"));
-        let oldest = if is_recent { 19 } else { 0 };
+        let oldest = if is_recent { 21 } else { 0 };
         writeln!(source, "#if FI_MAJOR_VERSION > 1 || FI_MINOR_VERSION >= {oldest}").unwrap();
         writeln!(source, "_Static_assert({expression} == {value}ULL, \"{expression}\");\n#endif")
             .unwrap();

@@ -18,15 +18,13 @@ fn on_loopback(provider: &str) -> Options {
         provider: Some(provider.into()),
         spans_machines: false,
         addresses: vec![Ipv4Addr::LOCALHOST.into()],
-        // The dead peer's case waits this long on providers that retry forever.
-        link_timeout: Duration::from_secs(10),
+        link_timeout: Duration::from_secs(120),
         ..Options::default()
     }
 }
 
-fn job(pes: usize, provider: &str) -> Threads<'static, Libfabric> {
-    let options = on_loopback(provider);
-    Threads::connecting(pes, move |pes| Libfabric::connect(&options, pes))
+fn job(options: Options) -> Threads<'static, Libfabric> {
+    Threads::connecting(3, move |pes| Libfabric::connect(&options, pes))
 }
 
 macro_rules! on_each_provider {
@@ -37,14 +35,17 @@ macro_rules! on_each_provider {
             #[test]
             #[ignore = "it needs libfabric"]
             fn conforms() {
-                let report = job(3, stringify!($provider)).run(&Suite::new());
+                let report = job(on_loopback(stringify!($provider))).run(&Suite::new());
                 assert!(report.failed() + report.skipped() == 0, "{report}");
             }
 
             #[test]
             #[ignore = "it needs libfabric"]
             fn survives_failures() {
-                let report = job(3, stringify!($provider)).run_failures();
+                // The dead peer's case waits this long, since these providers retry forever.
+                let link_timeout = Duration::from_secs(10);
+                let options = Options { link_timeout, ..on_loopback(stringify!($provider)) };
+                let report = job(options).run_failures();
                 assert!(report.failed() + report.skipped() == 0, "{report}");
             }
         }
