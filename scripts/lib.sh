@@ -163,7 +163,9 @@ built() {
 
 # executable NAME: reads Cargo's JSON messages, and prints the path of that target's program. It needs jq.
 executable() {
-    jq --exit-status --raw-output --arg name "$1" 'select(.executable and .target.name == $name).executable'
+    # Without --slurp, the status of jq 1.6 tells only whether the last message matched.
+    jq --slurp --exit-status --raw-output --arg name "$1" \
+        '.[] | select(.executable and .target.name == $name).executable'
 }
 
 # kernels_for_cpu LIBRARY FLAG...: builds the device tests' kernels as plain C++. Checks that ask for
