@@ -18,7 +18,6 @@ use crate::emulate::lists::{
 };
 use crate::error::fits;
 use crate::link::Work;
-use crate::memory::{copy, read, write};
 use crate::reactor::Words;
 use crate::route::Place;
 use crate::{
@@ -148,6 +147,12 @@ fn addition<T: Addend>() -> Access {
     Access::Atomic(T::Scalar::ADD, T::Scalar::WIDTH)
 }
 
+/// The stages of a lane that a call holds: it takes entries, its put has been begun, and its peer
+/// has been told.
+const OPEN: u8 = 0;
+const PUT: u8 = 1;
+const ANNOUNCED: u8 = 2;
+
 /// Ends the chain of a call's lanes, which are numbered `pe * LANES + lane`.
 const NO_LANE: u32 = u32::MAX;
 
@@ -164,9 +169,20 @@ struct ListCall<'c, T> {
     layout: Layout,
     /// The position in the list at which this round began.
     round_start: usize,
-    /// The lane that it took last, and the first in the chain that is not yet announced.
+    /// The lane that it took last.
     newest: u32,
-    unannounced: u32,
+    /// Where the places on recent PEs go, by the PE's number modulo their count.
+    targets: [Option<Target<'c>>; 16],
+}
+
+/// Where the places on one PE go.
+#[derive(Clone, Copy)]
+struct Target<'c> {
+    pe: usize,
+    /// The lane that the call is filling, if the PE is not mapped.
+    lane: Option<(usize, &'c ListLane)>,
+    /// That lane's buffer, or else the PE's array.
+    memory: NonNull<u8>,
 }
 
 /// Why packing has stopped before a position in the list.
@@ -175,6 +191,8 @@ enum Stop {
     RoundIsOver,
     /// The place needs operations of its own.
     NeedsOperations,
+    /// This lane to this PE has just been filled.
+    Full(usize, usize),
 }
 
 impl Task<'_> {
@@ -220,18 +238,32 @@ impl Task<'_> {
             layout: Layout::new(world.control.list_lane_bytes, access, size_of::<T>()),
             round_start: 0,
             newest: NO_LANE,
-            unannounced: NO_LANE,
+            targets: [None; 16],
         };
         let (mut next, mut loan) = (0, None);
         while next < places.len() {
-            call.round_start = next;
-            while let Stop::NeedsOperations = call.pack(&mut next) {
-                let first = values.addr().get();
-                let addresses = first..first + values.len() * size_of::<T>();
-                loan.get_or_insert_with(|| Loan::new(self.context, Peers::All, Some(addresses)));
-                // SAFETY: the loan lasts until the operations have let go of the values.
-                unsafe { call.start_operations(next) }.await?;
-                next += 1;
+            (call.round_start, call.targets) = (next, [None; 16]);
+            loop {
+                match call.pack(&mut next) {
+                    Stop::RoundIsOver => break,
+                    // The peer can work on this request while the next is being packed.
+                    Stop::Full(pe, lane) => {
+                        call.put(pe, lane).await?;
+                        if call.fence(pe)? {
+                            call.announce(pe, lane, false).await?;
+                        }
+                    }
+                    Stop::NeedsOperations => {
+                        let first = values.addr().get();
+                        let addresses = first..first + values.len() * size_of::<T>();
+                        loan.get_or_insert_with(|| {
+                            Loan::new(self.context, Peers::All, Some(addresses))
+                        });
+                        // SAFETY: the loan lasts until the operations have let go of the values.
+                        unsafe { call.start_operations(next) }.await?;
+                        next += 1;
+                    }
+                }
             }
             call.send().await?;
             call.receive().await?;
@@ -262,59 +294,73 @@ impl<'c, T: Element> ListCall<'c, T> {
 
     #[inline(always)]
     fn pack_for(&mut self, access: Access, next: &mut usize) -> Stop {
-        let (context, size) = (self.task.context, size_of::<T>());
+        let Self { places, values, round_start, layout, .. } = *self;
         // A gather records positions within its round in 32 bits.
-        let end = self.places.len().min(self.round_start.saturating_add(u32::MAX as usize));
-        for position in *next..end {
-            let (pe, index) = self.places[position];
-            // SAFETY: there is a value for each place.
-            let value = unsafe { self.values.add(position) }.cast::<u8>();
-            if let Some(element) = context.mapped(pe, self.offset + (index * size) as u64, size)
-                && self.is_for_cpu
-            {
-                // SAFETY: the element is mapped, and aligned as its type is.
-                unsafe { access.execute(element, value, size) };
-                continue;
-            }
-            let (lane, count) = match self.open_lane(pe).map_or_else(|| self.take_lane(pe), Ok) {
-                Ok(open) => open,
-                Err(stop) => {
-                    *next = position;
-                    return stop;
-                }
+        let end = places.len().min(round_start.saturating_add(u32::MAX as usize));
+        for (position, &(pe, index)) in (*next..).zip(&places[*next..end]) {
+            let slot = pe % self.targets.len();
+            let target = match self.targets[slot].filter(|target| target.pe == pe) {
+                Some(target) => target,
+                None => match self.find_target(pe) {
+                    Ok(target) => *self.targets[slot].insert(target),
+                    Err(stop) => {
+                        *next = position;
+                        return stop;
+                    }
+                },
             };
-            let buffer = self.buffer(pe, lane);
-            // SAFETY: this call holds the lane, which has room for this entry.
+            // SAFETY: there is a value for each place.
+            let value = unsafe { values.add(position) };
+            let Some((lane, state)) = target.lane else {
+                // SAFETY: the array is mapped and aligned, and the index has been checked.
+                unsafe {
+                    access.execute(
+                        target.memory.cast::<T>().add(index).cast(),
+                        value.cast(),
+                        size_of::<T>(),
+                    )
+                };
+                continue;
+            };
+            let count = state.count.load(Relaxed) as usize;
+            // SAFETY: this call holds the lane, which has room for this entry, and which no peer
+            // writes before it is announced.
             unsafe {
-                let entry = buffer.add(self.layout.entry(count));
-                write(entry, index as u32);
+                let entry = target.memory.add(layout.entry(count));
+                entry.cast().write_unaligned(index as u32);
                 if access == Access::Gather {
-                    let record = buffer.add(self.layout.positions + count * INDEX_BYTES);
-                    write(record, (position - self.round_start) as u32);
+                    let record = target.memory.add(layout.positions + count * INDEX_BYTES);
+                    record.cast().write_unaligned((position - round_start) as u32);
                 } else {
-                    copy(value, entry.add(INDEX_BYTES), size);
+                    entry.add(INDEX_BYTES).cast().write_unaligned(value.read_unaligned());
                 }
             }
-            self.state(pe, lane).count.store(count as u32 + 1, Relaxed);
+            state.count.store(count as u32 + 1, Relaxed);
+            if count + 1 == layout.capacity {
+                (*next, self.targets[slot]) = (position + 1, None);
+                return Stop::Full(pe, lane);
+            }
         }
         *next = end;
         Stop::RoundIsOver
     }
 
-    /// A lane to `pe` that this call holds and has not filled, and how many entries it has.
-    #[inline(always)]
-    fn open_lane(&self, pe: usize) -> Option<(usize, usize)> {
-        (0..LANES).find_map(|lane| {
+    #[inline(never)]
+    fn find_target(&mut self, pe: usize) -> Result<Target<'c>, Stop> {
+        let array = self.task.context.mapped(pe, self.offset, self.len * size_of::<T>());
+        if let Some(memory) = array.filter(|_| self.is_for_cpu) {
+            return Ok(Target { pe, lane: None, memory });
+        }
+        let is_open = |&lane: &usize| {
             let state = self.state(pe, lane);
-            let count = state.count.load(Relaxed) as usize;
-            (state.holder.load(Relaxed) == self.id() && count < self.layout.capacity)
-                .then_some((lane, count))
-        })
+            state.holder.load(Relaxed) == self.id() && state.stage.load(Relaxed) == OPEN
+        };
+        let lane = (0..LANES).find(is_open).map_or_else(|| self.take_lane(pe), Ok)?;
+        Ok(Target { pe, lane: Some((lane, self.state(pe, lane))), memory: self.buffer(pe, lane) })
     }
 
     /// Takes an empty lane to `pe`.
-    #[inline(never)]
-    fn take_lane(&mut self, pe: usize) -> Result<(usize, usize), Stop> {
+    fn take_lane(&mut self, pe: usize) -> Result<usize, Stop> {
         let world = self.world();
         let is_remote =
             |offset, len: usize| world.routes.find(pe, offset, len as u64) == Place::Remote;
@@ -332,9 +378,10 @@ impl<'c, T: Element> ListCall<'c, T> {
                 Ok(_) if self.is_empty(pe, lane) => {
                     state.orphan_of.store(0, Relaxed);
                     state.count.store(0, Relaxed);
+                    state.stage.store(OPEN, Relaxed);
                     state.previous.store(self.newest, Relaxed);
                     self.newest = (pe * LANES + lane) as u32;
-                    return Ok((lane, 0));
+                    return Ok(lane);
                 }
                 Ok(_) => state.holder.store(0, Release),
                 Err(holder) => holds_one |= holder == self.id(),
@@ -392,40 +439,58 @@ impl<'c, T: Element> ListCall<'c, T> {
         Ok(())
     }
 
-    /// Puts all requests, and only then announces each, so that the waits between the two overlap.
-    async fn send(&mut self) -> Result<()> {
-        let (task, world) = (self.task, self.world());
-        self.unannounced = self.newest;
-        let mut last_put = 0;
-        for (pe, lane) in self.chain(self.newest) {
-            let (source, count) =
-                (self.buffer(pe, lane), self.state(pe, lane).count.load(Relaxed) as usize);
-            // SAFETY: this call holds the lane, which is longer than a header.
-            unsafe {
-                write(
-                    source,
-                    Header::new(self.access, self.offset, self.len, size_of::<T>(), count),
-                )
-            };
-            let put = Transfer::Put { source, len: self.layout.entry(count) };
-            let work = Work::new(pe, world.control.list_inbox(pe, world.pe, lane), put);
-            // SAFETY: the lane lasts as long as the world.
-            last_put = unsafe { task.start(work, true) }.await?;
+    /// Sends what is left. It puts all requests before it announces any, so that the waits between
+    /// the two overlap.
+    async fn send(&self) -> Result<()> {
+        let in_stage = |stage| {
+            self.chain(self.newest)
+                .filter(move |&(pe, lane)| self.state(pe, lane).stage.load(Relaxed) == stage)
+        };
+        for (pe, lane) in in_stage(OPEN) {
+            self.put(pe, lane).await?;
         }
-        for (pe, lane) in self.chain(self.newest) {
-            if !task.context.state.locked(|shared| shared.link.fence_endpoint(world, pe))? {
-                task.reach(Peers::One(pe), last_put, Completion::Remote).await?;
+        let (mut unannounced, mut last_put) = (in_stage(PUT).peekable(), None);
+        while let Some((pe, lane)) = unannounced.next() {
+            if !self.fence(pe)? {
+                let last = || self.task.context.state.locked(|shared| shared.link.last());
+                let last_put = *last_put.get_or_insert_with(last);
+                self.task.reach(Peers::One(pe), last_put, Completion::Remote).await?;
             }
-            let state = self.state(pe, lane);
-            let number = state.number.load(Relaxed).wrapping_add(1) & !REFUSED;
-            let store = Transfer::Store { value: number.into(), len: 2 };
-            let previous = state.previous.load(Relaxed);
-            let work = Work::new(pe, world.control.list_words(world.pe, lane).asked, store);
-            // SAFETY: there is no buffer, and the word is aligned.
-            unsafe { task.start(work, previous != NO_LANE) }.await?;
-            state.number.store(number, Relaxed);
-            self.unannounced = previous;
+            self.announce(pe, lane, unannounced.peek().is_some()).await?;
         }
+        Ok(())
+    }
+
+    async fn put(&self, pe: usize, lane: usize) -> Result<()> {
+        let (world, state, source) = (self.world(), self.state(pe, lane), self.buffer(pe, lane));
+        let count = state.count.load(Relaxed) as usize;
+        let header = Header::new(self.access, self.offset, self.len, size_of::<T>(), count);
+        let put = Transfer::Put { source, len: self.layout.entry(count) };
+        state.stage.store(PUT, Relaxed);
+        // SAFETY: this call holds the lane, which is longer than a header and lasts as long as the world.
+        unsafe {
+            source.cast().write_unaligned(header);
+            self.task
+                .start(Work::new(pe, world.control.list_inbox(pe, world.pe, lane), put), true)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Orders the puts to `pe` before their announcements, if the transport can do that by itself.
+    fn fence(&self, pe: usize) -> Result<bool> {
+        self.task.context.state.locked(|shared| shared.link.fence_endpoint(self.world(), pe))
+    }
+
+    async fn announce(&self, pe: usize, lane: usize, more: bool) -> Result<()> {
+        let (world, state) = (self.world(), self.state(pe, lane));
+        let number = state.number.load(Relaxed).wrapping_add(1) & !REFUSED;
+        let store = Transfer::Store { value: number.into(), len: 2 };
+        let work = Work::new(pe, world.control.list_words(world.pe, lane).asked, store);
+        // SAFETY: there is no buffer, and the word is aligned.
+        unsafe { self.task.start(work, more) }.await?;
+        state.number.store(number, Relaxed);
+        state.stage.store(ANNOUNCED, Relaxed);
         Ok(())
     }
 
@@ -458,15 +523,16 @@ impl<'c, T: Element> ListCall<'c, T> {
     }
 
     fn unpack(&self, buffer: NonNull<u8>, count: usize) {
+        let Self { places, values, round_start, layout, .. } = *self;
         for nth in 0..count {
-            // SAFETY: the lane has `count` positions and values. Peers can write to it, so each
-            // position is checked against the list, for each place of which there is a value.
+            // SAFETY: the lane has `count` positions and values, and the peer has finished writing
+            // those. Each position is within the list, for each place of which there is a value.
             unsafe {
-                let record = read::<u32>(buffer.add(self.layout.positions + nth * INDEX_BYTES));
-                let position = self.round_start + record as usize;
-                assert!(position < self.places.len());
-                let value = buffer.add(self.layout.values + nth * size_of::<T>());
-                copy(value, self.values.add(position).cast(), size_of::<T>());
+                let record = buffer.add(layout.positions).cast::<u32>().add(nth).read_unaligned();
+                let position = round_start + record as usize;
+                assert!(position < places.len());
+                let value = buffer.add(layout.values).cast::<T>().add(nth).read_unaligned();
+                values.add(position).write_unaligned(value);
             }
         }
     }
@@ -508,22 +574,22 @@ impl<'c, T> ListCall<'c, T> {
 
 impl<T> Drop for ListCall<'_, T> {
     fn drop(&mut self) {
-        for (pe, lane) in self.chain(self.unannounced) {
-            // No answer will show that this request has arrived, and it must not overtake the next.
-            let (id, last) =
-                self.task.context.state.locked(|shared| (shared.link.id(), shared.link.last()));
-            self.state(pe, lane).stray_link.store(id + 1, Relaxed);
-            self.state(pe, lane).stray_ticket.store(last, Relaxed);
-        }
         for (pe, lane) in self.chain(self.newest) {
-            // The peer may still carry a write out, so fences and quiets must now wait for that.
-            if self.access != Access::Gather && self.world().list_answer(pe, lane).is_none() {
-                self.task.context.state.locked(|shared| {
-                    self.state(pe, lane).orphan_of.store(shared.link.id() + 1, Relaxed);
+            let (state, context) = (self.state(pe, lane), self.task.context.state);
+            match state.stage.load(Relaxed) {
+                // No answer will show that this request has arrived, and it must not overtake the next.
+                PUT => context.locked(|shared| {
+                    state.stray_link.store(shared.link.id() + 1, Relaxed);
+                    state.stray_ticket.store(shared.link.last(), Relaxed);
+                }),
+                // The peer may still carry a write out, so fences and quiets must now wait for that.
+                ANNOUNCED if self.access != Access::Gather => context.locked(|shared| {
+                    state.orphan_of.store(shared.link.id() + 1, Relaxed);
                     shared.link.adopt_orphan(pe);
-                });
+                }),
+                _ => {}
             }
-            self.state(pe, lane).holder.store(0, Release);
+            state.holder.store(0, Release);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The sender's side of a lane for [lists](super::lists).
 
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use super::lists::{LANES, REFUSED};
 use crate::memory::load;
@@ -12,6 +12,8 @@ use crate::{PeerState, Peers, World};
 pub(crate) struct ListLane {
     /// The address of the task that holds it, or 0.
     pub(crate) holder: AtomicUsize,
+    /// How far its holder has got with it.
+    pub(crate) stage: AtomicU8,
     /// How many entries it has, and the lane that its holder took before it.
     pub(crate) count: AtomicU32,
     pub(crate) previous: AtomicU32,

@@ -56,12 +56,15 @@ impl Access {
     /// # Safety
     ///
     /// `element` is mapped symmetric memory, made of aligned words if this is an atomic. `value` is
-    /// valid for reads of as many bytes, and for writes if this is a gather.
+    /// valid for reads of as many bytes, and for writes if this is a gather. Nothing else uses it.
     #[inline(always)]
     pub(crate) unsafe fn execute(self, element: NonNull<u8>, value: NonNull<u8>, size: usize) {
         // SAFETY: the caller vouches for both, and each word lies within them.
         unsafe {
             match self {
+                Self::Gather if size == 8 && is_word(element.addr().get() as u64, size) => {
+                    value.cast().write_unaligned(load(element, size))
+                }
                 Self::Gather => memory::fetch(element, value, size),
                 Self::Scatter if is_word(element.addr().get() as u64, size) => {
                     store(element, word_at(value, size), size)
@@ -88,15 +91,15 @@ pub(crate) fn is_word(place: u64, size: usize) -> bool {
 ///
 /// # Safety
 ///
-/// `place` is valid for reads of `size` bytes.
+/// `place` is valid for reads of `size` bytes, which nothing is writing.
 #[inline(always)]
 pub(crate) unsafe fn word_at(place: NonNull<u8>, size: usize) -> u64 {
     // SAFETY: the caller vouches for the bytes, and each arm reads `size` of them.
     unsafe {
         match size {
-            8 => read::<u64>(place),
-            4 => read::<u32>(place).into(),
-            _ => read::<u16>(place).into(),
+            8 => place.cast::<u64>().read_unaligned(),
+            4 => place.cast::<u32>().read_unaligned().into(),
+            _ => place.cast::<u16>().read_unaligned().into(),
         }
     }
 }
@@ -205,17 +208,19 @@ impl Received {
     /// layout is that of `access` and `size`, and has room for `count` entries.
     #[inline(always)]
     unsafe fn execute(&self, access: Access, size: usize) -> Option<()> {
-        for nth in 0..self.count {
-            // SAFETY: the entry and its value are within the lane, and the index is checked.
+        let Self { lane, layout, array, len, count } = *self;
+        for nth in 0..count {
+            // SAFETY: the entry and its value are within the lane, which its sender leaves alone
+            // until it has the answer. The index is checked.
             unsafe {
-                let entry = self.lane.add(self.layout.entry(nth));
-                let index =
-                    Some(read::<u32>(entry)).filter(|&index| u64::from(index) < self.len)?;
+                let entry = lane.add(layout.entry(nth));
+                let index = Some(entry.cast::<u32>().read_unaligned())
+                    .filter(|&index| u64::from(index) < len)?;
                 let value = match access {
-                    Access::Gather => self.lane.add(self.layout.values + nth * size),
+                    Access::Gather => lane.add(layout.values + nth * size),
                     _ => entry.add(INDEX_BYTES),
                 };
-                access.execute(self.array.add(index as usize * size), value, size);
+                access.execute(array.add(index as usize * size), value, size);
             }
         }
         Some(())

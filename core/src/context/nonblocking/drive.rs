@@ -7,7 +7,6 @@ use core::time::Duration;
 
 use crate::context::task::{Obstacle, Task};
 use crate::reactor::Watch;
-use crate::wait::Stopwatch;
 use crate::{Cause, Context, Error, Peers, Result};
 
 /// A pending future is polled now and then though nothing has happened, to see deadlines and peers
@@ -17,6 +16,9 @@ const LATEST_CHECK: Duration = Duration::from_secs(1);
 
 /// The latest for a collective or a lock, which take several polls to look into a silent peer.
 const LATEST_INQUIRY: Duration = Duration::from_millis(100);
+
+/// No more of the time between two polls counts as waiting, since the job may have been suspended.
+const LONGEST_GAP: Duration = Duration::from_secs(2);
 
 impl<'a> Context<'a> {
     /// `body` as a future that keeps the deadline, makes progress and has its task woken.
@@ -36,7 +38,7 @@ impl<'a> Context<'a> {
         Sendable(async move {
             let task = Task::new(self);
             let mut waiter =
-                Waiter { task: &task, stopwatch: Stopwatch::default(), has_asked: false };
+                Waiter { task: &task, last_poll: None, waited: Duration::ZERO, has_asked: false };
             let outcome = {
                 let mut future = pin!(body(&task));
                 poll_fn(|cx| waiter.poll(future.as_mut(), cx)).await
@@ -66,7 +68,8 @@ impl<F: Future> Future for Sendable<F> {
 /// One future's dealings with the reactor.
 struct Waiter<'t> {
     task: &'t Task<'t>,
-    stopwatch: Stopwatch,
+    last_poll: Option<Duration>,
+    waited: Duration,
     has_asked: bool,
 }
 
@@ -93,7 +96,10 @@ impl Waiter<'_> {
         if let ready @ Poll::Ready(_) = future.poll(cx) {
             return ready;
         }
-        let waited = self.stopwatch.read(world.wait.now());
+        let now = world.wait.now();
+        self.waited +=
+            now.saturating_sub(self.last_poll.replace(now).unwrap_or(now)).min(LONGEST_GAP);
+        let waited = self.waited;
         let time_left = match task.context.timeout {
             Some(after) if waited >= after => {
                 return Poll::Ready(Err(Error::Timeout { awaited: task.culprit(), after }));

@@ -281,3 +281,20 @@ fn a_claim_that_is_given_up_releases_the_lock_only_if_it_won() {
         ran.unwrap();
     }
 }
+
+#[test]
+fn a_deadline_holds_when_polls_come_in_bursts() {
+    let ran = Simulator::new(1).steady().run(|node| -> Result<()> {
+        let (pe, flag) = (node.context(), node.context().alloc_zeroed::<u64>(1)?);
+        let hurried = pe.within(Duration::from_secs(2)).nonblocking();
+        let mut wait = pin!(hurried.wait_until(flag.at(0), Compare::Eq, 1));
+        let ended = (0..20).position(|_| {
+            let outcome = poll(node, wait.as_mut(), 3);
+            node.sleep(Duration::from_millis(300));
+            matches!(outcome, Poll::Ready(Err(Error::Timeout { .. })))
+        });
+        assert_eq!(ended, Some(7));
+        Ok(())
+    });
+    ran.unwrap();
+}
