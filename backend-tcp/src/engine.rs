@@ -66,7 +66,7 @@ impl Peer {
         }
     }
 
-    /// Dials, receives and sends, as far as that goes without waiting. Says whether anything came.
+    /// Dials, receives and sends, as far as that goes without waiting. Says whether bytes moved.
     #[inline]
     fn advance(&mut self, registry: &Registry, readiness: Option<Readiness>) -> io::Result<bool> {
         if let Connection::Dialing(dial) = &mut self.connection
@@ -113,6 +113,7 @@ pub struct Engine {
     last_callee: Option<usize>,
     last_caller: Option<usize>,
     polls: u32,
+    has_traffic: bool,
     /// Whether any connection has been lost.
     pub has_losses: bool,
     /// The PEs whose machines have fallen silent, in the order in which they did.
@@ -141,6 +142,7 @@ impl Engine {
             last_callee: None,
             last_caller: None,
             polls: 0,
+            has_traffic: false,
             has_losses: false,
             cut: Vec::new(),
             next_link_check: Instant::now(),
@@ -284,39 +286,43 @@ impl Engine {
         if self.polls.is_multiple_of(FULL_POLL_PERIOD) || !self.held_back.is_empty() {
             return self.poll();
         }
-        match (awaited, self.last_caller) {
+        let (registry, guess) = (self.poll.registry(), Readiness::GUESSED);
+        let has_moved = match (awaited, self.last_caller) {
             (Some(pe), caller) if caller.is_none() || self.polls % 2 == 1 => {
-                Ok(self.advance(pe, Some(Readiness::GUESSED)))
+                self.advance(pe, Some(guess))
             }
-            (_, Some(index)) => Ok(self.listener.serve(
-                index,
-                Readiness::GUESSED,
-                &self.segments,
-                self.poll.registry(),
-            )),
-            _ => self.poll(),
-        }
+            (_, Some(index)) => self.listener.serve(index, guess, &self.segments, registry),
+            _ => return self.poll(),
+        };
+        self.has_traffic |= has_moved;
+        Ok(has_moved)
     }
 
-    /// Sends what was held back and gives each ready connection a turn. Says whether any was ready.
+    /// Calls [`Options::on_traffic`] if any poll has moved bytes since the last time.
+    #[inline]
+    pub fn report_traffic(&mut self) {
+        std::mem::take(&mut self.has_traffic).then(self.options.on_traffic);
+    }
+
+    /// Sends what was held back and gives each ready connection a turn. Says whether bytes moved.
     pub fn poll(&mut self) -> Result<bool> {
         self.send_held_back();
         let mut events = self.events.take().unwrap_or_else(|| Events::with_capacity(EVENTS));
         let mut outcome = self.poll.poll(&mut events, Some(Duration::ZERO));
+        let mut has_moved = false;
         for event in &events {
             let (registry, readiness) = (self.poll.registry(), Readiness::of(event));
             match Source::of(event.token()) {
                 Source::Listener => outcome = outcome.and(self.listener.accept(registry)),
                 Source::Caller(index) => {
-                    self.listener.serve(index, readiness, &self.segments, registry);
+                    has_moved |= self.listener.serve(index, readiness, &self.segments, registry);
                     self.last_caller = Some(index);
                 }
-                Source::Peer(pe) => {
-                    self.advance(pe, Some(readiness));
-                }
+                Source::Peer(pe) => has_moved |= self.advance(pe, Some(readiness)),
             }
         }
         let was_ready = !events.is_empty();
+        self.has_traffic |= has_moved;
         self.events = Some(events);
         if let Some(starved) = self.listener.starved_for() {
             self.needs_check |= was_ready;
@@ -329,7 +335,7 @@ impl Engine {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => {
                 Err(os_error("polling the TCP connections", &error))
             }
-            _ => Ok(was_ready),
+            _ => Ok(has_moved),
         }
     }
 

@@ -107,7 +107,7 @@ impl Listener {
         Ok(())
     }
 
-    /// Gives a caller its turn, and says whether it sent anything. One that has hung up or broken
+    /// Gives a caller its turn, and says whether any bytes moved. One that has hung up or broken
     /// the protocol is dropped.
     pub fn serve(
         &mut self,
@@ -117,7 +117,7 @@ impl Listener {
         registry: &Registry,
     ) -> bool {
         let error = match self.try_serve(index, readiness, segments, registry) {
-            Ok(has_received) => return has_received,
+            Ok(has_moved) => return has_moved,
             Err(error) => error,
         };
         if let Some(Caller { standing: Standing::Member { pe, .. }, .. }) = self.callers[index]

@@ -24,9 +24,9 @@ pub struct Options {
     /// How long to wait before reporting a peer that has closed its connection. A job that watches
     /// its PEs hears meanwhile whether that peer finished, or which failure made it leave.
     pub report_delay: Duration,
-    /// Whether this PE has a core to itself. While the PE sleeps in a wait, the transport's thread
-    /// then polls for a moment after each request.
-    pub has_own_core: bool,
+    /// Called by a thread that polls, if bytes have moved since the last such call. A wait that
+    /// would soon sleep can then go on polling, which serves peers faster. It must not use the transport.
+    pub on_traffic: fn(),
 }
 
 impl Default for Options {
@@ -38,7 +38,7 @@ impl Default for Options {
             order: Box::new(<[IpAddr]>::to_vec),
             link_timeout: Duration::from_secs(35),
             report_delay: Duration::ZERO,
-            has_own_core: false,
+            on_traffic: || (),
         }
     }
 }

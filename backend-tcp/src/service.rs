@@ -24,16 +24,11 @@ use crate::lock::{Guard, Lock};
 /// compute waits for this long.
 const STAND_BY: Duration = Duration::from_micros(500);
 
-/// How many polls in a row must find events before the service thread stands by.
+/// How many polls in a row must find traffic before the service thread stands by.
 const STREAK: u32 = 8;
 
-/// A PE that was active this recently is polling, and one that was active within `WAITING` is
-/// sleeping between the polls of a wait.
+/// A PE that was active this recently is polling.
 const POLLING: Duration = Duration::from_micros(40);
-const WAITING: Duration = Duration::from_millis(2);
-
-/// How long the service thread of a waiting PE polls for the next request before it sleeps.
-const LINGER: Duration = Duration::from_micros(50);
 
 /// How often a thread that only starts operations polls too.
 const STREAMING_PERIOD: Duration = Duration::from_micros(200);
@@ -47,7 +42,7 @@ pub struct Shared {
     /// nanoseconds since `epoch`.
     last_poll: AtomicU64,
     last_active: AtomicU64,
-    /// How many of the program's polls have found events since the service thread last polled.
+    /// How many of the program's polls have found traffic since the service thread last did.
     streak: AtomicU32,
     /// Whether the service thread must take a turn even if it would stand by.
     is_summoned: AtomicBool,
@@ -97,8 +92,8 @@ impl Shared {
         self.epoch.elapsed().as_nanos() as u64
     }
 
-    fn was_active_within(&self, time: Duration) -> bool {
-        self.now().saturating_sub(self.last_active.load(Relaxed)) < time.as_nanos() as u64
+    fn is_polled(&self) -> bool {
+        self.now().saturating_sub(self.last_active.load(Relaxed)) < POLLING.as_nanos() as u64
     }
 
     /// Polls for one of the program's threads, which is waiting.
@@ -111,6 +106,7 @@ impl Shared {
         if engine.poll_eagerly()? {
             self.extend_streak(1);
         }
+        engine.report_traffic();
         self.summon_if_needed(engine);
         Ok(())
     }
@@ -158,15 +154,15 @@ impl Shared {
     }
 
     /// The service thread's work.
-    pub fn serve(&self, has_own_core: bool) {
+    pub fn serve(&self) {
         let Ok(descriptor) = self.lock().map(|engine| engine.descriptor()) else { return };
         // SAFETY: the engine keeps its descriptor open for as long as `self` lasts.
         let events = unsafe { BorrowedFd::borrow_raw(descriptor) };
-        let (mut next_check, mut last_event) = (Instant::now(), Instant::now());
+        let mut next_check = Instant::now();
         while !self.is_stopping.load(Relaxed) {
             let now = Instant::now();
             if self.streak.load(Relaxed) >= STREAK
-                && self.was_active_within(POLLING)
+                && self.is_polled()
                 && now < next_check
                 && !self.is_summoned.load(Relaxed)
             {
@@ -174,24 +170,17 @@ impl Shared {
                 continue;
             }
             let Ok(mut engine) = self.lock() else { return };
-            self.streak.store(0, Relaxed);
             self.is_summoned.store(false, Relaxed);
-            // The program's threads meet an error too, and can report it.
-            let was_ready = engine.poll().unwrap_or(false);
+            // The program's threads meet an error too, and can report it. A full streak starts
+            // afresh, so that the next one wakes this thread.
+            if engine.poll().unwrap_or(false) || self.streak.load(Relaxed) >= STREAK {
+                self.streak.store(0, Relaxed);
+            }
             if engine.needs_check || now >= next_check {
                 next_check = engine.check_time(now);
             }
             drop(engine);
-            last_event = if was_ready { now } else { last_event };
-            // The core is idle while the PE sleeps in a wait. If the PE computes instead, polling
-            // would use up this thread's share of the core, and sleeping gets it woken sooner.
-            let lingers = has_own_core
-                && now - last_event < LINGER
-                && self.was_active_within(WAITING)
-                && !self.was_active_within(POLLING);
-            if !lingers {
-                self.sleep(events, next_check.saturating_duration_since(now));
-            }
+            self.sleep(events, next_check.saturating_duration_since(now));
         }
     }
 

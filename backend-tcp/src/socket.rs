@@ -194,15 +194,15 @@ impl Socket {
         self.is_writable |= readiness.is_writable;
     }
 
-    /// Ends a run of reads and writes, and says whether anything was received. One that used up its
+    /// Ends a run of reads and writes, and says whether it moved any bytes. One that used up its
     /// turn goes on at a later event.
     #[inline]
     pub fn end_turn(&mut self, registry: &Registry) -> io::Result<bool> {
-        let has_received = self.received > 0;
+        let has_moved = self.received + self.sent > 0;
         let was_cut_short = self.received.max(self.sent) >= TURN_BYTES;
         (self.received, self.sent) = (0, 0);
         was_cut_short.then(|| self.ask_again(registry)).transpose()?;
-        Ok(has_received)
+        Ok(has_moved)
     }
 }
 

@@ -44,7 +44,6 @@ impl Tcp {
     pub fn new(options: Options) -> Result<Self> {
         // The listener, the set of events, and what wakes the service thread.
         descriptor::make_room(3)?;
-        let has_own_core = options.has_own_core;
         let listen = || -> io::Result<_> {
             let _held = descriptor::hold_standard();
             let (socket, token) = (Socket::listen(options.listen_at)?, handshake::random()?);
@@ -54,7 +53,7 @@ impl Tcp {
         };
         let (card, shared) = listen().map_err(|error| os_error("opening a TCP port", &error))?;
         let served = shared.clone();
-        let service = farput_os::thread::spawn("farput-tcp", move || served.serve(has_own_core))
+        let service = farput_os::thread::spawn("farput-tcp", move || served.serve())
             .map_err(|error| os_error("starting the TCP backend's thread", &error))?;
         Ok(Self { shared, card, endpoints: 0.into(), service: Some(service) })
     }

@@ -34,7 +34,7 @@ impl Plugin for TcpPlugin {
         options.order = Box::new(move |addresses| network.order(addresses));
         options.link_timeout = plan.link_timeout();
         options.report_delay = REPORT_DELAY;
-        options.has_own_core = members.membership.liveness.has_own_core();
+        options.on_traffic = farput_rendezvous::Pause::put_off_sleep;
         members.membership.liveness.expect_socket_polls();
         Tcp::new(options)
     }

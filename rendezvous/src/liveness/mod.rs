@@ -153,11 +153,6 @@ impl Liveness {
         self.left_failed.load(Ordering::Relaxed) || self.first_failure().is_some()
     }
 
-    /// True unless this machine's PEs outnumber the cores that they may use.
-    pub fn has_own_core(&self) -> bool {
-        self.pause.has_own_core()
-    }
-
     /// Keeps waits from sleeping. A wait cannot see that its polls are serving peers, each of whose
     /// operations would take a sleep.
     pub fn stay_awake(&self) {

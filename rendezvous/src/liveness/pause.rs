@@ -86,9 +86,10 @@ impl Pause {
         Self { spin_rounds, spin, sleeps: Sleeps::WAIT.among(pes_per_core), pes_per_core }
     }
 
-    /// Whether the PEs do not outnumber their cores.
-    pub(crate) fn has_own_core(&self) -> bool {
-        self.spin_rounds > 0
+    /// Has the calling thread's wait poll for its whole time again before it sleeps, since its
+    /// polls are serving peers.
+    pub fn put_off_sleep() {
+        SINCE.set(Instant::now());
     }
 
     /// The same with shorter sleeps, for the calling thread, which is a proxy's.
