@@ -201,6 +201,18 @@ fn members_in_different_calls_all_fail_and_go_on() {
     }
 }
 
+#[test]
+fn a_team_still_works_after_one_member_mistook_it_for_an_active_set() {
+    let run = builder().spawn(2, |job| {
+        let (pe, world) = (job.context(), job.context().team_world());
+        let set = world.active_set(0, 0, 2)?;
+        let outcome = pe.sync(if pe.pe() == 0 { &world } else { &set });
+        assert!(matches!(outcome, Err(Error::CallMismatch { .. })), "{outcome:?}");
+        check_all(pe, Some(&world), false, 100)
+    });
+    run.unwrap();
+}
+
 type Call =
     fn(Context<'_>, &Team<'_>, farput::Slice<'_, u64>, farput::Slice<'_, u64>) -> Result<()>;
 

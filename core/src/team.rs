@@ -48,6 +48,8 @@ enum Kind {
     Split,
     /// It borrows the slot of its team.
     ActiveSet,
+    /// An active set that has every member of its slot's team.
+    WholeSet,
     /// An active set that holds a key, and the slot that goes with it.
     KeyedSet,
 }
@@ -169,7 +171,9 @@ impl Team<'_> {
         let outside = Error::Invalid { rule: "only a member of an active set can use it" };
         let rank = self.rank_among(&members).ok_or(outside)?;
         let machines = self.machines.filter(|_| size == self.size());
-        Ok(Team { members, rank, machines, kind: Kind::ActiveSet, ..*self })
+        let is_whole = size == self.size() && self.is_whole();
+        let kind = if is_whole { Kind::WholeSet } else { Kind::ActiveSet };
+        Ok(Team { members, rank, machines, kind, ..*self })
     }
 
     /// An [`active_set`](Self::active_set) with synchronisation state of its own, which its members
@@ -221,7 +225,13 @@ impl Team<'_> {
 
     #[inline]
     pub(crate) fn is_active_set(&self) -> bool {
-        matches!(self.kind, Kind::ActiveSet | Kind::KeyedSet)
+        matches!(self.kind, Kind::ActiveSet | Kind::WholeSet | Kind::KeyedSet)
+    }
+
+    /// Whether every member of its slot's team takes part in its exchanges.
+    #[inline]
+    pub(crate) fn is_whole(&self) -> bool {
+        !matches!(self.kind, Kind::ActiveSet | Kind::KeyedSet)
     }
 
     #[inline]

@@ -251,7 +251,8 @@ impl Run<'_> {
         let is_flat = self.team.machines.is_none()
             || !matches!(payload, Payload::None)
             || matches!(fold, Fold::RunningSum);
-        if !self.team.is_active_set() {
+        // A set of all members counts too, since some may be calling the team itself by mistake.
+        if self.team.is_whole() {
             let parity = &self.world.slots[self.team.slot].parity;
             parity.store(!parity.load(Relaxed), Relaxed);
         }
