@@ -9,13 +9,11 @@
 //! | [`Transport`], [`Endpoint`] | What a backend supplies: moving bytes, and whichever atomics and ordering it has |
 //! | [`World`] | One PE's routes, segments, heap and teams; it makes up for what the transport lacks |
 //! | [`Context`] | Every operation, for host threads, on [`Symmetric`] arrays and [`Team`]s |
+//! | [`Nonblocking`], [`Reactor`] | The same operations as futures, and what wakes their tasks |
 //! | [`queue`], [`RingProxy`] | Rings that kernels write [`Command`]s into, and the [`Proxy`] that drains them |
+//!
+//! The target must have 64-bit atomics.
 #![no_std]
-
-#[cfg(not(target_has_atomic = "64"))]
-compile_error!(
-    "farput-core needs a target with 64-bit atomics, since its protocols use 8-byte words"
-);
 
 #[cfg(loom)]
 extern crate std;
