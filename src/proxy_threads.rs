@@ -12,13 +12,16 @@ use std::thread::{self, JoinHandle, Thread};
 
 use farput_core::queue::status::Status;
 use farput_core::queue::{Consumer, Format};
-use farput_core::{Awaited, Buffers, Endpoint, Pending, Proxy, RingProxy, Step};
+use farput_core::{Awaited, Buffers, Endpoint, Pending, Proxy, RingProxy, Step, Wait};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::error::could_not;
 use crate::instance::Instance;
 use crate::liveness::{Liveness, Pause};
 use crate::{Loss, Result};
+
+/// From this many PEs for each core on, an idle proxy sleeps as long as a wait does.
+const CROWDED: u32 = 16;
 
 /// How many commands a proxy keeps for slow peers before it stops taking more.
 const BACKLOG: usize = 1024;
@@ -87,7 +90,12 @@ impl<'a> RingServer<'a> {
 impl Server<'_> {
     fn serve(self, mut proxy: impl Proxy, doorbell: Option<&Status>) {
         let _ = self.started.send(Ok(()));
-        if let Err(error) = run(&mut proxy, self.control, self.pause.for_this_proxy(), doorbell) {
+        // Among this many PEs, the short sleeps of idle proxies would take up all of the cores.
+        let pause = match self.instance.liveness.pes_per_core() {
+            ..CROWDED => self.pause.for_this_proxy(),
+            crowd => Pause::new(self.instance.settings.spin, crowd as usize, 1),
+        };
+        if let Err(error) = run(&mut proxy, self.control, pause, doorbell) {
             log::error!("a proxy has stopped: {error}");
             let _ = self.control.error.set(error);
         }

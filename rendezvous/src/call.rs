@@ -112,8 +112,11 @@ impl Call {
             self.next_round = Deadline::after(TICK / 2);
         }
         let any = |kind| self.troubles.iter().any(|error| error.kind() == kind);
-        // A port that answers with another key has been taken over by another job.
-        if any(io::ErrorKind::ConnectionRefused) || any(io::ErrorKind::PermissionDenied) {
+        // A port that answers with another key has been taken over by another job. One refusal is
+        // not enough, since that address may lead elsewhere while the right one is briefly down.
+        let refusals = [io::ErrorKind::ConnectionRefused, io::ErrorKind::PermissionDenied];
+        let is_refusal = |error: &io::Error| refusals.contains(&error.kind());
+        if !self.troubles.is_empty() && self.troubles.iter().all(is_refusal) {
             log::debug!("PE {} has stopped listening ({})", self.pe, self.describe_troubles());
             return Ok(Answer::Refused);
         }
@@ -133,10 +136,12 @@ impl Call {
                 (handshake, Deadline::after(PER_ADDRESS))
             }
         };
-        if handshake.connection.socket.is_connected() {
+        if connect_by.has_passed() {
+            if !handshake.connection.socket.is_connected() {
+                return handshake.advance().and(Err(io::ErrorKind::TimedOut.into()));
+            }
+            // The peer is stopped or slow, but its machine answers.
             self.unreachable = self.unreachable.renewed();
-        } else if connect_by.has_passed() {
-            return handshake.advance().and(Err(io::ErrorKind::TimedOut.into()));
         }
         if handshake.advance()?.is_some() {
             return Ok(Some(handshake.connection));

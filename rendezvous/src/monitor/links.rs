@@ -17,6 +17,7 @@ use super::reader::Reader;
 use crate::Result;
 use crate::call::{Answer, Call, Directory, FOR_NEWS};
 use crate::deadline::Deadline;
+use crate::liveness::News;
 use crate::wire::frame::{Frame, Record};
 use crate::wire::{Connection, Poll, Ready};
 
@@ -109,6 +110,11 @@ impl Links {
 
     /// Takes on a new link. The side that has made the call confirms it to the other.
     pub fn add(&mut self, pe: usize, connection: Connection, is_caller: bool, reader: &mut Reader) {
+        if reader.has_died(pe) {
+            // It was cut off, and is told that the job has gone on without it.
+            let verdict = Frame::News(Record { pe, number: 0, news: News::Died });
+            return drop(connection.send(&verdict, &Deadline::now()));
+        }
         let confirmation = if is_caller { Frame::Pong.encode() } else { Vec::new() };
         let outbox = [confirmation, self.history.clone()].concat();
         self.links.push(Link { pe, connection, outbox, is_confirmed: is_caller });
@@ -140,7 +146,7 @@ impl Links {
             }
             if reader.has_left(self.directory.rank) {
                 self.is_goodbye_taken = true;
-            } else {
+            } else if !reader.has_died(self.directory.rank) {
                 log::warn!("PE {} lost PE {pe}: {error}", self.directory.rank);
                 reader.add_death(pe);
             }
@@ -148,7 +154,10 @@ impl Links {
     }
 
     fn read(&mut self, link: &mut Link, reader: &mut Reader) -> io::Result<()> {
-        while let Some(frame) = link.connection.receive()? {
+        // A PE that counts as dead may only have been cut off, and then takes healthy ones for dead.
+        while !reader.has_died(link.pe)
+            && let Some(frame) = link.connection.receive()?
+        {
             link.is_confirmed = true;
             match frame {
                 Frame::News(record) => reader.add(&record),
@@ -161,14 +170,14 @@ impl Links {
     }
 
     /// Sends `records`, which are the next ones on the board, and whatever else is waiting. Then
-    /// closes the links to PEs that have left, which tells them that their goodbye has been taken.
+    /// closes the links to PEs that have gone. That tells one which has left that its goodbye is taken.
     pub fn send(&mut self, records: &[Record], reader: &Reader) {
         let start = self.history.len();
         for record in records {
             if !self.has_left {
                 self.history.extend(Frame::News(record.clone()).encode());
-                self.has_left = record.pe == self.directory.rank
-                    && matches!(record.news, crate::liveness::News::Left { .. });
+                self.has_left =
+                    record.pe == self.directory.rank && matches!(record.news, News::Left { .. });
             }
         }
         for link in &mut self.links {
@@ -179,7 +188,7 @@ impl Links {
                 link.outbox.drain(..sent);
             }
         }
-        self.links.retain(|link| !reader.has_left(link.pe));
+        self.links.retain(|link| !reader.has_gone(link.pe));
         if self.relied_on.keys().any(|pe| reader.has_gone(*pe)) {
             self.repair_soon();
         }
@@ -199,9 +208,9 @@ impl Links {
             self.repair(reader);
         }
         for (pe, grace) in std::mem::take(&mut self.suspects) {
-            if grace.has_passed() {
+            if grace.has_passed() && !reader.has_died(self.directory.rank) {
                 reader.add_death(pe);
-            } else if !reader.has_gone(pe) {
+            } else if !grace.has_passed() && !reader.has_gone(pe) {
                 self.suspects.insert(pe, grace);
             }
         }
@@ -240,7 +249,7 @@ impl Links {
     /// Chooses the peers to rely on, and calls those to which there is no link.
     fn repair(&mut self, reader: &Reader) {
         let before = std::mem::take(&mut self.relied_on);
-        if reader.is_job_ending() || self.is_goodbye_taken {
+        if reader.is_job_ending() || self.is_goodbye_taken || reader.has_died(self.directory.rank) {
             return;
         }
         let Directory { roster, rank, .. } = &*self.directory;

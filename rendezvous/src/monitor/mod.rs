@@ -204,8 +204,12 @@ impl Monitor {
         self.reader.ring_if_added();
         let records = std::mem::take(&mut self.reader.fresh);
         self.links.iter_mut().for_each(|links| links.send(&records, &self.reader));
-        let of_peers = records.into_iter().filter(|record| record.pe != self.directory.rank);
-        of_peers.for_each(|record| self.liveness.hear(record.pe, record.news));
+        for Record { pe, news, .. } in records {
+            // A PE whose peers count it as dead must end its own waits too.
+            if pe != self.directory.rank || news == News::Died {
+                self.liveness.hear(pe, news);
+            }
+        }
     }
 
     /// If the fresh records tell of a failure: the PE to blame for it, and whether it is a request

@@ -45,6 +45,10 @@ impl Reader {
         self.pes[pe].1 >= Stage::Died
     }
 
+    pub fn has_died(&self, pe: usize) -> bool {
+        self.pes[pe].1 == Stage::Died
+    }
+
     pub fn has_left(&self, pe: usize) -> bool {
         self.pes[pe].1 == Stage::Left
     }

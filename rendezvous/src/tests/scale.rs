@@ -6,12 +6,14 @@ use std::sync::Arc;
 use farput_core::{Awaited, Error, PeerState, Wait};
 
 use super::{LONG, assert_all_to_all_works, at_once, await_that, config};
+use crate::call::{Answer, Directory, FOR_NEWS};
 use crate::card::Listeners;
 use crate::connect::{Met, connect};
 use crate::deadline::Deadline;
+use crate::liveness::News;
 use crate::roster::Roster;
 use crate::wire::Key;
-use crate::wire::frame::Guest;
+use crate::wire::frame::{Frame, Guest, Record};
 use crate::{Config, Membership, Result};
 
 /// What each of `size` PEs knows after the meeting, if PE `n` is in group `n % groups`.
@@ -66,6 +68,30 @@ fn a_leader_that_dies_before_it_connects_is_named_by_all() {
             assert_eq!(outcome, Err(Error::PeerFailed { pe: victim }));
         });
     }
+}
+
+#[test]
+fn a_pe_that_counts_as_dead_cannot_report_others_dead() {
+    let size = 20;
+    let mut all = met(size, size);
+    // PE 7 seems to have died, and then calls PE 0 with what it would have noted while cut off.
+    let Met { rank, roster, key, .. } = all.remove(7);
+    let cut_off = Directory { roster, rank, key, interfaces: None };
+    let members = at_once(all, |met| join(met, &config(LONG)).unwrap());
+    await_that(|| members[0].liveness.peer(7) == PeerState::Failed);
+    let mut call = cut_off.call(0, FOR_NEWS);
+    let mut link = loop {
+        if let Answer::Connected(link) = call.advance().unwrap() {
+            break link;
+        }
+    };
+    let (died, deadline) =
+        (|pe| Frame::News(Record { pe, number: 0, news: News::Died }), &Deadline::after(LONG));
+    let _ = link.send(&died(3), deadline);
+    assert_eq!(link.await_frame(deadline).unwrap(), died(7));
+    assert_ne!(link.await_frame(deadline).unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+    assert_eq!(members[0].liveness.peer(3), PeerState::Running);
+    at_once(members, |member| member.liveness.leave(PeerState::Finished));
 }
 
 #[test]
