@@ -71,7 +71,8 @@ fn unallocated_heap_costs_no_memory() -> Result<()> {
         let file = format!("/proc/self/fd/{}", pe.world().heap().region.descriptor.unwrap());
         let mebibytes = || std::fs::metadata(&file).unwrap().blocks() * 512 / (1 << 20);
         assert_eq!((pe.heap_usage().largest_free, mebibytes()), (100 << 30, 0));
-        let _array = pe.alloc::<u8>(4 << 20)?;
+        let array = pe.alloc::<u8>(4 << 20)?;
+        pe.write(&array, &vec![1; 4 << 20])?;
         assert_eq!((pe.heap_usage().used, mebibytes()), (4 << 20, 4));
         Ok(())
     };
@@ -104,14 +105,17 @@ fn later_segments_take_over_the_addresses_of_removed_ones() -> Result<()> {
         for pages in 1..=100 {
             let segment = job.add_segment(&team, pages << 12)?;
             let words = segment.as_slice::<usize>();
+            // A segment has two mappings: this PE's own part, and one range for all its peers.
+            let peers = (0..pe.size()).filter(|&peer| peer != pe.pe());
+            let peers = peers.map(|peer| pe.address(words, peer)).collect::<Result<Vec<_>>>()?;
+            addresses.extend([pe.address(words, pe.pe())?, peers.into_iter().min().flatten()]);
             for peer in 0..pe.size() {
-                addresses.insert(pe.address(words, peer)?);
                 assert_eq!(pe.swap(words.at(words.len() - 1 - pe.pe()), pages, peer)?, 0);
             }
             segment.remove()?;
         }
-        // Each PE's part moves once for each doubling of the length.
-        assert!(addresses.len() <= 8 * pe.size(), "{} mappings", addresses.len());
+        // Each mapping moves once for each doubling of the length.
+        assert!(addresses.len() <= 2 * 8, "{} mappings", addresses.len());
         Ok(())
     };
     builder().spawn(3, program).map(drop)
