@@ -99,7 +99,7 @@ fn a_failure_gives_its_cause_and_a_failing_status() {
     let output = check.output().unwrap();
     let stdout = String::from_utf8(output.stdout).unwrap();
     assert_eq!(output.status.code(), Some(1));
-    assert!(stdout.contains("raise FARPUT_HEAP_SIZE"), "{stdout}");
+    assert!(stdout.contains("FARPUT_HEAP_SIZE sets the size"), "{stdout}");
     assert!(stdout.ends_with("0 passed, 1 failed, 1 skipped\n"), "{stdout}");
 }
 
