@@ -216,7 +216,10 @@ unsafe impl Endpoint for TcpEndpoint<'_> {
             true => Some(self.shared.lock()?),
             false => self.shared.lock_if_free(),
         };
-        let Some(mut engine) = engine else { return Ok(()) };
+        let Some(mut engine) = engine else {
+            self.shared.note_attempt();
+            return Ok(());
+        };
         self.shared.poll(&mut engine)?;
         if engine.has_losses {
             // A cut link also ends the waits of a PE that has nothing in flight.

@@ -39,10 +39,14 @@ impl<T> Lock<T> {
         (self.word.swap(1, Acquire) == 0).then(|| Guard(self, PhantomData))
     }
 
+    pub fn is_held(&self) -> bool {
+        self.word.load(Relaxed) != 0
+    }
+
     /// The lock, unless another thread has it or is waiting for it.
     #[inline]
     pub fn lock_if_free(&self) -> Option<Guard<'_, T>> {
-        let is_free = self.contenders.load(Relaxed) == 0 && self.word.load(Relaxed) == 0;
+        let is_free = self.contenders.load(Relaxed) == 0 && !self.is_held();
         is_free.then(|| self.try_lock()).flatten()
     }
 

@@ -2,9 +2,9 @@
 //!
 //! A thread that waits for anything polls them itself, which is fastest. The service thread sleeps
 //! on them, and so serves peers while the PE computes. But a thread that sleeps on a socket is woken
-//! by each message, even by one that another thread takes first. So while the program's threads keep
-//! taking the events, the service thread *stands by*: it sleeps on the clock, and takes over again
-//! at the first look that finds nobody polling.
+//! by each message, even by one that another thread takes first. So while traffic keeps coming and
+//! the program's threads keep polling, the service thread *stands by*: it sleeps on the clock, and
+//! takes over again at the first look that finds nobody polling.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -42,7 +42,7 @@ pub struct Shared {
     /// nanoseconds since `epoch`.
     last_poll: AtomicU64,
     last_active: AtomicU64,
-    /// How many of the program's polls have found traffic since the service thread last did.
+    /// How many polls in a row have found traffic while a program's thread was polling.
     streak: AtomicU32,
     /// Whether the service thread must take a turn even if it would stand by.
     is_summoned: AtomicBool,
@@ -92,8 +92,16 @@ impl Shared {
         self.epoch.elapsed().as_nanos() as u64
     }
 
+    /// Whether a program's thread is polling. One that is moving a large transfer keeps the lock for
+    /// longer than the time between two polls.
     fn is_polled(&self) -> bool {
-        self.now().saturating_sub(self.last_active.load(Relaxed)) < POLLING.as_nanos() as u64
+        let limit = if self.engine.is_held() { 2 * STAND_BY } else { POLLING };
+        self.now().saturating_sub(self.last_active.load(Relaxed)) < limit.as_nanos() as u64
+    }
+
+    /// Notes that a program's thread would have polled, had the lock been free.
+    pub fn note_attempt(&self) {
+        self.last_active.store(self.now(), Relaxed);
     }
 
     /// Polls for one of the program's threads, which is waiting.
@@ -104,6 +112,7 @@ impl Shared {
         self.last_active.store(now, Relaxed);
         engine.end_burst();
         if engine.poll_eagerly()? {
+            self.last_active.store(self.now(), Relaxed);
             self.extend_streak(1);
         }
         engine.report_traffic();
@@ -160,9 +169,9 @@ impl Shared {
         let events = unsafe { BorrowedFd::borrow_raw(descriptor) };
         let mut next_check = Instant::now();
         while !self.is_stopping.load(Relaxed) {
-            let now = Instant::now();
+            let (now, is_polled) = (Instant::now(), self.is_polled());
             if self.streak.load(Relaxed) >= STREAK
-                && self.is_polled()
+                && is_polled
                 && now < next_check
                 && !self.is_summoned.load(Relaxed)
             {
@@ -171,16 +180,20 @@ impl Shared {
             }
             let Ok(mut engine) = self.lock() else { return };
             self.is_summoned.store(false, Relaxed);
-            // The program's threads meet an error too, and can report it. A full streak starts
-            // afresh, so that the next one wakes this thread.
-            if engine.poll().unwrap_or(false) || self.streak.load(Relaxed) >= STREAK {
-                self.streak.store(0, Relaxed);
-            }
+            // The program's threads meet an error too, and can report it.
+            let has_moved = engine.poll().unwrap_or(false);
+            // A full streak starts afresh, so that the next one wakes this thread. Traffic counts
+            // whoever takes it, since this thread may displace the very thread that is polling.
+            let streak = Some(self.streak.load(Relaxed)).filter(|&s| s < STREAK).unwrap_or(0);
+            let streak = if is_polled { streak + u32::from(has_moved) } else { 0 };
+            self.streak.store(streak, Relaxed);
             if engine.needs_check || now >= next_check {
                 next_check = engine.check_time(now);
             }
             drop(engine);
-            self.sleep(events, next_check.saturating_duration_since(now));
+            if streak < STREAK {
+                self.sleep(events, next_check.saturating_duration_since(now));
+            }
         }
     }
 

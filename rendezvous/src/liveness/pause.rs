@@ -55,6 +55,8 @@ impl Sleeps {
 thread_local! {
     /// When this thread's current wait stopped spinning.
     static SINCE: Cell<Instant> = Cell::new(Instant::now());
+    /// How many rounds this thread has spun since its polls of sockets last moved bytes.
+    static SINCE_TRAFFIC: Cell<u32> = const { Cell::new(u32::MAX) };
     /// When this thread's last slow yield ended, and for how long its core counts as busy from then.
     static BUSY: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
 }
@@ -86,10 +88,11 @@ impl Pause {
         Self { spin_rounds, spin, sleeps: Sleeps::WAIT.among(pes_per_core), pes_per_core }
     }
 
-    /// Has the calling thread's wait poll for its whole time again before it sleeps, since its
+    /// Has the calling thread's wait spin and yield for its whole time again before it sleeps, since its
     /// polls are serving peers.
     pub fn put_off_sleep() {
         SINCE.set(Instant::now());
+        SINCE_TRAFFIC.set(0);
     }
 
     /// The same with shorter sleeps, for the calling thread, which is a proxy's.
@@ -130,7 +133,10 @@ impl Pause {
     /// busy core it sleeps: a yield would cost each of them a time slice.
     #[inline]
     pub(crate) fn pause_between_socket_polls(&self, rounds: u32) {
-        if !self.pause_unless_sleepy(rounds.saturating_mul(SOCKET_POLL_ROUNDS)) {
+        let (rounds, spun) = (rounds.saturating_mul(SOCKET_POLL_ROUNDS), SINCE_TRAFFIC.get());
+        if spun < self.spin_rounds && rounds > self.spin_rounds {
+            SINCE_TRAFFIC.set(spun + SOCKET_POLL_ROUNDS);
+        } else if !self.pause_unless_sleepy(rounds) {
             std::thread::sleep(self.sleeps.after(SINCE.get().elapsed()));
         }
     }
