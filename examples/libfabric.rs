@@ -40,6 +40,5 @@ fn main() -> Result<()> {
         println!("atomics are done by {}", by(provider.atomics64.contains(AtomicOp::CompareSwap)));
         println!("{} of {size} PEs verified their block", pe.fetch(checked, 0)?);
     }
-    drop((inbox, words));
     job.finish()
 }

@@ -6,25 +6,15 @@
 
 mod scene;
 
-use std::time::Duration;
-
 use farput_core::{Completion, Error, Peers, Transport};
 
 use crate::trial::pattern;
 use crate::{Outcome, Report, Verdict};
-use scene::{Caller, Checked, Memory, SEGMENT_BYTES, Scene, Stop, ensure};
+use scene::{
+    Caller, Checked, LENGTHS, Memory, SECOND_HALF, SEGMENT_BYTES, Scene, Stop, VICTIM, WATCH,
+    ensure,
+};
 pub(crate) use scene::{Stage, StallHook};
-
-const VICTIM: usize = 1;
-
-/// The lengths of puts and gets. A transport may copy short buffers and use long ones in place.
-const LENGTHS: [usize; 4] = [8, 1000, 100_000, 1 << 20];
-
-/// Gets read the second half of a segment, and puts write the first.
-const SECOND_HALF: usize = SEGMENT_BYTES / 2;
-
-/// How long to watch for something that must not happen.
-const WATCH: Duration = Duration::from_millis(200);
 
 /// What is written to memory that a transport must no longer touch. No [`pattern`] contains it.
 const CANARY: u8 = 0xaa;

@@ -14,12 +14,22 @@ use farput_core::{
     Ticket, Transfer, Transport,
 };
 
-use super::{LENGTHS, SECOND_HALF, VICTIM, WATCH};
 use crate::launch::{Roster, Scheduler};
 use crate::suite::panic_text;
 use crate::trial::pattern;
 
 pub(super) const SEGMENT_BYTES: usize = 4 << 20;
+
+pub(super) const VICTIM: usize = 1;
+
+/// The lengths of puts and gets. A transport may copy short buffers and use long ones in place.
+pub(super) const LENGTHS: [usize; 4] = [8, 1000, 100_000, 1 << 20];
+
+/// Gets read the second half of a segment, and puts write the first.
+pub(super) const SECOND_HALF: usize = SEGMENT_BYTES / 2;
+
+/// How long to watch for something that must not happen.
+pub(super) const WATCH: Duration = Duration::from_millis(200);
 
 /// The window of the segment. The core uses it for the first segment that a team adds.
 const WINDOW: usize = 2;
