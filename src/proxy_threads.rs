@@ -20,7 +20,7 @@ use crate::instance::Instance;
 use crate::liveness::{Liveness, Pause};
 use crate::{Loss, Result};
 
-/// From this many PEs for each core on, an idle proxy sleeps as long as a wait does.
+/// From this many PEs for each core on, an idle proxy sleeps four times as long as a wait.
 const CROWDED: u32 = 16;
 
 /// How many commands a proxy keeps for slow peers before it stops taking more.
@@ -93,7 +93,7 @@ impl Server<'_> {
         // Among this many PEs, the short sleeps of idle proxies would take up all of the cores.
         let pause = match self.instance.liveness.pes_per_core() {
             ..CROWDED => self.pause.for_this_proxy(),
-            crowd => Pause::new(self.instance.settings.spin, crowd as usize, 1),
+            crowd => Pause::new(self.instance.settings.spin, 4 * crowd as usize, 1),
         };
         if let Err(error) = run(&mut proxy, self.control, pause, doorbell) {
             log::error!("a proxy has stopped: {error}");

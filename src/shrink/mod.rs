@@ -135,6 +135,7 @@ impl Job {
         let own_id = (rank == 0).then(make_id).transpose().map_err(Error::from)?;
         notes.publish(&attempt.note, own_id);
         self.instance.wait_for(|| {
+            notes.check_room()?;
             let absent = attempt.absent(&notes).filter(|_| attempt.obstacle(&notes).is_none());
             Ok(absent.map(|pe| Awaited::Collective { pe }))
         })?;
@@ -171,6 +172,7 @@ impl Job {
             if let Poll::Ready(outcome) = attempt.decide(&notes) {
                 return outcome.map(|()| None).map_err(|reason| self.error_for(reason));
             }
+            notes.check_room()?;
             if attempt.note != before {
                 notes.publish(&attempt.note, None);
             }
@@ -181,7 +183,7 @@ impl Job {
         job.fail();
         // The others may yet count this PE's vote, so it cannot simply call again. As a failed PE,
         // it is one that their agreement allows for.
-        if matches!(error, Error::Timeout { .. }) {
+        if matches!(error, Error::Timeout { .. }) || notes.check_room() == Err(error) {
             self.fail();
         }
         Err(error)

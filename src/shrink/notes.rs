@@ -27,6 +27,12 @@ impl Notes {
         self.liveness.publish(&bytes);
     }
 
+    /// Fails once a note has been lost, since a wait for it would never end.
+    pub fn check_room(&self) -> farput_core::Result<()> {
+        let rule = "this job has tried to shrink too often: start a new one with a `UniqueId`";
+        farput_core::checks::require(!self.liveness.has_lost_notes(), rule)
+    }
+
     /// The id that came with the latest note of `pe`.
     pub fn id(&self, pe: usize) -> Option<UniqueId> {
         let bytes = self.liveness.note(pe)?;

@@ -51,6 +51,7 @@ pub struct Liveness {
     outlet: Mutex<Option<Outlet>>,
     notes: Mutex<BTreeMap<usize, Arc<[u8]>>>,
     farewells: Farewells,
+    has_lost_notes: AtomicBool,
     has_started: AtomicBool,
     has_passed_on_failure: AtomicBool,
     /// Whether kernels may be running, which can change this PE's variables at any time.
@@ -83,6 +84,7 @@ impl Liveness {
             outlet: Mutex::new(None),
             notes: Mutex::default(),
             farewells: Farewells::new(size),
+            has_lost_notes: AtomicBool::new(false),
             has_started: AtomicBool::new(false),
             has_passed_on_failure: AtomicBool::new(false),
             has_kernels: AtomicBool::new(false),
@@ -202,7 +204,15 @@ impl Liveness {
     /// PE that is still in the job gets it, and gets it before the news that this one has left.
     pub fn publish(&self, note: &[u8]) {
         lock(&self.notes).insert(self.rank, note.into());
-        self.announce(News::Note(note.into()));
+        if !self.has_lost_notes() {
+            self.announce(News::Note(note.into()));
+        }
+    }
+
+    /// Whether the job has used up its room for notes, which holds some 500 for each PE. From then
+    /// on, [`note`](Self::note) may never give a peer's latest.
+    pub fn has_lost_notes(&self) -> bool {
+        self.has_lost_notes.load(Ordering::Relaxed)
     }
 
     /// The latest that `pe` has [published](Self::publish).
@@ -241,6 +251,7 @@ impl Liveness {
             News::Cause(cause) if cause == self.rank => {}
             News::Cause(cause) => self.farewells.note_cause(pe, cause),
             News::Note(note) => _ = lock(&self.notes).insert(pe, note.into()),
+            News::NoteLost => self.has_lost_notes.store(true, Ordering::Relaxed),
             News::Farewell(code) => {
                 self.adopt_cause(pe);
                 farewell_of(code).inspect(|farewell| self.farewells.record(pe, *farewell));

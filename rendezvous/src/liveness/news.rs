@@ -16,6 +16,8 @@ pub enum News {
     Cause(usize),
     /// It has published this [note](super::Liveness::publish).
     Note(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// It has published a note for which there was no room.
+    NoteLost,
     /// It has left the job. This is the last that it says.
     Left {
         failed: bool,

@@ -28,7 +28,7 @@ const PATROLS: usize = 2;
 const FIRST_ENTRY: usize = 3;
 
 /// A PE's own records take some 150 bytes. The rest is for notes, and costs nothing until it is used.
-const BYTES_PER_PE: usize = 4 << 10;
+const BYTES_PER_PE: usize = 64 << 10;
 const SPARE_BYTES: usize = 1 << 20;
 
 pub(crate) struct Board {
@@ -58,7 +58,7 @@ impl Board {
         // is too low for the heap too, whose error names the need.
         let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
         let len = limit.min((SPARE_BYTES + size * BYTES_PER_PE) as u64);
-        if len < BYTES_PER_PE as u64 {
+        if len < 4096 {
             return Err(io::Error::other("shared memory counts as a file, so raise `ulimit -f`"));
         }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -98,7 +98,8 @@ impl Board {
         &self.words()[PATROLS]
     }
 
-    /// Writes `record` to an entry that is not in the list yet. Gives `None` if there is no room.
+    /// Writes `record` to an entry that is not in the list yet. A note that finds no room becomes
+    /// [`News::NoteLost`], after which PEs publish no more.
     pub(super) fn write(&self, record: &Record) -> Option<Entry> {
         let (words, bytes) = (self.words(), frame::encode(record));
         let need = 2 + bytes.len().div_ceil(size_of::<u64>());
@@ -108,7 +109,8 @@ impl Board {
         let take = |used: u64| Some(used + need as u64).filter(|end| *end <= room as u64);
         let Ok(used) = words[USED].fetch_update(Relaxed, Relaxed, take) else {
             log::warn!("no room is left for news of PE {}", record.pe);
-            return None;
+            let substitute = Record { news: News::NoteLost, ..*record };
+            return is_note.then(|| self.write(&substitute)).flatten();
         };
         let entry = FIRST_ENTRY + used as usize;
         words[entry + 1].store(bytes.len() as u64, Relaxed);
@@ -169,6 +171,7 @@ fn every_reader_sees_all_writers_records_in_one_order_and_notes_cannot_fill_the_
         let written = (0..500).map(|number| record(pe, number));
         assert!(orders[0].iter().filter(|record| record.pe == pe).cloned().eq(written));
     }
-    while board.write(&record(3, 0)).is_some() {}
+    let is_kept = |entry: Entry| board.words()[entry.0 + 1].load(Relaxed) > 8;
+    while is_kept(board.write(&record(3, 0)).unwrap()) {}
     assert!(board.write(&Record { pe: 1, number: 0, news: News::Died }).is_some());
 }

@@ -206,7 +206,7 @@ impl Monitor {
         self.links.iter_mut().for_each(|links| links.send(&records, &self.reader));
         for Record { pe, news, .. } in records {
             // A PE whose peers count it as dead must end its own waits too.
-            if pe != self.directory.rank || news == News::Died {
+            if pe != self.directory.rank || matches!(news, News::Died | News::NoteLost) {
                 self.liveness.hear(pe, news);
             }
         }
@@ -257,8 +257,8 @@ impl Monitor {
 
     fn run(mut self, has_left: &AtomicBool) {
         let resting_pes = self.directory.roster.pes.len().saturating_sub(PES_WITHOUT_REST);
-        let longest = self.directory.roster.group(self.directory.rank).stretch(LONGEST_REST);
-        let rest = (REST_PER_PE * resting_pes as u32).min(longest);
+        let rest = (REST_PER_PE * resting_pes as u32).min(LONGEST_REST);
+        let rest = self.directory.roster.group(self.directory.rank).stretch(rest);
         while !has_left.load(Ordering::Acquire) {
             let before = self.reader.count();
             self.step_despite_errors(Duration::MAX);

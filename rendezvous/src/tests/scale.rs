@@ -95,6 +95,18 @@ fn a_pe_that_counts_as_dead_cannot_report_others_dead() {
 }
 
 #[test]
+fn every_pe_learns_when_a_note_finds_no_room() {
+    at_once(met(3, 2), |met| {
+        let (rank, member) = (met.rank, join(met, &config(LONG)).unwrap());
+        if rank == 2 {
+            (0..200).for_each(|_| member.liveness.publish(&[1; 8 << 10]));
+        }
+        await_that(|| member.liveness.has_lost_notes());
+        member.liveness.leave(PeerState::Finished);
+    });
+}
+
+#[test]
 fn the_last_two_pes_hear_every_goodbye_and_then_each_other() {
     for (size, groups) in [(24, 24), (32, 8)] {
         at_once(met(size, groups), |met| {

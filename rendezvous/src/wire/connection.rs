@@ -82,11 +82,11 @@ impl Connection {
 
     /// The next frame, if all of it has arrived. The end of the stream is an error.
     pub fn receive(&mut self) -> io::Result<Option<Frame>> {
-        let mut bytes = [0; 8 << 10];
         loop {
             if let Some(frame) = self.decoder.next_frame()? {
                 return Ok(Some(frame));
             }
+            let mut bytes = [0; 8 << 10];
             match self.read(&mut bytes) {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Ok(len) => self.decoder.feed(&bytes[..len]),
