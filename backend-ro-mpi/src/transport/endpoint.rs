@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use farput_core::{
-    Bootstrap, Completion, Endpoint, Operation, Peers, Result, Start, Ticket, Transfer,
+    AtomicOp, Bootstrap, Completion, Endpoint, Operation, Peers, Result, Start, Ticket, Transfer,
 };
 
 use super::calls::CONTROL;
@@ -14,6 +14,10 @@ use super::engine::{Engine, Issued, Owner, touches};
 use super::ledger::Ledger;
 use super::shared::Shared;
 use super::turn::Guard;
+
+/// How many compare-and-swaps an endpoint has in flight to one PE. Open MPI's `pt2pt` answers each with a
+/// blocking send from inside its progress loop, and two ranks that flood each other can deadlock there.
+const MOST_SWAPS: u8 = 4;
 
 /// An endpoint. It takes a turn in MPI only to start an operation or to make a flush that is
 /// needed.
@@ -32,6 +36,8 @@ pub(super) struct Port<'a> {
     rescued: Vec<u8>,
     /// The PE that the last single-PE flush was for. The next operation clears it.
     fenced: Option<usize>,
+    /// For each PE, how many compare-and-swaps it has started since it last completed them all.
+    swaps: Vec<u8>,
 }
 
 impl<'a> Port<'a> {
@@ -48,6 +54,7 @@ impl<'a> Port<'a> {
             removals: 0,
             rescued: Vec::new(),
             fenced: None,
+            swaps: vec![0; shared.ranks.size()],
         }
     }
 
@@ -130,6 +137,13 @@ fn after(mut operation: Operation, done: usize) -> Operation {
 // the engine is done with it, or has given it back for `release_buffer` or `abandon`. `drop` abandons.
 unsafe impl Endpoint for Port<'_> {
     unsafe fn start(&mut self, operation: &Operation) -> Result<Start> {
+        let is_swap = matches!(operation.transfer, Transfer::Atomic { atomic, .. } if atomic.op == AtomicOp::CompareSwap);
+        if is_swap && self.swaps[operation.pe] >= MOST_SWAPS {
+            if !self.test(Peers::One(operation.pe), Ticket::MAX, Completion::Local)? {
+                return Ok(Start::Busy);
+            }
+            self.swaps[operation.pe] = 0;
+        }
         let Some(turn) = &Guard::soon() else { return Ok(Start::Busy) };
         let Some(mut engine) = self.engine(turn)? else { return Ok(Start::Busy) };
         if self.rest.is_some() && !self.issue_rest(turn, &mut engine)? {
@@ -139,6 +153,7 @@ unsafe impl Endpoint for Port<'_> {
         let Some(issued) = unsafe { self.issue(turn, &mut engine, operation) }? else {
             return Ok(Start::Busy);
         };
+        self.swaps[operation.pe] += u8::from(is_swap);
         // MPI may buffer small writes until the next progress, which makes streams fast. But a peer
         // is waiting for a collective's word, or for a signal (the write after a fence), so those
         // are sent at once.

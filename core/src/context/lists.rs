@@ -2,11 +2,12 @@
 //!
 //! A call goes through its list in rounds. In each it reaches mapped PEs directly, packs the places
 //! on other PEs into [requests](crate::emulate::lists), sends those and waits for their answers. It
-//! never waits for a lane that another call has, since that call's future may not be polled. Where
-//! it gets no lane, it uses an operation for each element.
+//! waits for a lane only while it holds none, and only while the calls that have them get on, since
+//! their futures may never be polled. Where it gets no lane, it uses an operation for each element.
 
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::time::Duration;
 
 use super::loan::Loan;
 use super::task::{Obstacle, Task};
@@ -147,6 +148,9 @@ fn addition<T: Addend>() -> Access {
     Access::Atomic(T::Scalar::ADD, T::Scalar::WIDTH)
 }
 
+/// How long other calls may leave all lanes to a PE idle before a call goes on without them.
+const IDLE_LANES: Duration = Duration::from_millis(20);
+
 /// The stages of a lane that a call holds: it takes entries, its put has been begun, and its peer
 /// has been told.
 const OPEN: u8 = 0;
@@ -169,6 +173,8 @@ struct ListCall<'c, T> {
     layout: Layout,
     /// The position in the list at which this round began.
     round_start: usize,
+    /// Whether it still waits for lanes that other calls have.
+    is_patient: bool,
     /// The lane that it took last.
     newest: u32,
     /// Where the places on recent PEs go, by the PE's number modulo their count.
@@ -191,6 +197,8 @@ enum Stop {
     RoundIsOver,
     /// The place needs operations of its own.
     NeedsOperations,
+    /// Other calls have all lanes to this PE.
+    NoLane(usize),
     /// This lane to this PE has just been filled.
     Full(usize, usize),
 }
@@ -237,10 +245,11 @@ impl Task<'_> {
             is_for_cpu,
             layout: Layout::new(world.control.list_lane_bytes, access, size_of::<T>()),
             round_start: 0,
+            is_patient: true,
             newest: NO_LANE,
             targets: [None; 16],
         };
-        let (mut next, mut loan) = (0, None);
+        let (mut next, mut loan, mut idle_since) = (0, None, None);
         while next < places.len() {
             (call.round_start, call.targets) = (next, [None; 16]);
             loop {
@@ -252,6 +261,12 @@ impl Task<'_> {
                         if call.fence(pe)? {
                             call.announce(pe, lane, false).await?;
                         }
+                    }
+                    Stop::NoLane(pe) => {
+                        call.is_patient = call.may_get_lane(pe, &mut idle_since);
+                        self.awaited.set(Awaited::Completion { pe });
+                        self.obstacle.set(Obstacle::Room { pe });
+                        self.pause().await;
                     }
                     Stop::NeedsOperations => {
                         let first = values.addr().get();
@@ -387,7 +402,23 @@ impl<'c, T: Element> ListCall<'c, T> {
                 Err(holder) => holds_one |= holder == self.id(),
             }
         }
-        Err(if holds_one { Stop::RoundIsOver } else { Stop::NeedsOperations })
+        Err(match is_served && self.is_patient {
+            _ if holds_one => Stop::RoundIsOver,
+            true if self.newest != NO_LANE => Stop::RoundIsOver,
+            true => Stop::NoLane(pe),
+            false => Stop::NeedsOperations,
+        })
+    }
+
+    /// Whether the lanes to `pe` are in use, so that one will be free soon. `idle_since` keeps the sum
+    /// of their requests' numbers, and since when that has stood with no answer to come.
+    fn may_get_lane(&self, pe: usize, idle_since: &mut Option<(usize, Duration)>) -> bool {
+        let (world, now) = (self.world(), self.world().wait.now());
+        let numbers =
+            (0..LANES).map(|lane| usize::from(self.state(pe, lane).number.load(Relaxed))).sum();
+        let awaits_answer = (0..LANES).any(|lane| world.list_answer(pe, lane).is_none());
+        idle_since.take_if(|&mut (before, _)| awaits_answer || before != numbers);
+        now.saturating_sub(idle_since.get_or_insert((numbers, now)).1) < IDLE_LANES
     }
 
     /// Whether nothing of an earlier call, which was dropped or timed out, is still on its way.

@@ -31,6 +31,9 @@ const EXCHANGES_TO_ONE: usize = EXCHANGES - 16;
 /// How many answers to lists it sends at once.
 const ANSWERS: usize = 8 * lists::LANES;
 
+/// For how many PEs a step remembers that a test has failed.
+const REMEMBERED_TESTS: usize = 8;
+
 /// How many peers one step serves.
 const SCAN: usize = 64;
 
@@ -91,6 +94,8 @@ pub(crate) struct Agent {
     exchanges: heapless::Vec<Exchange, EXCHANGES>,
     /// One bit for each cell that an exchange has.
     used_cells: u128,
+    /// PEs and tickets that this step has found incomplete.
+    incomplete: [Option<(usize, Ticket)>; REMEMBERED_TESTS],
     answers: heapless::Vec<lists::Answer, ANSWERS>,
     /// Whether it has put an answer's values since it was last quiet.
     has_lent: bool,
@@ -111,6 +116,7 @@ impl Agent {
             last: 0,
             exchanges,
             used_cells: 0,
+            incomplete: [None; REMEMBERED_TESTS],
             answers,
             has_lent: false,
             cursor: 0,
@@ -230,6 +236,7 @@ impl Agent {
             Ok(worked)
         })();
         if !self.exchanges.is_empty() {
+            self.incomplete = [None; REMEMBERED_TESTS];
             self.remove_done();
         }
         absorb_failure(world, worked)
@@ -267,7 +274,7 @@ impl Agent {
         match stage {
             Stage::Guess(guess) => self.start_swap(world, index, guess)?,
             Stage::Swapping { guess, ticket, count } => {
-                if self.endpoint.test(Peers::One(request.pe), ticket, Completion::Remote)? {
+                if self.is_complete(request.pe, ticket)? {
                     self.end_swap(world, index, guess, count.into())?;
                 }
             }
@@ -275,6 +282,20 @@ impl Agent {
             Stage::Behind | Stage::Refused | Stage::Done => {}
         }
         Ok(true)
+    }
+
+    /// Asks the endpoint, unless an earlier ticket for `pe` was incomplete in this very step. A test
+    /// may cost as much as a round trip.
+    fn is_complete(&mut self, pe: usize, ticket: Ticket) -> Result<bool> {
+        let known = &mut self.incomplete[pe % REMEMBERED_TESTS];
+        if known.is_some_and(|(same, earlier)| same == pe && earlier <= ticket) {
+            return Ok(false);
+        }
+        let is_complete = self.endpoint.test(Peers::One(pe), ticket, Completion::Remote)?;
+        if !is_complete {
+            *known = Some((pe, ticket));
+        }
+        Ok(is_complete)
     }
 
     /// Starts an operation whose only local buffer, if it has one, is in the control segment.

@@ -185,3 +185,23 @@ fn a_quiet_or_a_fence_waits_for_a_scatter_that_was_given_up() {
         ran.unwrap();
     }
 }
+
+#[test]
+fn more_calls_than_lanes_still_send_one_request_each() {
+    let ran = Simulator::new(2).steady().run(|node| -> Result<()> {
+        let (pe, array) = (node.context(), node.context().alloc_zeroed::<u64>(1)?);
+        if pe.pe() == 0 {
+            let add = |_| Box::pin(pe.nonblocking().scatter_add(&array, [1; 50], &[(1, 0); 50]));
+            let (mut adds, _) = (Vec::from_iter((0..100).map(add)), node.take_traffic());
+            let cx = &mut std::task::Context::from_waker(std::task::Waker::noop());
+            while !adds.is_empty() {
+                adds.retain_mut(|add| add.as_mut().poll(cx).map(Result::unwrap).is_pending());
+                node.sleep(Duration::from_millis(1));
+            }
+            assert_eq!(node.take_traffic().messages, 2 * 100);
+            assert_eq!(pe.g(array.at(0), 1)?, 100 * 50);
+        }
+        pe.barrier_all()
+    });
+    ran.unwrap();
+}
