@@ -87,7 +87,7 @@ impl Host<'_> {
         compare: Compare,
         value: u64,
     ) -> Option<(bool, u64)> {
-        self.main_word(variable, 8).filter(|_| self.heap_at(variable) == Some(HeapKind::Host))?;
+        self.main_word(variable, 8).filter(|_| self.is_main_heap_on_host())?;
         let variable = NonNull::new(std::ptr::with_exposed_provenance_mut(variable))?;
         // SAFETY: it is an aligned word of the host's heap.
         unsafe { self.context().try_test(variable, compare, value) }

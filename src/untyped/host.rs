@@ -69,6 +69,11 @@ impl<'a> Host<'a> {
         self.main_heap.offset_of(address, len)
     }
 
+    #[inline(always)]
+    pub(super) fn is_main_heap_on_host(&self) -> bool {
+        self.main_heap.kind == HeapKind::Host
+    }
+
     #[inline]
     fn second_heap(&self) -> Option<HeapRange> {
         let heap = self.job.instance.memory().second_heap.get()?;

@@ -20,12 +20,14 @@ struct Window {
 
 #[repr(C)]
 struct Table {
-    /// 0 while the fast path is closed.
+    /// 0 unless the table is open and every PE is mapped.
     pes: AtomicUsize,
     /// The heap, and the static data.
     windows: [Window; 2],
     me: AtomicI32,
-    /// Whether no peer has failed, finished or said farewell.
+    /// Whether `me` and the windows' bounds are set.
+    is_open: AtomicBool,
+    /// Whether every PE is mapped, and none has failed, finished or said farewell.
     is_calm: AtomicBool,
 }
 
@@ -44,41 +46,48 @@ pub(super) fn progression(team: &Team<'_>) -> [c_int; 3] {
     [team.size() as c_int, pe(0), pe(1) - pe(0)]
 }
 
-/// What the table points to, if every PE is mapped.
-pub(super) struct Tables(Option<[(Area, Vec<usize>); 2]>);
+/// The heap and the static data and, if every PE is mapped, where each PE's part of them is.
+pub(super) struct Tables {
+    areas: [Area; 2],
+    bases: Option<[Vec<usize>; 2]>,
+}
 
 impl Tables {
     pub fn new(context: &Context<'_>, [heap, statics]: [&Area; 2]) -> Self {
-        let table = |area: &Area| {
-            let bases = (0..context.size()).map(|pe| address(context, area.offset, pe));
-            Some((area.clone(), bases.collect::<Option<_>>()?))
+        let bases = |area: &Area| -> Option<Vec<usize>> {
+            (0..context.size()).map(|pe| address(context, area.offset, pe)).collect()
         };
-        let both = || Some([table(heap)?, table(statics)?]);
-        // The sanitiser learns of the order between threads only on the path through Rust.
-        Self(if context.world().is_networked() || ThreadSanitizer::get().is_some() {
-            None
-        } else {
-            both()
-        })
+        let both = || Some([bases(heap)?, bases(statics)?]);
+        let bases = if context.world().is_networked() { None } else { both() };
+        Self { areas: [heap.clone(), statics.clone()], bases }
     }
 
     /// Opens the fast path, which must be [withdrawn](withdraw) before these are dropped.
     pub fn publish(&self, job: &Job) {
-        let Some(tables) = &self.0 else { return };
-        for (window, (area, bases)) in farputi_table.windows.iter().zip(tables) {
+        // The sanitiser learns of the order between threads only on the path through Rust.
+        if ThreadSanitizer::get().is_some() {
+            return;
+        }
+        for (window, area) in farputi_table.windows.iter().zip(&self.areas) {
             window.start.store(area.addresses.start, Relaxed);
             window.len.store(area.addresses.len(), Relaxed);
-            window.of_pe.store(bases.as_ptr().expose_provenance(), Relaxed);
         }
         farputi_table.me.store(job.context().pe() as c_int, Relaxed);
+        farputi_table.is_open.store(true, Release);
+        let Some(bases) = &self.bases else { return };
+        for (window, bases) in farputi_table.windows.iter().zip(bases) {
+            window.of_pe.store(bases.as_ptr().expose_provenance(), Relaxed);
+        }
         farputi_table.is_calm.store(true, Relaxed);
         Ending::of(job).on_departure(|| farputi_table.is_calm.store(false, Relaxed));
-        farputi_table.pes.store(tables[0].1.len(), Release);
+        farputi_table.pes.store(bases[0].len(), Release);
     }
 }
 
 pub(super) fn withdraw() {
     farputi_table.pes.store(0, Release);
+    farputi_table.is_open.store(false, Release);
+    farputi_table.is_calm.store(false, Release);
 }
 
 /// Where this process has `pe`'s byte at `offset` mapped, if it has.

@@ -16,7 +16,7 @@ struct table {
     size_t pes;
     struct window heap, statics;
     int me;
-    bool is_calm;
+    bool is_open, is_calm;
 };
 
 /* `Entry` in handle.rs. The last three describe a context's team, and are 0 for other handles. */
@@ -45,12 +45,16 @@ INLINE bool is_mapped(shmem_ctx_t ctx) {
     return all_mapped() && (ctx == SHMEM_CTX_DEFAULT || (entry->handle == ctx && entry->size != 0));
 }
 
+INLINE bool is_within(const struct window* window, const void* address, size_t bytes) {
+    size_t offset = (uintptr_t)address - window->start;
+    return LIKELY(offset < window->len && bytes <= window->len - offset);
+}
+
 INLINE bool in_window(const struct window* window, const void* address, size_t bytes, int pe,
                       char** there) {
-    size_t offset = (uintptr_t)address - window->start;
-    if (!LIKELY(offset < window->len && bytes <= window->len - offset))
+    if (!is_within(window, address, bytes))
         return false;
-    *there = window->of_pe[(unsigned)pe] + offset;
+    *there = window->of_pe[(unsigned)pe] + ((uintptr_t)address - window->start);
     return true;
 }
 
@@ -72,12 +76,13 @@ INLINE bool find_word(shmem_ctx_t ctx, const void* address, size_t bytes, int pe
     return LIKELY((uintptr_t)address % bytes == 0) && find(ctx, address, bytes, pe, there);
 }
 
-/* Whether one load of `bytes` at `address` settles a wait or a test: it is an aligned word of this
- * PE, and there is no news of a peer that a failed test would have to report. */
-INLINE bool is_own_word(const void* address, size_t bytes) {
-    char* there;
-    return LIKELY(__atomic_load_n(&farputi_table.is_calm, __ATOMIC_RELAXED)) &&
-           find_word(SHMEM_CTX_DEFAULT, address, bytes, farputi_table.me, &there);
+/* Whether one load of `bytes` at `address` may settle a wait or a test: it is an aligned word of
+ * this PE. A test must also have no transport to run, and no news of a peer to report. */
+INLINE bool is_own_word(const void* address, size_t bytes, bool is_wait) {
+    const bool* allowed = is_wait ? &farputi_table.is_open : &farputi_table.is_calm;
+    return LIKELY(__atomic_load_n(allowed, __ATOMIC_RELAXED) && (uintptr_t)address % bytes == 0) &&
+           (is_within(&farputi_table.heap, address, bytes) ||
+            is_within(&farputi_table.statics, address, bytes));
 }
 
 #endif

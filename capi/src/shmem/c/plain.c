@@ -63,7 +63,8 @@ FUNCTION(int, shmem_team_create_ctx, ctx_create, (team, options, ctx), shmem_tea
 PROCEDURE(shmem_ctx_destroy, ctx_destroy, (ctx), shmem_ctx_t ctx)
 FUNCTION(int, shmem_ctx_get_team, ctx_get_team, (ctx, team), shmem_ctx_t ctx, shmem_team_t* team)
 
-#define MY_PE (all_mapped() ? farputi_table.me : farputi_team_my_pe(CALL, SHMEM_TEAM_WORLD))
+#define MY_PE                                                                                      \
+    (LIKELY(farputi_table.is_open) ? farputi_table.me : farputi_team_my_pe(CALL, SHMEM_TEAM_WORLD))
 #define N_PES (all_mapped() ? (int)farputi_table.pes : farputi_team_n_pes(CALL, SHMEM_TEAM_WORLD))
 DEFINE(int, _my_pe, void) { return MY_PE; }
 DEFINE(int, _n_pes, void) { return N_PES; }

@@ -29,7 +29,8 @@ INLINE bool holds(int cmp, bool is_at_least, bool is_greater) {
 /* Gives the value seen by a wait, or a test's verdict. */
 #define ONE(T, cmp, blocks)                                                                        \
     __extension__({                                                                                \
-        bool is_usual = LIKELY((unsigned)(cmp)-SHMEM_CMP_EQ < 6) && is_own_word(ivar, sizeof(T));  \
+        bool is_usual =                                                                            \
+            LIKELY((unsigned)(cmp)-SHMEM_CMP_EQ < 6) && is_own_word(ivar, sizeof(T), blocks);      \
         T seen = is_usual ? __atomic_load_n(ivar, __ATOMIC_ACQUIRE) : 0;                           \
         bool is_met = is_usual && holds(cmp, seen >= value, seen > value);                         \
         LIKELY(blocks ? is_met : is_usual)                                                         \
