@@ -29,7 +29,7 @@ pub const HEAP_BYTES: u64 = 4096;
 pub const BUFFER: u64 = 0x7000_0000;
 pub const BUFFER_BYTES: u64 = 4096;
 
-const ARENA_BYTES: usize = 200 << 10;
+const ARENA_BYTES: usize = 320 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
