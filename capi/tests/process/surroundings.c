@@ -148,6 +148,23 @@ static void in_small_cgroup(void) {
     shmem_finalize();
 }
 
+/* The two calls of getppid mark, for strace, a part that must make no system call. It uses too
+ * little memory for any to be returned meanwhile. */
+static void reuses_heap(void) {
+    shmem_init();
+    shmem_free(shmem_malloc(3 << 20));
+    getppid();
+    for (size_t bytes = 1; bytes <= 2 << 20; bytes *= 2) {
+        char *plain = shmem_realloc(shmem_malloc(bytes / 2 + 1), bytes),
+             *zeroed = shmem_calloc(9, 1);
+        CHECK(plain && zeroed);
+        shmem_free(plain);
+        shmem_free(zeroed);
+    }
+    getppid();
+    shmem_finalize();
+}
+
 int main(int count, char** arguments) {
     CASE(job);
     CASE(closed);
@@ -157,5 +174,6 @@ int main(int count, char** arguments) {
     CASE(exits_in_handler_outside);
     CASE(main_thread_leaves);
     CASE(in_small_cgroup);
+    CASE(reuses_heap);
     return 2;
 }
