@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use farput::{Backend, Builder, Context, Error, Job, Loss, Result, Slice};
+use farput::{Backend, Builder, Context, ContextOptions, Error, Job, Loss, Result, Slice};
 use farput_test_support::pes::{self, Pe};
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 
@@ -29,6 +29,11 @@ fn play(
     pe.quiet()?;
     pes::say("ready");
     pes::listen();
+    // No operation is in flight now. Opening a context waits for any poll that is still serving one,
+    // so this PE cannot be stopped while it holds a lock of the `shm` provider's.
+    drop(job.new_context(ContextOptions::default())?);
+    pes::say("idle");
+    pes::listen();
     if pe.pe() == 0 {
         first(pe, (&array).into())?;
         let mut bytes = vec![0; LEN];
@@ -41,7 +46,12 @@ fn play(
 }
 
 fn start() -> [Pe; 3] {
-    pes::start_until_ready(pes::by_hand(3)).try_into().unwrap()
+    let mut all = pes::start_until_ready(pes::by_hand(3));
+    for pe in &mut all {
+        pe.tell("settle");
+        assert_eq!(pe.hear(), "idle");
+    }
+    all.try_into().unwrap()
 }
 
 fn stop(pe: &Pe) {
