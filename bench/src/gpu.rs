@@ -15,8 +15,9 @@ use farput::gpu::{Buffer, Pinned, Platform};
 use farput::{Builder, Device, Job, Spin, Symmetric};
 use farput_core::{Allocator, Region};
 
+use super::report::Row;
 use super::report::Target::{AtLeast, AtMost, Over, Under};
-use super::{Bench, Row, cores};
+use super::{Bench, cores};
 
 /// 64 MiB.
 const WORDS: usize = 1 << 23;

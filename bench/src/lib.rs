@@ -45,7 +45,7 @@ use clap::builder::PossibleValue;
 use farput::{Backend, Builder, Job};
 
 use bench::Bench;
-use report::{Outcome, Report, Row};
+use report::{Outcome, Report};
 pub use startup::{Role, play};
 
 #[rustfmt::skip]

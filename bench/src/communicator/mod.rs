@@ -11,8 +11,9 @@ use std::time::Duration;
 use anyhow::Result;
 use farput::{Builder, HeapKind, Topology};
 
+use super::report::Row;
 use super::report::Target::{self, AtMost, Under};
-use super::{Bench, Row, gpu};
+use super::{Bench, gpu};
 use case::{Arrays, Call, Case, Type};
 use nccl::Nccl;
 use rig::Rig;

@@ -8,8 +8,9 @@ use cudarc::driver::{CudaContext, CudaModule};
 use farput::{Builder, HeapKind, RingFormat};
 
 use super::sides::{Farput, Launch, ONE_THREAD};
+use crate::Bench;
+use crate::report::Row;
 use crate::report::Target::AtMost;
-use crate::{Bench, Row};
 
 const BARRIERS: u64 = 4096;
 

@@ -14,8 +14,9 @@ use cudarc::nvrtc::Ptx;
 use farput::gpu::cuda::Cuda;
 use farput::{Builder, HeapKind, RingFormat};
 
+use super::Bench;
+use super::report::Row;
 use super::report::Target::{AtLeast, AtMost};
-use super::{Bench, Row};
 use sides::{DriverCopy, Farput, Launch, Nvshmem, ONE_THREAD, Reading, Side, WORDS};
 
 struct Comparison<'a> {
