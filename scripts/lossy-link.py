@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""lossy-link.py NAMESPACE NAMESPACE: joins two network namespaces by a link that delays packets and loses some.
+"""lossy-link.py NAMESPACE NAMESPACE: joins them by a link that delays packets and loses some.
 
-Each gets a device named eth0. This process carries the packets, since many kernels lack netem, so stopping it
-cuts the link. It needs root, and a network namespace of its own.
+Each network namespace gets a device named eth0. This process carries the packets, since many
+kernels lack netem. It needs root, and a network namespace of its own.
 """
 
 import collections
