@@ -87,7 +87,7 @@ fn request<'a>(command: &Command, pair: &'a mut [Pair; 1]) -> Result<Option<Requ
 // and a quiet by a counter that passes it only once `reply` has ended it.
 unsafe impl Encode for Nvshmem {
     fn reads_back(&self) -> bool {
-        self.version == VERSION && !self.unaware
+        self.version == VERSION && !self.producers_are_kernels
     }
 
     #[inline(always)]

@@ -44,7 +44,7 @@ pub struct Nvshmem {
     version: Version,
     heap: Heap,
     /// Set if the producers are kernels, which have no way to learn that a command failed.
-    unaware: bool,
+    producers_are_kernels: bool,
     /// The first failure that such producers could not be told of.
     failure: Option<Error>,
     quiets: Quiets,
@@ -87,7 +87,7 @@ impl Nvshmem {
         Self {
             version,
             heap: Heap { start: 0, len: u64::MAX },
-            unaware: false,
+            producers_are_kernels: false,
             failure: None,
             quiets: Quiets::default(),
             narrow: Narrow::Idle,
@@ -101,7 +101,7 @@ impl Nvshmem {
     pub fn for_kernels(version: Version, heap_start: u64, heap_len: u64) -> Self {
         Self {
             heap: Heap { start: heap_start, len: heap_len },
-            unaware: true,
+            producers_are_kernels: true,
             ..Self::new(version)
         }
     }
@@ -202,7 +202,7 @@ impl Format for Nvshmem {
 
     #[inline]
     fn reply(&mut self, ring: &Ring<'_>, token: u64, outcome: Result<u64>) {
-        if self.unaware {
+        if self.producers_are_kernels {
             self.failure = self.failure.or(outcome.err()).or(ring.status.loss());
             if self.failure.is_some() {
                 return;

@@ -166,9 +166,9 @@ unsafe impl Endpoint for Port<'_> {
     }
 
     fn test(&mut self, peers: Peers, ticket: Ticket, level: Completion) -> Result<bool> {
-        let remote = level == Completion::Remote && self.unflushed.owes(peers, ticket);
+        let remote = level == Completion::Remote && self.unflushed.needs_flush(peers, ticket);
         let has_rest = self.rest.is_some_and(|it| peers.contains(it.pe) && it.ticket <= ticket);
-        if !remote && !has_rest && !self.lent.owes(peers, ticket) {
+        if !remote && !has_rest && !self.lent.needs_flush(peers, ticket) {
             return Ok(true);
         }
         let Some(turn) = &Guard::soon() else { return Ok(false) };
@@ -193,7 +193,7 @@ unsafe impl Endpoint for Port<'_> {
             self.rescued = Vec::new();
         }
         let reclaim = |turn: Guard| self.shared.engine.get(&turn).reclaim(&turn, self.id, peers);
-        if self.lent.owes(peers, Ticket::MAX) && !Guard::soon().is_some_and(reclaim) {
+        if self.lent.needs_flush(peers, Ticket::MAX) && !Guard::soon().is_some_and(reclaim) {
             return false;
         }
         for ledger in [&mut self.lent, &mut self.unflushed] {
@@ -214,7 +214,7 @@ unsafe impl Endpoint for Port<'_> {
             self.rest = Some(rest);
         }
         let release = |turn: Guard| self.shared.engine.get(&turn).release(self.id, &addresses);
-        !self.lent.owes(Peers::All, Ticket::MAX) || Guard::soon().is_some_and(release)
+        !self.lent.needs_flush(Peers::All, Ticket::MAX) || Guard::soon().is_some_and(release)
     }
 
     fn progress(&mut self) -> Result<()> {

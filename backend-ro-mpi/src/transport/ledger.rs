@@ -7,7 +7,7 @@ use farput_core::{Peers, Result, Ticket};
 pub(super) type Flushes = u64;
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Debt {
+struct PendingFlush {
     /// The oldest operation not known to be complete, and the flush count when it started.
     oldest: Option<(Ticket, Flushes)>,
     listed: bool,
@@ -16,14 +16,14 @@ struct Debt {
 /// A record for each PE. A call's cost grows with the number of targets in use, not with the job.
 #[derive(Debug)]
 pub(super) struct Ledger {
-    debts: Box<[Debt]>,
+    debts: Box<[PendingFlush]>,
     /// Every PE that needs a flush, and some that no longer do.
     listed: Vec<usize>,
 }
 
 impl Ledger {
     pub(super) fn new(pes: usize) -> Self {
-        Self { debts: vec![Debt::default(); pes].into(), listed: Vec::new() }
+        Self { debts: vec![PendingFlush::default(); pes].into(), listed: Vec::new() }
     }
 
     #[inline]
@@ -39,15 +39,16 @@ impl Ledger {
 
     /// Whether one of `peers` needs a flush for an operation up to `ticket`.
     #[inline]
-    pub(super) fn owes(&self, peers: Peers, ticket: Ticket) -> bool {
-        let owes = |&pe: &usize| self.debts[pe].oldest.is_some_and(|(first, _)| first <= ticket);
+    pub(super) fn needs_flush(&self, peers: Peers, ticket: Ticket) -> bool {
+        let needs_flush =
+            |&pe: &usize| self.debts[pe].oldest.is_some_and(|(first, _)| first <= ticket);
         match peers {
-            Peers::One(pe) => owes(&pe),
-            Peers::All => self.listed.iter().any(owes),
+            Peers::One(pe) => needs_flush(&pe),
+            Peers::All => self.listed.iter().any(needs_flush),
         }
     }
 
-    /// Calls `flush` for each of `peers` that [`owes`](Self::owes) would report, and returns
+    /// Calls `flush` for each of `peers` that [`needs_flush`](Self::needs_flush) would report, and returns
     /// whether all those calls returned true.
     #[inline(always)]
     pub(super) fn settle(
@@ -56,7 +57,7 @@ impl Ledger {
         ticket: Ticket,
         mut flush: impl FnMut(usize, Flushes) -> Result<bool>,
     ) -> Result<bool> {
-        let mut settle = |pe: usize, debt: &mut Debt| match debt.oldest {
+        let mut settle = |pe: usize, debt: &mut PendingFlush| match debt.oldest {
             Some((first, flushes)) if first <= ticket => {
                 flush(pe, flushes).inspect(|&done| debt.oldest = debt.oldest.filter(|_| !done))
             }
@@ -103,7 +104,7 @@ mod tests {
         assert_eq!(flushed(&mut ledger, Peers::All, 3), [1, 3]);
         ledger.record(1, 5, 1);
         // The operations after a fence do not make it flush again.
-        assert!(!ledger.owes(Peers::One(1), 4) && ledger.owes(Peers::All, 4));
+        assert!(!ledger.needs_flush(Peers::One(1), 4) && ledger.needs_flush(Peers::All, 4));
         assert_eq!(flushed(&mut ledger, Peers::All, 5), [2, 1]);
         assert!(ledger.listed.is_empty());
     }
@@ -114,7 +115,7 @@ mod tests {
         ledger.record(0, 1, 0);
         assert_eq!(ledger.settle(Peers::All, 1, |_, _| Ok(false)), Ok(false));
         ledger.record(0, 2, 1);
-        assert!(!ledger.owes(Peers::All, 1) && ledger.owes(Peers::All, 2));
+        assert!(!ledger.needs_flush(Peers::All, 1) && ledger.needs_flush(Peers::All, 2));
     }
 
     #[test]

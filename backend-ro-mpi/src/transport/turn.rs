@@ -26,7 +26,7 @@ const POLLS_TO_SKIP: u32 = 64;
 
 /// For this long after MPI is lost, calls wait instead of failing. That lets calls which need the
 /// failed PE end with an error that names it.
-const NEWS: Duration = Duration::from_secs(1);
+const WAIT_AFTER_LOSS: Duration = Duration::from_secs(1);
 
 /// How often a thread that waits for the worker asks whether to give up.
 const TICK: Duration = Duration::from_millis(10);
@@ -146,7 +146,7 @@ impl Guard {
             Stage::Running if worker::is_stuck() => self.lose(),
             // Yields, because the worker may be waiting to run on this core.
             Stage::Running => std::thread::yield_now(),
-            Stage::Lost(since) if since.elapsed() < NEWS => {}
+            Stage::Lost(since) if since.elapsed() < WAIT_AFTER_LOSS => {}
             _ => self.running()?,
         }
         Ok(false)

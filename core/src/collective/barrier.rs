@@ -50,7 +50,7 @@ impl Run<'_> {
     #[inline(never)]
     fn wait_out(&self, exchange: Exchange) -> Result<()> {
         let outcome = self.task.block_on(pin!(self.finish_barrier(exchange)));
-        outcome.map_err(|error| self.task.context.blame_barrier(self.team, error))
+        outcome.map_err(|error| self.task.context.name_barrier_timeout(self.team, error))
     }
 }
 
@@ -115,9 +115,9 @@ impl Context<'_> {
 
     /// Adjusts a timeout error to say whether the barrier can be resumed.
     #[cold]
-    pub(crate) fn blame_barrier(&self, team: &Team<'_>, error: Error) -> Error {
+    pub(crate) fn name_barrier_timeout(&self, team: &Team<'_>, error: Error) -> Error {
         match error {
-            _ if team.key.is_some() => self.blame_team(error),
+            _ if team.key.is_some() => self.name_collective_timeout(error),
             Error::Timeout { awaited: Awaited::Collective { pe }, after } => {
                 Error::Timeout { awaited: Awaited::Barrier { pe }, after }
             }

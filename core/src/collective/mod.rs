@@ -285,13 +285,13 @@ impl<'a> Context<'a> {
     /// Runs one of [`Task`]'s collectives to its end or to the deadline. A timeout loses the team.
     #[inline]
     pub fn block_on_team<T>(&self, body: impl AsyncFnOnce(&Task<'a>) -> Result<T>) -> Result<T> {
-        self.block(body).map_err(|error| self.blame_team(error))
+        self.block(body).map_err(|error| self.name_collective_timeout(error))
     }
 
     /// Reports any timeout as one in a collective, since it leaves the team out of step whatever
     /// the wait was for.
     #[cold]
-    pub(crate) fn blame_team(&self, error: Error) -> Error {
+    pub(crate) fn name_collective_timeout(&self, error: Error) -> Error {
         let Error::Timeout { awaited, after } = error else { return error };
         let pe = match awaited {
             Awaited::Completion { pe } | Awaited::Collective { pe } => pe,

@@ -10,12 +10,12 @@ impl<'a> Nonblocking<'a> {
         self,
         body: impl AsyncFnOnce(&Task<'a>) -> Result<T> + Send,
     ) -> impl Future<Output = Result<T>> + Send {
-        self.context.drive_blaming(body, |context, error| context.blame_team(error))
+        self.context.drive_blaming(body, |context, error| context.name_collective_timeout(error))
     }
 
     fn meet(self, team: &Team<'_>, quiet: bool) -> impl Future<Output = Result<()>> + Send {
         let body = async move |task: &Task<'a>| task.barrier(team, quiet).await;
-        self.context.drive_blaming(body, |context, error| context.blame_barrier(team, error))
+        self.context.drive_blaming(body, |context, error| context.name_barrier_timeout(team, error))
     }
 
     /// [`Context::sync`](crate::Context::sync) as a future.
@@ -41,7 +41,7 @@ impl<'a> Nonblocking<'a> {
     fn meet_all(self, quiet: bool) -> impl Future<Output = Result<()>> + Send {
         self.context.drive_blaming(
             async move |task| task.barrier(&task.context.team_world(), quiet).await,
-            |context, error| context.blame_barrier(&context.team_world(), error),
+            |context, error| context.name_barrier_timeout(&context.team_world(), error),
         )
     }
 

@@ -170,7 +170,7 @@ impl Run<'_> {
         let ended = self.task.block_on(pin!(async { Ok(steps.await) }));
         let outcome = ended.inspect_err(|_| self.in_step.set(false));
         let outcome = outcome.and_then(|it| it.map_err(|error| self.world.report(error)));
-        outcome.map_err(|error| self.task.context.blame_team(error))
+        outcome.map_err(|error| self.task.context.name_collective_timeout(error))
     }
 
     /// Copies each member's `len` bytes in the control segment to `to`, in rank order.

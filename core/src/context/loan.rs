@@ -53,8 +53,11 @@ impl<'a> Loan<'a> {
         let no_unwinding = NoUnwinding;
         let (ticket, mut lost) = (state.locked(|shared| shared.link.last()), None);
         for pe in (0..world.size()).filter(|&pe| self.peers.contains(pe)) {
-            let is_free =
-                || state.locked(|shared| shared.link.takes_back(world, pe, ticket, &self.buffer));
+            let is_free = || {
+                state.locked(|shared| {
+                    shared.link.try_release_buffer(world, pe, ticket, &self.buffer)
+                })
+            };
             let (mut stopwatch, mut rounds) = (Stopwatch::default(), 0_u32);
             while !is_free() {
                 // Links abandon what they have in flight to a peer that is marked gone.

@@ -198,7 +198,7 @@ impl Link {
             Ok(Start::Busy) => self.emulated = self.emulated.min(self.last),
             // Only this operation was refused, so the link keeps running.
             Err(error @ Error::Unsupported { .. }) => return Err(error),
-            Err(error) => return self.absorb(world, error).map(|()| Start::Busy),
+            Err(error) => return self.record_endpoint_error(world, error).map(|()| Start::Busy),
         }
         outcome
     }
@@ -298,7 +298,7 @@ impl Link {
             }
             Ok(Start::Busy) | Err(Error::Unsupported { .. }) => {}
             // The link remembers the error, and `start` gives it.
-            Err(error) => drop(self.absorb(world, error)),
+            Err(error) => drop(self.record_endpoint_error(world, error)),
         }
         false
     }
@@ -332,7 +332,7 @@ impl Link {
                 // The fence may not have happened, so later operations wait, as they do after
                 // emulated atomics.
                 self.emulated = self.last;
-                self.absorb(world, error)?;
+                self.record_endpoint_error(world, error)?;
             }
         }
         Ok(())
@@ -347,7 +347,7 @@ impl Link {
         }
         match self.endpoint.fence(Peers::One(pe)) {
             Ok(()) => Ok(true),
-            Err(error) => self.absorb(world, error).map(|()| false),
+            Err(error) => self.record_endpoint_error(world, error).map(|()| false),
         }
     }
 
@@ -388,7 +388,9 @@ impl Link {
         }
         let reached = match self.test(world, peers, ticket, level) {
             Ok(reached) => reached,
-            Err(error) => return self.absorb(world, error).or(Ok(())).map(|()| false),
+            Err(error) => {
+                return self.record_endpoint_error(world, error).or(Ok(())).map(|()| false);
+            }
         };
         if reached && peers == Peers::All && level == Completion::Remote {
             self.complete = ticket;
@@ -401,7 +403,7 @@ impl Link {
 
     /// Whether operations to `pe` up to `ticket` no longer use `buffer`, or any of their buffers if
     /// it is `None`. Where possible it detaches `buffer` from them, and leaves them in flight.
-    pub(crate) fn takes_back(
+    pub(crate) fn try_release_buffer(
         &mut self,
         world: &World<'_>,
         pe: usize,
@@ -454,13 +456,13 @@ impl Link {
         let outcome = self.endpoint.progress().and_then(|()| {
             self.emulations_pending(world, Peers::All, self.last, Completion::Remote)
         });
-        outcome.map(drop).or_else(|error| self.absorb(world, error))
+        outcome.map(drop).or_else(|error| self.record_endpoint_error(world, error))
     }
 
     /// Records an endpoint's error. A peer's failure affects only that peer, and any other error
     /// stops the link.
     #[cold]
-    fn absorb(&mut self, world: &World<'_>, error: Error) -> Result<()> {
+    fn record_endpoint_error(&mut self, world: &World<'_>, error: Error) -> Result<()> {
         match error {
             Error::PeerFailed { pe } | Error::PeerFinished { pe } if pe < world.size() => {
                 world.mark_gone(pe);

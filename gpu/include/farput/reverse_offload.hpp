@@ -39,8 +39,8 @@ template <class Path> FARPUT_OUTLINED Status send_element(Caller caller, Element
     const Producer producer = producer_of(caller);
     // The proxy's quiet covers only one ring, so other rings and the NIC need a separate quiet.
     const bool quiets = element.kind == Kind::Barrier || element.kind == Kind::Finalize;
-    const bool put_to_members = producer.rings() > 1 || mlx5::is_on<Path>(producer);
-    const Status others = quiets && put_to_members ? quiet_out_of_line<Path>(caller) : Status::Ok;
+    const bool has_other_queues = producer.rings() > 1 || mlx5::is_on<Path>(producer);
+    const Status others = quiets && has_other_queues ? quiet_out_of_line<Path>(caller) : Status::Ok;
     const Wire wire{producer};
     const Result<u64> own = with_reply_slot(producer, [&](HeldSlot held_slot) {
         element.status = reply_of(producer, held_slot);
