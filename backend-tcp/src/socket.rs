@@ -21,7 +21,7 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 /// After moving this many bytes in one direction, a connection lets the others have a turn.
-const TURN_BYTES: usize = 2 << 20;
+const TURN_BYTES: usize = 8 << 20;
 
 /// The error of a system call. For want of descriptors, it says which limit to raise.
 #[cold]
