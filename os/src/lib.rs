@@ -8,6 +8,7 @@ pub mod address_space;
 mod claim;
 pub mod clock;
 pub mod descriptor;
+mod environment;
 pub mod error;
 mod executable;
 mod last_thread;
@@ -19,6 +20,7 @@ mod stuck;
 pub mod thread;
 
 pub use claim::Claim;
+pub use environment::Environment;
 pub use error::details;
 pub use executable::Executable;
 pub use loader::stay_loaded;

@@ -1,7 +1,6 @@
 //! Settings: defaults, then the environment, then the builder.
 
 mod choice;
-mod environment;
 mod nic;
 pub mod parse;
 mod table;
@@ -14,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use choice::{HeapKind, RingFormat, Spin};
-pub(crate) use environment::Environment;
+pub(crate) use farput_os::Environment;
 pub(crate) use nic::NicSettings;
 pub(crate) use table::{Row, TABLE};
 pub(crate) use values::{Secret, Settings};

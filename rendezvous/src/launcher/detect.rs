@@ -4,8 +4,9 @@ use std::os::fd::RawFd;
 
 use farput_core::MAX_PES;
 
+use farput_os::Environment;
+
 use super::claim::{self, Claim, joined_ancestor};
-use super::environment::Environment;
 use super::kinds::{Kind, Style};
 use super::launch::{Exchange, Launch};
 use super::lineage::{Process, lineage};

@@ -17,7 +17,7 @@ pub(super) struct Process {
 }
 
 impl Process {
-    /// The value of a variable, read as [`Environment::get`](super::environment::Environment::get) would.
+    /// The value of a variable, read as [`Environment::get`](farput_os::Environment::get) would.
     pub fn get(&self, name: &str) -> Option<&str> {
         let mut variables = self.environment.split('\0');
         let value = variables.find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;

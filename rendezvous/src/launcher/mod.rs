@@ -2,7 +2,6 @@
 
 mod claim;
 mod detect;
-mod environment;
 mod kinds;
 mod launch;
 mod lineage;

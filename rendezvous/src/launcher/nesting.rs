@@ -4,7 +4,8 @@
 //! launcher's were already there in a more distant ancestor than an inner one's. `farput run` also
 //! records, in its job's name, which launchers are outside it.
 
-use super::environment::Environment;
+use farput_os::Environment;
+
 use super::kinds::{KINDS, Kind, Style};
 use super::lineage::Process;
 use crate::Config;

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
-use super::environment::Environment;
+use farput_os::Environment;
+
 use super::launch::Exchange;
 use super::lineage::Process;
 use super::*;
