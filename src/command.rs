@@ -24,7 +24,7 @@ pub fn check_settings(replaced: &[&str]) -> crate::Result<Vec<String>> {
     // The PEs check the backend, since their program may register one that is unknown here.
     let environment = Environment::of_process().without(replaced).without(&["FARPUT_BACKEND"]);
     Settings::resolve_in(&environment, &Overrides::default())?;
-    Ok(environment.unknown_names().map(str::to_owned).collect())
+    Ok(crate::settings::unknown_names(&environment).map(str::to_owned).collect())
 }
 
 /// The builder for a C program, which has no way to pause farput's MPI calls for its own.

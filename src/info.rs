@@ -91,7 +91,7 @@ impl Info {
     pub fn gather() -> Self {
         let environment = Environment::of_process();
         let (mut ignored, mut problems) = (Vec::new(), Vec::new());
-        for name in environment.unknown_names() {
+        for name in crate::settings::unknown_names(&environment) {
             match check_spelling(name) {
                 Ok(()) => ignored.push(name.to_owned()),
                 Err(error) => problems.push(error.to_string()),

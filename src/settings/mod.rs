@@ -66,13 +66,11 @@ impl fmt::Debug for Overrides {
     }
 }
 
-impl Environment {
-    /// The variables that start like a setting and are none.
-    pub fn unknown_names(&self) -> impl Iterator<Item = &str> {
-        self.names().filter(|name| {
-            parse::word(name).starts_with("farput") && known().all(|(known, _)| known != *name)
-        })
-    }
+/// The variables that start like a setting and are none.
+pub(crate) fn unknown_names(environment: &Environment) -> impl Iterator<Item = &str> {
+    environment.names().filter(|name| {
+        parse::word(name).starts_with("farput") && known().all(|(known, _)| known != *name)
+    })
 }
 
 impl Settings {
@@ -91,7 +89,7 @@ impl Settings {
     }
 
     pub fn resolve_in(environment: &Environment, overrides: &Overrides) -> Result<Self> {
-        for name in environment.unknown_names() {
+        for name in unknown_names(environment) {
             check_spelling(name)?;
             log::warn!("{name:?} is not a setting, and is ignored: `farput info` lists them");
         }
