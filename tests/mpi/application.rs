@@ -117,10 +117,12 @@ fn jobs_start_and_end_at_once_from_two_threads() {
 fn mpi_is_not_chosen_unasked_for_a_program_that_uses_it() {
     Launch::of(2).run(|| {
         let _universe = initialise(Threading::Serialized);
-        match Builder::new().start() {
-            Ok(job) => assert_eq!(job.backend(), Some(farput::Backend::Ipc)),
-            Err(error) => assert!(error.to_string().contains("calls MPI itself"), "{error}"),
-        }
+        let without_mpi = if crate::launch::has_two_hosts() {
+            farput::Backend::Tcp
+        } else {
+            farput::Backend::Ipc
+        };
+        assert_eq!(Builder::new().start().unwrap().backend(), Some(without_mpi));
     });
 }
 
