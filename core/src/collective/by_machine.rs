@@ -5,16 +5,12 @@
 //! trees again. Small data travels with the leaders' messages. Large data is cut into one slice for
 //! each place that exists on all machines, and the members in that place handle that slice.
 
-use super::exchange::Round;
+use super::exchange::{Round, rounds_for};
 use super::machines::{Group, Machines};
 use super::movement::share;
 use super::payload::Payload;
 use super::{Arrays, Fold, Reducer, Run, Span};
 use crate::{Completion, Result};
-
-fn rounds_for(members: usize) -> u32 {
-    members.next_power_of_two().ilog2()
-}
 
 impl Run<'_> {
     #[inline]

@@ -80,6 +80,11 @@ pub(super) struct Round {
     pub(super) distance: usize,
 }
 
+/// How many rounds it takes to reach this many members, if each doubles the distance.
+pub(super) fn rounds_for(members: usize) -> u32 {
+    members.next_power_of_two().ilog2()
+}
+
 impl Round {
     /// The round in which each of `group` sends to the member `distance` above it.
     #[inline(always)]

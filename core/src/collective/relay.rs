@@ -1,5 +1,6 @@
 //! Small data that members pass on for each other, so that each sends O(log n) messages.
 
+use super::exchange::rounds_for;
 use super::payload::Payload;
 use super::{Arrays, Fold, Run};
 use crate::Result;
@@ -40,7 +41,7 @@ impl Run<'_> {
         if !self.team.is_wide() || !(1..=Passes::LARGEST_BLOCK).contains(&block) {
             return None;
         }
-        let (size, rounds) = (self.team.size(), self.team.size().next_power_of_two().ilog2());
+        let (size, rounds) = (self.team.size(), rounds_for(self.team.size()));
         let moving = self.world.control.scratch / rounds as usize / block;
         let passes = Passes { block, rounds, moving: moving.min(1 << (rounds - 1)) };
         (moving > 0 && passes.count() * (rounds as usize) < size).then_some(passes)
@@ -141,7 +142,7 @@ impl Run<'_> {
         let loaded = self.copy_locally(from.offset, at(total + end - from.len), from.len).await;
         let exchange = self.open(loaded.err().as_ref(), Fold::Sum, from.len as u64, Payload::None);
         let mut exchange = exchange.flat().into_scratch(scratch);
-        for round in 0..size.next_power_of_two().ilog2() {
+        for round in 0..rounds_for(size) {
             let start = total + end - (exchange.number() as usize).min(total);
             let shift = if me + (1 << round) >= size { total } else { 0 };
             let start = start.max(shift);
