@@ -127,6 +127,14 @@ need_python_lints() {
     python_lints=$cache/python-lints-1
 }
 
+# need_pytorch: installs a Python that has PyTorch for the CPU, NumPy, pytest and pip, and sets `pytorch`
+# to its folder. conda-forge's build is a tenth of the size of PyPI's, which brings all of CUDA.
+need_pytorch() {
+    from_conda_forge pytorch-2.10 python=3.11 'pytorch=2.10.*=cpu_generic*' numpy pytest pip
+    # shellcheck disable=SC2034 # for the caller
+    pytorch=$cache/pytorch-2.10
+}
+
 # need_matplotlib: installs it, and sets `matplotlib` to its folder.
 need_matplotlib() {
     from_pypi matplotlib-3.10 'matplotlib==3.10.*'
