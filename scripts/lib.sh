@@ -216,14 +216,6 @@ rust_ptx() (
         --target nvptx64-nvidia-cuda -Z build-std=core --crate-type staticlib -- --emit "asm=$(realpath -m "$2")"
 )
 
-# build_torch_extension ARCHIVE DIR: builds examples/torch against libfarput.a. Call need_cuda first.
-build_torch_extension() {
-    "$cuda/bin/nvcc" -std=c++17 -Igpu/include -Icapi/include -arch="${CUDA_ARCH:-sm_90}" -shared \
-        -Xcompiler -fPIC examples/torch/farput_moe.cu "$1" -L"$cuda/lib" -o "$2/libfarput_moe.so" \
-        -Xlinker --gc-sections,--strip-all,--exclude-libs,ALL,--no-undefined
-    install -m 644 -t "$2" examples/torch/*.py
-}
-
 # copy_checkout DIR: copies the files that git tracks or would add, as they are now.
 copy_checkout() {
     mkdir -p "$1"
