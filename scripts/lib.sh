@@ -11,7 +11,8 @@ native_crates=(farput-backend-ibverbs farput-backend-ro-mpi)
 
 # Cargo builds a crate again for each set of features, and the set depends on which packages are
 # named. So every check that needs only the default features names these, and they share one build.
-shared_build=(--locked --workspace "${native_crates[@]/#/--exclude=}")
+# The Python module is built once, for its wheel.
+shared_build=(--locked --workspace "${native_crates[@]/#/--exclude=}" --exclude=farput-python)
 
 # Tools that are not installed on the system are kept here.
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/farput
