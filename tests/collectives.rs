@@ -125,6 +125,15 @@ fn check_all(pe: Context<'_>, team: Option<&Team<'_>>, is_set: bool, len: usize)
         check("scan", sums(me + 1, 0), &|| {
             pe.scan(team, &to, block, Reduction::Sum, Scan::Inclusive)
         })?;
+        check("exclusive scan", sums(me, 0), &|| {
+            pe.scan(team, &to, block, Reduction::Sum, Scan::Exclusive)
+        })?;
+        let wanted = (0..len).map(|at| ends(value(0, at), value(me, at))).collect();
+        check("scan in place, by a function", wanted, &|| {
+            pe.scan(team, block, block, ends, Scan::Inclusive)?;
+            let mut result = vec![0; len];
+            pe.read(&mut result, block).and_then(|()| pe.write(to.slice(..len)?, &result))
+        })?;
         check("reduce-scatter", sums(size, me * len), &|| {
             pe.reduce_scatter(team, &to, all, Reduction::Sum)
         })?;
@@ -263,21 +272,67 @@ fn small_collectives_send_a_few_messages_in_each_round() {
 #[test]
 fn data_crosses_the_network_once_for_each_machine() {
     const BYTES: usize = 8 << 16;
-    let calls: [Call; 7] = [
+    let calls: [Call; 10] = [
         |pe, team, _, _| pe.sync(team),
         |pe, team, to, from| pe.reduce(team, to, from.slice(..1)?, Reduction::Sum),
         |pe, team, to, from| pe.fcollect(team, to, from.slice(..1)?),
+        |pe, team, to, from| pe.scan(team, to, from.slice(..1)?, Reduction::Sum, Scan::Exclusive),
         |pe, team, to, from| pe.broadcast(team, to, from, 3),
         |pe, team, to, from| pe.reduce(team, to, from, Reduction::Sum),
         |pe, team, to, from| pe.fcollect(team, to, from.slice(..from.len() / 8)?),
         |pe, team, to, from| pe.reduce_scatter(team, to, from, Reduction::Sum),
+        |pe, team, to, from| pe.collect(team, to, from.slice(..pe.pe() * 1024)?).map(drop),
+        |pe, team, to, from| pe.scan(team, to, from, Reduction::Sum, Scan::Inclusive),
     ];
     for machines in [[0, 0, 0, 0, 1, 1, 1, 1], [0, 1, 0, 1, 0, 1, 0, 1]] {
         let costs = traffic_of(&machines, false, &calls);
-        for small in &costs[..3] {
+        for small in &costs[..4] {
             assert_eq!(small.iter().filter(|&&(messages, _)| messages > 0).count(), 2, "{small:?}");
         }
         let bytes = |nth: usize| costs[nth].iter().map(|&(_, bytes)| bytes).sum::<usize>();
-        assert_eq!([3, 4, 5, 6].map(bytes), [BYTES, 2 * BYTES, BYTES, BYTES]);
+        assert_eq!([4, 5, 6, 7].map(bytes), [BYTES, 2 * BYTES, BYTES, BYTES]);
+        // The members of a collect also tell each other their lengths.
+        assert_eq!(bytes(8) / 8192, (0..8).sum());
+        // A scan can start within each machine only if their ranks are consecutive.
+        assert!(bytes(9) <= 3 * BYTES || !machines.is_sorted(), "{}", bytes(9));
+    }
+}
+
+#[test]
+fn a_large_sum_over_a_network_takes_few_round_trips() {
+    let costs = traffic_of(
+        &[0, 1],
+        false,
+        &[|pe, team, to, from| pe.reduce(team, to, from, Reduction::Sum)],
+    );
+    // Each PE gets its half and puts the result, between two exchanges.
+    assert_eq!(costs[0], [(4, 8 << 16); 2]);
+}
+
+#[test]
+fn large_sums_and_scans_of_16_bit_floats_are_right_for_every_placement() {
+    const LEN: usize = 150_001;
+    let of = |ranks: std::ops::Range<usize>| {
+        let sum = |at: usize| ranks.clone().map(|rank| (rank + at) % 7).sum::<usize>();
+        Vec::from_iter((0..LEN).map(|at| farput::bf16::from_f32(sum(at) as f32)))
+    };
+    for machines in [&[0, 0, 0][..], &[0, 1, 2], &[0, 0, 1, 2, 2], &[0, 1, 0, 1]] {
+        let run = cluster(machines).0.spawn(machines.len(), |job| {
+            let (pe, world, me) = (job.context(), job.context().team_world(), job.context().pe());
+            let (to, from, mut seen) = (pe.alloc(LEN)?, pe.alloc(LEN)?, of(0..0));
+            pe.write(&from, &of(me..me + 1))?;
+            for (scan, ranks) in
+                [(None, pe.size()), (Some(Scan::Inclusive), me + 1), (Some(Scan::Exclusive), me)]
+            {
+                match scan {
+                    Some(scan) => pe.scan(&world, &to, &from, Reduction::Sum, scan)?,
+                    None => pe.reduce(&world, &to, &from, Reduction::Sum)?,
+                }
+                pe.read(&mut seen, &to)?;
+                assert!(seen == of(0..ranks), "{scan:?} on PE {me} of {machines:?}");
+            }
+            pe.barrier_all()
+        });
+        run.unwrap();
     }
 }

@@ -69,23 +69,21 @@ impl Run<'_> {
     }
 
     /// Gathers a `block` of bytes from each machine, which `load` puts at the start of `scratch`.
-    /// Returns where each machine's block is.
-    async fn gather_from_machines<F: Future<Output = Result<()>>>(
+    /// The blocks end up in the order of [`Machines::distance_to`].
+    async fn gather_from_machines(
         &self,
         machines: &Machines,
         scratch: u64,
         block: usize,
-        load: F,
-    ) -> Result<impl Fn(usize) -> u64 + use<F>> {
-        let Machines { count, mine, .. } = *machines;
-        let payload = Payload::Gather { block };
-        self.through_leaders(machines, (scratch, count * block), payload, load).await?;
-        Ok(move |machine: usize| scratch + ((mine + count - machine) % count * block) as u64)
+        load: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let buffer = (scratch, machines.count * block);
+        self.through_leaders(machines, buffer, Payload::Gather { block }, load).await
     }
 
     /// The start and length of this member's slice of `len` bytes. It is empty if some machine
     /// lacks this member's place.
-    fn slice(machines: &Machines, len: usize, unit: usize) -> (u64, usize) {
+    pub(super) fn slice(machines: &Machines, len: usize, unit: usize) -> (u64, usize) {
         if machines.place < machines.fewest {
             share(len, unit, machines.fewest, machines.place)
         } else {
@@ -152,52 +150,54 @@ impl Run<'_> {
         .await
     }
 
-    pub(super) async fn fcollect_by_machine(
+    /// Gathers every member's `from` in the scratch, if all fit there, and returns that buffer.
+    /// [`Machines::gathered_at`] says where each block is.
+    pub(super) async fn gather_by_machine(
+        &self,
+        machines: &Machines,
+        from: Span,
+    ) -> Result<Option<u64>> {
+        let (neighbours, block) = (machines.neighbours(self.team), machines.most * from.len);
+        let Some(scratch) = self.scratch_for(block.saturating_mul(machines.count)).await? else {
+            return Ok(None);
+        };
+        let load = async {
+            for place in 0..neighbours.size {
+                let at = scratch + (place * from.len) as u64;
+                self.pull(neighbours.rank(place), from.offset, at, from.len).await?;
+            }
+            Ok(())
+        };
+        self.gather_from_machines(machines, scratch, block, load).await.map(|()| Some(scratch))
+    }
+
+    /// Ends a collect whose result is `to`, in which this member's block starts at `start`. On each
+    /// machine the members receive a slice of the result each, and pass it on to their neighbours.
+    pub(super) async fn collect_by_machine(
         &self,
         machines: &Machines,
         Arrays { to, from, .. }: Arrays,
+        start: u64,
     ) -> Result<()> {
-        let (neighbours, place_of) =
-            (machines.neighbours(self.team), |rank: usize| to.offset + (rank * from.len) as u64);
-        let block = machines.most * from.len;
-        if let Some(scratch) = self.scratch_for(block.saturating_mul(machines.count)).await? {
-            let load = async {
-                for place in 0..neighbours.size {
-                    let at = scratch + (place * from.len) as u64;
-                    self.pull(neighbours.rank(place), from.offset, at, from.len).await?;
-                }
-                Ok(())
-            };
-            let block_of = self.gather_from_machines(machines, scratch, block, load).await?;
-            for machine in 0..machines.count {
-                let members = machines.members(self.team, machine);
-                for place in 0..members.size {
-                    let at = block_of(machine) + (place * from.len) as u64;
-                    self.copy_locally(at, place_of(members.rank(place)), from.len).await?;
-                }
-            }
-            return Ok(());
-        }
-
-        // A block goes to one member of each machine, which passes it on to its neighbours.
-        self.sync(Ok(())).await?;
-        let all = || (1..=machines.count).map(|step| (machines.mine + step) % machines.count);
         self.conclude(async {
-            for members in all().map(|machine| machines.members(self.team, machine)) {
-                let receiver = members.rank(machines.place % members.size);
-                self.push(from.offset, receiver, place_of(self.team.rank()), from.len).await?;
+            for step in 1..=machines.count {
+                let members = machines.members(self.team, (machines.mine + step) % machines.count);
+                for place in 0..members.size {
+                    let (slice, len) = share(to.len, 1, members.size, place);
+                    let first = slice.max(start);
+                    let end = (slice + len as u64).min(start + from.len as u64);
+                    let (source, len) = (from.offset + first - start, end.saturating_sub(first));
+                    self.push(source, members.rank(place), to.offset + first, len as usize).await?;
+                }
             }
             Ok(())
         })
         .await?;
+        let neighbours = machines.neighbours(self.team);
+        let (slice, len) = share(to.len, 1, neighbours.size, machines.place);
         self.conclude(async {
-            for members in all().map(|machine| machines.members(self.team, machine)) {
-                for place in (machines.place..members.size).step_by(neighbours.size) {
-                    let at = place_of(members.rank(place));
-                    for rank in neighbours.others() {
-                        self.push(at, rank, at, from.len).await?;
-                    }
-                }
+            for rank in neighbours.others() {
+                self.push(to.offset + slice, rank, to.offset + slice, len).await?;
             }
             Ok(())
         })
@@ -218,10 +218,12 @@ impl Run<'_> {
                 // Avoids the end of the work area: it is an active set's scratch, which other
                 // leaders may be writing to.
                 let room = self.world.control.work() - self.world.control.scratch;
-                let total = self.reduce_pulled(neighbours, from, reducer, room).await?;
+                let work = Span { len: room, ..self.work() };
+                let total = self.reduce_pulled(neighbours, from, reducer, work).await?;
                 self.copy_locally(total, scratch, from.len).await
             };
-            let block_of = self.gather_from_machines(machines, scratch, from.len, load).await?;
+            self.gather_from_machines(machines, scratch, from.len, load).await?;
+            let block_of = |machine| scratch + (machines.distance_to(machine) * from.len) as u64;
             return self
                 .reduce_gathered(block_of, machines.count, reducer, to.offset, from.len)
                 .await;

@@ -94,25 +94,17 @@ impl Task<'_> {
         let arrays = arrays
             .and_then(|arrays| arrays.needing(arrays.from.len.saturating_mul(team.size()), false));
         Run::perform(self, team, Call::FixedCollect, Arrays::signature(&arrays, 0), async |run| {
-            if let (Ok(arrays), Some(machines)) = (arrays, run.machines()) {
-                return run.fcollect_by_machine(&machines, arrays).await;
-            }
             if let Ok(Arrays { to, from, .. }) = arrays
-                && let Some(scratch) = run.gathering_buffer(from.len).await?
+                && let Some(block_of) = run.gather_if_small(from).await?
             {
-                let block_of = run.gather(from, scratch).await?;
                 for rank in 0..team.size() {
-                    run.copy_locally(
-                        block_of(rank),
-                        to.offset + (rank * from.len) as u64,
-                        from.len,
-                    )
-                    .await?;
+                    let place = to.offset + (rank * from.len) as u64;
+                    run.copy_locally(block_of(rank), place, from.len).await?;
                 }
                 return Ok(());
             }
-            let Arrays { to, from, .. } = run.sync(arrays).await?;
-            run.conclude(run.push_to_all(from, to.offset + (team.rank() * from.len) as u64)).await
+            let arrays = run.sync(arrays).await?;
+            run.send_blocks(arrays, (team.rank() * arrays.from.len) as u64).await
         })
         .await
     }
@@ -232,6 +224,28 @@ impl Run<'_> {
         fits.then(|| self.next_scratch())
     }
 
+    /// Gathers every member's `from` with one exchange, if all fit in the scratch, and returns where
+    /// each rank's block is.
+    #[inline(always)]
+    pub(super) async fn gather_if_small(
+        &self,
+        from: Span,
+    ) -> Result<Option<impl Fn(usize) -> u64>> {
+        let machines = self.machines();
+        let buffer = match &machines {
+            Some(machines) => self.gather_by_machine(machines, from).await?,
+            None => self.gathering_buffer(from.len).await?,
+        };
+        let Some(buffer) = buffer else { return Ok(None) };
+        if machines.is_none() {
+            let _ = self.gather(from, buffer).await?;
+        }
+        Ok(Some(move |rank| match &machines {
+            Some(machines) => buffer + (machines.gathered_at(self.team, rank) * from.len) as u64,
+            None => self.blocks_in(buffer, from.len)(rank),
+        }))
+    }
+
     /// Gathers every member's `from` in `buffer`, and returns where each rank's block is.
     #[inline(always)]
     pub(super) async fn gather(
@@ -301,14 +315,22 @@ impl Run<'_> {
         {
             return self.relay_collect(arrays, scratch, (end, total)).await;
         }
-        let Arrays { to, from, .. } = arrays;
-        self.conclude(self.push_to_all(from, to.offset + (end - from.len) as u64)).await
+        let arrays = Arrays { to: Span { len: total, ..arrays.to }, ..arrays };
+        self.send_blocks(arrays, (end - arrays.from.len) as u64).await
     }
 
-    async fn push_to_all(&self, from: Span, to: u64) -> Result<()> {
-        for rank in self.ranks() {
-            self.push(from.offset, rank, to, from.len).await?;
+    /// Ends a large collect whose result is `to`, in which this member's block starts at `start`.
+    async fn send_blocks(&self, arrays: Arrays, start: u64) -> Result<()> {
+        if let Some(machines) = self.machines() {
+            return self.collect_by_machine(&machines, arrays, start).await;
         }
-        Ok(())
+        let Arrays { to, from, .. } = arrays;
+        self.conclude(async {
+            for rank in self.ranks() {
+                self.push(from.offset, rank, to.offset + start, from.len).await?;
+            }
+            Ok(())
+        })
+        .await
     }
 }

@@ -57,6 +57,27 @@ impl Machines {
         Group { team, size: self.count, choice: Choice::Place { tables: self.tables, place } }
     }
 
+    /// The last member of each machine.
+    pub(super) fn last_members<'t>(&self, team: &'t Team<'t>) -> Group<'t> {
+        Group { team, size: self.count, choice: Choice::Last { tables: self.tables } }
+    }
+
+    /// How many machines below this member's `machine` is, counting round.
+    pub(super) fn distance_to(&self, machine: usize) -> usize {
+        (self.mine + self.count - machine) % self.count
+    }
+
+    /// Which block is that of the member `rank`, after a gather with `most` blocks for each machine.
+    pub(super) fn gathered_at(&self, team: &Team<'_>, rank: usize) -> usize {
+        let machine = self.machine_of(team, rank);
+        let members = self.members(team, machine);
+        let place = match self.are_in_rank_order {
+            true => rank - members.rank(0),
+            false => (0..members.size).take_while(|&place| members.rank(place) < rank).count(),
+        };
+        self.distance_to(machine) * self.most + place
+    }
+
     /// The machine of the member `rank`.
     pub(super) fn machine_of(&self, team: &Team<'_>, rank: usize) -> usize {
         entry(team.world, self.tables.numbers, team.world.first_neighbour(team.pe_of(rank)))
@@ -76,6 +97,7 @@ enum Choice {
     All,
     Machine { ranks: u64, start: usize },
     Place { tables: MachineTables, place: usize },
+    Last { tables: MachineTables },
 }
 
 impl<'t> Group<'t> {
@@ -97,6 +119,9 @@ impl<'t> Group<'t> {
             Choice::Machine { ranks, start } => entry(world, ranks, start + nth),
             Choice::Place { tables, place } => {
                 entry(world, tables.ranks, entry(world, tables.starts, nth) + place)
+            }
+            Choice::Last { tables } => {
+                entry(world, tables.ranks, entry(world, tables.starts, nth + 1) - 1)
             }
         }
     }

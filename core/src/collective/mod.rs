@@ -28,6 +28,7 @@ mod relay;
 mod scan;
 mod slices;
 mod staging;
+mod tiles;
 mod tiny;
 
 use core::cell::Cell;

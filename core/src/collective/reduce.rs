@@ -208,10 +208,12 @@ impl Task<'_> {
             {
                 return run.reduce_by_machine(&machines, arrays, &reducer).await;
             }
-            if let Ok((arrays, reducer)) = call
-                && let Some(scratch) = run.gathering_buffer(arrays.from.len).await?
+            if let Ok((Arrays { to, from, .. }, reducer)) = call
+                && let Some(block_of) = run.gather_if_small(from).await?
             {
-                return run.reduce_small(arrays, &reducer, scratch, team.size()).await;
+                return run
+                    .reduce_gathered(block_of, team.size(), &reducer, to.offset, from.len)
+                    .await;
             }
             let (Arrays { to, from, .. }, reducer) = run.sync(call).await?;
             let (start, len) = share(from.len, reducer.unit, team.size(), team.rank());
@@ -243,18 +245,14 @@ impl Reducer {
     }
 
     /// The size of a running total, as a multiple of the element size.
-    fn growth(&self) -> usize {
+    pub(super) fn growth(&self) -> usize {
         if matches!(self.operator, Operator::Widened(_)) { 2 } else { 1 }
     }
 
-    /// Whether members may be reduced in groups first. A caller's operator need not be commutative,
-    /// so it needs rank order. Totals that are wider than their elements must be rounded only once.
+    /// Whether members may be combined in groups first. A caller's operator need not be commutative,
+    /// so it needs rank order.
     fn may_regroup(&self, keeps_rank_order: bool) -> bool {
-        match self.operator {
-            Operator::BuiltIn(_) => true,
-            Operator::Widened(_) => false,
-            Operator::Custom(_) | Operator::Closure(_) => keeps_rank_order,
-        }
+        keeps_rank_order || self.built_in.is_some()
     }
 
     pub(super) fn signature(&self) -> u64 {
@@ -263,12 +261,11 @@ impl Reducer {
 }
 
 impl Run<'_> {
-    /// Folds `len` bytes at `other` in the control segment into the start of the work area.
-    pub(super) fn combine(&self, reducer: &Reducer, other: u64, len: usize) {
-        let (total, other) =
-            (self.world.control_address(self.area.work), self.world.control_address(other));
+    /// Folds `len` bytes at `other` into those at `total`. Both are in the control segment.
+    pub(super) fn combine(&self, reducer: &Reducer, total: u64, other: u64, len: usize) {
+        let [total, other] = [total, other].map(|offset| self.world.control_address(offset));
         let count = len / reducer.unit;
-        // SAFETY: both are this team's buffers, disjoint, whole elements from a 64-byte boundary,
+        // SAFETY: both are this run's buffers, disjoint, whole elements from a 64-byte boundary,
         // and complete: nobody writes them until this member's next exchange or operation.
         unsafe {
             match reducer.operator {
@@ -281,39 +278,23 @@ impl Run<'_> {
         }
     }
 
-    /// If the reducer's totals are wider than its elements, widens or narrows the start of the work
+    /// If the reducer's totals are wider than its elements, widens or narrows the start of a work
     /// area. `len` is the size of the elements in bytes.
-    fn convert(
+    pub(super) fn convert(
         &self,
         reducer: &Reducer,
+        work: u64,
         len: usize,
         convert: impl FnOnce(Widening) -> unsafe fn(NonNull<u8>, usize),
     ) {
         if let Operator::Widened(widening) = reducer.operator {
-            let total = self.world.control_address(self.area.work);
+            let total = self.world.control_address(work);
             // SAFETY: the work area is aligned, is this run's alone, and has room for the totals.
             unsafe { convert(widening)(total, len / reducer.unit) }
         }
     }
 
-    /// The most bytes of whole elements whose totals fit in half of the work area.
-    pub(super) fn tile(&self, reducer: &Reducer) -> usize {
-        self.world.control.work() / 2 / reducer.growth() / reducer.unit * reducer.unit
-    }
-
-    /// Leaves the reduction over the first `ranks` members in this member's `to`.
-    pub(super) async fn reduce_small(
-        &self,
-        Arrays { to, from, .. }: Arrays,
-        reducer: &Reducer,
-        scratch: u64,
-        ranks: usize,
-    ) -> Result<()> {
-        let block_of = self.gather(from, scratch).await?;
-        self.reduce_gathered(block_of, ranks, reducer, to.offset, from.len).await
-    }
-
-    /// Like `reduce_small`, once the members' blocks of `len` bytes have been gathered.
+    /// Leaves the reduction of the first `ranks` members' gathered blocks of `len` bytes in `to`.
     #[inline(always)]
     pub(super) async fn reduce_gathered(
         &self,
@@ -348,9 +329,9 @@ impl Run<'_> {
                 len,
             )
         };
-        self.convert(reducer, len, |widening| widening.widen);
-        (1..ranks).for_each(|rank| self.combine(reducer, block_of(rank), len));
-        self.convert(reducer, len, |widening| widening.narrow);
+        self.convert(reducer, total, len, |widening| widening.widen);
+        (1..ranks).for_each(|rank| self.combine(reducer, total, block_of(rank), len));
+        self.convert(reducer, total, len, |widening| widening.narrow);
         total
     }
 
@@ -364,30 +345,28 @@ impl Run<'_> {
         reducer: &Reducer,
         everyone: bool,
     ) -> Result<()> {
-        let (tile, me) = (self.tile(reducer), self.team.rank());
-        if from.len > tile
+        if from.len > self.tile(reducer)
             && group.is_whole()
             && self.reduce_by_transport(from, to, reducer, everyone)?
         {
             return Ok(());
         }
-        for done in (0..from.len).step_by(tile) {
-            let (source, target) = (from.offset + done as u64, to + done as u64);
-            let len = tile.min(from.len - done);
-            let total = match self.reduce_mapped(group, source, target, len, reducer) {
-                Some(()) => target,
-                None => {
-                    let (source, room) = (Span { offset: source, len }, self.world.control.work());
-                    self.reduce_pulled(group, source, reducer, room).await?
+        self.in_tiles(group, from, reducer, async |tiles| {
+            for (done, len) in tiles.of(from.len) {
+                let (source, target) = (Span { offset: from.offset + done, len }, to + done);
+                let total = match self.reduce_mapped(group, source, target, reducer, tiles.work) {
+                    Some(()) => target,
+                    None => self.reduce_pulled(group, source, reducer, tiles.work).await?,
+                };
+                let others = everyone.then(|| group.others()).into_iter().flatten();
+                for rank in others.chain((total != target).then_some(self.team.rank())) {
+                    self.push(total, rank, target, len).await?;
                 }
-            };
-            let others = everyone.then(|| group.others()).into_iter().flatten();
-            for rank in others.chain((total != target).then_some(me)) {
-                self.push(total, rank, target, len).await?;
+                self.settle(Completion::Local).await?;
             }
-            self.settle(Completion::Local).await?;
-        }
-        Ok(())
+            Ok(())
+        })
+        .await
     }
 
     /// Has the transport reduce a share that the CPU cannot address, and returns whether it could.
@@ -424,10 +403,10 @@ impl Run<'_> {
     fn reduce_mapped(
         &self,
         group: Group<'_>,
-        from: u64,
+        Span { offset: from, len }: Span,
         to: u64,
-        len: usize,
         reducer: &Reducer,
+        work: Span,
     ) -> Option<()> {
         let Operator::BuiltIn(routine) = reducer.operator else { return None };
         let mapped = |pe, offset| self.task.context.mapped(pe, offset, len);
@@ -435,8 +414,7 @@ impl Run<'_> {
         if last == 0 {
             return None;
         }
-        let (target, work) =
-            (mapped(self.world.pe, to)?, self.world.control_address(self.area.work));
+        let (target, work) = (mapped(self.world.pe, to)?, self.world.control_address(work.offset));
         let mut total = mapped(group.pe(0), from)?;
         for nth in 1..=last {
             let sources = [total, mapped(group.pe(nth), from)?];
@@ -448,16 +426,16 @@ impl Run<'_> {
         Some(())
     }
 
-    /// Fetches and reduces a tile into the work area, and returns that area's offset. After the
-    /// total, it buffers as many members' tiles at once as fit in the first `room` bytes.
+    /// Fetches and reduces a tile into a work area, and returns that area's offset. After the
+    /// total, it buffers as many members' tiles at once as fit there.
     pub(super) async fn reduce_pulled(
         &self,
         group: Group<'_>,
         Span { offset: from, len }: Span,
         reducer: &Reducer,
-        room: usize,
+        Span { offset: work, len: room }: Span,
     ) -> Result<u64> {
-        let (work, size) = (self.area.work, group.size);
+        let size = group.size;
         let at_once = room / len - reducer.growth();
         self.pull(group.rank(0), from, work, len).await?;
         for first in (1..size).step_by(at_once) {
@@ -469,12 +447,12 @@ impl Run<'_> {
             }
             self.settle(Completion::Remote).await?;
             if first == 1 {
-                self.convert(reducer, len, |widening| widening.widen);
+                self.convert(reducer, work, len, |widening| widening.widen);
             }
-            batch.for_each(|(_, place)| self.combine(reducer, place, len));
+            batch.for_each(|(_, place)| self.combine(reducer, work, place, len));
         }
         if size > 1 {
-            self.convert(reducer, len, |widening| widening.narrow);
+            self.convert(reducer, work, len, |widening| widening.narrow);
         }
         self.settle(Completion::Remote).await.map(|()| work)
     }

@@ -301,7 +301,14 @@ impl Control {
         self.list_outbox(pe, peer, lane) + self.list_lane_bytes as u64
     }
 
+    /// A work area that one collective at a time may borrow, to fetch more in each round trip. Local.
+    pub(crate) fn large_work(&self) -> Span {
+        let offset = self.list_outbox(0, self.pes as usize, 0).next_multiple_of(LINE);
+        Span { offset, len: self.bulk_bytes() }
+    }
+
     pub(crate) fn len(&self) -> usize {
-        self.list_outbox(0, self.pes as usize, 0) as usize
+        let Span { offset, len } = self.large_work();
+        offset as usize + len
     }
 }

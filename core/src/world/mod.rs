@@ -47,6 +47,8 @@ pub struct World<'a> {
     pub(crate) shared: (usize, usize),
     /// Whether the team of all PEs has several machines, some with several PEs.
     pub(crate) has_machines: bool,
+    /// Whether a collective has borrowed [`Control::large_work`].
+    pub(crate) is_large_work_taken: AtomicBool,
     pub(crate) links: AtomicUsize,
     losses: failure::Losses,
     memory: start::Memory<'a>,

@@ -297,6 +297,7 @@ impl<'a> World<'a> {
             used_windows: AtomicU64::new((1 << memory.heap.segment.windows().end) - 1),
             shared: (0, 0),
             has_machines: false,
+            is_large_work_taken: false.into(),
             links: AtomicUsize::new(0),
             losses: Default::default(),
             memory,
