@@ -2,8 +2,8 @@
 
 use std::ffi::c_int;
 use std::sync::Once;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use farput::{HeapKind, Job, Loss};
 use farput_os::error::{cannot_start, could_not};
@@ -98,22 +98,36 @@ extern "C" fn farputi_finalize(call: Call) {
     *changing = None;
 }
 
-/// Runs as the library is loaded. `is_called` says that the program is known to initialise it.
+/// Registers the fork handlers, once. Handlers nest, so these must be the first: a child then has
+/// static data of its own before any other handler writes to it.
 #[unsafe(no_mangle)]
-extern "C" fn farputi_prepare(is_called: bool) {
+extern "C" fn farputi_handle_forks() {
     extern "C" fn in_child() {
         statics::fork::make_private();
         IS_FORKED.fetch_or(!Library::withdraw().is_null(), Relaxed);
     }
+    // A `Once` would deadlock, since `pthread_atfork` calls this function again.
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.swap(true, Relaxed) {
+        let (before, in_parent) = (statics::fork::before_fork, statics::fork::in_parent);
+        // SAFETY: the handlers make only system calls.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    }
+}
+
+/// Runs as the library is loaded. `is_called` says that the program is known to initialise it, and
+/// `sees_fork_handlers` that every `pthread_atfork` passes through it.
+#[unsafe(no_mangle)]
+extern "C" fn farputi_prepare(is_called: bool, sees_fork_handlers: bool) {
     // The loader may bind the constructors of several copies to this one function.
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
+        farputi_handle_forks();
         environment::prepare_mpi();
-        let (before, in_parent) = (statics::fork::before_fork, statics::fork::in_parent);
-        // Fork handlers nest. These come first, so that a child has static data of its own before
-        // any handler of the program's writes to it.
-        // SAFETY: the handlers make only system calls.
-        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        let registers = |name: &[u8]| matches!(name, b"__register_atfork" | b"pthread_atfork");
+        if !sees_fork_handlers && Executable::or_an_earlier_library_imports(registers) {
+            statics::note_earlier_fork_handlers();
+        }
     });
     let initialises = |name: &[u8]| {
         matches!(

@@ -36,6 +36,13 @@ static KEPT: Mutex<Vec<&Statics>> = Mutex::new(Vec::new());
 static FAILURE: Mutex<Option<CoreError>> = Mutex::new(None);
 /// Whether a job has been given the pages.
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+/// Whether another's fork handler may run before ours, and so would write to the parent's pages.
+static HAS_EARLIER_FORK_HANDLERS: AtomicBool = AtomicBool::new(false);
+
+/// Keeps the pages private for good.
+pub(super) fn note_earlier_fork_handlers() {
+    HAS_EARLIER_FORK_HANDLERS.store(true, Relaxed);
+}
 
 pub(super) struct Statics {
     pieces: Vec<Piece>,
@@ -119,7 +126,7 @@ fn try_to_share() -> Result<Option<()>, CoreError> {
             all.into_iter().zip(&areas).map(|(pages, areas)| Piece::of_other_copy(pages, areas));
         return Ok(pieces.collect::<Option<_>>().map(|pieces| _ = publish(pieces, false)));
     }
-    if !has_one_thread() {
+    if HAS_EARLIER_FORK_HANDLERS.load(Relaxed) || !has_one_thread() {
         return Ok(None);
     }
     // The fork handlers must outlive a `dlclose` from now on.
@@ -161,6 +168,10 @@ pub(super) fn why_not_symmetric() -> &'static str {
     if shared().is_some() {
         "use memory from shmem_malloc; global and static variables are symmetric only where all PEs \
          run the same build of one executable, and none had a second thread before it loaded farput"
+    } else if HAS_EARLIER_FORK_HANDLERS.load(Relaxed) {
+        "use memory from shmem_malloc; the executable's global and static variables are not \
+         symmetric, since code that registers fork handlers was loaded before farput: link the \
+         executable itself with -lfarput"
     } else {
         "use memory from shmem_malloc; the executable's global and static variables are not \
          symmetric, since a second thread ran before farput was loaded: link -lfarput after any \

@@ -92,6 +92,19 @@ static void forks_first(void) {
     put_arrives();
 }
 
+#ifdef WITH_EARLY_HANDLERS
+extern int forks_begun, forks_survived;
+
+static void early_handlers(void) {
+    CALL(shmem_init)();
+    pid_t child = fork();
+    if (child == 0)
+        _exit(forks_begun != 1 || forks_survived != 1);
+    CHECK(succeeds(child) && forks_begun == 1 && forks_survived == 0);
+    put_arrives();
+}
+#endif
+
 static bool is_dumped(const volatile void* address) {
     return !mapping_has(address, "VmFlags:", " dd");
 }
@@ -116,5 +129,8 @@ int main(int count, char** arguments) {
     CASE(touches_nothing);
     CASE(forks_first);
     CASE(core_dump);
+#ifdef WITH_EARLY_HANDLERS
+    CASE(early_handlers);
+#endif
     return 2;
 }
