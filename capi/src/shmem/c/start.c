@@ -1,6 +1,6 @@
 /* The functions that initialise OpenSHMEM. They have a file of their own, so that a static link
  * brings in its constructor only for a program that calls one. */
-#define _GNU_SOURCE
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier): it gives `RTLD_NEXT`. */
 #include <dlfcn.h>
 #include <errno.h>
 
