@@ -21,6 +21,9 @@ use crate::origin::{Equipment, Origin};
 use crate::settings::{Overrides, Settings};
 use crate::{Backend, HeapKind, Job, Result, RingFormat, Spin, ThreadSeat, UniqueId};
 
+/// How far a [growing](Builder::growing_heap) host heap can grow.
+const LARGEST_GROWING_HEAP: usize = 256 << 30;
+
 /// A job's settings. Each method wins over the environment variable that it names.
 ///
 /// ```
@@ -90,6 +93,15 @@ impl Builder {
     #[must_use]
     pub fn heap_size(self, bytes: usize) -> Self {
         self.set("FARPUT_HEAP_SIZE", move |s| s.heap_size = bytes)
+    }
+
+    /// Lets a host heap grow, as a device heap does, unless `FARPUT_HEAP_SIZE` is set. Over `ipc` and
+    /// `tcp` it reserves 256 GiB of addresses, and takes memory as it is used. Any heap that cannot
+    /// grow, such as one that a NIC registers, has `otherwise` bytes.
+    #[must_use]
+    pub fn growing_heap(mut self, otherwise: usize) -> Self {
+        self.equipment.fixed_heap_size = Some(otherwise);
+        self
     }
 
     /// Where the symmetric heap lies (`FARPUT_HEAP`).
@@ -296,13 +308,19 @@ impl Equipment {
         })
     }
 
-    fn assemble(&self, settings: Settings, membership: &mut Membership) -> Result<Job> {
+    fn assemble(&self, mut settings: Settings, membership: &mut Membership) -> Result<Job> {
         let local_rank = self.first_local_rank.unwrap_or(membership.local_rank);
         let equipment = Self { first_local_rank: Some(local_rank), ..self.clone() };
         let origin =
             Origin { equipment, network: membership.network.clone(), note: Default::default() };
         let gpu = Gpu::new(&settings, local_rank, self.platform.clone());
+        let fixed_size = self.fixed_heap_size.filter(|_| !settings.is_heap_size_set);
+        settings.heap_size = fixed_size.unwrap_or(settings.heap_size);
         let opened = backend::open(&settings, self.transport.as_ref(), membership, &gpu)?;
+        if fixed_size.is_some() && settings.heap == HeapKind::Host && opened.leaves_heap_unpinned()
+        {
+            settings.heap_size = settings.heap_size.max(LARGEST_GROWING_HEAP);
+        }
         let instance = Instance::new(settings, membership, opened, gpu, self.mlx5_model.as_ref())?;
         Job::new(instance, origin).and_then(try_device_heap)
     }

@@ -15,7 +15,7 @@ pub use crate::bootstrap::{check_program_mpi, may_share_mpi, reserve_rank};
 pub use crate::ending::{End, Ending};
 pub use crate::info::{BackendInfo, Info, Limit, Setting};
 use crate::settings::parse::word;
-pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size};
+pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size, switch};
 use crate::settings::{Environment, Overrides, Settings};
 
 /// Checks the settings that the PEs of a new job would inherit, except those in `replaced`.

@@ -84,6 +84,7 @@ impl Instance {
         mlx5_model: Option<&Connect>,
     ) -> Result<Arc<Self>> {
         let (liveness, pes) = (membership.liveness.clone(), &mut *membership.bootstrap);
+        let is_unpinned = opened.leaves_heap_unpinned();
         let host =
             if opened.pins_memory { SharedMemory::for_pinning() } else { SharedMemory::new() };
         let memory = Memory {
@@ -119,8 +120,6 @@ impl Instance {
         let (world, heap) = (owned_world.get(), &transports.owner().heap);
         let host = &transports.owner().host;
         host.set_local_pes(membership.local_pes);
-        // Any other network may have registered the heap with a NIC.
-        let is_unpinned = matches!(opened.backend, Some(Backend::Ipc | Backend::Tcp));
         if is_unpinned && settings.heap == HeapKind::Host {
             // SAFETY: the heap's reserve ends with the guard, and `KernelMemory` sets it to pin.
             unsafe { host.allow_returns(&world.heap_and_reserve().region) }?;

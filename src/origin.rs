@@ -16,6 +16,8 @@ pub(crate) struct Equipment {
     pub transport: Option<Factory>,
     pub platform: Option<Arc<dyn Platform>>,
     pub mlx5_model: Option<Connect>,
+    /// What [`Builder::growing_heap`](crate::Builder::growing_heap) was given.
+    pub fixed_heap_size: Option<usize>,
     /// The local rank that this PE had before any shrinking. It chooses the default GPU.
     pub first_local_rank: Option<usize>,
 }

@@ -58,6 +58,13 @@ pub(crate) struct Opened {
     pub pins_memory: bool,
 }
 
+impl Opened {
+    /// Whether the heap's pages can come and go. Any other network may register them with a NIC.
+    pub fn leaves_heap_unpinned(&self) -> bool {
+        matches!(self.backend, Some(Backend::Ipc | Backend::Tcp))
+    }
+}
+
 /// Opens the job's transports. All PEs call it together.
 pub(crate) fn open(
     settings: &Settings,

@@ -50,6 +50,12 @@ impl Gpu {
         self.cuda.get_or_init(|| Cuda::new(self.ordinal(Cuda::count()?))).clone()
     }
 
+    /// Opens the NVIDIA GPU with this number, unless one is open already, and returns the open one.
+    #[cfg(feature = "cuda")]
+    pub fn choose_cuda(&self, ordinal: usize) -> farput_core::Result<Arc<Cuda>> {
+        self.cuda.get_or_init(|| Cuda::new(ordinal)).clone()
+    }
+
     #[cfg(feature = "hip")]
     pub fn hip(&self) -> farput_core::Result<Arc<Hip>> {
         self.hip.get_or_init(|| Hip::new(self.ordinal(Hip::count()?))).clone()

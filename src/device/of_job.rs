@@ -30,6 +30,16 @@ impl Job {
         self.gpu_for_program().cuda()
     }
 
+    /// Makes the NVIDIA GPU with this number this PE's, for a program that chooses one only after its
+    /// job has started. It fails if the PE has used another already.
+    #[cfg(feature = "cuda")]
+    pub fn choose_cuda(&self, ordinal: usize) -> Result<Arc<Cuda>> {
+        let cuda = self.gpu_for_program().choose_cuda(ordinal)?;
+        let (one, other) = (cuda.ordinal() as u64, ordinal as u64);
+        let what = "the GPU that a PE has opened and the one that it now chooses";
+        (one == other).then_some(cuda).ok_or(crate::Error::Mismatch { what, one, other })
+    }
+
     /// The same as an AMD GPU, which can load and run kernels too. Not run on hardware.
     #[cfg(feature = "hip")]
     pub fn hip(&self) -> Result<Arc<Hip>> {

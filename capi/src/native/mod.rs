@@ -13,7 +13,7 @@ mod context;
 mod device;
 mod enums;
 mod error;
-mod export;
+pub(crate) mod export;
 mod handles;
 #[cfg(test)]
 mod header;

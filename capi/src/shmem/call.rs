@@ -18,7 +18,7 @@ pub(super) const OTHER_HEADER: &str = "if the program was compiled with another 
 /// The name of the function that the program called.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct Call(*const c_char);
+pub(crate) struct Call(*const c_char);
 
 impl Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -62,7 +62,7 @@ impl Call {
     }
 
     #[inline]
-    pub fn library(self) -> &'static Library {
+    pub(super) fn library(self) -> &'static Library {
         Library::get().unwrap_or_else(|| self.library_at_exit())
     }
 

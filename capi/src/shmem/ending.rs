@@ -36,7 +36,8 @@ const FROM_HANDLER: Duration = Duration::from_secs(3);
 /// How long exit handlers may take, not counting the time for which a reader holds them up.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-static JOB: Mutex<Option<(usize, Ending)>> = Mutex::new(None);
+/// The jobs that end with this process: OpenSHMEM's and NVSHMEM's.
+static JOBS: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
 static STANDBY: Mutex<Option<(SyncSender<Task>, JoinHandle<()>)>> = Mutex::new(None);
 /// Set by the thread that ends the process.
 static ENDS_WITH: OnceLock<c_int> = OnceLock::new();
@@ -44,6 +45,13 @@ static ENDS_WITH: OnceLock<c_int> = OnceLock::new();
 static IS_FOLLOWING: AtomicBool = AtomicBool::new(false);
 /// Held by a thread that flushes the program's streams.
 static FLUSHING: Mutex<()> = Mutex::new(());
+
+#[derive(Clone)]
+struct Watched {
+    name: &'static str,
+    pe: usize,
+    ending: Ending,
+}
 
 /// What the standby thread is asked to do.
 enum Task {
@@ -56,40 +64,49 @@ enum Task {
 }
 
 /// One write, so that the lines of several PEs do not mingle.
-pub(super) fn say(text: impl Display) {
+pub(crate) fn say(text: impl Display) {
     let _ = std::io::stderr().write_all(format!("farput: {text}\n").as_bytes());
 }
 
-fn job() -> Option<(usize, Ending)> {
-    locked(&JOB).clone()
+fn jobs() -> Vec<Watched> {
+    locked(&JOBS).clone()
+}
+
+fn news() -> Option<End> {
+    jobs().iter().find_map(|job| job.ending.news())
 }
 
 /// This PE's number, also before it has joined a job.
 pub(super) fn this_pe() -> usize {
-    job().map(|(pe, _)| pe).or_else(|| command::launched_rank().ok()?).unwrap_or(0)
+    jobs().last().map(|job| job.pe).or_else(|| command::launched_rank().ok()?).unwrap_or(0)
 }
 
-/// From now on, this process ends as soon as `job` cannot go on.
-pub(super) fn watch(job: &Job) -> io::Result<()> {
-    // Its room is allocated now, so that a signal handler can send. Further news adds nothing.
-    let (sender, tasks) = mpsc::sync_channel(8);
-    let thread =
-        farput_os::thread::spawn("farput-standby", || tasks.into_iter().for_each(carry_out))?;
-    *locked(&STANDBY) = Some((sender, thread));
-    let ending = Ending::of(job);
-    *locked(&JOB) = Some((job.context().pe(), ending.clone()));
+/// From now on, this process ends as soon as `job` cannot go on. It takes the place of any earlier
+/// job of that `name`.
+pub(crate) fn watch(name: &'static str, job: &Job) -> io::Result<()> {
+    let mut standby = locked(&STANDBY);
+    if standby.is_none() {
+        // Its room is allocated now, so that a signal handler can send. Further news adds nothing.
+        let (sender, tasks) = mpsc::sync_channel(8);
+        let run = || tasks.into_iter().for_each(carry_out);
+        *standby = Some((sender, farput_os::thread::spawn("farput-standby", run)?));
+    }
+    let (ending, mut jobs) = (Ending::of(job), locked(&JOBS));
+    jobs.retain(|job| job.name != name);
+    jobs.push(Watched { name, pe: job.context().pe(), ending: ending.clone() });
+    drop((jobs, standby));
     ending.watch(|end| ask_standby(Task::Follow(end)));
     Ok(())
 }
 
-/// Undoes [`watch`]. If the standby thread is ending the process, this does not return.
-pub(super) fn stop_watching() {
-    let standby = locked(&STANDBY).take();
+/// Undoes [`watch`]. If the last job's standby thread is ending the process, this does not return.
+pub(crate) fn stop_watching(name: &str) {
+    let standby = locked(&STANDBY).take_if(|_| jobs().iter().all(|job| job.name == name));
     if let Some((sender, thread)) = standby {
         drop(sender);
         let _ = thread.join();
     }
-    locked(&JOB).take();
+    locked(&JOBS).retain(|job| job.name != name);
 }
 
 fn ask_standby(task: Task) {
@@ -145,7 +162,7 @@ pub(super) fn run_for_handler(step: fn()) {
 }
 
 /// Stops the caller for good if another thread is ending the process.
-pub(super) fn give_way() {
+pub(crate) fn give_way() {
     if let Some(&status) = ENDS_WITH.get().filter(|_| !is_exiting()) {
         // The flushes before and after the exit handlers have no limit.
         for _ in 0..2 {
@@ -192,9 +209,9 @@ pub(super) fn leave_to_caller(status: c_int) {
 fn announce(status: c_int) {
     // A thread that finds another announcing must not exit before that one has finished.
     static ANNOUNCING: Mutex<()> = Mutex::new(());
-    if let Some((_, ending)) = job().filter(|_| !is_forked()) {
+    for job in jobs().iter().filter(|_| !is_forked()) {
         let _announcing = locked(&ANNOUNCING);
-        ending.announce(status);
+        job.ending.announce(status);
     }
 }
 
@@ -206,7 +223,7 @@ fn flush_all() {
 }
 
 /// Ends the job with status 1, after `explain` has said why.
-pub(super) fn fail(explain: impl FnOnce()) -> ! {
+pub(crate) fn fail(explain: impl FnOnce()) -> ! {
     // An exit handler's mistake leaves the status as it is. It is explained too, unless the handler
     // runs only because another PE has asked.
     let status = STATUS.get().unwrap_or_else(|| {
@@ -221,16 +238,18 @@ pub(super) fn fail(explain: impl FnOnce()) -> ! {
 
 /// If `error` may come from another PE's end, ends this one for that reason instead.
 pub(super) fn await_explanation(error: &CoreError) {
-    let Some((_, ending)) = job() else { return };
+    if jobs().is_empty() {
+        return;
+    }
     let is_second_hand = matches!(
         error,
         CoreError::PeerFailed { .. } | CoreError::FailedElsewhere { .. } | CoreError::System { .. }
     );
     let began = Instant::now();
-    while is_second_hand && ending.news().is_none() && began.elapsed() < NEWS {
+    while is_second_hand && news().is_none() && began.elapsed() < NEWS {
         thread::sleep(NEWS / 1000);
     }
-    if let Some(end) = ending.news() {
+    if let Some(end) = news() {
         follow(end);
     }
 }
@@ -266,6 +285,15 @@ fn halt(status: c_int) -> ! {
     farput_os::sanitizer::prepare_for_exit();
     // SAFETY: it only ends the process.
     unsafe { libc::_exit(status) }
+}
+
+/// Ends all PEs at the program's request, and runs no exit handler: CUDA's would wait for a kernel
+/// that may never end.
+#[cfg(feature = "nvshmem-compat")]
+#[expect(dead_code, reason = "the host library follows")]
+pub(crate) fn exit_at_once(status: c_int) -> ! {
+    claim(status);
+    halt(status)
 }
 
 /// Ends all PEs, and runs this one's exit handlers.

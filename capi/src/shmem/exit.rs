@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::call::Call;
 use super::library::Library;
 use super::signal_frame::{Interrupted, interrupted};
-use super::state::{EXIT, HAS_LEFT, has_left, is_exiting, is_forked};
+use super::state::{CLAIM_NAME, EXIT, HAS_LEFT, has_left, is_exiting, is_forked};
 use super::{context, ending};
 
 /// Whether leaving is a finalisation, which waits for all PEs.
@@ -78,7 +78,7 @@ extern "C" fn farputi_unload() {
     match (status, interrupted) {
         (0, Interrupted::Nothing) => {
             leave();
-            return ending::stop_watching();
+            return ending::stop_watching(CLAIM_NAME);
         }
         (0, _) => leave_from_handler(),
         _ => {}

@@ -30,7 +30,7 @@ fn start() -> farput::Result<(Job, Option<&'static Statics>, Claim)> {
     farput::log_to_stderr();
     let job = farput::command::builder_for_c().heap(HeapKind::Host).start()?;
     let statics = statics?;
-    ending::watch(&job).map_err(could_not("start a thread", Loss::Instance))?;
+    ending::watch(CLAIM_NAME, &job).map_err(could_not("start a thread", Loss::Instance))?;
     Ok((job, statics, claim))
 }
 
@@ -94,7 +94,7 @@ extern "C" fn farputi_finalize(call: Call) {
     context::complete_all(call, library);
     // SAFETY: the standard allows no other call beside the last finalisation.
     unsafe { Library::close() };
-    ending::stop_watching();
+    ending::stop_watching(CLAIM_NAME);
     *changing = None;
 }
 

@@ -10,11 +10,11 @@
 
 mod area;
 mod atomic;
-mod call;
+pub(crate) mod call;
 mod collective;
 mod constants;
 mod context;
-mod ending;
+pub(crate) mod ending;
 mod environment;
 mod exit;
 mod heap;

@@ -155,6 +155,7 @@ functions! { DRIVER, "CUDA":
     cuCtxPopCurrent_v2(context: *mut Raw);
     cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
     cuCtxEnablePeerAccess(peer: Raw, flags: c_uint);
+    cuCtxGetDevice(device: *mut c_int);
     cuCtxSynchronize();
     cuCtxGetLimit(value: *mut usize, limit: c_int);
     cuCtxSetLimit(limit: c_int, value: usize);
@@ -195,6 +196,7 @@ functions! { DRIVER, "CUDA":
     cuStreamDestroy_v2(stream: Raw);
 
     cuModuleLoadData(module: *mut Raw, image: *const u8);
+    cuLibraryGetModule(module: *mut Raw, library: Raw);
     cuModuleUnload(module: Raw);
     cuModuleGetFunction(kernel: *mut Raw, module: Raw, name: *const c_char);
     cuModuleGetGlobal_v2(address: *mut u64, len: *mut usize, module: Raw, name: *const c_char);
