@@ -23,6 +23,7 @@
 //! | Communicate from a kernel | [`Job::device`], and the header `farput/device.hpp` in [`gpu`] |
 //! | Communicate in the order of a stream or a graph | [`Device::on_stream`] |
 //! | Run collectives on any device arrays | [`Job::communicator`] |
+//! | Send, receive and run collectives on any host arrays | [`HostCommunicator`] |
 //! | Go on after a PE has died | [`Job::shrink`] |
 //! | Keep handles without borrowing their job | [`Job::own`], [`Owned`] |
 //! | Write a binding to another language | [`untyped`] |
@@ -43,6 +44,7 @@ mod forks;
 mod heap;
 mod heap_memory;
 mod hold;
+mod host_communicator;
 #[cfg(feature = "hip")]
 pub mod hsa;
 mod info;
@@ -89,6 +91,7 @@ pub use farput_gpu::{
 pub use farput_rendezvous::ThreadSeat;
 pub use heap::Heap;
 pub use hold::{OwnedArray, OwnedDevice, OwnedTeam};
+pub use host_communicator::{HostCommunicator, Request};
 pub use job::Job;
 pub use logging::log_to_stderr;
 pub use owned::{Borrower, Owned};

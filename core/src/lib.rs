@@ -32,6 +32,7 @@ mod error;
 mod heap;
 mod lent;
 mod link;
+mod local_reducer;
 mod memory;
 #[cfg(doctest)]
 mod misuse;
@@ -64,6 +65,7 @@ pub use element::{Addend, AtomicInteger, AtomicScalar, Element, Reduction, Scala
 pub use error::{Awaited, Details, Error, Loss, Result};
 pub use half::{bf16, f16};
 pub use heap::{Block, HeapUsage};
+pub use local_reducer::LocalReducer;
 pub use number::{Number, NumberKind, number_kind};
 pub use proxy::{Buffers, Pending, Proxy, RingProxy, Step};
 pub use reactor::{Cause, Reactor, Watch};

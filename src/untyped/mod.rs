@@ -9,7 +9,7 @@
 //! | Name symmetric memory | A [`Slice<u8>`](crate::Slice), from an array or from [`Host::bytes_at`] |
 //! | Put, get, do atomics, wait and reduce from the host | [`Host`] |
 //! | Do the same on a stream | [`stream`] |
-//! | Reduce any device arrays | [`communicator`] |
+//! | Reduce any device arrays, or any host arrays | [`communicator`], [`host_communicator`] |
 //! | Do what needs no element type, such as a broadcast or a barrier | The typed call, on bytes |
 //!
 //! A single value is passed as its bits, in the low bytes of a `u64`.
@@ -33,6 +33,7 @@ mod at_once;
 pub mod communicator;
 mod data_type;
 mod host;
+pub mod host_communicator;
 pub mod stream;
 mod transfer;
 

@@ -1,5 +1,6 @@
 //! How waits pass the time, and how they learn that a peer has gone.
 
+mod custom;
 mod doorbell;
 mod sleep;
 
