@@ -4,7 +4,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use farput::{Compare, CoreError, Job};
+use farput::{Compare, CoreError, Job, Reduction};
 use rustix::process::{Signal, getpid, kill_process};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -23,8 +23,13 @@ pub enum Role {
     },
     /// Passes 100 barriers, sums and finishes. The first and the last PE say what they hold.
     Scale,
-    /// PE 1 is killed, and PE 0 prints how many nanoseconds later its wait ended.
-    Death,
+    /// Some PEs are killed at once. The others shrink the job, and the first of them prints how many
+    /// nanoseconds the slowest took to name all the dead.
+    Death {
+        /// The PEs that are killed.
+        #[arg(default_value = "1")]
+        victims: Vec<usize>,
+    },
 }
 
 /// Runs this process as one PE of the start-up benchmark.
@@ -33,7 +38,7 @@ pub fn play(role: &Role) -> Result<ExitCode> {
         Role::Idle => {}
         Role::Barriers { count } => barriers(Job::start()?, *count)?,
         Role::Scale => scale(Job::start()?)?,
-        Role::Death => death(&Job::start()?)?,
+        Role::Death { victims } => death(&Job::start()?, victims)?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -52,7 +57,7 @@ fn barriers(job: Job, count: u64) -> Result<()> {
 fn scale(job: Job) -> Result<()> {
     let pe = job.context();
     (0..100).try_for_each(|_| pe.barrier_all())?;
-    let sum = pe.reduce_value(&pe.team_world(), pe.pe() as u64, farput::Reduction::Sum)?;
+    let sum = pe.reduce_value(&pe.team_world(), pe.pe() as u64, Reduction::Sum)?;
     ensure!(sum == (0..pe.size() as u64).sum::<u64>(), "the ranks' sum came out as {sum}");
     if [0, pe.size() - 1].contains(&pe.pe()) {
         let status = std::fs::read_to_string("/proc/self/status")?;
@@ -69,20 +74,33 @@ fn scale(job: Job) -> Result<()> {
     Ok(job.finish()?)
 }
 
-fn death(job: &Job) -> Result<()> {
+fn death(job: &Job, victims: &[usize]) -> Result<()> {
     let now = || Duration::try_from(clock_gettime(ClockId::Monotonic)).map(|t| t.as_nanos() as u64);
     let pe = job.context();
-    let words = pe.alloc_zeroed::<u64>(2)?;
-    if pe.pe() == 1 {
-        // By the end of this pause, the survivor's wait has backed off to its longest sleep.
-        std::thread::sleep(Duration::from_millis(20));
-        pe.p(words.at(0), now()?, 0)?;
+    let never_set = pe.alloc_zeroed::<u64>(1)?;
+    // By the end of this pause, the survivors' waits have backed off to their longest sleep.
+    let pause = 10_000_000 * pe.size().min(100) as u64;
+    let moment = pe.reduce_value(&pe.team_world(), now()? + pause, Reduction::Max)?;
+    if victims.contains(&pe.pe()) {
+        std::thread::sleep(Duration::from_nanos(moment.saturating_sub(now()?)));
         kill_process(getpid(), Signal::KILL)?;
     }
-    let outcome = pe.wait_until(words.at(1), Compare::Ne, 0);
-    ensure!(outcome == Err(CoreError::PeerFailed { pe: 1 }), "the wait gave {outcome:?}");
-    println!("{}", now()? - pe.g(words.at(0), 0)?);
-    Ok(())
+    for _ in victims {
+        match pe.wait_until(never_set.at(0), Compare::Ne, 0) {
+            Err(CoreError::PeerFailed { pe: dead }) if victims.contains(&dead) => {
+                pe.acknowledge_failure(dead)?;
+            }
+            outcome => anyhow::bail!("the wait gave {outcome:?}"),
+        }
+    }
+    let late = now()? - moment;
+    let survivors = job.shrink(None)?.job;
+    let pe = survivors.context();
+    let slowest = pe.reduce_value(&pe.team_world(), late, Reduction::Max)?;
+    if pe.pe() == 0 {
+        println!("{slowest}");
+    }
+    Ok(survivors.finish()?)
 }
 
 /// `farput run` of `pes` processes in a `role`, on two cores.

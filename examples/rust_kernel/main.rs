@@ -1,4 +1,4 @@
-//! Runs the kernels in `kernels/`, which are written in Rust. It has not been run on a GPU.
+//! Runs the kernels in `kernels/`, which are written in Rust.
 //!
 //! ```text
 //! rust_kernel KERNELS.ptx          on a GPU, with each kind of heap, and timed beside C++

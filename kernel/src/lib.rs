@@ -1,5 +1,4 @@
 //! farput's calls for GPU kernels that are written in Rust, for the target `nvptx64-nvidia-cuda`.
-//! It has not been run on a GPU.
 //!
 //! The crate has no protocol of its own, and may use only `core` and `bytemuck`. Each call is a
 //! function of the C++ header `farput/c_linkage.hpp`, which the host's `Cuda::link` compiles and

@@ -26,7 +26,7 @@ impl Cuda {
     /// Links PTX that calls the functions of `farput/c_linkage.hpp`, as a kernel written with the
     /// crate `farput-kernel` does, and loads it. `options` are the device's compiler options.
     ///
-    /// It needs NVRTC and nvJitLink. It has not been run on a GPU.
+    /// It needs NVRTC and nvJitLink.
     pub fn link(self: &Arc<Self>, ptx: &str, options: &[&str]) -> Result<Program, CompileError> {
         let (capability, driver_major) = self.with(|driver| driver.target())?;
         // SAFETY: the vendor's linker made the image.
