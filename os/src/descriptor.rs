@@ -36,11 +36,17 @@ struct Placeholders {
 /// Keeps new descriptors off 0, 1 and 2 while it lives. See [`hold_standard`].
 #[derive(Debug)]
 #[must_use]
-pub struct StandardHeld(());
+pub struct StandardHeld {
+    /// Whether it counts among the holders of placeholders.
+    is_holder: bool,
+}
 
 /// Fills any of descriptors 0, 1 and 2 that are closed with placeholders, so that no new file gets
 /// their numbers, even in other libraries. Reads and writes on them still fail as before.
 pub fn hold_standard() -> StandardHeld {
+    if has_all_standard() {
+        return StandardHeld { is_holder: false };
+    }
     // Signals are blocked so that a handler that exits never finds the lock held.
     with_signals_blocked(|| {
         let mut placeholders = PLACEHOLDERS.lock();
@@ -55,11 +61,22 @@ pub fn hold_standard() -> StandardHeld {
             }
         }
     });
-    StandardHeld(())
+    StandardHeld { is_holder: true }
+}
+
+/// Whether descriptors 0, 1 and 2 are all the program's own. `poll` finds a placeholder invalid too.
+fn has_all_standard() -> bool {
+    let mut standard = [0, 1, 2].map(|fd| libc::pollfd { fd, events: 0, revents: 0 });
+    // SAFETY: the array has three entries, and `poll` accepts numbers that are closed.
+    let has_polled = unsafe { libc::poll(standard.as_mut_ptr(), 3, 0) } >= 0;
+    has_polled && standard.iter().all(|each| each.revents & libc::POLLNVAL == 0)
 }
 
 impl Drop for StandardHeld {
     fn drop(&mut self) {
+        if !self.is_holder {
+            return;
+        }
         with_signals_blocked(|| {
             let mut placeholders = PLACEHOLDERS.lock();
             // Saturates, because a forked child's count starts again at 0.
@@ -106,7 +123,8 @@ pub fn open_file(path: impl AsRef<Path>) -> io::Result<File> {
 
 /// Reads a text file, through [`open`]. Bytes that are not UTF-8 are replaced.
 pub fn read_to_string(path: impl AsRef<Path>) -> io::Result<String> {
-    let mut bytes = Vec::new();
+    // Files in /proc give no size, so without this room they would be read 32 bytes at a time.
+    let mut bytes = Vec::with_capacity(8192);
     open_file(path)?.read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
