@@ -7,13 +7,16 @@ using farput::Status;
 using farput::u32;
 using farput::u64;
 
-// As `Arguments` in grid.rs. `data` has `count` words for each member, and `other` as many.
+// As `launch` in grid.rs lists them. `data` has `count` words for each member, and `other` as many.
+// `lengths` has two words for each member.
 struct GridArguments {
     farput::Communicator all;
     u32* data;
     u32* other;
+    u64* lengths;
     u64 count;
     u64 root;
+    u64 task;
 };
 
 // Each call's input is what other blocks have just computed, or the call before has delivered.
@@ -43,11 +46,57 @@ FARPUT_DEVICE void chain(const GridArguments& given, const farput::WholeGrid& gr
     all.barrier(grid);
 }
 
+// The calls whose lengths differ from pair to pair. The last block computes those of the first.
+FARPUT_DEVICE void pairs(const GridArguments& given, const farput::WholeGrid& grid) {
+    const farput::Communicator& all = given.all;
+    const int rank = all.rank();
+    const int size = all.size();
+    u64* sent = given.lengths;
+    u64* received = given.lengths + size;
+    if (grid.block == grid.blocks - 1 && farput::Block{}.rank() == 0) {
+        for (int other = 0; other < size; ++other) {
+            sent[other] = given.count * ((rank + 2 * other) % 3) / 2 * 4;
+            received[other] = given.count * ((other + 2 * rank) % 3) / 2 * 4;
+        }
+    }
+    all.all_to_all_uneven(given.other, received, given.data, sent, grid);
+    const int previous = (rank + size - 1) % size;
+    const u64 total = given.count * size;
+    all.send_receive(given.other, total / (rank + 1) * 4, (rank + 1) % size, given.data,
+                     total / (previous + 1) * 4, previous, grid);
+    if (rank == 0) {
+        all.send(given.data + 1, 4 * given.count, size - 1, grid);
+    } else if (rank == size - 1) {
+        all.receive(given.other, 4 * given.count, 0, grid);
+    }
+    all.barrier(grid);
+}
+
+// As `Task` in grid.rs. All but the first two are mistakes.
+FARPUT_DEVICE void perform(const GridArguments& given, const farput::WholeGrid& grid) {
+    const farput::Communicator& all = given.all;
+    const int other = 1 - all.rank();
+    if (given.task == 0) {
+        chain(given, grid);
+    } else if (given.task == 1) {
+        pairs(given, grid);
+    } else if (given.task == 2) {
+        all.send(given.data, 4, -1, grid);
+    } else if (given.task == 3) {
+        all.send(given.data, 4, all.rank(), grid);
+    } else if (given.task == 4) {
+        all.send_receive(given.data, 8, other, given.data + 1, 8, other, grid);
+    } else {
+        given.lengths[other] = ~0ULL;
+        all.all_to_all_uneven(given.other, given.lengths + 2, given.data, given.lengths, grid);
+    }
+}
+
 #if defined(__CUDACC__) || defined(__HIP__)
-extern "C" __global__ void whole_grid(GridArguments given) { chain(given, {}); }
+extern "C" __global__ void whole_grid(GridArguments given) { perform(given, {}); }
 #else
 extern "C" void whole_grid(const GridArguments& given, u64 block, u64 blocks) {
-    chain(given, {static_cast<u32>(block), static_cast<u32>(blocks)});
+    perform(given, {static_cast<u32>(block), static_cast<u32>(blocks)});
 }
 
 // Makes every kernel of this library call `count` for each 16 bytes that it moves.

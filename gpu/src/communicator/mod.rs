@@ -190,8 +190,9 @@ impl<'t> Communicator<'t> {
             Some(Failure::Mismatch) => Error::CallMismatch { pe },
             Some(Failure::BadCall) if pe != self.pes[self.rank()] => Error::FailedElsewhere { pe },
             Some(Failure::BadCall) => Error::Invalid {
-                rule: "a grid's collective needs a root that is a member, integers for and, or and \
-                       xor, aligned arrays that overlap only in place, and at most 32,768 blocks",
+                rule: "a grid's collective needs a root or partner that is a member, integers for \
+                       and, or and xor, aligned arrays that overlap only in place, real lengths, as \
+                       much received from itself as sent, and at most 32,768 blocks",
             },
             _ => Error::Invalid {
                 rule: "a kernel was built with the header of another version of farput: rebuild it",

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use farput::gpu::{Buffer, Platform};
-use farput::{Builder, Compare, CoreError, HeapKind, Slice};
+use farput::gpu::{Buffer, Grid, Platform};
+use farput::{Builder, Compare, CoreError, HeapKind, RingFormat, Slice};
 
-use crate::arrays::contents;
+use crate::arrays::{contents, expect};
 use crate::faults::cause;
 use crate::form::{Form, Rig};
+use crate::streams::queue::Queue;
 use crate::{Case, Outcome, Suite, cases, ensure, network, teams};
 use farput_test_support::altered::Altered;
 
@@ -37,6 +38,10 @@ pub fn add(suite: &mut Suite, base: &Builder, platform: &Arc<dyn Platform>) {
             builder,
             fail_holding_memory,
         );
+    }
+    if suite.format == RingFormat::Native {
+        let name = "memory: an older graph [device heap]";
+        suite.gpu_only(|suite| suite.on_threads(name, &on_device, 2, older_graph));
     }
     let far = network::between_all(base);
     suite.on_threads("memory: a host segment [network]", &far, 2, |rig| {
@@ -81,6 +86,44 @@ fn later_arrays(rig: &Rig<'_>) -> Outcome {
         (0..2).try_for_each(|_| on_segment(rig, old, kind))?;
     }
     ensure(rig.device.handle().to_words() != old, "a new handle knows of the growth")
+}
+
+/// Uses four words at the address that `table` holds when it runs: first this PE's by plain accesses,
+/// and then the other PE's by each kind of call.
+const FOLLOW: &str = r#"
+#include <farput/device.hpp>
+using farput::u64;
+extern "C" __global__ void follow(farput::Context pe, u64* const* table) {
+    u64* words = *table;
+    const int other = 1 - pe.pe();
+    words[0] = 10 + pe.pe();
+    pe.put(words + 1, words, 8, other);
+    pe.p(words + 2, pe.g(words + 1, other).value + 10, other);
+    pe.fetch_add(words + 3, u64{1}, other);
+    pe.quiet();
+}"#;
+
+/// A graph is captured and uploaded, then the heap grows, and then the graph runs on the new memory.
+fn older_graph(rig: &Rig<'_>) -> Outcome {
+    const TIMES: u64 = 3;
+    let (pe, kernel) = (rig.job.context(), rig.platform.clone().kernels(FOLLOW, &[])?);
+    let (table, old) = (pe.alloc::<u64>(1)?, rig.device.handle().to_words());
+    let (queue, mut later) = (Queue::bare(rig)?, None);
+    let handle = rig.device.handle();
+    let arguments =
+        [bytemuck::cast_slice(handle.as_bytes()), &[rig.device.address(&table)?][..]].concat();
+    // SAFETY: these are the kernel's arguments, and the table is filled before the graph runs.
+    let capture =
+        || Ok(unsafe { kernel.enqueue(queue.raw(), c"follow", Grid::new(1, 1), &arguments) }?);
+    queue.replay_after(TIMES as usize, capture, || {
+        let (_, words) = later.insert((pe.alloc::<u8>(70 << 20)?, pe.alloc_zeroed::<u64>(4)?));
+        let address = rig.device.address(&*words)?;
+        ensure(address > rig.device.address(&table)? + (64 << 20), "the words are in new memory")?;
+        Ok(pe.write(&table, &[address])?)
+    })?;
+    ensure(rig.device.handle().to_words() != old, "the heap has grown")?;
+    let ((_, words), [own, other]) = (later.ok_or("it ran")?, [pe.pe() as u64, 1 - pe.pe() as u64]);
+    expect(pe, &words, [10 + own, 10 + other, 20 + other, TIMES])
 }
 
 fn without_peer_atomics(rig: &Rig<'_>) -> Outcome {

@@ -103,6 +103,7 @@ pub fn add(suite: &mut Suite, base: &Builder, on_device: &Builder) {
     for (link, builder, pes) in links {
         case("graph", link, builder, pes, cases::graph);
         case("grid", link, builder, pes, grid::chain);
+        case("grid in pairs", link, builder, pes, grid::pairs);
         case("one block at a time", link, builder, pes, cases::one_block_at_a_time);
         case("disagreement", link, builder, pes, faults::disagreement);
     }

@@ -175,9 +175,20 @@ impl<'a> Queue<'a> {
 
     /// Captures what `body` queues, runs that `times` times, and finishes.
     pub fn replay(&self, times: usize, body: impl FnOnce() -> Outcome) -> Outcome {
+        self.replay_after(times, body, || Ok(()))
+    }
+
+    /// The same, with a call of `meanwhile` once the graph is ready to run.
+    pub fn replay_after(
+        &self,
+        times: usize,
+        body: impl FnOnce() -> Outcome,
+        meanwhile: impl FnOnce() -> Outcome,
+    ) -> Outcome {
         let Form::Gpu(cuda, _) = self.rig.form else {
             body()?;
             let graph = self.take();
+            meanwhile()?;
             (0..times).for_each(|_| graph.iter().for_each(Launch::run));
             return self.finish();
         };
@@ -193,6 +204,8 @@ impl<'a> Queue<'a> {
             queued?;
             sys::cuGraphInstantiateWithFlags(&mut runnable, graph, 0).result()?;
             sys::cuGraphUpload(runnable, stream).result()?;
+            self.finish()?;
+            meanwhile()?;
             self.finish()?;
             (0..times).try_for_each(|_| sys::cuGraphLaunch(runnable, stream).result())?;
             self.finish()?;

@@ -127,7 +127,8 @@ struct Plan {
             one = rank() < other ? with.from_bytes : with.to_bytes;
             two = rank() < other ? with.to_bytes : with.from_bytes;
         }
-        const u64 kind = call.collective << 2 | (is_whole() ? 2 : 0) | (in_packets ? 1 : 0);
+        const u64 kind = handle.stripes << 8 | call.collective << 2 | (is_whole() ? 2 : 0) |
+                         (in_packets ? 1 : 0);
         return mix(mix(mix(0, one), two), kind) >> (64 - TAG_SHIFT) | 1;
     }
 };
