@@ -6,6 +6,7 @@
 //! | `tensor`, `dlpack`, `dtype` | Borrowing the memory of another library's array |
 //! | `blocking` | Waiting without the GIL, until Ctrl-C |
 //! | `error` | Turning errors into exceptions |
+//! | `torch` | The native half of `farput.torch` |
 
 pub mod blocking;
 pub mod dlpack;
@@ -14,6 +15,7 @@ pub mod error;
 pub mod job;
 mod start;
 pub mod tensor;
+mod torch;
 
 use pyo3::prelude::*;
 
@@ -23,5 +25,6 @@ fn _farput(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<job::Job>()?;
     start::register(module)?;
+    torch::register(module)?;
     Ok(())
 }

@@ -107,8 +107,9 @@ impl Rings {
         (0..self.pes.len()).map(of).fold(0, u64::wrapping_add)
     }
 
-    /// `Ok` unless `rank` will neither write nor consume any more.
+    /// `Ok` unless `rank` will neither write nor consume any more, or this PE has itself failed.
     pub fn check(&self, rank: usize) -> Result<()> {
+        self.context().check_active(self.pes[self.rank])?;
         let stop = self.load(rank, Word::Stop);
         let pe = stop as u32 as usize;
         match stop >> 32 {
