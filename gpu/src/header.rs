@@ -17,6 +17,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/launch.hpp",
     "farput/mlx5.hpp",
     "farput/paths.hpp",
+    "farput/primitives.hpp",
     "farput/reverse_offload.hpp",
     "farput/status.hpp",
     "farput/stream.hpp",

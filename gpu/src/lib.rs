@@ -8,6 +8,7 @@
 //! | [`DeviceHeap`] | A transport between heaps in the memory of one machine's GPUs |
 //! | [`OnStream`] | One-sided operations in the order of a stream |
 //! | [`Communicator`] | Collectives on any device arrays |
+//! | [`SharedBuffer`], [`Links`] | The memory and the links on which such a library is built |
 //! | [`mlx5`] | Kernels that post to a NIC themselves |
 //! | [`HEADERS`] | The device API, `farput/device.hpp`, for run-time compilers |
 //!
@@ -33,6 +34,7 @@ mod header;
 pub mod hip;
 mod launch;
 mod layout;
+mod links;
 pub mod mlx5;
 mod peer;
 mod pinned_part;
@@ -54,7 +56,7 @@ pub use communicator::calls::CommunicatorOnStream;
 pub use communicator::job::{
     CommunicatorJob, CommunicatorOptions, DepartureListener, ThreadContext,
 };
-pub use communicator::topology::Topology;
+pub use communicator::topology::{Link as LinkKind, Topology};
 pub use context::{DeviceContext, DeviceContextOptions, DeviceRings, Handle};
 pub use cpu::{Cpu, HostMemory};
 pub use device_heap::reduce::REDUCE_SOURCE;
@@ -64,6 +66,7 @@ pub use driver::{Gpu, Program, Stream};
 pub use header::HEADERS;
 pub use launch::{CompileError, Grid, Kernels};
 pub use layout::LAYOUT_VERSION;
+pub use links::Links;
 pub use peer::{Exported, GRANULE, GpuId, Link, VirtualMemory};
 pub use pinned_part::PinnedPart;
 pub use platform::Platform;
@@ -72,6 +75,7 @@ pub use report::{DeviceStop, KernelWait, WaitEnd};
 pub use ring_allocator::RingAllocator;
 pub use segments::{Atomics, KernelSegment};
 pub use sharing::even::EvenHeaps;
+pub use sharing::whole::SharedBuffer;
 pub use stream::array::{Float16, GpuArray};
 pub use stream::kernels::StreamKernels;
 pub use stream::{OnStream, StreamDevice};

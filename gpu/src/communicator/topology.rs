@@ -4,12 +4,12 @@ use std::fmt;
 
 /// The fastest way between two members' GPUs, from the best to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Link {
+pub enum Link {
     /// Each maps the other's device memory.
     Device,
     /// Both map the same pinned host memory.
     Host,
-    /// A host thread on each side forwards its host memory to the other.
+    /// A host thread on each side sends from its host memory to the other's.
     Network,
 }
 
@@ -43,7 +43,7 @@ impl Topology {
     }
 
     /// The best link that it allows between two PEs.
-    pub(super) fn allows(self, one: usize, other: usize) -> Link {
+    pub(crate) fn allows(self, one: usize, other: usize) -> Link {
         match [self.mapped, self.machine].map(|run| one / run == other / run) {
             [true, true] => Link::Device,
             [false, true] => Link::Host,
