@@ -3,7 +3,7 @@
 use core::fmt;
 use core::time::Duration;
 
-use crate::advice::{Advice, Topic};
+use crate::advice::{Advice, Detail, Topic};
 use crate::errno::Meaning;
 
 /// A result whose error is an [`Error`].
@@ -170,7 +170,7 @@ pub enum Error {
         pe: usize,
     },
     /// A deadline passed.
-    #[error("timed out after {after:?} waiting for {awaited}{}", self.advice())]
+    #[error("timed out after {after:?} waiting for {awaited}{}{}", Detail(*awaited, *after), self.advice())]
     Timeout {
         /// What the call was waiting for.
         awaited: Awaited,

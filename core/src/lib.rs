@@ -10,6 +10,7 @@
 //! | [`World`] | One PE's routes, segments, heap and teams; it makes up for what the transport lacks |
 //! | [`Context`] | Every operation, for host threads, on [`Symmetric`] arrays and [`Team`]s |
 //! | [`Nonblocking`], [`Reactor`] | The same operations as futures, and what wakes their tasks |
+//! | [`Observer`], [`Profiler`] | What the embedder may learn: what calls wait for, and where time goes |
 //! | [`queue`], [`RingProxy`] | Rings that kernels write [`Command`]s into, and the [`Proxy`] that drains them |
 //!
 //! The target must have 64-bit atomics.
@@ -37,6 +38,7 @@ mod memory;
 #[cfg(doctest)]
 mod misuse;
 mod number;
+mod observer;
 mod proxy;
 pub mod queue;
 mod reactor;
@@ -50,7 +52,7 @@ mod transport;
 mod wait;
 mod world;
 
-pub use advice::Topic;
+pub use advice::{TimeoutDetail, Topic, detail_timeouts};
 pub use allocator::{Allocator, Region, StaticAllocator, Visibility};
 pub use atomic::{Atomic, AtomicOp, AtomicSet, Width};
 pub use bootstrap::{Bootstrap, Solo};
@@ -67,6 +69,10 @@ pub use half::{bf16, f16};
 pub use heap::{Block, HeapUsage};
 pub use local_reducer::LocalReducer;
 pub use number::{Number, NumberKind, number_kind};
+pub use observer::{
+    AwaitedVariable, CallKind, Cost, LongWait, Observer, Profiler, Subject, TeamKind, TeamOutline,
+    Traffic,
+};
 pub use proxy::{Buffers, Pending, Proxy, RingProxy, Step};
 pub use reactor::{Cause, Reactor, Watch};
 pub use route::Peer;

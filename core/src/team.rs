@@ -9,7 +9,7 @@ use spin::mutex::SpinMutex;
 use crate::collective::{Retired, Suspended};
 use crate::error::require;
 use crate::world::control::{MAX_TEAMS, TeamArea};
-use crate::{Context, Error, Result, World};
+use crate::{Context, Error, Result, TeamKind, TeamOutline, World};
 
 /// The world has slot 0 and the shared team slot 1.
 pub(crate) const BUILT_IN_TEAMS: usize = 2;
@@ -55,7 +55,7 @@ enum Kind {
 }
 
 /// An arithmetic progression over the world's PEs, or over those of the shared team.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Members {
     of_shared: bool,
     start: usize,
@@ -81,6 +81,20 @@ impl Members {
     #[inline]
     fn position(&self, rank: usize) -> usize {
         self.start.wrapping_add_signed(rank as isize * self.stride)
+    }
+
+    #[inline]
+    fn pe_of(&self, world: &World<'_>, rank: usize) -> usize {
+        let position = self.position(rank);
+        if self.of_shared {
+            world.routes.peers[position].nth_shared.load(Relaxed) as usize
+        } else {
+            position
+        }
+    }
+
+    pub(crate) fn pes(&self, world: &World<'_>) -> impl Iterator<Item = usize> {
+        (0..self.size).map(|rank| self.pe_of(world, rank))
     }
 
     fn rank_at(&self, position: usize) -> Option<usize> {
@@ -132,17 +146,12 @@ impl Team<'_> {
 
     #[inline]
     pub(crate) fn pe_of(&self, rank: usize) -> usize {
-        let position = self.members.position(rank);
-        if self.members.of_shared {
-            self.world.routes.peers[position].nth_shared.load(Relaxed) as usize
-        } else {
-            position
-        }
+        self.members.pe_of(self.world, rank)
     }
 
     /// The members' PEs, in rank order.
     pub fn pes(&self) -> impl Iterator<Item = usize> {
-        (0..self.size()).map(|rank| self.pe_of(rank))
+        self.members.pes(self.world)
     }
 
     /// The rank of `pe`, if it is a member.
@@ -217,6 +226,19 @@ impl Team<'_> {
             });
         }
         Ok((self.slot, self.world.slots[self.slot].serial.load(Relaxed)))
+    }
+
+    pub(crate) fn outline(&self) -> TeamOutline {
+        let kind = match self.kind {
+            Kind::BuiltIn if self.slot == 0 => TeamKind::World,
+            Kind::BuiltIn => TeamKind::Shared,
+            Kind::Split => TeamKind::Split {
+                slot: self.same_slot.then_some(self.slot),
+                serial: self.world.slots[self.slot].serial.load(Relaxed),
+            },
+            _ => TeamKind::ActiveSet { key: self.key.map_or(0, NonZeroU64::get) },
+        };
+        TeamOutline { members: self.members, kind }
     }
 
     pub(crate) fn is_split(&self) -> bool {

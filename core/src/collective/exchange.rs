@@ -347,6 +347,7 @@ impl Run<'_> {
 
     /// Runs the exchange until `rounds` rounds have ended, or all have.
     pub(super) async fn advance(&self, exchange: &mut Exchange, rounds: u32) -> Result<()> {
+        self.task.begin_collective(self.call, self.team);
         while let Some(round) = self.round(exchange) {
             if exchange.round >= rounds {
                 return Ok(());

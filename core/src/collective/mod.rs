@@ -158,6 +158,7 @@ pub(crate) struct Run<'r> {
     world: &'r World<'r>,
     team: &'r Team<'r>,
     pub(crate) area: TeamArea,
+    call: Call,
     signature: u64,
     /// Whether all members will end this call having made the same exchanges.
     in_step: Cell<bool>,
@@ -204,7 +205,17 @@ impl<'r> Run<'r> {
         let signature =
             arguments.into_iter().fold(mix(call as u64 ^ task.enclosing_call.get(), shape), mix);
         let (in_step, ended_in_step, has_met) = Default::default();
-        Self { task, world, team, area: team.area(), signature, in_step, ended_in_step, has_met }
+        Self {
+            task,
+            world,
+            team,
+            area: team.area(),
+            call,
+            signature,
+            in_step,
+            ended_in_step,
+            has_met,
+        }
     }
 
     /// Runs `body` as a collective. If the future is dropped before its end, the team is broken.

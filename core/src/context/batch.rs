@@ -60,13 +60,13 @@ impl<'env> Batch<'_, 'env> {
     unsafe fn start_remote(&self, work: Work) -> Result<()> {
         let Context { world, state, .. } = self.context;
         let post = |shared: &mut Shared| shared.link.try_post_with(world, &work, true);
-        if state.shared.try_lock().is_some_and(|shared| state.holding(shared, post)) {
+        if state.try_shortcut(post) == Some(true) {
             return Ok(());
         }
         // A signal leaves at once, since its target may be what the body waits for next.
         let more = work.signal.is_none();
         // SAFETY: the caller's promise is passed on.
-        self.context.block(async |task| unsafe { task.start(work, more) }.await.map(drop))
+        unsafe { self.context.block_until_started(work, more) }
     }
 
     /// Starts a [`Context::p`].

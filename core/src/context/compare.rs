@@ -1,5 +1,6 @@
 //! Waiting for, and testing, this PE's own variables.
 
+use core::cell::Cell;
 use core::ops::Range;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Relaxed;
@@ -11,7 +12,7 @@ use crate::error::fits;
 use crate::memory::load;
 use crate::reactor::Words;
 use crate::wait::Stopwatch;
-use crate::{Awaited, Error, Result, Scalar, Slice, Var};
+use crate::{Awaited, AwaitedVariable, CallKind, Error, Result, Scalar, Slice, Subject, Var};
 
 /// The least time allowed for reading a variable in device memory. That is a get, and a wait with a
 /// short deadline must time out on the variable, not on reading it.
@@ -158,11 +159,33 @@ impl<'a, T: Scalar> Condition<'a, T> {
         Ok((found > 0).then_some(found))
     }
 
+    /// Describes the first member from `first` on, for a wait that it does not satisfy.
+    #[cold]
+    fn subject(&self, first: usize) -> Subject {
+        let among = self.variables.len();
+        let Some(index) = (first..among).find(|&index| self.has(index)) else {
+            return Subject::None;
+        };
+        let wanted = match self.values {
+            Values::Same(value) => value,
+            Values::Each(values) => values[index],
+        };
+        let offset = self.variables.offset() + (index * size_of::<T>()) as u64;
+        subject(offset, self.compare, wanted, among)
+    }
+
     /// The first member from `first` on that does not satisfy it.
     #[inline]
     fn first_unmet(&self, context: &Context<'_>, first: usize) -> Result<Option<usize>> {
         self.find(context, first..self.variables.len(), false)
     }
+}
+
+#[cold]
+fn subject<T: Scalar>(offset: u64, compare: Compare, wanted: T, among: usize) -> Subject {
+    let (size, kind, wanted) =
+        (size_of::<T>() as u8, crate::number_kind::<T>(), wanted.into_word());
+    Subject::Variable(AwaitedVariable { offset, size, kind, compare, wanted, seen: None, among })
 }
 
 /// # Safety
@@ -183,6 +206,11 @@ impl Context<'_> {
             Some(address) => Ok(unsafe { read(address) }),
             None => self.observe_unmapped(variable),
         }
+    }
+
+    /// The same for the variable at an offset that a wait has checked.
+    pub(super) fn observe_at<T: Scalar>(&self, offset: u64) -> Result<T> {
+        self.observe(Slice::new(self.world, offset, 1).at(0))
     }
 
     #[cold]
@@ -239,6 +267,7 @@ impl Context<'_> {
         if self.needs_no_progress() && self.has_no_bad_news() {
             return find();
         }
+        let _counted = self.counted(CallKind::Test);
         self.progress()?;
         self.look(find, || self.world.check_early_leavers_for_test())
     }
@@ -258,7 +287,9 @@ impl Context<'_> {
         compare: Compare,
         value: T,
     ) -> Result<T> {
-        let soon = self.own_address(variable)?.and_then(|address| {
+        let offset = variable.offset_in(self.world)?;
+        let address = self.world.routes.mapped(self.state.own_pe, offset, size_of::<T>());
+        let soon = address.and_then(|address| {
             // SAFETY: a variable is aligned, and this one is mapped.
             self.spin(|| Some(unsafe { read(address) }).filter(|&seen| compare.holds(seen, value)))
         });
@@ -381,6 +412,7 @@ impl Task<'_> {
         &self,
         variables: Words,
         mut find: impl FnMut() -> Result<Option<R>>,
+        subject: impl Fn() -> Subject,
     ) -> impl Future<Output = Result<R>> {
         let (context, mut alone) = (&self.context, Stopwatch::default());
         let check_writers = move |alone: &mut Stopwatch| {
@@ -398,7 +430,10 @@ impl Task<'_> {
         self.awaited.set(Awaited::Variable { offset: variables.offset });
         self.until(move || {
             self.obstacle.set(Obstacle::Variables(variables));
-            context.look(&mut find, || check_writers(&mut alone))
+            context.look(&mut find, || {
+                self.describe(&subject);
+                check_writers(&mut alone)
+            })
         })
     }
 
@@ -412,18 +447,21 @@ impl Task<'_> {
         let offset = variable.offset_in(self.context.world)?;
         let find =
             || Ok(Some(self.context.observe(variable)?).filter(|&seen| compare.holds(seen, value)));
-        self.watch(Words { offset, size: size_of::<T>() as u8, count: 1 }, find).await
+        let words = Words { offset, size: size_of::<T>() as u8, count: 1 };
+        self.begin(CallKind::WaitUntil);
+        self.watch(words, find, || subject(offset, compare, value, 1)).await
     }
 
     #[inline]
     async fn wait_until_all<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<()> {
-        let mut next = 0;
+        self.begin(CallKind::WaitUntilAll);
+        let next = Cell::new(0);
         let find = || {
-            let unmet = condition.first_unmet(&self.context, next)?;
-            next = unmet.unwrap_or(next);
+            let unmet = condition.first_unmet(&self.context, next.get())?;
+            next.set(unmet.unwrap_or(next.get()));
             Ok(unmet.is_none().then_some(()))
         };
-        self.watch(condition.check(&self.context)?, find).await
+        self.watch(condition.check(&self.context)?, find, || condition.subject(next.get())).await
     }
 
     #[inline]
@@ -435,7 +473,10 @@ impl Task<'_> {
         if condition.is_empty() {
             return Ok(None);
         }
-        self.watch(variables, || condition.any(&self.context)).await.map(Some)
+        self.begin(CallKind::WaitUntilAny);
+        self.watch(variables, || condition.any(&self.context), || condition.subject(0))
+            .await
+            .map(Some)
     }
 
     #[inline]
@@ -449,7 +490,9 @@ impl Task<'_> {
         if condition.is_empty() {
             return Ok(0);
         }
-        self.watch(variables, || condition.some(&self.context, indices)).await
+        self.begin(CallKind::WaitUntilSome);
+        self.watch(variables, || condition.some(&self.context, indices), || condition.subject(0))
+            .await
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::error::require;
-use crate::{Awaited, Farewell, PeerState, Result};
+use crate::{Awaited, CallKind, Farewell, PeerState, Result};
 
 impl<'a> Context<'a> {
     /// Completes this context's operations, and this PE's answers to the atomics that it executes
@@ -25,6 +25,7 @@ impl<'a> Context<'a> {
         let (world, mut next) = (self.world, 0);
         let is_finishing = |pe: usize| world.wait.farewell(pe) == Some(Farewell::Finishing);
         self.block(async |task| {
+            task.begin(CallKind::Finish);
             task.until(|| {
                 on_poll();
                 world.check_failures(|pe| !world.is_acknowledged(pe) && !is_finishing(pe))?;

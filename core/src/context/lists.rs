@@ -22,7 +22,8 @@ use crate::link::Work;
 use crate::reactor::Words;
 use crate::route::Place;
 use crate::{
-    Addend, Atomic, Awaited, Completion, Element, Error, Peers, Result, Slice, Transfer, World,
+    Addend, Atomic, Awaited, CallKind, Completion, Element, Error, Peers, Result, Slice, Traffic,
+    Transfer, World,
 };
 
 impl Context<'_> {
@@ -216,6 +217,7 @@ impl Task<'_> {
         places: &[(usize, usize)],
     ) -> Result<()> {
         let world = self.context.world;
+        self.begin(if access == Access::Gather { CallKind::Gather } else { CallKind::Scatter });
         if values.len() != places.len() {
             let (one, other) = (values.len() as u64, places.len() as u64);
             return Err(Error::Mismatch {
@@ -498,6 +500,8 @@ impl<'c, T: Element> ListCall<'c, T> {
         let header = Header::new(self.access, self.offset, self.len, size_of::<T>(), count);
         let put = Transfer::Put { source, len: self.layout.entry(count) };
         state.stage.store(PUT, Relaxed);
+        let (bytes, is_get) = ((count * size_of::<T>()) as u64, self.access == Access::Gather);
+        self.task.count_traffic(Traffic::by_transport(pe, count as u64, bytes, is_get));
         // SAFETY: this call holds the lane, which is longer than a header and lasts as long as the world.
         unsafe {
             source.cast().write_unaligned(header);
@@ -577,7 +581,7 @@ impl<'c, T> ListCall<'c, T> {
 
     #[inline(always)]
     fn id(&self) -> usize {
-        core::ptr::from_ref(self.task).addr()
+        self.task.id()
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ mod lists;
 mod loan;
 mod local;
 mod lock;
+mod lookout;
 mod nonblocking;
 mod objects;
 mod rma;
@@ -25,7 +26,7 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::lent::Lent;
 use crate::link::Link;
-use crate::{Capabilities, Completion, Endpoint, Peers, Result, World};
+use crate::{CallKind, Capabilities, Completion, Endpoint, Peers, Profiler, Result, World};
 pub use batch::Batch;
 pub use compare::{Compare, Condition};
 pub use local::SharedCell;
@@ -54,10 +55,15 @@ pub struct ContextOptions {
 /// Dropping it does not complete them: call [`Context::quiet`] first.
 pub struct ContextState<'a> {
     world: &'a World<'a>,
-    /// Copies of `Link::is_open` and `Link::is_idle`, so that a mapped peer costs no lock.
+    /// Copies of `Link::is_open` and `Link::is_idle`, so that a mapped peer costs no lock. With a
+    /// profiler both stay false, which sends every call down its slow path, to be counted there.
     open: AtomicBool,
     idle: AtomicBool,
     direct: bool,
+    profiler: Option<&'a dyn Profiler>,
+    /// This PE's number, by which a wait's fast path finds its variable. With a profiler it is no
+    /// PE's number, which closes that path too.
+    own_pe: usize,
     options: ContextOptions,
     /// Stirred by each search of a wait set, to start the next somewhere else.
     rotation: AtomicU32,
@@ -130,11 +136,14 @@ impl<'a> ContextState<'a> {
         }
         // SAFETY: the state holds the borrow for `'a`.
         let link = Link::new(world, unsafe { Lent::endpoint(endpoint) }, capabilities, direct);
+        let profiler = world.wait.observer().and_then(|observer| observer.profiler());
         Self {
             world,
-            open: AtomicBool::new(link.is_open()),
-            idle: AtomicBool::new(true),
+            open: AtomicBool::new(link.is_open() && profiler.is_none()),
+            idle: AtomicBool::new(profiler.is_none()),
             direct,
+            profiler,
+            own_pe: if profiler.is_none() { world.pe } else { usize::MAX },
             options,
             rotation: AtomicU32::new(0),
             shared: SpinMutex::new(Shared {
@@ -159,6 +168,13 @@ impl<'a> ContextState<'a> {
         self.holding(self.world.lock(&self.shared), step)
     }
 
+    /// Runs `step` under the lock if that is free, and no profiler needs the call to take a task.
+    #[inline(always)]
+    fn try_shortcut<T>(&self, step: impl FnOnce(&mut Shared) -> T) -> Option<T> {
+        self.profiler.is_none().then_some(())?;
+        Some(self.holding(self.shared.try_lock()?, step))
+    }
+
     #[inline(always)]
     fn holding<T>(
         &self,
@@ -166,8 +182,10 @@ impl<'a> ContextState<'a> {
         step: impl FnOnce(&mut Shared) -> T,
     ) -> T {
         let outcome = step(&mut shared);
-        self.open.store(shared.link.is_open(), Release);
-        self.idle.store(shared.is_idle(), Release);
+        if self.profiler.is_none() {
+            self.open.store(shared.link.is_open(), Release);
+            self.idle.store(shared.is_idle(), Release);
+        }
         outcome
     }
 
@@ -253,6 +271,12 @@ impl<'a> Context<'a> {
             fence(Release);
             return Ok(());
         }
+        self.spilled().fence_link()
+    }
+
+    #[inline(never)]
+    fn fence_link(self) -> Result<()> {
+        let _counted = self.counted(CallKind::Fence);
         self.state.locked(|shared| shared.link.fence(self.world, Peers::All))
     }
 
@@ -309,7 +333,7 @@ impl<'a> Context<'a> {
             let reached = link.reached(self.world, peers, link.last(), Completion::Remote);
             reached == Ok(true) && shared.is_idle()
         };
-        if peers == Peers::All && self.state.locked(at_once) {
+        if peers == Peers::All && self.state.profiler.is_none() && self.state.locked(at_once) {
             return Ok(());
         }
         self.block(async |task| task.quiet(peers).await)

@@ -8,7 +8,8 @@ use super::{Context, Shared};
 use crate::link::Work;
 use crate::memory::load;
 use crate::{
-    Completion, Element, Peers, Result, Scalar, Signal, SignalOp, Slice, Start, Transfer, Var,
+    CallKind, Completion, Element, Peers, Result, Scalar, Signal, SignalOp, Slice, Start, Transfer,
+    Var,
 };
 
 impl Context<'_> {
@@ -43,7 +44,7 @@ impl Context<'_> {
     unsafe fn post_remote(self, work: Work) -> Result<()> {
         let Self { world, state, .. } = self;
         let post = |shared: &mut Shared| shared.link.try_post(world, &work);
-        if state.shared.try_lock().is_some_and(|shared| state.holding(shared, post)) {
+        if state.try_shortcut(post) == Some(true) {
             return Ok(());
         }
         // SAFETY: the caller's promise is passed on.
@@ -65,9 +66,12 @@ impl Context<'_> {
             unsafe { link.try_put(world, &work) }
                 .then(|| link.reached(world, peer, link.last(), Completion::Local) == Ok(true))
         };
-        let is_free = state.shared.try_lock().and_then(|shared| state.holding(shared, put));
+        let is_free = state.try_shortcut(put).flatten();
         if is_free == Some(false) {
-            return loan.block(async |_| Ok(()));
+            return loan.block(async |task| {
+                task.begin(CallKind::Put);
+                Ok(())
+            });
         }
         core::mem::forget(loan);
         // SAFETY: the caller's promise is passed on.
@@ -81,6 +85,11 @@ impl Context<'_> {
     #[inline(never)]
     pub(super) unsafe fn perform_remote(self, mut work: Work) -> Result<()> {
         let (Self { world, state, .. }, peer) = (self, Peers::One(work.pe));
+        if state.profiler.is_some() {
+            // SAFETY: the caller's promise is passed on.
+            let outcome = self.block(async |task| unsafe { task.perform(work) }.await);
+            return outcome.map_err(|error| self.blame_transfer(error));
+        }
         let lends = work.lends();
         self.admit(&work)?;
         // Most calls need no second poll, so the first takes the lock once and builds no future.
@@ -96,10 +105,13 @@ impl Context<'_> {
             core::mem::forget(loan);
             return Ok(());
         }
-        let rest = async |task: &Task<'_>| match started? {
-            Start::Started => Ok(()),
-            // SAFETY: a buffer is lent for as long as the operation uses it.
-            Start::Busy => unsafe { task.start(work, false) }.await.map(drop),
+        let rest = async |task: &Task<'_>| {
+            task.begin(CallKind::of(&work));
+            match started? {
+                Start::Started => Ok(()),
+                // SAFETY: a buffer is lent for as long as the operation uses it.
+                Start::Busy => unsafe { task.start(work, false) }.await.map(drop),
+            }
         };
         if lends {
             return loan.block(rest);

@@ -16,7 +16,7 @@ use crate::emulate::lists::Access;
 use crate::error::{fits, span};
 use crate::link::Work;
 use crate::memory::copy_strided;
-use crate::{Completion, Element, Peers, Result, Slice, Transfer};
+use crate::{CallKind, Completion, Element, Peers, Result, Slice, Transfer};
 
 /// The stack in which a call packs its blocks.
 const BOUNCE_BYTES: usize = 32 << 10;
@@ -268,6 +268,7 @@ impl Context<'_> {
         let bounce = (NonNull::from(&mut buffer).cast(), BOUNCE_BYTES);
         // SAFETY: both the blocks and the buffer are lent for as long as operations use them.
         Loan::new(self, Peers::One(blocks.pe), None).block(async |task| unsafe {
+            task.begin(if is_put { CallKind::PutStrided } else { CallKind::GetStrided });
             match is_put {
                 true => task.put_strided(&blocks, bounce).await,
                 false => task.get_strided(&blocks, bounce).await,

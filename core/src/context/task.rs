@@ -14,13 +14,14 @@ use core::task::{Poll, Waker};
 use core::time::Duration;
 
 use super::loan::Loan;
+use super::lookout::{Lookout, Purpose};
 use super::{Context, Shared};
 use crate::error::require;
 use crate::link::Work;
 use crate::reactor::Words;
 use crate::wait::{Sleeper, Stopwatch};
 use crate::{
-    Atomic, AtomicScalar, Awaited, Completion, Error, Peers, Result, Scalar, Start, Ticket,
+    Atomic, AtomicScalar, Awaited, CallKind, Completion, Peers, Result, Scalar, Start, Ticket,
     Transfer, Var,
 };
 
@@ -57,6 +58,7 @@ pub struct Task<'a> {
     pub(crate) obstacle: Cell<Obstacle>,
     /// The signature of the call that holds the team's slot over several collectives, or 0.
     pub(crate) enclosing_call: Cell<u64>,
+    pub(super) purpose: Purpose,
 }
 
 impl<'a> Task<'a> {
@@ -71,6 +73,7 @@ impl<'a> Task<'a> {
             sleeper: Sleeper::default(),
             obstacle: Cell::default(),
             enclosing_call: Cell::new(0),
+            purpose: Purpose::default(),
         }
     }
 
@@ -86,14 +89,14 @@ impl<'a> Task<'a> {
         &self,
         mut future: Pin<&mut impl Future<Output = Result<T>>>,
     ) -> Result<T> {
-        let mut patience = Patience::default();
+        let (mut patience, mut lookout) = (Patience::default(), Lookout::new(self));
         loop {
             if let Poll::Ready(outcome) =
                 future.as_mut().poll(&mut core::task::Context::from_waker(Waker::noop()))
             {
                 return outcome.map_err(|error| self.context.world.report(error));
             }
-            patience.pause(self)?;
+            patience.pause(self, &mut lookout)?;
         }
     }
 
@@ -131,6 +134,7 @@ impl<'a> Task<'a> {
             return Ok(());
         }
         self.context.admit(&work)?;
+        self.begin(CallKind::of(&work));
         let peer = Peers::One(work.pe);
         let loan = work.lends().then(|| Loan::new(self.context, peer, work.buffer()));
         // SAFETY: if this future is dropped, the loan takes the buffer back.
@@ -178,6 +182,10 @@ impl<'a> Task<'a> {
             return Ok(0);
         }
         self.context.admit(&work)?;
+        // SAFETY: the work has just been checked, and the caller vouches for the buffer.
+        if state.profiler.is_some() && unsafe { self.count_and_try_mapped(&work) } {
+            return Ok(0);
+        }
         self.awaited.set(Awaited::Completion { pe: work.pe });
         self.until(|| {
             state.locked(|shared| {
@@ -236,6 +244,7 @@ impl<'a> Task<'a> {
         if self.context.quiet_locally() {
             return Ok(());
         }
+        self.begin(CallKind::Quiet);
         self.flush(peers, Completion::Remote).await?;
         if peers == Peers::All && state.locked(|shared| !shared.releases.is_empty()) {
             let release = |shared: &mut Shared| {
@@ -346,7 +355,7 @@ struct Patience {
 
 impl Patience {
     #[inline]
-    fn pause(&mut self, task: &Task<'_>) -> Result<()> {
+    fn pause(&mut self, task: &Task<'_>, lookout: &mut Lookout<'_>) -> Result<()> {
         let Context { world, timeout, .. } = task.context;
         task.context.progress()?;
         // Reading the clock costs more than a poll, so the first rounds, which spin, mostly skip it.
@@ -356,8 +365,11 @@ impl Patience {
         {
             time_left = after.saturating_sub(self.stopwatch.read(world.wait.now()));
             if time_left.is_zero() {
-                return Err(world.report(Error::Timeout { awaited: task.culprit(), after }));
+                return Err(world.report(lookout.time_out(after)));
             }
+        }
+        if lookout.is_due(self.rounds) || task.sleeper.is_armed() {
+            lookout.look(world.wait.now());
         }
         task.sleeper.pause(world, self.rounds, time_left);
         self.rounds = self.rounds.saturating_add(1);

@@ -8,7 +8,7 @@ use super::task::Task;
 use crate::error::USE_HOST_HEAP;
 use crate::link::Work;
 use crate::world::by_mail;
-use crate::{Completion, Error, Peers, Result, Transfer, Width, World};
+use crate::{CallKind, Completion, Error, Peers, Result, Traffic, Transfer, Width, World};
 
 /// A PE and an offset.
 type Place = (usize, u64);
@@ -63,6 +63,9 @@ impl Task<'_> {
         // The transport's copy knows nothing of this context's fences.
         self.flush(Peers::One(to.0), Completion::Remote).await?;
         if self.context.copy_by_transport(from, to, len)? {
+            let is_get = from.0 != self.context.pe();
+            let (pe, bytes) = (if is_get { from.0 } else { to.0 }, len as u64);
+            self.count_traffic(Traffic::by_transport(pe, 1, bytes, is_get));
             return Ok(());
         }
         let (pieces, backwards) = (len.div_ceil(most), overlap(from, to, len) && to.1 > from.1);
@@ -97,6 +100,9 @@ impl Context<'_> {
         let addresses = bounce.0.addr().get()..bounce.0.addr().get() + BOUNCE_BYTES;
         let loan = Loan::new(*self, Peers::All, Some(addresses));
         // SAFETY: the buffer is lent for as long as operations use it.
-        loan.block(async |task| unsafe { task.copy_unmapped(from, to, len, bounce).await })
+        loan.block(async |task| unsafe {
+            task.begin(if from.0 == self.pe() { CallKind::Put } else { CallKind::Get });
+            task.copy_unmapped(from, to, len, bounce).await
+        })
     }
 }

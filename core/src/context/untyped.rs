@@ -4,7 +4,7 @@ use core::ptr::NonNull;
 
 use super::Context;
 use crate::link::Work;
-use crate::{Atomic, Result, Signal, Transfer};
+use crate::{Atomic, CallKind, Result, Signal, Transfer};
 
 impl<'a> Context<'a> {
     /// As [`slice_at`](Self::slice_at) for bytes, without its checks.
@@ -117,6 +117,18 @@ impl<'a> Context<'a> {
     #[inline(never)]
     unsafe fn start_remote(self, work: Work) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        self.block(async |task| unsafe { task.start(work, false) }.await.map(drop))
+        unsafe { self.block_until_started(work, false) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Task::start`](super::task::Task::start).
+    #[inline(always)]
+    pub(super) unsafe fn block_until_started(&self, work: Work, more: bool) -> Result<()> {
+        self.block(async |task| {
+            task.begin(CallKind::of(&work));
+            // SAFETY: the caller's promise is passed on.
+            unsafe { task.start(work, more) }.await.map(drop)
+        })
     }
 }

@@ -12,7 +12,9 @@ use crate::link::Link;
 use crate::memory::{claim, copy_past_cache, load, store};
 use crate::queue::{Consumer, Format, Ring};
 use crate::route::Place;
-use crate::{Action, Command, Completion, Endpoint, Error, Peers, Result, Transfer, World};
+use crate::{
+    Action, Command, Completion, Endpoint, Error, Peers, Profiler, Result, Traffic, Transfer, World,
+};
 pub use backlog::Pending;
 use backlog::{Backlog, Ended, Stage};
 pub use check::Buffers;
@@ -84,6 +86,7 @@ pub struct RingProxy<'a, F: Format> {
     link: Link,
     backlog: Backlog<'a>,
     buffers: Buffers<'a>,
+    profiler: Option<&'a dyn Profiler>,
     /// How many failed or finished peers the producers have been told of.
     reported: usize,
     /// What the producers were last told of peers that left without finishing.
@@ -122,6 +125,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
             link,
             backlog: Backlog::new(backlog),
             buffers,
+            profiler: world.wait.observer().and_then(|observer| observer.profiler()),
             reported: 0,
             reported_drops: (0, None),
             stopping: None,
@@ -167,6 +171,11 @@ impl<'a, F: Format> RingProxy<'a, F> {
             // `take_words` does not pay off when the PE keeps changing, so then take more stores
             // singly.
             looked_up_singly = if same_pe < 2 { 32 } else { 1 };
+            if let Some(profiler) = self.profiler {
+                // With one store looked up at a time, all that were just taken are for one PE.
+                looked_up_singly = 1;
+                profiler.traffic(Traffic::of_stores(window.pe, found + same_pe, true));
+            }
         }
         for entry in &run[..taken] {
             // SAFETY: the first `taken` entries were written, each with an aligned, mapped word.
@@ -183,12 +192,17 @@ impl<'a, F: Format> RingProxy<'a, F> {
     fn send_run(&mut self, most: usize) -> usize {
         let (world, link, lowest_offset) =
             (self.world, &mut self.link, self.buffers.lowest_offset(self.world));
+        let profiler = self.profiler;
         self.consumer.take_stores(most, |plain| {
-            plain.offset >= lowest_offset
+            let is_sent = plain.offset >= lowest_offset
                 && plain.offset.is_multiple_of(8)
                 && world.routes.find(plain.pe, plain.offset, 8) == Place::Remote
                 // SAFETY: the word has just been checked, and a run ends at the first refusal.
-                && unsafe { link.try_store(world, plain.pe, plain.offset, plain.value) }
+                && unsafe { link.try_store(world, plain.pe, plain.offset, plain.value) };
+            if let Some(profiler) = profiler.filter(|_| is_sent) {
+                profiler.traffic(Traffic::of_stores(plain.pe, 1, false));
+            }
+            is_sent
         })
     }
 
@@ -211,7 +225,7 @@ impl<'a, F: Format> RingProxy<'a, F> {
                 Stage::Quiet { peers, ticket: None, end: self.consumer.index() }
             }
             _ => match check(self.world, &self.buffers, &action, reply.is_some()) {
-                Ok(checked) => match self.execute_mapped(checked) {
+                Ok(checked) => match self.execute_mapped(self.counted(checked)) {
                     Some(value) => {
                         return self.end(Ended {
                             reply,
@@ -237,6 +251,15 @@ impl<'a, F: Format> RingProxy<'a, F> {
         };
         let ended = self.backlog.admit(self.world, &mut self.link, stage, reply);
         ended.map_or(Ok(()), |ended| self.end(ended))
+    }
+
+    /// Tells the profiler of `checked`, if there is one.
+    #[inline(always)]
+    fn counted(&self, checked: Checked) -> Checked {
+        if let Some(profiler) = self.profiler {
+            profiler.traffic(Traffic::of(self.world, &{ checked.work }, true));
+        }
+        checked
     }
 
     fn check_peers(&self, peers: Peers) -> Result<()> {

@@ -11,6 +11,8 @@ use core::time::Duration;
 pub use doorbell::modelled_doorbell;
 pub(crate) use sleep::{DOORBELL_BYTES, Doorbell, Sleeper};
 
+use crate::Observer;
+
 /// What this PE knows of a peer. A peer leaves `Running` once and never comes back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -157,6 +159,11 @@ pub trait Wait: Sync {
 
     /// Called after the program has acknowledged a peer's end, for an embedder whose kernels wait too.
     fn after_acknowledgement(&self) {}
+
+    /// What is told of long waits, if anything is. It must be there before the first context is.
+    fn observer(&self) -> Option<&dyn Observer> {
+        None
+    }
 }
 
 /// Measures how long a loop has polled, leaving out the time for which it was suspended.

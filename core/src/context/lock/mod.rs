@@ -28,7 +28,8 @@ use crate::link::Work;
 use crate::memory::load;
 use crate::wait::{Doorbell, Stopwatch};
 use crate::{
-    Atomic, AtomicOp, Awaited, Completion, Error, Farewell, Peers, Result, Transfer, Var, Width,
+    Atomic, AtomicOp, Awaited, CallKind, Completion, Error, Farewell, Peers, Result, Subject,
+    Transfer, Var, Width,
 };
 pub(crate) use deferred::CLAIM_CELLS;
 pub(super) use deferred::DeferredRelease;
@@ -264,6 +265,8 @@ impl<'a> Lock<'a> {
     }
 
     async fn acquire(&self, task: &Task<'a>) -> Result<LockGuard<'a>> {
+        task.begin(CallKind::Lock);
+        task.describe(|| Subject::Lock(self.offset));
         let guard = |ticket| LockGuard { context: task.context, word: self.word, ticket };
         let ticket = match self.take_ticket_back() {
             Some(ticket) => ticket,
@@ -318,6 +321,7 @@ impl<'a> Lock<'a> {
 
     async fn try_acquire(&self, task: &Task<'a>) -> Result<Option<LockGuard<'a>>> {
         let context = task.context;
+        task.begin(CallKind::TryLock);
         loop {
             let seen = self.read(task).await?;
             if seen.is_free() {
@@ -486,6 +490,7 @@ impl LockGuard<'_> {
 
     fn release(&self) -> Result<()> {
         let (context, lock) = (&self.context, Lock::new(&self.context, self.word)?);
+        let _counted = context.counted(CallKind::Unlock);
         let change = passing_on(self.ticket, context.pe());
         let quiet = context.quiet();
         let started = match quiet {

@@ -8,7 +8,7 @@ use super::word::passing_on;
 use super::{Lock, LockGuard, SLOWEST_ATOMIC};
 use crate::context::atomic::atomic;
 use crate::context::task::{Obstacle, Task};
-use crate::{AtomicOp, Nonblocking, Peers, Result, Var};
+use crate::{AtomicOp, CallKind, Nonblocking, Peers, Result, Var};
 
 impl<'a> Nonblocking<'a> {
     /// [`Context::lock`](crate::Context::lock) as a future. Dropping the guard blocks, and
@@ -71,6 +71,7 @@ impl LockGuard<'_> {
     pub fn unlock_nonblocking(self) -> impl Future<Output = Result<()>> + Send {
         self.context.nonblocking().context.drive(async move |task| {
             let (lock, ticket) = (Lock::new(&task.context, self.word)?, self.ticket);
+            task.begin(CallKind::Unlock);
             let pass_on = atomic(AtomicOp::Add, passing_on(ticket, task.context.pe()));
             let quiet = task.quiet(Peers::All).await;
             // SAFETY: there is no buffer, and a variable is aligned.

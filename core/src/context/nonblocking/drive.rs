@@ -5,6 +5,7 @@ use core::pin::{Pin, pin};
 use core::task::{self, Poll};
 use core::time::Duration;
 
+use crate::context::lookout::Lookout;
 use crate::context::task::{Obstacle, Task};
 use crate::reactor::Watch;
 use crate::{Cause, Context, Error, Peers, Result};
@@ -37,8 +38,13 @@ impl<'a> Context<'a> {
     ) -> impl Future<Output = Result<T>> + Send {
         Sendable(async move {
             let task = Task::new(self);
-            let mut waiter =
-                Waiter { task: &task, last_poll: None, waited: Duration::ZERO, has_asked: false };
+            let mut waiter = Waiter {
+                task: &task,
+                lookout: Lookout::new(&task),
+                last_poll: None,
+                waited: Duration::ZERO,
+                has_asked: false,
+            };
             let outcome = {
                 let mut future = pin!(body(&task));
                 poll_fn(|cx| waiter.poll(future.as_mut(), cx)).await
@@ -68,17 +74,13 @@ impl<F: Future> Future for Sendable<F> {
 /// One future's dealings with the reactor.
 struct Waiter<'t> {
     task: &'t Task<'t>,
+    lookout: Lookout<'t>,
     last_poll: Option<Duration>,
     waited: Duration,
     has_asked: bool,
 }
 
 impl Waiter<'_> {
-    /// The task is inside a pinned future, so no other has its address.
-    fn id(&self) -> usize {
-        core::ptr::from_ref(self.task).addr()
-    }
-
     fn poll<T>(
         &mut self,
         mut future: Pin<&mut impl Future<Output = Result<T>>>,
@@ -102,10 +104,11 @@ impl Waiter<'_> {
         let waited = self.waited;
         let time_left = match task.context.timeout {
             Some(after) if waited >= after => {
-                return Poll::Ready(Err(Error::Timeout { awaited: task.culprit(), after }));
+                return Poll::Ready(Err(self.lookout.time_out(after)));
             }
             timeout => timeout.map_or(Duration::MAX, |after| after - waited),
         };
+        self.lookout.look(now);
         let is_stuck = task.obstacle.take() == obstacle;
         match world.reactor.filter(|_| is_stuck) {
             Some(reactor) => {
@@ -113,7 +116,7 @@ impl Waiter<'_> {
                 let latest = if inquires { LATEST_INQUIRY } else { LATEST_CHECK };
                 let limit = (waited / 2).clamp(SOONEST_CHECK, latest).min(time_left);
                 self.has_asked = true;
-                reactor.wake_later(self.id(), cause, limit, cx.waker());
+                reactor.wake_later(task.id(), cause, limit, cx.waker());
             }
             None => cx.waker().wake_by_ref(),
         }
@@ -123,7 +126,7 @@ impl Waiter<'_> {
     fn cause(&self, obstacle: Obstacle) -> Cause {
         let Context { world, state, .. } = self.task.context;
         let context = core::ptr::from_ref(state).addr() as u64;
-        let alone = Cause::Turn { line: [0, self.id() as u64, 0], place: 0 };
+        let alone = Cause::Turn { line: [0, self.task.id() as u64, 0], place: 0 };
         let (line, place) = match obstacle {
             Obstacle::Unknown => return alone,
             Obstacle::Variables(words) | Obstacle::Message(words) => {
@@ -143,7 +146,7 @@ impl Waiter<'_> {
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         if let Some(reactor) = self.task.context.world.reactor.filter(|_| self.has_asked) {
-            reactor.forget(self.id());
+            reactor.forget(self.task.id());
         }
     }
 }
