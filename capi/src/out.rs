@@ -1,7 +1,7 @@
 //! Pointers through which a C call gives a result.
 
-use std::cell::Cell;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 /// Linux maps nothing below this address, so a smaller pointer is null or made up.
 const LOWEST_ADDRESS: usize = 1 << 16;
@@ -11,12 +11,31 @@ pub type Problem = &'static str;
 
 const NOT_WRITABLE: Problem = "does not point to writable memory of its type";
 
-/// The smallest page of any machine.
-const PAGE: usize = 4096;
-
 thread_local! {
-    /// The number of the page that this thread last found writable.
-    static WRITABLE: Cell<usize> = const { Cell::new(0) };
+    /// The addresses that this thread's stack may have.
+    static STACK: Range<usize> = own_stack();
+}
+
+/// It is empty if the C library does not say.
+fn own_stack() -> Range<usize> {
+    // For the main thread, the C library opens a file.
+    let _held = farput_os::descriptor::hold_standard();
+    let (mut attributes, mut lowest, mut len) = (MaybeUninit::uninit(), std::ptr::null_mut(), 0);
+    // SAFETY: the attributes are used only if the first call has filled them in.
+    unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
+            libc::pthread_attr_getstack(attributes.as_ptr(), &mut lowest, &mut len);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        }
+    }
+    lowest.addr()..lowest.addr() + len
+}
+
+/// Whether `address` is in the frame of one of this thread's callers. That is the only memory which
+/// no other thread or earlier call can have unmapped.
+fn is_in_callers_frame(address: usize) -> bool {
+    let here = std::ptr::from_ref(&address).addr();
+    STACK.with(|stack| stack.contains(&here) && (here..stack.end).contains(&address))
 }
 
 /// Where C wants a `T`.
@@ -51,11 +70,11 @@ impl<T: 'static> Out<T> {
         Ok(unsafe { &mut *self.0 })
     }
 
-    /// Writes `value`, after asking the kernel whether the memory is writable. It does not ask about
-    /// the same page twice in a row, so that a loop of allocations makes no system call.
+    /// Writes `value`, after asking the kernel whether the memory is writable. It need not ask
+    /// about a local variable, so a loop of allocations into one makes no system call.
     pub fn write_checked(self, value: T) -> Result<&'static mut T, Problem> {
         const { assert!(size_of::<T>() >= size_of::<u32>()) };
-        if WRITABLE.get() == self.0.addr() / PAGE {
+        if is_in_callers_frame(self.0.addr()) {
             return Ok(self.place()?.write(value));
         }
         let null = std::ptr::null_mut::<u32>();
@@ -66,7 +85,23 @@ impl<T: 'static> Out<T> {
         if failed && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT) {
             return Err(NOT_WRITABLE);
         }
-        WRITABLE.set(self.0.addr() / PAGE);
         Ok(self.place()?.write(value))
+    }
+}
+
+#[test]
+fn a_page_that_was_writable_is_refused_once_it_is_not() {
+    use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+
+    let (anywhere, access) = (std::ptr::null_mut(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the page is the test's own. It is protected and not unmapped between the two writes,
+    // since another test's thread could be given the same address.
+    unsafe {
+        let page = mmap_anonymous(anywhere, 8, access, MapFlags::PRIVATE).unwrap();
+        assert_eq!(Out(page.cast()).write_checked(7_u64), Ok(&mut 7));
+        mprotect(page, 8, MprotectFlags::empty()).unwrap();
+        assert_eq!(Out(page.cast()).write_checked(8_u64), Err(NOT_WRITABLE));
+        assert!(!is_in_callers_frame(page.addr()));
+        munmap(page, 8).unwrap();
     }
 }
