@@ -3,12 +3,15 @@
 //! The kernel lets a `memfd` outgrow the machine's memory or a cgroup's limit, and then kills a
 //! process of its choice. So the library has to ask first.
 
+use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use farput_core::{Bootstrap, Error, Result};
+use farput_os::descriptor;
 
 /// What a cgroup keeps free for page tables and for the program, beside 1/64 of its limit.
 const MARGIN: u64 = 4 << 20;
@@ -36,8 +39,15 @@ const VERSION_2: Controller = Controller {
 /// Version 1 shows "no limit" as a number above this.
 const UNLIMITED: u64 = 1 << 62;
 
+/// A file's text, in few system calls. The caller holds the standard descriptors.
 fn read(path: impl AsRef<Path>) -> String {
-    farput_os::descriptor::read_to_string(path).unwrap_or_default()
+    let mut bytes = Vec::with_capacity(4096);
+    // The second way raises the limit on descriptors if it must.
+    if let Ok(file) = File::open(&path).or_else(|_| descriptor::open_file(&path)) {
+        // A bare file would first be asked for its size, which these files do not know.
+        let _ = file.take(u64::MAX).read_to_end(&mut bytes);
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 /// The number on the line of `text` that begins with `name`.
@@ -70,16 +80,41 @@ fn find_groups(membership: &str, mounts: &str) -> Vec<(PathBuf, &'static Control
     mounts.lines().filter_map(of_mount).flatten().collect()
 }
 
-fn room_in_group(controller: &Controller, read: impl Fn(&str) -> String) -> Option<u64> {
+/// The room in a group, or less if even that is `enough`: counting its caches is slow.
+fn room_in_group(
+    controller: &Controller,
+    enough: u64,
+    read: impl Fn(&str) -> String,
+) -> Option<u64> {
     let number = |file| field(&read(file), "");
     let limit = number(controller.limit).filter(|limit| *limit < UNLIMITED)?;
+    let room = |used: u64| limit.saturating_sub(used + MARGIN + limit / 64);
+    let used = number(controller.usage)?;
+    if room(used) >= enough {
+        return Some(room(used));
+    }
     let counters = read("memory.stat");
     let caches: u64 = controller.caches.iter().filter_map(|name| field(&counters, name)).sum();
-    let used = number(controller.usage)?.saturating_sub(caches);
-    Some(limit.saturating_sub(used + MARGIN + limit / 64))
+    Some(room(used.saturating_sub(caches)))
 }
 
-fn room_in_machine() -> Option<u64> {
+/// The machine's unused memory, less an eighth of all, which is far more than the kernel holds back.
+fn surely_free() -> u64 {
+    // SAFETY: zeros are a valid `sysinfo`, and stay if the call fails.
+    let facts = unsafe {
+        let mut facts: libc::sysinfo = std::mem::zeroed();
+        libc::sysinfo(&mut facts);
+        facts
+    };
+    facts.freeram.saturating_sub(facts.totalram / 8) as u64 * u64::from(facts.mem_unit)
+}
+
+/// The room in the machine, or less if even that is `enough`.
+fn room_in_machine(enough: u64) -> Option<u64> {
+    let free = surely_free();
+    if free >= enough {
+        return Some(free);
+    }
     let info = read("/proc/meminfo");
     Some((field(&info, "MemAvailable:")? + field(&info, "SwapFree:").unwrap_or(0)) * 1024)
 }
@@ -91,8 +126,9 @@ struct Limit {
 }
 
 impl Limit {
-    /// All that apply to this process, with the least room first.
-    fn all() -> Vec<Self> {
+    /// All that apply to this process, with the least room first. Room beyond `enough` may be left out.
+    fn all(enough: u64) -> Vec<Self> {
+        let _held = descriptor::hold_standard();
         static GROUPS: OnceLock<Vec<(PathBuf, &Controller)>> = OnceLock::new();
         let groups = GROUPS.get_or_init(|| {
             let mut groups = find_groups(
@@ -103,10 +139,10 @@ impl Limit {
             groups
         });
         let groups = groups.iter().filter_map(|(folder, controller)| {
-            let room = room_in_group(controller, |file| read(folder.join(file)))?;
+            let room = room_in_group(controller, enough, |file| read(folder.join(file)))?;
             Some(Self { folder: Some(folder), room })
         });
-        let machine = room_in_machine().map(|room| Self { folder: None, room });
+        let machine = room_in_machine(enough).map(|room| Self { folder: None, room });
         let mut limits: Vec<Self> = machine.into_iter().chain(groups).collect();
         limits.sort_by_key(|limit| limit.room);
         limits
@@ -115,7 +151,7 @@ impl Limit {
     /// A number that is the same for all processes to which this limit applies, and is not 0.
     fn identity(&self) -> u64 {
         let folder = self.folder.and_then(|folder| folder.metadata().ok());
-        let mut hasher = DefaultHasher::new();
+        let (mut hasher, _held) = (DefaultHasher::new(), descriptor::hold_standard());
         read("/proc/sys/kernel/random/boot_id").hash(&mut hasher);
         folder.map(|folder| (folder.dev(), folder.ino())).hash(&mut hasher);
         hasher.finish() | 1
@@ -135,9 +171,11 @@ impl Limit {
     }
 }
 
-/// How many bytes there is room for, or an error if that is less than `need`.
+/// How many bytes there is room for at least, or an error if there is none for `need`.
 pub(crate) fn room_for(need: u64) -> Result<u64> {
-    Limit::all().first().map_or(Ok(u64::MAX), |limit| limit.check(need).map(|()| limit.room))
+    Limit::all(need.saturating_mul(2))
+        .first()
+        .map_or(Ok(u64::MAX), |limit| limit.check(need).map(|()| limit.room))
 }
 
 /// What a PE needs, and the identities of the tightest limits that apply to it.
@@ -156,7 +194,7 @@ fn need_under(identity: u64, demands: &[Demand]) -> u64 {
 /// Checks that each of this process's limits has room for the `need` of all members that share it.
 /// They all call it together.
 pub(crate) fn check_together(need: u64, members: &mut dyn Bootstrap) -> Result<()> {
-    let (limits, mut own) = (Limit::all(), Demand { need, ..Demand::default() });
+    let (limits, mut own) = (Limit::all(u64::MAX), Demand { need, ..Demand::default() });
     own.limits.iter_mut().zip(&limits).for_each(|(identity, limit)| *identity = limit.identity());
     let mut demands = vec![own; members.size()];
     members.all_gather(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut demands))?;
@@ -197,8 +235,8 @@ mod tests {
 
     #[test]
     fn caches_count_as_room_and_a_margin_does_not() {
-        let room = |limit: &str| {
-            room_in_group(&VERSION_2, |file| match file {
+        let room = |limit: &str, enough| {
+            room_in_group(&VERSION_2, enough, |file| match file {
                 "memory.max" => format!("{limit}\n"),
                 "memory.current" => format!("{}\n", 500 << 20),
                 "memory.stat" => {
@@ -207,7 +245,9 @@ mod tests {
                 _ => String::new(),
             })
         };
-        assert_eq!(room("max"), None);
-        assert_eq!(room(&(640 << 20).to_string()), Some((640 - 300 - 14) << 20));
+        assert_eq!(room("max", 0), None);
+        let limit = (640 << 20).to_string();
+        assert_eq!(room(&limit, 127 << 20), Some((640 - 300 - 14) << 20));
+        assert_eq!(room(&limit, 126 << 20), Some((640 - 500 - 14) << 20));
     }
 }

@@ -163,6 +163,10 @@ impl Reservations {
         let granules =
             bytes.start / GRANULE * GRANULE..bytes.end.next_multiple_of(GRANULE).min(len);
         let mut ranges = self.ranges();
+        // Most small objects share a granule with others.
+        if ranges.used.get(&granules.start).is_some_and(|used| used.end >= granules.end) {
+            return false;
+        }
         ranges.used.insert(granules.clone());
         ranges.idle.remove(granules.clone());
         if ranges.reserved.gaps(&granules).next().is_none() {
@@ -189,8 +193,10 @@ impl Reservations {
     /// Notes that `bytes` hold no object.
     pub(crate) fn unreserve(&self, bytes: Range<usize>) {
         let granules = bytes.start.next_multiple_of(GRANULE)..bytes.end / GRANULE * GRANULE;
-        if !granules.is_empty() {
-            self.ranges().used.remove(granules);
+        let used = &mut self.ranges().used;
+        // The free end of the heap is mostly as it was.
+        if !granules.is_empty() && used.last().is_some_and(|last| last.end > granules.start) {
+            used.remove(granules);
         }
     }
 
