@@ -4,7 +4,7 @@
 //! worse, so all such memory is reached through these functions and [`Atomic`](crate::Atomic).
 
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-mod misaligned;
+mod vectors;
 
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
@@ -12,6 +12,10 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use bytemuck::Pod;
+
+unsafe extern "C" {
+    fn memmove(destination: *mut u8, source: *const u8, len: usize) -> *mut u8;
+}
 
 /// Writes the low `len` bytes of `value` at once, after this thread's earlier writes.
 ///
@@ -83,17 +87,6 @@ pub(crate) unsafe fn fetch(source: NonNull<u8>, destination: NonNull<u8>, len: u
 /// `source` is valid for reads and `destination` for writes of `len` bytes.
 #[inline(always)]
 pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: usize) {
-    unsafe extern "C" {
-        fn memmove(destination: *mut u8, source: *const u8, len: usize) -> *mut u8;
-    }
-    let routine: unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8 = memmove;
-    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-    if len > misaligned::LONGEST_SHORT_COPY
-        // SAFETY: the caller's promise is passed on.
-        && unsafe { misaligned::try_copy(source, destination, len) }
-    {
-        return;
-    }
     let (source, destination) = (source.as_ptr(), destination.as_ptr());
     #[cfg(target_arch = "x86_64")]
     if len == 8 {
@@ -103,6 +96,9 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
                 in(reg) destination, options(nostack, preserves_flags));
         };
     }
+    let routine: unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8 = memmove;
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+    let routine = if len > vectors::LONGEST_SHORT_COPY { vectors::copy } else { routine };
     // SAFETY: a C call with valid ranges; `clobber_abi` covers what it may change.
     unsafe {
         cfg_if::cfg_if! {

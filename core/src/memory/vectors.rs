@@ -1,8 +1,8 @@
-//! Copies on x86-64 between addresses that lie differently within their cache lines.
+//! Copies of middling sizes on x86-64.
 //!
-//! The C library copies middling sizes with `rep movsb`. That is slower when the two sides are not
-//! aligned alike, and on some CPUs 15 times slower when the destination is a few bytes further into
-//! its page than the source. A loop of vector moves avoids both.
+//! The C library copies those with `rep movsb`. That is slow to start, slower when the two sides are
+//! not aligned alike, and on some CPUs 15 times slower when the destination is a few bytes further
+//! into its page than the source. A loop of vector moves avoids all three.
 
 use core::ptr::NonNull;
 
@@ -61,49 +61,38 @@ macro_rules! block_copier {
 block_copier!(blocks_of_128, 32, "vmovdqu", "ymm0", "ymm1", "ymm2", "ymm3");
 block_copier!(blocks_of_256, 64, "vmovdqu64", "zmm0", "zmm1", "zmm2", "zmm3");
 
-/// Copies with vectors if that is faster than the C library would be, and says whether it did.
+/// A `memmove` that uses vectors where those are faster than the C library would be.
 ///
 /// # Safety
 ///
-/// As for [`copy`](super::copy), and `len` is more than [`LONGEST_SHORT_COPY`].
-#[inline(always)]
-pub(super) unsafe fn try_copy(source: NonNull<u8>, destination: NonNull<u8>, len: usize) -> bool {
-    let (from, to) = (source.addr().get(), destination.addr().get());
-    let ahead = to.wrapping_sub(from) % PAGE;
-    let is_faster =
-        !ahead.is_multiple_of(LINE) && (len <= FITS_CACHE || ahead < LINE && len <= LONGEST);
+/// As for [`copy`](super::copy), which must call it from assembly. `len` is more than
+/// [`LONGEST_SHORT_COPY`].
+pub(super) unsafe extern "C" fn copy(to: *mut u8, from: *const u8, len: usize) -> *mut u8 {
+    let ahead = to.addr().wrapping_sub(from.addr()) % PAGE;
+    let (is_misaligned, fits_cache) = (!ahead.is_multiple_of(LINE), len <= FITS_CACHE);
+    let is_faster = fits_cache || is_misaligned && ahead < LINE && len <= LONGEST;
+    let suits = is_faster && from.addr().abs_diff(to.addr()) >= len;
     // A load waits for an earlier store at the same place within a page. So where the destination
     // is ahead, the copy runs backwards, unless it needs the prefetcher more.
-    let backwards = ahead < PAGE / 2 && len <= FITS_CACHE;
-    // SAFETY: the caller's promise is passed on, and the ranges are disjoint.
-    is_faster
-        && from.abs_diff(to) >= len
-        && unsafe { by_vectors(source, destination, len, backwards) }
-}
-
-/// Says whether the CPU has the vectors.
-///
-/// # Safety
-///
-/// As for [`try_copy`], and the ranges are disjoint.
-#[inline(never)]
-unsafe fn by_vectors(from: NonNull<u8>, to: NonNull<u8>, len: usize, backwards: bool) -> bool {
-    // SAFETY: each way is used only on a CPU that has it.
+    let backwards = is_misaligned && ahead < PAGE / 2 && fits_cache;
+    // SAFETY: the caller's promise is passed on. Vectors are used only on disjoint ranges, and on a
+    // CPU that has them.
     unsafe {
-        if has_fast_avx512::get() {
-            in_blocks::<256>(from, to, len, backwards);
-        } else if has_avx2::get() {
-            in_blocks::<128>(from, to, len, backwards);
+        let sides = (NonNull::new_unchecked(from.cast_mut()), NonNull::new_unchecked(to));
+        if suits && has_fast_avx512::get() {
+            in_blocks::<256>(sides.0, sides.1, len, backwards);
+        } else if suits && is_misaligned && has_avx2::get() {
+            in_blocks::<128>(sides.0, sides.1, len, backwards);
         } else {
-            return false;
+            return super::memmove(to, from, len);
         }
     }
-    true
+    to
 }
 
 /// # Safety
 ///
-/// As for [`by_vectors`], and the CPU has vectors of a quarter of `BLOCK`.
+/// As for [`copy`], the ranges are disjoint, and the CPU has vectors of a quarter of `BLOCK`.
 #[inline(always)]
 unsafe fn in_blocks<const BLOCK: usize>(
     from: NonNull<u8>,
