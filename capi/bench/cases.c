@@ -142,7 +142,9 @@ static const struct row two_pes[] = {
 };
 
 /* Any other number of PEs runs these, to show waiting where PEs outnumber cores. A wait that is
- * mostly short but sometimes very long must show, so their figure is a mean. */
+ * mostly short but sometimes very long must show, so their figure is a mean. Which PEs share a
+ * core changes it several times over, so a call and its floor take turns. */
+enum { TURNS = 12 };
 static const struct row crowded[] = {
     {"barrier", MEETS},
     {"sum", SUMS, 8},
@@ -307,7 +309,7 @@ static double time_once(const struct row* row, struct loop* loop, bool is_floor)
 
 /* The nanoseconds of one call. Loops grow until they fill a round, and the best round counts. */
 static double time_call(const struct row* row, struct loop* loop, bool is_floor) {
-    double round = pes != 2 ? 3e8 : row->options & ANY_SHIFT ? 4e4 : 25e4, best = 1e18;
+    double round = pes != 2 ? 6e7 : row->options & ANY_SHIFT ? 4e4 : 25e4, best = 1e18;
     int rounds = 0, most_rounds = pes != 2 ? 1 : row->options & ANY_SHIFT ? 6 : 12;
     double patience = now() + 3e7;
     for (long next = is_quick && !(row->options & ONCE) ? 2 : 1; next > 0; next = decide(next)) {
@@ -353,10 +355,11 @@ static void run(const struct row* row, const char* title) {
     if (!bench_loop(row->call, &loop))
         return;
     const char* floor = floor_of(row);
-    double worst = 0, best_floor = 1e18;
+    double ours = 0, theirs = pes != 2 ? 0 : 1e18;
     size_t shift = row->options & SHIFTED ? 16 : row->options & ODD ? 1 : 0;
-    for (size_t nth = 0; nth < (sweeps ? sizeof shifts / sizeof *shifts : 1); nth++) {
-        loop.local = private_page + shift + shifts[nth];
+    size_t turns = sweeps ? sizeof shifts / sizeof *shifts : pes != 2 && !is_quick ? TURNS : 1;
+    for (size_t nth = 0; nth < turns; nth++) {
+        loop.local = private_page + shift + (sweeps ? shifts[nth] : 0);
         fill(row, &loop);
         double each = time_call(row, &loop, false);
         if (!is_right(row, &loop)) {
@@ -364,11 +367,16 @@ static void run(const struct row* row, const char* title) {
             exit(1);
         }
         double plain = floor ? time_call(row, &loop, true) : 0;
-        worst = each > worst ? each : worst;
-        best_floor = plain < best_floor ? plain : best_floor;
+        if (pes != 2) {
+            ours += each / (double)turns;
+            theirs += plain / (double)turns;
+        } else {
+            ours = each > ours ? each : ours;
+            theirs = plain < theirs ? plain : theirs;
+        }
     }
     if (me == 0)
-        printf("%s\t%.2f\t%s\t%.2f\n", title, worst, floor ? floor : "", best_floor);
+        printf("%s\t%.2f\t%s\t%.2f\n", title, ours, floor ? floor : "", theirs);
 }
 
 static void allocate(void) {
