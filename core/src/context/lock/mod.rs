@@ -25,7 +25,7 @@ use super::task::{Obstacle, Task};
 use super::{Context, scatter};
 use crate::error::require;
 use crate::link::Work;
-use crate::memory::load;
+use crate::memory::{claim, load};
 use crate::wait::{Doorbell, Stopwatch};
 use crate::{
     Atomic, AtomicOp, Awaited, CallKind, Completion, Error, Farewell, Peers, Result, Subject,
@@ -118,6 +118,8 @@ impl<'a> Context<'a> {
     /// its turn has come goes to the end of the line.
     pub fn lock(&self, word: Var<'a, u64>) -> Result<LockGuard<'a>> {
         let lock = Lock::new(self, word)?;
+        // The word is about to change either way, so its cache line is fetched only once.
+        lock.mapped_word().into_iter().for_each(claim);
         match lock.take_if_mapped_and_free() {
             Some(ticket) => Ok(LockGuard { context: *self, word, ticket }),
             None => self.block_in_line(&lock),
@@ -264,6 +266,23 @@ impl<'a> Lock<'a> {
         ended.map(|()| found == seen.0)
     }
 
+    /// Spins briefly for the turn of `ticket`, if that is next in `seen`, and says whether it has
+    /// claimed it. It polls with the claim itself, which saves a cache miss after the turn has come.
+    fn claim_if_soon_next(&self, mut seen: Word, ticket: u64) -> bool {
+        let (Some(word), world) = (self.mapped_word(), self.patient.world) else { return false };
+        let poll = || {
+            let due = match seen.ahead_of(ticket) {
+                0 if seen.awaits(ticket) => seen,
+                1 if seen.awaits(ticket) => seen.passed_on(),
+                _ => return Some(false),
+            };
+            // SAFETY: a variable is aligned, and this one is mapped.
+            seen = Word(unsafe { swap(due, due.claimed_by(world.pe())).execute(word) });
+            (seen == due).then_some(true)
+        };
+        world.spin_before_sleep(poll) == Some(true)
+    }
+
     async fn acquire(&self, task: &Task<'a>) -> Result<LockGuard<'a>> {
         task.begin(CallKind::Lock);
         task.describe(|| Subject::Lock(self.offset));
@@ -273,7 +292,9 @@ impl<'a> Lock<'a> {
             None => {
                 let seen = self.draw_ticket(task).await?;
                 let drawn = seen.with_ticket_taken();
-                if seen.is_free() && self.claim(task, drawn, drawn).await? {
+                if seen.is_free() && self.claim(task, drawn, drawn).await?
+                    || task.blocks && self.claim_if_soon_next(drawn, seen.next())
+                {
                     return Ok(guard(seen.next()));
                 }
                 seen.next()
