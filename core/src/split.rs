@@ -52,8 +52,7 @@ impl<'a> Context<'a> {
     ) -> Result<Option<Team<'a>>> {
         let world = self.world;
         self.collective(parent, Call::Split, arguments, async |run| {
-            let members = run.sync(parent.check_not_keyed().and(members)).await?;
-            world.reclaim_slots();
+            let members = run.sync_and_free_slots(parent.check_not_keyed().and(members)).await?;
             let rank = parent.rank_among(&members);
             let claim = Claim {
                 used: &world.used_slots,
@@ -61,7 +60,12 @@ impl<'a> Context<'a> {
                 count: 1,
                 what: "teams",
             };
-            let mut team = match run.claim(&claim, rank.is_some()).await {
+            let mut claimed = run.claim(&claim, rank.is_some()).await;
+            if let Err(Error::Limit { .. }) = claimed {
+                run.free_slots_by_marks().await?;
+                claimed = run.claim(&claim, rank.is_some()).await;
+            }
+            let mut team = match claimed {
                 Ok(slot) => rank.map(|rank| Team::split_off(world, members, rank, slot, true)),
                 Err(Error::Limit { .. }) => self.take_any_slot(run, parent, members).await?,
                 Err(error) => return Err(error),
@@ -70,7 +74,7 @@ impl<'a> Context<'a> {
             let serial = team.as_ref().map(|team| &world.slots[team.slot].serial);
             let next = serial.map_or(0, |serial| serial.load(Relaxed).wrapping_add(1));
             let (agreed, ()) = run.fold(prepared, Fold::Max, next.into()).await?;
-            serial.inspect(|serial| serial.store(agreed as u32, Relaxed));
+            team.iter_mut().for_each(|team| team.finish_split(agreed as u32));
             Ok(team)
         })
     }
@@ -101,7 +105,7 @@ impl<'a> Context<'a> {
                 what: "teams",
                 need: limit as u64 + 1,
                 limit: limit as u64,
-                remedy: "a member of the new team is in that many already, so destroy one of them",
+                remedy: "a member of the new team is in that many already, so destroy one of them on all its members",
             });
         }
         run.conclude(async {

@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
 use spin::mutex::SpinMutex;
 
-use crate::collective::{Retired, Suspended};
+use crate::collective::{Suspended, TeamRecord};
 use crate::error::require;
 use crate::world::control::{MAX_TEAMS, TeamArea};
 use crate::{Context, Error, Result, TeamKind, TeamOutline, World};
@@ -26,7 +26,7 @@ pub(crate) struct Slot {
     pub(crate) serial: AtomicU32,
     /// Whether a team in this slot has ever sent messages through a ring, which delivers them later.
     pub(crate) used_ring: AtomicBool,
-    pub(crate) retired: SpinMutex<Option<Retired>>,
+    pub(crate) record: SpinMutex<Option<TeamRecord>>,
     pub(crate) suspended: SpinMutex<Option<Suspended>>,
     /// The error of every collective, if the slot is broken because a member has left.
     pub(crate) missing_member: SpinMutex<Option<Error>>,
@@ -45,6 +45,8 @@ impl Slot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     BuiltIn,
+    /// Its split has not succeeded yet, so no member uses it.
+    Unfinished,
     Split,
     /// It borrows the slot of its team.
     ActiveSet,
@@ -316,7 +318,14 @@ impl<'a> Team<'a> {
         slot: usize,
         same_slot: bool,
     ) -> Self {
-        Self { world, members, rank, slot, same_slot, key: None, machines: None, kind: Kind::Split }
+        let kind = Kind::Unfinished;
+        Self { world, members, rank, slot, same_slot, key: None, machines: None, kind }
+    }
+
+    /// Notes that its split has succeeded, with the `serial` number that the members agreed on.
+    pub(crate) fn finish_split(&mut self, serial: u32) {
+        self.record_split(serial);
+        self.kind = Kind::Split;
     }
 }
 
@@ -324,14 +333,11 @@ impl Drop for Team<'_> {
     #[inline]
     fn drop(&mut self) {
         let world = self.world;
-        // A broken slot is not freed here, since members may still write to it.
         let is_sound = || world.slots[self.slot].state.load(Acquire) == Slot::FREE;
-        if self.kind == Kind::Split {
-            self.mark_abandoned();
-        }
         match self.kind {
-            Kind::Split if is_sound() => _ = world.used_slots.fetch_and(!(1 << self.slot), Release),
-            Kind::Split => self.retire(),
+            Kind::Unfinished => _ = world.used_slots.fetch_and(!(1 << self.slot), Release),
+            Kind::Split => self.record_drop(),
+            // A broken key stays held, since members may still send to it.
             Kind::KeyedSet if is_sound() => world.lock(&world.keys).release(self.slot - MAX_TEAMS),
             _ => {}
         }

@@ -3,83 +3,69 @@
 //! A drop cannot communicate, so such a member only writes the team's serial number into its own
 //! area. A member that has waited a long time for its message reads that word.
 
-use core::mem::ManuallyDrop;
+mod slots;
+
 use core::pin::pin;
-use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::sync::atomic::Ordering::Relaxed;
 use core::task::{Poll, Waker, ready};
 use core::time::Duration;
 
 use super::Run;
 use crate::link::Work;
 use crate::memory::{load, store};
-use crate::team::{Members, Slot};
-use crate::{Completion, Peers, Result, Team, Transfer, World};
+use crate::{Completion, Peers, Result, Team, Transfer};
+pub(crate) use slots::TeamRecord;
 
 /// How often a waiting member reads that word.
 const PERIOD: Duration = Duration::from_millis(200);
 
-/// The low bit of a member's word. It is set if messages of that member may still be in flight.
-const IN_FLIGHT: u64 = 1;
+/// That word: the serial number plus 1 of the last team that the member has abandoned in the slot,
+/// and two flags.
+#[derive(Clone, Copy)]
+struct Mark(u64);
 
-/// A team that was dropped while its members were out of step. Its slot stays taken while members
-/// may still write to it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Retired {
-    members: Members,
-    rank: usize,
-    same_slot: bool,
+impl Mark {
+    const SLOW_MESSAGES: u64 = 1;
+    const OUT_OF_STEP: u64 = 2;
+    const FLAG_BITS: u32 = 2;
+
+    /// Whether the member has abandoned the team of this `serial`. A slot's serial numbers only rise.
+    fn covers(self, serial: u32) -> bool {
+        self.0 >> Self::FLAG_BITS > u64::from(serial)
+    }
+
+    /// Whether the member's messages may arrive after it has sent them, by a network or a ring.
+    fn has_slow_messages(self) -> bool {
+        self.0 & Self::SLOW_MESSAGES != 0
+    }
+
+    /// Whether one may still arrive even at a member that has ended all its collectives.
+    fn may_have_stray_messages(self) -> bool {
+        self.has_slow_messages() && self.0 & Self::OUT_OF_STEP != 0
+    }
 }
 
 impl Team<'_> {
-    /// A member's word is at least this once it has abandoned this team, since a slot's serial
-    /// numbers only rise.
-    fn abandoned_mark(&self) -> u64 {
-        (u64::from(self.world.slots[self.slot].serial.load(Relaxed)) + 1) << 1
+    fn serial(&self) -> u32 {
+        self.world.slots[self.slot].serial.load(Relaxed)
+    }
+
+    /// Marks the team after a collective that did not end in step.
+    #[cold]
+    pub(crate) fn mark_abandoned(&self) {
+        self.write_mark(false);
     }
 
     /// Lets the other members see that this one will send them nothing more on this team.
-    #[cold]
-    pub(crate) fn mark_abandoned(&self) {
+    fn write_mark(&self, is_in_step: bool) {
         if self.key.is_none() {
-            let (world, word) = (self.world, self.world.control_address(self.area().abandoned));
-            let in_flight = world.is_networked() || world.slots[self.slot].used_ring.load(Relaxed);
+            let (world, slot) = (self.world, &self.world.slots[self.slot]);
+            let is_slow = world.is_networked() || slot.used_ring.load(Relaxed);
+            let mark = (u64::from(self.serial()) + 1) << Mark::FLAG_BITS
+                | if is_slow { Mark::SLOW_MESSAGES } else { 0 }
+                | if is_in_step { 0 } else { Mark::OUT_OF_STEP };
             // SAFETY: an aligned word of the control segment.
-            unsafe { store(word, self.abandoned_mark() | u64::from(in_flight), 8) };
-        }
-    }
-
-    /// Saves what [`World::reclaim_slots`] needs, when this team is dropped while out of step.
-    #[cold]
-    pub(crate) fn retire(&self) {
-        let (members, rank, same_slot) = (self.members, self.rank(), self.has_same_slot());
-        *self.world.slots[self.slot].retired.lock() = Some(Retired { members, rank, same_slot });
-    }
-
-    /// Whether every member has abandoned the team with nothing in flight, so that none can write
-    /// to this PE's area any more.
-    fn is_deserted(&self) -> bool {
-        self.pes().all(|pe| {
-            let word = self.world.routes.mapped(pe, self.offset_on(pe, self.area().abandoned), 8);
-            // SAFETY: an aligned, mapped word of that member's control segment.
-            let word = word.map(|word| unsafe { load(word, 8) });
-            word.is_some_and(|word| word >= self.abandoned_mark() && word & IN_FLIGHT == 0)
-        })
-    }
-}
-
-impl World<'_> {
-    /// Frees the slots of retired teams that all their members have abandoned.
-    pub(crate) fn reclaim_slots(&self) {
-        for (number, slot) in self.slots.iter().enumerate() {
-            let is_deserted = |&mut Retired { members, rank, same_slot }: &mut Retired| {
-                let team = Team::split_off(self, members, rank, number, same_slot);
-                ManuallyDrop::new(team).is_deserted()
-            };
-            if self.lock(&slot.retired).take_if(is_deserted).is_some() {
-                (*slot.suspended.lock(), *slot.missing_member.lock()) = (None, None);
-                slot.state.store(Slot::FREE, Release);
-                self.used_slots.fetch_and(!(1 << number), Release);
-            }
+            unsafe { store(world.control_address(self.area().abandoned), mark, 8) };
         }
     }
 }
@@ -129,7 +115,7 @@ impl Run<'_> {
         // SAFETY: an aligned counter of the control segment.
         let taken = unsafe { load(self.world.control_address(self.area.taken_from(pe)), 4) } as u32;
         let agreeing = match (inquiry.question, answer) {
-            (Question::Abandoned, Ok(word)) if word >= self.team.abandoned_mark() => {
+            (Question::Abandoned, Ok(word)) if Mark(word).covers(self.team.serial()) => {
                 (inquiry.question, inquiry.is_asked) = (Question::Sent, false);
                 return false;
             }

@@ -61,12 +61,17 @@ impl Run<'_> {
     pub(crate) async fn claim(&self, claim: &Claim<'_>, want: bool) -> Result<usize> {
         loop {
             let mine = if want { !claim.used.load(Acquire) } else { u64::MAX };
-            let (low, ()) = self.fold(Ok(()), Fold::And, mine & 0xffff_ffff).await?;
-            let (high, ()) = self.fold(Ok(()), Fold::And, mine >> 32).await?;
-            let free = high << 32 | low;
-            let starts = 0..(claim.limit + 1).saturating_sub(claim.count);
-            let Some(first) = starts.into_iter().find(|&first| claim.bits(first) & !free == 0)
-            else {
+            let first_in = |free: u64| {
+                let mut starts = 0..(claim.limit + 1).saturating_sub(claim.count);
+                starts.find(|&first| claim.bits(first) & !free == 0)
+            };
+            // An exchange carries only the low numbers, which mostly have room.
+            let (mut free, ()) = self.fold(Ok(()), Fold::And, mine & MAX_FOLDED).await?;
+            if first_in(free).is_none() {
+                let low_bits = MAX_FOLDED.count_ones();
+                free |= self.fold(Ok(()), Fold::And, mine >> low_bits).await?.0 << low_bits;
+            }
+            let Some(first) = first_in(free) else {
                 let limit = claim.limit as u64;
                 let need = limit + claim.count as u64;
                 return Err(Error::Limit {

@@ -39,7 +39,7 @@ use crate::error::require;
 use crate::team::Slot;
 use crate::world::control::TeamArea;
 use crate::{Awaited, Context, Element, Error, Peers, Result, Slice, Team, World};
-pub(crate) use abandoned::Retired;
+pub(crate) use abandoned::TeamRecord;
 pub(crate) use agree::Claim;
 pub use agree::TeamBootstrap;
 pub(crate) use barrier::Suspended;

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use farput_conformance::{Node, Simulator};
-use farput_core::{Awaited, Compare, Error, Loss, Reduction, Result};
+use farput_core::{Awaited, Compare, Error, Loss, Reduction, Result, Team};
 
 use crate::everywhere;
 
@@ -167,6 +167,73 @@ fn a_destroyed_team_is_named_to_every_member_but_its_last_message_still_counts()
         idle_until(node, node.now().as_secs() as u32 + 5)?;
         node.stall(0, false);
         Ok(())
+    });
+}
+
+#[test]
+fn a_collective_on_a_team_that_a_member_has_destroyed_leaves_its_next_team_alone() {
+    for words in [4, 32] {
+        everywhere(3, 1, |node| {
+            let pe = node.context().within(None);
+            let (mine, all) = (pe.alloc::<usize>(words)?, pe.alloc::<usize>(2 * words)?);
+            pe.write(&mine, &vec![pe.pe(); words])?;
+            let even = pe.split_strided(&pe.team_world(), 0, 2, 2)?;
+            let old = pe.split_strided(&pe.team_world(), 0, 1, 2)?;
+            if let Some(even) = even {
+                drop(old);
+                let new = pe.split_strided(&even, 0, 1, 2)?.unwrap();
+                // PE 1's block reaches PE 0 after PE 2's, and before PE 0 reads that.
+                idle_until(node, if pe.pe() == 0 { 2 } else { 0 })?;
+                pe.fcollect(&new, &all, &mine)?;
+                let mut found = vec![9; 2 * words];
+                pe.read(&mut found, &all)?;
+                assert_eq!(found, [vec![0; words], vec![2; words]].concat());
+            } else {
+                idle_until(node, 1)?;
+                let gathered = pe.fcollect(&old.unwrap(), &all, &mine);
+                assert_eq!(gathered, Err(Error::TeamAbandoned { pe: 0 }));
+            }
+            pe.barrier_all()
+        });
+    }
+}
+
+#[test]
+fn a_member_sends_nothing_on_a_team_whose_place_another_member_has_reused() {
+    everywhere(2, 1, |node| {
+        let (pe, world) = (node.context().within(None), node.context().team_world());
+        let split = |size| pe.split_strided(&world, 0, 1, size);
+        let mut teams: Vec<_> = std::iter::from_fn(|| split(2).ok().flatten()).collect();
+        let old = teams.pop().filter(|_| pe.pe() == 1);
+        let new = split(1)?;
+        pe.quiet()?;
+        node.take_traffic();
+        old.inspect(|old| assert_eq!(pe.sync(old), Err(Error::TeamAbandoned { pe: 0 })));
+        assert!(pe.pe() == 0 || node.take_traffic() == Default::default());
+        new.map_or(Ok(()), |new| pe.sync(&new))?;
+        pe.barrier_all()
+    });
+}
+
+#[test]
+fn a_destroyed_team_stops_counting_once_members_outside_the_next_split_have_destroyed_it_too() {
+    everywhere(3, 1, |node| {
+        let pe = node.context().within(None);
+        let pair = pe.split_strided(&pe.team_world(), 0, 1, 2)?;
+        let fill = |parent: &Team<'_>| -> Vec<_> {
+            let split = || pe.split_strided(parent, 0, 1, parent.size()).ok().flatten();
+            std::iter::from_fn(split).collect()
+        };
+        let mut teams = fill(&pe.team_world());
+        let room = teams.len();
+        teams.truncate(usize::from(pe.pe() == 2));
+        pe.barrier_all()?;
+        pair.iter().for_each(|pair| assert_eq!(fill(pair).len(), room - 1));
+        pe.barrier_all()?;
+        drop(teams);
+        pe.barrier_all()?;
+        pair.iter().for_each(|pair| assert_eq!(fill(pair).len(), room));
+        pe.barrier_all()
     });
 }
 
