@@ -380,8 +380,12 @@ impl Run<'_> {
         if !self.task.context.is_direct() {
             self.world.slots[self.team.slot].used_ring.store(true, Relaxed);
         }
+        let mut message = self.message(exchange, round, to, outbox);
+        if exchange.is_inline {
+            message = self.tag_inline_data(message).await?;
+        }
         // SAFETY: the only buffer is in the control segment, and a message's word is aligned.
-        unsafe { self.task.start(self.message(exchange, round, to, outbox), false) }.await?;
+        unsafe { self.task.start(message, false) }.await?;
         outbox.advance();
         Ok(())
     }

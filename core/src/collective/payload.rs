@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use super::messages::tagged;
 use super::{Fold, MAX_FOLDED, Run};
 use crate::{Completion, Peers, Result, World};
 
@@ -44,7 +45,8 @@ impl Payload {
     #[inline(always)]
     pub(super) fn is_inline(self, world: &World<'_>, size: usize) -> bool {
         let (inline_bytes, (whole, most)) = (world.control.inline_bytes, self.lens(size));
-        inline_bytes > 0 && most <= inline_bytes && whole <= 3 * inline_bytes
+        let room = if world.may_tag() { tagged::capacity(inline_bytes) } else { inline_bytes };
+        inline_bytes > 0 && most <= room && whole <= 3 * inline_bytes
     }
 
     /// For one round, how many bytes to send from the start of the sender's buffer, and their

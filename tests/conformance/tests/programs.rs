@@ -169,6 +169,43 @@ fn small_collectives_take_log_n_rounds_and_messages() {
 }
 
 #[test]
+fn tiny_data_needs_no_round_trip_where_the_network_cannot_order_writes() {
+    let ran = Simulator::new(4).capabilities(Simulator::EFA).steady().run(|node| {
+        let (pe, world) = (node.context(), &node.context().team_world());
+        let numbers = pe.alloc::<u64>(1)?;
+        node.sleep(Duration::from_secs(1) - node.now());
+        pe.reduce(world, &numbers, &numbers, Reduction::Sum).map(|()| node.now().subsec_millis())
+    });
+    assert_eq!(ran.unwrap(), [2; 4]);
+}
+
+#[test]
+fn tiny_data_of_every_length_arrives_whole_also_after_calls_that_did_not_match() {
+    everywhere(2, 1, |node| {
+        let (pe, world) = (node.context(), &node.context().team_world());
+        let array = pe.alloc::<u8>(200)?;
+        for len in (1..=24).chain(155..=190) {
+            let (bytes, root) = (array.slice(..len)?, len % 2);
+            // Zeros, and bytes that look like tags.
+            let data: Vec<u8> = (0..len).map(|at| (at * len % 25) as u8).collect();
+            if len % 3 == 0 {
+                let mixed = match pe.pe() == root {
+                    true => pe.broadcast(world, bytes, bytes, root),
+                    false => pe.sync(world),
+                };
+                assert!(matches!(mixed, Err(Error::CallMismatch { .. })), "{mixed:?}");
+            }
+            let mut found = vec![99; len];
+            pe.write(bytes, if pe.pe() == root { &data } else { &found })?;
+            pe.broadcast(world, bytes, bytes, root)?;
+            pe.read(&mut found, bytes)?;
+            assert_eq!(found, data);
+        }
+        pe.barrier_all()
+    });
+}
+
+#[test]
 fn a_batch_that_lost_a_get_fails_even_if_another_quiet_took_the_news() {
     everywhere(2, 2, |node| {
         let (pe, mut buffer) = (node.context(), [0; 100]);
