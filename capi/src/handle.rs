@@ -6,7 +6,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
@@ -127,7 +127,9 @@ impl<T: Handled> Handle<T> {
             && self.entry().handle.load(Acquire) == self.0;
         // SAFETY: an open handle of this kind has a `T`. Both interfaces forbid closing a handle
         // while a call uses it.
-        is_open.then(|| unsafe { &*self.entry().value.load(Relaxed).cast() })
+        is_open.then(|| unsafe {
+            NonNull::new_unchecked(self.entry().value.load(Relaxed)).cast().as_ref()
+        })
     }
 
     /// Closes it and gives its value, if it is open.

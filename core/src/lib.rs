@@ -61,7 +61,7 @@ pub use collective::{Combiner, Scan, TeamBootstrap};
 pub use command::{Action, Command, Signal, SignalOp};
 pub use context::{
     Attachment, Batch, Compare, Condition, Context, ContextOptions, ContextState, LockGuard,
-    Nonblocking, SharedCell, Strided,
+    MappedHeap, Nonblocking, SharedCell, Strided,
 };
 pub use element::{Addend, AtomicInteger, AtomicScalar, Element, Reduction, Scalar};
 pub use error::{Awaited, Details, Error, Loss, Result};

@@ -55,6 +55,13 @@ impl Peer {
         }
     }
 
+    /// Where this process has mapped this PE's part of the main heap, unless the PE is gone. That
+    /// heap follows the control segment, and its window is never reused.
+    #[inline(always)]
+    pub(crate) fn mapped_heap(&self) -> Option<NonNull<u8>> {
+        NonNull::new(self.routes[1].base.load(Acquire))
+    }
+
     /// Makes every access to these windows fail its bounds check.
     pub(crate) fn close(&self, windows: core::ops::Range<usize>) {
         for route in &self.routes[windows] {

@@ -70,7 +70,7 @@ pub use links::Links;
 pub use peer::{Exported, GRANULE, GpuId, Link, VirtualMemory};
 pub use pinned_part::PinnedPart;
 pub use platform::Platform;
-pub use pointer::is_gpu_memory;
+pub use pointer::{is_gpu_memory, is_known_host_memory};
 pub use report::{DeviceStop, KernelWait, WaitEnd};
 pub use ring_allocator::RingAllocator;
 pub use segments::{Atomics, KernelSegment};

@@ -15,13 +15,22 @@ static ON_HOST: [AtomicU64; 1024] = [const { AtomicU64::new(u64::MAX) }; 1024];
 /// it trusts an earlier answer that the granule was host memory.
 #[inline]
 pub fn is_gpu_memory(address: u64, len: usize) -> bool {
-    let granule = address / GRANULE as u64;
-    let known = &ON_HOST[granule as usize % ON_HOST.len()];
-    (known.load(Relaxed) != granule || len >= ALWAYS_ASK) && ask(address, known)
+    !is_known_host_memory(address, len) && ask(address)
+}
+
+/// Whether [`is_gpu_memory`] would say no without asking the driver.
+#[inline]
+pub fn is_known_host_memory(address: u64, len: usize) -> bool {
+    entry_of(address).load(Relaxed) == address / GRANULE as u64 && len < ALWAYS_ASK
+}
+
+#[inline]
+fn entry_of(address: u64) -> &'static AtomicU64 {
+    &ON_HOST[(address / GRANULE as u64) as usize % ON_HOST.len()]
 }
 
 #[inline(never)]
-fn ask(address: u64, known: &AtomicU64) -> bool {
+fn ask(address: u64) -> bool {
     let drivers: &[fn(u64) -> bool] = &[
         #[cfg(feature = "cuda")]
         crate::cuda::is_device_memory,
@@ -29,6 +38,6 @@ fn ask(address: u64, known: &AtomicU64) -> bool {
         crate::hip::is_device_memory,
     ];
     let is_gpus = drivers.iter().any(|has| has(address));
-    known.store(if is_gpus { u64::MAX } else { address / GRANULE as u64 }, Relaxed);
+    entry_of(address).store(if is_gpus { u64::MAX } else { address / GRANULE as u64 }, Relaxed);
     is_gpus
 }

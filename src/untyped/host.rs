@@ -1,13 +1,15 @@
 //! Addresses, atomics, waits and reductions, from the host.
 
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use farput_core::{
-    Atomic, Compare, Context, Element, Error, Reduction, Scalar, Scan, Segment, Slice, Team,
-    Transfer, Width,
+    Atomic, Compare, Context, Element, Error, MappedHeap, Reduction, Scalar, Scan, Segment, Slice,
+    Team, Transfer, Width,
 };
 
 use super::data_type::{DataType, with_number, with_scalar};
+use crate::instance::SecondHeap;
 use crate::{HeapKind, Job, Result};
 
 /// Where this PE's part of a heap lies, by host addresses or else by its GPU's.
@@ -37,18 +39,27 @@ impl HeapRange {
 }
 
 /// The untyped operations of one context. It is cheap to copy.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Host<'a> {
     job: &'a Job,
     context: Context<'a>,
     /// A copy, so that finding an address in the main heap loads nothing else.
     main_heap: HeapRange,
+    pub(super) mapped: MappedHeap<'a>,
+    second_heap: &'a OnceLock<SecondHeap>,
+}
+
+impl std::fmt::Debug for Host<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Host").field("context", &self.context).finish_non_exhaustive()
+    }
 }
 
 impl<'a> Host<'a> {
     /// The untyped operations of `context`, which is one of `job`'s.
     pub fn new(job: &'a Job, context: Context<'a>) -> Self {
-        Self { job, context, main_heap: HeapRange::of(context.world().heap()) }
+        let (main_heap, mapped) = (HeapRange::of(context.world().heap()), context.mapped_heap());
+        Self { job, context, main_heap, mapped, second_heap: &job.instance.memory().second_heap }
     }
 
     /// Its job.
@@ -63,20 +74,18 @@ impl<'a> Host<'a> {
         self.context
     }
 
-    /// The symmetric offset of `len` bytes at `address`, if they lie within the main heap.
+    /// Whether `address` is in a device heap beside the main one.
     #[inline(always)]
-    pub(super) fn main_offset(&self, address: usize, len: usize) -> Option<u64> {
-        self.main_heap.offset_of(address, len)
-    }
-
-    #[inline(always)]
-    pub(super) fn is_main_heap_on_host(&self) -> bool {
-        self.main_heap.kind == HeapKind::Host
+    pub(super) fn is_in_second_heap(&self, address: usize) -> bool {
+        self.second_heap.get().is_some_and(|heap| {
+            let region = heap.get().segment().region;
+            (address as u64).wrapping_sub(region.device.unwrap_or(0)) < region.len as u64
+        })
     }
 
     #[inline]
     fn second_heap(&self) -> Option<HeapRange> {
-        let heap = self.job.instance.memory().second_heap.get()?;
+        let heap = self.second_heap.get()?;
         // Nothing has checked yet that the context is this job's.
         let is_ours = std::ptr::eq(self.context.world(), self.job.instance.world());
         is_ours.then(|| HeapRange::of(heap.get().segment()))

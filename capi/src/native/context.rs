@@ -37,8 +37,8 @@ c_functions!(
 
     #[first({
         let seen = if seen.is_null() { None } else { Some(seen.place().ok()?) };
-        let (holds, found) = context.get()?.get().test_at_once(variable.addr(), compare.known()?, value)?;
-        holds.then(|| _ = seen.map(|seen| seen.write(found)))
+        let found = context.get()?.get().wait_at_once(variable.addr(), compare.known()?, value);
+        found.map(|found| _ = seen.map(|seen| seen.write(found)))
     })]
     fn farput_wait_until(
         context: Handle<Context>,
@@ -55,7 +55,7 @@ c_functions!(
     }
 
     #[first({
-        let (found, _) = context.get()?.get().test_at_once(variable.addr(), compare.known()?, value)?;
+        let found = context.get()?.get().test_at_once(variable.addr(), compare.known()?, value)?;
         holds.place().ok().map(|holds| _ = holds.write(found.into()))
     })]
     fn farput_test(

@@ -26,6 +26,8 @@ pub struct Job {
     pub world: Registered<Team>,
     pub shared: Registered<Team>,
     pub default: Registered<Context>,
+    /// A copy, since programs ask for it in their loops.
+    pub rank: usize,
     pub job: SharedJob,
 }
 
@@ -44,6 +46,7 @@ impl Job {
             world: team(job.context().team_world())?,
             shared: team(job.context().team_shared())?,
             default: Registered::new(context(&job, None)?)?,
+            rank: job.context().pe(),
             job,
         };
         Ok(Registered::new(job)?.leak())

@@ -46,7 +46,7 @@ c_functions!(
     }
 
     fn farput_rank(job: Handle<Job>) -> c_int {
-        or_minus_one(job.get().map(|job| job.host().context().pe()))
+        or_minus_one(job.get().map(|job| job.rank))
     }
 
     fn farput_size(job: Handle<Job>) -> c_int {

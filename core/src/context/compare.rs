@@ -223,7 +223,13 @@ impl Context<'_> {
         Ok(self.world.routes.mapped(self.pe(), variable.offset_in(self.world)?, size_of::<T>()))
     }
 
-    /// Whether a test needs no transport to run.
+    /// Counts a test, and says whether it need not let the transport run.
+    #[inline(always)]
+    pub(super) fn skips_progress(&self) -> bool {
+        self.needs_no_progress() || self.state.pacing.skips()
+    }
+
+    /// Whether there is no transport to run.
     #[inline(always)]
     fn needs_no_progress(&self) -> bool {
         !self.world.is_networked() && self.is_idle()
@@ -264,17 +270,19 @@ impl Context<'_> {
 
     #[inline]
     fn test_once<R>(&self, mut find: impl FnMut() -> Result<Option<R>>) -> Result<Option<R>> {
-        if self.needs_no_progress() && self.has_no_bad_news() {
+        if self.skips_progress() && self.has_no_bad_news() {
             return find();
         }
         let _counted = self.counted(CallKind::Test);
-        self.progress()?;
+        self.progress_for_test()?;
         self.look(find, || self.world.check_early_leavers_for_test())
     }
 
     /// Reads this PE's signal. The data that was put with it is visible afterwards.
     pub fn signal_fetch(&self, signal: Var<'_, u64>) -> Result<u64> {
-        self.progress()?;
+        if !(self.skips_progress() && self.has_no_bad_news()) {
+            self.progress_for_test()?;
+        }
         self.observe(signal)
     }
 
@@ -312,29 +320,28 @@ impl Context<'_> {
         // SAFETY: a variable is aligned, and this one is mapped.
         let at_once = |address| unsafe { self.try_test(address, compare, value) };
         match self.own_address(variable)?.and_then(at_once) {
-            Some((holds, _)) => Ok(holds),
+            Some(holds) => Ok(holds),
             None => self.spilled().test_with_progress(variable, compare, value),
         }
     }
 
-    /// A [`test`](Self::test) for bindings, if one load settles it. It also gives the value that it saw.
+    /// A [`test`](Self::test), if one load settles it.
     ///
     /// # Safety
     ///
     /// `variable` is the host's address of an aligned `T` in this PE's symmetric memory.
     #[inline(always)]
-    pub unsafe fn try_test<T: Scalar>(
+    unsafe fn try_test<T: Scalar>(
         &self,
         variable: NonNull<u8>,
         compare: Compare,
         value: T,
-    ) -> Option<(bool, T)> {
+    ) -> Option<bool> {
         // In a forked child, where every call must fail, all PEs are gone.
-        (self.needs_no_progress() && self.world.gone_count() == 0).then_some(())?;
+        (self.skips_progress() && self.world.gone_count() == 0).then_some(())?;
         // SAFETY: the caller's promise.
-        let seen = unsafe { read(variable) };
-        let holds = compare.holds(seen, value);
-        (holds || self.world.wait.bad_news() == 0).then_some((holds, seen))
+        let holds = compare.holds(unsafe { read(variable) }, value);
+        (holds || self.world.wait.bad_news() == 0).then_some(holds)
     }
 
     #[inline(never)]
@@ -353,7 +360,9 @@ impl Context<'_> {
     #[inline]
     pub fn wait_until_all<T: Scalar>(&self, condition: Condition<'_, T>) -> Result<()> {
         condition.check(self)?;
-        if self.needs_no_progress() && condition.first_unmet(self, 0) == Ok(None) {
+        let is_mapped =
+            self.world.routes.mapped(self.state.own_pe, condition.variables.offset(), 0).is_some();
+        if is_mapped && condition.first_unmet(self, 0) == Ok(None) {
             return Ok(());
         }
         self.block(async |task| task.wait_until_all(condition).await)

@@ -9,8 +9,10 @@ mod loan;
 mod local;
 mod lock;
 mod lookout;
+mod mapped_heap;
 mod nonblocking;
 mod objects;
+mod pacing;
 mod rma;
 mod segments;
 mod strided;
@@ -32,6 +34,7 @@ pub use compare::{Compare, Condition};
 pub use local::SharedCell;
 pub(crate) use lock::CLAIM_CELLS;
 pub use lock::LockGuard;
+pub use mapped_heap::MappedHeap;
 pub use nonblocking::Nonblocking;
 pub use segments::Attachment;
 pub use strided::Strided;
@@ -67,6 +70,7 @@ pub struct ContextState<'a> {
     options: ContextOptions,
     /// Stirred by each search of a wait set, to start the next somewhere else.
     rotation: AtomicU32,
+    pacing: pacing::Pacing,
     shared: SpinMutex<Shared>,
     locks: lock::LockMemory,
 }
@@ -146,6 +150,7 @@ impl<'a> ContextState<'a> {
             own_pe: if profiler.is_none() { world.pe } else { usize::MAX },
             options,
             rotation: AtomicU32::new(0),
+            pacing: pacing::Pacing::default(),
             shared: SpinMutex::new(Shared {
                 link,
                 lost: None,
@@ -185,6 +190,7 @@ impl<'a> ContextState<'a> {
         if self.profiler.is_none() {
             self.open.store(shared.link.is_open(), Release);
             self.idle.store(shared.is_idle(), Release);
+            self.pacing.poll_next_time();
         }
         outcome
     }

@@ -1,10 +1,8 @@
 //! Operations on symmetric offsets and raw buffers. The untyped layer of `farput` is built on them.
 
-use core::ptr::NonNull;
-
 use super::Context;
 use crate::link::Work;
-use crate::{Atomic, CallKind, Result, Signal, Transfer};
+use crate::{CallKind, Result, Signal, Transfer};
 
 impl<'a> Context<'a> {
     /// As [`slice_at`](Self::slice_at) for bytes, without its checks.
@@ -36,35 +34,6 @@ impl<'a> Context<'a> {
         unsafe { self.perform(Work { pe, offset, transfer, signal }) }
     }
 
-    /// A [`transfer`](Self::transfer) if loads and stores can do it. Says whether they could.
-    ///
-    /// # Safety
-    ///
-    /// As for [`transfer`](Self::transfer).
-    #[inline(always)]
-    pub unsafe fn try_transfer(
-        &self,
-        pe: usize,
-        offset: u64,
-        transfer: Transfer,
-        signal: Option<Signal>,
-    ) -> bool {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.try_mapped(&Work { pe, offset, transfer, signal }) }
-    }
-
-    /// Does `atomic` at `offset` on `pe` if the CPU can, and gives the old value.
-    ///
-    /// # Safety
-    ///
-    /// The offset is aligned to the atomic's width.
-    #[inline(always)]
-    pub unsafe fn try_atomic(&self, pe: usize, offset: u64, atomic: Atomic) -> Option<u64> {
-        let word = self.mapped(pe, offset, atomic.width.bytes())?;
-        // SAFETY: the word is mapped, and the caller vouches for its alignment.
-        self.world.routes.cpu_atomics(offset, atomic.width).then(|| unsafe { atomic.execute(word) })
-    }
-
     /// A [`fence`](Self::fence) if nothing is in flight. Says whether that was so.
     #[inline(always)]
     pub fn try_fence(&self) -> bool {
@@ -77,12 +46,6 @@ impl<'a> Context<'a> {
     #[inline(always)]
     pub fn try_quiet(&self) -> bool {
         self.is_idle() && self.quiet_locally()
-    }
-
-    /// Where this process has the byte at `offset` of `pe` mapped, if there is one and it has.
-    #[inline(always)]
-    pub fn try_address(&self, pe: usize, offset: u64) -> Option<NonNull<u8>> {
-        self.world.routes.mapped(pe, offset, 1)
     }
 
     /// Starts a [`transfer`](Self::transfer), and does not wait for its buffer. The transport sends it

@@ -15,6 +15,18 @@ pub(crate) struct Work {
     pub(crate) signal: Option<Signal>,
 }
 
+impl SignalOp {
+    /// The store or atomic that does this to a signal.
+    #[inline(always)]
+    pub fn with(self, value: u64) -> Transfer {
+        let add = Atomic::new(AtomicOp::Add, Width::Bits64, value);
+        match self {
+            Self::Set => Transfer::Store { value, len: 8 },
+            Self::Add => Transfer::Atomic { atomic: add, result: None },
+        }
+    }
+}
+
 impl Work {
     #[inline(always)]
     pub(crate) fn new(pe: usize, offset: u64, transfer: Transfer) -> Self {
@@ -50,15 +62,7 @@ impl Work {
 
     #[inline(always)]
     pub(crate) fn signal(pe: usize, Signal { offset, op, value }: Signal) -> Self {
-        let add = Atomic::new(AtomicOp::Add, Width::Bits64, value);
-        Self::new(
-            pe,
-            offset,
-            match op {
-                SignalOp::Set => Transfer::Store { value, len: 8 },
-                SignalOp::Add => Transfer::Atomic { atomic: add, result: None },
-            },
-        )
+        Self::new(pe, offset, op.with(value))
     }
 
     /// The target's address, if loads, stores or the CPU's atomics may be used on it.
