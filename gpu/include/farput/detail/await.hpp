@@ -47,6 +47,8 @@ FARPUT_OUTLINED Status keep_waiting(LongWait& wait) {
             periods > LONG_WAIT_NS >> WaitTimer::PERIOD_BITS) {
             wait.is_recorded =
                 record_wait(wait.producer, wait.subject, wait.timer.start_ns(), Status::Ok);
+        } else if (wait.is_recorded && periods / REFRESH_PERIODS != before / REFRESH_PERIODS) {
+            refresh_wait(wait.producer, wait.subject, u64{periods} << WaitTimer::PERIOD_BITS);
         }
     }
     wait.timer.pause();

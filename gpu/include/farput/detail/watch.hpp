@@ -16,6 +16,9 @@ struct Subject {
 // A wait is reported to the host once it has lasted this long.
 constexpr u64 LONG_WAIT_NS = 10000000;
 
+// The record is then refreshed after each so many periods of its `WaitTimer`: about every 70 ms.
+constexpr u32 REFRESH_PERIODS = 64;
+
 FARPUT_DEVICE WaitRecord* wait_record(Report* report, u32 number) {
     return reinterpret_cast<WaitRecord*>(report + 1) + number;
 }
@@ -49,6 +52,16 @@ FARPUT_DEVICE bool record_wait(const Producer& producer, const Subject& subject,
         store_device(producer.state->recording + number, 0);
     }
     return true;
+}
+
+// Brings this thread's record of a wait up to date. The stamp stays, so that the host never misses
+// the wait. At worst it reads some fields from before this call and some from after.
+FARPUT_DEVICE void refresh_wait(const Producer& producer, const Subject& subject, u64 waited_ns) {
+    WaitRecord* record = wait_record(producer.report(), block_number() % WAIT_RECORDS);
+    store_host<8>(&record->awaited, subject.awaited);
+    store_host<8>(&record->value, subject.value);
+    store_host<8>(&record->seen, subject.seen);
+    store_host<8>(&record->waited_ns, waited_ns);
 }
 
 FARPUT_DEVICE void erase_wait(const Producer& producer) {
