@@ -136,6 +136,29 @@ need_pytorch() {
     pytorch=$cache/pytorch-2.10
 }
 
+# need_maturin: installs it, and sets `maturin` to its folder.
+need_maturin() {
+    from_pypi maturin-1.17 'maturin==1.17.*'
+    maturin=$cache/maturin-1.17
+}
+
+# need_wheel: builds the Python package's wheel, unless the source is unchanged, and installs it under
+# target/wheel. It puts the package and its command on the search paths.
+need_wheel() {
+    local folder=$PWD/target/wheel source
+    source=$(git ls-files -z --cached --others --exclude-standard ':!docs' ':!examples' ':!scripts' ':!*tests/*' |
+        { xargs -0 sha256sum 2>/dev/null || :; } | sha256sum)
+    if [[ $(cat "$folder/source" 2>/dev/null) != "$source" ]]; then
+        need_maturin
+        rm -rf "$folder"
+        PYTHONPATH=$maturin PATH=$maturin/bin:$PATH python3 -m pip wheel --quiet --no-build-isolation \
+            --config-settings profile=dev --wheel-dir "$folder" .
+        python3 -m pip install --quiet --no-index --target "$folder/installed" "$folder"/*.whl
+        echo "$source" >"$folder/source"
+    fi
+    export PYTHONPATH=$folder/installed${PYTHONPATH:+:$PYTHONPATH} PATH=$folder/installed/bin:$PATH
+}
+
 # need_matplotlib: installs it, and sets `matplotlib` to its folder.
 need_matplotlib() {
     from_pypi matplotlib-3.10 'matplotlib==3.10.*'

@@ -45,7 +45,7 @@ pub(crate) fn config(settings: &Settings) -> Config {
     register_mpi_backend();
     Config {
         start_timeout: settings.start_timeout,
-        give_up: None,
+        give_up: farput_os::interrupt::check().map(|check| Arc::new(check) as _),
         spin: settings.spin.into(),
         interface: settings.interface.clone(),
         root_address: settings.root_address.clone(),
@@ -69,6 +69,7 @@ pub(crate) fn join(how: Rendezvous, settings: &Settings) -> Result<Membership> {
         Rendezvous::Threads(seat) => seat.take(config),
         Rendezvous::UniqueId { id, rank, size } => Joiner::new(rank, size, config)?.with_id(&id),
         Rendezvous::Survivors { id, rank, size, give_up } => {
+            let give_up = Arc::new(move || give_up() || farput_os::interrupt::is_interrupted());
             Joiner::new(rank, size, &Config { give_up: Some(give_up), ..config.clone() })?
                 .with_id(&id)
         }

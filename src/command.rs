@@ -6,7 +6,9 @@
 //! | Reports such as `farput info` | [`Info`] |
 //! | Libraries such as OpenSHMEM's, in which a failure ends the process | [`Ending`], [`Reprieve`], [`end_mpi`] |
 //! | Bindings whose programs may call MPI themselves | [`builder_for_c`], [`check_program_mpi`] |
+//! | Bindings whose waits should end on Ctrl-C | [`interrupt_when`] |
 
+pub use farput_os::interrupt::{interrupt_when, is_interrupted};
 pub use farput_rendezvous::launcher::outer_tags;
 pub use farput_rendezvous::overseer::{Overseer, Reprieve};
 

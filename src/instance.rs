@@ -70,6 +70,7 @@ pub(crate) struct Instance {
     pub reactor: Arc<Reactor>,
     pub settings: Settings,
     pub backend: Option<Backend>,
+    pub network_warning: Option<String>,
     pub local_pes: usize,
     pub local_rank: usize,
 }
@@ -137,6 +138,7 @@ impl Instance {
             reactor,
             settings,
             backend: opened.backend,
+            network_warning: opened.warning,
             local_pes: membership.local_pes,
             local_rank: membership.local_rank,
         }))
@@ -172,6 +174,11 @@ impl Instance {
         let wait = &self.liveness;
         let (mut stopwatch, mut rounds) = (Stopwatch::default(), 0_u32);
         while let Some(awaited) = awaited()? {
+            let timeout = if farput_os::interrupt::is_interrupted() {
+                Some(std::time::Duration::ZERO)
+            } else {
+                timeout
+            };
             if let Some(after) = timeout.filter(|&after| stopwatch.read(wait.now()) >= after) {
                 return Err(self.world().report(farput_core::Error::Timeout { awaited, after }));
             }

@@ -132,6 +132,11 @@ impl Job {
         self.instance.backend
     }
 
+    /// On PE 0, why the job uses TCP though the machine has an active RDMA port. It is also logged.
+    pub fn network_warning(&self) -> Option<&str> {
+        self.instance.network_warning.as_deref()
+    }
+
     /// This PE's number among those on its machine.
     pub fn local_rank(&self) -> usize {
         self.instance.local_rank

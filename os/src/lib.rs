@@ -11,6 +11,7 @@ pub mod descriptor;
 mod environment;
 pub mod error;
 mod executable;
+pub mod interrupt;
 mod last_thread;
 mod loader;
 pub mod machine;

@@ -1,7 +1,20 @@
-"""One-sided communication (put, get, atomics, signals, collectives) from GPU kernels and hosts."""
+"""One-sided communication (put, get, atomics, signals, collectives) from GPU kernels and hosts.
 
-from ._farput import Job, __version__
-from ._start import start
+A job is a set of *processing elements* (PEs). Each has symmetric arrays with the same layout,
+which the others read and write without its taking part:
+
+    with farput.start() as job:
+        inbox = job.zeros(4, "float32")
+        job.put(inbox, numpy.ones(4, "float32"), (job.pe + 1) % job.size)
+        job.barrier()
+        print(numpy.asarray(inbox))
+
+Run that with `farput run -n 2 python program.py`. `help(farput.Job)` lists the calls.
+"""
+
+from ._farput import FEATURES, Array, Device, Job, Team, __version__
+from ._installation import get_include
+from ._start import spawn, start
 from .errors import (
     DeviceError,
     Error,
@@ -22,6 +35,9 @@ from .errors import (
 )
 
 __all__ = [
+    "FEATURES",
+    "Array",
+    "Device",
     "DeviceError",
     "Error",
     "FailedElsewhereError",
@@ -36,9 +52,12 @@ __all__ = [
     "SettingError",
     "SlowNetworkWarning",
     "StartError",
+    "Team",
     "TeamLostError",
     "TimedOutError",
     "UnsupportedError",
     "__version__",
+    "get_include",
+    "spawn",
     "start",
 ]

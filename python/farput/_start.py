@@ -1,13 +1,20 @@
 """Starting a job."""
 
+import atexit
+import os
+import sys
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from . import _farput
 from ._farput import Job
-from .errors import StartError
+from ._installation import warn_of_slow_network
+from .errors import FailedElsewhereError, PeerGoneError, StartError
+
+T = TypeVar("T")
 
 
 def start(
@@ -31,7 +38,8 @@ def start(
         size: With `store`, how many PEs there are.
         **settings: Each wins over the environment variable of that name, and takes the same
             values: `heap_size="4 GiB"` is `FARPUT_HEAP_SIZE`. A time may be a number of seconds
-            or a `timedelta`. None leaves a setting as it is.
+            or a `timedelta`. None leaves a setting as it is. `job_name` keeps apart jobs that the
+            same processes start at once. With `platform="cpu"`, host memory stands in for a GPU's.
     """
     if group is not None:
         if store is not None or rank is not None or size is not None:
@@ -40,10 +48,72 @@ def start(
             raise TypeError("argument 'group' must be a process group that this rank is in")
         store, rank, size = group.get_group_store(), group.rank(), group.size()
     if store is None:
-        return _farput.start_from_launcher(as_text({"rank": rank, "size": size, **settings}))
-    if rank is None or size is None:
+        job = _farput.start_from_launcher(as_text({"rank": rank, "size": size, **settings}))
+    elif not hasattr(store, "check"):
+        raise TypeError("argument 'store' must be a torch.distributed.Store")
+    elif rank is None or size is None:
         raise TypeError("argument 'store' needs the arguments 'rank' and 'size'")
-    return _farput.start_through(gather_in(store, rank, size), rank, size, as_text(settings))
+    else:
+        job = _farput.start_through(gather_in(store, rank, size), rank, size, as_text(settings))
+    warn_of_slow_network(job._network_warning)
+    return job
+
+
+def spawn(count: int, pe: Callable[[Job], T], **settings: object) -> list[T]:
+    """Runs `pe` on `count` threads, each a PE of one job, and returns their results in PE order.
+
+    A PE that returns has left, and the others go on without it. One that raises has failed, so
+    that none waits for it, and the first such exception is raised here. Ctrl-C fails them all.
+    The settings are those of `start`.
+
+    For more than two PEs it sets CUDA_DEVICE_MAX_CONNECTIONS unless that is set, so that no PE's
+    kernel is queued behind another's that waits. CUDA reads it as it starts.
+    """
+    seats, texts = _farput.seats(count), as_text(settings)
+    if count > 2:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    jobs: dict[int, Job] = {}
+    results: dict[int, T] = {}
+    raised: list[BaseException] = []
+    is_stopped = threading.Event()
+    ended = threading.Semaphore(0)
+
+    def run(rank: int) -> None:
+        try:
+            jobs[rank] = job = seats[rank].start(texts)
+            if is_stopped.is_set():
+                job.fail()
+            results[rank] = pe(job)
+            job.leave()
+        except BaseException as error:
+            raised.append(error)
+            if rank in jobs:
+                jobs[rank].fail()
+        finally:
+            ended.release()
+
+    try:
+        for rank in range(count):
+            threading.Thread(target=run, args=[rank], name=f"PE {rank}", daemon=True).start()
+        for _ in range(count):
+            ended.acquire()
+    except BaseException:
+        is_stopped.set()
+        # Without its seat, a thread that never started ends the others' start-up.
+        seats.clear()
+        for job in list(jobs.values()):
+            job.fail()
+        raise
+    if raised:
+        # An error that only names another PE is not the cause.
+        raise min(raised, key=lambda error: isinstance(error, PeerGoneError | FailedElsewhereError))
+    return [results[rank] for rank in range(count)]
+
+
+@atexit.register
+def leave_open_jobs() -> None:
+    # Python keeps an exception that has ended the program, or an interactive statement.
+    _farput.leave_all(has_failed=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
 
 
 def as_text(settings: dict[str, object]) -> list[tuple[str, str]]:

@@ -1,58 +1,234 @@
-//! The class `Job`.
+//! The class `Job`: what it is, and how it ends. Its other calls are in `calls/`.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
+use farput::untyped::Host;
+use farput::{Context, Owned};
 use pyo3::prelude::*;
 
-use crate::blocking::blocking;
+use crate::arguments::number_below;
+use crate::blocking::{Detached, blocking};
+use crate::device::Device;
 use crate::error::Result;
+use crate::gpu::Gpu;
+use crate::team::Team;
+use crate::tensor::Tensor;
 
-/// One PE's part in a job.
+/// The job itself, until the PE has left.
+type Membership = Mutex<Option<farput::Job>>;
+
+/// The jobs of this process, so that it can leave them as it exits.
+static JOBS: Mutex<Vec<Weak<Membership>>> = Mutex::new(Vec::new());
+
+/// One PE's part in a job. `farput.start` and `farput.spawn` make it. Threads may share it.
+///
+/// End it with `finish`. As a context manager it finishes at the end of the block, or fails if
+/// that raised.
+///
+/// A *symmetric* argument is an `Array` of this job, or any library's contiguous view of one. A
+/// *local* argument is any contiguous array on the host or on this PE's GPU.
+///
+/// With `stream=`, a call is queued on that CUDA or HIP stream and returns at once. That needs an
+/// earlier call of `device`, and local arguments that are symmetric or on the GPU.
 #[pyclass(frozen, weakref, module = "farput")]
 #[derive(Debug)]
 pub struct Job {
-    hold: Arc<farput::Job>,
-    /// Dropping it makes the PE leave.
-    original: Mutex<Option<farput::Job>>,
+    // The device goes before the PE leaves, and lent arrays after that.
+    pub(crate) device: OnceLock<Py<Device>>,
+    membership: Detached<Arc<Membership>>,
+    /// The local sides of puts and gets that no quiet has completed yet.
+    pub(crate) lent: Mutex<Vec<Tensor>>,
+    pub(crate) world: Team,
+    gpu: OnceLock<Arc<Gpu>>,
+    host: Detached<Owned<Host<'static>, farput::Job>>,
+}
+
+/// Takes a lock whose data a panic cannot leave half changed.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Job {
     /// The Python object for a job that has just started.
     pub fn new(job: farput::Job) -> Result<Self> {
-        Ok(Self { hold: job.hold(), original: Mutex::new(Some(job)) })
+        let host = job.own::<Host>(|job| Ok(Host::new(job, job.context())))?;
+        let world = Team::new(host.owner(), job.context().team_world())?;
+        let membership = Arc::new(Mutex::new(Some(job)));
+        let mut jobs = locked(&JOBS);
+        jobs.retain(|job| job.strong_count() > 0);
+        jobs.push(Arc::downgrade(&membership));
+        Ok(Self {
+            device: OnceLock::new(),
+            membership: Detached::new(membership),
+            lent: Mutex::default(),
+            world,
+            gpu: OnceLock::new(),
+            host: Detached::new(host),
+        })
     }
 
     /// A hold on the job, for owned handles. Its calls fail once the Python object has left the job.
     pub fn hold(&self) -> &Arc<farput::Job> {
-        &self.hold
+        self.host.owner()
+    }
+
+    pub(crate) fn host(&self) -> &Host<'_> {
+        self.host.get()
+    }
+
+    pub(crate) fn context(&self) -> Context<'_> {
+        self.host().context()
+    }
+
+    /// This PE's GPU, which the first call opens.
+    pub(crate) fn open_gpu(&self, py: Python<'_>) -> Result<&Arc<Gpu>> {
+        if let Some(gpu) = self.gpu.get() {
+            return Ok(gpu);
+        }
+        let gpu = blocking(py, || Gpu::of(self.hold()))?;
+        Ok(self.gpu.get_or_init(|| Arc::new(gpu)))
     }
 
     fn take(&self) -> Option<farput::Job> {
-        self.original.lock().ok()?.take()
+        locked(&self.membership).take()
     }
 }
 
 #[pymethods]
 impl Job {
-    /// This PE's number.
+    /// This PE's number, from 0.
     #[getter]
     pub fn pe(&self) -> usize {
-        self.hold.context().pe()
+        self.context().pe()
     }
 
     /// How many PEs the job has.
     #[getter]
     pub fn size(&self) -> usize {
-        self.hold.context().size()
+        self.context().size()
     }
 
-    /// Completes this PE's operations, and leaves once every other PE is finishing too.
+    /// This PE's number among those on its machine.
+    #[getter]
+    fn local_rank(&self) -> usize {
+        self.hold().local_rank()
+    }
+
+    /// The name of what carries data between the PEs, such as "ipc" or "tcp".
+    #[getter]
+    fn backend(&self) -> Option<&'static str> {
+        self.hold().backend().map(farput::Backend::name)
+    }
+
+    /// The number of this PE's GPU, for `torch.cuda.set_device` or `cupy.cuda.Device`. It is None
+    /// with `platform="cpu"`.
+    #[getter]
+    pub fn gpu(&self, py: Python<'_>) -> Result<Option<usize>> {
+        Ok(self.open_gpu(py)?.ordinal())
+    }
+
+    /// Why the job uses TCP though this machine has an active RDMA port, if it does.
+    #[getter]
+    fn _network_warning(&self) -> Option<&str> {
+        self.hold().network_warning()
+    }
+
+    /// The PEs that are known to have failed, in rising order.
+    #[getter]
+    fn failed_pes(&self) -> Vec<usize> {
+        self.context().failed_pes().collect()
+    }
+
+    /// Says that this PE expects nothing more from `pe`, which has failed or left. Until then,
+    /// every wait on a variable raises.
+    fn acknowledge_failure(&self, pe: i64) -> Result<()> {
+        Ok(self.context().acknowledge_failure(number_below("pe", pe, self.size())?)?)
+    }
+
+    /// Starts a new job of the survivors, who all call this.
+    ///
+    /// It leaves out the PEs in `left_out`, or by default those known to have failed or left. It
+    /// returns the new job, whose heap is empty, and for each old PE its new number or None. This
+    /// job stays open, so that its arrays can be copied.
+    #[pyo3(signature = (left_out = None))]
+    fn shrink(
+        &self,
+        py: Python<'_>,
+        left_out: Option<Vec<usize>>,
+    ) -> Result<(Self, Vec<Option<usize>>)> {
+        let shrunk = blocking(py, || self.hold().shrink(left_out.as_deref()))?;
+        Ok((Self::new(shrunk.job)?, shrunk.new_ranks))
+    }
+
+    /// Completes this PE's operations, and leaves once every other PE is finishing too. It raises
+    /// if a peer has failed or a kernel has had an error, and leaves even so. A second call does
+    /// nothing.
     pub fn finish(&self, py: Python<'_>) -> Result<()> {
-        blocking(py, || self.take().map_or(Ok(()), farput::Job::finish))
+        blocking(py, || {
+            let Some(job) = self.take() else { return Ok(()) };
+            self.device.get().map_or(Ok(()), |device| device.get().rings().quiet())?;
+            job.finish()
+        })
     }
 
-    /// Leaves the job as a failed PE, so that the others' waits on it raise.
-    pub fn fail(&self, py: Python<'_>) {
-        py.detach(|| self.take().inspect(farput::Job::fail).map(drop));
+    /// Completes this PE's operations, and leaves without waiting for the others. Its work counts
+    /// as done, so this ends none of their waits on variables.
+    fn leave(&self, py: Python<'_>) -> Result<()> {
+        blocking(py, || -> Result<()> {
+            self.take().inspect(farput::Job::leave);
+            Ok(())
+        })
     }
+
+    /// Leaves as a failed PE, so that the others' waits on it raise. So do this PE's own threads'.
+    pub fn fail(&self, py: Python<'_>) {
+        py.detach(|| {
+            // Another thread may have taken the job, and be waiting to finish it.
+            self.hold().fail();
+            drop(self.take());
+        });
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (_kind, raised, _traceback, /))]
+    fn __exit__(
+        &self,
+        py: Python<'_>,
+        _kind: &Bound<'_, PyAny>,
+        raised: Option<&Bound<'_, PyAny>>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> Result<()> {
+        if raised.map_or(Ok(true), is_plain_exit)? {
+            return self.finish(py);
+        }
+        self.fail(py);
+        Ok(())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<farput.Job: PE {} of {}>", self.pe(), self.size())
+    }
+}
+
+/// Whether `raised` comes from `sys.exit()` or `sys.exit(0)`.
+fn is_plain_exit(raised: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let is_exit = raised.is_instance_of::<pyo3::exceptions::PySystemExit>();
+    Ok(is_exit && !raised.getattr("code")?.is_truthy()?)
+}
+
+/// Leaves every job that the program has left open. Python does not promise to drop them, and
+/// their puts would be lost.
+#[pyfunction]
+pub(crate) fn leave_all(py: Python<'_>, has_failed: bool) {
+    py.detach(|| {
+        let jobs = std::mem::take(&mut *locked(&JOBS));
+        for job in jobs.iter().filter_map(|job| locked(&*job.upgrade()?).take()) {
+            if has_failed {
+                job.fail();
+            }
+        }
+    });
 }

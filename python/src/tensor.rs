@@ -8,6 +8,7 @@ use farput::GpuArray;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
+use crate::array::{Array, Borrow};
 use crate::dlpack::{Device, Loan};
 use crate::dtype::Dtype;
 use crate::error::{Result, wrong_type, wrong_value};
@@ -36,6 +37,7 @@ pub struct Tensor {
 enum Lender {
     Buffer(Buffer),
     Dlpack(Loan),
+    Array(Py<Array>, #[expect(dead_code)] Borrow),
 }
 
 // SAFETY: a lender's description does not change, and each kind may be given back by any thread.
@@ -62,10 +64,16 @@ impl Tensor {
         stream: impl Fn() -> PyResult<Option<usize>>,
     ) -> Result<Self> {
         let py = array.py();
+        if let Ok(array) = array.cast_exact::<Array>() {
+            return Self::of_array(name, array);
+        }
         if let Some(tensor) = Buffer::of(array).and_then(|buffer| Self::of_buffer(name, buffer)) {
             return Ok(tensor);
         }
         let loan = Loan::of(array, stream).map_err(|cause| {
+            if !cause.is_instance_of::<pyo3::exceptions::PyException>(py) {
+                return cause.into();
+            }
             let kind = array.get_type().name().map(|name| name.to_string()).unwrap_or_default();
             match array.hasattr(intern!(py, "__dlpack__")) {
                 Ok(true) => wrong_type(name, format!("cannot be borrowed: {}", cause.value(py))),
@@ -90,10 +98,38 @@ impl Tensor {
         if !lent.device.is_host() && !lent.device.is_gpu() {
             return Err(wrong_value(name, "is neither in host memory nor on a CUDA or HIP GPU"));
         }
+        // PyTorch's C functions ignore that a view is conjugated or negated. A negated view is the
+        // imaginary part of a conjugated one, so it is contiguous only as a single element.
+        let flag = match lent.dtype.code {
+            Dtype::COMPLEX => Some(intern!(py, "is_conj")),
+            Dtype::FLOAT if tensor.len == 1 => Some(intern!(py, "is_neg")),
+            _ => None,
+        };
+        if let Some(flag) = flag
+            && let Some(is_set) = array.getattr_opt(flag)?
+            && is_set.call0()?.is_truthy()?
+        {
+            return Err(wrong_value(name, "is a lazy view: use resolve_conj() or resolve_neg()"));
+        }
         if lent.data.is_null() && tensor.len > 0 {
             return Err(wrong_value(name, "has no memory of its own"));
         }
         Ok(tensor)
+    }
+
+    fn of_array(name: &'static str, object: &Bound<'_, Array>) -> Result<Self> {
+        let array = object.get();
+        let borrow = array.lend().ok_or_else(|| wrong_value(name, "has been freed"))?;
+        Ok(Self {
+            name,
+            address: array.address,
+            len: array.size(),
+            dtype: array.dtype,
+            device: array.device(),
+            is_contiguous: true,
+            is_read_only: false,
+            lender: Lender::Array(object.clone().unbind(), borrow),
+        })
     }
 
     fn of_buffer(name: &'static str, buffer: Buffer) -> Option<Self> {
@@ -134,6 +170,7 @@ impl Tensor {
             match &self.lender {
                 Lender::Buffer(buffer) => list(buffer.0.shape.cast(), buffer.0.ndim),
                 Lender::Dlpack(loan) => list(loan.tensor.shape, loan.tensor.ndim),
+                Lender::Array(array, _) => &array.get().shape,
             }
         }
     }
@@ -164,8 +201,12 @@ impl Tensor {
 
     /// Refuses it unless its elements are of this type.
     pub fn of_type(self, dtype: Dtype) -> Result<Self> {
+        self.check_type(dtype).map(|()| self)
+    }
+
+    pub(crate) fn check_type(&self, dtype: Dtype) -> Result<()> {
         match self.dtype == dtype {
-            true => Ok(self),
+            true => Ok(()),
             false => Err(wrong_type(self.name, format!("must hold {dtype}, not {}", self.dtype))),
         }
     }

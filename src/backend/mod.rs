@@ -56,6 +56,8 @@ pub(crate) struct Opened {
     pub device_heap: DeviceHeap,
     /// See [`Plugin::pins_memory`].
     pub pins_memory: bool,
+    /// See [`Job::network_warning`](crate::Job::network_warning).
+    pub warning: Option<String>,
 }
 
 impl Opened {
@@ -76,13 +78,18 @@ pub(crate) fn open(
     let mpi_obstacle = membership.mpi.obstacle().map(str::to_owned);
     let spans_machines = membership.local_pes < membership.bootstrap.size();
     let plan = Plan { settings, spans_machines, mpi_obstacle: mpi_obstacle.as_deref() };
-    let backend = match factory {
+    let choice = match factory {
         None => Some(agree_on_backend(&plan, &mut *membership.bootstrap)?),
         Some(_) => {
             let name = "the caller's own transport".into();
             agreement::check(settings, name, &mut *membership.bootstrap).map(|()| None)?
         }
     };
+    let backend = choice.as_ref().map(|choice| choice.backend);
+    let warning = choice
+        .filter(|choice| membership.bootstrap.rank() == 0 && choice.fell_to_tcp())
+        .and_then(|choice| choice.warning(&rdma_ports()))
+        .inspect(|warning| log::warn!("{warning}"));
     let plugin = backend.and_then(Backend::plugin);
     let is_network = plugin.is_none_or(|plugin| plugin.is_network());
     let has_nearby = is_network && settings.shared_memory && Backend::Ipc.is_compiled_in();
@@ -100,23 +107,16 @@ pub(crate) fn open(
     }
     let nearby = has_nearby.then(|| ipc::beside_network(&device_heap));
     let pins_memory = main.pins_memory();
-    Ok(Opened { backend, main, nearby, device_heap, pins_memory })
+    Ok(Opened { backend, main, nearby, device_heap, pins_memory, warning })
 }
 
 /// Chooses this PE's backend, and fails unless all PEs have chosen the same.
-fn agree_on_backend(plan: &Plan<'_>, pes: &mut dyn Bootstrap) -> Result<Backend> {
+fn agree_on_backend(plan: &Plan<'_>, pes: &mut dyn Bootstrap) -> Result<choose::Choice> {
     let chosen = choose(plan);
     let meant = chosen.as_ref().ok().map(|choice| choice.backend).or(plan.settings.backend);
     let agreed = agreement::check(plan.settings, meant.map_or("none", Backend::name).into(), pes);
     // A PE that has no backend at all says why. Any other first learns whether the rest agree.
-    let choice = if meant.is_some() { agreed.and(chosen) } else { chosen }?;
-    if pes.rank() == 0
-        && choice.fell_to_tcp()
-        && let Some(warning) = choice.warning(&rdma_ports())
-    {
-        log::warn!("{warning}");
-    }
-    Ok(choice.backend)
+    if meant.is_some() { agreed.and(chosen) } else { chosen }
 }
 
 /// Whether a job of MPI ranks on several machines would run over MPI.

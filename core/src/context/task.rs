@@ -370,6 +370,9 @@ impl Patience {
         }
         if lookout.is_due(self.rounds) || task.sleeper.is_armed() {
             lookout.look(world.wait.now());
+            if world.wait.is_interrupted() {
+                return Err(world.report(lookout.time_out(self.stopwatch.read(world.wait.now()))));
+            }
         }
         task.sleeper.pause(world, self.rounds, time_left);
         self.rounds = self.rounds.saturating_add(1);

@@ -157,6 +157,12 @@ pub trait Wait: Sync {
         false
     }
 
+    /// Whether the calling thread's wait should end now, as it would at its deadline. A wait that lasts
+    /// asks again and again, while it holds none of the core's locks.
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+
     /// Called after the program has acknowledged a peer's end, for an embedder whose kernels wait too.
     fn after_acknowledgement(&self) {}
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use libloading::Library;
 
+use super::wheels::open_from_either;
 use super::{Cuda, Program, nvrtc, sys};
 use crate::CompileError;
 use crate::driver::c_string;
@@ -85,8 +86,9 @@ fn link(
 fn open(major: i32) -> Result<&'static Library, CompileError> {
     static LOADED: [OnceLock<Option<Library>>; 32] = [const { OnceLock::new() }; 32];
     let file = format!("libnvJitLink.so.{major}");
-    let library =
-        LOADED.get(major as usize).and_then(|it| it.get_or_init(|| sys::open(&file)).as_ref());
+    let library = LOADED
+        .get(major as usize)
+        .and_then(|it| it.get_or_init(|| open_from_either(&file, sys::open)).as_ref());
     library.ok_or_else(|| {
         CompileError::Rejected(format!(
             "{file} was not found: install a CUDA toolkit from 12.3 on, or add its folder to LD_LIBRARY_PATH"

@@ -7,10 +7,12 @@ mod nvrtc;
 mod rdma;
 mod sys;
 mod virtual_memory;
+mod wheels;
 
 use driver::CudaDriver;
 pub(crate) use driver::is_device_memory;
 use farput_core::Result;
+pub use wheels::search_python_packages;
 
 pub use crate::CompileError;
 use crate::Grid;

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
+use super::wheels::open_from_either;
 use crate::CompileError;
 use crate::driver::compile::Compiler;
 
@@ -28,7 +29,7 @@ enum Output {
 
 fn open(file: &str) -> Option<(Compiler, Abilities)> {
     type List = unsafe extern "C" fn(*mut u32) -> c_int;
-    let (compiler, mut count) = (Compiler::open(file, "nvrtc")?, 0);
+    let (compiler, mut count) = (open_from_either(file, |file| Compiler::open(file, "nvrtc"))?, 0);
     // SAFETY: these are the functions' types, and the list has the length that NVRTC gave.
     let capabilities = unsafe {
         compiler.function::<List>("GetNumSupportedArchs").ok()?(&mut count);

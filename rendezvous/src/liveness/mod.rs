@@ -416,6 +416,10 @@ impl Wait for Liveness {
         are_others_stuck()
     }
 
+    fn is_interrupted(&self) -> bool {
+        farput_os::interrupt::is_interrupted()
+    }
+
     fn after_acknowledgement(&self) {
         self.tell_kernels.get().inspect(|tell| tell());
     }
