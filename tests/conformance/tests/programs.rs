@@ -172,11 +172,16 @@ fn small_collectives_take_log_n_rounds_and_messages() {
 fn tiny_data_needs_no_round_trip_where_the_network_cannot_order_writes() {
     let ran = Simulator::new(4).capabilities(Simulator::EFA).steady().run(|node| {
         let (pe, world) = (node.context(), &node.context().team_world());
-        let numbers = pe.alloc::<u64>(1)?;
+        let numbers = pe.alloc::<u64>(8)?;
         node.sleep(Duration::from_secs(1) - node.now());
-        pe.reduce(world, &numbers, &numbers, Reduction::Sum).map(|()| node.now().subsec_millis())
+        pe.sync(world)?;
+        let without_data = node.now().subsec_millis();
+        node.sleep(Duration::from_secs(2) - node.now());
+        pe.reduce(world, &numbers, &numbers, Reduction::Sum)?;
+        assert_eq!(node.now().subsec_millis(), without_data);
+        Ok::<_, Error>(())
     });
-    assert_eq!(ran.unwrap(), [2; 4]);
+    ran.unwrap();
 }
 
 #[test]
