@@ -138,10 +138,18 @@ impl Ranges {
     }
 }
 
+fn covers(whole: &Range<usize>, part: &Range<usize>) -> bool {
+    whole.start <= part.start && part.end <= whole.end
+}
+
 /// What one heap has reserved. It is dropped before the heap is unmapped.
 #[derive(Debug, Default)]
 pub(crate) struct Reservations {
     ranges: Arc<Mutex<Ranges>>,
+    /// Granules that are known to hold objects, and others that are known to hold none. Most small
+    /// allocations and frees change neither, and so need no lock.
+    last_used: Range<usize>,
+    last_free: Range<usize>,
     /// The thread that returns memory, what ends it when dropped, and the process that has it.
     returner: Option<(JoinHandle<()>, mpsc::Sender<()>, u32)>,
 }
@@ -162,11 +170,11 @@ impl Reservations {
     pub(crate) fn reserve(&mut self, bytes: Range<usize>, len: usize) -> bool {
         let granules =
             bytes.start / GRANULE * GRANULE..bytes.end.next_multiple_of(GRANULE).min(len);
-        let mut ranges = self.ranges();
-        // Most small objects share a granule with others.
-        if ranges.used.get(&granules.start).is_some_and(|used| used.end >= granules.end) {
+        if covers(&self.last_used, &granules) {
             return false;
         }
+        (self.last_used, self.last_free) = (granules.clone(), 0..0);
+        let mut ranges = self.ranges();
         ranges.used.insert(granules.clone());
         ranges.idle.remove(granules.clone());
         if ranges.reserved.gaps(&granules).next().is_none() {
@@ -191,12 +199,14 @@ impl Reservations {
     }
 
     /// Notes that `bytes` hold no object.
-    pub(crate) fn unreserve(&self, bytes: Range<usize>) {
+    pub(crate) fn unreserve(&mut self, bytes: Range<usize>) {
         let granules = bytes.start.next_multiple_of(GRANULE)..bytes.end / GRANULE * GRANULE;
-        let used = &mut self.ranges().used;
-        // The free end of the heap is mostly as it was.
-        if !granules.is_empty() && used.last().is_some_and(|last| last.end > granules.start) {
-            used.remove(granules);
+        if !granules.is_empty() && !covers(&self.last_free, &granules) {
+            self.ranges().used.remove(granules.clone());
+            if self.last_used.start < granules.end && granules.start < self.last_used.end {
+                self.last_used = 0..0;
+            }
+            self.last_free = granules;
         }
     }
 
@@ -318,8 +328,23 @@ mod tests {
     }
 
     #[test]
+    fn a_range_that_is_used_again_after_each_free_is_never_returned() {
+        let (object, other) = (0..8 * GRANULE, 8 * GRANULE..9 * GRANULE);
+        let mut heap = Heap::new(object.clone(), other);
+        for _ in 0..2 {
+            heap.ranges.unreserve(object.clone());
+            assert!(!heap.ranges.reserve(object.clone(), LEN));
+        }
+        heap.ranges.give_up_spare(&heap.backing);
+        assert_eq!(heap.granules(), [8, 1]);
+        heap.ranges.unreserve(object);
+        heap.ranges.give_up_spare(&heap.backing);
+        assert_eq!(heap.granules(), [0, 1]);
+    }
+
+    #[test]
     fn pinned_pages_stay_and_untouched_ones_stop_counting() {
-        let heap = Heap::new(4 * GRANULE..12 * GRANULE, 0..20 * GRANULE);
+        let mut heap = Heap::new(4 * GRANULE..12 * GRANULE, 0..20 * GRANULE);
         // SAFETY: that is the mapping, with its guard.
         unsafe { keep_pages(heap.mapping.start, LEN) }.unwrap();
         heap.ranges.unreserve(0..18 * GRANULE);
