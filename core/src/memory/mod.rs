@@ -96,6 +96,11 @@ pub(crate) unsafe fn copy(source: NonNull<u8>, destination: NonNull<u8>, len: us
                 in(reg) destination, options(nostack, preserves_flags));
         };
     }
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+    if vectors::SHORTEST.contains(&len) {
+        // SAFETY: the caller's promise is passed on.
+        return unsafe { vectors::copy_shortest(destination, source, len) };
+    }
     let routine: unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8 = memmove;
     #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
     let routine = if len > vectors::LONGEST_SHORT_COPY { vectors::copy } else { routine };
@@ -365,6 +370,19 @@ fn a_copy_past_the_cache_moves_just_its_bytes_at_any_alignment() {
         let (from, to) = (NonNull::from(&source[3..]).cast(), NonNull::from(&mut got[to..]).cast());
         // SAFETY: both are longer than `len`.
         unsafe { copy_past_cache(from, to, len) };
+        assert_eq!(got, want);
+    }
+}
+
+#[test]
+fn a_short_copy_moves_just_its_bytes_also_between_ranges_that_overlap() {
+    for (to, len) in (0..40).flat_map(|to| (0..=70).map(move |len| (to, len))) {
+        let mut got: [u8; 120] = core::array::from_fn(|at| at as u8);
+        let mut want = got;
+        want.copy_within(20..20 + len, to);
+        let first = NonNull::from(&mut got).cast::<u8>();
+        // SAFETY: both ranges lie within the array.
+        unsafe { copy(first.add(20), first.add(to), len) };
         assert_eq!(got, want);
     }
 }

@@ -1,6 +1,6 @@
-//! Copies of middling sizes on x86-64.
+//! Copies on x86-64, where vector moves beat a call of the C library.
 //!
-//! The C library copies those with `rep movsb`. That is slow to start, slower when the two sides are
+//! The C library copies middling sizes with `rep movsb`. That is slow to start, slower when the two sides are
 //! not aligned alike, and on some CPUs 15 times slower when the destination is a few bytes further
 //! into its page than the source. A loop of vector moves avoids all three.
 
@@ -10,6 +10,8 @@ use core::ptr::NonNull;
 cpufeatures::new!(has_fast_avx512, "avx512f", "avx512vbmi2");
 cpufeatures::new!(has_avx2, "avx2");
 
+/// For these sizes, a call takes longer than the copy.
+pub(super) const SHORTEST: core::ops::RangeInclusive<usize> = 32..=64;
 /// Up to this size the C library uses vectors itself.
 pub(super) const LONGEST_SHORT_COPY: usize = 2048;
 /// Up to this, both sides fit in the first-level cache, where vectors are the fastest way.
@@ -19,6 +21,36 @@ const LONGEST: usize = 1 << 20;
 
 const PAGE: usize = 4096;
 const LINE: usize = 64;
+
+/// Copies the first 32 bytes and the last 32. It reads all before it writes, so the ranges may overlap.
+///
+/// # Safety
+///
+/// As for [`copy`](super::copy), and `len` is one of [`SHORTEST`].
+#[inline(always)]
+pub(super) unsafe fn copy_shortest(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: each move lies within `len` bytes, and needs no alignment.
+    unsafe {
+        core::arch::asm!(
+            "movups {a}, [{from}]",
+            "movups {b}, [{from} + 16]",
+            "movups {c}, [{from} + {len} - 32]",
+            "movups {d}, [{from} + {len} - 16]",
+            "movups [{to}], {a}",
+            "movups [{to} + 16], {b}",
+            "movups [{to} + {len} - 32], {c}",
+            "movups [{to} + {len} - 16], {d}",
+            from = in(reg) from,
+            to = in(reg) to,
+            len = in(reg) len,
+            a = out(xmm_reg) _,
+            b = out(xmm_reg) _,
+            c = out(xmm_reg) _,
+            d = out(xmm_reg) _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
 
 /// Defines a function that copies `count` blocks of four vectors, `step` bytes apart from `at` on.
 macro_rules! block_copier {
