@@ -170,7 +170,9 @@ impl Run<'_> {
             return Ok(message);
         };
         let world = self.world;
-        if world.capabilities.fences || !world.may_tag() || world.locate(pe, offset, 0) != Ok(None)
+        if world.capabilities.fences
+            || !world.has_unmapped_heaps()
+            || world.locate(pe, offset, 0) != Ok(None)
         {
             return Ok(message);
         }
@@ -215,10 +217,10 @@ impl Run<'_> {
 }
 
 impl World<'_> {
-    /// Whether any PE may send tagged words. All PEs agree on this, which they need not on their
-    /// transports' capabilities.
+    /// Whether any PE may need a transport for its collectives, and so may send tagged words. All
+    /// PEs agree on this, which they need not on their transports' capabilities.
     #[inline(always)]
-    pub(super) fn may_tag(&self) -> bool {
+    pub(super) fn has_unmapped_heaps(&self) -> bool {
         self.shared.0 < self.size()
     }
 

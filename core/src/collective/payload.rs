@@ -45,7 +45,8 @@ impl Payload {
     #[inline(always)]
     pub(super) fn is_inline(self, world: &World<'_>, size: usize) -> bool {
         let (inline_bytes, (whole, most)) = (world.control.inline_bytes, self.lens(size));
-        let room = if world.may_tag() { tagged::capacity(inline_bytes) } else { inline_bytes };
+        let room =
+            if world.has_unmapped_heaps() { tagged::capacity(inline_bytes) } else { inline_bytes };
         inline_bytes > 0 && most <= room && whole <= 3 * inline_bytes
     }
 
@@ -106,7 +107,10 @@ impl Run<'_> {
     /// work area for something else, and whether all have theirs at the same offset.
     pub(super) async fn scratch_for(&self, len: usize) -> Result<Option<u64>> {
         let is_set = self.team.is_active_set();
-        let is_worth_it = !is_set || self.team.machines.is_some() || self.team.is_wide();
+        let is_worth_it = !is_set
+            || self.team.machines.is_some()
+            || self.team.is_wide()
+            || self.world.has_unmapped_heaps();
         if len > self.world.control.scratch || !is_worth_it {
             return Ok(None);
         }
