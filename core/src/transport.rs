@@ -3,7 +3,7 @@
 use core::ops::Range;
 use core::ptr::NonNull;
 
-use crate::{Atomic, AtomicSet, Bootstrap, Result, Segment, Width};
+use crate::{Atomic, AtomicOp, AtomicSet, Bootstrap, Result, Segment, Width};
 
 /// What a transport can do by itself. The core emulates what it lacks.
 ///
@@ -125,6 +125,10 @@ impl Transfer {
                 Self::Store { value, len } => store(target, value, len),
                 Self::Put { source, len } => copy(source, target, len),
                 Self::Get { destination, len } => fetch(target, destination, len),
+                // Nobody wants the old value, so it needs no locked instruction.
+                Self::Atomic { atomic, result: None } if atomic.op == AtomicOp::Swap => {
+                    store(target, atomic.operand, atomic.width.bytes());
+                }
                 Self::Atomic { atomic, result } => {
                     let old = atomic.execute(target);
                     if let Some(result) = result {

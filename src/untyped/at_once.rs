@@ -89,9 +89,22 @@ impl Host<'_> {
     ///
     /// `on` is in a live object.
     #[inline(always)]
-    pub unsafe fn atomic_at_once(&self, on: usize, atomic: Atomic, pe: usize) -> Option<u64> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.mapped.atomic(on, atomic, pe) }
+    pub unsafe fn fetch_atomic_at_once(&self, on: usize, atomic: Atomic, pe: usize) -> Option<u64> {
+        // SAFETY: the word is aligned and mapped.
+        self.mapped.word(on, atomic.width, pe).map(|word| unsafe { atomic.execute(word) })
+    }
+
+    /// As [`atomic`](Self::atomic).
+    ///
+    /// # Safety
+    ///
+    /// `on` is in a live object.
+    #[inline(always)]
+    pub unsafe fn atomic_at_once(&self, on: usize, atomic: Atomic, pe: usize) -> Option<()> {
+        let word = self.mapped.word(on, atomic.width, pe)?;
+        // SAFETY: the word is aligned and mapped.
+        unsafe { Transfer::Atomic { atomic, result: None }.execute(word) };
+        Some(())
     }
 
     /// As [`test`](Self::test) on a `u64`.

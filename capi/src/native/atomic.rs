@@ -39,11 +39,15 @@ fn at_once<W: 'static>(
     (old, narrow): (Out<W>, fn(u64) -> W),
     pe: c_int,
 ) -> Option<()> {
-    let old =
-        if old.is_null() && atomic.op != AtomicOp::Fetch { None } else { Some(old.place().ok()?) };
+    let host = context.get()?.get();
     // SAFETY: the header asks the caller for a live object.
-    let found = unsafe { context.get()?.get().atomic_at_once(on.addr(), atomic, pe as usize) }?;
-    old.map(|old| old.write(narrow(found)));
+    unsafe {
+        if old.is_null() && atomic.op != AtomicOp::Fetch {
+            return host.atomic_at_once(on.addr(), atomic, pe as usize);
+        }
+        let old = old.place().ok()?;
+        old.write(narrow(host.fetch_atomic_at_once(on.addr(), atomic, pe as usize)?));
+    }
     Some(())
 }
 

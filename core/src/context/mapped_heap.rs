@@ -9,7 +9,7 @@ use core::sync::atomic::Ordering::Acquire;
 
 use super::{Context, ContextState};
 use crate::memory::load;
-use crate::{Atomic, Peer, Width, World};
+use crate::{Peer, Width, World};
 
 /// One context's view of the main heap, where loads and stores reach it. Each method gives `None`,
 /// and does nothing, for a bad argument or where the context's own call has more to do.
@@ -71,17 +71,6 @@ impl MappedHeap<'_> {
     pub fn word(&self, address: usize, width: Width, pe: usize) -> Option<NonNull<u8>> {
         (self.has_cpu_atomics && address.is_multiple_of(width.bytes())).then_some(())?;
         self.target(address, width.bytes(), pe)
-    }
-
-    /// Executes `atomic` at `address` on `pe`, and gives the old value.
-    ///
-    /// # Safety
-    ///
-    /// If the address is in the heap, it is in a live object.
-    #[inline(always)]
-    pub unsafe fn atomic(&self, address: usize, atomic: Atomic, pe: usize) -> Option<u64> {
-        // SAFETY: the word is aligned and mapped.
-        self.word(address, atomic.width, pe).map(|word| unsafe { atomic.execute(word) })
     }
 
     /// Reads this PE's 8-byte variable at `address`, for a wait that may be satisfied already.

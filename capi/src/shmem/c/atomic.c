@@ -12,7 +12,11 @@ uint64_t farputi_atomic(const char* call, shmem_ctx_t ctx, const void* dest, siz
                         int pe);
 
 #define EXECUTE(name, W)                                                                           \
-    INLINE W name(W* word, enum atomic op, W value, W cond) {                                      \
+    INLINE W name(W* word, enum atomic op, W value, W cond, enum old old) {                        \
+        if (op == SWAP && old == DROPPED) {                                                        \
+            __atomic_store_n(word, value, __ATOMIC_RELEASE);                                       \
+            return 0;                                                                              \
+        }                                                                                          \
         switch (op) {                                                                              \
         case FETCH: return __atomic_load_n(word, __ATOMIC_SEQ_CST);                                \
         case SWAP: return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST);                      \
@@ -45,8 +49,8 @@ EXECUTE(execute64, uint64_t)
             return found.value;                                                                    \
         }                                                                                          \
         found.word = sizeof(T) == 4                                                                \
-                         ? execute32((uint32_t*)there, op, operand.word, expected.word)            \
-                         : execute64((uint64_t*)there, op, operand.word, expected.word);           \
+                         ? execute32((uint32_t*)there, op, operand.word, expected.word, old)       \
+                         : execute64((uint64_t*)there, op, operand.word, expected.word, old);      \
         if (old == STORED)                                                                         \
             *fetch = found.value;                                                                  \
         return found.value;                                                                        \
