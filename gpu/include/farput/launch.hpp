@@ -13,6 +13,10 @@
 #define FARPUT_RUNTIME(name) cuda##name
 #endif
 
+#include <atomic>
+#include <chrono>
+#include <mutex>
+
 #include "detail/layout.hpp"
 
 namespace farput {
@@ -37,6 +41,37 @@ struct Launched {
 
     bool ok() const { return error == FARPUT_RUNTIME(Success); }
 };
+
+namespace detail {
+
+// Two threads that launch on idle streams at the same moment can be given the same hardware queue
+// by CUDA. One's second kernel then blocks the other's first, so they take turns. A launch on a
+// busy stream needs no turn. A launch can also block, so the wait for a turn is short.
+inline RuntimeError launch_in_turn(const void* kernel, const Grid& grid, void** arguments) {
+#if !defined(__HIP__)
+    static std::timed_mutex turns;
+    // A program that launches from one thread never has to ask whether a stream is idle.
+    static std::atomic<bool> is_contested{false};
+    const auto is_idle = [&] {
+        auto capture = cudaStreamCaptureStatusActive;
+        cudaStreamIsCapturing(grid.stream, &capture);
+        return capture == cudaStreamCaptureStatusNone &&
+               cudaStreamQuery(grid.stream) == cudaSuccess;
+    };
+    std::unique_lock<std::timed_mutex> turn(turns, std::defer_lock);
+    if ((!is_contested || is_idle()) && !turn.try_lock()) {
+        is_contested = true;
+        static_cast<void>(turn.try_lock_for(std::chrono::milliseconds(50)));
+    }
+    if (cudaPeekAtLastError() == cudaErrorNotReady) {
+        cudaGetLastError();
+    }
+#endif
+    return FARPUT_RUNTIME(LaunchKernel)(kernel, grid.blocks, grid.threads, arguments,
+                                        grid.shared_bytes, grid.stream);
+}
+
+} // namespace detail
 
 // Computes `largest` for the current GPU, assuming that nothing else runs on it, without launching.
 // It also loads the kernel; otherwise the first launch would, after waiting for running kernels.
@@ -85,8 +120,7 @@ Launched launch_resident(void (*kernel)(Parameters...), const Grid& grid, Argume
     // The call converts each argument to its parameter's type.
     const auto launch = [&](Parameters... parameters) {
         void* pointers[] = {&parameters..., nullptr};
-        return FARPUT_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(kernel), grid.blocks,
-                                            grid.threads, pointers, grid.shared_bytes, grid.stream);
+        return detail::launch_in_turn(reinterpret_cast<const void*>(kernel), grid, pointers);
     };
     launched.error = launched.ok() ? launch(arguments...) : launched.error;
     return launched;

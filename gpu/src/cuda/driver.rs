@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use farput_core::{Error, Result};
 
+use super::turn::TURNS;
 use super::{nvrtc, sys};
 use crate::driver::{
     Arguments, Direction, Driver, Gpu, Raw, StreamUse, c_string, non_null, returned, starting,
@@ -148,6 +149,20 @@ impl CudaDriver {
         Ok(returned(ask)? >= 90)
     }
 
+    /// Whether the stream's next launch would go to the GPU, and has nothing ahead of it.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live.
+    unsafe fn is_idle(stream: Raw) -> bool {
+        // SAFETY: the caller's promise is passed on. A query would spoil a capture, so that is
+        // ruled out first.
+        unsafe {
+            returned(|status| sys::cuStreamIsCapturing(stream, status)) == Ok(0)
+                && sys::cuStreamQuery(stream).is_ok()
+        }
+    }
+
     /// Asks NVML whether this GPU has atomics on a peer GPU that is hidden from CUDA. Not run on
     /// hardware.
     fn has_atomics_on_hidden(&self, peer: &CStr) -> Result<bool> {
@@ -270,6 +285,7 @@ unsafe impl Driver for CudaDriver {
     }
 
     unsafe fn zero(&self, stream: Raw, address: u64, len: usize) -> Result<()> {
+        let _turn = TURNS.take(|| true);
         unsafe { sys::cuMemsetD8Async(address, 0, len, stream) }
     }
 
@@ -281,6 +297,14 @@ unsafe impl Driver for CudaDriver {
         from: u64,
         len: usize,
     ) -> Result<()> {
+        // These copies may go through a queue for kernels. The others return only once they are
+        // done, so a turn for them would keep PEs from copying at once.
+        let is_like_a_kernel = match way {
+            Direction::HostToDevice => len <= 64 << 10,
+            Direction::DeviceToHost => false,
+            Direction::DeviceToDevice => true,
+        };
+        let _turn = is_like_a_kernel.then(|| TURNS.take(|| true));
         let host = |address: u64| ptr::with_exposed_provenance_mut(address as usize);
         unsafe {
             match way {
@@ -386,6 +410,7 @@ unsafe impl Driver for CudaDriver {
     ) -> Result<()> {
         arguments.as_lists(sys::LAUNCH_PARAM_END, |each, packed| unsafe {
             Self::allow_shared(kernel, shared_bytes)?;
+            let _turn = TURNS.take(|| Self::is_idle(stream));
             if overlaps && Self::can_overlap(kernel)? {
                 let id = sys::LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION;
                 let attributes = &sys::LaunchAttribute { id, value: [1, 0, 0, 0, 0, 0, 0, 0] };

@@ -6,6 +6,7 @@ mod module;
 mod nvrtc;
 mod rdma;
 mod sys;
+mod turn;
 mod virtual_memory;
 mod wheels;
 

@@ -193,6 +193,7 @@ functions! { DRIVER, "CUDA":
     cuStreamCreateWithPriority(stream: *mut Raw, flags: c_uint, priority: c_int);
     cuStreamSynchronize(stream: Raw);
     cuStreamQuery(stream: Raw);
+    cuStreamIsCapturing(stream: Raw, status: *mut c_int);
     cuStreamDestroy_v2(stream: Raw);
 
     cuModuleLoadData(module: *mut Raw, image: *const u8);

@@ -30,10 +30,12 @@ impl Reducing {
     /// reduces. This is done at start-up, since loading may wait for running kernels.
     pub fn load(platform: &Arc<dyn Platform>) -> Option<Arc<Self>> {
         let kernel = platform.clone().kernels(REDUCE_SOURCE, &[]).ok()?;
-        // Its stream is made at the first reduction, since PEs that share a GPU are short of
-        // hardware queues.
         kernel.load_now(NAME).ok()?;
-        Some(Arc::new(Self { kernel, most_blocks: platform.multiprocessors().ok()? }))
+        let reducing = Self { kernel, most_blocks: platform.multiprocessors().ok()? };
+        // The first run makes a stream, and that too may wait for running kernels.
+        // SAFETY: it touches no array.
+        unsafe { reducing.run(&Fold::zeroed(), 0) }.ok()?;
+        Some(Arc::new(reducing))
     }
 
     /// The kernel's table of arrays, unless the members are too many or `address` fails for one.

@@ -116,8 +116,7 @@ pub fn launched(suite: &mut Suite, job: &Arc<Job>) {
     for (name, case) in [&common, on_streams, &[("misuse", faults::misuse as Case)]].concat() {
         let (job, pe) = (job.clone(), job.context().pe());
         suite.add(name, move |form| {
-            // Only PE 0's report is shown, so each PE prints its own failures.
-            together(&job, form, case).inspect_err(|error| eprintln!("PE {pe}: {name}: {error}"))
+            together(&job, form, case).map_err(|error| format!("PE {pe}: {error}").into())
         });
     }
 }

@@ -42,9 +42,11 @@ impl Suite {
 
     /// Adds a case that does its own set-up.
     pub fn add(&mut self, name: &str, run: impl FnOnce(&Form) -> Outcome + Send + 'static) {
-        let form = self.form.clone();
+        let (form, case) = (self.form.clone(), name.to_owned());
+        // The harness prints failures only at its end, which a run that is killed never reaches.
+        let print = move |error: &_| eprintln!("\n{case}: {error}");
         self.trials.push(Trial::ignorable_test(name, move || match form {
-            Ok(form) => Ok(run(&form).map(|()| Completion::Completed)?),
+            Ok(form) => Ok(run(&form).inspect_err(print).map(|()| Completion::Completed)?),
             Err(reason) => Ok(Completion::ignored_with(reason)),
         }));
     }

@@ -85,8 +85,8 @@ RuntimeError launch_call(RuntimeStream stream, BasicContext<Path> pe, Call call,
         return FARPUT_RUNTIME(ErrorIllegalState);
     }
     void* arguments[] = {&pe, &call};
-    return FARPUT_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(stream_kernel<Path, Call, T>),
-                                        dim3(blocks), dim3(threads), arguments, 0, stream);
+    return launch_in_turn(reinterpret_cast<const void*>(stream_kernel<Path, Call, T>),
+                          {blocks, threads, 0, stream}, arguments);
 }
 
 } // namespace farput::detail

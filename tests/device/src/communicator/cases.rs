@@ -8,6 +8,7 @@ use farput::{CommunicatorOnStream, GpuArray, Number, Reduction, bf16, f16};
 use super::Member;
 use crate::arrays::holding;
 use crate::form::Rig;
+use crate::streams::queue::Queue;
 use crate::{Outcome, ensure};
 
 /// The initial value of the member `rank` at index `at`. Sums of these depend on the order of their
@@ -197,6 +198,18 @@ pub fn one_block_at_a_time(rig: &Rig<'_>) -> Outcome {
         true,
         if has_heap { Memory::Symmetric } else { Memory::Ordinary },
     )
+}
+
+/// All PEs begin to use a new stream at the same instant. If the driver then gave two streams one
+/// hardware queue, one PE's second barrier would block another's first.
+pub fn first_launches(rig: &Rig<'_>) -> Outcome {
+    let world = rig.job.context().team_world();
+    let mut member = Member::new(rig, &world)?;
+    for _ in 0..200 {
+        member.queue = Queue::bare(rig)?;
+        member.run(|on| (0..4).try_for_each(|_| on.barrier()))?;
+    }
+    Ok(())
 }
 
 /// PEs 3, 0 and 1 form one group, in that order, and PEs 2 and 4 another.

@@ -114,6 +114,9 @@ pub fn add(suite: &mut Suite, base: &Builder, on_device: &Builder) {
     case("misuse", "mapped", on_device, 2, faults::misuse);
     case("dropping", "host memory", &linked(base, Topology::HOST), 2, faults::dropping);
     case("grid misuse", "mapped", base, 2, grid::misuse);
+    suite.gpu_only(|suite| {
+        suite.on_threads("communicator first launches", base, 6, cases::first_launches);
+    });
     if suite.is_on_cpu() {
         suite.on_threads("communicator traffic", on_device, traffic::PES, traffic::between_pairs);
     }
