@@ -250,6 +250,13 @@ impl Builder {
         self.set_text("FARPUT_SECRET", secret)
     }
 
+    /// Whether this PE counts its calls and its traffic, for [`Job::profile`] and for a table on
+    /// standard error when the job ends (`FARPUT_PROFILE`). That makes small operations slower.
+    #[must_use]
+    pub fn profile(self, on: bool) -> Self {
+        self.set("FARPUT_PROFILE", move |s| s.profile = on)
+    }
+
     /// A name that keeps this job apart from others that the same processes start at the same
     /// time. It adds to the launcher's name for them, or to `FARPUT_JOB`.
     #[must_use]

@@ -4,11 +4,14 @@
 //! |---|---|
 //! | Launchers such as `farput run` | [`check_settings`], [`Overseer`] |
 //! | Reports such as `farput info` | [`Info`] |
-//! | Libraries such as OpenSHMEM's, in which a failure ends the process | [`Ending`], [`Reprieve`], [`end_mpi`] |
+//! | Libraries such as OpenSHMEM's, in which a failure ends the process | [`Ending`], [`Reprieve`], [`show_caller`], [`end_mpi`] |
 //! | Bindings whose programs may call MPI themselves | [`builder_for_c`], [`check_program_mpi`] |
 //! | Bindings whose waits should end on Ctrl-C | [`interrupt_when`] |
 
 pub use farput_os::interrupt::{interrupt_when, is_interrupted};
+use std::backtrace::Backtrace;
+use std::io::Write;
+
 pub use farput_rendezvous::launcher::outer_tags;
 pub use farput_rendezvous::overseer::{Overseer, Reprieve};
 
@@ -18,7 +21,7 @@ pub use crate::ending::{End, Ending};
 pub use crate::info::{BackendInfo, Info, Limit, Setting};
 use crate::settings::parse::word;
 pub use crate::settings::parse::{Parsed, cores, count, limit, show_size, size, switch};
-use crate::settings::{Environment, Overrides, Settings};
+use crate::settings::{Environment, Overrides, Row, Settings};
 
 /// Checks the settings that the PEs of a new job would inherit, except those in `replaced`.
 /// Returns the variables that look like settings but are not.
@@ -46,6 +49,20 @@ pub fn launched_rank() -> crate::Result<Option<usize>> {
     let settings = Settings::resolve(&Overrides::default())?;
     let launch = farput_rendezvous::launcher::detect(&crate::bootstrap::config(&settings))?;
     Ok(launch.map(|launch| launch.rank))
+}
+
+/// For a library that is about to end the job because of a call of the program's, and has said why.
+/// It prints a backtrace if `FARPUT_BACKTRACE` asks for one, and stops in a debugger if one is attached.
+pub fn show_caller() {
+    let mut settings = Settings::default();
+    // A wrong value is reported when a job starts.
+    let _ = Row::named("FARPUT_BACKTRACE")
+        .map(|row| row.read(&Environment::of_process(), &mut settings));
+    if settings.backtrace {
+        // One write, so that the lines of several PEs do not mingle.
+        let _ = std::io::stderr().write_all(Backtrace::force_capture().to_string().as_bytes());
+    }
+    farput_os::debugger::stop_if_attached();
 }
 
 /// Ends PMIx and MPI as `exit` would, if farput began them, for a process that will skip its exit handlers.

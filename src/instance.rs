@@ -68,6 +68,7 @@ pub(crate) struct Instance {
     pub gpu: Gpu,
     pub liveness: Arc<Liveness>,
     pub reactor: Arc<Reactor>,
+    pub reports: farput_status::Membership,
     pub settings: Settings,
     pub backend: Option<Backend>,
     pub network_warning: Option<String>,
@@ -86,6 +87,13 @@ impl Instance {
     ) -> Result<Arc<Self>> {
         let (liveness, pes) = (membership.liveness.clone(), &mut *membership.bootstrap);
         let is_unpinned = opened.leaves_heap_unpinned();
+        let reports = farput_status::Membership::join(
+            (pes.rank(), pes.size()),
+            &liveness,
+            &membership.network,
+            opened.backend.map_or("the program's transport".into(), |backend| backend.to_string()),
+            settings.profile,
+        );
         let host =
             if opened.pins_memory { SharedMemory::for_pinning() } else { SharedMemory::new() };
         let memory = Memory {
@@ -120,6 +128,7 @@ impl Instance {
         })?;
         let (world, heap) = (owned_world.get(), &transports.owner().heap);
         let host = &transports.owner().host;
+        reports.set_heap(world.heap().start..world.heap().start + world.heap().region.len as u64);
         host.set_local_pes(membership.local_pes);
         if is_unpinned && settings.heap == HeapKind::Host {
             // SAFETY: the heap's reserve ends with the guard, and `KernelMemory` sets it to pin.
@@ -136,6 +145,7 @@ impl Instance {
             gpu,
             liveness,
             reactor,
+            reports,
             settings,
             backend: opened.backend,
             network_warning: opened.warning,
@@ -173,6 +183,7 @@ impl Instance {
     ) -> farput_core::Result<()> {
         let wait = &self.liveness;
         let (mut stopwatch, mut rounds) = (Stopwatch::default(), 0_u32);
+        let mut watch = self.reports.watch_wait();
         while let Some(awaited) = awaited()? {
             let timeout = if farput_os::interrupt::is_interrupted() {
                 Some(std::time::Duration::ZERO)
@@ -182,6 +193,7 @@ impl Instance {
             if let Some(after) = timeout.filter(|&after| stopwatch.read(wait.now()) >= after) {
                 return Err(self.world().report(farput_core::Error::Timeout { awaited, after }));
             }
+            watch.look(self.world(), awaited);
             wait.pause(rounds);
             rounds = rounds.saturating_add(1);
         }

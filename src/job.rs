@@ -177,6 +177,9 @@ impl Job {
         if met.as_ref().err().is_none_or(is_peer_loss) {
             self.shared.farewell.get_or_init(|| Farewell::Finishing);
         }
+        if met.is_ok() {
+            self.instance.reports.gather_profiles();
+        }
         met.and(drained)
     }
 
@@ -247,6 +250,7 @@ impl Job {
         // This PE goes on watching its peers for as long as it serves them.
         crate::backend::close(&self.instance);
         liveness.leave(PeerState::Finished);
+        self.instance.reports.leave();
     }
 }
 

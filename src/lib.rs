@@ -25,6 +25,7 @@
 //! | Run collectives on any device arrays | [`Job::communicator`] |
 //! | Send, receive and run collectives on any host arrays | [`HostCommunicator`] |
 //! | Go on after a PE has died | [`Job::shrink`] |
+//! | See what a stuck job waits for, or where time goes | [`status`] |
 //! | Keep handles without borrowing their job | [`Job::own`], [`Owned`] |
 //! | Write a binding to another language | [`untyped`] |
 //! | Add a backend | [`backend`] |
@@ -67,6 +68,7 @@ mod segment;
 mod settings;
 mod shrink;
 mod spawn;
+pub mod status;
 mod unique_id;
 pub mod untyped;
 

@@ -13,6 +13,7 @@ use std::thread::{self, JoinHandle, Thread};
 use farput_core::queue::status::Status;
 use farput_core::queue::{Consumer, Format};
 use farput_core::{Awaited, Buffers, Endpoint, Pending, Proxy, RingProxy, Step, Wait};
+use farput_status::ProxyKind;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::error::could_not;
@@ -82,20 +83,25 @@ impl<'a> RingServer<'a> {
         // SAFETY: the endpoint is a new one of this world, and the caller vouches for the rest.
         let proxy =
             unsafe { RingProxy::new(world, consumer, self.endpoint, buffers, self.backlog) }?;
-        self.server.serve(wrap(proxy), doorbell);
+        self.server.serve(ProxyKind::Ring, wrap(proxy), doorbell);
         Ok(())
     }
 }
 
 impl Server<'_> {
-    fn serve(self, mut proxy: impl Proxy, doorbell: Option<&Status>) {
+    fn serve(self, kind: ProxyKind, proxy: impl Proxy, doorbell: Option<&Status>) {
+        let mut proxy = self.instance.reports.meter(kind, proxy);
         let _ = self.started.send(Ok(()));
         // Among this many PEs, the short sleeps of idle proxies would take up all of the cores.
         let pause = match self.instance.liveness.pes_per_core() {
             ..CROWDED => self.pause.for_this_proxy(),
             crowd => Pause::new(self.instance.settings.spin, 4 * crowd as usize, 1),
         };
-        if let Err(error) = run(&mut proxy, self.control, pause, doorbell) {
+        let outcome = match &mut proxy {
+            Ok(metered) => run(metered, self.control, pause, doorbell),
+            Err(plain) => run(plain, self.control, pause, doorbell),
+        };
+        if let Err(error) = outcome {
             log::error!("a proxy has stopped: {error}");
             let _ = self.control.error.set(error);
         }
@@ -107,7 +113,7 @@ impl ProxyThread {
     pub fn for_progress(instance: &Arc<Instance>) -> Result<Self> {
         Self::spawn(instance, None, |server| {
             let world = server.instance.world();
-            server.serve(world, None);
+            server.serve(ProxyKind::Progress, world, None);
             Ok(())
         })
     }

@@ -8,6 +8,7 @@ mod info;
 mod oshrun;
 mod output;
 mod run;
+mod status;
 
 use std::io;
 use std::process::ExitCode;
@@ -21,6 +22,8 @@ use output::say;
 enum Command {
     /// Start a program as several PEs on this machine
     Run(run::Options),
+    /// Show what every PE of a running job is waiting for
+    Status(status::Options),
     /// Show this build, this machine and the settings, and which backends are usable
     Info(info::Options),
     /// Run the conformance suite on this machine or, under a launcher, on its PEs
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
     farput::log_to_stderr();
     conclude(match Command::parse_from(run::accept_np(arguments)) {
         Command::Run(options) => run::run(&options),
+        Command::Status(options) => status::run(&options),
         Command::Info(options) => info::run(&options),
         Command::Check(options) => check::run(&options),
         Command::Bench(options) => {

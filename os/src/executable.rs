@@ -55,6 +55,11 @@ impl Executable {
         found
     }
 
+    /// What the loader has added to each address in its file.
+    pub fn base(self) -> u64 {
+        self.base
+    }
+
     /// The addresses and flags of its segments of this kind, such as `PT_LOAD`.
     pub fn segments(self, kind: u32) -> impl Iterator<Item = (std::ops::Range<usize>, u32)> {
         self.headers(kind).map(move |header| {

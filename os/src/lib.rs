@@ -7,6 +7,7 @@
 pub mod address_space;
 mod claim;
 pub mod clock;
+pub mod debugger;
 pub mod descriptor;
 mod environment;
 pub mod error;
@@ -32,14 +33,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A lock and its value, both of which start afresh in a forked child. The thread that held the
 /// parent's lock does not exist there, and would never release it.
-struct PerProcess<T>(AtomicPtr<(u32, Mutex<T>)>);
+#[derive(Debug, Default)]
+pub struct PerProcess<T>(AtomicPtr<(u32, Mutex<T>)>);
 
 impl<T: Default + Send> PerProcess<T> {
-    const fn new() -> Self {
+    /// One that holds the default value.
+    pub const fn new() -> Self {
         Self(AtomicPtr::new(std::ptr::null_mut()))
     }
 
-    fn lock(&'static self) -> MutexGuard<'static, T> {
+    /// Locks it, even if a holder has panicked.
+    pub fn lock(&'static self) -> MutexGuard<'static, T> {
         let process = std::process::id();
         loop {
             let current = self.0.load(Acquire);

@@ -1,4 +1,4 @@
-//! Which processes count as one machine, and as one user.
+//! Which processes count as one machine, and as one user, and what state they are in.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::{AsFd, AsRawFd};
@@ -44,4 +44,21 @@ pub fn peer_of(socket: impl AsFd) -> Option<libc::ucred> {
 /// Whether the other end of a Unix socket is a process of this user.
 pub fn is_this_users(socket: impl AsFd) -> bool {
     peer_of(socket).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
+
+/// The `nth` field after the name in the `stat` file of `process`.
+fn stat_field(process: u32, nth: usize) -> Option<String> {
+    let stat = crate::descriptor::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    // The program's name is in brackets, and may hold anything.
+    Some(stat.rsplit_once(')')?.1.split_whitespace().nth(nth)?.into())
+}
+
+/// Whether a signal or a debugger has stopped `process`.
+pub fn is_stopped(process: u32) -> bool {
+    matches!(stat_field(process, 0).as_deref(), Some("T" | "t"))
+}
+
+/// The parent of `process`, if that exists.
+pub fn parent_of(process: u32) -> Option<u32> {
+    stat_field(process, 1)?.parse().ok()
 }

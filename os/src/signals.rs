@@ -30,6 +30,16 @@ pub(crate) fn unblock_signals() {
     swap_mask(&unsafe { std::mem::zeroed() });
 }
 
+/// Lets this thread take `signal`.
+pub(crate) fn unblock_signal(signal: libc::c_int) {
+    // SAFETY: zeros are an empty set.
+    unsafe {
+        let mut only = std::mem::zeroed();
+        libc::sigaddset(&mut only, signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, std::ptr::null_mut());
+    }
+}
+
 struct RestoreMask(libc::sigset_t);
 
 impl Drop for RestoreMask {

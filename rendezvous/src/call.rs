@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::deadline::{Deadline, TICK};
 use crate::interfaces::Interfaces;
 use crate::roster::Roster;
-use crate::wire::{Address, Connection, Greeting, Handshake, Key, Poll, SILENCE};
+use crate::wire::{Address, Connection, Greeting, Handshake, Key, Poll, SILENCE, Socket};
 use crate::{Error, Result};
 
 /// How long one of a peer's addresses has to answer before the next is tried.
@@ -44,6 +44,15 @@ impl Directory {
             }
             _ => vec![contact.token.door()],
         }
+    }
+
+    /// The process of `pe`, if that is on this machine and is stopped.
+    pub fn stopped_process(&self, pe: usize) -> Option<u32> {
+        let door = self.roster.pes.get(pe)?.token.door();
+        (self.roster.site(pe).machine == self.roster.site(self.rank).machine).then_some(())?;
+        // The kernel answers for a listener whose process cannot.
+        let process = farput_os::machine::peer_of(Socket::connect(door).ok()?)?.pid as u32;
+        farput_os::machine::is_stopped(process).then_some(process)
     }
 
     pub fn call(&self, pe: usize, purpose: &[u8]) -> Call {

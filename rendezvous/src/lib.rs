@@ -10,6 +10,7 @@
 //! | Connect to a few of them | `connect`, `call` |
 //! | Exchange what its transports need, through [`Membership::bootstrap`] | `tree` |
 //! | Learn, for as long as the job runs, which peers have left or died | `monitor`, [`Liveness`] |
+//! | Ask running peers a question | `request`, `survey` |
 //!
 //! `wire` has the sockets, frames and handshake that all steps use. PEs that are threads of one
 //! process skip all of this, and use a [`ThreadSeat`].
@@ -33,6 +34,7 @@ pub mod overseer;
 mod place;
 mod request;
 mod roster;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -48,6 +50,7 @@ pub use liveness::{Liveness, Pause, lock};
 pub use membership::Membership;
 pub use network::Network;
 pub use request::{Request, Requests};
+pub use survey::Reply;
 pub use threads::ThreadSeat;
 pub use unique_id::UniqueId;
 #[cfg(fuzzing)]

@@ -35,6 +35,11 @@ impl Network {
         }
     }
 
+    /// A number that is the same on every PE of the job, and tells it from other jobs. It may be shown.
+    pub fn job_number(&self) -> u64 {
+        u128::from_le_bytes(crate::wire::digest(&[b"job number", &self.secret])) as u64
+    }
+
     /// Whether some PEs need a network to reach others.
     pub fn spans_machines(&self) -> bool {
         self.interfaces.is_some()

@@ -7,6 +7,7 @@ mod mlx5;
 mod of_job;
 mod offload;
 mod stream;
+mod waits;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -33,6 +34,7 @@ use crate::{Job, Result, RingFormat};
 /// driver may make allocating and freeing wait for running kernels.
 #[derive(Debug)]
 pub struct Device<'job> {
+    _watch: farput_status::KernelWatch,
     mlx5: Option<WatchedPosting>,
     proxies: Vec<ProxyThread>,
     _subscription: Subscription,
@@ -100,7 +102,12 @@ impl Job {
             AnyContext::Native(context) => context.clone(),
             AnyContext::ReverseOffload(context, _) => context.clone(),
         };
+        let watch = match &context {
+            AnyContext::Native(context) => waits::watch(context),
+            AnyContext::ReverseOffload(context, _) => waits::watch(context),
+        };
         Ok(Device {
+            _watch: watch,
             _subscription: instance.kernel_memory.subscribe(table, platform, settings.direct)?,
             mlx5,
             proxies,
@@ -196,7 +203,9 @@ impl Device<'_> {
     pub fn check(&self) -> Result<()> {
         self.mlx5().map_or(Ok(()), |posting| posting.check())?;
         self.check_running()?;
-        on_context!(self.check()).map_err(|error| self.name_awaited_peer(error))
+        on_context!(self.check())
+            .map_err(|error| self.name_awaited_peer(error))
+            .inspect_err(|error| waits::explain_timeout(&self.instance, error, || self.waits()))
     }
 
     /// Fails if a kernel or a proxy has stopped it. This only reads host memory.

@@ -291,6 +291,22 @@ pub(crate) const TABLE: &[Row] = &[
         show: |s| shown_or(s.log, "off").to_lowercase(),
     },
     Row {
+        name: "FARPUT_PROFILE",
+        form: "on or off",
+        default: "off",
+        meaning: "Whether calls and traffic are counted, and printed when the job ends",
+        set: |s, text| parse::switch(text).map(|v| s.profile = v),
+        show: |s| if s.profile { "on" } else { "off" }.into(),
+    },
+    Row {
+        name: "FARPUT_BACKTRACE",
+        form: "on or off",
+        default: "off",
+        meaning: "Whether an OpenSHMEM call that ends the job prints a backtrace",
+        set: |s, text| parse::switch(text).map(|v| s.backtrace = v),
+        show: |s| if s.backtrace { "on" } else { "off" }.into(),
+    },
+    Row {
         name: "FARPUT_RANK",
         form: "a number below FARPUT_SIZE, or auto",
         default: "auto",

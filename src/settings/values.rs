@@ -33,6 +33,8 @@ pub(crate) struct Settings {
     pub root_address: Option<(String, Option<u16>)>,
     pub secret: Option<Secret>,
     pub log: Option<log::Level>,
+    pub profile: bool,
+    pub backtrace: bool,
     pub rank: Option<usize>,
     pub size: Option<usize>,
     pub job: Option<String>,

@@ -41,7 +41,10 @@ impl Call {
     /// Prints the cause, and ends the job.
     #[cold]
     pub fn fail(self, cause: impl Display) -> ! {
-        ending::fail(|| self.say(cause))
+        ending::fail(|| {
+            self.say(cause);
+            farput::command::show_caller();
+        })
     }
 
     /// Fails for an argument that is none of the `expected` constants.

@@ -47,6 +47,7 @@ impl Library {
             segment.region.host.expect("the heap is the host's").as_ptr().expose_provenance();
         let heap = Area { addresses: start..start + segment.region.len, offset: segment.start };
         let statics = statics::attach(&context, statics)?;
+        super::symbols::name_in_reports(&job, &statics);
         let constants = if statics.is_empty() { Vec::new() } else { statics::constants() };
         let library = Box::into_raw(Box::new(Self {
             context: job.own::<Context>(|job| Ok(job.context()))?,

@@ -64,8 +64,9 @@ impl Tables {
 
     /// Opens the fast path, which must be [withdrawn](withdraw) before these are dropped.
     pub fn publish(&self, job: &Job) {
-        // The sanitiser learns of the order between threads only on the path through Rust.
-        if ThreadSanitizer::get().is_some() {
+        // The sanitiser learns of the order between threads only on the path through Rust, and
+        // only there are calls counted.
+        if ThreadSanitizer::get().is_some() || job.profile().is_some() {
             return;
         }
         for (window, area) in farputi_table.windows.iter().zip(&self.areas) {

@@ -29,6 +29,7 @@ mod rma;
 mod signal_frame;
 mod state;
 mod statics;
+mod symbols;
 mod team;
 mod types;
 mod wait;

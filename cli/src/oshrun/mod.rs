@@ -63,9 +63,9 @@ struct Options {
     #[arg(short, long, visible_aliases = ["tag-output", "prepend-rank"])]
     label: bool,
 
-    /// End the job after this long, with status 124
+    /// After this long, show what the PEs are waiting for, and end the job with status 124
     #[arg(long, value_name = "SECONDS")]
-    timeout: Option<String>,
+    timeout: Option<OsString>,
 
     /// As for `farput run`
     #[arg(long, value_name = "NAME")]
@@ -183,13 +183,7 @@ impl Options {
         );
 
         let farput = std::env::current_exe().context("finding the farput command")?;
-        let mut command = Command::new(&farput);
-        if let Some(seconds) = &self.timeout {
-            command = Command::new("timeout");
-            command
-                .args(["--foreground", "--verbose", "--kill-after", "5", "--", seconds])
-                .arg(farput);
-        }
+        let mut command = Command::new(farput);
         if let Some(folder) = &self.wdir {
             std::env::set_current_dir(folder)
                 .with_context(|| format!("cannot enter the folder '{}'", folder.display()))?;
@@ -212,6 +206,8 @@ impl Options {
             ("--cores=", self.cores),
             ("--grace=", self.grace),
             ("--mpirun=", self.mpirun),
+            // To `mpirun`, 0 means no limit.
+            ("--timeout=", self.timeout.filter(|seconds| seconds != "0")),
         ] {
             command.args(value.map(|value| OsString::from_iter([option.into(), value])));
         }

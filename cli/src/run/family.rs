@@ -27,13 +27,10 @@ pub fn children() -> Vec<Pid> {
     if !has_children() {
         return Vec::new();
     }
-    let me = std::process::id().to_string();
+    let me = std::process::id();
     let child = |entry: std::fs::DirEntry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = std::fs::read(entry.path().join("stat")).ok()?;
-        // The program's name comes first, in brackets, and may hold anything.
-        let fields = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?;
-        (fields.split_whitespace().nth(1)? == me).then_some(pid)
+        (farput_os::machine::parent_of(pid.as_raw_pid() as u32)? == me).then_some(pid)
     };
     std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
 }

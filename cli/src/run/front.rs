@@ -11,14 +11,8 @@ use nix::unistd::{ForkResult, fork};
 
 use super::family;
 
-const FORWARDED: [Signal; 6] = [
-    Signal::SIGHUP,
-    Signal::SIGINT,
-    Signal::SIGQUIT,
-    Signal::SIGTERM,
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-];
+const FORWARDED: [Signal; 5] =
+    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
 
 /// The supervisor's link to the front.
 pub struct Link {
@@ -70,6 +64,8 @@ pub fn run(supervise: impl FnOnce(Link) -> Result<ExitCode>) -> Result<ExitCode>
     unsafe { signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
     let mut taken: SigSet = FORWARDED.into_iter().filter(|signal| !is_ignored(*signal)).collect();
     taken.add(Signal::SIGCHLD);
+    // This asks for a report, also of a job that a script has started with `&`, which ignores it.
+    taken.add(Signal::SIGQUIT);
     let mask = taken.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let signals = SignalFd::with_flags(&taken, SfdFlags::SFD_CLOEXEC)?;
     let (pipe, mut to_supervisor) = std::io::pipe()?;

@@ -30,8 +30,6 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         say(format_args!("{name:?} is not a setting: `farput info` lists them"));
     }
     let shares = start::core_shares(options)?;
-    if mpirun::is_wanted(options) {
-        return mpirun::become_launcher(options);
-    }
-    front::run(|link| supervisor::supervise(options, &shares, link))
+    let mpirun = mpirun::is_wanted(options).then(|| mpirun::launcher(options)).transpose()?;
+    front::run(|link| supervisor::supervise(options, &shares, mpirun, link))
 }

@@ -1,4 +1,4 @@
-//! `farput run --backend ro-mpi`, which leaves the job to MPI's own launcher.
+//! `farput run --backend ro-mpi`, which has MPI's own launcher start the PEs.
 //!
 //! `mpirun` reads a program's arguments as its own where they are `:` or `--mca`, and each library
 //! binds in its own way. So `mpirun` starts this command again, with each of the program's words
@@ -26,8 +26,8 @@ pub fn is_wanted(options: &Options) -> bool {
     options.backend.or_else(named) == Some(Backend::RoMpi)
 }
 
-/// Becomes `mpirun`. It returns only if it cannot.
-pub fn become_launcher(options: &Options) -> Result<ExitCode> {
+/// The command that has `mpirun` run the job.
+pub fn launcher(options: &Options) -> Result<Command> {
     let mpirun = &options.mpirun;
     let missing =
         || format!("could not run {mpirun:?}: install an MPI launcher, or name it with --mpirun");
@@ -47,7 +47,7 @@ pub fn become_launcher(options: &Options) -> Result<ExitCode> {
     for name in start::OWN_VARIABLES {
         command.env_remove(name);
     }
-    Err(command.exec()).with_context(missing)
+    Ok(command)
 }
 
 /// What makes the launcher with this `--version` act as `farput run` does: on this machine, with

@@ -34,6 +34,10 @@ pub struct Options {
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = time_limit)]
     pub grace: Duration,
 
+    /// After this long, show what the PEs are waiting for, and end the job with status 124
+    #[arg(long, value_name = "TIME", value_parser = time_limit)]
+    pub timeout: Option<Duration>,
+
     /// The launcher for ro-mpi: that of the MPI library which the program was built with
     #[arg(long, value_name = "PROGRAM", default_value = "mpirun")]
     pub mpirun: OsString,

@@ -3,10 +3,10 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use anyhow::Result;
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigHandler, SigSet, signal};
 use rustix::process::{self, Resource, Rlimit, Signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -39,16 +39,8 @@ fn share(cores: &[usize], pe: usize, pes: usize) -> &[usize] {
     &cores[pe * cores.len() / pes..(pe + 1) * cores.len() / pes]
 }
 
-/// The command that starts `pe`. It restores the user's signal `mask` and limit on `open_files`,
-/// which the launcher has changed for itself.
-pub fn command(
-    options: &Options,
-    job: &str,
-    pe: usize,
-    cores: Option<CpuSet>,
-    mask: SigSet,
-    open_files: Rlimit,
-) -> Command {
+/// The command that starts `pe`.
+pub fn command(options: &Options, job: &str, pe: usize) -> Command {
     let mut command = Command::new(&options.program[0]);
     command.args(&options.program[1..]);
     let [rank, size, name, root] = OWN_VARIABLES;
@@ -61,6 +53,17 @@ pub fn command(
     if options.label {
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
     }
+    command
+}
+
+/// Starts a child of the supervisor. It restores the user's signal `mask` and limit on
+/// `open_files`, which the launcher has changed for itself.
+pub fn spawn(
+    mut command: Command,
+    cores: Option<CpuSet>,
+    mask: SigSet,
+    open_files: Rlimit,
+) -> io::Result<Child> {
     let supervisor = process::getpid();
     let prepare = move || {
         // This ends the PE if the front and the supervisor are killed together.
@@ -70,11 +73,13 @@ pub fn command(
         }
         process::setrlimit(Resource::Nofile, open_files)?;
         cores.map_or(Ok(()), |cores| sched_setaffinity(None, &cores))?;
+        // A terminal sends Ctrl-\ to the PEs too, and they must live to say what they wait for.
+        // SAFETY: no handler is installed.
+        unsafe { signal(nix::sys::signal::SIGQUIT, SigHandler::SigIgn) }?;
         Ok(mask.thread_set_mask()?)
     };
     // SAFETY: `prepare` makes only system calls, and neither allocates nor locks.
-    unsafe { command.pre_exec(prepare) };
-    command
+    unsafe { command.pre_exec(prepare) }.spawn()
 }
 
 /// Says that `program` could not be run, and gives the status that a shell would.

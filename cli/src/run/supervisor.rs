@@ -1,8 +1,9 @@
-//! The PEs' parent: starts them, reports the first failure, and leaves none behind.
+//! The PEs' parent: starts them, reports the first failure, and leaves none behind. Over MPI its
+//! one child is `mpirun`, which does the first two itself.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitCode, ExitStatus};
+use std::process::{Command, ExitCode, ExitStatus};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,9 @@ const OWN_DESCRIPTORS: usize = 8;
 /// A signal that repeats within this time counts once, since `timeout` and others send each twice.
 const REPEAT_WINDOW: Duration = Duration::from_millis(500);
 
+/// The exit status after `--timeout`, as that of the `timeout` command.
+const TIMED_OUT: u8 = 124;
+
 struct Pe {
     pid: Pid,
     status: Option<ExitStatus>,
@@ -43,16 +47,26 @@ struct Pe {
 struct Job {
     pes: Vec<Pe>,
     overseer: Overseer,
+    /// Whether `pes` holds `mpirun` in place of the PEs.
+    is_over_mpi: bool,
     grace: Duration,
+    /// The `--timeout`, and when it is over, until it has been acted on.
+    deadline: Option<(Duration, Instant)>,
     /// The first PE to end badly.
     first_failed: Option<usize>,
     /// The status of the failure that was reported.
     exit_status: Option<u8>,
     has_stopped_any: bool,
+    has_timed_out: bool,
     interrupted: Option<Instant>,
 }
 
-pub fn supervise(options: &Options, shares: &[CpuSet], mut link: Link) -> Result<ExitCode> {
+pub fn supervise(
+    options: &Options,
+    shares: &[CpuSet],
+    mpirun: Option<Command>,
+    mut link: Link,
+) -> Result<ExitCode> {
     family::adopt_orphans()?;
     let open_files = getrlimit(Resource::Nofile);
     let pipes = if options.label { 2 * options.pes } else { 0 };
@@ -60,16 +74,22 @@ pub fn supervise(options: &Options, shares: &[CpuSet], mut link: Link) -> Result
     let mut job = Job {
         pes: Vec::new(),
         overseer: Overseer::new(&farput::command::outer_tags())?,
+        is_over_mpi: mpirun.is_some(),
         grace: options.grace,
+        deadline: options
+            .timeout
+            .and_then(|limit| Some((limit, Instant::now().checked_add(limit)?))),
         first_failed: None,
         exit_status: None,
         has_stopped_any: false,
+        has_timed_out: false,
         interrupted: None,
     };
-    let outcome = match job.start(options, shares, &link, open_files) {
+    let outcome = match job.start(options, shares, mpirun, &link, open_files) {
         Ok(relays) => job.watch(&mut link).and_then(|()| job.finish(relays, &mut link)),
         Err(error) => {
-            job.exit_status = Some(start::refuse(&options.program[0], &error));
+            let program = if job.is_over_mpi { &options.mpirun } else { &options.program[0] };
+            job.exit_status = Some(start::refuse(program, &error));
             Ok(())
         }
     };
@@ -97,15 +117,16 @@ impl Job {
         &mut self,
         options: &Options,
         shares: &[CpuSet],
+        mpirun: Option<Command>,
         link: &Link,
         open_files: Rlimit,
     ) -> io::Result<Relays> {
         let mut relays = Vec::new();
-        for pe in 0..options.pes {
-            let cores = shares.get(pe).copied();
-            let mut child =
-                start::command(options, self.overseer.job(), pe, cores, link.mask, open_files)
-                    .spawn()?;
+        let own = 0..if self.is_over_mpi { 0 } else { options.pes };
+        let own = own
+            .map(|pe| (start::command(options, self.overseer.job(), pe), shares.get(pe).copied()));
+        for (pe, (command, cores)) in own.chain(mpirun.map(|mpirun| (mpirun, None))).enumerate() {
+            let mut child = start::spawn(command, cores, link.mask, open_files)?;
             self.pes.push(Pe { pid: Pid::from_child(&child), status: None, due: None });
             relays.extend(output::relay_labelled(pe, &mut child)?);
         }
@@ -118,7 +139,8 @@ impl Job {
 
     fn watch(&mut self, link: &mut Link) -> Result<()> {
         while self.running().next().is_some() {
-            let next = self.running().filter_map(|pe| pe.due).map(|(_, at)| at).min();
+            let next = self.running().filter_map(|pe| pe.due).map(|(_, at)| at);
+            let next = next.chain(self.deadline.map(|(_, at)| at)).min();
             let left = next.map(|at| at.saturating_duration_since(Instant::now()));
             if let Some(taken) = wait_for_event(link, left)? {
                 self.forward(taken);
@@ -127,6 +149,7 @@ impl Job {
                 self.note_end(pid, status)?;
             }
             self.report_failure(false);
+            self.time_out_if_due();
             (0..self.pes.len()).for_each(|pe| self.stop_if_due(pe));
         }
         Ok(())
@@ -161,6 +184,9 @@ impl Job {
 
     /// PEs may take their time over one request to stop, but a second kills them.
     fn forward(&mut self, Received { signal, from_terminal }: Received) {
+        if signal == Signal::SIGQUIT {
+            report_status();
+        }
         let asks_to_stop = matches!(signal, Signal::SIGINT | Signal::SIGTERM);
         if asks_to_stop
             && self.interrupted.get_or_insert_with(Instant::now).elapsed() > REPEAT_WINDOW
@@ -171,6 +197,18 @@ impl Job {
         }
     }
 
+    fn time_out_if_due(&mut self) {
+        let is_running = self.running().next().is_some();
+        let is_due = |(_, at): &mut (Duration, Instant)| is_running && Instant::now() >= *at;
+        let Some((limit, _)) = self.deadline.take_if(is_due) else { return };
+        say(format_args!("the job has not ended within {limit:?}, so it is being stopped"));
+        report_status();
+        self.report_failure(true);
+        self.exit_status.get_or_insert(TIMED_OUT);
+        (self.has_timed_out, self.has_stopped_any) = (true, true);
+        self.pes.iter_mut().for_each(|pe| pe.due = Some((Signal::SIGTERM, Instant::now())));
+    }
+
     fn note_end(&mut self, pid: Pid, status: ExitStatus) -> io::Result<()> {
         let is_it = |pe: &Pe| pe.pid == pid && pe.status.is_none();
         let Some(pe) = self.pes.iter().position(is_it) else { return Ok(()) };
@@ -178,7 +216,7 @@ impl Job {
         if !status.success() && self.first_failed.is_none() {
             self.first_failed = Some(pe);
             let due = Instant::now().checked_add(self.grace).map(|at| (Signal::SIGTERM, at));
-            self.pes.iter_mut().for_each(|pe| pe.due = due);
+            self.pes.iter_mut().filter(|_| !self.has_timed_out).for_each(|pe| pe.due = due);
         }
         self.overseer.note_end(pe)
     }
@@ -199,7 +237,9 @@ impl Job {
             _ => first,
         };
         let Pe { pid, status: Some(status), .. } = self.pes[pe] else { return };
-        say(format_args!("PE {pe} (process {pid}) {}", describe(status)));
+        if !self.is_over_mpi {
+            say(format_args!("PE {pe} (process {pid}) {}", describe(status)));
+        }
         self.exit_status = Some(family::code(status));
     }
 
@@ -210,7 +250,7 @@ impl Job {
             return;
         }
         // A PE may have asked for more time, as one does that is still flushing its output.
-        if self.overseer.has_reprieve(pe) {
+        if self.overseer.has_reprieve(pe) && !self.has_timed_out {
             self.pes[pe].due = Some((signal, now + TIME_TO_EXIT));
             return;
         }
@@ -221,6 +261,14 @@ impl Job {
             self.report_failure(true);
             say("stopping the other PEs (--grace gives them longer)");
         }
+    }
+}
+
+/// Shows what the PEs are waiting for.
+fn report_status() {
+    match farput::status::of_process(std::process::id()) {
+        Ok(jobs) => say(crate::status::show(&jobs)),
+        Err(error) => say(format_args!("there is no report: {error}")),
     }
 }
 

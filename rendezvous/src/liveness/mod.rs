@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use farewell::Farewells;
-use farput_core::{Departures, Error, Farewell, PeerState, Wait};
+use farput_core::{Departures, Error, Farewell, Observer, PeerState, Wait};
 use farput_os::thread::{are_others_stuck, note_waiting};
 use news::farewell_of;
 pub(crate) use news::{News, code_of};
@@ -58,6 +58,7 @@ pub struct Liveness {
     has_kernels: AtomicBool,
     /// See [`on_acknowledgement`](Self::on_acknowledgement).
     tell_kernels: OnceLock<Listener>,
+    observer: OnceLock<Arc<dyn Observer + Send>>,
     /// The id of the process that holds the PE.
     process: u32,
 }
@@ -89,6 +90,7 @@ impl Liveness {
             has_passed_on_failure: AtomicBool::new(false),
             has_kernels: AtomicBool::new(false),
             tell_kernels: OnceLock::new(),
+            observer: OnceLock::new(),
             process: std::process::id(),
         })
     }
@@ -110,6 +112,11 @@ impl Liveness {
     /// Calls `listener` whenever the program acknowledges a peer's end. Only the first one counts.
     pub fn on_acknowledgement(&self, listener: Listener) {
         self.tell_kernels.get_or_init(|| listener);
+    }
+
+    /// Sets what is told of this PE's long waits. Only the first one counts.
+    pub fn set_observer(&self, observer: Arc<dyn Observer + Send>) {
+        self.observer.get_or_init(|| observer);
     }
 
     /// Tells the peers that this PE has gone, and stops watching them. Only the first call counts,
@@ -418,6 +425,10 @@ impl Wait for Liveness {
 
     fn is_interrupted(&self) -> bool {
         farput_os::interrupt::is_interrupted()
+    }
+
+    fn observer(&self) -> Option<&dyn Observer> {
+        self.observer.get().map(|observer| &**observer as _)
     }
 
     fn after_acknowledgement(&self) {
