@@ -79,6 +79,7 @@ impl Dtype {
     }
 
     /// The size of one element in bytes.
+    #[inline]
     pub fn size(self) -> usize {
         (usize::from(self.bits) * usize::from(self.lanes)).div_ceil(8)
     }

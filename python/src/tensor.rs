@@ -37,7 +37,7 @@ pub struct Tensor {
 enum Lender {
     Buffer(Buffer),
     Dlpack(Loan),
-    Array(Py<Array>, #[expect(dead_code)] Borrow),
+    Array(Borrow<Py<Array>>),
 }
 
 // SAFETY: a lender's description does not change, and each kind may be given back by any thread.
@@ -117,9 +117,11 @@ impl Tensor {
         Ok(tensor)
     }
 
-    fn of_array(name: &'static str, object: &Bound<'_, Array>) -> Result<Self> {
+    #[inline(always)]
+    pub(crate) fn of_array(name: &'static str, object: &Bound<'_, Array>) -> Result<Self> {
         let array = object.get();
-        let borrow = array.lend().ok_or_else(|| wrong_value(name, "has been freed"))?;
+        let borrow = Borrow::of(object.clone().unbind());
+        let borrow = borrow.ok_or_else(|| wrong_value(name, "has been freed"))?;
         Ok(Self {
             name,
             address: array.address,
@@ -128,7 +130,7 @@ impl Tensor {
             device: array.device(),
             is_contiguous: true,
             is_read_only: false,
-            lender: Lender::Array(object.clone().unbind(), borrow),
+            lender: Lender::Array(borrow),
         })
     }
 
@@ -164,29 +166,33 @@ impl Tensor {
     }
 
     /// Its length in each dimension.
+    #[inline]
     pub fn shape(&self) -> &[i64] {
         // SAFETY: the lender keeps the list until it is given the array back.
         unsafe {
             match &self.lender {
                 Lender::Buffer(buffer) => list(buffer.0.shape.cast(), buffer.0.ndim),
                 Lender::Dlpack(loan) => list(loan.tensor.shape, loan.tensor.ndim),
-                Lender::Array(array, _) => &array.get().shape,
+                Lender::Array(borrow) => &borrow.0.get().shape,
             }
         }
     }
 
     /// Its size in bytes.
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.len * self.dtype.size()
     }
 
     /// Its address as a pointer, which dangles if it is empty.
+    #[inline]
     pub fn pointer(&self) -> NonNull<u8> {
         let pointer = NonNull::new(std::ptr::with_exposed_provenance_mut(self.address));
         pointer.unwrap_or(NonNull::<u128>::dangling().cast())
     }
 
     /// Refuses it unless it is contiguous.
+    #[inline(always)]
     pub fn contiguous(self) -> Result<Self> {
         match self.is_contiguous {
             true => Ok(self),
@@ -195,6 +201,7 @@ impl Tensor {
     }
 
     /// Refuses it if it is read-only.
+    #[inline(always)]
     pub fn writable(self) -> Result<Self> {
         if self.is_read_only { Err(wrong_value(self.name, "is read-only")) } else { Ok(self) }
     }
@@ -204,6 +211,7 @@ impl Tensor {
         self.check_type(dtype).map(|()| self)
     }
 
+    #[inline]
     pub(crate) fn check_type(&self, dtype: Dtype) -> Result<()> {
         match self.dtype == dtype {
             true => Ok(()),

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use farput::{HeapKind, Owned, OwnedArray};
-use pyo3::exceptions::{PyBufferError, PyValueError};
+use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
 use super::Array;
@@ -28,27 +28,42 @@ pub(super) struct Allocation {
     borrows: AtomicUsize,
 }
 
-/// Keeps an allocation from being freed.
+/// Keeps an allocation from being freed, and holds it by an `H`.
+///
+/// A call holds the Python object, which is cheaper. Another library holds the allocation itself,
+/// since it may give that back without the GIL.
 #[derive(Debug)]
-pub(crate) struct Borrow(Arc<Allocation>);
+pub(crate) struct Borrow<H: Holder>(pub H);
 
-impl Borrow {
-    /// Gives `None` if it has been freed.
-    pub(super) fn of(allocation: &Arc<Allocation>) -> Option<Self> {
-        let counted = allocation.borrows.fetch_update(Acquire, Acquire, |n| n.checked_add(1));
-        counted.ok().map(|_| Self(allocation.clone()))
+pub(crate) trait Holder {
+    fn borrows(&self) -> &AtomicUsize;
+}
+
+impl Holder for Py<Array> {
+    fn borrows(&self) -> &AtomicUsize {
+        &self.get().allocation.borrows
     }
 }
 
-impl Drop for Borrow {
+impl Holder for Arc<Allocation> {
+    fn borrows(&self) -> &AtomicUsize {
+        &self.borrows
+    }
+}
+
+impl<H: Holder> Borrow<H> {
+    /// Gives `None` if it has been freed.
+    pub fn of(holder: H) -> Option<Self> {
+        let counted = holder.borrows().fetch_update(Acquire, Acquire, |n| n.checked_add(1));
+        counted.ok().map(|_| Self(holder))
+    }
+}
+
+impl<H: Holder> Drop for Borrow<H> {
     fn drop(&mut self) {
         // Release: a thread that goes on to free the memory sees that this one is done with it.
-        self.0.borrows.fetch_sub(1, Release);
+        self.0.borrows().fetch_sub(1, Release);
     }
-}
-
-pub(super) fn freed() -> PyErr {
-    PyValueError::new_err("this array has been freed")
 }
 
 impl Job {

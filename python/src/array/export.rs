@@ -2,20 +2,21 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
+use std::sync::Arc;
 
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use super::{Array, Borrow, freed};
+use super::{Allocation, Array, Borrow};
 use crate::dlpack::{Description, UNVERSIONED, Unversioned, VERSIONED, Versioned};
 
 /// What a borrower's description points to. It holds no Python object, so any thread may drop it.
 struct Lent {
     shape: Vec<i64>,
     strides: Vec<i64>,
-    _borrow: Borrow,
+    _borrow: Borrow<Arc<Allocation>>,
 }
 
 impl Array {
@@ -26,7 +27,7 @@ impl Array {
         Ok(Box::new(Lent {
             shape: self.shape.clone(),
             strides: (0..self.shape.len()).map(stride).collect(),
-            _borrow: self.lend().ok_or_else(freed)?,
+            _borrow: self.lend()?,
         }))
     }
 

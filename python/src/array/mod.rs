@@ -5,10 +5,10 @@ mod export;
 
 use std::sync::Arc;
 
+use allocation::Allocation;
 pub(crate) use allocation::Borrow;
-use allocation::{Allocation, freed};
 use farput::HeapKind;
-use pyo3::exceptions::{PyIndexError, PyTypeError};
+use pyo3::exceptions::{PyIndexError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PySlice, PyTuple};
 
@@ -37,8 +37,9 @@ pub struct Array {
 
 impl Array {
     /// Keeps it from being freed, unless it has been.
-    pub(crate) fn lend(&self) -> Option<Borrow> {
-        Borrow::of(&self.allocation)
+    fn lend(&self) -> PyResult<Borrow<Arc<Allocation>>> {
+        let borrow = Borrow::of(self.allocation.clone());
+        borrow.ok_or_else(|| PyValueError::new_err("this array has been freed"))
     }
 
     pub(crate) fn device(&self) -> Device {
@@ -88,8 +89,7 @@ impl Array {
     /// A view of the same elements on `pe`, or None if this process or its GPU has not mapped that
     /// PE. Loads and stores reach the peer's memory directly.
     fn peer(&self, pe: i64) -> Result<Option<Self>> {
-        let (_borrow, Allocation { bytes, heap, .. }) =
-            (self.lend().ok_or_else(freed)?, &*self.allocation);
+        let (_borrow, Allocation { bytes, heap, .. }) = (self.lend()?, &*self.allocation);
         let job = bytes.owner();
         let pe = number_below("pe", pe, job.context().size())?;
         let start = match heap {

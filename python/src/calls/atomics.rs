@@ -40,6 +40,7 @@ fn scalar_type(variable: &Tensor) -> Result<DataType> {
 
 impl<'py> Call<'_, 'py> {
     /// Borrows an array of one element.
+    #[inline(always)]
     pub(super) fn element(&self, name: &'static str, array: &Any<'_>) -> Result<Tensor> {
         let element = self.input(name, array)?;
         if element.len != 1 {
@@ -51,6 +52,7 @@ impl<'py> Call<'_, 'py> {
     }
 
     /// Borrows the word of an atomic.
+    #[inline(always)]
     fn word(&self, word: &Any<'_>) -> Result<(Tensor, Width)> {
         let word = self.element("word", word)?;
         match word.dtype.number().map(DataType::size) {
@@ -64,6 +66,7 @@ impl<'py> Call<'_, 'py> {
         }
     }
 
+    #[inline(always)]
     fn update_word(&self, word: &Any<'_>, op: &str, value: &Any<'_>) -> Result<(Tensor, Atomic)> {
         let (word, width) = self.word(word)?;
         let (op, operand) = (operation(op, word.dtype)?, to_bits("value", value, word.dtype)?);
@@ -198,8 +201,11 @@ impl Job {
             let wait = untyped::stream::wait_until_all;
             return call.queue(stream, |on| wait(on, bytes, kind, compare, value)).map(|()| None);
         }
+        let at_once = || self.host().wait_at_once(variable.address, compare, value);
         let wait = || Host::new(self.hold(), context).wait_until(bytes, kind, compare, value);
-        Ok(Some(from_bits(call.py, blocking(call.py, wait)?, variable.dtype)))
+        let seen = (kind == DataType::U64).then(at_once).flatten();
+        let seen = seen.map_or_else(|| blocking(call.py, wait), Ok)?;
+        Ok(Some(from_bits(call.py, seen, variable.dtype)))
     }
 
     /// Whether this PE's `variable` satisfies the comparison now. The arguments are `wait_until`'s.

@@ -11,6 +11,7 @@ use farput::{GpuArray, OnStream, Slice};
 use pyo3::prelude::*;
 
 use crate::arguments::{self, number_below, show_shape};
+use crate::array::Array;
 use crate::blocking::blocking;
 use crate::error::{Result, wrong_value};
 use crate::job::{Job, locked};
@@ -18,6 +19,7 @@ use crate::team::Team;
 use crate::tensor::Tensor;
 
 /// The symmetric memory that `tensor` lies in.
+#[inline]
 pub(crate) fn symmetric<'a>(host: &Host<'a>, tensor: &'a Tensor) -> Result<Slice<'a, u8>> {
     // SAFETY: only an `Array` gives out addresses on a heap, and it is not freed while it is borrowed.
     unsafe { host.bytes_at(tensor.address, tensor.bytes()) }.ok_or_else(|| {
@@ -31,8 +33,8 @@ pub(crate) fn symmetric<'a>(host: &Host<'a>, tensor: &'a Tensor) -> Result<Slice
 /// number, it also needs the same shape, unless one of the two is flat.
 fn check_match(first: &Tensor, other: &Tensor, times: usize) -> Result<()> {
     other.check_type(first.dtype)?;
-    let [ours, theirs] = [first, other].map(Tensor::shape);
-    let is_alike = times > 1 || ours == theirs || ours.len() < 2 || theirs.len() < 2;
+    let (ours, theirs) = (first.shape(), other.shape());
+    let is_alike = times > 1 || ours.len() < 2 || theirs.len() < 2 || ours == theirs;
     if is_alike && Some(other.len) == first.len.checked_mul(times) {
         return Ok(());
     }
@@ -90,9 +92,18 @@ impl Job {
 }
 
 impl<'a> Call<'a, '_> {
-    /// Borrows a contiguous array. If it is another library's and on the GPU, the call comes after
-    /// what that library has queued on its current stream.
+    /// Borrows a contiguous array. It is inlined, since copying the result costs as much as making it.
+    #[inline(always)]
     fn input(&self, name: &'static str, array: &Bound<'_, PyAny>) -> Result<Tensor> {
+        match array.cast_exact::<Array>() {
+            Ok(own) if !own.get().device().is_gpu() => Tensor::of_array(name, own),
+            _ => self.any_input(name, array),
+        }
+    }
+
+    /// If the array is another library's and on the GPU, the call comes after what that library has
+    /// queued on its current stream.
+    fn any_input(&self, name: &'static str, array: &Bound<'_, PyAny>) -> Result<Tensor> {
         let awaited = Cell::new(None);
         let stream = || match self.stream {
             Some(stream) => Ok(Some(stream)),
@@ -118,6 +129,7 @@ impl<'a> Call<'a, '_> {
         Ok(tensor)
     }
 
+    #[inline(always)]
     fn output(&self, name: &'static str, array: &Bound<'_, PyAny>) -> Result<Tensor> {
         self.input(name, array)?.writable()
     }

@@ -19,6 +19,7 @@ const BRIEF: usize = 64 << 10;
 struct Update(Tensor, SignalOp, u64);
 
 impl Call<'_, '_> {
+    #[inline(always)]
     fn update(
         &self,
         signal: &Bound<'_, PyAny>,
@@ -141,8 +142,13 @@ impl Job {
         let (call, pe) = (self.call(signal.py(), stream)?, self.peer(pe)?);
         let Update(signal, op, value) = call.update(signal, op, value)?;
         let variable = call.symmetric(&signal)?.cast::<u64>()?;
+        let nothing = (signal.address, signal.pointer().as_ptr().cast_const(), 0);
+        // SAFETY: the signal is borrowed, and no bytes are copied.
+        let at_once =
+            || unsafe { self.host().put_at_once(nothing, Some((signal.address, op, value)), pe) };
         match call.stream {
             Some(stream) => call.queue(stream, |on| on.signal(variable.at(0), op, value, pe)),
+            None if self.context().try_fence() && at_once().is_some() => Ok(()),
             None => blocking(call.py, || {
                 self.context().fence()?;
                 self.context().put_signal(variable.slice(..0)?, &[], variable.at(0), op, value, pe)
