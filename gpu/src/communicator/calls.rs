@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use farput_core::checks::require;
 use farput_core::{Element, Error, Number, Reduction, Result};
 
-use super::{Communicator, kernels};
+use super::Communicator;
 use crate::layout::collective::{
     Collective, CollectiveArguments, CollectiveCall, NO_RANK, UnevenEnds,
 };
@@ -72,11 +72,10 @@ impl CommunicatorOnStream<'_> {
         let arguments = [CollectiveArguments { handle: communicator.handle, call }];
         let words: &[u64] = bytemuck::cast_slice(&arguments);
         let longer = ends.map(|ends| [words, &ends.sent, &ends.received].concat());
-        let (name, words) =
-            (kernels::name(collective, launch.in_packets), longer.as_deref().unwrap_or(words));
+        let words = longer.as_deref().unwrap_or(words);
         // SAFETY: these are the kernel's arguments, whose arrays have been checked. Whoever made
         // `self` vouched for the stream, and keeps them alive.
-        unsafe { communicator.kernels.enqueue(self.stream, name, launch.grid, words) }
+        unsafe { communicator.kernels.enqueue(self.stream, launch.kernel, launch.grid, words) }
     }
 
     fn locate<'s, T: Element>(&self, array: impl Into<GpuArray<'s, T>>) -> Result<Located> {

@@ -38,6 +38,8 @@ pub(super) struct Group {
     /// How many blocks each member's GPU has room for, and how many of those a call may take.
     pub room: usize,
     pub budget: usize,
+    /// Whether all members are threads of one process, on one GPU.
+    pub is_on_one_gpu: bool,
 }
 
 impl Group {
@@ -78,7 +80,9 @@ impl Group {
             budget = budget.min(info.budget);
         }
         let budget = budget.min(room).max(1) as usize;
-        Ok((Self { rank, in_team, pes, room: room as usize, budget }, gpu))
+        let is_on_one_gpu =
+            members().all(|other| (other.place, other.gpu) == (info.place, info.gpu));
+        Ok((Self { rank, in_team, pes, room: room as usize, budget, is_on_one_gpu }, gpu))
     }
 
     pub fn size(&self) -> usize {

@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use farput_core::Result;
 
-use crate::layout::collective::Collective;
 use crate::{GpuId, Kernels, Platform};
 
-const IN_PACKETS: [&CStr; 6] = [
+/// In the order of `Collective`.
+pub(super) const IN_PACKETS: [&CStr; 6] = [
     c"farput_small_all_reduce",
     c"farput_small_reduce",
     c"farput_small_reduce_scatter",
@@ -16,18 +16,13 @@ const IN_PACKETS: [&CStr; 6] = [
     c"farput_small_broadcast",
     c"farput_small_all_to_all",
 ];
-const LARGE: &CStr = c"farput_large";
-const UNEVEN: &CStr = c"farput_uneven";
+pub(super) const ALL_REDUCE_OF_TWO: &CStr = c"farput_small_all_reduce_of_two";
+pub(super) const LARGE: &CStr = c"farput_large";
+pub(super) const LARGE_ALL_REDUCE: &CStr = c"farput_large_all_reduce";
+pub(super) const SEND_RECEIVE: &CStr = c"farput_send_receive";
+pub(super) const UNEVEN: &CStr = c"farput_uneven";
 
 pub(super) const SOURCE: &str = include_str!("kernels.cuh");
-
-pub(super) fn name(collective: Collective, in_packets: bool) -> &'static CStr {
-    match collective {
-        Collective::Uneven => UNEVEN,
-        _ if in_packets => IN_PACKETS[collective as usize],
-        _ => LARGE,
-    }
-}
 
 /// Compiles and loads them, unless another communicator of this process has them on that GPU.
 pub(super) fn load(gpu: &Arc<dyn Platform>) -> Result<Arc<dyn Kernels>> {
@@ -39,7 +34,10 @@ pub(super) fn load(gpu: &Arc<dyn Platform>) -> Result<Arc<dyn Kernels>> {
         return Ok(kernels);
     }
     let kernels: Arc<dyn Kernels> = gpu.clone().kernels(SOURCE, &[])?.into();
-    IN_PACKETS.into_iter().chain([LARGE, UNEVEN]).try_for_each(|name| kernels.load_now(name))?;
+    IN_PACKETS
+        .into_iter()
+        .chain([ALL_REDUCE_OF_TWO, LARGE, LARGE_ALL_REDUCE, SEND_RECEIVE, UNEVEN])
+        .try_for_each(|name| kernels.load_now(name))?;
     loaded.retain(|known| known.0 != id);
     loaded.push((id, Arc::downgrade(&kernels)));
     Ok(kernels)

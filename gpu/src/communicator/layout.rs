@@ -1,9 +1,12 @@
 //! How a workspace is divided, and which algorithm and grid a call uses. Every member computes the
 //! same answers. The sizes here were measured on an H100.
 
+use std::ffi::CStr;
+
 use farput_core::{Error, Result};
 
 use super::group::Group;
+use super::kernels;
 use super::topology::Link;
 use crate::Grid;
 use crate::layout::collective::{
@@ -38,9 +41,9 @@ pub(super) struct Layout {
     pub slots_at: usize,
 }
 
-/// Whether a call goes in packets, and its grid.
+/// The kernel that a call takes, and its grid.
 pub(super) struct Launch {
-    pub in_packets: bool,
+    pub kernel: &'static CStr,
     pub grid: Grid,
 }
 
@@ -51,7 +54,8 @@ impl Layout {
         let (most_stripes, packets, whole_bytes) = match slowest {
             Link::Device => {
                 let packets = ((2 << 20) / size).min((4 << 20) / size.pow(2));
-                (usize::MAX, packets, (1 << 20) / size.pow(2))
+                // Between two members, slices would save no traffic.
+                (usize::MAX, packets, if size == 2 { packets } else { (1 << 20) / size.pow(2) })
             }
             // A few stripes saturate the bus, and polling across it is slow.
             Link::Host => (16, (64 << 10) / size, (32 << 10) / size),
@@ -143,8 +147,10 @@ impl Layout {
         };
         let is_between_pairs = matches!(collective, Uneven | SendReceive);
         let in_packets = !is_between_pairs && longest <= self.packet_bytes;
+        let is_of_two = in_packets && collective == AllReduce && self.size == 2 && longest == bytes;
         let blocks = if in_packets {
-            let each = COLLECTIVE_THREADS as usize / self.size.next_power_of_two();
+            let served = if is_of_two { 1 } else { self.size.next_power_of_two() };
+            let each = COLLECTIVE_THREADS as usize / served;
             let wanted = longest.div_ceil(16 * each);
             call.shift = each.ilog2().into();
             call.depth = if wanted < self.stripes { 1 } else { 2 };
@@ -162,7 +168,15 @@ impl Layout {
         let overlaps = if in_packets { blocks } else { 2 * blocks } <= self.room;
         (call.longest, call.overlaps) = (longest as u64, overlaps.into());
         let grid = Grid::new(blocks as u32, COLLECTIVE_THREADS as u32);
-        Launch { in_packets, grid: if overlaps { grid.overlapping() } else { grid } }
+        let kernel = match collective {
+            Uneven => kernels::UNEVEN,
+            SendReceive => kernels::SEND_RECEIVE,
+            _ if is_of_two => kernels::ALL_REDUCE_OF_TWO,
+            _ if in_packets => kernels::IN_PACKETS[collective as usize],
+            AllReduce => kernels::LARGE_ALL_REDUCE,
+            _ => kernels::LARGE,
+        };
+        Launch { kernel, grid: if overlaps { grid.overlapping() } else { grid } }
     }
 }
 
@@ -173,7 +187,14 @@ fn every_layout_fits_its_workspace() {
         .flat_map(|size| [Link::Device, Link::Host, Link::Network].map(|slowest| (size, slowest)))
     {
         let all: Vec<usize> = (0..size).collect();
-        let group = Group { rank: 0, in_team: all.clone(), pes: all, room: 264, budget: 132 };
+        let group = Group {
+            rank: 0,
+            in_team: all.clone(),
+            pes: all,
+            room: 264,
+            budget: 132,
+            is_on_one_gpu: false,
+        };
         let Err(Error::Limit { need, .. }) = Layout::new(&group, slowest, 1) else {
             panic!("one byte is too little");
         };

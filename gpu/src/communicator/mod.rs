@@ -34,6 +34,7 @@ use group::Group;
 use job::{CommunicatorJob, CommunicatorOptions, Loaded};
 use layout::Layout;
 use report::PinnedReport;
+use topology::Link;
 use workspace::Workspace;
 
 /// A group of PEs, with the workspace through which their GPUs run collectives.
@@ -121,6 +122,7 @@ impl<'t> Communicator<'t> {
             device_outbox: routes[group.rank].outbox,
             host_outbox: workspace.host_outbox(group, &layout),
             has_mapped_peers: workspace.has_mapped_peers(group).into(),
+            is_on_one_gpu: (group.is_on_one_gpu && workspace.slowest == Link::Device).into(),
         };
         let stored = state.address() + offset_of!(CommunicatorState, handle) as u64;
         // SAFETY: the state has a field there that is longer than the handle.

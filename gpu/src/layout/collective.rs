@@ -74,6 +74,8 @@ shared_struct! {
         pub device_outbox: u64,
         pub host_outbox: u64,
         pub has_mapped_peers: u64,
+        /// Whether all members run on this GPU, in this process, and meet in its memory.
+        pub is_on_one_gpu: u64,
     }
 }
 

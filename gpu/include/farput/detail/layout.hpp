@@ -643,8 +643,9 @@ struct CommunicatorHandle {
     u64 device_outbox;
     u64 host_outbox;
     u64 has_mapped_peers;
+    u64 is_on_one_gpu;
 };
-static_assert(sizeof(CommunicatorHandle) == 152);
+static_assert(sizeof(CommunicatorHandle) == 160);
 FARPUT_FIELD_AT(CommunicatorHandle, version, 0);
 FARPUT_FIELD_AT(CommunicatorHandle, report, 8);
 FARPUT_FIELD_AT(CommunicatorHandle, rank, 16);
@@ -664,6 +665,7 @@ FARPUT_FIELD_AT(CommunicatorHandle, slots_at, 120);
 FARPUT_FIELD_AT(CommunicatorHandle, device_outbox, 128);
 FARPUT_FIELD_AT(CommunicatorHandle, host_outbox, 136);
 FARPUT_FIELD_AT(CommunicatorHandle, has_mapped_peers, 144);
+FARPUT_FIELD_AT(CommunicatorHandle, is_on_one_gpu, 152);
 
 struct MemberRoute {
     u64 send;
@@ -755,9 +757,9 @@ struct CollectiveArguments {
     CommunicatorHandle handle;
     CollectiveCall call;
 };
-static_assert(sizeof(CollectiveArguments) == 256);
+static_assert(sizeof(CollectiveArguments) == 264);
 FARPUT_FIELD_AT(CollectiveArguments, handle, 0);
-FARPUT_FIELD_AT(CollectiveArguments, call, 152);
+FARPUT_FIELD_AT(CollectiveArguments, call, 160);
 
 struct UnevenEnds {
     u64 sent[128];

@@ -60,7 +60,7 @@ FARPUT_DEVICE void store_packet(u64 address, const Vector& value) {
     store_host<8>(pointer<u64>(address + 8), value.high);
 }
 
-FARPUT_DEVICE void release(u64 address, u64 value) {
+FARPUT_DEVICE void release(u64 address, u64 value, bool /*is_on_one_gpu*/) {
     __hip_atomic_store(pointer<u64>(address), value, __ATOMIC_RELEASE, SYSTEM_SCOPE);
 }
 
@@ -109,10 +109,14 @@ FARPUT_DEVICE void store_packet(u64 address, const Vector& value) {
                  : "memory");
 }
 
-// A release store at system scope: the CPU and every GPU see it after this thread's earlier
-// accesses, and after those that it has synchronised with.
-FARPUT_DEVICE void release(u64 address, u64 value) {
-    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+// A release store: its readers see it after this thread's earlier accesses, and after those that
+// it has synchronised with. Ordering those for the CPU and other GPUs too takes twice as long.
+FARPUT_DEVICE void release(u64 address, u64 value, bool is_on_one_gpu) {
+    if (is_on_one_gpu) {
+        asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+    } else {
+        asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+    }
 }
 
 #endif
@@ -170,7 +174,9 @@ inline void store_packet(u64 address, const Vector& value) {
     store_host<8>(pointer<u64>(address + 8), value.high);
 }
 
-inline void release(u64 address, u64 value) { store_host<8>(pointer<u64>(address), value); }
+inline void release(u64 address, u64 value, bool /*is_on_one_gpu*/) {
+    store_host<8>(pointer<u64>(address), value);
+}
 
 #endif
 
@@ -186,6 +192,20 @@ FARPUT_DEVICE void let_next_kernel_launch(u64 wanted) {
 #else
 FARPUT_DEVICE void await_previous_kernel() {}
 FARPUT_DEVICE void let_next_kernel_launch(u64 /*wanted*/) {}
+#endif
+
+// Drops an aligned line of device memory from the cache, so that it is never written back. It
+// counts as a store of garbage.
+constexpr u32 LINE_BYTES = 128;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+FARPUT_DEVICE void discard(u64 line) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+#elif defined(__CUDACC__) || defined(__HIP__)
+FARPUT_DEVICE void discard(u64 /*line*/) {}
+#else
+// The garbage shows a test if the line was still needed.
+inline void discard(u64 line) { std::memset(pointer<char>(line), 0xd1, LINE_BYTES); }
 #endif
 
 // Two floats as `bfloat16`s, rounded to nearest. Every NaN becomes the same one, as in hardware.

@@ -43,6 +43,9 @@ struct Places {
     FARPUT_DEVICE bool are_on_heap() const { return from != ELSEWHERE; }
 };
 
+// What a member's header says of its arrays.
+enum class Found { OnHeap, Elsewhere, NoHeader };
+
 // One block's part of a call whose arrays are on this member's heap. It is constructed while the
 // previous kernel may still be running.
 class Direct {
@@ -60,8 +63,8 @@ class Direct {
     }
 
     // Waits for the header of the member `rank`, and notes where this member's slice of its arrays
-    // is. Returns false if they are not on the heap, or if the wait fails.
-    FARPUT_DEVICE bool find_arrays(const Plan& plan, u32 rank) const {
+    // is.
+    FARPUT_DEVICE Found find_arrays(const Plan& plan, u32 rank) const {
         const Peer& peer = stripe_.peers[rank];
         const u64 signature = stripe_.signatures[rank];
         u64 from = own_.from;
@@ -78,7 +81,9 @@ class Direct {
                 to = places.high ^ (signature & ~UNTAGGED);
                 return seen == signature && sender_failure == 0 && (from | to) <= UNTAGGED;
             });
-            from = came ? from : ELSEWHERE;
+            if (!came) {
+                return Found::NoHeader;
+            }
         }
         if (rank - first_source_ < plan.source_count()) {
             stripe_.fold.sources[rank - first_source_] =
@@ -96,7 +101,7 @@ class Direct {
             stripe_.fold.targets[plan.is(Collective::Reduce) ? 0 : rank - (follows_root ? 1 : 0)] =
                 target;
         }
-        return from != ELSEWHERE;
+        return from == ELSEWHERE ? Found::Elsewhere : Found::OnHeap;
     }
 
     FARPUT_DEVICE void run(const Plan& plan) const {

@@ -177,6 +177,9 @@ template <class T> struct RangeReduction {
         fold_edges<T>(fold, start, cut);
         if (!aligned) {
             fold_vectors<T, 2, 1, false>(fold, start + cut.head, cut.vectors);
+        } else if (sizeof(T) == 1 && fold.source_count == 1) {
+            // Collectives that only move data have bytes for elements, and one source.
+            fold_vectors<u64, COPY_DEPTH, 1, true>(fold, start + cut.head, cut.vectors);
         } else if (IS_NARROW || fold.source_count <= 2) {
             fold_vectors<T, IS_NARROW ? 2 : 4, 2, true>(fold, start + cut.head, cut.vectors);
         } else if constexpr (!IS_NARROW) {

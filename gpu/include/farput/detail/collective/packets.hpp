@@ -56,6 +56,11 @@ FARPUT_DEVICE void store_next(u64 address, int left, const Vector& value) {
         : store_bytes(address, value.low, value.high, smaller(left, 16));
 }
 
+// The operator `?:` would choose between the vectors' addresses, and so put them on the stack.
+FARPUT_DEVICE Vector choose(bool is_first, Vector first, Vector second) {
+    return {is_first ? first.low : second.low, is_first ? first.high : second.high};
+}
+
 FARPUT_DEVICE Vector empty_words(const Vector& packet) {
     return {packet.low == 0 ? 1U : 0U, packet.high == 0 ? 1U : 0U};
 }
@@ -162,6 +167,23 @@ class Packets {
                        });
     }
 
+    // A whole all-reduce of two members, on a thread that serves the other one. The thread then has
+    // both terms, so it needs no tile and waits for no other thread.
+    FARPUT_DEVICE bool reduce_with_other(const Plan& plan) const {
+        Vector values[2];
+        each_packet(plan, from_left_,
+                    [&](u32 nth, int at) { values[nth] = load_next(from_ + at, from_left_ - at); });
+        each_packet(plan, from_left_,
+                    [&](u32 nth, int at) { send(plan, send_ + at, values[nth]); });
+        return receive(plan, receive_, from_left_, [&](int at, const Vector& other) {
+            const Vector own = choose(at == 0, values[0], values[1]);
+            const bool is_first = plan.rank() == 0;
+            store_next(
+                to_ + at, from_left_ - at,
+                reduce_two(choose(is_first, own, other), choose(is_first, other, own), plan.how()));
+        });
+    }
+
   private:
     FARPUT_DEVICE u32 member(const Plan& plan) const { return nth_ >> plan.call.shift; }
     FARPUT_DEVICE bool is_own(const Plan& plan) const { return member(plan) == plan.rank(); }
@@ -253,19 +275,20 @@ FARPUT_DEVICE void exchange_headers(const Plan& plan, u64* signatures, u32 strip
     const u64 state = plan.handle.state;
     const u64 hash = plan.hash({}, 0, stripes);
     const MemberRoute* routes = pointer<MemberRoute>(plan.handle.routes);
+    for_each_rank(plan.size(), [&](u32 rank) {
+        signatures[rank] = signature_of(take_ticket(state_of(state)->tickets + rank, 0, 1), hash);
+    });
+    sync_block();
     await_previous_kernel();
+    let_next_kernel_launch(plan.call.overlaps);
     for_each_rank(plan.size(), [&](u32 rank) {
         const u64 mailbox = routes[rank].send;
         // The previous call may have failed since this kernel began. Its results may be this call's
         // input, and must not be taken for valid data.
-        const bool is_broken = has_failure(state);
-        signatures[rank] = signature_of(take_ticket(state_of(state)->tickets + rank, 0, 1), hash);
-        if (rank != plan.rank() && !is_broken) {
+        if (rank != plan.rank() && !has_failure(state)) {
             send_header(mailbox, signatures[rank], ELSEWHERE, ELSEWHERE);
         }
     });
-    sync_block();
-    let_next_kernel_launch(plan.call.overlaps);
     for_each_rank(plan.size(), [&](u32 rank) {
         if (rank != plan.rank()) {
             await_header(state, signatures, rank, routes[rank].receive);
@@ -273,8 +296,36 @@ FARPUT_DEVICE void exchange_headers(const Plan& plan, u64* signatures, u32 strip
     });
 }
 
-// One block's part of a small call.
-template <Collective Kind>
+// Sends, reduces and receives one tile. Returns whether this thread's packets came.
+template <class Threads>
+FARPUT_DEVICE bool pass_tile(const Plan& plan, const Threads& threads, u64* tile) {
+    bool came = true;
+    for (const Packets& own : threads) {
+        own.send_pieces(plan, tile);
+    }
+    if (plan.is_fold()) {
+        for (const Packets& own : threads) {
+            came = came && own.receive_pieces(plan, tile);
+        }
+        if (any_in_block(!came)) {
+            return false;
+        }
+        if (plan.reduces()) {
+            reduce_rows(tile, plan.size(), row_words(plan), plan.how());
+            sync_block();
+        }
+        for (const Packets& own : threads) {
+            own.send_results(plan, tile);
+        }
+    }
+    for (const Packets& own : threads) {
+        came = came && own.receive_results(plan);
+    }
+    return came;
+}
+
+// One block's part of a small call. With `OfTwo`, all its threads serve the one other member.
+template <Collective Kind, bool OfTwo = false>
 FARPUT_DEVICE void run_in_packets(const CommunicatorHandle& handle, const CollectiveCall& call,
                                   u32 block, u32 blocks) {
     constexpr u32 BROKEN = ~0U;
@@ -287,8 +338,9 @@ FARPUT_DEVICE void run_in_packets(const CommunicatorHandle& handle, const Collec
         ticket = is_broken ? BROKEN : taken % (1U << 17);
     }
     // A GPU thread needs one entry. A CPU thread stands in for a whole block, so it needs all.
-    Packets threads[CREW_LANES == 1 ? COLLECTIVE_THREADS : 1];
-    u32 thread = thread_in_block();
+    constexpr u32 THREADS = CREW_LANES == 1 ? COLLECTIVE_THREADS : 1;
+    Packets threads[THREADS];
+    u32 thread = thread_in_block() + (OfTwo && plan.rank() == 0 ? COLLECTIVE_THREADS : 0);
     for (Packets& own : threads) {
         own.address(plan, thread++);
     }
@@ -308,26 +360,12 @@ FARPUT_DEVICE void run_in_packets(const CommunicatorHandle& handle, const Collec
     FARPUT_ROLLED
     for (u32 next = first + stride;; next += stride) {
         bool came = true;
-        for (const Packets& own : threads) {
-            own.send_pieces(plan, tile);
-        }
-        if (plan.is_fold()) {
-            for (const Packets& own : threads) {
-                came = came && own.receive_pieces(plan, tile);
+        if constexpr (OfTwo) {
+            for (u32 nth = 0; nth < THREADS; ++nth) {
+                came = came && threads[nth].reduce_with_other(plan);
             }
-            if (any_in_block(!came)) {
-                return;
-            }
-            if (plan.reduces()) {
-                reduce_rows(tile, plan.size(), row_words(plan), plan.how());
-                sync_block();
-            }
-            for (const Packets& own : threads) {
-                own.send_results(plan, tile);
-            }
-        }
-        for (const Packets& own : threads) {
-            came = came && own.receive_results(plan);
+        } else {
+            came = pass_tile(plan, threads, tile);
         }
         if (next >= static_cast<u32>(call.longest) || any_in_block(!came)) {
             break;

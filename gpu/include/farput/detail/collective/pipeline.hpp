@@ -37,6 +37,7 @@ class Pipeline {
         // A negative offset wraps around, and so counts as past the end of the arrays.
         for (;; at += stride_) {
             const u32 folded = plan_.is_fold() ? fold(at - fold_lag) : 0;
+            discard_pieces(folded);
             copy(at, at - last_lag);
             if (at + stride_ >= plan_.call.longest + last_lag) {
                 return;
@@ -116,8 +117,7 @@ class Pipeline {
             store_device(stripe_.steps_with(rank), ++peer.steps);
         }
         const CommunicatorHandle& handle = plan_.handle;
-        const bool is_wanted =
-            plan_.shares() && !(plan_.is(Collective::Reduce) && rank == plan_.root());
+        const bool is_wanted = plan_.is_result_wanted();
         const bool keeps = peer.to_bytes != 0;
         u32 count = 0;
         if (keeps && stores_own_result()) {
@@ -139,6 +139,26 @@ class Pipeline {
             fold_range(stripe_.fold, 0, bytes);
         }
         return bytes;
+    }
+
+    // The pieces that this step has reduced are never read again. Left in the cache, they would
+    // displace others, and be written to memory in vain. Their senders reuse the slots only after
+    // the next meeting.
+    FARPUT_DEVICE void discard_pieces(u32 bytes) const {
+        if (bytes < RUN || plan_.is(Collective::AllGather) || plan_.handle.host_outbox != 0) {
+            return;
+        }
+        sync_block();
+        const Crew crew{};
+        FARPUT_ROLLED
+        for (u32 nth = crew.number; nth < plan_.source_count(); nth += crew.count) {
+            const bool is_slot = plan_.first_source() + nth != plan_.rank();
+            FARPUT_ROLLED
+            for (u32 at = crew.rank * LINE_BYTES; is_slot && at < bytes;
+                 at += crew.size * LINE_BYTES) {
+                discard(stripe_.fold.sources[nth] + at);
+            }
+        }
     }
 
     // Sends the pieces at `sent`, and fetches those at `fetched`.

@@ -71,6 +71,12 @@ struct Plan {
                                       : !is(Collective::Broadcast) || other != root();
     }
 
+    // Whether any other member gets the slice that this one reduces.
+    FARPUT_DEVICE bool is_result_wanted() const {
+        return shares() &&
+               (size() == 2 ? gathers(1 - rank()) : !(is(Collective::Reduce) && rank() == root()));
+    }
+
     FARPUT_DEVICE u64 slice_start(u32 owner) const { return is_whole() ? 0 : owner * call.longest; }
 
     FARPUT_DEVICE u64 slice_bytes(u32 owner) const {

@@ -36,11 +36,14 @@ FARPUT_DEVICE void prepare(const Plan& plan, Stripe& stripe, const UnevenEnds* e
 }
 
 // Tells member `rank` that this member has begun the call, unless an earlier call has failed. That
-// call's results may be this call's input, and must not be taken for valid data.
+// call's results may be this call's input, and must not be taken for valid data. With arrays on the
+// heap, all members wait for this header, so it goes out at once. A member that has failed then
+// stays away from the meeting that follows.
 FARPUT_DEVICE void announce(const Plan& plan, const Stripe& stripe, u32 rank,
                             const Places& places) {
     const u64 signature = stripe.signatures[rank];
-    if (rank != plan.rank() && signature != 0 && !has_failure(plan.handle.state)) {
+    if (rank != plan.rank() && signature != 0 &&
+        (places.are_on_heap() || !has_failure(plan.handle.state))) {
         send_header(stripe.peers[rank].route.send, signature, places.from, places.to);
     }
 }
@@ -65,24 +68,26 @@ FARPUT_DEVICE void run_large(const CommunicatorHandle& handle, const CollectiveC
     const Direct direct(plan, stripe, places);
     await_previous_kernel();
 
-    bool is_direct = places.are_on_heap();
-    FARPUT_ROLLED
-    for (u32 rank = thread_in_block(); rank < plan.size(); rank += block_size()) {
-        const u64 steps = load_device(stripe.steps_with(rank));
-        is_direct = !has_failure(handle.state) && is_direct;
-        stripe.peers[rank].steps = static_cast<u32>(steps);
-    }
     if (stripe.number == 0) {
         for_each_rank(plan.size(), [&](u32 rank) { announce(plan, stripe, rank, places); });
     }
-    for_each_rank(places.are_on_heap() ? plan.size() : 0,
-                  [&](u32 rank) { is_direct = is_direct && direct.find_arrays(plan, rank); });
+    bool is_direct = places.are_on_heap();
+    bool is_broken = false;
+    for_each_rank(plan.size(), [&](u32 rank) {
+        // These two are used only after the wait for the header, which hides their loads.
+        const u64 steps = load_device(stripe.steps_with(rank));
+        const u64 failure = load_device(&state_of(handle.state)->has_failure);
+        const Found found = is_direct ? direct.find_arrays(plan, rank) : Found::Elsewhere;
+        stripe.peers[rank].steps = static_cast<u32>(steps);
+        is_broken = is_broken || failure != 0 || found == Found::NoHeader;
+        is_direct = !is_broken && found == Found::OnHeap;
+    });
     is_direct = !any_in_block(!is_direct);
     if (is_direct) {
         // Every member's kernel is running now, so the next kernel cannot keep it from starting.
         let_next_kernel_launch(call.overlaps);
         direct.run(stripe.plan(collective));
-    } else if (any_in_block(thread_in_block() == 0 && has_failure(handle.state))) {
+    } else if (any_in_block(is_broken)) {
         return;
     } else {
         run_pipeline(stripe.plan(collective), stripe);

@@ -55,7 +55,8 @@ FARPUT_DEVICE bool meet(Stripe& stripe, Meets meets, Note note, Meanwhile meanwh
         if (rank != stripe.handle.rank && meets(peer)) {
             const u32 step = ++peer.steps;
             // Orders the block's reads and writes before the flag, for the peer and the host.
-            release(stripe.flag_in(peer.route.send, step), u64{step} << TAG_SHIFT | note(peer));
+            release(stripe.flag_in(peer.route.send, step), u64{step} << TAG_SHIFT | note(peer),
+                    stripe.handle.is_on_one_gpu != 0);
             store_device(stripe.steps_with(rank), step);
         }
         meanwhile(rank);

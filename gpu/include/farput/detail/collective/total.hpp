@@ -132,6 +132,20 @@ FARPUT_DEVICE void with_type(ElementType element, const Arguments&... arguments)
     }
 }
 
+template <class T> struct VectorReduction {
+    static FARPUT_DEVICE void run(Vector* first, const Vector& second, const Operator& how) {
+        Total<T, 2> total;
+        total.start({first->low, first->high});
+        total.add({second.low, second.high}, how);
+        *first = {total.word(0), total.word(1)};
+    }
+};
+
+FARPUT_DEVICE Vector reduce_two(Vector first, const Vector& second, const Operator& how) {
+    with_type<VectorReduction>(how.element, &first, second, how);
+    return first;
+}
+
 template <class T> struct RowReduction {
     static FARPUT_DEVICE void run(u64* tile, u32 rows, u32 words, const Operator& how) {
         FARPUT_ROLLED
