@@ -111,7 +111,7 @@ fn a_call_is_counted_once_with_all_its_waiting_and_none_of_its_steps() -> Result
         }
         let profile = job.profile().expect("it is on");
         let calls: Vec<_> = profile.calls.iter().map(|row| (&*row.call, row.calls)).collect();
-        assert_eq!(calls[..3], [("lock", 1), ("unlock", 1), ("barrier", 1)]);
+        assert_eq!(calls, [("lock", 1), ("unlock", 1), ("barrier", 1), ("alloc", 1)]);
         assert!(pe.pe() == 0 || profile.calls[0].waited_ns >= 100_000_000, "{profile}");
         pe.barrier_all()
     };

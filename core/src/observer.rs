@@ -130,6 +130,7 @@ call_kinds! {
     WaitUntilAll = "wait_until_all",
     WaitUntilAny = "wait_until_any",
     WaitUntilSome = "wait_until_some",
+    WaitFor = "wait",
     Lock = "lock",
     TryLock = "try_lock",
     Unlock = "unlock",

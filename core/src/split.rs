@@ -10,7 +10,7 @@ use crate::collective::{Call, Claim, Fold, Run};
 use crate::error::require;
 use crate::memory::store;
 use crate::team::Members;
-use crate::{Context, Error, Result, Team};
+use crate::{CallKind, Context, Error, Result, Team};
 
 impl<'a> Context<'a> {
     /// Makes a team of `parent`'s ranks `start + i * stride`, for `i` below `size`. All of `parent`
@@ -22,6 +22,7 @@ impl<'a> Context<'a> {
         stride: isize,
         size: usize,
     ) -> Result<Option<Team<'a>>> {
+        let _counted = self.counted(CallKind::Split);
         let members = parent.members.subset(start, stride, size);
         self.split(parent, [start as u64, stride as u64, size as u64], members)
     }
@@ -29,6 +30,7 @@ impl<'a> Context<'a> {
     /// Lays `parent` out in rows of `width`, the last perhaps shorter, and makes the teams of this
     /// PE's row and of its column. All of `parent` calls it.
     pub fn split_2d(&self, parent: &Team<'_>, width: usize) -> Result<(Team<'a>, Team<'a>)> {
+        let _counted = self.counted(CallKind::Split);
         let (size, valid) = (parent.size(), require(width > 0, "a row cannot be empty"));
         let width = width.clamp(1, size);
         let (column, row_start) = (parent.rank() % width, parent.rank() / width * width);

@@ -16,8 +16,9 @@ use crate::wire::{self, Key, Socket};
 use crate::{Config, Error, Membership, Result, UniqueId, check_size, meeting};
 
 /// What a PE needs beside a link to each PE of its machine, which only a host or a leader has: eight
-/// descriptors to watch its peers, up to four for shared memory, and four while it passes those on.
-const OTHER_DESCRIPTORS: usize = 16;
+/// descriptors to watch its peers, one for `farput status`, up to four for shared memory, and four
+/// while it passes those on.
+const OTHER_DESCRIPTORS: usize = 17;
 
 /// Across machines it is not known beforehand how many links a PE will have. If this many are too
 /// few, the error comes when they run out.

@@ -8,6 +8,7 @@ impl<'a> Context<'a> {
     /// Completes this context's operations, and this PE's answers to the atomics that it executes
     /// for its peers. A PE calls it last, before it tells others that it has finished.
     pub fn drain(&self) -> Result<()> {
+        let _counted = self.counted(CallKind::Finish);
         let outcome = self.quiet();
         let world = self.world;
         self.block(async |task| {

@@ -208,8 +208,8 @@ impl Drop for Lookout<'_> {
     }
 }
 
-/// Counts a blocking call that has no task of its own, when it is dropped.
-pub(super) struct Counted<'a>(&'a dyn Profiler, CallKind);
+/// Counts a blocking call that has no task of its own, or several, when it is dropped.
+pub(crate) struct Counted<'a>(&'a dyn Profiler, CallKind);
 
 impl Drop for Counted<'_> {
     fn drop(&mut self) {
@@ -220,7 +220,7 @@ impl Drop for Counted<'_> {
 impl<'a> Context<'a> {
     /// Counts a call that lasts as long as the result does, if there is a profiler.
     #[inline(always)]
-    pub(super) fn counted(&self, call: CallKind) -> Option<Counted<'a>> {
+    pub(crate) fn counted(&self, call: CallKind) -> Option<Counted<'a>> {
         let profiler = self.state.profiler?;
         profiler.enter();
         Some(Counted(profiler, call))

@@ -11,7 +11,7 @@ use super::Context;
 use crate::collective::{Call, Fold, MAX_FOLDED, Run};
 use crate::heap::GRAIN;
 use crate::link::check_aligned;
-use crate::{Element, Error, HeapUsage, Result, Slice, Symmetric, SymmetricHeap};
+use crate::{CallKind, Element, Error, HeapUsage, Result, Slice, Symmetric, SymmetricHeap};
 
 const SIZES: &str = "the size in bytes of a symmetric allocation";
 
@@ -48,6 +48,7 @@ impl<'a> Context<'a> {
         align: Option<usize>,
         zeroed: bool,
     ) -> Result<Symmetric<'a, T>> {
+        let _counted = self.counted(CallKind::Alloc);
         let (size, first) = (bytes::<T>(len), heap.segment.start);
         let asked = align.unwrap_or(GRAIN as usize);
         let align = asked.max(align_of::<T>());
@@ -166,6 +167,7 @@ impl<'a> Context<'a> {
     /// Changes an array's length on every PE, keeping the elements that both lengths have. It may
     /// move. After an error it is as it was.
     pub fn resize<T: Element>(&self, array: &mut Symmetric<'a, T>, len: usize) -> Result<()> {
+        let _counted = self.counted(CallKind::Realloc);
         let (heap, first) = (array.heap, array.heap.segment.start);
         let (old, old_len, new_len) =
             (array.offset() - first, array.whole.bytes() as u64, bytes::<T>(len));
@@ -241,6 +243,7 @@ impl<'a> Context<'a> {
     ///
     /// Once it has succeeded, the array is not used again.
     pub unsafe fn free_borrowed<T: Element>(&self, array: &Symmetric<'_, T>) -> Result<()> {
+        let _counted = self.counted(CallKind::Free);
         self.collective_now(&self.team_world(), Call::Free, [array.offset()], |run| {
             let offset = match self.quiet_in(run)?.and(array.whole.offset_in(self.world, 0)) {
                 Ok(offset) => run.sync_now().map(|()| offset),

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Release;
 use super::Context;
 use crate::collective::{Call, Claim, Fold};
 use crate::error::require;
-use crate::{Element, Region, Result, Segment, Slice, Team, Width};
+use crate::{CallKind, Element, Region, Result, Segment, Slice, Team, Width};
 
 /// A segment that a team has added. If it is only dropped, the segment stays until the job ends.
 #[derive(Debug)]
@@ -42,6 +42,7 @@ impl Context<'_> {
         team: &'t Team<'t>,
         region: Result<Region>,
     ) -> Result<Attachment<'t>> {
+        let _counted = self.counted(CallKind::AddSegment);
         let world = self.world;
         let (segment, claim) = self.claim_windows(team, region)?;
         let mut members = self.bootstrap(team);
@@ -106,6 +107,7 @@ impl Context<'_> {
     ///
     /// Even if the barrier fails, this PE's part is detached.
     pub fn remove_segment(&self, attachment: Attachment<'_>) -> Result<()> {
+        let _counted = self.counted(CallKind::RemoveSegment);
         let Attachment { team, segment } = attachment;
         team.check_owner(self.world)?;
         let outcome = self.collective(team, Call::RemoveSegment, [segment.start], async |run| {

@@ -3,7 +3,7 @@
 use core::ops::ControlFlow;
 
 use super::Doorbell;
-use crate::{Awaited, Context, Result};
+use crate::{Awaited, CallKind, Context, Result};
 
 impl Context<'_> {
     /// Calls `poll` until it breaks with a value or gives an error. Each time that it continues, it
@@ -16,6 +16,7 @@ impl Context<'_> {
         mut poll: impl FnMut() -> Result<ControlFlow<T, Awaited>>,
     ) -> Result<T> {
         self.block(async |task| {
+            task.begin(CallKind::WaitFor);
             let step = || match poll()? {
                 ControlFlow::Break(value) => Ok(Some(value)),
                 ControlFlow::Continue(awaited) => {

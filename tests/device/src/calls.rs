@@ -92,20 +92,37 @@ fn waits_in_sight(rig: &Rig<'_>) -> Outcome {
             while device.waits().len() < 2 && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(1));
             }
-            let waits = device.waits();
+            // The kernel keeps its record up to date, and the job's status has it.
+            pe.p(words.at(2), 6, pe.pe()).and_then(|()| pe.quiet())?;
+            let is_shown = |wait: &farput::status::Wait| {
+                let text = format!(
+                    "heap+{:#x} <= 4, but it is 6",
+                    words.offset() + 8 - pe.world().heap().start
+                );
+                wait.waited_ms > 50
+                    && wait.to_string() == format!("kernel, block 2, thread 0: wait_until {text}")
+            };
+            let is_in_status = || rig.job.status().waits_of(pe.pe()).iter().any(is_shown);
+            while !is_in_status() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            let waits = Some(device.waits()).filter(|_| is_in_status());
             pe.p(words.at(2), 4, pe.pe()).and_then(|()| pe.quiet()).map(|()| waits)
         });
         // SAFETY: each block has its word.
         unsafe { rig.run_alone("wait_in_sight", (3, 1), &[device.address(&words)?]) }?;
-        Outcome::Ok(host.join().expect("it does not panic")?)
+        Outcome::Ok(host.join().expect("it does not panic")?.ok_or("the status lacks the wait")?)
     })?;
     let right = matches!(&meanwhile[..], [failed, waiting]
         if tells(failed, 1, (Compare::Gt, 6), 3, Some(WaitEnd::Timeout))
-            && tells(waiting, 2, (Compare::Le, 4), 5, None));
+            && tells(waiting, 2, (Compare::Le, 4), 6, None));
     ensure(right, &format!("the host sees both waits, not {meanwhile:?}"))?;
     ensure(device.waits() == meanwhile[..1], "only the wait that failed stays")?;
     ensure(meanwhile[0].to_string().ends_with("0x3 to Gt 0x6, and timed out"), "it reads well")?;
-    ensure(device.check().is_err(), "the host hears of the timeout")
+    let said = device.check().err().map(|error| error.to_string()).unwrap_or_default();
+    let is_explained =
+        said.contains("block 1, thread 0: wait_until") && said.contains("> 6, but it is 3)");
+    ensure(is_explained, &format!("the host hears of the timeout, not {said:?}"))
 }
 
 /// A kernel that names a path of its own, in a file whose other kernels take the automatic one.
