@@ -92,9 +92,9 @@ unsafe impl CommunicatorJob for Job {
 
     fn on_departure(&self, listener: DepartureListener) {
         let watched = Arc::downgrade(&self.instance.liveness);
-        self.instance.liveness.on_change(Box::new(move || {
+        self.tell_kernels_by(move || {
             watched.upgrade().inspect(|liveness| listener(&**liveness));
-        }));
+        });
     }
 
     fn thread_context(&self) -> Result<Box<dyn ThreadContext>> {

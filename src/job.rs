@@ -1,6 +1,6 @@
 //! A running PE.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use farput_backend_ro_mpi::format::ReverseOffload;
 use farput_core::checks::require;
@@ -9,6 +9,7 @@ use farput_core::queue::{Encode, Native};
 use farput_core::{Context, ContextOptions, Farewell, Loss, PeerState, Wait};
 
 use crate::instance::Instance;
+use crate::liveness::lock;
 use crate::origin::Origin;
 use crate::proxy_threads::ProxyThread;
 use crate::reactor::ReactorGuard;
@@ -37,6 +38,17 @@ struct Shared {
     /// How the PE leaves, if that is on purpose.
     farewell: OnceLock<Farewell>,
     origin: Origin,
+    /// Each tells some kernels who has gone. Other listeners hear nothing once the PE has left, but
+    /// these must still hear of its own failure.
+    kernel_listeners: Mutex<Vec<KernelListener>>,
+}
+
+struct KernelListener(Arc<dyn Fn() + Send + Sync>);
+
+impl std::fmt::Debug for KernelListener {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("KernelListener")
+    }
 }
 
 /// What ends when the PE leaves.
@@ -66,7 +78,12 @@ impl Job {
             _progress: progress.transpose()?,
             _reactor: ReactorGuard::new(&instance),
         });
-        let shared = Arc::new(Shared { default, farewell: OnceLock::new(), origin });
+        let shared = Arc::new(Shared {
+            default,
+            farewell: OnceLock::new(),
+            origin,
+            kernel_listeners: Mutex::default(),
+        });
         Ok(Self { instance, shared, original })
     }
 
@@ -191,6 +208,16 @@ impl Job {
         liveness.leave(PeerState::Failed);
         liveness.record(self.context().pe(), PeerState::Failed);
         self.instance.world().notice_failures();
+        if !liveness.is_forked() {
+            lock(&self.shared.kernel_listeners).iter().for_each(|listener| listener.0());
+        }
+    }
+
+    /// Calls `listener` whenever a PE has gone, also if that is this one and it has failed.
+    pub(crate) fn tell_kernels_by(&self, listener: impl Fn() + Send + Sync + 'static) {
+        let listener = Arc::new(listener);
+        lock(&self.shared.kernel_listeners).push(KernelListener(listener.clone()));
+        self.instance.liveness.on_change(Box::new(move || listener()));
     }
 
     /// Makes a later drop say that this PE's work is done, so that it ends no peer's wait.

@@ -113,6 +113,26 @@ pub fn absent(builder: &Builder, form: &Form, absence: Absence) -> Outcome {
     Ok(())
 }
 
+/// A PE that fails itself ends its own kernel's wait for a member that is only late.
+pub fn giving_up(builder: &Builder, form: &Form) -> Outcome {
+    let both = std::sync::Barrier::new(2);
+    in_seats(2, |seat| {
+        let job = builder.start_in_seat(seat)?;
+        let (rig, world) = (Rig::new(&job, form)?, job.context().team_world());
+        let member = Member::new(&rig, &world)?;
+        both.wait();
+        let mut error = Ok(Some(CoreError::PeerFailed { pe: 0 }));
+        if world.rank() == 0 {
+            let queued = member.on().barrier();
+            job.fail();
+            let ended = member.queue.synchronize().is_ok();
+            error = queued.map(|()| cause(member.communicator.check()).filter(|_| ended));
+        }
+        both.wait();
+        ensure(error == Ok(Some(CoreError::PeerFailed { pe: 0 })), &format!("{error:?} names PE 0"))
+    })
+}
+
 /// A driver unregisters host memory only once all kernels have ended, and a PE that fails drops its
 /// communicator before the others' kernels hear of that. So only `close` may unregister.
 pub fn dropping(rig: &Rig<'_>) -> Outcome {

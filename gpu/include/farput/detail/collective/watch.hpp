@@ -127,7 +127,11 @@ FARPUT_OUTLINED u64 check_for_failure(u64 state, const u64* signatures, u32 awai
     }
     store_device(last_look, period);
     const CommunicatorHandle& handle = stored_handle(state);
-    u64 failure = failure_word(Failure::Timeout, awaited) | NOT_YET;
+    // A PE that has declared itself failed waits for nobody.
+    const auto own = static_cast<Failure>(
+        acquire_host<8>(pointer<CommunicatorReport>(handle.report)->gone + handle.rank));
+    u64 failure = own == Failure::Failed ? failure_word(own, handle.rank)
+                                         : failure_word(Failure::Timeout, awaited) | NOT_YET;
     FARPUT_ROLLED
     for (u32 rank = 0; rank < handle.size && failure >= NOT_YET; ++rank) {
         const u64 signature = signatures == nullptr ? 0 : signatures[rank];
