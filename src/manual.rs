@@ -22,6 +22,9 @@ struct Failure;
 #[doc = include_str!("../docs/host-api.md")]
 struct HostApi;
 
+#[doc = include_str!("../docs/messages.md")]
+struct Messages;
+
 #[cfg(feature = "ro-mpi")]
 #[doc = include_str!("../docs/mpi.md")]
 struct Mpi;

@@ -110,7 +110,7 @@ def main() -> None:
     if together != alone:
         raise SystemExit(f"the ranks generated {together}, but one process {alone}")
     if dist.get_rank() == 0:
-        print(decode(together))
+        print(decode(together).strip())
         print(f"{mesh.size()} ranks generated the same tokens as one process")
     dist.destroy_process_group()
 

@@ -17,6 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="farput")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--steps", type=int, default=60)
     options = parser.parse_args()
     if options.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
@@ -31,7 +32,7 @@ def main() -> None:
     model = nn.parallel.DistributedDataParallel(network.to(options.device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 
-    for step in range(1, 61):
+    for step in range(1, options.steps + 1):
         inputs = torch.randn(64, 16).to(options.device)
         loss = nn.functional.mse_loss(model(inputs), inputs.sin().mean(1, keepdim=True) * 4)
         optimizer.zero_grad()

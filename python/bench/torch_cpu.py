@@ -6,7 +6,6 @@ With FARPUT_BACKEND=tcp FARPUT_SHARED_MEMORY=off, farput uses TCP on loopback, a
 """
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable
 
@@ -15,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-ROUNDS = 7
-SECONDS_A_ROUND = 0.01
+ROUNDS = 15
+SECONDS_A_ROUND = 0.004
 
 Run = Callable[[dist.ProcessGroup], object]
 
@@ -80,7 +79,7 @@ def slowest(run: Run, group: dist.ProcessGroup, calls: int) -> float:
 
 
 def compare(run: Run, result: Tensor, groups: list[dist.ProcessGroup]) -> list[float]:
-    """Checks that the groups give the same result, and gives each one's median time."""
+    """Checks that the groups give the same result, and gives each one's best time."""
     results = []
     for group in groups:
         result.copy_(torch.arange(len(result)) % 5 + dist.get_rank())
@@ -93,7 +92,7 @@ def compare(run: Run, result: Tensor, groups: list[dist.ProcessGroup]) -> list[f
     rounds = [
         [slowest(run, *each) for each in zip(groups, calls, strict=True)] for _ in range(ROUNDS)
     ]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def main() -> None:

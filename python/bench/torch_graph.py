@@ -49,7 +49,11 @@ def microseconds(
 def from_pytorch(ranks: int) -> list[float]:
     store, streams = dist.HashStore(), [torch.cuda.Stream() for _ in range(ranks)]
     first = torch.ones(ranks, 4, device="cuda")
-    torch.cuda.synchronize()
+    for stream in streams:
+        # Streams that threads first use at the same moment may get one hardware queue.
+        with stream:
+            first.fill_(1)
+        stream.synchronize()
 
     def join(rank: int) -> farput.torch.ProcessGroup:
         group = farput.torch.ProcessGroup(store, rank, ranks, timedelta(seconds=30))

@@ -8,6 +8,10 @@ class Group:
     def __new__(cls, job: Job) -> Group:
         """Makes the host's communicator. All PEs of the job call it."""
 
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
     def connect(self, gpu: int) -> None:
         """Makes the GPU's communicator. All PEs of the job call it."""
 
@@ -19,11 +23,8 @@ class Group:
 
     def send(self, tensor: object, rank: int, tag: int) -> Request: ...
     def receive(self, tensor: object, rank: int | None, tag: int) -> Request: ...
-    def fail(self) -> None:
-        """Ends this PE as failed, and with it the waits of all its threads and kernels."""
-
-    def leave(self) -> None:
-        """Leaves the job. This PE's kernels have ended."""
+    def disconnect(self) -> None:
+        """Frees the GPU's communicator, once the other PEs call this. Its kernels have ended."""
 
 class Request:
     def has_ended(self) -> bool: ...

@@ -1,7 +1,7 @@
 """One collective, with the steps that only PyTorch can do: copying by strides, and scaling."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,17 +12,20 @@ from ..errors import UnsupportedError
 
 # A ReduceOp and its RedOpType both hash to the operator's number, which is the fastest way to it.
 _OPS = {hash(op): name for name, op in ReduceOp.RedOpType.__members__.items()}
+_SCALED = {"AVG", "PREMUL_SUM"}
 
 
-class Arguments(NamedTuple):
-    """A collective as the program gave it. One that works in place has no `inputs`."""
+Splits: TypeAlias = tuple[Sequence[int], Sequence[int]]
 
-    collective: str
-    outputs: Sequence[Tensor]
-    inputs: Sequence[Tensor] = ()
-    op: ReduceOp | None = None
-    root: int = 0
-    splits: tuple[Sequence[int], Sequence[int]] | None = None
+
+class Call(Protocol):
+    """A collective that is ready to run. `_torch.Call` says what its members mean."""
+
+    @property
+    def gpu(self) -> int | None: ...
+    @property
+    def tensors(self) -> list[Tensor]: ...
+    def run(self, stream: int, /) -> None: ...
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
@@ -30,7 +33,6 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
     for tensor in tensors:
         if (
             type(tensor) is not Tensor
-            or tensor.layout is not torch.strided
             or not tensor.is_contiguous()
             or tensor.requires_grad
             or tensor.is_conj()
@@ -56,59 +58,70 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.contiguous().resolve_conj().resolve_neg()
 
 
-class Call:
-    """A collective that is ready to run.
+def prepare(
+    group: _torch.Group,
+    collective: str,
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor] = (),
+    op: ReduceOp | None = None,
+    root: int = 0,
+    splits: Splits | None = None,
+) -> Call:
+    """Checks a collective. One that works in place has no `inputs`."""
+    name = None if op is None else _OPS[hash(op)]
+    for tensor in (*outputs, *inputs):
+        if type(tensor) is not Tensor:
+            break
+    else:
+        try:
+            if name not in _SCALED:
+                return _torch.Call(group, collective, outputs, inputs, name, root, splits)
+        except (TypeError, ValueError):
+            pass  # Either a tensor is not plain, or this is raised again below.
+    return Staged(group, collective, outputs, inputs, op, root, splits)
 
-    Attributes:
-        native: The part that communicates.
-        needs_finish: Whether `finish` has anything to do after that.
-    """
 
-    __slots__ = ("_averaged", "_copies", "_size", "native", "needs_finish")
+class Staged:
+    """A collective on copies of some tensors, or one that scales. Several tensors in an all-reduce
+    are joined. On a GPU, it must run on the current stream."""
 
-    def __init__(self, group: _torch.Group, rank: int, size: int, arguments: Arguments) -> None:
-        collective, outputs, inputs, op, root, splits = arguments
+    def __init__(
+        self,
+        group: _torch.Group,
+        collective: str,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor] = (),
+        op: ReduceOp | None = None,
+        root: int = 0,
+        splits: Splits | None = None,
+    ) -> None:
         name = None if op is None else _OPS[hash(op)]
-        is_coalesced = collective == "all_reduce" and len(outputs) > 1
-        self.needs_finish = False
-        if (
-            name in ("AVG", "PREMUL_SUM")
-            or is_coalesced
-            or not (are_plain(outputs) and are_plain(inputs))
-        ):
-            self._size = size
-            outputs, inputs = self._stage(arguments, name, is_coalesced, rank == root)
-        self.native = _torch.Call(group, collective, outputs, inputs, name, root, splits)
-
-    def _stage(
-        self, arguments: Arguments, op: str | None, is_coalesced: bool, is_root: bool
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Gives plain outputs and inputs, and notes what `finish` must do."""
-        results = [unwrapped(tensor) for tensor in arguments.outputs]
-        inputs = [plain(unwrapped(tensor)) for tensor in arguments.inputs]
-        if is_coalesced:
+        results = [unwrapped(tensor) for tensor in outputs]
+        inputs = [plain(unwrapped(tensor)) for tensor in inputs]
+        is_joined = collective == "all_reduce" and len(results) > 1
+        if is_joined:
             outputs = [plain(torch.cat([tensor.reshape(-1) for tensor in results]))]
         else:
             outputs = [plain(tensor) for tensor in results]
 
         # A sum of float16 may overflow where the average does not, so that divides first.
-        divides_first = op == "AVG" and outputs[0].dtype is torch.float16
-        if divides_first or op == "PREMUL_SUM":
-            factor = 1 / self._size if divides_first else ReduceOp.__getstate__(arguments.op)[1]
+        divides_first = name == "AVG" and outputs[0].dtype is torch.float16
+        if divides_first or name == "PREMUL_SUM":
+            factor = 1 / group.size if divides_first else ReduceOp.__getstate__(op)[1]
             scaled = inputs or outputs
             scaled[:] = [(tensor * factor).to(tensor.dtype).view_as(tensor) for tensor in scaled]
 
-        parts = outputs[0].split([each.numel() for each in results]) if is_coalesced else outputs
-        if arguments.collective != ("broadcast" if is_root else "reduce"):
-            self._averaged = outputs[0] if op == "AVG" and not divides_first else None
-            self._copies = [
-                pair for pair in zip(results, parts, strict=True) if pair[0] is not pair[1]
-            ]
-            self.needs_finish = self._averaged is not None or bool(self._copies)
-        return outputs, inputs
+        self._call = _torch.Call(group, collective, outputs, inputs, name, root, splits)
+        self.gpu, self.tensors = self._call.gpu, self._call.tensors + results
+        parts = outputs[0].split([each.numel() for each in results]) if is_joined else outputs
+        receives = collective != ("broadcast" if group.rank == root else "reduce")
+        self._averaged = outputs[0] if receives and name == "AVG" and not divides_first else None
+        self._size = group.size
+        pairs = zip(results, parts, strict=True)
+        self._copies = [(result, part) for result, part in pairs if receives and result is not part]
 
-    def finish(self) -> None:
-        """Divides an average, and copies results to the program's tensors."""
+    def run(self, stream: int) -> None:
+        self._call.run(stream)
         # The tensors may have been made in inference mode, by another thread.
         with torch.inference_mode():
             if (total := self._averaged) is not None:
@@ -116,3 +129,18 @@ class Call:
                 total.div_(self._size, rounding_mode=None if is_exact else "trunc")
             for result, part in self._copies:
                 result.copy_(part.view(result.shape))
+
+
+class Chain:
+    """Coalesced collectives, which run one after another."""
+
+    def __init__(self, calls: list[Call]) -> None:
+        self._calls = calls
+        self.gpu = calls[0].gpu if calls else None
+        self.tensors = [tensor for call in calls for tensor in call.tensors]
+        if any(call.gpu != self.gpu for call in calls):
+            raise ValueError("coalesced tensors must all be on one device")
+
+    def run(self, stream: int) -> None:
+        for call in self._calls:
+            call.run(stream)

@@ -12,9 +12,9 @@ from torch.futures import Future
 
 from .. import _torch
 from ..errors import Error, TimedOutError, UnsupportedError
-from ._call import Call, unwrapped
+from ._call import Call
 from ._errors import Naming
-from ._work import Done, Work, future_of
+from ._work import DONE, Work
 
 # The seconds between two looks of the watchdog.
 _WATCH_PERIOD = 1.0
@@ -39,6 +39,7 @@ class Gpu:
         self._fork = torch.cuda.Event()
         # The stream of the last collective, and its handle.
         self._last, self._last_handle = self.own_stream, self.own_stream.cuda_stream
+        self._current = (self._last_handle, self._last)
         self._has_raised = False
         self._closed = threading.Event()
         thread = threading.get_ident()
@@ -46,34 +47,39 @@ class Gpu:
             target=self._watch, args=[thread], name="farput-watchdog", daemon=True
         ).start()
 
-    def start(self, calls: list[Call], results: Sequence[Tensor], is_async: bool) -> Work:
-        if not is_async:
-            if torch._C._cuda_getCurrentRawStream(self.number) != self._last_handle:
-                self._switch_to(torch.cuda.current_stream(self.number))
-            self._queue(calls)
-            return Done(results)
-        self._fork.record(torch.cuda.current_stream(self.number))
-        self._fork.wait(self.own_stream)
-        if self._last is not self.own_stream:
-            self._switch_to(self.own_stream)
-        self._queue(calls)
-        return OnOwnStream(self, calls, results)
+    def start(self, call: Call, results: Sequence[Tensor], is_async: bool) -> Work:
+        try:
+            if not is_async:
+                if torch._C._cuda_getCurrentRawStream(self.number) != self._last_handle:
+                    self._switch_to(self.current_stream())
+                call.run(self._last_handle)
+                return DONE
+            self._fork.record(self.current_stream())
+            self._fork.wait(self.own_stream)
+            if self._last is not self.own_stream:
+                self._switch_to(self.own_stream)
+            if isinstance(call, _torch.Call):
+                call.run(self._last_handle)
+            else:
+                with self.own_stream:
+                    call.run(self._last_handle)
+        except Error as error:
+            raise self._reported(error) from None
+        return OnOwnStream(self, call, results)
+
+    def current_stream(self) -> torch.cuda.Stream:
+        """It is remembered, since making the object takes longer than a launch."""
+        handle, stream = self._current
+        if torch._C._cuda_getCurrentRawStream(self.number) != handle:
+            stream = torch.cuda.current_stream(self.number)
+            self._current = (stream.cuda_stream, stream)
+        return stream
 
     def _switch_to(self, stream: torch.cuda.Stream) -> None:
         # A capture cannot wait for work outside it. It begins by synchronising the device.
         if _is_capturing(stream) == _is_capturing(self._last):
             stream.wait_stream(self._last)
         self._last, self._last_handle = stream, stream.cuda_stream
-
-    def _queue(self, calls: list[Call]) -> None:
-        for call in calls:
-            try:
-                call.native.run(self._last_handle)
-            except Error as error:
-                raise self._reported(error) from None
-            if call.needs_finish:
-                with self._last:
-                    call.finish()
 
     def _reported(self, error: Error) -> BaseException:
         self._has_raised |= error.loss != "call"
@@ -89,7 +95,7 @@ class Gpu:
     def synchronize(self) -> None:
         """Waits for the collectives that are queued, and for the current stream."""
         self._last.synchronize()
-        torch.cuda.current_stream(self.number).synchronize()
+        self.current_stream().synchronize()
 
     def _watch(self, thread: int) -> None:
         """Raises a kernel's failure in `thread`, if no call of the program's has done so by now.
@@ -137,16 +143,16 @@ def _raise_in(thread: int, error: BaseException) -> None:
 class OnOwnStream(Work):
     """An asynchronous collective. It keeps its tensors from being reused until it is waited for."""
 
-    def __init__(self, gpu: Gpu, calls: list[Call], results: Sequence[Tensor]) -> None:
+    def __init__(self, gpu: Gpu, call: Call, results: Sequence[Tensor]) -> None:
         super().__init__(results)
-        self._gpu, self._calls = gpu, calls
+        self._gpu, self._in_use = gpu, call.tensors
         self._ended = torch.cuda.Event()
         self._ended.record(gpu.own_stream)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Makes the current stream wait. With a timeout, the host waits too."""
-        self._ended.wait(torch.cuda.current_stream(self._gpu.number))
-        self._calls = []
+        self._ended.wait(self._gpu.current_stream())
+        self._in_use = []
         if timeout:
             deadline = time.monotonic() + timeout.total_seconds()
             while not self._ended.query():
@@ -167,10 +173,12 @@ class OnOwnStream(Work):
         return None
 
     def get_future(self) -> Future[list[Tensor]]:
+        """Waiting for it makes the waiter's stream wait for the group's."""
+        future: Future[list[Tensor]] = torch.futures.Future(devices=[self._gpu.number])
         with self._gpu.own_stream:
-            return future_of(self.result())
+            future.set_result(self.result())
+        return future
 
     def __del__(self) -> None:
-        for call in self._calls:
-            for tensor in (*call.native.tensors, *map(unwrapped, self._results)):
-                tensor.record_stream(self._gpu.own_stream)
+        for tensor in self._in_use:
+            tensor.record_stream(self._gpu.own_stream)

@@ -1,6 +1,7 @@
 """The process group. Its methods have the names and arguments by which PyTorch calls them."""
 
 import atexit
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -14,11 +15,11 @@ from torch import Tensor
 from .. import _torch
 from .._start import start
 from ..errors import Error, UnsupportedError
-from ._call import Arguments, Call, are_plain, plain, unwrapped
+from ._call import Call, Chain, Staged, are_plain, plain, prepare, unwrapped
 from ._errors import Naming
 from ._gpu import Gpu
 from ._host import Host
-from ._work import Done, Message, Several, Work
+from ._work import Message, Several, Work
 
 NAME = "farput"
 
@@ -27,7 +28,8 @@ Tensors: TypeAlias = Sequence[Tensor]
 # One of PyTorch's classes of options. A direct call may give a ReduceOp or a root in its place.
 Options: TypeAlias = object
 
-_open_groups: set["ProcessGroup"] = set()
+_open_groups: list["ProcessGroup"] = []
+os.register_at_fork(after_in_child=_open_groups.clear)
 
 
 def _op(opts: Options) -> dist.ReduceOp:
@@ -38,10 +40,17 @@ def _root(opts: Options) -> int:
     return opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
 
 
-def _flat(tensors: Tensor | Tensors | Sequence[Tensors]) -> Tensors:
-    """PyTorch wraps each tensor, and each list of them, in a list of one."""
-    if isinstance(tensors, Tensor):
-        return [tensors]
+def _only(tensors: Tensor | Tensors) -> Tensors:
+    """PyTorch wraps each tensor in a list, from the time when a rank could have several GPUs."""
+    if type(tensors) is list and len(tensors) == 1:
+        return tensors
+    if not isinstance(tensors, Tensor):
+        raise UnsupportedError("each rank gives one tensor, or a list of one")
+    return [tensors]
+
+
+def _list(tensors: Tensors | Sequence[Tensors]) -> Tensors:
+    """It wraps a list of tensors likewise."""
     return tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors
 
 
@@ -78,107 +87,112 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             if not (is_default and os.environ.get(f"FARPUT_{name.upper()}"))
         }
         # No call uses the heap.
-        job = start(store=store, rank=rank, size=size, heap="host", heap_size="1 MiB", **deadlines)
-        self._native = _torch.Group(job)
-        self._rank, self._size, self._name = rank, size, ""
+        self._job = start(
+            store=store, rank=rank, size=size, heap="host", heap_size="1 MiB", **deadlines
+        )
+        self._native = _torch.Group(self._job)
+        self._name = ""
         world = dist.group.WORLD if ranks else None
         self._naming = Naming(ranks or range(size), getattr(world, "_native", None))
         self._host = Host(self._naming)
         self._gpu: Gpu | None = None
         self._coalesced: list[Work] | None = None
-        _open_groups.add(self)
+        _open_groups.append(self)
 
-    def _start(self, opts: Options, results: Tensors, *collectives: Arguments) -> Work:
-        if not collectives:
-            return Done(results)
-        calls = [Call(self._native, self._rank, self._size, each) for each in collectives]
-        is_async, gpu = getattr(opts, "asyncOp", True), calls[0].native.gpu
-        if len(calls) > 1 and any(call.native.gpu != gpu for call in calls):
-            raise ValueError("coalesced tensors must all be on one device")
-        if gpu is None:
-            work = self._host.start(calls, results, is_async)
+    def _start(self, call: Call, results: Tensors, opts: Options) -> Work:
+        is_async = getattr(opts, "asyncOp", True)
+        if (gpu := call.gpu) is None:
+            work = self._host.start(call, results, is_async)
         else:
-            self._gpu = self._gpu or Gpu(self._native, self._naming, gpu)
-            work = self._gpu.start(calls, results, is_async)
+            if self._gpu is None:
+                self._gpu = Gpu(self._native, self._naming, gpu)
+            work = self._gpu.start(call, results, is_async)
         return work if self._coalesced is None else self._coalesce(work)
 
     def allreduce(self, tensors: Tensors, opts: Options = None) -> Work:
-        tensors = _flat(tensors)
-        if len(tensors) != 1:
-            raise UnsupportedError("an all-reduce takes one tensor on each rank")
-        return self._start(opts, tensors, Arguments("all_reduce", tensors, (), _op(opts)))
+        tensors = _only(tensors)
+        return self._start(
+            prepare(self._native, "all_reduce", tensors, (), _op(opts)), tensors, opts
+        )
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Work:
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for tensor in tensors:
             by_type.setdefault(tensor.dtype, []).append(tensor)
-        each = [Arguments("all_reduce", alike, (), _op(opts)) for alike in by_type.values()]
-        return self._start(opts, tensors, *each)
+        calls: list[Call] = [
+            Staged(self._native, "all_reduce", alike, (), _op(opts)) for alike in by_type.values()
+        ]
+        return self._start(Chain(calls), tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Options = None, op: Options = None) -> Work:
-        tensors, op = _flat(tensors), _op(op if isinstance(opts, int) else opts)
-        return self._start(opts, tensors, Arguments("reduce", tensors, (), op, _root(opts)))
+        tensors, op = _only(tensors), _op(op if isinstance(opts, int) else opts)
+        return self._start(
+            prepare(self._native, "reduce", tensors, (), op, _root(opts)), tensors, opts
+        )
 
     def broadcast(self, tensors: Tensors, opts: Options = None) -> Work:
-        tensors = _flat(tensors)
-        return self._start(opts, tensors, Arguments("broadcast", tensors, (), None, _root(opts)))
+        tensors = _only(tensors)
+        call = prepare(self._native, "broadcast", tensors, (), None, _root(opts))
+        return self._start(call, tensors, opts)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = None) -> Work:
-        results = _flat(outputs)
-        return self._start(opts, results, Arguments("all_gather", results, _flat(inputs)))
+        results = _list(outputs)
+        return self._start(
+            prepare(self._native, "all_gather", results, _only(inputs)), results, opts
+        )
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = None
     ) -> Work:
         pairs = zip(zip(*outputs, strict=True), inputs, strict=True)
-        each = [Arguments("all_gather", blocks, [tensor]) for blocks, tensor in pairs]
-        return self._start(opts, [tensor for blocks in outputs for tensor in blocks], *each)
+        calls = [prepare(self._native, "all_gather", blocks, [tensor]) for blocks, tensor in pairs]
+        return self._start(Chain(calls), [each for blocks in outputs for each in blocks], opts)
 
     def _allgather_base(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
-        return self._start(opts, [output], Arguments("all_gather_into_tensor", [output], [tensor]))
+        call = prepare(self._native, "all_gather_into_tensor", [output], [tensor])
+        return self._start(call, [output], opts)
 
     def allgather_into_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Options = None
     ) -> Work:
-        pairs = zip(outputs, inputs, strict=True)
-        each = [Arguments("all_gather_into_tensor", [output], [tensor]) for output, tensor in pairs]
-        return self._start(opts, outputs, *each)
+        calls = [
+            prepare(self._native, "all_gather_into_tensor", [output], [tensor])
+            for output, tensor in zip(outputs, inputs, strict=True)
+        ]
+        return self._start(Chain(calls), outputs, opts)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = None) -> Work:
-        results = _flat(outputs)
-        return self._start(
-            opts, results, Arguments("gather", results, _flat(inputs), None, _root(opts))
-        )
+        results = _list(outputs)
+        call = prepare(self._native, "gather", results, _only(inputs), None, _root(opts))
+        return self._start(call, results, opts)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options = None) -> Work:
-        results = _flat(outputs)
-        return self._start(
-            opts, results, Arguments("scatter", results, _flat(inputs), None, _root(opts))
-        )
+        results = _only(outputs)
+        call = prepare(self._native, "scatter", results, _list(inputs), None, _root(opts))
+        return self._start(call, results, opts)
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options = None
     ) -> Work:
-        results = _flat(outputs)
-        return self._start(
-            opts, results, Arguments("reduce_scatter", results, _flat(inputs), _op(opts))
-        )
+        results = _only(outputs)
+        call = prepare(self._native, "reduce_scatter", results, _list(inputs), _op(opts))
+        return self._start(call, results, opts)
 
     def _reduce_scatter_base(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
-        arguments = Arguments("reduce_scatter_tensor", [output], [tensor], _op(opts))
-        return self._start(opts, [output], arguments)
+        call = prepare(self._native, "reduce_scatter_tensor", [output], [tensor], _op(opts))
+        return self._start(call, [output], opts)
 
     def reduce_scatter_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Options = None
     ) -> Work:
-        pairs, op = zip(outputs, inputs, strict=True), _op(opts)
-        each = [
-            Arguments("reduce_scatter_tensor", [output], [tensor], op) for output, tensor in pairs
+        calls = [
+            prepare(self._native, "reduce_scatter_tensor", [output], [tensor], _op(opts))
+            for output, tensor in zip(outputs, inputs, strict=True)
         ]
-        return self._start(opts, outputs, *each)
+        return self._start(Chain(calls), outputs, opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = None) -> Work:
-        return self._start(opts, outputs, Arguments("all_to_all", outputs, inputs))
+        return self._start(prepare(self._native, "all_to_all", outputs, inputs), outputs, opts)
 
     def alltoall_base(
         self,
@@ -189,15 +203,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts: Options = None,
     ) -> Work:
         splits = (output_split_sizes, input_split_sizes)
-        return self._start(
-            opts, [output], Arguments("all_to_all_single", [output], [tensor], splits=splits)
-        )
+        call = prepare(self._native, "all_to_all_single", [output], [tensor], splits=splits)
+        return self._start(call, [output], opts)
 
     def barrier(self, opts: Options = None) -> Work:
         if self._gpu is not None:
             self._gpu.synchronize()
             self._gpu.check()
-        return self._start(opts, (), Arguments("barrier", ()))
+        return self._start(prepare(self._native, "barrier", ()), (), opts)
 
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
         (tensor,) = tensors
@@ -255,17 +268,17 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._host.close()
         gpu, self._gpu = self._gpu, None
         failure = gpu and gpu.close()
-        self._native.leave()
+        self._native.disconnect()
+        self._job.leave()
         if failure:
             raise failure
 
     def abort(self) -> None:
         """Leaves the group as a failed rank, which ends its own waits and those of the others."""
-        self._native.fail()
-        try:
+        self._job.fail()
+        # The kernels that were waiting have failed, as was asked.
+        with contextlib.suppress(Error):
             self.shutdown()
-        except Error:
-            pass  # The kernels that were waiting have failed, as was asked.
 
     def set_timeout(self, timeout: timedelta) -> None:
         raise UnsupportedError("a group's timeout is fixed: give it when you make the group")
@@ -298,9 +311,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 @atexit.register
 def _leave_all() -> None:
     """After an uncaught exception this rank has failed. Otherwise its work is done."""
-    groups, has_failed = list(_open_groups), hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    groups, has_failed = _open_groups[::-1], hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     if has_failed:
         for group in groups:
-            group._native.fail()
+            group._job.fail()
     for group in groups:
         group.abort() if has_failed else group.shutdown()

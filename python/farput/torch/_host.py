@@ -13,7 +13,7 @@ from torch.futures import Future
 from ..errors import Error, TimedOutError
 from ._call import Call
 from ._errors import Naming
-from ._work import Done, Work
+from ._work import DONE, Work
 
 
 class Host:
@@ -27,11 +27,14 @@ class Host:
         self._wakes: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def start(self, calls: list[Call], results: Sequence[Tensor], is_async: bool) -> Work:
+    def start(self, call: Call, results: Sequence[Tensor], is_async: bool) -> Work:
         if not is_async and not self._queue:
-            self._run(calls)
-            return Done(results)
-        work = Queued(self, calls, results)
+            try:
+                call.run(0)
+            except Error as error:
+                raise self._naming(error) from None
+            return DONE
+        work = Queued(self, call, results)
         self._queue.append(work)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="farput-torch", daemon=True)
@@ -45,15 +48,6 @@ class Host:
             work.wait()
         return work
 
-    def _run(self, calls: list[Call]) -> None:
-        for call in calls:
-            try:
-                call.native.run(0)
-            except Error as error:
-                raise self._naming(error) from None
-            if call.needs_finish:
-                call.finish()
-
     def run_first(self, blocking: bool, unless_ended: "Queued | None" = None) -> bool:
         """Runs the first work in the queue. Returns False if it is another thread's turn."""
         if not self._turn.acquire(blocking):
@@ -63,9 +57,9 @@ class Host:
                 return True
             work, error = self._queue[0], None
             try:
-                self._run(work.calls)
+                work.call.run(0)
             except BaseException as caught:
-                error = caught
+                error = self._naming(caught) if isinstance(caught, Error) else caught
             self._queue.popleft()
             work.end(error)
         finally:
@@ -89,9 +83,9 @@ class Host:
 class Queued(Work):
     """A collective in the queue."""
 
-    def __init__(self, host: Host, calls: list[Call], results: Sequence[Tensor]) -> None:
+    def __init__(self, host: Host, call: Call, results: Sequence[Tensor]) -> None:
         super().__init__(results)
-        self.calls = calls
+        self.call = call
         self.has_ended = False
         self._host = host
         self._error: BaseException | None = None
@@ -100,7 +94,8 @@ class Queued(Work):
         self._running.acquire()
 
     def end(self, error: BaseException | None) -> None:
-        self._error, self.calls, self.has_ended = error, [], True
+        self._error, self.has_ended = error, True
+        del self.call
         self._running.release()
 
     def tell_futures(self) -> None:

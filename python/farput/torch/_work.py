@@ -45,19 +45,8 @@ class Work(dist.Work):  # type: ignore[misc]
         raise UnsupportedError("this handle has no future: call its wait()")
 
 
-def future_of(results: list[Tensor]) -> Future[list[Tensor]]:
-    """A future that is complete. On a GPU, its waits order streams after the current one."""
-    devices = list({tensor.device for tensor in results if tensor.is_cuda})
-    future: Future[list[Tensor]] = torch.futures.Future(devices=devices)
-    future.set_result(results)
-    return future
-
-
-class Done(Work):
-    """A collective that has ended, or is queued on the current stream."""
-
-    def get_future(self) -> Future[list[Tensor]]:
-        return future_of(self.result())
+# What a call that is not asynchronous returns: it has ended, or is queued on the current stream.
+DONE = Work(())
 
 
 class Several(Work):

@@ -68,6 +68,16 @@ impl Group {
         Ok(Self { job, on_host, on_gpu: RwLock::new(None) })
     }
 
+    #[getter]
+    fn rank(&self) -> usize {
+        self.on_host.rank()
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.on_host.size()
+    }
+
     fn connect(&self, py: Python<'_>, gpu: usize) -> Result<()> {
         blocking(py, || {
             let team = Arc::new(everyone(self.job.get().hold())?);
@@ -102,20 +112,14 @@ impl Group {
         blocking(py, || self.on_host.receive(memory, rank, tag as u64)).map(Request)
     }
 
-    fn fail(&self, py: Python<'_>) {
-        py.detach(|| self.job.get().hold().fail());
-    }
-
-    fn leave(&self, py: Python<'_>) {
+    fn disconnect(&self, py: Python<'_>) {
         py.detach(|| {
-            let job = self.job.get().hold();
             let on_gpu = self.on_gpu.write().unwrap_or_else(PoisonError::into_inner).take();
             // Until the others have come, their kernels may still read this rank's workspace.
-            if on_gpu.is_some() && job.context().within(PARTING).sync_all().is_err() {
+            let pe = self.job.get().hold().context().within(PARTING);
+            if on_gpu.is_some() && pe.check_active(pe.pe()).and_then(|()| pe.sync_all()).is_err() {
                 std::mem::forget(on_gpu);
             }
-            job.leave();
-            job.context().world().close();
         });
     }
 }
