@@ -84,7 +84,7 @@ impl<'py> Call<'_, 'py> {
         match (self.stream, out) {
             (None, None) => {
                 // SAFETY: the word is borrowed.
-                let old = match unsafe { host.atomic_at_once(word.address, atomic, pe) } {
+                let old = match unsafe { host.fetch_atomic_at_once(word.address, atomic, pe) } {
                     Some(old) => old,
                     None => blocking(self.py, || host.fetch_atomic(bytes, atomic, pe))?,
                 };
