@@ -136,24 +136,19 @@ need_pytorch() {
     pytorch=$cache/pytorch-2.10
 }
 
-# need_maturin: installs it, and sets `maturin` to its folder.
-need_maturin() {
-    from_pypi maturin-1.17 'maturin==1.17.*'
-    maturin=$cache/maturin-1.17
-}
-
-# need_wheel: builds the Python package's wheel, unless the source is unchanged, and installs it under
-# target/wheel. It puts the package and its command on the search paths.
+# need_wheel: installs the Python package under target/wheel, and puts it and its command on the search
+# paths. Unless the source is unchanged, pip first builds its wheel from a git URL, which is then gone.
 need_wheel() {
-    local folder=$PWD/target/wheel source
-    source=$(git ls-files -z --cached --others --exclude-standard ':!docs' ':!examples' ':!scripts' ':!*tests/*' |
+    local folder=$PWD/target/wheel source pip=(python3 -m pip --quiet --disable-pip-version-check)
+    source=$(git ls-files -z --cached --others --exclude-standard ':!docs' ':!examples' ':!scripts' ':!python/tests' |
         { xargs -0 sha256sum 2>/dev/null || :; } | sha256sum)
     if [[ $(cat "$folder/source" 2>/dev/null) != "$source" ]]; then
-        need_maturin
         rm -rf "$folder"
-        PYTHONPATH=$maturin PATH=$maturin/bin:$PATH python3 -m pip wheel --quiet --no-build-isolation \
-            --config-settings profile=dev --wheel-dir "$folder" .
-        python3 -m pip install --quiet --no-index --target "$folder/installed" "$folder"/*.whl
+        commit_checkout "$folder/repository"
+        CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}") "${pip[@]}" wheel \
+            --config-settings profile=dev --wheel-dir "$folder" "git+file://$folder/repository"
+        rm -rf "$folder/repository"
+        "${pip[@]}" install --no-index --target "$folder/installed" "$folder"/*.whl
         echo "$source" >"$folder/source"
     fi
     export PYTHONPATH=$folder/installed${PYTHONPATH:+:$PYTHONPATH} PATH=$folder/installed/bin:$PATH
@@ -245,6 +240,14 @@ copy_checkout() {
     mkdir -p "$1"
     git ls-files -z --cached --others --exclude-standard |
         tar -c --null --ignore-failed-read -T - | tar -x -C "$1"
+}
+
+# commit_checkout DIR: the same, as a new git repository.
+commit_checkout() {
+    copy_checkout "$1"
+    git -C "$1" init --quiet
+    git -C "$1" add --all
+    git -C "$1" -c user.name=check -c user.email=check@localhost commit --quiet --message check
 }
 
 # features_of MANIFEST: lists a crate's features, but for `default`.

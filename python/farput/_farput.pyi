@@ -1,8 +1,9 @@
 # The docstrings are in python/src, and `help` shows them.
 
+import sys
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, final, overload
+from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, final
 
 from typing_extensions import Buffer, CapsuleType
 
@@ -19,7 +20,7 @@ _Signal: TypeAlias = Literal["set", "add"]
 _Atomic: TypeAlias = Literal["add", "set", "min", "max", "and", "or", "xor"]
 _Reduction: TypeAlias = Literal["sum", "product", "min", "max", "and", "or", "xor"]
 _Settings: TypeAlias = list[tuple[str, str]]
-# An int or a float, as the array has.
+# An int or a float, as the array has. On a stream it is None.
 _Number: TypeAlias = Any
 
 __version__: str
@@ -47,7 +48,8 @@ class Array:
     ) -> Array: ...
     def __eq__(self, other: object, /) -> bool: ...
     def __hash__(self) -> int: ...
-    def __buffer__(self, flags: int, /) -> memoryview: ...
+    if sys.version_info >= (3, 12):
+        def __buffer__(self, flags: int, /) -> memoryview: ...
     def __array__(self, *args: object, **kwargs: object) -> Any: ...  # noqa: ANN401
     def __dlpack__(
         self,
@@ -131,15 +133,16 @@ class Job:
     def atomic(
         self, word: _Memory, op: _Atomic, value: float, pe: int, *, stream: _Stream = None
     ) -> None: ...
-    @overload
-    def fetch_atomic(self, word: _Memory, op: _Atomic, value: float, pe: int) -> _Number: ...
-    @overload
     def fetch_atomic(
-        self, word: _Memory, op: _Atomic, value: float, pe: int, *, out: _Memory, stream: _Stream
-    ) -> None: ...
-    @overload
-    def compare_swap(self, word: _Memory, expected: float, value: float, pe: int) -> _Number: ...
-    @overload
+        self,
+        word: _Memory,
+        op: _Atomic,
+        value: float,
+        pe: int,
+        *,
+        out: _Memory | None = None,
+        stream: _Stream = None,
+    ) -> _Number: ...
     def compare_swap(
         self,
         word: _Memory,
@@ -147,13 +150,12 @@ class Job:
         value: float,
         pe: int,
         *,
-        out: _Memory,
-        stream: _Stream,
-    ) -> None: ...
-    @overload
-    def fetch(self, word: _Memory, pe: int) -> _Number: ...
-    @overload
-    def fetch(self, word: _Memory, pe: int, *, out: _Memory, stream: _Stream) -> None: ...
+        out: _Memory | None = None,
+        stream: _Stream = None,
+    ) -> _Number: ...
+    def fetch(
+        self, word: _Memory, pe: int, *, out: _Memory | None = None, stream: _Stream = None
+    ) -> _Number: ...
     def wait_until(
         self,
         variable: _Memory,

@@ -50,6 +50,8 @@ impl Job {
 impl Device {
     fn open(job: &Arc<farput::Job>, gpu: &Arc<Gpu>) -> farput::Result<Self> {
         let rings: OwnedDevice = Owned::new(job.clone(), |job| job.device())?;
+        // Making a stream may wait for running kernels, so it is not left to the first host call.
+        gpu.own_stream()?;
         Ok(Self {
             // A program that only runs kernels of its own needs no compiler.
             kernels: Detached::new(shared_kernels(rings.get(), gpu)),

@@ -11,6 +11,9 @@
 //! | `error` | Turning errors into exceptions |
 //! | `torch` | The native half of `farput.torch` |
 
+// A test program would need Python's library to link.
+#![cfg(not(test))]
+
 mod arguments;
 mod array;
 pub mod blocking;

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
+use farput::command::{builder_for_c, with_setting};
 use farput::farput_core::MAX_PES;
 use farput::{Bootstrap, Builder, ThreadSeat};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::arguments::{number_below, one_of};
+use crate::arguments::number_below;
 use crate::blocking::blocking;
 use crate::error::{Result, wrong_value};
 use crate::job::{Job, locked};
@@ -22,15 +23,9 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(start_through, module)?)
 }
 
-fn builder(settings: &Settings) -> Result<Builder> {
-    settings.iter().try_fold(Builder::new(), |builder, (name, text)| match name.as_str() {
-        "job_name" => Ok(builder.job_name(text)),
-        "platform" => match one_of("platform", text, &[("cpu", true), ("gpu", false)])? {
-            true => Ok(builder.platform(Arc::new(farput::gpu::Cpu))),
-            false => Ok(builder),
-        },
-        _ => Ok(builder.setting(name, text)?),
-    })
+fn builder(settings: &Settings) -> farput::Result<Builder> {
+    // Like C, Python has no way to pause farput's MPI calls for those of mpi4py.
+    settings.iter().try_fold(builder_for_c(), |it, (name, text)| with_setting(it, name, text))
 }
 
 #[pyfunction]

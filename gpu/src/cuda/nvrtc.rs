@@ -147,8 +147,9 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "it needs NVRTC 13 under its versioned name: scripts/checks/40-device runs it"]
+    #[ignore = "it needs the wheel of NVRTC 13 in PYTHONPATH: scripts/checks/40-device runs it"]
     fn a_gpu_that_is_newer_than_nvrtc_gets_ptx_and_an_older_one_a_clear_refusal() {
+        crate::cuda::search_python_packages(std::env::var_os("PYTHONPATH").map(Into::into));
         let source = "extern \"C\" __global__ void idle() {}";
         assert!(Cuda::compile_for(90, source, &[]).unwrap().starts_with(b"\x7fELF"));
         let ptx = String::from_utf8(Cuda::compile_for(990, source, &[]).unwrap()).unwrap();

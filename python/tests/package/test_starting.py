@@ -1,6 +1,7 @@
 """The ways to start a job, and what an installation holds."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -109,6 +110,14 @@ def test_the_installation_has_headers_and_stubs_and_links_no_framework(tmp_path:
     needed = subprocess.check_output(["ldd", package / "_farput.abi3.so"], text=True)
     assert not [name for name in ("libpython", "libtorch", "libcuda", "libnvrtc") if name in needed]
     assert farput.__version__ in subprocess.check_output(["farput", "--version"], text=True)
+
+
+def test_the_manuals_programs_that_need_no_gpu_run(launch: Launch) -> None:
+    page = (EXAMPLES.parents[1] / "docs" / "python.md").read_text()
+    programs = [it for it in re.findall(r"```python\n(.*?)```", page, re.S) if "device" not in it]
+    processes = [launch(program, "farput", "run", "-n", "2") for program in programs]
+    outcomes = [(process.communicate(timeout=300)[0], process.returncode) for process in processes]
+    assert len(outcomes) >= 3 and all(status == 0 for _, status in outcomes), outcomes
 
 
 def test_every_public_name_has_a_docstring() -> None:
