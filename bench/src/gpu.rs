@@ -207,7 +207,7 @@ fn rate(rig: &Rig<'_>, grid: (u32, u32)) -> Result<f64> {
     Ok(count as f64 / seconds / 1e6)
 }
 
-fn large_put(rig: &Rig<'_>, name: &str) -> Result<Row> {
+fn large_put(rig: &Rig<'_>, name: &str, blocks: u32) -> Result<Row> {
     let [put, copy] = rig.with_pinned(WORDS, |pinned| {
         rig.best(|round| {
             let source = Buffer::from_slice(
@@ -215,7 +215,7 @@ fn large_put(rig: &Rig<'_>, name: &str) -> Result<Row> {
                 &(round..).map(value_of).take(WORDS).collect::<Vec<_>>(),
             )?;
             let put =
-                rig.time("large_put", (64, 512), None, [0, WORDS as u64, source.address()])?;
+                rig.time("large_put", (blocks, 512), None, [0, WORDS as u64, source.address()])?;
             rig.verify(round, WORDS)?;
             let start = Instant::now();
             // SAFETY: both hold `WORDS` words.
@@ -307,14 +307,15 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     }
     rows.push(
         with_rig(bench, program, proxies(1), |rig| {
-            large_put(rig, "64 MiB put from device memory")
+            large_put(rig, "64 MiB put from device memory", 64)
         })?
         .target(AtLeast(0.9)),
     );
-    for threads in [4, 8] {
-        let name = format!("the same, staged through {threads} proxy threads");
+    // A block has one piece in flight, so the two counts tell the blocks' limit from the proxies'.
+    for (threads, blocks) in [(4, 64), (4, 128), (8, 64)] {
+        let name = format!("the same, staged by {blocks} blocks through {threads} proxy threads");
         let builder = proxies(threads).direct(false);
-        let row = with_rig(bench, program, builder, |rig| large_put(rig, &name))?;
+        let row = with_rig(bench, program, builder, |rig| large_put(rig, &name, blocks))?;
         rows.push(row.target(AtLeast(0.75)));
     }
     rows.extend(with_rig(bench, program, proxies(1).spin(Spin::default()).direct(false), wake)?);
