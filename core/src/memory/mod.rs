@@ -226,7 +226,7 @@ cfg_if::cfg_if! {
     }
 }
 
-/// The size of a value that [`read`] and [`write`] move through vector registers.
+/// The size of a value that [`read`] and [`write()`] move through vector registers.
 pub(crate) const LINE: usize = 4 * size_of::<Vector>();
 
 /// Reads a value as if each of its bytes were a relaxed atomic. It needs no alignment.
