@@ -8,6 +8,7 @@ maturin builds either a module or a program. So this builds the command first, a
 """
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -23,6 +24,8 @@ from maturin import build_sdist, get_requires_for_build_sdist
 __all__ = ["build_editable", "build_sdist", "build_wheel", "get_requires_for_build_sdist"]
 
 Settings = dict[str, str | list[str]] | None
+
+os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
 
 DATA = Path("target/wheel-data")
 # The names that FARPUT_BACKEND also accepts.
