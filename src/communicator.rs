@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use farput_core::{Attachment, Context, ContextOptions, Slice, Team, Wait};
 use farput_gpu::{Communicator, CommunicatorJob, CommunicatorOptions, DepartureListener};
-use farput_gpu::{Kernels, Platform, ThreadContext, Topology};
+use farput_gpu::{Kernels, Platform, ThreadContext, Topology, WaitReader};
 
 use crate::liveness::Liveness;
 use crate::{Job, OwnedContext, Result, TeamSegment};
@@ -95,6 +95,10 @@ unsafe impl CommunicatorJob for Job {
         self.tell_kernels_by(move || {
             watched.upgrade().inspect(|liveness| listener(&**liveness));
         });
+    }
+
+    fn report_waits(&self, reader: WaitReader) -> Box<dyn std::fmt::Debug + Send + Sync> {
+        Box::new(self.watch_kernels("communicator", reader))
     }
 
     fn thread_context(&self) -> Result<Box<dyn ThreadContext>> {

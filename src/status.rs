@@ -4,12 +4,15 @@
 //! [`Job::profile`] gives this PE's part of what `FARPUT_PROFILE` prints. Both implement `serde`'s
 //! `Serialize`.
 
+use std::time::Duration;
+
+use farput_status::KernelWait;
 pub use farput_status::{
-    CallRow, Finding, FindingKind, Group, PathRow, PeStatus, Pes, Profile, ProxyKind, ProxyRow,
-    State, Status, Symbol, Team, Variable, Wait, Waiter, of_process,
+    CallRow, Finding, FindingKind, Group, KernelWatch, PathRow, PeStatus, Pes, Profile, ProxyKind,
+    ProxyRow, State, Status, Symbol, Team, Variable, Wait, Waiter, of_process,
 };
 
-use crate::Job;
+use crate::{Awaited, Job};
 
 impl Job {
     /// Asks every PE what it is waiting for. The others make no call for this, and may be stuck.
@@ -31,6 +34,22 @@ impl Job {
     /// This PE's counts so far, if it is [profiled](crate::Builder::profile).
     pub fn profile(&self) -> Option<Profile> {
         self.instance.reports.profile()
+    }
+
+    /// For a library whose kernels have waits of their own: until the result is dropped, reports
+    /// include the PE that `awaited` says its `call` is waiting for, and for how long.
+    ///
+    /// `awaited` runs on a thread of farput's, and must make no call of the job or of a GPU's driver.
+    pub fn watch_kernels(
+        &self,
+        call: &'static str,
+        awaited: impl Fn() -> Option<(usize, Duration)> + Send + 'static,
+    ) -> KernelWatch {
+        let wait = move |(pe, waited)| {
+            let awaited = Awaited::Collective { pe };
+            KernelWait { call: Some(call), block_and_thread: None, awaited, until: None, waited }
+        };
+        self.instance.reports.watch_kernels(move || awaited().map(wait).into_iter().collect())
     }
 
     /// Has reports name variables outside the heap by what `symbols` says of their symmetric

@@ -106,6 +106,15 @@ fn signals_reach_every_pe() {
 }
 
 #[test]
+fn a_time_limit_ends_even_pes_that_refuse_and_their_children() {
+    for script in ["trap '' TERM; sleep 1000", "sleep 1000 &"] {
+        let output = run("-n 2 --timeout 50ms --grace forever", script).output().unwrap();
+        assert_failure(&output, 124, &["has not ended within 50ms", "there is no report"]);
+    }
+    assert!(run("-n 2 --timeout 0", "sleep 0.1").output().unwrap().status.success());
+}
+
+#[test]
 fn nothing_outlives_the_job_or_either_half_of_the_launcher() {
     let output = run("-n 2", "setsid sleep 1000 &").output().unwrap();
     assert!(output.status.success());

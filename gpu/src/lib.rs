@@ -30,6 +30,7 @@ mod device_heap;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod driver;
 mod header;
+mod heartbeat;
 #[cfg(feature = "hip")]
 pub mod hip;
 mod launch;
@@ -54,7 +55,7 @@ pub use atomic_unit::{AtomicRequest, AtomicUnit};
 pub use communicator::Communicator;
 pub use communicator::calls::CommunicatorOnStream;
 pub use communicator::job::{
-    CommunicatorJob, CommunicatorOptions, DepartureListener, ThreadContext,
+    CommunicatorJob, CommunicatorOptions, DepartureListener, ThreadContext, WaitReader,
 };
 pub use communicator::topology::{Link as LinkKind, Topology};
 pub use context::{DeviceContext, DeviceContextOptions, DeviceRings, Handle};
@@ -64,6 +65,7 @@ pub use device_heap::{DeviceHeap, DevicePeers};
 #[cfg(any(feature = "cuda", feature = "hip"))]
 pub use driver::{Gpu, Program, Stream};
 pub use header::HEADERS;
+pub use heartbeat::awaited_rank;
 pub use launch::{CompileError, Grid, Kernels};
 pub use layout::LAYOUT_VERSION;
 pub use links::Links;

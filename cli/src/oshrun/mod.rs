@@ -206,8 +206,7 @@ impl Options {
             ("--cores=", self.cores),
             ("--grace=", self.grace),
             ("--mpirun=", self.mpirun),
-            // To `mpirun`, 0 means no limit.
-            ("--timeout=", self.timeout.filter(|seconds| seconds != "0")),
+            ("--timeout=", self.timeout),
         ] {
             command.args(value.map(|value| OsString::from_iter([option.into(), value])));
         }

@@ -4,6 +4,7 @@
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, ExitStatus};
+use std::sync::mpsc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -21,6 +22,9 @@ use crate::output::{self, say};
 
 /// How long a PE has between SIGTERM and SIGKILL.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
+
+/// How long the report of `--timeout` may take before the job is stopped without it.
+const TIME_TO_REPORT: Duration = Duration::from_secs(30);
 
 /// How long a PE's own children, such as a `tee`, may outlive a job that has failed.
 const CHILDREN_GRACE: Duration = Duration::from_millis(200);
@@ -78,6 +82,7 @@ pub fn supervise(
         grace: options.grace,
         deadline: options
             .timeout
+            .filter(|limit| !limit.is_zero())
             .and_then(|limit| Some((limit, Instant::now().checked_add(limit)?))),
         first_failed: None,
         exit_status: None,
@@ -149,7 +154,9 @@ impl Job {
                 self.note_end(pid, status)?;
             }
             self.report_failure(false);
-            self.time_out_if_due();
+            if self.running().next().is_some() {
+                self.time_out_if_due();
+            }
             (0..self.pes.len()).for_each(|pe| self.stop_if_due(pe));
         }
         Ok(())
@@ -161,8 +168,12 @@ impl Job {
         let ended = Instant::now();
         let allowed = if self.first_failed.is_none() { self.grace } else { CHILDREN_GRACE };
         while family::has_children() || !relays.iter().all(JoinHandle::is_finished) {
-            if ended.elapsed() >= allowed {
+            self.time_out_if_due();
+            if ended.elapsed() >= allowed || self.has_timed_out {
                 family::kill_all(&[]);
+            }
+            if self.has_timed_out && ended.elapsed() >= TIME_TO_EXIT {
+                return Ok(());
             }
             if let Some(Received { signal, .. }) = wait_for_event(link, Some(TICK))?
                 && !matches!(signal, Signal::SIGUSR1 | Signal::SIGUSR2)
@@ -197,13 +208,19 @@ impl Job {
         }
     }
 
+    /// Once `--timeout` has passed, says what the PEs are waiting for, and has them stopped.
     fn time_out_if_due(&mut self) {
-        let is_running = self.running().next().is_some();
-        let is_due = |(_, at): &mut (Duration, Instant)| is_running && Instant::now() >= *at;
-        let Some((limit, _)) = self.deadline.take_if(is_due) else { return };
-        say(format_args!("the job has not ended within {limit:?}, so it is being stopped"));
-        report_status();
-        self.report_failure(true);
+        let Some((limit, _)) = self.deadline.take_if(|(_, at)| Instant::now() >= *at) else {
+            return;
+        };
+        // What holds the job up may be the reader of its output, and then this cannot be printed.
+        let (printed, on_printed) = mpsc::channel::<()>();
+        let _ = farput_os::thread::spawn("farput-report", move || {
+            say(format_args!("the job has not ended within {limit:?}, so it is being stopped"));
+            report_status();
+            drop(printed);
+        });
+        let _ = on_printed.recv_timeout(TIME_TO_REPORT);
         self.exit_status.get_or_insert(TIMED_OUT);
         (self.has_timed_out, self.has_stopped_any) = (true, true);
         self.pes.iter_mut().for_each(|pe| pe.due = Some((Signal::SIGTERM, Instant::now())));

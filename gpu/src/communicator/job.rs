@@ -79,12 +79,18 @@ pub unsafe trait CommunicatorJob: Sync + Debug {
     /// Calls `listener` whenever a PE fails, leaves or starts to finish, and at once if one has.
     fn on_departure(&self, listener: DepartureListener);
 
+    /// Includes what `reader` says in reports of what this PE waits for, until the result is dropped.
+    fn report_waits(&self, reader: WaitReader) -> Box<dyn Debug + Send + Sync>;
+
     /// A new context, for the thread that carries data to other machines.
     fn thread_context(&self) -> Result<Box<dyn ThreadContext>>;
 }
 
 /// A callback that is given the job's view of its PEs' states.
 pub type DepartureListener = Box<dyn Fn(&dyn Wait) + Send + Sync>;
+
+/// Gives the PE that a kernel is waiting for, and for how long, if one is.
+pub type WaitReader = Box<dyn Fn() -> Option<(usize, Duration)> + Send>;
 
 /// A context that one thread owns. It keeps its world alive.
 pub trait ThreadContext: Send {

@@ -44,6 +44,7 @@ use workspace::Workspace;
 /// Its kernels must have ended before it is dropped.
 #[derive(Debug)]
 pub struct Communicator<'t> {
+    _reported: Box<dyn std::fmt::Debug + Send + Sync>,
     forwarder: Option<Forwarder>,
     handle: CommunicatorHandle,
     kernels: Arc<dyn Kernels>,
@@ -129,7 +130,13 @@ impl<'t> Communicator<'t> {
         unsafe { platform.upload(stored, NonNull::from(&handle).cast(), size_of_val(&handle)) }?;
         let report = Arc::new(report);
         report_departures(job, &group.pes, &report);
+        let (read, pes) = (report.clone(), group.pes.clone());
+        let awaited_pe = move || {
+            let (rank, waited) = crate::awaited_rank(&read.get().waiting)?;
+            Some((*pes.get(rank)?, waited))
+        };
         Ok(Self {
+            _reported: job.report_waits(Box::new(awaited_pe)),
             forwarder: Forwarder::start(
                 job,
                 workspace.deliveries(group, &layout),

@@ -143,6 +143,8 @@ shared_struct! {
         pub failure: AtomicU64,
         /// For each member, `Failure::Failed` or `Finished` once it has gone.
         pub gone: [AtomicU64; MOST_MEMBERS as usize],
+        /// Whom a long wait is for, as [`awaited_rank`](crate::awaited_rank) reads it.
+        pub waiting: AtomicU64,
     }
 }
 

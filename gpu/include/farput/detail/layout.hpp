@@ -718,10 +718,12 @@ FARPUT_FIELD_AT(CommunicatorState, tickets, 640);
 struct CommunicatorReport {
     u64 failure;
     u64 gone[128];
+    u64 waiting;
 };
-static_assert(sizeof(CommunicatorReport) == 1032);
+static_assert(sizeof(CommunicatorReport) == 1040);
 FARPUT_FIELD_AT(CommunicatorReport, failure, 0);
 FARPUT_FIELD_AT(CommunicatorReport, gone, 8);
+FARPUT_FIELD_AT(CommunicatorReport, waiting, 1032);
 
 struct CollectiveCall {
     u64 collective;

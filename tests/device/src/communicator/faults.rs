@@ -1,9 +1,10 @@
 //! Members that disagree, do not come, or make bad calls.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use farput::gpu::{Buffer, Kernels, Platform};
+use farput::status::Waiter;
 use farput::{Awaited, Builder, Communicator, CommunicatorOnStream, CommunicatorOptions};
 use farput::{Compare, CoreError, GpuArray, Reduction};
 
@@ -69,6 +70,30 @@ pub enum Absence {
 }
 
 pub const ABSENCES: [Absence; 3] = [Absence::Dead, Absence::Finished, Absence::Late];
+
+/// The job's status names the member that the others' kernels wait for, and only while they do.
+pub fn late_in_status(rig: &Rig<'_>) -> Outcome {
+    let (pe, world) = (rig.job.context(), rig.job.context().team_world());
+    let (array, member) = (Buffer::<f32>::zeroed(&rig.platform, 10)?, Member::new(rig, &world)?);
+    let kernel_waits = || -> Vec<String> {
+        let status = rig.job.status();
+        let waits = status.waits_of(0).iter().filter(|wait| wait.by == Waiter::Kernel);
+        waits.map(ToString::to_string).collect()
+    };
+    let (is_late, since) = (pe.pe() + 1 == pe.size(), Instant::now());
+    let expected =
+        [format!("kernel: communicator: waiting for PE {} to join a collective", pe.pe())];
+    while is_late && pe.size() > 1 && kernel_waits() != expected {
+        ensure(since.elapsed() < Duration::from_secs(100), "the status shows the wait")?;
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    sum(member.on(), (&array).into(), 10)?;
+    member.queue.synchronize()?;
+    member.meet()?;
+    ensure(!is_late || kernel_waits().is_empty(), "a wait that has ended is not shown")?;
+    member.meet()?;
+    Ok(member.communicator.close()?)
+}
 
 /// PE 1 never makes the call, and both other PEs name it.
 pub fn absent(builder: &Builder, form: &Form, absence: Absence) -> Outcome {

@@ -112,6 +112,7 @@ pub fn add(suite: &mut Suite, base: &Builder, on_device: &Builder) {
     case("escapes", "mapped", base, 3, cases::escapes);
     case("any set of PEs", "mixed", &linked(base, Topology::runs(2, 4)), 5, cases::any_set);
     case("misuse", "mapped", on_device, 2, faults::misuse);
+    case("late member in the status", "host memory", &unmapped, 3, faults::late_in_status);
     case("dropping", "host memory", &linked(base, Topology::HOST), 2, faults::dropping);
     case("grid misuse", "mapped", base, 2, grid::misuse);
     suite.gpu_only(|suite| {

@@ -142,6 +142,11 @@ FARPUT_OUTLINED u64 check_for_failure(u64 state, const u64* signatures, u32 awai
     }
     store_device(last_look + 2, 0);
     const u64 waited = now - since;
+    // Tells `farput status`. Only the stripe that exchanges headers knows who has not arrived.
+    if (signatures != nullptr && waited > GRACE_NS) {
+        store_host<8>(&pointer<CommunicatorReport>(handle.report)->waiting,
+                      waited >> PERIOD_BITS << 32 | (static_cast<u32>(failure) + 1));
+    }
     const u64 grace = signatures == nullptr ? smaller(GRACE_NS, waited) : 0;
     if (failure >= NOT_YET && waited - grace < handle.timeout_ns) {
         return since;
