@@ -260,7 +260,7 @@ struct Exchange {
                 return;
             }
             if (ranks.links[rank] != NETWORK) {
-                release(ranks.to[rank] + line * LINE_BYTES, flag);
+                release(ranks.to[rank] + line * LINE_BYTES, flag, false);
                 return;
             }
             // Orders the block's stores before the commands that make the proxy read them.
@@ -379,7 +379,7 @@ struct Exchange {
 
 FARPUT_OUTLINED void report_bad_expert(const Group& group, i64 choice, u32 experts) {
     store_host<8>(&report_of(group).experts, experts);
-    release(reinterpret_cast<u64>(&report_of(group).bad_expert), static_cast<u64>(choice));
+    release(reinterpret_cast<u64>(&report_of(group).bad_expert), static_cast<u64>(choice), false);
 }
 
 // A choice as a number below `experts`, or `NONE`. One that is out of range is reported.

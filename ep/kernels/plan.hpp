@@ -152,7 +152,7 @@ FARPUT_DEVICE void receive_counts(const PlanCall& call, const Exchange& exchange
     });
     sync();
     if (thread() == 0) {
-        release(reinterpret_cast<u64>(&report_of(group).plan), call.number);
+        release(reinterpret_cast<u64>(&report_of(group).plan), call.number, false);
     }
 }
 
