@@ -182,6 +182,20 @@ FARPUT_OUTLINED u64 wait_long(const Group& group, u32 rank, u64 address, u64 tag
     }
 }
 
+// Sends parts of one mailbox to a rank on another machine. `base` is the host outbox or the copy of
+// that mailbox, and a part has the same offset in both.
+struct Put {
+    const Group& group;
+    u32 rank, channel;
+    u64 mailbox;
+
+    FARPUT_DEVICE void operator()(u64 base, u64 offset, u64 bytes) const {
+        if (bytes != 0) {
+            transmit(group, rank, channel, mailbox + offset, base + offset, bytes);
+        }
+    }
+};
+
 // One block's view of one call. It lives in shared memory.
 struct Ranks {
     // For each rank: this rank's mailbox there, its mailbox here, and the outbox that it has
@@ -266,11 +280,7 @@ struct Exchange {
             // Orders the block's stores before the commands that make the proxy read them.
             fence_system();
             const u64 mailbox = copy_at(static_cast<u32>(flag >> COUNT_SHIFT));
-            list(rank, [&](u64 base, u64 offset, u64 bytes) {
-                if (bytes != 0) {
-                    transmit(group, rank, line, mailbox + offset, base + offset, bytes);
-                }
-            });
+            list(rank, Put{group, rank, line, mailbox});
             transmit(group, rank, line, mailbox + line * LINE_BYTES, flag, 0);
         });
     }
@@ -396,7 +406,7 @@ FARPUT_DEVICE void barrier(const Group& group, u32 block, u32 blocks) {
     FARPUT_BLOCK_SHARED Ranks ranks;
     const Exchange exchange{group, ranks, block};
     exchange.begin(blocks);
-    exchange.post(0, DONE, [](u32, auto) {});
+    exchange.post(0, DONE, [](u32, const Put&) {});
     exchange.await(0, ANY_FLAG, [](u32, u64) {});
 }
 

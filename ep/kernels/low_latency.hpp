@@ -53,6 +53,23 @@ FARPUT_DEVICE u32 steps_of(const Group& group, u32 stripe, u32 tokens) {
     return larger(1U, divide_up(tokens_in_stripe(group, stripe, tokens), group.step_tokens));
 }
 
+// Some of the tokens that all ranks have in one step, numbered by turns from each rank.
+struct Batch {
+    const Group& group;
+    u32 top_k, stripe, step, first, count;
+
+    FARPUT_DEVICE u32 source_of(u32 nth) const { return (first + nth + group.rank) % group.ranks; }
+
+    // Calls `body(entry, nth, source, token, k)` for each of their choices.
+    template <class Body> FARPUT_DEVICE void each_choice(Body body) const {
+        each(count * top_k, [&](u32 entry) {
+            const u32 nth = entry / top_k;
+            const u32 token = token_in_step(group, stripe, step, (first + nth) / group.ranks);
+            body(entry, nth, source_of(nth), token, entry - nth * top_k);
+        });
+    }
+};
+
 // Runs the call's phases, with the sending some steps ahead. `receive` says whether there is more.
 template <class Send, class Receive>
 FARPUT_DEVICE void in_steps(const Exchange& exchange, u32 steps, Send send, Receive receive) {

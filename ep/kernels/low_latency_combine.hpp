@@ -76,7 +76,7 @@ struct Combiner {
         if (lends()) {
             lend_rows();
         }
-        exchange.post(stripe, lends() ? LENT | ALL_STEPS : 1, [&](u32 rank, auto put) {
+        exchange.post(stripe, lends() ? LENT | ALL_STEPS : 1, [&](u32 rank, const Put& put) {
             put(ranks.to[rank], call.weights_at + u64{4} * note_of(stripe, 0), u64{4} * count);
         });
     }
@@ -169,17 +169,18 @@ struct Combiner {
             });
             sums.run<Reuse::EP_IN, Reuse::Soon>(count, tokens.top_k, row_bytes());
         }
-        exchange.post(stripe, step + 1 == steps ? ALL_STEPS : step + 2, [&](u32 rank, auto put) {
-            for (u32 nth = 0; nth < tokens_in_step(group, stripe, step, tables.tokens_of[rank]);
-                 ++nth) {
-                const u32 token = token_in_step(group, stripe, step, nth);
-                bool is_here = false;
-                for (u32 k = 0; k < tokens.top_k; ++k) {
-                    is_here |= handle().row(rank, token, k) != NONE;
+        exchange.post(
+            stripe, step + 1 == steps ? ALL_STEPS : step + 2, [&](u32 rank, const Put& put) {
+                for (u32 nth = 0; nth < tokens_in_step(group, stripe, step, tables.tokens_of[rank]);
+                     ++nth) {
+                    const u32 token = token_in_step(group, stripe, step, nth);
+                    bool is_here = false;
+                    for (u32 k = 0; k < tokens.top_k; ++k) {
+                        is_here |= handle().row(rank, token, k) != NONE;
+                    }
+                    put(ranks.to[rank], sum_at(token), is_here ? row_bytes() : 0);
                 }
-                put(ranks.to[rank], sum_at(token), is_here ? row_bytes() : 0);
-            }
-        });
+            });
     }
 
     // Where the term for one of this rank's choices is, or 0. `weight` becomes 1 if it is a sum.
@@ -201,6 +202,16 @@ struct Combiner {
         return exists ? buffer + u64{row} * row_bytes() : 0;
     }
 
+    // Calls `body(entry, nth, token, k)` for each choice in a batch of this rank's own tokens.
+    template <class Body>
+    FARPUT_DEVICE void each_own(u32 step, u32 first, u32 count, Body body) const {
+        each_aside(count * tokens.top_k, [&](u32 entry) {
+            const u32 nth = entry / tokens.top_k;
+            body(entry, nth, token_in_step(group, stripe, step, first + nth),
+                 entry - nth * tokens.top_k);
+        });
+    }
+
     // Returns whether there is a later step.
     FARPUT_DEVICE bool receive_step(u32 step) const {
         Sums& sums = tables.sums;
@@ -209,15 +220,8 @@ struct Combiner {
         const bool is_last = tokens_in_step(group, stripe, step + 1, tokens.count) == 0;
         for (u32 first = 0; first == 0 || first < all; first += batch) {
             const u32 count = part_of(first, batch, all);
-            const auto each_choice = [&](auto body) {
-                each_aside(count * tokens.top_k, [&](u32 entry) {
-                    const u32 nth = entry / tokens.top_k;
-                    const u32 token = token_in_step(group, stripe, step, first + nth);
-                    body(entry, nth, token, entry - nth * tokens.top_k);
-                });
-            };
             // What this rank knows by itself is loaded before the wait.
-            each_choice([&](u32 entry, u32 nth, u32 token, u32 k) {
+            each_own(step, first, count, [&](u32 entry, u32 nth, u32 token, u32 k) {
                 const u32 choice = handle().choice(token, k);
                 const u32 own_row = handle().row(group.rank, token, k);
                 sums.weights[entry] = weight_of(token, k, choice);
@@ -228,7 +232,7 @@ struct Combiner {
             if (first == 0) {
                 await(step + 2);
             }
-            each_choice([&](u32 entry, u32, u32 token, u32 k) {
+            each_own(step, first, count, [&](u32 entry, u32, u32 token, u32 k) {
                 const auto own_row = static_cast<u32>(sums.terms[entry]);
                 sums.terms[entry] =
                     term_of(token, k, tables.choices[entry], own_row, sums.weights[entry]);

@@ -52,6 +52,16 @@ struct Dispatcher {
         }
     }
 
+    // Calls `body(choice, token, expert)` for the choices of some tokens, which it counts from
+    // `first`.
+    template <class Body> FARPUT_DEVICE void each_own(u32 first, u32 count, Body body) const {
+        each(count * tokens.top_k, [&](u32 nth) {
+            const u32 choice = first * tokens.top_k + nth;
+            body(choice, nth / tokens.top_k,
+                 expert_of(group, at<i64>(tokens.choices, choice), tokens.experts));
+        });
+    }
+
     // Publishes each choice's route, which is its expert and its number among that expert's tokens,
     // and each expert's count.
     FARPUT_DEVICE void send_routes() const {
@@ -64,21 +74,15 @@ struct Dispatcher {
         for (u32 first = 0; first < tokens.count; first += tile) {
             const u32 count = part_of(first, tile, tokens.count);
             const u32 words = divide_up(count, 32);
-            const auto each_choice = [&](auto body) {
-                each(count * top_k, [&](u32 nth) {
-                    const i64 choice = at<i64>(tokens.choices, u64{first} * top_k + nth);
-                    body(first * top_k + nth, nth / top_k, expert_of(group, choice, experts));
-                });
-            };
             each(words * experts, [&](u32 nth) { chosen[nth] = 0; });
             sync();
-            each_choice([&](u32, u32 token, u32 expert) {
+            each_own(first, count, [&](u32, u32 token, u32 expert) {
                 if (expert != NONE) {
                     or_shared(&chosen[token / 32 * experts + expert], 1U << token % 32);
                 }
             });
             sync();
-            each_choice([&](u32 choice, u32 token, u32 expert) {
+            each_own(first, count, [&](u32 choice, u32 token, u32 expert) {
                 u32 route = NONE;
                 if (expert != NONE) {
                     const u32 own = chosen[token / 32 * experts + expert];
@@ -109,7 +113,7 @@ struct Dispatcher {
         each((routed - tokens.count) * top_k, [&](u32 nth) {
             publish(call.routes_at + u64{4} * (tokens.count * top_k + nth), NONE);
         });
-        exchange.post(0, smaller<u64>(tokens.count, PROGRESS), [&](u32 rank, auto put) {
+        exchange.post(0, smaller<u64>(tokens.count, PROGRESS), [&](u32 rank, const Put& put) {
             const u64 bytes = u64{4} * tokens.local_experts;
             put(exchange.host_outbox(), call.counts_at + rank * bytes, bytes);
             put(exchange.host_outbox(), call.routes_at, u64{4} * routed * top_k);
@@ -149,7 +153,7 @@ struct Dispatcher {
             });
         }
         exchange.post(
-            1 + stripe, step + 1 == steps ? ALL_STEPS : step + 1, [&](u32 rank, auto put) {
+            1 + stripe, step + 1 == steps ? ALL_STEPS : step + 1, [&](u32 rank, const Put& put) {
                 for (u32 nth = 0; nth < count; ++nth) {
                     bool is_needed = false;
                     for (u32 k = 0; k < tokens.top_k; ++k) {
@@ -250,21 +254,13 @@ struct Dispatcher {
                        (u64{expert} * call.scale_words + word) * rows_per_expert() + place);
     }
 
-    // Delivers a batch of a step's tokens. They are numbered by turns from each source.
+    // Delivers a batch of a step's tokens.
     FARPUT_DEVICE void receive_batch(u32 stripe, u32 step, u32 first, u32 count) const {
         const u32 top_k = tokens.top_k;
         u32* routes = tables.entries;
         u32* rows = tables.entries + BATCH_ENTRIES;
-        const auto source_of = [&](u32 nth) { return (first + nth + group.rank) % group.ranks; };
-        const auto each_choice = [&](auto body) {
-            each(count * top_k, [&](u32 entry) {
-                const u32 nth = entry / top_k;
-                const u32 token = token_in_step(group, stripe, step, (first + nth) / group.ranks);
-                body(entry, nth, source_of(nth), token, entry - nth * top_k);
-            });
-            sync();
-        };
-        each_choice([&](u32 entry, u32 nth, u32 source, u32 token, u32 k) {
+        const Batch batch{group, tokens.top_k, stripe, step, first, count};
+        batch.each_choice([&](u32 entry, u32 nth, u32 source, u32 token, u32 k) {
             const bool exists = token < tables.tokens_of[source] && ranks.is_out[source] == 0;
             const u64 outbox = ranks.outbox[source];
             routes[entry] = exists ? at<u32>(outbox + call.routes_at, token * top_k + k) : NONE;
@@ -273,7 +269,8 @@ struct Dispatcher {
                 tables.copies[nth] = 0;
             }
         });
-        each_choice([&](u32 entry, u32 nth, u32 source, u32 token, u32 k) {
+        sync();
+        batch.each_choice([&](u32 entry, u32 nth, u32 source, u32 token, u32 k) {
             const u32 row = row_of(source, routes[entry]);
             if (token < tables.tokens_of[source]) {
                 handle().row(source, token, k) = row;
@@ -283,10 +280,11 @@ struct Dispatcher {
                 at<u32>(call.source_tokens, row) = token;
             }
         });
+        sync();
         each_aside(count * call.scale_words, [&](u32 entry) {
             const u32 nth = entry / call.scale_words;
             const u32 word = entry - nth * call.scale_words;
-            if (tables.copies[nth] != 0 && !has_gathered_scales(source_of(nth))) {
+            if (tables.copies[nth] != 0 && !has_gathered_scales(batch.source_of(nth))) {
                 const u32 value = at<u32>(tables.sources[nth] + call.row_bytes, word);
                 FARPUT_ROLLED
                 for (u32 copy = 0; copy < tables.copies[nth]; ++copy) {

@@ -136,7 +136,7 @@ struct NormalDispatcher : Stream {
                 return exchange.host_outbox() + place(step, nth);
             });
         }
-        exchange.post(stripe, (step + 1) & PROGRESS, [&](u32 rank, auto put) {
+        exchange.post(stripe, (step + 1) & PROGRESS, [&](u32 rank, const Put& put) {
             put(ranks.to[rank], note, 4);
             for (u32 nth = 0; nth < run.count; ++nth) {
                 const bool goes = (tables.masks[rank] >> nth & 1) != 0;
@@ -286,7 +286,7 @@ struct NormalCombiner : Stream {
         move_rows<Reuse::EP_IN, Reuse::Soon>(
             count, row_bytes(), [&](u32 nth) { return call.rows + row_of(nth) * row_bytes(); },
             target);
-        exchange.post(stripe, (step + 1) & PROGRESS, [&](u32 rank, auto put) {
+        exchange.post(stripe, (step + 1) & PROGRESS, [&](u32 rank, const Put& put) {
             put(ranks.to[rank], place(step, 0), u64{tables.masks[rank]} * route.row_stride);
         });
         each(group.ranks, [&](u32 rank) {

@@ -92,7 +92,7 @@ FARPUT_DEVICE void send_counts(const PlanCall& call, const Exchange& exchange, u
     sync();
     const u64 note = Exchange::note_at(stripe, 0);
     each(group.ranks, [&](u32 rank) { at<u32>(exchange.ranks.to[rank] + note) = counts[rank]; });
-    exchange.post(stripe, DONE, [&](u32 rank, auto put) {
+    exchange.post(stripe, DONE, [&](u32 rank, const Put& put) {
         put(exchange.ranks.to[rank], note, 4);
         put(exchange.ranks.to[rank], call.counts_at, u64{4} * words);
     });
