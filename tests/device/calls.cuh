@@ -61,7 +61,7 @@ KERNEL alignments(Context pe, Arguments arguments) {
     }
 }
 
-// Four variables, which hold 0, 5, -3 and 5 once the PE before has set them.
+// Four variables, which hold 0, 5, -3 and 5 once the PE before has set them. 21 more follow.
 KERNEL sets(Context pe, Arguments arguments) {
     using farput::NO_INDEX;
     int* four = arguments.array<int>(0);
@@ -92,6 +92,18 @@ KERNEL sets(Context pe, Arguments arguments) {
         met |= 1ULL << pe.test_any(four, 4, Compare::Eq, each).value % 64;
     }
     CHECK(met == 0xf);
+    // A larger set is searched in batches, of which the last is short.
+    int* many = four + 4;
+    for (u64 index = 0; index < 21; ++index) {
+        many[index] = static_cast<int>(index) + 1;
+        CHECK(gave(pe.test_any(many, 21, Compare::Eq, many[index]), index));
+        CHECK(gave(pe.test_any(many, index, Compare::Eq, many[index]), NO_INDEX));
+    }
+    met = 0;
+    for (int tries = 0; tries < 20000 && met != 0x1fffff; ++tries) {
+        met |= 1ULL << pe.test_any(many, 21, Compare::Gt, 0).value % 64;
+    }
+    CHECK(met == 0x1fffff);
 }
 
 // Every warp but those of the last block puts a piece on each of 32 channels. Whichever is last

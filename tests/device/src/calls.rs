@@ -49,9 +49,9 @@ fn alignments(rig: &Rig<'_>) -> Outcome {
 }
 
 fn sets(rig: &Rig<'_>) -> Outcome {
-    let four = rig.job.context().alloc_zeroed::<i32>(4)?;
-    // SAFETY: the kernel uses four variables.
-    unsafe { rig.run("sets", (1, 1), &[rig.device.address(&four)?]) }
+    let variables = rig.job.context().alloc_zeroed::<i32>(25)?;
+    // SAFETY: the kernel uses that many.
+    unsafe { rig.run("sets", (1, 1), &[rig.device.address(&variables)?]) }
 }
 
 fn channels(rig: &Rig<'_>) -> Outcome {

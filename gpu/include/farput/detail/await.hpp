@@ -138,29 +138,37 @@ template <class Path, class T, class Values> struct Set {
     FARPUT_DEVICE bool any(Subject& subject) {
         // A 24-bit fraction times a count of at most 40 bits cannot overflow.
         const u64 start = (static_cast<u32>(now_ns()) * 0x9e3779b9U >> 8) * count >> 24;
-        const auto index_of = [&](u64 nth) {
-            return start + nth < count ? start + nth : start + nth - count;
-        };
         u64 included = NO_INDEX;
+        u64 first = start / BATCH * BATCH;
         FARPUT_ROLLED
-        for (u64 first = 0; first < count; first += BATCH) {
+        for (u64 done = 0; done < count; done += BATCH) {
             // These loads are in flight together. The one that is found is read again, to acquire.
-            u64 seen[BATCH];
+            const auto length = static_cast<u32>(min_of(count - first, BATCH));
+            u64 seen[BATCH] = {};
             for (u32 nth = 0; nth < BATCH; ++nth) {
-                seen[nth] =
-                    load_host<sizeof(T)>(variables + index_of(min_of(first + nth, count - 1)));
+                if (nth < length) {
+                    seen[nth] = load_host<sizeof(T)>(variables + first + nth);
+                }
             }
-            found = NO_INDEX;
+            // A bit for each variable of the batch.
+            u32 counted = 0;
+            u32 ready = 0;
             for (u32 nth = 0; nth < BATCH; ++nth) {
-                const u64 index = index_of(min_of(first + nth, count - 1));
-                const bool ready =
-                    holds(from_bits<T>(seen[nth]), compare, value_for<T>(values, index));
-                included = includes(index) ? index : included;
-                found = found == NO_INDEX && ready && includes(index) ? index : found;
+                if (nth < length && includes(first + nth)) {
+                    const T value = value_for<T>(values, first + nth);
+                    counted |= 1U << nth;
+                    ready |= holds(from_bits<T>(seen[nth]), compare, value) ? 1U << nth : 0;
+                }
             }
-            if (found != NO_INDEX && is_ready(found, subject)) {
-                return true;
+            if (ready != 0) {
+                const u32 from_start = ready & ~0U << start % BATCH;
+                found = first + lowest_bit(from_start != 0 ? from_start : ready);
+                if (is_ready(found, subject)) {
+                    return true;
+                }
             }
+            included = counted != 0 ? first + lowest_bit(counted) : included;
+            first = first + BATCH < count ? first + BATCH : 0;
         }
         found = included != NO_INDEX && is_ready(included, subject) ? included : NO_INDEX;
         return included == NO_INDEX || found != NO_INDEX;

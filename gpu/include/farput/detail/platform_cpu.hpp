@@ -117,6 +117,8 @@ template <class Word> void add_direct(Word* word, Word operand) {
     atomic_direct<ATOMIC_ADD>(word, operand, Word{});
 }
 
+inline u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
+
 inline float half_to_float(unsigned short bits) {
     const int exponent = bits >> 10 & 31;
     const int mantissa = (bits & 1023) + (exponent == 0 ? 0 : 1024);

@@ -204,6 +204,9 @@ template <class T> FARPUT_DEVICE void keep_in_memory(T& object) {
 
 FARPUT_DEVICE void copy_bits(void* to, const void* from, u64 bytes) { memcpy(to, from, bytes); }
 
+// The number of the lowest bit that is set. One must be.
+FARPUT_DEVICE u32 lowest_bit(u32 bits) { return __ffs(static_cast<int>(bits)) - 1; }
+
 FARPUT_DEVICE float half_to_float(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -156,6 +156,8 @@ template <class Word> FARPUT_DEVICE void add_direct(Word* word, Word operand) {
     atomic_direct<ATOMIC_ADD>(word, operand, Word{});
 }
 
+FARPUT_DEVICE u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
+
 FARPUT_DEVICE float half_to_float(unsigned short bits) {
     return static_cast<float>(__builtin_bit_cast(_Float16, bits));
 }
