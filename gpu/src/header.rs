@@ -35,6 +35,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "farput/detail/collective/pipeline.hpp",
     "farput/detail/collective/plan.hpp",
     "farput/detail/collective/run.hpp",
+    "farput/detail/collective/sum.hpp",
     "farput/detail/collective/total.hpp",
     "farput/detail/collective/watch.hpp",
     "farput/detail/copy.hpp",

@@ -19,7 +19,8 @@ const LARGEST_SLOT: usize = 64 << 10;
 const MAILBOX_ALIGN: usize = 256;
 
 /// An all-reduce that moves at most this much per stripe uses only half of the GPU's room, so that
-/// the next call can be launched while it runs. Other calls gain less from that.
+/// the next call can be launched while it runs. Many members gain more from that, and other calls
+/// less.
 const SHORT_STRIPE: usize = 64 << 10;
 
 /// A workspace holds a mailbox from each other member, and then an outbox. If some members are on
@@ -158,7 +159,11 @@ impl Layout {
         } else if is_between_pairs {
             longest.div_ceil(self.slot_bytes).clamp(1, self.stripes)
         } else {
-            let short = if collective == AllReduce { SHORT_STRIPE } else { SHORT_STRIPE / 4 };
+            let short = match collective {
+                AllReduce if self.size >= 8 => 2 * SHORT_STRIPE,
+                AllReduce => SHORT_STRIPE,
+                _ => SHORT_STRIPE / 4,
+            };
             let is_short = longest.saturating_mul(self.size) <= short * self.room;
             let most = if is_short { self.stripes.min(self.room / 2) } else { self.stripes };
             longest.div_ceil(RUN / 2).min(most).max(1)

@@ -252,24 +252,44 @@ pub fn graph(rig: &Rig<'_>) -> Outcome {
 /// Each type with each operator, small and large, gives the bits that the host's reductions give.
 pub fn types(rig: &Rig<'_>) -> Outcome {
     use Reduction::{And, Max, Min, Or, Product, Sum, Xor};
+    const LENS: &[u64] = &[37, 3001];
     let world = rig.job.context().team_world();
     let member = Member::with(rig, &world, |options| options.workspace_bytes = 256 << 10)?;
     macro_rules! integers {
         ($($type:ty),*) => {$(
-            like_the_hosts(&member, &[Sum, Product, Min, Max, And, Or, Xor], |bits| bits as $type)?;
+            like_the_hosts(&member, LENS, &[Sum, Product, Min, Max, And, Or, Xor], |bits| bits as $type)?;
         )*};
     }
     integers!(u8, u16, u32, u64, i8, i16, i32, i64);
-    let (floats, real) = ([Sum, Product, Min, Max], |bits: u64| f32::from(bits as i16) / 777.0);
-    like_the_hosts(&member, &floats, real)?;
-    like_the_hosts(&member, &floats, |bits| f64::from(real(bits)) / 3.0)?;
-    like_the_hosts(&member, &floats, |bits| f16::from_f32(real(bits)))?;
-    like_the_hosts(&member, &floats, |bits| bf16::from_f32(real(bits)))?;
-    like_the_hosts(&member, &[Min, Max], |bits| if bits % 3 == 0 { f32::NAN } else { real(bits) })
+    let floats = [Sum, Product, Min, Max];
+    like_the_hosts(&member, LENS, &floats, real)?;
+    like_the_hosts(&member, LENS, &floats, |bits| f64::from(real(bits)) / 3.0)?;
+    like_the_hosts(&member, LENS, &floats, |bits| f16::from_f32(real(bits)))?;
+    like_the_hosts(&member, LENS, &floats, |bits| bf16::from_f32(real(bits)))?;
+    like_the_hosts(
+        &member,
+        LENS,
+        &[Min, Max],
+        |bits| if bits % 3 == 0 { f32::NAN } else { real(bits) },
+    )
+}
+
+/// Large sums of floats among 2, 4 and 8 members have loops of their own.
+pub fn sums(rig: &Rig<'_>) -> Outcome {
+    let (world, sum) = (rig.job.context().team_world(), [Reduction::Sum]);
+    let member = Member::with(rig, &world, |options| options.workspace_bytes = 256 << 10)?;
+    like_the_hosts(&member, &[20_008], &sum, real)?;
+    like_the_hosts(&member, &[20_008], &sum, |bits| f16::from_f32(real(bits)))?;
+    like_the_hosts(&member, &[20_008], &sum, |bits| bf16::from_f32(real(bits)))
+}
+
+fn real(bits: u64) -> f32 {
+    f32::from(bits as i16) / 777.0
 }
 
 fn like_the_hosts<T: Number>(
     member: &Member<'_>,
+    lens: &[u64],
     operators: &[Reduction],
     from: impl Fn(u64) -> T,
 ) -> Outcome {
@@ -278,7 +298,7 @@ fn like_the_hosts<T: Number>(
         let bits = (at + 1 + 5000 * pe.pe() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         bits ^ bits >> 31
     };
-    for len in [37, 3001] {
+    for &len in lens {
         let mut want: Vec<T> = (0..len).map(noise).map(&from).collect();
         let (source, hosts) = (holding(pe, &want)?, pe.alloc::<T>(want.len())?);
         let (input, output) = (

@@ -108,6 +108,10 @@ pub fn add(suite: &mut Suite, base: &Builder, on_device: &Builder) {
         case("disagreement", link, builder, pes, faults::disagreement);
     }
     case("types", "mapped", base, 3, cases::types);
+    case("types", "two PEs", base, 2, cases::types);
+    for pes in [2, 4, 8] {
+        case("sums", &format!("{pes} PEs"), base, pes, cases::sums);
+    }
     case("untyped", "mapped", on_device, 2, untyped::reductions);
     case("escapes", "mapped", base, 3, cases::escapes);
     case("any set of PEs", "mixed", &linked(base, Topology::runs(2, 4)), 5, cases::any_set);

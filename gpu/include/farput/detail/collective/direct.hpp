@@ -113,7 +113,8 @@ class Direct {
                           stripe_.number, stripe_.count);
             }
         } else {
-            fold_part(stripe_.fold, bytes_, share_, stripe_.number, stripe_.count);
+            for_each_share(bytes_, share_, stripe_.number, stripe_.count,
+                           [&](u64 start, u32 bytes) { fold_quickly(stripe_.fold, start, bytes); });
         }
         // Waits for the other members. Only then is this member's result complete and its input
         // free.

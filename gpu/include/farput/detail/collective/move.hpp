@@ -204,13 +204,20 @@ FARPUT_DEVICE u32 share_of(u64 bytes, u32 blocks) {
                : (static_cast<u32>(bytes / GRAIN) + blocks) / blocks * GRAIN;
 }
 
-// Reduces the shares that belong to block number `block` of `blocks`.
-template <class Arrays>
-FARPUT_DEVICE void fold_part(const Arrays& fold, u64 bytes, u32 share, u32 block, u32 blocks) {
+// Calls `body` with the start and length of each share that belongs to block number `block`.
+template <class Body>
+FARPUT_DEVICE void for_each_share(u64 bytes, u32 share, u32 block, u32 blocks, Body body) {
     FARPUT_ROLLED
     for (u64 start = u64{block} * share; start < bytes; start += u64{blocks} * share) {
-        fold_range(fold, start, static_cast<u32>(clip(start, share, bytes)));
+        body(start, static_cast<u32>(clip(start, share, bytes)));
     }
+}
+
+// Reduces those shares.
+template <class Arrays>
+FARPUT_DEVICE void fold_part(const Arrays& fold, u64 bytes, u32 share, u32 block, u32 blocks) {
+    for_each_share(bytes, share, block, blocks,
+                   [&](u64 start, u32 length) { fold_range(fold, start, length); });
 }
 
 } // namespace farput::detail::collective

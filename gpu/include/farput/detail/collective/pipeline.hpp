@@ -136,7 +136,7 @@ class Pipeline {
     FARPUT_DEVICE u32 fold(u64 at) const {
         const auto bytes = static_cast<u32>(clip(at, piece_, plan_.slice_bytes(plan_.rank())));
         if (bytes != 0 && stripe_.fold.target_count != 0) {
-            fold_range(stripe_.fold, 0, bytes);
+            fold_quickly(stripe_.fold, 0, bytes);
         }
         return bytes;
     }

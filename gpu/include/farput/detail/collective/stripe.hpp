@@ -5,8 +5,8 @@
 // unfinished stripe is always running on every member, however few blocks fit at once.
 #pragma once
 
-#include <farput/detail/collective/move.hpp>
 #include <farput/detail/collective/plan.hpp>
+#include <farput/detail/collective/sum.hpp>
 #include <farput/detail/collective/watch.hpp>
 
 namespace farput::detail::collective {
