@@ -191,6 +191,7 @@ impl Instance {
                 timeout
             };
             if let Some(after) = timeout.filter(|&after| stopwatch.read(wait.now()) >= after) {
+                watch.time_out(awaited, after);
                 return Err(self.world().report(farput_core::Error::Timeout { awaited, after }));
             }
             watch.look(self.world(), awaited);

@@ -6,7 +6,9 @@ use farput_core::{Awaited, CallKind, LongWait, Observer, Profiler, Subject, Team
 use farput_os::thread::with_signals_blocked;
 
 use crate::pes::Pes;
-use crate::recorder::{KernelWait, Recorder, other_wait, peer_of, show_number, variable};
+use crate::recorder::{
+    KernelWait, Recorder, UNKNOWN_CALL, other_wait, peer_of, show_number, variable,
+};
 use crate::timeouts;
 use crate::wait::{Account, State, Team, Variable, Wait, Waiter};
 
@@ -66,6 +68,11 @@ impl WaitWatch<'_> {
             self.recorder.waiting(id, &LongWait::new(world, awaited, waited));
         }
     }
+
+    /// Call it before returning a timeout, so that its message gets no line of an earlier one.
+    pub fn time_out(self, awaited: Awaited, after: Duration) {
+        with_signals_blocked(|| timeouts::note(awaited, after, None));
+    }
 }
 
 impl Drop for WaitWatch<'_> {
@@ -90,7 +97,8 @@ impl Recorder {
     fn note_timeout(&self, awaited: Awaited, after: Duration, wait: &Wait) {
         // The error itself says what such a wait is for.
         let wait = Wait { other: None, ..wait.clone() };
-        timeouts::note(awaited, after, format!("PE {} in {wait}", self.pe));
+        let line = (wait.call != UNKNOWN_CALL).then(|| format!("PE {} in {wait}", self.pe));
+        timeouts::note(awaited, after, line);
     }
 
     /// The members that are known not to be in the collective. The partner that has sent nothing
@@ -112,7 +120,7 @@ impl Recorder {
 fn describe(long: &LongWait<'_>) -> Wait {
     let by = if long.blocks { Waiter::Thread } else { Waiter::Future };
     let call = long.call.map(CallKind::name);
-    let plain = Wait::new(by, call.unwrap_or("call"));
+    let plain = Wait::new(by, call.unwrap_or(UNKNOWN_CALL));
     let team = |kind: &str, members, id, key| Some(Team { kind: kind.into(), members, id, key });
     match long.subject {
         Subject::Variable(awaited) => {

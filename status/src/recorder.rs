@@ -22,6 +22,9 @@ const LINGER: Duration = Duration::from_millis(500);
 const MOST_WAITS: usize = 16;
 const LONGEST_NAME: usize = 256;
 
+/// What a report has in place of the name of a call that has not said it.
+pub(crate) const UNKNOWN_CALL: &str = "a call";
+
 /// The symbol that a symmetric offset lies within.
 #[derive(Clone, Debug)]
 pub struct Symbol {
@@ -326,7 +329,8 @@ pub(crate) fn show_number(bits: u64, size: u8, kind: NumberKind) -> String {
 
 /// A wait of which no more is known than a timeout would say.
 pub(crate) fn other_wait(by: Waiter, call: Option<&str>, awaited: Awaited) -> Wait {
-    let usual = if matches!(awaited, Awaited::Collective { .. }) { "collective" } else { "call" };
+    let usual =
+        if matches!(awaited, Awaited::Collective { .. }) { "collective" } else { UNKNOWN_CALL };
     let (other, awaits) = (Some(awaited.to_string()), peer_of(awaited).into_iter().collect());
     Wait { other, awaits, ..Wait::new(by, call.unwrap_or(usual)) }
 }

@@ -17,7 +17,7 @@ use crate::recorder::peer_of;
 const KEPT: usize = 256;
 
 /// The newest lines, oldest first.
-static LINES: PerProcess<VecDeque<(Key, Pid, String)>> = PerProcess::new();
+static LINES: PerProcess<VecDeque<(Key, Pid, Option<String>)>> = PerProcess::new();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Key(Awaited, Duration);
@@ -30,7 +30,7 @@ impl Key {
 }
 
 /// Keeps `line` for the timeout that the calling thread is about to return.
-pub(crate) fn note(awaited: Awaited, after: Duration, line: String) {
+pub(crate) fn note(awaited: Awaited, after: Duration, line: Option<String>) {
     static DETAIL: TimeoutDetail = detail;
     farput_core::detail_timeouts(&DETAIL);
     let (key, thread, mut lines) = (Key::new(awaited, after), gettid(), LINES.lock());
@@ -48,7 +48,7 @@ fn detail(awaited: Awaited, after: Duration, f: &mut fmt::Formatter<'_>) -> fmt:
     let line = with_signals_blocked(|| {
         let lines = LINES.lock();
         let fitting = lines.iter().filter(|known| known.0 == key);
-        fitting.max_by_key(|known| known.1 == thread).map(|known| known.2.clone())
+        fitting.max_by_key(|known| known.1 == thread).and_then(|known| known.2.clone())
     });
     line.map_or(Ok(()), |line| write!(f, " ({line})"))
 }

@@ -2,6 +2,7 @@
 
 mod atomics;
 mod collectives;
+mod reports;
 mod transfers;
 
 use std::cell::Cell;
