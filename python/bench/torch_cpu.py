@@ -6,6 +6,7 @@ With FARPUT_BACKEND=tcp FARPUT_SHARED_MEMORY=off, farput uses TCP on loopback, a
 """
 
 import argparse
+import os
 import time
 from collections.abc import Callable
 
@@ -102,6 +103,9 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="a part of the collectives' names")
     options = parser.parse_args()
+    # Otherwise the figures depend on whether the kernel happens to put two ranks on one core.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(os.environ["LOCAL_RANK"]) % len(cores)]])
     dist.init_process_group("farput")
     groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
     table: dict[str, list[str]] = {}

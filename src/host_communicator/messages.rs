@@ -12,7 +12,6 @@ use std::time::Duration;
 
 use farput_core::{Awaited, Context, Loss};
 
-use super::HostCommunicator;
 use super::matching::{Matcher, Posted, Transfer, check_peer};
 use super::pipes::{Header, Pipes, Rings};
 use crate::Result;
@@ -90,6 +89,26 @@ impl Messages {
         }
     }
 
+    pub fn send<B>(&self, data: B, rank: usize, tag: u64) -> Result<Request<B>>
+    where
+        B: AsRef<[u8]> + Send + 'static,
+    {
+        let header = Header { label: tag, len: data.as_ref().len() };
+        let (buffer, outcome) = (Mutex::new(data), OnceLock::new());
+        let slot = Slot { buffer, read: B::as_ref, write: |_| &mut [], outcome };
+        self.post(slot, (Some(rank), header), |matcher, send| matcher.post_send(rank, send))
+    }
+
+    pub fn receive<B>(&self, mut buffer: B, rank: Option<usize>, tag: u64) -> Result<Request<B>>
+    where
+        B: AsMut<[u8]> + Send + 'static,
+    {
+        let header = Header { label: tag, len: buffer.as_mut().len() };
+        let (buffer, outcome) = (Mutex::new(buffer), OnceLock::new());
+        let slot = Slot { buffer, read: |_| &[], write: B::as_mut, outcome };
+        self.post(slot, (rank, header), Matcher::post_receive)
+    }
+
     fn post<B: Send + 'static>(
         &self,
         slot: Slot<B>,
@@ -147,8 +166,8 @@ impl<B> fmt::Debug for Slot<B> {
     }
 }
 
-/// A [send](HostCommunicator::send) or a [receive](HostCommunicator::receive) that has begun. It
-/// goes on if this is dropped, for as long as the communicator lasts.
+/// A send or a receive that has begun. It goes on if this is dropped, for as long
+/// as the communicator lasts.
 #[derive(Debug)]
 pub struct Request<B> {
     shared: Arc<Shared>,
@@ -189,35 +208,5 @@ impl<B> Request<B> {
     /// The buffer, for use after the request has ended.
     pub fn buffer(&self) -> MutexGuard<'_, B> {
         lock(&self.slot.buffer)
-    }
-}
-
-impl HostCommunicator {
-    /// Starts to send `data` to the member `rank`. The request ends once all of it has left, which
-    /// for a short message is before the receiver asks. Messages with the same ranks and tag are
-    /// received in the order in which they were sent.
-    pub fn send<B>(&self, data: B, rank: usize, tag: u64) -> Result<Request<B>>
-    where
-        B: AsRef<[u8]> + Send + 'static,
-    {
-        self.check_rank(rank)?;
-        let header = Header { label: tag, len: data.as_ref().len() };
-        let (buffer, outcome) = (Mutex::new(data), OnceLock::new());
-        let slot = Slot { buffer, read: B::as_ref, write: |_| &mut [], outcome };
-        self.messages
-            .post(slot, (Some(rank), header), |matcher, send| matcher.post_send(rank, send))
-    }
-
-    /// Starts to fill `buffer` with the next message that has this `tag`, from the member `rank` or
-    /// from any. A message of another length is dropped, and the request fails.
-    pub fn receive<B>(&self, mut buffer: B, rank: Option<usize>, tag: u64) -> Result<Request<B>>
-    where
-        B: AsMut<[u8]> + Send + 'static,
-    {
-        rank.map_or(Ok(()), |rank| self.check_rank(rank))?;
-        let header = Header { label: tag, len: buffer.as_mut().len() };
-        let (buffer, outcome) = (Mutex::new(buffer), OnceLock::new());
-        let slot = Slot { buffer, read: |_| &[], write: B::as_mut, outcome };
-        self.messages.post(slot, (rank, header), Matcher::post_receive)
     }
 }

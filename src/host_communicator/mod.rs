@@ -79,6 +79,27 @@ impl HostCommunicator {
         self.size
     }
 
+    /// Starts to send `data` to the member `rank`. The request ends once all of it has left, which
+    /// for a short message is before the receiver asks. Messages with the same ranks and tag are
+    /// received in the order in which they were sent.
+    pub fn send<B>(&self, data: B, rank: usize, tag: u64) -> Result<Request<B>>
+    where
+        B: AsRef<[u8]> + Send + 'static,
+    {
+        self.check_rank(rank)?;
+        self.messages.send(data, rank, tag)
+    }
+
+    /// Starts to fill `buffer` with the next message that has this `tag`, from the member `rank` or
+    /// from any. A message of another length is dropped, and the request fails.
+    pub fn receive<B>(&self, buffer: B, rank: Option<usize>, tag: u64) -> Result<Request<B>>
+    where
+        B: AsMut<[u8]> + Send + 'static,
+    {
+        rank.map_or(Ok(()), |rank| self.check_rank(rank))?;
+        self.messages.receive(buffer, rank, tag)
+    }
+
     fn check_rank(&self, rank: usize) -> Result<()> {
         let size = self.size;
         if rank < size { Ok(()) } else { Err(crate::Error::BadPe { pe: rank, size }) }

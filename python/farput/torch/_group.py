@@ -280,6 +280,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         with contextlib.suppress(Error):
             self.shutdown()
 
+    def monitored_barrier(self, timeout: object = None, wait_all_ranks: bool = False) -> None:
+        raise UnsupportedError(
+            "farput has no monitored barrier: a barrier's timeout names the late rank"
+        )
+
     def set_timeout(self, timeout: timedelta) -> None:
         raise UnsupportedError("a group's timeout is fixed: give it when you make the group")
 

@@ -7,7 +7,7 @@ use farput::gpu::Platform;
 use farput::{Communicator, CommunicatorOptions, HostCommunicator, Owned, OwnedTeam};
 use pyo3::prelude::*;
 
-use super::call::Block;
+use super::block::Block;
 use crate::blocking::blocking;
 use crate::error::{Result, wrong_value};
 use crate::job::Job;

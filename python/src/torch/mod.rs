@@ -4,9 +4,10 @@
 //! | File | Its job |
 //! |---|---|
 //! | `group` | A process group's job and communicators, and its messages |
-//! | `call` | Checking a collective's tensors, and cutting them into a block for each rank |
+//! | `call`, `block` | Checking a collective's tensors, and cutting them into a block for each rank |
 //! | `run` | Running that on the host, or queueing it on a stream |
 
+mod block;
 mod call;
 mod group;
 mod run;

@@ -3,8 +3,9 @@
 use farput::untyped::{communicator, host_communicator};
 use farput::{CommunicatorOnStream, GpuArray, Result};
 
+use super::block::Block;
+use super::call::Call;
 use super::call::Collective::*;
-use super::call::{Block, Call};
 
 impl Call {
     pub(super) fn run_on_host(&self) -> Result<()> {

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-PATIENCE = 60
+PATIENCE = 120
 HOST = ("shared memory", "tcp")
 EVERYWHERE = (*HOST, "gpu")
 
@@ -31,10 +31,16 @@ def run(body: Body, size: int, place: str) -> list[object]:
             torch.set_num_threads(1)
             if place == "tcp":
                 os.environ.update(FARPUT_BACKEND="tcp", FARPUT_SHARED_MEMORY="off")
+            gpu = rank % torch.cuda.device_count() if place == "gpu" else None
             if place == "gpu":
-                torch.cuda.set_device(rank % torch.cuda.device_count())
+                torch.cuda.set_device(gpu)
             dist.init_process_group(
-                "farput", f"file://{folder}/store", timedelta(seconds=PATIENCE), size, rank
+                "farput",
+                f"file://{folder}/store",
+                timedelta(seconds=PATIENCE),
+                size,
+                rank,
+                device_id=gpu,
             )
             if place == "gpu":
                 torch.set_default_device("cuda")

@@ -176,6 +176,8 @@ def test_groups_of_any_ranks_and_calls_in_any_order(rank: int) -> None:
     ]
     assert all(work.wait(timedelta(seconds=100)) and work.is_completed() for work in works)
     same(tensors, {ranks: values(ranks[-1], 9) for ranks in own})
+    with farput.start(group=groups[0, 1, 2], heap_size="1 MiB") as job:
+        assert (job.pe, job.size) == (rank, 3)
     dist.destroy_process_group(groups[0, 1, 2])
     dist.barrier()
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -105,6 +106,18 @@ def test_a_deadline_names_the_late_rank(rank: int) -> None:
     if rank == 0:
         with pytest.raises(farput.TimedOutError, match="rank 1"):
             dist.irecv(torch.empty(1), 1).wait(timedelta(milliseconds=1))
+    dist.barrier()
+
+
+@on_ranks(2, ["shared memory"])
+def test_ctrl_c_ends_a_collective(rank: int) -> None:
+    group = dist.new_group()
+    dist.barrier()
+    if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            dist.barrier(group)
     dist.barrier()
 
 
