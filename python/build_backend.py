@@ -19,9 +19,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import maturin
-from maturin import build_sdist, get_requires_for_build_sdist
-
-__all__ = ["build_editable", "build_sdist", "build_wheel", "get_requires_for_build_sdist"]
 
 Settings = dict[str, str | list[str]] | None
 
@@ -72,11 +69,17 @@ def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     with command_in_place(config_settings) as settings:
-        return maturin.build_wheel(wheel_directory, settings, metadata_directory)
+        return str(maturin.build_wheel(wheel_directory, settings, metadata_directory))
+
+
+def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
+    # maturin insists on the folder, though only a wheel has anything from it.
+    DATA.mkdir(parents=True, exist_ok=True)
+    return str(maturin.build_sdist(sdist_directory, config_settings))
 
 
 def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     with command_in_place(config_settings) as settings:
-        return maturin.build_editable(wheel_directory, settings, metadata_directory)
+        return str(maturin.build_editable(wheel_directory, settings, metadata_directory))

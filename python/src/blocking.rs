@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::ops::Deref;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
@@ -92,4 +93,9 @@ impl<T: Send> Drop for Detached<T> {
     fn drop(&mut self) {
         Python::try_attach(|py| py.detach(|| self.0 = None));
     }
+}
+
+/// Takes a lock whose data a panic cannot leave half changed.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

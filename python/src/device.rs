@@ -7,11 +7,9 @@ use farput::{OnStream, Owned, OwnedDevice, OwnedTeam, StreamKernels};
 use pyo3::prelude::*;
 
 use crate::arguments;
-use crate::blocking::{Detached, blocking};
-use crate::calls::symmetric;
+use crate::blocking::{Detached, blocking, locked};
 use crate::error::Result;
 use crate::gpu::Gpu;
-use crate::job::{Job, locked};
 use crate::team::Team;
 use crate::tensor::Tensor;
 
@@ -26,29 +24,8 @@ pub struct Device {
     gpu: Arc<Gpu>,
 }
 
-#[pymethods]
-impl Job {
-    /// This PE's context for kernels, which calls with `stream=` also need.
-    ///
-    /// All PEs make the first call together, before any launches a kernel that waits. It compiles
-    /// the kernels of those calls, which takes some seconds until they are cached.
-    fn device(&self, py: Python<'_>) -> Result<Py<Device>> {
-        if let Some(device) = self.device.get() {
-            return Ok(device.clone_ref(py));
-        }
-        let gpu = self.together(py, &self.world, || self.open_gpu(py))?;
-        let device = blocking(py, || {
-            let opened = Device::open(self.hold(), gpu);
-            // Opening may wait for running kernels, so no PE goes on to launch one until all are done.
-            farput::gpu::fail_together(&mut self.context().bootstrap(self.world.get()), opened)
-        })?;
-        let device = Py::new(py, device)?;
-        Ok(self.device.get_or_init(|| device).clone_ref(py))
-    }
-}
-
 impl Device {
-    fn open(job: &Arc<farput::Job>, gpu: &Arc<Gpu>) -> farput::Result<Self> {
+    pub(crate) fn open(job: &Arc<farput::Job>, gpu: &Arc<Gpu>) -> farput::Result<Self> {
         let rings: OwnedDevice = Owned::new(job.clone(), |job| job.device())?;
         // Making a stream may wait for running kernels, so it is not left to the first host call.
         gpu.own_stream()?;
@@ -117,7 +94,7 @@ impl Device {
     fn address(&self, py: Python<'_>, array: &Bound<'_, PyAny>) -> Result<u64> {
         let (job, array) = (self.rings.owner(), Tensor::input("array", array)?);
         let host = farput::untyped::Host::new(job, job.context());
-        let bytes = symmetric(&host, &array)?;
+        let bytes = array.symmetric(&host)?;
         blocking(py, || self.rings().address(bytes))
     }
 

@@ -1,21 +1,51 @@
 //! The class `Job`: what it is, and how it ends. Its other calls are in `calls/`.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use farput::untyped::Host;
 use farput::{Context, Owned};
 use pyo3::prelude::*;
 
 use crate::arguments::number_below;
-use crate::blocking::{Detached, blocking};
+use crate::blocking::{Detached, blocking, locked};
 use crate::device::Device;
 use crate::error::Result;
 use crate::gpu::Gpu;
 use crate::team::Team;
 use crate::tensor::Tensor;
 
-/// The job itself, until the PE has left.
-type Membership = Mutex<Option<farput::Job>>;
+/// What a PE needs in order to leave its job. Dropping it does so.
+#[derive(Debug)]
+struct Membership {
+    /// The job itself, until the PE has left.
+    job: Mutex<Option<farput::Job>>,
+    device: OnceLock<Py<Device>>,
+    process: u32,
+}
+
+impl Membership {
+    /// Completes what kernels have left in flight, and gives the job to `end`, unless the PE has left.
+    fn end(&self, end: impl FnOnce(farput::Job) -> farput::Result<()>) -> farput::Result<()> {
+        let Some(job) = locked(&self.job).take() else { return Ok(()) };
+        // A forked child has none of the device's threads.
+        if let Some(device) = self.device.get().filter(|_| self.process == std::process::id()) {
+            device.get().rings().quiet()?;
+        }
+        end(job)
+    }
+
+    fn fail(&self) {
+        let job = locked(&self.job).take();
+        job.inspect(farput::Job::fail);
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        // There is no caller to tell of an error. The peers hear that this PE has left early.
+        let _ = self.end(|_| Ok(()));
+    }
+}
 
 /// The jobs of this process, so that it can leave them as it exits.
 static JOBS: Mutex<Vec<Weak<Membership>>> = Mutex::new(Vec::new());
@@ -33,8 +63,7 @@ static JOBS: Mutex<Vec<Weak<Membership>>> = Mutex::new(Vec::new());
 #[pyclass(frozen, weakref, module = "farput")]
 #[derive(Debug)]
 pub struct Job {
-    // The device goes before the PE leaves, and lent arrays after that.
-    pub(crate) device: OnceLock<Py<Device>>,
+    // The PE leaves before the lent arrays are given back.
     membership: Detached<Arc<Membership>>,
     /// The local sides of puts and gets that no quiet has completed yet.
     pub(crate) lent: Mutex<Vec<Tensor>>,
@@ -43,22 +72,20 @@ pub struct Job {
     host: Detached<Owned<Host<'static>, farput::Job>>,
 }
 
-/// Takes a lock whose data a panic cannot leave half changed.
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Job {
     /// The Python object for a job that has just started.
     pub fn new(job: farput::Job) -> Result<Self> {
         let host = job.own::<Host>(|job| Ok(Host::new(job, job.context())))?;
         let world = Team::new(host.owner(), job.context().team_world())?;
-        let membership = Arc::new(Mutex::new(Some(job)));
+        let membership = Arc::new(Membership {
+            job: Mutex::new(Some(job)),
+            device: OnceLock::new(),
+            process: std::process::id(),
+        });
         let mut jobs = locked(&JOBS);
         jobs.retain(|job| job.strong_count() > 0);
         jobs.push(Arc::downgrade(&membership));
         Ok(Self {
-            device: OnceLock::new(),
             membership: Detached::new(membership),
             lent: Mutex::default(),
             world,
@@ -89,8 +116,9 @@ impl Job {
         Ok(self.gpu.get_or_init(|| Arc::new(gpu)))
     }
 
-    fn take(&self) -> Option<farput::Job> {
-        locked(&self.membership).take()
+    /// Its context for kernels, once that is open.
+    pub(crate) fn opened_device(&self) -> &OnceLock<Py<Device>> {
+        &self.membership.device
     }
 }
 
@@ -133,6 +161,36 @@ impl Job {
         self.hold().network_warning()
     }
 
+    /// The team of all PEs, on which collectives run by default.
+    #[getter(world)]
+    fn world_team(&self) -> Team {
+        self.world.clone()
+    }
+
+    /// The team of the PEs whose heaps this process has mapped.
+    #[getter]
+    fn shared(&self) -> Result<Team> {
+        Ok(Team::new(self.hold(), self.context().team_shared())?)
+    }
+
+    /// This PE's context for kernels, which calls with `stream=` also need.
+    ///
+    /// All PEs make the first call together, before any launches a kernel that waits. It compiles
+    /// the kernels of those calls, which takes some seconds until they are cached.
+    fn device(&self, py: Python<'_>) -> Result<Py<Device>> {
+        if let Some(device) = self.opened_device().get() {
+            return Ok(device.clone_ref(py));
+        }
+        let gpu = self.together(py, &self.world, || self.open_gpu(py))?;
+        let device = blocking(py, || {
+            let opened = Device::open(self.hold(), gpu);
+            // Opening may wait for running kernels, so no PE goes on to launch one until all are done.
+            farput::gpu::fail_together(&mut self.context().bootstrap(self.world.get()), opened)
+        })?;
+        let device = Py::new(py, device)?;
+        Ok(self.opened_device().get_or_init(|| device).clone_ref(py))
+    }
+
     /// The PEs that are known to have failed, in rising order.
     #[getter]
     fn failed_pes(&self) -> Vec<usize> {
@@ -164,19 +222,17 @@ impl Job {
     /// if a peer has failed or a kernel has had an error, and leaves even so. A second call does
     /// nothing.
     pub fn finish(&self, py: Python<'_>) -> Result<()> {
-        blocking(py, || {
-            let Some(job) = self.take() else { return Ok(()) };
-            self.device.get().map_or(Ok(()), |device| device.get().rings().quiet())?;
-            job.finish()
-        })
+        blocking(py, || self.membership.end(farput::Job::finish))
     }
 
     /// Completes this PE's operations, and leaves without waiting for the others. Its work counts
     /// as done, so this ends none of their waits on variables.
     fn leave(&self, py: Python<'_>) -> Result<()> {
-        blocking(py, || -> Result<()> {
-            self.take().inspect(farput::Job::leave);
-            Ok(())
+        blocking(py, || {
+            self.membership.end(|job| {
+                job.leave();
+                Ok(())
+            })
         })
     }
 
@@ -185,7 +241,7 @@ impl Job {
         py.detach(|| {
             // Another thread may have taken the job, and be waiting to finish it.
             self.hold().fail();
-            drop(self.take());
+            self.membership.fail();
         });
     }
 
@@ -225,10 +281,11 @@ fn is_plain_exit(raised: &Bound<'_, PyAny>) -> PyResult<bool> {
 pub(crate) fn leave_all(py: Python<'_>, has_failed: bool) {
     py.detach(|| {
         let jobs = std::mem::take(&mut *locked(&JOBS));
-        for job in jobs.iter().filter_map(|job| locked(&*job.upgrade()?).take()) {
+        for membership in jobs.iter().filter_map(Weak::upgrade) {
             if has_failed {
-                job.fail();
+                membership.fail();
             }
+            let _ = membership.end(|_| Ok(()));
         }
     });
 }

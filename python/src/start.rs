@@ -9,9 +9,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::arguments::number_below;
-use crate::blocking::blocking;
+use crate::blocking::{blocking, locked};
 use crate::error::{Result, wrong_value};
-use crate::job::{Job, locked};
+use crate::job::Job;
 
 /// Each setting's name and its value as text.
 type Settings = Vec<(String, String)>;

@@ -7,7 +7,6 @@ use pyo3::prelude::*;
 
 use crate::blocking::blocking;
 use crate::error::{Result, wrong_value};
-use crate::job::Job;
 
 /// Some of a job's PEs, which run collectives together. Each has a *rank* in the team.
 ///
@@ -35,21 +34,6 @@ impl Team {
             true => Ok(self.get()),
             false => Err(wrong_value("team", "belongs to another job or PE")),
         }
-    }
-}
-
-#[pymethods]
-impl Job {
-    /// The team of all PEs, on which collectives run by default.
-    #[getter(world)]
-    fn world_team(&self) -> Team {
-        self.world.clone()
-    }
-
-    /// The team of the PEs whose heaps this process has mapped.
-    #[getter]
-    fn shared(&self) -> Result<Team> {
-        Ok(Team::new(self.hold(), self.context().team_shared())?)
     }
 }
 

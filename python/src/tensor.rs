@@ -4,7 +4,8 @@ use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use farput::GpuArray;
+use farput::untyped::Host;
+use farput::{GpuArray, Slice};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
@@ -136,9 +137,11 @@ impl Tensor {
 
     fn of_buffer(name: &'static str, buffer: Buffer) -> Option<Self> {
         let view = *buffer.0;
-        // SAFETY: a format is a C string. Without one, the elements are bytes.
-        let format =
-            if view.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(view.format) } };
+        let format = match view.format.is_null() {
+            true => c"B",
+            // SAFETY: a format is a C string.
+            false => unsafe { CStr::from_ptr(view.format) },
+        };
         let dtype = Dtype::of_format(format.to_bytes(), view.itemsize as usize)?;
         let mut tensor = Self {
             name,
@@ -217,6 +220,17 @@ impl Tensor {
             true => Ok(()),
             false => Err(wrong_type(self.name, format!("must hold {dtype}, not {}", self.dtype))),
         }
+    }
+
+    /// The symmetric memory that it lies in.
+    #[inline]
+    pub(crate) fn symmetric<'a>(&'a self, host: &Host<'a>) -> Result<Slice<'a, u8>> {
+        // SAFETY: only an `Array` gives out addresses on a heap, and it is not freed while it is borrowed.
+        unsafe { host.bytes_at(self.address, self.bytes()) }.ok_or_else(|| {
+            let problem = "must be symmetric: an array from this job's zeros() or empty(), or a view \
+                           of this PE's part of one";
+            wrong_value(self.name, problem)
+        })
     }
 
     /// Its bytes, for a call on a stream. It must be contiguous, and on the GPU with this number.

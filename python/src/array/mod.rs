@@ -4,9 +4,10 @@ mod allocation;
 mod export;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
-use allocation::Allocation;
-pub(crate) use allocation::Borrow;
+use allocation::Holder;
+pub(crate) use allocation::{Allocation, Borrow};
 use farput::HeapKind;
 use pyo3::exceptions::{PyIndexError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -35,7 +36,30 @@ pub struct Array {
     pub(crate) dtype: Dtype,
 }
 
+impl Holder for Py<Array> {
+    fn borrows(&self) -> &AtomicUsize {
+        self.get().allocation.borrows()
+    }
+}
+
 impl Array {
+    /// The whole of `allocation`, which is at `address`.
+    pub(crate) fn new(
+        allocation: Allocation,
+        address: usize,
+        shape: Vec<i64>,
+        dtype: Dtype,
+    ) -> Self {
+        Self { allocation: Arc::new(allocation), address, offset: 0, shape, dtype }
+    }
+
+    /// Its allocation, unless it is only a part of that.
+    pub(crate) fn whole(&self) -> Option<&Allocation> {
+        let is_whole =
+            self.offset == 0 && self.nbytes().max(1) == self.allocation.bytes.get().len();
+        is_whole.then_some(&self.allocation)
+    }
+
     /// Keeps it from being freed, unless it has been.
     fn lend(&self) -> PyResult<Borrow<Arc<Allocation>>> {
         let borrow = Borrow::of(self.allocation.clone());

@@ -83,7 +83,7 @@ impl Collective<'_, '_> {
         stream: usize,
         call: impl FnOnce(&OnStream<'_>, &farput::Team<'_>) -> farput::Result<()> + Send,
     ) -> Result<()> {
-        self.call.job.device.get().inspect(|device| device.get().keep(self.team));
+        self.call.job.opened_device().get().inspect(|device| device.get().keep(self.team));
         let team = self.team.get();
         self.call.queue(stream, |on| call(on, team))
     }

@@ -2,33 +2,22 @@
 
 mod atomics;
 mod collectives;
+mod memory;
 mod reports;
 mod transfers;
 
 use std::cell::Cell;
 
-use farput::untyped::Host;
 use farput::{GpuArray, OnStream, Slice};
 use pyo3::prelude::*;
 
 use crate::arguments::{self, number_below, show_shape};
 use crate::array::Array;
-use crate::blocking::blocking;
+use crate::blocking::{blocking, locked};
 use crate::error::{Result, wrong_value};
-use crate::job::{Job, locked};
+use crate::job::Job;
 use crate::team::Team;
 use crate::tensor::Tensor;
-
-/// The symmetric memory that `tensor` lies in.
-#[inline]
-pub(crate) fn symmetric<'a>(host: &Host<'a>, tensor: &'a Tensor) -> Result<Slice<'a, u8>> {
-    // SAFETY: only an `Array` gives out addresses on a heap, and it is not freed while it is borrowed.
-    unsafe { host.bytes_at(tensor.address, tensor.bytes()) }.ok_or_else(|| {
-        let problem = "must be symmetric: an array from this job's zeros() or empty(), or a view \
-                       of this PE's part of one";
-        wrong_value(tensor.name, problem)
-    })
-}
 
 /// Refuses `other` unless it has the type of `first`, and `times` as many elements. For the same
 /// number, it also needs the same shape, unless one of the two is flat.
@@ -139,7 +128,7 @@ impl<'a> Call<'a, '_> {
     where
         'a: 't,
     {
-        symmetric(self.job.host(), tensor)
+        tensor.symmetric(self.job.host())
     }
 
     /// The local side of a call on a stream.
@@ -169,7 +158,7 @@ impl<'a> Call<'a, '_> {
         call: impl FnOnce(&OnStream<'_>) -> farput::Result<()> + Send,
     ) -> Result<()> {
         let unopened = || wrong_value("stream", "needs a call of job.device() first, on every PE");
-        let device = self.job.device.get().ok_or_else(unopened)?.get();
+        let device = self.job.opened_device().get().ok_or_else(unopened)?.get();
         blocking(self.py, || Result::<()>::Ok(call(&device.on_stream(stream)?)?))
     }
 }

@@ -6,10 +6,10 @@ use pyo3::prelude::*;
 
 use super::{Call, check_match};
 use crate::arguments::{signal_op, to_bits};
-use crate::blocking::blocking;
+use crate::blocking::{blocking, locked};
 use crate::dtype::Dtype;
 use crate::error::{Result, wrong_type};
-use crate::job::{Job, locked};
+use crate::job::Job;
 use crate::tensor::Tensor;
 
 /// A copy of up to this many bytes to a mapped peer keeps the GIL. It takes a few microseconds.

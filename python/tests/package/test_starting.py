@@ -98,6 +98,25 @@ def test_puts_of_a_program_that_never_finishes_still_arrive(launch: Launch) -> N
     assert said == f"{1 << 24}\n"
 
 
+def test_a_forked_child_neither_uses_nor_ends_its_parents_job(launch: Launch) -> None:
+    program = """
+        job = farput.start(platform="cpu")
+        job.device()
+        if os.fork() == 0:
+            try:
+                job.barrier()
+            except farput.InvalidError as error:
+                sys.exit(0 if "forked child" in str(error) else 1)
+            sys.exit(1)
+        assert os.wait()[1] == 0
+        job.barrier()
+        job.finish()
+        """
+    process = launch(program, "farput", "run", "-n", "2")
+    said, _ = process.communicate(timeout=120)
+    assert process.returncode == 0, said
+
+
 def test_the_installation_has_headers_and_stubs_and_links_no_framework(tmp_path: Path) -> None:
     package = Path(farput.__file__).parent
     assert (package / "py.typed").exists() and (package / "_farput.pyi").exists()
