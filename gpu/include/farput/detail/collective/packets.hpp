@@ -56,8 +56,8 @@ FARPUT_DEVICE void store_next(u64 address, int left, const Vector& value) {
         : store_bytes(address, value.low, value.high, smaller(left, 16));
 }
 
-// The operator `?:` would choose between the vectors' addresses, and so put them on the stack.
-FARPUT_DEVICE Vector choose(bool is_first, Vector first, Vector second) {
+// It chooses word by word, which keeps both vectors in registers.
+FARPUT_DEVICE Vector choose(bool is_first, const Vector& first, const Vector& second) {
     return {is_first ? first.low : second.low, is_first ? first.high : second.high};
 }
 

@@ -82,7 +82,8 @@ FARPUT_DEVICE void run_large(const CommunicatorHandle& handle, const CollectiveC
         is_broken = is_broken || failure != 0 || found == Found::NoHeader;
         is_direct = !is_broken && found == Found::OnHeap;
     });
-    is_direct = !any_in_block(!is_direct);
+    // Calls between pairs are never direct. Saying so keeps all reductions out of their kernels.
+    is_direct = !any_in_block(!is_direct) && !plan.is_between_pairs();
     if (is_direct) {
         // Every member's kernel is running now, so the next kernel cannot keep it from starting.
         let_next_kernel_launch(call.overlaps);

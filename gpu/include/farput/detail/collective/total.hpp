@@ -133,17 +133,19 @@ FARPUT_DEVICE void with_type(ElementType element, const Arguments&... arguments)
 }
 
 template <class T> struct VectorReduction {
-    static FARPUT_DEVICE void run(Vector* first, const Vector& second, const Operator& how) {
+    static FARPUT_DEVICE void run(Vector* result, const Vector& first, const Vector& second,
+                                  const Operator& how) {
         Total<T, 2> total;
-        total.start({first->low, first->high});
+        total.start({first.low, first.high});
         total.add({second.low, second.high}, how);
-        *first = {total.word(0), total.word(1)};
+        *result = {total.word(0), total.word(1)};
     }
 };
 
-FARPUT_DEVICE Vector reduce_two(Vector first, const Vector& second, const Operator& how) {
-    with_type<VectorReduction>(how.element, &first, second, how);
-    return first;
+FARPUT_DEVICE Vector reduce_two(const Vector& first, const Vector& second, const Operator& how) {
+    Vector result;
+    with_type<VectorReduction>(how.element, &result, first, second, how);
+    return result;
 }
 
 template <class T> struct RowReduction {
