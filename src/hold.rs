@@ -42,6 +42,8 @@ borrower!(Communicator<'static> => Communicator<'a>);
 borrower!(CommunicatorOnStream<'static> => CommunicatorOnStream<'a>);
 #[cfg(feature = "nvshmem-compat")]
 borrower!(crate::nvshmem::Nvshmem<'static> => crate::nvshmem::Nvshmem<'a>);
+#[cfg(feature = "nvshmem-compat")]
+borrower!(crate::nvshmem::Runtime<'static> => crate::nvshmem::Runtime<'a>);
 
 impl Job {
     /// Makes a handle that does not borrow this job, but keeps a [`hold`](Self::hold) on it.

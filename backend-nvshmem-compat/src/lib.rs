@@ -6,7 +6,7 @@
 //! | [`wire`] | Requests and their words, in both directions |
 //! | [`Nvshmem`] | The format: it turns requests into commands, and answers them |
 //! | [`Counters`] | What kernels and the proxy tell each other beside the ring |
-//! | [`HEADER`] | `farput/nvshmem.cuh`, which lets the host attach a compiled module |
+//! | `include/farput/nvshmem.cuh` | The header that lets the host attach a compiled module |
 //! | `attach` | The host's side of that header, with the feature `attach` |
 //!
 //! The format uses only the core, and needs no `std`. Attaching uses `farput-gpu` too. Start reading
@@ -23,7 +23,3 @@ pub mod wire;
 pub use counters::{Counters, Notice, TimeoutRecord};
 pub use format::Nvshmem;
 pub use version::Version;
-
-/// The path of the attach header below the include folder, and its text.
-pub const HEADER: (&str, &str) =
-    ("farput/nvshmem.cuh", include_str!("../include/farput/nvshmem.cuh"));

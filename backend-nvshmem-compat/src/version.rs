@@ -13,16 +13,18 @@ pub enum Version {
     V3_4_5,
     /// 3.8.0, which adds queue pairs, a fused put-signal, floating-point atomics and regions.
     V3_8_0,
+    /// 3.9.1, whose format is that of 3.8.0.
+    V3_9_1,
 }
 
 const UNKNOWN: Error = Error::Unsupported {
     what: "this version of NVSHMEM",
-    remedy: "the known versions are 3.4.5 and 3.8.0",
+    remedy: "the known versions are 3.4.5, 3.8.0 and 3.9.1",
 };
 
 impl Version {
     /// Every known version, oldest first.
-    pub const KNOWN: &'static [Self] = &[Self::V3_4_5, Self::V3_8_0];
+    pub const KNOWN: &'static [Self] = &[Self::V3_4_5, Self::V3_8_0, Self::V3_9_1];
 
     /// The version with this major, minor and patch number, or an error that lists the known ones.
     pub fn new(numbers: [u32; 3]) -> Result<Self> {
@@ -34,6 +36,7 @@ impl Version {
         match self {
             Self::V3_4_5 => [3, 4, 5],
             Self::V3_8_0 => [3, 8, 0],
+            Self::V3_9_1 => [3, 9, 1],
         }
     }
 
@@ -47,7 +50,7 @@ impl Version {
     pub const fn max_pes(self) -> usize {
         match self {
             Self::V3_4_5 => 1 << 16,
-            Self::V3_8_0 => 1 << 15,
+            _ => 1 << 15,
         }
     }
 }

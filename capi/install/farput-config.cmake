@@ -3,6 +3,7 @@
 #   farput::farput   the shared library
 #   farput::static   the static library
 #   farput::device   no library, and C++17, for kernels that include farput/device.hpp
+#   farput::nvshmem  what an NVSHMEM program needs, if farput has the feature nvshmem-compat
 
 get_filename_component(_farput_prefix "${CMAKE_CURRENT_LIST_DIR}" REALPATH)
 get_filename_component(_farput_prefix "${_farput_prefix}/../../.." ABSOLUTE)
@@ -40,5 +41,6 @@ set_target_properties(farput::farput farput::static farput::device PROPERTIES
 set_target_properties(farput::farput farput::static PROPERTIES
   INTERFACE_FARPUT_LINKED TRUE
   COMPATIBLE_INTERFACE_BOOL FARPUT_LINKED)
+include("${CMAKE_CURRENT_LIST_DIR}/farput-nvshmem.cmake" OPTIONAL)
 unset(_farput_feature)
 unset(_farput_prefix)

@@ -1,7 +1,8 @@
 //! Kernels that were built against NVSHMEM, served by farput. It needs the feature `nvshmem-compat`.
 //!
 //! Their module is compiled with NVSHMEM's own headers and device library, and with farput's
-//! [`HEADER`]. [`Job::nvshmem`] then takes the place of `nvshmem_init`.
+//! `farput/nvshmem.cuh`. [`Job::nvshmem`] then takes the place of `nvshmem_init`. A PE with several
+//! modules, or with none yet, uses a [`Runtime`].
 //!
 //! ```no_run
 //! use farput::gpu::Grid;
@@ -18,27 +19,29 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod runtime;
 mod served;
 #[cfg(test)]
 mod tests;
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use farput_backend_nvshmem_compat::attach::{self, Module};
-pub use farput_backend_nvshmem_compat::{self as format, HEADER, Version};
+use farput_backend_nvshmem_compat::attach::Module;
+pub use farput_backend_nvshmem_compat::{self as format, Version};
 use farput_core::queue::Ring;
-use farput_core::{Awaited, Element, Error as CoreError, Slice, Symmetric};
+use farput_core::{Awaited, Element, Error as CoreError, Slice};
+use farput_gpu::Grid;
 use farput_gpu::cuda::{Program, Stream};
-use farput_gpu::{Buffer, Grid};
 
 use crate::ending::Ending;
 use crate::{Error, Job, PeerState, Result};
+pub use runtime::Runtime;
 pub use served::Options;
-use served::Served;
 
 /// How long kernels get to end after an error has let them out of their waits.
 const GRACE: Duration = Duration::from_secs(2);
@@ -51,18 +54,16 @@ const GRACE: Duration = Duration::from_secs(2);
 pub struct Nvshmem<'job> {
     job: &'job Job,
     /// Freeing any of it would wait for a kernel that cannot end, so it is then leaked.
-    parts: ManuallyDrop<Parts>,
-    sync: Option<Symmetric<'job, u64>>,
+    parts: ManuallyDrop<Parts<'job>>,
     /// Whether a kernel was still running when `synchronize` gave up.
     stuck: AtomicBool,
 }
 
 #[derive(Debug)]
-struct Parts {
+struct Parts<'job> {
     stream: Stream,
-    module: Module,
-    _tables: (Buffer<u8>, Buffer<i32>),
-    served: Served,
+    module: Arc<Module>,
+    runtime: Runtime<'job>,
 }
 
 impl Job {
@@ -72,38 +73,28 @@ impl Job {
     /// It takes about 22 MiB of the symmetric heap, for NVSHMEM's collectives, and runs the header's
     /// kernel. So the program must have been loaded, and not compiled from source by farput.
     pub fn nvshmem(&self, program: Program, options: Options) -> Result<Nvshmem<'_>> {
-        let (pe, platform) = (self.context(), self.gpu()?);
-        let (one, other) = (self.cuda()?.ordinal() as u64, program.gpu().ordinal() as u64);
-        if one != other {
-            let what = "the GPU of a PE and of its module";
-            return Err(CoreError::Mismatch { what, one, other });
-        }
-        let (stream, mut module) = (program.gpu().stream()?, Module::open(program, pe.size())?);
-        let node_ranks = attach::agree(pe, module.version(), options.direct)?;
-        if pe.world().heap().region.host.is_none() {
-            // All PEs refuse alike, and before they allocate.
-            served::device_heaps(&self.instance)?;
-        }
-        let sync = pe.alloc_zeroed::<u64>(module.sync_words())?;
-        let served =
-            Served::new(&self.instance, &platform, module.version(), options, (&sync).into())?;
-        let tables = Buffer::zeroed(&platform, module.table_bytes())?;
-        let teams = Buffer::from_slice(
-            &platform,
-            &attach::team_rows(pe, &node_ranks, served.state.heaps()),
-        )?;
-        let resources = served.state.resources(pe.world(), &tables, &teams);
-        // SAFETY: all that the resources name is dropped after the module, which then forgets them.
-        unsafe { module.attach(&stream, &resources) }?;
-        let parts = ManuallyDrop::new(Parts { stream, module, _tables: (tables, teams), served });
-        let attached = Nvshmem { job: self, parts, sync: Some(sync), stuck: false.into() };
+        let (pe, stream) = (self.context(), program.gpu().stream()?);
+        let module = Module::open(program, pe.size())?;
+        let runtime = Runtime::new(self, options, Some(&module))?;
+        let module = runtime.attach(module)?;
+        let parts = ManuallyDrop::new(Parts { stream, module, runtime });
+        let attached = Nvshmem { job: self, parts, stuck: false.into() };
         // No PE launches while another of its process still allocates.
         pe.barrier_all()?;
         Ok(attached)
     }
 }
 
-impl Nvshmem<'_> {
+impl<'job> Nvshmem<'job> {
+    /// What serves the module. It takes teams, and further modules.
+    pub fn runtime(&self) -> &Runtime<'job> {
+        &self.parts.runtime
+    }
+
+    fn served(&self) -> &served::Served {
+        self.runtime().served().expect("a module is attached")
+    }
+
     /// The version of NVSHMEM that the module was built with.
     pub fn version(&self) -> Version {
         self.parts.module.version()
@@ -116,7 +107,7 @@ impl Nvshmem<'_> {
 
     /// The address by which kernels name an array on the heap: what `nvshmem_malloc` would give.
     pub fn address<'s, T: Element>(&self, array: impl Into<Slice<'s, T>>) -> Result<u64> {
-        self.parts.served.address(array.into())
+        self.served().address(array.into())
     }
 
     /// Queues the module's `extern "C"` kernel `name`.
@@ -147,7 +138,7 @@ impl Nvshmem<'_> {
     ///
     /// `stream` is a `CUstream` of this GPU's primary context, or null for the default one.
     pub unsafe fn synchronize_stream(&self, stream: *mut c_void) -> Result<()> {
-        let (served, instance) = (&self.parts.served, &self.job.instance);
+        let (served, instance) = (self.served(), &self.job.instance);
         // SAFETY: the caller vouches for the stream.
         let has_ended = || unsafe { self.program().gpu().has_ended(stream) };
         let running = || Ok((!has_ended()?).then_some(Awaited::Kernel));
@@ -172,7 +163,7 @@ impl Nvshmem<'_> {
     /// Why the module has stopped, if it has: a bad request, a peer's failure, a wait that
     /// timed out, or a call of `nvshmem_global_exit`.
     pub fn check(&self) -> Result<()> {
-        self.parts.served.check()
+        self.served().check()
     }
 
     /// Whether a kernel was still running when [`synchronize`](Self::synchronize) gave an error.
@@ -188,7 +179,7 @@ impl Nvshmem<'_> {
         self.synchronize()?;
         let pe = self.job.context();
         pe.barrier_all()?;
-        let sync = self.sync.take();
+        let sync = self.parts.runtime.take_sync();
         // The proxy may write to the array until it has ended.
         drop(self);
         sync.map_or(Ok(()), |sync| pe.free(sync))
@@ -196,7 +187,7 @@ impl Nvshmem<'_> {
 
     /// Its ring's memory, for a caller that has set [`Options::unserved`].
     pub fn ring(&self) -> Ring<'_> {
-        self.parts.served.state.ring()
+        self.served().state.ring()
     }
 }
 
@@ -210,7 +201,7 @@ impl Drop for Nvshmem<'_> {
             log::warn!("a module of NVSHMEM kernels was dropped with an error: {error}");
         }
         if self.is_stuck() {
-            self.parts.served.end_proxy();
+            self.parts.runtime.end_proxy();
         } else {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.parts) };

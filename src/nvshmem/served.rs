@@ -9,7 +9,7 @@ use farput_gpu::Platform;
 
 use crate::instance::Instance;
 use crate::proxy_threads::ProxyThread;
-use crate::{Error, Result};
+use crate::{Error, Job, Result};
 
 /// How a module is served.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,6 +23,16 @@ pub struct Options {
     /// Treats device heaps as those of GPUs that lack peer atomics, so that one GPU can test how
     /// kernels behave over PCIe.
     pub without_peer_atomics: bool,
+    /// How many teams the PEs may have split off at once, for [`Runtime::add_team`](super::Runtime::add_team). Each takes
+    /// 5.5 MiB of the heap. All PEs give the same, and no more than 62.
+    pub teams: usize,
+}
+
+impl Options {
+    /// The defaults, with `direct` as the job's [setting](crate::Builder::direct) has it.
+    pub fn following_settings(job: &Job) -> Self {
+        Self { direct: job.instance.settings.direct, ..Self::default() }
+    }
 }
 
 #[derive(Debug)]
@@ -43,13 +53,7 @@ impl Served {
     ) -> Result<Self> {
         let world = instance.world();
         let is_on_host = world.heap().region.host.is_some();
-        let addresses = if is_on_host {
-            let mut reached = instance.kernel_memory.main_heap(platform, options.direct)?;
-            reached.peers[world.pe()] = reached.address;
-            reached.peers
-        } else {
-            device_heaps(instance)?
-        };
+        let addresses = heaps(instance, platform, options)?;
         let has_peer_atomics =
             !options.without_peer_atomics && instance.device_heap.has_peer_atomics();
         let heaps = Heaps { addresses, has_peer_atomics };
@@ -89,9 +93,20 @@ impl Served {
     }
 }
 
-/// Where this GPU has each PE's device heap. A network would execute the heap's atomics, and only a
-/// proxy could reach it, but NVSHMEM's kernels get none on a device heap.
-pub(super) fn device_heaps(instance: &Instance) -> Result<Vec<u64>> {
+/// Lets the GPU reach the heaps, and returns its address for each, or 0.
+pub(super) fn heaps(
+    instance: &Instance,
+    platform: &Arc<dyn Platform>,
+    options: Options,
+) -> Result<Vec<u64>> {
+    let world = instance.world();
+    if world.heap().region.host.is_some() {
+        let mut reached = instance.kernel_memory.main_heap(platform, options.direct)?;
+        reached.peers[world.pe()] = reached.address;
+        return Ok(reached.peers);
+    }
+    // A network would execute a device heap's atomics, and only a proxy could reach it, but NVSHMEM's
+    // kernels get none on a device heap.
     let heap = &instance.device_heap;
     heap.addresses().filter(|_| !heap.is_nearby()).ok_or(Error::Unsupported {
         what: "a device heap beside a network, for NVSHMEM's kernels,",

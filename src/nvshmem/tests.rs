@@ -265,9 +265,10 @@ fn a_timeout_record_names_the_variable() {
 #[test]
 fn teams_list_their_members_and_ranks() {
     let rows = |job: &Job| {
-        let places = attach::agree(job.context(), Version::V3_4_5, false)?;
+        let places = attach::agree(job.context(), Some(Version::V3_4_5), false)?;
         assert_eq!(places, [0, 1, 2]);
-        Ok::<_, Error>(attach::team_rows(job.context(), &[0, 1, 0], &[0, 0, 4096]))
+        let teams = attach::predefined_teams(job.context(), &[0, 1, 0], &[0, 0, 4096]);
+        Ok::<_, Error>(teams.map(|members| attach::team_row(&members, 3)).concat())
     };
     let (all, alone) = ([3, 0, 1, 2, 0, 1, 2], [1, 2, -1, -1, 0, -1, -1]);
     let expected = [all, alone, all, [2, 0, 2, 0, -1, 1, -1]];
@@ -278,7 +279,7 @@ fn teams_list_their_members_and_ranks() {
 fn pes_with_different_versions_are_all_refused() {
     let agree = |job: &Job| {
         let version = Version::KNOWN[job.context().pe()];
-        Ok::<_, Error>(attach::agree(job.context(), version, false).unwrap_err())
+        Ok::<_, Error>(attach::agree(job.context(), Some(version), false).unwrap_err())
     };
     for error in builder().spawn(2, agree).unwrap() {
         assert!(error.to_string().ends_with("PE 0 has 3.4.5 and PE 1 has 3.8.0"), "{error}");

@@ -31,6 +31,15 @@ impl HeapKind {
     }
 }
 
+impl FromStr for HeapKind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::parse(text)
+            .map_err(|problem| bad_setting("FARPUT_HEAP", text, problem, "host or device"))
+    }
+}
+
 impl fmt::Display for HeapKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

@@ -468,8 +468,11 @@ KERNEL(wrong_pe) {
     wait_for_everything(a);
 }
 
+// The source begins on the heap, and runs past its end.
 KERNEL(wrong_buffer) {
-    nvshmem_putmem_nbi(a.data, a.failed, 8, next());
+    const nvshmemi_device_host_state_t& state = nvshmemi_device_state_d;
+    nvshmem_putmem_nbi(a.data, static_cast<char*>(state.heap_base) + state.heap_size - 8, 16,
+                       next());
     wait_for_everything(a);
 }
 

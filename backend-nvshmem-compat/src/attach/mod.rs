@@ -4,7 +4,8 @@
 //!
 //! 1. [`Module::open`] checks the module, and [`agree`] checks that all PEs attach alike.
 //! 2. [`SharedState::new`] allocates what kernels share with the host.
-//! 3. [`Module::attach`] gives the module its [`Resources`], with the table from [`team_rows`].
+//! 3. [`Module::attach`] gives the module its [`Resources`], and
+//!    [`Module::describe_team`] each team, whose row of the table comes from [`team_row`].
 //! 4. A [`StoppingProxy`] drains the ring.
 
 mod module;
@@ -12,7 +13,7 @@ mod proxy;
 mod shared;
 mod teams;
 
-pub use module::{Module, Resources};
+pub use module::{Module, Resources, TeamSync, Wait};
 pub use proxy::StoppingProxy;
 pub use shared::{Heaps, SharedState};
-pub use teams::{agree, team_rows};
+pub use teams::{agree, predefined_teams, team_row};

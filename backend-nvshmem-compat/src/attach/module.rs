@@ -1,16 +1,17 @@
 //! The host's half of `farput/nvshmem.cuh`.
 
+use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use bytemuck::{Pod, Zeroable};
 use farput_core::{Error, Result};
-use farput_gpu::Platform;
 use farput_gpu::cuda::{Program, Stream};
+use farput_gpu::{Grid, Kernels, Platform};
 
 use crate::Version;
 
 /// Must equal `INTERFACE` in the header.
-const INTERFACE: u64 = 2;
+const INTERFACE: u64 = 3;
 
 /// What a module needs. The header explains the fields.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -20,7 +21,7 @@ struct Needs {
     version: [u64; 3],
     state_bytes: u64,
     table_bytes: u64,
-    sync_words: u64,
+    team_words: u64,
     most_pes: u64,
 }
 
@@ -35,6 +36,7 @@ pub struct Resources {
     pub heap_size: u64,
     pub peers: u64,
     pub teams: u64,
+    pub most_teams: u64,
     pub sync: u64,
     pub tables: u64,
     pub ring: u64,
@@ -52,9 +54,34 @@ pub struct Resources {
     pub refusal: u64,
 }
 
+/// Where the teams' collectives keep their words.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct TeamSync {
+    /// The GPU's address for the first team's.
+    pub first: u64,
+    /// How many bytes each team has.
+    pub stride: u64,
+}
+
+/// A wait on a stream for several variables, with a mask or a value for each.
+#[expect(missing_docs, reason = "`Wait` in the header explains the fields")]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Wait {
+    pub variables: u64,
+    pub count: u64,
+    pub bytes_each: u64,
+    pub is_signed: u64,
+    pub compare: u64,
+    pub status: u64,
+    pub values: u64,
+    pub value: u64,
+}
+
 const NOT_PREPARED: Error = Error::Invalid {
-    rule: "this module cannot be attached: compile it with -rdc=true and -include farput/nvshmem.cuh, \
-           and link it with -lnvshmem_device",
+    rule: "this module cannot be attached: build it with farput-nvcc, or compile it with -rdc=true and \
+           -include farput/nvshmem.cuh, and link it with -lnvshmem_device",
 };
 
 /// Loaded code that holds NVSHMEM's device library and farput's header.
@@ -122,9 +149,14 @@ impl Module {
         self.version
     }
 
-    /// How many words of symmetric memory its collectives need.
-    pub fn sync_words(&self) -> usize {
-        self.needs.sync_words as usize
+    /// How many words of symmetric memory its collectives need for each team.
+    pub fn team_words(&self) -> usize {
+        self.needs.team_words as usize
+    }
+
+    /// The GPU's address for the constant that holds NVSHMEM's state. No other module has it.
+    pub fn state_address(&self) -> u64 {
+        self.state
     }
 
     /// How many bytes of device memory its tables need.
@@ -140,15 +172,69 @@ impl Module {
     pub unsafe fn attach(&mut self, stream: &Stream, resources: &Resources) -> Result<()> {
         let mut state = vec![0_u8; self.needs.state_bytes as usize];
         let arguments = [bytemuck::bytes_of(resources)];
-        // SAFETY: the kernel takes the resources, and leaves the state at the start of the tables.
+        // SAFETY: the kernel takes the resources, and leaves the state after the tables' `TeamSync`.
         unsafe {
             stream.launch(&self.program, "farput_nvshmem_describe", (1, 1), &arguments)?;
             stream.synchronize()?;
             let copy = NonNull::from(&mut state[..]).cast();
-            self.program.gpu().download(copy, resources.tables, state.len())?;
+            self.program.gpu().download(
+                copy,
+                resources.tables + size_of::<TeamSync>() as u64,
+                state.len(),
+            )?;
         }
+        // Loading these later would wait for running kernels.
+        self.program.prepare("farput_nvshmem_describe_team")?;
+        self.program.prepare("farput_nvshmem_quiet")?;
+        self.program.prepare("farput_nvshmem_wait")?;
         self.attached = true;
         self.set_state(&state)
+    }
+
+    /// Makes `handle` name the team in row `index` of the table, or no team if that row is empty, for
+    /// all modules that share these resources.
+    ///
+    /// # Safety
+    ///
+    /// The module is attached with `resources`, which have that row. `handle` is below 256.
+    pub unsafe fn describe_team(
+        &self,
+        stream: &Stream,
+        resources: &Resources,
+        (index, handle): (usize, i32),
+    ) -> Result<TeamSync> {
+        let [index, handle] = [index as u64, handle as u64].map(u64::to_ne_bytes);
+        let (arguments, mut sync) =
+            ([bytemuck::bytes_of(resources), &index, &handle], TeamSync::zeroed());
+        // SAFETY: the kernel takes these, and leaves a `TeamSync` at the start of the tables.
+        unsafe {
+            stream.launch(&self.program, "farput_nvshmem_describe_team", (1, 1), &arguments)?;
+            stream.synchronize()?;
+            let copy = NonNull::from(&mut sync).cast();
+            self.program.gpu().download(copy, resources.tables, size_of::<TeamSync>())?;
+        }
+        Ok(sync)
+    }
+
+    /// Queues a kernel that calls `nvshmem_quiet`.
+    ///
+    /// # Safety
+    ///
+    /// The stream is this GPU's, and the module stays attached until the kernel has ended.
+    pub unsafe fn quiet_on(&self, stream: *mut c_void) -> Result<()> {
+        // SAFETY: the kernel takes one word, and the caller vouches for the rest.
+        unsafe { self.program.enqueue(stream, c"farput_nvshmem_quiet", Grid::new(1, 1), &[0]) }
+    }
+
+    /// Queues a kernel that waits.
+    ///
+    /// # Safety
+    ///
+    /// As for [`quiet_on`](Self::quiet_on), and the GPU reaches the arrays that `wait` names.
+    pub unsafe fn wait_on(&self, stream: *mut c_void, wait: Wait) -> Result<()> {
+        let words: [u64; 8] = bytemuck::cast(wait);
+        // SAFETY: the kernel takes a `Wait`, and the caller vouches for the rest.
+        unsafe { self.program.enqueue(stream, c"farput_nvshmem_wait", Grid::new(1, 1), &words) }
     }
 
     fn set_state(&self, state: &[u8]) -> Result<()> {

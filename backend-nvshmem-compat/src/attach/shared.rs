@@ -21,6 +21,8 @@ use crate::{Counters, Notice, Nvshmem, TimeoutRecord, Version};
 const SLOTS: usize = 1 << 14;
 /// Each slot comes with room for 32 scalars, for a warp whose gets are coalesced.
 const WARP_BYTES: usize = 32 * 8;
+/// Local buffers outside the heap pass through this much pinned memory, which follows those rooms.
+const STAGING_BYTES: usize = 64 * (64 << 10);
 /// Kernels index the heap table by PE without a bounds check. This many entries on each side of PE
 /// 0's make a bad number find no heap, so that it goes to the proxy, which reports it.
 const NAMEABLE_PES: usize = 1 << 16;
@@ -61,7 +63,7 @@ pub struct Heaps {
     pub has_peer_atomics: bool,
 }
 
-/// All that one module's kernels share with the host: the ring, its counters and reply slots, and the
+/// All that a PE's NVSHMEM kernels share with the host: the ring, its counters and reply slots, and the
 /// table of heaps. Each `world` that its methods take is the one that it was made for. Kernels must
 /// end before it is dropped.
 #[derive(Debug)]
@@ -70,7 +72,7 @@ pub struct SharedState {
     version: Version,
     queues: Queues<RingMemory, Nvshmem>,
     /// The local memory that a request may name: the heap, the reply slots, and the buffers for
-    /// coalesced gets. It is empty on a device heap.
+    /// coalesced gets and staging. It is empty on a device heap.
     buffers: Vec<Region>,
     heaps: Heaps,
     /// The heaps' addresses in device memory, with `NAMEABLE_PES` zeros before them.
@@ -123,7 +125,8 @@ impl SharedState {
             let replies = queues.ring(0)?.replies;
             let mut slots = Region::on_host(NonNull::from(replies).cast(), size_of_val(replies));
             slots.device = queues.device_addresses(0).map(|ring| ring.replies);
-            buffers = vec![heap, slots, platform.allocate_pinned(SLOTS * WARP_BYTES)?];
+            buffers =
+                vec![heap, slots, platform.allocate_pinned(SLOTS * WARP_BYTES + STAGING_BYTES)?];
         }
         let (platform, cause) = (platform.clone(), OnceLock::new());
         Ok(Self { platform, version, queues, buffers, heaps, heap_table, sync, cause })
@@ -170,7 +173,8 @@ impl SharedState {
         Ok(self.heaps()[world.pe()] + place_in_heap(world, array)?)
     }
 
-    /// What [`Module::attach`](super::Module::attach) needs, given the module's tables and teams.
+    /// What [`Module::attach`](super::Module::attach) needs, given the modules' tables and the rows
+    /// of their teams.
     pub fn resources(
         &self,
         world: &World<'_>,
@@ -189,6 +193,7 @@ impl SharedState {
             heap_size: world.heap().region.len as u64,
             peers: self.heap_table.address() + 8 * NAMEABLE_PES as u64,
             teams: teams.address(),
+            most_teams: (teams.len() / (2 * world.size() + 1)) as u64,
             sync: heap + self.sync.0,
             tables: tables.address(),
             ring: warps.map_or(0, |_| ring.words),

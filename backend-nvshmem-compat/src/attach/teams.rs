@@ -1,6 +1,6 @@
-//! The teams that NVSHMEM predefines.
+//! The teams that NVSHMEM predefines, and the table from which kernels learn of teams.
 
-use farput_core::{Context, Error, Loss, Result};
+use farput_core::{Bootstrap, Context, Error, Loss, Result};
 
 use crate::Version;
 
@@ -11,21 +11,16 @@ fn node(pe: Context<'_>) -> Vec<usize> {
 }
 
 /// Checks that all PEs attach with the same version and mode, and returns each PE's rank on its
-/// node. It is collective.
-pub fn agree(pe: Context<'_>, version: Version, direct: bool) -> Result<Vec<u32>> {
+/// node. It is collective. `version` is `None` if the PE has no module yet.
+pub fn agree(pe: Context<'_>, version: Option<Version>, direct: bool) -> Result<Vec<u32>> {
     type PeInfo = [u32; 5];
     let node_rank = node(pe).iter().take_while(|&&other| other != pe.pe()).count() as u32;
-    let [major, minor, patch] = version.numbers();
+    let [major, minor, patch] = version.map_or([0; 3], Version::numbers);
     let own: PeInfo = [major, minor, patch, direct.into(), node_rank];
 
     let mut infos = vec![own; pe.size()];
-    let array = pe.alloc::<PeInfo>(1 + pe.size())?;
-    let (mine, all) = (array.slice(..1)?, array.slice(1..)?);
-    pe.put(mine, &[own], pe.pe())?;
-    pe.barrier_all()?;
-    pe.fcollect(&pe.team_world(), all, mine)?;
-    pe.get(&mut infos, all, pe.pe())?;
-    pe.free(array)?;
+    let (mine, all) = (bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut infos));
+    pe.bootstrap(&pe.team_world()).all_gather(mine, all)?;
 
     let show = |pe: usize| {
         let [major, minor, patch, direct, _] = infos[pe];
@@ -44,9 +39,10 @@ pub fn agree(pe: Context<'_>, version: Version, direct: bool) -> Result<Vec<u32>
     }
 }
 
-/// Builds the table for `Resources::teams`, in the order of NVSHMEM's team handles. `peers` is
-/// non-zero for each PE whose heap kernels reach directly.
-pub fn team_rows(pe: Context<'_>, node_ranks: &[u32], peers: &[u64]) -> Vec<i32> {
+/// The members of the world, the shared team, the node, and the PEs that have this one's rank on
+/// their nodes. That is the order of NVSHMEM's handles. `peers` is non-zero for each PE whose heap
+/// kernels reach directly.
+pub fn predefined_teams(pe: Context<'_>, node_ranks: &[u32], peers: &[u64]) -> [Vec<usize>; 4] {
     let (size, node) = (pe.size(), node(pe));
     let teams: [&dyn Fn(usize) -> bool; 4] = [
         &|_| true,
@@ -54,13 +50,15 @@ pub fn team_rows(pe: Context<'_>, node_ranks: &[u32], peers: &[u64]) -> Vec<i32>
         &|other| node.binary_search(&other).is_ok(),
         &|other| node_ranks[other] == node_ranks[pe.pe()],
     ];
-    let row = |holds: &dyn Fn(usize) -> bool| {
-        let members: Vec<i32> = (0..size).filter(|&pe| holds(pe)).map(|pe| pe as i32).collect();
-        let rank = |pe: usize| members.binary_search(&(pe as i32)).map_or(-1, |rank| rank as i32);
-        let mut row = vec![members.len() as i32];
-        row.extend(members.iter().copied().chain((0..size).map(rank)));
-        row.resize(2 * size + 1, -1);
-        row
-    };
-    teams.into_iter().flat_map(row).collect()
+    teams.map(|holds| (0..size).filter(|&pe| holds(pe)).collect())
+}
+
+/// A team's row in `Resources::teams`, in a job of `size` PEs.
+pub fn team_row(members: &[usize], size: usize) -> Vec<i32> {
+    let mut row = vec![-1; 2 * size + 1];
+    row[0] = members.len() as i32;
+    for (rank, &pe) in members.iter().enumerate() {
+        (row[1 + rank], row[1 + members.len() + pe]) = (pe as i32, rank as i32);
+    }
+    row
 }

@@ -57,6 +57,8 @@ struct Comparison<'a> {
     rig: Rig<'a>,
     discarded: &'a Nvshmem<'a>,
     served: &'a Nvshmem<'a>,
+    /// The served kernels into the consumer that does nothing. That shows what their fences cost.
+    fenced: &'a Nvshmem<'a>,
 }
 
 impl Comparison<'_> {
@@ -74,6 +76,7 @@ impl Comparison<'_> {
     }
 
     /// The least seconds for each of `count` operations: discarded, served, and by farput's kernel.
+    /// That has no put from a buffer, so there the third is the fenced kernel's, discarded.
     fn compare(&self, name: &str, grid: (u32, u32), count: usize) -> Result<[f64; 3]> {
         let (rig, is_buffered) = (&self.rig, name == "stream_buffers");
         let round = |round: u64| {
@@ -86,7 +89,7 @@ impl Comparison<'_> {
             let served = self.time(self.served, name, grid, span)?;
             rig.verify(first, count)?;
             if is_buffered {
-                return Ok([discarded, served, f64::INFINITY]);
+                return Ok([discarded, served, self.time(self.fenced, name, grid, span)?]);
             }
             let native = rig.time(name, grid, None, [first + 1, count as u64, 0])?;
             rig.verify(first + 1, count).and(Ok([discarded, served, native]))
@@ -115,9 +118,13 @@ impl Comparison<'_> {
                     let name = format!("{call}, {} x {} threads: {who}", grid.0, grid.1);
                     Row::new(name, rate, "M/s").beside(IDEAL, ideal).target(AtLeast(least))
                 };
-                rows.push(row(&format!("NVSHMEM {version} on farput"), served, 0.9));
+                let least = if kernel == "stream" { 0.9 } else { 0.5 };
+                rows.push(row(&format!("NVSHMEM {version} on farput"), served, least));
                 let lead = if grid == full { 3.0 } else { 1.0 };
-                rows.extend((native > 0.0).then(|| row("farput's kernel", native, lead)));
+                rows.push(match kernel {
+                    "stream" => row("farput's kernel", native, lead),
+                    _ => row("with farput's fences, into that consumer", native, 0.5),
+                });
             }
         }
         Ok(rows)
@@ -137,13 +144,16 @@ fn compare(bench: &Bench, job: &Job, program: &Program, images: [&[u8]; 2]) -> R
     };
     // No thread is bound, since the two proxies would be bound to the same core.
     let (served, discarded) = (attach(images[0], false)?, attach(images[1], true)?);
-    let done = AtomicBool::new(false);
+    let (fenced, done) = (attach(images[0], true)?, AtomicBool::new(false));
     let measure = || {
         let rig = Rig::new(bench, job, program, job.device()?, &words)?;
-        let (ring, done) = (discarded.ring(), &done);
+        let (rings, done) = ([discarded.ring(), fenced.ring()], &done);
         std::thread::scope(|scope| {
-            scope.spawn(move || discard(ring, done));
-            let rows = Comparison { rig, discarded: &discarded, served: &served }.rows();
+            for ring in rings {
+                scope.spawn(move || discard(ring, done));
+            }
+            let rows =
+                Comparison { rig, discarded: &discarded, served: &served, fenced: &fenced }.rows();
             done.store(true, Relaxed);
             rows
         })
@@ -156,7 +166,7 @@ fn compare(bench: &Bench, job: &Job, program: &Program, images: [&[u8]; 2]) -> R
 pub fn run(bench: &mut Bench) -> Result<()> {
     let Some(cuda) = super::open(bench) else { return Ok(()) };
     let program = cuda.compile(include_str!("../gpu.cu"), &[])?;
-    let builder = Builder::new().heap_size(96 << 20).timeout(Duration::from_secs(10)).gpu(0);
+    let builder = Builder::new().heap_size(128 << 20).timeout(Duration::from_secs(10)).gpu(0);
     let builder = builder.ring_format(RingFormat::Native).direct(false).spin(Spin::Forever);
     let own = std::env::current_exe()?;
     for version in Version::KNOWN {

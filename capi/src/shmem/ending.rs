@@ -290,7 +290,6 @@ fn halt(status: c_int) -> ! {
 /// Ends all PEs at the program's request, and runs no exit handler: CUDA's would wait for a kernel
 /// that may never end.
 #[cfg(feature = "nvshmem-compat")]
-#[expect(dead_code, reason = "the host library follows")]
 pub(crate) fn exit_at_once(status: c_int) -> ! {
     claim(status);
     halt(status)

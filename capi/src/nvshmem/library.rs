@@ -1,0 +1,101 @@
+//! All that exists once the PEs have their GPUs, and the checks of addresses that calls share.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use farput::gpu::cuda::Cuda;
+use farput::nvshmem::{Options, Runtime};
+use farput::untyped::Host;
+use farput::{Context, Error, Job, Owned, OwnedArray, Result, Slice};
+
+use super::memory::Registration;
+use super::streams::{self, Streams};
+use super::team::{self, TeamState};
+use super::{environment, modules};
+use crate::shared_job::SharedJob;
+use crate::shmem::call::Call;
+
+pub(super) struct Library {
+    pub streams: OnceLock<Result<Streams>>,
+    /// By handle.
+    pub teams: Mutex<BTreeMap<c_int, Arc<TeamState>>>,
+    /// The live objects and the registered buffers, by address.
+    pub objects: Mutex<BTreeMap<usize, OwnedArray<u8>>>,
+    pub buffers: Mutex<BTreeMap<usize, Option<Registration>>>,
+    runtime: Owned<Runtime<'static>, Job>,
+    /// It is `None` if the CPU stands in for the GPU.
+    pub cuda: Option<Arc<Cuda>>,
+    pub job: SharedJob,
+}
+
+impl Library {
+    /// All PEs call it together.
+    pub fn open(call: Call, job: SharedJob) -> Result<Self> {
+        let cuda = (!environment::is_on_cpu(call)).then(|| job.cuda()).transpose()?;
+        if job.heap_kind() == farput::HeapKind::Host && !job.gpu()?.keeps_host_addresses() {
+            let what =
+                "NVSHMEM's host heap, on a GPU that has addresses of its own for host memory,";
+            return Err(Error::Unsupported {
+                what,
+                remedy: "use a GPU and driver that share them",
+            });
+        }
+        let mut options = Options::following_settings(&job);
+        options.teams = environment::teams(call);
+        let own = cuda.as_ref().map_or(Ok(Vec::new()), modules::open_listed)?;
+        let runtime = job.own::<Runtime>(|job| Runtime::new(job, options, own.first()))?;
+        let teams = Mutex::new(team::predefined(&job, runtime.get())?);
+        let (streams, objects, buffers) = Default::default();
+        let library = Self { streams, teams, objects, buffers, runtime, cuda, job };
+        modules::attach(call, &library, own);
+        streams::prepare(&library);
+        // No kernel sends to a PE whose own are not served yet.
+        library.context().barrier_all().map(|()| library)
+    }
+
+    pub fn context(&self) -> Context<'_> {
+        self.job.context()
+    }
+
+    pub fn host(&self) -> Host<'_> {
+        Host::new(&self.job, self.context())
+    }
+
+    pub fn runtime(&self) -> &Runtime<'_> {
+        self.runtime.get()
+    }
+
+    /// Why this PE's kernels or operations on streams have failed, if they have.
+    pub fn check(&self) -> Result<()> {
+        self.runtime().check()?;
+        self.streams.get().and_then(|streams| streams.as_ref().ok()).map_or(Ok(()), Streams::check)
+    }
+
+    /// Completes what the host, and kernels that have ended, have sent.
+    pub fn quiet(&self) -> Result<()> {
+        self.runtime().quiet()?;
+        self.context().quiet()?;
+        self.check()
+    }
+
+    /// The `bytes` symmetric bytes of the argument called `name`.
+    pub fn symmetric(
+        &self,
+        call: Call,
+        name: &str,
+        address: *const c_void,
+        bytes: usize,
+    ) -> Slice<'_, u8> {
+        // SAFETY: NVSHMEM asks the program to name objects, and not to free them during a call.
+        unsafe { self.host().bytes_at(address.addr(), bytes) }.unwrap_or_else(|| {
+            call.fail(format_args!(
+                "{name} ({bytes} bytes at {address:p}) is not symmetric: use memory from nvshmem_malloc"
+            ))
+        })
+    }
+
+    pub fn pe(&self, call: Call, pe: c_int) -> usize {
+        call.pe(&self.context().team_world(), pe)
+    }
+}
