@@ -132,6 +132,30 @@ fn threads_lap_the_ring_and_their_quiets_complete_all() {
 }
 
 #[test]
+fn runs_of_short_puts_keep_their_order_and_stop_at_a_bad_source() {
+    on_first(Version::V3_9_1, |kernel| {
+        let put = |to: u64, local: u64, len: u64| {
+            let transfer = Transfer { remote: kernel.at(1, to), local, len, in_region: false };
+            kernel.send(Request::Put(transfer));
+        };
+        kernel.job.context().write(&kernel.data, &Vec::from_iter(1..=1024)).unwrap();
+        // Each overwrites the second word of the one before it. Together they lap the ring.
+        for nth in 0..140_000 {
+            put(nth % 500, kernel.address(2 * (nth % 500)), 16);
+        }
+        kernel.quiet();
+        assert!((0..500).all(|nth| kernel.held(1, nth) == 2 * nth as u64 + 1));
+        assert_eq!([500, 501].map(|nth| kernel.held(1, nth)), [1000, 0]);
+
+        put(600, kernel.address(0), 8);
+        put(601, kernel.given.heap + kernel.given.heap_size - 8, 16);
+        put(603, kernel.address(0), 8);
+        assert!(kernel.error().to_string().contains("not memory that the proxy was given"));
+        assert_eq!([600, 601, 603].map(|nth| kernel.held(1, nth)), [1, 0, 0]);
+    });
+}
+
+#[test]
 fn gets_land_in_the_heap_in_a_slot_and_beside_the_slots() {
     on_first(Version::V3_8_0, |kernel| {
         let (given, remote) = (kernel.given, kernel.at(1, 3));

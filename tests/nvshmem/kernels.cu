@@ -452,6 +452,16 @@ KERNEL(strided) {
     CHECK(*static_cast<u64*>(nvshmem_ptr(a.data, next())) == values[0]);
 }
 
+// Tile collectives need multicast to run, but a program that has one must still compile.
+[[maybe_unused]] static __device__ void gather_tiles(float* to, float* from) {
+    const auto layout = nvshmemx::make_layout(nvshmemx::make_shape<int, int>(4, 1),
+                                              nvshmemx::make_stride<int, int>(1, 4));
+    using Tile = nvshmemx::Tensor<float, std::remove_const_t<decltype(layout)>>;
+    struct None {};
+    nvshmemx::tile_allgather<Tile, Tile, None, nvshmemx::tile_coll_algo_t::NVLS_ONE_SHOT_PUSH_NBI>(
+        NVSHMEM_TEAM_WORLD, Tile(from, layout), Tile(to, layout), None{}, None{}, 0);
+}
+
 // Each kind of wait that must end once the module has stopped.
 static __device__ void wait_for_everything(Arguments a) {
     nvshmem_quiet();

@@ -112,25 +112,35 @@ static void after_a_kernel() {
     }
 }
 
+// A function of the driver's. Finding it through the runtime needs no libcuda to link with.
+template <class Function> static Function* from_driver(const char* name) {
+    void* found = nullptr;
+    CHECK(cudaGetDriverEntryPointByVersion(name, &found, CUDA_VERSION, 0) == cudaSuccess && found);
+    return reinterpret_cast<Function*>(found);
+}
+#define DRIVER(name) from_driver<decltype(name)>(#name)
+
 static void loaded_module(const char* path) {
     CUlibrary library = nullptr;
     CUmodule module = nullptr;
     CUfunction kernel = nullptr;
-    CHECK(cuLibraryLoadFromFile(&library, path, nullptr, nullptr, 0, nullptr, nullptr, 0) ==
+    CHECK(DRIVER(cuLibraryLoadFromFile)(&library, path, nullptr, nullptr, 0, nullptr, nullptr, 0) ==
           CUDA_SUCCESS);
     CHECK(nvshmemx_culibrary_init(library) == 0 && nvshmemx_culibrary_finalize(library) == 0);
-    CHECK(cuModuleLoad(&module, path) == CUDA_SUCCESS && nvshmemx_cumodule_init(module) == 0);
-    CHECK(cuModuleGetFunction(&kernel, module, "ring_sum") == CUDA_SUCCESS);
+    CHECK(DRIVER(cuModuleLoad)(&module, path) == CUDA_SUCCESS &&
+          nvshmemx_cumodule_init(module) == 0);
+    CHECK(DRIVER(cuModuleGetFunction)(&kernel, module, "ring_sum") == CUDA_SUCCESS);
     int *blocks = zeroed<int>(pes), *sum = zeroed<int>(1);
     uint64_t* arrived = zeroed<uint64_t>(1);
     size_t len = 1;
     nvshmem_int_p(blocks, me + 1, me);
     nvshmem_barrier_all();
     void* arguments[] = {&blocks, &arrived, &sum, &len};
-    CHECK(cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, nullptr, arguments, nullptr) ==
+    CHECK(DRIVER(cuLaunchKernel)(kernel, 1, 1, 1, 32, 1, 1, 0, nullptr, arguments, nullptr) ==
           CUDA_SUCCESS);
     CHECK(read(sum, 1)[0] == pes * (pes + 1) / 2);
-    CHECK(nvshmemx_cumodule_finalize(module) == 0 && cuModuleUnload(module) == CUDA_SUCCESS);
+    CHECK(nvshmemx_cumodule_finalize(module) == 0 &&
+          DRIVER(cuModuleUnload)(module) == CUDA_SUCCESS);
 }
 
 __global__ void wait_for_ever(uint64_t* variable, bool sends, bool exits) {

@@ -7,11 +7,11 @@ mod reply;
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use farput_core::queue::format::PlainStore;
+use farput_core::queue::format::{PlainPut, PlainStore};
 use farput_core::queue::{Format, Ring, Word};
 use farput_core::{Action, Command, Error, Peers, Result, Signal};
 
-use crate::wire::{ALL_PES, Pair, Position, Remote, Request, Transfer, plain_store};
+use crate::wire::{ALL_PES, Pair, Position, Remote, Request, Transfer, plain_put, plain_store};
 use crate::{Counters, Version};
 use atomic::Narrow;
 use quiet::Quiets;
@@ -169,6 +169,7 @@ impl Format for Nvshmem {
     /// The longest fixed-size request, a put with a signal, takes six words.
     const LONGEST: usize = 8;
     const STORE_UNITS: usize = 3;
+    const PUT_UNITS: usize = 4;
     const COUNTER_WORDS: usize = Counters::WORDS;
 
     fn prepare(ring: &Ring<'_>, first_index: u64) {
@@ -193,6 +194,14 @@ impl Format for Nvshmem {
         let words = unit.first_chunk::<3>()?.each_ref().map(|word| word.load(Acquire));
         let (pe, offset, value) = plain_store(words, lap).filter(|_| !self.is_interrupted())?;
         Some(PlainStore { pe, offset: self.heap.place(pe, offset, 8).ok()?, value })
+    }
+
+    #[inline(always)]
+    fn peek_put(&self, unit: &[Word], lap: u64) -> Option<PlainPut> {
+        // Acquires the source, which its producer wrote before any of these words.
+        let words = unit.first_chunk::<4>()?.each_ref().map(|word| word.load(Acquire));
+        let (pe, offset, source, len) = plain_put(words, lap).filter(|_| !self.is_interrupted())?;
+        Some(PlainPut { pe, offset: self.heap.place(pe, offset, len).ok()?, source, len })
     }
 
     #[inline]

@@ -21,7 +21,7 @@ pub mod frame;
 mod parse;
 
 use farput_core::{Error, Result, Signal};
-pub(crate) use parse::plain_store;
+pub(crate) use parse::{plain_put, plain_store};
 
 /// The size of a kernel's ring. It is compiled into NVSHMEM's device library.
 pub const RING_BYTES: u64 = 1 << 22;

@@ -63,6 +63,17 @@ pub(crate) fn plain_store([base, low, high]: [u64; 3], flag: u64) -> Option<(usi
     (differences == 0).then_some((short(low), base >> 24, joined(low, high)))
 }
 
+/// The PE, offset, source and length of a put whose words all have this `flag`.
+#[inline(always)]
+pub(crate) fn plain_put(
+    [base, address, size, peer]: [u64; 4],
+    flag: u64,
+) -> Option<(usize, u64, u64, u64)> {
+    let differences = (base ^ (u64::from(op::PUT) << 16 | flag)) & 0xff_00ff
+        | ((address ^ flag) | (size ^ flag) | (peer ^ flag)) & LOW_BYTE;
+    (differences == 0).then_some((short(peer), base >> 24, spliced(size, address), size >> 16))
+}
+
 /// Bytes 2 and 3, which hold a PE or a size.
 #[inline(always)]
 fn short(word: u64) -> usize {

@@ -35,3 +35,9 @@ KERNEL(stream) {
 KERNEL(stream_buffers) {
     send_all(count, [=](uint64_t i) { nvshmem_putmem_nbi(words + i, words + i, 8, PEER); });
 }
+
+// The same with two words in each put, which no request has room for.
+KERNEL(stream_pairs) {
+    send_all(count / 2,
+             [=](uint64_t i) { nvshmem_putmem_nbi(words + 2 * i, words + 2 * i, 16, PEER); });
+}

@@ -78,7 +78,7 @@ impl Comparison<'_> {
     /// The least seconds for each of `count` operations: discarded, served, and by farput's kernel.
     /// That has no put from a buffer, so there the third is the fenced kernel's, discarded.
     fn compare(&self, name: &str, grid: (u32, u32), count: usize) -> Result<[f64; 3]> {
-        let (rig, is_buffered) = (&self.rig, name == "stream_buffers");
+        let (rig, is_buffered) = (&self.rig, name.starts_with("stream_"));
         let round = |round: u64| {
             let (first, span) = (2 * round, [2 * round, count as u64]);
             if is_buffered {
@@ -110,10 +110,16 @@ impl Comparison<'_> {
             row("p and quiet: farput's kernel".into(), native).target(AtMost(0.7)),
         ];
         let full = (8 * self.rig.program.gpu().multiprocessors()?, 256);
-        for (call, kernel) in [("p", "stream"), ("8 B putmem_nbi", "stream_buffers")] {
+        let calls = [
+            ("p", "stream", 1.0),
+            ("8 B putmem_nbi", "stream_buffers", 1.0),
+            ("16 B putmem_nbi", "stream_pairs", 2.0),
+        ];
+        for (call, kernel, words) in calls {
             for grid in [(1, 1), (1, 32), (8, 256), full] {
                 let count = (WORDS / 4).min((grid.0 * grid.1) as usize * 4096);
-                let [ideal, served, native] = self.compare(kernel, grid, count)?.map(|s| 1e-6 / s);
+                let [ideal, served, native] =
+                    self.compare(kernel, grid, count)?.map(|s| 1e-6 / (s * words));
                 let row = |who: &str, rate: f64, least: f64| {
                     let name = format!("{call}, {} x {} threads: {who}", grid.0, grid.1);
                     Row::new(name, rate, "M/s").beside(IDEAL, ideal).target(AtLeast(least))

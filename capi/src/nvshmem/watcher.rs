@@ -8,6 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use farput::gpu::DeviceStop;
 use farput::{Error, Loss, PeerState, Result};
 use farput_os::error::could_not;
 
@@ -41,7 +42,11 @@ fn look(library: &Library, first_to_leave: &mut Option<(usize, Instant)>) {
     let (call, context) = (Call::named(c"a kernel"), library.context());
     match library.check() {
         Err(Error::GlobalExit { status }) => ending::exit_at_once(status),
-        outcome => call.check(outcome),
+        // Its advice, to open another module or device, is not for NVSHMEM's programs.
+        Err(error) => {
+            call.fail_with(error.details::<DeviceStop>().map_or(error, |stop| stop.cause))
+        }
+        Ok(()) => {}
     }
     let has_left = |&pe: &usize| context.peer_state(pe) == Ok(PeerState::Finished);
     *first_to_leave =

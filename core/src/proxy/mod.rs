@@ -26,6 +26,9 @@ const BATCH: usize = 1024;
 /// copies does not keep the thread from its other rings.
 const BYTES_PER_COMMAND: u64 = 1024;
 
+/// How many short puts are decoded before the first is copied.
+const PUT_RUN: usize = 128;
+
 /// A staged put of at least this many bytes uses stores that bypass the cache.
 const BULK_BYTES: usize = 16 << 10;
 
@@ -187,6 +190,30 @@ impl<'a, F: Format> RingProxy<'a, F> {
         taken
     }
 
+    /// Executes a run of short puts to mapped peers, and returns how many. Like
+    /// [`store_run`](Self::store_run), it leaves a bad one in the ring.
+    #[inline(never)]
+    fn put_run(&mut self, most: usize) -> usize {
+        let (routes, buffers) = (&self.world.routes, self.buffers);
+        let lowest_offset = buffers.lowest_offset(self.world);
+        // Decoding the whole run first gives its targets time to reach the cache.
+        let mut run = heapless::Vec::<_, PUT_RUN>::new();
+        self.consumer.take_puts(most.min(PUT_RUN), |put| {
+            let Place::Mapped(target) = routes.find(put.pe, put.offset, put.len) else {
+                return false;
+            };
+            let is_fit = put.len <= BYTES_PER_COMMAND && put.offset >= lowest_offset;
+            let source = buffers.resolve(put.source, put.len).ok().filter(|_| is_fit);
+            claim(target);
+            source.is_some_and(|source| run.push((source, target, put.len as usize)).is_ok())
+        });
+        for &(source, target, len) in &run {
+            // SAFETY: both ranges have just been checked.
+            unsafe { Transfer::Put { source, len }.execute(target) };
+        }
+        run.len()
+    }
+
     /// Sends a run of plain stores to unmapped peers, and returns how many.
     #[inline(never)]
     fn send_run(&mut self, most: usize) -> usize {
@@ -334,6 +361,9 @@ impl<'a, F: Format> RingProxy<'a, F> {
         while taken < BATCH && self.backlog.has_room() {
             if self.can_bypass() {
                 taken += self.store_run(BATCH - taken);
+                if F::PUT_UNITS > 0 {
+                    taken += self.put_run(BATCH - taken);
+                }
             }
             if world.is_networked()
                 && self.link.takes_stores(world)

@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 use core::slice::ChunksExact;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::format::PlainStore;
+use super::format::{PlainPut, PlainStore};
 use super::{Fault, Format, Ring, Word};
 use crate::memory::claim;
 use crate::route::Window;
@@ -89,9 +89,10 @@ impl<'q, F: Format> Consumer<'q, F> {
         accept: impl FnMut(&PlainStore) -> bool,
     ) -> usize {
         let lap = self.ring.lap(self.index);
-        let stores = self.store_units(most).map_while(|unit| self.format.peek_store(unit, lap));
+        let stores =
+            self.upcoming(most, F::STORE_UNITS).map_while(|unit| self.format.peek_store(unit, lap));
         let taken = stores.take_while(accept).count();
-        self.advance_stores(taken)
+        self.advance_run(taken, F::STORE_UNITS)
     }
 
     /// Takes plain stores for as long as they go to aligned words of `window`, and lists their
@@ -103,7 +104,7 @@ impl<'q, F: Format> Consumer<'q, F> {
         run: &mut [MaybeUninit<(NonNull<u8>, u64)>],
     ) -> usize {
         let (lap, mut taken) = (self.ring.lap(self.index), 0);
-        for (unit, entry) in self.store_units(run.len()).zip(run) {
+        for (unit, entry) in self.upcoming(run.len(), F::STORE_UNITS).zip(run) {
             let Some((word, value)) = self.format.peek_word(unit, lap, window.pe, window.start)
             else {
                 break;
@@ -113,23 +114,36 @@ impl<'q, F: Format> Consumer<'q, F> {
             entry.write((target, value));
             taken += 1;
         }
-        self.advance_stores(taken)
+        self.advance_run(taken, F::STORE_UNITS)
     }
 
-    /// Where the next `most` plain stores would be, up to the end of the ring.
+    /// Takes up to `most` plain puts, for as long as `accept` does. Returns how many.
     #[inline(always)]
-    fn store_units(&self, most: usize) -> ChunksExact<'q, Word> {
+    pub(crate) fn take_puts(
+        &mut self,
+        most: usize,
+        accept: impl FnMut(&PlainPut) -> bool,
+    ) -> usize {
+        let lap = self.ring.lap(self.index);
+        let puts =
+            self.upcoming(most, F::PUT_UNITS).map_while(|unit| self.format.peek_put(unit, lap));
+        let taken = puts.take_while(accept).count();
+        self.advance_run(taken, F::PUT_UNITS)
+    }
+
+    /// Where the next `most` commands of `units` each would be, up to the end of the ring.
+    #[inline(always)]
+    fn upcoming(&self, most: usize, units: usize) -> ChunksExact<'q, Word> {
         // Non-coherent memory has no fast path, since it may need a flush between reading a unit's
         // flag and its fields.
         let most = if self.ring.is_coherent() { most } else { 0 };
-        let run = self.ring.run(self.index, most * F::STORE_UNITS, F::UNIT_WORDS);
-        run.chunks_exact(F::STORE_UNITS * F::UNIT_WORDS)
+        self.ring.run(self.index, most * units, F::UNIT_WORDS).chunks_exact(units * F::UNIT_WORDS)
     }
 
     #[inline(always)]
-    fn advance_stores(&mut self, count: usize) -> usize {
+    fn advance_run(&mut self, count: usize, units: usize) -> usize {
         if count > 0 {
-            self.advance((count * F::STORE_UNITS) as u64);
+            self.advance((count * units) as u64);
         }
         count
     }

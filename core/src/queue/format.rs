@@ -150,6 +150,19 @@ pub struct PlainStore {
     pub value: u64,
 }
 
+/// A put from a buffer, with no signal and no reply.
+#[derive(Clone, Copy, Debug)]
+pub struct PlainPut {
+    /// The target.
+    pub pe: usize,
+    /// Where in its symmetric memory.
+    pub offset: u64,
+    /// The producer's address for the buffer.
+    pub source: u64,
+    /// How many bytes to copy.
+    pub len: u64,
+}
+
 impl PlainStore {
     /// The index of the word that it writes, counted from the offset `start`. The rotation makes the
     /// index of a misaligned store huge, so that one bounds check refuses that too.
@@ -167,6 +180,8 @@ pub trait Format: Send {
     const LONGEST: usize;
     /// How many units a [`PlainStore`] takes.
     const STORE_UNITS: usize = 1;
+    /// How many units a [`PlainPut`] takes, or 0 if the format has no [`peek_put`](Self::peek_put).
+    const PUT_UNITS: usize = 0;
     /// How many words beside each ring the format needs for counters. They start at 0.
     const COUNTER_WORDS: usize = 0;
     /// Identifies this format to the device header. A kernel checks it along with the layout
@@ -188,6 +203,13 @@ pub trait Format: Send {
     /// given the words of [`STORE_UNITS`](Self::STORE_UNITS) units, and their [`Ring::lap`].
     #[inline(always)]
     fn peek_store(&self, unit: &[Word], lap: u64) -> Option<PlainStore> {
+        let _ = (unit, lap);
+        None
+    }
+
+    /// The same for a put from a buffer, given the words of [`PUT_UNITS`](Self::PUT_UNITS) units.
+    #[inline(always)]
+    fn peek_put(&self, unit: &[Word], lap: u64) -> Option<PlainPut> {
         let _ = (unit, lap);
         None
     }

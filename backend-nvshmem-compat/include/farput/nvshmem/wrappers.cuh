@@ -25,6 +25,9 @@
 
 #include <type_traits>
 
+// The tile collectives, which are included below, call functions that only this declares.
+#include <nvshmem_host.h>
+
 #ifdef NVSHMEM_ENABLE_ALL_DEVICE_INLINING
 #include <non_abi/device/pt-to-pt/transfer_device.cuh>
 #else
@@ -278,6 +281,23 @@ __device__ __noinline__ void staged(void* remote, void* local, size_t bytes, int
     }
 }
 
+// Sends a put of one aligned word as a scalar, and returns whether it was one. The request then
+// holds the data, so it needs no system fence, and the proxy reads no buffer.
+template <threadgroup_t SCOPE, class Word, class... Pair>
+__device__ __forceinline__ bool put_word(void* remote, const void* local, size_t bytes, int pe,
+                                         Pair... pair) {
+    if (bytes != sizeof(Word) ||
+        (reinterpret_cast<u64>(remote) | reinterpret_cast<u64>(local)) % sizeof(Word) != 0) {
+        return false;
+    }
+    if (leads<SCOPE>()) {
+        Word word;
+        memcpy(&word, __builtin_assume_aligned(local, sizeof(Word)), sizeof(Word));
+        in_turn<SCOPE>([=] { nvshmemi_transfer_rma_p<Word>(remote, word, pe, pair...); });
+    }
+    return true;
+}
+
 // Runs a call that passes a buffer to the proxy. The first fence makes the group's earlier writes
 // visible to the CPU before the request. After a call that `BLOCKS`, the second orders the CPU's
 // writes before the group's later reads.
@@ -300,6 +320,11 @@ __device__ __forceinline__ void with_buffer(Call call) {
     __device__ __forceinline__ void farput_##call(void* remote, void* local, size_t bytes, int pe, \
                                                   Pair... pair) {                                  \
         namespace detail = farput::nvshmem_detail;                                                 \
+        if (OP == NVSHMEMI_OP_PUT &&                                                               \
+            (detail::put_word<SCOPE, detail::u64>(remote, local, bytes, pe, pair...) ||            \
+             detail::put_word<SCOPE, unsigned>(remote, local, bytes, pe, pair...))) {              \
+            return;                                                                                \
+        }                                                                                          \
         if (!detail::is_on_heap(local)) {                                                          \
             return detail::staged<SCOPE, OP>(remote, local, bytes, pe);                            \
         }                                                                                          \
