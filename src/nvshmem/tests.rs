@@ -132,6 +132,15 @@ fn threads_lap_the_ring_and_their_quiets_complete_all() {
 }
 
 #[test]
+fn what_is_complete_is_acknowledged_before_a_kernel_asks() {
+    on_first(Version::V3_4_5, |kernel| {
+        let end = kernel.send(Request::P { to: kernel.at(1, 0), value: 7, len: 8 });
+        wait(kernel.given.quiet_ack, end);
+        assert_eq!(kernel.held(1, 0), 7);
+    });
+}
+
+#[test]
 fn runs_of_short_puts_keep_their_order_and_stop_at_a_bad_source() {
     on_first(Version::V3_9_1, |kernel| {
         let put = |to: u64, local: u64, len: u64| {

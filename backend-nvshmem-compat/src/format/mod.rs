@@ -206,6 +206,9 @@ impl Format for Nvshmem {
 
     #[inline]
     fn publish(&mut self, ring: &Ring<'_>, read_index: u64) {
+        if self.producers_are_kernels && self.failure.is_none() {
+            Quiets::acknowledge_unasked(ring, read_index);
+        }
         self.quiets.publish(ring, read_index);
     }
 

@@ -83,6 +83,16 @@ impl Quiets {
         Counters::of(ring).word(Counters::QUIET_ACK).fetch_max(end, Release);
     }
 
+    /// Acknowledges all that has been read, if it is complete, before any kernel has asked. A kernel
+    /// that then asks sees the answer at its first poll, each of which crosses the bus.
+    #[inline]
+    pub fn acknowledge_unasked(ring: &Ring<'_>, read_index: u64) {
+        // This thread wrote the word. Its low bit would tell of a failure.
+        if ring.status.completed.load(Relaxed) == read_index << 1 {
+            Self::acknowledge(ring, bytes(read_index));
+        }
+    }
+
     /// The command for the quiet at `index`, if there is room to remember it.
     pub fn in_ring(&mut self, index: u64, peers: Peers) -> Option<Command> {
         let start = bytes(index);

@@ -146,13 +146,18 @@ template <threadgroup_t SCOPE> struct Turn {
     }
 };
 
+// How many warps of the grid can be in a call of this scope at once.
+template <threadgroup_t SCOPE> __device__ __forceinline__ uint64_t calling_warps() {
+    const uint64_t blocks = uint64_t{gridDim.x} * (gridDim.y * gridDim.z);
+    const unsigned warps = (blockDim.x * blockDim.y * blockDim.z + LANES - 1) / LANES;
+    return blocks * (SCOPE == NVSHMEMI_THREADGROUP_BLOCK ? 1 : warps);
+}
+
 // Runs a group's `call` inside the turnstile. A grid too small to exceed `WARPS` skips the
 // turnstile, at the cost of one branch.
 template <threadgroup_t SCOPE = NVSHMEMI_THREADGROUP_THREAD, class Call>
 __device__ __forceinline__ auto in_turn(Call call) {
-    const uint64_t blocks = uint64_t{gridDim.x} * (gridDim.y * gridDim.z);
-    const unsigned warps = (blockDim.x * blockDim.y * blockDim.z + LANES - 1) / LANES;
-    if (blocks * (SCOPE == NVSHMEMI_THREADGROUP_BLOCK ? 1 : warps) > WARPS) {
+    if (calling_warps<SCOPE>() > WARPS) {
         const Turn<SCOPE> turn{leads<SCOPE>() ? enter() : 0};
         return call();
     }
@@ -282,12 +287,16 @@ __device__ __noinline__ void staged(void* remote, void* local, size_t bytes, int
 }
 
 // Sends a put of one aligned word as a scalar, and returns whether it was one. The request then
-// holds the data, so it needs no system fence, and the proxy reads no buffer.
+// holds the data, so it needs no system fence, and the proxy reads no buffer. But reading a word
+// of the heap crosses the bus, which costs a few warps more than the fence does.
 template <threadgroup_t SCOPE, class Word, class... Pair>
 __device__ __forceinline__ bool put_word(void* remote, const void* local, size_t bytes, int pe,
                                          Pair... pair) {
     if (bytes != sizeof(Word) ||
         (reinterpret_cast<u64>(remote) | reinterpret_cast<u64>(local)) % sizeof(Word) != 0) {
+        return false;
+    }
+    if (calling_warps<SCOPE>() < 16 && is_on_heap(local)) {
         return false;
     }
     if (leads<SCOPE>()) {
