@@ -350,6 +350,11 @@ int main(int count, char** arguments) {
     } else if (name == "no-finalize") {
         start(), shift();
         return std::printf("verified\n") < 0;
+    } else if (name == "at-exit") {
+        // It runs after any handler that the library registers as it starts.
+        CHECK(std::atexit([] { shift(), finish(), std::printf("verified\n"); }) == 0);
+        start();
+        return 0;
     } else if (name == "too-early") {
         nvshmem_barrier_all();
     } else if (name == "kernels") {

@@ -57,6 +57,7 @@ void farputi_give_int(call_t, int* out, int value);
 void farputi_nvshmem_init(call_t, unsigned flags, void* attributes, void* find_state,
                           bool needs_gpu);
 void farputi_nvshmem_finalize(call_t);
+void farputi_nvshmem_unload(void);
 int farputi_nvshmem_status(void);
 _Noreturn void farputi_nvshmem_global_exit(int status);
 _Noreturn void farputi_nvshmem_refuse(call_t, const char* instead);
@@ -140,6 +141,9 @@ void farput_nvshmem_list_module(void* (*find)(int), bool is_loaded) {
 }
 
 /* ---- Start and end ---- */
+
+/* The priority puts this after the program's own destructors. */
+__attribute__((destructor(101))) static void unload(void) { farputi_nvshmem_unload(); }
 
 /* Defines a function whose status is always 0, since any error ends the job. */
 #define SUCCEEDS(head, action)                                                                     \

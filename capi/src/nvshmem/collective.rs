@@ -53,7 +53,7 @@ impl Collective {
         };
         let Some(stream) = library.stream(queue) else {
             // A source may hold what this PE's kernels have fetched.
-            library.runtime().quiet()?;
+            library.quiet_kernels()?;
             let (context, host) = (library.context(), library.host());
             return match self.pattern {
                 Broadcast => context.broadcast(team, to(), from(), root()),

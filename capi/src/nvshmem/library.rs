@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use farput::gpu::DeviceStop;
 use farput::gpu::cuda::Cuda;
 use farput::nvshmem::{Options, Runtime};
 use farput::untyped::Host;
@@ -15,6 +16,7 @@ use super::team::{self, TeamState};
 use super::{environment, modules};
 use crate::shared_job::SharedJob;
 use crate::shmem::call::Call;
+use crate::shmem::ending;
 
 pub(super) struct Library {
     pub streams: OnceLock<Result<Streams>>,
@@ -68,13 +70,19 @@ impl Library {
 
     /// Why this PE's kernels or operations on streams have failed, if they have.
     pub fn check(&self) -> Result<()> {
-        self.runtime().check()?;
-        self.streams.get().and_then(|streams| streams.as_ref().ok()).map_or(Ok(()), Streams::check)
+        let streams = self.streams.get().and_then(|streams| streams.as_ref().ok());
+        of_kernels(self.runtime().check().and_then(|()| streams.map_or(Ok(()), Streams::check)))
     }
 
-    /// Completes what the host, and kernels that have ended, have sent.
+    /// Completes what kernels that have ended have sent.
+    pub fn quiet_kernels(&self) -> Result<()> {
+        // If the proxy has stopped, the check knows better why.
+        self.runtime().quiet().or_else(|error| self.check().and(Err(error)))
+    }
+
+    /// Completes that, and what the host has sent.
     pub fn quiet(&self) -> Result<()> {
-        self.runtime().quiet()?;
+        self.quiet_kernels()?;
         self.context().quiet()?;
         self.check()
     }
@@ -98,4 +106,13 @@ impl Library {
     pub fn pe(&self, call: Call, pe: c_int) -> usize {
         call.pe(&self.context().team_world(), pe)
     }
+}
+
+/// Carries out a kernel's `nvshmem_global_exit`. Of any other stop it keeps only the cause, since the
+/// advice to open another module or device is not for NVSHMEM's programs.
+fn of_kernels(outcome: Result<()>) -> Result<()> {
+    outcome.map_err(|error| match error {
+        Error::GlobalExit { status } => ending::exit_at_once(status),
+        _ => error.details::<DeviceStop>().map_or(error, |stop| stop.cause),
+    })
 }

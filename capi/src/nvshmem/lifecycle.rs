@@ -1,6 +1,8 @@
 //! Initialisation in its two stages, finalisation, and an exit without that.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Once, PoisonError, RwLock};
 
 use farput::gpu::cuda::Cuda;
@@ -29,6 +31,8 @@ pub(super) enum Stage {
 static STAGE: RwLock<Option<Stage>> = RwLock::new(None);
 /// Held while the stage changes. It counts the initialisations that no finalisation has matched.
 static DEPTH: Mutex<usize> = Mutex::new(0);
+/// Whether the process that started the job is exiting with status 0.
+static EXITS_WELL: AtomicBool = AtomicBool::new(false);
 static WATCHER: Mutex<Option<Watcher>> = Mutex::new(None);
 
 impl Stage {
@@ -158,25 +162,30 @@ fn prepare_for_exit() {
         /// Like `atexit`, but the handler learns the status.
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
-    /// A PE that exits with status 0 has finished, and with any other it has failed.
     extern "C" fn at_exit(status: c_int, process: *mut c_void) {
         // A forked child has neither the job nor its threads.
-        if process.addr() != std::process::id() as usize {
-            return;
+        if process.addr() == std::process::id() as usize {
+            ending::give_way();
+            EXITS_WELL.store(status == 0, Relaxed);
         }
-        ending::give_way();
-        let (Some(stage), 0) = (Stage::get(), status) else { return };
-        locked(&WATCHER).take();
-        if let Stage::Running(library) = &stage {
-            Call::named(c"exit").check(library.runtime().quiet());
-        }
-        stage.job().leave();
-        ending::stop_watching(JOB_NAME);
     }
     static ONCE: Once = Once::new();
     let process = std::ptr::without_provenance_mut(std::process::id() as usize);
     // SAFETY: the handler does not unwind, and the library is never unloaded.
     ONCE.call_once(|| _ = unsafe { on_exit(at_exit, process) });
+}
+
+/// Runs after the program's destructors, which may still finalise. A PE that exits with status 0 has
+/// finished, and with any other it has failed.
+#[unsafe(no_mangle)]
+extern "C" fn farputi_nvshmem_unload() {
+    let Some(stage) = EXITS_WELL.load(Relaxed).then(Stage::get).flatten() else { return };
+    locked(&WATCHER).take();
+    if let Stage::Running(library) = &stage {
+        Call::named(c"exit").check(library.quiet_kernels());
+    }
+    stage.job().leave();
+    ending::stop_watching(JOB_NAME);
 }
 
 /// As `nvshmemx_init_status_t`.

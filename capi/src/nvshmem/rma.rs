@@ -346,7 +346,7 @@ unsafe extern "C" fn farputi_nvshmem_wait(
 extern "C" fn farputi_nvshmem_fence(call: Call) {
     let library = running(call);
     // What kernels have sent is in another queue than what the host sends next.
-    call.check(library.runtime().quiet().and_then(|()| library.context().fence()));
+    call.check(library.quiet_kernels().and_then(|()| library.context().fence()));
 }
 
 #[unsafe(no_mangle)]

@@ -8,8 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use farput::gpu::DeviceStop;
-use farput::{Error, Loss, PeerState, Result};
+use farput::{Loss, PeerState, Result};
 use farput_os::error::could_not;
 
 use super::library::Library;
@@ -40,14 +39,7 @@ impl Watcher {
 
 fn look(library: &Library, first_to_leave: &mut Option<(usize, Instant)>) {
     let (call, context) = (Call::named(c"a kernel"), library.context());
-    match library.check() {
-        Err(Error::GlobalExit { status }) => ending::exit_at_once(status),
-        // Its advice, to open another module or device, is not for NVSHMEM's programs.
-        Err(error) => {
-            call.fail_with(error.details::<DeviceStop>().map_or(error, |stop| stop.cause))
-        }
-        Ok(()) => {}
-    }
+    call.check(library.check());
     let has_left = |&pe: &usize| context.peer_state(pe) == Ok(PeerState::Finished);
     *first_to_leave =
         first_to_leave.or_else(|| Some(((0..context.size()).find(has_left)?, Instant::now())));
