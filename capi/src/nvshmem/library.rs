@@ -2,21 +2,54 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use farput::gpu::DeviceStop;
 use farput::gpu::cuda::Cuda;
+use farput::gpu::{Buffer, DeviceStop, Platform};
+use farput::nvshmem::format::attach::Module;
 use farput::nvshmem::{Options, Runtime};
 use farput::untyped::Host;
-use farput::{Context, Error, Job, Owned, OwnedArray, Result, Slice};
+use farput::{Context, Device, Error, Job, Owned, OwnedArray, Result, Slice, StreamKernels};
 
-use super::memory::Registration;
-use super::streams::{self, Streams};
-use super::team::{self, TeamState};
-use super::{environment, modules};
+use super::environment;
+use super::split::{self, TeamState};
 use crate::shared_job::SharedJob;
 use crate::shmem::call::Call;
 use crate::shmem::ending;
+
+/// Host memory that the GPU reaches until this is dropped.
+pub(super) struct Registration(pub Arc<dyn Platform>, pub NonNull<u8>);
+
+// SAFETY: the address is only given to the platform, which any thread may call.
+unsafe impl Send for Registration {}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: the program has unregistered the buffer or finalised, so no kernel uses it.
+        unsafe { self.0.unregister(self.1) }
+    }
+}
+
+/// What operations on streams need.
+pub(super) struct Streams {
+    pub kernels: StreamKernels,
+    /// Every 16-bit number. A put from here stores a scalar that is too narrow for an atomic.
+    pub numbers: Buffer<u16>,
+    pub device: Owned<Device<'static>, Job>,
+}
+
+impl Streams {
+    pub fn open(job: &SharedJob) -> Result<Self> {
+        let device = job.own::<Device>(|job| job.device())?;
+        let numbers = Buffer::from_slice(&job.gpu()?, &Vec::from_iter(0..=u16::MAX))?;
+        Ok(Self { kernels: device.get().stream_kernels()?, numbers, device })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.device.get().check()
+    }
+}
 
 pub(super) struct Library {
     pub streams: OnceLock<Result<Streams>>,
@@ -32,9 +65,13 @@ pub(super) struct Library {
 }
 
 impl Library {
-    /// All PEs call it together.
-    pub fn open(call: Call, job: SharedJob) -> Result<Self> {
-        let cuda = (!environment::is_on_cpu(call)).then(|| job.cuda()).transpose()?;
+    /// All PEs call it together. `first` is the first module that will be attached, if there is one.
+    pub fn open(
+        call: Call,
+        job: SharedJob,
+        cuda: Option<Arc<Cuda>>,
+        first: Option<&Module>,
+    ) -> Result<Self> {
         if job.heap_kind() == farput::HeapKind::Host && !job.gpu()?.keeps_host_addresses() {
             let what =
                 "NVSHMEM's host heap, on a GPU that has addresses of its own for host memory,";
@@ -45,15 +82,10 @@ impl Library {
         }
         let mut options = Options::following_settings(&job);
         options.teams = environment::teams(call);
-        let own = cuda.as_ref().map_or(Ok(Vec::new()), modules::open_listed)?;
-        let runtime = job.own::<Runtime>(|job| Runtime::new(job, options, own.first()))?;
-        let teams = Mutex::new(team::predefined(&job, runtime.get())?);
+        let runtime = job.own::<Runtime>(|job| Runtime::new(job, options, first))?;
+        let teams = Mutex::new(split::predefined(&job, runtime.get())?);
         let (streams, objects, buffers) = Default::default();
-        let library = Self { streams, teams, objects, buffers, runtime, cuda, job };
-        modules::attach(call, &library, own);
-        streams::prepare(&library);
-        // No kernel sends to a PE whose own are not served yet.
-        library.context().barrier_all().map(|()| library)
+        Ok(Self { streams, teams, objects, buffers, runtime, cuda, job })
     }
 
     pub fn context(&self) -> Context<'_> {

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Once, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, Once};
 
 use farput::gpu::cuda::Cuda;
 use farput::{HeapKind, Job, Loss, Result};
@@ -12,8 +12,9 @@ use farput_os::error::could_not;
 use super::join::{self, Attributes};
 use super::library::Library;
 use super::modules::{self, FindState};
+use super::stage::Stage;
 use super::watcher::Watcher;
-use super::{all_agree, environment, heap_choice};
+use super::{all_agree, environment, heap_choice, streams};
 use crate::locked;
 use crate::shared_job::SharedJob;
 use crate::shmem::call::Call;
@@ -21,41 +22,11 @@ use crate::shmem::ending;
 
 const JOB_NAME: &str = "nvshmem";
 
-#[derive(Clone)]
-pub(super) enum Stage {
-    /// The PEs have met, and know their numbers.
-    Met(SharedJob),
-    Running(Arc<Library>),
-}
-
-static STAGE: RwLock<Option<Stage>> = RwLock::new(None);
 /// Held while the stage changes. It counts the initialisations that no finalisation has matched.
 static DEPTH: Mutex<usize> = Mutex::new(0);
 /// Whether the process that started the job is exiting with status 0.
 static EXITS_WELL: AtomicBool = AtomicBool::new(false);
 static WATCHER: Mutex<Option<Watcher>> = Mutex::new(None);
-
-impl Stage {
-    pub fn get() -> Option<Self> {
-        STAGE.read().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    fn replace(next: Option<Self>) -> Option<Self> {
-        std::mem::replace(&mut STAGE.write().unwrap_or_else(PoisonError::into_inner), next)
-    }
-
-    pub fn require(call: Call) -> Self {
-        Self::get()
-            .unwrap_or_else(|| call.fail("the library is not initialised: call nvshmem_init first"))
-    }
-
-    pub fn job(&self) -> &SharedJob {
-        match self {
-            Self::Met(job) => job,
-            Self::Running(library) => &library.job,
-        }
-    }
-}
 
 /// The library, for any call that needs more than the PEs' numbers. The first such call takes the
 /// current GPU, and all PEs make it together.
@@ -93,7 +64,13 @@ fn set_up(call: Call, gpu: Option<usize>) -> Arc<Library> {
         call.check(watch(&on_device));
         call.check(std::mem::replace(&mut job, SharedJob::new(on_device)).finish_shared());
     }
-    let library = Arc::new(call.check(Library::open(call, job)));
+    let cuda = gpu.map(|_| call.check(job.cuda()));
+    let own = call.check(cuda.as_ref().map_or(Ok(Vec::new()), modules::open_listed));
+    let library = Arc::new(call.check(Library::open(call, job, cuda, own.first())));
+    modules::attach(call, &library, own);
+    streams::prepare(&library);
+    // No kernel sends to a PE whose own are not served yet.
+    call.check(library.context().barrier_all());
     environment::report(call, &library.job);
     *locked(&WATCHER) = Some(call.check(Watcher::start(library.clone())));
     Stage::replace(Some(Stage::Running(library.clone())));

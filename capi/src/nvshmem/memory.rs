@@ -1,13 +1,14 @@
 //! The symmetric heap, and buffers that the program registers.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::ptr;
 
-use farput::gpu::{Platform, is_gpu_memory};
+use farput::gpu::is_gpu_memory;
 use farput::{Error, Symmetric};
 
-use super::lifecycle::{Stage, running};
+use super::library::Registration;
+use super::lifecycle::running;
+use super::stage::Stage;
 use crate::locked;
 use crate::shmem::call::Call;
 
@@ -83,19 +84,6 @@ extern "C" fn farputi_nvshmem_ptr(call: Call, address: *const c_void, pe: c_int)
     let place =
         |heap: &u64| (*heap as usize) + (address.addr() - heaps[library.context().pe()] as usize);
     ptr::with_exposed_provenance_mut(there.map_or(0, place))
-}
-
-/// Host memory that the GPU reaches until this is dropped.
-pub(super) struct Registration(Arc<dyn Platform>, NonNull<u8>);
-
-// SAFETY: the address is only given to the platform, which any thread may call.
-unsafe impl Send for Registration {}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        // SAFETY: the program has unregistered the buffer or finalised, so no kernel uses it.
-        unsafe { self.0.unregister(self.1) }
-    }
 }
 
 /// Kernels can use any memory that they reach, so only the host's needs anything done.

@@ -1,4 +1,4 @@
-//! Finding and attaching the program's modules of kernels.
+//! Finding and attaching the modules of kernels that are linked into the program.
 //!
 //! `farput/nvshmem.cuh` lists each module that is linked into the program. NVSHMEM's device library
 //! says, at `nvshmem_init`, where the calling module keeps its state. A caller that is not on the
@@ -8,12 +8,12 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
-use farput::gpu::cuda::{Cuda, Program};
+use farput::gpu::cuda::Cuda;
 use farput::nvshmem::format::attach::Module;
 use farput::{Error, Result};
 
 use super::library::Library;
-use super::lifecycle::{Stage, running};
+use super::stage::Stage;
 use crate::locked;
 use crate::shmem::call::Call;
 
@@ -105,35 +105,4 @@ pub(super) fn attach_listed(call: Call, library: &Library) {
 pub(super) fn forget_attachments() {
     locked(&LISTED).iter_mut().for_each(|listed| listed.state = None);
     locked(&EXPECTED).clear();
-}
-
-/// Attaches or detaches a `CUmodule` or a `CUlibrary` that the program has loaded.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn farputi_nvshmem_module(
-    call: Call,
-    handle: *mut c_void,
-    is_library: bool,
-    attaches: bool,
-) {
-    let (library, handle) = (running(call), call.buffer("the module", handle).as_ptr().cast());
-    let Some(cuda) = &library.cuda else {
-        call.fail("there is no GPU, since the CPU stands in for it")
-    };
-    // SAFETY: the program vouches for the handle, and NVSHMEM has it detach a module before unloading.
-    let program: Program = unsafe {
-        if is_library {
-            call.check(cuda.program_of_library(handle))
-        } else {
-            cuda.program_of_module(handle)
-        }
-    };
-    let state = call.check(program.variable("nvshmemi_device_state_d")).map(|(address, _)| address);
-    let is_it = |module: &Module| Some(module.state_address()) == state;
-    // A module that was unloaded without being detached may have had the same address.
-    library.runtime().detach(is_it);
-    if attaches {
-        call.check(
-            Module::open(program, pes()).and_then(|module| library.runtime().attach(module)),
-        );
-    }
 }

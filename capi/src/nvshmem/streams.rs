@@ -2,11 +2,10 @@
 
 use std::ffi::c_void;
 
-use farput::gpu::Buffer;
-use farput::{Device, GpuArray, HeapKind, Job, OnStream, Owned, Result, StreamKernels};
+use farput::{GpuArray, HeapKind, OnStream};
 use farput_os::Executable;
 
-use super::library::Library;
+use super::library::{Library, Streams};
 use crate::shmem::call::Call;
 
 /// Where a call runs: at once, or in the order of a `cudaStream_t`.
@@ -15,25 +14,6 @@ use crate::shmem::call::Call;
 pub(super) struct Queue {
     is_stream: bool,
     stream: *mut c_void,
-}
-
-pub(super) struct Streams {
-    kernels: StreamKernels,
-    /// Every 16-bit number. A put from here stores a scalar that is too narrow for an atomic.
-    numbers: Buffer<u16>,
-    device: Owned<Device<'static>, Job>,
-}
-
-impl Streams {
-    fn open(library: &Library) -> Result<Self> {
-        let device = library.job.own::<Device>(|job| job.device())?;
-        let numbers = Buffer::from_slice(&library.job.gpu()?, &Vec::from_iter(0..=u16::MAX))?;
-        Ok(Self { kernels: device.get().stream_kernels()?, numbers, device })
-    }
-
-    pub fn check(&self) -> Result<()> {
-        self.device.get().check()
-    }
 }
 
 /// Loads the kernels now if the program may use them. Later, that would wait for running kernels,
@@ -46,7 +26,7 @@ pub(super) fn prepare(library: &Library) {
     };
     // A program that is linked statically, or that looks its calls up, imports neither.
     if library.cuda.is_some() && (imports(b"_on_stream") || !imports(b"_hostlib_init_attr")) {
-        library.streams.get_or_init(|| Streams::open(library));
+        library.streams.get_or_init(|| Streams::open(&library.job));
     }
 }
 
@@ -58,7 +38,7 @@ impl Library {
 
     fn streams(&self, call: Call) -> &Streams {
         call.check(
-            self.streams.get_or_init(|| Streams::open(self)).as_ref().map_err(|&error| error),
+            self.streams.get_or_init(|| Streams::open(&self.job)).as_ref().map_err(|&error| error),
         )
     }
 
