@@ -146,7 +146,7 @@ class Diagnosing(unittest.TestCase):
     @unittest.skipUnless(IS_ROOT, "making network namespaces needs root")
     def test_a_stopped_pe_is_found_on_another_machine_under_mpirun(self) -> None:
         Path("two-hosts.sh").write_text("""
-            mpirun -n 4 ./stuck late &
+            mpirun -x FARPUT_BACKEND=tcp -n 4 ./stuck late &
             until [[ $(farput status $! 2>&1) == *'0, 2-3 '*'PE 1 has not'* ]]; do sleep 0.1; done
             kill -STOP "$(farput status --json $! | jq '.jobs[0].pes[1].process')"
             own=$(farput status --json $! | jq '.jobs[0].pes[0].process')
