@@ -497,6 +497,180 @@ farput_status farput_communicator_send_receive(farput_communicator* communicator
                                                const void* from, size_t from_bytes, int destination,
                                                void* to, size_t to_bytes, int source);
 
+/* ---- Expert parallelism ----
+ *
+ * A buffer sends tokens to the ranks of their experts (dispatch), and brings the experts' rows back
+ * (combine). Shapes use these letters: R ranks, E experts, L = E / R experts on each rank, T tokens
+ * in this call, M tokens at most, H the hidden size, K choices for each token, N rows received.
+ * Expert e is on rank e / L, and the choice -1 is no expert.
+ *
+ * Arrays are contiguous memory of this PE's GPU, and those of rows are aligned to 16 bytes. One
+ * that is optional or empty may be NULL. Members make the same calls in the same order, on one
+ * stream or on streams that events order. A call with a stream queues kernels, which a graph can
+ * capture, and its arrays must last until they have ended. With the setting `platform` at `cpu`,
+ * arrays are host memory and each call has ended when it returns. */
+
+typedef struct farput_ep farput_ep;
+
+/* Low-latency mode's M, H (a multiple of 128) and E, which are the same on all ranks. */
+typedef struct farput_ep_shape {
+    size_t max_tokens;
+    size_t hidden;
+    size_t experts;
+} farput_ep_shape;
+
+/* Begin with zeros, which are the defaults, and let the two calls below set the sizes. */
+typedef struct farput_ep_options {
+    size_t message_bytes;
+    size_t combine_bytes;
+    size_t multiprocessors; /* the most that a call uses; by default all */
+    uint64_t timeout_ns;    /* how long a kernel waits for a rank; by default FARPUT_TIMEOUT */
+    int shrink;             /* whether a rank that dies or times out is masked, and is no error */
+} farput_ep_options;
+
+/* Each raises the sizes to what one mode needs. */
+farput_status farput_ep_reserve_low_latency(farput_ep_options* options,
+                                            const farput_ep_shape* shape, int ranks);
+farput_status farput_ep_reserve_normal(farput_ep_options* options, size_t row_bytes,
+                                       size_t multiprocessors);
+
+/* Both are collective over `team`. The kernels must have ended before the close. */
+farput_status farput_ep_open(farput_job* job, const farput_team* team,
+                             const farput_ep_options* options, farput_ep** ep);
+farput_status farput_ep_close(farput_job* job, farput_ep* ep);
+
+/* What its kernels have met, such as a bad choice or a dead rank. Call it after synchronising. */
+farput_status farput_ep_check(farput_ep* ep);
+
+/* How a low-latency dispatch delivers rows. FP8 is E4M3, with a scale for each 128 values. */
+typedef enum farput_ep_format {
+    FARPUT_EP_BFLOAT16 = 0,
+    FARPUT_EP_FP8 = 1,              /* W = H / 128 scales, which are floats */
+    FARPUT_EP_FP8_POWER_OF_TWO = 2, /* the same, each rounded up to a power of two */
+    FARPUT_EP_FP8_UE8M0 = 3         /* their exponents' bytes, in W = H / 512 words, rounded up */
+} farput_ep_format;
+
+typedef struct farput_ep_low_latency_dispatch_args {
+    farput_ep_shape shape;
+    farput_ep_format format;
+    size_t tokens;
+    size_t top_k;
+    const void* x;          /* bfloat16 [T, H] */
+    const int64_t* choices; /* [T, K] */
+    void* rows;             /* out: [L, R * M, H], packed in order of source and then of token */
+    void* scales;           /* out, with FP8: 4-byte words [L, W, R * M] */
+    int* counts;            /* out: [L], each expert's rows */
+    int* source_tokens;     /* out: [L, R * M], each row's token at its source */
+    int64_t* source_ranges; /* out: [L, R], a source's first row << 32 | its count */
+    void* handle;           /* out: farput_ep_handle_bytes, for the combine */
+    int* total_counts;      /* optional: [L], to which the counts are added */
+    int64_t* wait_cycles;   /* optional: [R], to which the wait for each rank is added */
+} farput_ep_low_latency_dispatch_args;
+
+typedef struct farput_ep_low_latency_combine_args {
+    farput_ep_shape shape;
+    size_t tokens;
+    size_t top_k;
+    const void* rows;       /* bfloat16 [L, R * M, H], in the dispatch's order */
+    const int64_t* choices; /* as in the dispatch, except that more may be -1 */
+    const float* weights;   /* [T, K] */
+    const void* handle;     /* the dispatch's, which may be used many times */
+    void* combined;         /* out: bfloat16 [T, H], the weighted sums */
+    int64_t* wait_cycles;   /* optional, as in the dispatch */
+} farput_ep_low_latency_combine_args;
+
+farput_status farput_ep_handle_bytes(farput_ep* ep, const farput_ep_shape* shape, size_t top_k,
+                                     size_t* bytes);
+farput_status farput_ep_low_latency_dispatch(farput_ep* ep, void* stream,
+                                             const farput_ep_low_latency_dispatch_args* args);
+farput_status farput_ep_low_latency_combine(farput_ep* ep, void* stream,
+                                            const farput_ep_low_latency_combine_args* args);
+
+/* The same in two halves, so that other work can go between them. A send waits for no rank. A
+ * receive completes the oldest send, of which two may be open. */
+farput_status farput_ep_send_dispatch(farput_ep* ep, void* stream,
+                                      const farput_ep_low_latency_dispatch_args* args);
+farput_status farput_ep_send_combine(farput_ep* ep, void* stream,
+                                     const farput_ep_low_latency_combine_args* args);
+farput_status farput_ep_receive(farput_ep* ep, void* stream);
+
+/* If the next call is a combine whose `rows` are these, it does not copy them. */
+farput_status farput_ep_next_combine_buffer(farput_ep* ep, const farput_ep_shape* shape,
+                                            void** rows);
+
+/* Normal mode takes any number of tokens: a layout, a plan, and then dispatches and combines. */
+typedef struct farput_ep_layout_args {
+    size_t tokens;
+    size_t top_k;
+    size_t experts;
+    const int64_t* choices; /* [T, K] */
+    int* tokens_per_rank;   /* out: [R] */
+    int* tokens_per_expert; /* out: [E] */
+    void* token_in_rank;    /* out: bool [T, R] */
+} farput_ep_layout_args;
+
+typedef struct farput_ep_plan_args {
+    size_t tokens;
+    size_t experts;
+    size_t row_bytes;       /* of the longest row that will be sent, on all ranks */
+    size_t multiprocessors; /* the same on all ranks, or 0 for the buffer's limit */
+    const int* tokens_per_rank;
+    const int* tokens_per_expert;
+    const void* token_in_rank; /* it and `handle` must stay as they are while the plan is used */
+    int* rank_prefix;          /* out: [R, R], at [i][r] the rows that r gets from 0 to i */
+    void* handle;              /* out: farput_ep_plan_bytes */
+} farput_ep_plan_args;
+
+typedef struct farput_ep_dispatch_args {
+    size_t row_bytes;        /* a multiple of 16 */
+    size_t scale_words;      /* W, the 4-byte words of scales in each row, or 0 */
+    size_t top_k;            /* 0 sends no choices and no weights */
+    size_t capacity;         /* the rows of the outputs: N or more. Spare rows' choices are -1 */
+    const void* x;           /* [T, row_bytes] */
+    const void* x_scales;    /* words [T, W] */
+    size_t scale_strides[2]; /* the words to the next token's scale, and to the next scale */
+    const int64_t* choices;  /* [T, K] */
+    const float* weights;    /* [T, K] */
+    void* rows;              /* out: one for each token that has an expert here, by source */
+    void* scales;            /* out: words [capacity, W] */
+    int64_t* row_choices;    /* out: [capacity, K], this rank's experts from 0, and else -1 */
+    float* row_weights;      /* out: [capacity, K], 0 where the choice is -1 */
+    int* source_tokens;      /* out: [capacity], for the combine */
+} farput_ep_dispatch_args;
+
+typedef struct farput_ep_combine_args {
+    size_t hidden;
+    size_t top_k; /* 0 sums no weights */
+    size_t capacity;
+    const void* rows;         /* bfloat16 [capacity, H] */
+    const float* row_weights; /* [capacity, K] */
+    const int* source_tokens;
+    const void* biases[2];   /* each is optional: bfloat16 [T, H], added to the sums */
+    void* combined;          /* out: bfloat16 [T, H], the sums without weights */
+    float* combined_weights; /* out: [T, K] */
+} farput_ep_combine_args;
+
+/* The layout involves no other rank. */
+farput_status farput_ep_layout(farput_ep* ep, void* stream, const farput_ep_layout_args* args);
+farput_status farput_ep_plan_bytes(farput_ep* ep, size_t* bytes);
+farput_status farput_ep_plan(farput_ep* ep, void* stream, const farput_ep_plan_args* args);
+
+/* Waits on the host for the last plan. It gives N, and into host memory the rows of each of the L
+ * `local_experts`. A caller that has room for the worst case need not call it. */
+farput_status farput_ep_counts(farput_ep* ep, size_t* rows, size_t* per_expert,
+                               size_t local_experts);
+farput_status farput_ep_dispatch(farput_ep* ep, void* stream, const farput_ep_plan_args* plan,
+                                 const farput_ep_dispatch_args* args);
+farput_status farput_ep_combine(farput_ep* ep, void* stream, const farput_ep_plan_args* plan,
+                                const farput_ep_combine_args* args);
+
+/* With `shrink`, nothing is sent to a masked rank or awaited from it. The query fills [R] with 0 or
+ * 1. Clearing starts afresh: all ranks do it before any makes another call. */
+farput_status farput_ep_set_mask(farput_ep* ep, void* stream, int rank, int masked);
+farput_status farput_ep_query_masks(farput_ep* ep, void* stream, int* masks);
+farput_status farput_ep_clear_masks(farput_ep* ep, void* stream);
+farput_status farput_ep_barrier(farput_ep* ep, void* stream);
+
 #ifdef __cplusplus
 }
 

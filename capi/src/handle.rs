@@ -31,6 +31,7 @@ pub enum Kind {
     Team,
     Device,
     Communicator,
+    Ep,
     #[cfg(feature = "nvshmem-compat")]
     NvshmemModule,
     ShmemContext,

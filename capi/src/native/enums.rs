@@ -2,6 +2,7 @@
 
 use farput::untyped::{AtomicOp, DataType};
 use farput::{Compare, HeapKind, Reduction, SignalOp};
+use farput_ep::Format;
 
 use super::error::{Lost, Status};
 use super::export::{CEnum, c_types};
@@ -45,6 +46,9 @@ c_enums! {
     DataType = "farput_type" {
         INT8: I8, INT16: I16, INT32: I32, INT64: I64, UINT8: U8, UINT16: U16, UINT32: U32,
         UINT64: U64, FLOAT: F32, DOUBLE: F64, HALF: F16, BFLOAT16: Bf16,
+    }
+    Format = "farput_ep_format" {
+        EP_BFLOAT16: Bf16, EP_FP8: Fp8, EP_FP8_POWER_OF_TWO: Fp8PowerOfTwo, EP_FP8_UE8M0: Fp8Ue8m0,
     }
     Reduction = "farput_reduction" from 64 {
         SUM: Sum, PRODUCT: Product, MIN: Min, MAX: Max, AND: And, OR: Or, XOR: Xor,

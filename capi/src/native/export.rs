@@ -97,7 +97,7 @@ pub trait CType {
 
 c_types! {
     () = "void", c_void = "void", c_int = "int", u32 = "uint32_t", u64 = "uint64_t", usize = "size_t",
-    Status = "farput_status",
+    i64 = "int64_t", f32 = "float", Status = "farput_status",
 }
 
 /// A pointer to a C string. It is a type of its own because `c_char` is `u8` on some targets.
@@ -118,6 +118,12 @@ macro_rules! pointers {
 }
 
 pointers!(*const T, *mut T, Option<&T>, Out<T>);
+
+impl<T: CType> CType for [T; 2] {
+    fn declare(name: &str) -> String {
+        T::declare(&format!("{name}[2]"))
+    }
+}
 
 impl<const N: usize> CType for [u8; N] {
     fn declare(name: &str) -> String {

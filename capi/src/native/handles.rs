@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use farput::untyped::Host;
 use farput::{Owned, OwnedArray, OwnedContext, OwnedDevice, OwnedTeam, StreamKernels, ThreadSeat};
 
+use super::ep::Ep;
 use super::error::Result;
 use super::export::c_types;
 use crate::Handle;
@@ -18,6 +19,7 @@ pub struct Job {
     #[cfg(feature = "nvshmem-compat")]
     pub modules: Handles<Module>,
     pub communicators: Handles<Communicator>,
+    pub expert_buffers: Handles<Ep>,
     pub devices: Handles<Device>,
     pub contexts: Handles<Context>,
     pub teams: Handles<Team>,
@@ -39,6 +41,7 @@ impl Job {
             #[cfg(feature = "nvshmem-compat")]
             modules: Handles::new(),
             communicators: Handles::new(),
+            expert_buffers: Handles::new(),
             devices: Handles::new(),
             contexts: Handles::new(),
             teams: Handles::new(),
@@ -107,6 +110,7 @@ kinds! {
     Context: Context = "farput_context*",
     Team: Team = "farput_team*",
     Device: Device = "farput_device*",
+    Ep: Ep = "farput_ep*",
     Communicator: Communicator = "farput_communicator*"
 }
 

@@ -42,6 +42,8 @@ fn the_headers_agree_with_the_rust() {
         communicator::prototypes(),
         context::prototypes(),
         device::prototypes(),
+        ep::prototypes(),
+        ep_structures::definitions(),
         job::prototypes(),
         memory::prototypes(),
         #[cfg(feature = "nvshmem-compat")]

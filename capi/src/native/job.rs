@@ -14,6 +14,7 @@ use crate::Handle;
 fn complete(job: &Job) -> farput::Result<()> {
     // Every step is taken whatever fails, and the first error is kept.
     let mut outcomes = vec![farput::command::check_program_mpi()];
+    job.expert_buffers.for_each(|ep| outcomes.push(ep.buffer.get().quiet()));
     job.devices.for_each(|open| outcomes.push(open.device.get().quiet()));
     #[cfg(feature = "nvshmem-compat")]
     job.modules.for_each(|module| outcomes.push(module.get().synchronize()));

@@ -12,6 +12,8 @@ mod communicator;
 mod context;
 mod device;
 mod enums;
+mod ep;
+mod ep_structures;
 mod error;
 pub(crate) mod export;
 mod handles;
