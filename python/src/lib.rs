@@ -9,7 +9,7 @@
 //! | `tensor`, `dlpack`, `dtype` | Borrowing the memory of another library's array |
 //! | `blocking` | Waiting without the GIL, until Ctrl-C |
 //! | `error` | Turning errors into exceptions |
-//! | `torch` | The native half of `farput.torch` |
+//! | `ep`, `torch` | The native halves of `farput.ep` and `farput.torch` |
 
 // A test program would need Python's library to link.
 #![cfg(not(test))]
@@ -21,6 +21,7 @@ mod calls;
 mod device;
 pub mod dlpack;
 pub mod dtype;
+mod ep;
 pub mod error;
 mod gpu;
 pub mod job;
@@ -59,6 +60,7 @@ fn _farput(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(job::leave_all, module)?)?;
     module.add_class::<job::Job>()?;
     start::register(module)?;
+    ep::register(module)?;
     torch::register(module)?;
     Ok(())
 }
