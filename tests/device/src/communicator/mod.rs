@@ -126,7 +126,7 @@ pub fn add(suite: &mut Suite, base: &Builder, on_device: &Builder) {
         suite.on_threads("communicator traffic", on_device, traffic::PES, traffic::between_pairs);
     }
     suite.with_builder("host reductions by a kernel", on_device, host::reductions);
-    suite.with_builder("communicator member that gives up", &links[0].1, faults::giving_up);
+    suite.with_builder("communicator member that gives up", links[0].1, faults::giving_up);
     for (link, builder, _) in &links[..3] {
         for absence in faults::ABSENCES {
             let name = format!("communicator {absence:?} member [{link}]");
