@@ -194,8 +194,11 @@ fn any_process_answers_for_the_job_even_one_that_is_stopped() -> Result<()> {
         return job.finish();
     }
     let mut pes = pes::start_until_ready(pes::by_hand(3));
-    let status = await_rows(|| status_of(&pes[2]), &["0, 2: finish: PE 1 has not arrived"]);
-    assert!(status.pes.iter().zip(&pes).all(|(told, pe)| told.process == Some(pe.child.id())));
+    await_rows(|| status_of(&pes[2]), &["0, 2: finish: PE 1 has not arrived"]);
+    let status = eventually(
+        || status_of(&pes[2]),
+        |status| status.pes.iter().zip(&pes).all(|(told, pe)| told.process == Some(pe.child.id())),
+    );
 
     pes[1].signal(Signal::STOP);
     for asked in &pes {

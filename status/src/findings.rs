@@ -50,7 +50,7 @@ pub(crate) fn find(groups: &[Group], size: usize) -> Vec<Finding> {
         awaited.iter().map(|pes| pes.iter().map(|pe| group_of[pe]).collect()).collect();
 
     let mut findings = different_keys(groups);
-    let cycle = cycle(groups, &edges);
+    let cycle = cycle(groups, &awaited, &edges);
     let ends = awaited.iter().flat_map(Pes::iter).filter(|&pe| edges[group_of[pe]].is_empty());
     let the_awaited = the_awaited(groups, &group_of, ends.collect(), cycle.is_some());
     findings.extend(cycle.into_iter().chain(the_awaited));
@@ -101,8 +101,9 @@ fn different_keys(groups: &[Group]) -> Vec<Finding> {
     sets.into_iter().filter_map(explain).collect()
 }
 
-/// Finds groups that wait for each other. `edges` says which groups each awaits.
-fn cycle(groups: &[Group], edges: &[BTreeSet<usize>]) -> Option<Finding> {
+/// Finds groups that wait for each other. Each awaits the PEs in `awaited`, which are in the groups in
+/// `edges`.
+fn cycle(groups: &[Group], awaited: &[Pes], edges: &[BTreeSet<usize>]) -> Option<Finding> {
     // Groups are set aside once all that they await have been. Each that remains awaits another
     // that remains, so a walk among those comes back to one that it has passed.
     let mut open: Vec<usize> = edges.iter().map(BTreeSet::len).collect();
@@ -121,12 +122,18 @@ fn cycle(groups: &[Group], edges: &[BTreeSet<usize>]) -> Option<Finding> {
     let mut step_of = vec![None; edges.len()];
     while step_of[next].is_none() {
         step_of[next] = Some(walk.len());
-        walk.push(&groups[next].pes);
+        walk.push(next);
         next = *edges[next].iter().find(|&&to| open[to] > 0)?;
     }
-    let ring = &walk[step_of[next]?..];
+    let walk = &walk[step_of[next]?..];
+    // A group may also have PEs that wait for the cycle and are no part of it.
+    let part = |nth: usize| -> Pes {
+        let before = BTreeSet::from_iter(awaited[walk[(nth + walk.len() - 1) % walk.len()]].iter());
+        groups[walk[nth]].pes.iter().filter(|pe| before.contains(pe)).collect()
+    };
+    let ring: Vec<Pes> = (0..walk.len()).map(part).collect();
     let link = |nth: usize| {
-        let to = ring[(nth + 1) % ring.len()];
+        let to = &ring[(nth + 1) % ring.len()];
         format!("{} for {}", ring[nth].agree("waits", "wait"), to.named())
     };
     let links: Vec<String> = (0..ring.len()).map(link).collect();

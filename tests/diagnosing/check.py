@@ -102,7 +102,15 @@ class Diagnosing(unittest.TestCase):
     def test_variables_and_locks_are_named_by_their_symbols(self) -> None:
         with started("oshrun -np 4 ./stuck waits") as launcher:
             status_of(launcher, *THREE_WAYS)
-            [job] = json.loads(run(f"farput status --json {launcher}")[1])["jobs"]
+            as_json = f"farput status --json {launcher}"
+            [job] = json.loads(
+                eventually(
+                    lambda: run(as_json)[1],
+                    '"pes":[2,3],"state":"waiting"',
+                    '"awaits":[0,1]',
+                    '"awaits":[0]',
+                )
+            )["jobs"]
             [wait] = job["groups"][0]["waits"]
             variable = [wait["variable"][field] for field in ("name", "seen", "compare", "wanted")]
             self.assertEqual(variable, ["levels[2]", "-3", ">=", "7"])
@@ -148,8 +156,9 @@ class Diagnosing(unittest.TestCase):
         Path("two-hosts.sh").write_text("""
             mpirun -x FARPUT_BACKEND=tcp -n 4 ./stuck late &
             until [[ $(farput status $! 2>&1) == *'0, 2-3 '*'PE 1 has not'* ]]; do sleep 0.1; done
-            kill -STOP "$(farput status --json $! | jq '.jobs[0].pes[1].process')"
-            own=$(farput status --json $! | jq '.jobs[0].pes[0].process')
+            process() { farput status --json $1 | jq --exit-status ".jobs[0].pes[$2].process"; }
+            until own=$(process $! 0) && late=$(process $! 1); do sleep 0.1; done
+            kill -STOP "$late"
             until farput status "$own" | grep -B 9 'which is stopped'; do sleep 0.1; done
         """)
         self.assert_has(
