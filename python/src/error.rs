@@ -73,7 +73,6 @@ fn class_of(error: farput::Error) -> &'static str {
         | E::NotSymmetric { .. }
         | E::OutOfBounds { .. }
         | E::Misaligned { .. }
-        | E::BadInput(_)
         | E::Invalid { .. } => "InvalidError",
         E::Unsupported { .. } => "UnsupportedError",
         E::HeapFull { .. } => "HeapFullError",
