@@ -1,7 +1,6 @@
 //! Expert parallelism. Every `unsafe` call of the buffer relies on what the header asks of the
 //! caller: this GPU's stream, and arrays of the stated shapes that outlive the kernels.
 
-use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
@@ -13,16 +12,9 @@ use super::ep_structures::{Combine, Converts, Dispatch, Layout, LowLatencyCombin
 use super::ep_structures::{LowLatencyDispatch, Options, Plan, Shape};
 use super::error::{Failure, Result};
 use super::export::c_functions;
-use super::handles::{Job, Team};
+use super::handles::{Ep, Job, Team};
 use crate::sync::locked;
 use crate::{Handle, Out};
-
-/// `farput_ep`.
-pub struct Ep {
-    pub buffer: farput::Owned<Buffer<'static>, (Arc<farput::Job>, Team)>,
-    /// The sends that await their receives, oldest first.
-    sent: Mutex<VecDeque<Pending>>,
-}
 
 fn buffer(ep: &Handle<Ep>) -> Result<&Buffer<'_>> {
     Ok(required(ep, "ep")?.buffer.get())

@@ -1,13 +1,12 @@
 //! What each opaque type of `farput.h` stands for. Each keeps alive all that it needs, so they may
 //! be dropped in any order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use farput::untyped::Host;
 use farput::{Owned, OwnedArray, OwnedContext, OwnedDevice, OwnedTeam, StreamKernels, ThreadSeat};
 
-use super::ep::Ep;
 use super::error::Result;
 use super::export::c_types;
 use crate::Handle;
@@ -84,6 +83,13 @@ pub type Communicator = Owned<farput::Communicator<'static>, (Arc<farput::Job>, 
 
 #[cfg(feature = "nvshmem-compat")]
 pub type Module = Owned<farput::nvshmem::Nvshmem<'static>, farput::Job>;
+
+/// A buffer for expert parallelism.
+pub struct Ep {
+    pub buffer: Owned<farput_ep::Buffer<'static>, (Arc<farput::Job>, Team)>,
+    /// The sends that await their receives, oldest first.
+    pub sent: Mutex<VecDeque<farput_ep::Pending>>,
+}
 
 /// The seat of each rank that has not started yet.
 pub struct Seats(pub Mutex<Vec<Option<ThreadSeat>>>);

@@ -6,7 +6,7 @@ use farput_ep::{Address, Format, LowLatencyCombine, LowLatencyDispatch, Pending,
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use super::Buffer;
+use super::buffer::Buffer;
 use super::tensors::{ANY, Kind, Made, Object};
 use crate::error::{Result, wrong_value};
 

@@ -4,22 +4,16 @@
 //! call of [`farput_ep`] on the stream that Python names. Python keeps the tensors alive until that
 //! stream has passed the call, which is what every `unsafe` call here relies on.
 
+mod buffer;
 mod low_latency;
 mod normal;
 mod tensors;
 
-use std::ffi::c_void;
-use std::sync::Arc;
-use std::time::Duration;
-
-use farput::{Owned, OwnedTeam};
-use farput_ep::{Address, Options, Shape, Sizes};
+use farput_ep::{Shape, Sizes};
 use pyo3::prelude::*;
 
-use crate::blocking::{Detached, blocking};
-use crate::error::{Result, wrong_value};
-use crate::job::Job;
-use tensors::{Kind, Object, Tensors};
+use crate::error::Result;
+use buffer::Buffer;
 
 pub(crate) fn register(parent: &Bound<'_, PyModule>) -> PyResult<()> {
     let module = PyModule::new(parent.py(), "farput._ep")?;
@@ -45,99 +39,4 @@ fn low_latency_bytes(
 #[pyfunction]
 fn normal_bytes(row_bytes: usize, ranks: usize, multiprocessors: usize) -> usize {
     Sizes::normal(row_bytes, multiprocessors).total(ranks)
-}
-
-/// One rank's buffer, over all PEs of a job. Its memory lasts as long as this object.
-#[pyclass(frozen, module = "farput._ep")]
-struct Buffer {
-    inner: Detached<Owned<farput_ep::Buffer<'static>, OwnedTeam>>,
-    tensors: Tensors,
-    /// Dropping it leaves the job, so it follows the buffer.
-    #[pyo3(get)]
-    job: Py<Job>,
-}
-
-impl Buffer {
-    fn ranks(&self) -> usize {
-        self.inner.get().size()
-    }
-
-    /// Makes a call without the GIL, since on the CPU it lasts until the peers have made theirs.
-    fn launch<T: Send>(
-        &self,
-        py: Python<'_>,
-        stream: usize,
-        call: impl FnOnce(&farput_ep::Buffer<'_>, *mut c_void) -> farput::Result<T> + Send,
-    ) -> Result<T> {
-        blocking(py, || call(self.inner.get(), std::ptr::with_exposed_provenance_mut(stream)))
-    }
-}
-
-#[pymethods]
-impl Buffer {
-    #[new]
-    fn new(
-        job: Bound<'_, Job>,
-        device: &Object<'_>,
-        sizes: (usize, usize),
-        low_latency: bool,
-        shrink: bool,
-        timeout: Option<f64>,
-        multiprocessors: Option<usize>,
-    ) -> Result<Self> {
-        let (tensors, hold) = (Tensors::on(device)?, job.get().hold());
-        let (ranks, (normal_bytes, low_latency_bytes)) = (hold.context().size(), sizes);
-        let sizes = Sizes::within(low_latency_bytes, ranks, low_latency);
-        let mut options = Options::new(sizes.max(Sizes::within(normal_bytes, ranks, false)));
-        (options.shrink, options.multiprocessors) = (shrink, multiprocessors);
-        let timeout = timeout.map(Duration::try_from_secs_f64).transpose();
-        options.timeout =
-            timeout.map_err(|_| wrong_value("timeout", "must be a number of seconds"))?;
-        let inner = blocking(job.py(), || {
-            let world = Arc::new(hold.own_team(hold.context().team_world())?);
-            Owned::new(world, |team| farput_ep::Buffer::new(team.owner(), team.get(), &options))
-        })?;
-        Ok(Self { inner: Detached::new(inner), tensors, job: job.unbind() })
-    }
-
-    fn check(&self) -> Result<()> {
-        Ok(self.inner.get().check()?)
-    }
-
-    /// Completes the sends that kernels which have ended left to the proxy.
-    fn quiet(&self, py: Python<'_>) -> Result<()> {
-        blocking(py, || self.inner.get().quiet())
-    }
-
-    /// The raw buffer's address and length.
-    fn raw(&self) -> (Address, usize) {
-        self.inner.get().raw()
-    }
-
-    fn route_words(&self) -> usize {
-        self.inner.get().route_words()
-    }
-
-    fn barrier(&self, py: Python<'_>, stream: usize) -> Result<()> {
-        // SAFETY: the stream is this GPU's.
-        self.launch(py, stream, |buffer, stream| unsafe { buffer.barrier(stream) })
-    }
-
-    fn set_mask(&self, py: Python<'_>, stream: usize, rank: usize, mask: bool) -> Result<()> {
-        // SAFETY: the stream is this GPU's.
-        self.launch(py, stream, |buffer, stream| unsafe { buffer.set_mask(rank, mask, stream) })
-    }
-
-    fn query_masks(&self, stream: usize, status: &Object<'_>) -> Result<()> {
-        let masks = self.tensors.given("mask_status", status, Kind::I32, [self.ranks()])?.address;
-        // SAFETY: the stream is this GPU's, and the tensor has been checked.
-        self.launch(status.py(), stream, |buffer, stream| unsafe {
-            buffer.query_masks(masks, stream)
-        })
-    }
-
-    fn clear_masks(&self, py: Python<'_>, stream: usize) -> Result<()> {
-        // SAFETY: the stream is this GPU's.
-        self.launch(py, stream, |buffer, stream| unsafe { buffer.clear_masks(stream) })
-    }
 }

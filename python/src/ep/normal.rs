@@ -3,7 +3,7 @@
 use farput_ep::{Address, Combine, Dispatch, Layout, Plan, Route};
 use pyo3::prelude::*;
 
-use super::Buffer;
+use super::buffer::Buffer;
 use super::tensors::{ANY, Kind, Made, Object};
 use crate::error::{Result, wrong_value};
 
