@@ -1,4 +1,5 @@
 //! What the module needs of a PE's GPU, whichever vendor's it is.
+#![cfg_attr(not(any(feature = "cuda", feature = "hip")), expect(unused, reason = "no vendor"))]
 
 use std::ffi::c_void;
 use std::fmt::Debug;

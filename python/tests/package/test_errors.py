@@ -131,8 +131,10 @@ def test_survivors_name_a_dead_pe_and_shrink(launch: Launch, ending: str) -> Non
         job = farput.start()
         old = job.zeros(1, "int64")
         memoryview(old)[0] = 10**job.pe
-        job.barrier()
+        ready = job.zeros(1, "uint64")
+        job.signal(ready, 1, 1, op="add")
         if job.pe == 1:
+            job.wait_until(ready, "==", 3)
             {ending}
         try:
             job.barrier()

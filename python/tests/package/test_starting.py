@@ -72,7 +72,9 @@ def test_a_process_group_starts_a_job_of_its_members(launch: Launch, tmp_path: P
 
 def test_settings_are_taken_as_python_has_them() -> None:
     for timeout in [0.002, timedelta(milliseconds=2), "2 ms"]:
-        with farput.start(timeout=timeout, proxy_cores=None, heap_size=1e6) as job:
+        with farput.start(timeout=timeout, gpu=None, heap_size=1e6, platform="cpu") as job:
+            # Once it has a GPU, a lone PE cannot know that the wait is in vain.
+            assert job.gpu is None
             with pytest.raises(farput.TimedOutError, match="after 2ms"):
                 job.wait_until(job.zeros(1, "int8"), "==", 1)
     with pytest.raises(farput.SettingError, match="did you mean FARPUT_HEAP_SIZE"):
