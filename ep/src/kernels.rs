@@ -59,3 +59,14 @@ pub fn load(gpu: &Arc<dyn Platform>, network: Option<&Device<'_>>) -> Result<Box
         .try_for_each(|name| kernels.load_now(name))?;
     Ok(kernels)
 }
+
+#[test]
+#[ignore = "it needs NVRTC"]
+fn nvrtc_compiles_the_kernels() {
+    // The older GPU has no instruction for FP8.
+    for (capability, options) in [(90, &["-DFARPUT_EP_NETWORK"][..]), (75, &[])] {
+        let options = [options, &["--Ofast-compile=max"]].concat();
+        let image = farput::gpu::cuda::Cuda::compile_for(capability, &source(), &options);
+        assert!(!image.unwrap_or_else(|error| panic!("{error}")).is_empty());
+    }
+}
