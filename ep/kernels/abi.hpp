@@ -13,12 +13,14 @@ constexpr u32 MOST_CHOICES = 16;
 constexpr u32 COPIES = 4;
 constexpr u32 LINE_BYTES = 64;
 constexpr u32 SIGNATURE_BITS = 14;
+constexpr u32 INVERSE_BITS = 40;
 constexpr u32 MOST_STEPS = 500;
 constexpr u32 RING_STEPS = 4;
 constexpr u32 STEP_ROWS = 2048;
 constexpr u32 SEND = 1;
 constexpr u32 RECEIVE = 2;
-constexpr u32 NETWORK = 1;
+constexpr u32 HOST = 1;
+constexpr u32 NETWORK = 2;
 constexpr u32 BF16 = 0;
 constexpr u32 FP8 = 1;
 constexpr u32 FP8_POWER_OF_TWO = 2;
@@ -65,6 +67,12 @@ struct Report {
 };
 static_assert(sizeof(Report) == 18480);
 
+struct Divisor {
+    u64 inverse;
+    u64 value;
+};
+static_assert(sizeof(Divisor) == 16);
+
 struct Group {
     u64 state;
     u64 peers;
@@ -76,6 +84,8 @@ struct Group {
     u64 remote;
     u64 timeout_ns;
     u64 wait_cycles;
+    Divisor by_ranks;
+    Divisor by_stripes;
     u32 rank;
     u32 ranks;
     u32 shrinks;
@@ -87,11 +97,13 @@ struct Group {
     u32 lead;
     u32 spare;
 };
-static_assert(sizeof(Group) == 120);
+static_assert(sizeof(Group) == 152);
 
 struct Tokens {
     u64 choices;
     u64 handle;
+    Divisor by_top_k;
+    Divisor by_local_experts;
     u32 count;
     u32 most;
     u32 hidden;
@@ -99,7 +111,7 @@ struct Tokens {
     u32 experts;
     u32 local_experts;
 };
-static_assert(sizeof(Tokens) == 40);
+static_assert(sizeof(Tokens) == 72);
 
 struct LowLatencyDispatchCall {
     Group group;
@@ -120,8 +132,10 @@ struct LowLatencyDispatchCall {
     u32 scale_words;
     u32 format;
     u32 gathers_scales;
+    u32 tile;
+    u32 place_bits;
 };
-static_assert(sizeof(LowLatencyDispatchCall) == 272);
+static_assert(sizeof(LowLatencyDispatchCall) == 344);
 
 struct LowLatencyCombineCall {
     Group group;
@@ -136,8 +150,10 @@ struct LowLatencyCombineCall {
     u64 sums_at;
     u32 buffer;
     u32 stripe_tokens;
+    u32 few_tokens;
+    u32 slice_vectors;
 };
-static_assert(sizeof(LowLatencyCombineCall) == 232);
+static_assert(sizeof(LowLatencyCombineCall) == 304);
 
 struct LayoutCall {
     Group group;
@@ -150,7 +166,7 @@ struct LayoutCall {
     u32 experts;
     u32 spare;
 };
-static_assert(sizeof(LayoutCall) == 168);
+static_assert(sizeof(LayoutCall) == 200);
 
 struct PlanCall {
     Group group;
@@ -164,7 +180,7 @@ struct PlanCall {
     u32 tokens;
     u32 experts;
 };
-static_assert(sizeof(PlanCall) == 184);
+static_assert(sizeof(PlanCall) == 216);
 
 struct RouteArguments {
     u64 token_in_rank;
@@ -195,7 +211,7 @@ struct DispatchCall {
     u32 top_k;
     u32 experts;
 };
-static_assert(sizeof(DispatchCall) == 264);
+static_assert(sizeof(DispatchCall) == 296);
 
 struct CombineCall {
     Group group;
@@ -210,7 +226,7 @@ struct CombineCall {
     u32 hidden;
     u32 top_k;
 };
-static_assert(sizeof(CombineCall) == 224);
+static_assert(sizeof(CombineCall) == 256);
 
 struct MaskCall {
     Group group;
@@ -220,6 +236,6 @@ struct MaskCall {
     u32 is_masked;
     u32 restarts;
 };
-static_assert(sizeof(MaskCall) == 144);
+static_assert(sizeof(MaskCall) == 176);
 
 } // namespace farput::ep

@@ -144,6 +144,7 @@ FARPUT_OUTLINED u64 wait_long(const Group& group, u32 rank, u64 address, u64 tag
     u64 last_look = now_ns();
     u64 last_heard = since;
     u64 heartbeat = 0;
+    FARPUT_ROLLED
     for (u32 polls = 1, looks = 0;; ++polls) {
         u32 cause = NO_FAILURE;
         if (const u64 now = polls % 8 == 0 ? now_ns() : last_look; now - last_look > LOOK_NS) {
@@ -198,12 +199,14 @@ struct Put {
 
 // One block's view of one call. It lives in shared memory.
 struct Ranks {
-    // For each rank: this rank's mailbox there, its mailbox here, and the outbox that it has
-    // filled. For a rank on another machine, `to` is a copy on this one, and its outbox arrives in
-    // `from`.
+    // For each rank: this rank's mailbox there, and its mailbox here. For a rank on another
+    // machine, `to` is a copy on this one, and its outbox arrives in `from`.
     u64 to[MOST_RANKS];
     u64 from[MOST_RANKS];
-    u64 outbox[MOST_RANKS];
+    // Its memory that this call reads, which is its outboxes or its combine buffers.
+    u64 shown[MOST_RANKS];
+    // Which of its outboxes it has filled.
+    u8 copies[MOST_RANKS];
     // The bits that all flags of this call between the two have in common.
     u64 tags[MOST_RANKS];
     u8 links[MOST_RANKS];
@@ -226,8 +229,13 @@ struct Exchange {
     FARPUT_DEVICE u64 host_outbox() const { return group.host_outbox + copy_at(ranks.call); }
     FARPUT_DEVICE bool has_host_outbox() const { return group.host_outbox != 0; }
 
+    FARPUT_DEVICE u64 outbox_of(u32 rank) const {
+        return ranks.links[rank] == NETWORK ? ranks.from[rank]
+                                            : ranks.shown[rank] + copy_at(ranks.copies[rank]);
+    }
+
     // Finds out which call this is. The count is in device memory, so that a graph can be replayed.
-    FARPUT_DEVICE void begin(u32 blocks) const {
+    FARPUT_DEVICE void begin(u32 blocks, bool borrows = false) const {
         State& state = state_of(group);
         if (thread() == THREADS - 1 && sends()) {
             // Block 0 adds a surplus, so that each call adds the same whatever its blocks.
@@ -243,7 +251,8 @@ struct Exchange {
             const Peer peer = peer_of(group, rank);
             ranks.to[rank] = peer.send;
             ranks.from[rank] = peer.receive;
-            ranks.outbox[rank] = peer.outbox;
+            ranks.shown[rank] = borrows ? peer.combine_buffers : peer.outbox;
+            ranks.copies[rank] = 0;
             ranks.tags[rank] = peer.pair;
             ranks.links[rank] = static_cast<u8>(peer.link);
             ranks.is_out[rank] = (peer.pair & MASKED) != 0;
@@ -274,14 +283,14 @@ struct Exchange {
                 return;
             }
             if (ranks.links[rank] != NETWORK) {
-                release(ranks.to[rank] + line * LINE_BYTES, flag, false);
+                release(ranks.to[rank] + u64{line} * LINE_BYTES, flag, false);
                 return;
             }
             // Orders the block's stores before the commands that make the proxy read them.
             fence_system();
             const u64 mailbox = copy_at(static_cast<u32>(flag >> COUNT_SHIFT));
             list(rank, Put{group, rank, line, mailbox});
-            transmit(group, rank, line, mailbox + line * LINE_BYTES, flag, 0);
+            transmit(group, rank, line, mailbox + u64{line} * LINE_BYTES, flag, 0);
         });
     }
 
@@ -293,7 +302,7 @@ struct Exchange {
             const u64 flag = flag_for(rank, marks | DONE);
             if (ranks.is_out[rank] == 0) {
                 const u64 mailbox = copy_at(static_cast<u32>(flag >> COUNT_SHIFT));
-                tell(group, rank, mailbox + line * LINE_BYTES, flag, line);
+                tell(group, rank, mailbox + u64{line} * LINE_BYTES, flag, line);
             }
         });
     }
@@ -304,17 +313,14 @@ struct Exchange {
     FARPUT_DEVICE void await(u32 lines, LineAt line_at, Need need, Arrived arrived) const {
         u64 since = 0;
         each(lines * group.ranks, [&](u32 nth) {
-            const u32 rank = nth % group.ranks;
-            const u32 line = line_at(nth / group.ranks);
+            const u32 rank = nth % group.by_ranks;
+            const u32 line = line_at(nth / group.by_ranks);
             const u64 flag = ranks.is_out[rank] != 0 ? 0 : wait(rank, line, need(line), since);
             if (flag == 0) {
                 ranks.is_out[rank] = 1;
             } else {
-                // Every thread that waits for this rank stores the same address.
-                const u64 first = peer_of(group, rank).outbox;
-                ranks.outbox[rank] = ranks.links[rank] == NETWORK
-                                         ? ranks.from[rank]
-                                         : first + copy_at(static_cast<u32>(flag >> OUTBOX_SHIFT));
+                // Every thread that waits for this rank stores the same number.
+                ranks.copies[rank] = (flag >> OUTBOX_SHIFT) % COPIES;
             }
             arrived(rank, line, flag);
         });
@@ -367,9 +373,10 @@ struct Exchange {
 
     FARPUT_DEVICE u64 wait(u32 rank, u32 line, u32 need, u64& since) const {
         constexpr u32 QUICK_POLLS = THREADS == 1 ? 2 : 256;
-        const u64 address = ranks.from[rank] + line * LINE_BYTES;
+        const u64 address = ranks.from[rank] + u64{line} * LINE_BYTES;
         const u64 tag = ranks.tags[rank];
-        const u64 start = cycles();
+        const bool is_timed = group.wait_cycles != 0 && block == 0 && line == 0;
+        const u64 start = is_timed ? cycles() : 0;
         u64 flag = acquire_host<8>(pointer<u64>(address));
         FARPUT_ROLLED
         for (u32 polls = 0; !shows(flag, tag, need); ++polls) {
@@ -378,9 +385,13 @@ struct Exchange {
                 flag = wait_long(group, rank, address, tag, need, since);
                 break;
             }
+#ifdef EP_PAUSE
+            if (ranks.links[rank] != 0)
+                __nanosleep(EP_PAUSE);
+#endif
             flag = acquire_host<8>(pointer<u64>(address));
         }
-        if (group.wait_cycles != 0 && block == 0 && line == 0) {
+        if (is_timed) {
             add_device(pointer<u64>(group.wait_cycles) + rank, cycles() - start);
         }
         return flag;
@@ -421,6 +432,7 @@ FARPUT_DEVICE u64 unmasked(const Group& group, const Peer& peer, bool restarts) 
         return acquire_host<8>(pointer<u64>(peer.receive + count % COPIES * group.mailbox_bytes));
     };
     u64 generation = (peer.pair & BROKEN) != 0 ? next_generation : peer.pair & GENERATION;
+    FARPUT_ROLLED
     for (u32 copy = 0; copy < COPIES; ++copy) {
         if (const u64 flag = flag_of(copy); is_notice(flag) && is_ahead(flag, generation)) {
             generation = flag & GENERATION;
@@ -435,6 +447,7 @@ FARPUT_DEVICE u64 unmasked(const Group& group, const Peer& peer, bool restarts) 
     // The count goes on from the last call that both have sent, since the other may still receive
     // that.
     const u32 own = next_call - static_cast<u32>(peer.pair);
+    FARPUT_ROLLED
     for (u32 back = 0; back <= MOST_UNRECEIVED; ++back) {
         const u64 flag = flag_of(own - back);
         const bool is_of_call = (flag >> COUNT_SHIFT & COUNT) == ((own - back) & COUNT);

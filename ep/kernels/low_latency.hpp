@@ -40,7 +40,7 @@ FARPUT_DEVICE u32 token_in_step(const Group& group, u32 stripe, u32 step, u32 nt
 }
 
 FARPUT_DEVICE u32 tokens_in_stripe(const Group& group, u32 stripe, u32 tokens) {
-    return (tokens + group.stripes - 1 - stripe) / group.stripes;
+    return (tokens + group.stripes - 1 - stripe) / group.by_stripes;
 }
 
 FARPUT_DEVICE u32 tokens_in_step(const Group& group, u32 stripe, u32 step, u32 tokens) {
@@ -50,22 +50,26 @@ FARPUT_DEVICE u32 tokens_in_step(const Group& group, u32 stripe, u32 step, u32 t
 
 // A stripe without tokens still has a step, for its flag.
 FARPUT_DEVICE u32 steps_of(const Group& group, u32 stripe, u32 tokens) {
-    return larger(1U, divide_up(tokens_in_stripe(group, stripe, tokens), group.step_tokens));
+    const u32 count = tokens_in_stripe(group, stripe, tokens);
+    return count <= group.step_tokens ? 1 : divide_up(count, group.step_tokens);
 }
 
 // Some of the tokens that all ranks have in one step, numbered by turns from each rank.
 struct Batch {
     const Group& group;
-    u32 top_k, stripe, step, first, count;
+    const Tokens& tokens;
+    u32 stripe, step, first, count;
 
-    FARPUT_DEVICE u32 source_of(u32 nth) const { return (first + nth + group.rank) % group.ranks; }
+    FARPUT_DEVICE u32 source_of(u32 nth) const {
+        return (first + nth + group.rank) % group.by_ranks;
+    }
 
     // Calls `body(entry, nth, source, token, k)` for each of their choices.
     template <class Body> FARPUT_DEVICE void each_choice(Body body) const {
-        each(count * top_k, [&](u32 entry) {
-            const u32 nth = entry / top_k;
-            const u32 token = token_in_step(group, stripe, step, (first + nth) / group.ranks);
-            body(entry, nth, source_of(nth), token, entry - nth * top_k);
+        each(count * tokens.top_k, [&](u32 entry) {
+            const u32 nth = entry / tokens.by_top_k;
+            const u32 token = token_in_step(group, stripe, step, (first + nth) / group.by_ranks);
+            body(entry, nth, source_of(nth), token, entry - nth * tokens.top_k);
         });
     }
 };

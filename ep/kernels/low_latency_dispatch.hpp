@@ -11,8 +11,8 @@ namespace farput::ep {
 
 // Up to this many tokens, scales are written with their rows, which takes one round trip fewer.
 constexpr u32 FEW_TOKENS = 16;
-// The words of a row's scales that one thread gathers.
-constexpr u32 GATHERED_WORDS = 32;
+// A warp gathers the scales of this many rows, which fill a sector of the cache for each word.
+constexpr u32 SECTOR_ROWS = 8;
 
 struct DispatchTables {
     // While sending, each expert's tokens so far. While receiving, [source][local expert].
@@ -23,6 +23,7 @@ struct DispatchTables {
     u64 sources[BATCH_ROWS];
     u32 copies[BATCH_ROWS];
     u32 tokens_of[MOST_RANKS];
+    u32 most_rows;
 };
 static_assert(MOST_EXPERTS <= 2 * BATCH_ENTRIES);
 
@@ -45,6 +46,8 @@ struct Dispatcher {
         return call.gathers_scales != 0 && tables.tokens_of[source] > FEW_TOKENS;
     }
 
+    FARPUT_DEVICE u64 count_in_flag() const { return smaller<u64>(tokens.count, PROGRESS); }
+
     FARPUT_DEVICE void publish(u64 offset, u32 word) const {
         at<u32>(exchange.outbox() + offset) = word;
         if (exchange.has_host_outbox()) {
@@ -57,7 +60,7 @@ struct Dispatcher {
     template <class Body> FARPUT_DEVICE void each_own(u32 first, u32 count, Body body) const {
         each(count * tokens.top_k, [&](u32 nth) {
             const u32 choice = first * tokens.top_k + nth;
-            body(choice, nth / tokens.top_k,
+            body(choice, nth / tokens.by_top_k,
                  expert_of(group, at<i64>(tokens.choices, choice), tokens.experts));
         });
     }
@@ -65,14 +68,15 @@ struct Dispatcher {
     // Publishes each choice's route, which is its expert and its number among that expert's tokens,
     // and each expert's count.
     FARPUT_DEVICE void send_routes() const {
-        constexpr u32 MOST_WORDS = 16;
+
         const u32 experts = tokens.experts;
         const u32 top_k = tokens.top_k;
-        const u32 tile = 32 * smaller(MOST_WORDS, 2 * BATCH_ENTRIES / experts);
+
         u32* chosen = tables.entries;
         each(experts, [&](u32 expert) { tables.counts[expert] = 0; });
-        for (u32 first = 0; first < tokens.count; first += tile) {
-            const u32 count = part_of(first, tile, tokens.count);
+        FARPUT_ROLLED
+        for (u32 first = 0; first < tokens.count; first += call.tile) {
+            const u32 count = part_of(first, call.tile, tokens.count);
             const u32 words = divide_up(count, 32);
             each(words * experts, [&](u32 nth) { chosen[nth] = 0; });
             sync();
@@ -87,24 +91,24 @@ struct Dispatcher {
                 if (expert != NONE) {
                     const u32 own = chosen[token / 32 * experts + expert];
                     u32 number = tables.counts[expert] + count_bits(own & ((1U << token % 32) - 1));
+                    FARPUT_ROLLED
                     for (u32 word = 0; word < token / 32; ++word) {
                         number += count_bits(chosen[word * experts + expert]);
                     }
                     route = expert << 16 | number;
-                    if (call.gathers_scales != 0) {
-                        at<u16>(exchange.outbox() + call.lists_at, expert * tokens.most + number) =
-                            static_cast<u16>(first + token);
-                    }
                 }
                 publish(call.routes_at + u64{4} * choice, route);
             });
             sync();
             each(experts, [&](u32 expert) {
+                FARPUT_ROLLED
                 for (u32 word = 0; word < words; ++word) {
                     tables.counts[expert] += count_bits(chosen[word * experts + expert]);
                 }
             });
-            sync();
+            if (first + count < tokens.count) {
+                sync();
+            }
         }
         each(experts, [&](u32 e) { publish(call.counts_at + u64{4} * e, tables.counts[e]); });
         // The flag carries the number of tokens. If that is too large for it, the routes go up to
@@ -113,7 +117,7 @@ struct Dispatcher {
         each((routed - tokens.count) * top_k, [&](u32 nth) {
             publish(call.routes_at + u64{4} * (tokens.count * top_k + nth), NONE);
         });
-        exchange.post(0, smaller<u64>(tokens.count, PROGRESS), [&](u32 rank, const Put& put) {
+        exchange.post(0, count_in_flag(), [&](u32 rank, const Put& put) {
             const u64 bytes = u64{4} * tokens.local_experts;
             put(exchange.host_outbox(), call.counts_at + rank * bytes, bytes);
             put(exchange.host_outbox(), call.routes_at, u64{4} * routed * top_k);
@@ -124,15 +128,31 @@ struct Dispatcher {
         return static_cast<u64>(choice) - u64{rank} * tokens.local_experts < tokens.local_experts;
     }
 
-    FARPUT_DEVICE void remember_choices() const {
-        each(tokens.count * tokens.top_k, [&](u32 nth) {
-            const u32 expert = expert_of(group, at<i64>(tokens.choices, nth), tokens.experts);
+    // Does what the other ranks need later or never: it fills this rank's part of the handle, and
+    // lists
+    // each expert's tokens for those who gather scales.
+    FARPUT_DEVICE void follow_routes() const {
+        const bool lists = call.gathers_scales != 0 && tokens.count > FEW_TOKENS;
+        const u64 routes = exchange.outbox() + call.routes_at;
+        each_aside(tokens.count * tokens.top_k, [&](u32 nth) {
+            const u32 route = at<u32>(routes, nth);
+            const u32 token = nth / tokens.by_top_k;
+            const u32 rank = (route >> 16) / tokens.by_local_experts;
             bool is_first = true;
-            for (u32 earlier = nth - nth % tokens.top_k; earlier < nth; ++earlier) {
-                is_first &= !is_on(expert / tokens.local_experts, at<i64>(tokens.choices, earlier));
+            FARPUT_ROLLED
+            for (u32 earlier = token * tokens.top_k; earlier < nth; ++earlier) {
+                is_first &= !is_on(rank, at<u32>(routes, earlier) >> 16);
             }
-            handle().choice(0, nth) = expert | (is_first ? FIRST_ON_RANK : 0);
+            handle().choice(0, nth) =
+                route == NONE ? NONE : route >> 16 | (is_first ? FIRST_ON_RANK : 0);
+            if (lists && route != NONE) {
+                at<u16>(exchange.outbox() + call.lists_at,
+                        (route >> 16) * tokens.most + (route & 0xffff)) = static_cast<u16>(token);
+            }
         });
+        if (call.gathers_scales != 0) {
+            exchange.post(0, count_in_flag() | DONE, [](u32, const Put&) {});
+        }
     }
 
     FARPUT_DEVICE void send_step(u32 stripe, u32 step, u32 steps) const {
@@ -154,8 +174,10 @@ struct Dispatcher {
         }
         exchange.post(
             1 + stripe, step + 1 == steps ? ALL_STEPS : step + 1, [&](u32 rank, const Put& put) {
+                FARPUT_ROLLED
                 for (u32 nth = 0; nth < count; ++nth) {
                     bool is_needed = false;
+                    FARPUT_ROLLED
                     for (u32 k = 0; k < tokens.top_k; ++k) {
                         is_needed |=
                             is_on(rank, at<i64>(tokens.choices, token(nth) * tokens.top_k + k));
@@ -178,6 +200,7 @@ struct Dispatcher {
         const u32 local = tokens.local_experts;
         State& state = state_of(group);
         if (!hears_ranks && thread() == THREADS - 1) {
+            FARPUT_ROLLED
             for (u32 polls = 0; acquire_device(&state.relayed_call) != ranks.call + 1ULL; ++polls) {
                 between_polls(polls / 64);
             }
@@ -199,11 +222,11 @@ struct Dispatcher {
             return;
         }
         each_aside(tokens.experts, [&](u32 nth) {
-            const u32 rank = nth / local;
-            const u32 expert = group.rank * local + nth % local;
+            const u32 rank = nth / tokens.by_local_experts;
+            const u32 expert = group.rank * local + nth - rank * local;
             tables.counts[nth] = tables.tokens_of[rank] == 0
                                      ? 0
-                                     : at<u32>(ranks.outbox[rank] + call.counts_at, expert);
+                                     : at<u32>(exchange.outbox_of(rank) + call.counts_at, expert);
         });
         if (is_relayed) {
             each(group.ranks,
@@ -224,6 +247,7 @@ struct Dispatcher {
                    [&](u32 rank) { handle().tokens_of(rank) = tables.tokens_of[rank]; });
         each(tokens.local_experts, [&](u32 expert) {
             u32 total = 0;
+            FARPUT_ROLLED
             for (u32 rank = 0; rank < group.ranks; ++rank) {
                 const u32 count = tables.counts[rank * tokens.local_experts + expert];
                 at<u64>(call.source_ranges, expert * group.ranks + rank) = u64{total} << 32 | count;
@@ -236,22 +260,30 @@ struct Dispatcher {
         });
     }
 
-    // The row among all this rank's that a source's route leads to, or `NONE`.
-    FARPUT_DEVICE u32 row_of(u32 source, u32 route) const {
+    // Where a source's route leads on this rank, or `NONE`. A spot is an expert, and a place among
+    // its rows.
+    FARPUT_DEVICE u32 spot_of(u32 source, u32 route) const {
         const u32 expert = (route >> 16) - group.rank * tokens.local_experts;
         if (expert >= tokens.local_experts) {
             return NONE;
         }
         u32 place = route & 0xffff;
+        FARPUT_ROLLED
         for (u32 rank = 0; rank < source; ++rank) {
             place += tables.counts[rank * tokens.local_experts + expert];
         }
-        return place < rows_per_expert() ? expert * rows_per_expert() + place : NONE;
+        return place < rows_per_expert() ? expert << call.place_bits | place : NONE;
     }
 
-    FARPUT_DEVICE u32& scale(u32 expert, u32 word, u32 place) const {
-        return at<u32>(call.scales,
-                       (u64{expert} * call.scale_words + word) * rows_per_expert() + place);
+    FARPUT_DEVICE u32 place_of(u32 spot) const { return spot & ((1U << call.place_bits) - 1); }
+
+    FARPUT_DEVICE u32 row_of(u32 spot) const {
+        return (spot >> call.place_bits) * rows_per_expert() + place_of(spot);
+    }
+
+    FARPUT_DEVICE u32& scale(u32 spot, u32 word) const {
+        const u32 column = (spot >> call.place_bits) * call.scale_words + word;
+        return at<u32>(call.scales, u64{column} * rows_per_expert() + place_of(spot));
     }
 
     // Delivers a batch of a step's tokens.
@@ -259,10 +291,10 @@ struct Dispatcher {
         const u32 top_k = tokens.top_k;
         u32* routes = tables.entries;
         u32* rows = tables.entries + BATCH_ENTRIES;
-        const Batch batch{group, tokens.top_k, stripe, step, first, count};
+        const Batch batch{group, tokens, stripe, step, first, count};
         batch.each_choice([&](u32 entry, u32 nth, u32 source, u32 token, u32 k) {
             const bool exists = token < tables.tokens_of[source] && ranks.is_out[source] == 0;
-            const u64 outbox = ranks.outbox[source];
+            const u64 outbox = exchange.outbox_of(source);
             routes[entry] = exists ? at<u32>(outbox + call.routes_at, token * top_k + k) : NONE;
             if (k == 0) {
                 tables.sources[nth] = outbox + row_at(token);
@@ -271,12 +303,13 @@ struct Dispatcher {
         });
         sync();
         batch.each_choice([&](u32 entry, u32 nth, u32 source, u32 token, u32 k) {
-            const u32 row = row_of(source, routes[entry]);
+            const u32 spot = spot_of(source, routes[entry]);
+            const u32 row = spot == NONE ? NONE : row_of(spot);
             if (token < tables.tokens_of[source]) {
                 handle().row(source, token, k) = row;
             }
             if (row != NONE) {
-                rows[nth * top_k + add_shared(&tables.copies[nth], 1)] = row;
+                rows[nth * top_k + add_shared(&tables.copies[nth], 1)] = spot;
                 at<u32>(call.source_tokens, row) = token;
             }
         });
@@ -288,8 +321,7 @@ struct Dispatcher {
                 const u32 value = at<u32>(tables.sources[nth] + call.row_bytes, word);
                 FARPUT_ROLLED
                 for (u32 copy = 0; copy < tables.copies[nth]; ++copy) {
-                    const u32 row = rows[nth * top_k + copy];
-                    scale(row / rows_per_expert(), word, row % rows_per_expert()) = value;
+                    scale(rows[nth * top_k + copy], word) = value;
                 }
             }
         });
@@ -297,7 +329,7 @@ struct Dispatcher {
             count, call.row_bytes, [&](u32 nth) { return tables.copies[nth]; },
             [&](u32 nth) { return tables.sources[nth]; },
             [&](u32 nth, u32 copy) {
-                return call.rows + u64{rows[nth * top_k + copy]} * call.row_bytes;
+                return call.rows + u64{row_of(rows[nth * top_k + copy])} * call.row_bytes;
             });
         sync();
     }
@@ -315,69 +347,79 @@ struct Dispatcher {
         const u32 most = largest_of(tables.tokens_of, group.ranks);
         const u32 count = tokens_in_step(group, stripe, step, most) * group.ranks;
         const u32 batch = rows_in_batch(tokens.top_k);
+        FARPUT_ROLLED
         for (u32 first = 0; first < count; first += batch) {
             receive_batch(stripe, step, first, part_of(first, batch, count));
         }
         return tokens_in_step(group, stripe, step + 1, most) != 0;
     }
 
-    // Writes the scales of one row of an expert. Neighbouring threads take neighbouring rows.
-    FARPUT_DEVICE void gather_scales_of(u32 expert, u32 place, u32 first_word) const {
+    // Writes every `stride`th four words of one row's scales, from the four numbered `first`.
+    FARPUT_DEVICE void gather_scales_of(u32 expert, u32 place, u32 first, u32 stride) const {
+        constexpr u32 AT_ONCE = 4;
         u32 source = 0;
         u32 number = place;
-        while (source < group.ranks &&
-               number >= tables.counts[source * tokens.local_experts + expert]) {
+        FARPUT_ROLLED
+        while (number >= tables.counts[source * tokens.local_experts + expert]) {
             number -= tables.counts[source++ * tokens.local_experts + expert];
         }
-        if (source == group.ranks || ranks.is_out[source] != 0 || !has_gathered_scales(source)) {
+        if (ranks.is_out[source] != 0 || !has_gathered_scales(source)) {
             return;
         }
         const u32 list = (group.rank * tokens.local_experts + expert) * tokens.most;
-        const u32 token = at<u16>(ranks.outbox[source] + call.lists_at, list + number);
-        const u64 scales = ranks.outbox[source] + row_at(smaller(token, tokens.most - 1)) +
-                           call.row_bytes + u64{4} * first_word;
-        Vector vectors[GATHERED_WORDS / 4];
-        FARPUT_UNROLLED
-        for (u32 v = 0; v < GATHERED_WORDS / 4; ++v) {
-            if (first_word + 4 * v < call.scale_words) {
-                vectors[v] = load<Reuse::Soon>(scales + u64{16} * v);
+        const u32 token = at<u16>(exchange.outbox_of(source) + call.lists_at, list + number);
+        const u64 scales =
+            exchange.outbox_of(source) + row_at(smaller(token, tokens.most - 1)) + call.row_bytes;
+        FARPUT_ROLLED
+        for (u32 next = 4 * first; next < call.scale_words; next += 4 * stride * AT_ONCE) {
+            Vector vectors[AT_ONCE];
+            FARPUT_UNROLLED
+            for (u32 v = 0; v < AT_ONCE; ++v) {
+                if (const u32 word = next + 4 * stride * v; word < call.scale_words) {
+                    vectors[v] = load<Reuse::Soon>(scales + u64{4} * word);
+                }
             }
-        }
-        u32* target = &scale(expert, first_word, place);
-        FARPUT_UNROLLED
-        for (u32 word = 0; word < GATHERED_WORDS; ++word) {
-            const u64 pair = word % 4 < 2 ? vectors[word / 4].low : vectors[word / 4].high;
-            if (first_word + word < call.scale_words) {
-                *target = static_cast<u32>(pair >> 32 * (word % 2));
+            u32* words = &scale(expert << call.place_bits | place, 0);
+            FARPUT_UNROLLED
+            for (u32 nth = 0; nth < 4 * AT_ONCE; ++nth) {
+                const u64 pair = nth % 4 < 2 ? vectors[nth / 4].low : vectors[nth / 4].high;
+                if (const u32 word = next + nth / 4 * 4 * stride + nth % 4;
+                    word < call.scale_words) {
+                    words[u64{word} * rows_per_expert()] = static_cast<u32>(pair >> 32 * (nth % 2));
+                }
             }
-            target += rows_per_expert();
         }
     }
 
     // A scale by itself is a write of its own, and a row's scales would cost as much as the row. So
     // the blocks without a stripe go through the rows in their final order.
     FARPUT_DEVICE void gather_scales(u32 helpers) const {
-        exchange.await(
-            group.stripes, [](u32 nth) { return 1 + nth; }, [](u32) { return ALL_STEPS; },
-            [](u32, u32, u64) {});
+        constexpr u32 RUN = LANES == 1 ? 1 : SECTOR_ROWS;
         const u32 local = tokens.local_experts;
         u32* totals = tables.entries;
+        each_aside(1, [&](u32) { tables.most_rows = 0; });
+        exchange.await(
+            group.stripes + 1, [](u32 nth) { return nth; },
+            [](u32 line) { return line == 0 ? ONLY_DONE : ALL_STEPS; }, [](u32, u32, u64) {});
         each(local, [&](u32 expert) {
-            totals[expert] = 0;
+            u32 total = 0;
+            FARPUT_ROLLED
             for (u32 rank = 0; rank < group.ranks; ++rank) {
-                totals[expert] += tables.counts[rank * local + expert];
+                total += tables.counts[rank * local + expert];
             }
+            totals[expert] = smaller(total, rows_per_expert());
+            raise_shared(&tables.most_rows, totals[expert]);
         });
         sync();
-        const u32 parts = divide_up(call.scale_words, GATHERED_WORDS);
-        const u32 runs = divide_up(largest_of(totals, local), LANES);
+        const u32 lane = thread() % LANES;
+        const u32 runs = divide_up(tables.most_rows, RUN);
         FARPUT_ROLLED
-        for (u32 nth = thread() / LANES * helpers + exchange.block; nth < runs * local * parts;
+        for (u32 nth = thread() / LANES * helpers + exchange.block; nth < runs * local;
              nth += WARPS * helpers) {
-            const u32 expert = nth / parts % local;
-            const u32 place = nth / parts / local * LANES + thread() % LANES;
+            const u32 expert = nth % local;
+            const u32 place = nth / local * RUN + lane % RUN;
             if (place < totals[expert]) {
-                gather_scales_of(expert, place, nth % parts * GATHERED_WORDS);
+                gather_scales_of(expert, place, lane / RUN, LANES / RUN);
             }
         }
     }
@@ -394,11 +436,10 @@ FARPUT_DEVICE void low_latency_dispatch(const LowLatencyDispatchCall& call, u32 
     const u32 stripe = block < helpers ? NONE : block - helpers;
     await_previous_kernel();
     if (exchange.sends() && stripe != NONE) {
-        const u32 lines = tokens.hidden / 64;
-        const u32 line = thread() % lines;
-        if (const u32 token = token_in_step(group, stripe, 0, thread() / lines);
-            token < tokens.count) {
-            prefetch(call.x + (u64{token} * lines + line) * 128);
+        // Each 128 threads take one token, and each thread a line of it.
+        const u32 token = token_in_step(group, stripe, 0, thread() / 128);
+        if (token < tokens.count && thread() % 128 * 64 < tokens.hidden) {
+            prefetch(call.x + u64{token} * 2 * tokens.hidden + u64{128} * (thread() % 128));
         }
     } else if (exchange.sends() && 16 * thread() < tokens.count * tokens.top_k) {
         prefetch(tokens.choices + u64{128} * thread());
@@ -406,7 +447,7 @@ FARPUT_DEVICE void low_latency_dispatch(const LowLatencyDispatchCall& call, u32 
     exchange.begin(blocks);
     if (exchange.sends() && block == 0) {
         dispatcher.send_routes();
-        dispatcher.remember_choices();
+        dispatcher.follow_routes();
     }
     if (stripe != NONE) {
         const u32 steps = steps_of(group, stripe, tokens.count);

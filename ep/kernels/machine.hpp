@@ -21,6 +21,7 @@ constexpr u32 CAST_VECTORS = 4;
 FARPUT_DEVICE u32 thread() { return threadIdx.x; }
 FARPUT_DEVICE u32 add_shared(u32* word, u32 value) { return atomicAdd(word, value); }
 FARPUT_DEVICE void or_shared(u32* word, u32 value) { atomicOr(word, value); }
+FARPUT_DEVICE void raise_shared(u32* word, u32 value) { atomicMax(word, value); }
 FARPUT_DEVICE u32 count_bits(u32 word) { return __popc(word); }
 FARPUT_DEVICE u64 cycles() { return clock64(); }
 
@@ -55,6 +56,7 @@ constexpr u32 CAST_VECTORS = 16;
 inline u32 thread() { return 0; }
 inline u32 add_shared(u32* word, u32 value) { return (*word += value) - value; }
 inline void or_shared(u32* word, u32 value) { *word |= value; }
+inline void raise_shared(u32* word, u32 value) { *word = std::max(*word, value); }
 inline u32 count_bits(u32 word) { return __builtin_popcount(word); }
 inline u64 cycles() { return now_ns(); }
 
@@ -83,7 +85,14 @@ constexpr u32 NONE = ~0U;
 // Starts to bring an address into the cache, while the kernel finds out where to send it.
 FARPUT_DEVICE void prefetch([[maybe_unused]] u64 address) {
 #if defined(__CUDA_ARCH__)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
+// Drops a line of device memory from the cache without writing it back, if it is there.
+FARPUT_DEVICE void discard([[maybe_unused]] u64 line) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800 && !defined(EP_KEEP)
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 #endif
 }
 
@@ -99,6 +108,13 @@ template <class To, class From> FARPUT_DEVICE To bits_as(From value) {
     return same;
 }
 
+FARPUT_DEVICE u32 operator/(u32 number, const Divisor& by) {
+    return static_cast<u32>(number * by.inverse >> INVERSE_BITS);
+}
+FARPUT_DEVICE u32 operator%(u32 number, const Divisor& by) {
+    return number - number / by * static_cast<u32>(by.value);
+}
+
 FARPUT_DEVICE u32 divide_up(u32 number, u32 divisor) { return (number + divisor - 1) / divisor; }
 
 // How much of a run of `most` that begins at `first` lies below `end`.
@@ -108,6 +124,7 @@ FARPUT_DEVICE u32 part_of(u32 first, u32 most, u32 end) {
 
 FARPUT_DEVICE u32 largest_of(const u32* numbers, u32 count) {
     u32 largest = 0;
+    FARPUT_ROLLED
     for (u32 nth = 0; nth < count; ++nth) {
         largest = larger(largest, numbers[nth]);
     }

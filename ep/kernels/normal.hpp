@@ -138,6 +138,7 @@ struct NormalDispatcher : Stream {
         }
         exchange.post(stripe, (step + 1) & PROGRESS, [&](u32 rank, const Put& put) {
             put(ranks.to[rank], note, 4);
+            FARPUT_ROLLED
             for (u32 nth = 0; nth < run.count; ++nth) {
                 const bool goes = (tables.masks[rank] >> nth & 1) != 0;
                 put(exchange.host_outbox(), place(step, nth), goes ? route.row_stride : 0);
@@ -167,13 +168,14 @@ struct NormalDispatcher : Stream {
             }
             tables.masks[rank] = mask;
             u32 next = add_shared(&tables.row_count, count_bits(mask));
+            FARPUT_ROLLED
             for (; mask != 0; mask &= mask - 1) {
                 tables.rows[next++] = static_cast<u16>(rank << 5 | count_bits(~mask & (mask - 1)));
             }
         });
         const u32 count = tables.row_count;
         const auto source = [&](u32 nth) {
-            return ranks.outbox[tables.rows[nth] >> 5] + place(step, tables.rows[nth] & 31);
+            return exchange.outbox_of(tables.rows[nth] >> 5) + place(step, tables.rows[nth] & 31);
         };
         const auto row_of = [&](u32 nth) -> u64 {
             const u32 rank = tables.rows[nth] >> 5;
@@ -210,6 +212,7 @@ struct NormalDispatcher : Stream {
     FARPUT_DEVICE void blank_choices(Run rows) const {
         each(rows.count, [&](u32 nth) {
             at<u32>(call.source_tokens, rows.first + nth) = NO_TOKEN;
+            FARPUT_ROLLED
             for (u32 k = 0; k < call.top_k; ++k) {
                 deliver_choice(rows.first + nth, k, NONE, 0);
             }
@@ -221,12 +224,14 @@ struct NormalDispatcher : Stream {
         const u32 used = total_rows() <= route.capacity ? total_rows() : 0;
         const Run spare = run_of(group, stripe, route.capacity - used);
         blank_choices({used + spare.first, spare.count});
+        FARPUT_ROLLED
         for (u32 rank = 0; rank < group.ranks; ++rank) {
             const Run missing{tables.next[rank], tables.end[rank] - tables.next[rank]};
             if (missing.count != 0 && ranks.is_out[rank] == 0 && thread() == 0) {
                 drop_rank(group, rank, BAD_ROUTE);
             }
             blank_choices(missing);
+            FARPUT_ROLLED
             for (u64 row = missing.first; row < missing.first + missing.count; ++row) {
                 each(call.row_bytes / 16, [&](u32 nth) {
                     store<Reuse::Never>(call.rows + row * call.row_bytes + u64{16} * nth, {});
@@ -318,6 +323,7 @@ struct NormalCombiner : Stream {
         each_aside(run.count * call.top_k, [&](u32 entry) {
             const u32 nth = entry / call.top_k;
             float total = 0;
+            FARPUT_ROLLED
             for (u32 rank = 0; rank < group.ranks; ++rank) {
                 const u64 weights =
                     find(rank, nth, call.row_weights, u64{4} * call.top_k, row_bytes());
@@ -326,6 +332,7 @@ struct NormalCombiner : Stream {
             at<float>(call.combined_weights, u64{run.first} * call.top_k + entry) = total;
         });
         const u32 batch = rows_in_batch(width);
+        FARPUT_ROLLED
         for (u32 first = 0; first < run.count; first += batch) {
             const u32 count = part_of(first, batch, run.count);
             each(count * width, [&](u32 entry) {
@@ -333,7 +340,9 @@ struct NormalCombiner : Stream {
                 const u32 rank = entry - nth * width;
                 const u64 offset = u64{run.first + first + nth} * row_bytes();
                 if (rank < group.ranks) {
-                    sums.terms[entry] = find(rank, first + nth, call.rows, row_bytes(), 0);
+                    const u64 term = find(rank, first + nth, call.rows, row_bytes(), 0);
+                    const bool is_spent = term != 0 && rank != group.rank && ranks.links[rank] == 0;
+                    sums.terms[entry] = term | (is_spent ? Sums::SPENT : 0);
                 } else {
                     const u64 bias = rank == group.ranks ? call.first_bias : call.second_bias;
                     sums.terms[entry] = bias != 0 ? bias + offset : 0;

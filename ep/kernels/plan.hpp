@@ -75,6 +75,7 @@ FARPUT_DEVICE void send_counts(const PlanCall& call, const Exchange& exchange, u
     const u32 words = stripe == 0 ? 1 + group.ranks + local : 0;
     each(group.ranks, [&](u32 rank) { counts[rank] = 0; });
     sync();
+    FARPUT_ROLLED
     for (u64 nth = thread(); nth < u64{run.count} * group.ranks; nth += THREADS) {
         if (at<u8>(call.token_in_rank, u64{run.first} * group.ranks + nth) != 0) {
             add_shared(&counts[nth % group.ranks], 1);
@@ -120,6 +121,7 @@ FARPUT_DEVICE void receive_counts(const PlanCall& call, const Exchange& exchange
         });
     each(group.ranks, [&](u32 rank) {
         u32 next = 0;
+        FARPUT_ROLLED
         for (u32 earlier = 0; earlier < rank; ++earlier) {
             next += ranks.is_out[earlier] != 0 ? 0 : counts[earlier];
         }
@@ -140,6 +142,7 @@ FARPUT_DEVICE void receive_counts(const PlanCall& call, const Exchange& exchange
     const u32 local = call.experts / group.ranks;
     each_aside(group.ranks + local, [&](u32 nth) {
         u32 total = 0;
+        FARPUT_ROLLED
         for (u32 rank = 0; rank < group.ranks; ++rank) {
             total += word_of(rank, 1 + nth);
             if (nth < group.ranks) {

@@ -16,7 +16,7 @@
 #define EP_IN Never
 #endif
 #ifndef EP_OUT
-#define EP_OUT Soon
+#define EP_OUT Never
 #endif
 
 namespace farput::ep {
@@ -27,7 +27,10 @@ constexpr u32 BATCH_ROWS = 256;
 constexpr u32 BATCH_ENTRIES = 2048;
 
 FARPUT_DEVICE u32 rows_in_batch(u32 entries_each) {
-    return smaller(BATCH_ROWS, BATCH_ENTRIES / entries_each);
+    if (entries_each <= BATCH_ENTRIES / BATCH_ROWS) {
+        return BATCH_ROWS;
+    }
+    return BATCH_ENTRIES / entries_each;
 }
 
 // Cuts rows into pieces of `Vectors` for each lane, and shares them among the warps. It calls
@@ -91,8 +94,28 @@ FARPUT_DEVICE void unpack(const Vector& vector, float (&values)[8]) {
     }
 }
 
+FARPUT_DEVICE Vector pack(const float (&values)[8]) {
+    const auto half = [&](const float* four) {
+        return u64{pack_bfloat16(four[2], four[3])} << 32 | pack_bfloat16(four[0], four[1]);
+    };
+    return {half(values), half(values + 4)};
+}
+
+FARPUT_DEVICE void add_weighted(float (&totals)[8], const Vector& term, float weight) {
+    float values[8];
+    unpack(term, values);
+    FARPUT_UNROLLED
+    for (u32 nth = 0; nth < 8; ++nth) {
+        totals[nth] += weight * values[nth];
+    }
+}
+
 // A batch of weighted sums of `bfloat16` rows. It lives in shared memory.
 struct Sums {
+    // Marks the address of a row in this GPU's mailbox, which begins a line and is needed only
+    // once. It is then dropped from the cache, so that it is never written to memory.
+    static constexpr u64 SPENT = 1;
+
     // Each sum has `width` entries here. An address of 0 is no term.
     u64 terms[BATCH_ENTRIES];
     float weights[BATCH_ENTRIES];
@@ -105,6 +128,7 @@ struct Sums {
         sync();
         each(sums, [&](u32 sum) {
             u32 kept = sum * width;
+            FARPUT_ROLLED
             for (u32 entry = sum * width; entry < (sum + 1) * width; ++entry) {
                 if (const u64 term = terms[entry]; term != 0) {
                     terms[kept] = term;
@@ -139,39 +163,35 @@ struct Sums {
                 FARPUT_UNROLLED
                 for (u32 v = 0; v < VECTORS; ++v) {
                     if (next + t < first + count && offset + v * STRIDE < bytes) {
-                        loaded[t][v] = load<Source>(terms[next + t] + offset + u64{v} * STRIDE);
+                        loaded[t][v] =
+                            load<Source>((terms[next + t] & ~SPENT) + offset + u64{v} * STRIDE);
                     }
                 }
             }
             FARPUT_UNROLLED
             for (u32 t = 0; t < TERMS; ++t) {
-                if (next + t < first + count) {
-                    add_term(totals, loaded[t], weights[next + t]);
+                FARPUT_UNROLLED
+                for (u32 v = 0; v < VECTORS && next + t < first + count; ++v) {
+                    add_weighted(totals[v], loaded[t][v], weights[next + t]);
                 }
             }
         }
         FARPUT_UNROLLED
         for (u32 v = 0; v < VECTORS; ++v) {
-            const auto half = [&](u32 first_value) {
-                const float* values = totals[v] + first_value;
-                return u64{pack_bfloat16(values[2], values[3])} << 32 |
-                       pack_bfloat16(values[0], values[1]);
-            };
             if (offset + v * STRIDE < bytes) {
-                store<Target>(target + offset + u64{v} * STRIDE, {half(0), half(4)});
+                store<Target>(target + offset + u64{v} * STRIDE, pack(totals[v]));
             }
         }
-    }
-
-    static FARPUT_DEVICE void add_term(float (&totals)[VECTORS][8], const Vector (&term)[VECTORS],
-                                       float weight) {
-        FARPUT_UNROLLED
-        for (u32 v = 0; v < VECTORS; ++v) {
-            float values[8];
-            unpack(term[v], values);
-            FARPUT_UNROLLED
-            for (u32 nth = 0; nth < 8; ++nth) {
-                totals[v][nth] += weight * values[nth];
+        // The lanes then take one line of the piece each, for several terms at once.
+        constexpr u32 LINES = VECTORS * STRIDE / 128;
+        const u32 lane = thread() % LANES;
+        Warp{}.sync();
+        FARPUT_ROLLED
+        for (u32 nth = lane; nth < count * LINES; nth += LANES) {
+            const u64 term = terms[first + nth / larger(LINES, 1U)];
+            const u32 line = offset - 16 * lane + nth % larger(LINES, 1U) * 128;
+            if ((term & SPENT) != 0 && line < bytes) {
+                discard(term - SPENT + line);
             }
         }
     }
@@ -240,6 +260,7 @@ FARPUT_DEVICE void cast_rows(u32 rows, u32 hidden, u32 format, From from, To to)
                 at<float>(target + hidden, group) = scale;
             } else if (place % 256 == 0) {
                 at<u8>(target + hidden, group) = static_cast<u8>(bits_as<u32>(scale) >> 23);
+                FARPUT_ROLLED
                 for (u32 spare = group + 1; place + 256 == bytes && spare % 4 != 0; ++spare) {
                     at<u8>(target + hidden, spare) = 0;
                 }

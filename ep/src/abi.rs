@@ -51,6 +51,7 @@ shared! {
     /// A stripe's flag and notes.
     const LINE_BYTES = 64;
     const SIGNATURE_BITS = 14;
+    const INVERSE_BITS = 40;
     /// The most steps of a stripe in low-latency mode.
     const MOST_STEPS = 500;
     /// In normal mode, the steps that a stripe's ring holds, and the most rows that come in one.
@@ -61,8 +62,9 @@ shared! {
     const SEND = 1;
     const RECEIVE = 2;
 
-    /// The link to a rank on another machine. All others are 0.
-    const NETWORK = 1;
+    /// The links to ranks that are not mapped. The others are 0.
+    const HOST = 1;
+    const NETWORK = 2;
 
     /// The formats of rows.
     const BF16 = 0;
@@ -125,6 +127,13 @@ shared! {
         per_expert: u32[MOST_EXPERTS],
     }
 
+    // A number, with what divides by it in a few instructions. A block's every warp repeats a division.
+    struct Divisor {
+        /// 2^40 over the value, rounded up. That is exact while dividend times value is below 2^40.
+        inverse: u64,
+        value: u64,
+    }
+
     // What every kernel takes.
     struct Group {
         state: u64,
@@ -139,6 +148,8 @@ shared! {
         remote: u64,
         timeout_ns: u64,
         wait_cycles: u64,
+        by_ranks: Divisor,
+        by_stripes: Divisor,
         rank: u32,
         ranks: u32,
         shrinks: u32,
@@ -157,6 +168,8 @@ shared! {
     struct Tokens {
         choices: u64,
         handle: u64,
+        by_top_k: Divisor,
+        by_local_experts: Divisor,
         count: u32,
         most: u32,
         hidden: u32,
@@ -186,6 +199,10 @@ shared! {
         scale_words: u32,
         format: u32,
         gathers_scales: u32,
+        /// The tokens that block 0 numbers at once.
+        tile: u32,
+        /// The bits that hold a row's place among its expert's.
+        place_bits: u32,
     }
 
     struct LowLatencyCombineCall {
@@ -203,6 +220,9 @@ shared! {
         /// Which of the two buffers that is.
         buffer: u32,
         stripe_tokens: u32,
+        /// Up to this many tokens, a rank gets each expert's row by itself, in one slice for each stripe.
+        few_tokens: u32,
+        slice_vectors: u32,
     }
 
     struct LayoutCall {
@@ -282,6 +302,12 @@ shared! {
         is_masked: u32,
         /// Whether pairs that seem to be in step count from the start too.
         restarts: u32,
+    }
+}
+
+impl Divisor {
+    pub fn new(value: usize) -> Self {
+        Self { inverse: (1_u64 << INVERSE_BITS).div_ceil(value as u64), value: value as u64 }
     }
 }
 

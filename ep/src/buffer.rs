@@ -10,7 +10,7 @@ use farput::farput_core::checks::require;
 use farput::gpu::{CommunicatorJob, Grid, Kernels, LinkKind, fail_together};
 use farput::{Borrower, Error, Job, Loss, Result, Team};
 
-use crate::abi::{BLOCK_THREADS, Group, MaskCall, RECEIVE, SEND, SIGNATURE_BITS};
+use crate::abi::{BLOCK_THREADS, Divisor, Group, MaskCall, RECEIVE, SEND, SIGNATURE_BITS};
 use crate::arguments::arrays;
 use crate::memory::Memory;
 use crate::report::PinnedReport;
@@ -270,7 +270,14 @@ impl<'t> Buffer<'t> {
         let mut hasher = DefaultHasher::new();
         (stripes, call).hash(&mut hasher);
         let signature = hasher.finish() as u32 % (1 << SIGNATURE_BITS);
-        Group { signature, stripes: stripes as u32, phases: (SEND | RECEIVE) as u32, ..self.group }
+        Group {
+            signature,
+            by_ranks: Divisor::new(self.size()),
+            by_stripes: Divisor::new(stripes),
+            stripes: stripes as u32,
+            phases: (SEND | RECEIVE) as u32,
+            ..self.group
+        }
     }
 
     /// Refuses a message that does not fit a mailbox.

@@ -6,6 +6,7 @@ use farput::gpu::LinkKind;
 use farput::{Error, Result};
 
 use crate::abi::{self, Group, LowLatencyCombineCall, LowLatencyDispatchCall, MOST_STEPS, Tokens};
+use crate::abi::{Divisor, MOST_EXPERTS};
 use crate::arguments::{self, arrays, at_most};
 use crate::buffer::{Launch, Progress};
 use crate::sizes::{CombineMessage, DispatchMessage};
@@ -104,15 +105,18 @@ impl Buffer<'_> {
         let remedy = "send fewer, or raise the most tokens that a rank may send";
         let [choices, handle] = arrays;
         arguments::arrays(&[(choices, 8, count > 0), (handle, 4, true)])?;
+        let (top_k, local_experts) = (arguments::top_k(top_k, 1)?, shape.experts / self.size());
         Ok(Tokens {
             choices,
             handle,
+            by_top_k: Divisor::new(top_k as usize),
+            by_local_experts: Divisor::new(local_experts),
             count: at_most(count, shape.max_tokens, "tokens in one call", remedy)?,
             most: shape.max_tokens as u32,
             hidden: shape.hidden as u32,
-            top_k: arguments::top_k(top_k, 1)?,
+            top_k,
             experts: shape.experts as u32,
-            local_experts: (shape.experts / self.size()) as u32,
+            local_experts: local_experts as u32,
         })
     }
 
@@ -179,6 +183,9 @@ impl Buffer<'_> {
                 Format::Fp8Ue8m0 => abi::FP8_UE8M0,
             } as u32,
             gathers_scales: gathers_scales.into(),
+            // A word of shared memory has a bit for each of 32 tokens, and each expert has up to 16 words.
+            tile: 32 * (MOST_EXPERTS / shape.experts).min(16) as u32,
+            place_bits: (self.size() * shape.max_tokens).next_power_of_two().ilog2(),
         };
         Ok(Launch::new(kernels::LOW_LATENCY_DISPATCH, helpers + stripes, &call).overlapping())
     }
@@ -205,7 +212,13 @@ impl Buffer<'_> {
         let stripes = self.multiprocessors().min(self.useful_stripes()).min(shape.max_tokens);
         let group = self.group(stripes, (kernels::LOW_LATENCY_COMBINE, shape, top_k));
         let group = self.in_steps(group, shape, 2 * shape.hidden);
+        // With so few tokens, a second meeting for the weights would cost more than the sums save.
+        let few_tokens =
+            (crate::tune("EP_FEW", 32) / self.size()).min(8).min(shape.max_tokens / top_k);
         let call = LowLatencyCombineCall {
+            few_tokens: if self.is_all_mapped() { few_tokens as u32 } else { 0 },
+            // Slices are whole sectors of the cache.
+            slice_vectors: (shape.hidden / 8).div_ceil(stripes).next_multiple_of(2) as u32,
             group: Group { wait_cycles: call.wait_cycles, ..group },
             tokens,
             rows: call.rows,

@@ -10,7 +10,7 @@ use farput::gpu::{Buffer, LinkKind, Links, Platform, SharedBuffer};
 use farput::{Device, Job, Result, Team, TeamSegment};
 
 use crate::Sizes;
-use crate::abi::{COPIES, Group, LINE_BYTES, NETWORK, Peer, State};
+use crate::abi::{COPIES, Group, HOST, LINE_BYTES, NETWORK, Peer, State};
 use crate::sizes::ALIGN;
 
 #[derive(Debug)]
@@ -109,7 +109,11 @@ impl<'t> Memory<'t> {
                 outbox: memory[rank] + self.mailbox_at(ranks),
                 combine_buffers: self.combine_buffers(rank),
                 pair: 0,
-                link: if is_far { NETWORK as u32 } else { 0 },
+                link: match link {
+                    LinkKind::Device => 0,
+                    LinkKind::Host => HOST,
+                    LinkKind::Network => NETWORK,
+                } as u32,
                 pe: pes[rank] as u32,
             }
         };

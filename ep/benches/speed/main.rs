@@ -95,6 +95,9 @@ impl Case {
                 cudarc::driver::CudaContext::new(0)?.bind_to_thread()?;
                 let arena =
                     gpu::Buffer::zeroed(&platform, rows * self.hidden * 17 / 8 + (32 << 20))?;
+                let on_host =
+                    if self.is_mapped() { 1 } else { 4 * self.tokens * self.pes * self.hidden };
+                let host = gpu.allocate_pinned(on_host)?;
                 let (stream, buffer) = (gpu.stream()?, Buffer::new(job, &world, &options)?);
                 let rank = Rank {
                     job,
@@ -105,20 +108,26 @@ impl Case {
                     stream,
                     arena,
                     used: 0.into(),
+                    pinned: host.device.expect("the GPU reaches it"),
                 };
                 let timings =
                     if self.is_normal { modes::normal(&rank) } else { modes::low_latency(&rank) }?;
                 job.context().barrier_all()?;
+                // SAFETY: all kernels have ended.
+                unsafe { gpu.free_pinned(host) };
                 anyhow::Ok(timings)
             })?;
         let of_call = |(nth, &(name, ..)): (usize, &modes::Timing)| {
-            let [time, floor] = [|t: modes::Timing| t.1, |t: modes::Timing| t.2].map(|part| {
+            let slowest = |part: fn(modes::Timing) -> f64| {
                 by_pe.iter().map(|timings| part(timings[nth])).fold(f64::NAN, f64::max)
-            });
-            if floor.is_nan() {
-                format!("{name} {time:.1}")
-            } else {
-                format!("{name} {time:.1} ({floor:.1})")
+            };
+            let (time, floor, bus) = (slowest(|t| t.1), slowest(|t| t.2[0]), slowest(|t| t.2[1]));
+            match (floor.is_nan(), bus.is_nan()) {
+                (true, _) => format!("{name} {time:.1}"),
+                (_, true) => format!("{name} {time:.1} ({floor:.1})"),
+                _ => {
+                    format!("{name} {time:.1} ({floor:.1}, {:.0}% of the bus)", 100.0 * bus / time)
+                }
             }
         };
         Ok(by_pe[0].iter().enumerate().map(of_call).collect::<Vec<_>>().join(", "))
@@ -132,7 +141,7 @@ fn cases(usual: Case) -> [(&'static str, Case); 13] {
         ("one-token", Case { tokens: 1, ..usual }),
         ("normal", normal),
         ("host", Case { topology: Topology::HOST, ..usual }),
-        ("host-normal", Case { topology: Topology::HOST, ..normal }),
+        ("host-normal", Case { tokens: 1024, topology: Topology::HOST, ..normal }),
         ("network", Case { topology: Topology::NETWORK, ..usual }),
         ("shrink", Case { shrinks: true, ..usual }),
         ("skewed", Case { is_skewed: true, ..usual }),

@@ -7,8 +7,8 @@ use farput_ep::{LowLatencyCombine, LowLatencyDispatch};
 
 use crate::rank::{Moves, Rank};
 
-/// A call's name, its microseconds, and its floor's.
-pub type Timing = (&'static str, f64, f64);
+/// A call's name, its microseconds, and those of its floor and of the bus.
+pub type Timing = (&'static str, f64, [f64; 2]);
 
 /// For each of this PE's tokens, the places that it goes to, and its row in each. `places` gives the
 /// experts or the PEs of a token's choices.
@@ -84,11 +84,10 @@ pub fn low_latency(rank: &Rank<'_>) -> Result<Vec<Timing>> {
             |e: usize, nth: usize| arrays[e / local] + ((e % local * room + nth) * bytes) as u64;
         moves(&rows, (own, 2 * hidden), row)
     };
-    let (crossings, mut timings) = (case.crossings(), Vec::new());
+    let mut timings = Vec::new();
     // SAFETY: the arrays have these shapes, and timing waits for the kernels.
     unsafe {
-        let floor =
-            rank.time_floor(&moves(dispatch.x, hidden), hidden, 2, crossings * hidden * 33 / 32)?;
+        let floor = rank.time_floor(&moves(dispatch.x, hidden), hidden, 2, false)?;
         timings.push((
             "FP8 dispatch",
             rank.time(|| buffer.low_latency_dispatch(&dispatch, stream))?,
@@ -110,8 +109,7 @@ pub fn low_latency(rank: &Rank<'_>) -> Result<Vec<Timing>> {
         }
 
         dispatch.format = Format::Bf16;
-        let floor =
-            rank.time_floor(&moves(dispatch.x, 2 * hidden), 2 * hidden, 1, crossings * 2 * hidden)?;
+        let floor = rank.time_floor(&moves(dispatch.x, 2 * hidden), 2 * hidden, 1, false)?;
         timings.push((
             "bf16 dispatch",
             rank.time(|| buffer.low_latency_dispatch(&dispatch, stream))?,
@@ -119,7 +117,7 @@ pub fn low_latency(rank: &Rank<'_>) -> Result<Vec<Timing>> {
         ));
 
         let back = reversed(moves(combine.combined, 2 * hidden));
-        let floor = rank.time_floor(&back, 2 * hidden, 1, crossings * 2 * hidden)?;
+        let floor = rank.time_floor(&back, 2 * hidden, 1, true)?;
         let mut verified = |name, time| {
             timings.push((name, time, floor));
             rank.verify_sums(combine.combined, |_| 0.25 * top_k as f32)
@@ -169,8 +167,9 @@ pub fn normal(rank: &Rank<'_>) -> Result<Vec<Timing>> {
     let rows = rows_of(rank, |choices| case.pes_of(choices));
     // SAFETY: the arrays have these shapes, and timing waits for the kernels.
     unsafe {
-        let mut timings = vec![("layout", rank.time(|| buffer.layout(&layout, stream))?, f64::NAN)];
-        timings.push(("plan", rank.time(|| buffer.plan(&plan, stream).map(drop))?, f64::NAN));
+        let mut timings =
+            vec![("layout", rank.time(|| buffer.layout(&layout, stream))?, [f64::NAN; 2])];
+        timings.push(("plan", rank.time(|| buffer.plan(&plan, stream).map(drop))?, [f64::NAN; 2]));
         let (route, capacity) = (buffer.route(&plan)?, buffer.counts()?.rows);
         let wide = Dispatch {
             row_bytes: 2 * hidden,
@@ -193,8 +192,7 @@ pub fn normal(rank: &Rank<'_>) -> Result<Vec<Timing>> {
             ..wide
         };
         for (name, call) in [("FP8 dispatch", narrow), ("bf16 dispatch", wide)] {
-            let on_bus = case.crossings() * (call.row_bytes + 4 * call.scale_words);
-            let floor = rank.time_floor(&moves(x, call.row_bytes), call.row_bytes, 1, on_bus)?;
+            let floor = rank.time_floor(&moves(x, call.row_bytes), call.row_bytes, 1, false)?;
             timings.push((name, rank.time(|| buffer.dispatch(&route, &call, stream))?, floor));
         }
         let (rows_here, source_tokens) = (wide.rows, wide.source_tokens);
@@ -207,7 +205,7 @@ pub fn normal(rank: &Rank<'_>) -> Result<Vec<Timing>> {
             ..Default::default()
         };
         let back = reversed(moves(combined, 2 * hidden));
-        let floor = rank.time_floor(&back, 2 * hidden, 1, case.crossings() * 2 * hidden)?;
+        let floor = rank.time_floor(&back, 2 * hidden, 1, true)?;
         timings.push(("combine", rank.time(|| buffer.combine(&route, &call, stream))?, floor));
         rank.verify_sums(combined, |token| rows[token].len() as f32)?;
         Ok(timings)

@@ -27,6 +27,8 @@ pub struct Rank<'a> {
     /// PEs that share a GPU cannot allocate while kernels wait, so all arrays are cut from this.
     pub arena: gpu::Buffer<u8>,
     pub used: Cell<usize>,
+    /// Pinned memory for the floor of calls that cross the bus, with room for `2 * R` rows a token.
+    pub pinned: Address,
 }
 
 /// For each of a PE's tokens, the rows that the floor reads and those that it writes.
@@ -103,13 +105,13 @@ impl Rank<'_> {
         Ok(())
     }
 
-    /// The microseconds of `call`, when all PEs replay a graph of many. It is the median of 5 rounds.
+    /// The microseconds of `call`, when all PEs replay a graph of many. It is the median of 3 rounds.
     pub fn time(&self, call: impl Fn() -> farput::Result<()>) -> Result<f64> {
         let bytes = self.case.pes * self.case.tokens * self.case.hidden;
         let bytes = if self.case.is_mapped() { bytes } else { 16 * bytes };
         let calls = ((1 << 30) / bytes).clamp(4, 200) & !1;
         let (stream, mut graph, mut runnable) = (self.stream().cast(), 0 as _, 0 as _);
-        let mut rounds = [0.0; 6];
+        let mut rounds = [0.0; 3];
         // SAFETY: the stream is this GPU's, each call fills the handle that the next takes, and the
         // graph is destroyed only after all PEs' kernels have ended.
         unsafe {
@@ -137,22 +139,41 @@ impl Rank<'_> {
             sys::cuGraphExecDestroy(runnable).result()?;
             sys::cuGraphDestroy(graph).result()?;
         }
-        rounds[1..].sort_by(f64::total_cmp);
-        Ok(rounds[3])
+        rounds.sort_by(f64::total_cmp);
+        Ok(rounds[1])
     }
 
-    /// The microseconds of the floor. Between mapped GPUs that is `floor.cu`, which reads `shrink` times
-    /// the `bytes` that it writes. Otherwise it is the time that the bus takes for `on_bus`.
+    /// The microseconds of `floor.cu`, which reads `shrink` times the `bytes` that it writes, and those
+    /// that the bus needs in its busier direction. Unless GPUs are mapped, `moves` give way to the
+    /// reads and writes that must cross the bus, with no wait between them.
     pub fn time_floor(
         &self,
         moves: &Moves,
         bytes: usize,
         shrink: usize,
-        on_bus: usize,
-    ) -> Result<f64> {
-        if !self.case.is_mapped() {
-            return Ok(on_bus as f64 / self.case.bus_bytes_per_us);
+        is_combine: bool,
+    ) -> Result<[f64; 2]> {
+        if self.case.is_mapped() {
+            return Ok([self.time_moves(moves, bytes, shrink)?, f64::NAN]);
         }
+        let (own, pes) = (self.buffer.rank(), self.case.pes);
+        let of_token = |(token, choices): (usize, &Vec<i64>)| {
+            let others = self.case.pes_of(choices).into_iter().filter(|&pe| pe != own).count();
+            let rows = |first: usize, count: usize| {
+                (0..count)
+                    .map(|nth| self.pinned + ((2 * token * pes + first + nth) * bytes) as u64)
+                    .collect()
+            };
+            (rows(0, others), rows(pes, if is_combine { others } else { 1 }))
+        };
+        let moves = self.case.choices(own).iter().enumerate().map(of_token).collect();
+        Ok([
+            self.time_moves(&moves, bytes, 1)?,
+            (self.case.crossings() * bytes) as f64 / self.case.bus_bytes_per_us,
+        ])
+    }
+
+    fn time_moves(&self, moves: &Moves, bytes: usize, shrink: usize) -> Result<f64> {
         let top_k = self.case.top_k;
         let padded =
             |list: &Vec<Address>| (0..top_k).map(|k| list.get(k).copied().unwrap_or(0)).collect();
