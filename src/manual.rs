@@ -25,6 +25,10 @@ struct HostApi;
 #[doc = include_str!("../docs/messages.md")]
 struct Messages;
 
+#[cfg(feature = "cuda")]
+#[doc = include_str!("../docs/moe.md")]
+struct Moe;
+
 #[cfg(feature = "ro-mpi")]
 #[doc = include_str!("../docs/mpi.md")]
 struct Mpi;

@@ -64,8 +64,9 @@ struct Report {
     u64 plan;
     u64 rows;
     u32 per_expert[MOST_EXPERTS];
+    u64 waiting;
 };
-static_assert(sizeof(Report) == 18480);
+static_assert(sizeof(Report) == 18488);
 
 struct Divisor {
     u64 inverse;
@@ -95,7 +96,7 @@ struct Group {
     u32 stripes;
     u32 step_tokens;
     u32 lead;
-    u32 spare;
+    u32 is_on_one_gpu;
 };
 static_assert(sizeof(Group) == 152);
 

@@ -139,6 +139,7 @@ FARPUT_DEVICE void beat(const Group& group, u64 now) {
 FARPUT_OUTLINED u64 wait_long(const Group& group, u32 rank, u64 address, u64 tag, u32 need,
                               u64 since) {
     constexpr u64 LOOK_NS = 1000000;
+    constexpr u64 REPORTED_NS = 10 * LOOK_NS;
     const Peer& peer = peer_of(group, rank);
     const bool is_first_line = (address - peer.receive) % group.mailbox_bytes == 0;
     u64 last_look = now_ns();
@@ -158,6 +159,9 @@ FARPUT_OUTLINED u64 wait_long(const Group& group, u32 rank, u64 address, u64 tag
                 now - last_heard > group.timeout_ns || (now - since) / 3 > group.timeout_ns;
             cause = static_cast<u32>(acquire_host<8>(report_of(group).gone + rank));
             cause = cause == NO_FAILURE && is_late ? TIMEOUT : cause;
+            if (now - since > REPORTED_NS) {
+                store_host<8>(&report_of(group).waiting, (now - since) >> 20 << 32 | (rank + 1));
+            }
             if (now - since > group.timeout_ns / 4) {
                 beat(group, now);
             }
@@ -283,7 +287,7 @@ struct Exchange {
                 return;
             }
             if (ranks.links[rank] != NETWORK) {
-                release(ranks.to[rank] + u64{line} * LINE_BYTES, flag, false);
+                release(ranks.to[rank] + u64{line} * LINE_BYTES, flag, group.is_on_one_gpu != 0);
                 return;
             }
             // Orders the block's stores before the commands that make the proxy read them.

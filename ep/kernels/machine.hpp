@@ -89,13 +89,6 @@ FARPUT_DEVICE void prefetch([[maybe_unused]] u64 address) {
 #endif
 }
 
-// Drops a line of device memory from the cache without writing it back, if it is there.
-FARPUT_DEVICE void discard([[maybe_unused]] u64 line) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800 && !defined(EP_KEEP)
-    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
-#endif
-}
-
 FARPUT_DEVICE void sync() { Block{}.sync(); }
 
 template <class T> FARPUT_DEVICE T& at(u64 array, u64 index = 0) {

@@ -125,6 +125,8 @@ shared! {
         plan: u64,
         rows: u64,
         per_expert: u32[MOST_EXPERTS],
+        /// Whom a long wait is for, as `farput::gpu::awaited_rank` reads it.
+        waiting: u64,
     }
 
     // A number, with what divides by it in a few instructions. A block's every warp repeats a division.
@@ -162,7 +164,8 @@ shared! {
         step_tokens: u32,
         /// How many steps the sending is ahead of the receiving.
         lead: u32,
-        spare: u32,
+        /// Whether all ranks share one GPU and map each other, so that flags need less of a fence.
+        is_on_one_gpu: u32,
     }
 
     struct Tokens {

@@ -8,10 +8,12 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 use farput::farput_core::checks::require;
 use farput::gpu::{CommunicatorJob, Grid, Kernels, LinkKind, fail_together};
+use farput::status::KernelWatch;
 use farput::{Borrower, Error, Job, Loss, Result, Team};
 
 use crate::abi::{BLOCK_THREADS, Divisor, Group, MaskCall, RECEIVE, SEND, SIGNATURE_BITS};
 use crate::arguments::arrays;
+use crate::members::Agreement;
 use crate::memory::Memory;
 use crate::report::PinnedReport;
 use crate::{Address, Options, kernels, locked, members};
@@ -32,6 +34,7 @@ use crate::{Address, Options, kernels, locked, members};
 pub struct Buffer<'t> {
     // This comes first, so that kernels are told to end before anything is freed.
     pub(crate) report: EndsWaits,
+    _watch: KernelWatch,
     pub(crate) memory: Memory<'t>,
     kernels: Box<dyn Kernels>,
     group: Group,
@@ -103,7 +106,8 @@ impl<'t> Buffer<'t> {
     /// after all kernels have ended: the driver may make allocating and freeing wait for those.
     pub fn new(job: &'t Job, team: &'t Team<'t>, options: &Options) -> Result<Self> {
         let gpu = job.gpu();
-        let blocks = members::agree(job, team, options, gpu.as_deref().map_err(|&error| error))?;
+        let Agreement { blocks, is_on_one_gpu } =
+            members::agree(job, team, options, gpu.as_deref().map_err(|&error| error))?;
         let gpu = gpu?;
         let mut memory = Memory::new(job, team, &gpu, options.sizes, blocks)?;
         let mut open = || {
@@ -114,13 +118,16 @@ impl<'t> Buffer<'t> {
                 report: report.address(),
                 timeout_ns: timeout.and_then(|time| time.as_nanos().try_into().ok()).unwrap_or(!0),
                 shrinks: options.shrink.into(),
+                is_on_one_gpu: (is_on_one_gpu && memory.links.slowest() == LinkKind::Device).into(),
                 ..memory.connect(job, &pes, &gpu)?
             };
             Ok((report, group, kernels::load(&gpu, memory.network.as_ref())?))
         };
         // This also keeps ranks from waiting for one that is still compiling.
         let (report, group, kernels) = fail_together(&mut job.context().bootstrap(team), open())?;
+        let watched = report.clone();
         Ok(Self {
+            _watch: job.watch_kernels("expert exchange", move || watched.awaited()),
             report: EndsWaits(report),
             memory,
             kernels,

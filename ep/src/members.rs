@@ -68,14 +68,21 @@ impl Member {
     }
 }
 
-/// Checks that all ranks have the same sizes, and returns how many blocks each may run at once. All of
-/// `team` calls it together, and it fails on all if one has an error in `gpu`.
+/// What the ranks have found out about each other.
+pub(crate) struct Agreement {
+    /// How many blocks each may run at once.
+    pub blocks: usize,
+    pub is_on_one_gpu: bool,
+}
+
+/// Checks that all ranks have the same sizes. All of `team` calls it together, and it fails on all if
+/// one has an error in `gpu`.
 pub(crate) fn agree(
     job: &Job,
     team: &Team<'_>,
     options: &Options,
     gpu: Result<&dyn Platform>,
-) -> Result<usize> {
+) -> Result<Agreement> {
     let mut all = job.context().bootstrap(team);
     let own = fail_together(&mut all, gpu.and_then(|gpu| Member::new(options, team.size(), gpu)))?;
     let mut members = vec![own; team.size()];
@@ -91,5 +98,6 @@ pub(crate) fn agree(
         let room = member.multiprocessors / members.iter().filter(shares).count() as u64;
         blocks = blocks.min(member.budget).min(room);
     }
-    Ok(blocks.max(1) as usize)
+    let is_here = |member: &Member| (member.place[0], member.gpu) == (own.place[0], own.gpu);
+    Ok(Agreement { blocks: blocks.max(1) as usize, is_on_one_gpu: members.iter().all(is_here) })
 }

@@ -118,7 +118,8 @@ impl Buffer<'_> {
             }
             drop(progress);
             // The kernel's own waits take at most three timeouts, so this one has not started.
-            if start.elapsed() / 4 > self.timeout().max(Duration::from_secs(15)) {
+            let is_late = start.elapsed() / 4 > self.timeout().max(Duration::from_secs(15));
+            if is_late || farput::command::is_interrupted() {
                 return Err(Error::Timeout { awaited: Awaited::Kernel, after: start.elapsed() });
             }
             match start.elapsed() < SPIN {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use farput::farput_core::{Allocator, Farewell, Region};
-use farput::gpu::{CommunicatorJob, Pinned, Platform};
+use farput::gpu::{CommunicatorJob, Pinned, Platform, awaited_rank};
 use farput::{Awaited, Error, Job, PeerState, Result};
 
 use crate::Counts;
@@ -57,6 +57,12 @@ impl PinnedReport {
 
     fn tell_gone(&self, rank: usize, cause: usize) {
         self.word(offset_of!(Report, gone) + 8 * rank).store(cause as u64, Release);
+    }
+
+    /// The PE that a kernel has long been waiting for, and for how long.
+    pub fn awaited(&self) -> Option<(usize, Duration)> {
+        let (rank, time) = awaited_rank(self.word(offset_of!(Report, waiting)))?;
+        Some((*self.pes.get(rank)?, time))
     }
 
     /// Ends every wait of this rank's kernels.

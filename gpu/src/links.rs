@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use farput_core::{Attachment, Result, Team};
+use farput_core::{Attachment, Bootstrap, Result, Team};
 
 use crate::communicator::job::CommunicatorJob;
 use crate::communicator::topology::Link;
@@ -123,21 +123,20 @@ impl Pairs {
         members: &[usize],
         can: impl Fn(usize) -> bool,
     ) -> Result<Self> {
-        // Each PE tells each other whether it lacks the ability towards that one, and towards any.
-        const LACKS_THIS: u8 = 1;
-        const LACKS_SOME: u8 = 2;
-        let mut words = vec![0; team.size()];
+        // Each PE tells all, with a bit for each rank of the team, towards which it lacks the ability.
+        let mut lacks = vec![0_u8; team.size().div_ceil(8)];
         for (nth, &rank) in members.iter().enumerate() {
-            words[rank] = if rank == team.rank() || can(nth) { 0 } else { LACKS_THIS };
+            lacks[rank / 8] |= u8::from(rank != team.rank() && !can(nth)) << (rank % 8);
         }
-        let some = if words.contains(&LACKS_THIS) { LACKS_SOME } else { 0 };
-        let mut told: Vec<u8> = words.iter().map(|word| word | some).collect();
-        let members_of_team: &mut dyn farput_core::Bootstrap = &mut job.context().bootstrap(team);
-        members_of_team.all_to_all(&mut told, &mut vec![0; team.size()])?;
+        let mut all = vec![0; lacks.len() * team.size()];
+        job.context().bootstrap(team).all_gather(&lacks, &mut all)?;
+        let of = |rank: usize| &all[rank * lacks.len()..][..lacks.len()];
+        let has = |from: usize, to: usize| of(from)[to / 8] >> (to % 8) & 1 == 0;
+        let own = team.rank();
         Ok(Self {
-            own: members.iter().map(|&rank| (words[rank] | told[rank]) & LACKS_THIS == 0).collect(),
-            is_whole_group: members.iter().all(|&rank| told[rank] == 0),
-            is_whole_team: told.iter().all(|&word| word == 0),
+            own: members.iter().map(|&rank| has(own, rank) && has(rank, own)).collect(),
+            is_whole_group: members.iter().all(|&rank| of(rank).iter().all(|&bits| bits == 0)),
+            is_whole_team: all.iter().all(|&bits| bits == 0),
         })
     }
 }

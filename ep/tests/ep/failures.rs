@@ -19,12 +19,8 @@ fn shrinking(ranks: usize, topology: Topology) -> Setup {
     setup
 }
 
-/// A problem in which every rank has tokens.
 fn full_problem(seed: u64, ranks: usize) -> Problem {
-    let shape = Shape { max_tokens: 20, hidden: 128, experts: 2 * ranks };
-    let mut problems =
-        (100 * seed..).map(|seed| Problem::of(3 * seed, ranks, shape, 4, Format::Fp8));
-    problems.find(|problem| problem.choices.iter().all(|tokens| tokens.len() == 20)).unwrap()
+    Problem::full(seed, ranks, Shape { max_tokens: 20, hidden: 128, experts: 2 * ranks }, 4)
 }
 
 fn masks(rig: &Rig<'_>) -> Result<Vec<usize>> {

@@ -34,6 +34,29 @@ fn mapped_ranks_get_the_plain_result() {
 }
 
 #[test]
+fn ranks_with_few_tokens_and_with_many_combine_together() {
+    Setup::new(3, Topology::REAL, 5).run(|rig| {
+        let shape = Shape { max_tokens: 60, hidden: 384, experts: 9 };
+        for (way, counts) in
+            (0..).zip([[1, 2, 0], [5, 5, 5], [1, 60, 3], [60, 2, 30], [0, 60, 1], [3, 1, 60]])
+        {
+            let mut problem = Problem::full(way, 3, shape, 11);
+            problem
+                .choices
+                .iter_mut()
+                .zip(counts)
+                .for_each(|(tokens, count)| tokens.truncate(count));
+            rig.clear();
+            let mut layer = low_latency::Layer::new(rig, problem);
+            layer.run(way, &[])?;
+            layer.drop_some_choices();
+            layer.run(way + 2 * rig.rank() as u64, &[])?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn every_link_and_mixtures_give_the_plain_result() {
     use LinkKind::{Device, Host, Network};
     let cases = [
@@ -68,6 +91,19 @@ fn thirty_two_ranks_get_the_plain_result() {
 }
 
 #[test]
+#[ignore = "it starts 256 PEs, which takes long, and which one GPU cannot run at once"]
+fn the_most_ranks_get_the_plain_result() {
+    let mut setup = Setup { arena_bytes: 2 << 20, ..Setup::new(256, Topology::REAL, 1) };
+    setup.options.sizes = Sizes { message_bytes: 4 << 10, combine_bytes: 1 << 20 };
+    let shape = Shape { max_tokens: 2, hidden: 128, experts: 256 };
+    setup.run(|rig| {
+        let problem = Problem::of(1, 256, shape, 16, Format::Fp8);
+        low_latency::Layer::new(rig, problem.clone()).run(rig.rank() as u64, &[])?;
+        normal::Layer::new(rig, problem)?.run(&[])
+    });
+}
+
+#[test]
 fn large_shapes_take_several_batches_and_rounds_of_the_ring() {
     // They have more tokens than a flag can count, the most experts, and a common hidden size.
     let shapes = [(1100, 128, 4, 16), (40, 128, 4096, 3), (9, 7168, 8, 8)];
@@ -77,9 +113,7 @@ fn large_shapes_take_several_batches_and_rounds_of_the_ring() {
         setup.run(|rig| {
             for (seed, (max_tokens, hidden, experts, top_k)) in (3..).zip(shapes) {
                 let shape = Shape { max_tokens, hidden, experts };
-                let problems = (seed..).map(|seed| Problem::of(seed, 2, shape, top_k, Format::Fp8));
-                let is_full = |problem: &Problem| problem.choices[0].len() == max_tokens;
-                let problem = problems.into_iter().find(is_full).unwrap();
+                let problem = Problem::full(seed, 2, shape, top_k);
                 rig.clear();
                 low_latency::Layer::new(rig, problem.clone()).run(2 * rig.rank() as u64, &[])?;
                 normal::Layer::new(rig, problem)?.run(&[])?;

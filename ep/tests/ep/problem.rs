@@ -40,6 +40,15 @@ impl Problem {
         Self { seed, shape, top_k, format, choices: (0..ranks).map(&mut of_rank).collect() }
     }
 
+    /// One in FP8, in which every rank has the most tokens and all experts are in use.
+    pub fn full(seed: u64, ranks: usize, shape: Shape, top_k: usize) -> Self {
+        let is_full =
+            |problem: &Self| problem.choices.iter().all(|tokens| tokens.len() == shape.max_tokens);
+        let mut problems =
+            (100 * seed..).map(|seed| Self::of(3 * seed, ranks, shape, top_k, Format::Fp8));
+        problems.find(is_full).expect("there is no end of seeds")
+    }
+
     pub fn local_experts(&self) -> usize {
         self.shape.experts / self.choices.len()
     }

@@ -19,7 +19,12 @@ using detail::collective::Reuse;
 using detail::collective::store;
 using detail::collective::Vector;
 
-// Words that the CPU or another GPU uses meanwhile. The plain store is relaxed.
+// Drops 128 aligned bytes that nobody needs again from the cache, so that they are not written
+// back.
+using detail::collective::discard;
+
+// Words that the CPU or another GPU uses meanwhile. `store_host` is relaxed. The last argument of
+// `release` says that all readers are on this GPU after all.
 using detail::acquire_host;
 using detail::fence_system;
 using detail::store_host;
