@@ -65,7 +65,8 @@ fn run_layers(job: &Job, shape: Shape, layers: u32, is_on_gpu: bool) -> Result<D
     // together, comes last.
     let stream = is_on_gpu.then(|| job.cuda()?.stream()).transpose()?;
     let buffer = Buffer::new(job, &world, &Options::new(Sizes::low_latency(shape, ranks)?))?;
-    let (start, raw) = (Instant::now(), stream.as_ref().map_or(std::ptr::null_mut(), Stream::as_raw));
+    let (start, raw) =
+        (Instant::now(), stream.as_ref().map_or(std::ptr::null_mut(), Stream::as_raw));
     // SAFETY: the arrays have these shapes, and the stream is awaited before any is dropped.
     let queued = (0..layers).try_for_each(|_| unsafe {
         buffer.low_latency_dispatch(&dispatch, raw)?;

@@ -84,6 +84,7 @@ struct Group {
     u64 context;
     u64 remote;
     u64 timeout_ns;
+    u64 patience_ns;
     u64 wait_cycles;
     Divisor by_ranks;
     Divisor by_stripes;
@@ -95,10 +96,10 @@ struct Group {
     u32 parity;
     u32 stripes;
     u32 step_tokens;
-    u32 lead;
+    u32 spare;
     u32 is_on_one_gpu;
 };
-static_assert(sizeof(Group) == 152);
+static_assert(sizeof(Group) == 160);
 
 struct Tokens {
     u64 choices;
@@ -136,7 +137,7 @@ struct LowLatencyDispatchCall {
     u32 tile;
     u32 place_bits;
 };
-static_assert(sizeof(LowLatencyDispatchCall) == 344);
+static_assert(sizeof(LowLatencyDispatchCall) == 352);
 
 struct LowLatencyCombineCall {
     Group group;
@@ -154,7 +155,7 @@ struct LowLatencyCombineCall {
     u32 few_tokens;
     u32 slice_vectors;
 };
-static_assert(sizeof(LowLatencyCombineCall) == 304);
+static_assert(sizeof(LowLatencyCombineCall) == 312);
 
 struct LayoutCall {
     Group group;
@@ -167,7 +168,7 @@ struct LayoutCall {
     u32 experts;
     u32 spare;
 };
-static_assert(sizeof(LayoutCall) == 200);
+static_assert(sizeof(LayoutCall) == 208);
 
 struct PlanCall {
     Group group;
@@ -181,7 +182,7 @@ struct PlanCall {
     u32 tokens;
     u32 experts;
 };
-static_assert(sizeof(PlanCall) == 216);
+static_assert(sizeof(PlanCall) == 224);
 
 struct RouteArguments {
     u64 token_in_rank;
@@ -212,7 +213,7 @@ struct DispatchCall {
     u32 top_k;
     u32 experts;
 };
-static_assert(sizeof(DispatchCall) == 296);
+static_assert(sizeof(DispatchCall) == 304);
 
 struct CombineCall {
     Group group;
@@ -227,7 +228,7 @@ struct CombineCall {
     u32 hidden;
     u32 top_k;
 };
-static_assert(sizeof(CombineCall) == 256);
+static_assert(sizeof(CombineCall) == 264);
 
 struct MaskCall {
     Group group;
@@ -237,6 +238,6 @@ struct MaskCall {
     u32 is_masked;
     u32 restarts;
 };
-static_assert(sizeof(MaskCall) == 176);
+static_assert(sizeof(MaskCall) == 184);
 
 } // namespace farput::ep

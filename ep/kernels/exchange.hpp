@@ -52,32 +52,40 @@ FARPUT_DEVICE State& state_of(const Group& group) { return at<State>(group.state
 FARPUT_DEVICE Report& report_of(const Group& group) { return at<Report>(group.report); }
 FARPUT_DEVICE Peer& peer_of(const Group& group, u32 rank) { return at<Peer>(group.peers, rank); }
 
-// Sends `bytes` from this rank's host memory to its mailbox on a rank of another machine, where
-// `mailbox` is its offset. If there are no bytes, it sets the word there to `from` instead, after
-// all that went before on this channel.
+// These two write at `offset` in this rank's mailboxes on a rank of another machine. A word arrives
+// after all that went before on its channel. An error stops the context, which the host's check
+// reports.
 #if defined(FARPUT_EP_NETWORK)
-FARPUT_OUTLINED void transmit(const Group& group, u32 rank, u32 channel, u64 offset, u64 from,
-                              u64 bytes) {
-    const Context pe = at<Context>(group.context).channel(channel);
-    const int target = static_cast<int>(peer_of(group, rank).pe);
-    u64* to = pointer<u64>(group.remote + offset);
-    // An error stops the context, which the host's check reports.
-    if (bytes == 0) {
-        pe.signal(to, SignalOp::Set, from, target);
-    } else {
-        pe.put_nbi(to, pointer<u8>(from), bytes, target);
-    }
+constexpr bool HAS_NETWORK = true;
+
+FARPUT_DEVICE Context channel_of(const Group& group, u32 channel) {
+    return at<Context>(group.context).channel(channel).within(group.patience_ns);
+}
+
+// A whole warp calls it.
+FARPUT_OUTLINED void put_far(const Group& group, u32 rank, u32 channel, u64 offset, u64 from,
+                             u64 bytes) {
+    channel_of(group, channel)
+        .put_nbi(pointer<u8>(group.remote + offset), pointer<u8>(from), bytes,
+                 static_cast<int>(peer_of(group, rank).pe), Warp{});
+}
+
+FARPUT_OUTLINED void signal_far(const Group& group, u32 rank, u32 channel, u64 offset, u64 word) {
+    channel_of(group, channel)
+        .signal(pointer<u64>(group.remote + offset), SignalOp::Set, word,
+                static_cast<int>(peer_of(group, rank).pe));
 }
 #else
-FARPUT_DEVICE void transmit(const Group& /*group*/, u32 /*rank*/, u32 /*channel*/, u64 /*offset*/,
-                            u64 /*from*/, u64 /*bytes*/) {}
+constexpr bool HAS_NETWORK = false;
+FARPUT_DEVICE void put_far(const Group&, u32, u32, u64, u64, u64) {}
+FARPUT_DEVICE void signal_far(const Group&, u32, u32, u64, u64) {}
 #endif
 
 // Sets a word that vouches for no data, at `offset` in this rank's mailboxes on another.
 FARPUT_DEVICE void tell(const Group& group, u32 rank, u64 offset, u64 word, u32 channel = 0) {
     const Peer& peer = peer_of(group, rank);
     if (peer.link == NETWORK) {
-        transmit(group, rank, channel, offset, word, 0);
+        signal_far(group, rank, channel, offset, word);
     } else {
         store_host<8>(pointer<u64>(peer.send + offset), word);
     }
@@ -156,7 +164,7 @@ FARPUT_OUTLINED u64 wait_long(const Group& group, u32 rank, u64 address, u64 tag
             // Ranks that wait for each other in a circle all have heartbeats, so those have a
             // limit.
             const bool is_late =
-                now - last_heard > group.timeout_ns || (now - since) / 3 > group.timeout_ns;
+                now - last_heard > group.timeout_ns || now - since > group.patience_ns;
             cause = static_cast<u32>(acquire_host<8>(report_of(group).gone + rank));
             cause = cause == NO_FAILURE && is_late ? TIMEOUT : cause;
             if (now - since > REPORTED_NS) {
@@ -187,7 +195,7 @@ FARPUT_OUTLINED u64 wait_long(const Group& group, u32 rank, u64 address, u64 tag
     }
 }
 
-// Sends parts of one mailbox to a rank on another machine. `base` is the host outbox or the copy of
+// Sends parts of one mailbox to a rank on another machine. `base` is the outbox or the copy of
 // that mailbox, and a part has the same offset in both.
 struct Put {
     const Group& group;
@@ -196,7 +204,7 @@ struct Put {
 
     FARPUT_DEVICE void operator()(u64 base, u64 offset, u64 bytes) const {
         if (bytes != 0) {
-            transmit(group, rank, channel, mailbox + offset, base + offset, bytes);
+            put_far(group, rank, channel, mailbox + offset, base + offset, bytes);
         }
     }
 };
@@ -204,7 +212,7 @@ struct Put {
 // One block's view of one call. It lives in shared memory.
 struct Ranks {
     // For each rank: this rank's mailbox there, and its mailbox here. For a rank on another
-    // machine, `to` is a copy on this one, and its outbox arrives in `from`.
+    // machine, `to` is a copy in device memory, and its outbox arrives in `from`.
     u64 to[MOST_RANKS];
     u64 from[MOST_RANKS];
     // Its memory that this call reads, which is its outboxes or its combine buffers.
@@ -277,25 +285,34 @@ struct Exchange {
     }
 
     // Sets this rank's flag on a line of every rank, after all that the block has written. For a
-    // rank on another machine it first calls `list(rank, put)`, which names that data: `put(base,
-    // offset, bytes)` sends what is at this offset of the host outbox or of `to[rank]`.
-    template <class List> FARPUT_DEVICE void post(u32 line, u64 marks, List list) const {
+    // rank on
+    // another machine, a warp first calls `list(rank, put)`, which sends that data.
+    template <class List>
+    FARPUT_DEVICE void post(u32 line, u64 marks, [[maybe_unused]] List list) const {
+        const u64 offset = u64{line} * LINE_BYTES;
         sync();
         each(group.ranks, [&](u32 rank) {
-            const u64 flag = flag_for(rank, marks);
-            if (ranks.is_out[rank] != 0) {
-                return;
+            if (ranks.is_out[rank] == 0 && ranks.links[rank] != NETWORK) {
+                release(ranks.to[rank] + offset, flag_for(rank, marks), group.is_on_one_gpu != 0);
             }
-            if (ranks.links[rank] != NETWORK) {
-                release(ranks.to[rank] + u64{line} * LINE_BYTES, flag, group.is_on_one_gpu != 0);
-                return;
-            }
-            // Orders the block's stores before the commands that make the proxy read them.
-            fence_system();
-            const u64 mailbox = copy_at(static_cast<u32>(flag >> COUNT_SHIFT));
-            list(rank, Put{group, rank, line, mailbox});
-            transmit(group, rank, line, mailbox + u64{line} * LINE_BYTES, flag, 0);
         });
+        if constexpr (HAS_NETWORK) {
+            const Warp warp;
+            FARPUT_ROLLED
+            for (u32 rank = thread() / warp.size(); rank < group.ranks;
+                 rank += THREADS / warp.size()) {
+                if (ranks.is_out[rank] == 0 && ranks.links[rank] == NETWORK) {
+                    const u64 flag = flag_for(rank, marks);
+                    const u64 mailbox = copy_at(static_cast<u32>(flag >> COUNT_SHIFT));
+                    list(rank, Put{group, rank, line, mailbox});
+                    if (warp.rank() == 0) {
+                        signal_far(group, rank, line, mailbox + offset, flag);
+                    }
+                    warp.sync();
+                }
+            }
+            sync();
+        }
     }
 
     // The same for a flag that only says that the block has read all that it needs. The block has
@@ -389,10 +406,7 @@ struct Exchange {
                 flag = wait_long(group, rank, address, tag, need, since);
                 break;
             }
-#ifdef EP_PAUSE
-            if (ranks.links[rank] != 0)
-                __nanosleep(EP_PAUSE);
-#endif
+
             flag = acquire_host<8>(pointer<u64>(address));
         }
         if (is_timed) {

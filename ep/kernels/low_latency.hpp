@@ -74,14 +74,14 @@ struct Batch {
     }
 };
 
-// Runs the call's phases, with the sending some steps ahead. `receive` says whether there is more.
+// Runs the call's phases, with the sending one step ahead. `receive` says whether there is more.
 template <class Send, class Receive>
 FARPUT_DEVICE void in_steps(const Exchange& exchange, u32 steps, Send send, Receive receive) {
     u32 sent = exchange.sends() ? 0 : steps;
     bool has_more = exchange.receives();
     FARPUT_ROLLED
     for (u32 received = 0; sent < steps || has_more;) {
-        if (sent < steps && (!has_more || sent <= received + exchange.group.lead)) {
+        if (sent < steps && (!has_more || sent <= received + 1)) {
             send(sent++);
         } else {
             has_more = receive(received++);

@@ -134,7 +134,7 @@ struct Combiner {
                     return u64{tables.choices[entry]} * row_bytes();
                 };
                 sync();
-                copy_rows<Reuse::EP_IN, Reuse::Soon>(
+                copy_rows<Reuse::Never, Reuse::Soon>(
                     count * tokens.top_k, row_bytes(),
                     [&](u32 entry) { return tables.choices[entry] != NONE ? 1U : 0U; },
                     [&](u32 entry) { return call.rows + offset(entry); },
@@ -265,7 +265,7 @@ struct Combiner {
                 sums.terms[entry] = weight != 0 ? call.rows + u64{row} * row_bytes() : 0;
                 sums.weights[entry] = weight;
             });
-            sums.run<Reuse::EP_IN, Reuse::Soon>(count, tokens.top_k, row_bytes());
+            sums.run<Reuse::Never, Reuse::Soon>(count, tokens.top_k, row_bytes());
         }
         exchange.post(
             stripe, step + 1 == steps ? ALL_STEPS : step + 2, [&](u32 rank, const Put& put) {
@@ -345,7 +345,7 @@ struct Combiner {
                 sums.terms[entry] =
                     term_of(token, k, tables.choices[entry], own_row, sums.weights[entry]);
             });
-            sums.run<Reuse::EP_IN, Reuse::Soon>(count, tokens.top_k, row_bytes());
+            sums.run<Reuse::Never, Reuse::Soon>(count, tokens.top_k, row_bytes());
         }
         return !is_last;
     }

@@ -119,8 +119,8 @@ struct Dispatcher {
         });
         exchange.post(0, count_in_flag(), [&](u32 rank, const Put& put) {
             const u64 bytes = u64{4} * tokens.local_experts;
-            put(exchange.host_outbox(), call.counts_at + rank * bytes, bytes);
-            put(exchange.host_outbox(), call.routes_at, u64{4} * routed * top_k);
+            put(exchange.outbox(), call.counts_at + rank * bytes, bytes);
+            put(exchange.outbox(), call.routes_at, u64{4} * routed * top_k);
         });
     }
 
@@ -182,8 +182,7 @@ struct Dispatcher {
                         is_needed |=
                             is_on(rank, at<i64>(tokens.choices, token(nth) * tokens.top_k + k));
                     }
-                    put(exchange.host_outbox(), row_at(token(nth)),
-                        is_needed ? call.row_stride : 0);
+                    put(exchange.outbox(), row_at(token(nth)), is_needed ? call.row_stride : 0);
                 }
             });
     }
@@ -195,7 +194,7 @@ struct Dispatcher {
     // turn. So if ranks may be masked, or some are not mapped, block 0 relays the counts to the
     // rest.
     FARPUT_DEVICE void await_routes(u32 stripe) const {
-        const bool is_relayed = group.shrinks != 0 || exchange.has_host_outbox();
+        const bool is_relayed = group.shrinks != 0 || HAS_NETWORK || exchange.has_host_outbox();
         const bool hears_ranks = !is_relayed || exchange.block == 0;
         const u32 local = tokens.local_experts;
         State& state = state_of(group);
@@ -325,7 +324,7 @@ struct Dispatcher {
                 }
             }
         });
-        copy_rows<Reuse::Soon, Reuse::EP_OUT>(
+        copy_rows<Reuse::Soon, Reuse::Never>(
             count, call.row_bytes, [&](u32 nth) { return tables.copies[nth]; },
             [&](u32 nth) { return tables.sources[nth]; },
             [&](u32 nth, u32 copy) {

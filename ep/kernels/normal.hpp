@@ -127,7 +127,7 @@ struct NormalDispatcher : Stream {
             const u32 word = entry - nth * extra_words();
             at<u32>(staged(nth) + call.row_bytes, word) = extra_word(run.first + nth, word);
         });
-        move_rows<Reuse::EP_IN, Reuse::Soon>(
+        move_rows<Reuse::Never, Reuse::Soon>(
             run.count, call.row_bytes,
             [&](u32 nth) { return call.x + u64{run.first + nth} * call.row_bytes; }, staged);
         if (exchange.has_host_outbox()) {
@@ -141,13 +141,9 @@ struct NormalDispatcher : Stream {
             FARPUT_ROLLED
             for (u32 nth = 0; nth < run.count; ++nth) {
                 const bool goes = (tables.masks[rank] >> nth & 1) != 0;
-                put(exchange.host_outbox(), place(step, nth), goes ? route.row_stride : 0);
+                put(exchange.outbox(), place(step, nth), goes ? route.row_stride : 0);
             }
         });
-        if (step == 0) {
-            // The next step's masks must not replace these while they are read.
-            sync();
-        }
     }
 
     FARPUT_DEVICE void deliver_choice(u64 row, u32 k, u32 expert, float weight) const {
@@ -288,7 +284,7 @@ struct NormalCombiner : Stream {
             at<float>(target(nth) + row_bytes(), k) =
                 at<float>(call.row_weights, row_of(nth) * call.top_k + k);
         });
-        move_rows<Reuse::EP_IN, Reuse::Soon>(
+        move_rows<Reuse::Never, Reuse::Soon>(
             count, row_bytes(), [&](u32 nth) { return call.rows + row_of(nth) * row_bytes(); },
             target);
         exchange.post(stripe, (step + 1) & PROGRESS, [&](u32 rank, const Put& put) {
@@ -350,7 +346,7 @@ struct NormalCombiner : Stream {
                 }
                 sums.weights[entry] = 1;
             });
-            sums.run<Reuse::EP_IN, Reuse::Never>(count, width, row_bytes());
+            sums.run<Reuse::Never, Reuse::Never>(count, width, row_bytes());
         }
         each(group.ranks, [&](u32 rank) {
             tables.next[rank] += rank == group.rank ? count_bits(tables.masks[rank]) : 0;

@@ -3,22 +3,6 @@
 
 #include "machine.hpp"
 
-#ifndef EP_COPY
-#define EP_COPY 4
-#endif
-#ifndef EP_SUM
-#define EP_SUM 2
-#endif
-#ifndef EP_TERMS
-#define EP_TERMS 2
-#endif
-#ifndef EP_IN
-#define EP_IN Never
-#endif
-#ifndef EP_OUT
-#define EP_OUT Never
-#endif
-
 namespace farput::ep {
 
 // A block describes this many rows at once in shared memory, with this many entries for them in
@@ -49,7 +33,7 @@ template <u32 Vectors, class Body> FARPUT_DEVICE void each_piece(u32 rows, u32 b
 // below `copies(row)`.
 template <Reuse Source, Reuse Target, class Copies, class From, class To>
 FARPUT_DEVICE void copy_rows(u32 rows, u32 bytes, Copies copies, From from, To to) {
-    constexpr u32 VECTORS = EP_COPY;
+    constexpr u32 VECTORS = 4;
     constexpr u32 STRIDE = 16 * LANES;
     each_piece<VECTORS>(rows, bytes, [&](u32 row, u32 offset) {
         const u32 count = copies(row);
@@ -148,8 +132,8 @@ struct Sums {
 
   private:
     // A thread has this many vectors, of this many terms, in flight.
-    static constexpr u32 VECTORS = EP_SUM;
-    static constexpr u32 TERMS = EP_TERMS;
+    static constexpr u32 VECTORS = 2;
+    static constexpr u32 TERMS = 2;
     static constexpr u32 STRIDE = 16 * LANES;
 
     template <Reuse Source, Reuse Target>

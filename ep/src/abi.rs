@@ -85,7 +85,7 @@ shared! {
 
     // What a GPU knows of one rank. Each address is that of the first copy.
     struct Peer {
-        /// This rank's mailbox there, or the copy of it on this machine.
+        /// This rank's mailbox there, or the copy of it in device memory.
         send: u64,
         /// Its mailbox here.
         receive: u64,
@@ -143,12 +143,14 @@ shared! {
         report: u64,
         mailbox_bytes: u64,
         device_outbox: u64,
-        /// It is 0 if this rank has only device links.
+        /// It is 0 if this rank has no host link.
         host_outbox: u64,
         /// With a network: the `farput::Context`, and the symmetric address of this rank's mailboxes.
         context: u64,
         remote: u64,
         timeout_ns: u64,
+        /// How long a rank is waited for at most, also if it is held up by another.
+        patience_ns: u64,
         wait_cycles: u64,
         by_ranks: Divisor,
         by_stripes: Divisor,
@@ -162,8 +164,7 @@ shared! {
         parity: u32,
         stripes: u32,
         step_tokens: u32,
-        /// How many steps the sending is ahead of the receiving.
-        lead: u32,
+        spare: u32,
         /// Whether all ranks share one GPU and map each other, so that flags need less of a fence.
         is_on_one_gpu: u32,
     }

@@ -81,15 +81,12 @@ pub(crate) struct Launch {
 
 impl Launch {
     pub fn new<Call: Pod>(name: &'static CStr, blocks: usize, call: &Call) -> Self {
-        let grid = Grid::new(blocks as u32, crate::tune("EP_THREADS", BLOCK_THREADS) as u32);
+        let grid = Grid::new(blocks as u32, BLOCK_THREADS as u32);
         Self { name, grid, words: bytemuck::cast_slice(std::slice::from_ref(call)).into() }
     }
 
     /// Lets it be launched while the kernel before it ends, which it waits for by itself.
     pub fn overlapping(self) -> Self {
-        if crate::tune("EP_PDL", 1) == 0 {
-            return self;
-        }
         Self { grid: self.grid.overlapping(), ..self }
     }
 
@@ -114,9 +111,12 @@ impl<'t> Buffer<'t> {
             let pes = (0..team.size()).map(|rank| team.pe(rank)).collect::<Result<Vec<_>>>()?;
             let report = PinnedReport::new(job, &pes, &gpu)?;
             let timeout = options.timeout.or(CommunicatorJob::timeout(job));
+            let timeout_ns =
+                timeout.and_then(|time| time.as_nanos().try_into().ok()).unwrap_or(u64::MAX);
             let group = Group {
                 report: report.address(),
-                timeout_ns: timeout.and_then(|time| time.as_nanos().try_into().ok()).unwrap_or(!0),
+                timeout_ns,
+                patience_ns: timeout_ns.saturating_mul(3),
                 shrinks: options.shrink.into(),
                 is_on_one_gpu: (is_on_one_gpu && memory.links.slowest() == LinkKind::Device).into(),
                 ..memory.connect(job, &pes, &gpu)?
@@ -299,8 +299,8 @@ impl<'t> Buffer<'t> {
     pub(crate) fn useful_stripes(&self) -> usize {
         match self.memory.links.slowest() {
             LinkKind::Device => usize::MAX,
-            LinkKind::Host => crate::tune("EP_HOST_STRIPES", 16),
-            LinkKind::Network => 8,
+            LinkKind::Host => 32,
+            LinkKind::Network => 16,
         }
     }
 

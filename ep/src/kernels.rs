@@ -33,9 +33,6 @@ const FILES: [&str; 10] = [
 
 /// All files as one text, which a run-time compiler can build and cache.
 fn source() -> String {
-    if let Ok(path) = std::env::var("EP_SOURCE") {
-        return std::fs::read_to_string(path).unwrap();
-    }
     let is_kept = |line: &&str| !line.starts_with("#include \"") && *line != "#pragma once";
     FILES
         .iter()

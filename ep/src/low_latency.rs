@@ -122,11 +122,11 @@ impl Buffer<'_> {
 
     /// Cuts each stripe into steps: one between mapped GPUs, and otherwise short ones.
     fn in_steps(&self, group: Group, shape: Shape, row_bytes: usize) -> Group {
-        let step_bytes: usize = crate::tune("EP_LL_STEP", 8 << 10);
+        const STEP_BYTES: usize = 8 << 10;
         let all = shape.max_tokens.div_ceil(group.stripes as usize);
-        let short = (step_bytes / row_bytes).max(all.div_ceil(MOST_STEPS));
-        let lead = crate::tune("EP_LEAD", 1) as u32;
-        Group { step_tokens: if self.is_all_mapped() { all } else { short } as u32, lead, ..group }
+        let short = (STEP_BYTES / row_bytes).max(all.div_ceil(MOST_STEPS));
+
+        Group { step_tokens: if self.is_all_mapped() { all } else { short } as u32, ..group }
     }
 
     fn dispatch_launch(&self, call: &LowLatencyDispatch) -> Result<Launch> {
@@ -144,15 +144,15 @@ impl Buffer<'_> {
             (call.wait_cycles, 8, false),
         ])?;
         // These blocks have no stripe. The first places the rows, and all of them write scales.
+        let gathers_scales = is_cast && self.multiprocessors() > 1 && self.is_all_mapped();
         let helpers = match self.multiprocessors() {
             1 => 0,
-            blocks if self.is_all_mapped() => crate::tune("EP_HELPERS", (blocks / 32).max(1)),
+            blocks if gathers_scales => (blocks / 10).max(1),
             _ => 1,
         };
         let stripes =
             (self.multiprocessors() - helpers).min(self.useful_stripes()).min(shape.max_tokens);
-        let gathers_scales =
-            is_cast && helpers > 0 && self.is_all_mapped() && crate::tune("EP_GATHER", 1) == 1;
+
         let message = DispatchMessage::new(shape, format, top_k, gathers_scales);
         self.check_room(message.end)?;
         let [counts_at, routes_at, lists_at, rows_at] =
@@ -213,8 +213,7 @@ impl Buffer<'_> {
         let group = self.group(stripes, (kernels::LOW_LATENCY_COMBINE, shape, top_k));
         let group = self.in_steps(group, shape, 2 * shape.hidden);
         // With so few tokens, a second meeting for the weights would cost more than the sums save.
-        let few_tokens =
-            (crate::tune("EP_FEW", 32) / self.size()).min(8).min(shape.max_tokens / top_k);
+        let few_tokens = (32 / self.size()).min(8).min(shape.max_tokens / top_k);
         let call = LowLatencyCombineCall {
             few_tokens: if self.is_all_mapped() { few_tokens as u32 } else { 0 },
             // Slices are whole sectors of the cache.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use farput::gpu::{Buffer, LinkKind, Links, Platform, SharedBuffer};
-use farput::{Device, Job, Result, Team, TeamSegment};
+use farput::{Device, Job, Result, Team};
 
 use crate::Sizes;
 use crate::abi::{COPIES, Group, HOST, LINE_BYTES, NETWORK, Peer, State};
@@ -17,8 +17,7 @@ use crate::sizes::ALIGN;
 pub struct Memory<'t> {
     /// The context through which kernels reach ranks on other machines, if this rank has any.
     pub network: Option<Device<'t>>,
-    /// Copies of this rank's mailboxes on other machines, which kernels fill and the proxy sends.
-    outgoing: Option<TeamSegment<'t>>,
+
     pub links: Links<'t>,
     on_device: SharedBuffer,
     tables: Vec<Buffer<u64>>,
@@ -48,10 +47,10 @@ impl<'t> Memory<'t> {
         let on_device = SharedBuffer::new(gpu, device_bytes, &mut job.context().bootstrap(team))?;
         let members: Vec<usize> = (0..team.size()).collect();
         let links = Links::new(job, team, &members, &on_device, mailboxes)?;
-        let add = || job.add_segment(team, team.size() * per_rank);
+
         Ok(Self {
             network: None,
-            outgoing: (links.slowest() == LinkKind::Network).then(add).transpose()?,
+
             links,
             on_device,
             tables: Vec::new(),
@@ -85,12 +84,12 @@ impl<'t> Memory<'t> {
     ) -> Result<Group> {
         let (own, ranks) = (self.rank, pes.len());
         let mut group = Group::zeroed();
-        let mut outgoing = 0;
-        if let (Some(copies), Some(on_host)) = (&self.outgoing, self.links.on_host())
+
+        if let Some(on_host) = self.links.on_host()
             && self.links.each().contains(&LinkKind::Network)
         {
             let device = job.device_on(gpu)?;
-            outgoing = device.address(copies.as_slice::<u8>())?;
+
             group.remote = device.address(on_host.as_slice::<u8>())? + self.mailbox_at(own);
             group.context = self.keep(Buffer::from_slice(gpu, &device.handle().to_words())?);
             self.network = Some(device);
@@ -102,7 +101,8 @@ impl<'t> Memory<'t> {
             let is_far = link == LinkKind::Network;
             Peer {
                 send: match is_far {
-                    true => outgoing + self.mailbox_at(rank),
+                    // That rank writes no mailbox in device memory, so its room is free.
+                    true => self.on_device.addresses()[own] + self.mailbox_at(rank),
                     false => memory[rank] + self.mailbox_at(own),
                 },
                 receive: memory[own] + self.mailbox_at(rank),
@@ -123,7 +123,10 @@ impl<'t> Memory<'t> {
             peers: self.keep(Buffer::from_slice(gpu, bytemuck::cast_slice(&peers))?),
             mailbox_bytes: self.mailbox_bytes() as u64,
             device_outbox: peers[own].outbox,
-            host_outbox: if on_host[own] == 0 { 0 } else { on_host[own] + self.mailbox_at(ranks) },
+            host_outbox: match self.links.each().contains(&LinkKind::Host) {
+                true => on_host[own] + self.mailbox_at(ranks),
+                false => 0,
+            },
             rank: own as u32,
             ranks: ranks as u32,
             ..group
@@ -139,7 +142,6 @@ impl<'t> Memory<'t> {
     /// All of the team calls it together.
     pub fn close(self) -> Result<()> {
         drop(self.network);
-        let removed = self.outgoing.map_or(Ok(()), TeamSegment::remove);
-        removed.and(self.links.close())
+        self.links.close()
     }
 }

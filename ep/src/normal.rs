@@ -204,7 +204,8 @@ impl Buffer<'_> {
         ])?;
         let bytes = row_bytes as usize + 4 * call.top_k;
         let shapes = (kernels::COMBINE, row_bytes, top_k);
-        let (group, arguments) = self.stream(route, bytes, 2, call.capacity, shapes)?;
+        let (group, arguments) =
+            self.stream(route, bytes, self.size().min(8), call.capacity, shapes)?;
         let call = CombineCall {
             group,
             route: arguments,
@@ -228,23 +229,24 @@ impl Buffer<'_> {
         at_most(tokens, limit, "tokens in one call", "send them in several calls")
     }
 
-    /// Cuts the mailboxes into rings for rows that take `bytes` there.
+    /// Cuts the mailboxes into rings for rows that take `bytes` there, about `copies` for each token.
     fn stream(
         &self,
         route: &Route,
         bytes: usize,
-        which: usize,
+        copies: usize,
         capacity: usize,
         shapes: impl Hash,
     ) -> Result<(Group, RouteArguments)> {
         let row_stride = bytes.next_multiple_of(ALIGN);
         let rings = route.stripes * RING_STEPS * row_stride;
         self.check_room(rings)?;
+        // Longer steps need fewer flags, but between mapped GPUs the rings should stay in the cache.
         let step_bytes = match self.memory.links.slowest() {
-            LinkKind::Device => {
-                crate::tune(if which == 1 { "EP_STEP_D" } else { "EP_STEP_C" }, 120 << 10)
-            }
-            _ => crate::tune("EP_STEP_HOST", 64 << 10),
+            LinkKind::Device if copies == 1 => 60 << 10,
+            LinkKind::Device => (228 << 10) / copies,
+            LinkKind::Host => 16 << 10,
+            LinkKind::Network => 64 << 10,
         };
         let room = (self.memory.message_bytes / rings).min(STEP_ROWS / self.size());
         let step_tokens = (step_bytes / row_stride).clamp(1, room.min(MOST_STEP_TOKENS)) as u32;

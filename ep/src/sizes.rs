@@ -15,8 +15,7 @@ pub(crate) const ALIGN: usize = 128;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sizes {
     /// The room for what one rank sends to another in one call. A buffer has `4 * (R + 1)` times this
-    /// in device memory. It has as much pinned host memory unless all GPUs map each other, and twice
-    /// as much across machines.
+    /// in device memory. It has as much pinned host memory unless all GPUs map each other.
     pub message_bytes: usize,
     /// The device memory of the two buffers for zero-copy combines, or 0 to do without them.
     pub combine_bytes: usize,

@@ -180,12 +180,9 @@ fn main() -> Result<()> {
         usual.bus_bytes_per_us / 1e3
     );
     for (name, case) in cases(usual) {
-        let all: Vec<usize> = std::env::var("EP_PES")
-            .unwrap_or("2,4,8".into())
-            .split(',')
-            .map(|n| n.parse().unwrap())
-            .collect();
-        for pes in all.into_iter().filter(|_| wanted.is_empty() || wanted.contains(&name.into())) {
+        for pes in
+            [2, 4, 8].into_iter().filter(|_| wanted.is_empty() || wanted.contains(&name.into()))
+        {
             let experts = if pes == 8 { case.experts.min(128) } else { case.experts };
             println!("{name:13} {pes} PEs: {}", Case { pes, experts, ..case }.run(&cuda, &floor)?);
         }

@@ -123,12 +123,17 @@ pub fn low_latency(rank: &Rank<'_>) -> Result<Vec<Timing>> {
             rank.verify_sums(combine.combined, |_| 0.25 * top_k as f32)
         };
         verified("combine", rank.time(|| buffer.low_latency_combine(&combine, stream))?)?;
-        // This also leaves the rows in both combine buffers.
+
         verified(
             "with a hook",
             rank.time(|| buffer.receive(buffer.send_combine(&combine, stream)?, stream))?,
         )?;
         if case.is_mapped() {
+            let (first, bytes) = buffer.raw();
+            for rows in [first, first + bytes as u64 / 2] {
+                buffer.low_latency_dispatch(&LowLatencyDispatch { rows, ..dispatch }, stream)?;
+            }
+            rank.stream.synchronize()?;
             let lent =
                 || Ok(LowLatencyCombine { rows: buffer.next_combine_buffer(shape)?, ..combine });
             verified(

@@ -60,10 +60,13 @@ impl Setup {
             let rig =
                 Rig { job, buffer, gpu: &*gpu, stream, arena, used: 0.into(), meeting: &meeting };
             // Other ranks may be waiting for this one at a meeting, so a failure ends the process.
+            // The test harness would then lose a panic's message, so that is printed here.
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| test(&rig)));
             if !matches!(outcome, Ok(Ok(()))) {
                 use std::io::Write;
-                let _ = writeln!(std::io::stderr(), "rank {} of {self:?}: {outcome:?}", rig.rank());
+                let outcome = outcome.map_err(|panic| panic.downcast::<String>());
+                let _ =
+                    writeln!(std::io::stderr(), "rank {}: {outcome:?}, with {self:?}", rig.rank());
                 std::process::abort();
             }
             ending.wait();
