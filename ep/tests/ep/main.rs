@@ -93,7 +93,9 @@ fn thirty_two_ranks_get_the_plain_result() {
 #[test]
 #[ignore = "it starts 256 PEs, which takes long, and which one GPU cannot run at once"]
 fn the_most_ranks_get_the_plain_result() {
-    let mut setup = Setup { arena_bytes: 2 << 20, ..Setup::new(256, Topology::REAL, 1) };
+    // One process cannot hold a mapping of every heap for every PE, so the job itself uses TCP.
+    let mut setup =
+        Setup { arena_bytes: 2 << 20, is_over_tcp: true, ..Setup::new(256, Topology::REAL, 1) };
     setup.options.sizes = Sizes { message_bytes: 4 << 10, combine_bytes: 1 << 20 };
     let shape = Shape { max_tokens: 2, hidden: 128, experts: 256 };
     setup.run(|rig| {
