@@ -182,9 +182,10 @@ fn dispatch<'py>(
         }
         _ => return Err(wrong_value("topk_idx", "goes with 'topk_weights': give both or neither")),
     }
-    // SAFETY: every array has been checked, or allocated for this call.
-    buffer
-        .launch(py, stream, |buffer, stream| unsafe { buffer.dispatch(&route, &call, stream) })?;
+    buffer.launch(py, stream, |buffer, stream| {
+        // SAFETY: every array has been checked, or allocated for this call.
+        unsafe { buffer.dispatch(&route, &call, stream) }
+    })?;
     Ok((rows.tensor, scales, row_choices, row_weights))
 }
 

@@ -199,6 +199,8 @@ def test_sglang_switches_one_buffer_between_modes(me: Rank) -> None:
             hook() if overlap else event.current_stream_wait()
             step.check_dispatch()
             step.check_combine()
+    # SGLang keeps its buffer until it exits, but these processes have more tests to run.
+    buffer.destroy()
 
 
 PROGRAM = """
