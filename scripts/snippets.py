@@ -1,4 +1,4 @@
-"""snippets.py FOLDER: checks the manual's links, and writes each fenced block to a file."""
+"""snippets.py FOLDER: checks the manual's links and contents, and writes out each fenced block."""
 
 import re
 import sys
@@ -19,12 +19,18 @@ def check_links(page: Path, text: str) -> None:
         target = page.parent / link if link else page
         if not target.exists():
             sys.exit(f"{page}: there is no {link}")
+        # The book and an installed prefix hold the manual without the source tree.
+        if page.parent.name == "docs" and link.startswith("../"):
+            sys.exit(f"{page}: name {link} without a link, since it is outside the manual")
         if anchor and anchor not in anchors(target):
             sys.exit(f"{page}: {target} has no heading for #{anchor}")
 
 
 def main(folder: Path) -> None:
-    doctests = Path("src/manual.rs").read_text()
+    doctests, contents = Path("src/manual.rs").read_text(), Path("docs/SUMMARY.md")
+    for page in Path("docs").glob("*.md"):
+        if page != contents and f"({page.name})" not in contents.read_text():
+            sys.exit(f"{page}: add this page to {contents}")
     for page in [Path("README.md"), Path("CONTRIBUTING.md"), *Path("docs").glob("*.md")]:
         text = page.read_text()
         for block in BLOCK.finditer(text):
