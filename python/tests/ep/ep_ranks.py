@@ -30,6 +30,11 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU")
 # Only a hang takes this many seconds.
 PATIENCE = 600
 
+# Before Python 3.12.8, a fork server does not get this process's `sys.path` for its imports.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
+)
+
 
 @dataclass
 class Rank:

@@ -97,7 +97,8 @@ def test_without_shrinking_a_death_raises_and_names_the_rank(me: Rank, mode: Mod
 @MODES
 @on_ranks(3)
 def test_silent_ranks_are_masked_at_the_deadline(me: Rank, mode: Mode) -> None:
-    buffer = me.buffer(enable_shrink=True, timeout=0.05)
+    # With one block, no block of this rank can be late for another.
+    buffer = me.buffer(enable_shrink=True, timeout=0.05, multiprocessors=1)
     if me.rank == 1:
         for seed in range(3):
             mode(buffer, draw(seed, me.size, **SHAPES), {0, 2}).run()
