@@ -244,7 +244,10 @@ impl Pipes {
             (rings.context(), rings.pes[rank], rings.own_word(Word::Written));
         // The signal also vouches for the earlier parts, so it must not overtake them.
         context.fence()?;
-        context.put_signal(rings.own_ring(place)?, part, signal, SignalOp::Set, written, pe)?;
+        let put =
+            context.put_signal(rings.own_ring(place)?, part, signal, SignalOp::Set, written, pe);
+        // If the receiver has gone, it may have said why.
+        put.or_else(|error| rings.check(rank).and(Err(error)))?;
         context.wake(pe);
         (ends.written, *sent) = (written, Some(done));
         Ok(true)

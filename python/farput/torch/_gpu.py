@@ -42,7 +42,7 @@ class Gpu:
         self._current = (self._last_handle, self._last)
         self._has_raised = False
         self._closed = threading.Event()
-        thread = threading.get_ident()
+        thread = threading.current_thread()
         threading.Thread(
             target=self._watch, args=[thread], name="farput-watchdog", daemon=True
         ).start()
@@ -97,7 +97,7 @@ class Gpu:
         self._last.synchronize()
         self.current_stream().synchronize()
 
-    def _watch(self, thread: int) -> None:
+    def _watch(self, thread: threading.Thread) -> None:
         """Raises a kernel's failure in `thread`, if no call of the program's has done so by now.
 
         A stream goes on after such a failure, so a program that only replays graphs would otherwise
@@ -108,7 +108,10 @@ class Gpu:
                 self._group.check(self.number)
             except Error as error:
                 if not self._closed.wait(_WATCH_PERIOD) and not self._has_raised:
-                    _raise_in(thread, self._reported(error))
+                    _raise_in(
+                        thread if thread.is_alive() else threading.main_thread(),
+                        self._reported(error),
+                    )
                 return
 
     def close(self) -> BaseException | None:
@@ -127,7 +130,7 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
 
-def _raise_in(thread: int, error: BaseException) -> None:
+def _raise_in(thread: threading.Thread, error: BaseException) -> None:
     """Raises `error` in another thread. Python takes only a class, and gives it no arguments."""
 
     def initialize(self: BaseException) -> None:
@@ -137,7 +140,9 @@ def _raise_in(thread: int, error: BaseException) -> None:
     kind = type(
         type(error).__name__, (type(error),), {"__init__": initialize, "__module__": "farput"}
     )
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread.ident or 0), ctypes.py_object(kind)
+    )
 
 
 class OnOwnStream(Work):

@@ -75,7 +75,7 @@ def test_a_death_outside_a_group_is_named_as_the_cause(rank: int) -> None:
         die_after_hearing_from([0, 1])
     say_ready(2)
     with pytest.raises(farput.PeerFailedError):
-        dist.barrier()
+        dist.recv(torch.empty(1), 2)
     if rank == 0:
         with pytest.raises(farput.PeerFailedError, match="rank 2 has failed, and then rank 1"):
             dist.barrier(pair)
