@@ -157,3 +157,44 @@ fn messages_match_by_tag_in_order_and_move_while_nobody_waits() {
         all.barrier()
     });
 }
+
+#[test]
+fn a_request_moves_on_while_another_thread_waits() {
+    const LONG: usize = 5_000_001;
+    on_each_backend(2, |_, all| {
+        if all.rank() == 1 {
+            all.receive(vec![0; LONG], Some(0), 1)?.wait(None)?;
+            all.send([7], 0, 2)?.wait(None)?;
+            return all.barrier();
+        }
+        let reply = all.receive([0], Some(1), 2)?;
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| reply.wait(None));
+            // This gives the waiter time to fall asleep. The outcome is the same if it has not.
+            std::thread::sleep(Duration::from_millis(100));
+            all.send(vec![1; LONG], 1, 1)?;
+            waiter.join().unwrap()
+        })?;
+        assert_eq!(*reply.buffer(), [7]);
+        all.barrier()
+    });
+}
+
+#[test]
+fn other_messages_do_not_put_off_a_timeout() {
+    on_each_backend(2, |_, all| {
+        if all.rank() == 1 {
+            let stop = all.receive([], Some(0), 2)?;
+            while stop.outcome().is_none() {
+                all.send([], 0, 1)?;
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            return all.barrier();
+        }
+        let timeout = Duration::from_millis(200);
+        let outcome = all.receive([], Some(1), 3)?.wait(Some(timeout));
+        assert!(matches!(outcome, Err(Error::Timeout { after, .. }) if after == timeout));
+        all.send([], 1, 2)?;
+        all.barrier()
+    });
+}

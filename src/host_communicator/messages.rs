@@ -8,15 +8,15 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use farput_core::{Awaited, Context, Loss};
+use farput_core::{Awaited, Loss};
 
 use super::matching::{Matcher, Posted, Transfer, check_peer};
 use super::pipes::{Header, Pipes, Rings};
-use crate::Result;
 use crate::error::could_not;
 use crate::liveness::lock;
+use crate::{Error, Result};
 
 /// How long the background thread leaves requests alone. Most are waited for at once.
 const DELAY: Duration = Duration::from_micros(500);
@@ -59,7 +59,7 @@ impl Shared {
                     break;
                 }
                 // This wait must not time out, which would count against the PE as it leaves.
-                let began = std::time::Instant::now();
+                let began = Instant::now();
                 let goes_on = || !is_relieved() && began.elapsed() < LOOK_AGAIN;
                 let waited = rings
                     .wait(rings.context().within(None), seen, || Ok(goes_on().then_some(awaited)));
@@ -123,6 +123,8 @@ impl Messages {
         let (thread, slot) = (thread.as_ref().map_err(|&error| error)?, Arc::new(slot));
         post(&mut lock(&self.shared.matcher), Posted { transfer: slot.clone(), header, rank });
         if slot.outcome.get().is_none() {
+            // The thread that moves requests on may be waiting for news of others.
+            self.shared.rings.announce();
             thread.thread().unpark();
         }
         Ok(Request { shared: self.shared.clone(), slot, rank })
@@ -184,15 +186,19 @@ impl<B> Request<B> {
     /// Waits until it has ended, and returns the other member's rank. With no `timeout`, the job's
     /// applies. After a timeout the request goes on, and may be waited for again.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<usize> {
-        let context = self.shared.rings.context();
         self.shared.waiters.fetch_add(1, AcqRel);
-        let outcome = self.wait_on(timeout.map_or(context, |timeout| context.within(timeout)));
+        let outcome = self.wait_within(timeout);
         self.shared.waiters.fetch_sub(1, AcqRel);
-        outcome
+        match (outcome, timeout) {
+            (Err(Error::Timeout { awaited, .. }), Some(after)) => {
+                Err(Error::Timeout { awaited, after })
+            }
+            _ => outcome,
+        }
     }
 
-    fn wait_on(&self, context: Context<'_>) -> Result<usize> {
-        let rings = &self.shared.rings;
+    fn wait_within(&self, timeout: Option<Duration>) -> Result<usize> {
+        let (rings, limit) = (&self.shared.rings, timeout.map(|timeout| (timeout, Instant::now())));
         let awaited = Awaited::Completion { pe: rings.pes[self.rank.unwrap_or(rings.rank)] };
         loop {
             let seen = self.shared.advance(|| self.outcome().is_some());
@@ -201,6 +207,9 @@ impl<B> Request<B> {
             }
             // If the other member has gone, the next step ends the request.
             let goes_on = || self.outcome().is_none() && check_peer(rings, self.rank).is_ok();
+            // News of other requests must not start the caller's timeout again.
+            let left = limit.map(|(timeout, began)| timeout.saturating_sub(began.elapsed()));
+            let context = left.map_or(rings.context(), |left| rings.context().within(left));
             rings.wait(context, seen, || Ok(goes_on().then_some(awaited)))?;
         }
     }

@@ -52,6 +52,8 @@ pub struct Rings {
     capacity: usize,
     pub rank: usize,
     pub pes: Vec<usize>,
+    /// How often this member has [announced](Self::announce) work for its own threads.
+    announced: AtomicU64,
 }
 
 // SAFETY: the address is of memory that the segment keeps. Only `Pipes` reads more than its atomics.
@@ -100,11 +102,17 @@ impl Rings {
         context.p(self.own_word(word), value, pe).map(|()| context.wake(pe))
     }
 
-    /// A number that changes whenever a member writes or consumes something.
+    /// A number that changes whenever a member writes or consumes something, or this one announces.
     pub fn news(&self) -> u64 {
         let of =
             |rank| self.load(rank, Word::Written).wrapping_add(self.load(rank, Word::Consumed));
-        (0..self.pes.len()).map(of).fold(0, u64::wrapping_add)
+        (0..self.pes.len()).map(of).fold(self.announced.load(Acquire), u64::wrapping_add)
+    }
+
+    /// Ends this member's waits for news, since there is work that no other member will bring up.
+    pub fn announce(&self) {
+        self.announced.fetch_add(1, Release);
+        self.context().wake(self.pes[self.rank]);
     }
 
     /// `Ok` unless `rank` will neither write nor consume any more, or this PE has itself failed.
@@ -195,7 +203,8 @@ impl Pipes {
             };
             let (ends, segment, pes) =
                 (pes.iter().map(ends).collect(), segment.clone(), pes.clone());
-            let rings = Arc::new(Rings { segment, start, address, capacity, rank, pes });
+            let announced = AtomicU64::new(0);
+            let rings = Arc::new(Rings { segment, start, address, capacity, rank, pes, announced });
             Ok(Self { rings, ends, joined: Vec::new() })
         };
         Ok([open(0)?, open(bytes)?])
