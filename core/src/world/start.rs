@@ -113,6 +113,11 @@ impl<'a> Parts<'a> {
         Control::new(pes.max(1), self.teams, self.scratch).len()
     }
 
+    /// The same with 64 teams and the scratch of [`scratch_for`](Self::scratch_for).
+    pub fn most_control_bytes(pes: usize) -> usize {
+        Control::new(pes.max(1), MAX_TEAMS, Self::scratch_for(pes)).len()
+    }
+
     /// Allocates the control segment and the heap.
     fn allocate(&self, size: usize) -> Result<(OwnedSegment<'a>, OwnedSegment<'a>)> {
         require(
