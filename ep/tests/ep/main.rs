@@ -91,15 +91,15 @@ fn thirty_two_ranks_get_the_plain_result() {
 }
 
 #[test]
-#[ignore = "it starts 256 PEs, which takes long, and which one GPU cannot run at once"]
-fn the_most_ranks_get_the_plain_result() {
-    // One process cannot hold a mapping of every heap for every PE, so the job itself uses TCP.
-    let mut setup =
-        Setup { arena_bytes: 2 << 20, is_over_tcp: true, ..Setup::new(256, Topology::REAL, 1) };
+#[ignore = "it takes long, and one GPU cannot run so many ranks at once"]
+fn a_hundred_and_sixty_ranks_get_the_plain_result() {
+    // Each thread maps every heap, and Linux limits the mappings of a process.
+    const RANKS: usize = 160;
+    let mut setup = Setup { arena_bytes: 2 << 20, ..Setup::new(RANKS, Topology::REAL, 1) };
     setup.options.sizes = Sizes { message_bytes: 4 << 10, combine_bytes: 1 << 20 };
-    let shape = Shape { max_tokens: 2, hidden: 128, experts: 256 };
+    let shape = Shape { max_tokens: 2, hidden: 128, experts: RANKS };
     setup.run(|rig| {
-        let problem = Problem::of(1, 256, shape, 16, Format::Fp8);
+        let problem = Problem::of(1, RANKS, shape, 16, Format::Fp8);
         low_latency::Layer::new(rig, problem.clone()).run(rig.rank() as u64, &[])?;
         normal::Layer::new(rig, problem)?.run(&[])
     });
