@@ -58,8 +58,9 @@ pub fn load(gpu: &Arc<dyn Platform>, network: Option<&Device<'_>>) -> Result<Box
 }
 
 #[test]
-#[ignore = "it needs NVRTC"]
+#[ignore = "it needs the wheel of NVRTC 13 in PYTHONPATH: scripts/checks/40-device runs it"]
 fn nvrtc_compiles_the_kernels() {
+    farput::gpu::cuda::search_python_packages(std::env::var_os("PYTHONPATH").map(Into::into));
     // The older GPU has no instruction for FP8.
     for (capability, options) in [(90, &["-DFARPUT_EP_NETWORK"][..]), (75, &[])] {
         let options = [options, &["--Ofast-compile=max"]].concat();
