@@ -144,10 +144,12 @@ template <class Path, class T, class Values> struct Set {
         for (u64 done = 0; done < count; done += BATCH) {
             // These loads are in flight together. The one that is found is read again, to acquire.
             const auto length = static_cast<u32>(min_of(count - first, BATCH));
+            // Left to itself, the compiler would compute this address anew for each load.
+            const T* batch = at<T>(opaque(address_of(variables + first)));
             u64 seen[BATCH] = {};
             for (u32 nth = 0; nth < BATCH; ++nth) {
                 if (nth < length) {
-                    seen[nth] = load_host<sizeof(T)>(variables + first + nth);
+                    seen[nth] = load_host<sizeof(T)>(batch + nth);
                 }
             }
             // A bit for each variable of the batch.

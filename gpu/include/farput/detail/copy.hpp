@@ -50,8 +50,11 @@ FARPUT_DEVICE void copy_aligned(Part part, char* destination, const char* source
             store(byte + nth * APART, pieces[nth]);
         }
     }
+    if (byte >= bytes) {
+        return;
+    }
     // The last run is short, and its pieces are in flight together too.
-    const u32 left = byte < bytes ? static_cast<u32>(bytes - byte) : 0;
+    const auto left = static_cast<u32>(bytes - byte);
     Wide pieces[Depth - 1] = {};
     for (u32 nth = 0; nth < Depth - 1; ++nth) {
         if (nth * APART < left) {
