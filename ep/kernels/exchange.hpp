@@ -101,8 +101,9 @@ FARPUT_DEVICE void report_failure(const Group& group, u32 cause, u32 rank) {
 // Masks a rank, and tells it so. If it is only late, it must not take this rank's old flags for
 // good, since the rows behind them will be overwritten.
 FARPUT_OUTLINED void drop_rank(const Group& group, u32 rank, u32 cause) {
-    const bool is_bad_call = cause == MISMATCH || cause == BAD_ROUTE;
-    if (cause != NO_FAILURE && (group.shrinks == 0 || is_bad_call)) {
+    const bool is_own_fault =
+        cause == MISMATCH || cause == BAD_ROUTE || (cause == TIMEOUT && rank == group.rank);
+    if (cause != NO_FAILURE && (group.shrinks == 0 || is_own_fault)) {
         report_failure(group, cause, rank);
     }
     const u64 pair = or_device(&peer_of(group, rank).pair, MASKED | BROKEN);
@@ -147,6 +148,9 @@ FARPUT_DEVICE void beat(const Group& group, u64 now) {
 FARPUT_OUTLINED u64 wait_long(const Group& group, u32 rank, u64 address, u64 tag, u32 need,
                               u64 since) {
     constexpr u64 LOOK_NS = 1000000;
+    // The timeout is for other ranks. This rank's own blocks may only be waiting for room on its
+    // GPU.
+    constexpr u64 OWN_BLOCKS_NS = 60000 * LOOK_NS;
     constexpr u64 REPORTED_NS = 10 * LOOK_NS;
     const Peer& peer = peer_of(group, rank);
     const bool is_first_line = (address - peer.receive) % group.mailbox_bytes == 0;
@@ -164,7 +168,9 @@ FARPUT_OUTLINED u64 wait_long(const Group& group, u32 rank, u64 address, u64 tag
             // Ranks that wait for each other in a circle all have heartbeats, so those have a
             // limit.
             const bool is_late =
-                now - last_heard > group.timeout_ns || now - since > group.patience_ns;
+                rank == group.rank
+                    ? now - since > larger(group.patience_ns, OWN_BLOCKS_NS)
+                    : now - last_heard > group.timeout_ns || now - since > group.patience_ns;
             cause = static_cast<u32>(acquire_host<8>(report_of(group).gone + rank));
             cause = cause == NO_FAILURE && is_late ? TIMEOUT : cause;
             if (now - since > REPORTED_NS) {

@@ -117,8 +117,8 @@ impl Buffer<'_> {
                 return self.check().map(|()| counts);
             }
             drop(progress);
-            // The kernel's own waits take at most three timeouts, so this one has not started.
-            let is_late = start.elapsed() / 4 > self.timeout().max(Duration::from_secs(15));
+            // The kernel's own waits end sooner, so it has not started.
+            let is_late = start.elapsed() / 4 > self.timeout().max(Duration::from_secs(20));
             if is_late || farput::command::is_interrupted() {
                 return Err(Error::Timeout { awaited: Awaited::Kernel, after: start.elapsed() });
             }
