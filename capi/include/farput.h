@@ -574,7 +574,7 @@ typedef struct farput_ep_low_latency_combine_args {
     const void* rows;       /* bfloat16 [L, R * M, H], in the dispatch's order */
     const int64_t* choices; /* as in the dispatch, except that more may be -1 */
     const float* weights;   /* [T, K] */
-    const void* handle;     /* the dispatch's, which may be used many times */
+    const void* handle;     /* of a dispatch that has been received */
     void* combined;         /* out: bfloat16 [T, H], the weighted sums */
     int64_t* wait_cycles;   /* optional, as in the dispatch */
 } farput_ep_low_latency_combine_args;

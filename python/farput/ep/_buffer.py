@@ -134,8 +134,8 @@ class Buffer:
             job, self.device, sizes, low_latency_mode, enable_shrink, timeout, multiprocessors
         )
         self._raw = _raw_bytes(self._open, self.device)
-        self._wait_for_kernels = finalize(self, _wait_for_kernels, self._open, self.device)
-        self._wait_for_kernels.atexit = False  # type: ignore[misc]
+        self._leave = finalize(self, _leave, self._open, self.device)
+        self._leave.atexit = False  # type: ignore[misc]
         # The key has the sizes that a compiled graph depends on, since such graphs are cached.
         self._key = f"{next(_keys)}: {self.group_size} ranks, {self._open.route_words()} words"
         buffers[self._key] = self
@@ -151,13 +151,8 @@ class Buffer:
 
         The memory is freed once no tensor views it.
         """
-        native, self._open, self._raw = self._open, None, torch.empty(0)
-        if native is None:
-            return
-        self._wait_for_kernels()
-        # All that is left to do is to free the memory, which needs no peer.
-        with contextlib.suppress(PeerGoneError, TimedOutError):
-            native.job.finish()
+        self._open, self._raw = None, torch.empty(0)
+        self._leave()
 
     def check(self) -> None:
         """Raises what a kernel has met: a bad expert number, a dead rank or a timeout.
@@ -460,12 +455,17 @@ class Buffer:
 _EVENT_OR_HOOK = "argument 'async_finish' cannot go with 'return_recv_hook': choose one"
 
 
-def _wait_for_kernels(native: _ep.Buffer, device: torch.device) -> None:
-    """Dropping `native` any earlier would cut its kernels and their sends short."""
+def _leave(native: _ep.Buffer, device: torch.device) -> None:
+    """Waits until neither this rank's kernels nor those of a living peer use its memory."""
     if device.type != "cpu":
         torch.cuda.synchronize(device)
     with contextlib.suppress(Error):
         native.quiet()
+    # All that is left to do is to free the memory, so a peer that has gone is no error.
+    with contextlib.suppress(PeerGoneError, TimedOutError, LeftError):
+        for pe in native.job.failed_pes:
+            native.job.acknowledge_failure(pe)
+        native.job.finish()
 
 
 def _raw_bytes(native: _ep.Buffer, device: torch.device) -> Tensor:

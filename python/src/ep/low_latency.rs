@@ -1,6 +1,8 @@
 //! The calls of low-latency mode.
 
-use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
 
 use farput_ep::{Address, Format, LowLatencyCombine, LowLatencyDispatch, Pending, Shape};
 use pyo3::intern;
@@ -24,6 +26,8 @@ struct Dispatched {
     call: LowLatencyDispatch,
     /// The raw address of the buffer that made it, which tells buffers apart.
     maker: Address,
+    /// Whether the receive has been queued. Until then the handle's words are uninitialised.
+    is_received: Arc<AtomicBool>,
     /// The tensor at `call.handle`.
     _words: Py<PyAny>,
 }
@@ -33,11 +37,12 @@ struct Dispatched {
 struct Sent {
     buffer: Py<Buffer>,
     pending: Mutex<Option<Pending>>,
+    is_received: Arc<AtomicBool>,
 }
 
 impl Sent {
-    fn new(buffer: &Bound<'_, Buffer>, pending: Pending) -> Self {
-        Self { buffer: buffer.clone().unbind(), pending: Mutex::new(Some(pending)) }
+    fn new(buffer: &Bound<'_, Buffer>, pending: Pending, is_received: Arc<AtomicBool>) -> Self {
+        Self { buffer: buffer.clone().unbind(), pending: Mutex::new(Some(pending)), is_received }
     }
 }
 
@@ -47,10 +52,12 @@ impl Sent {
         let pending = self.pending.lock().ok().and_then(|mut pending| pending.take());
         let pending =
             pending.ok_or(farput::Error::Invalid { rule: "a hook is called only once" })?;
-        // SAFETY: the hook has kept the call's tensors alive.
-        self.buffer
-            .get()
-            .launch(py, stream, |buffer, stream| unsafe { buffer.receive(pending, stream) })
+        self.buffer.get().launch(py, stream, |buffer, stream| {
+            // SAFETY: the hook has kept the call's tensors alive.
+            unsafe { buffer.receive(pending, stream) }
+        })?;
+        self.is_received.store(true, Release);
+        Ok(())
     }
 }
 
@@ -137,11 +144,13 @@ fn low_latency_dispatch<'py>(
             false => buffer.low_latency_dispatch(&call, stream).map(|()| None),
         }
     })?;
+    let is_received = Arc::new(AtomicBool::new(!only_send));
+    let sent = pending.map(|pending| Sent::new(buffer, pending, is_received.clone()));
     let scales = scales.map(|scales| scales.getattr(intern!(py, "mT"))).transpose()?;
     Ok((
         (rows.tensor, scales, counts.tensor, source_tokens.tensor, source_ranges.tensor),
-        Dispatched { call, maker: this.raw().0, _words: words.tensor.unbind() },
-        pending.map(|pending| Sent::new(buffer, pending)),
+        Dispatched { call, maker: this.raw().0, is_received, _words: words.tensor.unbind() },
+        sent,
     ))
 }
 
@@ -166,6 +175,9 @@ fn low_latency_combine<'py>(
     let (tensors, ranks) = (&this.tensors, this.ranks());
     if handle.maker != this.raw().0 {
         return Err(wrong_value("handle", "is from another buffer"));
+    }
+    if !handle.is_received.load(Acquire) {
+        return Err(wrong_value("handle", "is not ready: call the hook of its dispatch first"));
     }
     let LowLatencyDispatch { shape, tokens, top_k, .. } = handle.call;
     let rows = tensors.given("x", &x, Kind::Bf16, rows_of(shape, ranks))?.address;
@@ -200,5 +212,5 @@ fn low_latency_combine<'py>(
             false => buffer.low_latency_combine(&call, stream).map(|()| None),
         }
     })?;
-    Ok((combined.tensor, pending.map(|pending| Sent::new(buffer, pending))))
+    Ok((combined.tensor, pending.map(|pending| Sent::new(buffer, pending, Arc::default()))))
 }

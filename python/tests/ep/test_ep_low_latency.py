@@ -147,6 +147,20 @@ def test_a_handle_outlives_later_operations(me: Rank) -> None:
 
 
 @on_ranks(3)
+def test_a_buffer_may_be_dropped_while_slower_ranks_read_it(me: Rank) -> None:
+    step = LowLatency(Buffer(me.group, 0, 32 << 20, True), draw(7, me.size, tokens=[1, 1, 1]))
+    _, hook = step.dispatch(return_recv_hook=True)
+    if me.rank == 0:
+        hook()
+    me.meet()
+    if me.rank != 0:
+        hook()
+    # Rank 0 has nothing left to wait for but the end of its buffer.
+    del hook, step.buffer
+    step.check_dispatch()
+
+
+@on_ranks(3)
 def test_statistics_add_up(me: Rank) -> None:
     step = LowLatency(me.buffer(), draw(6, me.size, max_tokens=7, tokens=[7, 7, 7], top_k=3))
     rows = torch.full((step.problem.local_experts,), 5, dtype=torch.int32, device=DEVICE)

@@ -106,8 +106,10 @@ def test_hooks_are_called_once_and_two_at_most_are_due(me: Rank) -> None:
     hooks = [step.dispatch(return_recv_hook=True)[1] for _ in range(2)]
     with pytest.raises(ValueError):
         step.dispatch(return_recv_hook=True)
-    for hook in hooks:
-        hook()
+    hooks[0]()
+    with pytest.raises(ValueError, match="call the hook"):
+        step.buffer.low_latency_combine(step.rows, step.ids, step.weights, step.handle)
+    hooks[1]()
     with pytest.raises(ValueError, match="once"):
         hooks[0]()
     step.run()
