@@ -53,10 +53,15 @@ inline RuntimeError launch_in_turn(const void* kernel, const Grid& grid, void** 
     // A program that launches from one thread never has to ask whether a stream is idle.
     static std::atomic<bool> is_contested{false};
     const auto is_idle = [&] {
+        // In any stricter mode, the query would spoil another thread's capture.
+        auto mode = cudaStreamCaptureModeRelaxed;
         auto capture = cudaStreamCaptureStatusActive;
+        cudaThreadExchangeStreamCaptureMode(&mode);
         cudaStreamIsCapturing(grid.stream, &capture);
-        return capture == cudaStreamCaptureStatusNone &&
-               cudaStreamQuery(grid.stream) == cudaSuccess;
+        const bool has_ended =
+            capture == cudaStreamCaptureStatusNone && cudaStreamQuery(grid.stream) == cudaSuccess;
+        cudaThreadExchangeStreamCaptureMode(&mode);
+        return has_ended;
     };
     std::unique_lock<std::timed_mutex> turn(turns, std::defer_lock);
     if ((!is_contested || is_idle()) && !turn.try_lock()) {
