@@ -22,7 +22,7 @@ struct Handle {
     const Tokens& tokens;
     u32 ranks;
 
-    // How many of a rank's tokens `row` covers.
+    // How many of a rank's tokens `row` covers, or `NONE` if the dispatch went without that rank.
     FARPUT_DEVICE u32& tokens_of(u32 rank) const { return at<u32>(tokens.handle, rank); }
     // This rank's own choices, or `NONE`.
     FARPUT_DEVICE u32& choice(u32 token, u32 k) const {

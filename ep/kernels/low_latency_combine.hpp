@@ -380,12 +380,19 @@ FARPUT_DEVICE void low_latency_combine(const LowLatencyCombineCall& call, u32 bl
     // These are not the threads that `begin` uses, so that all the loads are in flight together.
     FARPUT_ROLLED
     for (u32 rank = (thread() + THREADS / 2) % THREADS; rank < group.ranks; rank += THREADS) {
-        const u32 count = smaller(handle.tokens_of(rank), tokens.most);
+        const u32 count =
+            handle.tokens_of(rank) == NONE ? 0 : smaller(handle.tokens_of(rank), tokens.most);
         tables.tokens_of[rank] = count > call.few_tokens ? count : 0;
         tables.few_tokens_of[rank] = count > call.few_tokens ? 0 : count;
         prefetch(reinterpret_cast<u64>(&handle.row(rank, 0, 0)));
     }
     exchange.begin(blocks, true);
+    if (group.shrinks != 0) {
+        // A rank that has been unmasked since the dispatch has no rows to return.
+        each(group.ranks,
+             [&](u32 rank) { ranks.is_out[rank] |= handle.tokens_of(rank) == NONE ? 1 : 0; });
+        sync();
+    }
     const u32 most = largest_of(tables.tokens_of, group.ranks);
     const Combiner combiner{call, group, tokens, exchange, ranks, tables, block, most};
     if (exchange.sends()) {

@@ -242,8 +242,9 @@ struct Dispatcher {
 
     FARPUT_DEVICE void write_counts() const {
         sync();
-        each_aside(group.ranks,
-                   [&](u32 rank) { handle().tokens_of(rank) = tables.tokens_of[rank]; });
+        each_aside(group.ranks, [&](u32 rank) {
+            handle().tokens_of(rank) = ranks.is_out[rank] != 0 ? NONE : tables.tokens_of[rank];
+        });
         each(tokens.local_experts, [&](u32 expert) {
             u32 total = 0;
             FARPUT_ROLLED

@@ -84,6 +84,9 @@ FARPUT_DEVICE void send_counts(const PlanCall& call, const Exchange& exchange, u
     each(group.ranks * words, [&](u32 nth) {
         const u32 rank = nth / words;
         const u32 word = nth % words;
+        if (exchange.ranks.is_out[rank] != 0) {
+            return;
+        }
         at<u32>(exchange.ranks.to[rank] + call.counts_at, word) =
             word == 0 ? call.tokens
             : word <= group.ranks
@@ -92,7 +95,11 @@ FARPUT_DEVICE void send_counts(const PlanCall& call, const Exchange& exchange, u
     });
     sync();
     const u64 note = Exchange::note_at(stripe, 0);
-    each(group.ranks, [&](u32 rank) { at<u32>(exchange.ranks.to[rank] + note) = counts[rank]; });
+    each(group.ranks, [&](u32 rank) {
+        if (exchange.ranks.is_out[rank] == 0) {
+            at<u32>(exchange.ranks.to[rank] + note) = counts[rank];
+        }
+    });
     exchange.post(stripe, DONE, [&](u32 rank, const Put& put) {
         put(exchange.ranks.to[rank], note, 4);
         put(exchange.ranks.to[rank], call.counts_at, u64{4} * words);

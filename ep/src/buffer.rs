@@ -187,7 +187,8 @@ impl<'t> Buffer<'t> {
     }
 
     /// Frees it, together with all of its team, once its kernels have ended. If it is only dropped,
-    /// its kernels stop waiting, and its host memory stays until the job ends.
+    /// its kernels stop waiting, and its host memory stays until the job ends. Other ranks may read its
+    /// device memory until their own calls have ended, so drop it only after meeting them, or a failure.
     pub fn close(self) -> Result<()> {
         self.memory.close()
     }

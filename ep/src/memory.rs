@@ -133,6 +133,11 @@ impl<'t> Memory<'t> {
         })
     }
 
+    /// Fails if a fault in any kernel has ended the GPU's work, which only a call of the driver shows.
+    pub fn check_gpu(&self) -> Result<()> {
+        self.tables.last().map_or(Ok(()), |table| table.to_vec().map(drop))
+    }
+
     fn keep(&mut self, table: Buffer<u64>) -> u64 {
         let address = table.address();
         self.tables.push(table);

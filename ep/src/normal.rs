@@ -109,7 +109,9 @@ impl Buffer<'_> {
     pub fn counts(&self) -> Result<Counts> {
         /// Ranks usually come within this time, during which it does not sleep.
         const SPIN: Duration = Duration::from_millis(2);
-        let start = Instant::now();
+        /// How often it looks for a fault that keeps the kernel from ever running.
+        const LOOK: Duration = Duration::from_millis(500);
+        let (start, mut next_look) = (Instant::now(), LOOK);
         loop {
             let progress = locked(&self.progress);
             require(progress.plans > 0, "counts are those of a plan, so make one first")?;
@@ -121,6 +123,10 @@ impl Buffer<'_> {
             let is_late = start.elapsed() / 4 > self.timeout().max(Duration::from_secs(20));
             if is_late || farput::command::is_interrupted() {
                 return Err(Error::Timeout { awaited: Awaited::Kernel, after: start.elapsed() });
+            }
+            if start.elapsed() > next_look {
+                self.memory.check_gpu()?;
+                next_look += LOOK;
             }
             match start.elapsed() < SPIN {
                 true => std::thread::yield_now(),

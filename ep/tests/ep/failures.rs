@@ -272,7 +272,8 @@ fn ranks_that_have_skipped_calls_join_again() {
             layer.run(0, &[])?;
             rig.meet();
             set_masks(true)?;
-            barrier(rig)?;
+            let others: &[usize] = if rig.rank() == 2 { &[0, 1] } else { &[2] };
+            layer.run(0, others)?;
             if rig.rank() != 2 {
                 layer.run(4, &[2])?;
                 layer.queue_combine(false)?;
@@ -280,6 +281,12 @@ fn ranks_that_have_skipped_calls_join_again() {
             }
             rig.meet();
             set_masks(false)?;
+            // The last dispatch went without the others, so a combine with its handle does too.
+            layer.run_experts(layer.combine.rows, others);
+            layer.queue_combine(false)?;
+            rig.finish()?;
+            layer.check_combine(others);
+
             layer.run(4, &[])?;
             // One rank now abandons a call that the others never make.
             if rig.rank() == 1 {
