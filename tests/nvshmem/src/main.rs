@@ -139,6 +139,8 @@ fn in_every_configuration(base: &Builder, image: &[u8]) -> Verdicts {
         ("device heap", &on_device, 2, usual),
         ("device heap without peer atomics", &on_device, 3, options(false, false)),
     ] {
+        // The verdicts come only at the end, so this shows how far a run that is cut short has come.
+        eprintln!("running [{configuration}]");
         let ran = on_threads(builder, pes, image, options);
         let ran = ran.unwrap_or_else(|error| vec![("all".into(), Err(error))]);
         verdicts.extend(ran.into_iter().map(|(name, v)| (format!("{name} [{configuration}]"), v)));
