@@ -100,8 +100,9 @@ fn jobs_are_independent_and_restart_without_leaks() {
         pass_round(lasting.context()).unwrap();
     };
     let usage = || {
-        // The kernel lists a thread for a moment after it has been joined.
-        while threads("farput").len() > 1 {
+        // The kernel lists a thread for a moment after it has been joined. The lasting job keeps its
+        // monitor, and the thread that answers `farput status`.
+        while threads("farput").len() > 2 {
             std::thread::yield_now();
         }
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
