@@ -275,8 +275,8 @@ class Buffer:
             raise ValueError("argument 'expert_alignment' must be 1 or more")
         if handle is not None and topk_idx is not None:
             raise ValueError("argument 'topk_idx' cannot be sent with a handle: leave one out")
-        if handle is None and not num_worst_tokens and self._streams.is_capturing():
-            raise InvalidError("a graph cannot wait for the counts: give 'num_worst_tokens'")
+        if handle is None:
+            self._refuse_to_wait_in_a_graph(num_worst_tokens)
         native, (values, scales) = self._native, x if isinstance(x, tuple) else (x, None)
         layout = (num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank)
         plan = (values, layout, num_worst_tokens, config.num_sms if config else Buffer.num_sms)
@@ -294,6 +294,10 @@ class Buffer:
             return rows, None, None, None, None, event
         counts = [-(-count // expert_alignment) * expert_alignment for count in counts]
         return rows, ids, weights, counts, route, event
+
+    def _refuse_to_wait_in_a_graph(self, num_worst_tokens: int) -> None:
+        if not num_worst_tokens and self._streams.is_capturing():
+            raise InvalidError("a graph cannot wait for the counts: give 'num_worst_tokens'")
 
     def combine(
         self,

@@ -1,8 +1,7 @@
 """Dispatch and combine as differentiable operators, in normal mode.
 
 Each is the other's gradient. An operator takes no Python objects, so it finds its buffer by
-a key. Its numbers are `num_worst_tokens`, the experts, the multiprocessors, and in a
-handle the bytes of a row.
+a key. Its numbers are `num_worst_tokens`, the experts, the multiprocessors, and the bytes of a row.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from ._buffer import Buffer, Config, buffers
+from .. import _ep
+from ._buffer import Buffer, buffers
 
 Handle = tuple[list[Tensor], list[int], str]
 
@@ -50,13 +50,13 @@ def dispatch(
         num_worst_tokens: If it is not 0, N is this number and the host does not wait. Spare rows
             are 0, and their choices are -1.
     """
-    numbers = [num_worst_tokens, num_experts, Buffer.num_sms]
-    rows, ids, weights, counts, *tensors = _dispatch(
-        x, topk_idx, topk_weights, numbers, buffer._key
-    )
-    return Dispatched(
-        rows, ids, weights, counts, (tensors, [*numbers, 2 * x.shape[1]], buffer._key)
-    )
+    numbers, key = [num_worst_tokens, num_experts, Buffer.num_sms, 2 * x.shape[1]], buffer._key
+    total, counts, *plan = _plan(x.detach(), topk_idx, numbers, key)
+    # Inductor cannot learn a size from the results of an ordered operator, so N is read here.
+    room = num_worst_tokens or total.item()
+    torch._check(room >= 0)
+    rows, ids, weights, sources = _dispatch(x, topk_idx, topk_weights, plan, room, numbers, key)
+    return Dispatched(rows, ids, weights, counts, ([*plan, sources], numbers, key))
 
 
 def combine(x: Tensor, handle: Handle) -> Tensor:
@@ -84,35 +84,66 @@ def _zero_spare(rows: Tensor, rank_prefix: Tensor, numbers: list[int], key: str)
         rows.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= count, 0)
 
 
-@torch.library.custom_op("farput_ep::dispatch", mutates_args=())  # type: ignore[misc]
-def _dispatch(
-    x: Tensor, ids: Tensor, weights: Tensor, numbers: list[int], key: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    buffer, (worst, experts, multiprocessors) = _buffer(key), numbers
+@torch.library.custom_op("farput_ep::plan", mutates_args=())  # type: ignore[misc]
+def _plan(
+    x: Tensor, ids: Tensor, numbers: list[int], key: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns N, each expert's rows, and the first three tensors of a handle."""
+    buffer, (worst, experts, multiprocessors, _) = _buffer(key), numbers
     if x.dtype != torch.bfloat16:
         raise TypeError(f"argument 'x' must hold bfloat16, not {x.dtype}")
-    x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
-    per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, experts)
-    layout = (per_rank, None, in_rank, per_expert)
-    got: Any = buffer.dispatch(x, None, *layout, ids, weights, 1, worst, Config(multiprocessors))
-    rows, ids, weights, counts, handle, _ = got
-    for each in (rows, weights):
-        _zero_spare(each, handle[0], numbers, key)
-    return rows, ids, weights, torch.tensor(counts, dtype=torch.int64, device="cpu"), *handle[:4]
+    buffer._refuse_to_wait_in_a_graph(worst)
+    stream, native = buffer._streams.current(), buffer._native
+    layout = _ep.layout(stream, native, ids.contiguous(), experts)
+    handle, counts = _ep.plan(stream, native, x.contiguous(), layout, worst, multiprocessors)
+    total = torch.tensor(len(handle[3]), device="cpu")
+    return total, total.new_tensor(counts), *handle[:3]
 
 
-@_dispatch.register_fake  # type: ignore[misc]
-def _(x: Tensor, ids: Tensor, weights: Tensor, numbers: list[int], key: str) -> tuple[Tensor, ...]:
-    buffer, (worst, experts, _) = _buffer(key), numbers
-    rows, ranks = worst or torch.library.get_ctx().new_dynamic_size(), buffer.group_size
+@_plan.register_fake  # type: ignore[misc]
+def _(x: Tensor, ids: Tensor, numbers: list[int], key: str) -> tuple[Tensor, ...]:
+    buffer, (worst, experts, _, _) = _buffer(key), numbers
+    ranks = buffer.group_size
     return (
-        *(each.new_empty(rows, each.shape[1]) for each in (x, ids, weights)),
+        ids.new_empty((), device="cpu"),
         ids.new_empty(0 if worst else experts // ranks, device="cpu"),
         x.new_empty(ranks, ranks, dtype=torch.int32),
         x.new_empty(x.shape[0], ranks, dtype=torch.bool),
         x.new_empty(buffer._native.route_words(), dtype=torch.int32),
-        x.new_empty(rows, dtype=torch.int32),
     )
+
+
+@torch.library.custom_op("farput_ep::dispatch", mutates_args=())  # type: ignore[misc]
+def _dispatch(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    plan: list[Tensor],
+    room: int,
+    numbers: list[int],
+    key: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the rows, their choices, their weights, and the last tensor of the handle."""
+    buffer, sources = _buffer(key), x.new_empty(room, dtype=torch.int32)
+    handle, stream = _for_buffer([*plan, sources], numbers), buffer._streams.current()
+    inputs = x.contiguous(), None, ids.contiguous(), weights.contiguous()
+    rows, _, ids, weights = _ep.dispatch(stream, buffer._native, handle, *inputs)
+    _zero_spare(rows, plan[0], numbers, key)
+    return rows, ids, weights, sources
+
+
+@_dispatch.register_fake  # type: ignore[misc]
+def _(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    plan: list[Tensor],
+    room: int,
+    numbers: list[int],
+    key: str,
+) -> tuple[Tensor, ...]:
+    sources = x.new_empty(room, dtype=torch.int32)
+    return *(each.new_empty(room, each.shape[1]) for each in (x, ids, weights)), sources
 
 
 @torch.library.custom_op("farput_ep::dispatch_again", mutates_args=())  # type: ignore[misc]
@@ -147,15 +178,15 @@ def _(
 
 
 def _keep_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:  # noqa: ANN401
-    ctx.route = [*inputs[3], 2 * inputs[0].shape[1]], inputs[4]
-    ctx.save_for_backward(output[1], *output[4:])
+    ctx.route = inputs[5:]
+    ctx.save_for_backward(output[1], *inputs[3], output[3])
 
 
-def _dispatch_backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401
+def _dispatch_backward(ctx: Any, *gradients: Tensor) -> tuple[object, ...]:  # noqa: ANN401
     ids, *tensors = ctx.saved_tensors
     # The weight of another rank's expert arrived as a constant 0.
     x, weights = _combine(gradients[0], gradients[2].where(ids >= 0, 0), tensors, *ctx.route)
-    return x, None, weights, None, None
+    return x, None, weights, [None] * 3, None, None, None
 
 
 def _keep_combine(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:  # noqa: ANN401
@@ -177,5 +208,5 @@ def _combine_backward(ctx: Any, *gradients: Tensor) -> tuple[object, ...]:  # no
 _dispatch.register_autograd(_dispatch_backward, setup_context=_keep_dispatch)
 _combine.register_autograd(_combine_backward, setup_context=_keep_combine)
 # A compiler that dropped or reordered these on one rank would put the ranks out of step.
-for _operator in (_dispatch, _dispatch_again, _combine):
+for _operator in (_plan, _dispatch, _dispatch_again, _combine):
     _operator.register_effect(EffectType.ORDERED)
