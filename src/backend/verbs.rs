@@ -21,6 +21,9 @@ use crate::{Error, HeapKind, Result};
 /// Beside one for each proxy thread: the shared one, the default context's, and one to spare.
 const HOST_QUEUE_PAIRS: usize = 3;
 
+/// Covers what the library keeps after the heap, and the rounding of each segment to whole pages.
+const SPARE_BYTES: usize = 1 << 20;
+
 fn options(settings: &Settings, local_rank: usize) -> Options {
     let (nic, mut options) = (&settings.nic, Options::default());
     options.nics.clone_from(&nic.names);
@@ -77,8 +80,8 @@ impl Plugin for VerbsPlugin {
         let mut options = options(plan.settings, members.local_rank());
         let (kind, heap_size) = plan.heap();
         let heap = if kind == HeapKind::Host { heap_size } else { 0 };
-        options.expected_bytes =
-            heap + farput_core::Parts::most_control_bytes(members.bootstrap().size());
+        let control = farput_core::Parts::most_control_bytes(members.bootstrap().size());
+        options.expected_bytes = heap + control + SPARE_BYTES;
         let requests = members.network().requests.clone();
         options.side_channel = requests.map(|requests| Arc::new(OverSockets(requests)) as _);
         #[cfg(feature = "cuda")]
