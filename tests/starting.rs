@@ -116,6 +116,8 @@ fn jobs_are_independent_and_restart_without_leaks() {
     assert_eq!(usage().0, handles);
     // Less than a byte a round.
     assert!(usage().1 < bytes + 100, "{} bytes were lost", usage().1 - bytes);
+    // A PE that left now would close a socket of the other's, which may still be counting.
+    lasting.context().barrier_all().unwrap();
 }
 
 #[test]
