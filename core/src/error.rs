@@ -433,6 +433,21 @@ pub enum Awaited {
 }
 
 impl Awaited {
+    /// The PE that it names, if it names one.
+    pub fn peer(self) -> Option<usize> {
+        match self {
+            Self::Completion { pe }
+            | Self::Transfer { pe }
+            | Self::Collective { pe }
+            | Self::Barrier { pe }
+            | Self::Finish { pe } => Some(pe),
+            Self::Lock { holder } => holder,
+            _ => None,
+        }
+    }
+}
+
+impl Awaited {
     /// What is lost when a wait for this times out.
     fn loss(self) -> Loss {
         match self {

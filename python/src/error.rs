@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use farput::{Awaited, Loss};
+use farput::Loss;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -99,15 +99,7 @@ fn pe_of(error: farput::Error) -> Option<usize> {
         | E::PeerFailed { pe }
         | E::PeerFinished { pe }
         | E::TeamAbandoned { pe } => Some(pe),
-        E::Timeout { awaited, .. } => match awaited {
-            Awaited::Completion { pe }
-            | Awaited::Transfer { pe }
-            | Awaited::Collective { pe }
-            | Awaited::Barrier { pe }
-            | Awaited::Finish { pe } => Some(pe),
-            Awaited::Lock { holder } => holder,
-            _ => None,
-        },
+        E::Timeout { awaited, .. } => awaited.peer(),
         _ => None,
     }
 }

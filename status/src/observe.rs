@@ -6,9 +6,7 @@ use farput_core::{Awaited, CallKind, LongWait, Observer, Profiler, Subject, Team
 use farput_os::thread::with_signals_blocked;
 
 use crate::pes::Pes;
-use crate::recorder::{
-    KernelWait, Recorder, UNKNOWN_CALL, other_wait, peer_of, show_number, variable,
-};
+use crate::recorder::{KernelWait, Recorder, UNKNOWN_CALL, other_wait, show_number, variable};
 use crate::timeouts;
 use crate::wait::{Account, State, Team, Variable, Wait, Waiter};
 
@@ -105,7 +103,7 @@ impl Recorder {
     /// waits for those below it, so those are asked first.
     fn absentees(&self, team: &Team, awaited: Awaited) -> Pes {
         let mut asked: Vec<usize> = team.members.iter().filter(|&pe| pe != self.pe).collect();
-        asked.sort_by_key(|&pe| peer_of(awaited).unwrap_or(0).wrapping_sub(pe));
+        asked.sort_by_key(|&pe| awaited.peer().unwrap_or(0).wrapping_sub(pe));
         asked.truncate(MOST_ASKED);
         let is_absent = |account: &Account| {
             matches!(account.state, State::Waiting | State::Running | State::Stopped)
@@ -131,7 +129,7 @@ fn describe(long: &LongWait<'_>) -> Wait {
             Wait { variable: Some(variable), ..plain }
         }
         Subject::Lock(offset) if matches!(long.awaited, Awaited::Lock { .. }) => {
-            let awaits = peer_of(long.awaited).into_iter().collect();
+            let awaits = long.awaited.peer().into_iter().collect();
             Wait { lock: Some(offset.to_string()), awaits, ..plain }
         }
         Subject::Team(outline) => {

@@ -331,19 +331,6 @@ pub(crate) fn show_number(bits: u64, size: u8, kind: NumberKind) -> String {
 pub(crate) fn other_wait(by: Waiter, call: Option<&str>, awaited: Awaited) -> Wait {
     let usual =
         if matches!(awaited, Awaited::Collective { .. }) { "collective" } else { UNKNOWN_CALL };
-    let (other, awaits) = (Some(awaited.to_string()), peer_of(awaited).into_iter().collect());
+    let (other, awaits) = (Some(awaited.to_string()), awaited.peer().into_iter().collect());
     Wait { other, awaits, ..Wait::new(by, call.unwrap_or(usual)) }
-}
-
-/// The PE that `awaited` names, if it names one.
-pub(crate) fn peer_of(awaited: Awaited) -> Option<usize> {
-    match awaited {
-        Awaited::Completion { pe }
-        | Awaited::Transfer { pe }
-        | Awaited::Collective { pe }
-        | Awaited::Barrier { pe }
-        | Awaited::Finish { pe } => Some(pe),
-        Awaited::Lock { holder } => holder,
-        _ => None,
-    }
 }

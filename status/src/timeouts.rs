@@ -12,8 +12,6 @@ use farput_os::PerProcess;
 use farput_os::thread::with_signals_blocked;
 use rustix::thread::{Pid, gettid};
 
-use crate::recorder::peer_of;
-
 const KEPT: usize = 256;
 
 /// The newest lines, oldest first.
@@ -25,7 +23,7 @@ struct Key(Awaited, Duration);
 impl Key {
     /// On its way to the program, an error may change how it speaks of a peer, but not the peer.
     fn new(awaited: Awaited, after: Duration) -> Self {
-        Self(peer_of(awaited).map_or(awaited, |pe| Awaited::Completion { pe }), after)
+        Self(awaited.peer().map_or(awaited, |pe| Awaited::Completion { pe }), after)
     }
 }
 
